@@ -1,0 +1,1 @@
+"""The gin configs that ship with alfbuf."""

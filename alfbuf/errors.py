@@ -1,0 +1,98 @@
+"""The errors that alfbuf raises. Each is an `AlfbufError` and the matching built-in."""
+
+import queue
+
+__all__ = [
+    "AlfbufError",
+    "BlockingError",
+    "DTypeError",
+    "FieldError",
+    "FormatError",
+    "InvalidValueError",
+    "MissingExtraError",
+    "NoSpaceError",
+    "NotEnoughDataError",
+    "OutOfRangeError",
+    "QueueClosedError",
+    "QueueEmptyError",
+    "QueueFullError",
+    "ShapeError",
+    "StateError",
+    "StructureError",
+    "UnsupportedError",
+    "WaitTimeoutError",
+]
+
+
+class AlfbufError(Exception):
+    """The base of every error below."""
+
+
+class InvalidValueError(AlfbufError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class StructureError(InvalidValueError):
+    """Two nests differ in their containers or keys."""
+
+
+class ShapeError(InvalidValueError):
+    """A field does not have the shape that its spec gives."""
+
+
+class DTypeError(InvalidValueError, TypeError):
+    """A field cannot become its spec's dtype without losing its meaning."""
+
+
+class FieldError(InvalidValueError, KeyError):
+    """A path names no field."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes
+
+
+class OutOfRangeError(InvalidValueError, IndexError):
+    """An env id, an index or a position lies outside what is stored."""
+
+
+class FormatError(InvalidValueError):
+    """A file, folder or state_dict is damaged, foreign, too new, or made for another buffer."""
+
+
+class NotEnoughDataError(AlfbufError, AssertionError):
+    """The buffer does not hold what a read needs."""
+
+
+class BlockingError(AlfbufError, AssertionError):
+    """A call would wait where nobody could end the wait."""
+
+
+class WaitTimeoutError(AlfbufError, TimeoutError):
+    """A wait ran out of time."""
+
+
+class NoSpaceError(AlfbufError, MemoryError):
+    """There is less memory or disk space than was asked for."""
+
+
+class StateError(AlfbufError, RuntimeError):
+    """The object cannot do this in the state that it is in."""
+
+
+class UnsupportedError(AlfbufError, RuntimeError):
+    """This machine, or this kind of storage, cannot do what was asked."""
+
+
+class MissingExtraError(AlfbufError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class QueueEmptyError(WaitTimeoutError, queue.Empty):
+    """No item came in time."""
+
+
+class QueueFullError(WaitTimeoutError, queue.Full):
+    """No room came in time."""
+
+
+class QueueClosedError(AlfbufError, queue.Empty, queue.Full):
+    """A put on a closed queue, or a get on one that is closed and drained."""

@@ -1,0 +1,30 @@
+"""The inner loops, twice: a C core, and a plain twin in NumPy and torch that does the same.
+
+Nothing here is public.
+"""
+
+import importlib.util
+import os
+from typing import TYPE_CHECKING
+
+from alfbuf.errors import InvalidValueError, UnsupportedError
+
+__all__ = ["NAME", "Monitor", "Writer", "gather", "locate", "tree_find", "tree_set"]
+
+
+def _choose() -> str:
+    is_built = importlib.util.find_spec("alfbuf.kernels._core") is not None
+    wanted = os.environ.get("ALFBUF_KERNELS") or ("c" if is_built else "plain")
+    if wanted not in ("c", "plain"):
+        raise InvalidValueError(f"ALFBUF_KERNELS must be 'c' or 'plain', got {wanted!r}")
+    if wanted == "c" and not is_built:
+        raise UnsupportedError("ALFBUF_KERNELS is 'c', but the C core was not built at install")
+    return wanted
+
+
+NAME = _choose()
+
+if TYPE_CHECKING or NAME == "plain":
+    from alfbuf.kernels.plain import Monitor, Writer, gather, locate, tree_find, tree_set
+else:
+    from alfbuf.kernels._core import Monitor, Writer, gather, locate, tree_find, tree_set

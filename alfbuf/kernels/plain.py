@@ -1,0 +1,237 @@
+"""The plain twin of the C core. It also serves storage on an accelerator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from alfbuf.kernels.plain_monitor import Monitor
+from alfbuf.kernels.protocol import (
+    CHECKED,
+    CLOSED,
+    CURSORS,
+    DECLINED,
+    END,
+    ENDING,
+    EPISODE,
+    EPISODE_MASK,
+    FANOUT,
+    FULL,
+    KEEP,
+    OPEN,
+    OPENED,
+    PHASE,
+    START,
+    TIMED,
+    WRITTEN,
+    Array,
+    Column,
+    Tagging,
+    monitor_words,
+    tree_levels,
+)
+from alfbuf.kernels.tensors import as_array, to_device
+
+__all__ = ["Monitor", "Writer", "gather", "locate", "tree_find", "tree_set"]
+
+
+class Writer:
+    """Appends rows to a ring whose cursors are the monitor's first words."""
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        envs: int,
+        max_length: int,
+        columns: tuple[Column, ...],
+        tagging: Tagging | None,
+    ) -> None:
+        self._monitor, self._max_length = monitor, max_length
+        self._cursors = monitor_words(monitor.memory)[: CURSORS * envs].reshape(CURSORS, envs)
+        self._columns, self._tagging = columns, tagging
+
+    def append(
+        self, leaves: Sequence[Any], env_ids: Any, mode: int, lengths: Array | None = None
+    ) -> int:
+        """Retires the slots to reuse, copies the rows in, and publishes them all at once.
+
+        Args:
+            leaves: one for each column, ``[envs, time, *shape]``; trailing columns with a fill may
+                be left out. The time axis is there only if `mode` is TIMED.
+            env_ids: distinct int64 ids, None for all envs, or an int for no env axis.
+            lengths: how many of each env's rows to write; by default all.
+
+        Returns:
+            WRITTEN, FULL or DECLINED. The twin declines all that is not CHECKED.
+        """
+        if not mode & CHECKED:
+            return DECLINED
+        envs = self._cursors.shape[1]
+        ids = np.arange(envs) if env_ids is None else np.atleast_1d(env_ids)
+        steps = leaves[0].shape[0 if isinstance(env_ids, int) else 1] if mode & TIMED else 1
+        if lengths is None:
+            lengths = np.full(len(ids), steps)
+        inputs = [
+            (as_array(leaf) if torch.is_tensor(leaf) and leaf.is_cpu else leaf).reshape(
+                len(ids) * steps, *column.rows.shape[1:]
+            )
+            for leaf, column in zip(leaves, self._columns, strict=False)
+        ]
+        offsets = np.arange(steps)
+        kept = (offsets < lengths[:, None]) & (offsets >= lengths[:, None] - self._max_length)
+        flags = self._read_flags(inputs, kept.shape)
+
+        with self._monitor:
+            cursors = self._cursors[:, ids]
+            start = np.maximum(cursors[START], cursors[END] + lengths - self._max_length)
+            if mode & KEEP and (start > cursors[START]).any():
+                return FULL
+            self._monitor.notify()
+            self._cursors[START, ids] = np.minimum(start, cursors[END])
+            positions = cursors[END, :, None] + offsets
+            rows = (ids[:, None] * self._max_length + positions % self._max_length)[kept]
+            self._copy(inputs, None if kept.all() else np.flatnonzero(kept), rows)
+            if self._tagging and steps:
+                self._tag(self._tagging, cursors, ids, lengths, positions, kept, rows, flags)
+            cursors[START] = start
+            cursors[END] += lengths
+            self._monitor.commit(np.arange(CURSORS)[:, None] * envs + ids, cursors)
+        return WRITTEN
+
+    def _read_flags(self, inputs: list[Any], shape: tuple[int, ...]) -> list[Array]:
+        indices = (self._tagging.terminated, self._tagging.truncated) if self._tagging else ()
+        flags = [inputs[index] if index >= 0 else np.zeros(shape, bool) for index in indices]
+        return [
+            (as_array(flag) if torch.is_tensor(flag) else flag).reshape(shape) for flag in flags
+        ]
+
+    def _copy(self, inputs: list[Any], chosen: Array | None, rows: Array) -> None:
+        given = len(inputs)
+        scatter(rows, [column.rows for column in self._columns[:given]], inputs, chosen)
+        for column in self._columns[given:]:
+            column.rows[rows] = column.fill
+
+    def _tag(
+        self,
+        tagging: Tagging,
+        cursors: Array,
+        ids: Array,
+        lengths: Array,
+        positions: Array,
+        kept: Array,
+        rows: Array,
+        flags: list[Array],
+    ) -> None:
+        """Tags the new rows with their episode, and moves the episode `cursors` on."""
+        terminated, truncated = flags
+        phase = cursors[PHASE]
+        ends = terminated | truncated
+        is_final = np.zeros_like(ends)
+        if tagging.final_rows:
+            # A final row's own flags mean nothing, so in a run of flags every other one counts.
+            ends = np.column_stack([phase == ENDING, ends])
+            index = np.arange(ends.shape[1])
+            ends &= (index - np.maximum.accumulate(np.where(ends, -1, index), axis=1)) % 2 == 1
+            is_final, ends = ends[:, :-1], ends[:, 1:]
+        closes = is_final if tagging.final_rows else ends
+        opens = np.column_stack([(phase != OPEN) & (phase != ENDING), closes[:, :-1]])
+        episodes = cursors[EPISODE, :, None] + opens.cumsum(axis=1)
+        opened = np.where(opens, positions, cursors[OPENED, :, None])
+        opened = np.maximum.accumulate(opened, axis=1)
+        phases = np.where(closes, CLOSED, np.where(ends, ENDING, OPEN))
+
+        tagging.tags[rows] = ((episodes & EPISODE_MASK) << 1 | terminated & ~is_final)[kept]
+        slots = ids[:, None] * self._max_length + episodes % self._max_length
+        tagging.starts[slots[kept]] = opened[kept]
+        moved = np.flatnonzero(lengths)
+        for which, values in [(EPISODE, episodes), (OPENED, opened), (PHASE, phases)]:
+            cursors[which, moved] = values[moved, lengths[moved] - 1]
+
+
+def scatter(
+    rows: Array, columns: Sequence[Any], inputs: Sequence[Any], chosen: Array | None = None
+) -> None:
+    """``column[rows] = input[chosen]`` for distinct rows, on the host or on an accelerator."""
+    on_device: list[torch.Tensor | None] = []
+    for column, values in zip(columns, inputs, strict=True):
+        if isinstance(column, np.ndarray):
+            values = as_array(values) if torch.is_tensor(values) else values
+            column[rows] = values if chosen is None else values[chosen]
+            continue
+        device = column.device
+        if not on_device:
+            on_device = [
+                None if index is None else to_device(index, device) for index in (rows, chosen)
+            ]
+        values = to_device(values, device).view(column.dtype)
+        column[on_device[0]] = values if chosen is None else values[on_device[1]]
+
+
+def gather(rows: Array, columns: tuple[Array, ...], outputs: tuple[Array, ...]) -> None:
+    """``output[...] = column[rows]`` for each column."""
+    for column, output in zip(columns, outputs, strict=True):
+        # The default mode would copy through a temporary.
+        np.take(column, rows, axis=0, out=output, mode="clip")
+
+
+def locate(
+    low: Array, high: Array, first_env: int, max_length: int, fractions: Array, out: Array
+) -> int:
+    """Maps `fractions` in [0, 1) evenly onto the positions ``low[env] <= p < high[env]``.
+
+    Fills `out`, ``[3, len(fractions)]``, with env ids (from `first_env`), positions and rows.
+    Returns the number of such positions; if that is 0, `out` is left as it is.
+    """
+    sizes = np.maximum(high - low, 0)
+    total = int(sizes.sum())
+    if total:
+        before = sizes.cumsum() - sizes
+        ranks = np.minimum((fractions * total).astype(np.int64), total - 1)
+        envs = np.searchsorted(before, ranks, side="right") - 1
+        out[0] = envs + first_env
+        out[1] = low[envs] + ranks - before[envs]
+        out[2] = out[0] * max_length + out[1] % max_length
+    return total
+
+
+def tree_set(trees: Array, max_length: int, rows: Array, weights: Array) -> None:
+    """Sets leaves of the sum trees ``[envs, nodes]``, and adds their ancestors up again."""
+    offsets = tree_levels(max_length)[:-1]
+    envs, indices = np.divmod(rows, max_length)
+    trees[envs, indices] = weights
+    blocks = trees.reshape(len(trees), -1, FANOUT)
+    for below, above in zip(offsets, offsets[1:], strict=False):
+        indices = indices // FANOUT
+        distinct = np.ones(len(envs), bool)
+        distinct[1:] = (envs[1:] != envs[:-1]) | (indices[1:] != indices[:-1])
+        envs, indices = envs[distinct], indices[distinct]
+        # cumsum adds in the order that C does; sum does not.
+        trees[envs, above + indices] = blocks[envs, below // FANOUT + indices].cumsum(axis=1)[:, -1]
+
+
+def tree_find(trees: Array, max_length: int, fractions: Array, out: Array, weights: Array) -> float:
+    """Maps `fractions` in [0, 1) onto leaves, in proportion to their weight.
+
+    Fills `out`, ``[2, len(fractions)]``, with env ids and slots, and `weights` with those leaves.
+    Returns the total weight; if that is 0, the outputs are left as they are.
+    """
+    *offsets, root, _ = tree_levels(max_length)
+    if not trees[:, root].any():
+        return 0.0
+    sums = np.concatenate([[0.0], trees[:, root].cumsum()])
+    targets = fractions * sums[-1]
+    last_env = np.flatnonzero(trees[:, root])[-1]
+    envs = np.minimum(np.searchsorted(sums, targets, side="right") - 1, last_env)
+    targets -= sums[envs]
+    indices, each = np.zeros_like(envs), np.arange(len(envs))
+    blocks = trees.reshape(len(trees), -1, FANOUT)
+    for offset in reversed(offsets):
+        children = blocks[envs, offset // FANOUT + indices]
+        running = children.cumsum(axis=1)
+        last_child = FANOUT - 1 - (children[:, ::-1] > 0).argmax(axis=1)
+        chosen = np.minimum((running <= targets[:, None]).sum(axis=1), last_child)
+        targets -= np.where(chosen > 0, running[each, chosen - 1], 0)
+        indices = indices * FANOUT + chosen
+    out[0], out[1], weights[:] = envs, indices, trees[envs, indices]
+    return float(sums[-1])

@@ -1,0 +1,88 @@
+"""The constants and memory layouts that the C core and its plain twin agree on."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+Array: TypeAlias = npt.NDArray[Any]
+
+# A monitor's memory: a header with these byte offsets, its int64 words, then their journal.
+VERSION_AT, SLEEPERS_AT, PENDING_AT, SEAL_AT, HEADER_BYTES = 64, 68, 72, 80, 128
+
+# A ring's words are [CURSORS, envs]. Positions START up to END are stored. The newest row is in
+# episode number EPISODE, which began at position OPENED and is in PHASE.
+START, END, EPISODE, OPENED, PHASE, CURSORS = range(6)
+
+# Phases. ENDING waits for a final row. With the bit RESTART, the next row begins a new episode
+# although this one has not closed yet.
+CLOSED, OPEN, ENDING, RESTART = 0, 1, 2, 4
+
+# A row's tag is ``(episode & EPISODE_MASK) << 1 | terminated``.
+EPISODE_MASK = 2**30 - 1
+
+# The bits of an append's mode: inputs have a time axis; nothing may be overwritten; the inputs
+# have been through Python's checks.
+TIMED, KEEP, CHECKED = 1, 2, 4
+
+# What an append returns. DECLINED asks for the inputs to be checked and converted first.
+WRITTEN, DECLINED, FULL = range(3)
+
+FANOUT = 8
+
+
+class Column(NamedTuple):
+    """One field's storage.
+
+    Attributes:
+        rows: ``[envs * max_length, *shape]``; an array on the host, else a tensor.
+        kind: NumPy's letter for the arrays that can be copied in as they are.
+        fill: one row, written where an append gives no input for this column.
+    """
+
+    rows: Any
+    dtype: torch.dtype
+    kind: str
+    fill: Array | None
+
+
+class Tagging(NamedTuple):
+    """How an append keeps track of episodes.
+
+    Attributes:
+        tags: int32, one for each row.
+        starts: int64 ``[envs * max_length]``: where each episode began, at its number's slot.
+        terminated: the index of that flag's column, or -1.
+        truncated: likewise.
+        final_rows: whether a flagged row is followed by one more row of its episode.
+        unchecked_flags: whether a flag may be set in an append that is not CHECKED.
+    """
+
+    tags: Array
+    starts: Array
+    terminated: int
+    truncated: int
+    final_rows: bool
+    unchecked_flags: bool
+
+
+def monitor_bytes(words: int) -> int:
+    return HEADER_BYTES + 3 * 8 * words
+
+
+def monitor_words(memory: Array) -> Array:
+    """The words that a monitor over `memory` guards."""
+    return memory[HEADER_BYTES:].view(np.int64).reshape(3, -1)[0]
+
+
+def tree_levels(max_length: int) -> list[int]:
+    """Where each level of a sum tree starts, leaves first, and then the tree's size.
+
+    Every level is padded with zeros to a multiple of FANOUT. The last one holds the root.
+    """
+    offsets, width = [0], max_length
+    while width > 1:
+        width = -(-width // FANOUT)
+        offsets.append(offsets[-1] + width * FANOUT)
+    return [*offsets, offsets[-1] + FANOUT]

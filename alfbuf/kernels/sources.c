@@ -1,0 +1,123 @@
+/* Recognising the inputs that can be copied as they are. Python converts or rejects the rest. */
+#include "core.h"
+
+static PyObject *tensor_type, *array_type, *scalar_type;
+static struct {
+    PyObject *dtype, *shape, *is_cpu, *is_contiguous, *is_neg, *data_ptr;
+} names;
+
+static PyObject *import_from(const char *module_name, const char *name) {
+    PyObject *module = PyImport_ImportModule(module_name);
+    PyObject *value = module ? PyObject_GetAttrString(module, name) : NULL;
+    Py_XDECREF(module);
+    return value;
+}
+
+#define INTERN(name) (names.name = PyUnicode_InternFromString(#name))
+
+int sources_init(void) {
+    bool ready = (tensor_type = import_from("torch", "Tensor")) &&
+                 (array_type = import_from("numpy", "ndarray")) &&
+                 (scalar_type = import_from("numpy", "generic")) && INTERN(dtype) &&
+                 INTERN(shape) && INTERN(is_cpu) && INTERN(is_contiguous) && INTERN(is_neg) &&
+                 INTERN(data_ptr);
+    return ready ? 0 : -1;
+}
+
+static bool shape_fits(const Py_ssize_t *shape, int ndim, const Column *column, Outer *outer) {
+    int own = column->rows.ndim - 1;
+    if (ndim != outer->count + own) return false;
+    for (int axis = 0; axis < outer->count; axis++) {
+        if (outer->sizes[axis] == -1) outer->sizes[axis] = shape[axis];
+        if (outer->sizes[axis] != shape[axis]) return false;
+    }
+    for (int axis = 0; axis < own; axis++)
+        if (shape[outer->count + axis] != column->rows.shape[1 + axis]) return false;
+    return true;
+}
+
+static bool stores(const Column *column, char kind, Py_ssize_t itemsize) {
+    return column->kind == kind && column->rows.itemsize == itemsize;
+}
+
+/* float64 into float32 is done here, since gymnasium's rewards need it on every step. */
+static bool type_fits(Source *source, const Column *column, char kind, Py_ssize_t itemsize) {
+    source->narrows = kind == 'f' && itemsize == 8 && stores(column, 'f', 4);
+    source->stride = column->row_bytes * (source->narrows ? 2 : 1);
+    return source->narrows || stores(column, kind, itemsize);
+}
+
+static bool open_array(Source *source, PyObject *leaf, const Column *column, Outer *outer) {
+    Py_buffer *view = &source->view;
+    if (PyObject_GetBuffer(leaf, view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) return false;
+    source->data = view->buf;
+    bool is_scalar = Py_TYPE(leaf) != (PyTypeObject *)array_type;
+    if (is_scalar && view->ndim != 0) return false; /* a date or a string, shown as its bytes */
+    return type_fits(source, column, kind_of(view), view->itemsize) &&
+           shape_fits(view->shape, view->ndim, column, outer);
+}
+
+static bool open_number(Source *source, PyObject *leaf, const Column *column, Outer *outer) {
+    source->data = (const char *)&source->number;
+    if (!shape_fits(NULL, 0, column, outer)) return false;
+    if (PyBool_Check(leaf)) {
+        source->number.truth = leaf == Py_True;
+        return type_fits(source, column, 'b', 1);
+    }
+    if (column->kind == 'f') {
+        source->number.real = PyFloat_AsDouble(leaf);
+        return !PyErr_Occurred() && type_fits(source, column, 'f', 8);
+    }
+    if (!PyLong_CheckExact(leaf)) return false;
+    source->number.integer = PyLong_AsLongLong(leaf);
+    return !PyErr_Occurred() && type_fits(source, column, 'i', 8);
+}
+
+/* Whether a new reference is to `expected`. Drops the reference. */
+static bool is(PyObject *result, PyObject *expected) {
+    bool same = result == expected;
+    Py_XDECREF(result);
+    return same;
+}
+
+static bool tensor_shape_fits(PyObject *tensor, const Column *column, Outer *outer) {
+    PyObject *sizes = PyObject_GetAttr(tensor, names.shape);
+    bool fits = sizes && PyTuple_Check(sizes) && PyTuple_GET_SIZE(sizes) <= PyBUF_MAX_NDIM;
+    if (fits) {
+        Py_ssize_t shape[PyBUF_MAX_NDIM];
+        int ndim = (int)PyTuple_GET_SIZE(sizes);
+        for (int axis = 0; axis < ndim && fits; axis++)
+            fits = (shape[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(sizes, axis))) >= 0;
+        fits = fits && shape_fits(shape, ndim, column, outer);
+    }
+    Py_XDECREF(sizes);
+    return fits;
+}
+
+static bool open_tensor(Source *source, PyObject *leaf, const Column *column, Outer *outer) {
+    /* A complex or negated tensor may be a lazy view whose memory holds other values. */
+    if (column->kind == 'c' || !is(PyObject_GetAttr(leaf, names.dtype), column->torch_dtype) ||
+        !is(PyObject_GetAttr(leaf, names.is_cpu), Py_True) ||
+        !is(PyObject_CallMethodNoArgs(leaf, names.is_contiguous), Py_True) ||
+        !is(PyObject_CallMethodNoArgs(leaf, names.is_neg), Py_False) ||
+        !tensor_shape_fits(leaf, column, outer))
+        return false;
+    PyObject *address = PyObject_CallMethodNoArgs(leaf, names.data_ptr);
+    source->data = address ? PyLong_AsVoidPtr(address) : NULL;
+    source->stride = column->row_bytes;
+    Py_XDECREF(address);
+    return source->data != NULL;
+}
+
+bool source_open(Source *source, PyObject *leaf, const Column *column, Outer *outer) {
+    PyObject *type = (PyObject *)Py_TYPE(leaf);
+    bool usable = false;
+    if (type == tensor_type)
+        usable = open_tensor(source, leaf, column, outer);
+    else if (PyFloat_CheckExact(leaf) || PyLong_CheckExact(leaf) || PyBool_Check(leaf))
+        usable = open_number(source, leaf, column, outer);
+    else if (type == array_type || PyObject_TypeCheck(leaf, (PyTypeObject *)scalar_type))
+        usable = open_array(source, leaf, column, outer);
+    if (!usable) PyErr_Clear();
+    return usable;
+}

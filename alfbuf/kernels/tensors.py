@@ -1,0 +1,55 @@
+"""Moving values between NumPy and torch, bit for bit.
+
+Work on host memory is done in NumPy, because a forked child hangs in torch's parallel operations
+once its parent has used them.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from alfbuf.kernels.protocol import Array
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """A tensor's values on the host, without a copy if they are there. bfloat16 comes as int16."""
+    if tensor.dtype is torch.bfloat16:
+        tensor = tensor.detach().resolve_neg().view(torch.int16)
+    return tensor.numpy(force=True)
+
+
+def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
+    """The inverse of `as_array`. The result shares the array's memory."""
+    tensor = torch.from_numpy(array)
+    return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
+
+
+def to_device(values: Any, device: torch.device) -> torch.Tensor:
+    """An array or tensor on `device`, without making the host wait for a CUDA stream."""
+    if isinstance(values, np.ndarray):
+        values = torch.from_numpy(np.require(values, requirements="CW"))
+    if device.type == "cuda" and values.is_cpu:
+        # A copy of our own, since the caller may change its memory before the transfer runs.
+        pinned = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
+        as_array(pinned)[...] = as_array(values)
+        return pinned.to(device, non_blocking=True)
+    result: torch.Tensor = values.to(device)
+    return result
+
+
+def assign(target: torch.Tensor, where: Array, source: torch.Tensor | None) -> torch.Tensor:
+    """`target` with the values of `source`, or zeros, where a mask over its first axes is true.
+
+    `source` broadcasts against `target`. On the host, `target` is changed in place.
+    """
+    if not where.any():
+        return target
+    if target.is_cpu:
+        array = as_array(target)
+        array[where] = (
+            0 if source is None else np.broadcast_to(as_array(source), array.shape)[where]
+        )
+        return target
+    mask = to_device(where, target.device).view(*where.shape, *[1] * (target.ndim - where.ndim))
+    return torch.where(mask, target.new_zeros(()) if source is None else source, target)

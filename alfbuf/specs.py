@@ -1,0 +1,216 @@
+"""Specs: the shape and dtype of one field of one step."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from alfbuf import nest
+from alfbuf.errors import DTypeError, InvalidValueError, ShapeError
+from alfbuf.nest.structure import Nest, describe_path
+
+__all__ = ["BoundedTensorSpec", "TensorSpec", "spec_like"]
+
+# Every dtype that can be stored, and the NumPy dtype that carries its bits.
+CARRIERS: dict[torch.dtype, np.dtype[Any]] = {
+    getattr(torch, name): np.dtype(name)
+    for name in (
+        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+} | {torch.bfloat16: np.dtype("int16")}
+
+OuterDims = Sequence[int] | None
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+_DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in CARRIERS}
+
+
+def as_dtype(dtype: Any) -> torch.dtype:
+    """The torch dtype for a torch dtype, a NumPy dtype or a name."""
+    try:
+        name = dtype_name(dtype) if isinstance(dtype, torch.dtype | str) else np.dtype(dtype).name
+        return _DTYPES_BY_NAME[name]
+    except (KeyError, TypeError):
+        raise DTypeError(f"cannot store dtype {dtype!r}; use one of {[*_DTYPES_BY_NAME]}") from None
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class TensorSpec:
+    """The shape and dtype of one field of one step. Immutable, hashable and picklable.
+
+    Args:
+        shape: the field's shape, without env, batch or time axes.
+        dtype: a torch dtype, a NumPy dtype or the name of one.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __init__(self, shape: Sequence[int], dtype: Any = torch.float32) -> None:
+        try:
+            sizes = tuple(map(operator.index, shape))
+        except TypeError:
+            raise ShapeError(f"a shape is a sequence of integers, got {shape!r}") from None
+        if any(size < 0 for size in sizes):
+            raise ShapeError(f"a shape has no negative sizes, got {sizes}")
+        object.__setattr__(self, "shape", sizes)
+        object.__setattr__(self, "dtype", as_dtype(dtype))
+
+    def __repr__(self) -> str:
+        return f"TensorSpec({self.shape}, {self.dtype})"
+
+    @classmethod
+    def from_tensor(cls, tensor: torch.Tensor, from_dim: int = 0) -> Self:
+        """The spec of `tensor` without its first `from_dim` axes."""
+        return cls(tensor.shape[from_dim:], tensor.dtype)
+
+    @classmethod
+    def from_array(cls, array: npt.ArrayLike, from_dim: int = 0) -> Self:
+        """The spec of a NumPy array or scalar without its first `from_dim` axes."""
+        values = np.asarray(array)
+        return cls(values.shape[from_dim:], values.dtype)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some of the constructor's arguments changed."""
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def numel(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether the dtype is an integer or bool."""
+        return not (self.dtype.is_floating_point or self.dtype.is_complex)
+
+    def constant(self, value: complex, outer_dims: OuterDims = None) -> torch.Tensor:
+        """A tensor ``[*outer_dims, *shape]`` filled with `value`."""
+        return torch.full(self._outer_shape(outer_dims), value, dtype=self.dtype)
+
+    def zeros(self, outer_dims: OuterDims = None) -> torch.Tensor:
+        """Zeros, ``[*outer_dims, *shape]``."""
+        return self.constant(0, outer_dims)
+
+    def ones(self, outer_dims: OuterDims = None) -> torch.Tensor:
+        """Ones, ``[*outer_dims, *shape]``."""
+        return self.constant(1, outer_dims)
+
+    def rand(self, outer_dims: OuterDims = None) -> torch.Tensor:
+        """Uniform values in [0, 1), ``[*outer_dims, *shape]``. Not for discrete specs."""
+        return torch.rand(self._outer_shape(outer_dims), dtype=self._continuous_dtype())
+
+    def randn(self, outer_dims: OuterDims = None) -> torch.Tensor:
+        """Standard normal values, ``[*outer_dims, *shape]``. Not for discrete specs."""
+        return torch.randn(self._outer_shape(outer_dims), dtype=self._continuous_dtype())
+
+    def _outer_shape(self, outer_dims: OuterDims) -> tuple[int, ...]:
+        return (*(outer_dims or ()), *self.shape)
+
+    def _continuous_dtype(self) -> torch.dtype:
+        if self.is_discrete:
+            raise DTypeError(f"rand and randn need a floating dtype, got {self.dtype}")
+        return self.dtype
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+class BoundedTensorSpec(TensorSpec):
+    """A `TensorSpec` with inclusive bounds. They describe the field; writes do not check them.
+
+    Args:
+        minimum: a number, or an array that broadcasts to `shape`. Kept as a read-only array.
+        maximum: likewise.
+    """
+
+    minimum: npt.NDArray[Any]
+    maximum: npt.NDArray[Any]
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: Any = torch.float32,
+        minimum: npt.ArrayLike = 0,
+        maximum: npt.ArrayLike = 1,
+    ) -> None:
+        super().__init__(shape, dtype)
+        object.__setattr__(self, "minimum", self._as_bound("minimum", minimum))
+        object.__setattr__(self, "maximum", self._as_bound("maximum", maximum))
+        if not np.all(self.minimum <= self.maximum):
+            raise InvalidValueError(f"minimum {minimum} is not at most maximum {maximum}")
+
+    def __repr__(self) -> str:
+        return f"BoundedTensorSpec({self.shape}, {self.dtype}, {self.minimum}, {self.maximum})"
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, BoundedTensorSpec)
+            and (self.shape, self.dtype) == (other.shape, other.dtype)
+            and bool(np.all(self.minimum == other.minimum) & np.all(self.maximum == other.maximum))
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.shape, self.dtype, self.minimum, self.maximum)
+
+    def sample(self, outer_dims: OuterDims = None) -> torch.Tensor:
+        """Uniform values within the bounds, ``[*outer_dims, *shape]``, from torch's generator."""
+        if not (np.isfinite(self.minimum).all() and np.isfinite(self.maximum).all()):
+            raise InvalidValueError(f"cannot sample between infinite bounds: {self}")
+        shape = self._outer_shape(outer_dims)
+        rng = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+        if self.is_discrete:
+            low, high = self.minimum, self.maximum
+            return torch.tensor(rng.integers(low, high, shape, low.dtype, endpoint=True))
+        share = rng.random(shape)
+        values = (1 - share) * self.minimum + share * self.maximum
+        return torch.tensor(np.clip(values, self.minimum, self.maximum), dtype=self.dtype)
+
+    def _as_bound(self, name: str, value: npt.ArrayLike) -> npt.NDArray[Any]:
+        given = np.asarray(value)
+        carrier = np.float32 if self.dtype == torch.bfloat16 else CARRIERS[self.dtype]
+        with np.errstate(invalid="ignore", over="ignore"):
+            bound = given.astype(carrier)
+        if self.is_discrete and np.any(bound != given):
+            raise DTypeError(f"{name} {value} does not fit {self.dtype}")
+        try:
+            np.broadcast_to(bound, self.shape)
+        except ValueError:
+            raise ShapeError(f"{name} of shape {bound.shape} does not fit {self.shape}") from None
+        bound.flags.writeable = False
+        return bound
+
+
+def spec_like(example: Nest) -> Nest:
+    """The nested spec of one example record.
+
+    Leaves are tensors, arrays or Python numbers; a Python float gives float32.
+    """
+
+    def spec_of(path: str, leaf: Any) -> TensorSpec:
+        if isinstance(leaf, torch.Tensor):
+            return TensorSpec.from_tensor(leaf)
+        if type(leaf) is float:
+            return TensorSpec((), torch.float32)
+        try:
+            return TensorSpec.from_array(leaf)
+        except DTypeError:
+            raise DTypeError(f"{describe_path(path)}: cannot store {leaf!r}") from None
+
+    return nest.map_structure_with_path(spec_of, example)

@@ -1,0 +1,76 @@
+"""The package's metadata and its optional C core."""
+
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+
+KERNELS = Path("alfbuf/kernels")
+
+EXTRAS = {
+    "atari": ["ale-py>=0.11"],
+    "minari": ["minari[hdf5]>=0.5.3"],
+    "plot": ["matplotlib>=3.8"],
+    "ray": ["ray>=2.50"],
+    "sb3": ["stable-baselines3>=2.7"],
+    "tensorboard": ["tensorboard>=2.16"],
+}
+EXTRAS["dev"] = [
+    *(requirement for extra in EXTRAS.values() for requirement in extra),
+    "furo",
+    "hypothesis",
+    "import-linter",
+    "mpe2",
+    "mypy",
+    "myst-parser",
+    "psutil",
+    "pytest",
+    "pytest-timeout",
+    "pytest-xdist",
+    "ruff",
+    "safetensors",
+    "scipy",
+    "sphinx",
+    "types-tqdm",
+]
+EXTRAS["bench"] = [
+    *EXTRAS["atari"],
+    *EXTRAS["plot"],
+    *EXTRAS["ray"],
+    *EXTRAS["sb3"],
+    "cpprb>=11",
+    "faster-fifo>=1.5",
+    "tianshou>=2",
+]
+
+setup(
+    name="alfbuf",
+    version="0.1.0",
+    description="Reinforcement-learning experience for PyTorch: fast, shared, saved with the model",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["alfbuf*"]),
+    package_data={"alfbuf": ["py.typed"], "alfbuf.configs": ["*.gin"]},
+    install_requires=[
+        "absl-py>=2",
+        "gin-config>=0.5",
+        "gymnasium>=1.1",
+        "numpy>=1.26",
+        "optree>=0.13",
+        "torch>=2.6",
+        "tqdm>=4.66",
+    ],
+    extras_require=EXTRAS,
+    entry_points={"console_scripts": ["alfbuf = alfbuf.experiments.cli:main"]},
+    ext_modules=[
+        Extension(
+            "alfbuf.kernels._core",
+            sources=sorted(path.as_posix() for path in KERNELS.glob("*.c")),
+            depends=[(KERNELS / "core.h").as_posix()],
+            # Fused multiply-adds would round differently from the plain twin.
+            extra_compile_args=["-O3", "-Wall", "-ffp-contract=off", "-fvisibility=hidden"],
+            # Where it cannot be built, the plain twin serves.
+            optional=True,
+        )
+    ],
+)

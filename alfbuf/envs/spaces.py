@@ -69,8 +69,9 @@ def named_spec(space: gymnasium.Space[Any], path: str) -> Nest:
             low, high = np.asarray(0), np.asarray(1)
         case _:
             raise InvalidValueError(
-                f"{where} is {type(space).__name__}, which has no fixed shape and dtype: {space!r}. "
-                "Use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
+                f"{where} is {type(space).__name__}, which has no fixed shape and dtype: "
+                f"{space!r}. Use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple "
+                "of them"
             )
     try:
         return BoundedTensorSpec(space.shape or (), space.dtype, _compact(low), _compact(high))

@@ -1,0 +1,220 @@
+"""On-policy collection: one batched policy here, and the envs in worker processes."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from multiprocessing.context import BaseContext
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space
+
+from alfbuf import nest
+from alfbuf.collect.episodes import EpisodeStats, EpisodeTracker, is_distributed
+from alfbuf.collect.rollout import Rollout, RolloutWriter
+from alfbuf.envs.arrays import map_arrays, take
+from alfbuf.envs.pool import EnvPool, Group
+from alfbuf.envs.processes import Reply
+from alfbuf.errors import InvalidValueError, StateError
+from alfbuf.kernels.protocol import Array
+from alfbuf.nest.structure import Nest
+from alfbuf.specs import TensorSpec
+
+Policy: TypeAlias = Callable[[Nest, torch.Tensor, torch.Tensor], tuple[Nest, Nest]]
+
+
+class RolloutSampler:
+    """Collects fixed-horizon batches. The policy serves one group of envs while the other steps.
+
+    Every worker holds envs of each group. An env that ends is reset within the same step, so
+    every row is a real transition, and episodes go on from one rollout to the next.
+
+    Args:
+        env_fns: as for `SharedVectorEnv`. A vector env must have same-step autoreset.
+        policy: ``policy(observation, is_first, env_ids) -> (action, extras)``, called without
+            gradients on CPU tensors ``[B, ...]``. `is_first` is true where recurrent state starts
+            afresh, and `env_ids` say whose state it is. `extras` is any nest of ``[B, ...]``, or
+            ``{}``. It may be None at first, and assigned to `policy` later.
+        horizon: the steps of each env in a rollout.
+        num_workers: by default one for each usable core but the policy's.
+        num_groups: the groups that take turns. With 1, the policy and the envs wait for each other.
+        seed: fixes the envs and the policy's draws from torch's CPU generator. Without one it
+            follows ``torch.manual_seed``. Each rank of torch.distributed derives its own.
+        gamma: the discount of ``EpisodeStats.discounted_returns``.
+        info_spec: a dict of specs for the env infos to keep. Where an info lacks a key, it is zero.
+        decorrelation_steps: each env first takes a random number of random actions, up to this.
+        eval_env_fns: the envs of `evaluate`. Their ids follow those of the training envs.
+        context: as for `SharedVectorEnv`, and so are `timeout` and `cpu_affinity`.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        policy: Policy | None,
+        horizon: int,
+        *,
+        num_workers: int | None = None,
+        num_groups: int = 2,
+        seed: int | None = None,
+        gamma: float = 0.99,
+        info_spec: dict[str, Nest] | None = None,
+        decorrelation_steps: int = 0,
+        eval_env_fns: Iterable[Callable[[], Any]] = (),
+        context: str | BaseContext | None = None,
+        timeout: float | None = 300.0,
+        cpu_affinity: Sequence[int] | None = None,
+    ) -> None:
+        _require_at_least(1, horizon=horizon, num_groups=num_groups)
+        _require_at_least(0, decorrelation_steps=decorrelation_steps, seed=seed or 0)
+        if not 0 <= gamma <= 1:
+            raise InvalidValueError(f"gamma must lie in [0, 1], got {gamma}")
+        self._info_spec = info_spec or {}
+        leaves = nest.flatten(self._info_spec)
+        if type(self._info_spec) is not dict or not all(isinstance(x, TensorSpec) for x in leaves):
+            raise InvalidValueError(f"info_spec must be a dict of specs, got {info_spec!r}")
+        self.policy, self.horizon = policy, horizon
+        self._gamma, self._decorrelation_steps = gamma, decorrelation_steps
+
+        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        self._rng = np.random.default_rng(
+            [seed, torch.distributed.get_rank() if is_distributed() else 0]
+        )
+        self._generator = torch.Generator().manual_seed(self._new_seed())
+        self._eval_seed = self._new_seed()
+
+        if num_workers is None and cpu_affinity is None:
+            num_workers = max(len(os.sched_getaffinity(0)) - 1, 1)
+        options = num_workers, AutoresetMode.SAME_STEP, context, timeout, cpu_affinity
+        with contextlib.ExitStack() as closing:
+            self._pool, self._eval_pool = EnvPool(env_fns, *options), None
+            closing.callback(self._pool.processes.close)
+            if eval_env_fns := list(eval_env_fns):
+                self._eval_pool = EnvPool(eval_env_fns, *options)
+                closing.callback(self._eval_pool.processes.close)
+            self._closing = closing.pop_all()
+        self.num_envs = self._pool.num_envs
+        self.single_observation_space = self._pool.description.observation_space
+        self.single_action_space = self._pool.description.action_space
+        turns = self._pool.member_of % num_groups
+        self._groups = [
+            self._pool.group(np.flatnonzero(turns == turn)) for turn in np.unique(turns)
+        ]
+        self._needs_restart = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes every env and ends the workers."""
+        self._closing.close()
+
+    def collect(self) -> Rollout:
+        """The next `horizon` steps of every env. The envs rest between calls.
+
+        After an exception from the policy, or Ctrl-C, the next call starts new episodes.
+        """
+        if self._needs_restart:
+            self._restart()
+        self._needs_restart = True
+        pool, writer = self._pool, None
+        in_flight: dict[int, list[Reply]] = {}
+        with _drawing_from(self._generator):
+            for time in range(self.horizon + 1):
+                for turn, group in enumerate(self._groups):
+                    ids = group.env_ids
+                    if writer and time:
+                        writer.add_outcome(ids, time - 1, pool.wait(in_flight[turn]))
+                        self._is_first[ids] = _ended(pool, ids)
+                    if time < self.horizon:
+                        action, extras = _act(self.policy, pool, group, self._is_first[ids], ids)
+                        writer = writer or RolloutWriter(
+                            pool, self.horizon, self._info_spec, extras
+                        )
+                        writer.add_choice(ids, time, self._is_first[ids], extras)
+                        in_flight[turn] = pool.send(action, group)
+        assert writer is not None
+        rollout = writer.finish(self._tracker)
+        self._needs_restart = False
+        return rollout
+
+    def evaluate(self, num_episodes: int, policy: Policy | None = None) -> EpisodeStats:
+        """Plays `num_episodes` on the evaluation envs, from the same seeds each time.
+
+        Each env plays a fixed share of them, so that short episodes are not favoured. The envs must
+        end their episodes. Training's envs and random draws are left as they are.
+        """
+        _require_at_least(1, num_episodes=num_episodes)
+        pool = self._eval_pool
+        if pool is None:
+            raise StateError("evaluate needs eval_env_fns")
+        _reset(pool, self._eval_seed)
+        tracker, is_first = EpisodeTracker(pool.num_envs, self._gamma), np.ones(pool.num_envs, bool)
+        left = np.bincount(np.arange(num_episodes) % pool.num_envs, minlength=pool.num_envs)
+        group, acting = pool.everyone, self.policy if policy is None else policy
+        with _drawing_from(torch.Generator().manual_seed(self._eval_seed)):
+            while (counted := np.flatnonzero(left)).size:
+                action, _ = _act(acting, pool, group, is_first, group.env_ids + self.num_envs)
+                pool.wait(pool.send(action, group))
+                is_first = _ended(pool, group.env_ids)
+                tracker.add(counted, pool.arrays["reward"][counted], is_first[counted])
+                left[counted] -= is_first[counted]
+        return tracker.take()
+
+    def _new_seed(self) -> int:
+        return int(self._rng.integers(2**30))  # some simulators take only 32-bit seeds
+
+    def _restart(self) -> None:
+        pool = self._pool
+        _reset(pool, self._new_seed())
+        self._tracker = EpisodeTracker(pool.num_envs, self._gamma)
+        self._is_first = np.ones(pool.num_envs, bool)
+        random_actions = batch_space(self.single_action_space, pool.num_envs)
+        random_actions.seed(self._new_seed())
+        counts = self._rng.integers(self._decorrelation_steps + 1, size=pool.num_envs)
+        counts = counts[pool.member_of]  # a vector env steps as a whole
+        for step in range(counts.max()):
+            ids = np.flatnonzero(counts > step)
+            pool.wait(pool.send(take(random_actions.sample(), ids), pool.group(ids)))
+            self._tracker.add(ids, pool.arrays["reward"][ids], _ended(pool, ids))
+        self._tracker.take()  # the policy had no part in these episodes
+
+
+def _act(
+    policy: Policy | None, pool: EnvPool, group: Group, is_first: Array, env_ids: Array
+) -> tuple[Nest, Nest]:
+    if policy is None:
+        raise StateError("the sampler has no policy yet; assign one to its attribute `policy`")
+    observation = map_arrays(torch.from_numpy, take(pool.arrays["observation"], group.env_ids))
+    result = policy(observation, torch.from_numpy(is_first), torch.from_numpy(env_ids.copy()))
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise InvalidValueError(f"a policy returns (action, extras), got {result!r}")
+    return result[0], {} if result[1] is None else result[1]
+
+
+def _reset(pool: EnvPool, seed: int) -> None:
+    pool.reset([seed + env_id for env_id in range(pool.num_envs)], np.ones(pool.num_envs, bool))
+
+
+def _ended(pool: EnvPool, env_ids: Array) -> Array:
+    ended: Array = pool.arrays["terminated"][env_ids] | pool.arrays["truncated"][env_ids]
+    return ended
+
+
+@contextlib.contextmanager
+def _drawing_from(generator: torch.Generator) -> Iterator[None]:
+    """Without gradients, and with `generator` standing in for torch's CPU generator."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(generator.get_state())
+        yield
+        generator.set_state(torch.get_rng_state())
+
+
+def _require_at_least(least: int, **values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int | np.integer) or value < least:
+            raise InvalidValueError(f"{name} must be an integer of at least {least}, got {value!r}")

@@ -1,0 +1,152 @@
+"""Envs in worker processes, behind shared arrays. The vector env and the sampler both use it."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.context import BaseContext
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode
+
+from alfbuf.envs.arrays import SharedArrays, batched, write
+from alfbuf.envs.members import Description, Infos, Options
+from alfbuf.envs.processes import Processes, Reply
+from alfbuf.envs.spaces import step_spec_of
+from alfbuf.errors import InvalidValueError, OutOfRangeError
+from alfbuf.ipc.memory import require_sharing
+from alfbuf.kernels.protocol import Array
+from alfbuf.nest.structure import Nest
+from alfbuf.specs import TensorSpec
+
+EnvInfos = list[tuple[int, dict[str, Any]]]
+
+
+class Group(NamedTuple):
+    """Envs that are stepped together, and for each worker that has some, its request and envs."""
+
+    env_ids: Array
+    requests: list[tuple[int, bytes]]
+    parts: list[Array]
+
+
+class EnvPool:
+    """Each worker holds a run of the factories; env ids count through the factories in order.
+
+    Attributes:
+        arrays: ``observation``, ``action``, ``reward``, ``terminated`` and ``truncated``, each
+            ``[envs, ...]``. An env's rows are the worker's from `send` until its reply arrives.
+        member_of: for each env, the index of the factory that made it.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        num_workers: int | None,
+        mode: AutoresetMode,
+        context: str | BaseContext | None,
+        timeout: float | None,
+        cpu_affinity: Sequence[int] | None,
+    ) -> None:
+        require_sharing()
+        factories = list(env_fns)
+        if not factories or not all(map(callable, factories)):
+            raise InvalidValueError(f"env_fns must be one or more functions, got {factories}")
+        if num_workers is None:
+            num_workers = len(cpu_affinity or os.sched_getaffinity(0))
+        if num_workers < 1:
+            raise InvalidValueError(f"num_workers must be at least 1, got {num_workers}")
+        if timeout is not None and not timeout > 0:
+            raise InvalidValueError(f"timeout must be positive or None, got {timeout}")
+        self.num_workers = min(num_workers, len(factories))
+        cpus = _cpus(cpu_affinity, self.num_workers)
+        runs = [run.tolist() for run in np.array_split(range(len(factories)), self.num_workers)]
+        own_fns = [{index: factories[index] for index in run} for run in runs]
+        self.processes = Processes(own_fns, context, timeout)
+        try:
+            requests = enumerate(pickle.dumps(("make", mode, cpu)) for cpu in cpus)
+            made = self.processes.wait(self.processes.submit(requests))
+            self._attach([description for own in made for description in own])
+        except BaseException:
+            self.processes.close()
+            raise
+        self._worker_of = np.repeat(range(self.num_workers), list(map(len, runs)))[self.member_of]
+        self.everyone = self.group(np.arange(self.num_envs))
+
+    def group(self, env_ids: Any) -> Group:
+        ids = np.array(env_ids.tolist() if isinstance(env_ids, torch.Tensor) else env_ids)
+        if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
+            raise InvalidValueError(f"env_ids must be one or more integers, got {env_ids!r}")
+        if ids.min() < 0 or ids.max() >= self.num_envs:
+            raise OutOfRangeError(f"env_ids must lie in [0, {self.num_envs}), got {ids}")
+        if len(set(ids.tolist())) < len(ids):
+            raise InvalidValueError(f"env_ids must be distinct, got {ids}")
+        ids = ids.astype(np.int64)
+        workers, requests, parts = self._worker_of[ids], [], []
+        for worker in sorted(set(workers.tolist())):
+            part = ids[workers == worker]
+            members = sorted(set(self.member_of[part].tolist()))
+            if self._sizes[members].sum() != len(part):
+                raise InvalidValueError(
+                    f"env_ids must hold all of the envs that one factory made, or none; got {ids}"
+                )
+            requests.append((worker, pickle.dumps(("step", members))))
+            parts.append(part)
+        return Group(ids, requests, parts)
+
+    def send(self, actions: Nest, group: Group) -> list[Reply]:
+        """Starts a step. There is one reply for each of ``group.parts``."""
+        write(self.arrays["action"], group.env_ids, actions, "action")
+        return self.processes.submit(group.requests)
+
+    def wait(self, replies: Sequence[Reply]) -> EnvInfos:
+        """The non-empty infos. An ending gives one with ``final_obs`` under same-step autoreset."""
+        return _unpickle(self.processes.wait(replies))
+
+    def reset(self, seeds: list[int | None], mask: Array, options: Options = None) -> EnvInfos:
+        return _unpickle(self.processes.broadcast(cloudpickle.dumps, "reset", seeds, mask, options))
+
+    def each(self, method: str, *arguments: Any) -> tuple[Any, ...]:
+        """One result for each env, from a method of the members. An error leaves the pool open."""
+        request = "each", method, *arguments
+        answers = self.processes.broadcast(cloudpickle.dumps, *request, is_vital=False)
+        return tuple(result for answer in answers for result in answer)
+
+    def _attach(self, members: list[Description]) -> None:
+        self.description = first = members[0]
+        self.spec = step_spec_of(first.observation_space, first.action_space)
+        for index, member in enumerate(members):
+            for kind in ("observation_space", "action_space"):
+                if getattr(member, kind) != getattr(first, kind):
+                    raise InvalidValueError(
+                        f"env_fns[{index}] has the {kind} {getattr(member, kind)}, "
+                        f"and env_fns[0] has {getattr(first, kind)}"
+                    )
+        self._sizes = np.array([member.size for member in members])
+        self.member_of = np.repeat(range(len(members)), self._sizes)
+        self.num_envs = len(self.member_of)
+        firsts = (np.cumsum(self._sizes) - self._sizes).tolist()
+        spec = self.spec | {"reward": TensorSpec((), torch.float64)}
+        shared = SharedArrays(batched(spec, self.num_envs))
+        self.arrays: dict[str, Nest] = shared.arrays
+        self.processes.broadcast(ForkingPickler.dumps, "attach", shared, firsts)
+        self.processes.is_starting = False
+        for index, (start, size) in enumerate(zip(firsts, self._sizes, strict=True)):
+            name = f"env {start}" if size == 1 else f"envs {start} to {start + size - 1}"
+            self.processes.names[index] = name
+
+
+def _cpus(cpu_affinity: Sequence[int] | None, num_workers: int) -> Sequence[int | None]:
+    if cpu_affinity is None:
+        return [None] * num_workers
+    known = range(os.cpu_count() or 1)
+    if not cpu_affinity or any(cpu not in known for cpu in cpu_affinity):
+        raise InvalidValueError(f"cpu_affinity must list CPUs in {known}, got {cpu_affinity}")
+    return [cpu_affinity[worker % len(cpu_affinity)] for worker in range(num_workers)]
+
+
+def _unpickle(answers: list[Infos]) -> EnvInfos:
+    return [(env_id, pickle.loads(info)) for infos in answers for env_id, info in infos]

@@ -1,0 +1,227 @@
+"""gymnasium's vector interface on a pool of worker processes."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.context import BaseContext
+from typing import Any, Self
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from alfbuf.envs.arrays import map_arrays, take
+from alfbuf.envs.pool import EnvInfos, EnvPool, Group
+from alfbuf.envs.processes import Reply
+from alfbuf.envs.worker import GRACE_SECONDS
+from alfbuf.errors import InvalidValueError, StateError
+from alfbuf.kernels.protocol import Array
+from alfbuf.nest.structure import Nest
+
+_ALL = slice(None)
+
+
+class SharedVectorEnv(VectorEnv[Any, Any, Any]):
+    """A vector env whose envs step in worker processes, several in each, through shared memory.
+
+    It gives the same values as gymnasium's ``SyncVectorEnv``. An env that raises in `step` or
+    `reset`, or whose process ends, gives a `WorkerError`; one that hangs, a `WaitTimeoutError`.
+    Both name the env and close the vector env.
+
+    Args:
+        env_fns: functions that each return an env, a vector env with the same autoreset mode, or
+            a PettingZoo parallel env, whose agents each count as one env. All have equal spaces.
+        num_workers: by default one for each usable core. There is at most one for each function.
+        autoreset_mode: a ``gymnasium.vector.AutoresetMode``, or its value.
+        context: a start method or a multiprocessing context; by default multiprocessing's.
+        timeout: the seconds that a worker may take for one request, or None for no limit.
+        cpu_affinity: the CPUs to pin the workers to, one each, in turn.
+        copy: if false, `reset` and `step` return views that the next call overwrites.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        num_workers: int | None = None,
+        *,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        context: str | BaseContext | None = None,
+        timeout: float | None = 300.0,
+        cpu_affinity: Sequence[int] | None = None,
+        copy: bool = True,
+    ) -> None:
+        self.autoreset_mode, self.copy = AutoresetMode(autoreset_mode), copy
+        pool = EnvPool(env_fns, num_workers, self.autoreset_mode, context, timeout, cpu_affinity)
+        self._pool, first = pool, pool.description
+        self.num_envs, self.num_workers = pool.num_envs, pool.num_workers
+        self.single_observation_space = first.observation_space
+        self.single_action_space = first.action_space
+        self.observation_space = batch_space(first.observation_space, self.num_envs)
+        self.action_space = batch_space(first.action_space, self.num_envs)
+        self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = first.render_mode
+        self._in_flight: list[tuple[Array, Reply]] = []
+        self._never_reset: set[int] = set(range(self.num_envs))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def reset(
+        self,
+        *,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> tuple[Nest, dict[str, Any]]:
+        """Resets all envs, or those of ``options["reset_mask"]``, a bool array ``[envs]``.
+
+        An int seed gives env ``i`` the seed ``seed + i``. Steps in flight of the envs that are
+        reset are dropped.
+        """
+        seeds, mask = self._seeds(seed), np.ones(self.num_envs, bool)
+        if options is not None and "reset_mask" in options:
+            options = dict(options)
+            mask = np.asarray(options.pop("reset_mask"))
+            if mask.shape != (self.num_envs,) or mask.dtype != bool or not mask.any():
+                raise InvalidValueError(
+                    f"reset_mask must be {self.num_envs} bools, at least one true; got {mask!r}"
+                )
+        infos = self._pool.reset(seeds, mask, options)
+        self._never_reset -= set(np.flatnonzero(mask).tolist())
+        self._in_flight = [(ids[~mask[ids]], reply) for ids, reply in self._in_flight]
+        self._in_flight = [(ids, reply) for ids, reply in self._in_flight if ids.size]
+        return self._observations(), self._batch_infos(infos)
+
+    def step(self, actions: Nest) -> tuple[Nest, Array, Array, Array, dict[str, Any]]:
+        """Steps every env. Actions are converted to the dtypes of the action space."""
+        self.step_async(actions)
+        return self.step_wait()
+
+    def step_async(self, actions: Nest) -> None:
+        """Starts a step of every env."""
+        self._send(actions, self._pool.everyone)
+
+    def step_wait(self) -> tuple[Nest, Array, Array, Array, dict[str, Any]]:
+        """The results of `step_async`."""
+        if sum(len(ids) for ids, _ in self._in_flight) != self.num_envs:
+            raise StateError("step_wait needs a step of every env in flight; call step_async")
+        infos = self._pool.wait([reply for _, reply in self._in_flight])
+        self._in_flight = []
+        return self._observations(), *self._outcomes(_ALL), self._batch_infos(infos)
+
+    def send(self, actions: Nest, env_ids: Any = None) -> None:
+        """Starts a step of `env_ids` (by default all), with actions ``[len(env_ids), ...]``."""
+        self._send(actions, self._pool.everyone if env_ids is None else self._pool.group(env_ids))
+
+    def recv(self) -> tuple[Nest, Array, Array, Array, dict[str, Any], Array]:
+        """Waits until some envs have finished their step, and returns all that have.
+
+        Envs that share a worker and were sent together finish together.
+
+        Returns:
+            What `step` returns, for these envs only and always copied, and then their ids.
+        """
+        if not self._in_flight:
+            raise StateError("recv needs a step in flight; call send")
+        while self._pool.processes.receive(block=False):
+            pass
+        while not any(reply.arrived for _, reply in self._in_flight):
+            self._pool.processes.receive()
+        arrived = [(ids, reply) for ids, reply in self._in_flight if reply.arrived]
+        env_ids = np.sort(np.concatenate([ids for ids, _ in arrived]))
+        infos = [info for ids, reply in arrived for info in self._infos_of(ids, reply)]
+        self._in_flight = [(ids, reply) for ids, reply in self._in_flight if not reply.arrived]
+        observations = take(self._pool.arrays["observation"], env_ids)
+        batch = map_arrays(lambda values: values[env_ids], self._batch_infos(infos))
+        return observations, *self._outcomes(env_ids), batch, env_ids
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """For each env, the result of its method `name`, or the attribute if it is no method."""
+        return self._pool.each("call", name, args, kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """``call(name)``, as in gymnasium."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Sets an attribute of each env: from a list or tuple with one value each, or to one."""
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise InvalidValueError(f"expected {self.num_envs} values, got {len(values)}")
+        self._pool.each("set_attr", name, list(values))
+
+    def env_is_wrapped(self, wrapper_class: type) -> tuple[bool, ...]:
+        """For each env, whether one of its wrappers is a `wrapper_class`."""
+        return self._pool.each("is_wrapped", wrapper_class)
+
+    def render(self) -> tuple[Any, ...]:
+        """Each env's frame."""
+        return self._pool.each("render")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """Each env's seed."""
+        return self.get_attr("np_random_seed")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """A copy of each env's generator."""
+        return self.get_attr("np_random")
+
+    def close_extras(self, timeout: float = GRACE_SECONDS) -> None:
+        """`close` closes every env, and ends by force the workers that take over `timeout` s."""
+        self._pool.processes.close(timeout)
+
+    def _send(self, actions: Nest, group: Group) -> None:
+        ids, arrays = group.env_ids, self._pool.arrays
+        if self._pool.processes.closed:
+            raise StateError("the envs are closed")
+        if self._in_flight:
+            in_flight = np.concatenate([own for own, _ in self._in_flight])
+            _refuse(set(in_flight.tolist()) & set(ids.tolist()), "already have a step in flight")
+        if self._never_reset:
+            _refuse(self._never_reset & set(ids.tolist()), "need a reset before their first step")
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            ended = ids[arrays["terminated"][ids] | arrays["truncated"][ids]]
+            _refuse(set(ended.tolist()), "have ended and need a reset, since autoreset is disabled")
+        self._in_flight += zip(group.parts, self._pool.send(actions, group), strict=True)
+
+    def _seeds(self, seed: Any) -> list[int | None]:
+        if seed is None:
+            return [None] * self.num_envs
+        given = range(seed, seed + self.num_envs) if isinstance(seed, int | np.integer) else seed
+        try:
+            seeds = [None if one is None else operator.index(one) for one in given]
+        except TypeError:
+            seeds = []
+        if len(seeds) != self.num_envs or any(one and one < 0 for one in seeds):
+            raise InvalidValueError(
+                f"seed must be None, an int >= 0, or {self.num_envs} of those; got {seed!r}"
+            )
+        return seeds
+
+    def _observations(self) -> Nest:
+        return map_arrays(np.copy if self.copy else np.asarray, self._pool.arrays["observation"])
+
+    def _outcomes(self, rows: Any) -> tuple[Array, Array, Array]:
+        arrays = self._pool.arrays
+        reward, terminated, truncated = arrays["reward"], arrays["terminated"], arrays["truncated"]
+        return reward[rows].copy(), terminated[rows].copy(), truncated[rows].copy()
+
+    def _infos_of(self, env_ids: Array, reply: Reply) -> EnvInfos:
+        """Without those of envs that were reset since they were sent."""
+        wanted = set(env_ids.tolist())
+        return [(env_id, info) for env_id, info in self._pool.wait([reply]) if env_id in wanted]
+
+    def _batch_infos(self, infos: EnvInfos) -> dict[str, Any]:
+        batch: dict[str, Any] = {}
+        for env_id, info in infos:
+            batch = self._add_info(batch, info, env_id)
+        return batch
+
+
+def _refuse(env_ids: set[int], reason: str) -> None:
+    if env_ids:
+        raise StateError(f"envs {sorted(env_ids)} {reason}")

@@ -57,7 +57,7 @@ setup(
         "gymnasium>=1.1",
         "numpy>=1.26",
         "optree>=0.13",
-        "torch>=2.6",
+        "torch>=2.7",
         "tqdm>=4.66",
     ],
     extras_require=EXTRAS,

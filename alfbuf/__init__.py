@@ -1,6 +1,25 @@
 """Reinforcement-learning experience for PyTorch: fast, shared, and saved with the model."""
 
 from alfbuf import nest
+from alfbuf.buffers.data_buffer import DataBuffer
+from alfbuf.buffers.module import exclude_from_ddp
+from alfbuf.buffers.queue import Queue
+from alfbuf.buffers.ring_buffer import RingBuffer
+from alfbuf.data.files import load
+from alfbuf.replay.batch_info import BatchInfo
+from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import BoundedTensorSpec, TensorSpec, spec_like
 
-__all__ = ["BoundedTensorSpec", "TensorSpec", "nest", "spec_like"]
+__all__ = [
+    "BatchInfo",
+    "BoundedTensorSpec",
+    "DataBuffer",
+    "Queue",
+    "ReplayBuffer",
+    "RingBuffer",
+    "TensorSpec",
+    "exclude_from_ddp",
+    "load",
+    "nest",
+    "spec_like",
+]

@@ -54,7 +54,7 @@ class OutOfRangeError(InvalidValueError, IndexError):
     """An env id, an index or a position lies outside what is stored."""
 
 
-class FormatError(InvalidValueError):
+class FormatError(InvalidValueError, RuntimeError):
     """A file, folder or state_dict is damaged, foreign, too new, or made for another buffer."""
 
 

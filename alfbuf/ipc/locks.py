@@ -1,5 +1,6 @@
 """A lock and an event with the interface of multiprocessing's, which a death cannot jam."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
@@ -11,22 +12,34 @@ from alfbuf.kernels.protocol import monitor_bytes, monitor_words
 
 T = TypeVar("T")
 
+# Even a call that may not wait for data waits this long for the lock, which is held briefly.
+_GRACE = 0.5
+
 
 def retry(monitor: Monitor, attempt: Callable[[], T | None], timeout: float | None) -> T | None:
     """Calls `attempt` under the lock, and again after each change, until it gives a result.
 
     Returns None if it has given none after `timeout` seconds.
     """
-    deadline = None if timeout is None else time.monotonic() + timeout
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    leave = monitor.__exit__
     while True:
-        with monitor:
+        # A ``with`` block that can time out. Ctrl-C cannot come between C's calls.
+        taken: list[bool] = []
+        try:
+            taken.extend(map(monitor.__enter__, [max(_GRACE, deadline - time.monotonic())]))
+            if not taken[0]:
+                return None
             result = attempt()
             seen = monitor.version
+        finally:
+            if taken and taken[0]:
+                leave(None, None, None)
         if result is not None:
             return result
         while True:
-            left = None if deadline is None else deadline - time.monotonic()
-            if left is not None and not left > 0:
+            left = deadline - time.monotonic()
+            if not left > 0:
                 return None
             monitor.wait(seen, left)
             if monitor.version != seen:

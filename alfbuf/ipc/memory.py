@@ -27,7 +27,7 @@ def require_sharing() -> None:
         )
 
 
-def _require_memory(size: int) -> None:
+def require_memory(size: int) -> None:
     available = available_memory() if size > _UNCHECKED_BYTES else None
     if available is not None and size > available:
         raise NoSpaceError(f"{size:,} bytes of memory are needed, and {available:,} are available")
@@ -35,7 +35,7 @@ def _require_memory(size: int) -> None:
 
 def private_memory(size: int) -> Array:
     """`size` zero bytes, of which a forked child gets a copy. Pages are taken at first use."""
-    _require_memory(size)
+    require_memory(size)
     if sys.platform != "linux":
         return np.zeros(size, np.uint8)
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -64,7 +64,7 @@ class SharedMemory:
         require_sharing()
         if size < 1:
             raise InvalidValueError(f"size must be at least 1, got {size}")
-        _require_memory(size)
+        require_memory(size)
         self._own(os.memfd_create("alfbuf"))
         try:
             os.posix_fallocate(self._descriptor, 0, size)  # or a later write could get SIGBUS

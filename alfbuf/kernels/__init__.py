@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING
 
 from alfbuf.errors import InvalidValueError, UnsupportedError
 
-__all__ = ["NAME", "Monitor", "Writer", "gather", "locate", "tree_find", "tree_set"]
+__all__ = [
+    "NAME",
+    "Monitor",
+    "PrivateMonitor",
+    "Writer",
+    "episode_bounds",
+    "gather",
+    "locate",
+    "resolve",
+    "tree_find",
+    "tree_set",
+]
 
 
 def _choose() -> str:
@@ -25,6 +36,26 @@ def _choose() -> str:
 NAME = _choose()
 
 if TYPE_CHECKING or NAME == "plain":
-    from alfbuf.kernels.plain import Monitor, Writer, gather, locate, tree_find, tree_set
+    from alfbuf.kernels.plain import (
+        Writer,
+        episode_bounds,
+        gather,
+        locate,
+        resolve,
+        tree_find,
+        tree_set,
+    )
+    from alfbuf.kernels.plain_monitor import Monitor, PrivateMonitor
 else:
-    from alfbuf.kernels._core import Monitor, Writer, gather, locate, tree_find, tree_set
+    from alfbuf.kernels._core import (
+        Monitor,
+        Writer,
+        episode_bounds,
+        gather,
+        locate,
+        resolve,
+        tree_find,
+        tree_set,
+    )
+
+    PrivateMonitor = Monitor

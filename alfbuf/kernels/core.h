@@ -18,6 +18,14 @@
 /* Beside a busy thread, taking the GIL back costs 5 ms, so only long copies give it up. */
 #define LONG_COPY_BYTES (1 << 20)
 
+/* These have the same values in protocol.py, which explains them. */
+enum { START, END, EPISODE, OPENED, PHASE, CURSORS };
+enum { CLOSED, OPEN, ENDING, RESTART = 4 };
+enum { TIMED = 1, KEEP = 2, CHECKED = 4 };
+enum { WRITTEN, DECLINED, FULL };
+enum { BEGIN, STOP, STEPS_STOP, IS_TERMINATED, IS_CLOSED, BOUNDS };
+enum { EPISODE_MASK = (1 << 30) - 1 };
+
 /* The start of a monitor's memory. protocol.py has the same offsets. */
 typedef struct {
     union {
@@ -99,6 +107,7 @@ typedef struct {
 typedef struct {
     int count;
     Py_ssize_t sizes[2];
+    bool checked; /* Python made the inputs, so an int16 array may carry bfloat16 */
 } Outer;
 
 int sources_init(void);
@@ -107,5 +116,7 @@ bool source_open(Source *source, PyObject *leaf, const Column *column, Outer *ou
 
 PyObject *gather(PyObject *module, PyObject *args);
 PyObject *locate(PyObject *module, PyObject *args);
+PyObject *resolve(PyObject *module, PyObject *args);
+PyObject *episode_bounds(PyObject *module, PyObject *args);
 PyObject *tree_set(PyObject *module, PyObject *args);
 PyObject *tree_find(PyObject *module, PyObject *args);

@@ -32,6 +32,8 @@ void give_back(Loans *loans) {
 static PyMethodDef functions[] = {
     {"gather", gather, METH_VARARGS, NULL},
     {"locate", locate, METH_VARARGS, NULL},
+    {"resolve", resolve, METH_VARARGS, NULL},
+    {"episode_bounds", episode_bounds, METH_VARARGS, NULL},
     {"tree_set", tree_set, METH_VARARGS, NULL},
     {"tree_find", tree_find, METH_VARARGS, NULL},
     {NULL},

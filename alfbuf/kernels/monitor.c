@@ -106,6 +106,13 @@ static bool parse_timeout(PyObject *seconds, double *timeout) {
     return !PyErr_Occurred();
 }
 
+static PyObject *take(Monitor *self, double timeout) {
+    int taken = monitor_lock(self, timeout);
+    if (taken < 0) return NULL;
+    self->holds += taken;
+    return PyBool_FromLong(taken);
+}
+
 static PyObject *Monitor_acquire(Monitor *self, PyObject *args, PyObject *keywords) {
     static char *names[] = {"block", "timeout", NULL};
     int block = true;
@@ -114,16 +121,12 @@ static PyObject *Monitor_acquire(Monitor *self, PyObject *args, PyObject *keywor
     if (!PyArg_ParseTupleAndKeywords(args, keywords, "|pO", names, &block, &seconds) ||
         !parse_timeout(seconds, &timeout))
         return NULL;
-    int taken = monitor_lock(self, block ? timeout : 0);
-    if (taken < 0) return NULL;
-    self->holds += taken;
-    return PyBool_FromLong(taken);
+    return take(self, block ? timeout : 0);
 }
 
-static PyObject *Monitor_enter(Monitor *self, PyObject *Py_UNUSED(none)) {
-    if (monitor_lock(self, INFINITY) < 0) return NULL;
-    self->holds++;
-    Py_RETURN_TRUE;
+static PyObject *Monitor_enter(Monitor *self, PyObject *const *args, Py_ssize_t count) {
+    double timeout = INFINITY;
+    return count && !parse_timeout(args[0], &timeout) ? NULL : take(self, timeout);
 }
 
 /* The mutex may have been taken through another mapping, whose Monitor holds the reference. */
@@ -255,7 +258,7 @@ static void Monitor_dealloc(Monitor *self) {
 }
 
 static PyMethodDef methods[] = {
-    {"__enter__", (PyCFunction)Monitor_enter, METH_NOARGS, NULL},
+    {"__enter__", _PyCFunction_CAST(Monitor_enter), METH_FASTCALL, NULL},
     {"__exit__", _PyCFunction_CAST(Monitor_exit), METH_FASTCALL, NULL},
     {"acquire", _PyCFunction_CAST(Monitor_acquire), METH_VARARGS | METH_KEYWORDS, NULL},
     {"release", (PyCFunction)Monitor_release, METH_NOARGS, NULL},

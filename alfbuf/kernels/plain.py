@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.kernels.plain_monitor import Monitor
+from alfbuf.kernels.plain_monitor import BaseMonitor
 from alfbuf.kernels.protocol import (
+    BEGIN,
     CHECKED,
     CLOSED,
     CURSORS,
@@ -18,11 +19,15 @@ from alfbuf.kernels.protocol import (
     EPISODE_MASK,
     FANOUT,
     FULL,
+    IS_CLOSED,
+    IS_TERMINATED,
     KEEP,
     OPEN,
     OPENED,
     PHASE,
     START,
+    STEPS_STOP,
+    STOP,
     TIMED,
     WRITTEN,
     Array,
@@ -33,15 +38,13 @@ from alfbuf.kernels.protocol import (
 )
 from alfbuf.kernels.tensors import as_array, to_device
 
-__all__ = ["Monitor", "Writer", "gather", "locate", "tree_find", "tree_set"]
-
 
 class Writer:
     """Appends rows to a ring whose cursors are the monitor's first words."""
 
     def __init__(
         self,
-        monitor: Monitor,
+        monitor: BaseMonitor,
         envs: int,
         max_length: int,
         columns: tuple[Column, ...],
@@ -96,7 +99,8 @@ class Writer:
                 self._tag(self._tagging, cursors, ids, lengths, positions, kept, rows, flags)
             cursors[START] = start
             cursors[END] += lengths
-            self._monitor.commit(np.arange(CURSORS)[:, None] * envs + ids, cursors)
+            words = np.arange(CURSORS)[:, None] * envs + ids
+            self._monitor.commit(words.ravel(), cursors.ravel())
         return WRITTEN
 
     def _read_flags(self, inputs: list[Any], shape: tuple[int, ...]) -> list[Array]:
@@ -195,6 +199,43 @@ def locate(
     return total
 
 
+def resolve(cursors: Array, max_length: int, env_ids: Array, positions: Array, rows: Array) -> int:
+    """Fills `rows` with the row of each env id and position, or -1 if there is none.
+
+    Returns how many there are of those.
+    """
+    envs = np.clip(env_ids, 0, cursors.shape[1] - 1)
+    stored = (envs == env_ids) & (cursors[START, envs] <= positions)
+    stored &= positions < cursors[END, envs]
+    rows[...] = np.where(stored, envs * max_length + positions % max_length, -1)
+    return int(rows.size - np.count_nonzero(stored))
+
+
+def episode_bounds(
+    cursors: Array,
+    tags: Array,
+    starts: Array,
+    final_rows: bool,
+    env_ids: Array,
+    positions: Array,
+    out: Array,
+) -> None:
+    """Fills `out`, ``[BOUNDS, *positions.shape]``, for the episodes of stored rows."""
+    max_length = len(tags) // cursors.shape[1]
+    start, end, newest, _, phase = cursors[:, env_ids]
+
+    def at(ring: Array, numbers: Array) -> Array:
+        found: Array = ring[env_ids * max_length + numbers % max_length]
+        return found
+
+    age = (newest - (at(tags, positions) >> 1)) & EPISODE_MASK
+    out[BEGIN] = begin = at(starts, newest - age)
+    out[STOP] = stop = np.where(age > 0, at(starts, newest - age + 1), end)
+    out[IS_CLOSED] = closed = (age > 0) | (phase == CLOSED)
+    out[STEPS_STOP] = steps_stop = stop - (final_rows & closed & (at(tags, stop - 1) & 1 == 0))
+    out[IS_TERMINATED] = at(tags, steps_stop - 1) & 1 & (steps_stop > np.maximum(begin, start))
+
+
 def tree_set(trees: Array, max_length: int, rows: Array, weights: Array) -> None:
     """Sets leaves of the sum trees ``[envs, nodes]``, and adds their ancestors up again."""
     offsets = tree_levels(max_length)[:-1]
@@ -210,11 +251,19 @@ def tree_set(trees: Array, max_length: int, rows: Array, weights: Array) -> None
         trees[envs, above + indices] = blocks[envs, below // FANOUT + indices].cumsum(axis=1)[:, -1]
 
 
-def tree_find(trees: Array, max_length: int, fractions: Array, out: Array, weights: Array) -> float:
+def tree_find(
+    trees: Array,
+    low: Array,
+    first_env: int,
+    max_length: int,
+    fractions: Array,
+    out: Array,
+    shares: Array,
+) -> float:
     """Maps `fractions` in [0, 1) onto leaves, in proportion to their weight.
 
-    Fills `out`, ``[2, len(fractions)]``, with env ids and slots, and `weights` with those leaves.
-    Returns the total weight; if that is 0, the outputs are left as they are.
+    Fills `out` as `locate` does, and `shares` with each leaf's share of the total weight.
+    Returns that total; if it is 0, the outputs are left as they are.
     """
     *offsets, root, _ = tree_levels(max_length)
     if not trees[:, root].any():
@@ -233,5 +282,8 @@ def tree_find(trees: Array, max_length: int, fractions: Array, out: Array, weigh
         chosen = np.minimum((running <= targets[:, None]).sum(axis=1), last_child)
         targets -= np.where(chosen > 0, running[each, chosen - 1], 0)
         indices = indices * FANOUT + chosen
-    out[0], out[1], weights[:] = envs, indices, trees[envs, indices]
+    out[0] = envs + first_env
+    out[1] = low[envs] + (indices - low[envs]) % max_length
+    out[2] = out[0] * max_length + indices
+    shares[:] = trees[envs, indices] / sums[-1]
     return float(sums[-1])

@@ -61,6 +61,7 @@ class BaseMonitor:
     """
 
     _exit: Callable[..., None]
+    __enter__: Callable[..., bool]
     __exit__ = _ExitInC()
 
     def __new__(cls, memory: Array, on_broken_seal: Callable[[], Exception] = RuntimeError) -> Self:
@@ -115,7 +116,7 @@ class BaseMonitor:
             raise self._on_broken_seal()
 
 
-class ThreadMonitor(BaseMonitor):
+class PrivateMonitor(BaseMonitor):
     """A monitor for the threads of one process, on any platform."""
 
     def reset(self) -> None:

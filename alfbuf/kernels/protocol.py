@@ -29,6 +29,11 @@ TIMED, KEEP, CHECKED = 1, 2, 4
 # What an append returns. DECLINED asks for the inputs to be checked and converted first.
 WRITTEN, DECLINED, FULL = range(3)
 
+# What is known of a row's episode: its first position; the position after its last stored row,
+# and after its last step, which is one less if it has a final row; whether that step terminated;
+# and whether no more rows will come.
+BEGIN, STOP, STEPS_STOP, IS_TERMINATED, IS_CLOSED, BOUNDS = range(6)
+
 FANOUT = 8
 
 
@@ -37,7 +42,7 @@ class Column(NamedTuple):
 
     Attributes:
         rows: ``[envs * max_length, *shape]``; an array on the host, else a tensor.
-        kind: NumPy's letter for the arrays that can be copied in as they are.
+        kind: NumPy's letter for the arrays that can be copied in as they are; 'x' if none can.
         fill: one row, written where an append gives no input for this column.
     """
 

@@ -53,7 +53,8 @@ static bool open_array(Source *source, PyObject *leaf, const Column *column, Out
     source->data = view->buf;
     bool is_scalar = Py_TYPE(leaf) != (PyTypeObject *)array_type;
     if (is_scalar && view->ndim != 0) return false; /* a date or a string, shown as its bytes */
-    return type_fits(source, column, kind_of(view), view->itemsize) &&
+    char kind = outer->checked && column->kind == 'x' ? 'x' : kind_of(view);
+    return type_fits(source, column, kind, view->itemsize) &&
            shape_fits(view->shape, view->ndim, column, outer);
 }
 

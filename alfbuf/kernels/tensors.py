@@ -12,6 +12,11 @@ import torch
 from alfbuf.kernels.protocol import Array
 
 
+def is_host(device: torch.device) -> bool:
+    """Whether work on this device's memory is done by the kernels and NumPy, and not by torch."""
+    return device.type == "cpu"
+
+
 def as_array(tensor: torch.Tensor) -> Array:
     """A tensor's values on the host, without a copy if they are there. bfloat16 comes as int16."""
     if tensor.dtype is torch.bfloat16:
@@ -45,7 +50,7 @@ def assign(target: torch.Tensor, where: Array, source: torch.Tensor | None) -> t
     """
     if not where.any():
         return target
-    if target.is_cpu:
+    if is_host(target.device):
         array = as_array(target)
         array[where] = (
             0 if source is None else np.broadcast_to(as_array(source), array.shape)[where]
@@ -53,3 +58,10 @@ def assign(target: torch.Tensor, where: Array, source: torch.Tensor | None) -> t
         return target
     mask = to_device(where, target.device).view(*where.shape, *[1] * (target.ndim - where.ndim))
     return torch.where(mask, target.new_zeros(()) if source is None else source, target)
+
+
+def take(source: torch.Tensor, indices: Array) -> torch.Tensor:
+    """``source[indices]``, for indices on the host."""
+    if is_host(source.device):
+        return as_tensor(as_array(source)[indices], source.dtype)
+    return source[to_device(indices, source.device)]

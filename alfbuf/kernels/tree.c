@@ -112,9 +112,9 @@ static void descend(const Forest *forest, int level, Walk *walk) {
     if (level) __builtin_prefetch(node(forest, walk->env, level - 1, walk->index * FANOUT));
 }
 
-/* Fills the two planes of `out` with env ids and slots. Returns the total weight. */
+/* Takes one walk to a leaf for each fraction. Returns the total weight. */
 static double find_all(const Forest *forest, const double *fractions, Py_ssize_t count, Walk *walks,
-                       double *before, int64_t *out, double *weights) {
+                       double *before) {
     double total = 0;
     int64_t envs = 0; /* up to the last that has weight */
     for (int64_t env = 0; env < forest->envs; env++) {
@@ -133,42 +133,48 @@ static double find_all(const Forest *forest, const double *fractions, Py_ssize_t
     }
     for (int level = forest->root_level - 1; level >= 0; level--)
         for (Py_ssize_t at = 0; at < count; at++) descend(forest, level, &walks[at]);
-    for (Py_ssize_t at = 0; at < count; at++) {
-        out[at] = walks[at].env;
-        out[count + at] = walks[at].index;
-        weights[at] = *node(forest, walks[at].env, 0, walks[at].index);
-    }
     return total;
 }
 
 PyObject *tree_find(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *tree_array, *fraction_array, *out_array, *weight_array, *total = NULL;
-    long long max_length;
-    if (!PyArg_ParseTuple(args, "OLOOO", &tree_array, &max_length, &fraction_array, &out_array,
-                          &weight_array))
+    PyObject *tree_array, *low_array, *fraction_array, *out_array, *share_array, *result = NULL;
+    long long first_env, max_length;
+    if (!PyArg_ParseTuple(args, "OOLLOOO", &tree_array, &low_array, &first_env, &max_length,
+                          &fraction_array, &out_array, &share_array))
         return NULL;
     Loans loans = {.count = 0};
     Forest forest;
-    Py_ssize_t count, out_count, weight_count;
+    Py_ssize_t envs, count, out_count, share_count;
+    const int64_t *low;
     const double *fractions;
     int64_t *out;
-    double *weights;
+    double *shares;
     if (open_forest(&forest, &loans, tree_array, max_length) &&
+        (low = borrow(&loans, low_array, 'i', READ, &envs)) &&
         (fractions = borrow(&loans, fraction_array, 'f', READ, &count)) &&
         (out = borrow(&loans, out_array, 'i', WRITE, &out_count)) &&
-        (weights = borrow(&loans, weight_array, 'f', WRITE, &weight_count))) {
+        (shares = borrow(&loans, share_array, 'f', WRITE, &share_count))) {
         Walk *walks = PyMem_Malloc(count * sizeof *walks);
         double *before = PyMem_Malloc(forest.envs * sizeof *before);
-        if (!walks || !before)
+        if (!walks || !before) {
             PyErr_NoMemory();
-        else if (out_count != 2 * count || weight_count != count)
+        } else if (envs != forest.envs || out_count != 3 * count || share_count != count) {
             PyErr_SetString(PyExc_ValueError, "the sizes do not match");
-        else
-            total = PyFloat_FromDouble(
-                find_all(&forest, fractions, count, walks, before, out, weights));
+        } else {
+            double total = find_all(&forest, fractions, count, walks, before);
+            for (Py_ssize_t at = 0; total != 0 && at < count; at++) {
+                uint64_t env = walks[at].env, slot = walks[at].index;
+                uint64_t ahead = slot - modulo(low[env], max_length);
+                out[at] = env + first_env;
+                out[count + at] = low[env] + ahead + (ahead > slot ? max_length : 0);
+                out[2 * count + at] = (env + first_env) * max_length + slot;
+                shares[at] = *node(&forest, env, 0, slot) / total;
+            }
+            result = PyFloat_FromDouble(total);
+        }
         PyMem_Free(walks);
         PyMem_Free(before);
     }
     give_back(&loans);
-    return total;
+    return result;
 }

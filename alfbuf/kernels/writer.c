@@ -3,13 +3,6 @@
 
 #include <math.h>
 
-/* These have the same values in protocol.py, which explains them. */
-enum { START, END, EPISODE, OPENED, PHASE, CURSORS };
-enum { CLOSED, OPEN, ENDING, RESTART = 4 };
-enum { TIMED = 1, KEEP = 2, CHECKED = 4 };
-enum { WRITTEN, DECLINED, FULL };
-enum { EPISODE_MASK = (1 << 30) - 1 };
-
 typedef struct {
     PyObject_HEAD
     Monitor *monitor;
@@ -99,7 +92,7 @@ static bool flag(const Write *write, Py_ssize_t column, int64_t row) {
 
 static bool check(const Writer *self, PyObject *leaves, PyObject *env_ids, long mode,
                   PyObject *lengths, Write *write) {
-    Outer outer = {.count = 0};
+    Outer outer = {.checked = mode & CHECKED};
     if (!read_ids(self, env_ids, write, &outer)) return false;
     if (mode & TIMED) outer.sizes[outer.count++] = -1;
     if (!read_leaves(self, leaves, write, &outer)) return false;

@@ -1,0 +1,26 @@
+"""The parts of a `ReplayBuffer`: episodes, selectors, transforms and the limiter."""
+
+from alfbuf.replay.episodes import Episodes
+from alfbuf.replay.limiter import SamplesPerInsert
+from alfbuf.replay.selectors.prioritized import Prioritized
+from alfbuf.replay.selectors.recent import Recent
+from alfbuf.replay.selectors.uniform import Uniform
+from alfbuf.replay.transforms.frame_stack import FrameStack
+from alfbuf.replay.transforms.hindsight import GoalEnvReward, Hindsight
+from alfbuf.replay.transforms.returns import EpisodeReturn, NStep
+from alfbuf.replay.transforms.transform import Rows, Transform
+
+__all__ = [
+    "EpisodeReturn",
+    "Episodes",
+    "FrameStack",
+    "GoalEnvReward",
+    "Hindsight",
+    "NStep",
+    "Prioritized",
+    "Recent",
+    "Rows",
+    "SamplesPerInsert",
+    "Transform",
+    "Uniform",
+]

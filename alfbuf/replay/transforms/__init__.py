@@ -1,0 +1,1 @@
+"""What is read at an anchor. Stored data never changes."""

@@ -1,0 +1,180 @@
+"""Queue: typed items between processes, first in, first out."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from alfbuf.buffers.data_buffer import as_capacity
+from alfbuf.buffers.eager import eager
+from alfbuf.buffers.inputs import as_count, as_timeout
+from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
+from alfbuf.buffers.storage import SHUT, STOPPED
+from alfbuf.errors import QueueClosedError, QueueEmptyError, QueueFullError
+from alfbuf.kernels.protocol import DECLINED, END, KEEP, START, TIMED, WRITTEN
+from alfbuf.nest.structure import Nest
+
+
+@eager
+class Queue(RingBuffer):
+    """A bounded queue for many producers and consumers, used like `queue.Queue`.
+
+    It is always shared, pickles nothing, and never overwrites an item. After `stop`, a call that
+    would have to wait raises `QueueClosedError`. The options are `RingBuffer`'s.
+    """
+
+    _KIND = "Queue"
+
+    def __init__(
+        self,
+        data_spec: Nest,
+        capacity: int,
+        *,
+        seed: int | None = None,
+        output_device: Device | None = None,
+        path: PathLike | None = None,
+        persistent: bool = True,
+    ) -> None:
+        super().__init__(
+            *(data_spec, 1, as_capacity(capacity), "cpu", True, "Queue"),
+            seed=seed,
+            output_device=output_device,
+            path=path,
+            persistent=persistent,
+        )
+
+    def put(self, item: Nest, block: bool = True, timeout: float | None = None) -> None:
+        """Adds one item.
+
+        Raises:
+            queue.Full: if there is no room in time, or the queue is closed.
+        """
+        self._put(item, 0, 0, timeout if block else 0)
+
+    def put_nowait(self, item: Nest) -> None:
+        """``put(item, block=False)``."""
+        self.put(item, False)
+
+    def put_batch(self, items: Nest, block: bool = True, timeout: float | None = None) -> None:
+        """Adds items with leaves ``[n, ...]``: all of them together, or none."""
+        self._put(items, 0, TIMED, timeout if block else 0)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Nest:
+        """Removes and returns the oldest item.
+
+        Raises:
+            queue.Empty: if none comes in time, or the queue is closed and drained.
+        """
+        ring = self._ring
+        leaves = ring.wait(self._take_one, as_timeout(timeout) if block else 0)
+        if leaves is None:
+            raise QueueEmptyError("the queue is empty")
+        return ring.record.pack(self._deliver(leaves))
+
+    def get_nowait(self) -> Nest:
+        """``get(block=False)``."""
+        return self.get(False)
+
+    def get_batch(self, n: int, block: bool = True, timeout: float | None = None) -> Nest:
+        """Removes and returns the oldest `n` items, as ``[n, ...]``.
+
+        Only a closed queue gives fewer: those that are left.
+        """
+        ring, n = self._ring, as_count("n", n)
+        self._require_room(n)
+
+        def attempt() -> list[torch.Tensor] | None:
+            start, size = int(ring.start[0]), int(ring.sizes(0))
+            if size < n and not (size and ring.signals[SHUT]):
+                self._require_open(STOPPED, SHUT)
+                return None
+            leaves = self._read(ring.rows_at(0, np.arange(start, start + min(n, size))))
+            ring.monitor.store(START, start + min(n, size))
+            return leaves
+
+        leaves = ring.wait(attempt, as_timeout(timeout) if block else 0)
+        if leaves is None:
+            raise QueueEmptyError(f"the queue has fewer than {n} items")
+        return ring.record.pack(leaves)
+
+    def qsize(self) -> int:
+        """How many items it holds."""
+        return self.total_size
+
+    def empty(self) -> bool:
+        """Whether it holds none."""
+        return not self.has_data()
+
+    def full(self) -> bool:
+        """Whether it has no room."""
+        return not self.has_space()
+
+    def close(self) -> None:
+        """Refuses new items, in every process, for good. Readers can still drain it."""
+        self._ring.signal(SHUT, 1)
+
+    def __iter__(self) -> Iterator[Nest]:
+        """Gets items until the queue is closed and drained."""
+        while True:
+            try:
+                item = self.get()
+            except QueueClosedError:
+                return
+            yield item
+
+    def _write(
+        self, batch: Nest, env_ids: Any, mode: int, blocking: bool, timeout: float | None
+    ) -> bool:
+        if not blocking:
+            self._put(batch, env_ids, mode, 0)
+        elif not super()._write(batch, env_ids, mode, blocking, timeout):
+            self._require_open(SHUT)
+            return False
+        return True
+
+    def _put(self, batch: Nest, env_ids: Any, mode: int, timeout: float | None) -> None:
+        ring = self._ring
+        if timeout is None:
+            with ring.monitor:
+                if (
+                    not ring.signals[SHUT]
+                    and ring.try_append(batch, env_ids, mode | KEEP) == WRITTEN
+                ):
+                    return
+        checked: tuple[list[Any], Any] | None = None
+
+        def attempt() -> bool | None:
+            nonlocal checked
+            self._require_open(SHUT)
+            status = DECLINED if checked else ring.try_append(batch, env_ids, mode | KEEP)
+            if status == DECLINED or (status != WRITTEN and mode & TIMED):
+                checked = checked or ring.check(batch, env_ids, mode)
+                self._require_room(checked[0][0].shape[1])
+                status = ring.append(*checked, KEEP)
+            if status == WRITTEN:
+                return True
+            self._require_open(STOPPED)
+            return None
+
+        if not ring.wait(attempt, as_timeout(timeout)):
+            raise QueueFullError("the queue is full")
+
+    def _take_one(self) -> list[torch.Tensor] | None:
+        ring = self._ring
+        start = ring.cursors.item(START)
+        if start == ring.cursors.item(END):
+            self._require_open(STOPPED, SHUT)
+            return None
+        slot = start % ring.max_length
+        if ring.is_plain:
+            leaves = [torch.from_numpy(column[slot, ...].copy()) for column in ring.columns]
+        else:
+            leaves = ring.read(np.array(slot))
+        ring.monitor.store(START, start + 1)
+        return leaves
+
+    def _require_open(self, *signals: int) -> None:
+        for signal in signals:
+            if self._ring.signals[signal]:
+                raise QueueClosedError(f"the queue is {'closed' if signal == SHUT else 'stopped'}")

@@ -1,0 +1,91 @@
+"""A nested spec, flattened once."""
+
+from typing import Any
+
+import torch
+
+from alfbuf import nest
+from alfbuf.buffers.inputs import as_values
+from alfbuf.errors import StructureError
+from alfbuf.nest.structure import Nest, describe_path, join_path, structure_of
+from alfbuf.specs import TensorSpec
+
+
+def is_within(path: str, field: str) -> bool:
+    """Whether the leaf at `path` is `field` or a part of it."""
+    return not field or path == field or path.startswith(f"{field}.")
+
+
+class Record:
+    """The fields of one step.
+
+    Args:
+        spec: a nest of `TensorSpec`.
+        root: where `spec` stands in a larger nest.
+
+    Attributes:
+        paths: of the leaves, in the order of `nest.flatten`.
+        specs: likewise.
+        pack: makes a nest from leaves in that order.
+    """
+
+    def __init__(self, spec: Nest, root: str = "") -> None:
+        leaves = nest.flatten_with_path(spec)
+        self.paths = [join_path(root, path) for path, _ in leaves]
+        self.specs: list[TensorSpec] = [leaf for _, leaf in leaves]
+        self.indices = {path: index for index, path in enumerate(self.paths)}
+        for index, (path, leaf) in enumerate(zip(self.paths, self.specs, strict=True)):
+            if not isinstance(leaf, TensorSpec):
+                raise StructureError(f"{describe_path(path)}: expected a TensorSpec, got {leaf!r}")
+            if self.indices[path] != index:
+                raise StructureError(f"two fields have the path {path!r}")
+        structure = structure_of(spec)
+        self.pack, self.flatten_exactly = structure.unflatten, structure.flatten_up_to
+        self._root = root
+        self._parts: dict[str, Record] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Record, (self.spec, self._root)
+
+    @property
+    def spec(self) -> Nest:
+        return self.pack(self.specs)
+
+    def part(self, path: str | None) -> "Record":
+        """The leaf or sub-nest at `path`."""
+        path = path or ""
+        if path not in self._parts:
+            self._parts[path] = Record(nest.get_field(self.spec, path), path)
+        return self._parts[path]
+
+    def require_alike(self, path: str, other: str) -> None:
+        """Raises unless two fields have the same structure, shapes and dtypes."""
+
+        def outline(root: str) -> list[Any]:
+            leaves = zip(self.part(root).paths, self.part(root).specs, strict=True)
+            return [(leaf.removeprefix(root), spec.shape, spec.dtype) for leaf, spec in leaves]
+
+        if outline(path) != outline(other):
+            raise StructureError(
+                f"fields {path!r} and {other!r} must have the same spec, "
+                f"got {self.part(path).spec} and {self.part(other).spec}"
+            )
+
+    def flatten(self, values: Nest) -> list[Any]:
+        try:
+            return self.flatten_exactly(values)
+        except ValueError:
+            pass
+        if self._root:  # so that an error names the whole path
+            return nest.flatten_up_to({self._root: self.spec}, {self._root: values})
+        return nest.flatten_up_to(self.spec, values)
+
+    def convert(
+        self, values: Nest, outer: tuple[int, ...], device: torch.device | None = None
+    ) -> list[Any]:
+        """The leaves of `values` through `as_values`. The first one settles any size of -1."""
+        leaves = []
+        for path, spec, leaf in zip(self.paths, self.specs, self.flatten(values), strict=True):
+            leaves.append(as_values(describe_path(path), leaf, spec, outer, device))
+            outer = tuple(leaves[-1].shape[: len(outer)])
+        return leaves

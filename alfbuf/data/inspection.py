@@ -1,0 +1,124 @@
+"""A report on a saved file or a folder. It reads them where they lie, and changes nothing."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from alfbuf.buffers import folder
+from alfbuf.buffers.archive import Archive, reading, runs
+from alfbuf.buffers.checkpoint import check_cursors
+from alfbuf.buffers.copies import CURSORS_KEY
+from alfbuf.buffers.description import decode_spec
+from alfbuf.buffers.inputs import widen_bfloat16
+from alfbuf.buffers.layout import STATE, Layout
+from alfbuf.buffers.record import Record
+from alfbuf.buffers.ring_buffer import PathLike
+from alfbuf.kernels.protocol import CURSORS, END, EPISODE, EPISODE_MASK, START, Array
+from alfbuf.specs import CARRIERS, TensorSpec, dtype_name
+
+# The stored rows of an array, by its key and the spec of a row: for each env, in pieces.
+Stored = Callable[[str, TensorSpec], Iterator[Iterator[Array]]]
+
+
+def describe(path: PathLike) -> str:
+    """The spec, fill, bytes, episodes and each field's range, as lines of text."""
+    source = Path(path)
+    with reading(source):
+        description, cursors, size, stored = (_folder if source.is_dir() else _file)(source)
+        record = Record(decode_spec(description["data_spec"]))
+        layout = Layout(record, description["num_environments"], description["max_length"])
+        sizes, capacity = cursors[END] - cursors[START], layout.envs * layout.max_length
+        lines = [
+            f"{_printable(description['class'])} in {source}",
+            f"steps: {sizes.sum():,} of {layout.envs:,} x {layout.max_length:,} "
+            f"({sizes.sum() / capacity:.1%}); from {sizes.min():,} to {sizes.max():,} an env",
+            f"bytes: {size:,}",
+        ]
+        if description.get("episodes"):
+            tags = stored(STATE + "episode_tags", TensorSpec((), torch.int32))
+            count = sum(map(_episodes, tags, cursors[EPISODE].tolist()))
+            lines.append(f"episodes: {count:,} stored, whole or in part")
+        for name in ("episodes", "selector", "transforms", "limiter"):
+            if description.get(name):
+                label = "layout" if name == "episodes" else name
+                lines.append(f"{label}: {_printable(_as_call(description[name]))}")
+        table = [("field", "dtype", "shape", "range")]
+        for field, key, spec in zip(record.paths, layout.data_keys, record.specs, strict=True):
+            values = (piece for env in stored(key, spec) for piece in env)
+            name = _printable(field or "(the record)")
+            table.append((name, dtype_name(spec.dtype), str(spec.shape), _range(values, spec)))
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    return "\n".join([*lines, "", *rows])
+
+
+def _file(source: Path) -> tuple[dict[str, Any], Array, int, Stored]:
+    with source.open("rb") as stream:
+        archive = Archive(stream)
+        archive.verify()
+        block = np.memmap(stream, mode="r")
+    ends = (archive.cursors[END] - archive.cursors[START]).cumsum().tolist()
+
+    def stored(key: str, spec: TensorSpec) -> Iterator[Iterator[Array]]:
+        offset = archive.data_start + archive.entries[key]["data_offsets"][0]
+        rows = np.ndarray((ends[-1], *spec.shape), CARRIERS[spec.dtype], block, offset)
+        return (runs(rows, *span) for span in zip([0, *ends], ends, strict=False))
+
+    return archive.description, archive.cursors, len(block), stored
+
+
+def _folder(source: Path) -> tuple[dict[str, Any], Array, int, Stored]:
+    manifest = folder.read_manifest(source)
+    description, arrays = manifest["buffer"], manifest["arrays"]
+    envs, max_length = description["num_environments"], description["max_length"]
+    block = np.memmap(source / folder.BLOCK, mode="r")
+    cursors = np.ndarray((CURSORS, envs), np.int64, block, arrays[CURSORS_KEY]["offset"]).copy()
+    # A live writer may have been between its cursors.
+    cursors[START] = cursors[START].clip(cursors[END] - max_length, cursors[END])
+    check_cursors(np.pad(cursors[: END + 1], ((0, CURSORS - END - 1), (0, 0))), max_length)
+
+    def stored(key: str, spec: TensorSpec) -> Iterator[Iterator[Array]]:
+        shape = (envs, max_length, *spec.shape)
+        rings = np.ndarray(shape, CARRIERS[spec.dtype], block, arrays[key]["offset"])
+        return map(runs, rings, cursors[START].tolist(), cursors[END].tolist())
+
+    return description, cursors, len(block), stored
+
+
+def _episodes(tags: Iterator[Array], newest: int) -> int:
+    oldest = next(tags, None)
+    return 0 if oldest is None else ((newest - (int(oldest[0]) >> 1)) & EPISODE_MASK) + 1
+
+
+def _range(pieces: Iterable[Array], spec: TensorSpec) -> str:
+    extremes, nans = [], 0
+    for piece in pieces:
+        values = widen_bfloat16(piece) if spec.dtype is torch.bfloat16 else piece
+        values = np.abs(values) if spec.dtype.is_complex else values
+        if values.size:
+            extremes += [np.fmin.reduce(values, None), np.fmax.reduce(values, None)]
+            nans += 0 if spec.is_discrete else np.count_nonzero(np.isnan(values))
+    if not extremes:
+        return "no values"
+    form = "d" if spec.is_discrete else ".6g"
+    low, high = (format(edge.reduce(extremes).item(), form) for edge in (np.fmin, np.fmax))
+    return f"{low} to {high}" + (f", and {nans:,} NaN" if nans else "")
+
+
+def _as_call(part: Any) -> str:
+    if isinstance(part, list):
+        return ", ".join(map(_as_call, part))
+    if not isinstance(part, dict):
+        return repr(part)
+    if "code" in part:
+        return f"<{part['code']}>"
+    arguments = (f"{name}={_as_call(value)}" for name, value in part["with"].items())
+    return f"{part['part']}({', '.join(arguments)})"
+
+
+def _printable(text: str) -> str:
+    """A file's text must not be able to steer the terminal."""
+    return text if text.isprintable() else repr(text)

@@ -1,0 +1,66 @@
+"""What the four kinds of part have in common."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+from alfbuf.buffers.layout import Slot
+from alfbuf.kernels.protocol import Array
+
+State = dict[str, Array]
+
+
+class Part:
+    """A plain object that says how a `ReplayBuffer` behaves.
+
+    A part never holds the buffer. It declares its state, which the buffer allocates beside the
+    data, so sharing and saving need no code of its own, and one part can serve many buffers.
+    """
+
+    # The parts that a file may name. Loading builds no other class.
+    BUILT_IN: ClassVar[dict[str, type["Part"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("alfbuf.replay."):
+            Part.BUILT_IN[cls.__name__] = cls
+
+    def slots(self, envs: int, max_length: int) -> dict[str, Slot]:
+        """The arrays that this part needs, by name."""
+        return {}
+
+    def check_state(self, state: State) -> None:
+        """Raises a `FormatError` if saved values of those arrays make no sense."""
+
+
+def describe(value: Any) -> Any:
+    """A part as JSON values. Whatever holds a user's code is given only as ``{"code": name}``."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return [*map(describe, value)]
+    # gin hands out subclasses that add nothing, under the same name.
+    kind = Part.BUILT_IN.get(type(value).__name__)
+    if kind and dataclasses.is_dataclass(kind) and type(value).__module__ == kind.__module__:
+        names = [field.name for field in dataclasses.fields(kind)]
+        return {"part": kind.__name__, "with": {n: describe(getattr(value, n)) for n in names}}
+    return {"code": getattr(value, "__name__", type(value).__name__)}
+
+
+def code_in(description: Any) -> list[str]:
+    """The names of the users' code that a description leaves out."""
+    if isinstance(description, list):
+        return [name for item in description for name in code_in(item)]
+    if not isinstance(description, dict):
+        return []
+    if "code" in description:
+        return [description["code"]]
+    return code_in(list(description["with"].values()))
+
+
+def rebuild(description: Any) -> Any:
+    """The inverse of `describe`, where no code was left out."""
+    if isinstance(description, list):
+        return [*map(rebuild, description)]
+    if not isinstance(description, dict):
+        return description
+    arguments = {name: rebuild(value) for name, value in description["with"].items()}
+    return Part.BUILT_IN[description["part"]](**arguments)

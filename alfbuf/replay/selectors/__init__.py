@@ -1,0 +1,1 @@
+"""How anchors are drawn. Selectors see anchors, never data."""

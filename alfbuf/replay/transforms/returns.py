@@ -1,0 +1,178 @@
+"""Discounted sums of rewards: over n steps, or to the episode's end."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+import torch
+
+from alfbuf import nest
+from alfbuf.buffers.inputs import as_count, as_number, as_values
+from alfbuf.buffers.record import Record, is_within
+from alfbuf.errors import DTypeError, InvalidValueError
+from alfbuf.kernels.protocol import Array
+from alfbuf.kernels.tensors import as_array, is_host, to_device
+from alfbuf.nest.structure import Nest
+from alfbuf.replay.episodes import Episodes
+from alfbuf.replay.transforms.transform import (
+    Read,
+    Rows,
+    Transform,
+    check_next_observation,
+    refuse_order,
+    with_fields,
+)
+from alfbuf.specs import TensorSpec
+
+_CHUNK = 2**18  # the most rewards to read at once
+
+
+@dataclasses.dataclass
+class NStep(Transform):
+    """Transitions over up to `n` steps, fewer at an episode's end. It must be listed last.
+
+    It replaces the reward with the discounted sum, and adds the next observation and
+    ``discount``: ``gamma ** steps``, or 0 after a termination. The flags stay those of the first
+    step, so bootstrap with ``discount``. Both numbers are float32, or float64 if the reward is.
+    """
+
+    n: int
+    gamma: float
+
+    keeps_flags = True
+
+    def __post_init__(self) -> None:
+        self.n = as_count("n", self.n, maximum=2**30)
+        self.gamma = as_number("gamma", self.gamma, maximum=1)
+
+    def reach(self, episodes: Episodes) -> tuple[float, float]:
+        return 0, self.n if episodes.has_final_rows else self.n - 1
+
+    def output_spec(self, spec: Nest, episodes: Episodes) -> Nest:
+        record = Record(spec)
+        total = _sum_spec(record, episodes)
+        added = {"discount": total.replace(shape=())}
+        observation = episodes.field(record, "observation").spec
+        check_next_observation(record, episodes, episodes.observation)
+        if episodes.has_final_rows:
+            added[episodes.next_observation] = observation
+        return nest.set_field(with_fields(self, spec, added), episodes.reward, total)
+
+    def bind(self, read: Read, rows: Rows, rng: np.random.Generator) -> Read:
+        episodes = rows.episodes
+        total, steps, terminated = _discounted_sum(read, rows, None, self.n, self.gamma)
+        discount = np.where(terminated, 0, _powers(self.gamma, int(steps.max()) + 1)[steps])
+        next_offsets = steps[:, None] if episodes.has_final_rows else steps[:, None] - 1
+
+        def read_transition(path: str, offsets: Array) -> torch.Tensor:
+            if path == episodes.reward:
+                return total
+            if path == "discount":
+                wide = total.dtype is torch.float64
+                return to_device(discount[:, None].astype(float if wide else "f4"), total.device)
+            if not is_within(path, episodes.next_observation):
+                return read(path, offsets)
+            if episodes.has_final_rows:
+                path = episodes.observation + path.removeprefix(episodes.next_observation)
+            return read(path, next_offsets)
+
+        return read_transition
+
+    def _check_followed_by(self, later: Transform, episodes: Episodes) -> None:
+        raise refuse_order(self, later, "NStep must be the last")
+
+
+@dataclasses.dataclass
+class EpisodeReturn(Transform):
+    """Adds ``discounted_return``: the discounted sum of rewards from a row to its episode's end.
+
+    Only rows of closed episodes are anchors. A sample's work grows with the episodes' length.
+    """
+
+    gamma: float
+
+    keeps_flags = True
+
+    def __post_init__(self) -> None:
+        self.gamma = as_number("gamma", self.gamma, maximum=1)
+
+    def reach(self, episodes: Episodes) -> tuple[float, float]:
+        return 0, math.inf
+
+    def output_spec(self, spec: Nest, episodes: Episodes) -> Nest:
+        return with_fields(self, spec, {"discounted_return": _sum_spec(Record(spec), episodes)})
+
+    def bind(self, read: Read, rows: Rows, rng: np.random.Generator) -> Read:
+        def read_return(path: str, offsets: Array) -> torch.Tensor:
+            if path != "discounted_return":
+                return read(path, offsets)
+            sums = [
+                _discounted_sum(read, rows, start, 2**62, self.gamma)[0]
+                for start in rows.clip(offsets).T
+            ]
+            return sums[0] if len(sums) == 1 else torch.cat(sums, 1)
+
+        return read_return
+
+
+def _sum_spec(record: Record, episodes: Episodes) -> TensorSpec:
+    reward = episodes.field(record, "reward").spec
+    if not isinstance(reward, TensorSpec):
+        raise InvalidValueError(f"field {episodes.reward!r} must be one tensor, got {reward}")
+    if reward.dtype.is_complex:
+        raise DTypeError(f"field {episodes.reward!r} must be real, got {reward.dtype}")
+    wide = reward.dtype is torch.float64
+    return TensorSpec(reward.shape, torch.float64 if wide else torch.float32)
+
+
+@functools.lru_cache(64)
+def _powers(gamma: float, count: int) -> Array:
+    return np.power(gamma, np.arange(count))
+
+
+def _discounted_sum(
+    read: Read, rows: Rows, start: Array | None, limit: int, gamma: float
+) -> tuple[torch.Tensor, Array, Array]:
+    """Sums up to `limit` rewards from the offsets `start`, by default 0, on.
+
+    Returns the sums ``[N, 1, *shape]``, how many steps each covers, and whether the last of those
+    terminated.
+    """
+    left = rows.steps if start is None else rows.steps - start
+    steps, terminated = np.minimum(left, limit), rows._ends_terminated
+    reads_flags = terminated is None
+    terminated = np.zeros(len(steps), bool) if terminated is None else terminated & (left <= limit)
+    longest, total = max(int(steps.max()), 1), None
+    width = max(_CHUNK // len(steps), 1)
+    for first in range(0, longest, width):
+        counts = np.arange(first, min(first + width, longest))[None]
+        offsets = counts if start is None else counts + start[:, None]
+        used = counts < steps[:, None]
+        if reads_flags:
+            flags = as_array(read(rows.episodes.terminated, offsets)) & used
+            ends = flags.any(axis=1)
+            steps = np.where(ends, first + flags.argmax(axis=1) + 1, steps)
+            terminated, used = terminated | ends, counts < steps[:, None]
+        rewards = read(rows.episodes.reward, offsets)
+        part = _weighted_sum(rewards, used, gamma**first * _powers(gamma, counts.size))
+        total = part if total is None else total + part
+    assert total is not None
+    if isinstance(total, np.ndarray):
+        wide = rewards.dtype is torch.float64
+        return torch.from_numpy(total.astype(float if wide else "f4")), steps, terminated
+    return total, steps, terminated
+
+
+def _weighted_sum(rewards: torch.Tensor, used: Array, weights: Array) -> Array | torch.Tensor:
+    """Unused rewards are replaced and not scaled, since a final row's may be NaN."""
+    axes = (1,) * (rewards.ndim - 2)
+    used, weights = used.reshape(used.shape + axes), weights.reshape(-1, *axes)
+    if is_host(rewards.device):
+        values = as_values("reward", rewards, TensorSpec((), torch.float64), rewards.shape, None)
+        found: Array = (np.where(used, values, 0) * weights).sum(axis=1, keepdims=True)
+        return found
+    dtype = torch.float64 if rewards.dtype is torch.float64 else torch.float32
+    scale = to_device(weights.astype(float if dtype is torch.float64 else "f4"), rewards.device)
+    kept = torch.where(to_device(used, rewards.device), rewards.to(dtype), 0)
+    return (kept * scale).sum(1, keepdim=True)

@@ -19,7 +19,7 @@ EXTRAS["dev"] = [
     "furo",
     "hypothesis",
     "import-linter",
-    "mpe2",
+    "mpe2>=1.2",
     "mypy",
     "myst-parser",
     "psutil",
@@ -53,6 +53,7 @@ setup(
     package_data={"alfbuf": ["py.typed"], "alfbuf.configs": ["*.gin"]},
     install_requires=[
         "absl-py>=2",
+        "cloudpickle>=2",
         "gin-config>=0.5",
         "gymnasium>=1.1",
         "numpy>=1.26",

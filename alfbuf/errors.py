@@ -21,6 +21,7 @@ __all__ = [
     "StructureError",
     "UnsupportedError",
     "WaitTimeoutError",
+    "WorkerError",
 ]
 
 
@@ -80,6 +81,10 @@ class StateError(AlfbufError, RuntimeError):
 
 class UnsupportedError(AlfbufError, RuntimeError):
     """This machine, or this kind of storage, cannot do what was asked."""
+
+
+class WorkerError(AlfbufError, RuntimeError):
+    """Another process raised an exception, or exited."""
 
 
 class MissingExtraError(AlfbufError, ImportError):

@@ -97,6 +97,11 @@ class RingBuffer(RingModule):
         return self._ring.device
 
     @property
+    def is_shared(self) -> bool:
+        """Whether other processes that get this buffer see the same steps."""
+        return self._ring.shared is not None
+
+    @property
     def num_environments(self) -> int:
         """The number of rings."""
         return self._ring.envs

@@ -1,5 +1,6 @@
 """The plain twin of the C core. It also serves storage on an accelerator."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -242,7 +243,7 @@ def tree_set(trees: Array, max_length: int, rows: Array, weights: Array) -> None
     envs, indices = np.divmod(rows, max_length)
     trees[envs, indices] = weights
     blocks = trees.reshape(len(trees), -1, FANOUT)
-    for below, above in zip(offsets, offsets[1:], strict=False):
+    for below, above in itertools.pairwise(offsets):
         indices = indices // FANOUT
         distinct = np.ones(len(envs), bool)
         distinct[1:] = (envs[1:] != envs[:-1]) | (indices[1:] != indices[:-1])

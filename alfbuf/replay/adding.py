@@ -84,7 +84,7 @@ class Adder:
     def _refuse_final_observation(self, final: Any, *unless: str) -> None:
         if final is not None and self._layout not in unless:
             raise InvalidValueError(
-                f"final_observation is for episodes='same_step', and this buffer has {self._layout!r}"
+                f"final_observation is for episodes='same_step', and not for {self._layout!r}"
             )
 
     def _with_final_rows(

@@ -46,7 +46,7 @@ class Request:
             raise InvalidValueError("burn_in needs a batch_length")
         if boundary != "pad" and burn_in + length > ring.max_length:
             raise NotEnoughDataError(
-                f"a window of {burn_in + length} rows can never fit a max_length of {ring.max_length}"
+                f"a window of {burn_in + length} rows can never fit max_length={ring.max_length}"
             )
         count = as_count("groups", groups) if self.is_grouped else 1
         size, rest = divmod(ring.envs, count)

@@ -1,0 +1,77 @@
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+
+import hypothesis
+import pytest
+import torch
+
+from alfbuf import kernels
+from alfbuf.kernels import plain, plain_monitor, tensors
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.register_profile(
+    "long", hypothesis.settings.get_profile("seeded"), derandomize=False, max_examples=3000
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+
+
+def twin_members(name):
+    """The kernels of one twin, by their names in `alfbuf.kernels`."""
+    if name == "plain":
+        found = vars(plain) | vars(plain_monitor)
+    elif importlib.util.find_spec("alfbuf.kernels._core"):
+        core = importlib.import_module("alfbuf.kernels._core")
+        found = vars(core) | {"PrivateMonitor": core.Monitor}
+    else:
+        pytest.skip("the C core is not built")
+    return {member: (found | {"NAME": name})[member] for member in kernels.__all__}
+
+
+@contextlib.contextmanager
+def use_twin(name):
+    """Buffers that are made and used inside the block, or by its children, run on that twin."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ALFBUF_KERNELS", name)
+        for member, value in twin_members(name).items():
+            patch.setattr(kernels, member, value)
+        yield name
+
+
+@contextlib.contextmanager
+def use_tensor_storage():
+    """Treats the CPU as an accelerator, so that the code for one runs on real tensors."""
+    original = tensors.is_host
+    with pytest.MonkeyPatch.context() as patch:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("alfbuf.") and getattr(module, "is_host", None) is original:
+                patch.setattr(module, "is_host", lambda device: False)
+        yield
+
+
+@pytest.fixture(params=["c", "plain"])
+def twin(request):
+    with use_twin(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def storage_on_tensors():
+    with use_tensor_storage():
+        yield

@@ -54,6 +54,16 @@ class Single(Member):
         super().__init__(env, mode, 1, env.observation_space, env.action_space)
         self._ended = False
 
+    def attach(self, arrays: Nest, first: int) -> None:
+        """Prepares shortcuts, since a cheap env's whole step takes only a few microseconds."""
+        super().attach(arrays, first)
+        self._outcome = self._reward.data, self._terminated.data, self._truncated.data
+        self._action_is_scalar = type(self._action) is np.ndarray and self._action.ndim == 1
+        self._slot_kind = None
+        if type(self._observation) is np.ndarray:
+            self._slot = self._observation[first, ...]
+            self._slot_kind = self._slot.dtype, self._slot.shape
+
     def reset(self, infos: Infos, seeds: list[int | None], mask: Array, options: Options) -> None:
         row = self._first
         if mask[row]:
@@ -64,19 +74,22 @@ class Single(Member):
                 infos.append((row, pickle.dumps(info)))
 
     def step(self, infos: Infos) -> None:
-        row, actions = self._first, self._action
+        row, (rewards, terminations, truncations) = self._first, self._outcome
         if self._ended:
             (observation, info), reward, terminated, truncated = self.env.reset(), 0.0, False, False
         else:
-            is_scalar = type(actions) is np.ndarray and actions.ndim == 1
-            action = actions[row] if is_scalar else take(actions, row)
+            action = self._action[row] if self._action_is_scalar else take(self._action, row)
             observation, reward, terminated, truncated, info = self.env.step(action)
-        self._reward[row], self._terminated[row] = reward, terminated
-        self._truncated[row], self._ended = truncated, bool(terminated or truncated)
+        rewards[row], terminations[row], truncations[row] = float(reward), terminated, truncated
+        self._ended = terminated or truncated
         if self._ended and self._resets_at_once:
             infos.append((row, pickle.dumps({"final_obs": observation, "final_info": info})))
             (observation, info), self._ended = self.env.reset(), False
-        write(self._observation, row, observation, "observation")
+        is_array = type(observation) is np.ndarray
+        if is_array and (observation.dtype, observation.shape) == self._slot_kind:
+            self._slot[...] = observation
+        else:
+            write(self._observation, row, observation, "observation")
         if info:
             infos.append((row, pickle.dumps(info)))
 

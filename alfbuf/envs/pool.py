@@ -99,7 +99,8 @@ class EnvPool:
 
     def send(self, actions: Nest, group: Group) -> list[Reply]:
         """Starts a step. There is one reply for each of ``group.parts``."""
-        write(self.arrays["action"], group.env_ids, actions, "action")
+        rows = slice(None) if group is self.everyone else group.env_ids
+        write(self.arrays["action"], rows, actions, "action")
         return self.processes.submit(group.requests)
 
     def wait(self, replies: Sequence[Reply]) -> EnvInfos:

@@ -1,7 +1,6 @@
 """The parent's side of the workers: requests, replies, faults and the end."""
 
 import collections
-import contextlib
 import dataclasses
 import math
 import multiprocessing
@@ -10,17 +9,16 @@ import os
 import pickle
 import select
 import socket
-import struct
 import time
 from collections.abc import Callable, Iterable, Sequence
-from multiprocessing.connection import Connection
 from multiprocessing.context import BaseContext
 from typing import Any, NoReturn
 
 from gymnasium.vector.utils import CloudpickleWrapper
 
+from alfbuf.envs.channel import Channel
 from alfbuf.envs.worker import GRACE_SECONDS, IDLE, serve
-from alfbuf.errors import StateError, WaitTimeoutError
+from alfbuf.errors import StateError, WaitTimeoutError, WorkerError
 from alfbuf.ipc import SharedMemory
 
 _SPIN_SECONDS = 500e-6
@@ -42,7 +40,7 @@ class Reply:
 @dataclasses.dataclass
 class _Worker:
     process: Any
-    connection: Connection
+    channel: Channel
     status: SharedMemory
     awaited: collections.deque[Reply] = dataclasses.field(default_factory=collections.deque)
     busy_since: float = 0.0
@@ -106,7 +104,7 @@ class Processes:
                     worker.busy_since = time.monotonic()
                 replies.append(Reply(is_vital))
                 worker.awaited.append(replies[-1])
-                self._transfer(worker, worker.connection.send_bytes, request)
+                self._transfer(worker, worker.channel.send, request)
         except BaseException:  # Ctrl-C too: half a message may have gone
             self.close()
             raise
@@ -122,7 +120,7 @@ class Processes:
         for reply in replies:
             while not reply.arrived:
                 self.receive()
-            if isinstance(reply.value, StateError):
+            if isinstance(reply.value, WorkerError):
                 raise reply.value
         return [reply.value for reply in replies]
 
@@ -146,13 +144,9 @@ class Processes:
         return bool(ready)
 
     def _start(self, context: Any, env_fns: dict[int, Callable[[], Any]], spin: float) -> None:
-        connection, workers_end = context.Pipe()
-        if self.timeout < math.inf:  # for a worker that stops in the middle of a message
-            limit = struct.pack("ll", math.ceil(self.timeout), 0)
-            with socket.socket(fileno=os.dup(connection.fileno())) as same:
-                same.setblocking(True)
-                same.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
-                same.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+        own_end, workers_end = socket.socketpair()
+        channel = Channel(own_end)
+        channel.set_timeout(self.timeout)  # for a worker that stops in the middle of a message
         status = SharedMemory(8)
         status.array.view("q")[0] = IDLE
         arguments = workers_end, CloudpickleWrapper(env_fns), status, spin  # type: ignore[arg-type]
@@ -160,16 +154,17 @@ class Processes:
         process = context.Process(target=serve, args=arguments, name="alfbuf-env", daemon=False)
         with workers_end:
             process.start()
-        self._workers.append(_Worker(process, connection, status))
-        self._by_descriptor[connection.fileno()] = self._workers[-1]
-        self._poller.register(connection, select.POLLIN)
+        self._workers.append(_Worker(process, channel, status))
+        self._by_descriptor[channel.fileno()] = self._workers[-1]
+        self._poller.register(channel, select.POLLIN)
 
     def _read(self, worker: _Worker) -> None:
-        succeeded, value = pickle.loads(self._transfer(worker, worker.connection.recv_bytes))
+        message = self._transfer(worker, worker.channel.receive)
+        succeeded, value = pickle.loads(message) if message else (True, [])
         reply, worker.busy_since = worker.awaited.popleft(), time.monotonic()
         if not succeeded:
             index, trace = value
-            value = StateError(f"{self._culprit(worker, index)} raised an exception:\n\n{trace}")
+            value = WorkerError(f"{self._culprit(worker, index)} raised an exception:\n\n{trace}")
             if reply.is_vital:
                 raise value
         reply.value, reply.arrived = value, True
@@ -179,7 +174,7 @@ class Processes:
             return method(*arguments)
         except BlockingIOError:
             self._report_hang(worker, self.timeout)
-        except (EOFError, OSError):
+        except ConnectionError:
             self._report_exit(worker)
 
     def _check_health(self) -> None:
@@ -190,13 +185,14 @@ class Processes:
             # A dead worker's own children may hold its socket open.
             if worker.process.exitcode is not None:
                 self._report_exit(worker)
-            if worker.awaited and now - worker.busy_since > limit and not worker.connection.poll():
+            is_late = worker.awaited and now - worker.busy_since > limit
+            if is_late and worker.channel.fileno() not in dict(self._poller.poll(0)):
                 self._report_hang(worker, limit)
 
     def _report_exit(self, worker: _Worker) -> NoReturn:
         _join([worker], GRACE_SECONDS)
         code = worker.process.exitcode
-        raise StateError(f"{self._culprit(worker)}: the process ended with exit code {code}")
+        raise WorkerError(f"{self._culprit(worker)}: the process ended with exit code {code}")
 
     def _report_hang(self, worker: _Worker, limit: float) -> NoReturn:
         error = WaitTimeoutError(f"{self._culprit(worker)}: no answer within {limit:g} s (timeout)")
@@ -222,13 +218,7 @@ def _default_start_method() -> str:
 def _end(workers: list[_Worker], grace: float = GRACE_SECONDS) -> None:
     """Lets the workers close their envs, then interrupts those that are stuck, then kills them."""
     for worker in workers:
-        # A plain close would go unnoticed while a forked process holds a copy of the descriptor.
-        with (
-            contextlib.suppress(OSError),
-            worker.connection,
-            socket.socket(fileno=os.dup(worker.connection.fileno())) as same,
-        ):
-            same.shutdown(socket.SHUT_RDWR)
+        worker.channel.hang_up()
     _join(workers, grace)
     for worker in workers:
         worker.process.terminate()

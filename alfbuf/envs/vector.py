@@ -203,7 +203,8 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
         return seeds
 
     def _observations(self) -> Nest:
-        return map_arrays(np.copy if self.copy else np.asarray, self._pool.arrays["observation"])
+        copy = np.ndarray.copy if self.copy else np.asarray
+        return map_arrays(copy, self._pool.arrays["observation"])
 
     def _outcomes(self, rows: Any) -> tuple[Array, Array, Array]:
         arrays = self._pool.arrays
@@ -217,9 +218,24 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
 
     def _batch_infos(self, infos: EnvInfos) -> dict[str, Any]:
         batch: dict[str, Any] = {}
+        if infos and _are_alike_numbers([info for _, info in infos]):  # the same result, sooner
+            env_ids, mask = np.array([env_id for env_id, _ in infos]), np.zeros(self.num_envs, bool)
+            mask[env_ids] = True
+            for key, first in infos[0][1].items():
+                batch[key], batch[f"_{key}"] = np.zeros(self.num_envs, type(first)), mask.copy()
+                batch[key][env_ids] = [info[key] for _, info in infos]
+            return batch
         for env_id, info in infos:
             batch = self._add_info(batch, info, env_id)
         return batch
+
+
+def _are_alike_numbers(infos: list[dict[str, Any]]) -> bool:
+    first = infos[0]
+    return all(
+        type(value) in (int, float, bool) or isinstance(value, np.number)
+        for value in first.values()
+    ) and all(info.keys() == first.keys() for info in infos)
 
 
 def _refuse(env_ids: set[int], reason: str) -> None:

@@ -1,21 +1,22 @@
 """What runs in a worker process: it makes its members, then answers requests in order.
 
 A request is a pickled ``(command, *arguments)``. A reply is ``(True, value)``, or
-``(False, (member, traceback))``.
+``(False, (member, traceback))``, or empty for an empty list.
 """
 
 import contextlib
+import math
 import multiprocessing
 import os
 import pickle
 import select
 import signal
+import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
@@ -24,6 +25,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from alfbuf.envs.arrays import SharedArrays
+from alfbuf.envs.channel import Channel
 from alfbuf.envs.members import Batch, Description, Infos, Single, as_member
 from alfbuf.ipc import SharedMemory
 
@@ -32,7 +34,10 @@ GRACE_SECONDS = 5.0
 
 
 class Host:
-    """The members of one worker. Its public methods are the commands."""
+    """The members of one worker. Its public methods are the commands.
+
+    `busy_with` is shared: it tells the parent which member was running at a hang or a crash.
+    """
 
     def __init__(self, env_fns: dict[int, Callable[[], Any]], busy_with: memoryview) -> None:
         self._env_fns, self._busy_with = env_fns, busy_with
@@ -56,68 +61,76 @@ class Host:
 
     def reset(self, *arguments: Any) -> Infos:
         infos: Infos = []
-        for member in self._visit(list(self._members)):
+        for member in self._visit():
             member.reset(infos, *arguments)
         return infos
 
     def step(self, indices: Sequence[int]) -> Infos:
         infos: Infos = []
-        for member in self._visit(indices):
-            member.step(infos)
+        members, busy_with = self._members, self._busy_with
+        for index in indices:
+            busy_with[0] = index
+            members[index].step(infos)
         return infos
 
     def each(self, method: str, *arguments: Any) -> list[Any]:
         """The results of a method of the members, one for each env."""
-        members = self._visit(list(self._members))
-        return [result for member in members for result in getattr(member, method)(*arguments)]
+        return [one for member in self._visit() for one in getattr(member, method)(*arguments)]
 
-    def _visit(self, indices: Sequence[int]) -> Iterator[Single | Batch]:
-        for index in indices:
-            self._busy_with[0] = index  # for the parent's error, should this hang or crash
-            yield self._members[index]
+    def _visit(self) -> Iterator[Single | Batch]:
+        for index, member in self._members.items():
+            self._busy_with[0] = index
+            yield member
 
 
-def serve(connection: Connection, env_fns: Any, status: SharedMemory, spin: float) -> None:
-    """A worker's main function. It returns when the parent shuts the connection."""
-    _set_up_process()
+def serve(end: socket.socket, env_fns: Any, status: SharedMemory, spin: float) -> None:
+    """A worker's main function. It returns when the parent hangs up."""
+    set_up_process(patience=1.0)  # an idle worker sees the hang-up, and is then closing its envs
     busy_with = status.array.data.cast("q")
     host = Host(env_fns.fn, busy_with)
-    poller = select.poll()
-    poller.register(connection, select.POLLIN)
-    with host.closing, contextlib.suppress(EOFError, ConnectionError):
+    channel, poller = Channel(end), select.poll()
+    channel.set_timeout(math.inf)
+    poller.register(channel, select.POLLIN)
+    with host.closing, contextlib.suppress(ConnectionError):
         while True:
             # The next step tends to come sooner than a sleeping core would wake for it.
             give_up = time.monotonic() + spin
             while not poller.poll(0) and time.monotonic() < give_up:
                 os.sched_yield()
-            request = connection.recv_bytes()
+            request = channel.receive()
             try:
                 command, *arguments = pickle.loads(request)
+                value = getattr(host, command)(*arguments)
                 dumps = pickle.dumps if command == "step" else cloudpickle.dumps
-                reply = dumps((True, getattr(host, command)(*arguments)))
+                reply = dumps((True, value)) if value else b""
             except Exception:
                 reply = pickle.dumps((False, (busy_with[0], traceback.format_exc())))
             busy_with[0] = IDLE
-            connection.send_bytes(reply)
+            channel.send(reply)
 
 
-def _set_up_process() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to answer
+def set_up_process(patience: float = 0.0) -> None:
+    """Makes this child leave Ctrl-C to its parent, unwind on SIGTERM, and end with the parent.
+
+    It gets that SIGTERM `patience` seconds after the parent's end.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_end_with_parent, args=(os.getppid(), patience), daemon=True).start()
     torch.set_num_threads(1)  # after a fork, torch's thread pool would hang
     # Forked workers would all draw the same numbers.
     np.random.seed()
     torch.default_generator.seed()
 
 
-def _end_with_parent(parent_id: int) -> None:
+def _end_with_parent(parent_id: int, patience: float) -> None:
     """Neither sign is enough alone: the parent's forked children keep its pipes open, and under
     forkserver `parent_id` is the server's."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     while parent.is_alive() and os.getppid() == parent_id:
         parent.join(1.0)
+    time.sleep(patience)
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
     time.sleep(GRACE_SECONDS)
     os._exit(1)

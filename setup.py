@@ -16,6 +16,7 @@ EXTRAS = {
 }
 EXTRAS["dev"] = [
     *(requirement for extra in EXTRAS.values() for requirement in extra),
+    "build",
     "furo",
     "hypothesis",
     "import-linter",

@@ -28,7 +28,7 @@ CARRIERS: dict[torch.dtype, np.dtype[Any]] = {
 OuterDims = Sequence[int] | None
 
 
-def dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype | str) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -151,7 +151,7 @@ class BoundedTensorSpec(TensorSpec):
         object.__setattr__(self, "minimum", self._as_bound("minimum", minimum))
         object.__setattr__(self, "maximum", self._as_bound("maximum", maximum))
         if not np.all(self.minimum <= self.maximum):
-            raise InvalidValueError(f"minimum {minimum} is not at most maximum {maximum}")
+            raise InvalidValueError(f"minimum {minimum!s} exceeds maximum {maximum!s}")
 
     def __repr__(self) -> str:
         return f"BoundedTensorSpec({self.shape}, {self.dtype}, {self.minimum}, {self.maximum})"
@@ -188,7 +188,7 @@ class BoundedTensorSpec(TensorSpec):
         with np.errstate(invalid="ignore", over="ignore"):
             bound = given.astype(carrier)
         if self.is_discrete and np.any(bound != given):
-            raise DTypeError(f"{name} {value} does not fit {self.dtype}")
+            raise DTypeError(f"{name} {value!s} does not fit {self.dtype}")
         try:
             np.broadcast_to(bound, self.shape)
         except ValueError:

@@ -275,7 +275,7 @@ def _checksum(chunks: Iterable[Array]) -> int:
         for chunk in chunks:
             checksum, pending = pending.result() if pending else checksum, None
             if len(chunk) < _CHUNK_BYTES // 16:
-                checksum = zlib.crc32(chunk, checksum)
+                checksum = zlib.crc32(chunk.data, checksum)
             else:
-                pending = pool.submit(zlib.crc32, chunk, checksum)
+                pending = pool.submit(zlib.crc32, chunk.data, checksum)
     return pending.result() if pending else checksum

@@ -47,6 +47,7 @@ def _named(name: str, fields: tuple[str, ...], items: list[Any]) -> Any:
 @functools.cache
 def _namedtuple_class(name: str, fields: tuple[str, ...]) -> Any:
     """A stand-in for the class that was saved, which a file must not be able to import."""
-    kind: Any = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
+    make: Any = collections.namedtuple
+    kind = make(name, fields, rename=True)
     kind.__reduce__ = lambda self: (_named, (name, fields, list(self)))
     return kind

@@ -163,7 +163,7 @@ def _as_numbers(name: str, value: Any) -> Array:
 
 
 def _cast(name: str, array: Array, dtype: torch.dtype) -> Array:
-    target = np.dtype(np.float32) if dtype is torch.bfloat16 else CARRIERS[dtype]
+    target: Any = np.dtype(np.float32) if dtype is torch.bfloat16 else CARRIERS[dtype]
     if array.dtype != target:
         if array.size and _RANKS[array.dtype.kind] > _RANKS[target.kind]:
             raise DTypeError(f"{name}: expected {dtype_name(dtype)}, got {array.dtype}")

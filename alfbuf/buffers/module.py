@@ -41,7 +41,7 @@ class RingModule(torch.nn.Module):
         # A parent passes only `fn`, so a probe has to show what it asks for.
         ring = self._ring
         device = fn(torch.zeros(1, dtype=torch.uint8, device=ring.device)).device
-        probe = fn(torch.zeros(1, dtype=torch.uint8, device="cpu"))
+        probe: Any = fn(torch.zeros(1, dtype=torch.uint8, device="cpu"))
         shared = bool(ring.shared) or (probe.is_cpu and probe.is_shared())
         if shared:
             require_host(device)
@@ -55,7 +55,7 @@ class RingModule(torch.nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._persistent:
             for key, tensor in copies.snapshot(self._ring).items():
                 destination[prefix + key] = tensor
@@ -86,7 +86,7 @@ class RingModule(torch.nn.Module):
             else:
                 missing_keys.extend(prefix + key for key in ring.layout.saved)
             state_dict = {prefix + key: entries[key] for key in entries if key not in used}
-        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 

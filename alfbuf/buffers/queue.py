@@ -151,7 +151,7 @@ class Queue(RingBuffer):
             if status == DECLINED or (status != WRITTEN and mode & TIMED):
                 checked = checked or ring.check(batch, env_ids, mode)
                 self._require_room(checked[0][0].shape[1])
-                status = ring.append(*checked, KEEP)
+                status = ring.append(checked[0], checked[1], KEEP)
             if status == WRITTEN:
                 return True
             self._require_open(STOPPED)

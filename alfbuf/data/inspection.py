@@ -100,7 +100,7 @@ def _range(pieces: Iterable[Array], spec: TensorSpec) -> str:
         values = np.abs(values) if spec.dtype.is_complex else values
         if values.size:
             extremes += [np.fmin.reduce(values, None), np.fmax.reduce(values, None)]
-            nans += 0 if spec.is_discrete else np.count_nonzero(np.isnan(values))
+            nans += 0 if spec.is_discrete else int(np.isnan(values).sum())
     if not extremes:
         return "no values"
     form = "d" if spec.is_discrete else ".6g"

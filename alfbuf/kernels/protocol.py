@@ -78,7 +78,8 @@ def monitor_bytes(words: int) -> int:
 
 def monitor_words(memory: Array) -> Array:
     """The words that a monitor over `memory` guards."""
-    return memory[HEADER_BYTES:].view(np.int64).reshape(3, -1)[0]
+    words = memory[HEADER_BYTES:].view(np.int64)
+    return words[: len(words) // 3]
 
 
 def tree_levels(max_length: int) -> list[int]:

@@ -69,7 +69,7 @@ class Recent(Selector):
         newest = anchors.newest(self.steps)
         if count := newest.count(group):
             is_recent = picks[1] >= newest.low[picks[0]]
-            return (1 - self.ratio) * chances + is_recent * (self.ratio / count)
+            chances = (1 - self.ratio) * chances + is_recent * (self.ratio / count)
         return chances
 
     def check_priorities(self, priorities: Array) -> float:

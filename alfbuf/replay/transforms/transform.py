@@ -57,8 +57,9 @@ class Rows:
 
     def clip(self, offsets: Array) -> Array:
         """`offsets` as ``[N, k]``, stopped at the edges of each row's episode, as reads are."""
-        clipped = np.maximum(offsets, self.first[:, None])
-        return np.minimum(clipped, self.last[:, None], out=clipped)
+        clipped: Array = np.maximum(offsets, self.first[:, None])
+        np.minimum(clipped, self.last[:, None], out=clipped)
+        return clipped
 
     def read_next(self, read: Read, path: str, offsets: Array) -> torch.Tensor:
         """A leaf of the observation that followed the steps at `offsets`, in any layout."""

@@ -1,0 +1,33 @@
+import importlib
+import subprocess
+import sys
+
+import pytest
+
+PUBLIC = ["", ".collect", ".data", ".distributed", ".envs", ".errors", ".ipc", ".nest", ".replay"]
+
+IMPORT = """
+import multiprocessing, signal, sys, torch
+
+def settings():
+    return (
+        multiprocessing.get_start_method(allow_none=True), torch.get_num_threads(),
+        torch.get_default_dtype(), torch.get_rng_state().tolist(), signal.getsignal(signal.SIGINT),
+    )
+
+before = settings()
+import alfbuf
+assert settings() == before
+print(sorted({"gin", "gymnasium", "ray", "torch._dynamo"} & sys.modules.keys()))
+"""
+
+
+def test_importing_loads_nothing_heavy_and_changes_no_setting():
+    done = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("[]\n", "")
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_public_name_has_a_docstring(name):
+    module = importlib.import_module(f"alfbuf{name}")
+    assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []

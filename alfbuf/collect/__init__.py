@@ -1,7 +1,9 @@
 """Collecting experience: on-policy rollouts, and actors that fill a shared buffer."""
 
+from alfbuf.collect.actors import Actors
 from alfbuf.collect.episodes import EpisodeStats
 from alfbuf.collect.rollout import Rollout
 from alfbuf.collect.sampler import RolloutSampler
+from alfbuf.collect.weights import SharedWeights
 
-__all__ = ["EpisodeStats", "Rollout", "RolloutSampler"]
+__all__ = ["Actors", "EpisodeStats", "Rollout", "RolloutSampler", "SharedWeights"]

@@ -1,0 +1,82 @@
+"""What the training loops ask of an agent, and what the agents have in common."""
+
+import abc
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from alfbuf.errors import InvalidValueError
+from alfbuf.nest.structure import Nest
+from alfbuf.specs import BoundedTensorSpec
+
+Metrics = dict[str, float]
+Choice = tuple[Nest, dict[str, torch.Tensor]]  # an action, and extras
+
+
+class Agent(nn.Module, abc.ABC):
+    """The base of agents. A loop builds one as ``agent(observation_spec, action_spec)``.
+
+    For `OffPolicy`, define ``update(batch, weights) -> (metrics, priorities)``. For `OnPolicy`,
+    define ``update(rollout) -> metrics``. `metrics` is a dict of numbers for metrics.csv.
+
+    Attributes:
+        optimizer: is saved in the agent's ``state_dict``.
+    """
+
+    optimizer: torch.optim.Optimizer
+
+    @abc.abstractmethod
+    def policy(self, greedy: bool) -> nn.Module:
+        """A module that shares the agent's weights. The greedy one is scored; the other explores.
+
+        It is called as ``policy(observation, is_first, env_ids) -> (action, extras)``.
+        """
+
+    def descend(self, loss: torch.Tensor) -> None:
+        """One step of the optimizer."""
+        self.optimizer.zero_grad()
+        torch.autograd.backward(loss)
+        self.optimizer.step()
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state_dict()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        # The optimizer would keep the very tensors, and with them a mapped checkpoint file.
+        self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
+
+
+class Target(nn.Module):
+    """A copy of a network that trails behind it."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(network).requires_grad_(False)
+        self._pairs = list(zip(self.network.parameters(), network.parameters(), strict=True))
+
+    @torch.no_grad()
+    def follow(self, rate: float) -> None:
+        """Moves that share of the way to the original."""
+        for own, original in self._pairs:
+            own.lerp_(original, rate)
+
+
+def adam(parameters: Iterable[nn.Parameter], learning_rate: float) -> torch.optim.Adam:
+    if not learning_rate >= 0:
+        raise InvalidValueError(f"learning_rate must be at least 0, got {learning_rate}")
+    return torch.optim.Adam(parameters, learning_rate, fused=True)
+
+
+def count_actions(action_spec: Nest, agent: str) -> int:
+    """The size of a ``Discrete`` action space."""
+    if not (
+        isinstance(action_spec, BoundedTensorSpec)
+        and action_spec.is_discrete
+        and action_spec.shape == ()
+        and action_spec.minimum == 0
+    ):
+        raise InvalidValueError(f"{agent} needs Discrete actions from 0; the env has {action_spec}")
+    return int(action_spec.maximum) + 1

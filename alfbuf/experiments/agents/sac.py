@@ -1,0 +1,108 @@
+"""Soft actor-critic."""
+
+import math
+
+import gin
+import numpy as np
+import torch
+from torch import nn
+
+from alfbuf.errors import InvalidValueError
+from alfbuf.experiments.agents.agent import Agent, Choice, Metrics, Target, adam
+from alfbuf.experiments.networks import MLP, NetworkFactory
+from alfbuf.nest.structure import Nest
+from alfbuf.specs import BoundedTensorSpec, TensorSpec
+
+
+class SquashedGaussian(nn.Module):
+    """A Gaussian, put through tanh and stretched to the action bounds."""
+
+    def __init__(self, network: nn.Module, action_spec: BoundedTensorSpec, greedy: bool) -> None:
+        super().__init__()
+        self.network, self.greedy, self.dtype = network, greedy, action_spec.dtype
+        low, high = torch.tensor(action_spec.minimum), torch.tensor(action_spec.maximum)
+        self.middle, self.radius = ((high + low) / 2).float(), ((high - low) / 2).float()
+
+    def forward(self, observation: Nest, is_first: torch.Tensor, env_ids: torch.Tensor) -> Choice:
+        if self.greedy:
+            mean, _ = self.network(observation).chunk(2, 1)
+            return (self.middle + self.radius * torch.tanh(mean)).to(self.dtype), {}
+        return self.sample(observation)[0].to(self.dtype), {}
+
+    def sample(self, observation: Nest) -> tuple[torch.Tensor, torch.Tensor]:
+        """Actions, and their log densities before the stretch."""
+        mean, log_std = self.network(observation).chunk(2, 1)
+        log_std, noise = log_std.clamp(-10, 2), torch.randn_like(mean)
+        squashed = torch.tanh(mean + log_std.exp() * noise)
+        log_gaussian = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
+        log_density = log_gaussian - torch.log(1 + 1e-6 - squashed.square())
+        return self.middle + self.radius * squashed, log_density.sum(1)
+
+
+class TwinCritic(nn.ModuleList):
+    def forward(self, observation: Nest, action: torch.Tensor) -> torch.Tensor:
+        """Values ``[B, 2]``."""
+        return torch.cat([critic((observation, action)) for critic in self], 1)
+
+
+@gin.configurable(module="alfbuf")
+class SAC(Agent):
+    """Soft actor-critic, with a learned temperature. Use it with ``NStep(1, gamma)``.
+
+    Args:
+        network: makes the actor, and each critic, whose input is ``(observation, action)``.
+        target_rate: how far the target critics move to the critics at each update.
+        temperature: the entropy's first weight. It is tuned to an entropy of -1 a dimension.
+    """
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        network: NetworkFactory = MLP,
+        learning_rate: float = 3e-4,
+        target_rate: float = 0.005,
+        temperature: float = 1.0,
+    ) -> None:
+        super().__init__()
+        if not (
+            isinstance(action_spec, BoundedTensorSpec)
+            and not action_spec.is_discrete
+            and action_spec.ndim == 1
+            and np.isfinite(action_spec.maximum - action_spec.minimum).all()
+        ):
+            raise InvalidValueError(f"SAC needs a flat, bounded Box; the env has {action_spec}")
+        actor = network(observation_spec, 2 * action_spec.numel)
+        self.actor = SquashedGaussian(actor, action_spec, greedy=False)
+        critic_spec = (observation_spec, TensorSpec(action_spec.shape))
+        self.critic = TwinCritic(network(critic_spec, 1) for _ in range(2))
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
+        self.optimizer = adam(self.parameters(), learning_rate)
+        self.target = Target(self.critic)
+        self._action_spec, self._target_rate = action_spec, target_rate
+
+    def policy(self, greedy: bool) -> nn.Module:
+        return SquashedGaussian(self.actor.network, self._action_spec, greedy)
+
+    def update(self, batch: Nest, weights: torch.Tensor) -> tuple[Metrics, torch.Tensor]:
+        """One gradient step. Returns metrics, and each sample's absolute TD error."""
+        temperature = math.exp(self.log_temperature.item())
+        with torch.no_grad():
+            action, log_density = self.actor.sample(batch["next_observation"])
+            next_value = self.target.network(batch["next_observation"], action).amin(1)
+            target = batch["reward"] + batch["discount"] * (next_value - temperature * log_density)
+        errors = self.critic(batch["observation"], batch["action"]) - target[:, None]
+        critic_loss = (weights[:, None] * errors.square()).mean()
+
+        action, log_density = self.actor.sample(batch["observation"])
+        self.critic.requires_grad_(False)  # the actor's loss must not train the critics
+        value = self.critic(batch["observation"], action).amin(1)
+        self.critic.requires_grad_(True)
+        actor_loss = (temperature * log_density - value).mean()
+
+        entropy = -log_density.detach().mean().item()
+        temperature_loss = self.log_temperature * (entropy + self._action_spec.numel)
+        self.descend(critic_loss + actor_loss + temperature_loss)
+        self.target.follow(self._target_rate)
+        metrics = {"loss": critic_loss.item(), "entropy": entropy, "temperature": temperature}
+        return metrics, errors.detach().abs().mean(1)

@@ -1,0 +1,132 @@
+"""The ``alfbuf`` command."""
+
+import importlib.metadata
+import json
+import logging
+import platform
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from absl import flags
+
+from alfbuf import kernels
+from alfbuf.data import inspection
+from alfbuf.errors import AlfbufError
+from alfbuf.experiments import plots, training
+from alfbuf.experiments.config import load_config, shipped_configs, suggest
+
+USAGE = """\
+usage: alfbuf COMMAND
+
+  train [CONFIG...]    run or resume an experiment (default: dqn_cartpole)
+    --root_dir=DIR       the run folder (default: runs/CONFIG)
+    --gin_param=BINDING  such as train.seed=1; may be repeated
+  configs              list the configs that ship with alfbuf
+  eval DIR             score a run's checkpoint
+    --episodes=N         how many greedy episodes (default: 20)
+  plot DIR...          draw the runs' curves
+    --output=FILE        the PNG (default: curves.png in the first DIR)
+  inspect PATH         describe a saved buffer's file or folder
+  info                 show the kernels in use, and the versions of what is installed
+"""
+
+_PACKAGES = (
+    *("alfbuf", "torch", "numpy", "gymnasium", "gin-config", "absl-py", "optree", "tqdm"),
+    *("ale-py", "matplotlib", "minari", "ray", "stable-baselines3", "tensorboard"),
+)
+
+
+def _train(configs: list[str], options: flags.FlagValues) -> None:
+    configs = configs or ["dqn_cartpole"]
+    load_config(*configs, bindings=options.gin_param)
+    if summary := training.train(options.root_dir or Path("runs", Path(configs[-1]).stem)):
+        print(json.dumps(summary))
+
+
+def _configs(_: list[str], options: flags.FlagValues) -> None:
+    for name, description in shipped_configs().items():
+        print(f"{name:<18}{description}")
+
+
+def _eval(folders: list[str], options: flags.FlagValues) -> None:
+    print(json.dumps(training.score(folders[0], options.episodes)))
+
+
+def _plot(folders: list[str], options: flags.FlagValues) -> None:
+    print(plots.plot_runs(folders, options.output))
+
+
+def _inspect(paths: list[str], options: flags.FlagValues) -> None:
+    print(inspection.describe(paths[0]))
+
+
+def _info(_: list[str], options: flags.FlagValues) -> None:
+    print(f"{'kernels':<18}{kernels.NAME}")
+    print(f"{'python':<18}{platform.python_version()}")
+    for package in _PACKAGES:
+        try:
+            print(f"{package:<18}{importlib.metadata.version(package)}")
+        except importlib.metadata.PackageNotFoundError:
+            print(f"{package:<18}not installed")
+
+
+class _Command(NamedTuple):
+    run: Callable[[list[str], flags.FlagValues], None]
+    takes: str
+    counts: range
+    flags: tuple[str, ...] = ()
+
+
+_COMMANDS = {
+    "train": _Command(_train, "configs", range(sys.maxsize), ("root_dir", "gin_param")),
+    "configs": _Command(_configs, "no arguments", range(1)),
+    "eval": _Command(_eval, "one run folder", range(1, 2), ("episodes",)),
+    "plot": _Command(_plot, "one or more run folders", range(1, sys.maxsize), ("output",)),
+    "inspect": _Command(_inspect, "one file or folder", range(1, 2)),
+    "info": _Command(_info, "no arguments", range(1)),
+}
+
+
+def _run(name: str, arguments: Sequence[str]) -> None:
+    if name not in _COMMANDS:
+        raise flags.Error(f"there is no command {name!r}{suggest(name, _COMMANDS)}")
+    command = _COMMANDS[name]
+    options = flags.FlagValues()  # not absl's global ones, which a user's module may define too
+    flags.DEFINE_string("root_dir", None, "", options)
+    flags.DEFINE_multi_string("gin_param", [], "", options)
+    flags.DEFINE_integer("episodes", training.SCORE_EPISODES, "", 1, flag_values=options)
+    flags.DEFINE_string("output", None, "", options)
+    for flag in set(options) - set(command.flags):
+        delattr(options, flag)
+    try:
+        _, *operands = options([name, *arguments])
+    except flags.UnrecognizedFlagError as error:
+        hint = suggest(error.flagname, [f"--{flag}" for flag in command.flags])
+        raise flags.Error(f"{name} has no flag --{error.flagname}{hint}") from None
+    if len(operands) not in command.counts:
+        raise flags.Error(f"{name} takes {command.takes}, got {operands}")
+    command.run(operands, options)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns the exit status."""
+    arguments = sys.argv[1:] if argv is None else argv
+    if not arguments or arguments[0] == "help" or {"-h", "--help"} & set(arguments):
+        print(USAGE, end="")
+        return 0
+    logger, handler = logging.getLogger("alfbuf"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("alfbuf: %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        _run(arguments[0], arguments[1:])
+    except (AlfbufError, OSError, flags.Error) as error:
+        logger.error(str(error).partition("\n  In call to configurable")[0])  # gin's addition
+        return 2 if isinstance(error, flags.Error) else 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logger.removeHandler(handler)
+    return 0

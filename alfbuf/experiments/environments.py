@@ -1,0 +1,90 @@
+"""Making the experiment's env, and scoring a policy on it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import gin
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from torch import nn
+
+from alfbuf import nest
+from alfbuf.experiments.config import ConfigError, suggest
+
+Env: TypeAlias = gymnasium.Env[Any, Any]
+
+# An env without a time limit must not keep an evaluation going for ever.
+MAX_EPISODE_STEPS = 100_000
+
+
+@gin.configurable(module="alfbuf")
+def make_env(
+    env: str | Callable[..., Env] | None = None,
+    options: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Callable[[Env], Env]] = (),
+) -> Env:
+    """One env of the experiment.
+
+    Args:
+        env: a gymnasium id, or a reference to a class or function that makes an env.
+        options: keyword arguments for ``gymnasium.make``, or for that class or function.
+        wrappers: references to wrappers, innermost first.
+    """
+    if isinstance(env, str):
+        made = _make_registered(env, options or {})
+    elif callable(env):
+        made = env(**options or {})
+    else:
+        raise ConfigError(f"make_env.env must be a gymnasium id or a @reference, got {env!r}")
+    for wrapper in wrappers:
+        made = wrapper(made)
+    return made
+
+
+def _make_registered(name: str, options: Mapping[str, Any]) -> Env:
+    if ":" not in name and name not in gymnasium.registry:
+        raise ConfigError(f"there is no env {name!r}{suggest(name, gymnasium.registry)}")
+    try:
+        return gymnasium.make(name, **options)
+    except (gymnasium.error.Error, ImportError, TypeError) as error:
+        raise ConfigError(f"cannot make {name!r}: {' '.join(str(error).split())}") from None
+
+
+class Evaluator:
+    """Plays episodes side by side, on envs that it keeps."""
+
+    def __init__(self) -> None:
+        self._envs: list[Env] = []
+
+    @torch.no_grad()
+    def mean_return(
+        self, policy: nn.Module, seeds: range, is_stopped: Callable[[], bool] = lambda: False
+    ) -> float | None:
+        """The mean over one episode from each seed, or None if `is_stopped` said so first."""
+        self._envs += [make_env() for _ in range(len(seeds) - len(self._envs))]
+        envs, count = self._envs, len(seeds)
+        observations = [envs[index].reset(seed=seed)[0] for index, seed in enumerate(seeds)]
+        space, action_space = envs[0].observation_space, batch_space(envs[0].action_space, count)
+        batch, env_ids = create_empty_array(space, count, np.zeros), torch.arange(count)
+        playing, total = set(range(count)), 0.0
+        for step in range(MAX_EPISODE_STEPS):
+            if is_stopped():
+                return None
+            inputs = nest.map_structure(torch.tensor, concatenate(space, observations, batch))
+            action, _ = policy(inputs, torch.full((count,), step == 0), env_ids)
+            actions = list(iterate(action_space, nest.map_structure(np.asarray, action)))
+            for index in sorted(playing):
+                outcome = envs[index].step(actions[index])
+                observations[index], reward, terminated, truncated, _ = outcome
+                total += float(reward)
+                if terminated or truncated:
+                    playing.remove(index)
+            if not playing:
+                break
+        return total / count
+
+    def close(self) -> None:
+        while self._envs:
+            self._envs.pop().close()

@@ -1,0 +1,142 @@
+"""Where an off-policy learner's buffer and actors live."""
+
+import contextlib
+import dataclasses
+from typing import Any, Protocol
+
+import gin
+import torch
+from torch import nn
+
+from alfbuf.collect.actors import Actor, Actors, EnvFactory, Totals, policy_copy
+from alfbuf.errors import InvalidValueError
+from alfbuf.nest.structure import Nest
+from alfbuf.replay.batch_info import BatchInfo
+from alfbuf.replay.replay_buffer import ReplayBuffer
+
+WAIT_SECONDS = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What a learner wants collected.
+
+    Attributes:
+        env_fn: makes one env. It can be pickled, and brings gin's bindings along.
+        policy: the exploring policy. It shares the learner's weights.
+        buffer_arguments: keyword arguments for `ReplayBuffer`, all but where it lives.
+    """
+
+    env_fn: EnvFactory
+    policy: nn.Module
+    buffer_arguments: dict[str, Any]
+
+
+class Experience(Protocol):
+    """A buffer and the actors that fill it, made as ``experience(job)``.
+
+    It is also an `nn.Module`, whose ``state_dict`` is its part of the checkpoint.
+    """
+
+    @property
+    def totals(self) -> Totals:
+        """What the actors have done since `start`. Also read before it, and after `close`."""
+
+    @property
+    def fill(self) -> float:
+        """The share of the buffer that is in use."""
+
+    def start(self, seed: int, version: int) -> None:
+        """Starts the actors, with the policy's current weights as `version`. Follows any load."""
+
+    def get_batch(self, batch_size: int) -> tuple[Nest, BatchInfo] | None:
+        """A batch, or None after a short wait, so that the learner can answer signals."""
+
+    def update_priority(self, info: BatchInfo, priorities: torch.Tensor) -> None:
+        """Sets the priorities of a batch. Called only with a `Prioritized` selector."""
+
+    def publish(self) -> None:
+        """Sends the policy's current weights to the actors, as the next version."""
+
+    def frozen(self) -> contextlib.AbstractContextManager[Any]:
+        """Is held while the ``state_dict`` is taken and written."""
+
+    def close(self) -> None:
+        """Ends the actors, if there are any."""
+
+
+class _OneBuffer(nn.Module):
+    def __init__(self, job: Job, is_shared: bool) -> None:
+        super().__init__()
+        self.buffer = ReplayBuffer(**job.buffer_arguments, allow_multiprocess=is_shared)
+        self._job = job
+        self._actors: Any = None
+
+    @property
+    def totals(self) -> Totals:
+        return self._actors.totals if self._actors else Totals()
+
+    @property
+    def fill(self) -> float:
+        return len(self.buffer) / (self.buffer.num_environments * self.buffer.max_length)
+
+    def update_priority(self, info: BatchInfo, priorities: torch.Tensor) -> None:
+        self.buffer.update_priority(info.env_ids, info.positions, priorities)
+
+    def frozen(self) -> contextlib.AbstractContextManager[Any]:
+        return self.buffer.frozen()
+
+    def close(self) -> None:
+        if self._actors:
+            self._actors.close()
+
+
+@gin.configurable(module="alfbuf")
+class LocalExperience(_OneBuffer):
+    """A buffer in shared memory, and `Actors` on this machine, whose arguments these are."""
+
+    def __init__(
+        self, job: Job, num_actors: int = 1, max_restarts: int = 3, context: str | None = None
+    ) -> None:
+        super().__init__(job, is_shared=True)
+        self._options: Any = {
+            "num_actors": num_actors,
+            "max_restarts": max_restarts,
+            "context": context,
+        }
+
+    def start(self, seed: int, version: int) -> None:
+        parts = self._job.env_fn, self._job.policy, self.buffer
+        self._actors = Actors(*parts, seed=seed, version=version, **self._options)
+
+    def get_batch(self, batch_size: int) -> tuple[Nest, BatchInfo] | None:
+        with contextlib.suppress(TimeoutError):
+            return Actors.get_batch(self._actors, batch_size, timeout=WAIT_SECONDS)
+        return None
+
+    def publish(self) -> None:
+        self._actors.publish()
+
+
+class SerialExperience(_OneBuffer):
+    """One actor in the learner's process, which steps whenever the limiter holds the learner."""
+
+    def __init__(self, job: Job) -> None:
+        if job.buffer_arguments["limiter"] is None:
+            raise InvalidValueError("train.single_process needs OffPolicy.limiter to set the pace")
+        super().__init__(job, is_shared=False)
+
+    def start(self, seed: int, version: int) -> None:
+        env_ids = range(self.buffer.num_environments)
+        self._actors = Actor(self._job.env_fn, policy_copy(self._job.policy), env_ids, seed)
+        self._version = version
+
+    def get_batch(self, batch_size: int) -> tuple[Nest, BatchInfo] | None:
+        if self.buffer.can_sample(batch_size):
+            return self.buffer.get_batch(batch_size)
+        self.buffer.add_batch(**self._actors.step(self._version))
+        return None
+
+    def publish(self) -> None:
+        self._actors.policy.load_state_dict(self._job.policy.state_dict())
+        self._version += 1

@@ -1,0 +1,248 @@
+"""The two ways to learn: from a replay buffer, and from fresh rollouts."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gin
+import torch
+from torch import nn
+
+from alfbuf import nest
+from alfbuf.collect import RolloutSampler
+from alfbuf.collect.actors import Totals, derive_seed
+from alfbuf.envs import step_spec
+from alfbuf.experiments.agents import DQN, PPO
+from alfbuf.experiments.agents.agent import Metrics
+from alfbuf.experiments.bindings import WithBindings
+from alfbuf.experiments.config import ConfigError, require_positive
+from alfbuf.experiments.experience import Experience, Job, LocalExperience, SerialExperience
+from alfbuf.nest.structure import Nest
+from alfbuf.replay import FrameStack, NStep, Prioritized
+from alfbuf.specs import TensorSpec
+
+
+class Learner(nn.Module):
+    """An agent and its source of experience. Its ``state_dict`` is the checkpoint.
+
+    A subclass is built as ``learner(env)``. It has ``start(seed)``, which follows `prepare` and any
+    load; ``step()``, which returns soon, with the metrics of any update that it made; and
+    ``policy(greedy)`` and ``close()``.
+
+    Attributes:
+        updates: the calls of the agent's ``update``.
+        samples: the steps that those learned from, each counted as often as it was used.
+    """
+
+    agent: Any
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.updates, self.samples = 0, 0
+        self._earlier = Totals()
+
+    @property
+    def totals(self) -> Totals:
+        """The env steps and episodes of the whole run."""
+        return self._earlier
+
+    def prepare(self, single_process: bool) -> None:
+        """Allocates what training needs, and scoring does not."""
+
+    def gauges(self) -> Metrics:
+        """Metrics that describe this moment, rather than an update."""
+        return {"replay_ratio": self.samples / max(self.totals.steps, 1)}
+
+    def frozen(self) -> contextlib.AbstractContextManager[Any]:
+        """Keeps the ``state_dict`` still."""
+        return contextlib.nullcontext()
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"updates": self.updates, "samples": self.samples, **self.totals._asdict()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.updates, self.samples = state["updates"], state["samples"]
+        self._earlier = Totals(*(state[name] for name in Totals._fields))
+
+    def _with_earlier(self, more: Totals) -> Totals:
+        return Totals._make(sum(pair) for pair in zip(self._earlier, more, strict=True))
+
+
+@gin.configurable(module="alfbuf")
+class OffPolicy(Learner):
+    """Actors fill a replay buffer while the agent learns from it.
+
+    Args:
+        agent: makes the agent.
+        experience: makes the buffer and the actors, and so decides where they live.
+        num_envs: over all actors.
+        capacity: the buffer's rows, over all envs.
+        selector: this, `transforms` and `limiter` are the buffer's. The policies get the
+            observations that its `FrameStack` transforms give the agent.
+        publish_every: the updates from one version of the actors' weights to the next.
+    """
+
+    experience: Experience
+
+    def __init__(
+        self,
+        env: Any,
+        agent: Callable[[Nest, Nest], Any] = DQN,
+        experience: Callable[[Job], Experience] = LocalExperience,
+        num_envs: int = 8,
+        capacity: int = 100_000,
+        selector: Any = None,
+        transforms: Sequence[Any] = (),
+        limiter: Any = None,
+        batch_size: int = 256,
+        publish_every: int = 10,
+    ) -> None:
+        super().__init__()
+        require_positive("OffPolicy", num_envs=num_envs, capacity=capacity)
+        require_positive("OffPolicy", batch_size=batch_size, publish_every=publish_every)
+        if not (transforms and isinstance(transforms[-1], NStep)):
+            raise ConfigError(
+                "OffPolicy.transforms must end with @NStep(), which makes transitions"
+            )
+        self._batch_size, self._publish_every = batch_size, publish_every
+        self._is_prioritized = isinstance(selector, Prioritized)
+        self._stacks = [each for each in transforms if isinstance(each, FrameStack)]
+        seen = spec = step_spec(env)
+        for stack in self._stacks:
+            seen = _stacked_spec(seen, stack)
+        self.agent = agent(seen["observation"], spec["action"])
+        buffer_arguments = {
+            "data_spec": {**spec, "version": TensorSpec((), torch.int64)},
+            "num_environments": num_envs,
+            "max_length": -(-capacity // num_envs),
+            "episodes": "same_step",
+            "selector": selector,
+            "transforms": transforms,
+            "limiter": limiter,
+        }
+        self._job = Job(WithBindings("make_env"), self.policy(greedy=False), buffer_arguments)
+        self._make_experience = experience
+
+    def prepare(self, single_process: bool) -> None:
+        self.experience = (SerialExperience if single_process else self._make_experience)(self._job)
+
+    @property
+    def totals(self) -> Totals:
+        return self._with_earlier(self.experience.totals)
+
+    def policy(self, greedy: bool) -> nn.Module:
+        policy: nn.Module = self.agent.policy(greedy)
+        for stack in reversed(self._stacks):
+            policy = _Stacking(policy, stack.field, stack.size)
+        return policy
+
+    def start(self, seed: int) -> None:
+        version = -(-self.updates // self._publish_every)
+        self.experience.start(derive_seed(seed, self.totals.steps), version)
+
+    def step(self) -> Metrics:
+        if (drawn := self.experience.get_batch(self._batch_size)) is None:
+            return {}
+        batch, info = drawn
+        metrics, priorities = self.agent.update(batch, info.importance_weights)
+        if self._is_prioritized:
+            self.experience.update_priority(info, priorities)
+        self.updates += 1
+        self.samples += self._batch_size
+        if self.updates % self._publish_every == 0:
+            self.experience.publish()
+        return dict(metrics)
+
+    def gauges(self) -> Metrics:
+        return {**super().gauges(), "buffer_fill": self.experience.fill}
+
+    def frozen(self) -> contextlib.AbstractContextManager[Any]:
+        return self.experience.frozen()
+
+    def close(self) -> None:
+        self.experience.close()
+
+
+def _stacked_spec(spec: Nest, stack: FrameStack) -> Nest:
+    def add_axis(leaf: TensorSpec) -> TensorSpec:
+        return leaf.replace(shape=(stack.size, *leaf.shape))
+
+    return nest.transform_nest(spec, stack.field, lambda part: nest.map_structure(add_axis, part))
+
+
+class _Stacking(nn.Module):
+    """Shows a policy what `FrameStack` shows the agent. Each call must be for the same envs."""
+
+    def __init__(self, policy: nn.Module, field: str, size: int) -> None:
+        super().__init__()
+        self.policy, self._field, self._size = policy, field, size
+        self._stacks: Nest = None
+
+    def forward(self, observation: Nest, is_first: torch.Tensor, env_ids: torch.Tensor) -> Any:
+        def push(frames: torch.Tensor, stacks: torch.Tensor | None = None) -> torch.Tensor:
+            repeated = frames[:, None].repeat_interleave(self._size, 1)
+            if stacks is not None:
+                repeated[~is_first, :-1] = stacks[~is_first, 1:]
+            return repeated
+
+        step = {"observation": observation}
+        earlier = () if self._stacks is None else (self._stacks,)
+        self._stacks = nest.map_structure(push, nest.get_field(step, self._field), *earlier)
+        step = nest.set_field(step, self._field, self._stacks)
+        return self.policy(step["observation"], is_first, env_ids)
+
+
+@gin.configurable(module="alfbuf")
+class OnPolicy(Learner):
+    """A `RolloutSampler` collects, then the agent learns from that rollout, in turn.
+
+    The result depends on the seed alone, so ``train.single_process`` changes nothing.
+
+    Args:
+        agent: makes the agent.
+        horizon: this, `num_workers`, `num_groups` and `context` are the sampler's.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        agent: Callable[[Nest, Nest], Any] = PPO,
+        num_envs: int = 16,
+        horizon: int = 128,
+        num_workers: int = 1,
+        num_groups: int = 1,
+        context: str | None = None,
+    ) -> None:
+        super().__init__()
+        require_positive("OnPolicy", num_envs=num_envs, horizon=horizon)
+        spec = step_spec(env)
+        self.agent = agent(spec["observation"], spec["action"])
+        self._env_fns, self._horizon = [WithBindings("make_env")] * num_envs, horizon
+        self._options: Any = {
+            "num_workers": num_workers,
+            "num_groups": num_groups,
+            "context": context,
+        }
+        self._sampler: Any = None
+
+    def policy(self, greedy: bool) -> nn.Module:
+        policy: nn.Module = self.agent.policy(greedy)
+        return policy
+
+    def start(self, seed: int) -> None:
+        parts = self._env_fns, self.policy(greedy=False), self._horizon
+        seed = derive_seed(seed, self.totals.steps)
+        self._sampler = RolloutSampler(*parts, seed=seed, **self._options)
+
+    def step(self) -> Metrics:
+        rollout = self._sampler.collect()
+        metrics = self.agent.update(rollout)
+        steps, returns = len(self._env_fns) * self._horizon, rollout.episodes.returns
+        self._earlier = self._with_earlier(Totals(steps, len(returns), float(returns.sum())))
+        self.updates += 1
+        self.samples += steps * getattr(self.agent, "epochs", 1)
+        return dict(metrics)
+
+    def close(self) -> None:
+        if self._sampler:
+            self._sampler.close()

@@ -1,0 +1,82 @@
+"""Networks that map a batch of observations to `outputs` numbers each."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import gin
+import torch
+from torch import nn
+
+from alfbuf import nest
+from alfbuf.errors import ShapeError
+from alfbuf.nest.structure import Nest
+from alfbuf.specs import TensorSpec
+
+# Called as ``network(input_spec, outputs)``.
+NetworkFactory: TypeAlias = Callable[[Nest, int], nn.Module]
+
+
+@gin.configurable(module="alfbuf")
+class MLP(nn.Module):
+    """Flattens and joins all leaves of its input, then applies fully connected layers.
+
+    Args:
+        input_spec: the nested spec of one input.
+        outputs: the width of the last layer, which is linear.
+        hidden: the widths of the others.
+        activation: makes the module that follows each hidden layer.
+    """
+
+    def __init__(
+        self,
+        input_spec: Nest,
+        outputs: int,
+        hidden: Sequence[int] = (64, 64),
+        activation: Callable[[], nn.Module] = nn.ReLU,
+    ) -> None:
+        super().__init__()
+        widths = [sum(spec.numel for spec in nest.flatten(input_spec)), *hidden]
+        self.layers = nn.Sequential()
+        for before, after in itertools.pairwise(widths):
+            self.layers.extend([nn.Linear(before, after), activation()])
+        self.layers.append(nn.Linear(widths[-1], outputs))
+
+    def forward(self, inputs: Nest) -> torch.Tensor:
+        if isinstance(inputs, torch.Tensor):
+            joined = inputs.reshape(len(inputs), -1)
+        else:
+            joined = torch.cat([leaf.reshape(len(leaf), -1) for leaf in nest.flatten(inputs)], 1)
+        outputs: torch.Tensor = self.layers(joined.float())
+        return outputs
+
+
+@gin.configurable(module="alfbuf")
+class ConvNet(nn.Module):
+    """Convolutions and then an `MLP`, for images ``[channels, height, width]`` in 0..255.
+
+    Args:
+        convolutions: ``(channels, kernel size, stride)`` for each layer. The default is DQN's.
+        hidden: the widths of the layers that follow.
+    """
+
+    def __init__(
+        self,
+        input_spec: Nest,
+        outputs: int,
+        convolutions: Sequence[tuple[int, int, int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
+        hidden: Sequence[int] = (512,),
+    ) -> None:
+        super().__init__()
+        if nest.is_nested(input_spec) or input_spec.ndim != 3:
+            raise ShapeError(f"ConvNet takes images [channels, height, width], got {input_spec}")
+        self.layers, channels = nn.Sequential(), input_spec.shape[0]
+        for filters, kernel_size, stride in convolutions:
+            self.layers.extend([nn.Conv2d(channels, filters, kernel_size, stride), nn.ReLU()])
+            channels = filters
+        features = self.layers(torch.zeros(input_spec.shape))
+        self.layers.append(MLP(TensorSpec.from_tensor(features), outputs, hidden))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        outputs: torch.Tensor = self.layers(images / 255)
+        return outputs

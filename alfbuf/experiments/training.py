@@ -1,0 +1,257 @@
+"""The training loop."""
+
+import collections
+import contextlib
+import logging
+import math
+import signal
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import gin
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from alfbuf import kernels
+from alfbuf.collect.actors import derive_seed, seed_process
+from alfbuf.errors import WorkerError
+from alfbuf.experiments.config import ConfigError, bindings_of, require_positive
+from alfbuf.experiments.environments import Evaluator, make_env
+from alfbuf.experiments.learners import OffPolicy
+from alfbuf.experiments.run_folder import CHECKPOINT, MAY_CHANGE, SUMMARY, Row, RunFolder
+
+# Evaluations in training use the seeds from 0, and decide when to stop. The score uses these.
+SCORE_SEEDS_FROM, SCORE_EPISODES = 1_000_000, 20
+
+_logger = logging.getLogger("alfbuf")
+
+
+class Progress(nn.Module):
+    """The rows of metrics.csv and the time trained, as a part of the checkpoint."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rows: list[Row] = []
+        self.seconds = 0.0
+
+    @property
+    def last_steps(self) -> int:
+        return int(self.rows[-1]["env_steps"]) if self.rows else 0
+
+    @property
+    def last_return(self) -> float:
+        return self.rows[-1]["eval_return"] if self.rows else -math.inf
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"rows": self.rows, "seconds": self.seconds}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.rows, self.seconds = state["rows"], state["seconds"]
+
+
+@gin.configurable(module="alfbuf", denylist=["root_dir"])
+def train(
+    root_dir: str | Path,
+    learner: Callable[..., Any] = OffPolicy,
+    seed: int = 0,
+    max_steps: int = 1_000_000,
+    target_return: float | None = None,
+    eval_every: int = 5000,
+    eval_episodes: int = 20,
+    checkpoint_seconds: float = 60.0,
+    single_process: bool = False,
+    threads: int = 1,
+    tensorboard: bool = True,
+) -> dict[str, Any] | None:
+    """Runs the experiment that gin holds, or resumes it.
+
+    Args:
+        root_dir: the run folder.
+        learner: `OffPolicy` or `OnPolicy`.
+        max_steps: training stops after this many env steps,
+        target_return: or when an evaluation gives at least this.
+        eval_every: the env steps from one evaluation, and row of metrics, to the next.
+        checkpoint_seconds: the training time from one checkpoint to the next.
+        single_process: act and learn in turn, so that a seed always gives the same metrics.
+        threads: for torch in this process.
+        tensorboard: whether to log there too, if it is installed.
+
+    Returns:
+        What it wrote to summary.json, or None if Ctrl-C or SIGTERM ended it first.
+    """
+    require_positive("train", max_steps=max_steps, threads=threads)
+    require_positive("train", eval_every=eval_every, eval_episodes=eval_episodes)
+    if seed < 0:
+        raise ConfigError(f"train.seed must be at least 0, got {seed}")
+    torch.set_num_threads(threads)
+    seed_process(derive_seed(seed))
+    folder, config = RunFolder(root_dir), gin.config_str()
+    with make_env() as env, folder.claim(config), contextlib.closing(Evaluator()) as evaluator:
+        model = learner(env)
+        model.prepare(single_process)
+        progress = model.progress = Progress()
+        if (folder / CHECKPOINT).exists():
+            with folder.reading_checkpoint() as state:
+                model.load_state_dict(state)
+            del state  # or its file would stay on the disk when it is replaced
+            _logger.info("resuming %s from %d env steps", folder.path, model.totals.steps)
+        folder.write_configs(config, gin.operative_config_str())
+        _warn_of_idle_bindings(config)
+
+        def has_reached_target() -> bool:
+            return target_return is not None and progress.last_return >= target_return
+
+        def is_done() -> bool:
+            return has_reached_target() or progress.last_steps >= max_steps
+
+        with _catching_signals() as is_stopped:
+            if not is_done():
+                seed_process(derive_seed(seed, model.totals.steps, 1))
+                with _Session(folder, model, max_steps, tensorboard, is_stopped) as session:
+                    model.start(seed)
+                    while not (is_done() or is_stopped()):
+                        due = min((progress.last_steps // eval_every + 1) * eval_every, max_steps)
+                        if session.step() >= due:
+                            session.log(evaluator, eval_episodes, is_timed=not single_process)
+                        session.save_every(checkpoint_seconds)
+            eval_return = evaluator.mean_return(
+                model.policy(True), _score_seeds(SCORE_EPISODES), is_stopped
+            )
+        if eval_return is None:
+            _logger.info("saved at %d env steps; the same command resumes", model.totals.steps)
+            return None
+        summary = {
+            "eval_return": eval_return,
+            "env_steps": model.totals.steps,
+            "seconds": round(progress.seconds, 2),
+            "updates": model.updates,
+            "reached_target": has_reached_target(),
+            "kernels": kernels.NAME,
+        }
+        folder.write_summary(summary)
+        return summary
+
+
+def score(root_dir: str | Path, episodes: int = SCORE_EPISODES) -> dict[str, Any]:
+    """The mean return of a checkpoint's greedy policy. Replaces gin's bindings with the run's."""
+    require_positive("score", episodes=episodes)
+    folder = RunFolder(root_dir)
+    folder.load_config()
+    with make_env() as env, contextlib.closing(Evaluator()) as evaluator:
+        model = gin.get_bindings("alfbuf.train").get("learner", OffPolicy)(env)
+        with folder.reading_checkpoint() as state:
+            prefix = "agent."
+            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+            model.agent.load_state_dict(own)
+            env_steps = state["_extra_state"]["steps"]
+        eval_return = evaluator.mean_return(model.policy(True), _score_seeds(episodes))
+    return {"eval_return": eval_return, "episodes": episodes, "env_steps": env_steps}
+
+
+def _score_seeds(episodes: int) -> range:
+    return range(SCORE_SEEDS_FROM, SCORE_SEEDS_FROM + episodes)
+
+
+class _Session:
+    """One stretch of training: its progress bar, metrics and checkpoints."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        model: Any,
+        max_steps: int,
+        tensorboard: bool,
+        is_stopped: Callable[[], bool],
+    ) -> None:
+        self._folder, self._model, self._is_stopped = folder, model, is_stopped
+        self._progress: Progress = model.progress
+        self._logged = model.totals
+        self._metrics: dict[str, list[float]] = collections.defaultdict(list)
+        (folder / SUMMARY).unlink(missing_ok=True)
+        folder.write_metrics(self._progress.rows)  # drops the rows after the checkpoint
+        self._writer = folder.tensorboard(self._progress.last_steps + 1) if tensorboard else None
+        self._bar = tqdm(total=max_steps, initial=model.totals.steps, unit="step", mininterval=1)
+        self._saved_at = time.monotonic()
+        self._began_at = self._saved_at - self._progress.seconds
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._bar.close()
+        if self._writer:
+            self._writer.close()
+        self._model.close()
+        # Any other error may have come in the middle of an update.
+        if error is None or (isinstance(error, WorkerError) and self._model.updates):
+            self._save()
+        return isinstance(error, WorkerError) and self._is_stopped()  # the signal hit them too
+
+    def step(self) -> int:
+        """One step of the learner. Returns the env steps so far."""
+        for name, value in self._model.step().items():
+            self._metrics[name].append(float(value))
+        steps: int = self._model.totals.steps
+        self._bar.update(min(steps, self._bar.total) - self._bar.n)
+        return steps
+
+    def log(self, evaluator: Evaluator, episodes: int, is_timed: bool) -> None:
+        """Evaluates, and adds a row of metrics: the means since the row before."""
+        model, totals = self._model, self._model.totals
+        row = {"env_steps": totals.steps, "updates": model.updates, **model.gauges()}
+        eval_return = evaluator.mean_return(model.policy(True), range(episodes), self._is_stopped)
+        if eval_return is None:
+            return
+        row["eval_return"] = eval_return
+        if ended := totals.episodes - self._logged.episodes:
+            row["train_return"] = (totals.return_sum - self._logged.return_sum) / ended
+        if is_timed:
+            row["seconds"] = round(time.monotonic() - self._began_at, 2)
+        row = row | {name: statistics.fmean(values) for name, values in self._metrics.items()} | row
+        self._logged = totals
+        self._metrics.clear()
+        self._progress.rows.append(row)
+        self._folder.write_metrics(self._progress.rows)
+        self._bar.set_postfix(eval_return=eval_return, refresh=False)
+        for name, value in row.items() if self._writer else ():
+            self._writer.add_scalar(name, value, totals.steps)
+
+    def save_every(self, seconds: float) -> None:
+        if time.monotonic() - self._saved_at >= seconds:
+            self._save()
+
+    def _save(self) -> None:
+        self._progress.seconds = time.monotonic() - self._began_at
+        with self._model.frozen():
+            self._folder.write_checkpoint(self._model.state_dict())
+        self._saved_at = time.monotonic()
+
+
+@contextlib.contextmanager
+def _catching_signals() -> Iterator[Callable[[], bool]]:
+    """Gives a test for whether Ctrl-C or SIGTERM has come. Another Ctrl-C then acts at once."""
+    caught_at: list[float] = []
+
+    def catch(number: int, frame: object) -> None:
+        caught_at.append(time.monotonic())
+        # A wrapper, such as timeout, can deliver one signal twice.
+        if number == signal.SIGINT and caught_at[-1] - caught_at[0] > 1:
+            raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, catch))
+        yield lambda: bool(caught_at)
+
+
+def _warn_of_idle_bindings(config: str) -> None:
+    used = bindings_of(gin.operative_config_str()).keys() | MAY_CHANGE
+    unscoped = {name.rpartition("/")[2] for name in used}
+    if idle := sorted(bindings_of(config).keys() - used - unscoped):
+        _logger.warning("nothing has used %s", ", ".join(idle))

@@ -1,0 +1,261 @@
+"""Each library's buffer of vector records. A peer is imported only when it is used."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+
+from alfbuf import ReplayBuffer, spec_like
+from alfbuf.replay import NStep, Prioritized
+from benchmarks.records import (
+    ACTION,
+    ALPHA,
+    BATCH,
+    BETA,
+    GAMMA,
+    OBSERVATION,
+    Contender,
+    Record,
+    Setting,
+    random_priorities,
+    random_records,
+)
+
+
+def full_buffer(data: dict[str, Any], **options: Any) -> ReplayBuffer:
+    """A buffer that holds exactly `data`, whose leaves are ``[envs, length, ...]``."""
+    envs, length = next(iter(data.values())).shape[:2]
+    spec = spec_like({name: leaf[0, 0] for name, leaf in data.items()})
+    buffer = ReplayBuffer(spec, envs, length, seed=0, **options)
+    buffer.extend(data)
+    if isinstance(buffer.selector, Prioritized):
+        priorities = random_priorities(envs, length)
+        buffer.update_priority(np.arange(envs)[:, None], np.arange(length), priorities)
+    return buffer
+
+
+class Alfbuf(Contender):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self.errors = itertools.cycle(map(torch.as_tensor, itertools.islice(self.errors, 200)))
+        self.buffer = self.fill(
+            random_records(setting.envs, setting.steps // setting.envs),
+            selector=Prioritized(ALPHA, BETA) if setting.prioritized else None,
+            allow_multiprocess=setting.shared,
+        )
+
+    def fill(self, data: Record, **options: Any) -> ReplayBuffer:
+        return full_buffer(data._asdict(), **options)
+
+    def add(self) -> None:
+        observation, action, reward, following, done = next(self.steps)
+        self.buffer.add_batch(
+            {
+                "observation": observation,
+                "action": action,
+                "reward": reward,
+                "next_observation": following,
+                "done": done,
+            }
+        )
+
+    def sample(self) -> Any:
+        batch, info = self.buffer.get_batch(BATCH)
+        if self.prioritized:
+            batch["weights"] = info.importance_weights
+            self.buffer.update_priority(info.env_ids, info.positions, next(self.errors))
+        return batch
+
+
+class AlfbufFromTensors(Alfbuf):
+    takes_tensors = True
+
+
+class AlfbufThreeStep(Alfbuf):
+    """Tracks episodes, stores each observation once, and samples 3-step returns."""
+
+    def fill(self, data: Record, **options: Any) -> ReplayBuffer:
+        self.never = np.zeros(len(data.done), bool)
+        rows = {name: getattr(data, name) for name in ("observation", "action", "reward")}
+        rows |= {"terminated": data.done, "truncated": np.zeros_like(data.done)}
+        return full_buffer(rows, episodes="next_step", transforms=[NStep(3, GAMMA)], **options)
+
+    def add(self) -> None:
+        observation, action, reward, _, done = next(self.steps)
+        self.buffer.add_batch(
+            {
+                "observation": observation,
+                "action": action,
+                "reward": reward,
+                "terminated": done,
+                "truncated": self.never,
+            }
+        )
+
+
+class Cpprb(Contender):
+    def __init__(self, setting: Setting) -> None:
+        import cpprb
+
+        super().__init__(setting)
+        data = random_records(setting.steps)._asdict()
+        fields = {k: {"shape": v.shape[1:] or 1, "dtype": v.dtype} for k, v in data.items()}
+        kind = "MP" * setting.shared + "Prioritized" * setting.prioritized + "ReplayBuffer"
+        options = {"alpha": ALPHA} if setting.prioritized else {}
+        self.buffer = getattr(cpprb, kind)(setting.steps, fields, **options)
+        self.buffer.add(**data)
+        if setting.prioritized:
+            self.buffer.sample(1)  # The shared class ignores updates of rows added since a sample.
+            everything = np.arange(setting.steps)
+            self.buffer.update_priorities(everything, random_priorities(setting.steps))
+
+    def add(self) -> None:
+        observation, action, reward, following, done = next(self.steps)
+        self.buffer.add(
+            observation=observation,
+            action=action,
+            reward=reward,
+            next_observation=following,
+            done=done,
+        )
+
+    def sample(self) -> Any:
+        if self.prioritized:
+            batch = self.buffer.sample(BATCH, beta=BETA)
+            self.buffer.update_priorities(batch.pop("indexes"), next(self.errors))
+        else:
+            batch = self.buffer.sample(BATCH)
+        return {name: torch.from_numpy(leaf) for name, leaf in batch.items()}
+
+
+class Sb3(Contender):
+    def __init__(self, setting: Setting, kind: str = "ReplayBuffer", **options: Any) -> None:
+        from stable_baselines3.common import buffers
+
+        super().__init__(setting)
+        spaces = Box(0, 1, (OBSERVATION,)), Box(0, 1, (ACTION,))
+        # The record has no time-limit flag, so SB3 is spared its search of the infos for one.
+        self.buffer = buffer = getattr(buffers, kind)(
+            setting.steps, *spaces, "cpu", setting.envs, handle_timeout_termination=False, **options
+        )
+        self.infos = [{}] * setting.envs
+        names = ("observations", "actions", "rewards", "next_observations", "dones")
+        data = random_records(buffer.buffer_size, setting.envs)
+        for name, leaf in zip(names, data, strict=True):
+            getattr(buffer, name)[:] = leaf
+        buffer.timeouts[:], buffer.full = 0, True
+
+    def add(self) -> None:
+        observation, action, reward, following, done = next(self.steps)
+        self.buffer.add(observation, following, action, reward, done, self.infos)
+
+    def sample(self) -> Any:
+        return self.buffer.sample(BATCH)
+
+
+class Tianshou(Contender):
+    def __init__(self, setting: Setting) -> None:
+        from tianshou import data
+
+        super().__init__(setting)
+        self.Batch, self.never = data.Batch, np.zeros(setting.envs, bool)
+        options = {"alpha": ALPHA, "beta": BETA} if setting.prioritized else {}
+        kind = getattr(data, "Prioritized" * setting.prioritized + "VectorReplayBuffer")
+        self.buffer = buffer = kind(setting.steps, setting.envs, **options)
+        # Its first add allocates. It has no bulk write, and a million adds would take minutes.
+        self.add()
+        names = ("obs", "act", "rew", "obs_next", "terminated")
+        for name, leaf in zip(names, random_records(setting.steps), strict=True):
+            getattr(buffer, name)[:] = leaf
+        buffer.done[:], buffer.truncated[:] = buffer.terminated, False
+        for index, child in enumerate(buffer.buffers):
+            child._size = buffer._lengths[index] = child.maxsize
+        if setting.prioritized:
+            buffer.update_weight(np.arange(setting.steps), random_priorities(setting.steps))
+
+    def add(self) -> None:
+        obs, act, rew, following, done = next(self.steps)
+        self.buffer.add(
+            self.Batch(
+                obs=obs, act=act, rew=rew, obs_next=following, terminated=done, truncated=self.never
+            )
+        )
+
+    def sample(self) -> Any:
+        batch, indices = self.buffer.sample(BATCH)
+        names = ["obs", "act", "rew", "obs_next", "done"]
+        if self.prioritized:
+            self.buffer.update_weight(indices, next(self.errors))
+            names.append("weight")
+        return {name: torch.from_numpy(batch[name]) for name in names}
+
+
+class ByHand(Contender):
+    """What many people write for themselves: arrays, a cursor, a binary sum tree, no checks."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self.arrays, self.rng = random_records(setting.steps), np.random.default_rng(0)
+        self.size, self.envs, self.cursor = setting.steps, setting.envs, 0
+        if setting.prioritized:
+            self.tree, self.largest = np.zeros(2 * self.size), 1.0
+            self.depth = self.size.bit_length() - 1
+            self.set_priorities(np.arange(self.size), random_priorities(self.size))
+
+    def add(self) -> None:
+        start, stop = self.cursor, self.cursor + self.envs
+        for array, leaf in zip(self.arrays, next(self.steps), strict=True):
+            array[start:stop] = leaf
+        self.cursor = stop % self.size
+        if self.prioritized:
+            self.set_priorities(np.arange(start, stop), self.largest)
+
+    def sample(self) -> Any:
+        if not self.prioritized:
+            return self.read(self.rng.integers(self.size, size=BATCH))
+        mass, nodes = self.rng.random(BATCH) * self.tree[1], np.ones(BATCH, np.int64)
+        for _ in range(self.depth):
+            nodes *= 2
+            left = self.tree[nodes]
+            goes_right = mass >= left
+            mass -= left * goes_right
+            nodes += goes_right
+        weights, errors = self.tree[nodes] ** -BETA, next(self.errors)
+        self.largest = max(self.largest, errors.max())
+        self.set_priorities(nodes - self.size, errors)
+        return [*self.read(nodes - self.size), torch.from_numpy(weights / weights.max())]
+
+    def read(self, rows: Any) -> list[torch.Tensor]:
+        return [torch.from_numpy(array.take(rows, 0)) for array in self.arrays]
+
+    def set_priorities(self, rows: Any, priorities: Any) -> None:
+        tree, nodes = self.tree, rows + self.size
+        tree[nodes] = priorities**ALPHA
+        for _ in range(self.depth):
+            nodes = nodes >> 1
+            tree[nodes] = tree[2 * nodes] + tree[2 * nodes + 1]
+
+
+class BareCopy:
+    """Moves as many bytes in one NumPy call, with each record's bytes side by side."""
+
+    def __init__(self, setting: Setting, width: int = 0, batch: int = BATCH) -> None:
+        width = width or sum(leaf.nbytes for leaf in random_records(1))
+        self.bytes = np.ones((setting.steps, width), np.uint8)
+        self.step = self.bytes[: setting.envs].copy()
+        starts = range(0, setting.steps, setting.envs)
+        self.slots = itertools.cycle([slice(start, start + setting.envs) for start in starts])
+        rows = np.random.default_rng(0).integers(setting.steps, size=(4096, batch))
+        self.rows = itertools.cycle(rows)
+
+    def add(self) -> None:
+        self.bytes[next(self.slots)] = self.step
+
+    def sample(self) -> Any:
+        return self.bytes.take(next(self.rows), 0)
+
+    def round(self) -> Any:
+        self.add()
+        return self.sample()

@@ -1,0 +1,75 @@
+"""The vector record, and what a contender does with it. This needs only NumPy and torch."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+OBSERVATION, ACTION, BATCH = 17, 6, 256
+ALPHA, BETA, GAMMA = 0.6, 0.4, 0.99
+MEAN_EPISODE = 200
+
+
+class Setting(NamedTuple):
+    """What kind of buffer a row uses. `steps` counts all envs."""
+
+    steps: int
+    envs: int = 16
+    prioritized: bool = False
+    shared: bool = False
+
+
+class Record(NamedTuple):
+    observation: Any
+    action: Any
+    reward: Any
+    next_observation: Any
+    done: Any
+
+
+def random_records(*outer: int) -> Record:
+    rng = np.random.default_rng(0)
+    shapes = [(OBSERVATION,), (ACTION,), (), (OBSERVATION,)]
+    floats = [rng.random((*outer, *shape), np.float32) for shape in shapes]
+    return Record(*floats, rng.random(outer) < 1 / MEAN_EPISODE)
+
+
+def as_tensors(record: Record) -> Record:
+    return Record(*map(torch.from_numpy, record))
+
+
+def stream(envs: int, tensors: bool = False) -> Iterator[Record]:
+    """Steps of `envs` envs, made beforehand so that making them is not timed."""
+    block = random_records(MEAN_EPISODE, envs)
+    return itertools.cycle(
+        map(Record._make, zip(*(as_tensors(block) if tensors else block), strict=True))
+    )
+
+
+def random_priorities(*shape: int) -> Any:
+    return np.random.default_rng(1).random(shape, np.float32) + np.float32(0.01)
+
+
+class Contender:
+    """A full buffer whose pages have been written. Subclasses give `add` and `sample`.
+
+    `add` stores one step of each env, and builds whatever container its library takes. `sample`
+    gives a batch as tensors; with priorities it also gives their weights, and updates them.
+    """
+
+    takes_tensors = False
+
+    def __init__(self, setting: Setting) -> None:
+        self.prioritized = setting.prioritized
+        self.steps = stream(setting.envs, self.takes_tensors)
+        errors = random_priorities(MEAN_EPISODE, BATCH)
+        self.errors = itertools.cycle(torch.from_numpy(errors) if self.takes_tensors else errors)
+
+    add: Any
+    sample: Any
+
+    def round(self) -> Any:
+        self.add()
+        return self.sample()

@@ -1,0 +1,92 @@
+"""TorchRL, in a process and a virtual environment of its own, taking its turns on request.
+
+Its prioritized sampler loads only beside the torch release that it was built for.
+"""
+
+import contextlib
+import importlib.metadata
+import multiprocessing
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import records
+from benchmarks.records import ALPHA, BATCH, BETA, Contender, Setting
+from benchmarks.timing import Measure, Run, timer
+
+ROOT = Path(__file__).parent.parent
+PYTHON = ROOT / ".venv-torchrl" / "bin" / "python"
+
+
+class TorchRL(Contender):
+    takes_tensors = True
+
+    def __init__(self, setting: Setting) -> None:
+        from tensordict import TensorDict
+        from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
+
+        super().__init__(setting)
+        steps, self.envs, self.TensorDict = setting.steps, setting.envs, TensorDict
+        sampler = PrioritizedSampler(steps, ALPHA, BETA) if setting.prioritized else None
+        self.buffer = ReplayBuffer(storage=LazyTensorStorage(steps), sampler=sampler)
+        data = records.as_tensors(records.random_records(steps))
+        rows = self.buffer.extend(TensorDict(data._asdict(), [steps]))
+        if setting.prioritized:
+            self.buffer.update_priority(rows, torch.from_numpy(records.random_priorities(steps)))
+
+    def add(self) -> None:
+        self.buffer.extend(self.TensorDict(next(self.steps)._asdict(), [self.envs]))
+
+    def sample(self) -> Any:
+        if not self.prioritized:
+            return self.buffer.sample(BATCH)
+        batch, info = self.buffer.sample(BATCH, return_info=True)
+        self.buffer.update_priority(info["index"], next(self.errors))
+        return batch, info
+
+
+@contextlib.contextmanager
+def connect(run: Run) -> Iterator[Callable[[Setting, str], Measure] | None]:
+    """Gives a function from a setting and a method's name to its measure, or None."""
+    if not PYTHON.exists():
+        run.notes.append("TorchRL is left out, because there is no .venv-torchrl.")
+        yield None
+        return
+    ours, theirs = multiprocessing.Pipe()
+    command = [str(PYTHON), "-m", __name__, str(theirs.fileno())]
+
+    def ask(*request: Any) -> float:
+        ours.send(request)
+        return float(ours.recv())
+
+    with subprocess.Popen(command, cwd=ROOT, pass_fds=[theirs.fileno()]), ours:
+        theirs.close()
+        run.versions |= ours.recv()
+        yield lambda setting, method: lambda: ask(setting, method, run.seconds)
+
+
+def serve(connection: Connection) -> None:
+    import torchrl
+
+    torchrl.logger.setLevel("WARNING")
+    torch.set_num_threads(1)
+    version = importlib.metadata.version
+    connection.send({"torchrl": version("torchrl"), "torch under torchrl": version("torch")})
+    held, timers = None, dict[str, Measure]()
+    with contextlib.suppress(EOFError):
+        while True:
+            setting, method, seconds = connection.recv()
+            if setting != held:
+                held, contender = setting, TorchRL(setting)
+                methods = ("add", "sample", "round")
+                timers = {name: timer(getattr(contender, name), seconds) for name in methods}
+            connection.send(timers[method]())
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,414 @@
+"""A real ReplayBuffer beside its model: each operation is made on both, and results compared."""
+
+import copy
+import dataclasses
+import io
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import alfbuf
+from alfbuf import ReplayBuffer, TensorSpec, nest, replay
+from alfbuf.errors import NotEnoughDataError
+from tests.replay import model
+from tests.replay.model import ACHIEVED, ANY, DESIRED, Model
+
+PRIORITIES = (0, 0.5, 1, 2, 3)
+
+
+@dataclasses.dataclass
+class Neighbours(replay.Transform):
+    distance: int
+
+    def reach(self, episodes):
+        return self.distance, self.distance
+
+    def output_spec(self, spec, episodes):
+        return spec | {"neighbours": spec["action"].replace(shape=(2,))}
+
+    def bind(self, read, rows, rng):
+        def read_neighbours(path, offsets):
+            if path != "neighbours":
+                return read(path, offsets)
+            sides = [rows.clip(offsets) + side * self.distance for side in (-1, 1)]
+            return torch.stack([read("action", side) for side in sides], 2)
+
+        return read_neighbours
+
+
+def real_part(part):
+    """The part of alfbuf that a part of the model stands for."""
+    if isinstance(part, model.Hindsight):
+        mix = {model.goal_sampler if name == "sampler" else name: 1 for name in part.strategies}
+        ends = model.goal_ends if part.relabels_terminated else None
+        return replay.Hindsight(model.goal_reward, mix, part.fraction, ends)
+    if isinstance(part, model.Recent):
+        return replay.Recent(part.steps, part.ratio, real_part(part.base))
+    name = type(part).__name__
+    return (Neighbours if name == "Neighbours" else getattr(replay, name))(**vars(part))
+
+
+def nested(fields):
+    result = {}
+    for path, value in fields.items():
+        head, _, tail = path.partition(".")
+        result[head] = result.get(head, {}) | {tail: value} if tail else value
+    return result
+
+
+def stacked(rows):
+    return {path: np.array([row[path] for row in rows]) for path in rows[0]}
+
+
+def flat(batch):
+    return {path: leaf.numpy() for path, leaf in nest.flatten_with_path(batch)}
+
+
+def assert_matches(name, found, wanted):
+    wanted = np.asarray(wanted, float)
+    assert found.shape == wanted.shape, name
+    agrees = (abs(found - wanted) <= 1e-6 * abs(wanted)) | (wanted == ANY)
+    if not (agrees | (np.isnan(wanted) & np.isnan(found))).all():
+        np.testing.assert_allclose(
+            found, np.where(wanted == ANY, found, wanted), 1e-6, err_msg=name
+        )
+
+
+class Pair:
+    """Operations take a `random.Random`, and choose their own arguments with it.
+
+    Attributes:
+        call: ``call(method, *args, **kwargs)`` runs a method of the buffer, here or elsewhere.
+        end_rate: the chance that a step has a flag set.
+    """
+
+    def __init__(self, envs, max_length, layout, selector, transforms, end_rate=0.25, **options):
+        self.model = Model(envs, max_length, layout, selector, transforms)
+        self.envs, self.max_length, self.layout = envs, max_length, layout
+        self.end_rate, self.options = end_rate, options
+        self.has_priorities = "Prioritized" in repr(selector)
+        self.serial, self.checkpoint = itertools.count(1), None
+        self.buffer = self.new_buffer()
+
+    def new_buffer(self):
+        goal, flag = TensorSpec((), torch.float64), TensorSpec((), torch.bool)
+        seen = {"achieved_goal": goal, "desired_goal": goal, "frame": TensorSpec((2,), torch.int32)}
+        spec = {"observation": seen, "action": TensorSpec((), torch.int64)}
+        spec |= {"reward": TensorSpec(()), "terminated": flag, "truncated": flag}
+        if self.layout == "transitions":
+            spec["next_observation"] = seen
+        return ReplayBuffer(
+            *(spec, self.envs, self.max_length),
+            episodes=self.layout,
+            selector=real_part(self.model.selector),
+            transforms=[*map(real_part, self.model.transforms)],
+            **{"seed": 0} | self.options,
+        )
+
+    def call(self, method, *args, **kwargs):
+        return getattr(self.buffer, method)(*args, **kwargs)
+
+    def observation(self):
+        """No two are alike, so a value from the wrong row is always noticed."""
+        serial = next(self.serial)
+        return {ACHIEVED: serial, DESIRED: -serial, "observation.frame": [serial, 2 * serial]}
+
+    def step(self, random, end_rate=None):
+        ends = random.random() < (self.end_rate if end_rate is None else end_rate)
+        flags = random.choice([(True, False), (False, True), (True, True)]) if ends else [False] * 2
+        fields = self.observation() | dict(zip(("terminated", "truncated"), flags, strict=True))
+        fields |= {"action": next(self.serial), "reward": random.randrange(1, 100)}
+        if self.layout == "transitions":
+            fields |= {f"next_{path}": value for path, value in self.observation().items()}
+        return fields
+
+    def next_step(self, random, env):
+        """As `step`, with nonsense where the row will be a final row."""
+        fields, history = self.step(random), self.model.history[env]
+        is_open = history and not history[-1].episode.is_closed and env not in self.model.was_loaded
+        if self.layout == "next_step" and is_open and model.is_flagged(history[-1].fields):
+            return self.step(random, 0.5) | {"reward": math.nan}
+        return fields
+
+    def append_final_row(self, env, observation, priority):
+        zeros = {"action": 0, "reward": 0, "terminated": False, "truncated": False}
+        self.model.append(env, observation | zeros, priority)
+
+    def some_envs(self, random):
+        """Env ids for the model, and for the buffer."""
+        if random.random() < 0.4:
+            return [*range(self.envs)], None
+        ids = random.sample(range(self.envs), random.randint(1, self.envs))
+        return ids, random.choice([list, np.array, torch.tensor])(ids)
+
+    def some_priorities(self, random, count):
+        if self.has_priorities and random.random() < 0.5:
+            given = random.choices(PRIORITIES, k=count)
+            return given, given
+        return [None] * count, None
+
+    def some_handles(self, random):
+        """Stored and recently evicted positions, with duplicates."""
+        handles = [
+            (env, row.position)
+            for env, history in enumerate(self.model.history)
+            for row in history[-self.max_length - 2 :]
+        ]
+        return random.choices(handles, k=random.randint(1, 6)) if handles else []
+
+    def add_batch(self, random):
+        ids, given_ids = self.some_envs(random)
+        steps = [self.next_step(random, env) for env in ids]
+        priorities, given = self.some_priorities(random, len(ids))
+        finals, final = [self.observation() for _ in ids], None
+        ends = [self.layout == "same_step" and model.is_flagged(step) for step in steps]
+        if self.layout == "same_step" and random.random() < 0.5:
+            final = nested(stacked(finals))["observation"]
+        elif any(ends):
+            each = [nested(fields)["observation"] for fields in finals]
+            final = np.where(ends, np.array(each), None)
+        batch = nested(stacked(steps))
+        if random.random() < 0.7:  # the dtypes that need no conversion
+            batch = nest.map_structure(
+                lambda leaf, spec: torch.tensor(leaf).to(spec.dtype), batch, self.buffer.data_spec
+            )
+        self.call("add_batch", batch, given_ids, final_observation=final, priorities=given)
+        for index, env in enumerate(ids):
+            self.model.append(env, steps[index], priorities[index])
+            if ends[index]:
+                self.append_final_row(env, finals[index], priorities[index])
+
+    def add(self, random):
+        env, (priority,) = random.randrange(self.envs), self.some_priorities(random, 1)[0]
+        step, final = self.next_step(random, env), self.observation()
+        given = nested(final)["observation"] if self.layout == "same_step" else None
+        self.call("add", nested(step), env, final_observation=given, priorities=priority)
+        self.model.append(env, step, priority)
+        if given and model.is_flagged(step):
+            self.append_final_row(env, final, priority)
+
+    def extend(self, random):
+        (ids, given_ids), count = (
+            self.some_envs(random),
+            random.choice([1, 2, 3, self.max_length + 2]),
+        )
+        rate = 0 if self.layout == "same_step" else None
+        steps = [[self.step(random, rate) for _ in range(count)] for _ in ids]
+        if count == 1 and random.random() < 0.5:
+            assert self.call("enqueue", nested(stacked([each[0] for each in steps])), given_ids)
+        else:
+            assert self.call("extend", nested(stacked([*map(stacked, steps)])), given_ids)
+        for env, each in zip(ids, steps, strict=True):
+            for step in each:
+                self.model.append(env, step)
+
+    def add_episode(self, random):
+        if self.layout is None:
+            return
+        env, count = (
+            random.randrange(self.envs),
+            random.choice([1, 1, 2, 3, 4, self.max_length + 2]),
+        )
+        steps = [self.step(random, 0) for _ in range(count - 1)] + [self.step(random, 0.7)]
+        final, ends = None, model.is_flagged(steps[-1])
+        if self.layout == "next_step" and ends and random.random() < 0.5:
+            steps.append(self.step(random, 0.5) | {"reward": math.nan})
+        elif self.layout != "transitions" and (
+            random.random() < 0.6 or (ends and self.layout == "same_step")
+        ):
+            final = self.observation()
+        priorities, given = self.some_priorities(random, len(steps))
+        observation = final and nested(final)["observation"]
+        batch = nested(stacked(steps))
+        self.call("add_episode", batch, env, final_observation=observation, priorities=given)
+        self.model.end_episode(env)
+        for step, priority in zip(steps, priorities, strict=True):
+            self.model.append(env, step, priority)
+        if final:
+            self.append_final_row(env, final, priorities[-1])
+        self.model.end_episode(env)
+
+    def end_episodes(self, random):
+        ids, given_ids = self.some_envs(random)
+        self.call("end_episodes", given_ids)
+        for env in ids:
+            self.model.end_episode(env)
+
+    def remove(self, random):
+        (ids, given_ids), count = self.some_envs(random), random.randint(1, 2)
+        how = random.choice(["clear", "remove_up_to", "dequeue"])
+        if how == "dequeue" and any(len(self.model.stored(env)) < count for env in ids):
+            with pytest.raises(NotEnoughDataError):
+                self.call("dequeue", given_ids, count)
+            return
+        arguments = {"env_ids": given_ids} | ({} if how == "clear" else {"n": count})
+        found = self.call(how, **arguments)
+        removed = [self.model.remove(env, arguments.get("n", self.max_length)) for env in ids]
+        if how == "dequeue":
+            wanted = stacked([stacked([row.fields for row in rows]) for rows in removed])
+            for path, leaf in flat(found).items():
+                assert_matches(path, leaf, wanted[path])
+
+    def update_priority(self, random):
+        if self.has_priorities and (handles := self.some_handles(random)):
+            priorities = random.choices(PRIORITIES, k=len(handles))
+            self.call("update_priority", *zip(*handles, strict=True), priorities)
+            for handle, priority in zip(handles, priorities, strict=True):
+                self.model.set_priority(*handle, priority)
+
+    def set_field(self, random):
+        if handles := self.some_handles(random):
+            path = random.choice(["action", "reward", "observation.frame"])
+            values = [self.step(random)[path] for _ in handles]
+            self.call("set_field", path, *zip(*handles, strict=True), values)
+            for (env, position), value in zip(handles, values, strict=True):
+                if (row := self.model.history[env][position]).is_stored:
+                    row.fields[path] = value
+
+    def take_checkpoint(self, random):
+        stream = io.BytesIO()
+        torch.save(self.buffer.state_dict(), stream)
+        self.checkpoint = stream.getvalue(), copy.deepcopy(self.model)
+
+    def roll_back(self, random):
+        """Loads an older state into the buffer, whose caches then know of another future."""
+        if self.checkpoint:
+            state = torch.load(io.BytesIO(self.checkpoint[0]), weights_only=True)
+            self.call("load_state_dict", state, assign=random.random() < 0.5)
+            self.model = copy.deepcopy(self.checkpoint[1])
+            self.after_load(random)
+
+    def resume(self, random, folder):
+        """Goes on with another buffer, made from this one."""
+        how = "folder" if "path" in self.options else random.choice(["state", "file", "copy"])
+        if how == "state":
+            state, self.buffer = self.buffer.state_dict(), self.new_buffer()
+            self.buffer.load_state_dict(state)
+        elif how == "copy":
+            self.buffer = copy.deepcopy(self.buffer)
+            return  # a copy is not a load: its episodes go on
+        elif how == "file":
+            self.buffer.save(folder / "saved")
+            transforms = [*map(real_part, self.model.transforms)]
+            self.buffer = alfbuf.load(folder / "saved", transforms=transforms)
+        else:
+            del self.buffer
+            self.buffer = self.new_buffer()
+        self.after_load(random)
+
+    def after_load(self, random):
+        self.model.was_loaded = set(range(self.envs))
+        if random.random() < 0.5:
+            self.call("continue_episodes")
+            self.model.was_loaded.clear()
+
+    def check_contents(self):
+        stored = [self.model.stored(env) for env in range(self.envs)]
+        ends = [*map(len, self.model.history)]
+        assert self.call("get_current_position").tolist() == ends
+        starts = [end - len(rows) for end, rows in zip(ends, stored, strict=True)]
+        assert self.call("get_earliest_position").tolist() == starts
+        batch, info = self.call("gather_all")
+        longest = max(map(len, stored))
+        assert info.mask.shape == (self.envs, longest)
+        if not longest:
+            return
+        windows = [rows + [None] * (longest - len(rows)) for rows in stored]
+        example = next(row.fields for rows in stored for row in rows)
+        zeros = {path: np.zeros_like(value) for path, value in example.items()}
+        wanted = stacked([stacked([row.fields if row else zeros for row in w]) for w in windows])
+        wanted |= stacked([self.marks(rows, 0) for rows in windows])
+        for path, leaf in (flat(batch) | marks_of(info)).items():
+            assert_matches(path, leaf, wanted[path])
+        if self.layout:
+            ids = [env for env, rows in enumerate(stored) for _ in rows]
+            rows = [row for rows in stored for row in rows]
+            handles = [row.position for row in rows], ids
+            begins = [row.episode.rows[0].position for row in rows]
+            assert self.call("get_episode_begin_position", *handles).tolist() == begins
+            left = [len(row.episode.rows) - 1 - row.index for row in rows]
+            assert self.call("steps_to_episode_end", *handles).tolist() == left
+
+    def marks(self, rows, burn_in):
+        known = [row if self.layout else None for row in rows]
+        return {
+            "mask": [at >= burn_in and bool(r and not r.is_final) for at, r in enumerate(rows)],
+            "is_first": [bool(r and r.index == 0) for r in known],
+            "is_last": [bool(r and r.episode.is_closed and r is r.episode.rows[-1]) for r in known],
+        }
+
+    def check_samples(self, window, batch_size):
+        """Checks a batch, and then draws until every valid anchor came. Gives their number."""
+        chances, arguments = self.model.chances(window), window._asdict()
+        if not all(chances):
+            with pytest.raises(NotEnoughDataError):
+                self.call("get_batch", batch_size, **arguments)
+            rows = window.burn_in + (window.batch_length or 1)
+            if rows <= self.max_length or window.boundary == "pad":
+                assert not self.call("can_sample", **arguments)
+            return 0
+        missing = {anchor for group in chances for anchor in group}
+        count, rarest = len(missing), min(min(group.values()) for group in chances)
+        size = math.ceil(3 / rarest)  # an anchor is missed 10 times with a chance under 1e-13
+        for draws in [batch_size] + [size] * 10:
+            batch, info = self.call("get_batch", draws, **arguments)
+            missing -= self.check_batch(batch, info, draws, window, chances)
+            if not missing:
+                break
+        assert not missing, "valid anchors were never drawn"
+        assert self.call("can_sample", **arguments)
+        return count
+
+    def check_batch(self, batch, info, size, window, chances):
+        outer = (window.groups, size) if window.groups else (size,)
+        assert info.env_ids.shape == info.positions.shape == outer
+        anchors = [
+            *zip(info.env_ids.ravel().tolist(), info.positions.ravel().tolist(), strict=True)
+        ]
+        groups = [chances[index // size] for index in range(len(anchors))]
+        wanted = np.reshape([g.get(a, 0) for g, a in zip(groups, anchors, strict=True)], outer)
+        assert wanted.all(), f"{anchors[wanted.argmin()]} was drawn; the valid ones are {chances}"
+        assert_matches("probabilities", info.probabilities.numpy(), wanted)
+        weights = (np.reshape([*map(len, groups)], outer) * wanted) ** -self.model.selector.beta
+        weights /= weights.max(-1, keepdims=True)
+        assert_matches("importance_weights", info.importance_weights.numpy(), weights)
+
+        found, width = flat(batch) | marks_of(info), window.burn_in + (window.batch_length or 1)
+        goals = found[DESIRED].reshape(len(anchors), width, -1)[:, window.burn_in, -1].tolist()
+        distinct = {}
+        which = [
+            distinct.setdefault(key, len(distinct)) for key in zip(anchors, goals, strict=True)
+        ]
+        cache = {}
+        samples = stacked([self.sample_at(*key, window, cache) for key in distinct])
+        assert found.keys() == samples.keys()
+        time = (width,) if window.batch_length else ()
+        for path, values in samples.items():
+            assert_matches(
+                path, found[path], values[which].reshape(outer + time + values.shape[2:])
+            )
+        return set(anchors)
+
+    def sample_at(self, handle, goal, window, cache):
+        """What the sample at an anchor must be, given the goal that came with it."""
+        anchor = self.model.history[handle[0]][handle[1]]
+        goal = None if goal == anchor.fields[DESIRED] else goal
+        assert goal in self.model.goals(anchor), f"the goal at {handle}"
+
+        def read(row):
+            key = row.episode, goal if row.episode is anchor.episode else None
+            if key not in cache:
+                cache[key] = self.model.transformed(*key)
+            return cache[key][row.index]
+
+        rows = self.model.window_at(*handle, window)
+        zeros = None in rows and {path: np.zeros_like(v) for path, v in read(anchor).items()}
+        values = stacked([read(row) if row else zeros for row in rows])
+        return values | self.marks(rows, window.burn_in)
+
+
+def marks_of(info):
+    return {name: getattr(info, name).numpy() for name in ("mask", "is_first", "is_last")}

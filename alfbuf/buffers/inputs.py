@@ -69,10 +69,10 @@ def as_device(name: str, device: Any) -> torch.device:
 
 def as_integers(name: str, values: Any) -> Array:
     """A contiguous int64 array of any shape."""
-    array = _as_numbers(name, values)
-    if array.dtype.kind not in "iu" and array.size:
-        raise DTypeError(f"{name}: expected integers, got {array.dtype}")
+    array = values if type(values) is np.ndarray else _as_numbers(name, values)
     if array.dtype is not _INT64:
+        if array.dtype.kind not in "iu" and array.size:
+            raise DTypeError(f"{name}: expected integers, got {array.dtype}")
         array = _cast(name, array, torch.int64)
     return np.asarray(array, order="C")
 
@@ -163,6 +163,8 @@ def _as_numbers(name: str, value: Any) -> Array:
 
 
 def _cast(name: str, array: Array, dtype: torch.dtype) -> Array:
+    if dtype is torch.float64 and array.dtype.kind == "f":  # priorities, which need no checks
+        return array.astype(np.float64, copy=False)
     target: Any = np.dtype(np.float32) if dtype is torch.bfloat16 else CARRIERS[dtype]
     if array.dtype != target:
         if array.size and _RANKS[array.dtype.kind] > _RANKS[target.kind]:

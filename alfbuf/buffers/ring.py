@@ -36,6 +36,7 @@ T = TypeVar("T")
 # torch cannot index these, so an accelerator's rows are moved as their signed twins.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _SPAN_CHUNK = 2**16
+_NOTHING = np.empty(0), np.empty((3, 0), np.int64)  # for a `locate` that only counts
 
 
 class Ring(Storage):
@@ -199,7 +200,7 @@ def with_env_axis(env_ids: Any) -> Any:
 
 def spans(low: Array, high: Array, max_length: int, first_env: int = 0) -> Iterator[Array]:
     """Every position ``low[env] <= p < high[env]``, in chunks of picks as `locate` gives them."""
-    total = int(np.maximum(high - low, 0).sum())
+    total = kernels.locate(low, high, first_env, max_length, *_NOTHING)
     for first in range(0, total, _SPAN_CHUNK):
         fractions = np.arange(first + 0.5, min(first + _SPAN_CHUNK, total)) / total
         picks = np.empty((3, len(fractions)), np.int64)

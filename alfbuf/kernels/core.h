@@ -118,5 +118,6 @@ PyObject *gather(PyObject *module, PyObject *args);
 PyObject *locate(PyObject *module, PyObject *args);
 PyObject *resolve(PyObject *module, PyObject *args);
 PyObject *episode_bounds(PyObject *module, PyObject *args);
+PyObject *nearby_rows(PyObject *module, PyObject *args);
 PyObject *tree_set(PyObject *module, PyObject *args);
 PyObject *tree_find(PyObject *module, PyObject *args);

@@ -237,6 +237,16 @@ def episode_bounds(
     out[IS_TERMINATED] = at(tags, steps_stop - 1) & 1 & (steps_stop > np.maximum(begin, start))
 
 
+def nearby_rows(rows: Array, edges: Array, offsets: Array, max_length: int, out: Array) -> None:
+    """Fills `out`, ``[N, k]``, with the rows that lie `offsets` positions from `rows`, ``[N]``.
+
+    `offsets` is ``[N, k]`` or ``[1, k]``, and stops at `edges`, ``[2, N]``, in the same env.
+    """
+    slots, (first, last) = rows[:, None] % max_length, edges[:, :, None]
+    moved = (slots + np.minimum(np.maximum(offsets, first), last)) % max_length
+    out[...] = rows[:, None] - slots + moved
+
+
 def tree_set(trees: Array, max_length: int, rows: Array, weights: Array) -> None:
     """Sets leaves of the sum trees ``[envs, nodes]``, and adds their ancestors up again."""
     offsets = tree_levels(max_length)[:-1]

@@ -1,4 +1,4 @@
-/* From an env id and a position to its row, and to the bounds of its episode. */
+/* From an env id and a position to its row, the bounds of its episode, and the rows near it. */
 #include "core.h"
 
 /* The cursors of a ring, and the rows that one call asks about. */
@@ -117,5 +117,43 @@ PyObject *episode_bounds(PyObject *Py_UNUSED(module), PyObject *args) {
     give_back(&loans);
     PyBuffer_Release(&tags);
     PyBuffer_Release(&starts);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+/* The row that lies `offset` positions from `row`, less than once round the same env's ring. */
+static uint64_t move_in_ring(uint64_t row, uint64_t slot, int64_t offset, uint64_t max_length) {
+    uint64_t moved = slot + offset;
+    if (moved >= max_length) moved += offset < 0 ? max_length : -max_length;
+    return row - slot + moved;
+}
+
+PyObject *nearby_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *row_array, *edge_array, *offset_array, *out_array;
+    long long max_length;
+    if (!PyArg_ParseTuple(args, "OOOLO", &row_array, &edge_array, &offset_array, &max_length,
+                          &out_array))
+        return NULL;
+    Loans loans = {.count = 0};
+    Py_ssize_t count, edge_count, offset_count, out_count;
+    const int64_t *rows, *edges, *offsets;
+    int64_t *out;
+    if ((rows = borrow(&loans, row_array, 'i', READ, &count)) &&
+        (edges = borrow(&loans, edge_array, 'i', READ, &edge_count)) &&
+        (offsets = borrow(&loans, offset_array, 'i', READ, &offset_count)) &&
+        (out = borrow(&loans, out_array, 'i', WRITE, &out_count))) {
+        Py_ssize_t width = count ? out_count / count : 0;
+        Py_ssize_t stride = offset_count == width ? 0 : width;
+        bool fits = max_length > 0 && edge_count == 2 * count && out_count == count * width &&
+                    (offset_count == width || offset_count == out_count);
+        if (!fits) PyErr_SetString(PyExc_ValueError, "the sizes do not match");
+        for (Py_ssize_t at = 0; fits && at < count; at++, offsets += stride) {
+            uint64_t slot = modulo(rows[at], max_length);
+            for (Py_ssize_t step = 0; step < width; step++) {
+                int64_t offset = Py_MIN(Py_MAX(offsets[step], edges[at]), edges[count + at]);
+                *out++ = move_in_ring(rows[at], slot, offset, max_length);
+            }
+        }
+    }
+    give_back(&loans);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }

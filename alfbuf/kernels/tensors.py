@@ -33,7 +33,9 @@ def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
 def to_device(values: Any, device: torch.device) -> torch.Tensor:
     """An array or tensor on `device`, without making the host wait for a CUDA stream."""
     if isinstance(values, np.ndarray):
-        values = torch.from_numpy(np.require(values, requirements=["C", "W"]))
+        values = torch.from_numpy(values if values.flags.carray else values.copy())
+        if device.type == "cpu":
+            return values  # type: ignore[no-any-return]
     if device.type == "cuda" and values.is_cpu:
         # A copy of our own, since the caller may change its memory before the transfer runs.
         pinned = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)

@@ -37,7 +37,8 @@ class BatchInfo:
     is_last: torch.Tensor
 
     @classmethod
-    def _of(cls, origin: "Origin") -> Self:
+    def _of(cls, origin: tuple[Any, ...]) -> Self:
+        """From the fields of an `Origin`. A plain tuple is quicker to make."""
         info = cls.__new__(cls)
         info.__dict__["_origin"] = origin
         return info
@@ -47,7 +48,8 @@ class BatchInfo:
         def __getattr__(self, name: str) -> torch.Tensor:
             if name not in _MAKERS or "_origin" not in self.__dict__:
                 raise AttributeError(f"BatchInfo has no attribute {name!r}")
-            array, device = _MAKERS[name](self._origin), self._origin.device
+            origin = Origin._make(self._origin)
+            array, device = _MAKERS[name](origin), origin.device
             tensor = torch.from_numpy(array) if device is None else to_device(array, device)
             self.__dict__[name] = tensor
             return tensor
@@ -84,7 +86,9 @@ def _importance_weights(origin: Origin) -> Array:
     if not origin.beta:
         return np.ones(origin.picks.shape[1:], np.float32)
     # N cancels out, and the largest weight is that of the least likely anchor.
-    weights: Array = origin.chances.min(axis=-1, keepdims=True) / origin.chances
+    chances = origin.chances
+    least = chances[chances.argmin()] if chances.ndim == 1 else chances.min(-1, keepdims=True)
+    weights: Array = least / chances
     return np.power(weights, origin.beta, out=weights).astype(np.float32)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from alfbuf import kernels
+from alfbuf.buffers.inputs import as_integers
 from alfbuf.buffers.record import Record
 from alfbuf.buffers.ring import Ring
 from alfbuf.errors import FieldError, InvalidValueError, ShapeError
@@ -81,7 +83,7 @@ def read_transformed(
     pinned: bool,
 ) -> list[torch.Tensor]:
     """The leaves of `plan.output` for `rows`, which are stored at `own_rows`, in that shape."""
-    read = _stored(ring, rows, own_rows.reshape(-1, 1), pinned)
+    read = _stored(ring, rows, own_rows.ravel(), pinned)
     for transform in plan.transforms:
         read = transform.bind(read, rows, rng)
     leaves, outer = [], (own_rows.size, 1)
@@ -92,23 +94,23 @@ def read_transformed(
                 f"field {path!r}: output_spec promises {spec.dtype} of shape {outer + spec.shape}, "
                 f"and the transforms gave {leaf.dtype} of shape {tuple(leaf.shape)}"
             )
-        leaves.append(leaf.reshape(own_rows.shape + spec.shape))
+        leaves.append(leaf.reshape(*own_rows.shape, *spec.shape))
     return leaves
 
 
 def _stored(ring: Ring, rows: Rows, own_rows: Array, pinned: bool) -> Read:
-    indices = ring.record.indices
+    indices, here = ring.record.indices, own_rows[:, None]
 
     def read(path: str, offsets: Array) -> torch.Tensor:
         if path not in indices:
             raise FieldError(f"read needs the path of a leaf, got {path!r}; there are {[*indices]}")
         if offsets is HERE:
-            return ring.read_leaf(indices[path], own_rows, pinned)
-        offsets = np.asarray(offsets)
-        if offsets.ndim != 2 or offsets.dtype.kind != "i":
-            raise ShapeError(f"offsets are integers [N, k] or [1, k], got shape {offsets.shape}")
-        positions = rows.clip(offsets)
-        positions += rows.positions[:, None]
-        return ring.read_leaf(indices[path], ring.rows_at(rows.env_ids[:, None], positions), pinned)
+            return ring.read_leaf(indices[path], here, pinned)
+        offsets = as_integers("offsets", offsets)
+        if offsets.ndim != 2 or len(offsets) not in (1, len(own_rows)):
+            raise ShapeError(f"offsets are [{len(own_rows)}, k] or [1, k], got {offsets.shape}")
+        nearby = np.empty((len(own_rows), offsets.shape[1]), np.int64)
+        kernels.nearby_rows(own_rows, rows._edges, offsets, ring.max_length, nearby)
+        return ring.read_leaf(indices[path], nearby, pinned)
 
     return read

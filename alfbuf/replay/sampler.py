@@ -167,7 +167,7 @@ class Sampler:
         else:
             leaves = ring.read(own_rows, self._pins)
         beta = self._selector.correction
-        origin = Origin(*draw, beta, positions, bounds, is_real, window.burn_in, self._info_device)
+        origin = (*draw, beta, positions, bounds, is_real, window.burn_in, self._info_device)
         return leaves if is_real is None else zero_padding(leaves, is_real), BatchInfo._of(origin)
 
     def _draw(self, size: int, request: Request) -> Batch | None:

@@ -43,6 +43,13 @@ def test_the_functions_refuse_or_survive_anything():
             ),
             *(integers(4), integers(4), integers(BOUNDS, 4)),
         ),
+        core.nearby_rows: lambda: (
+            integers(4),
+            integers(2, 4),
+            integers(4, 3),
+            length(),
+            integers(4, 3),
+        ),
         core.tree_set: lambda: (reals(2, nodes), length(), integers(4), reals(4)),
         core.tree_find: lambda: (
             *(reals(2, nodes), integers(2), length(), length()),

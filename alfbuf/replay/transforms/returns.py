@@ -3,16 +3,17 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
 
 from alfbuf import nest
-from alfbuf.buffers.inputs import as_count, as_number, as_values
+from alfbuf.buffers.inputs import as_count, as_number, widen_bfloat16
 from alfbuf.buffers.record import Record, is_within
 from alfbuf.errors import DTypeError, InvalidValueError
 from alfbuf.kernels.protocol import Array
-from alfbuf.kernels.tensors import as_array, is_host, to_device
+from alfbuf.kernels.tensors import as_array, assign, is_host, to_device
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.transforms.transform import (
@@ -62,15 +63,15 @@ class NStep(Transform):
     def bind(self, read: Read, rows: Rows, rng: np.random.Generator) -> Read:
         episodes = rows.episodes
         total, steps, terminated = _discounted_sum(read, rows, None, self.n, self.gamma)
-        discount = np.where(terminated, 0, _powers(self.gamma, int(steps.max()) + 1)[steps])
+        discount = _powers(self.gamma, _largest(steps) + 1)[steps].astype(_real_carrier(total))
+        discount[terminated] = 0
         next_offsets = steps[:, None] if episodes.has_final_rows else steps[:, None] - 1
 
         def read_transition(path: str, offsets: Array) -> torch.Tensor:
             if path == episodes.reward:
                 return total
             if path == "discount":
-                wide = total.dtype is torch.float64
-                return to_device(discount[:, None].astype(float if wide else "f4"), total.device)
+                return to_device(discount[:, None], total.device)
             if not is_within(path, episodes.next_observation):
                 return read(path, offsets)
             if episodes.has_final_rows:
@@ -140,39 +141,46 @@ def _discounted_sum(
     terminated.
     """
     left = rows.steps if start is None else rows.steps - start
-    steps, terminated = np.minimum(left, limit), rows._ends_terminated
-    reads_flags = terminated is None
-    terminated = np.zeros(len(steps), bool) if terminated is None else terminated & (left <= limit)
-    longest, total = max(int(steps.max()), 1), None
-    width = max(_CHUNK // len(steps), 1)
+    steps, ends_terminated = np.minimum(left, limit), rows._ends_terminated
+    if ends_terminated is None:
+        terminated = np.zeros(len(steps), bool)
+    else:
+        terminated = ends_terminated & (left <= limit)
+    longest, width = max(_largest(steps), 1), max(_CHUNK // len(steps), 1)
+    total: Any = None
     for first in range(0, longest, width):
         counts = np.arange(first, min(first + width, longest))[None]
         offsets = counts if start is None else counts + start[:, None]
-        used = counts < steps[:, None]
-        if reads_flags:
-            flags = as_array(read(rows.episodes.terminated, offsets)) & used
+        if ends_terminated is None:
+            flags = as_array(read(rows.episodes.terminated, offsets)) & (counts < steps[:, None])
             ends = flags.any(axis=1)
             steps = np.where(ends, first + flags.argmax(axis=1) + 1, steps)
-            terminated, used = terminated | ends, counts < steps[:, None]
+            terminated |= ends
         rewards = read(rows.episodes.reward, offsets)
-        part = _weighted_sum(rewards, used, gamma**first * _powers(gamma, counts.size))
+        weights = _powers(gamma, longest)[first : first + counts.size]
+        part = _weighted_sum(rewards, (counts.T < steps).T, weights)
         total = part if total is None else total + part
-    assert total is not None
     if isinstance(total, np.ndarray):
-        wide = rewards.dtype is torch.float64
-        return torch.from_numpy(total.astype(float if wide else "f4")), steps, terminated
+        total = torch.from_numpy(total.astype(_real_carrier(rewards), order="C"))
     return total, steps, terminated
 
 
 def _weighted_sum(rewards: torch.Tensor, used: Array, weights: Array) -> Array | torch.Tensor:
     """Unused rewards are replaced and not scaled, since a final row's may be NaN."""
-    axes = (1,) * (rewards.ndim - 2)
-    used, weights = used.reshape(used.shape + axes), weights.reshape(-1, *axes)
     if is_host(rewards.device):
-        values = as_values("reward", rewards, TensorSpec((), torch.float64), rewards.shape, None)
-        found: Array = (np.where(used, values, 0) * weights).sum(axis=1, keepdims=True)
-        return found
-    dtype = torch.float64 if rewards.dtype is torch.float64 else torch.float32
-    scale = to_device(weights.astype(float if dtype is torch.float64 else "f4"), rewards.device)
-    kept = torch.where(to_device(used, rewards.device), rewards.to(dtype), 0)
-    return (kept * scale).sum(1, keepdim=True)
+        values = as_array(rewards)
+        values = widen_bfloat16(values) if rewards.dtype is torch.bfloat16 else values
+        values[~used] = 0
+        found: Array = np.einsum("nk...,k->n...", values, weights)
+        return found[:, None]
+    scale = to_device(weights.astype(_real_carrier(rewards)), rewards.device)
+    kept = assign(rewards.to(scale.dtype), ~used, None)
+    return (kept * scale.view(-1, *[1] * (rewards.ndim - 2))).sum(1, keepdim=True)
+
+
+def _real_carrier(like: torch.Tensor) -> type[Any]:
+    return np.float64 if like.dtype is torch.float64 else np.float32
+
+
+def _largest(values: Array) -> int:
+    return int(values.item(values.argmax()))  # in a third of the time of max

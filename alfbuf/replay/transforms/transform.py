@@ -50,9 +50,11 @@ class Rows:
     ) -> None:
         self.episodes, self.width, self.burn_in = episodes, width, burn_in
         self.env_ids, self.positions = env_ids, positions
-        self.first = np.maximum(bounds[BEGIN], ring.start[env_ids]) - positions
-        self.last = bounds[STOP] - positions - 1
-        self.steps = bounds[STEPS_STOP] - positions
+        offsets = bounds[: STEPS_STOP + 1] - positions
+        self.first, self.last, self.steps = offsets[BEGIN], offsets[STOP], offsets[STEPS_STOP]
+        np.maximum(self.first, ring.start[env_ids] - positions, out=self.first)
+        self.last -= 1
+        self._edges = offsets[: STOP + 1]
         self._ring, self._bounds, self._keeps_flags = ring, bounds, keeps_flags
 
     def clip(self, offsets: Array) -> Array:

@@ -61,6 +61,15 @@ def policy_copy(policy: nn.Module) -> nn.Module:
     return copy.deepcopy(policy).cpu().eval()
 
 
+def as_tensor(array: Array) -> torch.Tensor:
+    return torch.from_numpy(array.copy())  # a policy may change its input in place
+
+
+def as_array(value: Any) -> Array:
+    """A copy, since an action may be a view of the weights."""
+    return np.array(value.numpy(force=True) if isinstance(value, torch.Tensor) else value)
+
+
 class Actor:
     """One actor's envs and policy, in the current process."""
 
@@ -68,7 +77,8 @@ class Actor:
         self, env_fn: EnvFactory, policy: nn.Module, env_ids: Sequence[int], seed: int
     ) -> None:
         self.policy, self.totals = policy, Totals()
-        self._envs = SyncVectorEnv([env_fn] * len(env_ids), autoreset_mode=AutoresetMode.SAME_STEP)
+        # Gymnasium's own autoreset loses the final observation of an env that reuses one array.
+        self._envs = SyncVectorEnv([env_fn] * len(env_ids), autoreset_mode=AutoresetMode.DISABLED)
         self._observation: Nest = self._envs.reset(seed=seed)[0]
         self._env_ids = np.array(env_ids, np.int64)
         self._is_first = np.ones(len(env_ids), bool)
@@ -79,21 +89,21 @@ class Actor:
         observation = self._observation
         with torch.no_grad():
             inputs = observation, self._is_first, self._env_ids
-            action, extras = self.policy(*nest.map_structure(_as_tensor, inputs))
-        action = nest.map_structure(np.asarray, action)
+            action, extras = self.policy(*nest.map_structure(as_tensor, inputs))
+        action = nest.map_structure(as_array, action)
         # An env may clip its action in place.
         outcome = self._envs.step(nest.map_structure(np.copy, action))
-        self._observation, reward, terminated, truncated, info = outcome
-        self._count(reward, terminated | truncated)
+        reached, reward, terminated, truncated, _ = outcome
+        ended = terminated | truncated
+        self._count(reward, ended)
+        self._observation, final = reached, None
+        if ended.any():
+            self._observation, final = self._envs.reset(options={"reset_mask": ended})[0], reached
         batch = dict(extras, observation=observation, action=action, reward=reward)
         batch.update(terminated=terminated, truncated=truncated)
         if version is not None:
             batch["version"] = np.full(len(reward), version)
-        return {
-            "batch": batch,
-            "env_ids": self._env_ids,
-            "final_observation": info.get("final_obs"),
-        }
+        return {"batch": batch, "env_ids": self._env_ids, "final_observation": final}
 
     def close(self) -> None:
         self._envs.close()
@@ -261,10 +271,6 @@ class _Board:
 
     def totals(self) -> Array:
         return self._memory.array[8:].view(np.float64).reshape(-1, len(Totals._fields))
-
-
-def _as_tensor(array: Array) -> torch.Tensor:
-    return torch.from_numpy(array.copy())  # a policy may change its input in place
 
 
 def _check_arguments(buffer: ReplayBuffer, num_actors: int, seed: int | None) -> None:

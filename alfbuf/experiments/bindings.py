@@ -4,8 +4,10 @@ from typing import Any
 
 import gin
 
+from alfbuf.experiments.config import configurable
 
-@gin.configurable(module="alfbuf")
+
+@configurable
 class WithBindings:
     """A factory for workers. A process that unpickles it gets the gin bindings of its maker.
 

@@ -93,7 +93,8 @@ def _run(name: str, arguments: Sequence[str]) -> None:
     if name not in _COMMANDS:
         raise flags.Error(f"there is no command {name!r}{suggest(name, _COMMANDS)}")
     command = _COMMANDS[name]
-    options = flags.FlagValues()  # not absl's global ones, which a user's module may define too
+    # Not absl's global flags, of which a user's module may define the same.
+    options = flags.FlagValues()  # type: ignore[no-untyped-call]
     flags.DEFINE_string("root_dir", None, "", options)
     flags.DEFINE_multi_string("gin_param", [], "", options)
     flags.DEFINE_integer("episodes", training.SCORE_EPISODES, "", 1, flag_values=options)

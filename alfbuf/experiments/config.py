@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any
+from typing import Any, TypeVar
 
 import gin
 from gin import config_parser
 
 import alfbuf.configs
 from alfbuf.errors import InvalidValueError
+
+T = TypeVar("T")
 
 SHIPPED = Path(alfbuf.configs.__file__).parent
 
@@ -36,6 +38,12 @@ _import_folders: set[Path] = set()
 
 class ConfigError(InvalidValueError):
     """A config cannot be found, read or used."""
+
+
+def configurable(target: T) -> T:
+    """``gin.configurable``, with the target's type kept and the name ``alfbuf.<its name>``."""
+    wrapped: T = gin.configurable(module="alfbuf")(target)
+    return wrapped
 
 
 def suggest(name: str, names: Iterable[str]) -> str:
@@ -110,7 +118,7 @@ def import_folders(text: str) -> list[str]:
     return sorted(
         str(folder)
         for folder in _import_folders
-        if any(PathFinder.find_spec(name, [str(folder)]) for name in names)
+        if any(PathFinder.find_spec(name, [str(folder)]) for name in set(names) - {"alfbuf"})
     )
 
 
@@ -179,7 +187,7 @@ class _Loader:
             raise ConfigError(f"nothing uses the macro {name}{suggest(name, self._used_macros)}")
 
     def configurable_reference(self, name: str, evaluate: bool) -> Any:
-        _configurable(name.rpartition("/")[2])
+        _look_up(name.rpartition("/")[2])
         return self._values.configurable_reference(name, evaluate)
 
     def macro(self, name: str) -> Any:
@@ -242,7 +250,7 @@ def _parse_fault(error: Exception) -> str:
     return first_line(error)
 
 
-def _configurable(selector: str) -> Any:
+def _look_up(selector: str) -> Any:
     registry = gin.config._REGISTRY  # gin has no public list of its names
     matches = registry.matching_selectors(selector)
     if len(matches) > 1:
@@ -254,7 +262,7 @@ def _configurable(selector: str) -> Any:
 
 
 def _checked_value(selector: str, parameter: str, value: Any) -> Any:
-    parameters = inspect.signature(_configurable(selector)).parameters
+    parameters = inspect.signature(_look_up(selector)).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     if parameter not in parameters and not takes_any:
         hint = suggest(parameter, parameters)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import gin
 import gymnasium
 import numpy as np
 import torch
@@ -11,7 +10,9 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from torch import nn
 
 from alfbuf import nest
-from alfbuf.experiments.config import ConfigError, suggest
+from alfbuf.collect.actors import as_array, as_tensor
+from alfbuf.errors import MissingExtraError
+from alfbuf.experiments.config import ConfigError, configurable, first_line, suggest
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 
@@ -19,7 +20,7 @@ Env: TypeAlias = gymnasium.Env[Any, Any]
 MAX_EPISODE_STEPS = 100_000
 
 
-@gin.configurable(module="alfbuf")
+@configurable
 def make_env(
     env: str | Callable[..., Env] | None = None,
     options: Mapping[str, Any] | None = None,
@@ -39,7 +40,10 @@ def make_env(
     else:
         raise ConfigError(f"make_env.env must be a gymnasium id or a @reference, got {env!r}")
     for wrapper in wrappers:
-        made = wrapper(made)
+        try:
+            made = wrapper(made)
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise MissingExtraError(first_line(error)) from None
     return made
 
 
@@ -67,14 +71,14 @@ class Evaluator:
         envs, count = self._envs, len(seeds)
         observations = [envs[index].reset(seed=seed)[0] for index, seed in enumerate(seeds)]
         space, action_space = envs[0].observation_space, batch_space(envs[0].action_space, count)
-        batch, env_ids = create_empty_array(space, count, np.zeros), torch.arange(count)
+        batch: Any = create_empty_array(space, count, np.zeros)
         playing, total = set(range(count)), 0.0
         for step in range(MAX_EPISODE_STEPS):
             if is_stopped():
                 return None
-            inputs = nest.map_structure(torch.tensor, concatenate(space, observations, batch))
-            action, _ = policy(inputs, torch.full((count,), step == 0), env_ids)
-            actions = list(iterate(action_space, nest.map_structure(np.asarray, action)))
+            inputs = nest.map_structure(as_tensor, concatenate(space, observations, batch))
+            action, _ = policy(inputs, torch.full((count,), step == 0), torch.arange(count))
+            actions = list(iterate(action_space, nest.map_structure(as_array, action)))
             for index in sorted(playing):
                 outcome = envs[index].step(actions[index])
                 observations[index], reward, terminated, truncated, _ = outcome

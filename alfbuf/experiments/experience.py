@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 from typing import Any, Protocol
 
-import gin
 import torch
 from torch import nn
 
 from alfbuf.collect.actors import Actor, Actors, EnvFactory, Totals, policy_copy
 from alfbuf.errors import InvalidValueError
+from alfbuf.experiments.config import configurable
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
@@ -91,7 +91,7 @@ class _OneBuffer(nn.Module):
             self._actors.close()
 
 
-@gin.configurable(module="alfbuf")
+@configurable
 class LocalExperience(_OneBuffer):
     """A buffer in shared memory, and `Actors` on this machine, whose arguments these are."""
 

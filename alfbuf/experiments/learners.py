@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import gin
 import torch
 from torch import nn
 
@@ -15,7 +14,7 @@ from alfbuf.envs import step_spec
 from alfbuf.experiments.agents import DQN, PPO
 from alfbuf.experiments.agents.agent import Metrics
 from alfbuf.experiments.bindings import WithBindings
-from alfbuf.experiments.config import ConfigError, require_positive
+from alfbuf.experiments.config import ConfigError, configurable, require_positive
 from alfbuf.experiments.experience import Experience, Job, LocalExperience, SerialExperience
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import FrameStack, NStep, Prioritized
@@ -68,7 +67,7 @@ class Learner(nn.Module):
         return Totals._make(sum(pair) for pair in zip(self._earlier, more, strict=True))
 
 
-@gin.configurable(module="alfbuf")
+@configurable
 class OffPolicy(Learner):
     """Actors fill a replay buffer while the agent learns from it.
 
@@ -192,7 +191,7 @@ class _Stacking(nn.Module):
         return self.policy(step["observation"], is_first, env_ids)
 
 
-@gin.configurable(module="alfbuf")
+@configurable
 class OnPolicy(Learner):
     """A `RolloutSampler` collects, then the agent learns from that rollout, in turn.
 

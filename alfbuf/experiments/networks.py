@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-import gin
 import torch
 from torch import nn
 
 from alfbuf import nest
 from alfbuf.errors import ShapeError
+from alfbuf.experiments.config import configurable
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import TensorSpec
 
@@ -17,7 +17,7 @@ from alfbuf.specs import TensorSpec
 NetworkFactory: TypeAlias = Callable[[Nest, int], nn.Module]
 
 
-@gin.configurable(module="alfbuf")
+@configurable
 class MLP(nn.Module):
     """Flattens and joins all leaves of its input, then applies fully connected layers.
 
@@ -51,7 +51,7 @@ class MLP(nn.Module):
         return outputs
 
 
-@gin.configurable(module="alfbuf")
+@configurable
 class ConvNet(nn.Module):
     """Convolutions and then an `MLP`, for images ``[channels, height, width]`` in 0..255.
 

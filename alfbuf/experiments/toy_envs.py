@@ -12,7 +12,7 @@ from alfbuf.kernels.protocol import Array
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
-class BitFlip(gymnasium.Env[dict[str, Array], int]):
+class BitFlip(gymnasium.Env[Any, Any]):
     """Flip one bit a step until all match a random goal, in at most `bits` steps.
 
     The only reward is 1 for success, so the mean return is the success rate.
@@ -30,7 +30,8 @@ class BitFlip(gymnasium.Env[dict[str, Array], int]):
         super().reset(seed=seed)
         self._steps = 0
         while True:
-            self._bits, self._goal = self.np_random.choice(np.int8([-1, 1]), (2, self._size))
+            signs = self.np_random.choice([-1, 1], (2, self._size))
+            self._bits, self._goal = signs.astype(np.int8)
             if not self._is_solved():
                 return self._observe(), {}
 
@@ -52,7 +53,7 @@ def goal_reached(achieved: torch.Tensor, desired: torch.Tensor) -> torch.Tensor:
     return (achieved == desired).all(-1)
 
 
-class Catch(gymnasium.Env[Array, int]):
+class Catch(gymnasium.Env[Any, Any]):
     """Move a paddle under a ball that falls at a random slant and wraps round the screen's sides.
 
     A frame, uint8 ``[size, size]``, does not show the slant. The only reward is 1 for a catch, so

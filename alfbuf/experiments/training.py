@@ -20,10 +20,10 @@ from tqdm import tqdm
 from alfbuf import kernels
 from alfbuf.collect.actors import derive_seed, seed_process
 from alfbuf.errors import WorkerError
-from alfbuf.experiments.config import ConfigError, bindings_of, require_positive
+from alfbuf.experiments.config import ConfigError, bindings_of, configurable, require_positive
 from alfbuf.experiments.environments import Evaluator, make_env
 from alfbuf.experiments.learners import OffPolicy
-from alfbuf.experiments.run_folder import CHECKPOINT, MAY_CHANGE, SUMMARY, Row, RunFolder
+from alfbuf.experiments.run_folder import CHECKPOINT, MAY_CHANGE, METRICS, SUMMARY, Row, RunFolder
 
 # Evaluations in training use the seeds from 0, and decide when to stop. The score uses these.
 SCORE_SEEDS_FROM, SCORE_EPISODES = 1_000_000, 20
@@ -54,7 +54,7 @@ class Progress(nn.Module):
         self.rows, self.seconds = state["rows"], state["seconds"]
 
 
-@gin.configurable(module="alfbuf", denylist=["root_dir"])
+@configurable
 def train(
     root_dir: str | Path,
     learner: Callable[..., Any] = OffPolicy,
@@ -170,10 +170,11 @@ class _Session:
     ) -> None:
         self._folder, self._model, self._is_stopped = folder, model, is_stopped
         self._progress: Progress = model.progress
-        self._logged = model.totals
+        self._logged, self._max_steps = model.totals, max_steps
         self._metrics: dict[str, list[float]] = collections.defaultdict(list)
         (folder / SUMMARY).unlink(missing_ok=True)
-        folder.write_metrics(self._progress.rows)  # drops the rows after the checkpoint
+        if (folder / METRICS).exists():
+            folder.write_metrics(self._progress.rows)  # drops the rows after the checkpoint
         self._writer = folder.tensorboard(self._progress.last_steps + 1) if tensorboard else None
         self._bar = tqdm(total=max_steps, initial=model.totals.steps, unit="step", mininterval=1)
         self._saved_at = time.monotonic()
@@ -197,7 +198,7 @@ class _Session:
         for name, value in self._model.step().items():
             self._metrics[name].append(float(value))
         steps: int = self._model.totals.steps
-        self._bar.update(min(steps, self._bar.total) - self._bar.n)
+        self._bar.update(min(steps, self._max_steps) - self._bar.n)
         return steps
 
     def log(self, evaluator: Evaluator, episodes: int, is_timed: bool) -> None:
@@ -218,8 +219,9 @@ class _Session:
         self._progress.rows.append(row)
         self._folder.write_metrics(self._progress.rows)
         self._bar.set_postfix(eval_return=eval_return, refresh=False)
-        for name, value in row.items() if self._writer else ():
-            self._writer.add_scalar(name, value, totals.steps)
+        if self._writer:
+            for name, value in row.items():
+                self._writer.add_scalar(name, value, totals.steps)
 
     def save_every(self, seconds: float) -> None:
         if time.monotonic() - self._saved_at >= seconds:

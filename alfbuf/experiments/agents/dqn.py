@@ -1,10 +1,10 @@
 """Double DQN."""
 
-import gin
 import torch
 from torch import nn
 
 from alfbuf.experiments.agents.agent import Agent, Choice, Metrics, Target, adam, count_actions
+from alfbuf.experiments.config import configurable
 from alfbuf.experiments.networks import MLP, NetworkFactory
 from alfbuf.nest.structure import Nest
 
@@ -41,7 +41,7 @@ class EpsilonGreedy(nn.Module):
         return torch.where(explores, torch.randint_like(best, values.shape[1]), best), {}
 
 
-@gin.configurable(module="alfbuf")
+@configurable
 class DQN(Agent):
     """Dueling double DQN. The discount and the number of steps come with the batch, from `NStep`.
 

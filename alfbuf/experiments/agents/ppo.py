@@ -1,6 +1,5 @@
 """Proximal policy optimization."""
 
-import gin
 import torch
 from torch import nn
 
@@ -8,7 +7,7 @@ from alfbuf import nest
 from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.collect import Rollout
 from alfbuf.experiments.agents.agent import Agent, Choice, Metrics, adam, count_actions
-from alfbuf.experiments.config import require_positive
+from alfbuf.experiments.config import configurable, require_positive
 from alfbuf.experiments.networks import MLP, NetworkFactory
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import TensorSpec
@@ -27,7 +26,7 @@ class Categorical(nn.Module):
         return action[:, 0], {"log_prob": log_probs.gather(1, action)[:, 0]}
 
 
-@gin.configurable(module="alfbuf")
+@configurable
 class PPO(Agent):
     """PPO with a clipped objective and generalized advantages, for discrete actions.
 

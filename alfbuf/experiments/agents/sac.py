@@ -2,13 +2,13 @@
 
 import math
 
-import gin
 import numpy as np
 import torch
 from torch import nn
 
 from alfbuf.errors import InvalidValueError
 from alfbuf.experiments.agents.agent import Agent, Choice, Metrics, Target, adam
+from alfbuf.experiments.config import configurable
 from alfbuf.experiments.networks import MLP, NetworkFactory
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import BoundedTensorSpec, TensorSpec
@@ -45,7 +45,7 @@ class TwinCritic(nn.ModuleList):
         return torch.cat([critic((observation, action)) for critic in self], 1)
 
 
-@gin.configurable(module="alfbuf")
+@configurable
 class SAC(Agent):
     """Soft actor-critic, with a learned temperature. Use it with ``NStep(1, gamma)``.
 

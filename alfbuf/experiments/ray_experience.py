@@ -1,0 +1,119 @@
+"""An off-policy learner's buffer and actors on a Ray cluster."""
+
+import contextlib
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import gin
+import torch
+from torch import nn
+
+from alfbuf.collect.actors import Totals
+from alfbuf.distributed import RemoteActors, ShardedReplay
+from alfbuf.distributed.cluster import import_ray
+from alfbuf.errors import WaitTimeoutError
+from alfbuf.experiments.config import ConfigError, require_positive
+from alfbuf.experiments.experience import WAIT_SECONDS, Job
+from alfbuf.nest.structure import Nest
+from alfbuf.replay.batch_info import BatchInfo
+
+_logger = logging.getLogger("alfbuf")
+
+
+@gin.configurable(module="alfbuf")
+class RayExperience(nn.Module):
+    """A `ShardedReplay` and its `RemoteActors`, whose arguments these are.
+
+    The shards save to ``shards/`` in the run folder, which every node must see at the same path.
+
+    Args:
+        address: of the cluster's head, as ``"host:port"``. None starts Ray on this machine, for as
+            long as this process lives. If this process has joined a cluster, that one is used.
+    """
+
+    _replay: ShardedReplay
+
+    def __init__(
+        self,
+        job: Job,
+        address: str | None = None,
+        num_shards: int = 2,
+        actors_per_shard: int = 1,
+        write_steps: int = 32,
+        prefetch: int = 8,
+        patience: float = 5.0,
+        max_restarts: int = 3,
+    ) -> None:
+        super().__init__()
+        import_ray()
+        require_positive("RayExperience", num_shards=num_shards, actors_per_shard=actors_per_shard)
+        if num_shards * actors_per_shard > (envs := job.buffer_arguments["num_environments"]):
+            raise ConfigError(
+                f"{num_shards} shards with {actors_per_shard} actors each need an env for each "
+                f"actor, but OffPolicy.num_envs is {envs}"
+            )
+        self._job, self._address = job, address
+        self._replay_options: Any = {
+            "num_shards": num_shards,
+            "write_steps": write_steps,
+            "prefetch": prefetch,
+            "patience": patience,
+        }
+        self._actor_options = {"actors_per_shard": actors_per_shard, "max_restarts": max_restarts}
+        self._actors: Any = None
+
+    @property
+    def totals(self) -> Totals:
+        return self._actors.totals if self._actors else Totals()
+
+    @property
+    def fill(self) -> float:
+        return len(self._replay) / (self._replay.num_environments * self._replay.max_length)
+
+    def start(self, seed: int, version: int) -> None:
+        job, folder = self._job, self._job.root_dir / "shards"
+        _join(self._address)
+        self._replay = ShardedReplay(
+            **job.buffer_arguments, **self._replay_options, seed=seed, checkpoint_dir=folder
+        )
+        if version and not len(self._replay):
+            _logger.warning("%s holds no steps, so the buffer starts empty", folder)
+        parts = job.env_fn, job.policy, self._replay
+        self._actors = RemoteActors(*parts, seed=seed, version=version, **self._actor_options)
+
+    def get_batch(self, batch_size: int) -> tuple[Nest, BatchInfo] | None:
+        with contextlib.suppress(WaitTimeoutError):
+            return RemoteActors.get_batch(self._actors, batch_size, timeout=WAIT_SECONDS)
+        return None
+
+    def update_priority(self, info: BatchInfo, priorities: torch.Tensor) -> None:
+        self._replay.update_priority(info.env_ids, info.positions, priorities)
+
+    def publish(self) -> None:
+        self._actors.publish()
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Saves the shards, which are in no ``state_dict``."""
+        if self._actors:
+            self._replay.save()
+        yield
+
+    def close(self) -> None:
+        if self._actors:
+            self._actors.close()
+
+
+def _join(address: str | None) -> None:
+    ray, handler = import_ray(), signal.getsignal(signal.SIGTERM)
+    if ray.is_initialized():
+        return
+    if address is None:
+        ray.init("local", include_dashboard=False)
+    else:
+        ray.init(address)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without a checkpoint

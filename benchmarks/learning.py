@@ -1,0 +1,211 @@
+"""Whether, and how soon, each shipped config reaches its goal.
+
+Run ``python -m benchmarks.learning [PART...] [--seeds 0 1]``. Each run's result replaces the
+earlier one in results/learning.json as soon as it ends, and the docs' curves are drawn again.
+"""
+
+import argparse
+import json
+import os
+import platform
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gin
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from alfbuf.experiments import load_config, make_env
+from alfbuf.experiments.environments import Evaluator
+from alfbuf.experiments.run_folder import CHECKPOINT, RunFolder
+from alfbuf.experiments.training import SCORE_EPISODES, SCORE_SEEDS_FROM
+
+RESULTS = Path(__file__).parent / "results" / "learning.json"
+CURVES = Path(__file__).parents[1] / "docs" / "images" / "learning.png"
+
+Run = dict[str, Any]
+
+
+class Part(NamedTuple):
+    config: str
+    goal: float | None
+    bindings: tuple[str, ...] = ()
+    label: str = "as shipped"
+    seeds: range = range(5)
+
+
+PARTS = {
+    "dqn_cartpole": Part("dqn_cartpole", 475),
+    "sb3_cartpole": Part("dqn_cartpole", 475, label="Stable-Baselines3's DQN"),
+    "ppo_cartpole": Part("ppo_cartpole", 475),
+    "sac_pendulum": Part("sac_pendulum", -200),
+    "her_bitflip": Part("her_bitflip", 0.9),
+    "her_bitflip_no_hindsight": Part(
+        "her_bitflip", 0.9, ("OffPolicy.transforms=[@NStep()]",), "without Hindsight"
+    ),
+    "dqn_pixels": Part("dqn_pixels", 0.9),
+    "dqn_pixels_one_frame": Part("dqn_pixels", 0.9, ("FrameStack.size=1",), "a stack of 1"),
+    "dqn_pong": Part(
+        "dqn_pong", None, ("train.max_steps=20000", "train.eval_every=5000"), seeds=range(1)
+    ),
+}
+
+# The settings for CartPole-v1 in RL Baselines3 Zoo 2.9.
+SB3_STEPS = 50_000
+SB3_SETTINGS: dict[str, Any] = {
+    "learning_rate": 2.3e-3,
+    "batch_size": 64,
+    "buffer_size": 100_000,
+    "learning_starts": 1000,
+    "gamma": 0.99,
+    "target_update_interval": 10,
+    "train_freq": 256,
+    "gradient_steps": 128,
+    "exploration_fraction": 0.16,
+    "exploration_final_eps": 0.04,
+    "policy_kwargs": {"net_arch": [256, 256]},
+}
+
+
+def run_alfbuf(part: Part, seed: int) -> Run:
+    """One ``alfbuf train``, in a process of its own."""
+    with tempfile.TemporaryDirectory() as root:
+        flags = [f"--gin_param={each}" for each in (*part.bindings, f"train.seed={seed}")]
+        command = [sys.executable, "-m", "alfbuf", "train", part.config, f"--root_dir={root}"]
+        done = subprocess.run([*command, *flags], capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr)
+        folder = RunFolder(root)
+        return {
+            **json.loads(done.stdout),
+            "checkpoint_bytes": (folder / CHECKPOINT).stat().st_size,
+            "curve": [
+                [int(row["env_steps"]), row["seconds"], round(row["eval_return"], 2)]
+                for row in folder.read_metrics()
+            ],
+        }
+
+
+def run_sb3(part: Part, seed: int) -> Run:
+    """Stable-Baselines3's DQN, evaluated and stopped by the config's own rules."""
+    from stable_baselines3 import DQN
+
+    load_config(part.config)
+    rules, evaluator, curve = gin.get_bindings("train"), Evaluator(), []
+    model = DQN("MlpPolicy", make_env(), seed=seed, device="cpu", **SB3_SETTINGS)
+
+    def greedy(observation: torch.Tensor, *_: Any) -> Any:
+        return model.q_net(observation).argmax(1), {}
+
+    def goes_on(*_: Any) -> bool:
+        if model.num_timesteps % rules["eval_every"]:
+            return True
+        mean = evaluator.mean_return(greedy, range(rules["eval_episodes"]))
+        curve.append([model.num_timesteps, round(time.monotonic() - began, 2), round(mean, 2)])
+        return mean < rules["target_return"]
+
+    began = time.monotonic()
+    model.learn(SB3_STEPS, goes_on)
+    seconds = round(time.monotonic() - began, 2)
+    score = evaluator.mean_return(
+        greedy, range(SCORE_SEEDS_FROM, SCORE_SEEDS_FROM + SCORE_EPISODES)
+    )
+    steps = model.num_timesteps
+    return {"eval_return": score, "env_steps": steps, "seconds": seconds, "curve": curve}
+
+
+def cpu_seconds() -> float:
+    uses = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(use.ru_utime + use.ru_stime for use in uses)
+
+
+def measure(name: str, seed: int, is_shared: bool) -> Run:
+    part, before = PARTS[name], cpu_seconds()
+    run = (run_sb3 if name == "sb3_cartpole" else run_alfbuf)(part, seed)
+    at_goal = [at for _, at, mean in run["curve"] if part.goal is not None and mean >= part.goal]
+    return {
+        "seconds_to_goal": min(at_goal, default=None),
+        "cpu_seconds": round(cpu_seconds() - before, 1),
+        "machine_was_shared": is_shared,
+        **run,
+        "curve": " ".join(",".join(map(str, point)) for point in run["curve"]),
+    }
+
+
+def points(run: Run) -> list[list[float]]:
+    """``[env steps, seconds, return]`` for each evaluation."""
+    return [list(map(float, point.split(","))) for point in run["curve"].split()]
+
+
+def draw(results: dict[str, dict[str, Run]]) -> None:
+    configs = list(dict.fromkeys(part.config for part in PARTS.values()))
+    figure = Figure(figsize=(12, 6.6), layout="constrained")
+    for config, axes in zip(configs, figure.subplots(2, 3).flat, strict=True):
+        names = [name for name, part in PARTS.items() if part.config == config]
+        for name, color in zip(names, ("tab:blue", "tab:orange"), strict=False):
+            for index, run in enumerate(results.get(name, {}).values()):
+                steps, _, returns = zip(*points(run), strict=True)
+                label = None if index else PARTS[name].label
+                style = {"color": color, "alpha": 0.7, "lw": 1.2, "markevery": [-1], "ms": 4}
+                axes.plot(steps, returns, "o-", label=label, **style)
+        if (goal := PARTS[config].goal) is None:
+            axes.set_ylim(-22, 22)
+        else:
+            axes.axhline(goal, color="gray", ls=":", label=f"goal: {goal}")
+            axes.legend(loc="best", fontsize=9)
+        axes.set(title=config, xlabel="env steps", ylabel="return of the greedy policy")
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    CURVES.parent.mkdir(exist_ok=True)
+    figure.savefig(CURVES, dpi=90)
+
+
+def print_table(results: dict[str, dict[str, Run]]) -> None:
+    columns = ("eval_return", "env_steps", "seconds", "seconds_to_goal", "cpu_seconds")
+    print("| part | runs at the goal |", " | ".join(columns), "|")
+    for name, runs in results.items():
+        goal = PARTS[name].goal
+        reached = sum(goal is not None and run["eval_return"] >= goal for run in runs.values())
+        cells = [name, f"{reached} of {len(runs)}"]
+        for column in columns:
+            values = [float("inf") if run[column] is None else run[column] for run in runs.values()]
+            cells.append(f"{statistics.median(values):g} ({min(values):g} to {max(values):g})")
+        print("|", " | ".join(cells), "|")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"default: all of {', '.join(PARTS)}")
+    parser.add_argument("--seeds", nargs="*", type=int, help="give none to only draw and print")
+    parser.add_argument("--shared", action="store_true", help="record that other work was running")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - PARTS.keys():
+        parser.error(f"{sorted(unknown)} are not among {list(PARTS)}")
+    torch.set_num_threads(1)
+    setting = {
+        "cores": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "curve": "env steps,seconds,return for each evaluation",
+    }
+    results = json.loads(RESULTS.read_text(encoding="utf-8"))["parts"] if RESULTS.exists() else {}
+    for name in options.parts or PARTS:
+        for seed in PARTS[name].seeds if options.seeds is None else options.seeds:
+            run = results.setdefault(name, {})[str(seed)] = measure(name, seed, options.shared)
+            print(name, seed, {key: run[key] for key in run if key != "curve"}, flush=True)
+            text = json.dumps({**setting, "parts": results}, indent=1)
+            RESULTS.write_text(text + "\n", encoding="utf-8")
+    draw(results)
+    print_table(results)
+
+
+if __name__ == "__main__":
+    main()

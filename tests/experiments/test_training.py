@@ -1,0 +1,178 @@
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from alfbuf.experiments import training
+from alfbuf.experiments.config import shipped_configs
+from tests.experiments.runs import FIXTURE, assert_refused, brief, checkpoint, metrics, params
+
+SMALL_PONG = (
+    *("OffPolicy.capacity=1000", "OffPolicy.num_envs=1", "OffPolicy.batch_size=4"),
+    *("SamplesPerInsert.min_size=50", "SamplesPerInsert.tolerance=16", "SamplesPerInsert.ratio=1"),
+    *("train.max_steps=100", "make_env.options={'frameskip': 1, 'max_episode_steps': 80}"),
+)
+
+
+@contextlib.contextmanager
+def running(*arguments):
+    """The command in a process group of its own, once it has logged and saved."""
+    command = [sys.executable, "-m", "alfbuf", "train", "--root_dir=run", *arguments]
+    with (
+        open("stderr", "w") as stderr,
+        subprocess.Popen(command, stderr=stderr, process_group=0) as process,
+    ):
+        try:
+            while not (Path("run/checkpoint.pt").exists() and saved_rows("run")):
+                assert process.poll() is None, Path("stderr").read_text()
+                time.sleep(0.1)
+            yield process
+        finally:
+            process.kill()
+
+
+def saved_rows(folder):
+    return checkpoint(folder)["progress._extra_state"]["rows"]
+
+
+def assert_all_end(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.05)
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if not name.endswith("_ray")])
+def test_every_config_runs_and_eval_repeats_its_score(alfbuf, monkeypatch, name):
+    bindings = ["train.max_steps=2000"]
+    if name == "dqn_pong":
+        bindings = SMALL_PONG
+        monkeypatch.setattr(training, "SCORE_EPISODES", 1)  # an emulator takes long to start
+    result = alfbuf("train", name, "--root_dir=run", *brief(*bindings, "train.eval_episodes=1"))
+    assert result.status == 0, result.err
+    assert "nothing has used" not in result.err
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert summary == json.loads(result.out)
+    assert summary["updates"] > 0
+    assert 0 <= metrics("run")[-1]["loss"] < float("inf")
+    assert "train.threads = 1" in Path("run/operative_config.gin").read_text()
+    score = json.loads(alfbuf("eval", "run").out)
+    assert all(score[key] == summary[key] for key in ("eval_return", "env_steps"))
+
+
+def test_a_killed_run_resumes_with_its_buffer_and_reaches_its_target(alfbuf):
+    flags = params("train.checkpoint_seconds=0.2", "train.tensorboard=False")
+    with running(*flags, *params("train.target_return=None")) as process:
+        actors = psutil.Process(process.pid).children()
+        assert_refused(alfbuf("train", "--root_dir=run", *flags), "still going")
+    assert len(actors) == 2
+    assert_all_end(actors)
+    rows, counts = saved_rows("run"), checkpoint("run")["_extra_state"]
+
+    result = alfbuf("train", "--root_dir=run", *params("train.tensorboard=False"))
+    assert f"from {counts['steps']} env steps" in result.err
+    summary = json.loads(result.out)
+    assert summary["reached_target"]
+    assert summary["eval_return"] > 400  # on other seeds than those that reached 495
+    after = metrics("run")
+    assert after[: len(rows)] == rows
+    assert all(row["buffer_fill"] >= min(row["env_steps"] / 10_000, 0.99) for row in after)
+
+
+@pytest.mark.parametrize(
+    ("name", "number"), [("dqn_cartpole", signal.SIGINT), ("ppo_cartpole", signal.SIGTERM)]
+)
+def test_a_signal_to_the_whole_group_saves_and_exits_cleanly(name, number):
+    with running(name, *brief("train.max_steps=1e9", "train.checkpoint_seconds=0.5")) as process:
+        children, logged = psutil.Process(process.pid).children(), metrics("run")
+        os.killpg(process.pid, number)
+        assert process.wait() == 0
+    assert_all_end(children)
+    steps = checkpoint("run")["_extra_state"]["steps"]
+    assert steps >= logged[-1]["env_steps"]
+    assert saved_rows("run") == metrics("run")
+    assert f"saved at {steps} env steps" in Path("stderr").read_text()
+    assert "Traceback" not in Path("stderr").read_text()
+    assert not Path("run/summary.json").exists()
+
+
+@pytest.mark.parametrize("name", ["dqn_cartpole", "sac_pendulum", "ppo_cartpole"])
+def test_one_process_gives_the_same_metrics_from_the_same_seed(alfbuf, name):
+    for folder, seed in (("a", 1), ("b", 1), ("c", 2)):
+        flags = brief("train.single_process=True", f"train.seed={seed}")
+        alfbuf("train", name, f"--root_dir={folder}", *flags)
+    a, b, c = (Path(folder, "metrics.csv").read_bytes() for folder in "abc")
+    assert b"loss" in a
+    assert a == b != c
+
+
+def test_a_finished_run_trains_no_more_until_it_is_given_more_steps(alfbuf):
+    flags = ["--root_dir=run", *brief("train.single_process=True", "train.tensorboard=True")]
+    first = alfbuf("train", *flags)
+    assert alfbuf("train", *flags).out == first.out
+    alfbuf("train", *flags, *params("train.max_steps=1800"))
+    assert [row["env_steps"] for row in metrics("run")] == [600, 1200, 1800]
+    state = checkpoint("run")
+    optimizer_steps = state["agent._extra_state"]["optimizer"]["state"][0]["step"]
+    assert optimizer_steps == state["_extra_state"]["updates"] > json.loads(first.out)["updates"]
+    events = EventAccumulator("run/tensorboard").Reload().Scalars("eval_return")
+    assert [(event.step, event.value) for event in events] == [
+        (row["env_steps"], row["eval_return"]) for row in metrics("run")
+    ]
+
+
+def test_the_limiter_holds_the_replay_ratio(alfbuf):
+    alfbuf("train", "sac_pendulum", "--root_dir=run", *brief("train.max_steps=2000"))
+    last = metrics("run")[-1]
+    # Within the tolerance, a batch, and the final rows, which the limiter counts too.
+    assert abs(last["updates"] * 128 - 32 * (last["env_steps"] - 1000)) < 4096 + 1024
+
+
+def test_a_run_of_format_1_is_scored_and_resumed(alfbuf):
+    shutil.copytree(FIXTURE, "run")
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert json.loads(alfbuf("eval", "run").out)["eval_return"] == summary["eval_return"]
+    result = alfbuf("train", "run/config.gin", "--root_dir=run", *params("train.max_steps=300"))
+    assert json.loads(result.out)["updates"] > summary["updates"]
+    assert metrics("run")[:-1] == metrics(FIXTURE)
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in Path(folder).glob("[!.]*")}
+
+
+class RunsCode:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+@pytest.mark.parametrize(
+    ("damage", "bindings", "words"),
+    [
+        (lambda: None, ["NStep.n=2"], ["different experiment", "NStep.n is 10 there, and 2 here"]),
+        (lambda: Path("run/run.json").write_text('{"format": 2}'), [], ["format 2"]),
+        (lambda: Path("run/run.json").write_text("[]"), [], ["run.json is damaged"]),
+        (lambda: Path("run/run.json").unlink(), [], ["no run folder"]),
+        (lambda: os.truncate("run/checkpoint.pt", 5000), [], ["checkpoint.pt"]),
+        (lambda: torch.save({"a": 1}, "run/checkpoint.pt"), [], ["checkpoint.pt"]),
+        (lambda: torch.save(RunsCode(), "run/checkpoint.pt"), [], ["checkpoint.pt"]),
+    ],
+)
+def test_a_folder_that_cannot_be_resumed_is_left_as_it_was(alfbuf, damage, bindings, words):
+    shutil.copytree(FIXTURE, "run")
+    damage()
+    before = contents("run")
+    result = alfbuf("train", FIXTURE / "config.gin", "--root_dir=run", *params(*bindings))
+    assert_refused(result, *words)
+    assert contents("run") == before
+    assert not Path("ran").exists()

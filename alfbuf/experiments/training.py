@@ -1,7 +1,6 @@
 """The training loop."""
 
 import collections
-import contextlib
 import logging
 import math
 import signal
@@ -9,6 +8,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -91,7 +91,7 @@ def train(
     torch.set_num_threads(threads)
     seed_process(derive_seed(seed))
     folder, config = RunFolder(root_dir), gin.config_str()
-    with make_env() as env, folder.claim(config), contextlib.closing(Evaluator()) as evaluator:
+    with closing(make_env()) as env, folder.claim(config), closing(Evaluator()) as evaluator:
         model = learner(env)
         model.prepare(single_process)
         progress = model.progress = Progress()
@@ -142,7 +142,7 @@ def score(root_dir: str | Path, episodes: int = SCORE_EPISODES) -> dict[str, Any
     require_positive("score", episodes=episodes)
     folder = RunFolder(root_dir)
     folder.load_config()
-    with make_env() as env, contextlib.closing(Evaluator()) as evaluator:
+    with closing(make_env()) as env, closing(Evaluator()) as evaluator:
         model = gin.get_bindings("alfbuf.train").get("learner", OffPolicy)(env)
         with folder.reading_checkpoint() as state:
             prefix = "agent."
@@ -234,7 +234,7 @@ class _Session:
         self._saved_at = time.monotonic()
 
 
-@contextlib.contextmanager
+@contextmanager
 def _catching_signals() -> Iterator[Callable[[], bool]]:
     """Gives a test for whether Ctrl-C or SIGTERM has come. Another Ctrl-C then acts at once."""
     caught_at: list[float] = []
@@ -245,7 +245,7 @@ def _catching_signals() -> Iterator[Callable[[], bool]]:
         if number == signal.SIGINT and caught_at[-1] - caught_at[0] > 1:
             raise KeyboardInterrupt
 
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, catch))

@@ -7,7 +7,7 @@ from setuptools import Extension, find_packages, setup
 KERNELS = Path("alfbuf/kernels")
 
 EXTRAS = {
-    "atari": ["ale-py>=0.11"],
+    "atari": ["ale-py>=0.11", "opencv-python-headless>=4.8"],
     "minari": ["minari[hdf5]>=0.5.3"],
     "plot": ["matplotlib>=3.8"],
     "ray": ["ray>=2.50"],

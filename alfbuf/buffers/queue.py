@@ -137,17 +137,14 @@ class Queue(RingBuffer):
         ring = self._ring
         if timeout is None:
             with ring.monitor:
-                if (
-                    not ring.signals[SHUT]
-                    and ring.try_append(batch, env_ids, mode | KEEP) == WRITTEN
-                ):
+                if not ring.signals[SHUT] and ring.offer(batch, env_ids, mode | KEEP) == WRITTEN:
                     return
         checked: tuple[list[Any], Any] | None = None
 
         def attempt() -> bool | None:
             nonlocal checked
             self._require_open(SHUT)
-            status = DECLINED if checked else ring.try_append(batch, env_ids, mode | KEEP)
+            status = DECLINED if checked else ring.offer(batch, env_ids, mode | KEEP)
             if status == DECLINED or (status != WRITTEN and mode & TIMED):
                 checked = checked or ring.check(batch, env_ids, mode)
                 self._require_room(checked[0][0].shape[1])

@@ -7,7 +7,14 @@ import torch
 from alfbuf import nest
 from alfbuf.buffers.inputs import as_values
 from alfbuf.errors import StructureError
-from alfbuf.nest.structure import Nest, describe_path, join_path, structure_of
+from alfbuf.nest.structure import (
+    Nest,
+    children,
+    describe_path,
+    join_path,
+    structure_of,
+    with_children,
+)
 from alfbuf.specs import TensorSpec
 
 
@@ -40,7 +47,7 @@ class Record:
             if self.indices[path] != index:
                 raise StructureError(f"two fields have the path {path!r}")
         structure = structure_of(spec)
-        self.pack, self.flatten_exactly = structure.unflatten, structure.flatten_up_to
+        self.pack, self._flatten_exactly = structure.unflatten, structure.flatten_up_to
         self._root = root
         self._parts: dict[str, Record] = {}
 
@@ -50,6 +57,19 @@ class Record:
     @property
     def spec(self) -> Nest:
         return self.pack(self.specs)
+
+    def outline(self) -> Nest:
+        """A nest of indices in which every dict lists its keys in the order of the leaves."""
+
+        def ordered(node: Nest) -> Nest:
+            if not nest.is_nested(node):
+                return node
+            items = {key: ordered(item) for key, item in children(node).items()}
+            if isinstance(node, dict):
+                return dict(sorted(items.items(), key=lambda item: nest.flatten(item[1])))
+            return with_children(node, items)
+
+        return ordered(self.pack(range(len(self.paths))))
 
     def part(self, path: str | None) -> "Record":
         """The leaf or sub-nest at `path`."""
@@ -73,7 +93,7 @@ class Record:
 
     def flatten(self, values: Nest) -> list[Any]:
         try:
-            return self.flatten_exactly(values)
+            return self._flatten_exactly(values)
         except ValueError:
             pass
         if self._root:  # so that an error names the whole path

@@ -15,7 +15,6 @@ from alfbuf.ipc.locks import retry
 from alfbuf.ipc.memory import SharedMemory
 from alfbuf.kernels import plain
 from alfbuf.kernels.protocol import (
-    CHECKED,
     CLOSED,
     DECLINED,
     END,
@@ -42,10 +41,11 @@ _NOTHING = np.empty(0), np.empty((3, 0), np.int64)  # for a `locate` that only c
 class Ring(Storage):
     """One ring of rows for each env. Positions ``start[env] <= p < end[env]`` are stored.
 
-    Only `try_append`, `append` and `wait` take the lock. Callers hold it round the rest.
+    Only `offer`, `append` and `wait` take the lock. Callers hold it round the rest.
 
     Attributes:
         columns: for each leaf, ``[envs * max_length, *shape]``.
+        offer: `Writer.offer`. If it declines a write, `check` that, then `append`.
     """
 
     def __init__(self, layout: Layout, device: torch.device, shared: SharedMemory | None) -> None:
@@ -58,16 +58,8 @@ class Ring(Storage):
         self.is_plain = self.on_host and all(
             spec.dtype is not torch.bfloat16 for spec in self.record.specs
         )
-        self._flatten = self.record.flatten_exactly
-        self._append = self._make_writer().append
-
-    def try_append(self, batch: Nest, env_ids: Any, mode: int) -> int:
-        """Writes `batch` if it needs no conversion. Else DECLINED: `check` it, then `append`."""
-        try:
-            leaves = self._flatten(batch)
-        except ValueError:
-            return DECLINED
-        return self._append(leaves, env_ids, mode)
+        self._writer = self._make_writer()
+        self.offer = self._writer.offer
 
     def check(self, batch: Nest, env_ids: Any, mode: int) -> tuple[list[Any], Array]:
         """Converts a write, whole, to leaves ``[envs, time, ...]`` and distinct ids.
@@ -85,7 +77,7 @@ class Ring(Storage):
         self, leaves: Sequence[Any], ids: Array, mode: int = 0, lengths: Array | None = None
     ) -> int:
         """Writes what `check` gave. Returns WRITTEN, or FULL if `mode` has KEEP."""
-        status = self._append(leaves, ids, mode | TIMED | CHECKED, lengths)
+        status = self._writer.append(leaves, ids, mode, lengths)
         if status == DECLINED:
             raise StateError("the inputs changed while they were being written")
         return status
@@ -189,8 +181,9 @@ class Ring(Storage):
         tagging = flags and Tagging(
             self.state["episode_tags"], self.state["episode_starts"], *flags
         )
+        outline = self.record.outline()
         writer = kernels.Writer if self.on_host else plain.Writer
-        return writer(self.monitor, self.envs, self.max_length, tuple(columns), tagging)
+        return writer(self.monitor, self.envs, self.max_length, tuple(columns), tagging, outline)
 
 
 def with_env_axis(env_ids: Any) -> Any:

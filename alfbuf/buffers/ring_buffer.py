@@ -312,7 +312,7 @@ class RingBuffer(RingModule):
     ) -> bool:
         ring = self._ring
         if not blocking:
-            if ring.try_append(batch, env_ids, mode) != WRITTEN:
+            if ring.offer(batch, env_ids, mode) != WRITTEN:
                 ring.append(*self._check_write(batch, env_ids, mode))
             return True
         ring.require_shared()

@@ -21,7 +21,7 @@
 /* These have the same values in protocol.py, which explains them. */
 enum { START, END, EPISODE, OPENED, PHASE, CURSORS };
 enum { CLOSED, OPEN, ENDING, RESTART = 4 };
-enum { TIMED = 1, KEEP = 2, CHECKED = 4 };
+enum { TIMED = 1, KEEP = 2 };
 enum { WRITTEN, DECLINED, FULL };
 enum { BEGIN, STOP, STEPS_STOP, IS_TERMINATED, IS_CLOSED, BOUNDS };
 enum { EPISODE_MASK = (1 << 30) - 1 };
@@ -85,7 +85,7 @@ static inline uint64_t modulo(uint64_t value, uint64_t divisor) {
 typedef struct {
     Py_buffer rows; /* [envs * max_length, *shape] */
     Py_buffer fill; /* the row to write when no input is given; fill.obj is NULL if none */
-    PyObject *torch_dtype;
+    PyObject *torch_dtype, *numpy_dtype;
     Py_ssize_t row_bytes;
     char kind;
 } Column;
@@ -107,10 +107,12 @@ typedef struct {
 typedef struct {
     int count;
     Py_ssize_t sizes[2];
-    bool checked; /* Python made the inputs, so an int16 array may carry bfloat16 */
+    bool checked; /* Python made the inputs: an int16 array may carry bfloat16 */
 } Outer;
 
 int sources_init(void);
+/* Puts the leaves of `record` in the tuple `leaves`, from `*count` on, if it has that outline. */
+bool flatten_record(PyObject *record, PyObject *outline, PyObject *leaves, Py_ssize_t *count);
 /* Whether `leaf` can be copied as it is. Never raises. Either way, release source->view. */
 bool source_open(Source *source, PyObject *leaf, const Column *column, Outer *outer);
 

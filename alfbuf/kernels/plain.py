@@ -10,7 +10,6 @@ import torch
 from alfbuf.kernels.plain_monitor import BaseMonitor
 from alfbuf.kernels.protocol import (
     BEGIN,
-    CHECKED,
     CLOSED,
     CURSORS,
     DECLINED,
@@ -29,7 +28,6 @@ from alfbuf.kernels.protocol import (
     START,
     STEPS_STOP,
     STOP,
-    TIMED,
     WRITTEN,
     Array,
     Column,
@@ -41,7 +39,10 @@ from alfbuf.kernels.tensors import as_array, to_device
 
 
 class Writer:
-    """Appends rows to a ring whose cursors are the monitor's first words."""
+    """Appends rows to a ring whose cursors are the monitor's first words.
+
+    `outline` is a nest like the records, whose dicts list their keys in the order of `columns`.
+    """
 
     def __init__(
         self,
@@ -50,36 +51,37 @@ class Writer:
         max_length: int,
         columns: tuple[Column, ...],
         tagging: Tagging | None,
+        outline: Any,
     ) -> None:
         self._monitor, self._max_length = monitor, max_length
         self._cursors = monitor_words(monitor.memory)[: CURSORS * envs].reshape(CURSORS, envs)
         self._columns, self._tagging = columns, tagging
 
-    def append(
-        self, leaves: Sequence[Any], env_ids: Any, mode: int, lengths: Array | None = None
-    ) -> int:
+    def offer(self, record: Any, env_ids: Any, mode: int) -> int:
+        """Appends a caller's record if it needs no conversion. The twin declines them all.
+
+        Args:
+            record: leaves ``[envs, time, *shape]``, with the time axis only if `mode` is TIMED.
+            env_ids: distinct int64 ids, None for all envs, or an int for no env axis.
+        """
+        return DECLINED
+
+    def append(self, leaves: Sequence[Any], ids: Array, mode: int, lengths: Array | None) -> int:
         """Retires the slots to reuse, copies the rows in, and publishes them all at once.
 
         Args:
-            leaves: one for each column, ``[envs, time, *shape]``; trailing columns with a fill may
-                be left out. The time axis is there only if `mode` is TIMED.
-            env_ids: distinct int64 ids, None for all envs, or an int for no env axis.
-            lengths: how many of each env's rows to write; by default all.
+            leaves: checked inputs ``[len(ids), time, *shape]``, one for each column; trailing
+                columns with a fill may be left out.
+            lengths: how many of each env's rows to write; None for all.
 
         Returns:
-            WRITTEN, FULL or DECLINED. The twin declines all that is not CHECKED.
+            WRITTEN, or FULL if `mode` has KEEP.
         """
-        if not mode & CHECKED:
-            return DECLINED
-        envs = self._cursors.shape[1]
-        ids = np.arange(envs) if env_ids is None else np.atleast_1d(env_ids)
-        steps = leaves[0].shape[0 if isinstance(env_ids, int) else 1] if mode & TIMED else 1
+        envs, steps = self._cursors.shape[1], leaves[0].shape[1]
         if lengths is None:
             lengths = np.full(len(ids), steps)
         inputs = [
-            (as_array(leaf) if torch.is_tensor(leaf) and leaf.is_cpu else leaf).reshape(
-                len(ids) * steps, *column.rows.shape[1:]
-            )
+            leaf.reshape(len(ids) * steps, *column.rows.shape[1:])
             for leaf, column in zip(leaves, self._columns, strict=False)
         ]
         offsets = np.arange(steps)

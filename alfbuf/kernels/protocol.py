@@ -22,11 +22,10 @@ CLOSED, OPEN, ENDING, RESTART = 0, 1, 2, 4
 # A row's tag is ``(episode & EPISODE_MASK) << 1 | terminated``.
 EPISODE_MASK = 2**30 - 1
 
-# The bits of an append's mode: inputs have a time axis; nothing may be overwritten; the inputs
-# have been through Python's checks.
-TIMED, KEEP, CHECKED = 1, 2, 4
+# The bits of a write's mode: inputs have a time axis; nothing may be overwritten.
+TIMED, KEEP = 1, 2
 
-# What an append returns. DECLINED asks for the inputs to be checked and converted first.
+# What a write returns. DECLINED asks for the inputs to be checked and converted first.
 WRITTEN, DECLINED, FULL = range(3)
 
 # What is known of a row's episode: its first position; the position after its last stored row,
@@ -61,7 +60,7 @@ class Tagging(NamedTuple):
         terminated: the index of that flag's column, or -1.
         truncated: likewise.
         final_rows: whether a flagged row is followed by one more row of its episode.
-        unchecked_flags: whether a flag may be set in an append that is not CHECKED.
+        unchecked_flags: whether a flag may be set in a record that is offered.
     """
 
     tags: Array

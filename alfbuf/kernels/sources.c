@@ -24,6 +24,44 @@ int sources_init(void) {
     return ready ? 0 : -1;
 }
 
+static bool flatten_dict(PyObject *record, PyObject *outline, PyObject *leaves, Py_ssize_t *count) {
+    bool fits = PyDict_Check(record) && PyDict_GET_SIZE(record) == PyDict_GET_SIZE(outline);
+    PyObject *key, *inner;
+    for (Py_ssize_t at = 0; fits && PyDict_Next(outline, &at, &key, &inner);) {
+        PyObject *item = Py_XNewRef(PyDict_GetItem(record, key));
+        fits = item && flatten_record(item, inner, leaves, count);
+        Py_XDECREF(item);
+    }
+    return fits;
+}
+
+static bool flatten_sequence(PyObject *record, PyObject *outline, PyObject *leaves,
+                             Py_ssize_t *count) {
+    PyObject *items = Py_TYPE(record) == Py_TYPE(outline) ? PySequence_Tuple(record) : NULL;
+    bool fits = items && PyTuple_GET_SIZE(items) == Py_SIZE(outline);
+    for (Py_ssize_t at = 0; fits && at < Py_SIZE(outline); at++)
+        fits = flatten_record(PyTuple_GET_ITEM(items, at), PySequence_Fast_GET_ITEM(outline, at),
+                              leaves, count);
+    Py_XDECREF(items);
+    return fits;
+}
+
+bool flatten_record(PyObject *record, PyObject *outline, PyObject *leaves, Py_ssize_t *count) {
+    if (PyDict_Check(outline)) return flatten_dict(record, outline, leaves, count);
+    if (PyTuple_Check(outline) || PyList_Check(outline))
+        return flatten_sequence(record, outline, leaves, count);
+    if (*count == PyTuple_GET_SIZE(leaves)) return false;
+    PyTuple_SET_ITEM(leaves, (*count)++, Py_NewRef(record));
+    return true;
+}
+
+/* Whether a new reference is to `expected`. Drops the reference. */
+static bool is(PyObject *result, PyObject *expected) {
+    bool same = result == expected;
+    Py_XDECREF(result);
+    return same;
+}
+
 static bool shape_fits(const Py_ssize_t *shape, int ndim, const Column *column, Outer *outer) {
     int own = column->rows.ndim - 1;
     if (ndim != outer->count + own) return false;
@@ -49,11 +87,16 @@ static bool type_fits(Source *source, const Column *column, char kind, Py_ssize_
 
 static bool open_array(Source *source, PyObject *leaf, const Column *column, Outer *outer) {
     Py_buffer *view = &source->view;
-    if (PyObject_GetBuffer(leaf, view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) return false;
-    source->data = view->buf;
     bool is_scalar = Py_TYPE(leaf) != (PyTypeObject *)array_type;
+    /* NumPy takes a while to spell out a format, so it is asked only if the dtype is another. */
+    bool is_same =
+        column->kind != 'x' && is(PyObject_GetAttr(leaf, names.dtype), column->numpy_dtype);
+    if (PyObject_GetBuffer(leaf, view, PyBUF_C_CONTIGUOUS | (is_same ? 0 : PyBUF_FORMAT)) < 0)
+        return false;
+    source->data = view->buf;
     if (is_scalar && view->ndim != 0) return false; /* a date or a string, shown as its bytes */
-    char kind = outer->checked && column->kind == 'x' ? 'x' : kind_of(view);
+    char kind = is_same ? column->kind : kind_of(view);
+    if (outer->checked && column->kind == 'x' && kind == 'i') kind = 'x';
     return type_fits(source, column, kind, view->itemsize) &&
            shape_fits(view->shape, view->ndim, column, outer);
 }
@@ -72,13 +115,6 @@ static bool open_number(Source *source, PyObject *leaf, const Column *column, Ou
     if (!PyLong_CheckExact(leaf)) return false;
     source->number.integer = PyLong_AsLongLong(leaf);
     return !PyErr_Occurred() && type_fits(source, column, 'i', 8);
-}
-
-/* Whether a new reference is to `expected`. Drops the reference. */
-static bool is(PyObject *result, PyObject *expected) {
-    bool same = result == expected;
-    Py_XDECREF(result);
-    return same;
 }
 
 static bool tensor_shape_fits(PyObject *tensor, const Column *column, Outer *outer) {

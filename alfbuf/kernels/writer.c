@@ -9,6 +9,7 @@ typedef struct {
     int64_t envs, max_length;
     Py_ssize_t column_count;
     Column *columns;
+    PyObject *outline;
     Py_buffer tags, starts; /* tags.obj is NULL if episodes are not tracked */
     Py_ssize_t terminated, truncated;
     int final_rows, unchecked_flags;
@@ -20,6 +21,8 @@ typedef struct {
     int64_t *ids, *lengths;
     Source *sources;
 } Write;
+
+enum { CHECKED = 4 }; /* one more bit of a mode: the leaves have been through Python's checks */
 
 static int64_t *cursor(const Writer *self, int which, int64_t env) {
     return &self->monitor->words[which * self->envs + env];
@@ -71,11 +74,12 @@ static bool read_lengths(PyObject *lengths, Write *write) {
     return true;
 }
 
+/* `leaves` may end early, or in empty items. */
 static bool read_leaves(const Writer *self, PyObject *leaves, Write *write, Outer *outer) {
     for (Py_ssize_t index = 0; index < self->column_count; index++) {
         const Column *column = &self->columns[index];
         Source *source = &write->sources[index];
-        if (index < PyTuple_GET_SIZE(leaves)) {
+        if (index < PyTuple_GET_SIZE(leaves) && PyTuple_GET_ITEM(leaves, index)) {
             if (!source_open(source, PyTuple_GET_ITEM(leaves, index), column, outer)) return false;
         } else if (column->fill.obj) {
             source->data = column->fill.buf;
@@ -105,6 +109,15 @@ static bool check(const Writer *self, PyObject *leaves, PyObject *env_ids, long 
     return true;
 }
 
+static void copy_bytes(char *target, const char *origin, size_t size) {
+    switch (size) { /* a constant size needs no call */
+    case 1: memmove(target, origin, 1); break;
+    case 4: memmove(target, origin, 4); break;
+    case 8: memmove(target, origin, 8); break;
+    default: memmove(target, origin, size);
+    }
+}
+
 static void copy_rows(const Column *column, int64_t to, const Source *source, int64_t from,
                       int64_t count) {
     char *target = (char *)column->rows.buf + to * column->row_bytes;
@@ -117,11 +130,13 @@ static void copy_rows(const Column *column, int64_t to, const Source *source, in
             memcpy(target + 4 * item, &narrow, 4);
         }
     } else if (source->stride) {
-        memmove(target, origin, count * column->row_bytes);
+        copy_bytes(target, origin, count * column->row_bytes);
     } else {
         for (int64_t row = 0; row < count; row++)
-            memmove(target + row * column->row_bytes, origin, column->row_bytes);
+            copy_bytes(target + row * column->row_bytes, origin, column->row_bytes);
     }
+    /* With a stream of writes for each env and field, the processor's own prefetching gives up. */
+    __builtin_prefetch((void *)((uintptr_t)target + (count + 1) * column->row_bytes + 32), 1);
 }
 
 /* Copies one env's rows: the last max_length of them, in at most two runs. */
@@ -214,18 +229,15 @@ static int write_locked(const Writer *self, const Write *write, long mode) {
     return fits ? WRITTEN : FULL;
 }
 
-static PyObject *Writer_append(Writer *self, PyObject *const *args, Py_ssize_t count) {
-    if (count != 3 && count != 4)
-        return PyErr_Format(PyExc_TypeError, "expected leaves, env_ids, mode and maybe lengths");
-    long mode = PyLong_AsLong(args[2]);
-    PyObject *leaves = PyErr_Occurred() ? NULL : PySequence_Tuple(args[0]);
-    if (!leaves) return NULL;
+/* Takes over the reference to `leaves`. */
+static PyObject *check_and_write(const Writer *self, PyObject *leaves, PyObject *env_ids,
+                                 long mode, PyObject *lengths) {
     Write write = {.ids = PyMem_Malloc(2 * self->envs * sizeof(int64_t)),
                    .sources = PyMem_Calloc(self->column_count, sizeof(Source))};
     int status = -1;
     if (write.ids && write.sources) {
         write.lengths = write.ids + self->envs;
-        bool usable = check(self, leaves, args[1], mode, count == 4 ? args[3] : Py_None, &write);
+        bool usable = check(self, leaves, env_ids, mode, lengths, &write);
         status = usable ? write_locked(self, &write, mode) : DECLINED;
         for (Py_ssize_t index = 0; index < self->column_count; index++)
             PyBuffer_Release(&write.sources[index].view);
@@ -236,6 +248,26 @@ static PyObject *Writer_append(Writer *self, PyObject *const *args, Py_ssize_t c
     PyMem_Free(write.sources);
     Py_DECREF(leaves);
     return status < 0 ? NULL : PyLong_FromLong(status);
+}
+
+static PyObject *Writer_offer(Writer *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 3) return PyErr_Format(PyExc_TypeError, "expected record, env_ids and mode");
+    long mode = PyLong_AsLong(args[2]);
+    PyObject *leaves = PyErr_Occurred() ? NULL : PyTuple_New(self->column_count);
+    Py_ssize_t found = 0;
+    if (leaves && flatten_record(args[0], self->outline, leaves, &found))
+        return check_and_write(self, leaves, args[1], mode & ~CHECKED, Py_None);
+    Py_XDECREF(leaves);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(DECLINED);
+}
+
+static PyObject *Writer_append(Writer *self, PyObject *args) {
+    PyObject *sequence, *env_ids, *lengths, *leaves;
+    long mode;
+    if (!PyArg_ParseTuple(args, "OOlO", &sequence, &env_ids, &mode, &lengths) ||
+        !(leaves = PySequence_Tuple(sequence)))
+        return NULL;
+    return check_and_write(self, leaves, env_ids, mode | TIMED | CHECKED, lengths);
 }
 
 static bool refuse(const char *reason) {
@@ -253,6 +285,7 @@ static bool init_column(Writer *self, Column *column, PyObject *description) {
         return false;
     column->torch_dtype = Py_NewRef(dtype);
     column->kind = (char)kind;
+    if (!(column->numpy_dtype = PyObject_GetAttrString(rows, "dtype"))) return false;
     if (column->rows.ndim < 1 || column->rows.shape[0] != self->envs * self->max_length)
         return refuse("a column needs envs * max_length rows");
     column->row_bytes = column->rows.len / column->rows.shape[0];
@@ -281,12 +314,13 @@ static bool init_tagging(Writer *self, PyObject *tagging) {
 }
 
 static bool init(Writer *self, PyObject *args) {
-    PyObject *monitor, *columns, *tagging;
+    PyObject *monitor, *columns, *tagging, *outline;
     long long envs, max_length;
-    if (!PyArg_ParseTuple(args, "O!LLO!O", &MonitorType, &monitor, &envs, &max_length,
-                          &PyTuple_Type, &columns, &tagging))
+    if (!PyArg_ParseTuple(args, "O!LLO!OO", &MonitorType, &monitor, &envs, &max_length,
+                          &PyTuple_Type, &columns, &tagging, &outline))
         return false;
     self->monitor = (Monitor *)Py_NewRef(monitor);
+    self->outline = Py_NewRef(outline);
     self->envs = envs;
     self->max_length = max_length;
     if (envs < 1 || envs > self->monitor->word_count / CURSORS || max_length < 1 ||
@@ -312,7 +346,9 @@ static void Writer_dealloc(Writer *self) {
         PyBuffer_Release(&self->columns[index].rows);
         PyBuffer_Release(&self->columns[index].fill);
         Py_XDECREF(self->columns[index].torch_dtype);
+        Py_XDECREF(self->columns[index].numpy_dtype);
     }
+    Py_XDECREF(self->outline);
     PyMem_Free(self->columns);
     PyBuffer_Release(&self->tags);
     PyBuffer_Release(&self->starts);
@@ -321,7 +357,8 @@ static void Writer_dealloc(Writer *self) {
 }
 
 static PyMethodDef methods[] = {
-    {"append", _PyCFunction_CAST(Writer_append), METH_FASTCALL, NULL},
+    {"offer", _PyCFunction_CAST(Writer_offer), METH_FASTCALL, NULL},
+    {"append", (PyCFunction)Writer_append, METH_VARARGS, NULL},
     {NULL},
 };
 

@@ -25,8 +25,8 @@ class Adder:
     """Checks a write whole, waits for the limiter, and then makes it in one hold of the lock.
 
     Attributes:
-        is_direct: without and with a final observation, whether a write that brings no priorities
-            may first be offered straight to the ring, which declines what it cannot do.
+        offers: without and with a final observation, the ring's `offer` if a write that brings no
+            priorities may try that first, and else None.
     """
 
     def __init__(
@@ -38,7 +38,8 @@ class Adder:
     ) -> None:
         self._ring, self._episodes, self._selector = ring, episodes, selector
         self._limiter, self._layout = limiter, episodes.layout if episodes else None
-        self.is_direct = not limiter, not limiter and self._layout == "same_step"
+        offer = None if limiter else ring.offer
+        self.offers = offer, offer if self._layout == "same_step" else None
 
     def check_without_final_rows(
         self, batch: Nest, env_ids: Any, mode: int

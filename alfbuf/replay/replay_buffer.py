@@ -109,13 +109,9 @@ class ReplayBuffer(RingBuffer):
         """
         if env_ids is not None:
             env_ids = with_env_axis(env_ids)
-        adder = self._adder
-        if (
-            priorities is not None
-            or not adder.is_direct[final_observation is not None]
-            or self._ring.try_append(batch, env_ids, 0) != WRITTEN
-        ):
-            adder.add(batch, env_ids, final_observation, priorities, timeout)
+        offer = self._offers[final_observation is not None]
+        if priorities is not None or not offer or offer(batch, env_ids, 0) != WRITTEN:
+            self._adder.add(batch, env_ids, final_observation, priorities, timeout)
 
     def add(
         self,
@@ -129,13 +125,9 @@ class ReplayBuffer(RingBuffer):
         """As `add_batch`, for one env and with no batch axis."""
         if type(env_id) is not int:
             env_id = as_count("env_id", env_id, 0)
-        adder = self._adder
-        if (
-            priorities is not None
-            or not adder.is_direct[final_observation is not None]
-            or self._ring.try_append(step, env_id, 0) != WRITTEN
-        ):
-            adder.add(step, env_id, final_observation, priorities, timeout)
+        offer = self._offers[final_observation is not None]
+        if priorities is not None or not offer or offer(step, env_id, 0) != WRITTEN:
+            self._adder.add(step, env_id, final_observation, priorities, timeout)
 
     def add_episode(
         self,
@@ -264,7 +256,7 @@ class ReplayBuffer(RingBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        del state["_sampler"], state["_adder"]
+        del state["_sampler"], state["_adder"], state["_offers"]
         return state
 
     def _parts(self) -> list[Part]:
@@ -282,6 +274,7 @@ class ReplayBuffer(RingBuffer):
         super()._attach(ring)
         self._sampler = Sampler(ring, self._reading, self._selector, self._limiter, self._output)
         self._adder = adding.Adder(ring, self._episodes, self._selector, self._limiter)
+        self._offers = self._adder.offers
 
     def _describe(self, layout: Layout) -> dict[str, Any]:
         names = ("episodes", "selector", "transforms", "limiter")

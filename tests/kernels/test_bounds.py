@@ -1,4 +1,4 @@
-"""Nonsense arguments and scrambled memory. `make sanitize` shows that the C core stays in bounds."""
+"""Nonsense arguments and scrambled memory. Under `make sanitize`, the core must stay in bounds."""
 
 import numpy as np
 import pytest
@@ -81,7 +81,7 @@ def make_writer():
         Column(np.zeros(6, bool), torch.bool, "b", None),
     )
     tagging = Tagging(np.zeros(6, np.int32), np.zeros(6, np.int64), 1, -1, True, True)
-    return core.Writer(monitor, 2, 3, columns, tagging), memory, columns[0].rows
+    return core.Writer(monitor, 2, 3, columns, tagging, [0, 1]), memory, columns[0].rows
 
 
 def test_a_writer_survives_scrambled_cursors_and_journals():
@@ -93,7 +93,7 @@ def test_a_writer_survives_scrambled_cursors_and_journals():
         memory[protocol.PENDING_AT : protocol.SEAL_AT].view(np.int64)[:] = rng.choice(EXTREMES)
         steps = rng.integers(0, 9)
         leaves = [rng.random((2, steps, 2)), rng.random((2, steps)) < 0.3]
-        assert writer.append(leaves, None, protocol.TIMED) == WRITTEN
+        assert writer.offer(leaves, None, protocol.TIMED) == WRITTEN
 
 
 @pytest.mark.parametrize(
@@ -114,14 +114,17 @@ def test_a_writer_survives_scrambled_cursors_and_journals():
         (np.ones((2, 1, 2)), np.array([1, 1]), None),
         (np.ones((2, 1, 2)), np.array([0, 1], np.int32), None),
         (np.ones((2, 1, 2)), 2**70, None),
-        (np.ones((2, 1, 2)), None, np.array([1, 2])),
-        (np.ones((2, 1, 2)), None, np.array([-1, 1])),
-        (np.ones((2, 1, 2)), None, np.array([1])),
+        (np.ones((2, 1, 2), "f4"), None, np.array([1, 2])),
+        (np.ones((2, 1, 2), "f4"), None, np.array([-1, 1])),
+        (np.ones((2, 1, 2), "f4"), None, np.array([1])),
     ],
     ids=lambda _: "",
 )
 def test_a_writer_declines_what_it_cannot_copy_as_it_is(values, env_ids, lengths):
     writer, _, rows = make_writer()
     leaves = [values, np.zeros((2, 1), bool)]
-    assert writer.append(leaves, env_ids, protocol.TIMED, lengths) == DECLINED
+    if lengths is None:
+        assert writer.offer(leaves, env_ids, protocol.TIMED) == DECLINED
+    else:
+        assert writer.append(leaves, env_ids, 0, lengths) == DECLINED
     assert not rows.any()

@@ -158,7 +158,7 @@ def _discounted_sum(
             terminated |= ends
         rewards = read(rows.episodes.reward, offsets)
         weights = _powers(gamma, longest)[first : first + counts.size]
-        part = _weighted_sum(rewards, (counts.T < steps).T, weights)
+        part = _weighted_sum(rewards, (steps > counts.T).T, weights)
         total = part if total is None else total + part
     if isinstance(total, np.ndarray):
         total = torch.from_numpy(total.astype(_real_carrier(rewards), order="C"))

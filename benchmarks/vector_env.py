@@ -29,7 +29,7 @@ from alfbuf.collect import RolloutSampler
 from alfbuf.envs import SharedVectorEnv
 
 RESULTS = Path(__file__).parent / "results" / "vector_env.json"
-ROUNDS, SECONDS = 21, 0.15
+ROUNDS, SECONDS = 17, 0.15
 WORKERS, MANY_WORKERS, HORIZON = 2, 8, 16
 # The env, how many of it, and the share of the limit to reach.
 WORKLOADS = [("CartPole-v1", 64, 0.75), ("ALE/Pong-v5", 8, 0.85)]

@@ -85,7 +85,7 @@ def main() -> None:
         help=f"of {', '.join(names)}; by default those up to sb3. report remakes the docs' figures",
     )
     parser.add_argument("--quick", action="store_true", help="small buffers and few rounds")
-    parser.add_argument("--only", default="", metavar="TEXT", help="only rows with it in the name")
+    parser.add_argument("--only", default="", metavar="TEXT", help="only rows or groups so named")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites).difference(names):
         parser.error(f"no suite is called {unknown.pop()!r}; there are {', '.join(names)}")

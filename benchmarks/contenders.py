@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from alfbuf import ReplayBuffer, spec_like
+from alfbuf import ReplayBuffer, nest, spec_like
 from alfbuf.replay import NStep, Prioritized
 from benchmarks.records import (
     ACTION,
@@ -26,8 +26,8 @@ from benchmarks.records import (
 
 def full_buffer(data: dict[str, Any], **options: Any) -> ReplayBuffer:
     """A buffer that holds exactly `data`, whose leaves are ``[envs, length, ...]``."""
-    envs, length = next(iter(data.values())).shape[:2]
-    spec = spec_like({name: leaf[0, 0] for name, leaf in data.items()})
+    envs, length = nest.flatten(data)[0].shape[:2]
+    spec = spec_like(nest.map_structure(lambda leaf: leaf[0, 0], data))
     buffer = ReplayBuffer(spec, envs, length, seed=0, **options)
     buffer.extend(data)
     if isinstance(buffer.selector, Prioritized):
@@ -96,14 +96,14 @@ class AlfbufThreeStep(Alfbuf):
 
 
 class Cpprb(Contender):
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, **options: Any) -> None:
         import cpprb
 
         super().__init__(setting)
         data = random_records(setting.steps)._asdict()
         fields = {k: {"shape": v.shape[1:] or 1, "dtype": v.dtype} for k, v in data.items()}
         kind = "MP" * setting.shared + "Prioritized" * setting.prioritized + "ReplayBuffer"
-        options = {"alpha": ALPHA} if setting.prioritized else {}
+        options |= {"alpha": ALPHA} if setting.prioritized else {}
         self.buffer = getattr(cpprb, kind)(setting.steps, fields, **options)
         self.buffer.add(**data)
         if setting.prioritized:

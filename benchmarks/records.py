@@ -10,6 +10,7 @@ import torch
 OBSERVATION, ACTION, BATCH = 17, 6, 256
 ALPHA, BETA, GAMMA = 0.6, 0.4, 0.99
 MEAN_EPISODE = 200
+WINDOWS, WINDOW_LENGTH = 16, 64
 
 
 class Setting(NamedTuple):
@@ -19,6 +20,7 @@ class Setting(NamedTuple):
     envs: int = 16
     prioritized: bool = False
     shared: bool = False
+    windows: bool = False
 
 
 class Record(NamedTuple):

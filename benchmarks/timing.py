@@ -39,27 +39,33 @@ class Run:
     def wants(self, name: str) -> bool:
         return self.only in name
 
-    def interleave(self, measures: Mapping[str, Measure], rounds: int | None = None) -> Samples:
-        """Each takes one turn a round, in a shuffled order. A first round warms up."""
-        rng, samples = random.Random(0), {name: list[float]() for name in measures}
-        for _ in range(1 + (rounds or self.rounds)):
+    def interleave(
+        self, measures: Mapping[str, Call], rounds: int | None = None, warm_up: int = 1
+    ) -> dict[str, list[Any]]:
+        """Each takes one turn a round, in a shuffled order. Gives what the turns returned."""
+        rng, samples = random.Random(0), {name: list[Any]() for name in measures}
+        for _ in range(warm_up + (rounds or self.rounds)):
             for name in rng.sample(list(measures), len(measures)):
                 samples[name].append(measures[name]())
-        return {name: values[1:] for name, values in samples.items()}
+        return {name: values[warm_up:] for name, values in samples.items()}
 
-    def time(self, calls: Mapping[str, Call]) -> Samples:
-        return self.interleave({name: timer(call, self.seconds) for name, call in calls.items()})
+    def time(self, calls: Mapping[str, Call], rounds: int | None = None) -> Samples:
+        timers = {name: timer(call, self.seconds) for name, call in calls.items()}
+        return self.interleave(timers, rounds)
 
 
 def timer(call: Call, seconds: float) -> Measure:
-    """Mean µs a call, over a turn of about `seconds`. The first turn finds how many calls fit."""
+    """Mean µs a call over a turn of about `seconds`, for a call that never sleeps.
+
+    The clock is this process's CPU time, so that other programs' turns on the core do not count.
+    """
     count = 1
 
     def measure() -> float:
         nonlocal count
         call()  # The turn before was another contender's, and this one's code has left the cache.
-        began, calls = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - began) < seconds:
+        began, calls = time.process_time(), 0
+        while (elapsed := time.process_time() - began) < seconds:
             for _ in range(count):
                 call()
             calls += count
@@ -67,6 +73,11 @@ def timer(call: Call, seconds: float) -> Measure:
         return elapsed / calls * 1e6
 
     return measure
+
+
+def part(samples: Mapping[str, Sequence[Any]], index: int) -> Samples:
+    """One figure, of turns that each gave several."""
+    return {name: [turn[index] for turn in turns] for name, turns in samples.items()}
 
 
 def spread(values: Iterable[float]) -> dict[str, float]:
@@ -101,6 +112,8 @@ def against_fastest(
 ) -> Row:
     """A row whose ratio says how many times faster alfbuf is than the fastest other library."""
     peers = [column for column in samples if column not in (OURS, BY_HAND, COPY)]
+    if not peers:
+        return row(table, name, unit, samples)
     peers.sort(key=lambda peer: statistics.median(samples[peer]))
     ratio = (OURS, peers[-1]) if unit.endswith("a second") else (peers[0], OURS)
     return row(table, name, unit, samples, ratio, at_least=target)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from benchmarks import records
-from benchmarks.records import ALPHA, BATCH, BETA, Contender, Setting
+from benchmarks.records import ALPHA, BATCH, BETA, WINDOW_LENGTH, WINDOWS, Contender, Setting
 from benchmarks.timing import Measure, Run, timer
 
 ROOT = Path(__file__).parent.parent
@@ -28,11 +28,15 @@ class TorchRL(Contender):
 
     def __init__(self, setting: Setting) -> None:
         from tensordict import TensorDict
-        from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
+        from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer, SliceSampler
 
         super().__init__(setting)
         steps, self.envs, self.TensorDict = setting.steps, setting.envs, TensorDict
         sampler = PrioritizedSampler(steps, ALPHA, BETA) if setting.prioritized else None
+        self.batch = BATCH
+        if setting.windows:
+            self.batch = WINDOWS * WINDOW_LENGTH
+            sampler = SliceSampler(slice_len=WINDOW_LENGTH, end_key="done", cache_values=True)
         self.buffer = ReplayBuffer(storage=LazyTensorStorage(steps), sampler=sampler)
         data = records.as_tensors(records.random_records(steps))
         rows = self.buffer.extend(TensorDict(data._asdict(), [steps]))
@@ -44,7 +48,7 @@ class TorchRL(Contender):
 
     def sample(self) -> Any:
         if not self.prioritized:
-            return self.buffer.sample(BATCH)
+            return self.buffer.sample(self.batch)
         batch, info = self.buffer.sample(BATCH, return_info=True)
         self.buffer.update_priority(info["index"], next(self.errors))
         return batch, info

@@ -1,0 +1,284 @@
+"""Kills and interrupts processes that share buffers, and checks the buffers after every strike.
+
+`python -m tests.crash` is the long form. ALFBUF_KERNELS=plain runs it on the other twin.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import torch
+
+from alfbuf import Queue, ReplayBuffer, RingBuffer, TensorSpec, kernels
+from alfbuf.replay import Prioritized
+from tests.processes.children import PATIENCE, Child, shared_integers, until
+from tests.processes.traffic import move_numbered_items, wake_latencies
+
+ROLES = ("writer", "sampler", "updater", "producer", "consumer", "waiter")
+EACH = 2  # processes in a role; each writer has two envs
+ENVS, LENGTH, WIDTH, BATCH, ALPHA = 2 * EACH, 24, 2048, 4, 0.7
+PERIOD = 7  # rows of an episode, with its final row
+MOST_ITEMS = 2**23  # of one producer
+
+INTEGER, FLAG = TensorSpec((), torch.int64), TensorSpec((), torch.bool)
+
+
+def steps_at(env_ids, positions):
+    """Every field says where its row belongs, so a torn or misplaced row shows."""
+    stamps = positions * ENVS + env_ids
+    return {
+        "observation": stamps[..., None].repeat(WIDTH, -1),
+        "reward": stamps,
+        "terminated": stamps // ENVS % PERIOD == PERIOD - 2,
+        "truncated": np.zeros(stamps.shape, bool),
+    }
+
+
+def check_steps(batch, env_ids, positions):
+    for name, wanted in steps_at(env_ids, positions).items():
+        assert np.array_equal(batch[name], wanted), f"a torn record, in {name!r}"
+
+
+class Arena:
+    """The buffers, what each role does with them, and a ledger of what was acknowledged."""
+
+    def __init__(self):
+        spec = {"observation": TensorSpec((WIDTH,), torch.int64), "reward": INTEGER}
+        self.replay = ReplayBuffer(
+            spec | {"terminated": FLAG, "truncated": FLAG},
+            *(ENVS, LENGTH),
+            episodes="next_step",
+            selector=Prioritized(alpha=ALPHA, eps=0),
+            allow_multiprocess=True,
+        )
+        self.replay.extend(steps_at(np.arange(ENVS)[:, None], np.arange(LENGTH)))
+        self.queue = Queue({"number": INTEGER, "copies": TensorSpec((WIDTH,), torch.int64)}, 16)
+        self.mailbox = RingBuffer(INTEGER, EACH, 1, allow_multiprocess=True)
+        self.written, self.numbered, self.taking = shared_integers(3, EACH)
+        self.last_taken = shared_integers(EACH, EACH)
+        self.sent, self.received = shared_integers(2, MOST_ITEMS * EACH, dtype=np.uint8)
+        self.may_be_lost = 0
+
+    def buffer_of(self, role):
+        others = {"producer": self.queue, "consumer": self.queue, "waiter": self.mailbox}
+        return others.get(role, self.replay)
+
+    def writer(self, index, rng):
+        env_ids = np.array([index, index + EACH])
+        end, count = int(self.replay.get_current_position()[index]), rng.randint(1, BATCH)
+        if count == 1:
+            priorities = [rng.uniform(0.1, 9)] * 2
+            self.replay.add_batch(steps_at(env_ids, end), env_ids, priorities=priorities)
+        else:
+            self.replay.extend(steps_at(env_ids[:, None], end + np.arange(count)), env_ids)
+        self.written[index] = end + count
+
+    def sampler(self, index, rng):
+        batch, info = self.replay.get_batch(BATCH)
+        check_steps(batch, info.env_ids.numpy(), info.positions.numpy())
+
+    def updater(self, index, rng):
+        # Only a few, or the next update would mend what a strike had left stale.
+        ages = rng.choices(range(1, LENGTH), k=ENVS)
+        positions = self.replay.get_current_position().numpy() - ages
+        priorities = [rng.uniform(0.1, 9) for _ in ages]
+        self.replay.update_priority(np.arange(ENVS), positions, priorities)
+
+    def producer(self, index, rng):
+        first, count = int(self.numbered[index]), rng.randint(1, BATCH)
+        self.numbered[index] += count
+        numbers = (first + 1 + np.arange(count)) * EACH + index
+        items = {"number": numbers, "copies": numbers[:, None].repeat(WIDTH, 1)}
+        if count == 1:
+            self.queue.put({name: leaf[0] for name, leaf in items.items()})
+        else:
+            self.queue.put_batch(items)
+        self.sent[numbers] = 1
+
+    def consumer(self, index, rng):
+        count = self.taking[index] = rng.randint(1, BATCH)
+        self.receive(index, self.queue.get() if count == 1 else self.queue.get_batch(count))
+        self.taking[index] = 0
+
+    def waiter(self, index, rng):
+        self.mailbox.dequeue([index], blocking=True)
+
+    def receive(self, consumer, items):
+        numbers = items["number"].numpy().reshape(-1)
+        assert (items["copies"].numpy() == numbers[:, None]).all(), "a torn item"
+        for number in numbers.tolist():
+            assert number > self.last_taken[consumer, number % EACH], "an item out of order"
+            self.last_taken[consumer, number % EACH] = number
+            self.received[number] += 1
+
+    def audit(self, patience):
+        for buffer in (self.queue, self.mailbox, self.replay):
+            assert buffer.frozen().acquire(timeout=patience), "a lock hangs"
+            buffer.frozen().release()
+        with self.replay.frozen():
+            self._audit_replay()
+
+    def _audit_replay(self):
+        start = self.replay.get_earliest_position().numpy()
+        end = self.replay.get_current_position().numpy()
+        assert (end[:EACH] >= self.written).all(), "an acknowledged write is missing"
+        assert (end[:EACH] == end[EACH:]).all(), "a write reached only some of its envs"
+        assert (end - start >= LENGTH - BATCH).all(), "a write cost more than it was overwriting"
+        env_ids = np.arange(ENVS).repeat(end - start)
+        positions = np.concatenate([*map(np.arange, start, end)])
+        check_steps(self.replay.get_field(None, env_ids, positions), env_ids, positions)
+        begins = self.replay.get_episode_begin_position(positions, env_ids).numpy()
+        assert (begins == positions - positions % PERIOD).all(), "the episode index is wrong"
+
+        weights = self.replay.state_dict()["state|priorities"].numpy() ** ALPHA
+        is_step = positions % PERIOD != PERIOD - 1
+        total = weights[env_ids, positions % LENGTH][is_step].sum()
+        _, info = self.replay.get_batch(16)
+        wanted = weights[info.env_ids.numpy(), info.positions.numpy() % LENGTH] / total
+        assert np.allclose(info.probabilities, wanted, 1e-5, 0), "probabilities are stale"
+
+    def settle(self):
+        """Once every worker is dead: accounts for each item."""
+        while not self.queue.empty():
+            self.receive(0, self.queue.get())
+        assert self.received.max() <= 1, "an item came twice"
+        lost = np.count_nonzero(self.sent > self.received)
+        assert lost <= self.may_be_lost, "acknowledged items are missing"
+
+
+class Worker:
+    """Plays a role for ever. After Ctrl-C it lives on, idle, so that a leaked lock would show."""
+
+    def __init__(self, arena, role, index, patience):
+        self.arena, self.role, self.index, self._patience = arena, role, index, patience
+        self._rounds, self._is_idle = shared_integers(2, 1)
+        self.child = None
+
+    def start(self, seed):
+        self.child = Child(self._play, random.Random(seed))
+
+    def _play(self, rng):
+        act = getattr(self.arena, self.role)
+        while True:
+            try:
+                while True:
+                    act(self.index, rng)
+                    self._rounds[0] += 1
+                    os.sched_yield()
+            except KeyboardInterrupt:
+                self._is_idle[0] = 1
+            until(lambda: not self._is_idle[0])
+
+    def await_progress(self):
+        before = self._rounds[0]
+
+        def has_moved():
+            if self.role == "waiter" and not self.arena.mailbox.has_data([self.index]):
+                self.arena.mailbox.enqueue([0], [self.index])
+            return self._rounds[0] > before
+
+        self._await(has_moved)
+
+    def holds_lock(self):
+        owner = self.arena.buffer_of(self.role).frozen().memory[:4].view(np.uint32)[0]
+        return owner & 0x3FFFFFFF == self.child.pid
+
+    def strike(self, kind):
+        if kind == signal.SIGKILL:
+            self.child.kill()
+            self._raise_its_error()
+            self.child.__exit__()
+            self.child = None
+        else:
+            self.child.interrupt()
+            self._await(lambda: self._is_idle[0])
+        if self.role == "consumer":
+            self.arena.may_be_lost += int(self.arena.taking[self.index])
+            self.arena.taking[self.index] = 0
+
+    def resume(self, seed):
+        self._is_idle[0] = 0
+        if self.child is None:
+            self.start(seed)
+        self.await_progress()
+
+    def _await(self, condition):
+        until(lambda: condition() or self._raise_its_error(), self._patience)
+
+    def _raise_its_error(self):
+        if self.child.is_done():
+            with contextlib.suppress(EOFError):  # killed, with nothing to report
+                self.child.result()
+
+
+def run(kills, interrupts, seed, roles=ROLES, patience=PATIENCE):
+    """Raises AssertionError at the first broken guarantee. Returns what happened, as counts."""
+    rng, arena, on_holders = random.Random(seed), Arena(), 0
+    workers = [Worker(arena, role, index, patience) for role in roles for index in range(EACH)]
+    kinds = [signal.SIGKILL] * kills + [signal.SIGINT] * interrupts
+    rng.shuffle(kinds)
+    try:
+        for worker in workers:
+            worker.start(rng.random())
+        for worker in workers:
+            worker.await_progress()
+        for kind in kinds:
+            victim = rng.choice(workers)
+            time.sleep(rng.uniform(0, 0.002))
+            # Most moments are harmless, so half of the strikes look out for one inside the lock.
+            for _ in range(rng.choice([0, 40]) if victim.role != "waiter" else 0):
+                if victim.holds_lock():
+                    break
+                time.sleep(0.0001)
+            on_holders += bool(victim.holds_lock())
+            victim.strike(kind)
+            arena.audit(patience)
+            rng.choice([other for other in workers if other is not victim]).await_progress()
+            victim.resume(rng.random())
+        for worker in workers:
+            worker.await_progress()
+        for worker in workers:
+            worker.strike(signal.SIGKILL)
+    finally:
+        for worker in workers:
+            if worker.child:
+                worker.child.__exit__()
+    arena.audit(patience)
+    arena.settle()
+    return {
+        "strikes at a lock's holder": on_holders,
+        "rows written": int(arena.replay.get_current_position().sum()),
+        "items moved": int(arena.received.sum()),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--strikes", type=int, default=1000, help="of each signal")
+    parser.add_argument("--items", type=int, default=10**6, help="to move through a queue")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    print(f"kernels: {kernels.NAME}", flush=True)
+
+    median, slow = np.percentile(wake_latencies(500), [50, 99]) * 1000
+    print(f"a waiter wakes in {median:.3f} ms (median), {slow:.3f} ms (99th percentile)")
+
+    began = time.monotonic()
+    move_numbered_items(options.items, timeout=1800)
+    took = time.monotonic() - began
+    print(f"4 x 4: {options.items:,} items, each once and in order, in {took:.0f} s", flush=True)
+
+    began = time.monotonic()
+    counts = run(options.strikes, options.strikes, options.seed)
+    took = time.monotonic() - began
+    print(f"{options.strikes:,} SIGKILLs and as many SIGINTs broke nothing, in {took:.0f} s")
+    print(", ".join(f"{count:,} {name}" for name, count in counts.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+import gc
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.processes.children import PATIENCE, Child, holder, in_child, shared_integers, until
+
+
+def test_the_lock_is_recursive(locks):
+    lock = locks.RLock()
+    with lock:
+        assert lock.acquire()
+        lock.release()
+        assert not in_child(lock.acquire, False)
+    assert in_child(lock.acquire, False)
+
+
+def test_only_the_holder_can_release(locks):
+    lock = locks.RLock()
+    with pytest.raises(AssertionError, match="does not hold"):
+        lock.release()
+    with lock, ThreadPoolExecutor(1) as pool, pytest.raises(AssertionError, match="does not hold"):
+        pool.submit(lock.release).result()
+
+
+def test_processes_and_threads_exclude_each_other(locks):
+    lock, counter = locks.RLock(), shared_integers(1)
+
+    def count():
+        for _ in range(100):
+            with lock:
+                seen = int(counter[0])
+                time.sleep(0)
+                counter[0] = seen + 1
+
+    with Child(count) as first, Child(count) as second, ThreadPoolExecutor(2) as pool:
+        for runner in [pool.submit(count), pool.submit(count), first, second]:
+            runner.result()
+    assert counter[0] == 400
+
+
+def test_acquire_times_out(locks):
+    lock = locks.RLock()
+    with holder(lock):
+        began = time.monotonic()
+        assert not lock.acquire(timeout=0.05)
+        assert time.monotonic() - began >= 0.05
+        assert not lock.acquire(block=False)
+        assert not lock.acquire(timeout=-1)
+
+
+def test_a_killed_holder_passes_the_lock_to_a_waiter(locks):
+    lock = locks.RLock()
+    with holder(lock) as first, Child(lock.acquire) as second:
+        second.await_sleep()
+        first.kill()
+        assert second.result()
+    assert lock.acquire(timeout=PATIENCE)
+    lock.release()
+
+
+def test_a_holder_that_dropped_the_lock_object_still_passes_it_on(locks):
+    kept = [locks.RLock()]
+
+    def take_and_forget():
+        kept.pop().acquire()
+        gc.collect()
+
+    in_child(take_and_forget)
+    assert in_child(kept[0].acquire, True, 5)
+
+
+def test_a_thread_that_ends_passes_the_lock_on(locks):
+    lock = locks.RLock()
+    thread = threading.Thread(target=lock.acquire)
+    thread.start()
+    thread.join()
+    assert lock.acquire(timeout=PATIENCE)
+    lock.release()
+
+
+def test_ctrl_c_ends_a_wait_for_the_lock(locks):
+    lock = locks.RLock()
+    with holder(lock), Child(lock.acquire) as waiter:
+        waiter.await_sleep()
+        waiter.interrupt()
+        with pytest.raises(KeyboardInterrupt):
+            waiter.result()
+
+
+def test_ctrl_c_never_leaks_the_lock(locks):
+    lock, (turns, leaks) = locks.RLock(), shared_integers(2, 1)
+
+    def spin():
+        while True:
+            try:
+                turns[0] += 1
+                while True:
+                    with lock:
+                        pass
+            except KeyboardInterrupt:
+                leaks[0] += lock.held()
+
+    rng = random.Random(0)
+    with Child(spin) as child:
+        for turn in range(1, 101):
+            until(lambda turn=turn: turns[0] == turn)
+            time.sleep(rng.uniform(0, 0.0003))
+            child.interrupt()
+        until(lambda: turns[0] == 101)
+    assert leaks[0] == 0
+
+
+def test_an_event_sets_clears_and_times_out(locks):
+    event = locks.Event()
+    assert not event.is_set()
+    assert event.wait(0.01) is False
+    for _ in range(2):
+        event.set()
+        assert event.is_set()
+        assert event.wait() is True
+    for _ in range(2):
+        event.clear()
+        assert not event.is_set()
+        assert event.wait(0) is False
+
+
+def test_a_brief_set_wakes_every_waiter_though_one_was_killed(locks):
+    event = locks.Event()
+    with Child(event.wait) as first, Child(event.wait) as second, Child(event.wait) as third:
+        for waiter in (first, second, third):
+            waiter.await_sleep()
+        second.kill()
+        event.set()
+        event.clear()
+        assert first.result() is third.result() is True
+
+
+def test_ctrl_c_ends_a_wait_for_an_event(locks):
+    with Child(locks.Event().wait) as waiter:
+        waiter.await_sleep()
+        waiter.interrupt()
+        with pytest.raises(KeyboardInterrupt):
+            waiter.result()

@@ -1,0 +1,143 @@
+import contextlib
+import gc
+import os
+import re
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from alfbuf import DataBuffer, Queue, ReplayBuffer, TensorSpec
+from alfbuf.errors import NoSpaceError
+from alfbuf.ipc import Event, RLock
+from alfbuf.replay import Prioritized
+from tests.processes.children import Child, in_child, shared_integers, until
+
+NUMBER = TensorSpec((), torch.int64)
+
+
+def held_by_this_process():
+    """What its descriptors and shared mappings refer to."""
+    gc.collect()
+    names = []
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # the listing's own
+            names.append(os.readlink(link))
+    maps = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines()]
+    return sorted(names + [fields[-1] for fields in maps if fields[1].endswith("s")])
+
+
+def use_everything(leaves=1, **options):
+    spec = [NUMBER] * leaves
+    replay = ReplayBuffer(spec, 1, 8, selector=Prioritized(), allow_multiprocess=True, **options)
+    items, lock, event = Queue(spec, 2), RLock(), Event()
+    replay.add([1] * leaves)
+    items.put([leaf[0] for leaf in replay.get_batch(1)[0]])
+    with lock:
+        event.set()
+    return replay, items, lock, event
+
+
+def test_dropping_a_buffer_frees_its_descriptors_and_mappings(twin, tmp_path):
+    def compare():
+        gc.freeze()  # so that a collection is quick, and frees only what is made here
+        before = held_by_this_process()
+        kept = use_everything(path=tmp_path / "folder")
+        kept[0].save(tmp_path / "file")
+        assert len(held_by_this_process()) > len(before)
+        del kept
+        assert held_by_this_process() == before
+
+    in_child(compare)
+
+
+@pytest.mark.parametrize("ending", ["return", "exception", "kill"])
+def test_nothing_is_left_when_everyone_has_ended(twin, ending, tmp_path):
+    """The kernel frees nameless memory with its last user, so all of it must be nameless."""
+    is_ready = shared_integers(1)
+
+    def live():
+        gc.freeze()
+        os.environ["TMPDIR"] = tempfile.tempdir = str(tmp_path)
+        os.chdir(tmp_path)
+        before, kept = held_by_this_process(), use_everything()
+        assert set(held_by_this_process()) - set(before) <= {"/memfd:alfbuf (deleted)"}
+        assert not Path(f"/proc/self/task/{os.getpid()}/children").read_text()
+        is_ready[0] = len(kept)
+        if ending == "kill":
+            signal.pause()
+        if ending == "exception":
+            raise KeyError
+
+    with Child(live) as child:
+        until(lambda: is_ready[0] or child.is_done())
+        if ending != "kill" or child.is_done():
+            with contextlib.suppress(KeyError):
+                child.result()
+    assert not list(tmp_path.iterdir())
+
+
+def test_500_leaves_work_with_256_descriptors(twin):
+    def live():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        replay, items, *_ = use_everything(500)
+        here, there = torch.multiprocessing.Pipe()
+        here.send((replay, items, DataBuffer([NUMBER] * 500, 1)))
+        other_replay, other_items, _ = there.recv()
+        other_replay.add(other_items.get())
+        return [leaf.tolist() for leaf in replay.gather_all()[0]]
+
+    assert in_child(live) == [[[1, 1]]] * 500
+
+
+@pytest.mark.parametrize("home", ["private", "shared", "disk"])
+def test_too_much_fails_at_construction_with_both_sizes(home, tmp_path):
+    options = {"shared": {"allow_multiprocess": True}, "disk": {"path": tmp_path}}.get(home, {})
+    with pytest.raises(NoSpaceError) as caught:
+        DataBuffer(TensorSpec((10**9,), torch.uint8), 10**8, **options)
+    sizes = re.search(r"([\d,]+) bytes .*needed.*, and ([\d,]+) are available", str(caught.value))
+    needed, available = (int(size.replace(",", "")) for size in sizes.groups())
+    assert 0 < available < 10**17 <= needed < 10**17 + 10**4
+    assert not list(tmp_path.iterdir())
+
+
+ELSEWHERE = """
+import os, sys, tempfile, numpy, optree, torch
+sys.platform = "darwin"
+del os.memfd_create, os.posix_fallocate
+import alfbuf, alfbuf.ipc
+spec = alfbuf.TensorSpec(())
+buffer = alfbuf.ReplayBuffer(spec, 1, selector=alfbuf.replay.Prioritized())
+buffer.add(3.0)
+buffer.save("file")
+print(alfbuf.load("file").get_batch(2)[0].tolist())
+for share in [
+    lambda: alfbuf.RingBuffer(spec, 1, allow_multiprocess=True),
+    lambda: alfbuf.RingBuffer(spec, 1, path="folder"),
+    lambda: alfbuf.Queue(spec, 1),
+    buffer.share_memory,
+    alfbuf.ipc.RLock,
+    alfbuf.ipc.Event,
+]:
+    try:
+        share()
+    except alfbuf.errors.UnsupportedError as error:
+        print(error)
+print(len(buffer), os.listdir())
+"""
+
+
+def test_where_sharing_is_impossible_the_rest_works(tmp_path):
+    command, env = [sys.executable, "-c", ELSEWHERE], os.environ | {"ALFBUF_KERNELS": "plain"}
+    first, *errors, last = subprocess.check_output(
+        command, env=env, cwd=tmp_path, text=True
+    ).splitlines()
+    assert (first, last) == ("[3.0, 3.0]", "1 ['file']")
+    assert ["needs 64-bit Linux with glibc; this is darwin" in line for line in errors] == [
+        True
+    ] * 6

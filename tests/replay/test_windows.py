@@ -1,0 +1,102 @@
+"""Windows, worked by hand."""
+
+import pytest
+
+from alfbuf import ReplayBuffer
+from alfbuf.errors import InvalidValueError, NotEnoughDataError
+from alfbuf.replay import Prioritized, Recent, Uniform
+from tests.replay.helpers import NUMBER, STEP, distinct, episode, numbers
+
+pytestmark = pytest.mark.usefixtures("twin")
+
+SELECTORS = [Uniform(), Prioritized(), Recent(4, 0.5), Recent(4, 0.5, Prioritized())]
+
+
+@pytest.mark.parametrize("selector", SELECTORS, ids=repr)
+def test_no_window_runs_over_the_write_cursor(selector):
+    batch, _ = numbers(11, max_length=8, selector=selector).get_batch(500, 3)
+    assert distinct(batch) == {(k, k + 1, k + 2) for k in range(3, 9)}
+
+
+def test_a_window_stays_in_its_env():
+    buffer = ReplayBuffer(NUMBER, 3, 8, seed=0)
+    for t in range(6):
+        buffer.add_batch([t, 100 + t, 200 + t])
+    firsts = [100 * env + t for env in range(3) for t in range(3)]
+    assert distinct(buffer.get_batch(500, 4)[0]) == {(*range(k, k + 4),) for k in firsts}
+
+
+@pytest.mark.parametrize("selector", SELECTORS, ids=repr)
+def test_a_half_evicted_episode_gives_only_whole_windows(selector):
+    buffer = ReplayBuffer(STEP, 1, 10, episodes="transitions", selector=selector, seed=0)
+    for first in (10, 20, 30):
+        buffer.add_episode(episode(range(first, first + 4)))
+    batch, _ = buffer.get_batch(500, 3, boundary="within")
+    assert distinct(batch["observation"]) == {(k, k + 1, k + 2) for k in (20, 21, 30, 31)}
+
+
+def marked_windows(*arguments, **options):
+    """Rows 1 2 3 with 3 a final row, then 4 5 6 still open. A mark is a string of bits."""
+    buffer = ReplayBuffer(STEP, 1, episodes="next_step", seed=0)
+    buffer.add_episode(episode([1, 2]), final_observation=3)
+    buffer.extend({key: [leaf] for key, leaf in episode([4, 5, 6], ending=None).items()})
+    batch, info = buffer.get_batch(200, *arguments, **options)
+    found = distinct(batch["observation"], info.mask, info.is_first, info.is_last)
+    return {
+        rows: " ".join("".join(f"{bit:d}" for bit in m) for m in marks) for rows, *marks in found
+    }
+
+
+def test_cross():
+    assert marked_windows(3) == {
+        (1, 2, 3): "110 100 001",
+        (2, 3, 4): "101 001 010",
+        (3, 4, 5): "011 010 100",
+        (4, 5, 6): "111 100 000",
+    }
+
+
+def test_within_counts_the_burn_in_rows_and_the_final_row():
+    assert marked_windows(2, boundary="within", burn_in=1) == {
+        (1, 2, 3): "010 100 001",
+        (4, 5, 6): "011 100 000",
+    }
+
+
+def test_pad_fills_both_sides_but_never_the_end_of_an_open_episode():
+    assert marked_windows(3, boundary="pad", burn_in=1) == {
+        (0, 1, 2, 3): "0110 0100 0001",
+        (1, 2, 3, 0): "0100 1000 0010",
+        (0, 4, 5, 6): "0111 0100 0000",
+    }
+
+
+def test_each_group_draws_from_its_own_envs():
+    batch, info = numbers(1, 2, 4, 0).get_batch(200, groups=2)
+    assert [*map(distinct, batch)] == [{0, 100, 101}, {200, 201, 202, 203}]
+    assert info.probabilities[:, 0].tolist() == pytest.approx([1 / 3, 1 / 4])
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"batch_size": 0}, InvalidValueError, "batch_size"),
+        ({"batch_length": 0}, InvalidValueError, "batch_length"),
+        ({"batch_length": 2.0}, InvalidValueError, "batch_length"),
+        ({"batch_length": 2, "burn_in": -1}, InvalidValueError, "burn_in"),
+        ({"burn_in": 1}, InvalidValueError, "burn_in needs a batch_length"),
+        ({"boundary": "inside"}, InvalidValueError, "boundary.*within.*inside"),
+        ({"batch_length": 2, "boundary": "pad"}, InvalidValueError, "pad.*episodes="),
+        ({"batch_length": 2, "boundary": "within"}, InvalidValueError, "within.*episodes="),
+        ({"groups": 3}, InvalidValueError, "groups=3.*4 envs"),
+        ({"groups": 8}, InvalidValueError, "groups=8.*4 envs"),
+        ({"groups": 4}, NotEnoughDataError, "envs 3 to 3"),
+        ({"batch_length": 5}, NotEnoughDataError, "7 stored rows.*5 rows"),
+        ({"batch_length": 15, "burn_in": 2}, NotEnoughDataError, "17 rows can never fit"),
+    ],
+)
+def test_a_refused_request_says_why(options, error, message):
+    buffer = numbers(1, 2, 4, 0)
+    buffer.get_batch(1, 2)  # so that a request that is merely equal to this one is not let through
+    with pytest.raises(error, match=message):
+        buffer.get_batch(**{"batch_size": 1} | options)

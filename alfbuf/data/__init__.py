@@ -1,0 +1,12 @@
+"""Feeding a learner: prefetching, mixing, DataLoader, compiled code, and offline data.
+
+`alfbuf.data.sb3` is imported by its own name, since it needs Stable-Baselines3.
+"""
+
+from alfbuf.data.dataset import BatchDataset
+from alfbuf.data.mixing import mix
+from alfbuf.data.offline import from_minari, to_minari
+from alfbuf.data.operators import compilable
+from alfbuf.data.prefetching import prefetch
+
+__all__ = ["BatchDataset", "compilable", "from_minari", "mix", "prefetch", "to_minari"]

@@ -1,0 +1,192 @@
+"""Minari datasets, in and out."""
+
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from alfbuf import nest
+from alfbuf.buffers.record import Record
+from alfbuf.buffers.ring import Ring
+from alfbuf.data.extras import needs_extra
+from alfbuf.errors import InvalidValueError, NotEnoughDataError, ShapeError
+from alfbuf.kernels.protocol import STEPS_STOP, STOP, Array
+from alfbuf.kernels.tensors import as_array
+from alfbuf.nest.structure import Nest, join_path
+from alfbuf.replay.episodes import Episodes
+from alfbuf.replay.reader import needs_episodes
+from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.specs import TensorSpec
+
+
+def from_minari(dataset: Any, *, progress: bool = True, **options: Any) -> ReplayBuffer:
+    """A `ReplayBuffer` with one env that holds a dataset's episodes, in the layout "next_step".
+
+    Its fields are those of `alfbuf.envs.step_spec`. Infos are left out.
+
+    Args:
+        dataset: a ``MinariDataset``, or the id of one that is on this machine.
+        progress: show a progress bar.
+        **options: for `ReplayBuffer`, such as `transforms`. By default `max_length` just fits; a
+            smaller one keeps the newest rows. `data_spec` can choose other dtypes.
+    """
+    with needs_extra("minari"):
+        import minari
+
+        if isinstance(dataset, str):
+            dataset = minari.load_dataset(dataset)
+    if not isinstance(dataset, minari.MinariDataset):
+        raise InvalidValueError(f"expected a MinariDataset or its id, got {dataset!r:.80}")
+    spec = {
+        "observation": _spec_of(dataset.observation_space, "observation"),
+        "action": _spec_of(dataset.action_space, "action"),
+        "reward": TensorSpec(()),
+        "terminated": TensorSpec((), torch.bool),
+        "truncated": TensorSpec((), torch.bool),
+    }
+    rows = max(dataset.total_steps + dataset.total_episodes, 1)
+    options = {"data_spec": spec, "max_length": rows} | options
+    buffer = ReplayBuffer(num_environments=1, episodes="next_step", **options)
+    if len(buffer):
+        raise InvalidValueError(f"{options['path']} holds steps already: open it with alfbuf.load")
+    for episode in _with_bar(dataset, len(dataset), dataset.id, progress):
+        steps = {
+            "observation": nest.map_structure(lambda leaf: leaf[:-1], episode.observations),
+            "action": episode.actions,
+            "reward": episode.rewards,
+            "terminated": np.asarray(episode.terminations, bool),
+            "truncated": np.asarray(episode.truncations, bool),
+        }
+        final = nest.map_structure(lambda leaf: leaf[-1], episode.observations)
+        try:
+            buffer.add_episode(steps, final_observation=final, timeout=0)
+        except InvalidValueError as error:
+            raise type(error)(f"episode {episode.id} of {dataset.id}: {error}") from None
+    return buffer
+
+
+def to_minari(
+    buffer: ReplayBuffer,
+    dataset_id: str,
+    *,
+    action: str = "action",
+    progress: bool = True,
+    **options: Any,
+) -> Any:
+    """Writes a buffer's episodes, env by env, as a new local dataset, and returns that.
+
+    Every stored transition is written. An episode that is open, or was closed without a flag,
+    ends as truncated. Others wait while it runs. If it fails, no dataset is left.
+
+    Args:
+        buffer: one with `episodes`, in any layout. Transforms are not applied.
+        dataset_id: such as ``"cartpole/random-v0"``.
+        action: the path of that field.
+        progress: show a progress bar.
+        **options: for ``minari.create_dataset_from_buffers``. It needs `env`, or both
+            `observation_space` and `action_space`. `jpeg_encoding` is off unless you set it.
+    """
+    with needs_extra("minari"):
+        import minari
+        from minari.data_collector import EpisodeBuffer
+        from minari.dataset.minari_dataset import parse_dataset_id
+        from minari.storage import get_dataset_path
+    episodes = getattr(buffer, "episodes", None)
+    if episodes is None:
+        raise needs_episodes("to_minari")
+    ring = buffer._ring
+    parse_dataset_id(dataset_id)
+    folder = get_dataset_path(dataset_id)
+    if folder.exists():
+        raise InvalidValueError(f"the dataset {dataset_id} exists already, in {folder}")
+    with buffer.frozen():
+        runs = list(_runs(ring, episodes))
+        found = (_episode(ring, episodes, action, *run) for run in runs)
+        try:
+            with needs_extra("minari"):
+                options = {"jpeg_encoding": False} | options
+                dataset = minari.create_dataset_from_buffers(dataset_id, [], **options)
+            _require_fit(ring.record, episodes.observation, dataset.observation_space)
+            _require_fit(ring.record, action, dataset.action_space)
+            dataset.storage.update_episodes(
+                EpisodeBuffer(**fields)
+                for fields in _with_bar(found, len(runs), dataset_id, progress)
+                if len(fields["rewards"])
+            )
+            if not dataset.storage.total_episodes:
+                raise NotEnoughDataError("the buffer holds no whole transition")
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+    return minari.MinariDataset(dataset.storage)
+
+
+def _with_bar(episodes: Any, total: int, name: str, progress: bool) -> Any:
+    from tqdm import tqdm
+
+    return tqdm(episodes, desc=name, total=total, unit="episode", disable=not progress)
+
+
+def _spec_of(space: Any, path: str) -> Nest:
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Dict):
+        return {key: _spec_of(part, join_path(path, key)) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_spec_of(part, join_path(path, i)) for i, part in enumerate(space))
+    if space.shape is None:
+        raise InvalidValueError(f"the space of {path!r} has no fixed shape and dtype: {space!r}")
+    return TensorSpec(space.shape, space.dtype)
+
+
+def _require_fit(record: Record, path: str, space: Any) -> None:
+    part = record.part(path)
+    specs = part.flatten(_spec_of(space, path))
+    for leaf, stored, spec in zip(part.paths, part.specs, specs, strict=True):
+        if stored.shape != spec.shape:
+            raise ShapeError(f"field {leaf!r} has shape {stored.shape}, and its space {spec.shape}")
+
+
+def _runs(ring: Ring, episodes: Episodes) -> Iterator[tuple[int, int, int, bool]]:
+    """Of each episode: its env, its stored positions, and whether its last row is a step."""
+    for env in range(ring.envs):
+        first = int(ring.start[env])
+        while first < ring.end[env]:
+            bounds = episodes.bounds(ring.state, np.array([env]), np.array([first]))[:, 0]
+            yield env, first, int(bounds[STOP]), bounds[STEPS_STOP] == bounds[STOP]
+            first = int(bounds[STOP])
+
+
+def _episode(
+    ring: Ring, episodes: Episodes, action: str, env: int, first: int, stop: int, ends_in_step: bool
+) -> dict[str, Any]:
+    """The arguments of Minari's EpisodeBuffer: n steps, and n + 1 observations."""
+
+    def read(path: str, rows: Array) -> Nest:
+        part = ring.record.part(path)
+        leaves = (ring.read_leaf(ring.record.indices[leaf], rows) for leaf in part.paths)
+        # NumPy has no bfloat16.
+        return part.pack([as_array(x.float() if x.dtype is torch.bfloat16 else x) for x in leaves])
+
+    steps = rows = ring.rows_at(env, np.arange(first, stop))
+    terminated = read(episodes.terminated, rows)
+    observations = read(episodes.observation, rows)
+    if episodes.has_final_rows and not (ends_in_step and terminated[-1]):
+        steps = rows[:-1]
+    else:
+        # If the observation after a termination never came, the one before it stands in.
+        path = episodes.observation if episodes.has_final_rows else episodes.next_observation
+        final = read(path, rows[-1:])
+        observations = nest.map_structure(lambda *pair: np.concatenate(pair), observations, final)
+    terminated = terminated[: len(steps)]
+    truncated = read(episodes.truncated, steps) if episodes.truncated else np.zeros_like(terminated)
+    truncated[-1:] |= ~terminated[-1:]
+    return {
+        "observations": observations,
+        "actions": read(action, steps),
+        "rewards": read(episodes.reward, steps),
+        "terminations": terminated,
+        "truncations": truncated,
+    }

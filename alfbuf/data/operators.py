@@ -1,0 +1,225 @@
+"""Adding and sampling as torch operators, which `torch.compile` can keep inside its graph.
+
+An operator finds its buffer by a number that it gets as a tensor, so one graph serves every buffer
+of the same kind. The shapes of a batch are an argument too, and never looked up while tracing:
+the compiler's caches outlive the process, and know a graph only by its arguments.
+"""
+
+import functools
+import itertools
+import json
+import weakref
+from typing import Any
+
+import torch
+
+from alfbuf import nest
+from alfbuf.buffers.data_buffer import DataBuffer
+from alfbuf.data.mixing import INFO_FIELDS, output_device
+from alfbuf.errors import InvalidValueError, StructureError
+from alfbuf.nest.structure import Nest, describe_path, join_path
+from alfbuf.replay.batch_info import BatchInfo
+from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.specs import dtype_name
+
+_buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def compilable(buffer: ReplayBuffer | DataBuffer) -> "Compilable":
+    """A view of `buffer` whose methods work under ``torch.compile(fullgraph=True)``.
+
+    Make it outside the compiled function, once the buffer is on its device. Every call runs each
+    time the graph does, in the order written, even if its result is not used.
+    """
+    if not isinstance(buffer, ReplayBuffer | DataBuffer):
+        kind = type(buffer).__name__
+        raise InvalidValueError(f"expected a ReplayBuffer or a DataBuffer, got a {kind}")
+    return Compilable(buffer)
+
+
+class Compilable:
+    """What `compilable` gives. Each method is the buffer's own, for leaves that are tensors."""
+
+    def __init__(self, buffer: ReplayBuffer | DataBuffer) -> None:
+        _library()
+        number = next(_numbers)
+        self.buffer = _buffers[number] = buffer
+        self._handle = torch.tensor(number, device="cpu")
+        self._has_info = isinstance(buffer, ReplayBuffer)
+        output = getattr(buffer, "output_spec", buffer.data_spec)
+        self._input, self._output = _numbered(buffer.data_spec), _numbered(output)
+        episodes = getattr(buffer, "episodes", None)
+        self._final = None
+        if episodes and episodes.layout == "same_step":
+            self._final = _numbered(nest.get_field(buffer.data_spec, episodes.observation))
+        leaves = [(spec.shape, dtype_name(spec.dtype)) for spec in nest.flatten(output)]
+        self._outline = json.dumps([str(output_device(buffer)), self._has_info, leaves])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compilable, (self.buffer,)
+
+    def add_batch(
+        self,
+        batch: Nest,
+        env_ids: Any = None,
+        *,
+        final_observation: Nest = None,
+        priorities: Any = None,
+    ) -> None:
+        """As the buffer's. `final_observation` is a whole batch of observations."""
+        finals = []
+        if final_observation is not None:
+            if self._final is None:
+                raise InvalidValueError("final_observation is for episodes='same_step'")
+            finals = _flatten(self._final, final_observation)
+        leaves = _flatten(self._input, batch)
+        torch.ops.alfbuf.add_batch(
+            self._handle, leaves, _tensor(env_ids), finals, _tensor(priorities)
+        )
+
+    def extend(self, batch: Nest, env_ids: Any = None) -> None:
+        """As the buffer's, with leaves ``[envs, time, ...]``."""
+        torch.ops.alfbuf.extend(self._handle, _flatten(self._input, batch), _tensor(env_ids))
+
+    def get_batch(
+        self,
+        batch_size: int,
+        batch_length: int | None = None,
+        *,
+        boundary: str = "cross",
+        burn_in: int = 0,
+        groups: int | None = None,
+    ) -> Any:
+        """As the buffer's: a new draw each time that the graph runs."""
+        tensors = torch.ops.alfbuf.get_batch(
+            self._handle, self._outline, batch_size, batch_length, boundary, burn_in, groups
+        )
+        batch = _pack(self._output, tensors)
+        return (batch, BatchInfo(*tensors[-len(INFO_FIELDS) :])) if self._has_info else batch
+
+    def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
+        """As the buffer's."""
+        torch.ops.alfbuf.update_priority(
+            self._handle, _tensor(env_ids), _tensor(positions), _tensor(priorities)
+        )
+
+
+def _numbered(spec: Nest) -> Nest:
+    return nest.pack_sequence_as(spec, list(range(len(nest.flatten(spec)))))
+
+
+# The compiler traces the next four, and cannot trace `alfbuf.nest`.
+def _tensor(value: Any) -> torch.Tensor | None:
+    return None if value is None else torch.as_tensor(value).detach()
+
+
+def _flatten(numbered: Nest, values: Nest) -> list[Any]:
+    leaves: dict[int, Any] = {}
+    _collect(numbered, values, "", leaves)
+    return [leaves[index] for index in range(len(leaves))]
+
+
+def _collect(numbered: Nest, values: Nest, path: str, leaves: dict[int, Any]) -> None:
+    if isinstance(numbered, int):
+        leaves[numbered] = _tensor(values)
+        return
+    if isinstance(numbered, dict):
+        keys = list(numbered)
+        fits = isinstance(values, dict) and set(values) == set(keys)
+    else:
+        keys = list(range(len(numbered)))
+        fits = type(values) is type(numbered) and len(values) == len(keys)
+    if not fits:
+        raise StructureError(f"{describe_path(path)}: expected a container with the keys {keys}")
+    for key in keys:
+        _collect(numbered[key], values[key], join_path(path, key), leaves)
+
+
+def _pack(numbered: Nest, leaves: list[torch.Tensor]) -> Nest:
+    if isinstance(numbered, int):
+        return leaves[numbered]
+    if isinstance(numbered, dict):
+        return {key: _pack(item, leaves) for key, item in numbered.items()}
+    items = [_pack(item, leaves) for item in numbered]
+    return type(numbered)(*items) if hasattr(numbered, "_fields") else type(numbered)(items)
+
+
+def _add_batch(
+    handle: torch.Tensor, leaves: list[Any], env_ids: Any, finals: list[Any], priorities: Any
+) -> None:
+    buffer = _buffers[int(handle)]
+    record = buffer._ring.record
+    final = record.part(buffer.episodes.observation).pack(finals) if finals else None
+    options = {"env_ids": env_ids, "final_observation": final, "priorities": priorities}
+    buffer.add_batch(record.pack(leaves), **{k: v for k, v in options.items() if v is not None})
+
+
+def _extend(handle: torch.Tensor, leaves: list[Any], env_ids: Any) -> None:
+    buffer = _buffers[int(handle)]
+    buffer.extend(buffer._ring.record.pack(leaves), env_ids)
+
+
+def _update_priority(handle: torch.Tensor, env_ids: Any, positions: Any, priorities: Any) -> None:
+    _buffers[int(handle)].update_priority(env_ids, positions, priorities)
+
+
+def _get_batch(handle: torch.Tensor, outline: str, size: int, *window: Any) -> list[torch.Tensor]:
+    buffer, (length, boundary, burn_in, groups) = _buffers[int(handle)], window
+    if isinstance(buffer, ReplayBuffer):
+        batch, info = buffer.get_batch(
+            size, length, boundary=boundary, burn_in=burn_in, groups=groups
+        )
+        tensors = buffer._reading.output.flatten(batch)
+        tensors += [getattr(info, name) for name in INFO_FIELDS]
+    elif window == (None, "cross", 0, None):
+        tensors = buffer._ring.record.flatten(buffer.get_batch(size))
+    else:
+        raise InvalidValueError("a DataBuffer's get_batch takes only a batch_size")
+    device = _parse(outline)[0]
+    return [tensor.to(device).contiguous() for tensor in tensors]
+
+
+def _trace_get_batch(
+    handle: torch.Tensor, outline: str, size: int, *window: Any
+) -> list[torch.Tensor]:
+    (device, has_info, leaves), (length, _, burn_in, groups) = _parse(outline), window
+    anchors = (size,) if groups is None else (groups, size)
+    rows = anchors if length is None else (*anchors, burn_in + length)
+    outputs = [((*rows, *shape), getattr(torch, dtype)) for shape, dtype in leaves]
+    if has_info:
+        outputs += [(anchors, torch.int64)] * 2 + [(anchors, torch.float32)] * 2
+        outputs += [(rows, torch.bool)] * 3
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in outputs]
+
+
+_parse = functools.cache(json.loads)
+
+_SCHEMAS = {
+    "add_batch(Tensor handle, Tensor[] leaves, Tensor? env_ids, Tensor[] finals, "
+    "Tensor? priorities) -> ()": _add_batch,
+    "extend(Tensor handle, Tensor[] leaves, Tensor? env_ids) -> ()": _extend,
+    "update_priority(Tensor handle, Tensor env_ids, Tensor positions, Tensor priorities)"
+    " -> ()": _update_priority,
+    "get_batch(Tensor handle, str outline, SymInt size, SymInt? length, str boundary, "
+    "SymInt burn_in, SymInt? groups) -> Tensor[]": _get_batch,
+}
+
+
+@functools.cache
+def _library() -> torch.library.Library:
+    """Defines the operators, which last as long as the result. `import alfbuf` does not pay."""
+    from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+
+    library: Any = torch.library.Library("alfbuf", "DEF")  # type: ignore[no-untyped-call]
+    # A CUDA graph would replay one draw's copies for ever.
+    tags = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+    for schema, function in _SCHEMAS.items():
+        name = library.define(schema, tags=tags)
+        library.impl(name, function, "CompositeExplicitAutograd")
+        trace = _trace_get_batch if function is _get_batch else lambda *arguments: None
+        torch.library.register_fake(f"alfbuf::{name}", trace, lib=library)
+        # Chains the calls by a token, so that none is dropped, merged, moved or recomputed.
+        _register_effectful_op(getattr(torch.ops.alfbuf, name).default, _EffectType.ORDERED)
+    result: torch.library.Library = library
+    return result

@@ -1,0 +1,135 @@
+"""Drawing batches ahead of the learner, in a thread."""
+
+import contextlib
+import math
+import queue
+import threading
+import time
+import weakref
+from typing import Any, Self
+
+import torch
+
+from alfbuf.buffers.inputs import as_count, as_timeout
+from alfbuf.data.dataset import Source, buffers_of
+from alfbuf.data.mixing import Mixture, output_device
+from alfbuf.errors import BlockingError, WaitTimeoutError
+
+_SLICE = 0.1  # the seconds that a waiting draw may take to notice `close`
+
+
+def prefetch(source: Source, batch_size: int, *, depth: int = 2, **options: Any) -> "Prefetcher":
+    """An endless iterator over ``source.get_batch(batch_size, **options)``, drawn in a thread.
+
+    An error in a draw is raised by `next` in that batch's turn, and ends the iterator. Use it in
+    a ``with`` block, or call its `close`; it also stops when it is dropped.
+
+    Args:
+        source: a `ReplayBuffer`, a `DataBuffer` or a `mix`.
+        batch_size: of each batch.
+        depth: how many batches are kept ready, and so how far they lag behind the buffer.
+    """
+    return Prefetcher(_Drawer(source, as_count("batch_size", batch_size), depth, options))
+
+
+class Prefetcher:
+    """What `prefetch` gives. The thread holds no reference to it, so that it can be dropped."""
+
+    def __init__(self, drawer: "_Drawer") -> None:
+        self._drawer = drawer
+        drawer.start()
+        self._close = weakref.finalize(self, drawer.stop)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        drawer = self._drawer
+        if drawer.is_stopped or (not drawer.is_alive() and drawer.ready.empty()):
+            raise StopIteration
+        if drawer.ready.empty() and drawer.is_held_up_by_caller():
+            raise BlockingError("no batch is ready, and none can be drawn inside frozen()")
+        result = drawer.ready.get()
+        if drawer.is_stopped:
+            drawer.ready.put(None)  # for the next thread that waits
+            raise StopIteration
+        if isinstance(result, BaseException):
+            self.close()
+            raise result
+        drawer.permits.put(None)
+        return result
+
+    def close(self) -> None:
+        """Ends the thread, even if it is waiting for data, and drops the batches that are ready."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _Drawer(threading.Thread):
+    """Draws one batch for each permit. Both queues are of the kind that a finalizer may use."""
+
+    def __init__(
+        self, source: Source, batch_size: int, depth: int, options: dict[str, Any]
+    ) -> None:
+        super().__init__(name="alfbuf-prefetch", daemon=True)
+        self._source, self._buffers = source, buffers_of(source)
+        self._batch_size, self._options = batch_size, options
+        self._timeout = as_timeout(options.get("timeout"))
+        device = output_device(self._buffers[0])
+        # A new thread starts on the default stream, which would not be in order with the caller's.
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self.is_stopped = False
+        self.ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.permits: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(as_count("depth", depth, maximum=1024)):
+            self.permits.put(None)
+
+    def run(self) -> None:
+        try:
+            if self._stream is not None:
+                torch.cuda.set_stream(self._stream)
+            while True:
+                self.permits.get()
+                if self.is_stopped:
+                    return
+                if isinstance(self._source, Mixture):
+                    self.ready.put(self._source._join(self._batch_size, self._draw))
+                else:
+                    self.ready.put(self._draw(self._source, self._batch_size))
+        except BaseException as error:
+            self.ready.put(error)
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        self.permits.put(None)
+        if threading.current_thread() is not self and not self.is_held_up_by_caller():
+            self.join()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self.ready.get_nowait()
+        self.ready.put(None)  # wakes a thread that waits in `next`
+
+    def is_held_up_by_caller(self) -> bool:
+        return any(buffer._ring.monitor.held() for buffer in self._buffers)
+
+    def _draw(self, buffer: Any, size: int) -> Any:
+        """`get_batch`, with any wait of its cut into slices."""
+        has_limiter = getattr(buffer, "_limiter", None) is not None
+        if not (buffer.is_shared and (has_limiter or self._options.get("timeout") is not None)):
+            return buffer.get_batch(size, **self._options)
+        deadline = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
+        while True:
+            left = deadline - time.monotonic()
+            try:
+                return buffer.get_batch(size, **self._options | {"timeout": min(left, _SLICE)})
+            except WaitTimeoutError:
+                if left <= _SLICE or self.is_stopped:
+                    raise WaitTimeoutError(
+                        f"no batch in {self._timeout} s: there was too little data"
+                        + (", or the limiter held it back" if has_limiter else "")
+                    ) from None

@@ -1,0 +1,283 @@
+"""The code for accelerators. Host storage is the oracle; "tensors" runs that code on the CPU."""
+
+import contextlib
+import copy
+import dataclasses
+import io
+
+import numpy as np
+import pytest
+import torch
+
+import alfbuf
+from alfbuf import DataBuffer, ReplayBuffer, TensorSpec, errors, nest
+from alfbuf.buffers.ring import Ring
+from alfbuf.data import compilable, mix, prefetch
+from alfbuf.replay import EpisodeReturn, FrameStack, Hindsight, NStep, Prioritized, Recent
+from tests.conftest import use_tensor_storage
+from tests.data.steps import SPEC, STEP, counting
+
+CUDA = pytest.mark.cuda
+GOALS = dict.fromkeys(["achieved_goal", "desired_goal"], TensorSpec((2,)))
+DTYPES = "bool uint8 int8 uint16 uint32 uint64 int64 float16 bfloat16 float64 complex64"
+
+
+def closeness(achieved, desired):
+    return -(achieved - desired).abs().sum(-1)
+
+
+def reached(achieved, desired):
+    return (achieved == desired).all(-1)
+
+
+FEATURES = {
+    "uniform": dict,
+    "recent": lambda: {"selector": Recent(3, 0.5)},
+    "prioritized n-step": lambda: {"selector": Prioritized(), "transforms": [NStep(3, 0.9)]},
+    "frames": lambda: {"transforms": [FrameStack("observation", 3), NStep(2, 0.9)]},
+    "returns": lambda: {"transforms": [EpisodeReturn(0.9)]},
+    "hindsight": lambda: {"transforms": [Hindsight(closeness), NStep(2, 0.9)]},
+    "hindsight that terminates": lambda: {
+        "transforms": [Hindsight(closeness, terminated_fn=reached), NStep(2, 0.9)]
+    },
+}
+WINDOWS = [
+    {},
+    {"batch_length": 2, "boundary": "within", "groups": 2},
+    {"batch_length": 3, "boundary": "pad", "burn_in": 1},
+]
+
+
+@contextlib.contextmanager
+def placed(place):
+    """Gives the arguments for a buffer, and the device of its inputs and outputs."""
+    if place == "tensors":
+        with use_tensor_storage():
+            yield {}, "cpu"
+    elif place == "pinned":
+        with pinning_on_any_machine():
+            yield {}, "cpu"
+    else:
+        name, device = place.split("=")
+        yield {name: device}, device
+
+
+@contextlib.contextmanager
+def pinning_on_any_machine():
+    """Takes the path of `output_device="cuda"` as far as the copy, with ordinary memory."""
+    empty, read, pins = torch.empty, Ring.read_leaf, []
+
+    def unpinned(*shape, pin_memory=False, **options):
+        pins.append(pin_memory)
+        return empty(*shape, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "empty", unpinned)
+        patch.setattr(Ring, "read_leaf", lambda ring, i, rows, _: read(ring, i, rows, True))
+        patch.setattr(
+            Ring,
+            "read",
+            lambda ring, rows, _: [read(ring, i, rows, True) for i in range(len(ring.columns))],
+        )
+        yield
+    assert any(pins)
+
+
+PLACES = [
+    "tensors",
+    "pinned",
+    pytest.param("device=cuda", marks=CUDA),
+    pytest.param("output_device=cuda", marks=CUDA),
+]
+
+
+def filled(layout, features, inputs="cpu", flags_device=None, **options):
+    spec = STEP | {"observation": GOALS}
+    spec |= {"next_observation": GOALS} if layout == "transitions" else {}
+    buffer = ReplayBuffer(spec, 2, 12, episodes=layout, seed=0, **FEATURES[features](), **options)
+    rng = np.random.default_rng(0)
+
+    def random(spec):
+        def leaf(one):
+            return torch.from_numpy(rng.integers(3, size=(2, *one.shape)).astype(float)).to(inputs)
+
+        return nest.map_structure(leaf, spec)
+
+    for time in range(17):
+        flags = {"terminated": [time % 5 == 4, False], "truncated": [False, time % 4 == 1]}
+        flags = {key: torch.tensor(flags[key], device=flags_device or inputs) for key in flags}
+        final = random(GOALS) if layout == "same_step" else None
+        buffer.add_batch(random(spec) | flags, final_observation=final)
+    return buffer
+
+
+def draws(buffer):
+    results = []
+    for window in WINDOWS:
+        batch, info = buffer.get_batch(16, **window)
+        if isinstance(buffer.selector, Prioritized):
+            buffer.update_priority(info.env_ids, info.positions, info.positions / 4)
+        results.append([batch, dataclasses.asdict(info)])
+    return [*results, buffer.gather_all()[0]]
+
+
+def assert_same(found, expected, device):
+    assert {leaf.device.type for leaf in nest.flatten(found)} == {device}
+    torch.testing.assert_close(found, expected, check_device=False)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("features", FEATURES)
+@pytest.mark.parametrize("layout", ["next_step", "same_step", "transitions"])
+def test_every_replay_feature_gives_what_host_storage_gives(layout, features, place):
+    expected = draws(filled(layout, features))
+    with placed(place) as (options, device):
+        assert_same(draws(filled(layout, features, device, **options)), expected, device)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("dtype", DTYPES.split())
+def test_every_dtype_through_writes_edits_and_padding(dtype, place):
+    def run(options, device):
+        buffer = ReplayBuffer(TensorSpec((2,), dtype), 2, 4, seed=0, **options)
+        values = torch.arange(24).view(2, 6, 2).to(getattr(torch, dtype))
+        buffer.extend(values.to(device))
+        buffer.enqueue(values[:1, 1], [1])
+        buffer.set_field(None, 0, [0, 4, 4], values[1, :3].to(device))
+        return [buffer.dequeue([1], 2), buffer.gather_all()[0], buffer.get_batch(4)[0]]
+
+    expected = run({}, "cpu")
+    with placed(place) as (options, device):
+        assert_same(run(options, device), expected, device)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_inputs_and_outputs_are_copies(place):
+    with placed(place) as (options, device):
+        buffer = DataBuffer(TensorSpec(()), 2, **options)
+        host, there = np.ones(1, "f4"), torch.ones(1, device=device, requires_grad=True)
+        buffer.add_batch(host)
+        buffer.add_batch(there)
+        host[:], there.data[:] = 5, 5
+        before = buffer.get_all()
+        buffer.add_batch([7, 7])
+        assert (before.tolist(), before.requires_grad) == ([1, 1], False)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_checkpoints_files_copies_mixing_and_prefetching(place, tmp_path):
+    def run(options, device):
+        buffer = filled("same_step", "prioritized n-step", device, **options)
+        buffer.save(tmp_path / "steps")
+        torch.save(buffer.state_dict(), stream := io.BytesIO())
+        restored = filled("same_step", "prioritized n-step", **options)
+        restored.clear()
+        restored.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
+        source = mix([restored, copy.deepcopy(buffer), alfbuf.load(tmp_path / "steps", **options)])
+        with prefetch(source, 12) as batches:
+            return [[b, dataclasses.asdict(info)] for b, info in (next(batches), next(batches))]
+
+    expected = run({}, "cpu")
+    with placed(place) as (options, device):
+        assert_same(run(options, device), expected, device)
+
+
+# A tensor on "meta" has no values, so a call that read any back to the host would raise.
+@pytest.mark.parametrize("features", [name for name in FEATURES if "terminates" not in name])
+@pytest.mark.parametrize("layout", ["next_step", "transitions"])
+def test_adds_with_flags_on_the_host_and_draws_read_nothing_back(layout, features):
+    buffer, host = filled(layout, features, "meta", "cpu", device="meta"), filled(layout, features)
+    for window in WINDOWS:
+        (batch, info), (expected, _) = buffer.get_batch(4, **window), host.get_batch(4, **window)
+        assert all(leaf.is_meta for leaf in nest.flatten([batch, dataclasses.asdict(info)]))
+        assert [x.shape for x in nest.flatten(batch)] == [x.shape for x in nest.flatten(expected)]
+
+
+def test_without_episodes_flags_are_not_read_back_either():
+    batch = nest.map_structure(lambda spec: spec.zeros((2,)).to("meta"), STEP)
+    buffer = ReplayBuffer(STEP, 2, 4, device="meta")
+    buffer.add_batch(batch)
+    assert (len(buffer), buffer.get_batch(3)[0]["terminated"].shape) == (2, (3,))
+    with pytest.raises(NotImplementedError, match="meta"):
+        ReplayBuffer(STEP, 2, 4, device="meta", episodes="next_step").add_batch(batch)
+
+
+def test_output_device_moves_every_output_and_not_the_storage():
+    buffer = filled("next_step", "frames", output_device="meta")
+    batch, info = buffer.get_batch(2)
+    outputs = [batch, dataclasses.asdict(info), buffer.get_field("reward", 0, 16)]
+    outputs += [buffer.get_current_position(), compilable(buffer).get_batch(2)[0]]
+    assert all(leaf.is_meta for leaf in nest.flatten(outputs))
+    assert all(tensor.is_cpu for tensor in buffer.buffers())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+@pytest.mark.parametrize("name", ["device", "output_device"])
+def test_asking_for_cuda_without_a_gpu_is_a_clear_error(name):
+    with pytest.raises(errors.UnsupportedError, match=f"^{name}='cuda' cannot be used here"):
+        ReplayBuffer(SPEC, 1, **{name: "cuda"})
+
+
+@contextlib.contextmanager
+def no_synchronization():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@CUDA
+@pytest.mark.parametrize("name", ["device", "output_device"])
+@pytest.mark.parametrize("episodes", [None, "next_step"])
+def test_an_add_and_a_uniform_draw_do_not_synchronize(name, episodes):
+    buffer = ReplayBuffer(STEP, 2, 4, episodes=episodes, **{name: "cuda"})
+    batch = nest.map_structure(lambda spec: spec.zeros((2,)).to(buffer.device), STEP)
+    if episodes:
+        batch |= dict.fromkeys(["terminated", "truncated"], np.zeros(2, bool))
+    with no_synchronization():
+        for _ in range(6):
+            buffer.add_batch(batch)
+            drawn, info = buffer.get_batch(8)
+            assert drawn["reward"].is_cuda and info.importance_weights.is_cuda
+
+
+@CUDA
+@pytest.mark.parametrize("name", ["device", "output_device"])
+def test_staging_memory_is_not_reused_while_the_gpu_is_behind(name):
+    buffer, drawn = counting(0, max_length=1, **{name: "cuda"}), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        torch.cuda._sleep(10**8)
+        for value in range(50):
+            buffer.add({"x": value})
+            drawn.append(buffer.get_batch(1)[0]["x"])
+        assert torch.cat(drawn).tolist() == list(range(50))
+
+
+@CUDA
+def test_prefetch_keeps_to_the_callers_stream():
+    buffer = counting(1, max_length=1, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        buffer.add({"x": 42})
+        with prefetch(buffer, 1) as batches:
+            assert next(batches)[0]["x"].item() == 42
+
+
+@CUDA
+def test_storage_moves_with_the_model():
+    model = torch.nn.ModuleList([counting(3)]).cuda()
+    assert model[0].gather_all()[0]["x"].is_cuda
+    assert model.cpu()[0].gather_all()[0]["x"].tolist() == [[0, 1, 2]]
+    with pytest.raises(errors.UnsupportedError, match="output_device"):
+        counting(3, allow_multiprocess=True).cuda()
+
+
+@CUDA
+def test_a_compiled_step_on_the_gpu_draws_from_the_host():
+    view, twin = compilable(counting(99, seed=0, output_device="cuda")), counting(99, seed=0)
+    step = torch.compile(lambda: view.get_batch(8)[0]["x"] + 1, fullgraph=True)
+    for _ in range(3):
+        assert_same(step(), twin.get_batch(8)[0]["x"] + 1, "cuda")

@@ -1,0 +1,203 @@
+import sys
+
+import gymnasium
+import minari
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
+
+from alfbuf import ReplayBuffer, TensorSpec, errors, nest
+from alfbuf.data import from_minari, mix, to_minari
+from alfbuf.envs import step_spec
+from alfbuf.replay import NStep
+from tests.data.steps import counting
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
+
+FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
+NUMBERS = {"observation_space": spaces.Discrete(99), "action_space": spaces.Discrete(99)}
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    return tmp_path
+
+
+class Nested(gymnasium.Env):
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (32, 32, 3), np.uint8),
+        pair=spaces.Tuple([spaces.Discrete(5), spaces.Box(-1, 1, (2,), np.float64)]),
+    )
+    action_space = spaces.Dict(move=spaces.Box(-1, 1, (2,)), keys=spaces.MultiDiscrete([2, 3]))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        terminated, truncated = self.np_random.random(2) < 0.4
+        return self.observation_space.sample(), 0.5, terminated, truncated, {}
+
+
+def record(env, count=12):
+    def stacked(*leaves):
+        return np.array(leaves)
+
+    episodes = []
+    env.action_space.seed(0)
+    for seed in range(count):
+        observations, steps = [env.reset(seed=seed)[0]], []
+        while not (steps and any(steps[-1][2:])):
+            action = env.action_space.sample()
+            observation, *outcome, _ = env.step(action)
+            observations.append(observation)
+            steps.append((action, *outcome))
+        columns = nest.map_structure(stacked, *observations), *nest.map_structure(stacked, *steps)
+        episodes.append(EpisodeBuffer(**dict(zip(FIELDS, columns, strict=True))))
+    return minari.create_dataset_from_buffers("test/in-v0", episodes, env=env, jpeg_encoding=False)
+
+
+def cartpole():
+    return gymnasium.make("CartPole-v1", max_episode_steps=18)
+
+
+def numbers(layout, envs=1, max_length=16):
+    spec = step_spec(gymnasium.make("FrozenLake-v1"))
+    extra = {"next_observation": spec["observation"]} if layout == "transitions" else {}
+    return ReplayBuffer(spec | extra, envs, max_length, episodes=layout)
+
+
+def row(value, flag="", **more):
+    flags = {"terminated": flag == "terminated", "truncated": flag == "truncated"}
+    return {"observation": value, "action": value, "reward": value, **flags, **more}
+
+
+def written(buffer):
+    """Each episode's observations and last flag, once its other fields are seen to match."""
+    found = []
+    for episode in to_minari(buffer, "out-v0", progress=False, **NUMBERS):
+        observations = episode.observations.tolist()
+        assert episode.actions.tolist() == episode.rewards.tolist() == observations[:-1]
+        assert not (episode.terminations[:-1].any() or episode.truncations[:-1].any())
+        assert episode.terminations[-1] != episode.truncations[-1]
+        found.append((observations, "terminated" if episode.terminations[-1] else "truncated"))
+    return found
+
+
+@pytest.mark.parametrize("make", [cartpole, Nested])
+def test_a_round_trip_keeps_every_episode_final_observation_and_flag(make, capsys):
+    source = record(make())
+    assert {bool(episode.terminations[-1]) for episode in source} == {True, False}
+    returned = to_minari(from_minari("test/in-v0"), "test/out-v0", env=make())
+    assert capsys.readouterr().err.count("12/12") >= 2
+    for result in (returned, minari.load_dataset("test/out-v0")):
+        assert (len(result), result.total_steps) == (12, source.total_steps)
+        for before, after in zip(source, result, strict=True):
+            for field in FIELDS:
+                np.testing.assert_equal(getattr(after, field), getattr(before, field))
+
+
+def test_samples_are_the_datasets_transitions_and_mix_with_online_ones():
+    dataset = record(cartpole(), 4).filter_episodes(lambda episode: episode.id != 1)
+    expected = {
+        (*e.observations[t], e.actions[t], *e.observations[t + 1], 0.5 * (not e.terminations[t]))
+        for e in dataset
+        for t in range(len(e))
+    }
+    offline = from_minari(dataset, progress=False, transforms=[NStep(1, 0.5)], seed=0)
+    batch, _ = offline.get_batch(2000)
+    columns = [batch[key] for key in ("observation", "action", "next_observation", "discount")]
+    assert set(map(tuple, torch.column_stack(columns).tolist())) == expected
+    online = ReplayBuffer(step_spec(cartpole()), 1, episodes="same_step", transforms=[NStep(1, 1)])
+    assert not mix([offline, online]).can_sample()
+
+
+def test_a_folder_is_not_filled_twice(home):
+    dataset = record(cartpole(), 1)
+    size = len(from_minari(dataset, progress=False, path=home / "folder"))
+    assert size == dataset.total_steps + 1
+    with pytest.raises(errors.InvalidValueError, match="holds steps already"):
+        from_minari(dataset, progress=False, path=home / "folder")
+
+
+def test_wrapped_cut_and_open_episodes():
+    buffer = numbers("same_step", envs=2, max_length=8)
+    for value in (1, 2, 3):
+        buffer.add(row(value, "terminated" * (value == 3)), final_observation=4)
+    buffer.add(row(10, "truncated"), final_observation=11)
+    for value in (20, 21, 22):
+        buffer.add(row(value))
+    for value in (30, 31):
+        buffer.add(row(value), 1)
+    buffer.end_episodes([1])
+    buffer.add(row(40), 1)
+    assert written(buffer) == [
+        ([2, 3, 4], "terminated"),
+        ([10, 11], "truncated"),
+        ([20, 21, 22], "truncated"),
+        ([30, 31], "truncated"),
+    ]
+
+
+def test_final_rows_flags_mean_nothing_and_a_terminal_reward_is_never_lost():
+    buffer = numbers("next_step")
+    for step in (row(1, "truncated"), row(2, "terminated"), row(10), row(11, "terminated")):
+        buffer.add(step)
+    buffer.end_episodes()
+    buffer.add(row(20, "terminated"))
+    assert written(buffer) == [
+        ([1, 2], "truncated"),
+        ([10, 11, 11], "terminated"),
+        ([20, 20], "terminated"),
+    ]
+
+
+def test_transitions():
+    buffer = numbers("transitions")
+    for value, flag in [(1, ""), (2, "terminated"), (10, "")]:
+        buffer.add(row(value, flag, next_observation=value + 1))
+    assert written(buffer) == [([1, 2, 3], "terminated"), ([10, 11], "truncated")]
+
+
+def test_a_failed_write_leaves_no_dataset_and_spares_an_old_one(home):
+    buffer = numbers("next_step")
+    with pytest.raises(errors.NotEnoughDataError):
+        written(buffer)
+    buffer.add_episode(nest.stack_nests([row(1), row(2)]))
+    with pytest.raises(ValueError, match="must be provided"):
+        to_minari(buffer, "out-v0")
+    with pytest.raises(errors.ShapeError, match="'observation'"):
+        to_minari(buffer, "out-v0", env=cartpole())
+    with pytest.raises(errors.FieldError, match="move"):
+        to_minari(buffer, "out-v0", action="move", **NUMBERS)
+    with pytest.raises(ValueError, match="Malformed"):
+        to_minari(buffer, "no spaces-v0", **NUMBERS)
+    with pytest.raises(errors.InvalidValueError, match="episodes="):
+        to_minari(counting(2), "out-v0")
+    assert not list(home.iterdir())
+    assert written(buffer) == [([1, 2], "truncated")]
+    with pytest.raises(errors.InvalidValueError, match="exists already"):
+        written(buffer)
+    assert len(minari.load_dataset("out-v0")) == 1
+
+
+def test_what_cannot_be_loaded_is_named():
+    text = NUMBERS | {"observation_space": spaces.Dict(mission=spaces.Text(5))}
+    with pytest.raises(errors.InvalidValueError, match=r"'observation\.mission'"):
+        from_minari(minari.create_dataset_from_buffers("text-v0", [], **text))
+    spec = step_spec(cartpole()) | {"action": TensorSpec((2,))}
+    with pytest.raises(errors.ShapeError, match="episode 0 of test/in-v0: field 'action'"):
+        from_minari(record(cartpole(), 1), progress=False, data_spec=spec)
+    with pytest.raises(FileNotFoundError, match="absent-v0"):
+        from_minari("absent-v0")
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "minari", None)
+    for call in (lambda: from_minari("in-v0"), lambda: to_minari(numbers("next_step"), "out-v0")):
+        with pytest.raises(errors.MissingExtraError, match=r'pip install "\.\[minari\]"'):
+            call()

@@ -68,7 +68,7 @@ setup(
         Extension(
             "alfbuf.kernels._core",
             sources=sorted(path.as_posix() for path in KERNELS.glob("*.c")),
-            depends=[(KERNELS / "core.h").as_posix()],
+            depends=sorted(path.as_posix() for path in KERNELS.glob("*.h")),
             # Fused multiply-adds would round differently from the plain twin.
             extra_compile_args=["-O3", "-Wall", "-ffp-contract=off", "-fvisibility=hidden"],
             # Where it cannot be built, the plain twin serves.

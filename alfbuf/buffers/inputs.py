@@ -74,7 +74,7 @@ def as_integers(name: str, values: Any) -> Array:
         if array.dtype.kind not in "iu" and array.size:
             raise DTypeError(f"{name}: expected integers, got {array.dtype}")
         array = _cast(name, array, torch.int64)
-    return np.asarray(array, order="C")
+    return _packed(array)
 
 
 def as_env_ids(values: Any, envs: int) -> Array:
@@ -128,7 +128,12 @@ def as_values(
             return value.detach().to(spec.dtype).resolve_conj().resolve_neg()
     array = _as_numbers(name, value)
     _check_shape(name, array.shape, spec, outer)
-    return np.asarray(_cast(name, array, spec.dtype), order="C")
+    return _packed(_cast(name, array, spec.dtype))
+
+
+def _packed(array: Array) -> Array:
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()
 
 
 def _check_shape(

@@ -170,13 +170,11 @@ class Ring(Storage):
         columns = []
         for rows, spec in zip(self.columns, self.record.specs, strict=True):
             kind = "x" if spec.dtype is torch.bfloat16 else CARRIERS[spec.dtype].kind
-            columns.append(Column(rows, spec.dtype, kind, None))
+            columns.append(Column(rows, kind, None))
         for name, slot in self.layout.slots.items():
             if slot.fill:
                 rows = self.state[name]
-                columns.append(
-                    Column(rows, slot.spec.dtype, rows.dtype.kind, self.state[slot.fill])
-                )
+                columns.append(Column(rows, rows.dtype.kind, self.state[slot.fill]))
         flags = self.layout.flags
         tagging = flags and Tagging(
             self.state["episode_tags"], self.state["episode_starts"], *flags

@@ -1,6 +1,6 @@
 /* What the files of the C core share. Its twin, plain.py, says what each call does.
  *
- * The core takes memory only through the buffer protocol or a tensor's data_ptr(), so it links
+ * The core takes memory only through the buffer protocol or DLPack, so it links
  * neither torch nor NumPy. It trusts no argument and no shared word to be in bounds. */
 #pragma once
 
@@ -85,7 +85,7 @@ static inline uint64_t modulo(uint64_t value, uint64_t divisor) {
 typedef struct {
     Py_buffer rows; /* [envs * max_length, *shape] */
     Py_buffer fill; /* the row to write when no input is given; fill.obj is NULL if none */
-    PyObject *torch_dtype, *numpy_dtype;
+    PyObject *dtype;
     Py_ssize_t row_bytes;
     char kind;
 } Column;

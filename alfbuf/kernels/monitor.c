@@ -40,7 +40,10 @@ static void apply_journal(Monitor *self) {
 }
 
 void monitor_commit_staged(Monitor *self, int64_t count) {
-    self->header->pending = count; /* from here on, the next holder would finish the job */
+    /* From here on, the next holder would finish the job. Only a kill could show another order,
+     * so the compiler is held to this one, and the processor need not be. */
+    atomic_store_explicit(&self->header->pending, count, memory_order_release);
+    atomic_signal_fence(memory_order_seq_cst);
     apply_journal(self);
 }
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
-import torch
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -46,7 +45,6 @@ class Column(NamedTuple):
     """
 
     rows: Any
-    dtype: torch.dtype
     kind: str
     fill: Array | None
 

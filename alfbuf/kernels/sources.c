@@ -1,9 +1,11 @@
 /* Recognising the inputs that can be copied as they are. Python converts or rejects the rest. */
 #include "core.h"
+#include "dlpack.h"
 
 static PyObject *tensor_type, *array_type, *scalar_type;
+static const Exchange *exchange; /* NULL in a torch that does not have it */
 static struct {
-    PyObject *dtype, *shape, *is_cpu, *is_contiguous, *is_neg, *data_ptr;
+    PyObject *dtype, *is_neg, *numpy;
 } names;
 
 static PyObject *import_from(const char *module_name, const char *name) {
@@ -19,9 +21,14 @@ int sources_init(void) {
     bool ready = (tensor_type = import_from("torch", "Tensor")) &&
                  (array_type = import_from("numpy", "ndarray")) &&
                  (scalar_type = import_from("numpy", "generic")) && INTERN(dtype) &&
-                 INTERN(shape) && INTERN(is_cpu) && INTERN(is_contiguous) && INTERN(is_neg) &&
-                 INTERN(data_ptr);
-    return ready ? 0 : -1;
+                 INTERN(is_neg) && INTERN(numpy);
+    if (!ready) return -1;
+    PyObject *capsule = PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__");
+    const Exchange *found = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    if (found && found->major == 1 && found->view) exchange = found;
+    Py_XDECREF(capsule);
+    PyErr_Clear();
+    return 0;
 }
 
 static bool flatten_dict(PyObject *record, PyObject *outline, PyObject *leaves, Py_ssize_t *count) {
@@ -90,7 +97,7 @@ static bool open_array(Source *source, PyObject *leaf, const Column *column, Out
     bool is_scalar = Py_TYPE(leaf) != (PyTypeObject *)array_type;
     /* NumPy takes a while to spell out a format, so it is asked only if the dtype is another. */
     bool is_same =
-        column->kind != 'x' && is(PyObject_GetAttr(leaf, names.dtype), column->numpy_dtype);
+        column->kind != 'x' && is(PyObject_GetAttr(leaf, names.dtype), column->dtype);
     if (PyObject_GetBuffer(leaf, view, PyBUF_C_CONTIGUOUS | (is_same ? 0 : PyBUF_FORMAT)) < 0)
         return false;
     source->data = view->buf;
@@ -117,33 +124,29 @@ static bool open_number(Source *source, PyObject *leaf, const Column *column, Ou
     return !PyErr_Occurred() && type_fits(source, column, 'i', 8);
 }
 
-static bool tensor_shape_fits(PyObject *tensor, const Column *column, Outer *outer) {
-    PyObject *sizes = PyObject_GetAttr(tensor, names.shape);
-    bool fits = sizes && PyTuple_Check(sizes) && PyTuple_GET_SIZE(sizes) <= PyBUF_MAX_NDIM;
-    if (fits) {
-        Py_ssize_t shape[PyBUF_MAX_NDIM];
-        int ndim = (int)PyTuple_GET_SIZE(sizes);
-        for (int axis = 0; axis < ndim && fits; axis++)
-            fits = (shape[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(sizes, axis))) >= 0;
-        fits = fits && shape_fits(shape, ndim, column, outer);
-    }
-    Py_XDECREF(sizes);
-    return fits;
+static bool is_contiguous(const TensorView *view) {
+    uint64_t expected = 1;
+    for (int axis = view->ndim - 1; view->strides && axis >= 0; expected *= view->shape[axis--])
+        if (view->shape[axis] != 1 && (uint64_t)view->strides[axis] != expected) return false;
+    return true;
 }
 
 static bool open_tensor(Source *source, PyObject *leaf, const Column *column, Outer *outer) {
+    if (!exchange) {
+        PyObject *array = PyObject_CallMethodNoArgs(leaf, names.numpy);
+        bool usable = array && open_array(source, array, column, outer);
+        Py_XDECREF(array);
+        return usable;
+    }
     /* A complex or negated tensor may be a lazy view whose memory holds other values. */
-    if (column->kind == 'c' || !is(PyObject_GetAttr(leaf, names.dtype), column->torch_dtype) ||
-        !is(PyObject_GetAttr(leaf, names.is_cpu), Py_True) ||
-        !is(PyObject_CallMethodNoArgs(leaf, names.is_contiguous), Py_True) ||
-        !is(PyObject_CallMethodNoArgs(leaf, names.is_neg), Py_False) ||
-        !tensor_shape_fits(leaf, column, outer))
+    TensorView view;
+    if (column->kind == 'c' || !is(PyObject_CallMethodNoArgs(leaf, names.is_neg), Py_False) ||
+        exchange->view(leaf, &view) < 0 || view.device_type != DLPACK_CPU || !view.data ||
+        view.type_code >= sizeof DLPACK_KINDS || view.lanes != 1)
         return false;
-    PyObject *address = PyObject_CallMethodNoArgs(leaf, names.data_ptr);
-    source->data = address ? PyLong_AsVoidPtr(address) : NULL;
-    source->stride = column->row_bytes;
-    Py_XDECREF(address);
-    return source->data != NULL;
+    source->data = view.data + view.byte_offset;
+    return type_fits(source, column, DLPACK_KINDS[view.type_code], view.bits / 8) &&
+           shape_fits(view.shape, view.ndim, column, outer) && is_contiguous(&view);
 }
 
 bool source_open(Source *source, PyObject *leaf, const Column *column, Outer *outer) {

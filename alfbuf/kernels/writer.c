@@ -18,7 +18,8 @@ typedef struct {
 /* One call's checked input: `steps` rows for each of `count` envs, of which `lengths` are used. */
 typedef struct {
     Py_ssize_t count, steps;
-    int64_t *ids, *lengths;
+    int64_t *ids, *lengths, *slots; /* slots: where in its ring each env's first kept row goes */
+    bool is_ragged;
     Source *sources;
 } Write;
 
@@ -65,6 +66,7 @@ static bool read_ids(const Writer *self, PyObject *env_ids, Write *write, Outer 
 }
 
 static bool read_lengths(PyObject *lengths, Write *write) {
+    write->is_ragged = lengths != Py_None;
     if (lengths != Py_None && copy_integers(lengths, write->lengths, write->count) != write->count)
         return false;
     for (Py_ssize_t index = 0; index < write->count; index++) {
@@ -109,15 +111,6 @@ static bool check(const Writer *self, PyObject *leaves, PyObject *env_ids, long 
     return true;
 }
 
-static void copy_bytes(char *target, const char *origin, size_t size) {
-    switch (size) { /* a constant size needs no call */
-    case 1: memmove(target, origin, 1); break;
-    case 4: memmove(target, origin, 4); break;
-    case 8: memmove(target, origin, 8); break;
-    default: memmove(target, origin, size);
-    }
-}
-
 static void copy_rows(const Column *column, int64_t to, const Source *source, int64_t from,
                       int64_t count) {
     char *target = (char *)column->rows.buf + to * column->row_bytes;
@@ -130,24 +123,41 @@ static void copy_rows(const Column *column, int64_t to, const Source *source, in
             memcpy(target + 4 * item, &narrow, 4);
         }
     } else if (source->stride) {
-        copy_bytes(target, origin, count * column->row_bytes);
+        memmove(target, origin, count * column->row_bytes);
     } else {
         for (int64_t row = 0; row < count; row++)
-            copy_bytes(target + row * column->row_bytes, origin, column->row_bytes);
+            memmove(target + row * column->row_bytes, origin, column->row_bytes);
     }
-    /* With a stream of writes for each env and field, the processor's own prefetching gives up. */
-    __builtin_prefetch((void *)((uintptr_t)target + (count + 1) * column->row_bytes + 32), 1);
 }
 
-/* Copies one env's rows: the last max_length of them, in at most two runs. */
-static void copy_env(const Writer *self, const Write *write, Py_ssize_t index, uint64_t end) {
-    int64_t length = write->lengths[index], kept = Py_MIN(length, self->max_length);
-    int64_t slot = modulo(end + length - kept, self->max_length);
-    int64_t before_wrap = Py_MIN(kept, self->max_length - slot);
-    int64_t base = write->ids[index] * self->max_length, from = index * write->steps + length - kept;
-    for (Py_ssize_t field = 0; field < self->column_count; field++) {
-        const Column *column = &self->columns[field];
-        const Source *source = &write->sources[field];
+/* One row for each env, which is the usual write. Inlined once for each common size. */
+static inline __attribute__((always_inline)) void
+copy_one_each(char *rows, size_t size, int64_t max_length, Source source, Write write) {
+    for (Py_ssize_t index = 0; index < write.count; index++) {
+        char *target = rows + (write.ids[index] * max_length + write.slots[index]) * size;
+        memmove(target, source.data + index * source.stride, size);
+        /* With a stream of writes for each env and field, the processor's prefetching gives up. */
+        if (size > 8) __builtin_prefetch((void *)((uintptr_t)target + 2 * size + 32), 1);
+    }
+}
+
+/* Copies the last max_length of each env's rows, in at most two runs. */
+static void copy_column(const Column *column, int64_t max_length, const Source *source,
+                        const Write *write) {
+    if (write->steps == 1 && !write->is_ragged && !source->narrows) {
+        char *rows = column->rows.buf;
+        switch (column->row_bytes) {
+        case 1: copy_one_each(rows, 1, max_length, *source, *write); break;
+        case 4: copy_one_each(rows, 4, max_length, *source, *write); break;
+        case 8: copy_one_each(rows, 8, max_length, *source, *write); break;
+        default: copy_one_each(rows, column->row_bytes, max_length, *source, *write);
+        }
+        return;
+    }
+    for (Py_ssize_t index = 0; index < write->count; index++) {
+        int64_t length = write->lengths[index], kept = Py_MIN(length, max_length);
+        int64_t slot = write->slots[index], before_wrap = Py_MIN(kept, max_length - slot);
+        int64_t base = write->ids[index] * max_length, from = index * write->steps + length - kept;
         copy_rows(column, base + slot, source, from, before_wrap);
         if (kept > before_wrap)
             copy_rows(column, base, source, from + before_wrap, kept - before_wrap);
@@ -191,7 +201,8 @@ static void write_rows(const Writer *self, const Write *write) {
 
         *cursor(self, START, env) = Py_MIN(next[START], next[END]);
         atomic_signal_fence(memory_order_seq_cst); /* a kill must find the slots retired first */
-        copy_env(self, write, index, next[END]);
+        write->slots[index] =
+            modulo(end - Py_MIN(write->lengths[index], self->max_length), self->max_length);
         if (self->tags.obj) tag_env(self, write, index, next);
 
         next[END] = end;
@@ -200,6 +211,8 @@ static void write_rows(const Writer *self, const Write *write) {
             monitor->staged_values[staged] = next[which];
         }
     }
+    for (Py_ssize_t field = 0; field < self->column_count; field++)
+        copy_column(&self->columns[field], self->max_length, &write->sources[field], write);
     monitor_commit_staged(monitor, staged);
 }
 
@@ -232,11 +245,12 @@ static int write_locked(const Writer *self, const Write *write, long mode) {
 /* Takes over the reference to `leaves`. */
 static PyObject *check_and_write(const Writer *self, PyObject *leaves, PyObject *env_ids,
                                  long mode, PyObject *lengths) {
-    Write write = {.ids = PyMem_Malloc(2 * self->envs * sizeof(int64_t)),
+    Write write = {.ids = PyMem_Malloc(3 * self->envs * sizeof(int64_t)),
                    .sources = PyMem_Calloc(self->column_count, sizeof(Source))};
     int status = -1;
     if (write.ids && write.sources) {
         write.lengths = write.ids + self->envs;
+        write.slots = write.lengths + self->envs;
         bool usable = check(self, leaves, env_ids, mode, lengths, &write);
         status = usable ? write_locked(self, &write, mode) : DECLINED;
         for (Py_ssize_t index = 0; index < self->column_count; index++)
@@ -276,16 +290,15 @@ static bool refuse(const char *reason) {
 }
 
 static bool init_column(Writer *self, Column *column, PyObject *description) {
-    PyObject *rows, *dtype, *fill;
+    PyObject *rows, *fill;
     int kind;
     if (!PyTuple_Check(description)) return refuse("a column is described by a tuple");
-    if (!PyArg_ParseTuple(description, "OOCO", &rows, &dtype, &kind, &fill) ||
+    if (!PyArg_ParseTuple(description, "OCO", &rows, &kind, &fill) ||
         PyObject_GetBuffer(rows, &column->rows, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE) < 0 ||
         (fill != Py_None && PyObject_GetBuffer(fill, &column->fill, PyBUF_SIMPLE) < 0))
         return false;
-    column->torch_dtype = Py_NewRef(dtype);
     column->kind = (char)kind;
-    if (!(column->numpy_dtype = PyObject_GetAttrString(rows, "dtype"))) return false;
+    if (!(column->dtype = PyObject_GetAttrString(rows, "dtype"))) return false;
     if (column->rows.ndim < 1 || column->rows.shape[0] != self->envs * self->max_length)
         return refuse("a column needs envs * max_length rows");
     column->row_bytes = column->rows.len / column->rows.shape[0];
@@ -345,8 +358,7 @@ static void Writer_dealloc(Writer *self) {
     for (Py_ssize_t index = 0; index < self->column_count; index++) {
         PyBuffer_Release(&self->columns[index].rows);
         PyBuffer_Release(&self->columns[index].fill);
-        Py_XDECREF(self->columns[index].torch_dtype);
-        Py_XDECREF(self->columns[index].numpy_dtype);
+        Py_XDECREF(self->columns[index].dtype);
     }
     Py_XDECREF(self->outline);
     PyMem_Free(self->columns);

@@ -77,8 +77,8 @@ def make_writer():
     monitor.reset()
     # Each array is allocated by itself, so that the sanitizer knows its edges.
     columns = (
-        Column(np.zeros((6, 2), np.float32), torch.float32, "f", None),
-        Column(np.zeros(6, bool), torch.bool, "b", None),
+        Column(np.zeros((6, 2), np.float32), "f", None),
+        Column(np.zeros(6, bool), "b", None),
     )
     tagging = Tagging(np.zeros(6, np.int32), np.zeros(6, np.int64), 1, -1, True, True)
     return core.Writer(monitor, 2, 3, columns, tagging, [0, 1]), memory, columns[0].rows

@@ -67,7 +67,10 @@ def some_transforms(random):
     ]
     if random.random() < 0.15:
         return []
-    return [transform for chance, transform in candidates if random.random() < chance]
+    chosen = [transform for chance, transform in candidates if random.random() < chance]
+    if chosen and isinstance(chosen[-1], EpisodeReturn) and random.random() < 0.5:
+        chosen.append(FrameStack("discounted_return", 2))
+    return chosen
 
 
 def some_window(random, envs, layout):

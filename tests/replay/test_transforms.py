@@ -149,6 +149,22 @@ def test_n_steps_stop_where_a_users_transform_terminates():
     }
 
 
+def test_a_users_transform_may_give_expanded_tensors():
+    class AliveBonus(Transform):
+        def bind(self, read, rows, rng):
+            def read_bonus(path, offsets):
+                values = read(path, offsets)
+                return torch.ones(()).expand(values.shape) if path == "reward" else values
+
+            return read_bonus
+
+    summed, padded = replay(AliveBonus(), NStep(2, 1)), replay(AliveBonus())
+    for buffer in (summed, padded):
+        buffer.add_episode(episode([1, 2]), final_observation=3)
+    assert drawn(summed, "reward") == {(1, 2), (2, 1)}
+    assert distinct(padded.get_batch(50, 3, boundary="pad")[0]["reward"]) == {(1, 1, 1), (1, 1, 0)}
+
+
 def test_a_transform_that_breaks_its_spec_is_named_and_the_buffer_goes_on():
     class Widened(Transform):
         dtype = torch.float64

@@ -1,0 +1,113 @@
+"""All that alfbuf asks of Ray: objects in processes on chosen nodes, and the object store."""
+
+import functools
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from alfbuf.errors import AlfbufError, MissingExtraError, StateError, WorkerError
+
+
+class AwayError(Exception):
+    """A process did not answer. It may yet."""
+
+
+class DeadError(AwayError):
+    """A process has ended, or its node has."""
+
+
+def import_ray() -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise MissingExtraError("a cluster needs Ray: pip install 'alfbuf[ray]'") from None
+    return ray
+
+
+def nodes() -> list[str]:
+    """The ids of the live nodes that offer CPUs; if none does, of all live nodes."""
+    ray = import_ray()
+    if not ray.is_initialized():  # or Ray would start a cluster of its own accord
+        raise StateError("Ray is not running: call ray.init() first")
+    live = [node for node in ray.nodes() if node["Alive"]]
+    return [node["NodeID"] for node in [n for n in live if n["Resources"].get("CPU")] or live]
+
+
+def this_node() -> str:
+    return str(import_ray().get_runtime_context().get_node_id())
+
+
+def put(value: Any) -> Any:
+    """Stores `value`, and gives a ticket for `get`. Sending the ticket does not send the value."""
+    return [import_ray().put(value)]  # Ray would resolve a bare reference before each call
+
+
+def get(ticket: Any) -> Any:
+    return import_ray().get(ticket[0])
+
+
+class Remote:
+    """``make(*arguments)`` in a process of its own, on `node` while that lives.
+
+    One caller's calls run one at a time, in order. An error of `make` comes with the first.
+    """
+
+    def __init__(self, node: str, make: Callable[..., Any], *arguments: Any) -> None:
+        strategies = import_ray().util.scheduling_strategies
+        place = strategies.NodeAffinitySchedulingStrategy(node, soft=True)
+        # No CPU is reserved, so a small cluster is slow rather than stuck.
+        host = _host_class().options(num_cpus=0, scheduling_strategy=place)
+        self._handle = host.remote(sys.path, put((make, arguments)))
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        """Returns at once. Read the future with `result`."""
+        future: Future[Any] = self._handle.call.remote(method, arguments).future()
+        return future
+
+    def kill(self) -> None:
+        if (ray := import_ray()).is_initialized():
+            ray.kill(self._handle)
+
+
+def result(future: Future[Any], timeout: float) -> Any:
+    """What a call gave.
+
+    Raises:
+        AwayError: if there is no answer.
+        AlfbufError: the call's own, or a `WorkerError` with the traceback of any other error.
+    """
+    try:
+        error = future.exception(max(timeout, 0))
+    except TimeoutError:
+        raise AwayError("gave no answer in time") from None
+    if error is None:
+        return future.result()
+    kinds = import_ray().exceptions
+    if isinstance(error, kinds.RayTaskError):
+        cause = error.cause
+        raise cause if isinstance(cause, AlfbufError) else WorkerError(error.traceback_str)
+    if isinstance(error, kinds.ActorDiedError | kinds.ActorUnschedulableError):
+        raise DeadError(f"died ({str(error).strip().splitlines()[-1]})")
+    raise AwayError(f"cannot be reached ({type(error).__name__})")
+
+
+class _Host:
+    def __init__(self, paths: list[str], recipe: Any) -> None:
+        # As multiprocessing does, so that the modules beside a user's config can be imported.
+        sys.path.extend(path for path in paths if path not in sys.path)
+        torch.set_num_threads(1)
+        self._recipe, self._guest = recipe, None
+
+    def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        if self._guest is None:
+            make, given = get(self._recipe)
+            self._guest = make(*given)
+        return getattr(self._guest, method)(*arguments)
+
+
+@functools.cache
+def _host_class() -> Any:
+    return import_ray().remote(enable_task_events=False)(_Host)

@@ -1,0 +1,85 @@
+"""Gathering a writer's steps into chunks for the shards."""
+
+import secrets
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from alfbuf.kernels.protocol import STEPS_STOP, Array
+from alfbuf.kernels.tensors import as_array
+from alfbuf.replay.replay_buffer import ReplayBuffer
+
+
+class Chunk(NamedTuple):
+    """The next rows of some envs, as a ring stores them.
+
+    Attributes:
+        env_ids: ``[n]``, as are the next three.
+        serials: one more than in the env's chunk before. Any other value shows a gap.
+        lengths: the rows of each env.
+        begins_final: whether the first of them is a final row.
+        leaves: ``[n, lengths.max(), ...]``, then the priorities if there are any.
+    """
+
+    env_ids: Array
+    serials: Array
+    lengths: Array
+    begins_final: Array
+    leaves: list[Array]
+
+
+class Outbox:
+    """A short `ReplayBuffer`, so that a write is checked and converted just as in a local one.
+
+    Args:
+        arguments: those of the whole buffer.
+        envs: the writer's envs, which `buffer` numbers from 0.
+        steps: the most writes from one `take` of an env to the next.
+    """
+
+    def __init__(self, arguments: dict[str, Any], envs: range, steps: int) -> None:
+        # Each step may bring a final row.
+        sizes = {"num_environments": len(envs), "max_length": 2 * steps}
+        self.buffer = ReplayBuffer(**arguments | sizes, seed=0)
+        self._first, self._ring = envs.start, self.buffer._ring
+        self._taken = np.zeros(len(envs), np.int64)
+        self._serials = np.full(len(envs), secrets.randbits(62))  # not an earlier writer's
+
+    @property
+    def added(self) -> int:
+        """The rows written so far."""
+        return int(self._ring.end.sum())
+
+    @property
+    def largest_priority(self) -> float:
+        """What a step gets if the writer gives none. Assigning never lowers it."""
+        return float(self._ring.state.get("largest_priority", 1))
+
+    @largest_priority.setter
+    def largest_priority(self, value: float) -> None:
+        self.buffer.selector.note_largest(self._ring.state, value)
+
+    def take(self, envs: range) -> Chunk | None:
+        """The rows of `envs` that were not taken yet."""
+        ring, episodes = self._ring, self.buffer.episodes
+        ids = np.arange(envs.start, envs.stop) - self._first
+        ids = ids[ring.end[ids] > self._taken[ids]]
+        if not ids.size:
+            return None
+        starts, serials = self._taken[ids], self._serials[ids]
+        lengths = ring.end[ids] - starts
+        rows = ring.rows_at(ids[:, None], starts[:, None] + np.arange(lengths.max()))
+        leaves = [*map(as_array, ring.read(rows))]
+        if "priorities" in ring.state:
+            leaves.append(ring.state["priorities"][rows])
+        begins_final = np.zeros(len(ids), bool)
+        if episodes:
+            begins_final = starts >= episodes.bounds(ring.state, ids, starts)[STEPS_STOP]
+        self._taken[ids] += lengths
+        self._serials[ids] += 1
+        return Chunk(ids + self._first, serials, lengths, begins_final, leaves)
+
+    def end_episodes(self, ids: Array) -> None:
+        """Follows a `take`. Leaves a gap, so the episodes end even if the shard is never told."""
+        self.buffer.end_episodes(ids)
+        self._serials[ids] += 1

@@ -1,0 +1,137 @@
+"""One shard: a `ReplayBuffer` for a run of envs, and the messages that it answers."""
+
+import traceback
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from alfbuf import nest
+from alfbuf.data.files import load
+from alfbuf.distributed import cluster
+from alfbuf.distributed.outbox import Chunk
+from alfbuf.errors import FormatError, StateError
+from alfbuf.kernels.protocol import ENDING, PHASE, Array
+from alfbuf.kernels.tensors import as_array
+from alfbuf.replay.replay_buffer import ReplayBuffer
+
+# A shard that comes back has lost rows, and will use their positions again. So each life's
+# positions start this far above those of the life before, which makes the old handles void.
+LIFE_SPAN = 2**44
+
+
+class Ask(NamedTuple):
+    """A request for the shard's mass, and `size` samples. The rest is as in ``get_batch``."""
+
+    size: int
+    batch_length: int | None
+    boundary: str
+    burn_in: int
+
+
+class Answer(NamedTuple):
+    """The reply to an `Ask`.
+
+    Attributes:
+        mass: the count of valid anchors, or the sum of their weights.
+        columns: the samples' probabilities within the shard, env ids, positions, mask, is_first
+            and is_last, then their leaves. Empty if none were drawn.
+        error: the traceback, if drawing raised.
+    """
+
+    mass: float
+    columns: list[Array]
+    error: str | None = None
+
+
+class Reply(NamedTuple):
+    """The shard's node, its stored rows, each env's next position, and any `Answer`."""
+
+    node: str
+    size: int
+    ends: Array
+    answer: Answer | None
+
+
+class Shard:
+    """Env ids and positions in its messages are those of the whole buffer.
+
+    Args:
+        arguments: those of the whole buffer.
+        life: how often this shard has been started before.
+        file: the checkpoint to start from.
+    """
+
+    def __init__(
+        self, arguments: dict[str, Any], envs: range, seed: int, life: int, file: Path | None
+    ) -> None:
+        if file is None:
+            self._buffer = ReplayBuffer(**arguments | {"num_environments": len(envs)}, seed=seed)
+        else:
+            self._buffer = _load(file, arguments, len(envs))
+        self._first, self._offset, self._node = envs.start, life * LIFE_SPAN, cluster.this_node()
+        self._serials = np.full(len(envs), -1)
+
+    def exchange(
+        self,
+        chunk: Chunk | None = None,
+        ended: Array | None = None,
+        updates: list[Array] | None = None,
+        ask: Ask | None = None,
+    ) -> Reply:
+        """Writes, ends episodes, updates priorities, then draws: all in one call, as calls cost."""
+        buffer = self._buffer
+        if chunk is not None:
+            self._write(chunk)
+        if ended is not None:
+            buffer.end_episodes(ended - self._first)
+        if updates is not None:
+            env_ids, positions, priorities = (each[updates[1] >= self._offset] for each in updates)
+            buffer.update_priority(env_ids - self._first, positions - self._offset, priorities)
+        try:
+            answer = self._answer(ask) if ask else None
+        except Exception:  # a user's transform: the fault of that batch, and not of the writes
+            answer = Answer(0, [], traceback.format_exc())
+        return Reply(self._node, len(buffer), buffer._ring.end + self._offset, answer)
+
+    def save(self, file: Path) -> Reply:
+        if not file.parent.is_dir():
+            raise StateError(f"a shard's node cannot see {file.parent}: use a shared folder")
+        self._buffer.save(file)
+        return self.exchange()
+
+    def _write(self, chunk: Chunk) -> None:
+        ring, ids, leaves = self._buffer._ring, chunk.env_ids - self._first, chunk.leaves
+        if (gaps := ids[self._serials[ids] != chunk.serials]).size:
+            self._buffer.end_episodes(gaps)
+        self._serials[ids] = chunk.serials + 1
+        # A final row whose episode was lost would pass for the first row of the next.
+        is_stray = chunk.begins_final & (ring.cursors[PHASE, ids] != ENDING)
+        if is_stray.any():
+            leaves = [leaf.copy() for leaf in leaves]
+            for leaf in leaves:
+                leaf[is_stray, :-1] = leaf[is_stray, 1:]
+        ring.append(leaves, ids, 0, chunk.lengths - is_stray)
+
+    def _answer(self, ask: Ask) -> Answer:
+        buffer, (size, length, boundary, burn_in) = self._buffer, ask
+        request = buffer._sampler.request(length, boundary, burn_in, None)
+        with buffer.frozen():
+            mass = buffer.selector.mass(buffer._sampler.anchors(request.window), request.groups[0])
+        if not (mass and size):
+            return Answer(mass, [])
+        batch, info = buffer.get_batch(size, length, boundary=boundary, burn_in=burn_in)
+        anchors = info.probabilities, info.env_ids + self._first, info.positions + self._offset
+        columns = *anchors, info.mask, info.is_first, info.is_last, *nest.flatten(batch)
+        return Answer(mass, [*map(as_array, columns)])
+
+
+def _load(file: Path, arguments: dict[str, Any], envs: int) -> ReplayBuffer:
+    if not file.is_file():
+        raise FormatError(f"{file} is missing, or the shard's node cannot see it")
+    names = ("data_spec", "max_length", "selector", "transforms")
+    buffer: ReplayBuffer = load(file, **{name: arguments[name] for name in names})
+    saved, wanted = (buffer.num_environments, buffer.episodes), (envs, arguments["episodes"])
+    if saved != wanted:
+        raise FormatError(f"{file} has the envs and episodes {saved}, and the shard {wanted}")
+    return buffer

@@ -1,0 +1,334 @@
+"""ShardedReplay: one buffer in the memory of many machines."""
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+
+from alfbuf.buffers import inputs
+from alfbuf.buffers.inputs import as_count
+from alfbuf.buffers.ring_buffer import PathLike
+from alfbuf.collect.actors import derive_seed
+from alfbuf.distributed.checkpoints import Checkpoints, Manifest
+from alfbuf.distributed.links import BACKLOG, Links, divide
+from alfbuf.distributed.outbox import Outbox
+from alfbuf.distributed.pace import Pace
+from alfbuf.distributed.rounds import Rounds
+from alfbuf.distributed.shard import Ask
+from alfbuf.errors import (
+    NotEnoughDataError,
+    OutOfRangeError,
+    StateError,
+    UnsupportedError,
+    WaitTimeoutError,
+)
+from alfbuf.kernels.protocol import Array
+from alfbuf.kernels.tensors import as_tensor
+from alfbuf.nest.structure import Nest
+from alfbuf.replay import Episodes, Prioritized, SamplesPerInsert, Transform, Uniform
+from alfbuf.replay.adding import PRIORITY
+from alfbuf.replay.batch_info import BatchInfo
+from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.replay.sampler import Request
+
+POLL_SECONDS = 0.02
+
+
+class ShardedReplay:
+    """A `ReplayBuffer` whose envs are divided among Ray actors, which are spread over the nodes.
+
+    Call ``ray.init`` first. The object belongs to this process, and is thread-safe. When a shard
+    does not answer, a warning is logged, its envs' steps are dropped, and batches come from the
+    others. If it has died, it is started again from its last checkpoint.
+
+    Args:
+        num_shards: each holds a run of envs.
+        selector: `Uniform` or `Prioritized`.
+        checkpoint_dir: the folder for `save`, which every node must see at this path. If it holds
+            a checkpoint, the shards start from that.
+        write_steps: the calls of `add_batch` that are sent together.
+        prefetch: the batches that are drawn together, while those before them are used. So a batch
+            can be ``2 * prefetch`` batches old. With 0 it sees every earlier write and update.
+        patience: the seconds to wait for a shard before going on without it.
+
+    The other arguments are `ReplayBuffer`'s.
+    """
+
+    def __init__(
+        self,
+        data_spec: Nest,
+        num_environments: int,
+        max_length: int = 1024,
+        *,
+        num_shards: int,
+        episodes: Episodes | str | None = None,
+        selector: Uniform | Prioritized | None = None,
+        transforms: Sequence[Transform] = (),
+        limiter: SamplesPerInsert | None = None,
+        seed: int | None = None,
+        checkpoint_dir: PathLike | None = None,
+        write_steps: int = 32,
+        prefetch: int = 8,
+        patience: float = 5.0,
+    ) -> None:
+        # This checks the parts, before any process is started.
+        parts: Any = {"episodes": episodes, "selector": selector, "transforms": transforms}
+        model = ReplayBuffer(data_spec, 1, 1, **parts, limiter=limiter, seed=seed)
+        if not isinstance(model.selector, Uniform | Prioritized):
+            raise UnsupportedError(
+                f"{selector!r} cannot be sharded: a shard is chosen by one mass, so its share of a "
+                "batch would be wrong for a mixture. Use Uniform or Prioritized"
+            )
+        self.data_spec, self.output_spec = model.data_spec, model.output_spec
+        self.episodes, self.selector = model.episodes, model.selector
+        self.num_environments = envs = as_count("num_environments", num_environments)
+        self.max_length = as_count("max_length", max_length, maximum=2**30)
+        num_shards = as_count("num_shards", num_shards, maximum=envs)
+        self._write_steps = as_count("write_steps", write_steps)
+        prefetch = as_count("prefetch", prefetch, 0)
+        patience = inputs.as_number("patience", patience, 0.001)
+        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+
+        self._checkpoints, saved = None, Manifest(envs, [])
+        if checkpoint_dir is not None:
+            self._checkpoints = Checkpoints(Path(checkpoint_dir), envs, num_shards)
+            saved = self._checkpoints.manifest
+        self._arguments = parts | {"data_spec": data_spec, "max_length": self.max_length}
+        self._arguments |= {"episodes": self.episodes, "selector": self.selector}
+        self._outbox = Outbox(self._arguments, range(envs), self._write_steps)
+        self._outbox.largest_priority = saved.largest_priority
+        self._pace = Pace(limiter, saved.added, saved.drawn)
+        self._plan, self._output = model._reading, model._reading.output
+        self._extent: Any = SimpleNamespace(envs=envs, max_length=self.max_length)  # as of a ring
+        self._updates: list[tuple[Array, Array, Array]] = []
+        self._writes, self._is_closed, self._lock = 0, False, threading.Condition()
+        seeds = [derive_seed(seed, 1 + shard) for shard in range(num_shards)]
+        shares = divide(range(envs), num_shards)
+        self._links = Links(self._arguments, shares, seeds, self._checkpoints, patience)
+        rng = np.random.default_rng([seed, saved.added, *saved.saves])
+        self._rounds = Rounds(self._links, prefetch, rng)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        """The rows in the shards that answer."""
+        with self._lock:
+            self._sync()
+            return sum(link.size for link in self._links.up)
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "a ShardedReplay stays in its process, which keeps the limiter's counts and restarts "
+            "the shards. Write from elsewhere with RemoteActors, and keep it with save()"
+        )
+
+    @property
+    def missing_shards(self) -> list[int]:
+        """The shards that batches are now drawn without."""
+        with self._lock:
+            self._links.settle()
+            return [link.index for link in self._links.all if not link.is_up]
+
+    def add_batch(
+        self,
+        batch: Nest,
+        env_ids: Any = None,
+        *,
+        final_observation: Any = None,
+        priorities: Any = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As in `ReplayBuffer`. The write is checked and copied now, and sent later."""
+        with self._lock:
+            self._require_open()
+            if self._pace.limiter:
+                rows, deadline = len(self._ids(env_ids)), deadline_of(timeout)
+                while not self._pace.admits_write(rows):
+                    self._wait(deadline, f"the limiter held the write back for {timeout} s")
+            if self._writes >= self._write_steps:
+                self._send()
+            self._writes += 1
+            before = self._outbox.added if self._pace.limiter else 0
+            self._outbox.buffer.add_batch(
+                batch, env_ids, final_observation=final_observation, priorities=priorities
+            )
+            if self._pace.limiter:
+                self._pace.added += self._outbox.added - before
+                self._lock.notify_all()
+
+    def end_episodes(self, env_ids: Any = None) -> None:
+        """As in `ReplayBuffer`."""
+        with self._lock:
+            ids = self._ids(env_ids)
+            self._send(ended=ids)
+            self._outbox.end_episodes(ids)
+
+    def get_batch(
+        self,
+        batch_size: int,
+        batch_length: int | None = None,
+        *,
+        boundary: str = "cross",
+        burn_in: int = 0,
+        groups: None = None,
+        timeout: float | None = None,
+    ) -> tuple[Nest, BatchInfo]:
+        """As in `ReplayBuffer`, with probabilities and weights over all the shards that answer.
+
+        `timeout` bounds the wait for data and the limiter, and `patience` that for a reply.
+        With None, it also waits for missing shards if the others have no anchor.
+        """
+        ask = self._ask(batch_size, batch_length, boundary, burn_in, groups)
+        deadline = deadline_of(timeout)
+        with self._lock:
+            self._require_open()
+            while (drawn := self._try_batch(ask)) is None:
+                if timeout is None and not (self._pace.limiter or self.missing_shards):
+                    raise NotEnoughDataError(f"no valid anchor among {len(self)} stored rows")
+                self._wait(deadline, f"no batch in {timeout} s: too little data, or the limiter")
+            return drawn
+
+    def can_sample(
+        self,
+        batch_size: int = 1,
+        batch_length: int | None = None,
+        *,
+        boundary: str = "cross",
+        burn_in: int = 0,
+    ) -> bool:
+        """As in `ReplayBuffer`. It asks every shard, so it is too slow for each step of a loop."""
+        ask = self._ask(batch_size, batch_length, boundary, burn_in, None)
+        with self._lock:
+            if not self._pace.admits_draw(ask.size):
+                return False
+            if not (has_anchors := bool(self._rounds.masses(ask, self._send).any())):
+                self._pace.note_starving()
+            return has_anchors
+
+    def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
+        """As in `ReplayBuffer`, and sent later. Handles from before a shard's death are gone."""
+        ids, places = inputs.as_handles(
+            inputs.as_env_ids(env_ids, self.num_environments), positions
+        )
+        values = inputs.as_values("priorities", priorities, PRIORITY, ids.shape, None)
+        largest = self.selector.check_priorities(values)
+        with self._lock:
+            self._require_open()
+            if (places >= self._links.ends[ids]).any():
+                self._sync()
+            if (wrong := (places < 0) | (places >= self._links.ends[ids])).any():
+                raise OutOfRangeError(
+                    f"position {places[wrong][0]} of env {ids[wrong][0]} has never been stored"
+                )
+            if len(self._updates) >= self._write_steps:
+                self._send()
+            self._outbox.largest_priority = largest
+            self._updates.append((ids.flatten(), places.flatten(), values.flatten()))
+
+    def flush(self) -> None:
+        """Returns when the shards have every write and update. The next batch sees them all."""
+        with self._lock:
+            self._rounds.forget()
+            self._sync()
+
+    def save(self) -> None:
+        """Has all shards write to `checkpoint_dir` at once. A missing one keeps its last file."""
+        if (checkpoints := self._checkpoints) is None:
+            raise StateError("save() needs ShardedReplay(..., checkpoint_dir=)")
+        with self._lock:
+            self._send()
+            pace, largest = self._pace, self._outbox.largest_priority
+            checkpoints.commit(self._links.save(checkpoints), pace.added, pace.drawn, largest)
+
+    def close(self) -> None:
+        """Ends the shards, without saving. Calls that are waiting raise."""
+        with self._lock:
+            self._is_closed = True
+            self._links.close()
+            self._lock.notify_all()
+
+    def _ask(self, size: Any, length: Any, boundary: Any, burn_in: Any, groups: Any) -> Ask:
+        if groups is not None:
+            raise UnsupportedError(
+                "groups cannot be sharded: a member whose shard is missing would have no batch. "
+                "Give each member a ShardedReplay of its own"
+            )
+        window = Request(self._extent, self._plan, length, boundary, burn_in, None).window
+        length = None if length is None else window.length
+        return Ask(as_count("batch_size", size), length, boundary, window.burn_in)
+
+    def _try_batch(self, ask: Ask) -> tuple[Nest, BatchInfo] | None:
+        if not self._pace.admits_draw(ask.size):
+            return None
+        columns = self._rounds.batch(ask, self._send)
+        self._lock.notify_all()
+        if columns is None:
+            self._pace.note_starving()
+            return None
+        self._pace.note_draw(ask.size)
+        chances, env_ids, positions, mask, is_first, is_last, *leaves = columns
+        weights = (chances.min() / chances) ** self.selector.correction
+        reals = chances.astype(np.float32), weights.astype(np.float32)
+        fields = env_ids, positions, *reals, mask, is_first, is_last
+        tensors = map(as_tensor, leaves, (spec.dtype for spec in self._output.specs))
+        return self._output.pack(tensors), BatchInfo(*map(torch.from_numpy, fields))
+
+    def _send(
+        self, asks: list[Ask] | None = None, ended: Array | None = None
+    ) -> dict[int, Future[Any]]:
+        """Sends the writes and updates that have gathered. Those of a missing shard are dropped."""
+        self._require_open()
+        self._links.settle(BACKLOG - 1)
+        updates = [np.concatenate(column) for column in zip(*self._updates, strict=True)]
+        calls = {}
+        for link in self._links.all:
+            chunk = self._outbox.take(link.envs)
+            own = _within(link.envs, [] if ended is None else [ended])
+            parts = chunk, own and own[0], _within(link.envs, updates), asks and asks[link.index]
+            if link.is_up and any(part is not None for part in parts):
+                calls[link.index] = link.call("exchange", *parts)
+        self._writes, self._updates = 0, []
+        return calls
+
+    def _sync(self) -> None:
+        self._send()
+        self._links.settle(BACKLOG - 1)
+        for link in self._links.up:
+            link.call("exchange")
+        self._links.settle(0)
+
+    def _ids(self, env_ids: Any) -> Array:
+        return inputs.as_distinct_env_ids(env_ids, self.num_environments)
+
+    def _wait(self, deadline: float, message: str) -> None:
+        if (left := deadline - time.monotonic()) <= 0:
+            raise WaitTimeoutError(message)
+        self._lock.wait(min(left, POLL_SECONDS))
+        self._require_open()
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise StateError("the ShardedReplay is closed")
+
+
+def deadline_of(timeout: Any) -> float:
+    seconds = inputs.as_timeout(timeout)
+    return math.inf if seconds is None else time.monotonic() + seconds
+
+
+def _within(envs: range, columns: list[Array]) -> list[Array] | None:
+    """The entries of `columns` whose env id, in the first, is one of `envs`. None if none is."""
+    if not columns or not (own := (columns[0] >= envs.start) & (columns[0] < envs.stop)).any():
+        return None
+    return [column[own] for column in columns]

@@ -1,0 +1,11 @@
+import pytest
+
+from alfbuf.distributed import cluster
+from tests.distributed.standins import StandInCluster
+
+
+@pytest.fixture
+def remotes(monkeypatch):
+    """Every `Remote` that is made, in order. They live in this process, and Ray is not started."""
+    pytest.importorskip("ray")  # for its exception classes
+    return StandInCluster(cluster, monkeypatch).remotes

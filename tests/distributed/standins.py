@@ -1,0 +1,56 @@
+"""Stands in for Ray, so that a fault can come at an exact moment. on_cluster.py uses Ray itself."""
+
+import copy
+import traceback
+from concurrent.futures import Future
+
+
+class StandInCluster:
+    def __init__(self, cluster, monkeypatch):
+        self.remotes, self.running = [], []
+        monkeypatch.setattr(cluster, "Remote", lambda *arguments: Remote(self, *arguments))
+        monkeypatch.setattr(cluster, "nodes", lambda: ["a", "b"])
+        monkeypatch.setattr(cluster, "this_node", lambda: self.running[-1].node)
+        monkeypatch.setattr(cluster, "put", copy.deepcopy)
+        monkeypatch.setattr(cluster, "get", lambda ticket: ticket)
+
+
+class Remote:
+    """Answers at once, unless it is paused, cut off or dead."""
+
+    def __init__(self, cluster, node, make, *arguments):
+        self.node, self.guest, self.state, self.waiting = node, None, "up", []
+        self._cluster, self._make, self._arguments = cluster, make, copy.deepcopy(arguments)
+        cluster.remotes.append(self)
+
+    def __deepcopy__(self, memo):
+        return self
+
+    def call(self, method, *arguments):
+        self.waiting.append((Future(), method, copy.deepcopy(arguments)))
+        future = self.waiting[-1][0]
+        self.become(self.state)
+        return future
+
+    def kill(self):
+        self.become("dead")
+
+    def become(self, state):
+        from ray import exceptions
+
+        self.state = state
+        while self.waiting and state != "paused":
+            future, method, arguments = self.waiting.pop(0)
+            if state == "dead":
+                future.set_exception(exceptions.ActorDiedError())
+            elif state == "cut off":
+                future.set_exception(exceptions.ActorUnavailableError("no route", None))
+            else:
+                self._cluster.running.append(self)
+                try:
+                    self.guest = self.guest or self._make(*self._arguments)
+                    future.set_result(getattr(self.guest, method)(*arguments))
+                except Exception as error:
+                    report = traceback.format_exc()
+                    future.set_exception(exceptions.RayTaskError(method, report, error))
+                self._cluster.running.pop()

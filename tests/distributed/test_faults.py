@@ -1,0 +1,212 @@
+"""Shards that die, stall or lose messages, and the checkpoints that they come back from."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from alfbuf import TensorSpec, errors
+from alfbuf.distributed import ShardedReplay
+from alfbuf.distributed.links import BACKLOG
+from alfbuf.distributed.shard import Shard
+from alfbuf.replay import NStep, Prioritized, SamplesPerInsert
+from tests.distributed.data import SPEC, fill, observations, step
+
+FIXTURE = Path(__file__).parent / "fixtures" / "version_1"
+
+
+def prioritized(folder, **options):
+    selector = Prioritized(alpha=1, eps=0)
+    options = {"num_environments": 2, "num_shards": 2, "data_spec": SPEC, "seed": 0} | options
+    return ShardedReplay(max_length=4, selector=selector, checkpoint_dir=folder, **options)
+
+
+def chances(replay):
+    replay.flush()
+    batch, info = replay.get_batch(2000)
+    return dict(zip(batch["observation"].tolist(), info.probabilities.tolist(), strict=True))
+
+
+def write_fixture(folder):
+    """What made fixtures/version_1. Observations 2 to 5 of env 0 and 1000 of env 1 are left."""
+    replay = prioritized(folder, limiter=SamplesPerInsert(1000, 0, 10_000))
+    for time in range(6):
+        replay.add_batch(step([0], time), [0], priorities=[max(time - 1, 1)])
+    replay.add_batch(step([1], 0), [1], priorities=[10])
+    replay.get_batch(5000)
+    replay.save()
+
+
+@pytest.mark.parametrize("source", ["version 1", "with a BOM and CRLF", "saved now"])
+def test_a_checkpoint_brings_back_rows_priorities_and_counts(remotes, tmp_path, source):
+    folder = tmp_path / "shards"
+    write_fixture(folder) if source == "saved now" else shutil.copytree(FIXTURE, folder)
+    if "BOM" in source:
+        text = (folder / "shards.json").read_text()
+        (folder / "shards.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    replay = prioritized(folder, limiter=SamplesPerInsert(1000, 0, 10_000))
+    assert replay.can_sample(12_000)  # 7,000 were due, and 5,000 drawn
+    assert not replay.can_sample(12_001)
+    assert chances(replay) == pytest.approx({2: 0.05, 3: 0.1, 4: 0.15, 5: 0.2, 1000: 0.5})
+    fill(replay, [6], [0])  # evicts 2, and gets the largest priority of the other shard
+    weights = {3: 2, 4: 3, 5: 4, 6: 10, 1000: 10}
+    assert chances(replay) == pytest.approx({key: value / 29 for key, value in weights.items()})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "newer release"),
+        ({"saves": ["../x", 1]}, "damaged"),
+        ({"largest_priority": -1}, "damaged"),
+        ({"saves": [1, 7]}, r"shard-1\.7\.safetensors is missing"),
+        ({"saves": [1]}, "2 envs in 1 shards, and not 2 in 2"),
+    ],
+)
+def test_a_wrong_manifest_is_refused(remotes, tmp_path, change, message):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    manifest = tmp_path / "shards.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    with pytest.raises(errors.FormatError, match=message):
+        prioritized(tmp_path)
+    assert all(remote.state == "dead" for remote in remotes)
+
+
+def test_another_buffers_or_a_cut_file_is_refused(remotes, tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    with pytest.raises(errors.FormatError, match="episodes"):
+        prioritized(tmp_path, episodes="next_step")
+    with pytest.raises(errors.FormatError):
+        prioritized(tmp_path, data_spec=SPEC | {"reward": TensorSpec((2,))})
+    file = tmp_path / "shard-1.1.safetensors"
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(errors.FormatError, match="shard-1"):
+        prioritized(tmp_path)
+
+
+def test_a_failed_save_leaves_the_last_checkpoint(remotes, tmp_path):
+    replay = prioritized(tmp_path)
+    fill(replay, [0])
+    replay.save()
+    fill(replay, [1])
+    (tmp_path / "shard-1.2.safetensors").mkdir()
+    with pytest.raises(errors.WorkerError, match="IsADirectoryError"):
+        replay.save()
+    assert observations(prioritized(tmp_path)) == {0, 1000}
+    (tmp_path / "shard-1.2.safetensors").rmdir()
+    replay.save()
+    assert observations(prioritized(tmp_path)) == {0, 1, 1000, 1001}
+    names = sorted(file.name for file in tmp_path.iterdir())
+    assert names == ["shard-0.2.safetensors", "shard-1.2.safetensors", "shards.json"]
+
+
+def test_a_save_needs_a_folder_that_all_can_see(remotes, tmp_path):
+    with pytest.raises(errors.StateError, match="checkpoint_dir"):
+        prioritized(None).save()
+    replay = prioritized(tmp_path)
+    remotes[-1].guest.save = lambda file: remotes[-1].guest.exchange()
+    with pytest.raises(errors.StateError, match="shared folder"):
+        replay.save()
+
+
+def test_a_dead_shard_comes_back_from_its_checkpoint(remotes, tmp_path, caplog):
+    replay = prioritized(tmp_path)
+    fill(replay, [0])
+    replay.save()
+    fill(replay, [1, 2])
+    replay.flush()
+    remotes[1].kill()
+    assert chances(replay) == pytest.approx(dict.fromkeys([0, 1, 2, 1000], 1 / 4))
+    assert "shard 1 (envs 1 to 1) died" in caplog.text
+    assert "is back, with 1 rows" in caplog.text
+    assert [remote.node for remote in remotes] == ["a", "b", "b"]
+
+    fill(replay, [7], [1])  # in the place that position 1 had
+    replay.update_priority([0, 1, 1], [1, 1, 2], [6, 0, 0])
+    assert chances(replay) == pytest.approx({0: 0.1, 1: 0.6, 2: 0.1, 1000: 0.1, 1007: 0.1})
+    batch, info = replay.get_batch(2000)
+    replay.update_priority(info.env_ids, info.positions, batch["observation"] == 1007)
+    assert chances(replay) == {1007: 1}
+
+
+def test_a_shard_that_fails_within_a_round_leaves_right_probabilities(remotes):
+    replay = ShardedReplay(SPEC, 3, num_shards=3, prefetch=4, patience=0.01, seed=0)
+    fill(replay, range(5))
+    replay.get_batch(100)
+    remotes[2].become("paused")
+    infos = [replay.get_batch(100)[1] for _ in range(20)]
+    for info in infos:
+        anchors = 15 if (info.env_ids == 2).any() else 10
+        torch.testing.assert_close(info.probabilities, torch.full((100,), 1 / anchors))
+    assert infos[-1].env_ids.unique().tolist() == [0, 1]
+
+
+def test_a_stalled_shard_has_a_bounded_backlog_and_keeps_its_rows(remotes, tmp_path, caplog):
+    replay = prioritized(tmp_path, write_steps=1, patience=0.01)
+    fill(replay, [0])
+    replay.save()
+    remotes[1].become("paused")
+    fill(replay, range(1, 100))
+    assert len(remotes[1].waiting) == BACKLOG + 1  # and one that asks whether it is back
+    assert replay.missing_shards == [1]
+    assert caplog.text.count("going on without it") == 1
+    assert observations(replay) == {96, 97, 98, 99}
+    replay.save()
+    assert observations(prioritized(tmp_path)) == {96, 97, 98, 99, 1000}
+    remotes[1].become("up")
+    assert replay.missing_shards == []
+    assert len(replay) == 8
+
+
+def test_with_every_shard_away_a_batch_times_out(remotes):
+    replay = ShardedReplay(SPEC, 1, num_shards=1)
+    fill(replay, [0])
+    remotes[0].become("cut off")
+    with pytest.raises(errors.WaitTimeoutError):
+        replay.get_batch(1, timeout=0.05)
+
+
+@pytest.mark.parametrize("lost", [[1], [2], [3], [2, 3], [3, 4]])
+def test_no_transition_crosses_lost_steps(remotes, lost):
+    """Rows 0 to 2 are an episode, 3 is its final row, and 4 to 7 begin the next."""
+    parts = {"episodes": "next_step", "transforms": [NStep(1, 0.5)]}
+    replay = ShardedReplay(SPEC, 1, **parts, num_shards=1)
+    for time in range(8):
+        remotes[0].become("cut off" if time in lost else "up")
+        while time not in lost and replay.missing_shards:
+            pass
+        replay.add_batch(step([0], time, terminated=time == 2))
+        replay.flush()
+    batch = replay.get_batch(500)[0]
+    goes_on = batch["discount"] > 0
+    assert torch.equal(batch["next_observation"][goes_on], batch["observation"][goes_on] + 1)
+    known = {time for time in (0, 1, 4, 5, 6) if time not in lost and time + 1 not in lost}
+    assert set(batch["observation"].tolist()) == known | ({2} - {*lost})
+
+
+def test_a_shard_that_dies_at_every_start_is_given_up(remotes, monkeypatch):
+    replay = ShardedReplay(SPEC, 2, num_shards=2)
+    original = type(remotes[0]).call
+
+    def call(self, *arguments):
+        if self is not remotes[0]:
+            self.state = "dead"
+        return original(self, *arguments)
+
+    monkeypatch.setattr(type(remotes[0]), "call", call)
+    with pytest.raises(errors.WorkerError, match="after 3 restarts in a row, shard 1"):
+        for _ in range(10):
+            replay.flush()
+    assert len(remotes) == 2 + 3
+
+
+def test_an_error_in_a_draw_is_that_batchs_alone(remotes, monkeypatch):
+    replay = ShardedReplay(SPEC, 2, num_shards=2)
+    fill(replay, [0])
+    with monkeypatch.context() as patch:
+        patch.setattr(Shard, "_answer", lambda *_: 1 / 0)
+        with pytest.raises(errors.WorkerError, match=r"(?s)shard 0.*ZeroDivisionError"):
+            replay.get_batch(1)
+    assert observations(replay) == {0, 1000}

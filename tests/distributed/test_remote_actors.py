@@ -1,0 +1,103 @@
+import pytest
+import torch
+
+from alfbuf import errors
+from alfbuf.distributed import RemoteActors, ShardedReplay
+from alfbuf.replay import NStep, Prioritized, SamplesPerInsert
+from tests.distributed.data import COUNTING_SPEC, Constant, Counting
+
+
+def make_replay(**options):
+    parts = {"episodes": "same_step", "transforms": [NStep(1, 0.5)], "seed": 0} | options
+    return ShardedReplay(COUNTING_SPEC, 5, 1000, num_shards=2, write_steps=3, prefetch=0, **parts)
+
+
+def assert_whole_transitions(replay):
+    batch, info = replay.get_batch(3000)
+    assert torch.equal(batch["next_observation"], batch["observation"] + 1)
+    assert torch.equal(batch["env"], info.env_ids)
+    assert info.env_ids.unique().tolist() == [0, 1, 2, 3, 4]
+    return batch
+
+
+def test_actors_run_beside_their_shard_and_take_each_version(remotes):
+    replay, policy = make_replay(), Constant(1)
+    with RemoteActors(Counting, policy, replay, 2, version=7) as actors:
+        assert [remote.node for remote in remotes] == ["a", "b", "a", "a", "b", "b"]
+        actors.check()
+        policy.value.fill_(2)
+        assert actors.publish() == 8
+        policy.value.fill_(3)  # never published
+        actors.check()
+    batch = assert_whole_transitions(replay)
+    assert {*zip(batch["action"].tolist(), batch["version"].tolist(), strict=True)} == {
+        (1, 7),
+        (2, 8),
+    }
+    assert actors.totals == (60, 10, 50.0)
+    assert len(replay) == 60 + 10
+    assert [remote.state for remote in remotes] == ["up"] * 2 + ["dead"] * 4
+    with pytest.raises(errors.StateError, match="closed"):
+        actors.check()
+
+
+def test_the_limiter_holds_all_actors_together(remotes):
+    replay = make_replay(limiter=SamplesPerInsert(ratio=2, min_size=50, tolerance=40))
+    actors = RemoteActors(Counting, Constant(1), replay)
+    for _ in range(20):
+        actors.check()
+    final_rows = 2 * 5  # which two orders for each env can add, unforeseen
+    assert 50 <= len(replay) <= 50 + 20 + final_rows
+    for batches in range(1, 101):
+        actors.get_batch(8, timeout=10)
+        assert -40 <= 2 * (len(replay) - 50) - 8 * batches <= 40 + 2 * final_rows
+    assert actors.get_batch(30, timeout=10)[1].env_ids.unique().tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_stalled_actor_does_not_hold_the_others_back(remotes):
+    replay = make_replay(limiter=SamplesPerInsert(1, 10, 9), patience=0.05)
+    actors = RemoteActors(Counting, Constant(1), replay)
+    remotes[2].become("paused")
+    for _ in range(30):
+        assert actors.get_batch(4, timeout=10)[1].env_ids.min() >= 3
+
+
+def test_new_steps_get_the_largest_priority_of_any_shard(remotes):
+    replay = make_replay(selector=Prioritized(alpha=1, eps=0))
+    actors = RemoteActors(Counting, Constant(1), replay)
+    actors.check()
+    replay.update_priority(0, 0, 4.0)
+    actors.publish()
+    actors.check()
+    batch, info = replay.get_batch(3000)
+    is_high = (batch["version"] == 1) | ((info.env_ids == 0) & (info.positions == 0))
+    assert batch["version"].unique().tolist() == [0, 1]
+    torch.testing.assert_close(info.probabilities, info.probabilities.min() * (1 + 3 * is_high))
+
+
+@pytest.mark.parametrize(("victim", "said"), [(1, "shard 1"), (3, "actor of envs 3 to 4 died")])
+def test_an_actor_is_started_again_after_its_death_or_its_shards(remotes, caplog, victim, said):
+    replay = make_replay()
+    actors = RemoteActors(Counting, Constant(1), replay)
+    actors.get_batch(1)
+    remotes[victim].kill()
+    for _ in range(6):
+        actors.get_batch(1)
+    assert said in caplog.text
+    assert (remotes[3].state, remotes[-1].state, remotes[-1].node) == ("dead", "up", "b")
+    assert remotes[-1].guest._actor.totals.steps
+    assert_whole_transitions(replay)
+
+
+def test_an_actor_that_keeps_failing_ends_them_all_with_its_traceback(remotes):
+    actors = RemoteActors(Counting, Constant(13), make_replay(), max_restarts=1)
+    with pytest.raises(errors.WorkerError, match=r"(?s)after 1 restarts.*envs 0 to 2.*boom"):
+        actors.get_batch(1, timeout=10)
+    assert {remote.state for remote in remotes[2:]} == {"dead"}
+
+
+def test_what_actors_cannot_fill_is_refused(remotes):
+    with pytest.raises(errors.InvalidValueError, match="same_step"):
+        RemoteActors(Counting, Constant(1), make_replay(episodes="next_step"))
+    with pytest.raises(errors.InvalidValueError, match="actors_per_shard must be at most 2"):
+        RemoteActors(Counting, Constant(1), make_replay(), 3)

@@ -1,0 +1,205 @@
+"""A ShardedReplay against one ReplayBuffer that got the same calls."""
+
+import pickle
+import subprocess
+import sys
+import threading
+
+import hypothesis
+import numpy as np
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from alfbuf import ReplayBuffer, TensorSpec, errors
+from alfbuf.distributed import ShardedReplay
+from alfbuf.replay import FrameStack, NStep, Prioritized, Recent, SamplesPerInsert, Uniform
+from tests.distributed import data
+from tests.distributed.data import SPEC, fill, observations, step
+
+ENVS = 5
+SUBSETS = st.lists(st.integers(0, ENVS - 1), min_size=1, unique=True)
+FLAGS = st.lists(st.sampled_from([0, 0, 0, 1, 2]), min_size=ENVS, max_size=ENVS)
+CALLS = st.tuples(
+    st.sampled_from(["add"] * 5 + ["add priorities", "end", "update"]), SUBSETS, FLAGS
+)
+
+
+@hypothesis.settings(max_examples=60)
+@hypothesis.given(
+    calls=st.lists(CALLS, min_size=5, max_size=40),
+    layout=st.sampled_from(["same_step", "next_step"]),
+    shards=st.integers(1, ENVS),
+    write_steps=st.sampled_from([1, 3, 32]),
+    window=st.sampled_from([(None, "cross", 0), (2, "cross", 1), (2, "within", 0), (3, "pad", 1)]),
+)
+def test_any_calls_give_what_one_buffer_gives(remotes, calls, layout, shards, write_steps, window):
+    transforms = [FrameStack("observation", 2), NStep(2, 0.5)]
+    parts = {"episodes": layout, "selector": Prioritized(), "transforms": transforms, "seed": 0}
+    single = ReplayBuffer(SPEC, ENVS, 8, **parts)
+    sharded = ShardedReplay(
+        SPEC, ENVS, 8, **parts, num_shards=shards, write_steps=write_steps, prefetch=0
+    )
+    for time, (kind, ids, flags) in enumerate(calls):
+        ids, flags = np.array(ids), np.array(flags)[ids]
+        newest = single.get_current_position().numpy()[ids] - 1
+        batch = step(ids, time, flags == 1, flags == 2)
+        final = batch["observation"] + data.FINAL if layout == "same_step" else None
+        priorities = 1.0 + (ids + time) % 4
+        for buffer in (single, sharded):
+            if kind == "end":
+                buffer.end_episodes(ids)
+            elif kind == "update":
+                buffer.update_priority(*(each[newest >= 0] for each in (ids, newest, priorities)))
+            else:
+                given = None if kind == "add" else priorities
+                buffer.add_batch(batch, ids, final_observation=final, priorities=given)
+    length, options = window[0], {"boundary": window[1], "burn_in": window[2]}
+    assert len(sharded) == len(single)
+    assert sharded.can_sample(1, length, **options) == single.can_sample(1, length, **options)
+    if single.can_sample(1, length, **options):
+        data.assert_same_anchors(sharded, single, 2000, length, **options)
+    else:
+        with pytest.raises(errors.NotEnoughDataError):
+            sharded.get_batch(1, length, **options)
+
+
+@pytest.mark.parametrize("selector", [Uniform(), Prioritized(alpha=1, beta=0.7)])
+def test_uneven_shards_are_drawn_as_one_buffer_is(remotes, selector):
+    parts = {"episodes": "same_step", "selector": selector, "transforms": [NStep(3, 0.9)]}
+    single = ReplayBuffer(SPEC, 6, 32, **parts, seed=0)
+    sharded = ShardedReplay(SPEC, 6, 32, **parts, num_shards=3, seed=0)
+    for buffer in (single, sharded):
+        data.fill_unevenly(buffer, [40, 25, 6, 2, 0, 0], isinstance(selector, Prioritized))
+    data.assert_frequencies(sharded, data.assert_same_anchors(sharded, single, 10_000))
+
+
+def test_weights_are_over_the_batch_and_follow_beta_at_once(remotes):
+    replay = ShardedReplay(SPEC, 2, selector=Prioritized(1, 1, eps=0), num_shards=2, seed=0)
+    replay.add_batch(step([0, 1], 0), priorities=[1, 4])
+    for beta, weight in [(1, 0.25), (0.5, 0.5)]:
+        replay.selector.beta = beta
+        info = replay.get_batch(100)[1]
+        assert torch.equal(info.importance_weights, torch.tensor([1, weight])[info.env_ids])
+        assert torch.equal(info.probabilities, torch.tensor([0.2, 0.8])[info.env_ids])
+    assert {replay.get_batch(1)[1].importance_weights.item() for _ in range(30)} == {1}
+
+
+def test_a_batch_is_at_most_twice_prefetch_batches_old(remotes):
+    replay = ShardedReplay(SPEC, 2, 1, num_shards=2, prefetch=3)
+    ages = []
+    for time in range(20):
+        fill(replay, [time])
+        ages.append(time - min(each % 1000 for each in observations(replay, 10)))
+    assert max(ages) == 5
+    replay.flush()
+    assert observations(replay, 10) <= {19, 1019}
+
+
+def test_dtypes_and_nests_come_back_exactly(remotes):
+    values = {
+        "a": (torch.tensor([[1.5], [1.5]], dtype=torch.bfloat16), torch.tensor([2**53 + 1] * 2)),
+        "b": torch.full((2, 2, 3), 255, dtype=torch.uint8),
+    }
+    spec = {"a": (TensorSpec((1,), torch.bfloat16), TensorSpec((), torch.int64))}
+    replay = ShardedReplay(spec | {"b": TensorSpec((2, 3), torch.uint8)}, 2, num_shards=2)
+    replay.add_batch(values)
+    torch.testing.assert_close(replay.get_batch(2)[0], values, rtol=0, atol=0)
+
+
+def test_a_seed_fixes_the_draws(remotes):
+    def draws(seed):
+        replay = ShardedReplay(SPEC, 4, num_shards=2, seed=seed)
+        fill(replay, range(50))
+        return replay.get_batch(20)[0]["observation"].tolist()
+
+    assert draws(1) == draws(1) != draws(2)
+
+
+def test_the_limiter_counts_over_all_shards(remotes):
+    def goes(call, *arguments):
+        try:
+            call(*arguments, timeout=0)
+        except TimeoutError:
+            return False
+        return True
+
+    limiter, rng = SamplesPerInsert(ratio=2, min_size=10, tolerance=8), np.random.default_rng(0)
+    single = ReplayBuffer(SPEC, 4, limiter=limiter, allow_multiprocess=True)
+    sharded, outcomes = ShardedReplay(SPEC, 4, limiter=limiter, num_shards=3), set()
+    for time in range(300):
+        ids = rng.permutation(4)[: rng.integers(1, 4)]
+        name, *arguments = (
+            ("get_batch", 4) if rng.integers(2) else ("add_batch", step(ids, time), ids)
+        )
+        went = goes(getattr(single, name), *arguments)
+        assert goes(getattr(sharded, name), *arguments) == went
+        outcomes.add((name, went))
+    assert len(outcomes) == 4
+
+
+def test_a_writer_thread_and_a_learner_pace_each_other(remotes):
+    replay = ShardedReplay(SPEC, 2, limiter=SamplesPerInsert(1, 2, 4), num_shards=2)
+
+    def write():
+        with pytest.raises(errors.StateError, match="closed"):
+            fill(replay, range(1000))
+
+    writer = threading.Thread(target=write, daemon=True)
+    writer.start()
+    for _ in range(50):
+        replay.get_batch(2)
+    assert 98 <= len(replay) <= 106
+    replay.close()
+    writer.join(60)
+    assert not writer.is_alive()
+
+
+def test_bad_input_is_refused_at_once_and_changes_nothing(remotes):
+    replay = ShardedReplay(SPEC, 2, 8, episodes="same_step", selector=Prioritized(), num_shards=2)
+    fill(replay, [0])
+    for message, call, *arguments in [
+        ("reward", replay.add_batch, step([0, 1], 1) | {"reward": [1.0]}),
+        ("env_ids", replay.add_batch, step([2], 1), [2]),
+        (r"ends in envs \[1\]", replay.add_batch, step([0, 1], 1, [False, True])),
+        ("finite", replay.update_priority, [0, 1], 0, [5, np.nan]),
+        ("position 1 of env 1", replay.update_priority, [0, 1], [0, 1], [5, 5]),
+        ("env_ids", replay.update_priority, [0, 2], 0, [5, 5]),
+        ("never fit", replay.get_batch, 1, 9),
+        ("batch_size", replay.get_batch, 0),
+    ]:
+        with pytest.raises(errors.AlfbufError, match=message):
+            call(*arguments)
+    assert len(replay) == 2
+    assert replay.get_batch(50)[1].probabilities.unique().tolist() == [0.5]
+
+
+def test_what_cannot_be_right_across_shards_is_refused(remotes):
+    with pytest.raises(errors.UnsupportedError, match=r"Recent.*cannot be sharded"):
+        ShardedReplay(SPEC, 2, selector=Recent(2, 0.5), num_shards=2)
+    with pytest.raises(errors.InvalidValueError, match="num_shards must be at most 2"):
+        ShardedReplay(SPEC, 2, num_shards=3)
+    with pytest.raises(errors.InvalidValueError, match="NStep needs"):
+        ShardedReplay(SPEC, 2, transforms=[NStep(1, 0.9)], num_shards=2)
+    assert not remotes
+    replay = ShardedReplay(SPEC, 2, num_shards=2)
+    with pytest.raises(errors.UnsupportedError, match="groups cannot be sharded"):
+        replay.get_batch(1, groups=2)
+    with pytest.raises(errors.UnsupportedError, match="stays in its process"):
+        pickle.dumps(replay)
+
+
+def test_importing_does_not_load_ray():
+    code = "import sys, alfbuf.distributed; sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_ray_is_never_started_unasked(monkeypatch):
+    ray = pytest.importorskip("ray")
+    for name in ("init", "nodes", "put", "remote"):  # so that a fault here cannot start it either
+        monkeypatch.delattr(ray, name)
+    with pytest.raises(errors.StateError, match=r"ray\.init"):
+        ShardedReplay(SPEC, 2, num_shards=2)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(errors.MissingExtraError, match=r"alfbuf\[ray\]"):
+        ShardedReplay(SPEC, 2, num_shards=2)

@@ -28,6 +28,8 @@ MAY_CHANGE = {
     *("train.checkpoint_seconds", "train.threads", "train.tensorboard", "train.single_process"),
     *("LocalExperience.num_actors", "LocalExperience.max_restarts", "LocalExperience.context"),
     *("OnPolicy.num_workers", "OnPolicy.context"),
+    *("RayExperience.address", "RayExperience.actors_per_shard", "RayExperience.max_restarts"),
+    *("RayExperience.write_steps", "RayExperience.prefetch", "RayExperience.patience"),
 }
 
 Row = dict[str, float]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -25,11 +26,13 @@ class Job:
         env_fn: makes one env. It can be pickled, and brings gin's bindings along.
         policy: the exploring policy. It shares the learner's weights.
         buffer_arguments: keyword arguments for `ReplayBuffer`, all but where it lives.
+        root_dir: the run folder, for what is saved outside the ``state_dict``.
     """
 
     env_fn: EnvFactory
     policy: nn.Module
     buffer_arguments: dict[str, Any]
+    root_dir: Path
 
 
 class Experience(Protocol):

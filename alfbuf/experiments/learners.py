@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ class Learner(nn.Module):
         """The env steps and episodes of the whole run."""
         return self._earlier
 
-    def prepare(self, single_process: bool) -> None:
+    def prepare(self, root_dir: Path, single_process: bool) -> None:
         """Allocates what training needs, and scoring does not."""
 
     def gauges(self) -> Metrics:
@@ -110,7 +111,7 @@ class OffPolicy(Learner):
         for stack in self._stacks:
             seen = _stacked_spec(seen, stack)
         self.agent = agent(seen["observation"], spec["action"])
-        buffer_arguments = {
+        self._buffer_arguments = {
             "data_spec": {**spec, "version": TensorSpec((), torch.int64)},
             "num_environments": num_envs,
             "max_length": -(-capacity // num_envs),
@@ -119,11 +120,12 @@ class OffPolicy(Learner):
             "transforms": transforms,
             "limiter": limiter,
         }
-        self._job = Job(WithBindings("make_env"), self.policy(greedy=False), buffer_arguments)
         self._make_experience = experience
 
-    def prepare(self, single_process: bool) -> None:
-        self.experience = (SerialExperience if single_process else self._make_experience)(self._job)
+    def prepare(self, root_dir: Path, single_process: bool) -> None:
+        env_fn, policy = WithBindings("make_env"), self.policy(greedy=False)
+        job = Job(env_fn, policy, self._buffer_arguments, root_dir)
+        self.experience = SerialExperience(job) if single_process else self._make_experience(job)
 
     @property
     def totals(self) -> Totals:

@@ -93,7 +93,7 @@ def train(
     folder, config = RunFolder(root_dir), gin.config_str()
     with closing(make_env()) as env, folder.claim(config), closing(Evaluator()) as evaluator:
         model = learner(env)
-        model.prepare(single_process)
+        model.prepare(folder.path, single_process)
         progress = model.progress = Progress()
         if (folder / CHECKPOINT).exists():
             with folder.reading_checkpoint() as state:

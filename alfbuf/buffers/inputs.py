@@ -55,6 +55,8 @@ def as_timeout(timeout: Any) -> float | None:
     """Seconds, or None for no limit. A time that has already passed means not to wait."""
     if timeout is None or timeout == math.inf:
         return None
+    if type(timeout) in (int, float) and timeout >= 0:
+        return float(timeout)
     return max(as_number("timeout", timeout, -math.inf), 0)
 
 

@@ -12,8 +12,11 @@ from alfbuf.buffers.inputs import as_count, as_timeout
 from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
 from alfbuf.buffers.storage import SHUT, STOPPED
 from alfbuf.errors import QueueClosedError, QueueEmptyError, QueueFullError
-from alfbuf.kernels.protocol import DECLINED, END, KEEP, START, TIMED, WRITTEN
+from alfbuf.kernels.protocol import DECLINED, END, KEEP, START, TIMED, WRITTEN, Array
 from alfbuf.nest.structure import Nest
+
+# Most calls need not wait, so each tries once, waiting this long for the lock, before it sets up to.
+_BRIEFLY = 0.001
 
 
 @eager
@@ -66,11 +69,11 @@ class Queue(RingBuffer):
         Raises:
             queue.Empty: if none comes in time, or the queue is closed and drained.
         """
-        ring = self._ring
-        leaves = ring.wait(self._take_one, as_timeout(timeout) if block else 0)
-        if leaves is None:
+        ring, timeout = self._ring, as_timeout(timeout) if block else 0
+        arrays = ring.monitor.call(self._take_one, _BRIEFLY) or ring.wait(self._take_one, timeout)
+        if arrays is None:
             raise QueueEmptyError("the queue is empty")
-        return ring.record.pack(self._deliver(leaves))
+        return ring.record.pack(self._deliver(ring.as_tensors(arrays)))
 
     def get_nowait(self) -> Nest:
         """``get(block=False)``."""
@@ -134,42 +137,37 @@ class Queue(RingBuffer):
         return True
 
     def _put(self, batch: Nest, env_ids: Any, mode: int, timeout: float | None) -> None:
-        ring = self._ring
-        if timeout is None:
-            with ring.monitor:
-                if not ring.signals[SHUT] and ring.offer(batch, env_ids, mode | KEEP) == WRITTEN:
-                    return
-        checked: tuple[list[Any], Any] | None = None
+        ring, timeout = self._ring, as_timeout(timeout)
+        checked: list[Any] = []
 
         def attempt() -> bool | None:
-            nonlocal checked
-            self._require_open(SHUT)
-            status = DECLINED if checked else ring.offer(batch, env_ids, mode | KEEP)
-            if status == DECLINED or (status != WRITTEN and mode & TIMED):
-                checked = checked or ring.check(batch, env_ids, mode)
-                self._require_room(checked[0][0].shape[1])
-                status = ring.append(checked[0], checked[1], KEEP)
-            if status == WRITTEN:
+            if ring.signals[SHUT]:
+                self._require_open(SHUT)
+            if not checked:
+                status = ring.offer(batch, env_ids, mode | KEEP)
+                if status == WRITTEN:
+                    return True
+                if status == DECLINED or mode & TIMED:
+                    checked[:] = ring.check(batch, env_ids, mode)
+                    self._require_room(checked[0][0].shape[1])
+            if checked and ring.append(checked[0], checked[1], KEEP) == WRITTEN:
                 return True
             self._require_open(STOPPED)
             return None
 
-        if not ring.wait(attempt, as_timeout(timeout)):
+        if not (ring.monitor.call(attempt, _BRIEFLY) or ring.wait(attempt, timeout)):
             raise QueueFullError("the queue is full")
 
-    def _take_one(self) -> list[torch.Tensor] | None:
+    def _take_one(self) -> list[Array] | None:
         ring = self._ring
         start = ring.cursors.item(START)
         if start == ring.cursors.item(END):
             self._require_open(STOPPED, SHUT)
             return None
-        slot = start % ring.max_length
-        if ring.is_plain:
-            leaves = [torch.from_numpy(column[slot, ...].copy()) for column in ring.columns]
-        else:
-            leaves = ring.read(np.array(slot))
+        row = start % ring.max_length, ...
+        arrays = [column[row].copy() for column in ring.columns]
         ring.monitor.store(START, start + 1)
-        return leaves
+        return arrays
 
     def _require_open(self, *signals: int) -> None:
         for signal in signals:

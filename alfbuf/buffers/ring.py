@@ -55,9 +55,8 @@ class Ring(Storage):
         self.start, self.end = self.cursors[START], self.cursors[END]
         self.columns = tuple(map(self._column, layout.data_keys))
         self._formats = [(spec.shape, CARRIERS[spec.dtype]) for spec in self.record.specs]
-        self.is_plain = self.on_host and all(
-            spec.dtype is not torch.bfloat16 for spec in self.record.specs
-        )
+        self._dtypes = [spec.dtype for spec in self.record.specs]
+        self._has_bfloat16 = torch.bfloat16 in self._dtypes
         self._writer = self._make_writer()
         self.offer = self._writer.offer
 
@@ -84,16 +83,16 @@ class Ring(Storage):
 
     def read(self, rows: Array, pinned: bool = False) -> list[torch.Tensor]:
         """Every leaf at `rows`, as new tensors ``[*rows.shape, *shape]``."""
-        if self.is_plain and not pinned:
+        if self.on_host and not pinned:
             outer = rows.shape
             outputs = tuple([np.empty(outer + shape, dtype) for shape, dtype in self._formats])
             kernels.gather(rows, self.columns, outputs)
-            return list(map(torch.from_numpy, outputs))
+            return self.as_tensors(outputs)
         index = rows if self.on_host else to_device(rows, self.device)
         return [self.read_leaf(leaf, index, pinned) for leaf in range(len(self.columns))]
 
     def read_leaf(self, leaf: int, rows: Any, pinned: bool = False) -> torch.Tensor:
-        column, dtype = self.columns[leaf], self.record.specs[leaf].dtype
+        column, dtype = self.columns[leaf], self._dtypes[leaf]
         shape = rows.shape + self._formats[leaf][0]
         if not self.on_host:
             found = column.index_select(0, to_device(rows, self.device).view(-1))
@@ -107,6 +106,12 @@ class Ring(Storage):
             tensor = as_tensor(output, dtype)
         kernels.gather(rows, (column,), (output,))
         return tensor
+
+    def as_tensors(self, arrays: Sequence[Array]) -> list[torch.Tensor]:
+        """One array for each leaf, as tensors of the leaves' dtypes."""
+        if self._has_bfloat16:
+            return list(map(as_tensor, arrays, self._dtypes))
+        return list(map(torch.from_numpy, arrays))
 
     def rows_at(self, env_ids: Any, positions: Array) -> Array:
         return np.asarray(env_ids * self.max_length + positions % self.max_length, order="C")

@@ -13,7 +13,7 @@ from alfbuf.kernels.protocol import monitor_bytes, monitor_words
 T = TypeVar("T")
 
 # Even a call that may not wait for data waits this long for the lock, which is held briefly.
-_GRACE = 0.5
+GRACE = 0.5
 
 
 def retry(monitor: Monitor, attempt: Callable[[], T | None], timeout: float | None) -> T | None:
@@ -22,19 +22,9 @@ def retry(monitor: Monitor, attempt: Callable[[], T | None], timeout: float | No
     Returns None if it has given none after `timeout` seconds.
     """
     deadline = math.inf if timeout is None else time.monotonic() + timeout
-    leave = monitor.__exit__
     while True:
-        # A ``with`` block that can time out. Ctrl-C cannot come between C's calls.
-        taken: list[bool] = []
-        try:
-            taken.extend(map(monitor.__enter__, [max(_GRACE, deadline - time.monotonic())]))
-            if not taken[0]:
-                return None
-            result = attempt()
-            seen = monitor.version
-        finally:
-            if taken and taken[0]:
-                leave(None, None, None)
+        seen = monitor.version
+        result = monitor.call(attempt, max(GRACE, deadline - time.monotonic()))
         if result is not None:
             return result
         while True:

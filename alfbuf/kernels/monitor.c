@@ -127,9 +127,18 @@ static PyObject *Monitor_acquire(Monitor *self, PyObject *args, PyObject *keywor
     return take(self, block ? timeout : 0);
 }
 
-static PyObject *Monitor_enter(Monitor *self, PyObject *const *args, Py_ssize_t count) {
-    double timeout = INFINITY;
-    return count && !parse_timeout(args[0], &timeout) ? NULL : take(self, timeout);
+static PyObject *Monitor_enter(Monitor *self, PyObject *Py_UNUSED(none)) {
+    return take(self, INFINITY);
+}
+
+static PyObject *Monitor_call(Monitor *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "expected a function and a timeout");
+    double timeout;
+    int taken = parse_timeout(args[1], &timeout) ? monitor_lock(self, timeout) : -1;
+    if (taken <= 0) return taken ? NULL : Py_NewRef(Py_None);
+    PyObject *result = PyObject_CallNoArgs(args[0]);
+    monitor_unlock(self);
+    return result;
 }
 
 /* The mutex may have been taken through another mapping, whose Monitor holds the reference. */
@@ -261,7 +270,8 @@ static void Monitor_dealloc(Monitor *self) {
 }
 
 static PyMethodDef methods[] = {
-    {"__enter__", _PyCFunction_CAST(Monitor_enter), METH_FASTCALL, NULL},
+    {"__enter__", (PyCFunction)Monitor_enter, METH_NOARGS, NULL},
+    {"call", _PyCFunction_CAST(Monitor_call), METH_FASTCALL, NULL},
     {"__exit__", _PyCFunction_CAST(Monitor_exit), METH_FASTCALL, NULL},
     {"acquire", _PyCFunction_CAST(Monitor_acquire), METH_VARARGS | METH_KEYWORDS, NULL},
     {"release", (PyCFunction)Monitor_release, METH_NOARGS, NULL},

@@ -14,11 +14,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from alfbuf.kernels.protocol import HEADER_BYTES, PENDING_AT, SEAL_AT, VERSION_AT, Array
+
+T = TypeVar("T")
 
 _FUTEX_SYSCALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s390x": 238}
 _FUTEX_WAIT, _FUTEX_WAKE, _FUTEX_TID_MASK = 0, 1, 0x3FFFFFFF
@@ -177,6 +179,16 @@ class Monitor(BaseMonitor):
                     _quick.pthread_mutex_unlock(self._mutex)
             raise
         return True
+
+    def call(self, function: Callable[[], T], timeout: float) -> T | None:
+        """Calls `function` with the lock held. None if that does not come in `timeout` seconds."""
+        taken: list[bool] = []
+        try:
+            taken.extend(map(self.__enter__, [timeout]))
+            return function() if taken[0] else None
+        finally:
+            if taken and taken[0]:
+                self._exit(None, None, None)
 
     def acquire(self, block: bool = True, timeout: float | None = None) -> bool:
         """Takes the lock, and says whether it came in time."""

@@ -2,7 +2,7 @@
 #include "core.h"
 
 /* Nearly every row is a cache miss, so rows are asked for this many copies ahead. */
-enum { ROWS_AHEAD = 16, BYTES_AHEAD = 256, CACHE_LINE = 64 };
+enum { ROWS_AHEAD = 16, LARGE_ROW = 256, BYTES_AHEAD = 1 << 15, CACHE_LINE = 64 };
 
 /* Inlined once for each common size, so that small rows need no call to memcpy. */
 static inline __attribute__((always_inline)) void
@@ -11,7 +11,7 @@ copy_sized(char *target, const char *rows, uint64_t row_count, size_t size, cons
     for (Py_ssize_t at = -ROWS_AHEAD; at < count; at++) {
         if (at + ROWS_AHEAD < count) {
             uintptr_t coming = (uintptr_t)rows + (uint64_t)indices[at + ROWS_AHEAD] * size;
-            uintptr_t last = coming + Py_MIN(size, BYTES_AHEAD) - 1;
+            uintptr_t last = coming + size - 1;
             for (; coming < last; coming += CACHE_LINE) __builtin_prefetch((void *)coming);
             __builtin_prefetch((void *)last);
         }
@@ -21,8 +21,28 @@ copy_sized(char *target, const char *rows, uint64_t row_count, size_t size, cons
     }
 }
 
+/* A line of a later row is asked for with each line copied, so that memory is never idle. */
+static void copy_large(char *target, const char *rows, uint64_t row_count, size_t size,
+                       const int64_t *indices, Py_ssize_t count) {
+    Py_ssize_t ahead = Py_MIN(ROWS_AHEAD, BYTES_AHEAD / size);
+    for (Py_ssize_t at = 0; at < count; at++, target += size) {
+        uint64_t index = indices[at], later = indices[Py_MIN(at + ahead, count - 1)];
+        if (index >= row_count) continue;
+        const char *row = rows + index * size;
+        for (size_t done = 0; done < size - CACHE_LINE; done += CACHE_LINE) {
+            __builtin_prefetch((void *)((uintptr_t)rows + later * size + done), 0, 2);
+            memcpy(target + done, row + done, CACHE_LINE);
+        }
+        memcpy(target + size - CACHE_LINE, row + size - CACHE_LINE, CACHE_LINE);
+    }
+}
+
 static void copy_column(char *target, const Py_buffer *rows, size_t size, const int64_t *indices,
                         Py_ssize_t count) {
+    if (size > LARGE_ROW) {
+        copy_large(target, rows->buf, rows->shape[0], size, indices, count);
+        return;
+    }
     switch (size) {
     case 0: break;
     case 1: copy_sized(target, rows->buf, rows->shape[0], 1, indices, count); break;

@@ -94,7 +94,9 @@ def read_transformed(
                 f"field {path!r}: output_spec promises {spec.dtype} of shape {outer + spec.shape}, "
                 f"and the transforms gave {leaf.dtype} of shape {tuple(leaf.shape)}"
             )
-        leaves.append(leaf.reshape(*own_rows.shape, *spec.shape))
+        leaves.append(
+            leaf.squeeze(1) if own_rows.ndim == 1 else leaf.reshape(own_rows.shape + spec.shape)
+        )
     return leaves
 
 

@@ -31,7 +31,11 @@ def test_the_functions_refuse_or_survive_anything():
 
     nodes = protocol.tree_levels(9)[-1]
     calls = {
-        core.gather: lambda: (integers(4), (reals(3, 2),), (reals(4, 2),)),
+        core.gather: lambda: (
+            integers(4),
+            (reals(3, 2), reals(3, 41)),
+            (reals(4, 2), reals(4, 41)),
+        ),
         core.locate: lambda: (integers(2), integers(2), 0, length(), reals(4), integers(3, 4)),
         core.resolve: lambda: (integers(CURSORS, 2), length(), *(integers(4) for _ in range(3))),
         core.episode_bounds: lambda: (

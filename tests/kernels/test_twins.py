@@ -96,3 +96,12 @@ def test_the_twins_draw_and_store_the_same_bits(layout, selector, seed):
     in_c, in_plain = (run(name, layout, selector, seed) for name in ("c", "plain"))
     assert len(in_c) == len(in_plain) > 100
     assert all(map(torch.equal, in_c, in_plain))
+
+
+@pytest.mark.parametrize("width", [0, 1, 4, 8, 67, 256, 257, 320, 7056, 40_001])
+def test_gather_copies_rows_of_every_width(twin, width):
+    column = np.random.default_rng(0).integers(256, size=(50, width), dtype=np.uint8)
+    rows = np.array([49, 0, 7, 7, *range(20, 45)])
+    output = np.zeros((len(rows), width), np.uint8)
+    kernels.gather(rows, (column,), (output,))
+    assert [bytes(row) for row in output] == [bytes(column[row]) for row in rows]

@@ -5,17 +5,19 @@ import json
 import logging
 import platform
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import gin
 from absl import flags
 
 from alfbuf import kernels
 from alfbuf.data import inspection
 from alfbuf.errors import AlfbufError
 from alfbuf.experiments import plots, training
-from alfbuf.experiments.config import load_config, shipped_configs, suggest
+from alfbuf.experiments.config import ConfigError, first_line, load_config, shipped_configs, suggest
 
 USAGE = """\
 usage: alfbuf COMMAND
@@ -41,7 +43,13 @@ _PACKAGES = (
 def _train(configs: list[str], options: flags.FlagValues) -> None:
     configs = configs or ["dqn_cartpole"]
     load_config(*configs, bindings=options.gin_param)
-    if summary := training.train(options.root_dir or Path("runs", Path(configs[-1]).stem)):
+    try:
+        summary = training.train(options.root_dir or Path("runs", Path(configs[-1]).stem))
+    except TypeError as error:
+        if traceback.extract_tb(error.__traceback__)[-1].filename != gin.config.__file__:
+            raise
+        raise ConfigError(first_line(error)) from None  # gin lacked a binding for its call
+    if summary:
         print(json.dumps(summary))
 
 

@@ -1,6 +1,7 @@
 """The two ways to learn: from a replay buffer, and from fresh rollouts."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,13 @@ class Learner(nn.Module):
         self.updates, self.samples = state["updates"], state["samples"]
         self._earlier = Totals(*(state[name] for name in Totals._fields))
 
+    def _require_update(self, *arguments: str) -> None:
+        try:
+            inspect.signature(self.agent.update).bind(*arguments)
+        except (AttributeError, TypeError):
+            needs = f"{type(self).__name__} needs an agent with update({', '.join(arguments)})"
+            raise ConfigError(f"{needs}; {type(self.agent).__name__} has none") from None
+
     def _with_earlier(self, more: Totals) -> Totals:
         return Totals._make(sum(pair) for pair in zip(self._earlier, more, strict=True))
 
@@ -107,10 +115,16 @@ class OffPolicy(Learner):
         self._batch_size, self._publish_every = batch_size, publish_every
         self._is_prioritized = isinstance(selector, Prioritized)
         self._stacks = [each for each in transforms if isinstance(each, FrameStack)]
+        needed = num_envs * (
+            transforms[-1].n + max((each.size for each in self._stacks), default=1)
+        )
+        if capacity < needed:
+            raise ConfigError(f"OffPolicy.capacity is {capacity}; the transforms need {needed}")
         seen = spec = step_spec(env)
         for stack in self._stacks:
             seen = _stacked_spec(seen, stack)
         self.agent = agent(seen["observation"], spec["action"])
+        self._require_update("batch", "weights")
         self._buffer_arguments = {
             "data_spec": {**spec, "version": TensorSpec((), torch.int64)},
             "num_environments": num_envs,
@@ -218,6 +232,7 @@ class OnPolicy(Learner):
         require_positive("OnPolicy", num_envs=num_envs, horizon=horizon)
         spec = step_spec(env)
         self.agent = agent(spec["observation"], spec["action"])
+        self._require_update("rollout")
         self._env_fns, self._horizon = [WithBindings("make_env")] * num_envs, horizon
         self._options: Any = {
             "num_workers": num_workers,

@@ -15,7 +15,7 @@ from alfbuf.errors import QueueClosedError, QueueEmptyError, QueueFullError
 from alfbuf.kernels.protocol import DECLINED, END, KEEP, START, TIMED, WRITTEN, Array
 from alfbuf.nest.structure import Nest
 
-# Most calls need not wait, so each tries once, waiting this long for the lock, before it sets up to.
+# Most calls need not wait for an item or for room, so each first tries once, with this patience.
 _BRIEFLY = 0.001
 
 

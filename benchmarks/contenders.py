@@ -241,14 +241,16 @@ class ByHand(Contender):
 class BareCopy:
     """Moves as many bytes in one NumPy call, with each record's bytes side by side."""
 
-    def __init__(self, setting: Setting, width: int = 0, batch: int = BATCH) -> None:
+    def __init__(
+        self, setting: Setting, width: int = 0, batch: int = BATCH, offsets: Any = 0
+    ) -> None:
         width = width or sum(leaf.nbytes for leaf in random_records(1))
         self.bytes = np.ones((setting.steps, width), np.uint8)
         self.step = self.bytes[: setting.envs].copy()
         starts = range(0, setting.steps, setting.envs)
         self.slots = itertools.cycle([slice(start, start + setting.envs) for start in starts])
-        rows = np.random.default_rng(0).integers(setting.steps, size=(4096, batch))
-        self.rows = itertools.cycle(rows)
+        rows = np.random.default_rng(0).integers(setting.steps, size=(4096, batch, 1))
+        self.rows = itertools.cycle((rows + offsets) % setting.steps)
 
     def add(self) -> None:
         self.bytes[next(self.slots)] = self.step

@@ -44,7 +44,7 @@ def n_step_rows(run: Run, steps: int) -> Iterator[Row]:
     }
     for name, method in [("sample 256", "sample"), ("add 1 env, sample 256", "round")]:
         calls = {column: getattr(contender, method) for column, contender in contenders.items()}
-        yield against_fastest("features", f"n-step, n = 3: {name}", run.time(calls), 1)
+        yield against_fastest("others", f"n-step, n = 3: {name}", run.time(calls), 1)
 
 
 def goal_reward(achieved: Any, desired: Any, _: Any = None) -> Any:
@@ -95,7 +95,7 @@ def hindsight_rows(run: Run, _: int) -> Iterator[Row]:
     for steps in (10**4, 10**5 if run.quick else 10**6):
         calls = {OURS: alfbuf_hindsight(steps), "SB3": sb3_hindsight(steps)}
         name = f"hindsight: sample 256 of {steps:,} steps"
-        yield against_fastest("features", name, run.time(calls), 1)
+        yield against_fastest("others", name, run.time(calls), 1)
 
 
 def alfbuf_windows(steps: int) -> Any:
@@ -128,7 +128,7 @@ def window_rows(run: Run, steps: int) -> Iterator[Row]:
             if torchrl and boundary == "within":
                 measures["TorchRL"] = torchrl(setting, "sample")
             name = f"windows: 16 x 64, {boundary}"
-            yield against_fastest("features", name, run.interleave(measures), 1)
+            yield against_fastest("others", name, run.interleave(measures), 1)
 
 
 def rows(run: Run) -> Iterator[Row]:

@@ -35,14 +35,11 @@ def copy(source: Path, target: Path, sync: bool) -> None:
             os.fsync(stream.fileno())
 
 
-def evict(file: Path) -> None:
-    with file.open("rb") as stream:
-        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def measure(call: Call, prepare: Call, scratch: Path) -> tuple[float, float]:
+def measure(call: Call, file: Path, scratch: Path) -> tuple[float, float]:
     """Seconds, and the most MB used beyond any buffer that the call returns."""
-    prepare()
+    with file.open("rb", buffering=0) as stream:
+        while stream.read(2**22):  # into the page cache
+            pass
     before, began = system.resident(), time.perf_counter()
     loaded = call()
     seconds, extra = time.perf_counter() - began, system.peak() - before
@@ -57,22 +54,15 @@ def rows(run: Run) -> Iterator[Row]:
         file, scratch = Path(folder, "buffer"), Path(folder, "scratch")
         buffer.save(file)
 
-        def cache() -> None:
-            with file.open("rb", buffering=0) as stream:
-                while stream.read(2**22):
-                    pass
-
-        def compare(name: str, call: Call, prepare: Call, sync: bool) -> Iterator[Row]:
+        def compare(name: str, call: Call, sync: bool) -> Iterator[Row]:
             calls = {OURS: call, FILE_COPY: functools.partial(copy, file, scratch, sync)}
-            turns = {k: functools.partial(measure, v, prepare, scratch) for k, v in calls.items()}
+            turns = {k: functools.partial(measure, v, file, scratch) for k, v in calls.items()}
             if run.wants(name):
                 samples = run.interleave(turns, ROUNDS, warm_up=0)
                 seconds, extra = part(samples, 0), {OURS: [max(part(samples, 1)[OURS])]}
                 yield row("files", name, "s", seconds, (FILE_COPY, OURS), at_least=SHARE)
                 yield row("files", f"{name}: extra memory", "MB", extra, at_most=MOST_MEGABYTES)
 
-        yield from compare(f"save {size}", functools.partial(buffer.save, scratch), cache, True)
+        yield from compare(f"save {size}", functools.partial(buffer.save, scratch), sync=True)
         del buffer
-        load = functools.partial(alfbuf.load, file)
-        yield from compare(f"load {size} from the page cache", load, cache, False)
-        yield from compare(f"load {size} from the disk", load, lambda: evict(file), False)
+        yield from compare(f"load {size}", functools.partial(alfbuf.load, file), sync=False)

@@ -104,6 +104,7 @@ def rows(run: Run) -> Iterator[Row]:
         calls[name] = build(steps)
         calls[name]()
         sizes[name] = [(system.resident() - before) / steps]
-    calls[COPY] = BareCopy(Setting(steps, 1), FRAME[0] * FRAME[1], 2 * STACK * BATCH).sample
+    both_stacks = [*range(STACK), *range(1, STACK + 1)]
+    calls[COPY] = BareCopy(Setting(steps, 1), FRAME[0] * FRAME[1], BATCH, both_stacks).sample
     yield against_fastest("frames", "frames: sample 32", run.time(calls), 1)
     yield row("frames", "frames: memory", "bytes a step", sizes, at_most=MOST_BYTES)

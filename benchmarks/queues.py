@@ -77,8 +77,8 @@ def compare(
 
 
 def rows(run: Run) -> Iterator[Row]:
-    for name, record in RECORDS.items():
-        if run.wants(name):
+    for fields, record in RECORDS.items():
+        if run.wants(name := f"queue of {fields}"):
             samples = compare(run, record, 1000 if run.quick else 4000, produce, consume)
             yield against_fastest("queues", name, samples, TARGET, "records a second")
     if run.wants(name := "from a put to the sleeping consumer's return"):

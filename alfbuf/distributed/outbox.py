@@ -32,15 +32,15 @@ class Outbox:
     """A short `ReplayBuffer`, so that a write is checked and converted just as in a local one.
 
     Args:
-        arguments: those of the whole buffer.
+        arguments: for `ReplayBuffer`, without the number of envs.
         envs: the writer's envs, which `buffer` numbers from 0.
         steps: the most writes from one `take` of an env to the next.
     """
 
     def __init__(self, arguments: dict[str, Any], envs: range, steps: int) -> None:
         # Each step may bring a final row.
-        sizes = {"num_environments": len(envs), "max_length": 2 * steps}
-        self.buffer = ReplayBuffer(**arguments | sizes, seed=0)
+        arguments = {**arguments, "max_length": 2 * steps}
+        self.buffer = ReplayBuffer(**arguments, num_environments=len(envs), seed=0)
         self._first, self._ring = envs.start, self.buffer._ring
         self._taken = np.zeros(len(envs), np.int64)
         self._serials = np.full(len(envs), secrets.randbits(62))  # not an earlier writer's

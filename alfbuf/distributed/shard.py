@@ -57,7 +57,7 @@ class Shard:
     """Env ids and positions in its messages are those of the whole buffer.
 
     Args:
-        arguments: those of the whole buffer.
+        arguments: for `ReplayBuffer`, without the number of envs.
         life: how often this shard has been started before.
         file: the checkpoint to start from.
     """
@@ -66,7 +66,7 @@ class Shard:
         self, arguments: dict[str, Any], envs: range, seed: int, life: int, file: Path | None
     ) -> None:
         if file is None:
-            self._buffer = ReplayBuffer(**arguments | {"num_environments": len(envs)}, seed=seed)
+            self._buffer = ReplayBuffer(**arguments, num_environments=len(envs), seed=seed)
         else:
             self._buffer = _load(file, arguments, len(envs))
         self._first, self._offset, self._node = envs.start, life * LIFE_SPAN, cluster.this_node()

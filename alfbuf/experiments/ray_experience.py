@@ -62,7 +62,10 @@ class RayExperience(nn.Module):
             "prefetch": prefetch,
             "patience": patience,
         }
-        self._actor_options = {"actors_per_shard": actors_per_shard, "max_restarts": max_restarts}
+        self._actor_options: Any = {
+            "actors_per_shard": actors_per_shard,
+            "max_restarts": max_restarts,
+        }
         self._actors: Any = None
 
     @property
@@ -79,8 +82,10 @@ class RayExperience(nn.Module):
         self._replay = ShardedReplay(
             **job.buffer_arguments, **self._replay_options, seed=seed, checkpoint_dir=folder
         )
-        if version and not len(self._replay):
-            _logger.warning("%s holds no steps, so the buffer starts empty", folder)
+        if not len(self._replay):
+            self._replay.save()  # to find out now if the nodes do not share the folder
+            if version:
+                _logger.warning("%s holds no steps, so the buffer starts empty", folder)
         parts = job.env_fn, job.policy, self._replay
         self._actors = RemoteActors(*parts, seed=seed, version=version, **self._actor_options)
 
@@ -98,9 +103,11 @@ class RayExperience(nn.Module):
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
         """Saves the shards, which are in no ``state_dict``."""
-        if self._actors:
-            self._replay.save()
-        yield
+        try:
+            if self._actors:
+                self._replay.save()
+        finally:
+            yield  # the agent is saved even if the shards cannot be
 
     def close(self) -> None:
         if self._actors:

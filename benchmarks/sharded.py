@@ -1,0 +1,171 @@
+"""Steps and bytes a second through 1, 2 and 4 shards on two Ray nodes, beside the local buffer.
+
+Both nodes are on this machine, in a network with no route out, so the rates show what its cores
+can do between them. The CPU time of each role is what carries over to a larger cluster.
+"""
+
+import contextlib
+import functools
+import importlib.metadata
+import json
+import os
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import psutil
+import torch
+from torch import nn
+
+from alfbuf import ReplayBuffer, TensorSpec
+from alfbuf.distributed import RemoteActors, ShardedReplay
+from alfbuf.envs import step_spec
+from alfbuf.replay import Prioritized
+from tests.distributed import network
+
+RESULTS = Path(__file__).parent / "results" / "sharded.json"
+SHARDS, ENVS, BATCH, TURNS, SECONDS = (1, 2, 4), 16, 256, 3, 0.5
+VECTOR = {
+    **dict.fromkeys(["observation", "next_observation"], TensorSpec((17,))),
+    "action": TensorSpec((6,)),
+    "reward": TensorSpec(()),
+    "done": TensorSpec((), torch.bool),
+}
+FRAME = {
+    "observation": TensorSpec((84, 84), torch.uint8),
+    "action": TensorSpec((), torch.int64),
+    "reward": TensorSpec(()),
+    "done": TensorSpec((), torch.bool),
+}
+RECORDS = {"vector": (VECTOR, 2**17), "frame": (FRAME, 2**13)}  # with the steps stored
+
+
+class RandomPolicy(nn.Module):
+    def forward(self, observation: Any, is_first: Any, env_ids: torch.Tensor) -> Any:
+        return torch.randint(2, env_ids.shape), {}
+
+
+def cpu_of_the_rest() -> float:
+    """The seconds used by the shards, the actors and Ray's own processes."""
+    seconds = 0.0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            seconds += sum(process.cpu_times()[:2])
+    return seconds
+
+
+def measure(call: Callable[[], int], finish: Callable[[], Any]) -> dict[str, float]:
+    """Medians over the turns. `call` gives the steps that it moved, and `finish` is timed too."""
+    turns = []
+    for seconds in [SECONDS / 2] + [SECONDS] * TURNS:
+        rest = cpu_of_the_rest()
+        steps, own, began = 0, time.process_time(), time.perf_counter()
+        while not steps or time.perf_counter() - began < seconds:
+            steps += call()
+        finish()
+        elapsed, own = time.perf_counter() - began, time.process_time() - own
+        turns.append((steps / elapsed, own / steps * 1e6, (cpu_of_the_rest() - rest) / steps * 1e6))
+    names = "steps_per_second", "learner_cpu_us_a_step", "other_cpu_us_a_step"
+    medians = map(statistics.median, zip(*turns[1:], strict=True))
+    return {name: float(f"{value:.3g}") for name, value in zip(names, medians, strict=True)}
+
+
+def buffer_rows(record: str, shards: int) -> list[dict[str, Any]]:
+    spec, steps = RECORDS[record]
+    arguments: Any = {"max_length": steps // ENVS, "selector": Prioritized(), "seed": 0}
+    step = {name: leaf.ones((ENVS,)).numpy() for name, leaf in spec.items()}
+    priorities = np.random.default_rng(0).random(BATCH)
+    with contextlib.ExitStack() as stack:
+        buffer: Any
+        if shards:
+            buffer = ShardedReplay(spec, ENVS, **arguments, num_shards=shards, patience=60)
+            stack.enter_context(buffer)
+        else:
+            buffer = ReplayBuffer(spec, ENVS, **arguments)
+
+        def add() -> int:
+            buffer.add_batch(step)
+            return ENVS
+
+        def sample() -> int:
+            info = buffer.get_batch(BATCH)[1]
+            _ = info.importance_weights
+            buffer.update_priority(info.env_ids, info.positions, priorities)
+            return BATCH
+
+        for _ in range(steps // ENVS):
+            add()
+        # The length waits for all that was sent, and keeps what was drawn ahead.
+        found = {call.__name__: measure(call, buffer.__len__) for call in (add, sample)}
+        assert len(buffer) == steps
+    size = sum(leaf.numel * leaf.dtype.itemsize for leaf in spec.values())
+    return [
+        {"record": record, "call": call, "shards": shards, "bytes_a_step": size}
+        | {"bytes_per_second": round(figures["steps_per_second"] * size), **figures}
+        for call, figures in found.items()
+    ]
+
+
+def actor_row() -> dict[str, Any]:
+    env_fn = functools.partial(gymnasium.make, "CartPole-v1")
+    replay = ShardedReplay(step_spec(env_fn()), ENVS, episodes="same_step", num_shards=2)
+    with replay, RemoteActors(env_fn, RandomPolicy(), replay, seed=0) as actors:
+
+        def collect() -> int:
+            before = actors.totals.steps
+            time.sleep(0.002)
+            actors.check()
+            return actors.totals.steps - before
+
+        network.wait_until(lambda: collect() and all(post.is_ready for post in actors._posts))
+        figures = measure(collect, lambda: None)
+    return {"record": "CartPole", "call": "actors", "shards": 2, "steps_a_chunk": 256, **figures}
+
+
+def show(row: dict[str, Any]) -> dict[str, Any]:
+    where = f"{row['shards']} shards" if row["shards"] else "local"
+    megabytes = f"{row['bytes_per_second'] / 1e6:,.0f} MB/s" if "bytes_per_second" in row else ""
+    print(
+        f"{row['record']:9}{row['call']:7}{where:9}{row['steps_per_second']:12,.0f} steps/s"
+        f"{megabytes:>12}   CPU µs a step: learner {row['learner_cpu_us_a_step']:<7}"
+        f"others {row['other_cpu_us_a_step']}",
+        flush=True,
+    )
+    return row
+
+
+def measure_all() -> None:
+    torch.set_num_threads(1)
+    began, busy = time.perf_counter(), psutil.cpu_percent(0.5)
+    rows = [show(row) for record in RECORDS for row in buffer_rows(record, 0)]
+    with network.Cluster():
+        for record in RECORDS:
+            rows += [show(row) for shards in SHARDS for row in buffer_rows(record, shards)]
+        rows.append(show(actor_row()))
+    result = {
+        "cores": len(os.sched_getaffinity(0)),
+        "busy_percent_before": busy,
+        "python": platform.python_version(),
+        **{package: importlib.metadata.version(package) for package in ("ray", "torch")},
+        "seconds": round(time.perf_counter() - began),
+        "rows": rows,
+    }
+    RESULTS.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+
+
+def main() -> None:
+    if reason := network.obstacle():
+        print(f"Skipped. {reason}")
+        return
+    inside = "from benchmarks.sharded import measure_all; measure_all()"
+    sys.exit(network.run(["-c", inside], timeout=900).returncode)
+
+
+if __name__ == "__main__":
+    main()

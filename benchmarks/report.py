@@ -168,7 +168,7 @@ def chart(results: dict[str, Any], file: Path) -> None:
     notes = " ".join(dict.fromkeys(note for result in shown for note in caveats(result)))
     method = (
         "Medians of interleaved runs on full buffers. Each panel has its own scale, from zero. "
-        "Ratios are to the fastest other library."
+        "Ratios are to the fastest other library, round by round."
     )
     figure.text(0.021, 0.02, f"{method}\n{hardware(shown[0])}. {notes}", size=9, color="#555555")
     figure.savefig(file)

@@ -51,7 +51,9 @@ PARTS = {
         "her_bitflip", 0.9, ("OffPolicy.transforms=[@NStep()]",), "without Hindsight"
     ),
     "dqn_pixels": Part("dqn_pixels", 0.9),
-    "dqn_pixels_one_frame": Part("dqn_pixels", 0.9, ("FrameStack.size=1",), "a stack of 1"),
+    "dqn_pixels_one_frame": Part(
+        "dqn_pixels", 0.9, ("FrameStack.size=1", "train.max_steps=75000"), "a stack of 1"
+    ),
     "dqn_pong": Part(
         "dqn_pong", None, ("train.max_steps=20000", "train.eval_every=5000"), seeds=range(1)
     ),

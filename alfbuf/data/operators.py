@@ -3,12 +3,16 @@
 An operator finds its buffer by a number that it gets as a tensor, so one graph serves every buffer
 of the same kind. The shapes of a batch are an argument too, and never looked up while tracing:
 the compiler's caches outlive the process, and know a graph only by its arguments.
+
+Every operator claims to write to one tensor, `_ORDER`. So each depends on the one before it, and
+none is dropped, merged or moved. torch's effect tokens would not do: Inductor 2.13 reorders them.
 """
 
 import functools
 import itertools
 import json
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +28,8 @@ from alfbuf.specs import dtype_name
 
 _buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+with torch.inference_mode(False):
+    _ORDER = torch.empty(1, dtype=torch.int64, device="cpu")
 
 
 def compilable(buffer: ReplayBuffer | DataBuffer) -> "Compilable":
@@ -42,7 +48,6 @@ class Compilable:
     """What `compilable` gives. Each method is the buffer's own, for leaves that are tensors."""
 
     def __init__(self, buffer: ReplayBuffer | DataBuffer) -> None:
-        _library()
         number = next(_numbers)
         self.buffer = _buffers[number] = buffer
         self._handle = torch.tensor(number, device="cpu")
@@ -55,6 +60,10 @@ class Compilable:
             self._final = _numbered(nest.get_field(buffer.data_spec, episodes.observation))
         leaves = [(spec.shape, dtype_name(spec.dtype)) for spec in nest.flatten(output)]
         self._outline = json.dumps([str(output_device(buffer)), self._has_info, leaves])
+        self._count = len(leaves) + self._has_info * len(INFO_FIELDS)
+        self._add_batch, self._extend = _operator(_add_batch), _operator(_extend)
+        self._update_priority = _operator(_update_priority)
+        self._get_batch = _operator(_get_batch, self._count)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compilable, (self.buffer,)
@@ -74,13 +83,11 @@ class Compilable:
                 raise InvalidValueError("final_observation is for episodes='same_step'")
             finals = _flatten(self._final, final_observation)
         leaves = _flatten(self._input, batch)
-        torch.ops.alfbuf.add_batch(
-            self._handle, leaves, _tensor(env_ids), finals, _tensor(priorities)
-        )
+        self._add_batch(_ORDER, self._handle, leaves, _tensor(env_ids), finals, _tensor(priorities))
 
     def extend(self, batch: Nest, env_ids: Any = None) -> None:
         """As the buffer's, with leaves ``[envs, time, ...]``."""
-        torch.ops.alfbuf.extend(self._handle, _flatten(self._input, batch), _tensor(env_ids))
+        self._extend(_ORDER, self._handle, _flatten(self._input, batch), _tensor(env_ids))
 
     def get_batch(
         self,
@@ -92,16 +99,16 @@ class Compilable:
         groups: int | None = None,
     ) -> Any:
         """As the buffer's: a new draw each time that the graph runs."""
-        tensors = torch.ops.alfbuf.get_batch(
-            self._handle, self._outline, batch_size, batch_length, boundary, burn_in, groups
+        tensors = self._get_batch(
+            _ORDER, self._handle, self._outline, batch_size, batch_length, boundary, burn_in, groups
         )
-        batch = _pack(self._output, tensors)
+        batch = _pack(self._output, [tensors] if self._count == 1 else tensors)
         return (batch, BatchInfo(*tensors[-len(INFO_FIELDS) :])) if self._has_info else batch
 
     def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
         """As the buffer's."""
-        torch.ops.alfbuf.update_priority(
-            self._handle, _tensor(env_ids), _tensor(positions), _tensor(priorities)
+        self._update_priority(
+            _ORDER, self._handle, _tensor(env_ids), _tensor(positions), _tensor(priorities)
         )
 
 
@@ -145,27 +152,23 @@ def _pack(numbered: Nest, leaves: list[torch.Tensor]) -> Nest:
     return type(numbered)(*items) if hasattr(numbered, "_fields") else type(numbered)(items)
 
 
-def _add_batch(
-    handle: torch.Tensor, leaves: list[Any], env_ids: Any, finals: list[Any], priorities: Any
-) -> None:
-    buffer = _buffers[int(handle)]
+def _add_batch(buffer: Any, leaves: Any, env_ids: Any, finals: Any, priorities: Any) -> None:
     record = buffer._ring.record
     final = record.part(buffer.episodes.observation).pack(finals) if finals else None
     options = {"env_ids": env_ids, "final_observation": final, "priorities": priorities}
     buffer.add_batch(record.pack(leaves), **{k: v for k, v in options.items() if v is not None})
 
 
-def _extend(handle: torch.Tensor, leaves: list[Any], env_ids: Any) -> None:
-    buffer = _buffers[int(handle)]
+def _extend(buffer: Any, leaves: Any, env_ids: Any) -> None:
     buffer.extend(buffer._ring.record.pack(leaves), env_ids)
 
 
-def _update_priority(handle: torch.Tensor, env_ids: Any, positions: Any, priorities: Any) -> None:
-    _buffers[int(handle)].update_priority(env_ids, positions, priorities)
+def _update_priority(buffer: Any, *update: Any) -> None:
+    buffer.update_priority(*update)
 
 
-def _get_batch(handle: torch.Tensor, outline: str, size: int, *window: Any) -> list[torch.Tensor]:
-    buffer, (length, boundary, burn_in, groups) = _buffers[int(handle)], window
+def _get_batch(buffer: Any, outline: str, size: int, *window: Any) -> Any:
+    length, boundary, burn_in, groups = window
     if isinstance(buffer, ReplayBuffer):
         batch, info = buffer.get_batch(
             size, length, boundary=boundary, burn_in=burn_in, groups=groups
@@ -177,49 +180,50 @@ def _get_batch(handle: torch.Tensor, outline: str, size: int, *window: Any) -> l
     else:
         raise InvalidValueError("a DataBuffer's get_batch takes only a batch_size")
     device = _parse(outline)[0]
-    return [tensor.to(device).contiguous() for tensor in tensors]
+    return _returned([tensor.to(device).contiguous() for tensor in tensors])
 
 
-def _trace_get_batch(
-    handle: torch.Tensor, outline: str, size: int, *window: Any
-) -> list[torch.Tensor]:
-    (device, has_info, leaves), (length, _, burn_in, groups) = _parse(outline), window
+def _trace_get_batch(*arguments: Any) -> Any:
+    outline, size, length, _, burn_in, groups = arguments[2:]
+    device, has_info, leaves = _parse(outline)
     anchors = (size,) if groups is None else (groups, size)
     rows = anchors if length is None else (*anchors, burn_in + length)
     outputs = [((*rows, *shape), getattr(torch, dtype)) for shape, dtype in leaves]
     if has_info:
         outputs += [(anchors, torch.int64)] * 2 + [(anchors, torch.float32)] * 2
         outputs += [(rows, torch.bool)] * 3
-    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in outputs]
+    return _returned([torch.empty(shape, dtype=dtype, device=device) for shape, dtype in outputs])
+
+
+def _returned(tensors: list[torch.Tensor]) -> Any:
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
 
 _parse = functools.cache(json.loads)
 
-_SCHEMAS = {
-    "add_batch(Tensor handle, Tensor[] leaves, Tensor? env_ids, Tensor[] finals, "
-    "Tensor? priorities) -> ()": _add_batch,
-    "extend(Tensor handle, Tensor[] leaves, Tensor? env_ids) -> ()": _extend,
-    "update_priority(Tensor handle, Tensor env_ids, Tensor positions, Tensor priorities)"
-    " -> ()": _update_priority,
-    "get_batch(Tensor handle, str outline, SymInt size, SymInt? length, str boundary, "
-    "SymInt burn_in, SymInt? groups) -> Tensor[]": _get_batch,
+# Each operator's arguments, after the order and the handle.
+_ARGUMENTS: dict[Callable[..., Any], str] = {
+    _add_batch: "Tensor[] leaves, Tensor? env_ids, Tensor[] finals, Tensor? priorities",
+    _extend: "Tensor[] leaves, Tensor? env_ids",
+    _update_priority: "Tensor env_ids, Tensor positions, Tensor priorities",
+    _get_batch: "str outline, SymInt size, SymInt? length, str boundary, SymInt burn_in, "
+    "SymInt? groups",
 }
 
 
-@functools.cache
-def _library() -> torch.library.Library:
-    """Defines the operators, which last as long as the result. `import alfbuf` does not pay."""
-    from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+def _run(function: Callable[..., Any], order: Any, handle: torch.Tensor, *arguments: Any) -> Any:
+    return function(_buffers[int(handle)], *arguments)
 
-    library: Any = torch.library.Library("alfbuf", "DEF")  # type: ignore[no-untyped-call]
+
+@functools.cache
+def _operator(function: Callable[..., Any], outputs: int = 0) -> Any:
+    """Defines an operator. One that writes cannot return a list, so each count has its own."""
+    name = f"{function.__name__.removeprefix('_')}{outputs or ''}"
+    results = ", ".join(["Tensor"] * outputs)
+    schema = f"(Tensor(a!) order, Tensor handle, {_ARGUMENTS[function]}) -> ({results})"
     # A CUDA graph would replay one draw's copies for ever.
     tags = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
-    for schema, function in _SCHEMAS.items():
-        name = library.define(schema, tags=tags)
-        library.impl(name, function, "CompositeExplicitAutograd")
-        trace = _trace_get_batch if function is _get_batch else lambda *arguments: None
-        torch.library.register_fake(f"alfbuf::{name}", trace, lib=library)
-        # Chains the calls by a token, so that none is dropped, merged, moved or recomputed.
-        _register_effectful_op(getattr(torch.ops.alfbuf, name).default, _EffectType.ORDERED)
-    result: torch.library.Library = library
-    return result
+    torch.library.define(f"alfbuf::{name}", schema, tags=tags)
+    torch.library.impl(f"alfbuf::{name}", "default", functools.partial(_run, function))
+    torch.library.register_fake(f"alfbuf::{name}", _trace_get_batch if outputs else lambda *_: None)
+    return getattr(torch.ops.alfbuf, name).default

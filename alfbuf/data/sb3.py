@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf import nest
 from alfbuf.buffers.inputs import as_count
 from alfbuf.data.extras import needs_extra
 from alfbuf.errors import NotEnoughDataError, UnsupportedError
@@ -73,7 +72,7 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
             "truncated": TensorSpec((), torch.bool),
         }
         self._rewards = _NormalizedRewards()
-        self._expected: list[Array] | None = None
+        self._expected: list[bytes] = []
         self.buffer = ReplayBuffer(
             *(spec, n_envs, self.buffer_size),
             episodes="transitions",
@@ -140,16 +139,25 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
 
     def _with_axis(self, leaf: Any, shape: tuple[int, ...]) -> Any:
         """SB3 gives a Discrete observation an axis, and lets one env's go without the env axis."""
-        return np.reshape(leaf, (self.n_envs, *shape)) if np.ndim(leaf) <= len(shape) else leaf
+        return leaf.reshape(self.n_envs, *shape) if leaf.ndim <= len(shape) else leaf
 
     def _end_reset_episodes(self, step: dict[str, Any]) -> None:
         """`learn` resets the envs and does not tell the buffer. No return is to cross that."""
-        if self._expected:
-            leaves = zip(nest.flatten(step["observation"]), self._expected, strict=True)
-            differs = [(new != old).reshape(self.n_envs, -1).any(axis=1) for new, old in leaves]
-            if (jumped := np.flatnonzero(np.any(differs, axis=0))).size:
-                self.buffer.end_episodes(jumped)
-        self._expected = [np.array(leaf) for leaf in nest.flatten(step["next_observation"])]
+        seen, expected = self._bytes(step["observation"]), self._expected
+        # A write of another size is about to be refused.
+        if seen != expected and [*map(len, seen)] == [*map(len, expected)]:
+            differs = [
+                (np.frombuffer(new, "u1") != np.frombuffer(old, "u1")).reshape(self.n_envs, -1)
+                for new, old in zip(seen, expected, strict=True)
+            ]
+            self.buffer.end_episodes(np.flatnonzero(np.hstack(differs).any(axis=1)))
+        self._expected = self._bytes(step["next_observation"])
+
+    def _bytes(self, obs: Any) -> list[bytes]:
+        space: Any = self.observation_space
+        if isinstance(obs, dict):
+            return [np.asarray(obs[key], space[key].dtype).tobytes() for key in obs]
+        return [np.asarray(obs, space.dtype).tobytes()]
 
     def _draw(self, batch_size: int, env: Any) -> Any:
         self._rewards.env = env

@@ -60,6 +60,22 @@ def test_adds_and_draws_keep_their_order_across_views():
     assert (buffer.get_current_position().item(), buffer.get_field("x", 0, 7).item()) == (8, 600)
 
 
+def test_a_whole_training_step_is_one_graph():
+    def step(buffer, weight, x):
+        buffer.add_batch({"x": x})
+        batch, info = buffer.get_batch(8)
+        weight -= 0.01 * torch.func.grad(lambda w: (w * batch["x"] - 1).square().mean())(weight)
+        buffer.update_priority(info.env_ids, info.positions, (weight * batch["x"] - 1).abs())
+
+    ours, twin = (counting(0, selector=Prioritized(), seed=0) for _ in range(2))
+    view, fast, weights = compilable(ours), compiled(step), [torch.zeros(()), torch.zeros(())]
+    for x in range(1, 6):
+        fast(view, weights[0], torch.tensor([x]))
+        step(twin, weights[1], torch.tensor([x]))
+    assert weights[0] > 0
+    torch.testing.assert_close([weights[0], ours.state_dict()], [weights[1], twin.state_dict()])
+
+
 def test_backward_uses_the_batch_of_the_forward_pass_and_draws_no_other():
     def loss(buffer, weight):
         batch, info = buffer.get_batch(8)
@@ -115,10 +131,8 @@ def test_episodes_transforms_and_every_container(options):
 @pytest.mark.parametrize("window", [(None, "cross", 0, None), (2, "cross", 1, 2)])
 def test_the_traced_outputs_are_those_of_a_real_draw(window):
     view = compilable(counting(8, 2))
-    arguments = (view._handle, view._outline, 4, *window)
-    torch.library.opcheck(
-        torch.ops.alfbuf.get_batch.default, arguments, test_utils=("test_schema", "test_faketensor")
-    )
+    arguments = (torch.zeros(1), view._handle, view._outline, 4, *window)
+    torch.library.opcheck(view._get_batch, arguments, test_utils="test_faketensor")
 
 
 def test_one_graph_serves_other_buffers_and_batch_sizes():

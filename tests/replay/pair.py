@@ -1,7 +1,6 @@
 """A real ReplayBuffer beside its model: each operation is made on both, and results compared."""
 
 import copy
-import dataclasses
 import io
 import itertools
 import math
@@ -11,44 +10,13 @@ import pytest
 import torch
 
 import alfbuf
-from alfbuf import ReplayBuffer, TensorSpec, nest, replay
+from alfbuf import ReplayBuffer, TensorSpec, nest
 from alfbuf.errors import NotEnoughDataError
 from tests.replay import model
 from tests.replay.model import ACHIEVED, ANY, DESIRED, Model
+from tests.replay.parts import real_part
 
 PRIORITIES = (0, 0.5, 1, 2, 3)
-
-
-@dataclasses.dataclass
-class Neighbours(replay.Transform):
-    distance: int
-
-    def reach(self, episodes):
-        return self.distance, self.distance
-
-    def output_spec(self, spec, episodes):
-        return spec | {"neighbours": spec["action"].replace(shape=(2,))}
-
-    def bind(self, read, rows, rng):
-        def read_neighbours(path, offsets):
-            if path != "neighbours":
-                return read(path, offsets)
-            sides = [rows.clip(offsets) + side * self.distance for side in (-1, 1)]
-            return torch.stack([read("action", side) for side in sides], 2)
-
-        return read_neighbours
-
-
-def real_part(part):
-    """The part of alfbuf that a part of the model stands for."""
-    if isinstance(part, model.Hindsight):
-        mix = {model.goal_sampler if name == "sampler" else name: 1 for name in part.strategies}
-        ends = model.goal_ends if part.relabels_terminated else None
-        return replay.Hindsight(model.goal_reward, mix, part.fraction, ends)
-    if isinstance(part, model.Recent):
-        return replay.Recent(part.steps, part.ratio, real_part(part.base))
-    name = type(part).__name__
-    return (Neighbours if name == "Neighbours" else getattr(replay, name))(**vars(part))
 
 
 def nested(fields):

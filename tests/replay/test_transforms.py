@@ -211,7 +211,16 @@ HINDSIGHT, ONE_STEP = Hindsight(torch.eq), NStep(1, 0.5)
             {"spec": STEP | {"next_observation": NUMBER}, "episodes": "transitions"},
             "along with the observation",
         ),
+        (
+            [FrameStack("now", 2)],
+            {
+                "spec": STEP | {"now": {"seen": NUMBER}, "next_observation": NUMBER},
+                "episodes": Episodes("transitions", observation="now.seen"),
+            },
+            "unstacked",
+        ),
         ([HINDSIGHT], {}, "desired_goal"),
+        ([HINDSIGHT], {"spec": GOALS | {"next_observation": GOALS["observation"]}}, "old goal"),
         ([HINDSIGHT], {"spec": GOALS, "episodes": "transitions"}, "next_observation"),
         ([HINDSIGHT, HINDSIGHT], {"spec": GOALS}, "once"),
         ([ONE_STEP, HINDSIGHT], {"spec": GOALS}, "Hindsight before NStep"),

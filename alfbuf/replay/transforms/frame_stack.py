@@ -38,6 +38,7 @@ class FrameStack(Transform):
 
     def output_spec(self, spec: Nest, episodes: Episodes) -> Nest:
         record = Record(spec)
+        twin = None if episodes.has_final_rows else episodes.next_path(self.field)
         for path in record.part(self.field).paths:
             if path in (episodes.terminated, episodes.truncated):
                 raise InvalidValueError(f"FrameStack cannot stack the flag {path!r}")
@@ -45,12 +46,16 @@ class FrameStack(Transform):
                 raise InvalidValueError(
                     f"FrameStack stacks {path!r} along with the observation: name that instead"
                 )
+            if not (episodes.has_final_rows or twin) and is_within(path, episodes.observation):
+                raise InvalidValueError(
+                    f"FrameStack({self.field!r}) would leave the next observation unstacked: "
+                    f"list one for {episodes.observation!r}, and one for each other field"
+                )
 
         def stacked(leaf: TensorSpec) -> TensorSpec:
             return leaf.replace(shape=(self.size, *leaf.shape))
 
         fields = [self.field]
-        twin = None if episodes.has_final_rows else episodes.next_path(self.field)
         if twin and any(is_within(path, twin) for path in record.paths):
             check_next_observation(record, episodes, self.field)
             fields.append(twin)

@@ -101,6 +101,12 @@ class Hindsight(Transform):
                 )
             check_next_observation(record, episodes, achieved)
             check_next_observation(record, episodes, desired)
+            twin = episodes.next_path(desired) if episodes.has_final_rows else None
+            if twin and any(is_within(path, twin) for path in record.paths):
+                raise InvalidValueError(
+                    f"the stored {twin!r} would keep the old goal: pass episodes='transitions', "
+                    "or leave the next observation to NStep"
+                )
         return spec
 
     def check_order(self, before: Sequence[Transform], episodes: Episodes) -> None:

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from alfbuf.buffers.checkpoint import check_cursors, check_version
+from alfbuf.buffers.checkpoint import check_constants, check_cursors, check_version
 from alfbuf.buffers.copies import CURSORS_KEY, replace_contents
 from alfbuf.buffers.layout import FORMAT_VERSION, STATE, Kind, Place
 from alfbuf.buffers.ring import Ring
@@ -62,7 +62,14 @@ def reading(source: Path | str) -> Iterator[None]:
         yield
     except FormatError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        OverflowError,
+    ) as error:
         raise FormatError(f"{source} is damaged, or not alfbuf's: {error!r}") from None
 
 
@@ -125,8 +132,9 @@ class Archive:
                             f"there, and {wanted} here"
                         )
             entries = sorted(self.entries.items(), key=lambda item: item[1]["data_offsets"])
-            lengths = [int(np.diff(entry["data_offsets"])[0]) for _, entry in entries]
-        if sum(lengths) != self._data_bytes or min(lengths) < 0:
+            begins, ends = np.array([entry["data_offsets"] for _, entry in entries], np.int64).T
+            lengths = (ends - begins).tolist()
+        if [*begins, self._data_bytes] != [0, *ends] or min(lengths) < 0:
             raise self._damaged("its tensors do not fill it")
 
         def chunks() -> Iterator[Array]:
@@ -142,6 +150,7 @@ class Archive:
             for name, slot in ring.layout.slots.items():
                 if slot.fill and STATE + name not in self.entries:
                     ring.state[name][...] = ring.state[slot.fill]
+            check_constants(ring.layout, ring.state, self._name)
             check(ring.state | {"cursors": cursors})
 
         with ring.monitor:

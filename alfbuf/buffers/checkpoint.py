@@ -40,6 +40,12 @@ def check_cursors(cursors: Array, max_length: int) -> None:
         )
 
 
+def check_constants(layout: Layout, state: dict[str, Array], what: str) -> None:
+    for name, slot in layout.slots.items():
+        if slot.kind is Kind.CONSTANT and state[name] != slot.initial:
+            raise FormatError(f"{what} has another {name.replace('_', ' ')}")
+
+
 def own_entries(ring: Ring, entries: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
     """The buffer's part of a state_dict, ours or ALF's, under our keys; and the keys it had."""
     if not any(key in entries for key in _ALF_CURSORS):
@@ -75,9 +81,7 @@ def checked_state(layout: Layout, tensors: Mapping[str, Any]) -> dict[str, Array
         if key.startswith(STATE):
             array = np.asarray(as_array(tensors[key]), order="C")
             state[key.removeprefix(STATE)] = array.reshape(-1) if place.is_ring else array
-    for name, slot in layout.slots.items():
-        if slot.kind is Kind.CONSTANT and state[name] != slot.initial:
-            raise FormatError(f"the state_dict has another {name.replace('_', ' ')}")
+    check_constants(layout, state, "the state_dict")
     check_cursors(state["cursors"], layout.max_length)
     return state
 

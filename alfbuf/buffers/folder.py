@@ -69,11 +69,20 @@ def open_ring(
             ring = Ring(layout, device, MappedFile._adopt(block))
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(block, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                _reopen(ring)
+                try:
+                    _reopen(ring)
+                finally:  # after an error, its traceback may keep the block open for long
+                    fcntl.flock(block, fcntl.LOCK_UN)
             fcntl.flock(block, fcntl.LOCK_SH)
         finally:
             fcntl.flock(directory, fcntl.LOCK_UN)  # closing would not do if a thread has forked
     return ring
+
+
+def remove(folder: Path) -> None:
+    """Deletes a buffer's files, and no others."""
+    for name in (BLOCK, MANIFEST, _DRAFT):
+        (folder / name).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -102,7 +111,7 @@ def _create(folder: Path, layout: Layout, manifest: dict[str, Any], seed: int) -
         try:
             os.posix_fallocate(descriptor, 0, size)  # or a later write could get SIGBUS
         except OSError as error:
-            block.unlink()
+            remove(folder)
             raise NoSpaceError(f"cannot reserve {size:,} bytes in {folder}: {error}") from None
         Ring(layout, torch.device("cpu"), MappedFile._adopt(os.dup(descriptor))).initialize(seed)
         os.fsync(descriptor)
@@ -135,5 +144,6 @@ def _reopen(ring: Ring) -> None:
     with ring.monitor:
         check_cursors(ring.cursors, ring.max_length)
         ring.state["signals"][:GENERATION] = 0
-        ring.signals[GENERATION] += 1
+        # Not the next number: a power cut may have kept caches that already carry that one.
+        ring.signals[GENERATION] = int.from_bytes(os.urandom(7))
         ring.restart_episodes()

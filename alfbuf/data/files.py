@@ -50,15 +50,26 @@ def load(file: PathLike, **arguments: Any) -> Any:
             raise InvalidValueError(f"{source} is a folder, which is opened where it is")
         buffer = _build(source, folder.read_manifest(source)["buffer"], arguments | {"path": file})
     else:
-        with source.open("rb") as stream:
-            archive = Archive(stream)
-            buffer = _build(source, archive.description, arguments)
-            if buffer._ring.end.any():
-                raise InvalidValueError(f"{arguments['path']} holds steps already")
-            archive.read_into(buffer._ring, buffer._check_state)
+        buffer = _read(source, arguments)
     if arguments.get("seed") is not None:
         with buffer._ring.monitor:
             buffer._ring.seed(as_count("seed", arguments["seed"], 0, 2**64 - 1))
+    return buffer
+
+
+def _read(source: Path, arguments: dict[str, Any]) -> RingBuffer:
+    home = arguments.get("path")
+    if home is not None and Path(home, folder.MANIFEST).exists():
+        raise InvalidValueError(f"{home} holds a buffer already: load into a new folder")
+    with source.open("rb") as stream:
+        archive = Archive(stream)
+        buffer = _build(source, archive.description, arguments)
+        try:
+            archive.read_into(buffer._ring, buffer._check_state)
+        except BaseException:
+            if home is not None:
+                folder.remove(Path(home))
+            raise
     return buffer
 
 

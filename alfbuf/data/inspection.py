@@ -16,6 +16,7 @@ from alfbuf.buffers.inputs import widen_bfloat16
 from alfbuf.buffers.layout import STATE, Layout
 from alfbuf.buffers.record import Record
 from alfbuf.buffers.ring_buffer import PathLike
+from alfbuf.errors import FormatError
 from alfbuf.kernels.protocol import CURSORS, END, EPISODE, EPISODE_MASK, START, Array
 from alfbuf.specs import CARRIERS, TensorSpec, dtype_name
 
@@ -74,6 +75,8 @@ def _folder(source: Path) -> tuple[dict[str, Any], Array, int, Stored]:
     manifest = folder.read_manifest(source)
     description, arrays = manifest["buffer"], manifest["arrays"]
     envs, max_length = description["num_environments"], description["max_length"]
+    if not (source / folder.BLOCK).exists():
+        raise FormatError(f"{source} is damaged: it has no {folder.BLOCK}")
     block = np.memmap(source / folder.BLOCK, mode="r")
     cursors = np.ndarray((CURSORS, envs), np.int64, block, arrays[CURSORS_KEY]["offset"]).copy()
     # A live writer may have been between its cursors.

@@ -156,6 +156,7 @@ class Worker:
     def __init__(self, arena, role, index, patience):
         self.arena, self.role, self.index, self._patience = arena, role, index, patience
         self._rounds, self._is_idle = shared_integers(2, 1)
+        self._owner = arena.buffer_of(role).frozen().memory[:4].view(np.uint32).data
         self.child = None
 
     def start(self, seed):
@@ -184,8 +185,7 @@ class Worker:
         self._await(has_moved)
 
     def holds_lock(self):
-        owner = self.arena.buffer_of(self.role).frozen().memory[:4].view(np.uint32)[0]
-        return owner & 0x3FFFFFFF == self.child.pid
+        return self._owner[0] & 0x3FFFFFFF == self.child.pid
 
     def strike(self, kind):
         if kind == signal.SIGKILL:
@@ -215,6 +215,15 @@ class Worker:
                 self.child.result()
 
 
+def choose_victim(workers, rng):
+    """Most moments are harmless, so half of the strikes look for someone inside a lock."""
+    for _ in range(rng.choice([0, 20])):
+        if holders := [worker for worker in workers if worker.holds_lock()]:
+            return rng.choice(holders)
+        time.sleep(0.0001)
+    return rng.choice(workers)
+
+
 def run(kills, interrupts, seed, roles=ROLES, patience=PATIENCE):
     """Raises AssertionError at the first broken guarantee. Returns what happened, as counts."""
     rng, arena, on_holders = random.Random(seed), Arena(), 0
@@ -227,13 +236,8 @@ def run(kills, interrupts, seed, roles=ROLES, patience=PATIENCE):
         for worker in workers:
             worker.await_progress()
         for kind in kinds:
-            victim = rng.choice(workers)
             time.sleep(rng.uniform(0, 0.002))
-            # Most moments are harmless, so half of the strikes look out for one inside the lock.
-            for _ in range(rng.choice([0, 40]) if victim.role != "waiter" else 0):
-                if victim.holds_lock():
-                    break
-                time.sleep(0.0001)
+            victim = choose_victim(workers, rng)
             on_holders += bool(victim.holds_lock())
             victim.strike(kind)
             arena.audit(patience)

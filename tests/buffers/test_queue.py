@@ -39,7 +39,8 @@ def test_it_follows_a_deque(operations):
                 taken = items.get_batch(batch, False) if batch else items.get_nowait()[None]
                 assert taken.tolist() == [model.popleft() for _ in range(count)]
             assert fits
-        except queue.Full if is_put else queue.Empty:
+        except TimeoutError as error:
+            assert isinstance(error, queue.Full if is_put else queue.Empty)
             assert not fits
         state = items.qsize(), items.empty(), items.full()
         assert state == (len(model), not model, len(model) == 4)

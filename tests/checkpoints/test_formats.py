@@ -1,0 +1,65 @@
+"""Files of each stored format, as earlier releases wrote them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import alfbuf
+from alfbuf.data.inspection import describe
+from tests.fixtures import make_formats
+
+VERSION_1 = Path(make_formats.__file__).parent / "version_1"
+
+
+@pytest.fixture
+def home(tmp_path):
+    return shutil.copytree(VERSION_1, tmp_path / "copy")  # opening a folder writes to it
+
+
+@pytest.mark.parametrize("name", ["state_dict.pt", "buffer.safetensors", "folder"])
+def test_version_1(twin, home, name):
+    if name == "state_dict.pt":
+        buffer = make_formats.build()
+        buffer.load_state_dict(torch.load(home / name, weights_only=True))
+    else:
+        buffer = alfbuf.load(home / name)
+    assert buffer.data_spec == make_formats.SPEC
+    assert buffer.state_dict()["state|drawn"] == 3
+    rows, info = buffer.gather_all()
+    assert info.positions.tolist() == [2, 0]
+    assert rows["action"].tolist() == [[2, 3, 4, 5, 6], [0, 1, 2, 0, 0]]
+    assert rows["reward"].tolist() == [[2.5, 3.5, 4.5, 5.5, 6.5], [0.5, 1.5, 2.5, 0, 0]]
+    assert buffer.get_episode_begin_position([2, 4, 5, 6], 0).tolist() == [0, 0, 5, 5]
+
+    # The anchors have priorities 3, 4 and 6 in env 0, and 1 and 2 in env 1.
+    batch, info = buffer.get_batch(60)
+    columns = [batch["observation"]["pixels"], batch["next_observation"]["pixels"]]
+    seen = torch.column_stack([*columns, batch["discount"], info.probabilities * 16])
+    assert seen.unique(dim=0).tolist() == [
+        [0, 2, 0, 3, 0.5, 3],
+        [0, 3, 0, 4, 0, 4],
+        [0, 5, 0, 6, 0.5, 6],
+        [1, 0, 1, 1, 0.5, 1],
+        [1, 1, 1, 2, 0.5, 2],
+    ]
+    assert info.positions[:8].tolist() == [
+        1,
+        3,
+        0,
+        3,
+        5,
+        5,
+        1,
+        3,
+    ]  # as the saved generator gives them
+    # The limiter allows 2 * (10 - 2) + 50 anchors, and 63 are drawn.
+    assert (buffer.can_sample(3), buffer.can_sample(4)) == (True, False)
+
+
+@pytest.mark.parametrize("name", ["buffer.safetensors", "folder"])
+def test_version_1_is_described(home, name):
+    report = describe(home / name)
+    assert "steps: 8 of 2 x 5 (80.0%); from 3 to 5 an env" in report
+    assert "episodes: 3 stored" in report

@@ -152,6 +152,32 @@ def test_every_dtype_through_writes_edits_and_padding(dtype, place):
 
 
 @pytest.mark.parametrize("place", PLACES)
+def test_full_batches_in_and_out_of_step(place):
+    def run(options, device):
+        spec = {"y": TensorSpec((2,)), "x": [SPEC["x"]]}
+        buffer, results = ReplayBuffer(spec, 2, 4, selector=Prioritized(), seed=0, **options), []
+        for time in range(12):
+            x = torch.tensor([time, 100 + time], device=device)
+            batch = {"y": torch.stack([x, -x], 1).float().requires_grad_(), "x": [x]}
+            if time == 6:
+                buffer.remove_up_to(3, [1])
+            if time == 9:
+                buffer.add({"y": [0, 0], "x": [0]}, 1)
+            with pytest.raises(errors.ShapeError, match="'y'"):
+                buffer.add_batch(batch | {"y": batch["y"][:1]})
+            buffer.add_batch(batch)
+            drawn, info = buffer.get_batch(8)
+            buffer.update_priority(info.env_ids, info.positions, info.positions)
+            results.append([drawn, info.probabilities, buffer.gather_all()[0]])
+        assert not any(leaf.requires_grad for leaf in nest.flatten(results))
+        return results
+
+    expected = run({}, "cpu")
+    with placed(place) as (options, device):
+        assert_same(run(options, device), expected, device)
+
+
+@pytest.mark.parametrize("place", PLACES)
 def test_inputs_and_outputs_are_copies(place):
     with placed(place) as (options, device):
         buffer = DataBuffer(TensorSpec(()), 2, **options)

@@ -87,7 +87,8 @@ def test_backward_uses_the_batch_of_the_forward_pass_and_draws_no_other():
     view, fast, weight = compilable(ours), compiled(loss), torch.tensor(0.1, requires_grad=True)
     for _ in range(3):
         gradients = [
-            torch.autograd.grad(x, weight) for x in (fast(view, weight), loss(twin, weight))
+            torch.autograd.grad(run(on, weight) + run(on, weight), weight)
+            for run, on in [(fast, view), (loss, twin)]
         ]
         torch.testing.assert_close(*gradients)
     torch.testing.assert_close(ours.state_dict(), twin.state_dict())

@@ -53,6 +53,7 @@ class Mixture:
                 f"shares: expected {len(buffers)} positive numbers, got {weights.tolist()}"
             )
         self.buffers, self._shares = tuple(buffers), weights / weights.sum()
+        self._record = Record(buffers[0].output_spec)
         self._first_envs = np.cumsum([0, *(buffer.num_environments for buffer in buffers)]).tolist()
 
     def get_batch(self, batch_size: int, batch_length: int | None = None, **options: Any) -> Batch:
@@ -116,7 +117,8 @@ class Mixture:
             _editable(info.probabilities)[...] *= size / batch_size
         axis = infos[0].env_ids.ndim - 1
         fields = [_concatenate([getattr(i, name) for i in infos], axis) for name in INFO_FIELDS]
-        batch = nest.map_structure(lambda *parts: _concatenate(list(parts), axis), *batches)
+        leaves = zip(*map(self._record.flatten, batches), strict=True)
+        batch = self._record.pack([_concatenate(list(parts), axis) for parts in leaves])
         return batch, BatchInfo(*fields)
 
 

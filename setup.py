@@ -8,7 +8,7 @@ KERNELS = Path("alfbuf/kernels")
 
 EXTRAS = {
     "atari": ["ale-py>=0.11", "opencv-python-headless>=4.8"],
-    "minari": ["minari[hdf5]>=0.5.3"],
+    "minari": ["minari[hdf5]>=0.5.4", "pillow"],
     "plot": ["matplotlib>=3.8"],
     "ray": ["ray>=2.50"],
     "sb3": ["stable-baselines3>=2.7"],

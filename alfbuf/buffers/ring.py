@@ -194,9 +194,14 @@ def with_env_axis(env_ids: Any) -> Any:
     return [env_ids] if type(env_ids) is int else env_ids
 
 
-def spans(low: Array, high: Array, max_length: int, first_env: int = 0) -> Iterator[Array]:
+def count_between(low: Array, high: Array) -> int:
+    """How many positions ``low[env] <= p < high[env]`` there are."""
+    return kernels.locate(low, high, 0, 1, *_NOTHING)
+
+
+def spans(low: Array, high: Array, first_env: int, max_length: int) -> Iterator[Array]:
     """Every position ``low[env] <= p < high[env]``, in chunks of picks as `locate` gives them."""
-    total = kernels.locate(low, high, first_env, max_length, *_NOTHING)
+    total = count_between(low, high)
     for first in range(0, total, _SPAN_CHUNK):
         fractions = np.arange(first + 0.5, min(first + _SPAN_CHUNK, total)) / total
         picks = np.empty((3, len(fractions)), np.int64)

@@ -341,7 +341,12 @@ class RingBuffer(RingModule):
     def _deliver(self, leaves: list[torch.Tensor]) -> list[torch.Tensor]:
         if self._output is None:
             return leaves
-        return [leaf.to(self._output, non_blocking=leaf.is_cpu) for leaf in leaves]
+        return [
+            leaf.to(self._output, non_blocking=True)
+            if self._pins and leaf.is_pinned()
+            else to_device(leaf, self._output)
+            for leaf in leaves
+        ]
 
     def _as_output(self, array: Array) -> torch.Tensor:
         return to_device(array, self._output or self.device)

@@ -19,6 +19,7 @@ __all__ = [
     "locate",
     "nearby_rows",
     "resolve",
+    "survey",
     "tree_find",
     "tree_set",
 ]
@@ -44,6 +45,7 @@ if TYPE_CHECKING or NAME == "plain":
         locate,
         nearby_rows,
         resolve,
+        survey,
         tree_find,
         tree_set,
     )
@@ -57,6 +59,7 @@ else:
         locate,
         nearby_rows,
         resolve,
+        survey,
         tree_find,
         tree_set,
     )

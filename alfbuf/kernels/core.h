@@ -24,6 +24,7 @@ enum { CLOSED, OPEN, ENDING, RESTART = 4 };
 enum { TIMED = 1, KEEP = 2 };
 enum { WRITTEN, DECLINED, FULL };
 enum { BEGIN, STOP, STEPS_STOP, IS_TERMINATED, IS_CLOSED, BOUNDS };
+enum { SEEN_LOW, SEEN_HIGH, VALID_COUNT, CENSUS };
 enum { EPISODE_MASK = (1 << 30) - 1 };
 
 /* The start of a monitor's memory. protocol.py has the same offsets. */
@@ -121,5 +122,6 @@ PyObject *locate(PyObject *module, PyObject *args);
 PyObject *resolve(PyObject *module, PyObject *args);
 PyObject *episode_bounds(PyObject *module, PyObject *args);
 PyObject *nearby_rows(PyObject *module, PyObject *args);
+PyObject *survey(PyObject *module, PyObject *args);
 PyObject *tree_set(PyObject *module, PyObject *args);
 PyObject *tree_find(PyObject *module, PyObject *args);

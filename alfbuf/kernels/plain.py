@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import optree
 import torch
 
 from alfbuf.kernels.plain_monitor import BaseMonitor
@@ -56,15 +57,47 @@ class Writer:
         self._monitor, self._max_length = monitor, max_length
         self._cursors = monitor_words(monitor.memory)[: CURSORS * envs].reshape(CURSORS, envs)
         self._columns, self._tagging = columns, tagging
+        self._flatten = optree.tree_structure(outline).flatten_up_to
+        self._end_words = END * envs + np.arange(envs)
+        # An accelerator's leaves, ``[max_length, envs, ...]``, if `offer` can write to them. It
+        # reads no flags, and would not check a signed value for a leaf stored as its signed twin.
+        self._rings = []
+        if not (tagging or any(c.kind == "u" and c.rows.itemsize > 1 for c in columns)):
+            tensors = [column.rows for column in columns if torch.is_tensor(column.rows)]
+            self._rings = [rows.unflatten(0, (envs, -1)).transpose(0, 1) for rows in tensors]
+        self._forms = [(ring.shape[1:], ring.dtype, ring.device) for ring in self._rings]
 
     def offer(self, record: Any, env_ids: Any, mode: int) -> int:
-        """Appends a caller's record if it needs no conversion. The twin declines them all.
+        """Appends a caller's record if it needs no conversion.
+
+        The twin takes only an accelerator's usual write: one step for every env, all at the same
+        position. That is one copy a leaf, with no index to send to the device.
 
         Args:
             record: leaves ``[envs, time, *shape]``, with the time axis only if `mode` is TIMED.
             env_ids: distinct int64 ids, None for all envs, or an int for no env axis.
         """
-        return DECLINED
+        if mode or env_ids is not None or not self._rings:
+            return DECLINED
+        try:
+            leaves: list[Any] = self._flatten(record)
+            if [(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves] != self._forms:
+                return DECLINED
+        except (ValueError, AttributeError):
+            return DECLINED
+        with self._monitor:
+            start, end = self._cursors[START], self._cursors[END]
+            if np.count_nonzero(end - end[0]):
+                return DECLINED
+            following, slot = end + 1, int(end[0]) % self._max_length
+            self._monitor.notify()
+            np.maximum(start, following - self._max_length, out=start)
+            for ring, leaf in zip(self._rings, leaves, strict=True):
+                ring[slot] = leaf.detach() if leaf.requires_grad else leaf
+            for column in self._columns[len(leaves) :]:
+                column.rows[slot :: self._max_length] = column.fill
+            self._monitor.commit(self._end_words, following)
+        return WRITTEN
 
     def append(self, leaves: Sequence[Any], ids: Array, mode: int, lengths: Array | None) -> int:
         """Retires the slots to reuse, copies the rows in, and publishes them all at once.
@@ -247,6 +280,63 @@ def nearby_rows(rows: Array, edges: Array, offsets: Array, max_length: int, out:
     slots, (first, last) = rows[:, None] % max_length, edges[:, :, None]
     moved = (slots + np.minimum(np.maximum(offsets, first), last)) % max_length
     out[...] = rows[:, None] - slots + moved
+
+
+def survey(
+    cursors: Array,
+    tags: Array,
+    rule: tuple[int, int, bool],
+    low: Array,
+    high: Array,
+    census: Array,
+    valid: Array,
+    rows: Array,
+) -> int:
+    """Updates `valid`, a bool for each row, and `census` to the intervals from `low` to `high`.
+
+    Both ends must only have moved up. Lists the rows that it set in `rows`, and returns how many.
+    If they fill it, call again.
+
+    Args:
+        rule: a row in its interval is valid if the rows this far behind it and this far ahead are
+            in one episode, and, if the bool is true, it is not a final row.
+    """
+    (seen_low, seen_high, counts), (behind, ahead, must_be_step) = census, rule
+    max_length, done = len(valid) // len(low), 0
+
+    def take(first: Array, stop: Array) -> tuple[Array, Array, Array]:
+        """As many of those positions as `rows` has room for, and how many of each env's."""
+        ends = np.minimum(np.maximum(stop - first, 0).cumsum(), len(rows) - done)
+        sizes = np.diff(ends, prepend=0)
+        envs = np.arange(len(low)).repeat(sizes)
+        return envs, np.arange(ends[-1]) + (first - ends + sizes)[envs], sizes
+
+    def mark(envs: Array, positions: Array, passes: Any) -> int:
+        rows[done : done + len(envs)] = marked = envs * max_length + positions % max_length
+        np.add.at(counts, envs, np.subtract(passes, valid[marked], dtype=np.int64))
+        valid[marked] = passes
+        return done + len(envs)
+
+    def tag(offset: int) -> Array:
+        found: Array = tags[envs * max_length + (positions + offset) % max_length]
+        return found
+
+    envs, positions, sizes = take(seen_low, np.minimum(low, seen_high))
+    done = mark(envs, positions, False)
+    if done == len(rows):
+        seen_low += sizes
+        return done
+    seen_low[:] = low
+    first = np.maximum(low, seen_high - must_be_step)
+    envs, positions, sizes = take(first, high)
+    passes = np.ones(len(envs), bool)
+    if behind or ahead:
+        passes &= tag(-behind) >> 1 == tag(ahead) >> 1
+    if must_be_step:
+        is_newest, is_open = positions + 1 == cursors[END, envs], cursors[PHASE, envs] != CLOSED
+        passes &= (tag(0) & 1 == 1) | np.where(is_newest, is_open, tag(0) >> 1 == tag(1) >> 1)
+    np.copyto(seen_high, first + sizes, where=sizes > 0)
+    return mark(envs, positions, passes)
 
 
 def tree_set(trees: Array, max_length: int, rows: Array, weights: Array) -> None:

@@ -32,6 +32,10 @@ WRITTEN, DECLINED, FULL = range(3)
 # and whether no more rows will come.
 BEGIN, STOP, STEPS_STOP, IS_TERMINATED, IS_CLOSED, BOUNDS = range(6)
 
+# A census is [CENSUS, envs]: the interval of positions that was last surveyed, and how many of
+# them are valid anchors.
+SEEN_LOW, SEEN_HIGH, VALID_COUNT, CENSUS = range(4)
+
 FANOUT = 8
 
 

@@ -67,3 +67,10 @@ def take(source: torch.Tensor, indices: Array) -> torch.Tensor:
     if is_host(source.device):
         return as_tensor(as_array(source)[indices], source.dtype)
     return source[to_device(indices, source.device)]
+
+
+def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous, detached copy."""
+    if is_host(tensor.device):
+        return as_tensor(as_array(tensor).copy(), tensor.dtype)
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -72,7 +72,12 @@ class Adder:
             raise InvalidValueError("an episode needs at least one step")
         endings.require_one_episode(self._episodes, ends, final is not None)
         largest = self._attach_priorities(leaves, priorities, (len(ends),))
-        if final is not None or (self._layout == "same_step" and ends[-1]):
+        if final is None and self._layout == "next_step" and endings.ends_truncated(ring, leaves):
+            raise InvalidValueError(
+                "the episode's last row is truncated, so the observation after it is needed: "
+                "add a final row, or pass final_observation"
+            )
+        if final is not None or self._layout == "same_step":
             leaves, _ = self._with_final_rows(leaves, final, ids, np.ones(1, bool), False)
 
         def write() -> None:

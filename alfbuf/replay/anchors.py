@@ -10,14 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from alfbuf import kernels
-from alfbuf.buffers.ring import Ring, spans
+from alfbuf.buffers.ring import Ring, count_between, spans
 from alfbuf.buffers.storage import GENERATION
-from alfbuf.kernels.protocol import BEGIN, CLOSED, OPENED, PHASE, STEPS_STOP, STOP, Array
+from alfbuf.kernels.protocol import BEGIN, CENSUS, CLOSED, OPENED, PHASE, STOP, VALID_COUNT, Array
 from alfbuf.replay.episodes import Episodes
 
 BOUNDARIES = ("cross", "within", "pad")
 UNBOUNDED = 2**40  # a reach that only an episode's edge stops
 KEY = struct.Struct("6q")
+_CHUNK = 2**14
+_NO_PICKS = np.empty((3, 0), np.int64)
 
 
 class Window(NamedTuple):
@@ -34,11 +36,11 @@ class Window(NamedTuple):
 
 
 class Anchors:
-    """The valid anchors for one window: an interval in each env, less the rows that `test` bars.
+    """The valid anchors for one window: an interval in each env, less the rows that a test bars.
 
     Both ends of an interval only ever move up, and of the rows in it, only the last can still
-    change. So a cache of validity catches up by looking at what `changes` gives. Used under the
-    lock, after `refresh`.
+    change. So a cache of validity catches up by looking only at the ends. Used under the lock,
+    after `refresh`.
 
     Attributes:
         low: for each env, the first position of its interval.
@@ -60,12 +62,14 @@ class Anchors:
         self._ring, self._episodes, self._newest = ring, episodes, newest
         self._all_envs = np.arange(ring.envs)
         self._is_whole_ring = not (length > 1 or burn_in or before or after or newest)
-        self._must_fit = boundary == "within" and length + burn_in > 1
-        self._must_be_step = bool(episodes and episodes.has_final_rows) and (
-            length == 1 or boundary == "pad"
-        )
-        self.has_test = self._must_fit or self._must_be_step
-        self._census: _Census | None = None
+        has_final_rows = bool(episodes and episodes.has_final_rows)
+        must_be_step = has_final_rows and (length == 1 or boundary == "pad")
+        behind, ahead = (burn_in, length - 1) if boundary == "within" else (0, 0)
+        self._rule, self._has_test = (behind, ahead, must_be_step), behind or ahead or must_be_step
+        self._tags = ring.state.get("episode_tags", np.empty(0, np.int32))
+        # Each env's last row may be listed again, so there must be room for more than those.
+        self._changed = np.empty(_CHUNK + ring.envs, np.int64)
+        self._tally: _Tally | None = None
         self._recent: dict[int, Anchors] = {}
 
     def refresh(self) -> None:
@@ -81,54 +85,38 @@ class Anchors:
         self._recent[steps].refresh()
         return self._recent[steps]
 
-    def test(self, picks: Array) -> Array:
-        """Which of `picks`, all from the intervals, are valid."""
-        assert self._episodes
-        positions = picks[1]
-        bounds = self._episodes.bounds(self.state, picks[0], positions)
-        valid: Array = positions < bounds[STEPS_STOP] if self._must_be_step else np.True_  # type: ignore[assignment]
-        if self._must_fit:
-            valid = valid & (bounds[BEGIN] <= positions - self.window.burn_in)
-            valid &= positions + self.window.length <= bounds[STOP]
-        return valid
-
-    def changes(self, seen: Array) -> Iterator[tuple[Array, Array | bool]]:
-        """Picks that may have changed since the intervals were `seen`, with their validity now.
-
-        `seen` is ``[2, envs]``, at first zero, and is brought up to date at the end.
-        """
-        seen_low, seen_high = seen
-        for picks in spans(seen_low, np.minimum(self.low, seen_high), self.max_length):
-            yield picks, False
-        first = np.maximum(self.low, seen_high - 1 if self.has_test else seen_high)
-        for picks in spans(first, self.high, self.max_length):
-            yield picks, self.test(picks) if self.has_test else True
-        seen_low[:], seen_high[:] = self.low, self.high
+    def catch_up(self, census: Array, valid: Array) -> Iterator[Array]:
+        """Updates a cache of validity, at first zero, and gives the rows that may have changed."""
+        cursors, rows = self._ring.cursors, self._changed
+        count = len(rows)
+        while count == len(rows):
+            rule = self._tags, self._rule, self.low, self.high
+            count = kernels.survey(cursors, *rule, census, valid, rows)
+            yield rows[:count]
 
     def count(self, group: slice) -> int:
         """How many valid anchors `group` has."""
-        if not self.has_test:
-            return int((self.high[group] - self.low[group]).sum())
-        return int(self._counted().counts[group].sum())
+        if not self._has_test:
+            return count_between(self.low[group], self.high[group])
+        return int(np.add.reduce(self._counted().census[VALID_COUNT, group]))
 
     def draw(self, group: slice, size: int, rng: np.random.Generator) -> tuple[Array, int]:
         """`size` picks, each valid anchor equally likely, and `count`. No picks if that is 0."""
-        low, high = self.low[group], self.high[group]
-        if not self.has_test:
+        intervals = self.low[group], self.high[group], group.start, self.max_length
+        if not self._has_test:
             picks = np.empty((3, size), np.int64)
-            total = kernels.locate(low, high, group.start, self.max_length, rng.random(size), picks)
-            return picks, total
-        valid, count = self._counted().valid, self.count(group)
-        picks, total = np.empty((3, 0), np.int64), int((high - low).sum())
-        while count and picks.shape[1] < size:
-            tries = int((size - picks.shape[1] + 4 + size // 8) * total / count)
+            return picks, kernels.locate(*intervals, rng.random(size), picks)
+        count, valid = self.count(group), self._counted().valid
+        picks, total = _NO_PICKS, count_between(*intervals[:2])
+        while count and (lacking := size - picks.shape[1]):
+            tries = (lacking + 4 + size // 8) * total // count
             if tries > total:  # listing them all is less work
-                chunks = spans(low, high, self.max_length, group.start)
+                chunks = spans(*intervals)
                 every = np.hstack([chunk.compress(valid[chunk[2]], 1) for chunk in chunks])
                 return every.take(rng.integers(count, size=size), 1), count
             more = np.empty((3, tries), np.int64)
-            kernels.locate(low, high, group.start, self.max_length, rng.random(tries), more)
-            more = more.take(valid[more[2]].nonzero()[0][: size - picks.shape[1]], 1)
+            kernels.locate(*intervals, rng.random(tries), more)
+            more = more.take(valid[more[2]].nonzero()[0][:lacking], 1)
             picks = np.hstack([picks, more]) if picks.size else more
         return picks, count
 
@@ -151,22 +139,19 @@ class Anchors:
             low = np.maximum(low, ring.end - self._newest)
         return low, np.maximum(high - (length - 1) if length > 1 else high, low)
 
-    def _counted(self) -> "_Census":
-        census = self._census or _Census(self._ring.envs, self.max_length)
-        if census.version != self.version:
-            self._census = None  # so that Ctrl-C leaves no half-updated one behind
-            for (env_ids, _, rows), valid in self.changes(census.seen):
-                gained = np.subtract(valid, census.valid[rows], dtype=np.int64)
-                np.add.at(census.counts, env_ids, gained)
-                census.valid[rows] = valid
-            census.version, self._census = self.version, census
-        return census
+    def _counted(self) -> "_Tally":
+        tally = self._tally or _Tally(self._ring.envs, self.max_length)
+        if tally.version != self.version:
+            self._tally = None  # so that Ctrl-C leaves no half-updated one behind
+            for _ in self.catch_up(tally.census, tally.valid):
+                pass
+            tally.version, self._tally = self.version, tally
+        return tally
 
 
-class _Census:
-    """This process's record of which rows pass the test."""
+class _Tally:
+    """This process's cache of which rows are valid."""
 
     def __init__(self, envs: int, max_length: int) -> None:
         self.valid = np.zeros(envs * max_length, bool)
-        self.counts, self.seen = np.zeros(envs, np.int64), np.zeros((2, envs), np.int64)
-        self.version = -1
+        self.census, self.version = np.zeros((CENSUS, envs), np.int64), -1

@@ -24,6 +24,13 @@ def flagged(ring: Ring, leaves: list[Any]) -> Array:
     return either
 
 
+def ends_truncated(ring: Ring, leaves: list[Any]) -> bool:
+    """Whether one env's last row is a step that was truncated, and did not terminate."""
+    assert ring.layout.flags
+    ends, terminated = flagged(ring, leaves)[0], _on_host(leaves[ring.layout.flags.terminated])[0]
+    return bool(ends[-1] and not terminated[-1] and not ends[:-1].any())
+
+
 def require_one_episode(episodes: Episodes, ends: Array, has_final_observation: bool) -> None:
     """Raises unless only the last step among the flags `ends` is set."""
     may_have_final_row = episodes.layout == "next_step" and not has_final_observation

@@ -69,7 +69,7 @@ class Episodes(Part):
     def check_state(self, state: State) -> None:
         start, end = state["cursors"][[START, END]]
         max_length = len(state["episode_tags"]) // len(start)
-        for env_ids, positions, _ in spans(start, end, max_length):
+        for env_ids, positions, _ in spans(start, end, 0, max_length):
             bounds = self.bounds(state, env_ids, positions)
             sound = (bounds[BEGIN] >= 0) & (bounds[BEGIN] <= positions)
             sound &= (positions < bounds[STOP]) & (bounds[STOP] <= end[env_ids])

@@ -20,8 +20,13 @@ class Part:
     BUILT_IN: ClassVar[dict[str, type["Part"]]] = {}
 
     def __init_subclass__(cls) -> None:
-        if cls.__module__.startswith("alfbuf.replay."):
-            Part.BUILT_IN[cls.__name__] = cls
+        if cls._is_built_in():
+            Part.BUILT_IN.setdefault(cls.__name__, cls)
+
+    @classmethod
+    def _is_built_in(cls) -> bool:
+        # gin hands out subclasses that add nothing, under the same name and module.
+        return cls.__module__.startswith("alfbuf.replay.")
 
     def slots(self, envs: int, max_length: int) -> dict[str, Slot]:
         """The arrays that this part needs, by name."""
@@ -37,11 +42,10 @@ def describe(value: Any) -> Any:
         return value
     if isinstance(value, list | tuple):
         return [*map(describe, value)]
-    # gin hands out subclasses that add nothing, under the same name.
-    kind = Part.BUILT_IN.get(type(value).__name__)
-    if kind and dataclasses.is_dataclass(kind) and type(value).__module__ == kind.__module__:
-        names = [field.name for field in dataclasses.fields(kind)]
-        return {"part": kind.__name__, "with": {n: describe(getattr(value, n)) for n in names}}
+    if isinstance(value, Part) and value._is_built_in():
+        names = [field.name for field in dataclasses.fields(value)]  # type: ignore[arg-type]
+        arguments = {name: describe(getattr(value, name)) for name in names}
+        return {"part": type(value).__name__, "with": arguments}
     return {"code": getattr(value, "__name__", type(value).__name__)}
 
 

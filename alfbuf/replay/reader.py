@@ -11,7 +11,7 @@ from alfbuf.buffers.record import Record
 from alfbuf.buffers.ring import Ring
 from alfbuf.errors import FieldError, InvalidValueError, ShapeError
 from alfbuf.kernels.protocol import BEGIN, STOP, Array
-from alfbuf.kernels.tensors import assign
+from alfbuf.kernels.tensors import assign, dense_copy
 from alfbuf.replay.anchors import UNBOUNDED, Window
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.transforms.transform import HERE, Read, Rows, Transform
@@ -86,6 +86,8 @@ def read_transformed(
     read = _stored(ring, rows, own_rows.ravel(), pinned)
     for transform in plan.transforms:
         read = transform.bind(read, rows, rng)
+        if not transform._is_built_in():
+            read = _unshared(read)
     leaves, outer = [], (own_rows.size, 1)
     for path, spec in zip(plan.output.paths, plan.output.specs, strict=True):
         leaf = read(path, HERE)
@@ -116,3 +118,8 @@ def _stored(ring: Ring, rows: Rows, own_rows: Array, pinned: bool) -> Read:
         return ring.read_leaf(indices[path], nearby, pinned)
 
     return read
+
+
+def _unshared(read: Read) -> Read:
+    """Later steps write in place, which an expanded tensor, or one that is kept, would not bear."""
+    return lambda path, offsets: dense_copy(read(path, offsets))

@@ -141,7 +141,8 @@ class ReplayBuffer(RingBuffer):
         """Adds one whole episode, with leaves ``[time, ...]``, and closes it.
 
         The env's open episode, if any, is closed first. Only the last step may have a flag set.
-        `final_observation` is the one after it; in ``"next_step"`` a final row may hold it.
+        `final_observation` is the one after it. ``"same_step"`` needs it, and in ``"next_step"``
+        a final row may hold it.
         """
         env_id = as_count("env_id", env_id, 0)
         self._require_episodes("add_episode")

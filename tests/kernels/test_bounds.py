@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from alfbuf.kernels import protocol
-from alfbuf.kernels.protocol import BOUNDS, CURSORS, DECLINED, WRITTEN, Column, Tagging
+from alfbuf.kernels.protocol import BOUNDS, CENSUS, CURSORS, DECLINED, WRITTEN, Column, Tagging
 
 core = pytest.importorskip("alfbuf.kernels._core")
 
@@ -53,6 +53,10 @@ def test_the_functions_refuse_or_survive_anything():
             integers(4, 3),
             length(),
             integers(4, 3),
+        ),
+        core.survey: lambda: (
+            *(integers(CURSORS, 2), integers(18).astype(np.int32), integers(3).tolist()),
+            *(integers(2), integers(2), integers(CENSUS, 2), integers(18) > 0, integers(7)),
         ),
         core.tree_set: lambda: (reals(2, nodes), length(), integers(4), reals(4)),
         core.tree_find: lambda: (

@@ -17,7 +17,7 @@ from alfbuf import kernels
 from alfbuf.buffers.inputs import as_number
 from alfbuf.buffers.layout import Kind, Slot, integers
 from alfbuf.errors import FormatError, InvalidValueError
-from alfbuf.kernels.protocol import FANOUT, Array, tree_levels
+from alfbuf.kernels.protocol import CENSUS, FANOUT, Array, tree_levels
 from alfbuf.replay.anchors import KEY, Anchors
 from alfbuf.replay.part import State
 from alfbuf.replay.selectors.selector import Draw, Selector
@@ -60,7 +60,7 @@ class Prioritized(Selector):
             "largest_priority": Slot(real, initial=1),
             "tree": Slot(real.replace(shape=(envs, tree_levels(max_length)[-1])), Kind.CACHE),
             "tree_valid": Slot(TensorSpec((envs * max_length,), torch.bool), Kind.CACHE),
-            "tree_seen": Slot(integers(2, envs), Kind.CACHE),
+            "tree_census": Slot(integers(CENSUS, envs), Kind.CACHE),
             "tree_key": Slot(TensorSpec((_WEIGHTING.size + KEY.size,), torch.uint8), Kind.CACHE),
             "tree_status": Slot(integers(2), Kind.CACHE),
         }
@@ -118,14 +118,13 @@ class Prioritized(Selector):
             kernels.tree_set(tree, len(state["priorities"]) // len(tree), rows, weights)
             status[_IS_SOUND] = True
 
-    def _weights(self, priorities: Array, valid: Array | bool) -> Array:
+    def _weights(self, priorities: Array, valid: Array) -> Array:
         weights: Array = priorities + self.eps
         if self.alpha:
             np.power(weights, self.alpha, out=weights)
         else:
             np.sign(weights, out=weights)  # 0 ** 0 would be 1
-        if valid is not True:
-            weights *= valid
+        weights *= valid
         return weights
 
     def _tree(self, anchors: Anchors) -> Array:
@@ -137,15 +136,12 @@ class Prioritized(Selector):
         if is_usable and status[_VERSION] == anchors.version:
             return tree
         status[_IS_SOUND] = False
+        census, valid = state["tree_census"], state["tree_valid"]
         if not is_usable:
-            tree[:], state["tree_valid"][:], state["tree_seen"][:] = 0, False, 0
+            tree[:], census[:], valid[:] = 0, 0, False
             state["tree_key"][:] = np.frombuffer(key, np.uint8)
-        for (_, _, rows), valid in anchors.changes(state["tree_seen"]):
-            state["tree_valid"][rows] = valid
-            if valid is False:
-                weights = np.zeros(len(rows))
-            else:
-                weights = self._weights(state["priorities"][rows], valid)
+        for rows in anchors.catch_up(census, valid):
+            weights = self._weights(state["priorities"][rows], valid[rows])
             kernels.tree_set(tree, anchors.max_length, rows, weights)
         status[_VERSION], status[_IS_SOUND] = anchors.version, True
         return tree

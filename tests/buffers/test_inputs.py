@@ -239,6 +239,14 @@ def test_same_step_needs_a_sound_final_observation_where_a_flag_is_set():
     assert buffer.get_current_position().tolist() == [5, 6]
 
 
+@pytest.mark.parametrize(("layout", "truncated"), [("same_step", False), ("next_step", True)])
+def test_add_episode_never_turns_the_last_step_into_a_final_row(layout, truncated):
+    buffer, steps = full_buffer(layout), good(2) | {"truncated": np.array([False, truncated])}
+    assert_refused(
+        buffer, lambda: buffer.add_episode(steps), InvalidValueError, "final_observation"
+    )
+
+
 def test_add_episode_takes_exactly_one_episode():
     buffer, two = full_buffer(), good(3) | {"terminated": np.array([True, False, True])}
     assert_refused(buffer, lambda: buffer.add_episode(two), InvalidValueError, "row 0 of 3")

@@ -182,11 +182,10 @@ class Pair:
         )
         steps = [self.step(random, 0) for _ in range(count - 1)] + [self.step(random, 0.7)]
         final, ends = None, model.is_flagged(steps[-1])
+        needs_final = self.layout == "same_step" or (ends and not steps[-1]["terminated"])
         if self.layout == "next_step" and ends and random.random() < 0.5:
             steps.append(self.step(random, 0.5) | {"reward": math.nan})
-        elif self.layout != "transitions" and (
-            random.random() < 0.6 or (ends and self.layout == "same_step")
-        ):
+        elif self.layout != "transitions" and (random.random() < 0.6 or needs_final):
             final = self.observation()
         priorities, given = self.some_priorities(random, len(steps))
         observation = final and nested(final)["observation"]

@@ -1,6 +1,6 @@
 """Layout x selector x transforms x window x boundary, against the model.
 
-``--hypothesis-profile=long`` runs thirty times as many examples, and new ones each time.
+``--hypothesis-profile=long --timeout=0`` runs thirty times as many examples, new ones each time.
 """
 
 import contextlib

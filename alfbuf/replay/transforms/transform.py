@@ -119,8 +119,7 @@ class Transform(Part, abc.ABC):
 
         ``read(path, offsets)`` takes the path of a leaf and int64 offsets ``[N, k]`` or
         ``[1, k]`` from the rows. It gives a new tensor ``[N, k, *shape]``. Offsets stop at the
-        edges of each row's episode. The reader that is returned must do the same: its callers
-        write into what it gives, so clone a tensor that it keeps.
+        edges of each row's episode.
         """
 
     def _check_followed_by(self, later: "Transform", episodes: Episodes) -> None:

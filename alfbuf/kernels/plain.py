@@ -63,7 +63,7 @@ class Writer:
         # reads no flags, and would not check a signed value for a leaf stored as its signed twin.
         self._rings = []
         if not (tagging or any(c.kind == "u" and c.rows.itemsize > 1 for c in columns)):
-            tensors = [column.rows for column in columns if torch.is_tensor(column.rows)]
+            tensors: list[Any] = [c.rows for c in columns if torch.is_tensor(c.rows)]
             self._rings = [rows.unflatten(0, (envs, -1)).transpose(0, 1) for rows in tensors]
         self._forms = [(ring.shape[1:], ring.dtype, ring.device) for ring in self._rings]
 

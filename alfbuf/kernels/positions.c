@@ -68,30 +68,30 @@ static uint64_t row(const Index *index, uint64_t env, uint64_t number) {
     return env * index->max_length + modulo(number, index->max_length);
 }
 
-/* Each pass needs what the one before it read. Apart, their cache misses overlap. */
-static void bound_all(const Query *query, const Index *index) {
+/* Each pass asks for the cache lines that the next one reads, so that their misses overlap. */
+static void bound_all(const Query query, const Index index) {
     int64_t *planes[BOUNDS];
-    for (int plane = 0; plane < BOUNDS; plane++) planes[plane] = query->out + plane * query->count;
-    int64_t *ages = planes[IS_CLOSED]; /* how many episodes have begun since the row's own */
+    for (int plane = 0; plane < BOUNDS; plane++) planes[plane] = query.out + plane * query.count;
 
-    for (Py_ssize_t at = 0; at < query->count; at++) {
-        uint64_t env = env_at(query, at), newest = cursor(query, EPISODE, env);
-        ages[at] = (newest - (index->tags[row(index, env, query->positions[at])] >> 1)) & EPISODE_MASK;
+    for (Py_ssize_t at = 0; at < query.count; at++)
+        __builtin_prefetch(&index.tags[row(&index, env_at(&query, at), query.positions[at])]);
+    for (Py_ssize_t at = 0; at < query.count; at++) {
+        uint64_t env = env_at(&query, at), newest = cursor(&query, EPISODE, env);
+        int32_t tag = index.tags[row(&index, env, query.positions[at])];
+        uint64_t age = (newest - (tag >> 1)) & EPISODE_MASK; /* episodes begun since this one */
+        planes[BEGIN][at] = index.starts[row(&index, env, newest - age)];
+        uint64_t stop = planes[STOP][at] =
+            age ? index.starts[row(&index, env, newest - age + 1)] : cursor(&query, END, env);
+        planes[IS_CLOSED][at] = age || cursor(&query, PHASE, env) == CLOSED;
+        __builtin_prefetch(&index.tags[row(&index, env, stop - 1)]);
     }
-    for (Py_ssize_t at = 0; at < query->count; at++) {
-        uint64_t env = env_at(query, at), episode = (uint64_t)cursor(query, EPISODE, env) - ages[at];
-        planes[BEGIN][at] = index->starts[row(index, env, episode)];
-        planes[STOP][at] =
-            ages[at] ? index->starts[row(index, env, episode + 1)] : cursor(query, END, env);
-        planes[IS_CLOSED][at] = ages[at] || cursor(query, PHASE, env) == CLOSED;
-    }
-    for (Py_ssize_t at = 0; at < query->count; at++) {
-        uint64_t env = env_at(query, at), stop = planes[STOP][at];
-        int last = index->tags[row(index, env, stop - 1)] & 1;
-        int before_last = index->tags[row(index, env, stop - 2)] & 1;
-        int has_final_row = index->final_rows & planes[IS_CLOSED][at] & !last;
+    for (Py_ssize_t at = 0; at < query.count; at++) {
+        uint64_t env = env_at(&query, at), stop = planes[STOP][at];
+        int last = index.tags[row(&index, env, stop - 1)] & 1;
+        int before_last = index.tags[row(&index, env, stop - 2)] & 1;
+        int has_final_row = index.final_rows & planes[IS_CLOSED][at] & !last;
         int64_t steps_stop = planes[STEPS_STOP][at] = stop - has_final_row;
-        int has_steps = steps_stop > Py_MAX(planes[BEGIN][at], cursor(query, START, env));
+        int has_steps = steps_stop > Py_MAX(planes[BEGIN][at], cursor(&query, START, env));
         planes[IS_TERMINATED][at] = (last | (has_final_row & before_last)) & has_steps;
     }
 }
@@ -110,7 +110,7 @@ PyObject *episode_bounds(PyObject *Py_UNUSED(module), PyObject *args) {
         index.starts = starts.buf;
         index.max_length = Py_MIN(tags.len / 4, starts.len / 8) / query.envs;
         if (index.max_length && (uintptr_t)tags.buf % 4 == 0 && (uintptr_t)starts.buf % 8 == 0)
-            bound_all(&query, &index);
+            bound_all(query, index);
         else
             PyErr_SetString(PyExc_ValueError, "tags and starts need one aligned item a row");
     }

@@ -171,7 +171,7 @@ def _weighted_sum(rewards: torch.Tensor, used: Array, weights: Array) -> Array |
         values = as_array(rewards)
         values = widen_bfloat16(values) if rewards.dtype is torch.bfloat16 else values
         values[~used] = 0
-        found: Array = np.einsum("nk...,k->n...", values, weights)
+        found: Array = (values if values.ndim == 2 else np.moveaxis(values, 1, -1)) @ weights
         return found[:, None]
     scale = to_device(weights.astype(_real_carrier(rewards)), rewards.device)
     kept = assign(rewards.to(scale.dtype), ~used, None)

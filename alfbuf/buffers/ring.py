@@ -83,21 +83,20 @@ class Ring(Storage):
 
     def read(self, rows: Array, pinned: bool = False) -> list[torch.Tensor]:
         """Every leaf at `rows`, as new tensors ``[*rows.shape, *shape]``."""
-        if self.on_host and not pinned:
-            outer = rows.shape
-            outputs = tuple([np.empty(outer + shape, dtype) for shape, dtype in self._formats])
-            kernels.gather(rows, self.columns, outputs)
-            return self.as_tensors(outputs)
-        index = rows if self.on_host else to_device(rows, self.device)
-        return [self.read_leaf(leaf, index, pinned) for leaf in range(len(self.columns))]
+        if not self.on_host:
+            return self._select(range(len(self.columns)), rows)
+        if pinned:
+            return [self.read_leaf(leaf, rows, pinned) for leaf in range(len(self.columns))]
+        outer = rows.shape
+        outputs = tuple([np.empty(outer + shape, dtype) for shape, dtype in self._formats])
+        kernels.gather(rows, self.columns, outputs)
+        return self.as_tensors(outputs)
 
-    def read_leaf(self, leaf: int, rows: Any, pinned: bool = False) -> torch.Tensor:
+    def read_leaf(self, leaf: int, rows: Array, pinned: bool = False) -> torch.Tensor:
+        if not self.on_host:
+            return self._select([leaf], rows)[0]
         column, dtype = self.columns[leaf], self._dtypes[leaf]
         shape = rows.shape + self._formats[leaf][0]
-        if not self.on_host:
-            found = column.index_select(0, to_device(rows, self.device).view(-1))
-            tensor: torch.Tensor = found.view(dtype).view(shape)
-            return tensor
         if pinned:
             tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
             output = as_array(tensor)
@@ -165,6 +164,14 @@ class Ring(Storage):
             raise BlockingError(
                 "only a shared buffer can wait: pass allow_multiprocess=True, for threads too"
             )
+
+    def _select(self, leaves: Sequence[int], rows: Array) -> list[torch.Tensor]:
+        index, tensors = to_device(rows.reshape(-1), self.device), []
+        for leaf in leaves:
+            found, dtype = self.columns[leaf].index_select(0, index), self._dtypes[leaf]
+            found = found if found.dtype is dtype else found.view(dtype)
+            tensors.append(found if rows.ndim == 1 else found.view(rows.shape + found.shape[1:]))
+        return tensors
 
     def _column(self, key: str) -> Any:
         whole = self.arrays[key] if self.on_host else self.alias(key)

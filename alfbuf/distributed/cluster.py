@@ -36,10 +36,6 @@ def nodes() -> list[str]:
     return [node["NodeID"] for node in [n for n in live if n["Resources"].get("CPU")] or live]
 
 
-def this_node() -> str:
-    return str(import_ray().get_runtime_context().get_node_id())
-
-
 def put(value: Any) -> Any:
     """Stores `value`, and gives a ticket for `get`. Sending the ticket does not send the value."""
     return [import_ray().put(value)]  # Ray would resolve a bare reference before each call
@@ -50,15 +46,16 @@ def get(ticket: Any) -> Any:
 
 
 class Remote:
-    """``make(*arguments)`` in a process of its own, on `node` while that lives.
+    """``make(*arguments)`` in a process of its own, on `node`.
 
     One caller's calls run one at a time, in order. An error of `make` comes with the first.
     """
 
     def __init__(self, node: str, make: Callable[..., Any], *arguments: Any) -> None:
         strategies = import_ray().util.scheduling_strategies
-        place = strategies.NodeAffinitySchedulingStrategy(node, soft=True)
-        # No CPU is reserved, so a small cluster is slow rather than stuck.
+        # No CPU is reserved, so a small cluster is slow rather than stuck. Ray puts such an actor
+        # on any node if its affinity is soft.
+        place = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
         host = _host_class().options(num_cpus=0, scheduling_strategy=place)
         self._handle = host.remote(sys.path, put((make, arguments)))
 

@@ -138,7 +138,7 @@ class Links:
             raise
         if not link.is_up:
             logger.warning("%s is back, with %d rows", link, reply.size)
-        link.is_up, link.false_starts, link.node, link.size = True, 0, reply.node, reply.size
+        link.is_up, link.false_starts, link.size = True, 0, reply.size
         self.ends[link.envs.start : link.envs.stop] = reply.ends
         return True
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from alfbuf import nest
 from alfbuf.data.files import load
-from alfbuf.distributed import cluster
 from alfbuf.distributed.outbox import Chunk
 from alfbuf.errors import FormatError, StateError
 from alfbuf.kernels.protocol import ENDING, PHASE, Array
@@ -45,9 +44,8 @@ class Answer(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """The shard's node, its stored rows, each env's next position, and any `Answer`."""
+    """The shard's stored rows, each env's next position, and any `Answer`."""
 
-    node: str
     size: int
     ends: Array
     answer: Answer | None
@@ -69,7 +67,7 @@ class Shard:
             self._buffer = ReplayBuffer(**arguments, num_environments=len(envs), seed=seed)
         else:
             self._buffer = _load(file, arguments, len(envs))
-        self._first, self._offset, self._node = envs.start, life * LIFE_SPAN, cluster.this_node()
+        self._first, self._offset = envs.start, life * LIFE_SPAN
         self._serials = np.full(len(envs), -1)
 
     def exchange(
@@ -92,7 +90,7 @@ class Shard:
             answer = self._answer(ask) if ask else None
         except Exception:  # a user's transform: the fault of that batch, and not of the writes
             answer = Answer(0, [], traceback.format_exc())
-        return Reply(self._node, len(buffer), buffer._ring.end + self._offset, answer)
+        return Reply(len(buffer), buffer._ring.end + self._offset, answer)
 
     def save(self, file: Path) -> Reply:
         if not file.parent.is_dir():

@@ -16,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parents[2]
 HEAD, WORKER = "10.77.0.1", "10.77.0.2"
 ADDRESS = f"{HEAD}:6379"
@@ -61,10 +63,11 @@ def run(arguments, timeout, **options):
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             MANY_NODES: "0",  # Ray then takes loopback for its address, and does not probe for one
             "RAY_memory_monitor_refresh_ms": "0",
-            # So that a dead node is found in about 5 s.
+            "RAY_worker_niceness": "0",  # or a busy machine starves the shards
+            # So that a dead node is found in seconds, and a slow one is not taken for dead.
             "RAY_health_check_initial_delay_ms": "0",
             "RAY_health_check_period_ms": "500",
-            "RAY_health_check_timeout_ms": "2000",
+            "RAY_health_check_timeout_ms": "30000",
         }
         # The shell is process 1, and reaps the orphans.
         shell = ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
@@ -91,7 +94,7 @@ def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
-        time.sleep(0.02)
+        time.sleep(0.1)
     return found
 
 
@@ -112,6 +115,7 @@ class Cluster(contextlib.AbstractContextManager):
             _ip(f"address add {address}/24 dev {name}", within)
             _ip(f"link set {name} up", within)
         _ip("link set lo up", self._worker.pid)
+        _ip(f"address add {HEAD}/32 dev lo")  # the pair goes when the second node does
         require_closed()
 
         head = _ray_start(
@@ -127,7 +131,16 @@ class Cluster(contextlib.AbstractContextManager):
         self._worker.stdin.flush()
         ray.init(ADDRESS, _node_ip_address=HEAD)
         wait_until(lambda: len(ray.nodes()) == 2)
-        self.node_ids = {node["NodeManagerAddress"]: node["NodeID"] for node in ray.nodes()}
+
+    def hosts(self):
+        """How many shards and actors run on the head, and on the second node, as the OS sees it."""
+        networks = []
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error, OSError):
+                if "".join(process.cmdline()).startswith("ray::_Host"):
+                    networks.append(os.readlink(f"/proc/{process.pid}/ns/net"))
+        on_head = networks.count(os.readlink("/proc/self/ns/net"))
+        return on_head, len(networks) - on_head
 
     def kill_worker(self):
         """Ends the second node, and all on it, as SIGKILL does."""

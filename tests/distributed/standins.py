@@ -7,10 +7,9 @@ from concurrent.futures import Future
 
 class StandInCluster:
     def __init__(self, cluster, monkeypatch):
-        self.remotes, self.running = [], []
+        self.remotes = []
         monkeypatch.setattr(cluster, "Remote", lambda *arguments: Remote(self, *arguments))
         monkeypatch.setattr(cluster, "nodes", lambda: ["a", "b"])
-        monkeypatch.setattr(cluster, "this_node", lambda: self.running[-1].node)
         monkeypatch.setattr(cluster, "put", copy.deepcopy)
         monkeypatch.setattr(cluster, "get", lambda ticket: ticket)
 
@@ -20,7 +19,7 @@ class Remote:
 
     def __init__(self, cluster, node, make, *arguments):
         self.node, self.guest, self.state, self.waiting = node, None, "up", []
-        self._cluster, self._make, self._arguments = cluster, make, copy.deepcopy(arguments)
+        self._make, self._arguments = make, copy.deepcopy(arguments)
         cluster.remotes.append(self)
 
     def __deepcopy__(self, memo):
@@ -46,11 +45,9 @@ class Remote:
             elif state == "cut off":
                 future.set_exception(exceptions.ActorUnavailableError("no route", None))
             else:
-                self._cluster.running.append(self)
                 try:
                     self.guest = self.guest or self._make(*self._arguments)
                     future.set_result(getattr(self.guest, method)(*arguments))
                 except Exception as error:
                     report = traceback.format_exc()
                     future.set_exception(exceptions.RayTaskError(method, report, error))
-                self._cluster.running.pop()

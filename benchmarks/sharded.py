@@ -129,20 +129,18 @@ def actor_row() -> dict[str, Any]:
 
 
 def show(row: dict[str, Any]) -> dict[str, Any]:
-    where = f"{row['shards']} shards" if row["shards"] else "local"
-    megabytes = f"{row['bytes_per_second'] / 1e6:,.0f} MB/s" if "bytes_per_second" in row else ""
-    print(
-        f"{row['record']:9}{row['call']:7}{where:9}{row['steps_per_second']:12,.0f} steps/s"
-        f"{megabytes:>12}   CPU µs a step: learner {row['learner_cpu_us_a_step']:<7}"
-        f"others {row['other_cpu_us_a_step']}",
-        flush=True,
-    )
+    """Prints the row as it stands in docs/clusters.md."""
+    megabytes = f"{row['bytes_per_second'] / 1e6:,.0f}" if "bytes_per_second" in row else ""
+    cells = row["record"], row["call"], row["shards"] or "local", f"{row['steps_per_second']:,.0f}"
+    cpu = f"{row['learner_cpu_us_a_step']:.2f}", f"{row['other_cpu_us_a_step']:.1f}"
+    print("", *cells, megabytes, *cpu, "", sep=" | ", flush=True)
     return row
 
 
 def measure_all() -> None:
     torch.set_num_threads(1)
     began, busy = time.perf_counter(), psutil.cpu_percent(0.5)
+    print(" | Record | Call | Shards | Steps/s | MB/s | Learner µs | Others µs |")
     rows = [show(row) for record in RECORDS for row in buffer_rows(record, 0)]
     with network.Cluster():
         for record in RECORDS:

@@ -87,7 +87,7 @@ def result(future: Future[Any], timeout: float) -> Any:
         cause = error.cause
         raise cause if isinstance(cause, AlfbufError) else WorkerError(error.traceback_str)
     if isinstance(error, kinds.ActorDiedError | kinds.ActorUnschedulableError):
-        raise DeadError(f"died ({str(error).strip().splitlines()[-1]})")
+        raise DeadError(f"died ({str(error).strip().splitlines()[-1].strip()})")
     raise AwayError(f"cannot be reached ({type(error).__name__})")
 
 

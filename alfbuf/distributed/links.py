@@ -96,10 +96,10 @@ class Links:
                     break
 
     def reply(self, link: Link, call: Future[Any], deadline: float) -> Any:
-        """The reply to one call, or None if the shard went away before it."""
+        """The reply to one call, or None if the shard is away or did not give it."""
         while call in link.calls and self._read(link, deadline):
             pass
-        return call.result() if call.done() and not call.exception() else None
+        return call.result() if link.is_up and call.done() and not call.exception() else None
 
     def save(self, checkpoints: Checkpoints) -> list[int]:
         """Has the shards that are up write their next files. Returns those that did."""

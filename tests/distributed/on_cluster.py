@@ -105,11 +105,11 @@ def test_the_config_reaches_its_target_although_a_node_is_killed(cluster, run):
         saves = manifest(run)["saves"]
         wait_for(lambda: manifest(run)["saves"] != saves)  # so those files are in the manifest
         cluster.kill_worker()
-        wait_for(lambda: "going on without it" in log())
+        notice = "going on without it while it restarts from its last checkpoint"
+        wait_for(lambda: notice in log())
         drawn = manifest(run)["drawn"]
-        wait_for(lambda: "is back" in log())
-        assert "restarts from its last checkpoint" in log()
-        assert "is back, with 0 rows" not in log()
+        wait_for(lambda: "is back" in log().partition(notice)[2])
+        assert "is back, with 0 rows" not in log().partition(notice)[2]
         wait_for(lambda: cluster.hosts() == (4, 0))
         rows = len(run.read_metrics())
         wait_for(lambda: any(row["eval_return"] >= 495 for row in run.read_metrics()[rows:]), 300)

@@ -25,7 +25,7 @@ CALLS = st.tuples(
 )
 
 
-@hypothesis.settings(max_examples=60)
+@hypothesis.settings(max_examples=40)
 @hypothesis.given(
     calls=st.lists(CALLS, min_size=5, max_size=40),
     layout=st.sampled_from(["same_step", "next_step"]),

@@ -148,7 +148,7 @@ def points(run: Run) -> list[list[float]]:
 
 def draw(results: dict[str, dict[str, Run]]) -> None:
     configs = list(dict.fromkeys(part.config for part in PARTS.values()))
-    figure = Figure(figsize=(12, 6.6), layout="constrained")
+    figure = Figure(figsize=(12, 7.5), layout="constrained")
     for config, axes in zip(configs, figure.subplots(2, 3).flat, strict=True):
         names = [name for name, part in PARTS.items() if part.config == config]
         for name, color in zip(names, ("tab:blue", "tab:orange"), strict=False):
@@ -161,7 +161,7 @@ def draw(results: dict[str, dict[str, Run]]) -> None:
             axes.set_ylim(-22, 22)
         else:
             axes.axhline(goal, color="gray", ls=":", label=f"goal: {goal}")
-            axes.legend(loc="best", fontsize=9)
+            axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=2, frameon=False)
         axes.set(title=config, xlabel="env steps", ylabel="return of the greedy policy")
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(5))

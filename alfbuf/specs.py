@@ -120,7 +120,7 @@ class TensorSpec:
         return torch.randn(self._outer_shape(outer_dims), dtype=self._continuous_dtype())
 
     def _outer_shape(self, outer_dims: OuterDims) -> tuple[int, ...]:
-        return (*(outer_dims or ()), *self.shape)
+        return (*TensorSpec(() if outer_dims is None else outer_dims).shape, *self.shape)
 
     def _continuous_dtype(self) -> torch.dtype:
         if self.is_discrete:

@@ -7,15 +7,11 @@ import numpy as np
 import torch
 
 from alfbuf.buffers.eager import eager
-from alfbuf.buffers.inputs import as_count, as_integers
+from alfbuf.buffers.inputs import as_count, as_integers, as_length
 from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
 from alfbuf.errors import NotEnoughDataError, OutOfRangeError
-from alfbuf.kernels.protocol import EPISODE_MASK, TIMED, Array
+from alfbuf.kernels.protocol import TIMED, Array
 from alfbuf.nest.structure import Nest
-
-
-def as_capacity(capacity: Any) -> int:
-    return as_count("capacity", capacity, maximum=EPISODE_MASK + 1)
 
 
 @eager
@@ -38,7 +34,7 @@ class DataBuffer(RingBuffer):
         persistent: bool = True,
     ) -> None:
         super().__init__(
-            *(data_spec, 1, as_capacity(capacity), device, allow_multiprocess, name),
+            *(data_spec, 1, as_length("capacity", capacity), device, allow_multiprocess, name),
             seed=seed,
             output_device=output_device,
             path=path,

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from alfbuf.errors import (
+    AlfbufError,
     DTypeError,
     InvalidValueError,
     OutOfRangeError,
@@ -16,7 +17,7 @@ from alfbuf.errors import (
     StructureError,
     UnsupportedError,
 )
-from alfbuf.kernels.protocol import Array
+from alfbuf.kernels.protocol import EPISODE_MASK, Array
 from alfbuf.kernels.tensors import as_array, is_host
 from alfbuf.specs import CARRIERS, TensorSpec, dtype_name
 
@@ -47,8 +48,18 @@ def as_number(name: str, value: Any, minimum: float = 0, maximum: float = math.i
     number = float(value)
     if not (minimum <= number <= maximum and math.isfinite(number)):
         limits = f"from {minimum} to {maximum}" if maximum < math.inf else f"at least {minimum}"
-        raise InvalidValueError(f"{name} must be finite and {limits}, got {value}")
+        wanted = f"finite and {limits}" if minimum > -math.inf else "finite"
+        raise InvalidValueError(f"{name} must be {wanted}, got {value}")
     return number
+
+
+def as_length(name: str, value: Any) -> int:
+    """A number of rows of one env."""
+    return as_count(name, value, maximum=EPISODE_MASK + 1)
+
+
+def as_fraction(name: str, value: Any) -> float:
+    return as_number(name, value, maximum=1)
 
 
 def as_timeout(timeout: Any) -> float | None:
@@ -74,7 +85,8 @@ def as_integers(name: str, values: Any) -> Array:
     array = values if type(values) is np.ndarray else _as_numbers(name, values)
     if array.dtype is not _INT64:
         if array.dtype.kind not in "iu" and array.size:
-            raise DTypeError(f"{name}: expected integers, got {array.dtype}")
+            hint = "; np.flatnonzero gives a mask's indices" if array.dtype == bool else ""
+            raise DTypeError(f"{name}: expected integers, got {array.dtype}{hint}")
         array = _cast(name, array, torch.int64)
     return _packed(array)
 
@@ -157,8 +169,10 @@ def _as_numbers(name: str, value: Any) -> Array:
             return widen_bfloat16(array) if value.dtype is torch.bfloat16 else array
         if isinstance(value, dict):
             raise StructureError(f"{name}: expected a leaf, got a dict")
+        if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+            value = [_as_numbers(name, item) for item in value]
         array = np.asarray(value)
-    except StructureError:
+    except AlfbufError:
         raise
     except ValueError as error:
         raise ShapeError(f"{name}: expected one regular array: {error}") from None

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from alfbuf.buffers.inputs import as_count
+from alfbuf.buffers.inputs import as_count, as_length
 from alfbuf.buffers.record import Record
 from alfbuf.errors import StructureError
-from alfbuf.kernels.protocol import CURSORS, EPISODE_MASK, HEADER_BYTES, monitor_bytes
+from alfbuf.kernels.protocol import CURSORS, HEADER_BYTES, monitor_bytes
 from alfbuf.specs import TensorSpec
 
 FORMAT_VERSION = 1
@@ -88,7 +88,7 @@ class Layout:
             raise StructureError("data_spec has no fields")
         self.record, self.flags = record, flags
         self.envs = as_count("num_environments", envs)
-        self.max_length = as_count("max_length", max_length, maximum=EPISODE_MASK + 1)
+        self.max_length = as_length("max_length", max_length)
         self.slots = {
             "version": Slot(integers(), Kind.CONSTANT, FORMAT_VERSION),
             "generator": Slot(integers(6)),  # Philox's counter and key

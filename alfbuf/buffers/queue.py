@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.buffers.data_buffer import as_capacity
 from alfbuf.buffers.eager import eager
-from alfbuf.buffers.inputs import as_count, as_timeout
+from alfbuf.buffers.inputs import as_count, as_length, as_timeout
 from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
 from alfbuf.buffers.storage import SHUT, STOPPED
 from alfbuf.errors import QueueClosedError, QueueEmptyError, QueueFullError
@@ -40,7 +39,7 @@ class Queue(RingBuffer):
         persistent: bool = True,
     ) -> None:
         super().__init__(
-            *(data_spec, 1, as_capacity(capacity), "cpu", True, "Queue"),
+            *(data_spec, 1, as_length("capacity", capacity), "cpu", True, "Queue"),
             seed=seed,
             output_device=output_device,
             path=path,

@@ -26,14 +26,12 @@ from alfbuf.kernels.protocol import (
     Column,
     Tagging,
 )
-from alfbuf.kernels.tensors import as_array, as_tensor, to_device
+from alfbuf.kernels.tensors import as_array, as_signed, as_tensor, to_device
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import CARRIERS
 
 T = TypeVar("T")
 
-# torch cannot index these, so an accelerator's rows are moved as their signed twins.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _SPAN_CHUNK = 2**16
 _NOTHING = np.empty(0), np.empty((3, 0), np.int64)  # for a `locate` that only counts
 
@@ -176,7 +174,7 @@ class Ring(Storage):
     def _column(self, key: str) -> Any:
         whole = self.arrays[key] if self.on_host else self.alias(key)
         column: Any = whole.reshape(self.envs * self.max_length, *whole.shape[2:])
-        return column if self.on_host else column.view(_SIGNED.get(column.dtype, column.dtype))
+        return column if self.on_host else as_signed(column)
 
     def _make_writer(self) -> kernels.Writer:
         columns = []

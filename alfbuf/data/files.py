@@ -25,7 +25,7 @@ _CLASSES: dict[str, tuple[type[RingBuffer], Sequence[str]]] = {
     "RingBuffer": (RingBuffer, ("max_length", "name", *_PLACES, *_OPTIONS)),
     "DataBuffer": (DataBuffer, ("capacity", "name", *_PLACES, *_OPTIONS)),
     "Queue": (Queue, ("capacity", *_OPTIONS)),
-    "ReplayBuffer": (ReplayBuffer, ("max_length", *_PARTS, *_PLACES, *_OPTIONS)),
+    "ReplayBuffer": (ReplayBuffer, ("max_length", "name", *_PARTS, *_PLACES, *_OPTIONS)),
 }
 
 

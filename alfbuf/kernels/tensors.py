@@ -11,6 +11,8 @@ import torch
 
 from alfbuf.kernels.protocol import Array
 
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def is_host(device: torch.device) -> bool:
     """Whether work on this device's memory is done by the kernels and NumPy, and not by torch."""
@@ -28,6 +30,11 @@ def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
     """The inverse of `as_array`. The result shares the array's memory."""
     tensor = torch.from_numpy(array)
     return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
+
+
+def as_signed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits, in a dtype that torch can index and select on every device."""
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 
 def to_device(values: Any, device: torch.device) -> torch.Tensor:
@@ -59,14 +66,16 @@ def assign(target: torch.Tensor, where: Array, source: torch.Tensor | None) -> t
         )
         return target
     mask = to_device(where, target.device).view(*where.shape, *[1] * (target.ndim - where.ndim))
-    return torch.where(mask, target.new_zeros(()) if source is None else source, target)
+    kept = as_signed(target)
+    new = kept.new_zeros(()) if source is None else as_signed(source)
+    return torch.where(mask, new, kept).view(target.dtype)
 
 
 def take(source: torch.Tensor, indices: Array) -> torch.Tensor:
     """``source[indices]``, for indices on the host."""
     if is_host(source.device):
         return as_tensor(as_array(source)[indices], source.dtype)
-    return source[to_device(indices, source.device)]
+    return as_signed(source)[to_device(indices, source.device)].view(source.dtype)
 
 
 def dense_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -123,5 +123,5 @@ class Adder:
             write()
             return True
 
-        if not ring.wait(attempt, as_timeout(timeout) if limiter else None):
+        if not ring.wait(attempt, as_timeout(timeout)):
             raise WaitTimeoutError(f"the limiter held the write back for {timeout} s")

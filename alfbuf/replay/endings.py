@@ -67,7 +67,7 @@ def final_leaves(
         if len(given) != len(ids):
             raise ShapeError(f"expected one for each of {len(ids)} envs, got {len(given)}")
         if lacking := [ids[index] for index in np.flatnonzero(ends) if given[index] is None]:
-            raise missing_final_observation(lacking)
+            raise InvalidValueError(f"it is None for envs {[*map(int, lacking)]}, which ended")
         each = [observation.convert(given[index], ()) for index in np.flatnonzero(ends)]
         return [np.array(leaves) for leaves in zip(*each, strict=True)]
     except InvalidValueError as error:

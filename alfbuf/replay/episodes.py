@@ -47,6 +47,9 @@ class Episodes(Part):
     def __post_init__(self) -> None:
         if self.layout not in LAYOUTS:
             raise InvalidValueError(f"the layout must be one of {LAYOUTS}, got {self.layout!r}")
+        _, *paths = dataclasses.astuple(self)
+        if len(set(paths)) < len(paths):
+            raise InvalidValueError(f"each role needs a field of its own, got {self}")
 
     @property
     def has_final_rows(self) -> bool:

@@ -1,6 +1,8 @@
 """Holding writers and learners to a ratio."""
 
 import dataclasses
+import functools
+from typing import ClassVar
 
 from alfbuf.buffers.inputs import as_count, as_number
 from alfbuf.buffers.layout import Kind, Slot, integers
@@ -30,10 +32,13 @@ class SamplesPerInsert(Part):
     min_size: int
     tolerance: float
 
+    _CHECKS: ClassVar = {
+        "ratio": as_number,
+        "min_size": functools.partial(as_count, minimum=0),
+        "tolerance": as_number,
+    }
+
     def __post_init__(self) -> None:
-        self.ratio = as_number("ratio", self.ratio)
-        self.min_size = as_count("min_size", self.min_size, 0)
-        self.tolerance = as_number("tolerance", self.tolerance)
         if not self.ratio:
             raise InvalidValueError("ratio must be more than 0")
         self._require_slack(1, 1)

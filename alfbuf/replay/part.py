@@ -1,9 +1,11 @@
 """What the four kinds of part have in common."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from alfbuf.buffers.layout import Slot
+from alfbuf.errors import UnsupportedError
 from alfbuf.kernels.protocol import Array
 
 State = dict[str, Array]
@@ -18,6 +20,20 @@ class Part:
 
     # The parts that a file may name. Loading builds no other class.
     BUILT_IN: ClassVar[dict[str, type["Part"]]] = {}
+
+    # The check that each setting goes through, and those that may be assigned again.
+    _CHECKS: ClassVar[dict[str, Callable[[str, Any], Any]]] = {}
+    _ADJUSTABLE: ClassVar[tuple[str, ...]] = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_setting = name in getattr(self, "__dataclass_fields__", ())
+        is_sealed = name in self._CHECKS or (self._is_built_in() and not name.startswith("_"))
+        if is_sealed and name not in self._ADJUSTABLE and (name in vars(self) or not is_setting):
+            raise UnsupportedError(
+                f"cannot assign {name!r}: a {type(self).__name__} allows only {[*self._ADJUSTABLE]}"
+            )
+        check = self._CHECKS.get(name)
+        super().__setattr__(name, check(name, value) if check else value)
 
     def __init_subclass__(cls) -> None:
         if cls._is_built_in():

@@ -9,7 +9,7 @@ from alfbuf import kernels
 from alfbuf.buffers.inputs import as_integers
 from alfbuf.buffers.record import Record
 from alfbuf.buffers.ring import Ring
-from alfbuf.errors import FieldError, InvalidValueError, ShapeError
+from alfbuf.errors import DTypeError, FieldError, InvalidValueError, ShapeError
 from alfbuf.kernels.protocol import BEGIN, STOP, Array
 from alfbuf.kernels.tensors import assign, dense_copy
 from alfbuf.replay.anchors import UNBOUNDED, Window
@@ -122,4 +122,10 @@ def _stored(ring: Ring, rows: Rows, own_rows: Array, pinned: bool) -> Read:
 
 def _unshared(read: Read) -> Read:
     """Later steps write in place, which an expanded tensor, or one that is kept, would not bear."""
-    return lambda path, offsets: dense_copy(read(path, offsets))
+
+    def read_copy(path: str, offsets: Array) -> torch.Tensor:
+        if not isinstance(values := read(path, offsets), torch.Tensor):
+            raise DTypeError(f"field {path!r}: a transform gave {type(values)}, not a tensor")
+        return dense_copy(values)
+
+    return read_copy

@@ -11,7 +11,7 @@ from alfbuf.buffers.inputs import as_count, as_distinct_env_ids, as_handles, as_
 from alfbuf.buffers.layout import Layout
 from alfbuf.buffers.ring import Ring, with_env_axis
 from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
-from alfbuf.errors import InvalidValueError
+from alfbuf.errors import InvalidValueError, NotEnoughDataError
 from alfbuf.kernels.protocol import BEGIN, CLOSED, PHASE, RESTART, STOP, WRITTEN, Array
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import adding
@@ -53,6 +53,7 @@ class ReplayBuffer(RingBuffer):
         limiter: SamplesPerInsert | None = None,
         device: Device = "cpu",
         allow_multiprocess: bool = False,
+        name: str = "ReplayBuffer",
         seed: int | None = None,
         output_device: Device | None = None,
         path: PathLike | None = None,
@@ -61,12 +62,12 @@ class ReplayBuffer(RingBuffer):
         self._episodes = Episodes(episodes) if isinstance(episodes, str) else episodes
         self._selector, self._limiter = Uniform() if selector is None else selector, limiter
         _require_kind("episodes", self._episodes, Episodes | None, "a layout or Episodes(...)")
-        _require_kind("selector", self._selector, Selector, "such as Prioritized()")
+        _require_kind("selector", self._selector, Selector, "a selector, such as Prioritized()")
         _require_kind("transforms", transforms, list | tuple, "a list")
         _require_kind("limiter", limiter, SamplesPerInsert | None, "SamplesPerInsert(...)")
         self._transforms = tuple(transforms)
         super().__init__(
-            *(data_spec, num_environments, max_length, device, allow_multiprocess, "ReplayBuffer"),
+            *(data_spec, num_environments, max_length, device, allow_multiprocess, name),
             seed=seed,
             output_device=output_device,
             path=path,
@@ -208,7 +209,10 @@ class ReplayBuffer(RingBuffer):
         groups: int | None = None,
     ) -> bool:
         """Whether `get_batch` with these arguments would give a batch now, without waiting."""
-        request = self._sampler.request(batch_length, boundary, burn_in, groups)
+        try:
+            request = self._sampler.request(batch_length, boundary, burn_in, groups)
+        except NotEnoughDataError:  # a window that is longer than the ring
+            return False
         return self._sampler.can_sample(as_count("batch_size", batch_size), request)
 
     def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.buffers.inputs import as_count
+from alfbuf.buffers.inputs import as_count, as_length
 from alfbuf.buffers.ring import Ring
 from alfbuf.buffers.storage import GENERATION, STOPPED
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, WaitTimeoutError
 from alfbuf.kernels.protocol import Array
 from alfbuf.kernels.tensors import is_host
-from alfbuf.replay.anchors import BOUNDARIES, Anchors, Window
+from alfbuf.replay.anchors import BOUNDARIES, UNBOUNDED, Anchors, Window
 from alfbuf.replay.batch_info import BatchInfo, Origin
 from alfbuf.replay.limiter import SamplesPerInsert
 from alfbuf.replay.reader import Plan, needs_episodes, read_transformed, window_rows, zero_padding
@@ -36,7 +36,7 @@ class Request:
         self, ring: Ring, plan: Plan, batch_length: Any, boundary: Any, burn_in: Any, groups: Any
     ) -> None:
         self.is_timed, self.is_grouped = batch_length is not None, groups is not None
-        length = as_count("batch_length", batch_length, maximum=2**30) if self.is_timed else 1
+        length = as_length("batch_length", batch_length) if self.is_timed else 1
         burn_in = as_count("burn_in", burn_in, 0, 2**30)
         if boundary not in BOUNDARIES:
             raise InvalidValueError(f"boundary must be one of {BOUNDARIES}, got {boundary!r}")
@@ -207,8 +207,10 @@ class Sampler:
         needs = (
             f"a {boundary!r} window of {burn_in + length} rows" if request.is_timed else "a step"
         )
-        if before or after:
-            needs += ", with the rows round it that the transforms read or its episode's edges"
+        for reach, side, edge in [(before, "behind", "start"), (after, "ahead", "close")]:
+            if reach:
+                rows = "" if reach == UNBOUNDED else f"{reach} rows {side} or "
+                needs += f", and {rows}its episode's {edge}"
         return NotEnoughDataError(
             f"no valid anchor{where} among {self._ring.sizes(group).sum()} stored rows: "
             f"a sample needs {needs}"

@@ -18,7 +18,7 @@ KINDS = (RingBuffer, DataBuffer, Queue, ReplayBuffer)
 class Learner(Agent):
     def forward(self, inputs):
         step = {"type": [7], "device": {"a|b": inputs * 2}}
-        self.buffer.enqueue(step | {"terminated": [False], "truncated": [False]})
+        self.buffer.enqueue({**step, "terminated": [False], "truncated": [False]})
         if isinstance(self.buffer, ReplayBuffer):
             batch, info = self.buffer.get_batch(4)
             losses = self.net(batch["device"]["a|b"])[:, 0] * info.importance_weights

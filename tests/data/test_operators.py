@@ -112,7 +112,7 @@ def test_episodes_transforms_and_every_container(options):
 
     def with_traced_shape(batch):
         # The compiler computes these shapes from what the operator promised.
-        return batch | {"reward": batch["reward"] + torch.zeros(batch["reward"].shape)}
+        return {**batch, "reward": batch["reward"] + torch.zeros(batch["reward"].shape)}
 
     def filled(spec, value):
         return nest.map_structure(lambda leaf: leaf.constant(value, (2,)), spec)

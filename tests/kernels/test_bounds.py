@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from alfbuf import RingBuffer, TensorSpec
 from alfbuf.kernels import protocol
 from alfbuf.kernels.protocol import BOUNDS, CENSUS, CURSORS, DECLINED, WRITTEN, Column, Tagging
 
@@ -115,7 +116,6 @@ def test_a_writer_survives_scrambled_cursors_and_journals():
         (torch.ones(1, 1, 1).expand(2, 1, 2), None, None),
         (torch.ones(2, 1, 2, device="meta"), None, None),
         (torch.ones(2, 1, 2).to_sparse(), None, None),
-        (torch._efficientzerotensor((2, 1, 2)), None, None),
         (torch._neg_view(torch.ones(2, 1, 2)), None, None),
         (np.ones((2, 1, 2)), np.array([0, 2]), None),
         (np.ones((2, 1, 2)), np.array([-1, 0]), None),
@@ -136,3 +136,10 @@ def test_a_writer_declines_what_it_cannot_copy_as_it_is(values, env_ids, lengths
     else:
         assert writer.append(leaves, env_ids, 0, lengths) == DECLINED
     assert not rows.any()
+
+
+def test_a_tensor_that_has_no_memory_is_stored_as_the_zeros_that_it_means():
+    ring = RingBuffer(TensorSpec((2,)), 1, 1)
+    ring.enqueue([[1, 1]])
+    ring.enqueue(torch._efficientzerotensor((1, 2)))
+    assert ring.dequeue().tolist() == [[[0, 0]]]

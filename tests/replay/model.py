@@ -251,7 +251,7 @@ class NStep:
         result = []
         for first, row in enumerate(rows):
             total, count, discount = discounted(episode, rows, first, self.n, self.gamma)
-            result.append(row | {"reward": total, "discount": discount if count else ANY})
+            result.append(row | {"reward": total, "discount": discount if count else 0})
             for path in under("observation", row):
                 if not episode.has_final_rows:
                     following = rows[first + count - 1][f"next_{path}"]
@@ -343,8 +343,9 @@ class Hindsight:
         if goal is None:
             return rows
         result = [row | {path: goal for path in row if path.endswith(DESIRED)} for row in rows]
-        for row, achieved in zip(result, self.achieved(episode), strict=False):
+        for row, old, achieved in zip(result, rows, self.achieved(episode), strict=False):
             row["reward"] = goal_reward(achieved, goal)
             if self.relabels_terminated:
-                row["terminated"] = goal_ends(achieved, goal)
+                failed = old["terminated"] and not goal_ends(achieved, old[DESIRED])
+                row["terminated"] = failed or goal_ends(achieved, goal)
         return result

@@ -313,9 +313,7 @@ class Pair:
         if not all(chances):
             with pytest.raises(NotEnoughDataError):
                 self.call("get_batch", batch_size, **arguments)
-            rows = window.burn_in + (window.batch_length or 1)
-            if rows <= self.max_length or window.boundary == "pad":
-                assert not self.call("can_sample", **arguments)
+            assert not self.call("can_sample", **arguments)
             return 0
         missing = {anchor for group in chances for anchor in group}
         count, rarest = len(missing), min(min(group.values()) for group in chances)

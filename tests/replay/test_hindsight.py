@@ -100,13 +100,15 @@ def test_reaching_the_new_goal_ends_the_sum_and_the_bootstrap(layout):
     }
 
 
-def test_a_success_at_the_old_goal_is_no_ending_under_a_new_one():
+@pytest.mark.parametrize(("old_goal", "expected"), [(8, (0, False, 0.5)), (9, (0, True, 0))])
+def test_under_a_new_goal_a_success_is_no_ending_and_a_failure_still_is(old_goal, expected):
     buffer = holding("same_step", Hindsight(torch.eq, far_goal, 1, torch.eq), NStep(1, 0.5))
     buffer.clear()
-    step = {"observation": plain_goals(7), "reward": 1, "terminated": True, "truncated": False}
+    observation = {"achieved_goal": 7, "desired_goal": old_goal}
+    step = {"observation": observation, "reward": 1, "terminated": True, "truncated": False}
     buffer.add(step, final_observation=plain_goals(8))
     batch, _ = buffer.get_batch(5)
-    assert distinct(batch["reward"], batch["terminated"], batch["discount"]) == {(0, False, 0.5)}
+    assert distinct(batch["reward"], batch["terminated"], batch["discount"]) == {expected}
 
 
 def test_a_window_has_one_goal_and_another_episode_in_it_keeps_its_own():

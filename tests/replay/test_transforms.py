@@ -107,7 +107,7 @@ def test_vector_rewards_are_summed_without_overflow(dtype):
 def test_a_return_waits_for_its_episode_to_close():
     buffer = replay(EpisodeReturn(0.5))
     leave_open(buffer, episode([1, 2], [1, 2], None))
-    with pytest.raises(NotEnoughDataError, match="episode's edges"):
+    with pytest.raises(NotEnoughDataError, match="episode's close"):
         buffer.get_batch(1)
     step = {"observation": 3, "reward": 4, "terminated": False, "truncated": True}
     buffer.add(step, final_observation=4)

@@ -8,7 +8,6 @@ so whoever finds it so, after a kill or Ctrl-C, builds it anew.
 import dataclasses
 import math
 import struct
-from typing import Any
 
 import numpy as np
 import torch
@@ -45,9 +44,8 @@ class Prioritized(Selector):
     beta: float = 0.4
     eps: float = 1e-6
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_setting = name in ("alpha", "beta", "eps")
-        super().__setattr__(name, as_number(name, value) if is_setting else value)
+    _ADJUSTABLE = ("alpha", "beta", "eps")
+    _CHECKS = dict.fromkeys(_ADJUSTABLE, as_number)
 
     @property
     def correction(self) -> float:

@@ -1,10 +1,11 @@
 """A share of each batch from the newest steps."""
 
 import dataclasses
+from typing import Any, ClassVar
 
 import numpy as np
 
-from alfbuf.buffers.inputs import as_count, as_number
+from alfbuf.buffers.inputs import as_count, as_fraction
 from alfbuf.buffers.layout import Slot
 from alfbuf.errors import InvalidValueError
 from alfbuf.kernels.protocol import Array
@@ -12,6 +13,12 @@ from alfbuf.replay.anchors import Anchors
 from alfbuf.replay.part import State
 from alfbuf.replay.selectors.selector import Draw, Selector
 from alfbuf.replay.selectors.uniform import Uniform
+
+
+def _as_selector(name: str, value: Any) -> Selector:
+    if not isinstance(value, Selector | None):
+        raise InvalidValueError(f"{name} must be a selector, got {value!r}")
+    return value or Uniform()
 
 
 @dataclasses.dataclass
@@ -32,12 +39,17 @@ class Recent(Selector):
     ratio: float
     base: Selector = dataclasses.field(default_factory=Uniform)
 
-    def __post_init__(self) -> None:
-        self.steps = as_count("steps", self.steps)
-        self.ratio = as_number("ratio", self.ratio, maximum=1)
-        self.base = self.base or Uniform()
-        if not isinstance(self.base, Selector):
-            raise InvalidValueError(f"base must be a selector, got {self.base!r}")
+    _CHECKS: ClassVar = {"steps": as_count, "ratio": as_fraction, "base": _as_selector}
+    _ADJUSTABLE = ("steps", "ratio", "beta")
+
+    @property
+    def beta(self) -> float:
+        """That of `base`, which can be assigned if that is `Prioritized`."""
+        return self.base.correction
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self.base.beta = value
 
     @property
     def correction(self) -> float:

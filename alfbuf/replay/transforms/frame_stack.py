@@ -1,12 +1,13 @@
 """Stacks of the last few frames, from frames that are stored once."""
 
 import dataclasses
+from typing import ClassVar
 
 import numpy as np
 import torch
 
 from alfbuf import nest
-from alfbuf.buffers.inputs import as_count
+from alfbuf.buffers.inputs import as_length
 from alfbuf.buffers.record import Record, is_within
 from alfbuf.errors import InvalidValueError
 from alfbuf.kernels.protocol import Array
@@ -29,9 +30,7 @@ class FrameStack(Transform):
     size: int
 
     keeps_flags = True
-
-    def __post_init__(self) -> None:
-        self.size = as_count("size", self.size, maximum=2**30)
+    _CHECKS: ClassVar = {"size": as_length}
 
     def reach(self, episodes: Episodes) -> tuple[float, float]:
         return self.size - 1, 0

@@ -3,13 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
 
 from alfbuf import nest
-from alfbuf.buffers.inputs import as_number, as_values
+from alfbuf.buffers.inputs import as_fraction, as_number, as_values
 from alfbuf.buffers.record import Record, is_within
 from alfbuf.errors import InvalidValueError, StructureError
 from alfbuf.kernels.protocol import Array
@@ -49,6 +49,7 @@ class Hindsight(Transform):
             dict from those to weights. With `extra_goals`, a sampler gives a dict by path.
         fraction: the share of anchors to relabel.
         terminated_fn: like `reward_fn`, for the flag. Needed if reaching the goal ends an episode.
+            A stored termination that it does not give for the stored goal is kept.
         achieved_goal: the path of a field in the observation.
         desired_goal: the path of a field with the same spec.
         extra_goals: more fields to relabel from the same step: achieved paths by desired path.
@@ -63,12 +64,15 @@ class Hindsight(Transform):
     desired_goal: str = "observation.desired_goal"
     extra_goals: Mapping[str, str] | None = None
 
+    _CHECKS: ClassVar = {"fraction": as_fraction}
+    _ADJUSTABLE = ("fraction",)
+
     def __post_init__(self) -> None:
         for name in ("reward_fn", "terminated_fn")[: 1 + (self.terminated_fn is not None)]:
             if not callable(getattr(self, name)):
                 raise InvalidValueError(f"{name} must be callable, got {getattr(self, name)!r}")
-        self.fraction = as_number("fraction", self.fraction, maximum=1)
-        self.keeps_flags = self.terminated_fn is None
+        if not isinstance(self.extra_goals, Mapping | None):
+            raise InvalidValueError(f"extra_goals must be a dict, got {self.extra_goals!r}")
         self._fields = {self.desired_goal: self.achieved_goal, **(self.extra_goals or {})}
         mix = self.strategy.items() if isinstance(self.strategy, Mapping) else [(self.strategy, 1)]
         for strategy, _ in mix:
@@ -83,6 +87,10 @@ class Hindsight(Transform):
         self._thresholds = np.cumsum([weight for _, weight in used], dtype=float)
         self._thresholds /= self._thresholds[-1]
 
+    @property
+    def keeps_flags(self) -> bool:  # type: ignore[override]
+        return self.terminated_fn is None
+
     def reach(self, episodes: Episodes) -> tuple[float, float]:
         if all(map(callable, self._strategies)):
             return 0, int(episodes.has_final_rows)
@@ -94,6 +102,8 @@ class Hindsight(Transform):
             raise InvalidValueError(f"field {episodes.reward!r} must be one tensor")
         for desired, achieved in self._fields.items():
             record.require_alike(desired, achieved)
+            if desired == achieved:
+                raise InvalidValueError(f"{desired!r} cannot be both desired and achieved")
             if not is_within(achieved, episodes.observation):
                 raise InvalidValueError(
                     f"the achieved goal {achieved!r} must be in the observation, "
@@ -133,25 +143,28 @@ class Hindsight(Transform):
         strategies = np.searchsorted(self._thresholds, strategy, side="right")
         goals = self._goals(read, rows, own_anchor, strategies, place, rng)
         achieved, desired = record.part(self.achieved_goal), record.part(self.desired_goal)
-        functions = {episodes.reward: ("reward_fn", self.reward_fn)}
-        if self.terminated_fn:
-            functions[episodes.terminated] = ("terminated_fn", self.terminated_fn)
+
+        def judge(name: str, offsets: Array, wanted: list[Any], like: torch.Tensor) -> torch.Tensor:
+            """The user's function `name`, on what the steps at `offsets` achieved."""
+            reached = [rows.read_next(read, leaf, offsets).flatten(0, 1) for leaf in achieved.paths]
+            result = getattr(self, name)(achieved.pack(reached), desired.pack(wanted))
+            return _like(f"the result of {name}", result, like, offsets.size).view(like.shape)
 
         def read_relabelled(path: str, offsets: Array) -> torch.Tensor:
             values = read(path, offsets)
             if path in goals:
                 return assign(values, chosen, goals[path])
-            if path not in functions:
+            is_flag = path == episodes.terminated and not self.keeps_flags
+            if not (is_flag or path == episodes.reward):
                 return values
             offsets = rows.clip(offsets)
             each_row = np.arange(len(offsets)).repeat(offsets.shape[1])
-            reached = [rows.read_next(read, leaf, offsets).flatten(0, 1) for leaf in achieved.paths]
             wanted = [take(goals[leaf], each_row)[:, 0] for leaf in desired.paths]
-            name, function = functions[path]
-            result = function(achieved.pack(reached), desired.pack(wanted))
-            new = _like(f"the result of {name}", result, values, offsets.size)
-            is_step = offsets < rows.steps[:, None]
-            return assign(values, chosen[:, None] & is_step, new.view(values.shape))
+            new = judge("terminated_fn" if is_flag else "reward_fn", offsets, wanted, values)
+            if is_flag:  # a termination that the old goal does not explain, such as a fall, stays
+                old = [read(leaf, offsets).flatten(0, 1) for leaf in desired.paths]
+                new = new | (values & ~judge("terminated_fn", offsets, old, values))
+            return assign(values, chosen[:, None] & (offsets < rows.steps[:, None]), new)
 
         return read_relabelled
 
@@ -232,7 +245,9 @@ class GoalEnvReward:
         try:
             self._compute_reward = env.get_wrapper_attr("compute_reward")
         except AttributeError:
-            raise InvalidValueError(f"expected an env with compute_reward, got {env!r}") from None
+            raise InvalidValueError(
+                f"expected a single gymnasium env with compute_reward, got {env!r}"
+            ) from None
 
     def __call__(self, achieved: Nest, desired: Nest) -> Any:
         goals = nest.map_structure(lambda leaf: leaf.numpy(force=True), (achieved, desired))

@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from alfbuf import nest
-from alfbuf.buffers.inputs import as_count, as_number, widen_bfloat16
+from alfbuf.buffers.inputs import as_fraction, as_length, widen_bfloat16
 from alfbuf.buffers.record import Record, is_within
-from alfbuf.errors import DTypeError, InvalidValueError
+from alfbuf.errors import DTypeError, FieldError, InvalidValueError
 from alfbuf.kernels.protocol import Array
 from alfbuf.kernels.tensors import as_array, assign, is_host, to_device
 from alfbuf.nest.structure import Nest
@@ -42,10 +42,8 @@ class NStep(Transform):
     gamma: float
 
     keeps_flags = True
-
-    def __post_init__(self) -> None:
-        self.n = as_count("n", self.n, maximum=2**30)
-        self.gamma = as_number("gamma", self.gamma, maximum=1)
+    _CHECKS: ClassVar = {"n": as_length, "gamma": as_fraction}
+    _ADJUSTABLE = ("gamma",)
 
     def reach(self, episodes: Episodes) -> tuple[float, float]:
         return 0, self.n if episodes.has_final_rows else self.n - 1
@@ -57,14 +55,16 @@ class NStep(Transform):
         observation = episodes.field(record, "observation").spec
         check_next_observation(record, episodes, episodes.observation)
         if episodes.has_final_rows:
-            added[episodes.next_observation] = observation
+            if (key := episodes.next_observation) in added or "." in key:
+                raise FieldError(f"NStep cannot add the next observation under the key {key!r}")
+            added[key] = observation
         return nest.set_field(with_fields(self, spec, added), episodes.reward, total)
 
     def bind(self, read: Read, rows: Rows, rng: np.random.Generator) -> Read:
         episodes = rows.episodes
         total, steps, terminated = _discounted_sum(read, rows, None, self.n, self.gamma)
         discount = _powers(self.gamma, _largest(steps) + 1)[steps].astype(_real_carrier(total))
-        discount[terminated] = 0
+        discount[terminated | (steps == 0)] = 0
         next_offsets = steps[:, None] if episodes.has_final_rows else steps[:, None] - 1
 
         def read_transition(path: str, offsets: Array) -> torch.Tensor:
@@ -94,9 +94,8 @@ class EpisodeReturn(Transform):
     gamma: float
 
     keeps_flags = True
-
-    def __post_init__(self) -> None:
-        self.gamma = as_number("gamma", self.gamma, maximum=1)
+    _CHECKS: ClassVar = {"gamma": as_fraction}
+    _ADJUSTABLE = ("gamma",)
 
     def reach(self, episodes: Episodes) -> tuple[float, float]:
         return 0, math.inf

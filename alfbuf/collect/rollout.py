@@ -1,5 +1,6 @@
 """One batch of on-policy experience, and the filling of it."""
 
+from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from alfbuf import nest
 from alfbuf.collect.episodes import EpisodeStats, EpisodeTracker
 from alfbuf.envs.arrays import SharedArrays, batched, map_arrays, write
 from alfbuf.envs.pool import EnvInfos, EnvPool
-from alfbuf.errors import DTypeError, ShapeError
+from alfbuf.errors import DTypeError, InvalidValueError, ShapeError
 from alfbuf.kernels.protocol import Array
 from alfbuf.nest.structure import Nest, join_path
 from alfbuf.specs import CARRIERS, TensorSpec
@@ -18,7 +19,7 @@ from alfbuf.specs import CARRIERS, TensorSpec
 class Rollout:
     """`horizon` steps of every env, in shared memory of its own that nothing overwrites.
 
-    Sending it through multiprocessing does not copy the steps.
+    Sending it through multiprocessing does not copy the steps. ``pickle`` and ``deepcopy`` do.
 
     Attributes:
         steps: a dict of tensors ``[envs, horizon, ...]``. A row holds an ``observation``, whether
@@ -33,19 +34,42 @@ class Rollout:
     def __init__(
         self, shared: SharedArrays, final_observation: Nest, episodes: EpisodeStats
     ) -> None:
-        self._shared, tensors = shared, shared.tensors()
+        tensors = shared.tensors()
+        self._sharing: tuple[SharedArrays | None, list[Any]] = shared, nest.flatten(tensors)
         self.steps: dict[str, Nest] = tensors["steps"]
         self.bootstrap_observation: Nest = tensors["bootstrap_observation"]
         self.final_observation: Nest = final_observation
         self.episodes: EpisodeStats = episodes
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._shared, self.final_observation, self.episodes)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sharing": (None, [])}
 
     def flat(self) -> dict[str, Nest]:
         """`steps` as views ``[envs * horizon, ...]``, one env after another."""
         flat: dict[str, Nest] = nest.map_structure(lambda leaf: leaf.flatten(0, 1), self.steps)
         return flat
+
+
+class _View(int):
+    """Stands in for the tensor with this index in a rollout's shared memory."""
+
+
+def _send(rollout: Rollout) -> tuple[Any, ...]:
+    """What the user has added or replaced, such as advantages, travels beside the memory."""
+    shared, views = rollout._sharing
+    marks = {id(view): _View(index) for index, view in enumerate(views)}
+    state = nest.map_structure(lambda leaf: marks.get(id(leaf), leaf), rollout.__getstate__())
+    return _receive, (shared, state)
+
+
+def _receive(shared: SharedArrays | None, state: dict[str, Any]) -> Rollout:
+    rollout, views = Rollout.__new__(Rollout), nest.flatten(shared.tensors()) if shared else []
+    state = nest.map_structure(lambda leaf: views[leaf] if type(leaf) is _View else leaf, state)
+    vars(rollout).update(state, _sharing=(shared, views))
+    return rollout
+
+
+reduction.register(Rollout, _send)
 
 
 class RolloutWriter:
@@ -107,6 +131,10 @@ class RolloutWriter:
             pool.spec["observation"],
         )
         for row, (env_id, time) in enumerate(places):
+            if (env_id, time) not in self._finals:
+                raise InvalidValueError(
+                    f"env {env_id} was truncated with no 'final_obs' in its info"
+                )
             write(finals, row, self._finals[env_id, time], "final_obs")
         return Rollout(self._shared, map_arrays(torch.from_numpy, finals), tracker.take())
 

@@ -12,10 +12,11 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from alfbuf import nest
+from alfbuf.buffers.inputs import as_count, as_number
 from alfbuf.collect.episodes import EpisodeStats, EpisodeTracker, is_distributed
 from alfbuf.collect.rollout import Rollout, RolloutWriter
 from alfbuf.envs.arrays import map_arrays, take
-from alfbuf.envs.pool import EnvPool, Group
+from alfbuf.envs.pool import EnvPool, Group, as_factories
 from alfbuf.envs.processes import Reply
 from alfbuf.errors import InvalidValueError, StateError
 from alfbuf.kernels.protocol import Array
@@ -66,21 +67,19 @@ class RolloutSampler:
         timeout: float | None = 300.0,
         cpu_affinity: Sequence[int] | None = None,
     ) -> None:
-        _require_at_least(1, horizon=horizon, num_groups=num_groups)
-        _require_at_least(0, decorrelation_steps=decorrelation_steps, seed=seed or 0)
-        if not 0 <= gamma <= 1:
-            raise InvalidValueError(f"gamma must lie in [0, 1], got {gamma}")
+        self.policy, self.horizon = policy, as_count("horizon", horizon)
+        self._gamma = as_number("gamma", gamma, 0, 1)
+        self._decorrelation_steps = as_count("decorrelation_steps", decorrelation_steps, 0)
+        num_groups = as_count("num_groups", num_groups)
+        eval_env_fns = as_factories("eval_env_fns", eval_env_fns)
         self._info_spec = info_spec or {}
         leaves = nest.flatten(self._info_spec)
         if type(self._info_spec) is not dict or not all(isinstance(x, TensorSpec) for x in leaves):
             raise InvalidValueError(f"info_spec must be a dict of specs, got {info_spec!r}")
-        self.policy, self.horizon = policy, horizon
-        self._gamma, self._decorrelation_steps = gamma, decorrelation_steps
 
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-        self._rng = np.random.default_rng(
-            [seed, torch.distributed.get_rank() if is_distributed() else 0]
-        )
+        rank = torch.distributed.get_rank() if is_distributed() else 0
+        self._rng = np.random.default_rng([as_count("seed", seed, 0, 2**128), rank])
         self._generator = torch.Generator().manual_seed(self._new_seed())
         self._eval_seed = self._new_seed()
 
@@ -90,7 +89,7 @@ class RolloutSampler:
         with contextlib.ExitStack() as closing:
             self._pool, self._eval_pool = EnvPool(env_fns, *options), None
             closing.callback(self._pool.processes.close)
-            if eval_env_fns := list(eval_env_fns):
+            if eval_env_fns:
                 self._eval_pool = EnvPool(eval_env_fns, *options)
                 closing.callback(self._eval_pool.processes.close)
             self._closing = closing.pop_all()
@@ -118,6 +117,7 @@ class RolloutSampler:
 
         After an exception from the policy, or Ctrl-C, the next call starts new episodes.
         """
+        self._pool.processes.require_open()
         if self._needs_restart:
             self._restart()
         self._needs_restart = True
@@ -148,7 +148,7 @@ class RolloutSampler:
         Each env plays a fixed share of them, so that short episodes are not favoured. The envs must
         end their episodes. Training's envs and random draws are left as they are.
         """
-        _require_at_least(1, num_episodes=num_episodes)
+        num_episodes = as_count("num_episodes", num_episodes)
         pool = self._eval_pool
         if pool is None:
             raise StateError("evaluate needs eval_env_fns")
@@ -212,9 +212,3 @@ def _drawing_from(generator: torch.Generator) -> Iterator[None]:
         torch.set_rng_state(generator.get_state())
         yield
         generator.set_state(torch.get_rng_state())
-
-
-def _require_at_least(least: int, **values: Any) -> None:
-    for name, value in values.items():
-        if not isinstance(value, int | np.integer) or value < least:
-            raise InvalidValueError(f"{name} must be an integer of at least {least}, got {value!r}")

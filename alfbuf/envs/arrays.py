@@ -3,17 +3,18 @@
 `map_arrays` and `write` run for every step, so they open only what spaces give: dicts and tuples.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from alfbuf import nest
-from alfbuf.errors import DTypeError, ShapeError, StructureError
+from alfbuf.buffers.inputs import as_values
+from alfbuf.errors import StructureError
 from alfbuf.ipc import SharedMemory
-from alfbuf.kernels.protocol import Array
+from alfbuf.kernels.tensors import as_tensor
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import CARRIERS, TensorSpec
 
@@ -45,7 +46,7 @@ class SharedArrays:
     def tensors(self) -> Nest:
         """Tensors on the same memory as `arrays`."""
         return nest.map_structure(
-            lambda array, leaf: torch.from_numpy(array).view(leaf.dtype), self.arrays, self._spec
+            lambda array, leaf: as_tensor(array, leaf.dtype), self.arrays, self._spec
         )
 
 
@@ -69,7 +70,7 @@ def write(arrays: Nest, index: Any, value: Nest, path: str) -> None:
     if type(arrays) is np.ndarray:
         shape = arrays.shape[1:] if type(index) is int else arrays[index].shape
         if type(value) is not np.ndarray or value.dtype != arrays.dtype or value.shape != shape:
-            value = _convert(value, shape, arrays.dtype, path)
+            value = as_values(f"field {path!r}", value, _scalar_spec(arrays.dtype), shape, None)
         arrays[index] = value
     elif type(arrays) is dict:
         if not isinstance(value, dict) or value.keys() != arrays.keys():
@@ -84,16 +85,6 @@ def write(arrays: Nest, index: Any, value: Nest, path: str) -> None:
             write(part, index, value[key], f"{path}.{key}")
 
 
-def _convert(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], path: str) -> Array:
-    given = value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
-    if given.shape != shape:
-        raise ShapeError(f"field {path!r}: expected shape {shape}, got {given.shape}")
-    if given.dtype == dtype:
-        return given
-    is_discrete = dtype.kind in "biu"
-    if given.dtype.kind not in ("biu" if is_discrete else "biuf"):
-        raise DTypeError(f"field {path!r}: expected {dtype}, got {given.dtype}")
-    converted: Array = given.astype(dtype)
-    if is_discrete and np.any(converted != given):
-        raise DTypeError(f"field {path!r}: {given[converted != given][0]} does not fit {dtype}")
-    return converted
+@functools.cache
+def _scalar_spec(dtype: np.dtype[Any]) -> TensorSpec:
+    return TensorSpec((), dtype)

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 
+from alfbuf.buffers.inputs import as_count, as_distinct_env_ids, as_timeout
 from alfbuf.envs.arrays import SharedArrays, batched, write
 from alfbuf.envs.members import Description, Infos, Options
 from alfbuf.envs.processes import Processes, Reply
 from alfbuf.envs.spaces import step_spec_of
-from alfbuf.errors import InvalidValueError, OutOfRangeError
+from alfbuf.errors import InvalidValueError
 from alfbuf.ipc.memory import require_sharing
 from alfbuf.kernels.protocol import Array
 from alfbuf.nest.structure import Nest
@@ -52,20 +53,18 @@ class EnvPool:
         cpu_affinity: Sequence[int] | None,
     ) -> None:
         require_sharing()
-        factories = list(env_fns)
-        if not factories or not all(map(callable, factories)):
-            raise InvalidValueError(f"env_fns must be one or more functions, got {factories}")
+        factories = as_factories("env_fns", env_fns)
+        if not factories:
+            raise InvalidValueError("env_fns must be one or more functions, got none")
         if num_workers is None:
             num_workers = len(cpu_affinity or os.sched_getaffinity(0))
-        if num_workers < 1:
-            raise InvalidValueError(f"num_workers must be at least 1, got {num_workers}")
-        if timeout is not None and not timeout > 0:
+        if (seconds := as_timeout(timeout)) == 0:
             raise InvalidValueError(f"timeout must be positive or None, got {timeout}")
-        self.num_workers = min(num_workers, len(factories))
+        self.num_workers = min(as_count("num_workers", num_workers), len(factories))
         cpus = _cpus(cpu_affinity, self.num_workers)
         runs = [run.tolist() for run in np.array_split(range(len(factories)), self.num_workers)]
         own_fns = [{index: factories[index] for index in run} for run in runs]
-        self.processes = Processes(own_fns, context, timeout)
+        self.processes = Processes(own_fns, context, seconds)
         try:
             requests = enumerate(pickle.dumps(("make", mode, cpu)) for cpu in cpus)
             made = self.processes.wait(self.processes.submit(requests))
@@ -77,14 +76,9 @@ class EnvPool:
         self.everyone = self.group(np.arange(self.num_envs))
 
     def group(self, env_ids: Any) -> Group:
-        ids = np.array(env_ids.tolist() if isinstance(env_ids, torch.Tensor) else env_ids)
-        if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
-            raise InvalidValueError(f"env_ids must be one or more integers, got {env_ids!r}")
-        if ids.min() < 0 or ids.max() >= self.num_envs:
-            raise OutOfRangeError(f"env_ids must lie in [0, {self.num_envs}), got {ids}")
-        if len(set(ids.tolist())) < len(ids):
-            raise InvalidValueError(f"env_ids must be distinct, got {ids}")
-        ids = ids.astype(np.int64)
+        ids = as_distinct_env_ids(env_ids, self.num_envs)
+        if not ids.size:
+            raise InvalidValueError("env_ids: expected at least one")
         workers, requests, parts = self._worker_of[ids], [], []
         for worker in sorted(set(workers.tolist())):
             part = ids[workers == worker]
@@ -138,6 +132,16 @@ class EnvPool:
         for index, (start, size) in enumerate(zip(firsts, self._sizes, strict=True)):
             name = f"env {start}" if size == 1 else f"envs {start} to {start + size - 1}"
             self.processes.names[index] = name
+
+
+def as_factories(name: str, env_fns: Any) -> list[Callable[[], Any]]:
+    factories: list[Any] = list(env_fns) if isinstance(env_fns, Iterable) else [None]
+    if not all(map(callable, factories)):
+        raise InvalidValueError(
+            f"{name} must be a list of one or more functions, such as [make_env] * 8; "
+            f"got {env_fns!r:.80}"
+        )
+    return factories
 
 
 def _cpus(cpu_affinity: Sequence[int] | None, num_workers: int) -> Sequence[int | None]:

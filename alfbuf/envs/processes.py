@@ -18,7 +18,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 
 from alfbuf.envs.channel import Channel
 from alfbuf.envs.worker import GRACE_SECONDS, IDLE, serve
-from alfbuf.errors import StateError, WaitTimeoutError, WorkerError
+from alfbuf.errors import InvalidValueError, StateError, WaitTimeoutError, WorkerError
 from alfbuf.ipc import SharedMemory
 
 _SPIN_SECONDS = 500e-6
@@ -68,13 +68,10 @@ class Processes:
         self._workers: list[_Worker] = []
         self._by_descriptor: dict[int, _Worker] = {}
         self._poller = select.poll()
-        self._next_check = 0.0
+        self._next_check, self._owner = 0.0, os.getpid()
         # Unlike atexit's handlers, this runs before multiprocessing joins its children.
         self._finalize = multiprocessing.util.Finalize(self, _end, (self._workers,), exitpriority=1)
-        if not isinstance(context, BaseContext):
-            # Asking for the default context would fix the global start method.
-            method = context or multiprocessing.get_start_method(allow_none=True)
-            context = multiprocessing.get_context(method or _default_start_method())
+        context = as_context(context)
         spin = _SPIN_SECONDS if len(env_fns) <= len(os.sched_getaffinity(0)) else 0.0
         try:
             for own in env_fns:
@@ -83,17 +80,21 @@ class Processes:
             self.close()
             raise
 
-    @property
-    def closed(self) -> bool:
-        return not self._finalize.still_active()
+    def require_open(self) -> None:
+        if self._finalize.still_active():  # multiprocessing cancels it in a forked child
+            return
+        if os.getpid() != self._owner:
+            raise StateError("the envs can be used only in the process that made them")
+        raise StateError("the envs are closed")
 
     def close(self, grace: float = GRACE_SECONDS) -> None:
-        _end(self._workers, grace)
+        if os.getpid() == self._owner:  # a forked child's hang-up would end its parent's workers
+            _end(self._workers, grace)
         self._finalize.cancel()
 
     def submit(self, requests: Iterable[tuple[int, bytes]], is_vital: bool = True) -> list[Reply]:
         """Sends each ``(worker, pickled request)``."""
-        self._require_open()
+        self.require_open()
         replies = []
         try:
             for index, request in requests:
@@ -125,13 +126,13 @@ class Processes:
         return [reply.value for reply in replies]
 
     def drain(self) -> None:
-        self._require_open()
+        self.require_open()
         while any(worker.awaited for worker in self._workers):
             self.receive()
 
     def receive(self, block: bool = True) -> bool:
         """Takes in the replies that have come, and says whether there were any."""
-        self._require_open()
+        self.require_open()
         ready = self._poller.poll(100 if block else 0)  # Ctrl-C here leaves all as it was
         try:
             for descriptor, _ in ready:
@@ -206,13 +207,17 @@ class Processes:
         place = f"worker {self._workers.index(worker)}"
         return place if index == IDLE else f"{self.names[index]} in {place}"
 
-    def _require_open(self) -> None:
-        if not self._workers:
-            raise StateError("the envs are closed")
 
-
-def _default_start_method() -> str:
-    return multiprocessing.get_all_start_methods()[0]
+def as_context(context: str | BaseContext | None) -> BaseContext:
+    if isinstance(context, BaseContext):
+        return context
+    methods = multiprocessing.get_all_start_methods()
+    if context not in (None, *methods):
+        raise InvalidValueError(f"context must be one of {methods}, got {context!r}")
+    # Asking for the default context would fix the global start method.
+    return multiprocessing.get_context(
+        context or multiprocessing.get_start_method(allow_none=True) or methods[0]
+    )
 
 
 def _end(workers: list[_Worker], grace: float = GRACE_SECONDS) -> None:

@@ -49,6 +49,10 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
         cpu_affinity: Sequence[int] | None = None,
         copy: bool = True,
     ) -> None:
+        if autoreset_mode not in (*AutoresetMode, *(mode.value for mode in AutoresetMode)):
+            raise InvalidValueError(
+                f"autoreset_mode must be a gymnasium.vector.AutoresetMode, got {autoreset_mode!r}"
+            )
         self.autoreset_mode, self.copy = AutoresetMode(autoreset_mode), copy
         pool = EnvPool(env_fns, num_workers, self.autoreset_mode, context, timeout, cpu_affinity)
         self._pool, first = pool, pool.description
@@ -176,8 +180,7 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
 
     def _send(self, actions: Nest, group: Group) -> None:
         ids, arrays = group.env_ids, self._pool.arrays
-        if self._pool.processes.closed:
-            raise StateError("the envs are closed")
+        self._pool.processes.require_open()
         if self._in_flight:
             in_flight = np.concatenate([own for own, _ in self._in_flight])
             _refuse(set(in_flight.tolist()) & set(ids.tolist()), "already have a step in flight")

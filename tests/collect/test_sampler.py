@@ -1,7 +1,9 @@
 """RolloutSampler, against hand-worked values and against envs replayed one at a time."""
 
+import copy
 import multiprocessing
 import os
+import pickle
 
 import gymnasium
 import numpy as np
@@ -170,6 +172,41 @@ def test_a_rollout_reaches_another_process_without_a_copy():
     assert rollout.steps["reward"].tolist() == [[101, 101]]
 
 
+def through_a_pipe(rollout):
+    ours, theirs = multiprocessing.Pipe()
+    with ours, theirs:
+        ours.send(rollout)
+        return theirs.recv()
+
+
+def test_a_rollout_keeps_its_edits_when_it_is_sent_or_copied():
+    with RolloutSampler([lambda: Counter(2, truncates=True)], ones, 2) as sampler:
+        rollout = sampler.collect()
+    rollout.steps["reward"] = rollout.steps["reward"] / 2
+    rollout.steps["extras"]["advantage"] = torch.tensor([[3.0, 4.0]])
+    del rollout.steps["is_first"]
+    sent = through_a_pipe(through_a_pipe(rollout))
+    copies = pickle.loads(pickle.dumps(rollout)), through_a_pipe(copy.deepcopy(rollout))
+    for other in (sent, *copies):
+        assert_equal(other.steps, rollout.steps)
+        assert (other.final_observation.tolist(), other.episodes.returns.tolist()) == ([[2]], [2])
+    rollout.steps["action"] += 1
+    assert [other.steps["action"][0, 0] for other in (sent, *copies)] == [2, 1, 1]
+
+
+def test_a_vector_env_that_gives_no_final_observation_is_named():
+    class Silent(SyncVectorEnv):
+        def step(self, actions):
+            return *super().step(actions)[:4], {}
+
+    def make():
+        return Silent([lambda: Counter(1, truncates=True)], autoreset_mode=AutoresetMode.SAME_STEP)
+
+    sampler = RolloutSampler([make], ones, 1)
+    with sampler, pytest.raises(errors.InvalidValueError, match=r"env 0 .*'final_obs'"):
+        sampler.collect()
+
+
 def two_rollouts(between=lambda sampler: None, **options):
     options |= {"eval_env_fns": [cartpole] * 2, "decorrelation_steps": 5}
     with RolloutSampler([cartpole] * 4, coin, 9, **options) as sampler:
@@ -255,6 +292,8 @@ def test_misuse():
     for name, value in [("horizon", 0), ("num_groups", 1.5), ("gamma", 2), ("info_spec", ["x"])]:
         with pytest.raises(errors.InvalidValueError, match=name):
             RolloutSampler([Counter], ones, **{"horizon": 1, name: value})
+    with pytest.raises(errors.InvalidValueError, match="eval_env_fns must be a list"):
+        RolloutSampler([Counter], ones, 1, eval_env_fns=Counter)
     with RolloutSampler([Counter], None, 1) as sampler:
         with pytest.raises(errors.StateError, match="no policy"):
             sampler.collect()

@@ -248,3 +248,20 @@ def test_a_parent_that_ends_without_close_leaves_nothing_behind(method, ending, 
         # The shared memory has no name, so it is gone with the last process that maps it.
         wait_for(lambda: all(map(is_gone, pids)))
     assert closed_envs(tmp_path) == [0, 1]
+
+
+def test_a_forked_child_can_neither_use_nor_close_its_parents_envs():
+    def child():
+        with envs:
+            for use in (envs.reset, lambda: envs.step([0])):
+                with pytest.raises(StateError, match="process that made them"):
+                    use()
+
+    with SharedVectorEnv([Counter]) as envs:
+        envs.reset()
+        envs.step([0])
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join()
+        assert envs.step([0])[0].tolist() == [[2]]
+    assert process.exitcode == 0

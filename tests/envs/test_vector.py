@@ -272,9 +272,11 @@ def test_misuse_is_refused_and_changes_nothing():
             (errors.ShapeError, r"'action': expected shape \(2,\), got \(\)", lambda: envs.step(0)),
             (errors.DTypeError, "expected int64, got float64", lambda: envs.step([0.5, 1])),
             (errors.DTypeError, "does not fit", lambda: envs.step(np.full(2, 2**63, np.uint64))),
-            (errors.OutOfRangeError, "must lie in", lambda: envs.send([0], [-1])),
-            (invalid, "distinct", lambda: envs.send([0, 0], [1, 1])),
+            (errors.OutOfRangeError, "from 0 to 1", lambda: envs.send([0], [-1])),
+            (invalid, "more than once", lambda: envs.send([0, 0], [1, 1])),
             (invalid, "integers", lambda: envs.send([0, 0], [True, False])),
+            (invalid, "at least one", lambda: envs.send([], [])),
+            (errors.ShapeError, "'action'", lambda: envs.step([[0], 1])),
             (invalid, "seed must", lambda: envs.reset(seed=[1])),
             (invalid, "seed must", lambda: envs.reset(seed=-1)),
             (invalid, "reset_mask must", lambda: envs.reset(options={"reset_mask": [0, 1]})),
@@ -291,6 +293,12 @@ def test_misuse_is_refused_and_changes_nothing():
     for use in (envs.reset, envs.render, lambda: envs.step([0, 0])):
         with pytest.raises(state, match="closed"):
             use()
+
+
+def test_a_bfloat16_action_from_autocast_is_widened():
+    with SharedVectorEnv([lambda: Echo(spaces.Box(-1, 1, (1,)))]) as envs:
+        envs.reset()
+        assert envs.step(torch.full((1, 1), 0.5, dtype=torch.bfloat16))[0].tolist() == [[0.5]]
 
 
 def test_a_nested_action_is_refused_by_its_path():
@@ -311,7 +319,11 @@ def test_a_nested_action_is_refused_by_its_path():
         ({"env_fns": [Counter, FACTORIES["CartPole"]]}, r"env_fns\[1\] has the observation_space"),
         ({"env_fns": []}, "one or more functions"),
         ({"env_fns": [Counter()]}, "one or more functions"),
+        ({"env_fns": Counter}, "a list of"),
         ({"num_workers": 0}, "num_workers"),
+        ({"num_workers": 1.5}, "num_workers"),
+        ({"context": "thread"}, "context must be one of"),
+        ({"autoreset_mode": "same_step"}, "autoreset_mode must"),
         ({"timeout": 0}, "timeout"),
         ({"cpu_affinity": [10**6]}, "cpu_affinity"),
     ],

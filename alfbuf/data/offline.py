@@ -11,7 +11,7 @@ from alfbuf import nest
 from alfbuf.buffers.record import Record
 from alfbuf.buffers.ring import Ring
 from alfbuf.data.extras import needs_extra
-from alfbuf.errors import InvalidValueError, NotEnoughDataError, ShapeError
+from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.kernels.protocol import STEPS_STOP, STOP, Array
 from alfbuf.kernels.tensors import as_array
 from alfbuf.nest.structure import Nest, join_path
@@ -51,19 +51,12 @@ def from_minari(dataset: Any, *, progress: bool = True, **options: Any) -> Repla
     buffer = ReplayBuffer(num_environments=1, episodes="next_step", **options)
     if len(buffer):
         raise InvalidValueError(f"{options['path']} holds steps already: open it with alfbuf.load")
-    for episode in _with_bar(dataset, len(dataset), dataset.id, progress):
-        steps = {
-            "observation": nest.map_structure(lambda leaf: leaf[:-1], episode.observations),
-            "action": episode.actions,
-            "reward": episode.rewards,
-            "terminated": np.asarray(episode.terminations, bool),
-            "truncated": np.asarray(episode.truncations, bool),
-        }
-        final = nest.map_structure(lambda leaf: leaf[-1], episode.observations)
-        try:
-            buffer.add_episode(steps, final_observation=final, timeout=0)
-        except InvalidValueError as error:
-            raise type(error)(f"episode {episode.id} of {dataset.id}: {error}") from None
+    try:
+        for episode in _with_bar(dataset, len(dataset), dataset.id, progress):
+            _add_episode(buffer, episode, dataset.id)
+    except BaseException:
+        buffer.clear()  # or a folder with a part of the dataset would pass for the whole
+        raise
     return buffer
 
 
@@ -97,7 +90,10 @@ def to_minari(
     if episodes is None:
         raise needs_episodes("to_minari")
     ring = buffer._ring
-    parse_dataset_id(dataset_id)
+    try:
+        parse_dataset_id(dataset_id)
+    except TypeError:  # Minari's answer to a missing version
+        raise InvalidValueError(f"expected an id such as 'name-v0', got {dataset_id!r}") from None
     folder = get_dataset_path(dataset_id)
     if folder.exists():
         raise InvalidValueError(f"the dataset {dataset_id} exists already, in {folder}")
@@ -121,6 +117,21 @@ def to_minari(
             shutil.rmtree(folder, ignore_errors=True)
             raise
     return minari.MinariDataset(dataset.storage)
+
+
+def _add_episode(buffer: ReplayBuffer, episode: Any, dataset_id: str) -> None:
+    steps = {
+        "observation": nest.map_structure(lambda leaf: leaf[:-1], episode.observations),
+        "action": episode.actions,
+        "reward": episode.rewards,
+        "terminated": np.asarray(episode.terminations, bool),
+        "truncated": np.asarray(episode.truncations, bool),
+    }
+    final = nest.map_structure(lambda leaf: leaf[-1], episode.observations)
+    try:
+        buffer.add_episode(steps, final_observation=final, timeout=0)
+    except InvalidValueError as error:
+        raise type(error)(f"episode {episode.id} of {dataset_id}: {error}") from None
 
 
 def _with_bar(episodes: Any, total: int, name: str, progress: bool) -> Any:
@@ -147,6 +158,8 @@ def _require_fit(record: Record, path: str, space: Any) -> None:
     for leaf, stored, spec in zip(part.paths, part.specs, specs, strict=True):
         if stored.shape != spec.shape:
             raise ShapeError(f"field {leaf!r} has shape {stored.shape}, and its space {spec.shape}")
+        if spec.is_discrete and not stored.is_discrete:
+            raise DTypeError(f"field {leaf!r} is {stored.dtype}, and its space {spec.dtype}")
 
 
 def _runs(ring: Ring, episodes: Episodes) -> Iterator[tuple[int, int, int, bool]]:

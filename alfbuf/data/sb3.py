@@ -1,6 +1,7 @@
 """A replay buffer for Stable-Baselines3's off-policy algorithms."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
     """For ``replay_buffer_class=``, with plain or Dict observations.
 
     The arguments are those of SB3's own buffers. Pass `handle_timeout_termination`, `n_steps` and
-    `gamma` in ``replay_buffer_kwargs``.
+    `gamma` in ``replay_buffer_kwargs``. With `n_steps` above 1, `gamma` must be the model's.
 
     Attributes:
         buffer: the `alfbuf.ReplayBuffer` that holds the steps, in the layout "transitions".
@@ -43,7 +44,7 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
     ) -> None:
         if optimize_memory_usage:
             raise UnsupportedError(
@@ -56,7 +57,12 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         )
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, self.gamma = as_count("n_steps", n_steps), gamma
+        self.n_steps, self.gamma = as_count("n_steps", n_steps), 0.99 if gamma is None else gamma
+        if gamma is None and n_steps > 1:
+            warnings.warn(
+                "n-step returns use gamma=0.99: pass the model's gamma in replay_buffer_kwargs",
+                stacklevel=2,
+            )
         shape: Any = self.obs_shape
         observation = (
             {key: TensorSpec(shape[key], observation_space[key].dtype) for key in shape}
@@ -76,7 +82,7 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         self.buffer = ReplayBuffer(
             *(spec, n_envs, self.buffer_size),
             episodes="transitions",
-            transforms=[self._rewards, NStep(n_steps, gamma)] if n_steps > 1 else [],
+            transforms=[self._rewards, NStep(n_steps, self.gamma)] if n_steps > 1 else [],
             # From NumPy, as SB3's draws are, so that a seed gives the same networks with either.
             seed=int(np.random.randint(2**31 - 1)),
         )
@@ -179,8 +185,7 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
 
     def _moved(self, values: Any) -> torch.Tensor:
         # Not `output_device`, since SB3 assigns `device` after a load.
-        tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
-        return tensor if self.device.type == "cpu" else to_device(tensor, self.device)
+        return to_device(values, self.device)
 
 
 @dataclasses.dataclass

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
-from alfbuf import ReplayBuffer, TensorSpec, errors, nest
+from alfbuf import ReplayBuffer, TensorSpec, errors, load, nest
 from alfbuf.data import from_minari, mix, to_minari
 from alfbuf.envs import step_spec
 from alfbuf.replay import NStep
@@ -124,6 +124,20 @@ def test_a_folder_is_not_filled_twice(home):
         from_minari(dataset, progress=False, path=home / "folder")
 
 
+def test_a_load_that_fails_leaves_no_part_of_the_dataset_in_the_folder(home):
+    buffer = numbers("next_step")
+    for value in (1, 300):
+        buffer.add_episode(nest.stack_nests([row(value), row(value)]))
+    dataset = to_minari(buffer, "out-v0", progress=False, **NUMBERS)
+    spec = buffer.data_spec | {"observation": TensorSpec((), torch.uint8)}
+    with pytest.raises(errors.DTypeError, match="episode 1"):
+        from_minari(dataset, progress=False, path=home / "folder", data_spec=spec)
+    assert len(load(home / "folder")) == 0
+    first = dataset.filter_episodes(lambda episode: episode.id == 0)
+    options = {"path": home / "folder", "data_spec": spec, "max_length": 4}
+    assert len(from_minari(first, progress=False, **options)) == 2
+
+
 def test_wrapped_cut_and_open_episodes():
     buffer = numbers("same_step", envs=2, max_length=8)
     for value in (1, 2, 3):
@@ -174,6 +188,10 @@ def test_a_failed_write_leaves_no_dataset_and_spares_an_old_one(home):
         to_minari(buffer, "out-v0", env=cartpole())
     with pytest.raises(errors.FieldError, match="move"):
         to_minari(buffer, "out-v0", action="move", **NUMBERS)
+    with pytest.raises(errors.DTypeError, match="'reward'"):
+        to_minari(buffer, "out-v0", action="reward", **NUMBERS)
+    with pytest.raises(errors.InvalidValueError, match="name-v0"):
+        to_minari(buffer, "unversioned", **NUMBERS)
     with pytest.raises(ValueError, match="Malformed"):
         to_minari(buffer, "no spaces-v0", **NUMBERS)
     with pytest.raises(errors.InvalidValueError, match="episodes="):

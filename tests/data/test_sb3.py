@@ -166,7 +166,7 @@ def test_sac_learns():
     ("algorithm", "make", "options"),
     [
         (DQN, lambda: BitFlippingEnv(4), {}),
-        (SAC, lambda: BitFlippingEnv(4, continuous=True), {"n_steps": 3}),
+        (SAC, lambda: BitFlippingEnv(4, continuous=True), {"n_steps": 3, "gamma": 0.99}),
         (TD3, lambda: gymnasium.make("Pendulum-v1"), {}),
     ],
 )
@@ -189,6 +189,11 @@ def test_save_load_and_go_on(algorithm, make, options, tmp_path):
 def test_a_seed_gives_the_same_network_as_with_sb3s_own_buffer():
     pair = [model_of(DQN, Choice(True), replay_buffer_class=c) for c in (None, SB3ReplayBuffer)]
     torch.testing.assert_close(*(model.policy.state_dict() for model in pair))
+
+
+def test_n_steps_without_gamma_warns():
+    with pytest.warns(UserWarning, match="the model's gamma"):
+        model_of(DQN, Choice(True), gamma=0.5, replay_buffer_kwargs={"n_steps": 3})
 
 
 def test_optimize_memory_usage_is_refused():

@@ -65,6 +65,9 @@ class Echo(Agent):
     def policy(self, greedy):
         return lambda observation, is_first, env_ids: observation
 
+    def update(self, batch, weights):
+        return {}, weights
+
 
 def test_a_policy_sees_the_stacks_of_gymnasiums_wrapper():
     learner = OffPolicy(

@@ -8,6 +8,7 @@ import concurrent.futures
 import contextlib
 import json
 import os
+import shutil
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +22,7 @@ from alfbuf.buffers.checkpoint import check_constants, check_cursors, check_vers
 from alfbuf.buffers.copies import CURSORS_KEY, replace_contents
 from alfbuf.buffers.layout import FORMAT_VERSION, STATE, Kind, Place
 from alfbuf.buffers.ring import Ring
-from alfbuf.errors import FormatError
+from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.kernels.protocol import CURSORS, END, EPISODE, START, Array
 from alfbuf.kernels.tensors import as_array, as_tensor
 from alfbuf.specs import CARRIERS
@@ -34,9 +35,13 @@ _CHECKSUMS = struct.Struct("<II")  # CRC-32 of the header, and of all the tensor
 def write(file: Path, ring: Ring, description: dict[str, Any]) -> None:
     """Replaces `file` in one step, once the new one is on the disk."""
     file = file.resolve()
+    if file.is_dir() or not file.parent.is_dir():
+        raise InvalidValueError(f"cannot save to {file}: expected a file in a folder that exists")
     draft = file.with_name(f"{file.name}.{os.urandom(4).hex()}.partial")
     try:
         with draft.open("xb") as stream:
+            if file.exists():
+                shutil.copymode(file, draft)
             with ring.monitor:
                 places = dict(sorted(ring.layout.saved.items(), key=_widest_first))
                 header = _header(places, ring.cursors, description)

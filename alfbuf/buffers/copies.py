@@ -74,7 +74,6 @@ def copy_of(ring: Ring, device: torch.device, shared: bool) -> Ring:
     if ring.device.type != "meta":  # which has no contents
         with ring.monitor:
             restore(other, snapshot(ring))
-            other.state["signals"][:GENERATION] = ring.state["signals"][:GENERATION]
     return other
 
 

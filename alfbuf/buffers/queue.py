@@ -71,7 +71,7 @@ class Queue(RingBuffer):
         ring, timeout = self._ring, as_timeout(timeout) if block else 0
         arrays = ring.monitor.call(self._take_one, _BRIEFLY) or ring.wait(self._take_one, timeout)
         if arrays is None:
-            raise QueueEmptyError("the queue is empty")
+            raise QueueEmptyError("no item came in time: the queue is empty, or frozen")
         return ring.record.pack(self._deliver(ring.as_tensors(arrays)))
 
     def get_nowait(self) -> Nest:
@@ -113,7 +113,7 @@ class Queue(RingBuffer):
         return not self.has_space()
 
     def close(self) -> None:
-        """Refuses new items, in every process, for good. Readers can still drain it."""
+        """Refuses new items, in every process. Readers can still drain it. A copy is open."""
         self._ring.signal(SHUT, 1)
 
     def __iter__(self) -> Iterator[Nest]:
@@ -155,7 +155,7 @@ class Queue(RingBuffer):
             return None
 
         if not (ring.monitor.call(attempt, _BRIEFLY) or ring.wait(attempt, timeout)):
-            raise QueueFullError("the queue is full")
+            raise QueueFullError("no room came in time: the queue is too full, or frozen")
 
     def _take_one(self) -> list[Array] | None:
         ring = self._ring

@@ -81,6 +81,8 @@ class RingBuffer(RingModule):
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
         seed = as_count("seed", seed, 0, 2**64 - 1)
+        if path == "":
+            raise InvalidValueError("path is empty: name a folder, or pass None")
         if path is None:
             self._attach(copies.new_ring(layout, home, allow_multiprocess, seed))
         else:
@@ -148,6 +150,7 @@ class RingBuffer(RingModule):
         Returns:
             False if a blocking call wrote nothing, after its timeout or `stop`.
         """
+        _check_waiting(blocking, timeout)
         return self._write(batch, with_env_axis(env_ids), 0, blocking, timeout)
 
     def extend(
@@ -157,6 +160,7 @@ class RingBuffer(RingModule):
 
         Of more than `max_length` steps the last are kept; a blocking call refuses them.
         """
+        _check_waiting(blocking, timeout)
         return self._write(batch, with_env_axis(env_ids), TIMED, blocking, timeout)
 
     def dequeue(
@@ -170,6 +174,7 @@ class RingBuffer(RingModule):
         Raises:
             NotEnoughDataError: if an env has fewer steps and the call is not blocking.
         """
+        _check_waiting(blocking, timeout)
         ring = self._ring
         ids, n = as_distinct_env_ids(env_ids, ring.envs), as_count("n", n)
 
@@ -350,3 +355,8 @@ class RingBuffer(RingModule):
 
     def _as_output(self, array: Array) -> torch.Tensor:
         return to_device(array, self._output or self.device)
+
+
+def _check_waiting(blocking: bool, timeout: float | None) -> None:
+    if timeout is not None and not blocking:
+        raise InvalidValueError("a timeout needs blocking=True: without it, the call never waits")

@@ -23,7 +23,8 @@ _STREAM = 2  # the word of Philox's counter that counts calls
 def _overwritten_error() -> StateError:
     return StateError(
         "this buffer's tensors were overwritten with another buffer's. DistributedDataParallel "
-        "does that when it broadcasts: call alfbuf.exclude_from_ddp(model) before wrapping it"
+        "does that when it broadcasts: call alfbuf.exclude_from_ddp(model) before wrapping it. "
+        "So does code that copies or averages a model's buffers: give it only the networks"
     )
 
 

@@ -13,7 +13,7 @@ from alfbuf.buffers.queue import Queue
 from alfbuf.buffers.record import Record
 from alfbuf.buffers.ring_buffer import PathLike, RingBuffer
 from alfbuf.errors import FormatError, InvalidValueError
-from alfbuf.replay.part import code_in, rebuild
+from alfbuf.replay.part import code_in, describe, rebuild
 from alfbuf.replay.replay_buffer import ReplayBuffer
 
 _OPTIONS = ("data_spec", "seed", "output_device", "path", "persistent")
@@ -70,6 +70,9 @@ def _read(source: Path, arguments: dict[str, Any]) -> RingBuffer:
             if home is not None:
                 folder.remove(Path(home))
             raise
+    limiter = arguments.get("limiter")
+    if limiter and describe(limiter) != archive.description.get("limiter"):
+        limiter.forgive(buffer._ring.state)
     return buffer
 
 

@@ -66,6 +66,11 @@ class SamplesPerInsert(Part):
         notes[_DRAW] = anchors
         return added >= self.min_size and self._due(state, added) - anchors >= -self.tolerance
 
+    def forgive(self, state: State) -> None:
+        """Makes nothing due to either side, for rows that were added under another limiter."""
+        added = int(state["cursors"][END].sum())
+        state["drawn"][...] = self.ratio * max(added - self.min_size, 0)
+
     def note_draw(self, state: State, anchors: int) -> None:
         state["drawn"] += anchors
         state["limiter"][_PASS] = False

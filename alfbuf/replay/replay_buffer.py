@@ -85,6 +85,16 @@ class ReplayBuffer(RingBuffer):
         return self._selector
 
     @property
+    def transforms(self) -> tuple[Transform, ...]:
+        """The transforms, innermost first."""
+        return self._transforms
+
+    @property
+    def limiter(self) -> SamplesPerInsert | None:
+        """The limiter."""
+        return self._limiter
+
+    @property
     def output_spec(self) -> Nest:
         """The nested spec of one row of a batch, after the transforms."""
         return self._reading.output.spec

@@ -25,7 +25,15 @@ FRAMES = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 WORKLOADS: list[tuple[str, Any, Any, int, int, int, dict[str, Any]]] = [
     ("vectors, 1 env", buffers.ReplayBuffer, VECTOR, 2**17, 1, BATCH, {}),
     ("vectors, 16 envs", buffers.ReplayBuffer, VECTOR, 2**20, 16, BATCH, {}),
-    ("3-step, 16 envs", buffers.NStepReplayBuffer, VECTOR, 2**18, 16, BATCH, {"n_steps": 3}),
+    (
+        "3-step, 16 envs",
+        buffers.NStepReplayBuffer,
+        VECTOR,
+        2**18,
+        16,
+        BATCH,
+        {"n_steps": 3, "gamma": 0.99},
+    ),
     ("Dict, 16 envs", buffers.DictReplayBuffer, GOALS, 2**18, 16, BATCH, {}),
     ("frames, 1 env", buffers.ReplayBuffer, FRAMES, 2**12, 1, 32, {}),
 ]

@@ -1,7 +1,6 @@
 """A replay buffer for Stable-Baselines3's off-policy algorithms."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 
 from alfbuf.buffers.inputs import as_count
 from alfbuf.data.extras import needs_extra
-from alfbuf.errors import NotEnoughDataError, UnsupportedError
+from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError
 from alfbuf.kernels.protocol import Array
 from alfbuf.kernels.tensors import to_device
 from alfbuf.replay import NStep, Rows, Transform
@@ -57,12 +56,9 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         )
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, self.gamma = as_count("n_steps", n_steps), 0.99 if gamma is None else gamma
+        self.n_steps = as_count("n_steps", n_steps)
         if gamma is None and n_steps > 1:
-            warnings.warn(
-                "n-step returns use gamma=0.99: pass the model's gamma in replay_buffer_kwargs",
-                stacklevel=2,
-            )
+            raise InvalidValueError("n_steps needs the model's gamma in replay_buffer_kwargs too")
         shape: Any = self.obs_shape
         observation = (
             {key: TensorSpec(shape[key], observation_space[key].dtype) for key in shape}
@@ -82,7 +78,7 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         self.buffer = ReplayBuffer(
             *(spec, n_envs, self.buffer_size),
             episodes="transitions",
-            transforms=[self._rewards, NStep(n_steps, self.gamma)] if n_steps > 1 else [],
+            transforms=[self._rewards, NStep(n_steps, gamma or 0)] if n_steps > 1 else [],
             # From NumPy, as SB3's draws are, so that a seed gives the same networks with either.
             seed=int(np.random.randint(2**31 - 1)),
         )

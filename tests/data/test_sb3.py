@@ -191,8 +191,8 @@ def test_a_seed_gives_the_same_network_as_with_sb3s_own_buffer():
     torch.testing.assert_close(*(model.policy.state_dict() for model in pair))
 
 
-def test_n_steps_without_gamma_warns():
-    with pytest.warns(UserWarning, match="the model's gamma"):
+def test_n_steps_without_gamma_is_refused():
+    with pytest.raises(ValueError, match="the model's gamma"):
         model_of(DQN, Choice(True), gamma=0.5, replay_buffer_kwargs={"n_steps": 3})
 
 

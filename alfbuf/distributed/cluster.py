@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -85,7 +86,7 @@ def result(future: Future[Any], timeout: float) -> Any:
     kinds = import_ray().exceptions
     if isinstance(error, kinds.RayTaskError):
         cause = error.cause
-        raise cause if isinstance(cause, AlfbufError) else WorkerError(error.traceback_str)
+        raise cause if isinstance(cause, AlfbufError) else WorkerError(str(error))
     if isinstance(error, kinds.ActorDiedError | kinds.ActorUnschedulableError):
         raise DeadError(f"died ({str(error).strip().splitlines()[-1].strip()})")
     raise AwayError(f"cannot be reached ({type(error).__name__})")
@@ -99,10 +100,15 @@ class _Host:
         self._recipe, self._guest = recipe, None
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        if self._guest is None:
-            make, given = get(self._recipe)
-            self._guest = make(*given)
-        return getattr(self._guest, method)(*arguments)
+        try:
+            if self._guest is None:
+                make, given = get(self._recipe)
+                self._guest = make(*given)
+            return getattr(self._guest, method)(*arguments)
+        except AlfbufError:
+            raise
+        except Exception:  # as text, since a user's error may not survive pickling
+            raise WorkerError(traceback.format_exc()) from None
 
 
 @functools.cache

@@ -55,6 +55,13 @@ class RemoteActors:
         version: int = 0,
         max_restarts: int = 3,
     ) -> None:
+        for name, value, is_right, wanted in [
+            ("env_fn", env_fn, callable(env_fn), "a function that makes an env"),
+            ("policy", policy, isinstance(policy, nn.Module), "an nn.Module"),
+            ("replay", replay, isinstance(replay, ShardedReplay), "a ShardedReplay"),
+        ]:
+            if not is_right:
+                raise InvalidValueError(f"{name}: expected {wanted}, got {type(value).__name__}")
         if not (replay.episodes and replay.episodes.layout == "same_step"):
             raise InvalidValueError('RemoteActors need a replay with episodes="same_step"')
         links = replay._links.all

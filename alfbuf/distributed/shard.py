@@ -20,12 +20,17 @@ LIFE_SPAN = 2**44
 
 
 class Ask(NamedTuple):
-    """A request for the shard's mass, and `size` samples. The rest is as in ``get_batch``."""
+    """A request for the shard's mass, and `size` samples, with the window of ``get_batch``.
+
+    Attributes:
+        settings: the numbers that can be assigned, for the selector and then each transform.
+    """
 
     size: int
     batch_length: int | None
     boundary: str
     burn_in: int
+    settings: list[dict[str, Any]]
 
 
 class Answer(NamedTuple):
@@ -112,7 +117,10 @@ class Shard:
         ring.append(leaves, ids, 0, chunk.lengths - is_stray)
 
     def _answer(self, ask: Ask) -> Answer:
-        buffer, (size, length, boundary, burn_in) = self._buffer, ask
+        buffer, (size, length, boundary, burn_in, settings) = self._buffer, ask
+        for part, values in zip((buffer.selector, *buffer.transforms), settings, strict=True):
+            for name, value in values.items():
+                setattr(part, name, value)
         request = buffer._sampler.request(length, boundary, burn_in, None)
         with buffer.frozen():
             mass = buffer.selector.mass(buffer._sampler.anchors(request.window), request.groups[0])

@@ -88,6 +88,7 @@ class ShardedReplay:
             )
         self.data_spec, self.output_spec = model.data_spec, model.output_spec
         self.episodes, self.selector = model.episodes, model.selector
+        self.transforms = model.transforms
         self.num_environments = envs = as_count("num_environments", num_environments)
         self.max_length = as_count("max_length", max_length, maximum=2**30)
         num_shards = as_count("num_shards", num_shards, maximum=envs)
@@ -100,8 +101,8 @@ class ShardedReplay:
         if checkpoint_dir is not None:
             self._checkpoints = Checkpoints(Path(checkpoint_dir), envs, num_shards)
             saved = self._checkpoints.manifest
-        self._arguments = parts | {"data_spec": data_spec, "max_length": self.max_length}
-        self._arguments |= {"episodes": self.episodes, "selector": self.selector}
+        self._arguments = {name: getattr(self, name) for name in (*parts, "max_length")}
+        self._arguments["data_spec"] = data_spec
         self._outbox = Outbox(self._arguments, range(envs), self._write_steps)
         self._outbox.largest_priority = saved.largest_priority
         self._pace = Pace(limiter, saved.added, saved.drawn)
@@ -208,7 +209,10 @@ class ShardedReplay:
         burn_in: int = 0,
     ) -> bool:
         """As in `ReplayBuffer`. It asks every shard, so it is too slow for each step of a loop."""
-        ask = self._ask(batch_size, batch_length, boundary, burn_in, None)
+        try:
+            ask = self._ask(batch_size, batch_length, boundary, burn_in, None)
+        except NotEnoughDataError:  # a window that is longer than the ring
+            return False
         with self._lock:
             if not self._pace.admits_draw(ask.size):
                 return False
@@ -266,7 +270,12 @@ class ShardedReplay:
             )
         window = Request(self._extent, self._plan, length, boundary, burn_in, None).window
         length = None if length is None else window.length
-        return Ask(as_count("batch_size", size), length, boundary, window.burn_in)
+        # beta is applied here, so annealing it need not drop what was drawn ahead.
+        settings = [
+            {name: getattr(part, name) for name in part._ADJUSTABLE if name != "beta"}
+            for part in (self.selector, *self.transforms)
+        ]
+        return Ask(as_count("batch_size", size), length, boundary, window.burn_in, settings)
 
     def _try_batch(self, ask: Ask) -> tuple[Nest, BatchInfo] | None:
         if not self._pace.admits_draw(ask.size):

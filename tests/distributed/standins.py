@@ -49,5 +49,7 @@ class Remote:
                     self.guest = self.guest or self._make(*self._arguments)
                     future.set_result(getattr(self.guest, method)(*arguments))
                 except Exception as error:
+                    # Without `ip`, Ray would open a socket towards a public address to find it.
                     report = traceback.format_exc()
-                    future.set_exception(exceptions.RayTaskError(method, report, error))
+                    failure = exceptions.RayTaskError(method, report, error, ip="127.0.0.1")
+                    future.set_exception(failure.as_instanceof_cause())

@@ -92,7 +92,7 @@ def test_a_failed_save_leaves_the_last_checkpoint(remotes, tmp_path):
     replay.save()
     fill(replay, [1])
     (tmp_path / "shard-1.2.safetensors").mkdir()
-    with pytest.raises(errors.WorkerError, match="IsADirectoryError"):
+    with pytest.raises(errors.InvalidValueError, match=r"cannot save to .*shard-1\.2"):
         replay.save()
     assert observations(prioritized(tmp_path)) == {0, 1000}
     (tmp_path / "shard-1.2.safetensors").rmdir()

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from alfbuf import errors
-from alfbuf.distributed import RemoteActors, ShardedReplay
+from alfbuf import ReplayBuffer, errors
+from alfbuf.distributed import RemoteActors, ShardedReplay, cluster
 from alfbuf.replay import NStep, Prioritized, SamplesPerInsert
 from tests.distributed.data import COUNTING_SPEC, Constant, Counting
 
@@ -101,3 +101,17 @@ def test_what_actors_cannot_fill_is_refused(remotes):
         RemoteActors(Counting, Constant(1), make_replay(episodes="next_step"))
     with pytest.raises(errors.InvalidValueError, match="actors_per_shard must be at most 2"):
         RemoteActors(Counting, Constant(1), make_replay(), 3)
+    local = ReplayBuffer(COUNTING_SPEC, 2, episodes="same_step")
+    for message, *arguments in [
+        ("env_fn: expected a function", Counting(), Constant(1), make_replay()),
+        ("policy: expected an nn.Module", Counting, print, make_replay()),
+        ("replay: expected a ShardedReplay", Counting, Constant(1), local),
+    ]:
+        with pytest.raises(errors.InvalidValueError, match=message):
+            RemoteActors(*arguments)
+
+
+def test_a_users_error_leaves_its_process_as_text(remotes, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    with pytest.raises(errors.WorkerError, match=r"(?s)in step.*ValueError: boom"):
+        cluster._Host([], (Counting, ())).call("step", (13,))

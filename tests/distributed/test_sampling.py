@@ -174,6 +174,27 @@ def test_bad_input_is_refused_at_once_and_changes_nothing(remotes):
     assert replay.get_batch(50)[1].probabilities.unique().tolist() == [0.5]
 
 
+@pytest.mark.parametrize(("name", "value"), [("alpha", 1), ("eps", 5), ("beta", 1), ("gamma", 0.5)])
+def test_an_assigned_number_holds_from_the_next_batch(remotes, name, value):
+    selector, n_step = Prioritized(), NStep(3, 0.9)
+    parts = {"episodes": "same_step", "selector": selector, "transforms": [n_step], "seed": 0}
+    single = ReplayBuffer(SPEC, 2, **parts)
+    sharded = ShardedReplay(SPEC, 2, **parts, num_shards=2)
+    for buffer in (single, sharded):
+        data.fill_unevenly(buffer, [12, 7], with_priorities=True)
+    sharded.get_batch(2000)
+    ahead = sharded._rounds._round
+    setattr(n_step if name == "gamma" else selector, name, value)
+    data.assert_same_anchors(sharded, single, 2000)
+    assert (sharded._rounds._round is ahead) == (name == "beta")
+
+
+def test_a_window_that_can_never_fit_cannot_be_sampled(remotes):
+    replay = ShardedReplay(SPEC, 2, 4, num_shards=2)
+    fill(replay, range(9))
+    assert [replay.can_sample(1, length) for length in (4, 5)] == [True, False]
+
+
 def test_what_cannot_be_right_across_shards_is_refused(remotes):
     with pytest.raises(errors.UnsupportedError, match=r"Recent.*cannot be sharded"):
         ShardedReplay(SPEC, 2, selector=Recent(2, 0.5), num_shards=2)

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import importlib.metadata
 import json
-import os
 import platform
 import statistics
 import sys
@@ -27,9 +26,13 @@ from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.distributed import RemoteActors, ShardedReplay
 from alfbuf.envs import step_spec
 from alfbuf.replay import Prioritized
+from benchmarks.__main__ import machine
 from tests.distributed import network
 
 RESULTS = Path(__file__).parent / "results" / "sharded.json"
+PAGE = Path(__file__).parents[1] / "docs" / "results" / "sharded.md"
+HEADER = "| Record | Call | Shards | Steps/s | MB/s | Learner µs | Others µs |"
+WRITE_STEPS, PREFETCH = 32, 8  # ShardedReplay's defaults
 SHARDS, ENVS, BATCH, TURNS, SECONDS = (1, 2, 4), 16, 256, 3, 0.5
 VECTOR = {
     **dict.fromkeys(["observation", "next_observation"], TensorSpec((17,))),
@@ -128,33 +131,121 @@ def actor_row() -> dict[str, Any]:
     return {"record": "CartPole", "call": "actors", "shards": 2, "steps_a_chunk": 256, **figures}
 
 
-def show(row: dict[str, Any]) -> dict[str, Any]:
-    """Prints the row as it stands in docs/clusters.md."""
+def line(row: dict[str, Any]) -> str:
     megabytes = f"{row['bytes_per_second'] / 1e6:,.0f}" if "bytes_per_second" in row else ""
     cells = row["record"], row["call"], row["shards"] or "local", f"{row['steps_per_second']:,.0f}"
     cpu = f"{row['learner_cpu_us_a_step']:.2f}", f"{row['other_cpu_us_a_step']:.1f}"
-    print("", *cells, megabytes, *cpu, "", sep=" | ", flush=True)
+    return f"| {' | '.join(map(str, (*cells, megabytes, *cpu)))} |"
+
+
+def show(row: dict[str, Any]) -> dict[str, Any]:
+    print(line(row), flush=True)
     return row
+
+
+def about(value: float) -> str:
+    """Two significant digits."""
+    value = float(f"{value:.2g}")
+    for unit, word in [(1e9, "billion"), (1e6, "million")]:
+        if value >= unit:
+            return f"{value / unit:g} {word}"
+    return f"{value:,g}"
+
+
+def page(result: dict[str, Any]) -> str:
+    """The table, and the arithmetic for 100 machines, that docs/clusters.md includes."""
+    rows = {(row["record"], row["call"], row["shards"]): row for row in result["rows"]}
+    vector, actors = rows["vector", "add", 1], rows["CartPole", "actors", 2]
+    frame, sample = rows["frame", "add", 1], rows["frame", "sample", 1]
+    own, other = "learner_cpu_us_a_step", "other_cpu_us_a_step"
+    size, chunk, ordered = frame["bytes_a_step"], ENVS * WRITE_STEPS, actors["steps_a_chunk"]
+    call_ms, order_ms = vector[own] * chunk / 1e3, actors[own] * ordered / 1e3
+
+    def samples(prefetch: int) -> str:
+        count = BATCH * prefetch
+        return about(count / (100 * call_ms / 1e3 + count * sample[own] / 1e6))
+
+    limits = [
+        ("Memory", f"100 x 100 GB / {size:,} bytes", f"{about(1e13 / size)} frames"),
+        (
+            "Actors, on CartPole",
+            f"1,500 cores / {actors[other]:g} µs",
+            f"{about(1500e6 / actors[other])} steps/s",
+        ),
+        (
+            "Shards, taking in frames from their own node",
+            f"100 cores / {frame[other]:g} µs",
+            f"{about(100e6 / frame[other])} steps/s",
+        ),
+        (
+            "The learner's link",
+            f"1.25 GB/s / {size:,} bytes",
+            f"{about(1.25e9 / size)} frames/s, "
+            f"or {about(1.25e9 / size / 8)} transitions between stacks of 4",
+        ),
+        (
+            "**The learner's core, ordering chunks**",
+            f"{chunk} steps / {order_ms:.3g} ms",
+            f"{about(chunk * 1e3 / order_ms)} steps/s; "
+            f"with `write_steps=256`, {about(ENVS * 256e3 / order_ms)}",
+        ),
+        (
+            "**The learner's core, sampling frames**",
+            f"{BATCH * PREFETCH:,} samples / "
+            f"(100 x {call_ms:.3g} ms + {BATCH * PREFETCH:,} x {sample[own]:g} µs)",
+            f"{samples(PREFETCH)} samples/s; with `prefetch=64`, {samples(64)}",
+        ),
+    ]
+    records = [*RECORDS, "CartPole"]
+    order = sorted(rows, key=lambda key: (records.index(key[0]), key))
+    processor = f" ({result['processor']})" if "processor" in result else ""
+    lines = [
+        f"There are {ENVS} envs, and a batch has {BATCH} steps. A vector step has "
+        f"{vector['bytes_a_step']:,} bytes and a frame step {size:,}. These are medians of {TURNS} "
+        f"turns of {SECONDS} s, with Ray {result['ray']} on {result['cores']} cores{processor}, "
+        f"which other programs kept {result['busy_percent_before']:.0f}% busy before the run.",
+        "",
+        HEADER,
+        "|---|---|--:|--:|--:|--:|--:|",
+        *(line(rows[key]) for key in order),
+        "",
+        "### What 100 machines would carry",
+        "",
+        "This is arithmetic from the table: nothing was run on more than one machine. Take one "
+        f"shard, 15 actors of {ENVS} envs and 100 GB of buffer on each, and a learner with a "
+        f"10 Gb/s link. A call to a shard costs the learner {call_ms:.3g} ms ({vector[own]:g} µs "
+        f"for each of a chunk's {chunk} steps), and an order to an actor {order_ms:.3g} ms "
+        f"({actors[own]:g} µs for each of {ordered}).",
+        "",
+        "| Limit | Worked out | Carries |",
+        "|---|---|---|",
+        *(f"| {' | '.join(cells)} |" for cells in limits),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def write_page() -> None:
+    PAGE.write_text(page(json.loads(RESULTS.read_text(encoding="utf-8"))), encoding="utf-8")
 
 
 def measure_all() -> None:
     torch.set_num_threads(1)
-    began, busy = time.perf_counter(), psutil.cpu_percent(0.5)
-    print(" | Record | Call | Shards | Steps/s | MB/s | Learner µs | Others µs |")
+    began, hardware = time.perf_counter(), machine()
+    print(HEADER)
     rows = [show(row) for record in RECORDS for row in buffer_rows(record, 0)]
     with network.Cluster():
         for record in RECORDS:
             rows += [show(row) for shards in SHARDS for row in buffer_rows(record, shards)]
         rows.append(show(actor_row()))
     result = {
-        "cores": len(os.sched_getaffinity(0)),
-        "busy_percent_before": busy,
+        **{name: hardware[name] for name in ("processor", "cores", "busy_percent_before")},
         "python": platform.python_version(),
         **{package: importlib.metadata.version(package) for package in ("ray", "torch")},
         "seconds": round(time.perf_counter() - began),
         "rows": rows,
     }
     RESULTS.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+    write_page()
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import logging
-import multiprocessing
 import random
 import time
 import traceback
@@ -20,7 +19,9 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from torch import nn
 
 from alfbuf import nest
+from alfbuf.buffers.inputs import as_count
 from alfbuf.collect.weights import SharedWeights
+from alfbuf.envs.processes import as_context
 from alfbuf.envs.worker import set_up_process
 from alfbuf.errors import InvalidValueError, StateError, WaitTimeoutError, WorkerError
 from alfbuf.ipc import SharedMemory
@@ -31,6 +32,7 @@ from alfbuf.replay.replay_buffer import ReplayBuffer
 
 EnvFactory: TypeAlias = Callable[[], gymnasium.Env[Any, Any]]
 
+_OWN_FIELDS = {"observation", "action", "reward", "terminated", "truncated", "version"}
 _POLL_SECONDS = 0.25
 _GRACE_SECONDS = 5.0
 _REPORT_CHARACTERS = 8000  # fits in a pipe, so that a failing actor never waits to send it
@@ -70,6 +72,23 @@ def as_array(value: Any) -> Array:
     return np.array(value.numpy(force=True) if isinstance(value, torch.Tensor) else value)
 
 
+def _single(env: Any) -> gymnasium.Env[Any, Any]:
+    if not isinstance(env, gymnasium.Env):
+        raise InvalidValueError(f"env_fn must make one gymnasium.Env, got {env!r}")
+    return env
+
+
+def _checked_choice(result: Any) -> tuple[Nest, dict[str, Nest]]:
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
+        raise InvalidValueError(f"a policy returns (action, a dict of extras), got {result!r}")
+    action, extras = result[0], result[1] or {}
+    if taken := _OWN_FIELDS.intersection(extras):
+        raise InvalidValueError(
+            f"the actor writes {sorted(taken)}, so extras cannot have that name"
+        )
+    return action, extras
+
+
 class Actor:
     """One actor's envs and policy, in the current process."""
 
@@ -78,7 +97,9 @@ class Actor:
     ) -> None:
         self.policy, self.totals = policy, Totals()
         # Gymnasium's own autoreset loses the final observation of an env that reuses one array.
-        self._envs = SyncVectorEnv([env_fn] * len(env_ids), autoreset_mode=AutoresetMode.DISABLED)
+        self._envs = SyncVectorEnv(
+            [lambda: _single(env_fn())] * len(env_ids), autoreset_mode=AutoresetMode.DISABLED
+        )
         self._observation: Nest = self._envs.reset(seed=seed)[0]
         self._env_ids = np.array(env_ids, np.int64)
         self._is_first = np.ones(len(env_ids), bool)
@@ -89,7 +110,7 @@ class Actor:
         observation = self._observation
         with torch.no_grad():
             inputs = observation, self._is_first, self._env_ids
-            action, extras = self.policy(*nest.map_structure(as_tensor, inputs))
+            action, extras = _checked_choice(self.policy(*nest.map_structure(as_tensor, inputs)))
         action = nest.map_structure(as_array, action)
         # An env may clip its action in place.
         outcome = self._envs.step(nest.map_structure(np.copy, action))
@@ -153,11 +174,12 @@ class Actors:
     ) -> None:
         _check_arguments(buffer, num_actors, seed)
         self.failures: list[str] = []
-        self._policy, self._buffer, self._max_restarts = policy, buffer, max_restarts
+        self._policy, self._buffer = policy, buffer
+        self._max_restarts = as_count("max_restarts", max_restarts, 0)
         self._weights = SharedWeights(policy, version)
         self._recipe = CloudpickleWrapper((env_fn, policy_copy(policy)))  # type: ignore[arg-type]
         self._seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-        self._context = _context_named(context)
+        self._context: Any = as_context(context)
         shares = np.array_split(np.arange(buffer.num_environments), num_actors)
         self._env_ids = [share.tolist() for share in shares]
         self._board = _Board(num_actors)
@@ -278,21 +300,11 @@ def _check_arguments(buffer: ReplayBuffer, num_actors: int, seed: int | None) ->
         raise InvalidValueError("Actors need a ReplayBuffer with allow_multiprocess=True")
     if buffer.episodes is None or buffer.episodes.layout != "same_step":
         raise InvalidValueError('Actors need a buffer with episodes="same_step"')
-    if not 1 <= num_actors <= buffer.num_environments:
+    if as_count("num_actors", num_actors) > buffer.num_environments:
         limit = f"the buffer's {buffer.num_environments} envs"
         raise InvalidValueError(f"num_actors must be from 1 to {limit}, got {num_actors}")
-    if seed is not None and seed < 0:
-        raise InvalidValueError(f"seed must be at least 0, got {seed}")
-
-
-def _context_named(method: str | None) -> Any:
-    methods = multiprocessing.get_all_start_methods()
-    if method not in (None, *methods):
-        raise InvalidValueError(f"context must be one of {methods}, got {method!r}")
-    # Asking for the default context would fix the global start method.
-    return multiprocessing.get_context(
-        method or multiprocessing.get_start_method(allow_none=True) or methods[0]
-    )
+    if seed is not None:
+        as_count("seed", seed, 0, 2**64)
 
 
 def _cause(process: BaseProcess, reports: Connection) -> str:

@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import logging
+import os
 import platform
 import sys
 import traceback
@@ -41,6 +42,8 @@ _PACKAGES = (
 
 
 def _train(configs: list[str], options: flags.FlagValues) -> None:
+    if options.root_dir == "":
+        raise flags.Error("--root_dir is empty")
     configs = configs or ["dqn_cartpole"]
     load_config(*configs, bindings=options.gin_param)
     try:
@@ -131,6 +134,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     try:
         _run(arguments[0], arguments[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # a reader such as head has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return 141
     except (AlfbufError, OSError, flags.Error) as error:
         logger.error(str(error).partition("\n  In call to configurable")[0])  # gin's addition
         return 2 if isinstance(error, flags.Error) else 1

@@ -77,6 +77,8 @@ def find_config(name: str | Path, folder: Path = Path(), skip: Sequence[Path] = 
             return file
     if files:
         raise ConfigError(f"{name} includes itself")
+    if "=" in str(name):
+        raise ConfigError(f"there is no config {str(name)!r}; give a binding as --gin_param={name}")
     beside = (folder / name).parent.glob("*.gin")
     names = [*shipped_configs(), *(str(Path(name).parent / file.name) for file in beside)]
     raise ConfigError(f"there is no config {str(name)!r}{suggest(str(name), names)}")
@@ -246,7 +248,9 @@ def _parse_fault(error: Exception) -> str:
         return "a bracket or a quote is not closed"
     if isinstance(error, SyntaxError):
         fault = str(error.msg).partition("\n")[0]
-        return f"{fault} (write name.parameter = value, with text in quotes)"
+        if fault.startswith("malformed node"):  # the rest is the address of a syntax tree
+            fault = "this is not a Python literal"
+        return f"{fault} (write name.parameter = value, with text in quotes, and True or False)"
     return first_line(error)
 
 

@@ -19,7 +19,7 @@ from alfbuf.experiments.bindings import WithBindings
 from alfbuf.experiments.config import ConfigError, configurable, require_positive
 from alfbuf.experiments.experience import Experience, Job, LocalExperience, SerialExperience
 from alfbuf.nest.structure import Nest
-from alfbuf.replay import FrameStack, NStep, Prioritized
+from alfbuf.replay import FrameStack, NStep, Prioritized, Recent
 from alfbuf.specs import TensorSpec
 
 
@@ -113,7 +113,7 @@ class OffPolicy(Learner):
                 "OffPolicy.transforms must end with @NStep(), which makes transitions"
             )
         self._batch_size, self._publish_every = batch_size, publish_every
-        self._is_prioritized = isinstance(selector, Prioritized)
+        self._is_prioritized = _has_priorities(selector)
         self._stacks = [each for each in transforms if isinstance(each, FrameStack)]
         needed = num_envs * (
             transforms[-1].n + max((each.size for each in self._stacks), default=1)
@@ -176,6 +176,12 @@ class OffPolicy(Learner):
 
     def close(self) -> None:
         self.experience.close()
+
+
+def _has_priorities(selector: Any) -> bool:
+    if isinstance(selector, Recent):
+        return _has_priorities(selector.base)
+    return isinstance(selector, Prioritized)
 
 
 def _stacked_spec(spec: Nest, stack: FrameStack) -> Nest:

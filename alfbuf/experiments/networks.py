@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from alfbuf import nest
+from alfbuf.buffers.inputs import as_count
 from alfbuf.errors import ShapeError
 from alfbuf.experiments.config import configurable
 from alfbuf.nest.structure import Nest
@@ -36,6 +37,7 @@ class MLP(nn.Module):
         activation: Callable[[], nn.Module] = nn.ReLU,
     ) -> None:
         super().__init__()
+        hidden = [as_count("each width in hidden", width) for width in hidden]
         widths = [sum(spec.numel for spec in nest.flatten(input_spec)), *hidden]
         self.layers = nn.Sequential()
         for before, after in itertools.pairwise(widths):

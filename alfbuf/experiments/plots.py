@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from alfbuf.errors import FormatError, InvalidValueError, MissingExtraError
+from alfbuf.data.extras import needs_extra
+from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.experiments.run_folder import Row, RunFolder
 
 _PANELS = {
@@ -32,11 +33,9 @@ def plot_runs(folders: Sequence[str | Path], output: str | Path | None = None) -
 
 
 def _draw(curves: dict[str, list[Row]]) -> Any:
-    try:
+    with needs_extra("plot"):
         from matplotlib.figure import Figure
         from matplotlib.ticker import EngFormatter, PercentFormatter
-    except ImportError:
-        raise MissingExtraError("plots need matplotlib: pip install 'alfbuf[plot]'") from None
     figure = Figure(figsize=(10, 6.5), layout="constrained")
     panels = dict(zip(_PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))
     for column, axes in panels.items():

@@ -7,6 +7,8 @@ import io
 import json
 import os
 import pickle
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -31,6 +33,11 @@ MAY_CHANGE = {
     *("RayExperience.address", "RayExperience.actors_per_shard", "RayExperience.max_restarts"),
     *("RayExperience.write_steps", "RayExperience.prefetch", "RayExperience.patience"),
 }
+
+_DAMAGE = (
+    *(AttributeError, KeyError, RuntimeError, SyntaxError, TypeError, ValueError),
+    *(zipfile.BadZipFile, zlib.error),
+)
 
 Row = dict[str, float]
 
@@ -73,7 +80,9 @@ class RunFolder:
             except (BlockingIOError, PermissionError):
                 raise StateError(f"{self.path} is in use by a run that is still going") from None
             if (self / CHECKPOINT).exists() or (self / METRICS).exists():
-                self._require_same(config)
+                with _reading(self / CONFIG):
+                    held = bindings_of((self / CONFIG).read_text(encoding="utf-8-sig"))
+                self.require_same(held, config)
             yield
 
     def write_configs(self, config: str, operative_config: str) -> None:
@@ -115,6 +124,9 @@ class RunFolder:
     def reading_checkpoint(self) -> Iterator[dict[str, Any]]:
         """The mapped checkpoint. If it does not fit what it is loaded into, that is reported."""
         with _reading(self / CHECKPOINT):
+            with zipfile.ZipFile(self / CHECKPOINT) as archive:
+                if part := archive.testzip():  # torch.load reads no checksums
+                    raise ValueError(f"the checksum of {part} is wrong")
             yield torch.load(self / CHECKPOINT, "cpu", weights_only=True, mmap=True)
 
     def tensorboard(self, first_step: int) -> Any:
@@ -124,12 +136,8 @@ class RunFolder:
         writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
         return writer(str((self / "tensorboard").resolve()), purge_step=first_step)
 
-    def _read_mark(self) -> Any:
-        return json.loads((self / MARK).read_text(encoding="utf-8-sig"))
-
-    def _require_same(self, config: str) -> None:
-        with _reading(self / CONFIG):
-            held = bindings_of((self / CONFIG).read_text(encoding="utf-8-sig"))
+    def require_same(self, held: dict[str, str], config: str) -> None:
+        """Raises `StateError` if `config` is another experiment than the bindings `held`."""
         given = bindings_of(config)
         for name in sorted((held.keys() | given.keys()) - MAY_CHANGE):
             there, here = held.get(name, "not set"), given.get(name, "not set")
@@ -138,6 +146,9 @@ class RunFolder:
                     f"{self.path} holds a different experiment: {name} is {there} there, "
                     f"and {here} here; use another folder"
                 )
+
+    def _read_mark(self) -> Any:
+        return json.loads((self / MARK).read_text(encoding="utf-8-sig"))
 
     def _write_text(self, name: str, text: str) -> None:
         with self._replacing(name) as file:
@@ -162,8 +173,10 @@ def _reading(file: Path) -> Iterator[None]:
         raise FormatError(f"{file.parent} has no {file.name}")
     try:
         yield
+    except StateError:
+        raise
     except (pickle.UnpicklingError, EOFError, OSError) as error:
         raise FormatError(f"cannot read {file}: {first_line(error)}") from None
-    except (AttributeError, KeyError, RuntimeError, SyntaxError, TypeError, ValueError) as error:
+    except _DAMAGE as error:
         cause = " ".join(str(error).split())[:300]
         raise FormatError(f"{file} is damaged, or is not this run's: {cause}") from None

@@ -20,6 +20,7 @@ from tqdm import tqdm
 from alfbuf import kernels
 from alfbuf.collect.actors import derive_seed, seed_process
 from alfbuf.errors import WorkerError
+from alfbuf.experiments.agents.agent import require_finite
 from alfbuf.experiments.config import ConfigError, bindings_of, configurable, require_positive
 from alfbuf.experiments.environments import Evaluator, make_env
 from alfbuf.experiments.learners import OffPolicy
@@ -32,10 +33,11 @@ _logger = logging.getLogger("alfbuf")
 
 
 class Progress(nn.Module):
-    """The rows of metrics.csv and the time trained, as a part of the checkpoint."""
+    """The rows of metrics.csv, the time trained and the bindings, as a part of the checkpoint."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: str) -> None:
         super().__init__()
+        self._bindings = bindings_of(config)
         self.rows: list[Row] = []
         self.seconds = 0.0
 
@@ -48,7 +50,7 @@ class Progress(nn.Module):
         return self.rows[-1]["eval_return"] if self.rows else -math.inf
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"rows": self.rows, "seconds": self.seconds}
+        return {"rows": self.rows, "seconds": self.seconds, "bindings": self._bindings}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.rows, self.seconds = state["rows"], state["seconds"]
@@ -82,7 +84,7 @@ def train(
         tensorboard: whether to log there too, if it is installed.
 
     Returns:
-        What it wrote to summary.json, or None if Ctrl-C or SIGTERM ended it first.
+        What it wrote to summary.json, or None if Ctrl-C, SIGTERM or SIGHUP ended it first.
     """
     require_positive("train", max_steps=max_steps, threads=threads)
     require_positive("train", eval_every=eval_every, eval_episodes=eval_episodes)
@@ -91,12 +93,19 @@ def train(
     torch.set_num_threads(threads)
     seed_process(derive_seed(seed))
     folder, config = RunFolder(root_dir), gin.config_str()
-    with closing(make_env()) as env, folder.claim(config), closing(Evaluator()) as evaluator:
+    with (
+        _catching_signals() as is_stopped,
+        closing(make_env()) as env,
+        folder.claim(config),
+        closing(Evaluator()) as evaluator,
+    ):
         model = learner(env)
         model.prepare(folder.path, single_process)
-        progress = model.progress = Progress()
+        progress = model.progress = Progress(config)
         if (folder / CHECKPOINT).exists():
             with folder.reading_checkpoint() as state:
+                # The checkpoint's own record, since config.gin may have been edited.
+                folder.require_same(state["progress._extra_state"]["bindings"], config)
                 model.load_state_dict(state)
             del state  # or its file would stay on the disk when it is replaced
             _logger.info("resuming %s from %d env steps", folder.path, model.totals.steps)
@@ -109,21 +118,21 @@ def train(
         def is_done() -> bool:
             return has_reached_target() or progress.last_steps >= max_steps
 
-        with _catching_signals() as is_stopped:
-            if not is_done():
-                seed_process(derive_seed(seed, model.totals.steps, 1))
-                with _Session(folder, model, max_steps, tensorboard, is_stopped) as session:
-                    model.start(seed)
-                    while not (is_done() or is_stopped()):
-                        due = min((progress.last_steps // eval_every + 1) * eval_every, max_steps)
-                        if session.step() >= due:
-                            session.log(evaluator, eval_episodes, is_timed=not single_process)
-                        session.save_every(checkpoint_seconds)
-            eval_return = evaluator.mean_return(
-                model.policy(True), _score_seeds(SCORE_EPISODES), is_stopped
-            )
+        if not (is_done() or is_stopped()):
+            seed_process(derive_seed(seed, model.totals.steps, 1))
+            with _Session(folder, model, max_steps, tensorboard, is_stopped) as session:
+                model.start(seed)
+                while not (is_done() or is_stopped()):
+                    due = min((progress.last_steps // eval_every + 1) * eval_every, max_steps)
+                    if session.step() >= due:
+                        session.log(evaluator, eval_episodes, is_timed=not single_process)
+                    session.save_every(checkpoint_seconds)
+        eval_return = evaluator.mean_return(
+            model.policy(True), _score_seeds(SCORE_EPISODES), is_stopped
+        )
         if eval_return is None:
-            _logger.info("saved at %d env steps; the same command resumes", model.totals.steps)
+            if (folder / CHECKPOINT).exists():
+                _logger.info("saved at %d env steps; the same command resumes", model.totals.steps)
             return None
         summary = {
             "eval_return": eval_return,
@@ -188,10 +197,11 @@ class _Session:
         if self._writer:
             self._writer.close()
         self._model.close()
-        # Any other error may have come in the middle of an update.
-        if error is None or (isinstance(error, WorkerError) and self._model.updates):
+        is_lost = isinstance(error, WorkerError)  # any other error may have cut an update short
+        is_signalled = is_lost and self._is_stopped()  # the signal hit the workers too
+        if error is None or is_signalled or (is_lost and self._model.updates):
             self._save()
-        return isinstance(error, WorkerError) and self._is_stopped()  # the signal hit them too
+        return is_signalled
 
     def step(self) -> int:
         """One step of the learner. Returns the env steps so far."""
@@ -228,6 +238,8 @@ class _Session:
             self._save()
 
     def _save(self) -> None:
+        for name, weight in self._model.agent.named_parameters():
+            require_finite(f"the weight {name}", weight)
         self._progress.seconds = time.monotonic() - self._began_at
         with self._model.frozen():
             self._folder.write_checkpoint(self._model.state_dict())
@@ -236,7 +248,7 @@ class _Session:
 
 @contextmanager
 def _catching_signals() -> Iterator[Callable[[], bool]]:
-    """Gives a test for whether Ctrl-C or SIGTERM has come. Another Ctrl-C then acts at once."""
+    """Gives a test for whether a signal to stop has come. Another Ctrl-C then acts at once."""
     caught_at: list[float] = []
 
     def catch(number: int, frame: object) -> None:
@@ -247,7 +259,9 @@ def _catching_signals() -> Iterator[Callable[[], bool]]:
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                    continue  # under nohup
                 stack.callback(signal.signal, number, signal.signal(number, catch))
         yield lambda: bool(caught_at)
 

@@ -155,6 +155,29 @@ def test_a_waiting_learner_gets_the_traceback_once_the_restarts_are_spent():
         actors.publish()
 
 
+class Returns(nn.Module):
+    def __init__(self, result):
+        super().__init__()
+        self.result = result
+
+    def forward(self, *_):
+        return self.result
+
+
+@pytest.mark.parametrize(
+    ("env_fn", "result", "named"),
+    [
+        (Counter, torch.ones(2), "a policy returns"),
+        (Counter, (torch.ones(2), {"reward": torch.ones(2)}), "extras cannot"),
+        (lambda: gymnasium.vector.SyncVectorEnv([Counter]), None, "one gymnasium.Env"),
+    ],
+)
+def test_a_wrong_policy_or_env_is_named(env_fn, result, named):
+    actors = Actors(env_fn, Returns(result), make_buffer(2), max_restarts=0)
+    with pytest.raises(WorkerError, match=f"InvalidValueError: .*{named}"):
+        actors.get_batch(8)
+
+
 def test_get_batch_times_out():
     with (
         Actors(Counter, OneWeight(), make_buffer(limiter=SamplesPerInsert(1, 10**9, 64))) as actors,

@@ -1,4 +1,6 @@
+import os
 import shutil
+import sys
 
 import matplotlib.image
 import pytest
@@ -27,6 +29,14 @@ def test_inspect_describes_a_saved_buffer(alfbuf):
     assert_refused(alfbuf("inspect", "lost"), "lost")
 
 
+def test_a_closed_pipe_ends_the_command_quietly(alfbuf, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert alfbuf("configs") == (141, "", "")
+
+
 @pytest.mark.parametrize("arguments", [[], ["--help"], ["train", "-h"]])
 def test_help(alfbuf, arguments):
     assert "--gin_param" in alfbuf(*arguments).out
@@ -39,6 +49,9 @@ def test_help(alfbuf, arguments):
         (["train", "--root-dir=x"], ["'--root_dir'"]),
         (["train", "--root_dir"], ["root_dir"]),
         (["train", "dqn_cartpol"], ["'dqn_cartpole'"]),
+        (["train", "--root_dir="], ["root_dir is empty"]),
+        (["train", "dqn_cartpole", "train.seed=1"], ["--gin_param=train.seed=1"]),
+        (["train", "ppo_cartpole", "--gin_param=PPO.gamma=99"], ["PPO.gamma"]),
         (["info", "--episodes=2"], ["no flag --episodes"]),
         (["eval"], ["one run folder"]),
         (["eval", FIXTURE, "--episodes=0"], ["episodes"]),

@@ -8,12 +8,15 @@ import sys
 import time
 from pathlib import Path
 
+import gin
+import gymnasium
 import psutil
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from alfbuf.experiments import training
+from alfbuf.experiments.agents import DQN
 from alfbuf.experiments.config import shipped_configs
 from tests.experiments.runs import FIXTURE, assert_refused, brief, checkpoint, metrics, params
 
@@ -147,8 +150,77 @@ def test_a_run_of_format_1_is_scored_and_resumed(alfbuf):
     assert metrics("run")[:-1] == metrics(FIXTURE)
 
 
+@gin.configurable
+class Faulty(gymnasium.RewardWrapper):
+    """Does `fault` at each step, and adds its result to the reward."""
+
+    fault = staticmethod(lambda: 0)
+
+    def reward(self, reward):
+        return reward + self.fault()
+
+
+@pytest.mark.parametrize("name", ["dqn_cartpole", "sac_pendulum", "ppo_cartpole"])
+def test_nan_stops_a_run_and_the_last_checkpoint_stays(alfbuf, monkeypatch, name):
+    flags = brief("make_env.wrappers=[@Faulty]", "train.single_process=True")
+    flags += [name, "--root_dir=run", *params("OnPolicy.context='fork'")]
+    assert alfbuf("train", *flags).status == 0
+    saved = Path("run/checkpoint.pt").read_bytes()
+    monkeypatch.setattr(Faulty, "fault", staticmethod(lambda: float("nan")))
+    result = alfbuf("train", *flags, *params("train.max_steps=9000"))
+    assert result.status == 1
+    assert "the loss is NaN" in result.err.splitlines()[-1]
+    assert Path("run/checkpoint.pt").read_bytes() == saved
+
+
+def test_weights_that_are_not_finite_are_never_saved(alfbuf, monkeypatch):
+    def spoil(agent, loss):
+        next(agent.parameters()).data.fill_(torch.nan)
+
+    monkeypatch.setattr(DQN, "descend", spoil)
+    result = alfbuf("train", "--root_dir=run", *brief("OffPolicy.selector=None"))
+    assert "layers.0.weight is NaN" in result.err.splitlines()[-1]
+    assert not Path("run/checkpoint.pt").exists()
+
+
+def test_a_hang_up_that_also_ends_the_worker_in_the_first_rollout_saves(alfbuf, monkeypatch):
+    learner = os.getpid()
+
+    def hang_up():
+        os.kill(learner, signal.SIGHUP)
+        os._exit(1)
+
+    monkeypatch.setattr(Faulty, "fault", staticmethod(hang_up))
+    before = signal.signal(signal.SIGHUP, lambda *_: None)  # the tests may be under nohup
+    try:
+        flags = brief("make_env.wrappers=[@Faulty]", "OnPolicy.context='fork'")
+        assert alfbuf("train", "ppo_cartpole", "--root_dir=run", *flags).status == 0
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert checkpoint("run")["_extra_state"]["steps"] == 0
+
+
+def test_priorities_under_recent_are_updated(alfbuf):
+    recent = ("Recent.steps=10", "Recent.ratio=0.5", "Recent.base=@Prioritized()")
+    flags = brief("OffPolicy.selector=@Recent()", "train.single_process=True", *recent)
+    alfbuf("train", "--root_dir=run", *flags)
+    stored = [value for key, value in checkpoint("run").items() if "priorit" in key]
+    assert max(len(value.unique()) for value in stored) > 100
+
+
 def contents(folder):
     return {file.name: file.read_bytes() for file in Path(folder).glob("[!.]*")}
+
+
+def change_one_weight():
+    file = Path("run/checkpoint.pt")
+    weight = checkpoint("run")["agent.q.network.layers.0.weight"].numpy().tobytes()
+    file.write_bytes(file.read_bytes().replace(weight, bytes(4) + weight[4:]))
+
+
+def edit_config():
+    file = Path("run/config.gin")
+    file.write_text(file.read_text().replace("learning_rate = 0.005", "learning_rate = 0.5"))
 
 
 class RunsCode:
@@ -163,7 +235,9 @@ class RunsCode:
         (lambda: Path("run/run.json").write_text('{"format": 2}'), [], ["format 2"]),
         (lambda: Path("run/run.json").write_text("[]"), [], ["run.json is damaged"]),
         (lambda: Path("run/run.json").unlink(), [], ["no run folder"]),
-        (lambda: os.truncate("run/checkpoint.pt", 5000), [], ["checkpoint.pt"]),
+        (lambda: os.truncate("run/checkpoint.pt", 5000), [], ["checkpoint.pt is damaged"]),
+        (change_one_weight, [], ["checkpoint.pt is damaged", "checksum"]),
+        (edit_config, ["DQN.learning_rate=0.5"], ["DQN.learning_rate is 0.005 there"]),
         (lambda: torch.save({"a": 1}, "run/checkpoint.pt"), [], ["checkpoint.pt"]),
         (lambda: torch.save(RunsCode(), "run/checkpoint.pt"), [], ["checkpoint.pt"]),
     ],

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from alfbuf.errors import InvalidValueError
+from alfbuf.buffers.inputs import as_number
+from alfbuf.errors import InvalidValueError, StateError
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import BoundedTensorSpec
 
@@ -36,7 +37,8 @@ class Agent(nn.Module, abc.ABC):
         """
 
     def descend(self, loss: torch.Tensor) -> None:
-        """One step of the optimizer."""
+        """One step of the optimizer. A loss that is not finite raises, and changes nothing."""
+        require_finite("the loss", loss)
         self.optimizer.zero_grad()
         torch.autograd.backward(loss)
         self.optimizer.step()
@@ -65,9 +67,15 @@ class Target(nn.Module):
 
 
 def adam(parameters: Iterable[nn.Parameter], learning_rate: float) -> torch.optim.Adam:
-    if not learning_rate >= 0:
-        raise InvalidValueError(f"learning_rate must be at least 0, got {learning_rate}")
-    return torch.optim.Adam(parameters, learning_rate, fused=True)
+    return torch.optim.Adam(parameters, as_number("learning_rate", learning_rate), fused=True)
+
+
+def require_finite(name: str, values: torch.Tensor) -> None:
+    if not values.isfinite().all():
+        raise StateError(
+            f"{name} is NaN or infinite, so training stopped without saving; "
+            "check the env's rewards and observations, and the learning rate"
+        )
 
 
 def count_actions(action_spec: Nest, agent: str) -> int:

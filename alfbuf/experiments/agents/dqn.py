@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from alfbuf.buffers.inputs import as_fraction
 from alfbuf.experiments.agents.agent import Agent, Choice, Metrics, Target, adam, count_actions
 from alfbuf.experiments.config import configurable
 from alfbuf.experiments.networks import MLP, NetworkFactory
@@ -69,7 +70,8 @@ class DQN(Agent):
         self.target = Target(self.q)
         self.optimizer = adam(self.q.parameters(), learning_rate)
         self.register_buffer("epsilon", torch.ones((), dtype=torch.float64))
-        self._target_rate, self._final_epsilon = target_rate, final_epsilon
+        self._target_rate = as_fraction("DQN.target_rate", target_rate)
+        self._final_epsilon = as_fraction("DQN.final_epsilon", final_epsilon)
         self._epsilon_step = (1 - final_epsilon) / max(exploration_updates, 1)
 
     def policy(self, greedy: bool) -> nn.Module:

@@ -5,8 +5,16 @@ from torch import nn
 
 from alfbuf import nest
 from alfbuf.buffers.data_buffer import DataBuffer
+from alfbuf.buffers.inputs import as_fraction, as_number
 from alfbuf.collect import Rollout
-from alfbuf.experiments.agents.agent import Agent, Choice, Metrics, adam, count_actions
+from alfbuf.experiments.agents.agent import (
+    Agent,
+    Choice,
+    Metrics,
+    adam,
+    count_actions,
+    require_finite,
+)
 from alfbuf.experiments.config import configurable, require_positive
 from alfbuf.experiments.networks import MLP, NetworkFactory
 from alfbuf.nest.structure import Nest
@@ -22,6 +30,7 @@ class Categorical(nn.Module):
         log_probs = self.network(observation).log_softmax(1)
         if self.greedy:
             return log_probs.argmax(1), {}
+        require_finite("the policy's output", log_probs.exp())
         action = torch.multinomial(log_probs.exp(), 1)
         return action[:, 0], {"log_prob": log_probs.gather(1, action)[:, 0]}
 
@@ -55,8 +64,9 @@ class PPO(Agent):
         self.critic = network(observation_spec, 1)
         self.optimizer = adam(self.parameters(), learning_rate)
         self.epochs, self._batch_size = epochs, batch_size
-        self._gamma, self._gae_lambda = gamma, gae_lambda
-        self._clip, self._entropy_weight = clip, entropy_weight
+        self._gamma = as_fraction("PPO.gamma", gamma)
+        self._gae_lambda = as_fraction("PPO.gae_lambda", gae_lambda)
+        self._clip, self._entropy_weight = as_number("PPO.clip", clip), entropy_weight
 
     def policy(self, greedy: bool) -> nn.Module:
         return Categorical(self.actor, greedy)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from alfbuf.buffers.inputs import as_fraction, as_number
 from alfbuf.errors import InvalidValueError
 from alfbuf.experiments.agents.agent import Agent, Choice, Metrics, Target, adam
 from alfbuf.experiments.config import configurable
@@ -76,10 +77,12 @@ class SAC(Agent):
         self.actor = SquashedGaussian(actor, action_spec, greedy=False)
         critic_spec = (observation_spec, TensorSpec(action_spec.shape))
         self.critic = TwinCritic(network(critic_spec, 1) for _ in range(2))
+        temperature = as_number("SAC.temperature", temperature, 1e-30)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
         self.optimizer = adam(self.parameters(), learning_rate)
         self.target = Target(self.critic)
-        self._action_spec, self._target_rate = action_spec, target_rate
+        self._action_spec = action_spec
+        self._target_rate = as_fraction("SAC.target_rate", target_rate)
 
     def policy(self, greedy: bool) -> nn.Module:
         return SquashedGaussian(self.actor.network, self._action_spec, greedy)

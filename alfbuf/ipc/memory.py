@@ -1,6 +1,7 @@
 """Blocks of zeroed memory: private to one process, or shared between many."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import sys
@@ -17,6 +18,7 @@ from alfbuf.kernels.protocol import Array
 
 # Reading the limits takes longer than making a block smaller than this.
 _UNCHECKED_BYTES = 2**20
+_CLOSE_ON_EXEC = 1
 
 
 def require_sharing() -> None:
@@ -65,7 +67,7 @@ class SharedMemory:
         if size < 1:
             raise InvalidValueError(f"size must be at least 1, got {size}")
         require_memory(size)
-        self._own(os.memfd_create("alfbuf"))
+        self._own(_nameless_file())
         try:
             os.posix_fallocate(self._descriptor, 0, size)  # or a later write could get SIGBUS
         except OSError as error:
@@ -92,6 +94,14 @@ class SharedMemory:
 
     def _map(self) -> None:
         self.array = np.frombuffer(mmap.mmap(self._descriptor, 0), np.uint8)
+
+
+def _nameless_file() -> int:
+    # Through the C library, since conda's Pythons are built without os.memfd_create.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"alfbuf", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _send(memory: SharedMemory) -> tuple[Any, ...]:

@@ -30,7 +30,7 @@ CAN_SHARE = (
     sys.platform == "linux"
     and platform.libc_ver()[0] == "glibc"
     and platform.machine() in _FUTEX_SYSCALLS
-    and hasattr(os, "memfd_create")
+    and hasattr(ctypes.CDLL(None), "memfd_create")
 )
 
 if CAN_SHARE:

@@ -109,7 +109,7 @@ def test_too_much_fails_at_construction_with_both_sizes(home, tmp_path):
 ELSEWHERE = """
 import os, sys, tempfile, numpy, optree, torch
 sys.platform = "darwin"
-del os.memfd_create, os.posix_fallocate
+del os.posix_fallocate
 import alfbuf, alfbuf.ipc
 spec = alfbuf.TensorSpec(())
 buffer = alfbuf.ReplayBuffer(spec, 1, selector=alfbuf.replay.Prioritized())
@@ -141,3 +141,8 @@ def test_where_sharing_is_impossible_the_rest_works(tmp_path):
     assert ["needs 64-bit Linux with glibc; this is darwin" in line for line in errors] == [
         True
     ] * 6
+
+
+def test_a_python_without_memfd_create_shares():
+    code = "import os; vars(os).pop('memfd_create', 0); import alfbuf.ipc; alfbuf.ipc.Event().set()"
+    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0

@@ -5,6 +5,7 @@ import queue
 __all__ = [
     "AlfbufError",
     "BlockingError",
+    "ConfigError",
     "DTypeError",
     "FieldError",
     "FormatError",
@@ -57,6 +58,10 @@ class OutOfRangeError(InvalidValueError, IndexError):
 
 class FormatError(InvalidValueError, RuntimeError):
     """A file, folder or state_dict is damaged, foreign, too new, or made for another buffer."""
+
+
+class ConfigError(InvalidValueError):
+    """An experiment's config cannot be found, read or used."""
 
 
 class NotEnoughDataError(AlfbufError, AssertionError):

@@ -1,141 +1,35 @@
 """Processes that run envs and a policy, and write their steps to a shared buffer."""
 
 import contextlib
-import copy
 import logging
-import random
 import time
 import traceback
-from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, Self
 
-import gymnasium
 import numpy as np
-import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import CloudpickleWrapper
 from torch import nn
 
-from alfbuf import nest
 from alfbuf.buffers.inputs import as_count
+from alfbuf.collect.acting import Actor, EnvFactory, Totals, policy_copy
+from alfbuf.collect.seeds import derive_seed, given_or_drawn, seed_process
 from alfbuf.collect.weights import SharedWeights
+from alfbuf.data.waiting import slices
 from alfbuf.envs.processes import as_context
-from alfbuf.envs.worker import set_up_process
+from alfbuf.envs.worker import GRACE_SECONDS, set_up_process
 from alfbuf.errors import InvalidValueError, StateError, WaitTimeoutError, WorkerError
-from alfbuf.ipc import SharedMemory
+from alfbuf.ipc.memory import SharedMemory
 from alfbuf.kernels.protocol import Array
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
 
-EnvFactory: TypeAlias = Callable[[], gymnasium.Env[Any, Any]]
-
-_OWN_FIELDS = {"observation", "action", "reward", "terminated", "truncated", "version"}
 _POLL_SECONDS = 0.25
-_GRACE_SECONDS = 5.0
 _REPORT_CHARACTERS = 8000  # fits in a pipe, so that a failing actor never waits to send it
 
 _logger = logging.getLogger("alfbuf")
-
-
-class Totals(NamedTuple):
-    """Env steps written, episodes ended, and the sum of those episodes' returns."""
-
-    steps: int = 0
-    episodes: int = 0
-    return_sum: float = 0.0
-
-
-def seed_process(seed: int) -> None:
-    """Seeds the global generators, from which policies and envs may draw."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
-
-
-def derive_seed(*parts: int) -> int:
-    return int(np.random.SeedSequence(parts).generate_state(1, np.uint64)[0] >> np.uint64(2))
-
-
-def policy_copy(policy: nn.Module) -> nn.Module:
-    return copy.deepcopy(policy).cpu().eval()
-
-
-def as_tensor(array: Array) -> torch.Tensor:
-    return torch.from_numpy(array.copy())  # a policy may change its input in place
-
-
-def as_array(value: Any) -> Array:
-    """A copy, since an action may be a view of the weights."""
-    return np.array(value.numpy(force=True) if isinstance(value, torch.Tensor) else value)
-
-
-def _single(env: Any) -> gymnasium.Env[Any, Any]:
-    if not isinstance(env, gymnasium.Env):
-        raise InvalidValueError(f"env_fn must make one gymnasium.Env, got {env!r}")
-    return env
-
-
-def _checked_choice(result: Any) -> tuple[Nest, dict[str, Nest]]:
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
-        raise InvalidValueError(f"a policy returns (action, a dict of extras), got {result!r}")
-    action, extras = result[0], result[1] or {}
-    if taken := _OWN_FIELDS.intersection(extras):
-        raise InvalidValueError(
-            f"the actor writes {sorted(taken)}, so extras cannot have that name"
-        )
-    return action, extras
-
-
-class Actor:
-    """One actor's envs and policy, in the current process."""
-
-    def __init__(
-        self, env_fn: EnvFactory, policy: nn.Module, env_ids: Sequence[int], seed: int
-    ) -> None:
-        self.policy, self.totals = policy, Totals()
-        # Gymnasium's own autoreset loses the final observation of an env that reuses one array.
-        self._envs = SyncVectorEnv(
-            [lambda: _single(env_fn())] * len(env_ids), autoreset_mode=AutoresetMode.DISABLED
-        )
-        self._observation: Nest = self._envs.reset(seed=seed)[0]
-        self._env_ids = np.array(env_ids, np.int64)
-        self._is_first = np.ones(len(env_ids), bool)
-        self._returns = np.zeros(len(env_ids))
-
-    def step(self, version: int | None) -> dict[str, Any]:
-        """Steps each env once. Returns the arguments for ``add_batch``, layout "same_step"."""
-        observation = self._observation
-        with torch.no_grad():
-            inputs = observation, self._is_first, self._env_ids
-            action, extras = _checked_choice(self.policy(*nest.map_structure(as_tensor, inputs)))
-        action = nest.map_structure(as_array, action)
-        # An env may clip its action in place.
-        outcome = self._envs.step(nest.map_structure(np.copy, action))
-        reached, reward, terminated, truncated, _ = outcome
-        ended = terminated | truncated
-        self._count(reward, ended)
-        self._observation, final = reached, None
-        if ended.any():
-            self._observation, final = self._envs.reset(options={"reset_mask": ended})[0], reached
-        batch = dict(extras, observation=observation, action=action, reward=reward)
-        batch.update(terminated=terminated, truncated=truncated)
-        if version is not None:
-            batch["version"] = np.full(len(reward), version)
-        return {"batch": batch, "env_ids": self._env_ids, "final_observation": final}
-
-    def close(self) -> None:
-        self._envs.close()
-
-    def _count(self, reward: Array, ended: Array) -> None:
-        self._returns += reward
-        steps, episodes, return_sum = self.totals
-        return_sum += float(self._returns[ended].sum())
-        self.totals = Totals(steps + len(ended), episodes + int(ended.sum()), return_sum)
-        self._returns[ended] = 0
-        self._is_first = ended
 
 
 class Actors:
@@ -178,7 +72,7 @@ class Actors:
         self._max_restarts = as_count("max_restarts", max_restarts, 0)
         self._weights = SharedWeights(policy, version)
         self._recipe = CloudpickleWrapper((env_fn, policy_copy(policy)))  # type: ignore[arg-type]
-        self._seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        self._seed = given_or_drawn(seed)
         self._context: Any = as_context(context)
         shares = np.array_split(np.arange(buffer.num_environments), num_actors)
         self._env_ids = [share.tolist() for share in shares]
@@ -221,17 +115,11 @@ class Actors:
         self, *arguments: Any, timeout: float | None = None, **options: Any
     ) -> tuple[Nest, BatchInfo]:
         """The buffer's ``get_batch``. It waits for data, and calls `check` while it does."""
-        deadline = time.monotonic() + (np.inf if timeout is None else timeout)
-        while True:
+        for seconds in slices(timeout, _POLL_SECONDS):
             self.check()
-            left = max(deadline - time.monotonic(), 0)
-            try:
-                return self._buffer.get_batch(
-                    *arguments, timeout=min(left, _POLL_SECONDS), **options
-                )
-            except TimeoutError:
-                if time.monotonic() >= deadline:
-                    raise WaitTimeoutError(f"the actors gave no batch in {timeout} s") from None
+            with contextlib.suppress(TimeoutError):
+                return self._buffer.get_batch(*arguments, timeout=seconds, **options)
+        raise WaitTimeoutError(f"the actors gave no batch in {timeout} s")
 
     def check(self) -> None:
         """Logs each actor that has died, closes its open episodes, and starts it again.
@@ -259,7 +147,7 @@ class Actors:
         """Ends the actors and closes their open episodes. The buffer stays usable."""
         running, self._running = self._running, {}
         self._board.closing()[0] = 1
-        deadline = time.monotonic() + _GRACE_SECONDS
+        deadline = time.monotonic() + GRACE_SECONDS
         for index, (process, reports) in running.items():
             process.join(max(deadline - time.monotonic(), 0))
             process.kill()

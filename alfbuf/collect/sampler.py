@@ -12,9 +12,10 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from alfbuf import nest
-from alfbuf.buffers.inputs import as_count, as_number
+from alfbuf.buffers.inputs import as_count, as_fraction
 from alfbuf.collect.episodes import EpisodeStats, EpisodeTracker, is_distributed
 from alfbuf.collect.rollout import Rollout, RolloutWriter
+from alfbuf.collect.seeds import given_or_drawn
 from alfbuf.envs.arrays import map_arrays, take
 from alfbuf.envs.pool import EnvPool, Group, as_factories
 from alfbuf.envs.processes import Reply
@@ -68,7 +69,7 @@ class RolloutSampler:
         cpu_affinity: Sequence[int] | None = None,
     ) -> None:
         self.policy, self.horizon = policy, as_count("horizon", horizon)
-        self._gamma = as_number("gamma", gamma, 0, 1)
+        self._gamma = as_fraction("gamma", gamma)
         self._decorrelation_steps = as_count("decorrelation_steps", decorrelation_steps, 0)
         num_groups = as_count("num_groups", num_groups)
         eval_env_fns = as_factories("eval_env_fns", eval_env_fns)
@@ -77,7 +78,7 @@ class RolloutSampler:
         if type(self._info_spec) is not dict or not all(isinstance(x, TensorSpec) for x in leaves):
             raise InvalidValueError(f"info_spec must be a dict of specs, got {info_spec!r}")
 
-        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        seed = given_or_drawn(seed)
         rank = torch.distributed.get_rank() if is_distributed() else 0
         self._rng = np.random.default_rng([as_count("seed", seed, 0, 2**128), rank])
         self._generator = torch.Generator().manual_seed(self._new_seed())

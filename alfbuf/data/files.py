@@ -8,7 +8,7 @@ from alfbuf.buffers import folder
 from alfbuf.buffers.archive import Archive, reading
 from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.buffers.description import decode_spec
-from alfbuf.buffers.inputs import as_count
+from alfbuf.buffers.inputs import as_count, as_length
 from alfbuf.buffers.queue import Queue
 from alfbuf.buffers.record import Record
 from alfbuf.buffers.ring_buffer import PathLike, RingBuffer
@@ -81,7 +81,7 @@ def _build(source: Path, description: dict[str, Any], arguments: dict[str, Any])
         kind, names = _CLASSES[description["class"]]
         saved = {"data_spec": decode_spec(description["data_spec"]), "seed": 0}
         stored = Record(saved["data_spec"])
-        saved[names[0]] = as_count("max_length", description["max_length"], maximum=2**30)
+        saved[names[0]] = as_length("max_length", description["max_length"])
         if "name" in names:
             saved["name"] = description["name"]
         if "capacity" not in names:

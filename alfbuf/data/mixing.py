@@ -1,6 +1,5 @@
 """Batches drawn from several buffers in fixed shares."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,17 +10,15 @@ from alfbuf import nest
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.inputs import as_count, as_env_ids, as_handles, as_number, as_values
 from alfbuf.buffers.record import Record
+from alfbuf.data.traits import INFO_FIELDS, output_device, takes_priorities
 from alfbuf.errors import InvalidValueError, StructureError
 from alfbuf.kernels.tensors import as_array, as_tensor, is_host
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.adding import PRIORITY
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
-from alfbuf.replay.selectors.prioritized import Prioritized
 
 Batch = tuple[Nest, BatchInfo]
-
-INFO_FIELDS = tuple(field.name for field in dataclasses.fields(BatchInfo))
 
 
 def mix(buffers: Sequence[ReplayBuffer], shares: Sequence[float] | None = None) -> "Mixture":
@@ -77,13 +74,13 @@ class Mixture:
         )
 
     def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
-        """Sends each priority to the buffer that its step is in, if that one is `Prioritized`."""
+        """Sends each priority to the buffer that its step is in, if that one takes priorities."""
         ids, positions = as_handles(as_env_ids(env_ids, self._first_envs[-1]), positions)
         values = as_values("priorities", priorities, PRIORITY, ids.shape, None)
         takers = [
             (buffer, first)
             for buffer, first in zip(self.buffers, self._first_envs, strict=False)
-            if isinstance(buffer.selector, Prioritized)
+            if takes_priorities(buffer.selector)
         ]
         updates = []
         # All are checked before any is made. With no taker, the first buffer says why not.
@@ -120,12 +117,6 @@ class Mixture:
         leaves = zip(*map(self._record.flatten, batches), strict=True)
         batch = self._record.pack([_concatenate(list(parts), axis) for parts in leaves])
         return batch, BatchInfo(*fields)
-
-
-def output_device(buffer: Any) -> torch.device:
-    """Where a buffer's batches go."""
-    device: torch.device = buffer._output or buffer.device
-    return device
 
 
 def _require_alike(first: ReplayBuffer, other: ReplayBuffer, index: int) -> None:

@@ -19,7 +19,7 @@ import torch
 
 from alfbuf import nest
 from alfbuf.buffers.data_buffer import DataBuffer
-from alfbuf.data.mixing import INFO_FIELDS, output_device
+from alfbuf.data.traits import INFO_FIELDS, output_device
 from alfbuf.errors import InvalidValueError, StructureError
 from alfbuf.nest.structure import Nest, describe_path, join_path
 from alfbuf.replay.batch_info import BatchInfo

@@ -1,10 +1,8 @@
 """Drawing batches ahead of the learner, in a thread."""
 
 import contextlib
-import math
 import queue
 import threading
-import time
 import weakref
 from typing import Any, Self
 
@@ -12,7 +10,9 @@ import torch
 
 from alfbuf.buffers.inputs import as_count, as_timeout
 from alfbuf.data.dataset import Source, buffers_of
-from alfbuf.data.mixing import Mixture, output_device
+from alfbuf.data.mixing import Mixture
+from alfbuf.data.traits import output_device
+from alfbuf.data.waiting import slices
 from alfbuf.errors import BlockingError, WaitTimeoutError
 
 _SLICE = 0.1  # the seconds that a waiting draw may take to notice `close`
@@ -119,17 +119,13 @@ class _Drawer(threading.Thread):
 
     def _draw(self, buffer: Any, size: int) -> Any:
         """`get_batch`, with any wait of its cut into slices."""
-        has_limiter = getattr(buffer, "_limiter", None) is not None
+        has_limiter = getattr(buffer, "limiter", None) is not None
         if not (buffer.is_shared and (has_limiter or self._options.get("timeout") is not None)):
             return buffer.get_batch(size, **self._options)
-        deadline = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
-        while True:
-            left = deadline - time.monotonic()
-            try:
-                return buffer.get_batch(size, **self._options | {"timeout": min(left, _SLICE)})
-            except WaitTimeoutError:
-                if left <= _SLICE or self.is_stopped:
-                    raise WaitTimeoutError(
-                        f"no batch in {self._timeout} s: there was too little data"
-                        + (", or the limiter held it back" if has_limiter else "")
-                    ) from None
+        for seconds in slices(self._timeout, _SLICE):
+            with contextlib.suppress(WaitTimeoutError):
+                return buffer.get_batch(size, **self._options | {"timeout": seconds})
+            if self.is_stopped:
+                break
+        held = ", or the limiter held it back" if has_limiter else ""
+        raise WaitTimeoutError(f"no batch in {self._timeout} s: there was too little data{held}")

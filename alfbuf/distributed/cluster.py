@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from alfbuf.errors import AlfbufError, MissingExtraError, StateError, WorkerError
+from alfbuf.data.extras import needs_extra
+from alfbuf.errors import AlfbufError, StateError, WorkerError
 
 
 class AwayError(Exception):
@@ -21,10 +22,8 @@ class DeadError(AwayError):
 
 
 def import_ray() -> Any:
-    try:
+    with needs_extra("ray"):
         import ray
-    except ImportError:
-        raise MissingExtraError("a cluster needs Ray: pip install 'alfbuf[ray]'") from None
     return ray
 
 

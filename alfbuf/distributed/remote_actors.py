@@ -11,19 +11,21 @@ import torch
 from torch import nn
 
 from alfbuf.buffers.inputs import as_count
-from alfbuf.collect.actors import Actor, EnvFactory, Totals, derive_seed, policy_copy, seed_process
+from alfbuf.collect.acting import Actor, EnvFactory, Totals, add_totals, policy_copy
+from alfbuf.collect.seeds import derive_seed, given_or_drawn, seed_process
+from alfbuf.data.waiting import deadline_of
 from alfbuf.distributed import cluster
 from alfbuf.distributed.cluster import AwayError
 from alfbuf.distributed.links import LONG_SECONDS, Link, divide, logger
 from alfbuf.distributed.outbox import Outbox
-from alfbuf.distributed.sharded_replay import POLL_SECONDS, ShardedReplay, deadline_of
+from alfbuf.distributed.sharded_replay import POLL_SECONDS, ShardedReplay
+from alfbuf.envs.worker import GRACE_SECONDS
 from alfbuf.errors import AlfbufError, InvalidValueError, StateError, WaitTimeoutError, WorkerError
 from alfbuf.kernels.tensors import as_array, as_tensor
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 
 _ORDERS = 2  # an actor's chunks at a time: it makes one while the learner hears of the other
-_GRACE_SECONDS = 5.0
 
 
 class RemoteActors:
@@ -67,7 +69,7 @@ class RemoteActors:
         links = replay._links.all
         fewest = min(len(link.envs) for link in links)
         count = as_count("actors_per_shard", actors_per_shard, maximum=fewest)
-        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        seed = given_or_drawn(seed)
         self._seed, self._version = as_count("seed", seed, 0), as_count("version", version, 0)
         self._max_restarts = as_count("max_restarts", max_restarts, 0)
         self._policy, self._replay, self.totals = policy, replay, Totals()
@@ -135,7 +137,7 @@ class RemoteActors:
         """Ends the actors and closes their open episodes. The replay stays usable."""
         posts, self._posts = self._posts, collections.deque()
         last = [post.order(0, "close") for post in posts if post.is_ready and post.link.is_up]
-        concurrent.futures.wait(last, _GRACE_SECONDS)
+        concurrent.futures.wait(last, GRACE_SECONDS)
         with self._replay._lock:
             for post in posts:
                 with contextlib.suppress(AwayError, AlfbufError):
@@ -175,7 +177,7 @@ class RemoteActors:
             if made:
                 rows, totals = made
                 self._replay._pace.added += rows
-                self.totals = Totals._make(map(sum, zip(self.totals, totals, strict=True)))
+                self.totals = add_totals(self.totals, totals)
                 post.failures = 0
 
     def _put_weights(self) -> Any:

@@ -1,6 +1,5 @@
 """ShardedReplay: one buffer in the memory of many machines."""
 
-import math
 import threading
 import time
 from collections.abc import Sequence
@@ -15,7 +14,8 @@ import torch
 from alfbuf.buffers import inputs
 from alfbuf.buffers.inputs import as_count
 from alfbuf.buffers.ring_buffer import PathLike
-from alfbuf.collect.actors import derive_seed
+from alfbuf.collect.seeds import derive_seed, given_or_drawn
+from alfbuf.data.waiting import deadline_of
 from alfbuf.distributed.checkpoints import Checkpoints, Manifest
 from alfbuf.distributed.links import BACKLOG, Links, divide
 from alfbuf.distributed.outbox import Outbox
@@ -90,12 +90,12 @@ class ShardedReplay:
         self.episodes, self.selector = model.episodes, model.selector
         self.transforms = model.transforms
         self.num_environments = envs = as_count("num_environments", num_environments)
-        self.max_length = as_count("max_length", max_length, maximum=2**30)
+        self.max_length = inputs.as_length("max_length", max_length)
         num_shards = as_count("num_shards", num_shards, maximum=envs)
         self._write_steps = as_count("write_steps", write_steps)
         prefetch = as_count("prefetch", prefetch, 0)
         patience = inputs.as_number("patience", patience, 0.001)
-        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        seed = given_or_drawn(seed)
 
         self._checkpoints, saved = None, Manifest(envs, [])
         if checkpoint_dir is not None:
@@ -329,11 +329,6 @@ class ShardedReplay:
     def _require_open(self) -> None:
         if self._is_closed:
             raise StateError("the ShardedReplay is closed")
-
-
-def deadline_of(timeout: Any) -> float:
-    seconds = inputs.as_timeout(timeout)
-    return math.inf if seconds is None else time.monotonic() + seconds
 
 
 def _within(envs: range, columns: list[Array]) -> list[Array] | None:

@@ -13,7 +13,7 @@ import numpy as np
 from alfbuf import nest
 from alfbuf.buffers.inputs import as_values
 from alfbuf.errors import StructureError
-from alfbuf.ipc import SharedMemory
+from alfbuf.ipc.memory import SharedMemory
 from alfbuf.kernels.tensors import as_tensor
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import CARRIERS, TensorSpec

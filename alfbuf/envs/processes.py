@@ -19,7 +19,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from alfbuf.envs.channel import Channel
 from alfbuf.envs.worker import GRACE_SECONDS, IDLE, serve
 from alfbuf.errors import InvalidValueError, StateError, WaitTimeoutError, WorkerError
-from alfbuf.ipc import SharedMemory
+from alfbuf.ipc.memory import SharedMemory
 
 _SPIN_SECONDS = 500e-6
 # Starting an interpreter takes seconds, however short a step is.

@@ -27,7 +27,7 @@ from gymnasium.vector import AutoresetMode
 from alfbuf.envs.arrays import SharedArrays
 from alfbuf.envs.channel import Channel
 from alfbuf.envs.members import Batch, Description, Infos, Single, as_member
-from alfbuf.ipc import SharedMemory
+from alfbuf.ipc.memory import SharedMemory
 
 IDLE = -1
 GRACE_SECONDS = 5.0

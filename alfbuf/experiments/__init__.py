@@ -3,7 +3,7 @@
 from alfbuf.experiments import registry
 from alfbuf.experiments.agents import DQN, PPO, SAC, Agent
 from alfbuf.experiments.bindings import WithBindings
-from alfbuf.experiments.config import ConfigError, load_config
+from alfbuf.experiments.config import load_config
 from alfbuf.experiments.environments import make_env
 from alfbuf.experiments.experience import LocalExperience
 from alfbuf.experiments.learners import OffPolicy, OnPolicy
@@ -16,7 +16,6 @@ __all__ = [
     "PPO",
     "SAC",
     "Agent",
-    "ConfigError",
     "ConvNet",
     "LocalExperience",
     "OffPolicy",

@@ -16,9 +16,9 @@ from absl import flags
 
 from alfbuf import kernels
 from alfbuf.data import inspection
-from alfbuf.errors import AlfbufError
+from alfbuf.errors import AlfbufError, ConfigError
 from alfbuf.experiments import plots, training
-from alfbuf.experiments.config import ConfigError, first_line, load_config, shipped_configs, suggest
+from alfbuf.experiments.config import first_line, load_config, shipped_configs, suggest
 
 USAGE = """\
 usage: alfbuf COMMAND

@@ -16,7 +16,7 @@ import gin
 from gin import config_parser
 
 import alfbuf.configs
-from alfbuf.errors import InvalidValueError
+from alfbuf.errors import ConfigError
 
 T = TypeVar("T")
 
@@ -34,10 +34,6 @@ _KINDS: dict[Any, str] = {
 }
 
 _import_folders: set[Path] = set()
-
-
-class ConfigError(InvalidValueError):
-    """A config cannot be found, read or used."""
 
 
 def configurable(target: T) -> T:

@@ -10,9 +10,9 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from torch import nn
 
 from alfbuf import nest
-from alfbuf.collect.actors import as_array, as_tensor
-from alfbuf.errors import MissingExtraError
-from alfbuf.experiments.config import ConfigError, configurable, first_line, suggest
+from alfbuf.collect.acting import for_env, for_policy
+from alfbuf.errors import ConfigError, MissingExtraError
+from alfbuf.experiments.config import configurable, first_line, suggest
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 
@@ -76,9 +76,9 @@ class Evaluator:
         for step in range(MAX_EPISODE_STEPS):
             if is_stopped():
                 return None
-            inputs = nest.map_structure(as_tensor, concatenate(space, observations, batch))
+            inputs = nest.map_structure(for_policy, concatenate(space, observations, batch))
             action, _ = policy(inputs, torch.full((count,), step == 0), torch.arange(count))
-            actions = list(iterate(action_space, nest.map_structure(as_array, action)))
+            actions = list(iterate(action_space, nest.map_structure(for_env, action)))
             for index in sorted(playing):
                 outcome = envs[index].step(actions[index])
                 observations[index], reward, terminated, truncated, _ = outcome

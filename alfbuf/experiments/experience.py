@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from alfbuf.collect.actors import Actor, Actors, EnvFactory, Totals, policy_copy
+from alfbuf.collect import Actors
+from alfbuf.collect.acting import Actor, EnvFactory, Totals, policy_copy
 from alfbuf.errors import InvalidValueError
 from alfbuf.experiments.config import configurable
 from alfbuf.nest.structure import Nest
@@ -56,7 +57,7 @@ class Experience(Protocol):
         """A batch, or None after a short wait, so that the learner can answer signals."""
 
     def update_priority(self, info: BatchInfo, priorities: torch.Tensor) -> None:
-        """Sets the priorities of a batch. Called only with a `Prioritized` selector."""
+        """Sets the priorities of a batch. Called only if the selector takes them."""
 
     def publish(self) -> None:
         """Sends the policy's current weights to the actors, as the next version."""

@@ -11,15 +11,18 @@ from torch import nn
 
 from alfbuf import nest
 from alfbuf.collect import RolloutSampler
-from alfbuf.collect.actors import Totals, derive_seed
+from alfbuf.collect.acting import Totals, add_totals
+from alfbuf.collect.seeds import derive_seed
+from alfbuf.data.traits import takes_priorities
 from alfbuf.envs import step_spec
+from alfbuf.errors import ConfigError
 from alfbuf.experiments.agents import DQN, PPO
 from alfbuf.experiments.agents.agent import Metrics
 from alfbuf.experiments.bindings import WithBindings
-from alfbuf.experiments.config import ConfigError, configurable, require_positive
+from alfbuf.experiments.config import configurable, require_positive
 from alfbuf.experiments.experience import Experience, Job, LocalExperience, SerialExperience
 from alfbuf.nest.structure import Nest
-from alfbuf.replay import FrameStack, NStep, Prioritized, Recent
+from alfbuf.replay import Episodes, FrameStack, NStep
 from alfbuf.specs import TensorSpec
 
 
@@ -72,9 +75,6 @@ class Learner(nn.Module):
             needs = f"{type(self).__name__} needs an agent with update({', '.join(arguments)})"
             raise ConfigError(f"{needs}; {type(self.agent).__name__} has none") from None
 
-    def _with_earlier(self, more: Totals) -> Totals:
-        return Totals._make(sum(pair) for pair in zip(self._earlier, more, strict=True))
-
 
 @configurable
 class OffPolicy(Learner):
@@ -113,7 +113,7 @@ class OffPolicy(Learner):
                 "OffPolicy.transforms must end with @NStep(), which makes transitions"
             )
         self._batch_size, self._publish_every = batch_size, publish_every
-        self._is_prioritized = _has_priorities(selector)
+        self._is_prioritized = takes_priorities(selector)
         self._stacks = [each for each in transforms if isinstance(each, FrameStack)]
         needed = num_envs * (
             transforms[-1].n + max((each.size for each in self._stacks), default=1)
@@ -122,7 +122,7 @@ class OffPolicy(Learner):
             raise ConfigError(f"OffPolicy.capacity is {capacity}; the transforms need {needed}")
         seen = spec = step_spec(env)
         for stack in self._stacks:
-            seen = _stacked_spec(seen, stack)
+            seen = stack.output_spec(seen, Episodes("same_step"))
         self.agent = agent(seen["observation"], spec["action"])
         self._require_update("batch", "weights")
         self._buffer_arguments = {
@@ -143,7 +143,7 @@ class OffPolicy(Learner):
 
     @property
     def totals(self) -> Totals:
-        return self._with_earlier(self.experience.totals)
+        return add_totals(self._earlier, self.experience.totals)
 
     def policy(self, greedy: bool) -> nn.Module:
         policy: nn.Module = self.agent.policy(greedy)
@@ -176,19 +176,6 @@ class OffPolicy(Learner):
 
     def close(self) -> None:
         self.experience.close()
-
-
-def _has_priorities(selector: Any) -> bool:
-    if isinstance(selector, Recent):
-        return _has_priorities(selector.base)
-    return isinstance(selector, Prioritized)
-
-
-def _stacked_spec(spec: Nest, stack: FrameStack) -> Nest:
-    def add_axis(leaf: TensorSpec) -> TensorSpec:
-        return leaf.replace(shape=(stack.size, *leaf.shape))
-
-    return nest.transform_nest(spec, stack.field, lambda part: nest.map_structure(add_axis, part))
 
 
 class _Stacking(nn.Module):
@@ -260,7 +247,8 @@ class OnPolicy(Learner):
         rollout = self._sampler.collect()
         metrics = self.agent.update(rollout)
         steps, returns = len(self._env_fns) * self._horizon, rollout.episodes.returns
-        self._earlier = self._with_earlier(Totals(steps, len(returns), float(returns.sum())))
+        more = Totals(steps, len(returns), float(returns.sum()))
+        self._earlier = add_totals(self._earlier, more)
         self.updates += 1
         self.samples += steps * getattr(self.agent, "epochs", 1)
         return dict(metrics)

@@ -7,15 +7,14 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import gin
 import torch
 from torch import nn
 
-from alfbuf.collect.actors import Totals
+from alfbuf.collect.acting import Totals
 from alfbuf.distributed import RemoteActors, ShardedReplay
 from alfbuf.distributed.cluster import import_ray
-from alfbuf.errors import WaitTimeoutError
-from alfbuf.experiments.config import ConfigError, require_positive
+from alfbuf.errors import ConfigError, WaitTimeoutError
+from alfbuf.experiments.config import configurable, require_positive
 from alfbuf.experiments.experience import WAIT_SECONDS, Job
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
@@ -23,7 +22,7 @@ from alfbuf.replay.batch_info import BatchInfo
 _logger = logging.getLogger("alfbuf")
 
 
-@gin.configurable(module="alfbuf")
+@configurable
 class RayExperience(nn.Module):
     """A `ShardedReplay` and its `RemoteActors`, whose arguments these are.
 

@@ -19,7 +19,7 @@ def register_all() -> None:
     public = {
         getattr(package, name)
         for package in (alfbuf, alfbuf.replay, alfbuf.data, alfbuf.envs, alfbuf.collect)
-        for name in getattr(package, "__all__", ())
+        for name in package.__all__
     }
     for each in (*filter(inspect.isclass, public), *_TOYS):
         gin.external_configurable(each, module="alfbuf")

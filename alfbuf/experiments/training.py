@@ -18,10 +18,10 @@ from torch import nn
 from tqdm import tqdm
 
 from alfbuf import kernels
-from alfbuf.collect.actors import derive_seed, seed_process
-from alfbuf.errors import WorkerError
+from alfbuf.collect.seeds import derive_seed, seed_process
+from alfbuf.errors import ConfigError, WorkerError
 from alfbuf.experiments.agents.agent import require_finite
-from alfbuf.experiments.config import ConfigError, bindings_of, configurable, require_positive
+from alfbuf.experiments.config import bindings_of, configurable, require_positive
 from alfbuf.experiments.environments import Evaluator, make_env
 from alfbuf.experiments.learners import OffPolicy
 from alfbuf.experiments.run_folder import CHECKPOINT, MAY_CHANGE, METRICS, SUMMARY, Row, RunFolder

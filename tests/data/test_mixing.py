@@ -3,7 +3,7 @@ import torch
 
 from alfbuf import DataBuffer, ReplayBuffer, TensorSpec, errors
 from alfbuf.data import mix
-from alfbuf.replay import Prioritized
+from alfbuf.replay import Prioritized, Recent
 from tests.data.steps import SPEC, counting
 
 
@@ -69,6 +69,12 @@ def test_a_bad_update_changes_no_buffer(update):
     with pytest.raises(errors.InvalidValueError):
         mix([first, prioritized(2)]).update_priority(*update)
     assert chances(first) == {0: 0.5, 1: 0.5}
+
+
+def test_priorities_reach_a_prioritized_base_of_recent():
+    recent = counting(2, base=100, selector=Recent(1, 0, Prioritized(alpha=1, eps=0)), seed=0)
+    mix([prioritized(2), recent]).update_priority([1, 1], [0, 1], [1.0, 3.0])
+    assert chances(recent) == pytest.approx({100: 0.25, 101: 0.75})
 
 
 def test_priorities_need_some_prioritized_buffer():

@@ -222,5 +222,5 @@ def test_ray_is_never_started_unasked(monkeypatch):
     with pytest.raises(errors.StateError, match=r"ray\.init"):
         ShardedReplay(SPEC, 2, num_shards=2)
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(errors.MissingExtraError, match=r"alfbuf\[ray\]"):
+    with pytest.raises(errors.MissingExtraError, match=r'pip install "\.\[ray\]"'):
         ShardedReplay(SPEC, 2, num_shards=2)

@@ -6,8 +6,7 @@ import resource
 import pytest
 
 from alfbuf.errors import InvalidValueError, NoSpaceError, UnsupportedError
-from alfbuf.ipc import SharedMemory
-from alfbuf.ipc.memory import private_memory
+from alfbuf.ipc.memory import SharedMemory, private_memory
 from tests.processes.children import in_child
 
 

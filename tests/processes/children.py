@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from alfbuf.ipc import SharedMemory
+from alfbuf.ipc.memory import SharedMemory
 
 PATIENCE = 60  # seconds; only a failing test waits this long
 _PR_SET_PDEATHSIG = 1

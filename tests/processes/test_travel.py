@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer, TensorSpec
-from alfbuf.ipc import Event, RLock, SharedMemory
+from alfbuf.ipc import Event, RLock
+from alfbuf.ipc.memory import SharedMemory
 from alfbuf.replay import Prioritized
 from tests.processes.children import PATIENCE
 

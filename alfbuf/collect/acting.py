@@ -1,0 +1,111 @@
+"""Stepping some envs with a policy, in whichever process that is."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from torch import nn
+
+from alfbuf import nest
+from alfbuf.errors import InvalidValueError
+from alfbuf.kernels.protocol import Array
+from alfbuf.nest.structure import Nest
+
+EnvFactory: TypeAlias = Callable[[], gymnasium.Env[Any, Any]]
+
+_OWN_FIELDS = {"observation", "action", "reward", "terminated", "truncated", "version"}
+
+
+class Totals(NamedTuple):
+    """Env steps written, episodes ended, and the sum of those episodes' returns."""
+
+    steps: int = 0
+    episodes: int = 0
+    return_sum: float = 0.0
+
+
+def add_totals(one: Totals, other: Totals) -> Totals:
+    return Totals._make(map(sum, zip(one, other, strict=True)))
+
+
+def policy_copy(policy: nn.Module) -> nn.Module:
+    return copy.deepcopy(policy).cpu().eval()
+
+
+def for_policy(array: Array) -> torch.Tensor:
+    """A copy, since a policy may change its input in place."""
+    return torch.from_numpy(array.copy())
+
+
+def for_env(value: Any) -> Array:
+    """A copy, since an action may be a view of the weights."""
+    return np.array(value.numpy(force=True) if isinstance(value, torch.Tensor) else value)
+
+
+def _single(env: Any) -> gymnasium.Env[Any, Any]:
+    if not isinstance(env, gymnasium.Env):
+        raise InvalidValueError(f"env_fn must make one gymnasium.Env, got {env!r}")
+    return env
+
+
+def _checked_choice(result: Any) -> tuple[Nest, dict[str, Nest]]:
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
+        raise InvalidValueError(f"a policy returns (action, a dict of extras), got {result!r}")
+    action, extras = result[0], result[1] or {}
+    if taken := _OWN_FIELDS.intersection(extras):
+        raise InvalidValueError(
+            f"the actor writes {sorted(taken)}, so extras cannot have that name"
+        )
+    return action, extras
+
+
+class Actor:
+    """One actor's envs and policy, in the current process."""
+
+    def __init__(
+        self, env_fn: EnvFactory, policy: nn.Module, env_ids: Sequence[int], seed: int
+    ) -> None:
+        self.policy, self.totals = policy, Totals()
+        # Gymnasium's own autoreset loses the final observation of an env that reuses one array.
+        self._envs = SyncVectorEnv(
+            [lambda: _single(env_fn())] * len(env_ids), autoreset_mode=AutoresetMode.DISABLED
+        )
+        self._observation: Nest = self._envs.reset(seed=seed)[0]
+        self._env_ids = np.array(env_ids, np.int64)
+        self._is_first = np.ones(len(env_ids), bool)
+        self._returns = np.zeros(len(env_ids))
+
+    def step(self, version: int | None) -> dict[str, Any]:
+        """Steps each env once. Returns the arguments for ``add_batch``, layout "same_step"."""
+        observation = self._observation
+        with torch.no_grad():
+            inputs = observation, self._is_first, self._env_ids
+            action, extras = _checked_choice(self.policy(*nest.map_structure(for_policy, inputs)))
+        action = nest.map_structure(for_env, action)
+        # An env may clip its action in place.
+        outcome = self._envs.step(nest.map_structure(np.copy, action))
+        reached, reward, terminated, truncated, _ = outcome
+        ended = terminated | truncated
+        self._count(reward, ended)
+        self._observation, final = reached, None
+        if ended.any():
+            self._observation, final = self._envs.reset(options={"reset_mask": ended})[0], reached
+        batch = dict(extras, observation=observation, action=action, reward=reward)
+        batch.update(terminated=terminated, truncated=truncated)
+        if version is not None:
+            batch["version"] = np.full(len(reward), version)
+        return {"batch": batch, "env_ids": self._env_ids, "final_observation": final}
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _count(self, reward: Array, ended: Array) -> None:
+        self._returns += reward
+        more = Totals(len(ended), int(ended.sum()), float(self._returns[ended].sum()))
+        self.totals = add_totals(self.totals, more)
+        self._returns[ended] = 0
+        self._is_first = ended

@@ -31,3 +31,17 @@ def test_importing_loads_nothing_heavy_and_changes_no_setting():
 def test_every_public_name_has_a_docstring(name):
     module = importlib.import_module(f"alfbuf{name}")
     assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
+
+
+def test_it_works_on_a_torch_without_the_private_way_to_skip_compiling():
+    code = """
+import torch, torch._dynamo
+del torch._C._dynamo.eval_frame._FrameAction
+import alfbuf
+items = alfbuf.DataBuffer(alfbuf.TensorSpec(()), 2)
+items.add_batch([1, 2])
+assert items.get_all().tolist() == [1, 2] and items.current_size == 2
+assert items.get_all.__wrapped__
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

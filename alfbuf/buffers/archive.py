@@ -20,6 +20,7 @@ import torch
 
 from alfbuf.buffers.checkpoint import check_constants, check_cursors, check_version
 from alfbuf.buffers.copies import CURSORS_KEY, replace_contents
+from alfbuf.buffers.folder import opened
 from alfbuf.buffers.layout import FORMAT_VERSION, STATE, Kind, Place
 from alfbuf.buffers.ring import Ring
 from alfbuf.errors import FormatError, InvalidValueError
@@ -58,6 +59,9 @@ def write(file: Path, ring: Ring, description: dict[str, Any]) -> None:
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
+    if os.name == "posix":  # or a power cut could undo the renaming
+        with opened(file.parent, os.O_RDONLY) as directory:
+            os.fsync(directory)
 
 
 @contextlib.contextmanager

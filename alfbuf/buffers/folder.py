@@ -57,7 +57,7 @@ def open_ring(
     }
     manifest = {"version": FORMAT_VERSION, "buffer": description, "arrays": arrays}
     folder.mkdir(parents=True, exist_ok=True)
-    with _opened(folder, os.O_RDONLY) as directory:
+    with opened(folder, os.O_RDONLY) as directory:
         fcntl.flock(directory, fcntl.LOCK_EX)  # one opener at a time
         try:
             if not (folder / MANIFEST).exists():
@@ -86,7 +86,7 @@ def remove(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _opened(path: Path, flags: int) -> Iterator[int]:
+def opened(path: Path, flags: int) -> Iterator[int]:
     descriptor = os.open(path, flags, 0o666)
     try:
         yield descriptor
@@ -107,7 +107,7 @@ def _create(folder: Path, layout: Layout, manifest: dict[str, Any], seed: int) -
         json.dump(manifest, file)
         file.flush()
         os.fsync(file.fileno())
-    with _opened(block, os.O_RDWR | os.O_CREAT) as descriptor:
+    with opened(block, os.O_RDWR | os.O_CREAT) as descriptor:
         try:
             os.posix_fallocate(descriptor, 0, size)  # or a later write could get SIGBUS
         except OSError as error:

@@ -238,6 +238,8 @@ class ReplayBuffer(RingBuffer):
             if kept is not None:
                 values = values[kept]
                 largest = self._selector.check_priorities(values)
+            if self._selector.bars_by_priority:
+                ring.monitor.notify()
             self._selector.note_largest(ring.state, largest)
             self._selector.set_priorities(ring.state, rows.ravel(), values.ravel())
 

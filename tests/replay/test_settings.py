@@ -1,5 +1,7 @@
 """Assigning to a part either takes effect or raises."""
 
+import threading
+
 import pytest
 import torch
 
@@ -31,7 +33,7 @@ SPEC = {"observation": NUMBER, "reward": NUMBER, "terminated": FLAG, "truncated"
         (Recent(5, 0.5), "ratio", -0.5, InvalidValueError),
         (Recent(5, 0.5), "steps", 0, InvalidValueError),
         (Recent(5, 0.5), "base", Prioritized(), UnsupportedError),
-        (Recent(5, 0.5), "beta", 1, AttributeError),
+        (Recent(5, 0.5), "beta", 1, UnsupportedError),
         (SamplesPerInsert(1, 1, 10), "ratio", 100, UnsupportedError),
     ],
 )
@@ -68,3 +70,23 @@ def test_a_list_of_tensors_is_detached():
     buffer = ReplayBuffer(NUMBER, 2)
     buffer.add_batch([torch.tensor(1.5, requires_grad=True), torch.tensor(2).bfloat16()])
     assert buffer.gather_all()[0].tolist() == [[1.5], [2]]
+
+
+def test_raising_alpha_past_what_the_priorities_allow_is_an_error():
+    buffer = ReplayBuffer(NUMBER, 1, selector=Prioritized(alpha=1))
+    buffer.add(0, priorities=1e200)
+    buffer.selector.alpha = 2
+    with pytest.raises(InvalidValueError, match="1e280"):
+        buffer.get_batch(1)
+    buffer.selector.alpha = 1
+    assert buffer.get_batch(1)[1].importance_weights.tolist() == [1]
+
+
+@pytest.mark.parametrize("selector", [Prioritized(eps=0), Recent(1, 0.5, Prioritized(eps=0))])
+def test_a_priority_above_zero_ends_a_wait(selector):
+    buffer = ReplayBuffer(NUMBER, 1, selector=selector, allow_multiprocess=True)
+    buffer.add(7, priorities=0)
+    update = threading.Timer(0.2, buffer.update_priority, (0, 0, 1))
+    update.start()
+    assert buffer.get_batch(1, timeout=20)[0].tolist() == [7]
+    update.join()

@@ -51,6 +51,10 @@ class Prioritized(Selector):
     def correction(self) -> float:
         return self.beta
 
+    @property
+    def bars_by_priority(self) -> bool:
+        return not self.eps
+
     def slots(self, envs: int, max_length: int) -> dict[str, Slot]:
         real = TensorSpec((), torch.float64)
         return {
@@ -136,6 +140,7 @@ class Prioritized(Selector):
         status[_IS_SOUND] = False
         census, valid = state["tree_census"], state["tree_valid"]
         if not is_usable:
+            self.check_priorities(state["largest_priority"])  # alpha may have been raised
             tree[:], census[:], valid[:] = 0, 0, False
             state["tree_key"][:] = np.frombuffer(key, np.uint8)
         for rows in anchors.catch_up(census, valid):

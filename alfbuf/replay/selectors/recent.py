@@ -7,7 +7,7 @@ import numpy as np
 
 from alfbuf.buffers.inputs import as_count, as_fraction
 from alfbuf.buffers.layout import Slot
-from alfbuf.errors import InvalidValueError
+from alfbuf.errors import InvalidValueError, UnsupportedError
 from alfbuf.kernels.protocol import Array
 from alfbuf.replay.anchors import Anchors
 from alfbuf.replay.part import State
@@ -49,11 +49,17 @@ class Recent(Selector):
 
     @beta.setter
     def beta(self, value: float) -> None:
+        if not hasattr(self.base, "beta"):
+            raise UnsupportedError(f"cannot assign 'beta': the base is {self.base!r}")
         self.base.beta = value
 
     @property
     def correction(self) -> float:
         return self.base.correction
+
+    @property
+    def bars_by_priority(self) -> bool:
+        return self.base.bars_by_priority
 
     def slots(self, envs: int, max_length: int) -> dict[str, Slot]:
         return self.base.slots(envs, max_length)

@@ -22,6 +22,11 @@ class Selector(Part, abc.ABC):
         """The exponent of the importance weights."""
         return 0.0
 
+    @property
+    def bars_by_priority(self) -> bool:
+        """Whether a priority can keep an anchor from being drawn, so that an update ends a wait."""
+        return False
+
     @abc.abstractmethod
     def mass(self, anchors: Anchors, group: slice) -> float:
         """The sum of the anchors' weights; 0 if nothing can be drawn."""

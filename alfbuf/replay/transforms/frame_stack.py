@@ -14,7 +14,7 @@ from alfbuf.kernels.protocol import Array
 from alfbuf.kernels.tensors import as_array, is_host
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
-from alfbuf.replay.transforms.transform import Read, Rows, Transform, check_next_observation
+from alfbuf.replay.transforms.transform import HERE, Read, Rows, Transform, check_next_observation
 from alfbuf.specs import TensorSpec
 
 
@@ -68,11 +68,11 @@ class FrameStack(Transform):
 
         def stack(path: str, offsets: Array) -> torch.Tensor:
             frames = read(path, (offsets[:, :, None] + back).reshape(len(offsets), -1))
-            return frames.unflatten(1, (-1, self.size))  # type: ignore[no-any-return,no-untyped-call]
+            return frames.view(len(frames), offsets.shape[1], self.size, *frames.shape[2:])
 
         def read_stacked(path: str, offsets: Array) -> torch.Tensor:
             if is_within(path, self.field):
-                return stack(path, rows.clip(offsets))
+                return stack(path, offsets if offsets is HERE else rows.clip(offsets))
             if twin is None or not is_within(path, twin):
                 return read(path, offsets)
             frames = stack(self.field + path.removeprefix(twin), rows.clip(offsets) + 1)

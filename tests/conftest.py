@@ -38,7 +38,9 @@ def twin_members(name):
         found = vars(plain) | vars(plain_monitor)
     elif importlib.util.find_spec("alfbuf.kernels._core"):
         core = importlib.import_module("alfbuf.kernels._core")
-        found = vars(core) | {"PrivateMonitor": core.Monitor}
+        home = "guarded_monitor" if sys.version_info >= (3, 14) else "_core"
+        monitor = importlib.import_module(f"alfbuf.kernels.{home}").Monitor
+        found = vars(core) | {"Monitor": monitor, "PrivateMonitor": monitor}
     else:
         pytest.skip("the C core is not built")
     return {member: (found | {"NAME": name})[member] for member in kernels.__all__}

@@ -29,7 +29,7 @@ def register_all() -> None:
         gin.external_configurable(each, module="gymnasium.wrappers")
 
 
-_TOYS = (toy_envs.BitFlip, toy_envs.Catch, toy_envs.goal_reached)
+_TOYS = (toy_envs.BitFlip, toy_envs.Catch)
 _WRAPPERS = (
     gymnasium.wrappers.AtariPreprocessing,
     gymnasium.wrappers.FlattenObservation,

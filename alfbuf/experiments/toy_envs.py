@@ -11,6 +11,8 @@ from alfbuf.kernels.protocol import Array
 
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
+from alfbuf.experiments.config import configurable
+
 
 class BitFlip(gymnasium.Env[Any, Any]):
     """Flip one bit a step until all match a random goal, in at most `bits` steps.
@@ -48,6 +50,7 @@ class BitFlip(gymnasium.Env[Any, Any]):
         return {"achieved_goal": self._bits.copy(), "desired_goal": self._goal.copy()}
 
 
+@configurable  # in place, so that it can be pickled for a spawned actor
 def goal_reached(achieved: torch.Tensor, desired: torch.Tensor) -> torch.Tensor:
     """`BitFlip`'s reward and its termination, for `Hindsight`."""
     return (achieved == desired).all(-1)

@@ -5,6 +5,7 @@ Nothing here is public.
 
 import importlib.util
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from alfbuf.errors import InvalidValueError, UnsupportedError
@@ -63,5 +64,8 @@ else:
         tree_find,
         tree_set,
     )
+
+    if sys.version_info >= (3, 14):
+        from alfbuf.kernels.guarded_monitor import Monitor
 
     PrivateMonitor = Monitor

@@ -98,7 +98,7 @@ class RingMachine(RuleBasedStateMachine):
             return
         fits = all(len(self.lists[env]) + count <= self.max_length for env in ids)
         is_written = not blocking or (fits and not self.is_stopped)
-        assert method(batch, given, blocking, 0) is is_written
+        assert method(batch, given, blocking, 0 if blocking else None) is is_written
         for env, each in zip(ids, items, strict=True):
             self.append(env, each * is_written)
 

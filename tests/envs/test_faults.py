@@ -131,7 +131,7 @@ def test_an_output_that_cannot_be_passed_on_names_its_env(observation, info, mes
             return observation, info
 
     with pytest.raises(WorkerError, match=f"(?s)env 1 .*{message}"):
-        SharedVectorEnv([Counter, Wrong], 1).reset()
+        SharedVectorEnv([Counter, Wrong], 1, context="fork").reset()
 
 
 def test_close_waits_for_a_step_then_reaches_every_env_and_twice_is_harmless(tmp_path):

@@ -14,7 +14,8 @@ from tests.experiments.runs import FIXTURE, assert_refused
 
 def test_info_names_the_kernels_and_versions(alfbuf):
     lines = dict(line.split(maxsplit=1) for line in alfbuf("info").out.splitlines())
-    assert (lines["kernels"], lines["torch"]) == (kernels.NAME, torch.__version__)
+    assert lines["kernels"] == kernels.NAME
+    assert lines["torch"].split("+")[0] == torch.__version__.split("+")[0]
 
 
 def test_configs_lists_those_that_can_be_run(alfbuf):

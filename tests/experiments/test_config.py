@@ -1,5 +1,6 @@
 import inspect
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -154,3 +155,9 @@ def test_a_mistake_in_a_file_gives_its_line(alfbuf):
 def test_a_binding_without_effect_is_pointed_out(alfbuf):
     result = alfbuf("train", *brief("ReplayBuffer.max_length=5"))
     assert "nothing has used ReplayBuffer.max_length\n" in result.err
+
+
+def test_the_shipped_reward_function_can_reach_a_spawned_actor():
+    load_config("her_bitflip")
+    reward_fn = gin.get_bindings("Hindsight")["reward_fn"]
+    assert pickle.loads(pickle.dumps(reward_fn)) is reward_fn

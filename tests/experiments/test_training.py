@@ -89,7 +89,8 @@ def test_a_killed_run_resumes_with_its_buffer_and_reaches_its_target(alfbuf):
     assert summary["eval_return"] > 400  # on other seeds than those that reached 495
     after = metrics("run")
     assert after[: len(rows)] == rows
-    assert all(row["buffer_fill"] >= min(row["env_steps"] / 10_000, 0.99) for row in after)
+    # Each actor has half of the rings, and one of them may have done all the work.
+    assert all(row["buffer_fill"] >= min(row["env_steps"] / 10_000, 0.5) for row in after)
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from alfbuf.experiments.config import configurable
 from alfbuf.kernels.protocol import Array
 
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
-
-from alfbuf.experiments.config import configurable
 
 
 class BitFlip(gymnasium.Env[Any, Any]):

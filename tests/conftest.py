@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from alfbuf import kernels
-from alfbuf.kernels import plain, plain_monitor, tensors
+from alfbuf.kernels import plain, plain_monitor, plain_writer, tensors
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
@@ -35,7 +35,7 @@ def pytest_runtest_setup(item):
 def twin_members(name):
     """The kernels of one twin, by their names in `alfbuf.kernels`."""
     if name == "plain":
-        found = vars(plain) | vars(plain_monitor)
+        found = vars(plain) | vars(plain_monitor) | vars(plain_writer)
     elif importlib.util.find_spec("alfbuf.kernels._core"):
         core = importlib.import_module("alfbuf.kernels._core")
         home = "guarded_monitor" if sys.version_info >= (3, 14) else "_core"

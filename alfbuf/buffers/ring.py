@@ -13,7 +13,7 @@ from alfbuf.buffers.storage import Storage
 from alfbuf.errors import BlockingError, OutOfRangeError, StateError
 from alfbuf.ipc.locks import retry
 from alfbuf.ipc.memory import SharedMemory
-from alfbuf.kernels import plain
+from alfbuf.kernels import plain_writer
 from alfbuf.kernels.protocol import (
     CLOSED,
     DECLINED,
@@ -190,7 +190,7 @@ class Ring(Storage):
             self.state["episode_tags"], self.state["episode_starts"], *flags
         )
         outline = self.record.outline()
-        writer = kernels.Writer if self.on_host else plain.Writer
+        writer = kernels.Writer if self.on_host else plain_writer.Writer
         return writer(self.monitor, self.envs, self.max_length, tuple(columns), tagging, outline)
 
 

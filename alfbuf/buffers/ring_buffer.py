@@ -25,7 +25,7 @@ from alfbuf.buffers.record import Record
 from alfbuf.buffers.ring import with_env_axis
 from alfbuf.buffers.storage import SHUT, STOPPED
 from alfbuf.errors import InvalidValueError, NotEnoughDataError
-from alfbuf.kernels.plain import scatter
+from alfbuf.kernels.plain_writer import scatter
 from alfbuf.kernels.protocol import KEEP, START, TIMED, WRITTEN, Array
 from alfbuf.kernels.tensors import to_device
 from alfbuf.nest.structure import Nest

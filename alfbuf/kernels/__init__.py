@@ -40,7 +40,6 @@ NAME = _choose()
 
 if TYPE_CHECKING or NAME == "plain":
     from alfbuf.kernels.plain import (
-        Writer,
         episode_bounds,
         gather,
         locate,
@@ -51,6 +50,7 @@ if TYPE_CHECKING or NAME == "plain":
         tree_set,
     )
     from alfbuf.kernels.plain_monitor import Monitor, PrivateMonitor
+    from alfbuf.kernels.plain_writer import Writer
 else:
     from alfbuf.kernels._core import (
         Monitor,

@@ -1,4 +1,4 @@
-/* What the files of the C core share. Its twin, plain.py, says what each call does.
+/* What the files of the C core share. Its twins, plain*.py, say what each call does.
  *
  * The core takes memory only through the buffer protocol or DLPack, so it links
  * neither torch nor NumPy. It trusts no argument and no shared word to be in bounds. */

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from alfbuf.kernels import plain
+from alfbuf.kernels import plain_writer
 from alfbuf.kernels.protocol import END, START
 from alfbuf.replay import Prioritized
 from tests import crash
@@ -19,14 +19,14 @@ def test_kills_and_interrupts_break_nothing(twin):
 
 
 def test_it_fails_if_slots_are_not_retired_before_the_copy(monkeypatch):
-    copy = plain.Writer._copy
+    copy = plain_writer.Writer._copy
 
     def copy_over_live_rows(writer, *arguments):
         writer._cursors[START] = (writer._cursors[END] - crash.LENGTH).clip(0)
         copy(writer, *arguments)
         time.sleep(0.002)
 
-    monkeypatch.setattr(plain.Writer, "_copy", copy_over_live_rows)
+    monkeypatch.setattr(plain_writer.Writer, "_copy", copy_over_live_rows)
     with use_twin("plain"), pytest.raises(AssertionError, match="a torn record"):
         crash.run(kills=500, interrupts=0, seed=0, roles=["writer"])
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from alfbuf import DataBuffer, ReplayBuffer, RingBuffer, TensorSpec
-from alfbuf.kernels import plain
+from alfbuf.kernels import plain_writer
 from alfbuf.replay import FrameStack, NStep, Prioritized
 from tests.conftest import use_twin
 from tests.processes.children import Child, die, holder, in_child, shared_integers
@@ -142,7 +142,7 @@ def test_a_writer_killed_at_a_chosen_moment(twin, moment, left):
         with use_twin("plain"):
             ring._attach(type(ring._ring)(ring._ring.layout, ring.device, ring._ring.shared))
             if moment == "in the copy":
-                plain.scatter = half_copy
+                plain_writer.scatter = half_copy
             else:
                 ring._ring.monitor._apply_journal = half_commit
             ring.enqueue([[3, 3], [3, 3]])

@@ -72,7 +72,7 @@ class Queue(RingBuffer):
         arrays = ring.monitor.call(self._take_one, _BRIEFLY) or ring.wait(self._take_one, timeout)
         if arrays is None:
             raise QueueEmptyError("no item came in time: the queue is empty, or frozen")
-        return ring.record.pack(self._deliver(ring.as_tensors(arrays)))
+        return ring.record.pack(self._deliver(ring.blanks.as_tensors(arrays)))
 
     def get_nowait(self) -> Nest:
         """``get(block=False)``."""

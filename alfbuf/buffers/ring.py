@@ -26,7 +26,7 @@ from alfbuf.kernels.protocol import (
     Column,
     Tagging,
 )
-from alfbuf.kernels.tensors import as_array, as_signed, as_tensor, to_device
+from alfbuf.kernels.tensors import Blanks, as_signed, to_device
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import CARRIERS
 
@@ -52,9 +52,8 @@ class Ring(Storage):
         self.cursors = self.state["cursors"]
         self.start, self.end = self.cursors[START], self.cursors[END]
         self.columns = tuple(map(self._column, layout.data_keys))
-        self._formats = [(spec.shape, CARRIERS[spec.dtype]) for spec in self.record.specs]
-        self._dtypes = [spec.dtype for spec in self.record.specs]
-        self._has_bfloat16 = torch.bfloat16 in self._dtypes
+        self.blanks = Blanks(self.record.specs)
+        self._leaf_blanks = [Blanks([spec]) for spec in self.record.specs]
         self._writer = self._make_writer()
         self.offer = self._writer.offer
 
@@ -83,32 +82,16 @@ class Ring(Storage):
         """Every leaf at `rows`, as new tensors ``[*rows.shape, *shape]``."""
         if not self.on_host:
             return self._select(range(len(self.columns)), rows)
-        if pinned:
-            return [self.read_leaf(leaf, rows, pinned) for leaf in range(len(self.columns))]
-        outer = rows.shape
-        outputs = tuple([np.empty(outer + shape, dtype) for shape, dtype in self._formats])
-        kernels.gather(rows, self.columns, outputs)
-        return self.as_tensors(outputs)
+        arrays, tensors = self.blanks.make(rows.shape, pinned)
+        kernels.gather(rows, self.columns, arrays)
+        return tensors
 
     def read_leaf(self, leaf: int, rows: Array, pinned: bool = False) -> torch.Tensor:
         if not self.on_host:
             return self._select([leaf], rows)[0]
-        column, dtype = self.columns[leaf], self._dtypes[leaf]
-        shape = rows.shape + self._formats[leaf][0]
-        if pinned:
-            tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
-            output = as_array(tensor)
-        else:
-            output = np.empty(shape, column.dtype)
-            tensor = as_tensor(output, dtype)
-        kernels.gather(rows, (column,), (output,))
-        return tensor
-
-    def as_tensors(self, arrays: Sequence[Array]) -> list[torch.Tensor]:
-        """One array for each leaf, as tensors of the leaves' dtypes."""
-        if self._has_bfloat16:
-            return list(map(as_tensor, arrays, self._dtypes))
-        return list(map(torch.from_numpy, arrays))
+        arrays, tensors = self._leaf_blanks[leaf].make(rows.shape, pinned)
+        kernels.gather(rows, (self.columns[leaf],), arrays)
+        return tensors[0]
 
     def rows_at(self, env_ids: Any, positions: Array) -> Array:
         return np.asarray(env_ids * self.max_length + positions % self.max_length, order="C")
@@ -166,7 +149,7 @@ class Ring(Storage):
     def _select(self, leaves: Sequence[int], rows: Array) -> list[torch.Tensor]:
         index, tensors = to_device(rows.reshape(-1), self.device), []
         for leaf in leaves:
-            found, dtype = self.columns[leaf].index_select(0, index), self._dtypes[leaf]
+            found, dtype = self.columns[leaf].index_select(0, index), self.record.specs[leaf].dtype
             found = found if found.dtype is dtype else found.view(dtype)
             tensors.append(found if rows.ndim == 1 else found.view(rows.shape + found.shape[1:]))
         return tensors

@@ -24,6 +24,7 @@ enum { CLOSED, OPEN, ENDING, RESTART = 4 };
 enum { TIMED = 1, KEEP = 2 };
 enum { WRITTEN, DECLINED, FULL };
 enum { BEGIN, STOP, STEPS_STOP, IS_TERMINATED, IS_CLOSED, BOUNDS };
+enum { ROW, FIRST, LAST, PLACE };
 enum { SEEN_LOW, SEEN_HIGH, VALID_COUNT, CENSUS };
 enum { EPISODE_MASK = (1 << 30) - 1 };
 
@@ -122,6 +123,7 @@ PyObject *locate(PyObject *module, PyObject *args);
 PyObject *resolve(PyObject *module, PyObject *args);
 PyObject *episode_bounds(PyObject *module, PyObject *args);
 PyObject *nearby_rows(PyObject *module, PyObject *args);
+PyObject *look_ahead(PyObject *module, PyObject *args);
 PyObject *survey(PyObject *module, PyObject *args);
 PyObject *tree_set(PyObject *module, PyObject *args);
 PyObject *tree_find(PyObject *module, PyObject *args);

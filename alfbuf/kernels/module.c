@@ -35,6 +35,7 @@ static PyMethodDef functions[] = {
     {"resolve", resolve, METH_VARARGS, NULL},
     {"episode_bounds", episode_bounds, METH_VARARGS, NULL},
     {"nearby_rows", nearby_rows, METH_VARARGS, NULL},
+    {"look_ahead", look_ahead, METH_VARARGS, NULL},
     {"survey", survey, METH_VARARGS, NULL},
     {"tree_set", tree_set, METH_VARARGS, NULL},
     {"tree_find", tree_find, METH_VARARGS, NULL},

@@ -11,9 +11,12 @@ from alfbuf.kernels.protocol import (
     END,
     EPISODE_MASK,
     FANOUT,
+    FIRST,
     IS_CLOSED,
     IS_TERMINATED,
+    LAST,
     PHASE,
+    ROW,
     START,
     STEPS_STOP,
     STOP,
@@ -23,10 +26,14 @@ from alfbuf.kernels.protocol import (
 
 
 def gather(rows: Array, columns: tuple[Array, ...], outputs: tuple[Array, ...]) -> None:
-    """``output[...] = column[rows]`` for each column."""
-    for column, output in zip(columns, outputs, strict=True):
+    """``output[...] = column[rows]`` for each column.
+
+    If each column has two outputs, side by side, they take ``rows[0]`` and ``rows[1]``.
+    """
+    ways = [*rows] if len(outputs) > len(columns) else [rows]
+    for (column, way), output in zip(itertools.product(columns, ways), outputs, strict=True):
         # The default mode would copy through a temporary.
-        np.take(column, rows, axis=0, out=output, mode="clip")
+        np.take(column, way, axis=0, out=output, mode="clip")
 
 
 def locate(
@@ -91,9 +98,45 @@ def nearby_rows(rows: Array, edges: Array, offsets: Array, max_length: int, out:
 
     `offsets` is ``[N, k]`` or ``[1, k]``, and stops at `edges`, ``[2, N]``, in the same env.
     """
-    slots, (first, last) = rows[:, None] % max_length, edges[:, :, None]
+    slots, (first, last) = rows[..., None] % max_length, edges[..., None]
     moved = (slots + np.minimum(np.maximum(offsets, first), last)) % max_length
-    out[...] = rows[:, None] - slots + moved
+    out[...] = rows[..., None] - slots + moved
+
+
+def look_ahead(
+    start: Array,
+    rewards: Array,
+    final_rows: bool,
+    powers: Array,
+    env_ids: Array,
+    positions: Array,
+    bounds: Array,
+    places: Array,
+    sums: Array,
+    discounts: Array,
+) -> None:
+    """Follows stored rows for up to n steps of their episodes, whose `bounds` are given.
+
+    Args:
+        rewards: float32, one for each row.
+        powers: of gamma, from 0 to n.
+        places: filled, ``[PLACE, 2, *positions.shape]``, for the rows, and for those that hold
+            the observation after their last step.
+        sums: float32, filled with the discounted sums of the steps' rewards.
+        discounts: float32, filled with what to discount that observation's value by.
+    """
+    max_length, counts = len(rewards) // len(start), np.arange(len(powers) - 1)
+    left = bounds[STEPS_STOP] - positions
+    steps = np.minimum(left, len(counts))
+    ahead = env_ids[..., None] * max_length + (positions[..., None] + counts) % max_length
+    used = np.where(counts < steps[..., None], rewards[ahead], 0)
+    sums[...] = (used * powers[:-1]).cumsum(axis=-1)[..., -1]
+    terminated = (steps == left) & (bounds[IS_TERMINATED] != 0)
+    discounts[...] = np.where(terminated | (steps == 0), 0, powers[steps])
+    first, last = np.maximum(bounds[BEGIN], start[env_ids]), bounds[STOP] - 1
+    both = np.stack([positions, np.minimum(positions + steps - (not final_rows), last)])
+    places[ROW] = env_ids * max_length + both % max_length
+    places[FIRST], places[LAST] = first - both, last - both
 
 
 def survey(

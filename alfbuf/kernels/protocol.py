@@ -32,6 +32,9 @@ WRITTEN, DECLINED, FULL = range(3)
 # and whether no more rows will come.
 BEGIN, STOP, STEPS_STOP, IS_TERMINATED, IS_CLOSED, BOUNDS = range(6)
 
+# A place is a row, and the offsets from it of the first and last stored rows of its episode.
+ROW, FIRST, LAST, PLACE = range(4)
+
 # A census is [CENSUS, envs]: the interval of positions that was last surveyed, and how many of
 # them are valid anchors.
 SEEN_LOW, SEEN_HIGH, VALID_COUNT, CENSUS = range(4)

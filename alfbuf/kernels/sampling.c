@@ -4,6 +4,13 @@
 /* Nearly every row is a cache miss, so rows are asked for this many copies ahead. */
 enum { ROWS_AHEAD = 16, LARGE_ROW = 256, BYTES_AHEAD = 1 << 15, CACHE_LINE = 64 };
 
+/* The loader picks the version that the processor can run. */
+#if defined(__x86_64__) && __has_attribute(target_clones)
+#define WITH_WIDE_MOVES __attribute__((target_clones("avx512f", "default")))
+#else
+#define WITH_WIDE_MOVES
+#endif
+
 /* Inlined once for each common size, so that small rows need no call to memcpy. */
 static inline __attribute__((always_inline)) void
 copy_sized(char *target, const char *rows, uint64_t row_count, size_t size, const int64_t *indices,
@@ -21,55 +28,75 @@ copy_sized(char *target, const char *rows, uint64_t row_count, size_t size, cons
     }
 }
 
-/* A line of a later row is asked for with each line copied, so that memory is never idle. */
-static void copy_large(char *target, const char *rows, uint64_t row_count, size_t size,
-                       const int64_t *indices, Py_ssize_t count) {
+/* The rows of one column that go to one output. */
+typedef struct {
+    Py_buffer target;
+    const int64_t *indices;
+} Copy;
+
+/* A line of a later row is asked for with each line copied, so that memory is never idle. Copies
+ * take turns, row by row, so that a frame which both need comes from memory once. */
+WITH_WIDE_MOVES static void copy_large(const Copy *copies, int ways, const char *rows,
+                                       uint64_t row_count, size_t size, Py_ssize_t count) {
     Py_ssize_t ahead = Py_MIN(ROWS_AHEAD, BYTES_AHEAD / size);
-    for (Py_ssize_t at = 0; at < count; at++, target += size) {
-        uint64_t index = indices[at], later = indices[Py_MIN(at + ahead, count - 1)];
-        if (index >= row_count) continue;
-        const char *row = rows + index * size;
-        for (size_t done = 0; done < size - CACHE_LINE; done += CACHE_LINE) {
-            __builtin_prefetch((void *)((uintptr_t)rows + later * size + done), 0, 2);
-            memcpy(target + done, row + done, CACHE_LINE);
+    for (Py_ssize_t at = 0; at < count; at++) {
+        for (const Copy *copy = copies; copy < copies + ways; copy++) {
+            uint64_t index = copy->indices[at];
+            if (index >= row_count) continue;
+            uintptr_t later = (uintptr_t)rows + copy->indices[Py_MIN(at + ahead, count - 1)] * size;
+            const char *row = rows + index * size;
+            char *target = (char *)copy->target.buf + at * size;
+            memcpy(target, row, CACHE_LINE);
+            size_t done = -(uintptr_t)target % CACHE_LINE; /* so that no store spans two lines */
+            for (; done < size - CACHE_LINE; done += CACHE_LINE) {
+                __builtin_prefetch((void *)(later + done), 0, 2);
+                memcpy(target + done, row + done, CACHE_LINE);
+            }
+            memcpy(target + size - CACHE_LINE, row + size - CACHE_LINE, CACHE_LINE);
         }
-        memcpy(target + size - CACHE_LINE, row + size - CACHE_LINE, CACHE_LINE);
     }
 }
 
-static void copy_column(char *target, const Py_buffer *rows, size_t size, const int64_t *indices,
-                        Py_ssize_t count) {
-    if (size > LARGE_ROW) {
-        copy_large(target, rows->buf, rows->shape[0], size, indices, count);
-        return;
-    }
+static void copy_small(const Copy *copy, const char *rows, uint64_t row_count, size_t size,
+                       Py_ssize_t count) {
+    char *target = copy->target.buf;
     switch (size) {
     case 0: break;
-    case 1: copy_sized(target, rows->buf, rows->shape[0], 1, indices, count); break;
-    case 4: copy_sized(target, rows->buf, rows->shape[0], 4, indices, count); break;
-    case 8: copy_sized(target, rows->buf, rows->shape[0], 8, indices, count); break;
-    default: copy_sized(target, rows->buf, rows->shape[0], size, indices, count);
+    case 1: copy_sized(target, rows, row_count, 1, copy->indices, count); break;
+    case 4: copy_sized(target, rows, row_count, 4, copy->indices, count); break;
+    case 8: copy_sized(target, rows, row_count, 8, copy->indices, count); break;
+    default: copy_sized(target, rows, row_count, size, copy->indices, count);
     }
 }
 
-static void gather_column(PyObject *column, PyObject *output, const int64_t *indices,
-                          Py_ssize_t count, uint64_t highest) {
-    Py_buffer rows = {0}, target = {0};
-    if (PyObject_GetBuffer(column, &rows, PyBUF_C_CONTIGUOUS) == 0 &&
-        PyObject_GetBuffer(output, &target, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE) == 0) {
-        Py_ssize_t size = rows.ndim && rows.shape[0] ? rows.len / rows.shape[0] : 0;
-        if (!rows.ndim || (count && highest >= (uint64_t)rows.shape[0])) {
-            PyErr_SetString(PyExc_IndexError, "a row is out of range");
-        } else if ((double)size * count != target.len) {
-            PyErr_SetString(PyExc_ValueError, "the output does not have one row for each index");
-        } else {
-            PyThreadState *thread = target.len > LONG_COPY_BYTES ? PyEval_SaveThread() : NULL;
-            copy_column(target.buf, &rows, size, indices, count);
-            if (thread) PyEval_RestoreThread(thread);
-        }
+/* Borrows an output for `count` rows of `size` bytes. Either way, release copy->target. */
+static bool open_copy(Copy *copy, PyObject *output, Py_ssize_t size, Py_ssize_t count) {
+    if (PyObject_GetBuffer(output, &copy->target, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE) < 0)
+        return false;
+    if ((double)size * count == copy->target.len) return true;
+    PyErr_SetString(PyExc_ValueError, "the output does not have one row for each index");
+    return false;
+}
+
+/* Fills each of `ways` outputs from its own `count` indices, of which none is over `highest`. */
+static void gather_column(PyObject *column, PyObject *const *outputs, int ways,
+                          const int64_t *indices, Py_ssize_t count, uint64_t highest) {
+    Py_buffer rows;
+    if (PyObject_GetBuffer(column, &rows, PyBUF_C_CONTIGUOUS) < 0) return;
+    Copy copies[] = {{.indices = indices}, {.indices = indices + count}};
+    Py_ssize_t size = rows.ndim && rows.shape[0] ? rows.len / rows.shape[0] : 0;
+    if (!rows.ndim || (count && highest >= (uint64_t)rows.shape[0])) {
+        PyErr_SetString(PyExc_IndexError, "a row is out of range");
+    } else if (open_copy(&copies[0], outputs[0], size, count) &&
+               (ways == 1 || open_copy(&copies[1], outputs[1], size, count))) {
+        PyThreadState *thread = size * count > LONG_COPY_BYTES ? PyEval_SaveThread() : NULL;
+        if (size > LARGE_ROW) copy_large(copies, ways, rows.buf, rows.shape[0], size, count);
+        for (int way = 0; size <= LARGE_ROW && way < ways; way++)
+            copy_small(&copies[way], rows.buf, rows.shape[0], size, count);
+        if (thread) PyEval_RestoreThread(thread);
     }
     PyBuffer_Release(&rows);
-    PyBuffer_Release(&target);
+    for (int way = 0; way < ways; way++) PyBuffer_Release(&copies[way].target);
 }
 
 PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -77,16 +104,17 @@ PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "OO!O!", &index_array, &PyTuple_Type, &columns, &PyTuple_Type,
                           &outputs))
         return NULL;
-    if (PyTuple_GET_SIZE(columns) != PyTuple_GET_SIZE(outputs))
-        return PyErr_Format(PyExc_ValueError, "expected one output for each column");
+    int ways = PyTuple_GET_SIZE(outputs) > PyTuple_GET_SIZE(columns) ? 2 : 1;
+    if (PyTuple_GET_SIZE(outputs) != ways * PyTuple_GET_SIZE(columns))
+        return PyErr_Format(PyExc_ValueError, "expected one output for each column, or two");
     Loans loans = {.count = 0};
     Py_ssize_t count = 0;
     const int64_t *indices = borrow(&loans, index_array, 'i', READ, &count);
     uint64_t highest = 0;
     for (Py_ssize_t at = 0; at < count; at++) highest = Py_MAX(highest, (uint64_t)indices[at]);
     for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(columns) && !PyErr_Occurred(); at++)
-        gather_column(PyTuple_GET_ITEM(columns, at), PyTuple_GET_ITEM(outputs, at), indices, count,
-                      highest);
+        gather_column(PyTuple_GET_ITEM(columns, at), &PyTuple_GET_ITEM(outputs, at * ways), ways,
+                      indices, count / ways, highest);
     give_back(&loans);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }

@@ -4,12 +4,14 @@ Work on host memory is done in NumPy, because a forked child hangs in torch's pa
 once its parent has used them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from alfbuf.kernels.protocol import Array
+from alfbuf.specs import CARRIERS, TensorSpec
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -30,6 +32,34 @@ def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
     """The inverse of `as_array`. The result shares the array's memory."""
     tensor = torch.from_numpy(array)
     return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
+
+
+class Blanks:
+    """Makes unfilled outputs on the host, one for each spec, as arrays and as tensors."""
+
+    def __init__(self, specs: Sequence[TensorSpec]) -> None:
+        self._specs = specs
+        self._formats = [(spec.shape, CARRIERS[spec.dtype]) for spec in specs]
+        self._has_bfloat16 = any(spec.dtype is torch.bfloat16 for spec in specs)
+
+    def make(
+        self, outer: tuple[int, ...], pinned: bool
+    ) -> tuple[tuple[Array, ...], list[torch.Tensor]]:
+        """Each is ``[*outer, *shape]``. An array and its tensor share their memory."""
+        if pinned:
+            tensors = [
+                torch.empty(outer + spec.shape, dtype=spec.dtype, device="cpu", pin_memory=True)
+                for spec in self._specs
+            ]
+            return tuple(map(as_array, tensors)), tensors
+        arrays = tuple([np.empty(outer + shape, dtype) for shape, dtype in self._formats])
+        return arrays, self.as_tensors(arrays)
+
+    def as_tensors(self, arrays: Sequence[Array]) -> list[torch.Tensor]:
+        """One array for each spec, as tensors of the specs' dtypes."""
+        if self._has_bfloat16:
+            return [*map(as_tensor, arrays, [spec.dtype for spec in self._specs])]
+        return [*map(torch.from_numpy, arrays)]
 
 
 def as_signed(tensor: torch.Tensor) -> torch.Tensor:

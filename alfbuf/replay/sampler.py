@@ -16,6 +16,7 @@ from alfbuf.replay.batch_info import BatchInfo, Origin
 from alfbuf.replay.limiter import SamplesPerInsert
 from alfbuf.replay.reader import Plan, needs_episodes, read_transformed, window_rows, zero_padding
 from alfbuf.replay.selectors.selector import Draw, Selector
+from alfbuf.replay.shortcut import Shortcut
 from alfbuf.replay.transforms.transform import Rows
 
 Batch = tuple[list[torch.Tensor], BatchInfo]
@@ -71,6 +72,7 @@ class Sampler:
         output = output or ring.device
         self._pins = output.type == "cuda"
         self._info_device = None if is_host(output) else output
+        self._shortcut = Shortcut.find(ring, plan)
         self._requests: dict[Any, Request] = {}
         self._anchors: dict[Window, Anchors] = {}
 
@@ -159,7 +161,9 @@ class Sampler:
         else:
             env_ids, positions, own_rows = picks[0], picks[1], picks[2]
         bounds = episodes.bounds(ring.state, env_ids, positions) if episodes else None
-        if episodes and bounds is not None and plan.transforms:
+        if self._shortcut and bounds is not None:
+            leaves = self._shortcut.read(env_ids, positions, bounds, self._pins)
+        elif episodes and bounds is not None and plan.transforms:
             flat = env_ids.ravel(), positions.ravel(), bounds.reshape(len(bounds), -1)
             width = window.burn_in + window.length
             rows = Rows(ring, episodes, *flat, width, window.burn_in, plan.keeps_flags)

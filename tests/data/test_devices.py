@@ -11,8 +11,8 @@ import torch
 
 import alfbuf
 from alfbuf import DataBuffer, ReplayBuffer, TensorSpec, errors, nest
-from alfbuf.buffers.ring import Ring
 from alfbuf.data import compilable, mix, prefetch
+from alfbuf.kernels.tensors import Blanks
 from alfbuf.replay import EpisodeReturn, FrameStack, Hindsight, NStep, Prioritized, Recent
 from tests.conftest import use_tensor_storage
 from tests.data.steps import SPEC, STEP, counting
@@ -65,7 +65,7 @@ def placed(place):
 @contextlib.contextmanager
 def pinning_on_any_machine():
     """Takes the path of `output_device="cuda"` as far as the copy, with ordinary memory."""
-    empty, read, pins = torch.empty, Ring.read_leaf, []
+    empty, make, pins = torch.empty, Blanks.make, []
 
     def unpinned(*shape, pin_memory=False, **options):
         pins.append(pin_memory)
@@ -73,12 +73,7 @@ def pinning_on_any_machine():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "empty", unpinned)
-        patch.setattr(Ring, "read_leaf", lambda ring, i, rows, _: read(ring, i, rows, True))
-        patch.setattr(
-            Ring,
-            "read",
-            lambda ring, rows, _: [read(ring, i, rows, True) for i in range(len(ring.columns))],
-        )
+        patch.setattr(Blanks, "make", lambda blanks, outer, _: make(blanks, outer, True))
         yield
     assert any(pins)
 

@@ -30,13 +30,16 @@ def test_the_functions_refuse_or_survive_anything():
     def length():
         return 9 if rng.random() < 0.8 else int(rng.choice(EXTREMES))
 
+    def floats(count):
+        return np.ones(size(count), np.float32)
+
+    def gathering(ways):
+        outputs = tuple(reals(4, width) for width in (2, 41) for _ in range(ways))
+        return integers(ways, 4), (reals(3, 2), reals(3, 41)), outputs
+
     nodes = protocol.tree_levels(9)[-1]
     calls = {
-        core.gather: lambda: (
-            integers(4),
-            (reals(3, 2), reals(3, 41)),
-            (reals(4, 2), reals(4, 41)),
-        ),
+        core.gather: lambda: gathering(rng.integers(1, 3)),
         core.locate: lambda: (integers(2), integers(2), 0, length(), reals(4), integers(3, 4)),
         core.resolve: lambda: (integers(CURSORS, 2), length(), *(integers(4) for _ in range(3))),
         core.episode_bounds: lambda: (
@@ -54,6 +57,10 @@ def test_the_functions_refuse_or_survive_anything():
             integers(4, 3),
             length(),
             integers(4, 3),
+        ),
+        core.look_ahead: lambda: (
+            *(integers(2), floats(18), rng.random() < 0.5, reals(4), integers(4), integers(4)),
+            *(integers(BOUNDS, 4), integers(protocol.PLACE, 2, 4), floats(4), floats(4)),
         ),
         core.survey: lambda: (
             *(integers(CURSORS, 2), integers(18).astype(np.int32), integers(3).tolist()),

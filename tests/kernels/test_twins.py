@@ -105,3 +105,16 @@ def test_gather_copies_rows_of_every_width(twin, width):
     output = np.zeros((len(rows), width), np.uint8)
     kernels.gather(rows, (column,), (output,))
     assert [bytes(row) for row in output] == [bytes(column[row]) for row in rows]
+
+
+@pytest.mark.parametrize("width", [1, 67, 257, 320, 7056])
+@pytest.mark.parametrize("offset", [0, 1, 63])
+def test_gather_fills_two_outputs_at_any_address_and_nothing_beside_them(twin, width, offset):
+    column = np.random.default_rng(0).integers(1, 256, size=(9, width), dtype=np.uint8)
+    rows = np.array([[8, 0, 3], [3, 3, 1]])
+    blocks = np.zeros((2, 3 * width + 128), np.uint8)
+    outputs = tuple(block[offset : offset + 3 * width].reshape(3, width) for block in blocks)
+    kernels.gather(rows, (column,), outputs)
+    for block, way in zip(blocks, rows, strict=True):
+        copied = b"".join(bytes(column[row]) for row in way)
+        assert bytes(block) == bytes(offset) + copied + bytes(128 - offset)

@@ -63,7 +63,7 @@ class NStep(Transform):
     def bind(self, read: Read, rows: Rows, rng: np.random.Generator) -> Read:
         episodes = rows.episodes
         total, steps, terminated = _discounted_sum(read, rows, None, self.n, self.gamma)
-        discount = _powers(self.gamma, _largest(steps) + 1)[steps].astype(_real_carrier(total))
+        discount = powers(self.gamma, _largest(steps) + 1)[steps].astype(_real_carrier(total))
         discount[terminated | (steps == 0)] = 0
         next_offsets = steps[:, None] if episodes.has_final_rows else steps[:, None] - 1
 
@@ -127,7 +127,7 @@ def _sum_spec(record: Record, episodes: Episodes) -> TensorSpec:
 
 
 @functools.lru_cache(64)
-def _powers(gamma: float, count: int) -> Array:
+def powers(gamma: float, count: int) -> Array:
     return np.power(gamma, np.arange(count))
 
 
@@ -156,7 +156,7 @@ def _discounted_sum(
             steps = np.where(ends, first + flags.argmax(axis=1) + 1, steps)
             terminated |= ends
         rewards = read(rows.episodes.reward, offsets)
-        weights = _powers(gamma, longest)[first : first + counts.size]
+        weights = powers(gamma, longest)[first : first + counts.size]
         part = _weighted_sum(rewards, (steps > counts.T).T, weights)
         total = part if total is None else total + part
     if isinstance(total, np.ndarray):

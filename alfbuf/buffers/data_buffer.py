@@ -48,7 +48,7 @@ class DataBuffer(RingBuffer):
 
     @property
     def current_pos(self) -> int:
-        """The position of the next item: how many have ever been added."""
+        """The position of the next item, which is how many have ever been added."""
         with self._ring.monitor:
             return int(self._ring.end[0])
 

@@ -179,7 +179,7 @@ def main() -> None:
     env_tables = vector_env_tables(read("vector_env"))
     rows = [row for result in results.values() for row in result["rows"]]
     pages = {
-        "settings": settings(results),
+        "settings": settings(results | {"vector_env": read("vector_env")}),
         "misses": misses(rows + env_tables[-1]),
         "vector_env": "\n".join(map(table, env_tables)),
     }

@@ -9,8 +9,6 @@ import functools
 import itertools
 import json
 import multiprocessing
-import os
-import platform
 import random
 import statistics
 import time
@@ -27,6 +25,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from alfbuf.collect import RolloutSampler
 from alfbuf.envs import SharedVectorEnv
+from benchmarks.__main__ import machine
 
 RESULTS = Path(__file__).parent / "results" / "vector_env.json"
 ROUNDS, SECONDS = 17, 0.15
@@ -201,13 +200,13 @@ def report(row: dict[str, Any]) -> dict[str, Any]:
 
 def main() -> None:
     torch.set_num_threads(1)
+    began, hardware = time.perf_counter(), machine()
     rows = [report(vector_row(*workload)) for workload in WORKLOADS]
     rows += [report(alternating_row(env_id, num_envs)) for env_id, num_envs, _ in WORKLOADS]
     setting = {
-        "cores": len(os.sched_getaffinity(0)),
-        "python": platform.python_version(),
-        "gymnasium": gymnasium.__version__,
-        "ale_py": ale_py.__version__,
+        "machine": hardware,
+        "versions": {"gymnasium": gymnasium.__version__, "ale-py": ale_py.__version__},
+        "seconds": round(time.perf_counter() - began),
         "rounds": ROUNDS,
         "seconds_a_round": SECONDS,
     }

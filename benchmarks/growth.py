@@ -1,5 +1,6 @@
 """How time and memory grow: with steps, episode length, envs, leaves and writer processes."""
 
+import compileall
 import contextlib
 import functools
 import itertools
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+import alfbuf
 from alfbuf import ReplayBuffer, nest, spec_like
 from alfbuf.replay import EpisodeReturn, Episodes, FrameStack, Hindsight, NStep, Prioritized
 from benchmarks import system
@@ -194,6 +196,8 @@ def memory_rows(run: Run) -> Iterator[Row]:
 
 
 def import_rows(run: Run) -> Iterator[Row]:
+    # pip compiles what it installs, but not an editable checkout.
+    compileall.compile_dir(alfbuf.__path__[0], quiet=1)
     script = (
         "from time import perf_counter as now; a = now(); import torch; b = now(); import alfbuf;"
         "print(now() - b, b - a)"

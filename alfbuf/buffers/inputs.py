@@ -201,7 +201,9 @@ def _cast(name: str, array: Array, dtype: torch.dtype) -> Array:
 
 
 def widen_bfloat16(carrier: Array) -> Array:
-    return np.asarray(carrier.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    bits = carrier.view(np.uint16).astype(np.uint32)
+    bits <<= np.uint32(16)  # in place, or NumPy 1 widens a single number to int64
+    return bits.view(np.float32)
 
 
 def _round_to_bfloat16(array: Array) -> Array:

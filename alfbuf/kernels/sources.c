@@ -5,7 +5,7 @@
 static PyObject *tensor_type, *array_type, *scalar_type;
 static const Exchange *exchange; /* NULL in a torch that does not have it */
 static struct {
-    PyObject *dtype, *is_neg, *numpy;
+    PyObject *dtype, *is_neg, *_is_zerotensor, *numpy;
 } names;
 
 static PyObject *import_from(const char *module_name, const char *name) {
@@ -21,7 +21,7 @@ int sources_init(void) {
     bool ready = (tensor_type = import_from("torch", "Tensor")) &&
                  (array_type = import_from("numpy", "ndarray")) &&
                  (scalar_type = import_from("numpy", "generic")) && INTERN(dtype) &&
-                 INTERN(is_neg) && INTERN(numpy);
+                 INTERN(is_neg) && INTERN(_is_zerotensor) && INTERN(numpy);
     if (!ready) return -1;
     PyObject *capsule = PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__");
     const Exchange *found = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
@@ -133,6 +133,8 @@ static bool is_contiguous(const TensorView *view) {
 
 static bool open_tensor(Source *source, PyObject *leaf, const Column *column, Outer *outer) {
     if (!exchange) {
+        /* Zeros that have no memory are left to `as_array`. */
+        if (!is(PyObject_CallMethodNoArgs(leaf, names._is_zerotensor), Py_False)) return false;
         PyObject *array = PyObject_CallMethodNoArgs(leaf, names.numpy);
         bool usable = array && open_array(source, array, column, outer);
         Py_XDECREF(array);

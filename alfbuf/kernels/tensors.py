@@ -23,6 +23,9 @@ def is_host(device: torch.device) -> bool:
 
 def as_array(tensor: torch.Tensor) -> Array:
     """A tensor's values on the host, without a copy if they are there. bfloat16 comes as int16."""
+    # Autograd makes zeros that have no memory, for which torch 2.7 gives NumPy unfilled bytes.
+    if tensor._is_zerotensor():
+        tensor = tensor.clone()
     if tensor.dtype is torch.bfloat16:
         tensor = tensor.detach().resolve_neg().view(torch.int16)
     return tensor.numpy(force=True)

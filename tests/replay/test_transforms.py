@@ -219,6 +219,15 @@ HINDSIGHT, ONE_STEP = Hindsight(torch.eq), NStep(1, 0.5)
             },
             "unstacked",
         ),
+        *(
+            (
+                [FrameStack(field, 2)],
+                {"spec": STEP | {"next_observation": NUMBER}, "episodes": layout},
+                "cannot stack the stored 'next_observation'",
+            )
+            for field in ("observation", "next_observation")
+            for layout in ("next_step", "same_step")
+        ),
         ([HINDSIGHT], {}, "desired_goal"),
         ([HINDSIGHT], {"spec": GOALS | {"next_observation": GOALS["observation"]}}, "old goal"),
         ([HINDSIGHT], {"spec": GOALS, "episodes": "transitions"}, "next_observation"),

@@ -41,7 +41,16 @@ class FrameStack(Transform):
         for path in record.part(self.field).paths:
             if path in (episodes.terminated, episodes.truncated):
                 raise InvalidValueError(f"FrameStack cannot stack the flag {path!r}")
-            if not episodes.has_final_rows and is_within(path, episodes.next_observation):
+            successor = episodes.next_path(path) or path
+            is_stored = (
+                is_within(successor, episodes.next_observation) and successor in record.paths
+            )
+            if episodes.has_final_rows and is_stored:
+                raise InvalidValueError(
+                    f"FrameStack cannot stack the stored {successor!r} in this layout: "
+                    "pass episodes='transitions', or leave the next observation to NStep"
+                )
+            if is_within(path, episodes.next_observation):
                 raise InvalidValueError(
                     f"FrameStack stacks {path!r} along with the observation: name that instead"
                 )

@@ -83,6 +83,16 @@ static inline uint64_t modulo(uint64_t value, uint64_t divisor) {
     return value - quotient(value, divisor) * divisor;
 }
 
+/* Where a position is kept in an array of [envs * max_length]. */
+static inline uint64_t ring_row(uint64_t env, uint64_t position, uint64_t max_length) {
+    return env * max_length + modulo(position, max_length);
+}
+
+/* Env 0 stands in for an id that is out of range, so that no read leaves the arrays. */
+static inline uint64_t safe_env(uint64_t env, uint64_t envs) {
+    return env < envs ? env : 0;
+}
+
 /* One field's storage, and what its inputs must look like. */
 typedef struct {
     Py_buffer rows; /* [envs * max_length, *shape] */

@@ -43,7 +43,7 @@ PyObject *resolve(PyObject *Py_UNUSED(module), PyObject *args) {
             int64_t position = query.positions[at];
             bool stored = env < (uint64_t)query.envs && cursor(&query, START, env) <= position &&
                           position < cursor(&query, END, env);
-            query.out[at] = stored ? (int64_t)(env * max_length + modulo(position, max_length)) : -1;
+            query.out[at] = stored ? (int64_t)ring_row(env, position, max_length) : -1;
             missing += !stored;
         }
         result = PyLong_FromSsize_t(missing);
@@ -60,12 +60,11 @@ typedef struct {
 } Index;
 
 static uint64_t env_at(const Query *query, Py_ssize_t at) {
-    uint64_t env = query->env_ids[at];
-    return env < (uint64_t)query->envs ? env : 0;
+    return safe_env(query->env_ids[at], query->envs);
 }
 
 static uint64_t row(const Index *index, uint64_t env, uint64_t number) {
-    return env * index->max_length + modulo(number, index->max_length);
+    return ring_row(env, number, index->max_length);
 }
 
 /* Each pass asks for the cache lines that the next one reads, so that their misses overlap. */

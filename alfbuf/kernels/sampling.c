@@ -143,7 +143,7 @@ static uint64_t locate_all(const int64_t *low, const int64_t *high, Py_ssize_t e
         uint64_t position = low[env] + (rank - before[env]);
         out[at] = env + first_env;
         out[count + at] = position;
-        out[2 * count + at] = (env + first_env) * max_length + modulo(position, max_length);
+        out[2 * count + at] = ring_row(env + first_env, position, max_length);
     }
     return total;
 }

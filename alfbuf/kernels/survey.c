@@ -12,7 +12,7 @@ typedef struct {
 } Survey;
 
 static uint64_t row_of(const Survey *self, Py_ssize_t env, uint64_t position) {
-    return env * self->max_length + modulo(position, self->max_length);
+    return ring_row(env, position, self->max_length);
 }
 
 static int32_t episode_of(const Survey *self, Py_ssize_t env, uint64_t position) {

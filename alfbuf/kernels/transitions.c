@@ -13,12 +13,11 @@ typedef struct {
 } Batch;
 
 static uint64_t env_of(const Batch *self, Py_ssize_t at) {
-    uint64_t env = self->env_ids[at];
-    return env < (uint64_t)self->envs ? env : 0;
+    return safe_env(self->env_ids[at], self->envs);
 }
 
 static uint64_t row_of(const Batch *self, Py_ssize_t at, uint64_t position) {
-    return env_of(self, at) * self->max_length + modulo(position, self->max_length);
+    return ring_row(env_of(self, at), position, self->max_length);
 }
 
 static int64_t bound(const Batch *self, int which, Py_ssize_t at) {

@@ -12,7 +12,7 @@ run: $(VENV)/installed
 	$(BIN)/alfbuf train --root_dir="$(ROOT_DIR)" $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

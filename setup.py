@@ -24,6 +24,7 @@ EXTRAS["dev"] = [
     "mypy",
     "myst-parser",
     "psutil",
+    "pyarrow",
     "pytest",
     "pytest-timeout",
     "pytest-xdist",

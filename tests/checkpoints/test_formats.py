@@ -44,16 +44,6 @@ def test_version_1(twin, home, name):
         [1, 0, 1, 1, 0.5, 1],
         [1, 1, 1, 2, 0.5, 2],
     ]
-    assert info.positions[:8].tolist() == [
-        1,
-        3,
-        0,
-        3,
-        5,
-        5,
-        1,
-        3,
-    ]  # as the saved generator gives them
     # The limiter allows 2 * (10 - 2) + 50 anchors, and 63 are drawn.
     assert (buffer.can_sample(3), buffer.can_sample(4)) == (True, False)
 

@@ -1,8 +1,10 @@
 """Specs: the shape and dtype of one field of one step."""
 
 import dataclasses
+import itertools
 import math
 import operator
+import reprlib
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -10,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from alfbuf import nest
+from alfbuf import limits, nest
 from alfbuf.errors import DTypeError, InvalidValueError, ShapeError
 from alfbuf.nest.structure import Nest, describe_path
 
@@ -24,6 +26,8 @@ CARRIERS: dict[torch.dtype, np.dtype[Any]] = {
         *("float16", "float32", "float64", "complex64", "complex128"),
     )
 } | {torch.bfloat16: np.dtype("int16")}
+
+AXES = limits.MAX_AXES_ON_NUMPY_1 if np.__version__.startswith("1.") else limits.MAX_AXES
 
 OuterDims = Sequence[int] | None
 
@@ -40,8 +44,27 @@ def as_dtype(dtype: Any) -> torch.dtype:
     try:
         name = dtype_name(dtype) if isinstance(dtype, torch.dtype | str) else np.dtype(dtype).name
         return _DTYPES_BY_NAME[name]
-    except (KeyError, TypeError):
-        raise DTypeError(f"cannot store dtype {dtype!r}; use one of {[*_DTYPES_BY_NAME]}") from None
+    except (KeyError, TypeError, ValueError, RecursionError):
+        shown = reprlib.repr(dtype)
+        raise DTypeError(f"cannot store dtype {shown}; use one of {[*_DTYPES_BY_NAME]}") from None
+
+
+def as_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
+    """`shape` as a tuple. Raises a `ShapeError` unless an array of `dtype` can have it."""
+    try:
+        sizes = tuple(map(operator.index, itertools.islice(shape, AXES + 1)))
+    except TypeError:
+        raise ShapeError(f"a shape is a sequence of integers, got {reprlib.repr(shape)}") from None
+    if len(sizes) > AXES:
+        raise ShapeError(f"an array has at most {AXES} axes, with those that a buffer adds")
+    extent = dtype.itemsize
+    for size in sizes:
+        extent *= abs(size) or 1
+        if extent > limits.MAX_BYTES:
+            raise ShapeError(f"the sizes of a shape multiply to over {limits.MAX_BYTES:,} bytes")
+    if sizes and min(sizes) < 0:
+        raise ShapeError(f"a shape has no negative sizes, got {sizes}")
+    return sizes
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -57,14 +80,9 @@ class TensorSpec:
     dtype: torch.dtype
 
     def __init__(self, shape: Sequence[int], dtype: Any = torch.float32) -> None:
-        try:
-            sizes = tuple(map(operator.index, shape))
-        except TypeError:
-            raise ShapeError(f"a shape is a sequence of integers, got {shape!r}") from None
-        if any(size < 0 for size in sizes):
-            raise ShapeError(f"a shape has no negative sizes, got {sizes}")
-        object.__setattr__(self, "shape", sizes)
-        object.__setattr__(self, "dtype", as_dtype(dtype))
+        dtype = as_dtype(dtype)
+        object.__setattr__(self, "shape", as_shape(shape, dtype))
+        object.__setattr__(self, "dtype", dtype)
 
     def __repr__(self) -> str:
         return f"TensorSpec({self.shape}, {self.dtype})"
@@ -120,7 +138,8 @@ class TensorSpec:
         return torch.randn(self._outer_shape(outer_dims), dtype=self._continuous_dtype())
 
     def _outer_shape(self, outer_dims: OuterDims) -> tuple[int, ...]:
-        return (*TensorSpec(() if outer_dims is None else outer_dims).shape, *self.shape)
+        outer = () if outer_dims is None else as_shape(outer_dims, self.dtype)
+        return as_shape(outer + self.shape, self.dtype)
 
     def _continuous_dtype(self) -> torch.dtype:
         if self.is_discrete:
@@ -183,10 +202,13 @@ class BoundedTensorSpec(TensorSpec):
         return torch.tensor(np.clip(values, self.minimum, self.maximum), dtype=self.dtype)
 
     def _as_bound(self, name: str, value: npt.ArrayLike) -> npt.NDArray[Any]:
-        given = np.asarray(value)
         carrier = np.float32 if self.dtype == torch.bfloat16 else CARRIERS[self.dtype]
-        with np.errstate(invalid="ignore", over="ignore"):
-            bound = given.astype(carrier)
+        try:
+            given = np.asarray(value)
+            with np.errstate(invalid="ignore", over="ignore"):
+                bound = given.astype(carrier)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise DTypeError(f"{name} must be numbers that fit {self.dtype}: {error}") from None
         if self.is_discrete and np.any(bound != given):
             raise DTypeError(f"{name} {value!s} does not fit {self.dtype}")
         try:

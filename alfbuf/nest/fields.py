@@ -1,10 +1,20 @@
 """Reading and replacing one part of a nest, by its path."""
 
+import contextlib
+import reprlib
 from collections.abc import Callable
 from typing import Any
 
 from alfbuf.errors import FieldError
-from alfbuf.nest.structure import Nest, children, flatten_with_path, is_nested, with_children
+from alfbuf.limits import MAX_DEPTH
+from alfbuf.nest.structure import (
+    Nest,
+    children,
+    flatten_with_path,
+    is_nested,
+    too_deep,
+    with_children,
+)
 
 
 def get_field(nest: Nest, path: str | None) -> Nest:
@@ -33,21 +43,35 @@ def transform_nest(nest: Nest, path: str | None, fn: Callable[[Nest], Nest]) -> 
 
 
 def _keys_to(nest: Nest, path: str | None) -> list[Any]:
-    keys = _search(nest, str(path)) if path else []
+    if path is None:
+        return []
+    if not isinstance(path, str):
+        return _key_like(nest, path)
+    keys = _search(nest, str(path), 1) if path else []
     if keys is None:
         known = [leaf_path for leaf_path, _ in flatten_with_path(nest)]
         raise FieldError(f"there is no field {path!r}; the fields are {known}")
     return keys
 
 
-def _search(node: Nest, path: str) -> list[Any] | None:
+def _key_like(nest: Nest, key: Any) -> list[Any]:
+    """A key that is no string, such as an index, stands for the path that it prints as."""
+    with contextlib.suppress(RecursionError):
+        if keys := _search(nest, str(key), 1):
+            return keys
+    raise FieldError(f"a path is a string such as 'observation.joints.0', got {reprlib.repr(key)}")
+
+
+def _search(node: Nest, path: str, depth: int) -> list[Any] | None:
     """Matches keys against the path, rather than splitting it, since a key may hold a dot."""
     if not is_nested(node):
         return None
+    if depth > MAX_DEPTH:
+        raise too_deep()
     for key, item in children(node).items():
         if path == str(key):
             return [key]
         prefix = f"{key}."
-        if path.startswith(prefix) and (keys := _search(item, path.removeprefix(prefix))):
+        if path.startswith(prefix) and (keys := _search(item, path[len(prefix) :], depth + 1)):
             return [key, *keys]
     return None

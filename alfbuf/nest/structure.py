@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import optree
 
 from alfbuf.errors import StructureError
+from alfbuf.limits import MAX_DEPTH, MAX_LEAVES
 
 Nest: TypeAlias = Any
 
@@ -39,16 +40,33 @@ def describe_path(path: str) -> str:
     return f"field {path!r}" if path else "the record"
 
 
+def too_deep() -> StructureError:
+    return StructureError(f"the nest is more than {MAX_DEPTH} levels deep, or it contains itself")
+
+
 def structure_of(nest: Nest) -> optree.PyTreeSpec:
-    """optree's description of `nest`, for those who flatten or pack it many times."""
+    """optree's description of `nest`, for those who flatten or pack it many times.
+
+    Raises:
+        StructureError: if `nest` is beyond `alfbuf.limits`. Call this before any other walk.
+    """
+    room = MAX_LEAVES
 
     # optree keeps an OrderedDict's order and opens deques, so it is shown only our containers.
-    def outline(node: Nest) -> Nest:
-        if not is_nested(node):
-            return 0
-        return with_children(node, {key: outline(item) for key, item in children(node).items()})
+    # The walks in this file use loops, since a comprehension would take a second frame a level.
+    def outline(container: Nest, depth: int) -> Nest:
+        nonlocal room
+        room -= len(container)
+        if room < 0:
+            raise StructureError(f"the nest has more than {MAX_LEAVES:,} leaves and containers")
+        if depth > MAX_DEPTH:
+            raise too_deep()
+        items = children(container)
+        for key, item in items.items():
+            items[key] = outline(item, depth + 1) if is_nested(item) else 0
+        return with_children(container, items)
 
-    return optree.tree_structure(outline(nest))
+    return optree.tree_structure(outline(nest, 1) if is_nested(nest) else 0)
 
 
 def flatten(nest: Nest) -> list[Any]:
@@ -58,7 +76,8 @@ def flatten(nest: Nest) -> list[Any]:
 
 def flatten_with_path(nest: Nest) -> list[tuple[str, Any]]:
     """``(path, leaf)`` for each leaf, in the order of `flatten`."""
-    return list(zip(flatten(_paths(nest, "")), flatten(nest), strict=True))
+    leaves = flatten(nest)
+    return list(zip(flatten(_paths(nest, "")), leaves, strict=True))
 
 
 def flatten_up_to(shallow_nest: Nest, nest: Nest) -> list[Any]:
@@ -66,7 +85,7 @@ def flatten_up_to(shallow_nest: Nest, nest: Nest) -> list[Any]:
     structure = structure_of(shallow_nest)
     try:
         return structure.flatten_up_to(nest)
-    except ValueError:
+    except (ValueError, RecursionError):  # optree's message prints the part, however deep
         pass
     return structure.flatten_up_to(_conform(shallow_nest, nest, ""))
 
@@ -106,7 +125,9 @@ def map_structure_up_to(shallow_nest: Nest, fn: Callable[..., Any], *nests: Nest
 def _paths(node: Nest, path: str) -> Nest:
     if not is_nested(node):
         return path
-    items = {key: _paths(item, join_path(path, key)) for key, item in children(node).items()}
+    items = children(node)
+    for key, item in items.items():
+        items[key] = _paths(item, join_path(path, key))
     return with_children(node, items)
 
 
@@ -133,8 +154,9 @@ def _conform(model: Nest, node: Nest, path: str) -> Nest:
             f"{what} {paths}" for what, paths in [("lacks", missing), ("has extra", extra)] if paths
         ]
         raise StructureError(f"{describe_path(path)} {' and '.join(faults)}")
-    items = {key: _conform(item, given[key], join_path(path, key)) for key, item in wanted.items()}
-    return with_children(model, items)
+    for key, item in wanted.items():
+        wanted[key] = _conform(item, given[key], join_path(path, key))
+    return with_children(model, wanted)
 
 
 def _kind(node: Nest) -> str:

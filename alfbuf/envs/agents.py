@@ -1,5 +1,6 @@
 """A PettingZoo parallel env as a vector env, with one env for each agent."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ class AgentsAsEnvs(VectorEnv[Any, Any, Any]):
 
     An agent that leaves early keeps its last observation and earns 0. Its `terminated` or
     `truncated` is held back until the last agent has left, so each episode ends exactly once.
+    An agent that joins after the reset is refused: its env would have steps that never happened.
     """
 
     def __init__(self, game: Any, autoreset_mode: AutoresetMode) -> None:
@@ -43,6 +45,12 @@ class AgentsAsEnvs(VectorEnv[Any, Any, Any]):
             raise InvalidValueError("reset_mask must hold all of a game's agents, or none")
         seed = seed[0] if isinstance(seed, list) else seed
         observations, infos = self.env.reset(seed=seed, options=options)
+        if absent := [agent for agent in self._rows if agent not in self.env.agents]:
+            raise InvalidValueError(
+                f"agents {absent} are not in the game after its reset. Each of possible_agents is "
+                "one env, so all must play from the first step"
+            )
+        self._check_agents(self._rows, observations)
         self._observations = create_empty_array(self.single_observation_space, self.num_envs)
         self._terminated, self._ended = np.zeros(self.num_envs, bool), False
         return self._observe(observations), self._batch_infos(infos)
@@ -55,9 +63,9 @@ class AgentsAsEnvs(VectorEnv[Any, Any, Any]):
             return observation, reward, terminated, truncated, info
 
         moves = list(iterate(self.action_space, actions))
-        observations, rewards, terminations, _, infos = self.env.step(
-            {agent: moves[self._rows[agent]] for agent in self.env.agents}
-        )
+        playing = {agent: moves[self._rows[agent]] for agent in self.env.agents}
+        observations, rewards, terminations, _, infos = self.env.step(dict(playing))
+        self._check_agents(playing, observations)
         observation = self._observe(observations)
         for agent, row in self._rows.items():
             reward[row] = rewards.get(agent, 0.0)
@@ -79,6 +87,16 @@ class AgentsAsEnvs(VectorEnv[Any, Any, Any]):
 
     def close_extras(self, **_: Any) -> None:
         self.env.close()
+
+    def _check_agents(self, expected: Container[Any], observations: dict[Any, Any]) -> None:
+        for agent in self.env.agents:
+            if agent not in expected:
+                raise InvalidValueError(
+                    f"agent {agent!r} joined a game that had begun, or is not one of its "
+                    "possible_agents. An agent may leave early, but not join or come back"
+                )
+            if agent not in observations:
+                raise InvalidValueError(f"agent {agent!r} is in the game, but got no observation")
 
     def _observe(self, observations: dict[Any, Any]) -> Any:
         for agent, row in self._rows.items():

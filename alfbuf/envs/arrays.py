@@ -1,6 +1,7 @@
 """Nests of NumPy arrays in shared memory, and checked writes into them.
 
-`map_arrays` and `write` run for every step, so they open only what spaces give: dicts and tuples.
+`map_arrays` and `write` run for every step, so they know only the nests that spaces give: plain
+dicts and tuples. `alfbuf.nest` knows more, and is slower.
 """
 
 import functools
@@ -18,6 +19,7 @@ from alfbuf.kernels.tensors import as_tensor
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import CARRIERS, TensorSpec
 
+ALL = slice(None)
 _CACHE_LINE = 64
 
 
@@ -60,15 +62,19 @@ def map_arrays(fn: Callable[[Any], Any], arrays: Nest) -> Nest:
 
 def take(arrays: Nest, rows: Any) -> Nest:
     """A copy of `rows` of each array."""
-    if type(rows) is np.ndarray:
-        return map_arrays(lambda array: array[rows], arrays)
-    return map_arrays(lambda array: array[rows].copy(), arrays)
+    if type(arrays) is not np.ndarray:
+        return map_arrays(lambda array: take(array, rows), arrays)
+    # Indexing by an array copies already.
+    return arrays[rows] if type(rows) is np.ndarray else arrays[rows].copy()
 
 
 def write(arrays: Nest, index: Any, value: Nest, path: str) -> None:
     """``array[index] = leaf`` for each array, with no broadcasting and no lossy change of kind."""
     if type(arrays) is np.ndarray:
-        shape = arrays.shape[1:] if type(index) is int else arrays[index].shape
+        if index is ALL:
+            shape = arrays.shape
+        else:
+            shape = arrays.shape[1:] if type(index) is int else arrays[index].shape
         if type(value) is not np.ndarray or value.dtype != arrays.dtype or value.shape != shape:
             value = as_values(f"field {path!r}", value, _scalar_spec(arrays.dtype), shape, None)
         arrays[index] = value

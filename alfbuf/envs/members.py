@@ -1,6 +1,7 @@
 """A member is what one factory made: an env, or a vector env. It fills its rows of the arrays."""
 
 import pickle
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,12 +12,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from alfbuf import nest
 from alfbuf.envs.agents import AgentsAsEnvs
 from alfbuf.envs.arrays import take, write
+from alfbuf.envs.infos import FINAL_KEYS, PickledInfos, as_numpy, split
 from alfbuf.errors import InvalidValueError
 from alfbuf.kernels.protocol import Array
 from alfbuf.nest.structure import Nest
 
-# (env id, pickled info). Pickling at once keeps an info from an env that reuses its objects.
-Infos: TypeAlias = list[tuple[int, bytes]]
 Options: TypeAlias = dict[str, Any] | None
 
 
@@ -29,9 +29,20 @@ class Description(NamedTuple):
 
 
 class Member:
-    def __init__(self, env: Any, mode: AutoresetMode, size: int, *spaces: Any) -> None:
+    """`reset` and `step` write to the member's rows, and append its non-empty infos to `infos`."""
+
+    def __init__(
+        self,
+        env: Any,
+        mode: AutoresetMode,
+        size: int,
+        observation_space: gymnasium.Space[Any],
+        action_space: gymnasium.Space[Any],
+    ) -> None:
         self.env, self.size = env, size
-        self.description = Description(size, spaces[0], spaces[1], env.metadata, env.render_mode)
+        self.description = Description(
+            size, observation_space, action_space, env.metadata, env.render_mode
+        )
         self._resets_at_once = mode is AutoresetMode.SAME_STEP
 
     def attach(self, arrays: Nest, first: int) -> None:
@@ -50,21 +61,25 @@ class Member:
 
 
 class Single(Member):
+    """One env. A cheap env steps in a few microseconds, so `step` avoids all that it can."""
+
     def __init__(self, env: gymnasium.Env[Any, Any], mode: AutoresetMode) -> None:
         super().__init__(env, mode, 1, env.observation_space, env.action_space)
-        self._ended = False
+        self._ended = False  # whether the env's rows hold a flag
 
     def attach(self, arrays: Nest, first: int) -> None:
-        """Prepares shortcuts, since a cheap env's whole step takes only a few microseconds."""
         super().attach(arrays, first)
-        self._outcome = self._reward.data, self._terminated.data, self._truncated.data
+        self._rewards = self._reward.data  # a memoryview sets one item sooner than an array does
         self._action_is_scalar = type(self._action) is np.ndarray and self._action.ndim == 1
-        self._slot_kind = None
+        # An observation with exactly this dtype and shape goes to the slot with no more checks.
+        self._slot_dtype = self._slot_shape = None
         if type(self._observation) is np.ndarray:
             self._slot = self._observation[first, ...]
-            self._slot_kind = self._slot.dtype, self._slot.shape
+            self._slot_dtype, self._slot_shape = self._slot.dtype, self._slot.shape
 
-    def reset(self, infos: Infos, seeds: list[int | None], mask: Array, options: Options) -> None:
+    def reset(
+        self, infos: PickledInfos, seeds: list[int | None], mask: Array, options: Options
+    ) -> None:
         row = self._first
         if mask[row]:
             observation, info = self.env.reset(seed=seeds[row], options=options)
@@ -73,20 +88,26 @@ class Single(Member):
             if info:
                 infos.append((row, pickle.dumps(info)))
 
-    def step(self, infos: Infos) -> None:
-        row, (rewards, terminations, truncations) = self._first, self._outcome
-        if self._ended:
+    def step(self, infos: PickledInfos) -> None:
+        row = self._first
+        if self._ended and not self._resets_at_once:
             (observation, info), reward, terminated, truncated = self.env.reset(), 0.0, False, False
         else:
             action = self._action[row] if self._action_is_scalar else take(self._action, row)
             observation, reward, terminated, truncated, info = self.env.step(action)
-        rewards[row], terminations[row], truncations[row] = float(reward), terminated, truncated
-        self._ended = terminated or truncated
-        if self._ended and self._resets_at_once:
-            infos.append((row, pickle.dumps({"final_obs": observation, "final_info": info})))
-            (observation, info), self._ended = self.env.reset(), False
-        is_array = type(observation) is np.ndarray
-        if is_array and (observation.dtype, observation.shape) == self._slot_kind:
+        self._rewards[row] = float(reward)
+        # Workers share the flags' cache lines, so a flag that stays false is not written again.
+        if terminated or truncated or self._ended:
+            self._terminated[row], self._truncated[row] = bool(terminated), bool(truncated)
+            self._ended = bool(terminated or truncated)
+            if self._ended and self._resets_at_once:
+                infos.append((row, pickle.dumps({"final_obs": observation, "final_info": info})))
+                observation, info = self.env.reset()
+        if (
+            type(observation) is np.ndarray
+            and observation.shape == self._slot_shape
+            and observation.dtype == self._slot_dtype
+        ):
             self._slot[...] = observation
         else:
             write(self._observation, row, observation, "observation")
@@ -105,11 +126,16 @@ class Single(Member):
 
 
 class Batch(Member):
-    def __init__(self, env: VectorEnv[Any, Any, Any], mode: AutoresetMode) -> None:
-        spaces = env.single_observation_space, env.single_action_space
-        super().__init__(env, mode, env.num_envs, *spaces)
+    """A vector env, which resets its own envs."""
 
-    def reset(self, infos: Infos, seeds: list[int | None], mask: Array, options: Options) -> None:
+    def __init__(self, env: VectorEnv[Any, Any, Any], mode: AutoresetMode) -> None:
+        super().__init__(
+            env, mode, env.num_envs, env.single_observation_space, env.single_action_space
+        )
+
+    def reset(
+        self, infos: PickledInfos, seeds: list[int | None], mask: Array, options: Options
+    ) -> None:
         mask, seeds = mask[self._rows], seeds[self._rows]
         if not mask.any():
             return
@@ -117,21 +143,28 @@ class Batch(Member):
             options = {**(options or {}), "reset_mask": mask.copy()}
         kept = self._first + np.flatnonzero(~mask)
         before = nest.flatten(take(self._observation, kept))
-        observation, info = self.env.reset(seed=_one_seed_if_possible(seeds), options=options)
+        observation, info = self.env.reset(seed=_seed_for(self.env, seeds, mask), options=options)
         write(self._observation, self._rows, observation, "observation")
         after = nest.flatten(take(self._observation, kept))
         if any(old.tobytes() != new.tobytes() for old, new in zip(before, after, strict=True)):
             raise InvalidValueError(f"{self.env} changed envs that reset_mask left out")
         self._terminated[self._rows][mask] = self._truncated[self._rows][mask] = False
-        self._add_infos(infos, info)
+        for index, own in enumerate(self._split(info)):
+            if own and mask[index]:
+                infos.append((self._first + index, pickle.dumps(own)))
 
-    def step(self, infos: Infos) -> None:
+    def step(self, infos: PickledInfos) -> None:
         rows = self._rows
         observation, reward, terminated, truncated, info = self.env.step(take(self._action, rows))
         write(self._observation, rows, observation, "observation")
         write(self._reward, rows, reward, "reward")
-        self._terminated[rows], self._truncated[rows] = terminated, truncated
-        self._add_infos(infos, info)
+        self._terminated[rows], self._truncated[rows] = as_numpy(terminated), as_numpy(truncated)
+        for row, own in enumerate(self._split(info), self._first):
+            if not (self._terminated[row] or self._truncated[row]):
+                # With no mask beside it, as in ale-py, `final_obs` has junk for the other envs.
+                own = {key: value for key, value in own.items() if key not in FINAL_KEYS}
+            if own:
+                infos.append((row, pickle.dumps(own)))
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         if hasattr(self.env.unwrapped, "call"):
@@ -158,10 +191,13 @@ class Batch(Member):
         layers = list(_layers(self.env))
         return next((layer for layer in reversed(layers) if hasattr(layer, name)), layers[-1])
 
-    def _add_infos(self, infos: Infos, batch: dict[str, Any]) -> None:
-        for index in range(self.size if batch else 0):
-            if info := _info_of(batch, index):
-                infos.append((self._first + index, pickle.dumps(info)))
+    def _split(self, info: Any) -> list[dict[str, Any]]:
+        if not len(info):
+            return []
+        has_tuple = isinstance(info, dict) and isinstance(info.get("final_obs"), tuple)
+        if has_tuple and type(self._observation) is not tuple:  # so it has an item for each env
+            info = info | {"final_obs": list(info["final_obs"])}
+        return split(info, self.size)
 
 
 def as_member(env: Any, mode: AutoresetMode) -> Single | Batch:
@@ -184,26 +220,14 @@ def _layers(env: Any) -> Iterator[Any]:
         env = vars(env).get("env", vars(env).get("aec_env")) if hasattr(env, "__dict__") else None
 
 
-def _one_seed_if_possible(seeds: list[int | None]) -> Any:
-    """Every vector env takes None or an int; only some take a list."""
+def _seed_for(env: Any, seeds: list[int | None], mask: Array) -> Any:
+    """`seeds`, one for each of the vector env's envs, in a form that it takes."""
     first = seeds[0]
     implied = [None if first is None else first + index for index in range(len(seeds))]
+    atari = sys.modules.get("ale_py.vector_env")
+    is_atari = atari is not None and isinstance(env.unwrapped, atari.AtariVectorEnv)
+    if is_atari and (seeds != implied or not mask.all()):
+        # It takes no list, wants seeds only for the envs that it resets, and spells None as -1.
+        return np.array([-1 if seed is None else seed for seed in seeds])[mask]
+    # Every vector env takes None or an int, but only some take a list.
     return first if seeds == implied else seeds
-
-
-def _info_of(batch: dict[str, Any], index: int) -> dict[str, Any]:
-    """One env's part of a vector env's infos."""
-    info = {}
-    for key, values in batch.items():
-        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in batch
-        if is_mask or (f"_{key}" in batch and not batch[f"_{key}"][index]):
-            continue
-        if isinstance(values, dict):
-            info[key] = _info_of(values, index)
-        elif isinstance(values, np.ndarray) and values.ndim:
-            # gymnasium would batch np.bool_ as objects.
-            is_flag = values.dtype == bool and values.ndim == 1
-            info[key] = values.item(index) if is_flag else values[index]
-        else:
-            info[key] = values
-    return info

@@ -13,8 +13,9 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from alfbuf.buffers.inputs import as_count, as_distinct_env_ids, as_timeout
-from alfbuf.envs.arrays import SharedArrays, batched, write
-from alfbuf.envs.members import Description, Infos, Options
+from alfbuf.envs.arrays import ALL, SharedArrays, batched, write
+from alfbuf.envs.infos import FINAL_KEYS, EnvInfos, unpickle
+from alfbuf.envs.members import Description, Options
 from alfbuf.envs.processes import Processes, Reply
 from alfbuf.envs.spaces import step_spec_of
 from alfbuf.errors import InvalidValueError
@@ -23,11 +24,16 @@ from alfbuf.kernels.protocol import Array
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import TensorSpec
 
-EnvInfos = list[tuple[int, dict[str, Any]]]
+__all__ = ["EnvInfos", "EnvPool", "Group", "as_factories"]
 
 
 class Group(NamedTuple):
-    """Envs that are stepped together, and for each worker that has some, its request and envs."""
+    """Envs that are stepped together.
+
+    Attributes:
+        requests: ``(worker, pickled request)`` for each worker that holds some of the envs.
+        parts: the ids of the envs that each of the requests steps.
+    """
 
     env_ids: Array
     requests: list[tuple[int, bytes]]
@@ -35,7 +41,9 @@ class Group(NamedTuple):
 
 
 class EnvPool:
-    """Each worker holds a run of the factories; env ids count through the factories in order.
+    """Envs in worker processes. Each worker calls a consecutive share of the factories.
+
+    A factory may make several envs. Env ids count through all the factories' envs in order.
 
     Attributes:
         arrays: ``observation``, ``action``, ``reward``, ``terminated`` and ``truncated``, each
@@ -93,21 +101,35 @@ class EnvPool:
 
     def send(self, actions: Nest, group: Group) -> list[Reply]:
         """Starts a step. There is one reply for each of ``group.parts``."""
-        rows = slice(None) if group is self.everyone else group.env_ids
+        rows = ALL if group is self.everyone else group.env_ids
         write(self.arrays["action"], rows, actions, "action")
         return self.processes.submit(group.requests)
 
     def wait(self, replies: Sequence[Reply]) -> EnvInfos:
-        """The non-empty infos. An ending gives one with ``final_obs`` under same-step autoreset."""
-        return _unpickle(self.processes.wait(replies))
+        """Waits for a step under same-step autoreset, and returns at most one info for each env.
+
+        The info of an env that ended has ``final_info``. Where a vector env gave none, as
+        ale-py's does not, that is the info which it returned with the step.
+        """
+        infos: dict[int, dict[str, Any]] = {}
+        for answer in self.processes.wait(replies):
+            for env_id, info in unpickle(answer):
+                infos[env_id] = infos[env_id] | info if env_id in infos else info
+        terminated, truncated = self.arrays["terminated"], self.arrays["truncated"]
+        for env_id, info in infos.items():
+            if "final_info" not in info and (terminated[env_id] or truncated[env_id]):
+                info["final_info"] = {key: info[key] for key in info if key not in FINAL_KEYS}
+        return list(infos.items())
 
     def reset(self, seeds: list[int | None], mask: Array, options: Options = None) -> EnvInfos:
-        return _unpickle(self.processes.broadcast(cloudpickle.dumps, "reset", seeds, mask, options))
+        answers = self.processes.broadcast(cloudpickle.dumps, "reset", seeds, mask, options)
+        return [info for answer in answers for info in unpickle(answer)]
 
     def each(self, method: str, *arguments: Any) -> tuple[Any, ...]:
         """One result for each env, from a method of the members. An error leaves the pool open."""
-        request = "each", method, *arguments
-        answers = self.processes.broadcast(cloudpickle.dumps, *request, is_vital=False)
+        answers = self.processes.broadcast(
+            cloudpickle.dumps, "each", method, *arguments, is_vital=False
+        )
         return tuple(result for answer in answers for result in answer)
 
     def _attach(self, members: list[Description]) -> None:
@@ -151,7 +173,3 @@ def _cpus(cpu_affinity: Sequence[int] | None, num_workers: int) -> Sequence[int 
     if not cpu_affinity or any(cpu not in known for cpu in cpu_affinity):
         raise InvalidValueError(f"cpu_affinity must list CPUs in {known}, got {cpu_affinity}")
     return [cpu_affinity[worker % len(cpu_affinity)] for worker in range(num_workers)]
-
-
-def _unpickle(answers: list[Infos]) -> EnvInfos:
-    return [(env_id, pickle.loads(info)) for infos in answers for env_id, info in infos]

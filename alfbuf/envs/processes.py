@@ -7,7 +7,6 @@ import multiprocessing
 import multiprocessing.util
 import os
 import pickle
-import select
 import socket
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -16,21 +15,23 @@ from typing import Any, NoReturn
 
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from alfbuf.envs.channel import Channel
-from alfbuf.envs.worker import GRACE_SECONDS, IDLE, serve
+from alfbuf.envs.channel import CHANNEL_BYTES, CHECK_SECONDS, MAX_UNREAD, Channel
+from alfbuf.envs.semaphore import SEMAPHORE_BYTES, Semaphore
+from alfbuf.envs.worker import GRACE_SECONDS, IDLE, SPIN_SECONDS, Link, serve
 from alfbuf.errors import InvalidValueError, StateError, WaitTimeoutError, WorkerError
 from alfbuf.ipc.memory import SharedMemory
 
-_SPIN_SECONDS = 500e-6
 # Starting an interpreter takes seconds, however short a step is.
 _START_SECONDS = 120.0
-# With more requests than its socket holds, parent and worker would each wait for the other to read.
-_MAX_QUEUED = 32
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Reply:
-    """Filled in when the worker answers. An exception closes the pool only if `is_vital`."""
+    """Filled in when the worker answers.
+
+    If the request raised an exception, the pool closes if `is_vital`. Otherwise `value` is a
+    `WorkerError`, which `Processes.wait` raises.
+    """
 
     is_vital: bool
     arrived: bool = False
@@ -41,7 +42,7 @@ class Reply:
 class _Worker:
     process: Any
     channel: Channel
-    status: SharedMemory
+    busy_with: memoryview
     awaited: collections.deque[Reply] = dataclasses.field(default_factory=collections.deque)
     busy_since: float = 0.0
 
@@ -66,22 +67,24 @@ class Processes:
         self.timeout = timeout or math.inf
         self.is_starting = True
         self._workers: list[_Worker] = []
-        self._by_descriptor: dict[int, _Worker] = {}
-        self._poller = select.poll()
+        self._bell_memory = SharedMemory(SEMAPHORE_BYTES)
+        self._bell = Semaphore(self._bell_memory.array, is_new=True)
         self._next_check, self._owner = 0.0, os.getpid()
         # Unlike atexit's handlers, this runs before multiprocessing joins its children.
         self._finalize = multiprocessing.util.Finalize(self, _end, (self._workers,), exitpriority=1)
         context = as_context(context)
-        spin = _SPIN_SECONDS if len(env_fns) <= len(os.sched_getaffinity(0)) else 0.0
+        # A process polls before it sleeps only where that takes no core from a busy worker.
+        spare_cores = len(os.sched_getaffinity(0)) - len(env_fns)
+        self._spin = SPIN_SECONDS if spare_cores > 0 else 0.0
         try:
             for own in env_fns:
-                self._start(context, own, spin)
+                self._start(context, own, may_spin=spare_cores >= 0)
         except BaseException:
             self.close()
             raise
 
     def require_open(self) -> None:
-        if self._finalize.still_active():  # multiprocessing cancels it in a forked child
+        if self._finalize.still_active():  # false after `close`, and in a forked child
             return
         if os.getpid() != self._owner:
             raise StateError("the envs can be used only in the process that made them")
@@ -95,24 +98,31 @@ class Processes:
     def submit(self, requests: Iterable[tuple[int, bytes]], is_vital: bool = True) -> list[Reply]:
         """Sends each ``(worker, pickled request)``."""
         self.require_open()
-        replies = []
+        replies, now = [], time.monotonic()
         try:
             for index, request in requests:
                 worker = self._workers[index]
-                while len(worker.awaited) >= _MAX_QUEUED:
+                while len(worker.awaited) >= MAX_UNREAD:
                     self.receive()
+                    now = time.monotonic()
                 if not worker.awaited:
-                    worker.busy_since = time.monotonic()
-                replies.append(Reply(is_vital))
-                worker.awaited.append(replies[-1])
-                self._transfer(worker, worker.channel.send, request)
+                    worker.busy_since = now
+                reply = Reply(is_vital)
+                replies.append(reply)
+                worker.awaited.append(reply)
+                if not worker.channel.announce(request):
+                    self._finish_sending(worker, request)
+                    now = time.monotonic()
         except BaseException:  # Ctrl-C too: half a message may have gone
             self.close()
             raise
         return replies
 
     def broadcast(self, dumps: Any, *request: Any, is_vital: bool = True) -> list[Any]:
-        """Every worker's answer to one request. The request is pickled anew for each."""
+        """Every worker's answer to one request.
+
+        `dumps` runs once for each worker, since a pickled file descriptor can be opened only once.
+        """
         self.drain()
         messages = [(index, bytes(dumps(request))) for index in range(len(self._workers))]
         return self.wait(self.submit(messages, is_vital))
@@ -131,36 +141,64 @@ class Processes:
             self.receive()
 
     def receive(self, block: bool = True) -> bool:
-        """Takes in the replies that have come, and says whether there were any."""
+        """Takes in the replies that have come. Returns whether there were any.
+
+        With `block`, it first waits for a reply, but not for longer than `CHECK_SECONDS`.
+        """
         self.require_open()
-        ready = self._poller.poll(100 if block else 0)  # Ctrl-C here leaves all as it was
+        if block:
+            self._bell.wait(self._spin, CHECK_SECONDS)  # Ctrl-C here leaves the pool usable
+        # The bell is cleared before the replies are read, so no later reply is slept through.
+        while self._bell.take():
+            pass
+        any_came, now = False, time.monotonic()
         try:
-            for descriptor, _ in ready:
-                self._read(self._by_descriptor[descriptor])
-            if time.monotonic() > self._next_check:
-                self._check_health()
+            for worker in self._workers:
+                while worker.awaited and worker.channel.unread.take():
+                    self._read(worker)
+                    any_came = True
+            if now > self._next_check:
+                self._check_health(now)
         except BaseException:
             self.close()
             raise
-        return bool(ready)
+        return any_came
 
-    def _start(self, context: Any, env_fns: dict[int, Callable[[], Any]], spin: float) -> None:
+    def _start(
+        self, context: Any, env_fns: dict[int, Callable[[], Any]], *, may_spin: bool
+    ) -> None:
         own_end, workers_end = socket.socketpair()
-        channel = Channel(own_end)
-        channel.set_timeout(self.timeout)  # for a worker that stops in the middle of a message
-        status = SharedMemory(8)
-        status.array.view("q")[0] = IDLE
-        arguments = workers_end, CloudpickleWrapper(env_fns), status, spin  # type: ignore[arg-type]
-        # Not a daemon, so that an env can start processes of its own.
-        process = context.Process(target=serve, args=arguments, name="alfbuf-env", daemon=False)
+        link = Link(workers_end, SharedMemory(CHANNEL_BYTES + 8), self._bell_memory)
+        busy_with = link.busy_with()
+        busy_with[0] = IDLE
+        process = context.Process(
+            target=serve,
+            args=(link, CloudpickleWrapper(env_fns), may_spin),  # type: ignore[arg-type]
+            name="alfbuf-env",
+            daemon=False,  # so that an env can start processes of its own
+        )
+        channel = Channel(
+            own_end,
+            link.memory,
+            is_parent=True,
+            timeout=self.timeout,
+            is_peer_alive=process.is_alive,
+        )
         with workers_end:
             process.start()
-        self._workers.append(_Worker(process, channel, status))
-        self._by_descriptor[channel.fileno()] = self._workers[-1]
-        self._poller.register(channel, select.POLLIN)
+        self._workers.append(_Worker(process, channel, busy_with))
+
+    def _finish_sending(self, worker: _Worker, request: bytes) -> None:
+        try:
+            worker.channel.finish(request)
+        except (TimeoutError, ConnectionError) as error:
+            self._report_broken_message(worker, error)
 
     def _read(self, worker: _Worker) -> None:
-        message = self._transfer(worker, worker.channel.receive)
+        try:
+            message = worker.channel.receive()
+        except (TimeoutError, ConnectionError) as error:
+            self._report_broken_message(worker, error)
         succeeded, value = pickle.loads(message) if message else (True, [])
         reply, worker.busy_since = worker.awaited.popleft(), time.monotonic()
         if not succeeded:
@@ -170,25 +208,20 @@ class Processes:
                 raise value
         reply.value, reply.arrived = value, True
 
-    def _transfer(self, worker: _Worker, method: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return method(*arguments)
-        except BlockingIOError:
-            self._report_hang(worker, self.timeout)
-        except ConnectionError:
-            self._report_exit(worker)
-
-    def _check_health(self) -> None:
-        now = time.monotonic()
-        self._next_check = now + 0.1
+    def _check_health(self, now: float) -> None:
+        """`now` is from before the replies were read, so a pause of the parent is no hang."""
+        self._next_check = now + CHECK_SECONDS
         limit = max(self.timeout, _START_SECONDS) if self.is_starting else self.timeout
         for worker in self._workers:
-            # A dead worker's own children may hold its socket open.
             if worker.process.exitcode is not None:
                 self._report_exit(worker)
-            is_late = worker.awaited and now - worker.busy_since > limit
-            if is_late and worker.channel.fileno() not in dict(self._poller.poll(0)):
+            if worker.awaited and now - worker.busy_since > limit:
                 self._report_hang(worker, limit)
+
+    def _report_broken_message(self, worker: _Worker, error: OSError) -> NoReturn:
+        if isinstance(error, TimeoutError):
+            self._report_hang(worker, self.timeout)
+        self._report_exit(worker)
 
     def _report_exit(self, worker: _Worker) -> NoReturn:
         _join([worker], GRACE_SECONDS)
@@ -203,7 +236,7 @@ class Processes:
         raise error
 
     def _culprit(self, worker: _Worker, index: int | None = None) -> str:
-        index = worker.status.array.view("q")[0] if index is None else index
+        index = worker.busy_with[0] if index is None else index
         place = f"worker {self._workers.index(worker)}"
         return place if index == IDLE else f"{self.names[index]} in {place}"
 

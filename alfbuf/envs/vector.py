@@ -10,14 +10,13 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from alfbuf.envs.arrays import map_arrays, take
-from alfbuf.envs.pool import EnvInfos, EnvPool, Group
+from alfbuf.envs.infos import EnvInfos, batch_numbers, unpickle
+from alfbuf.envs.pool import EnvPool, Group
 from alfbuf.envs.processes import Reply
 from alfbuf.envs.worker import GRACE_SECONDS
 from alfbuf.errors import InvalidValueError, StateError
 from alfbuf.kernels.protocol import Array
 from alfbuf.nest.structure import Nest
-
-_ALL = slice(None)
 
 
 class SharedVectorEnv(VectorEnv[Any, Any, Any]):
@@ -108,11 +107,17 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
 
     def step_wait(self) -> tuple[Nest, Array, Array, Array, dict[str, Any]]:
         """The results of `step_async`."""
-        if sum(len(ids) for ids, _ in self._in_flight) != self.num_envs:
+        if sum([len(ids) for ids, _ in self._in_flight]) != self.num_envs:
             raise StateError("step_wait needs a step of every env in flight; call step_async")
-        infos = self._pool.wait([reply for _, reply in self._in_flight])
-        self._in_flight = []
-        return self._observations(), *self._outcomes(_ALL), self._batch_infos(infos)
+        answers = self._pool.processes.wait([reply for _, reply in self._in_flight])
+        self._in_flight, arrays = [], self._pool.arrays
+        return (
+            self._observations(),
+            arrays["reward"].copy(),
+            arrays["terminated"].copy(),
+            arrays["truncated"].copy(),
+            self._batch_infos([info for answer in answers if answer for info in unpickle(answer)]),
+        )
 
     def send(self, actions: Nest, env_ids: Any = None) -> None:
         """Starts a step of `env_ids` (by default all), with actions ``[len(env_ids), ...]``."""
@@ -136,9 +141,15 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
         env_ids = np.sort(np.concatenate([ids for ids, _ in arrived]))
         infos = [info for ids, reply in arrived for info in self._infos_of(ids, reply)]
         self._in_flight = [(ids, reply) for ids, reply in self._in_flight if not reply.arrived]
-        observations = take(self._pool.arrays["observation"], env_ids)
-        batch = map_arrays(lambda values: values[env_ids], self._batch_infos(infos))
-        return observations, *self._outcomes(env_ids), batch, env_ids
+        arrays = self._pool.arrays
+        return (
+            take(arrays["observation"], env_ids),
+            arrays["reward"][env_ids],
+            arrays["terminated"][env_ids],
+            arrays["truncated"][env_ids],
+            map_arrays(lambda values: values[env_ids], self._batch_infos(infos)),
+            env_ids,
+        )
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """For each env, the result of its method `name`, or the attribute if it is no method."""
@@ -209,36 +220,18 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
         copy = np.ndarray.copy if self.copy else np.asarray
         return map_arrays(copy, self._pool.arrays["observation"])
 
-    def _outcomes(self, rows: Any) -> tuple[Array, Array, Array]:
-        arrays = self._pool.arrays
-        reward, terminated, truncated = arrays["reward"], arrays["terminated"], arrays["truncated"]
-        return reward[rows].copy(), terminated[rows].copy(), truncated[rows].copy()
-
     def _infos_of(self, env_ids: Array, reply: Reply) -> EnvInfos:
-        """Without those of envs that were reset since they were sent."""
+        """The infos of `env_ids` in `reply`. It may also hold those of envs reset since then."""
         wanted = set(env_ids.tolist())
-        return [(env_id, info) for env_id, info in self._pool.wait([reply]) if env_id in wanted]
+        return [(env_id, info) for env_id, info in unpickle(reply.value) if env_id in wanted]
 
     def _batch_infos(self, infos: EnvInfos) -> dict[str, Any]:
+        if infos and (numbers := batch_numbers(infos, self.num_envs)) is not None:
+            return numbers
         batch: dict[str, Any] = {}
-        if infos and _are_alike_numbers([info for _, info in infos]):  # the same result, sooner
-            env_ids, mask = np.array([env_id for env_id, _ in infos]), np.zeros(self.num_envs, bool)
-            mask[env_ids] = True
-            for key, first in infos[0][1].items():
-                batch[key], batch[f"_{key}"] = np.zeros(self.num_envs, type(first)), mask.copy()
-                batch[key][env_ids] = [info[key] for _, info in infos]
-            return batch
         for env_id, info in infos:
             batch = self._add_info(batch, info, env_id)
         return batch
-
-
-def _are_alike_numbers(infos: list[dict[str, Any]]) -> bool:
-    first = infos[0]
-    return all(
-        type(value) in (int, float, bool) or isinstance(value, np.number)
-        for value in first.values()
-    ) and all(info.keys() == first.keys() for info in infos)
 
 
 def _refuse(env_ids: set[int], reason: str) -> None:

@@ -5,11 +5,9 @@ A request is a pickled ``(command, *arguments)``. A reply is ``(True, value)``, 
 """
 
 import contextlib
-import math
 import multiprocessing
 import os
 import pickle
-import select
 import signal
 import socket
 import sys
@@ -17,7 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -25,19 +23,40 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from alfbuf.envs.arrays import SharedArrays
-from alfbuf.envs.channel import Channel
-from alfbuf.envs.members import Batch, Description, Infos, Single, as_member
+from alfbuf.envs.channel import CHANNEL_BYTES, Channel
+from alfbuf.envs.infos import PickledInfos
+from alfbuf.envs.members import Batch, Description, Single, as_member
+from alfbuf.envs.semaphore import Semaphore
 from alfbuf.ipc.memory import SharedMemory
 
 IDLE = -1
 GRACE_SECONDS = 5.0
+# How long a process polls for a message before it sleeps. Waking a core costs more than a cheap
+# step, and the kernel may wake two workers on the same one.
+SPIN_SECONDS = 500e-6
+_MAX_SPIN_SECONDS = 5e-3
+
+
+class Link(NamedTuple):
+    """What a worker shares with its parent.
+
+    Attributes:
+        end: the worker's socket.
+        memory: the channel's bytes, and then those of `busy_with`.
+        bell: the semaphore that the parent sleeps on. Every worker posts it after each reply.
+    """
+
+    end: socket.socket
+    memory: SharedMemory
+    bell: SharedMemory
+
+    def busy_with(self) -> memoryview:
+        """One int: the member that is running, or `IDLE`. It names the env of a hang or a crash."""
+        return self.memory.array[CHANNEL_BYTES : CHANNEL_BYTES + 8].data.cast("q")
 
 
 class Host:
-    """The members of one worker. Its public methods are the commands.
-
-    `busy_with` is shared: it tells the parent which member was running at a hang or a crash.
-    """
+    """The members of one worker. Its public methods are the commands."""
 
     def __init__(self, env_fns: dict[int, Callable[[], Any]], busy_with: memoryview) -> None:
         self._env_fns, self._busy_with = env_fns, busy_with
@@ -59,14 +78,14 @@ class Host:
         for index, member in self._members.items():
             member.attach(shared.arrays, firsts[index])
 
-    def reset(self, *arguments: Any) -> Infos:
-        infos: Infos = []
+    def reset(self, *arguments: Any) -> PickledInfos:
+        infos: PickledInfos = []
         for member in self._visit():
             member.reset(infos, *arguments)
         return infos
 
-    def step(self, indices: Sequence[int]) -> Infos:
-        infos: Infos = []
+    def step(self, indices: Sequence[int]) -> PickledInfos:
+        infos: PickledInfos = []
         members, busy_with = self._members, self._busy_with
         for index in indices:
             busy_with[0] = index
@@ -83,21 +102,18 @@ class Host:
             yield member
 
 
-def serve(end: socket.socket, env_fns: Any, status: SharedMemory, spin: float) -> None:
+def serve(link: Link, env_fns: Any, may_spin: bool) -> None:
     """A worker's main function. It returns when the parent hangs up."""
-    set_up_process(patience=1.0)  # an idle worker sees the hang-up, and is then closing its envs
-    busy_with = status.array.data.cast("q")
+    set_up_process(patience=1.0)  # a worker that was hung up on may still be closing its envs
+    busy_with = link.busy_with()
     host = Host(env_fns.fn, busy_with)
-    channel, poller = Channel(end), select.poll()
-    channel.set_timeout(math.inf)
-    poller.register(channel, select.POLLIN)
+    channel = Channel(link.end, link.memory, is_parent=False)
+    bell, spin = Semaphore(link.bell.array, is_new=False), 0.0
     with host.closing, contextlib.suppress(ConnectionError):
         while True:
-            # The next step tends to come sooner than a sleeping core would wake for it.
-            give_up = time.monotonic() + spin
-            while not poller.poll(0) and time.monotonic() < give_up:
-                os.sched_yield()
-            request = channel.receive()
+            while not channel.unread.wait(spin, sleep=1.0):
+                spin = 0.0
+            request, began = channel.receive(), time.monotonic()
             try:
                 command, *arguments = pickle.loads(request)
                 value = getattr(host, command)(*arguments)
@@ -106,13 +122,19 @@ def serve(end: socket.socket, env_fns: Any, status: SharedMemory, spin: float) -
             except Exception:
                 reply = pickle.dumps((False, (busy_with[0], traceback.format_exc())))
             busy_with[0] = IDLE
-            channel.send(reply)
+            is_sent = channel.announce(reply)
+            bell.post()
+            if not is_sent:
+                channel.finish(reply)
+            if may_spin:
+                # The longer a step takes, the further behind the slowest worker can be.
+                spin = min(SPIN_SECONDS + time.monotonic() - began, _MAX_SPIN_SECONDS)
 
 
 def set_up_process(patience: float = 0.0) -> None:
     """Makes this child leave Ctrl-C to its parent, unwind on SIGTERM, and end with the parent.
 
-    It gets that SIGTERM `patience` seconds after the parent's end.
+    `patience` seconds after the parent has ended, the child sends itself SIGTERM.
     """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -124,8 +146,11 @@ def set_up_process(patience: float = 0.0) -> None:
 
 
 def _end_with_parent(parent_id: int, patience: float) -> None:
-    """Neither sign is enough alone: the parent's forked children keep its pipes open, and under
-    forkserver `parent_id` is the server's."""
+    """Waits for the parent's end, and then ends this process.
+
+    It watches both the parent's pipe and this process's parent id. The parent's other children
+    can keep the pipe open, and under forkserver `parent_id` is that of the server.
+    """
     parent = multiprocessing.parent_process()
     assert parent is not None
     while parent.is_alive() and os.getppid() == parent_id:

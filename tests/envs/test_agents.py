@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from mpe2 import simple_adversary_v3, simple_spread_v4
 
@@ -70,3 +71,45 @@ def test_an_agent_that_leaves_early_ends_its_episode_once_with_the_others():
 def test_games_that_do_not_fit_are_refused(env_fn, message):
     with pytest.raises(WorkerError, match=message):
         SharedVectorEnv([env_fn])
+
+
+class Scripted(Duel):
+    """`cast[t]` is in the game at time t. Every agent but those in `blind` sees ``20 + t``."""
+
+    possible_agents = ("early", "late")
+
+    def __init__(self, cast, blind=()):
+        self.cast, self.blind = cast, blind
+
+    def observation_space(self, agent):
+        return spaces.Discrete(99)
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents = 0, self.cast[0]
+        return dict.fromkeys(self.agents, 20), {}
+
+    def step(self, actions):
+        self.time += 1
+        self.agents = self.cast[self.time]
+        seen = {agent: 20 + self.time for agent in {*actions, *self.agents} - {*self.blind}}
+        left = {agent: agent not in self.agents for agent in seen}
+        return seen, dict.fromkeys(seen, 1.0), left, dict.fromkeys(seen, False), {}
+
+
+BOTH = ["early", "late"]
+
+
+@pytest.mark.parametrize(
+    ("game", "message"),
+    [
+        (Scripted([["early"], ["early"], BOTH]), r"agents \['late'\] are not in the game"),
+        (Scripted([BOTH, ["early"], BOTH]), "agent 'late' joined"),
+        (Scripted([BOTH, BOTH, [*BOTH, "guest"]]), "agent 'guest' joined"),
+        (Scripted([BOTH] * 3, blind=["late"]), "agent 'late' is in the game, but got no obs"),
+    ],
+)
+def test_an_agent_whose_steps_would_be_made_up_is_refused_by_name(game, message):
+    with SharedVectorEnv([lambda: game]) as envs, pytest.raises(WorkerError, match=message):
+        envs.reset()
+        envs.step([0, 0])
+        envs.step([0, 0])

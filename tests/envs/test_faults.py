@@ -111,6 +111,23 @@ def test_an_exit_is_noticed_while_the_workers_own_child_holds_its_socket():
     release.set()
 
 
+def test_a_long_request_to_a_dead_worker_fails_while_its_child_holds_its_socket():
+    release = multiprocessing.Event()
+
+    def leave_a_child():
+        if os.fork() == 0:
+            release.wait(60)
+            os._exit(0)
+
+    with SharedVectorEnv([lambda: Counter(on_step=leave_a_child)], timeout=20) as envs:
+        envs.reset()
+        envs.step([0])
+        os.kill(envs.call("pid")[0], signal.SIGKILL)
+        with pytest.raises(WorkerError, match="exit code -9"):
+            envs.set_attr("data", bytes(10**7))
+    release.set()
+
+
 def test_a_failing_factory_is_named_and_the_envs_before_it_are_closed(tmp_path):
     with pytest.raises(WorkerError, match=r"(?s)env_fns\[3\].*ValueError: boom"):
         SharedVectorEnv([*three_envs(None, tmp_path), boom], 2)
@@ -205,6 +222,14 @@ def test_idle_workers_sleep(num_workers):
         before = sum(sum(worker.cpu_times()[:2]) for worker in workers)
         time.sleep(0.5)
         assert sum(sum(worker.cpu_times()[:2]) for worker in workers) - before < 0.03
+
+
+def test_a_parent_that_waits_long_sleeps():
+    with SharedVectorEnv([lambda: Counter(on_step=lambda: time.sleep(0.5))]) as envs:
+        envs.reset()
+        before = time.thread_time()
+        envs.step([0])
+        assert time.thread_time() - before < 0.05
 
 
 SCRIPT = """

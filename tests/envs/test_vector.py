@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from alfbuf import ReplayBuffer, errors
 from alfbuf.envs import SharedVectorEnv, step_spec
+from alfbuf.envs.channel import SLOT_BYTES
 from tests.envs.toys import Counter, Echo, assert_same, nested_space
 
 TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi"))
@@ -249,6 +250,15 @@ def test_many_small_sends_to_one_worker_do_not_deadlock():
         for env_id in range(1500):
             envs.send([env_id % 7], [env_id])
         assert envs.step_wait()[1].tolist() == [env_id % 7 for env_id in range(1500)]
+
+
+def test_messages_of_every_length_around_a_slots_arrive_whole():
+    rng = np.random.default_rng(0)
+    with SharedVectorEnv([Counter]) as envs:
+        for length in [*range(SLOT_BYTES - 200, SLOT_BYTES + 2), 10**6]:
+            data = rng.bytes(length)
+            envs.set_attr("data", data)
+            assert envs.get_attr("data") == (data,)
 
 
 def test_a_reset_drops_only_the_steps_in_flight_of_the_envs_that_it_resets():

@@ -39,7 +39,7 @@ def split(batch: Any, size: int) -> list[Any]:
 
 def as_numpy(values: Any) -> np.ndarray[Any, Any]:
     if isinstance(values, torch.Tensor):
-        return (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
+        values = (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
     return np.asanyarray(values)
 
 

@@ -66,7 +66,8 @@ def structure_of(nest: Nest) -> optree.PyTreeSpec:
             items[key] = outline(item, depth + 1) if is_nested(item) else 0
         return with_children(container, items)
 
-    return optree.tree_structure(outline(nest, 1) if is_nested(nest) else 0)
+    tree: Any = outline(nest, 1) if is_nested(nest) else 0
+    return optree.tree_structure(tree)
 
 
 def flatten(nest: Nest) -> list[Any]:

@@ -91,7 +91,7 @@ class Scripted(Duel):
     def step(self, actions):
         self.time += 1
         self.agents = self.cast[self.time]
-        seen = {agent: 20 + self.time for agent in {*actions, *self.agents} - {*self.blind}}
+        seen = dict.fromkeys({*actions, *self.agents} - {*self.blind}, 20 + self.time)
         left = {agent: agent not in self.agents for agent in seen}
         return seen, dict.fromkeys(seen, 1.0), left, dict.fromkeys(seen, False), {}
 

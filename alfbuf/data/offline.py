@@ -35,6 +35,8 @@ def from_minari(dataset: Any, *, progress: bool = True, **options: Any) -> Repla
     with needs_extra("minari"):
         import minari
 
+        from alfbuf.data.minari_episodes import read_episodes
+
         if isinstance(dataset, str):
             dataset = minari.load_dataset(dataset)
     if not isinstance(dataset, minari.MinariDataset):
@@ -52,7 +54,7 @@ def from_minari(dataset: Any, *, progress: bool = True, **options: Any) -> Repla
     if len(buffer):
         raise InvalidValueError(f"{options['path']} holds steps already: open it with alfbuf.load")
     try:
-        for episode in _with_bar(dataset, len(dataset), dataset.id, progress):
+        for episode in _with_bar(read_episodes(dataset), len(dataset), dataset.id, progress):
             _add_episode(buffer, episode, dataset.id)
     except BaseException:
         buffer.clear()  # or a folder with a part of the dataset would pass for the whole

@@ -1,9 +1,18 @@
 """Collecting experience: on-policy rollouts, and actors that fill a shared buffer."""
 
+import sys
+
+from alfbuf.collect import episode_stats, forking, rollout_sampler
 from alfbuf.collect.actors import Actors
-from alfbuf.collect.episodes import EpisodeStats
+from alfbuf.collect.episode_stats import EpisodeStats
 from alfbuf.collect.rollout import Rollout
-from alfbuf.collect.sampler import RolloutSampler
+from alfbuf.collect.rollout_sampler import RolloutSampler
 from alfbuf.collect.weights import SharedWeights
 
 __all__ = ["Actors", "EpisodeStats", "Rollout", "RolloutSampler", "SharedWeights"]
+
+forking.free_generators_after_forks()
+
+# The modules' earlier names, which pickled rollouts and users' imports may hold.
+episodes = sys.modules[f"{__name__}.episodes"] = episode_stats
+sampler = sys.modules[f"{__name__}.sampler"] = rollout_sampler

@@ -83,8 +83,9 @@ class Actor:
         """Steps each env once. Returns the arguments for ``add_batch``, layout "same_step"."""
         observation = self._observation
         with torch.no_grad():
-            inputs = observation, self._is_first, self._env_ids
-            action, extras = _checked_choice(self.policy(*nest.map_structure(for_policy, inputs)))
+            seen = nest.map_structure(for_policy, observation)
+            choice = self.policy(seen, for_policy(self._is_first), for_policy(self._env_ids))
+        action, extras = _checked_choice(choice)
         action = nest.map_structure(for_env, action)
         # An env may clip its action in place.
         outcome = self._envs.step(nest.map_structure(np.copy, action))

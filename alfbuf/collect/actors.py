@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import os
+import signal
 import time
 import traceback
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
@@ -14,6 +16,7 @@ from torch import nn
 
 from alfbuf.buffers.inputs import as_count
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, policy_copy
+from alfbuf.collect.hangs import HANG_SECONDS, Heartbeat, Watchdog, as_hang_timeout
 from alfbuf.collect.seeds import derive_seed, given_or_drawn, seed_process
 from alfbuf.collect.weights import SharedWeights
 from alfbuf.data.waiting import slices
@@ -47,11 +50,15 @@ class Actors:
         num_actors: the number of processes.
         seed: fixes each actor's envs and random draws. None follows ``torch.manual_seed``.
         version: the number of the first weights.
-        max_restarts: how often each actor is started again after a death.
+        max_restarts: how often each actor is started again after a death or a hang.
         context: multiprocessing's start method. None is the platform's.
+        hang_timeout: an actor is killed and restarted when one step of its envs, with the policy
+            and any resets, takes more seconds than this, or when it is stopped for that long.
+            Waiting for the buffer does not count. Starting may take 10 minutes more. With None,
+            no actor is killed.
 
     Attributes:
-        failures: a description of each death so far, with its traceback or exit code.
+        failures: a description of each death or hang so far, with its traceback or exit code.
     """
 
     def __init__(
@@ -65,11 +72,13 @@ class Actors:
         version: int = 0,
         max_restarts: int = 3,
         context: str | None = None,
+        hang_timeout: float | None = HANG_SECONDS,
     ) -> None:
         _check_arguments(buffer, num_actors, seed)
         self.failures: list[str] = []
         self._policy, self._buffer = policy, buffer
         self._max_restarts = as_count("max_restarts", max_restarts, 0)
+        self._hang_timeout, self._owner = as_hang_timeout(hang_timeout), os.getpid()
         self._weights = SharedWeights(policy, version)
         self._recipe = CloudpickleWrapper((env_fn, policy_copy(policy)))  # type: ignore[arg-type]
         self._seed = given_or_drawn(seed)
@@ -78,7 +87,7 @@ class Actors:
         self._env_ids = [share.tolist() for share in shares]
         self._board = _Board(num_actors)
         self._deaths = [0] * num_actors
-        self._running: dict[int, tuple[BaseProcess, Connection]] = {}
+        self._running: dict[int, _Child] = {}
         try:
             for index in range(num_actors):
                 self._start(index)
@@ -101,7 +110,7 @@ class Actors:
     @property
     def pids(self) -> list[int | None]:
         """Each actor's process id."""
-        return [process.pid for process, _ in self._running.values()]
+        return [child.process.pid for child in self._running.values()]
 
     def publish(self) -> int:
         """Calls `check`, then sends the policy's current weights. Returns their version.
@@ -122,17 +131,19 @@ class Actors:
         raise WaitTimeoutError(f"the actors gave no batch in {timeout} s")
 
     def check(self) -> None:
-        """Logs each actor that has died, closes its open episodes, and starts it again.
+        """Logs each actor that has died or hung, closes its open episodes, and starts it again.
 
         Raises:
             WorkerError: an actor died more than `max_restarts` times. All are then closed.
         """
+        if os.getpid() != self._owner:
+            raise StateError("the actors can be used only in the process that started them")
         if not self._running:
             raise StateError("the actors are closed")
-        for index, (process, reports) in self._running.items():
-            if process.exitcode is None:
+        for index, child in self._running.items():
+            if child.process.exitcode is None:
                 continue
-            failure = f"actor {index} (envs {self._env_ids[index]}) {_cause(process, reports)}"
+            failure = f"actor {index} (envs {self._env_ids[index]}) {_cause(child)}"
             self.failures.append(failure)
             self._deaths[index] += 1
             if self._deaths[index] > self._max_restarts:
@@ -141,37 +152,49 @@ class Actors:
             _logger.warning("restarting: %s", failure)
             self._buffer.end_episodes(self._env_ids[index])
             self._start(index)
-            reports.close()
+            child.reports.close()
 
     def close(self) -> None:
         """Ends the actors and closes their open episodes. The buffer stays usable."""
+        if os.getpid() != self._owner:  # a forked child must not end its parent's actors
+            return
         running, self._running = self._running, {}
         self._board.closing()[0] = 1
         deadline = time.monotonic() + GRACE_SECONDS
-        for index, (process, reports) in running.items():
-            process.join(max(deadline - time.monotonic(), 0))
-            process.kill()
-            process.join()
-            reports.close()
+        for child in running.values():
+            child.process.join(max(deadline - time.monotonic(), 0))
+            child.process.kill()
+            child.process.join()
+            child.reports.close()
+        for index in running:  # only now, since a stopped actor may have held the buffer's lock
             self._buffer.end_episodes(self._env_ids[index])
 
     def _start(self, index: int) -> None:
         reports, reporter = self._context.Pipe(duplex=False)
-        seed = derive_seed(self._seed, index, self._deaths[index])
-        shared = (self._buffer, self._weights, self._board, reporter)
+        job = _Job(
+            recipe=self._recipe,
+            number=index,
+            env_ids=self._env_ids[index],
+            seed=derive_seed(self._seed, index, self._deaths[index]),
+            buffer=self._buffer,
+            weights=self._weights,
+            board=self._board,
+            heartbeat=Heartbeat(self._hang_timeout),
+            reporter=reporter,
+        )
         process = self._context.Process(
             target=_run,
-            args=(self._recipe, index, self._env_ids[index], seed, *shared),
+            args=(job,),
             name=f"alfbuf-actor-{index}",
             daemon=True,
         )
         with reporter:
             process.start()
-        self._running[index] = process, reports
+        self._running[index] = _Child(process, reports, Watchdog(process, job.heartbeat))
 
 
 class _Board:
-    """A flag that tells the actors to close, then one row of `Totals` for each."""
+    """Shared memory with a flag that tells the actors to close, and each one's `Totals`."""
 
     def __init__(self, num_actors: int) -> None:
         self._memory = SharedMemory(8 + 8 * len(Totals._fields) * num_actors)
@@ -181,6 +204,28 @@ class _Board:
 
     def totals(self) -> Array:
         return self._memory.array[8:].view(np.float64).reshape(-1, len(Totals._fields))
+
+
+class _Job(NamedTuple):
+    """All that an actor's process is given. `recipe` wraps the env factory and the policy."""
+
+    recipe: Any
+    number: int
+    env_ids: list[int]
+    seed: int
+    buffer: ReplayBuffer
+    weights: SharedWeights
+    board: _Board
+    heartbeat: Heartbeat
+    reporter: Connection
+
+
+class _Child(NamedTuple):
+    """The learner's end of one actor. `reports` brings its traceback if it raises."""
+
+    process: BaseProcess
+    reports: Connection
+    watchdog: Watchdog
 
 
 def _check_arguments(buffer: ReplayBuffer, num_actors: int, seed: int | None) -> None:
@@ -195,38 +240,42 @@ def _check_arguments(buffer: ReplayBuffer, num_actors: int, seed: int | None) ->
         as_count("seed", seed, 0, 2**64)
 
 
-def _cause(process: BaseProcess, reports: Connection) -> str:
+def _cause(child: _Child) -> str:
     with contextlib.suppress(EOFError):
-        if reports.poll():
-            return f"raised:\n{reports.recv_bytes().decode(errors='replace')}"
-    return f"exited with code {process.exitcode}"
+        if child.reports.poll():
+            return f"raised:\n{child.reports.recv_bytes().decode(errors='replace')}"
+    if child.watchdog.verdict and child.process.exitcode == -signal.SIGKILL:
+        return child.watchdog.verdict
+    return f"exited with code {child.process.exitcode}"
 
 
-def _run(
-    recipe: Any,
-    index: int,
-    env_ids: list[int],
-    seed: int,
-    buffer: ReplayBuffer,
-    weights: SharedWeights,
-    board: _Board,
-    reporter: Connection,
-) -> None:
+def _run(job: _Job) -> None:
     set_up_process()
-    seed_process(seed)
-    env_fn, policy = recipe.fn
-    closing, totals = board.closing(), board.totals()[index]
-    earlier, is_tagged = totals.copy(), "version" in buffer.data_spec
-    try:
-        with contextlib.closing(Actor(env_fn, policy, env_ids, seed)) as actor:
-            version, write = None, None
-            while not closing[0]:
-                if write is None:
-                    version = weights.pull(policy, version)
-                    write = actor.step(version if is_tagged else None)
-                with contextlib.suppress(TimeoutError):
-                    buffer.add_batch(**write, timeout=_POLL_SECONDS)
-                    totals[:], write = earlier + actor.totals, None
-    except Exception:
-        report = traceback.format_exc().rstrip()[-_REPORT_CHARACTERS:]
-        reporter.send_bytes(report.encode(errors="replace"))
+    seed_process(job.seed)
+    env_fn, policy = job.recipe.fn
+    # The envs are closed after the report is sent, since a broken env may hang in `close`.
+    with contextlib.ExitStack() as closing:
+        try:
+            actor = Actor(env_fn, policy, job.env_ids, job.seed)
+            closing.callback(actor.close)
+            _collect(actor, job)
+        except Exception:
+            report = traceback.format_exc().rstrip()[-_REPORT_CHARACTERS:]
+            job.reporter.send_bytes(report.encode(errors="replace"))
+
+
+def _collect(actor: Actor, job: _Job) -> None:
+    """Steps and writes until the learner sets the closing flag."""
+    closing, totals = job.board.closing(), job.board.totals()[job.number]
+    before_restart, is_tagged = totals.copy(), "version" in job.buffer.data_spec
+    heartbeat, version, write = job.heartbeat, None, None
+    heartbeat.start()
+    while not closing[0]:
+        if write is None:
+            version = job.weights.pull(actor.policy, version)
+            heartbeat.begin_step()
+            write = actor.step(version if is_tagged else None)
+            heartbeat.end_step()
+        with contextlib.suppress(TimeoutError):
+            job.buffer.add_batch(**write, timeout=_POLL_SECONDS)
+            totals[:], write = before_restart + actor.totals, None

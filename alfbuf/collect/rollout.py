@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from alfbuf import nest
-from alfbuf.collect.episodes import EpisodeStats, EpisodeTracker
+from alfbuf.collect.episode_stats import EpisodeStats, EpisodeTracker
 from alfbuf.envs.arrays import SharedArrays, batched, map_arrays, write
 from alfbuf.envs.pool import EnvInfos, EnvPool
 from alfbuf.errors import DTypeError, InvalidValueError, ShapeError
@@ -55,7 +55,7 @@ class _View(int):
 
 
 def _send(rollout: Rollout) -> tuple[Any, ...]:
-    """What the user has added or replaced, such as advantages, travels beside the memory."""
+    """Sends the memory by handle. Tensors that the user added or replaced are sent beside it."""
     shared, views = rollout._sharing
     marks = {id(view): _View(index) for index, view in enumerate(views)}
     state = nest.map_structure(lambda leaf: marks.get(id(leaf), leaf), rollout.__getstate__())
@@ -73,7 +73,11 @@ reduction.register(Rollout, _send)
 
 
 class RolloutWriter:
-    """Fills a `Rollout` from the pool's arrays. `extras` is one batch of them, for their specs."""
+    """Fills a `Rollout` from the pool's arrays.
+
+    Args:
+        extras: one batch of the policy's extras, from which their specs are taken.
+    """
 
     def __init__(
         self, pool: EnvPool, horizon: int, info_spec: dict[str, Nest], extras: Nest
@@ -114,7 +118,7 @@ class RolloutWriter:
             if arrays["terminated"][env_id] or arrays["truncated"][env_id]:
                 if arrays["truncated"][env_id] and "final_obs" in info:
                     self._finals[env_id, time] = info["final_obs"]
-                info = info.get("final_info", {})  # the rest is the next episode's
+                info = info.get("final_info", {})  # the other keys describe the next episode
             _copy_info(self._steps["info"], info, (env_id, time), "info")
 
     def finish(self, tracker: EpisodeTracker) -> Rollout:

@@ -224,6 +224,7 @@ def test_actors_end_with_a_killed_parent():
         ({"episodes": "next_step"}, {}, "same_step"),
         ({}, {"num_actors": 4}, "3 envs"),
         ({}, {"seed": -1}, "seed"),
+        ({}, {"hang_timeout": 0}, "hang_timeout"),
         ({}, {"context": "spwan"}, "spawn"),
     ],
 )

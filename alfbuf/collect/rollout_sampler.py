@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 
 from alfbuf import nest
 from alfbuf.buffers.inputs import as_count, as_fraction
-from alfbuf.collect.episodes import EpisodeStats, EpisodeTracker, is_distributed
+from alfbuf.collect.episode_stats import EpisodeStats, EpisodeTracker, is_distributed
 from alfbuf.collect.rollout import Rollout, RolloutWriter
 from alfbuf.collect.seeds import given_or_drawn
 from alfbuf.envs.arrays import map_arrays, take
@@ -48,7 +48,7 @@ class RolloutSampler:
         info_spec: a dict of specs for the env infos to keep. Where an info lacks a key, it is zero.
         decorrelation_steps: each env first takes a random number of random actions, up to this.
         eval_env_fns: the envs of `evaluate`. Their ids follow those of the training envs.
-        context: as for `SharedVectorEnv`, and so are `timeout` and `cpu_affinity`.
+        context: this, `timeout` and `cpu_affinity` are as for `SharedVectorEnv`.
     """
 
     def __init__(
@@ -86,12 +86,16 @@ class RolloutSampler:
 
         if num_workers is None and cpu_affinity is None:
             num_workers = max(len(os.sched_getaffinity(0)) - 1, 1)
-        options = num_workers, AutoresetMode.SAME_STEP, context, timeout, cpu_affinity
+
+        def make_pool(factories: Iterable[Callable[[], Any]]) -> EnvPool:
+            mode = AutoresetMode.SAME_STEP
+            return EnvPool(factories, num_workers, mode, context, timeout, cpu_affinity)
+
         with contextlib.ExitStack() as closing:
-            self._pool, self._eval_pool = EnvPool(env_fns, *options), None
+            self._pool, self._eval_pool = make_pool(env_fns), None
             closing.callback(self._pool.processes.close)
             if eval_env_fns:
-                self._eval_pool = EnvPool(eval_env_fns, *options)
+                self._eval_pool = make_pool(eval_env_fns)
                 closing.callback(self._eval_pool.processes.close)
             self._closing = closing.pop_all()
         self.num_envs = self._pool.num_envs
@@ -182,7 +186,7 @@ class RolloutSampler:
             ids = np.flatnonzero(counts > step)
             pool.wait(pool.send(take(random_actions.sample(), ids), pool.group(ids)))
             self._tracker.add(ids, pool.arrays["reward"][ids], _ended(pool, ids))
-        self._tracker.take()  # the policy had no part in these episodes
+        self._tracker.take()  # drops the episodes that random actions finished
 
 
 def _act(
@@ -208,7 +212,7 @@ def _ended(pool: EnvPool, env_ids: Array) -> Array:
 
 @contextlib.contextmanager
 def _drawing_from(generator: torch.Generator) -> Iterator[None]:
-    """Without gradients, and with `generator` standing in for torch's CPU generator."""
+    """Runs the block without gradients, and with `generator` as torch's CPU generator."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.set_rng_state(generator.get_state())
         yield

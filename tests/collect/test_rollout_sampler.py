@@ -13,7 +13,7 @@ import torch.distributed
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from alfbuf import TensorSpec, errors, nest
-from alfbuf.collect import RolloutSampler
+from alfbuf.collect import EpisodeStats, RolloutSampler
 from tests.envs.toys import Counter, Duel, Echo, assert_same, nested_space, wait_for
 
 
@@ -328,3 +328,8 @@ def test_learners_have_distinct_seeds_and_merged_statistics(tmp_path, monkeypatc
     assert not np.isin(*(one["extras"]["noise"][:, 0] for one in steps)).any()
     assert 0 < len(own[0]["lengths"]) < len(own[1]["lengths"])
     assert_equal(merged, (nest.map_structure(lambda *parts: torch.cat(parts), *own),) * 2)
+
+
+def test_pickles_that_name_the_earlier_modules_load():
+    assert pickle.loads(b"calfbuf.collect.episodes\nEpisodeStats\n.") is EpisodeStats
+    assert pickle.loads(b"calfbuf.collect.sampler\nRolloutSampler\n.") is RolloutSampler

@@ -1,19 +1,29 @@
 """A sharded checkpoint: a folder with a manifest, and a buffer file for each shard.
 
 A save writes new files, replaces the manifest, and only then deletes the old files. So the
-manifest names whole files, wherever a save is cut short.
+manifest names whole files, wherever a save is cut short. What such a save leaves behind is deleted
+when the folder is next used.
 """
 
+import contextlib
+import errno
 import json
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from alfbuf.buffers.archive import reading
 from alfbuf.buffers.inputs import as_count, as_number
-from alfbuf.errors import FormatError, StateError
+from alfbuf.errors import FormatError, InvalidValueError, NoSpaceError, StateError
 
 MANIFEST, VERSION = "shards.json", 1
+
+_MANIFEST_DRAFT = f"{MANIFEST}.partial"
+_SHARD_FILE = re.compile(r"shard-([0-9]+)\.([0-9]+)\.safetensors(\..*partial)?")
+_MAX_MANIFEST_BYTES = 2**20
+_MAX_COUNT = 2**60  # leaves room to count on in an int64
 
 
 class Manifest(NamedTuple):
@@ -21,7 +31,8 @@ class Manifest(NamedTuple):
 
     Attributes:
         saves: for each shard, the number of its file; 0 if it has none.
-        added: this and `drawn` are the limiter's counts.
+        added: the rows added so far, for the limiter.
+        drawn: the anchors drawn so far, for the limiter.
     """
 
     num_environments: int
@@ -37,7 +48,7 @@ class Checkpoints:
     def __init__(self, path: Path, num_environments: int, num_shards: int) -> None:
         self.path = path.expanduser().resolve()
         self.manifest = Manifest(num_environments, [0] * num_shards)
-        if (self.path / MANIFEST).exists():
+        if os.path.lexists(self.path / MANIFEST):
             self.manifest = _read(self.path / MANIFEST)
         held = self.manifest.num_environments, len(self.manifest.saves)
         if held != (num_environments, num_shards):
@@ -45,7 +56,8 @@ class Checkpoints:
                 f"{self.path} holds {held[0]} envs in {held[1]} shards, "
                 f"and not {num_environments} in {num_shards}"
             )
-        self.path.mkdir(parents=True, exist_ok=True)
+        with _writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
 
     def last_file(self, shard: int) -> Path | None:
         number = self.manifest.saves[shard]
@@ -59,36 +71,84 @@ class Checkpoints:
         for file in map(self.next_file, shards):
             if not file.exists():
                 raise StateError(f"a shard wrote {file} on its own disk: use a shared folder")
-        stale = [*filter(None, map(self.last_file, shards))]
         saves = [number + (shard in shards) for shard, number in enumerate(self.manifest.saves)]
         manifest = Manifest(self.manifest.num_environments, saves, added, drawn, largest_priority)
-        draft = self.path / f"{MANIFEST}.partial"
-        with draft.open("w", encoding="utf-8") as stream:
-            print(json.dumps({"version": VERSION, **manifest._asdict()}), file=stream, flush=True)
-            os.fsync(stream.fileno())
-        draft.replace(self.path / MANIFEST)
+        text = json.dumps({"version": VERSION, **manifest._asdict()})
+        draft = self.path / _MANIFEST_DRAFT
+        with _writing(self.path):
+            with draft.open("w", encoding="utf-8") as stream:
+                print(text, file=stream, flush=True)
+                os.fsync(stream.fileno())
+            draft.replace(self.path / MANIFEST)
         self.manifest = manifest
-        for shard in shards:  # what a shard that died while saving left behind
-            stale += self.path.glob(f"shard-{shard}.*.partial")
-        for file in stale:
-            file.unlink(missing_ok=True)
+
+    def remove_leftovers(self) -> None:
+        """Deletes drafts, replaced files, and the files of a save that was never committed.
+
+        Call it only when the manifest's own files are known to be whole.
+        """
+        # In a folder that cannot be changed, the leftovers stay and do no harm.
+        with contextlib.suppress(OSError):
+            leftovers = [file for file in self.path.iterdir() if self._is_leftover(file.name)]
+            if leftovers and os.name == "posix":
+                _sync_folder(self.path)  # or a power cut could bring back the old manifest
+            for file in leftovers:
+                with contextlib.suppress(OSError):
+                    file.unlink()
+
+    def _is_leftover(self, name: str) -> bool:
+        if not (match := _SHARD_FILE.fullmatch(name)):
+            return name == _MANIFEST_DRAFT
+        shard, number, is_draft = int(match[1]), int(match[2]), bool(match[3])
+        if is_draft or shard >= len(self.manifest.saves):
+            return is_draft
+        last = self.manifest.saves[shard]
+        # Without a last save, or further beyond it, the file may belong to a manifest that was
+        # lost. It is then the only copy of its rows.
+        return number < last or (last > 0 and number == last + 1)
 
     def _file(self, shard: int, number: int) -> Path:
         return self.path / f"shard-{shard}.{number}.safetensors"
 
 
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = NoSpaceError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InvalidValueError
+        raise kind(f"cannot save to {folder}: {error}") from None
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def _read(file: Path) -> Manifest:
+    try:
+        if not file.is_file() or file.stat().st_size > _MAX_MANIFEST_BYTES:
+            raise FormatError(f"{file} is damaged: expected a file of at most 1 MiB")
+        content = file.read_bytes()
+    except OSError as error:
+        raise FormatError(f"{file} cannot be read: {error}") from None
     with reading(file):
-        fields = json.loads(file.read_text(encoding="utf-8-sig"))
+        fields = json.loads(content.decode("utf-8-sig"))
         if as_count("version", fields["version"]) > VERSION:
             raise FormatError(
                 f"{file} has format version {fields['version']}, and this alfbuf reads up to "
                 f"{VERSION}: it was written by a newer release"
             )
+        saves, largest = fields["saves"], fields["largest_priority"]
+        if not isinstance(saves, list) or isinstance(largest, bool):
+            raise FormatError(f"{file} is damaged: saves or largest_priority has the wrong type")
         return Manifest(
             as_count("num_environments", fields["num_environments"]),
-            [as_count("saves", number, 0) for number in fields["saves"]],
-            as_count("added", fields["added"], 0),
-            as_count("drawn", fields["drawn"], 0),
-            as_number("largest_priority", fields["largest_priority"]),
+            [as_count("saves", number, 0, _MAX_COUNT) for number in saves],
+            as_count("added", fields["added"], 0, _MAX_COUNT),
+            as_count("drawn", fields["drawn"], 0, _MAX_COUNT),
+            as_number("largest_priority", largest),
         )

@@ -14,7 +14,7 @@ from alfbuf.errors import AlfbufError, StateError, WorkerError
 
 
 class AwayError(Exception):
-    """A process did not answer. It may yet."""
+    """A process did not answer, but may still be alive."""
 
 
 class DeadError(AwayError):
@@ -46,15 +46,15 @@ def get(ticket: Any) -> Any:
 
 
 class Remote:
-    """``make(*arguments)`` in a process of its own, on `node`.
+    """The object that ``make(*arguments)`` returns, in a process of its own on `node`.
 
-    One caller's calls run one at a time, in order. An error of `make` comes with the first.
+    One caller's calls run one at a time, in order. If `make` raises, the first call does.
     """
 
     def __init__(self, node: str, make: Callable[..., Any], *arguments: Any) -> None:
         strategies = import_ray().util.scheduling_strategies
-        # No CPU is reserved, so a small cluster is slow rather than stuck. Ray puts such an actor
-        # on any node if its affinity is soft.
+        # No CPU is reserved, so that a small cluster is slow rather than stuck. The affinity is
+        # hard, because Ray ignores a soft one for an actor that reserves nothing.
         place = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
         host = _host_class().options(num_cpus=0, scheduling_strategy=place)
         self._handle = host.remote(sys.path, put((make, arguments)))
@@ -73,7 +73,7 @@ def result(future: Future[Any], timeout: float) -> Any:
     """What a call gave.
 
     Raises:
-        AwayError: if there is no answer.
+        AwayError: if there is no answer; a `DeadError` if there never will be one.
         AlfbufError: the call's own, or a `WorkerError` with the traceback of any other error.
     """
     try:
@@ -86,12 +86,25 @@ def result(future: Future[Any], timeout: float) -> Any:
     if isinstance(error, kinds.RayTaskError):
         cause = error.cause
         raise cause if isinstance(cause, AlfbufError) else WorkerError(str(error))
-    if isinstance(error, kinds.ActorDiedError | kinds.ActorUnschedulableError):
-        raise DeadError(f"died ({str(error).strip().splitlines()[-1].strip()})")
+    if isinstance(error, kinds.OutOfMemoryError):
+        raise DeadError("died (Ray killed it, because its node was short of memory)")
+    # Ray gives a death the class of its cause, and these have no base class of their own.
+    deaths = (
+        kinds.ActorDiedError,
+        kinds.ActorUnschedulableError,
+        kinds.NodeDiedError,
+        kinds.RuntimeEnvSetupError,
+        kinds.WorkerCrashedError,
+    )
+    if isinstance(error, deaths):
+        last_line = str(error).strip().rpartition("\n")[2].strip()
+        raise DeadError(f"died ({last_line or type(error).__name__})")
     raise AwayError(f"cannot be reached ({type(error).__name__})")
 
 
 class _Host:
+    """The Ray actor behind a `Remote`. It makes its object at the first call."""
+
     def __init__(self, paths: list[str], recipe: Any) -> None:
         # As multiprocessing does, so that the modules beside a user's config can be imported.
         sys.path.extend(path for path in paths if path not in sys.path)

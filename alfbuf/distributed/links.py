@@ -29,11 +29,13 @@ def divide(envs: range, parts: int) -> list[range]:
 
 
 class Link:
-    """One shard. While it is not up, its only call is one that asks whether it is back.
+    """The connection to one shard. While that is away, it is only asked whether it is back.
 
     Attributes:
         life: how often it has been started again.
+        false_starts: how often in a row it has been started again without answering.
         size: its stored rows, as last heard.
+        calls: those whose replies have not been read yet, oldest first.
     """
 
     remote: cluster.Remote
@@ -88,7 +90,7 @@ class Links:
         return [link for link in self.all if link.is_up]
 
     def settle(self, keep: int = BACKLOG, seconds: float | None = None) -> None:
-        """Reads the replies that have come, and waits until no shard owes more than `keep`."""
+        """Reads the replies that have come, and waits until at most `keep` are due from each."""
         deadline = time.monotonic() + (seconds or self.patience)
         for link in self.all:
             while link.calls and (link.calls[0].done() or (link.is_up and len(link.calls) > keep)):
@@ -101,6 +103,12 @@ class Links:
             pass
         return call.result() if link.is_up and call.done() and not call.exception() else None
 
+    def answers(self, link: Link) -> bool:
+        """Whether the shard answers a call now. If it does not, it is away from then on."""
+        if not link.is_up:
+            return False
+        return self.reply(link, link.call("exchange"), time.monotonic() + self.patience) is not None
+
     def save(self, checkpoints: Checkpoints) -> list[int]:
         """Has the shards that are up write their next files. Returns those that did."""
         calls = {link: link.call("save", checkpoints.next_file(link.index)) for link in self.up}
@@ -109,7 +117,8 @@ class Links:
             try:
                 if self.reply(link, call, deadline):
                     done.append(link.index)
-            except AlfbufError as error:  # all are read, or the rest would be raised by later calls
+            except AlfbufError as error:
+                # Every reply is read first. An unread error would be raised by some later call.
                 errors.append(error)
         if errors:
             raise errors[0]
@@ -125,7 +134,7 @@ class Links:
             link.calls.clear()
 
     def _read(self, link: Link, deadline: float) -> bool:
-        """Takes in the oldest call. Says whether the shard answered."""
+        """Waits for the reply to the oldest call. Returns whether one came."""
         call = link.calls.popleft()
         try:
             reply = cluster.result(call, deadline - time.monotonic())
@@ -133,7 +142,7 @@ class Links:
             self._go_without(link, error)
             return False
         except BaseException:
-            if not link.is_up:  # it cannot start, which each later call is to say as well
+            if not link.is_up:  # it failed to start: keep the error, so that later calls raise it
                 link.calls.append(call)
             raise
         if not link.is_up:
@@ -146,6 +155,7 @@ class Links:
         was_up, link.is_up = link.is_up, False
         link.calls.clear()
         if isinstance(error, DeadError) and link.false_starts < MAX_FALSE_STARTS:
+            link.remote.kill()  # Ray also reports a node as dead that is only cut off
             link.life, link.false_starts = link.life + 1, link.false_starts + 1
             how = "from its last checkpoint" if self._start(link) else "empty"
             logger.warning("%s %s; going on without it while it restarts %s", link, error, how)
@@ -157,11 +167,12 @@ class Links:
             logger.warning("%s %s; going on without it", link, error)
 
     def _start(self, link: Link) -> bool:
-        """Says whether there is a checkpoint to start from."""
+        """Starts the shard on the node with the fewest. Returns whether it has a checkpoint."""
         taken = collections.Counter(other.node for other in self.all if other is not link)
         node = min(cluster.nodes(), key=taken.__getitem__)
         file = self._checkpoints.last_file(link.index) if self._checkpoints else None
-        arguments = self._arguments, link.envs, self._seeds[link.index], link.life, file
-        link.remote, link.node = cluster.Remote(node, Shard, *arguments), node
+        seed = self._seeds[link.index]
+        link.remote = cluster.Remote(node, Shard, self._arguments, link.envs, seed, link.life, file)
+        link.node = node
         link.call("exchange")
         return file is not None

@@ -5,12 +5,13 @@ import concurrent.futures
 import contextlib
 import time
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
 
 from alfbuf.buffers.inputs import as_count
+from alfbuf.collect import hangs
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, add_totals, policy_copy
 from alfbuf.collect.seeds import derive_seed, given_or_drawn, seed_process
 from alfbuf.data.waiting import deadline_of
@@ -25,7 +26,11 @@ from alfbuf.kernels.tensors import as_array, as_tensor
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 
-_ORDERS = 2  # an actor's chunks at a time: it makes one while the learner hears of the other
+# An actor may have two chunks on order, so that it need not wait for the learner between them.
+_ORDERS = 2
+# An actor sends its chunk early once that has taken this share of `hang_timeout`. So a slow
+# actor answers after each step, and a whole chunk need not fit in the timeout.
+_CHUNK_SHARE = 0.25
 
 
 class RemoteActors:
@@ -56,6 +61,7 @@ class RemoteActors:
         seed: int | None = None,
         version: int = 0,
         max_restarts: int = 3,
+        hang_timeout: float | None = hangs.HANG_SECONDS,
     ) -> None:
         for name, value, is_right, wanted in [
             ("env_fn", env_fn, callable(env_fn), "a function that makes an env"),
@@ -66,14 +72,22 @@ class RemoteActors:
                 raise InvalidValueError(f"{name}: expected {wanted}, got {type(value).__name__}")
         if not (replay.episodes and replay.episodes.layout == "same_step"):
             raise InvalidValueError('RemoteActors need a replay with episodes="same_step"')
-        links = replay._links.all
+        self._intake = replay.intake
+        links = self._intake.links.all
         fewest = min(len(link.envs) for link in links)
         count = as_count("actors_per_shard", actors_per_shard, maximum=fewest)
         seed = given_or_drawn(seed)
         self._seed, self._version = as_count("seed", seed, 0), as_count("version", version, 0)
         self._max_restarts = as_count("max_restarts", max_restarts, 0)
         self._policy, self._replay, self.totals = policy, replay, Totals()
-        self._recipe = env_fn, policy_copy(policy), replay._arguments, replay._write_steps
+        self._hang_timeout = hangs.as_hang_timeout(hang_timeout)
+        self._recipe = _Recipe(
+            env_fn=env_fn,
+            policy=policy_copy(policy),
+            buffer_arguments=self._intake.buffer_arguments,
+            steps=self._intake.write_steps,
+            seconds=self._hang_timeout * _CHUNK_SHARE,
+        )
         self._weights = self._put_weights()
         self._posts = collections.deque(
             _Post(link, envs) for link in links for envs in divide(link.envs, count)
@@ -102,33 +116,34 @@ class RemoteActors:
                 return self._replay.get_batch(*arguments, timeout=0, **options)
             if time.monotonic() >= deadline:
                 raise WaitTimeoutError(f"the actors gave no batch in {timeout} s")
-            # The extra one never ends, so that this also sleeps while there are no orders.
-            calls = [Future(), *(post.orders[0][0] for post in self._posts if post.orders)]
-            concurrent.futures.wait(calls, POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
+            if calls := [post.orders[0].call for post in self._posts if post.orders]:
+                concurrent.futures.wait(calls, POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
+            else:
+                time.sleep(POLL_SECONDS)
 
     def check(self) -> None:
-        """Counts the chunks that were made, orders more, and logs and restarts failed actors.
+        """Counts the chunks that were made, orders more, and restarts dead and hung actors.
 
         Raises:
             WorkerError: an actor failed more than `max_restarts` times in a row. All are closed.
         """
-        replay, posts = self._replay, self._posts
-        with replay._lock:
-            replay._require_open()
+        intake, posts = self._intake, self._posts
+        with intake.lock:
+            intake.require_open()
             if not posts:
                 raise StateError("the actors are closed")
-            replay._links.settle()
+            intake.links.settle()
             for post in posts:
                 self._tend(post)
             # An order that is overdue may never come, and must not hold the others back.
-            since = time.monotonic() - replay._links.patience
-            promised = sum(rows for post in posts for _, rows, at in post.orders if at > since)
+            since = time.monotonic() - intake.links.patience
+            promised = sum(each.rows for post in posts for each in post.orders if each.at > since)
             for _ in range(_ORDERS * len(posts)):
-                post, rows = posts[0], len(posts[0].envs) * replay._write_steps
+                post, rows = posts[0], len(posts[0].envs) * intake.write_steps
                 if post.is_ready and post.link.is_up and len(post.orders) < _ORDERS:
-                    if not replay._pace.admits_write(rows, promised):
-                        break  # and this one is the first to be asked next time
-                    largest = replay._outbox.largest_priority
+                    if not intake.pace.admits_write(rows, promised):
+                        break  # without rotating, so that this actor gets the next order
+                    largest = intake.outbox.largest_priority
                     post.order(rows, "collect", self._version, self._weights, largest)
                     promised += rows
                 posts.rotate(-1)
@@ -138,7 +153,7 @@ class RemoteActors:
         posts, self._posts = self._posts, collections.deque()
         last = [post.order(0, "close") for post in posts if post.is_ready and post.link.is_up]
         concurrent.futures.wait(last, GRACE_SECONDS)
-        with self._replay._lock:
+        with self._intake.lock:
             for post in posts:
                 with contextlib.suppress(AwayError, AlfbufError):
                     self._count(post)
@@ -148,16 +163,20 @@ class RemoteActors:
                     self._replay.end_episodes()
 
     def _tend(self, post: "_Post") -> None:
+        """Reads an actor's replies, and starts it if it has failed or is not running yet."""
         try:
             self._count(post)
         except (AwayError, AlfbufError) as error:
-            cause = str(error) if isinstance(error, AwayError) else f"raised:\n{error}"
+            cause: str | None = str(error) if isinstance(error, AwayError) else f"raised:\n{error}"
+        else:
+            cause = self._find_hang(post)
+        if cause:
             failure = f"the actor of envs {post.envs[0]} to {post.envs[-1]} {cause}"
             post.dismiss()
             post.failures += 1
             if post.failures > self._max_restarts:
                 self.close()
-                raise WorkerError(f"after {self._max_restarts} restarts, {failure}") from None
+                raise WorkerError(f"after {self._max_restarts} restarts, {failure}")
             logger.warning("restarting: %s", failure)
             self._replay.end_episodes(post.envs)
         link = post.link
@@ -166,17 +185,32 @@ class RemoteActors:
         if post.remote is None and link.is_up:
             seed = derive_seed(self._seed, post.envs.start, post.starts)
             post.life, post.starts = link.life, post.starts + 1
-            arguments = *self._recipe, post.envs, seed, link.remote
-            post.remote = cluster.Remote(link.node, _Collector, *arguments)
+            post.remote = cluster.Remote(
+                link.node, _Collector, self._recipe, post.envs, seed, link.remote
+            )
             post.order(0, "greet")
 
+    def _find_hang(self, post: "_Post") -> str | None:
+        """A description of the actor's hang, or None if it has not hung."""
+        if not (post.orders and post.link.is_up):
+            post.silence.reset()
+            return None
+        allowed = self._hang_timeout + (0 if post.is_ready else hangs.START_SECONDS)
+        if not post.silence.exceeds(allowed + self._recipe.seconds):
+            return None
+        # The actor may only be waiting for a shard that nobody has found to be away yet.
+        if self._intake.links.answers(post.link) and not post.orders[0].call.done():
+            return hangs.describe_hang(allowed, has_started=post.is_ready)
+        return None
+
     def _count(self, post: "_Post") -> None:
-        while post.orders and post.orders[0][0].done():
-            made = cluster.result(post.orders.popleft()[0], 0)
+        while post.orders and post.orders[0].call.done():
+            made = cluster.result(post.orders.popleft().call, 0)
             post.is_ready = True
+            post.silence.reset()
             if made:
                 rows, totals = made
-                self._replay._pace.added += rows
+                self._intake.pace.added += rows
                 self.totals = add_totals(self.totals, totals)
                 post.failures = 0
 
@@ -185,24 +219,47 @@ class RemoteActors:
         return cluster.put({name: as_array(each) for name, each in state if torch.is_tensor(each)})
 
 
+class _Recipe(NamedTuple):
+    """What every actor is made from. A chunk ends after `steps`, or else after `seconds`."""
+
+    env_fn: EnvFactory
+    policy: nn.Module
+    buffer_arguments: dict[str, Any]
+    steps: int
+    seconds: float
+
+
+class _Order(NamedTuple):
+    """A call to an actor, the rows that it is expected to add, and when it was made."""
+
+    call: Future[Any]
+    rows: int
+    at: float
+
+
 class _Post:
     """The learner's end of one actor.
 
     Attributes:
-        life: that of the shard which the actor writes to.
-        orders: its unanswered calls, each with the rows that it is to add and its time.
+        is_ready: whether the actor has made its envs.
+        life: the `Link.life` of its shard when it was started. It cannot write to a later one.
+        failures: how often it has failed since its last chunk.
+        orders: the calls whose replies have not been read yet, oldest first.
     """
 
     def __init__(self, link: Link, envs: range) -> None:
         self.link, self.envs = link, envs
         self.remote: cluster.Remote | None = None
         self.is_ready, self.life, self.starts, self.failures = False, 0, 0, 0
-        self.orders: collections.deque[tuple[Future[Any], int, float]] = collections.deque()
+        self.orders: collections.deque[_Order] = collections.deque()
+        self.silence = hangs.Silence()
 
     def order(self, rows: int, method: str, *arguments: Any) -> Future[Any]:
         assert self.remote
-        self.orders.append((self.remote.call(method, *arguments), rows, time.monotonic()))
-        return self.orders[-1][0]
+        if not self.orders:
+            self.silence.reset()
+        self.orders.append(_Order(self.remote.call(method, *arguments), rows, time.monotonic()))
+        return self.orders[-1].call
 
     def dismiss(self) -> None:
         if self.remote:
@@ -214,21 +271,12 @@ class _Post:
 class _Collector:
     """An `Actor` in its own process."""
 
-    def __init__(
-        self,
-        env_fn: EnvFactory,
-        policy: nn.Module,
-        arguments: dict[str, Any],
-        steps: int,
-        envs: range,
-        seed: int,
-        shard: cluster.Remote,
-    ) -> None:
+    def __init__(self, recipe: _Recipe, envs: range, seed: int, shard: cluster.Remote) -> None:
         seed_process(seed)
-        self._actor = Actor(env_fn, policy, envs, seed)
-        self._outbox = Outbox(arguments, envs, steps)
-        self._envs, self._steps, self._shard = envs, steps, shard
-        self._version, self._is_tagged = -1, "version" in arguments["data_spec"]
+        self._actor = Actor(recipe.env_fn, recipe.policy, envs, seed)
+        self._outbox = Outbox(recipe.buffer_arguments, envs, recipe.steps)
+        self._recipe, self._envs, self._shard = recipe, envs, shard
+        self._version, self._is_tagged = -1, "version" in recipe.buffer_arguments["data_spec"]
 
     def greet(self) -> None:
         """Answers once the envs are made."""
@@ -236,16 +284,19 @@ class _Collector:
     def collect(self, version: int, weights: Any, largest: float) -> tuple[int, Totals] | None:
         """Makes a chunk and writes it. Returns its rows and totals, or None if it was lost."""
         actor, outbox = self._actor, self._outbox
+        deadline = time.monotonic() + self._recipe.seconds
         if version != self._version:
             own = actor.policy.state_dict()
             for name, array in cluster.get(weights).items():
                 own[name].copy_(as_tensor(array.copy(), own[name].dtype))
             self._version = version
         actor.totals, outbox.largest_priority, before = Totals(), largest, outbox.added
-        for _ in range(self._steps):
+        for _ in range(self._recipe.steps):
             write = actor.step(version if self._is_tagged else None)
             outbox.buffer.add_batch(write["batch"], final_observation=write["final_observation"])
-        with contextlib.suppress(AwayError):  # the learner finds that out for itself
+            if time.monotonic() > deadline:
+                break
+        with contextlib.suppress(AwayError):  # the learner notices a missing shard by itself
             cluster.result(self._shard.call("exchange", outbox.take(self._envs)), LONG_SECONDS)
             return outbox.added - before, actor.totals
         return None

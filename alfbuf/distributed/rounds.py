@@ -22,7 +22,7 @@ Send = Callable[[list[Ask]], dict[int, Future[Any]]]
 
 
 class _Round(NamedTuple):
-    shares: Array  # of the mass, for each shard
+    shares: Array  # each shard's fraction of the whole mass
     owners: Array  # the shard of each sample
     calls: dict[int, Future[Any]]
 
@@ -55,7 +55,7 @@ class Rounds:
         if ask != self._ask:
             self.forget()
             self._ask = ask
-        for _ in range(3):  # a shard that fails can leave a round short of one batch
+        for _ in range(3):  # when a shard fails, a round may bring less than one batch
             if self._ready:
                 break
             current, self._round = self._round, None

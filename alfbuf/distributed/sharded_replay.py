@@ -2,27 +2,29 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import torch
 
 from alfbuf.buffers import inputs
+from alfbuf.buffers.archive import reading
 from alfbuf.buffers.inputs import as_count
 from alfbuf.buffers.ring_buffer import PathLike
 from alfbuf.collect.seeds import derive_seed, given_or_drawn
 from alfbuf.data.waiting import deadline_of
-from alfbuf.distributed.checkpoints import Checkpoints, Manifest
+from alfbuf.distributed.checkpoints import MANIFEST, Checkpoints, Manifest
 from alfbuf.distributed.links import BACKLOG, Links, divide
 from alfbuf.distributed.outbox import Outbox
 from alfbuf.distributed.pace import Pace
 from alfbuf.distributed.rounds import Rounds
 from alfbuf.distributed.shard import Ask
 from alfbuf.errors import (
+    AlfbufError,
     NotEnoughDataError,
     OutOfRangeError,
     StateError,
@@ -39,6 +41,23 @@ from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.replay.sampler import Request
 
 POLL_SECONDS = 0.02
+
+
+class Intake(NamedTuple):
+    """The parts of a `ShardedReplay` that `RemoteActors` need, to write to its shards directly.
+
+    Attributes:
+        lock: guards `links`, `pace` and `outbox`.
+        buffer_arguments: for each shard's `ReplayBuffer`, without the number of envs.
+    """
+
+    lock: threading.Condition
+    links: Links
+    pace: Pace
+    outbox: Outbox
+    buffer_arguments: dict[str, Any]
+    write_steps: int
+    require_open: Callable[[], None]
 
 
 class ShardedReplay:
@@ -104,10 +123,14 @@ class ShardedReplay:
         self._arguments = {name: getattr(self, name) for name in (*parts, "max_length")}
         self._arguments["data_spec"] = data_spec
         self._outbox = Outbox(self._arguments, range(envs), self._write_steps)
-        self._outbox.largest_priority = saved.largest_priority
+        if checkpoint_dir is not None and isinstance(self.selector, Prioritized):
+            with reading(Path(checkpoint_dir, MANIFEST)):
+                largest = np.array([saved.largest_priority])
+                self._outbox.largest_priority = self.selector.check_priorities(largest)
         self._pace = Pace(limiter, saved.added, saved.drawn)
         self._plan, self._output = model._reading, model._reading.output
-        self._extent: Any = SimpleNamespace(envs=envs, max_length=self.max_length)  # as of a ring
+        # `Request` checks a window against these two attributes of a ring.
+        self._extent: Any = SimpleNamespace(envs=envs, max_length=self.max_length)
         self._updates: list[tuple[Array, Array, Array]] = []
         self._writes, self._is_closed, self._lock = 0, False, threading.Condition()
         seeds = [derive_seed(seed, 1 + shard) for shard in range(num_shards)]
@@ -115,6 +138,8 @@ class ShardedReplay:
         self._links = Links(self._arguments, shares, seeds, self._checkpoints, patience)
         rng = np.random.default_rng([seed, saved.added, *saved.saves])
         self._rounds = Rounds(self._links, prefetch, rng)
+        if self._checkpoints:
+            self._checkpoints.remove_leftovers()
 
     def __enter__(self) -> Self:
         return self
@@ -140,6 +165,19 @@ class ShardedReplay:
         with self._lock:
             self._links.settle()
             return [link.index for link in self._links.all if not link.is_up]
+
+    @property
+    def intake(self) -> Intake:
+        """For `RemoteActors`."""
+        return Intake(
+            lock=self._lock,
+            links=self._links,
+            pace=self._pace,
+            outbox=self._outbox,
+            buffer_arguments=self._arguments,
+            write_steps=self._write_steps,
+            require_open=self._require_open,
+        )
 
     def add_batch(
         self,
@@ -221,7 +259,7 @@ class ShardedReplay:
             return has_anchors
 
     def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
-        """As in `ReplayBuffer`, and sent later. Handles from before a shard's death are gone."""
+        """As in `ReplayBuffer`, and sent later. It skips rows drawn before their shard died."""
         ids, places = inputs.as_handles(
             inputs.as_env_ids(env_ids, self.num_environments), positions
         )
@@ -253,7 +291,12 @@ class ShardedReplay:
         with self._lock:
             self._send()
             pace, largest = self._pace, self._outbox.largest_priority
-            checkpoints.commit(self._links.save(checkpoints), pace.added, pace.drawn, largest)
+            try:
+                checkpoints.commit(self._links.save(checkpoints), pace.added, pace.drawn, largest)
+            except AlfbufError:  # not after Ctrl-C, when the shards are still writing
+                checkpoints.remove_leftovers()
+                raise
+            checkpoints.remove_leftovers()
 
     def close(self) -> None:
         """Ends the shards, without saving. Calls that are waiting raise."""
@@ -288,10 +331,17 @@ class ShardedReplay:
         self._pace.note_draw(ask.size)
         chances, env_ids, positions, mask, is_first, is_last, *leaves = columns
         weights = (chances.min() / chances) ** self.selector.correction
-        reals = chances.astype(np.float32), weights.astype(np.float32)
-        fields = env_ids, positions, *reals, mask, is_first, is_last
+        info = BatchInfo(
+            env_ids=torch.from_numpy(env_ids),
+            positions=torch.from_numpy(positions),
+            probabilities=torch.from_numpy(chances.astype(np.float32)),
+            importance_weights=torch.from_numpy(weights.astype(np.float32)),
+            mask=torch.from_numpy(mask),
+            is_first=torch.from_numpy(is_first),
+            is_last=torch.from_numpy(is_last),
+        )
         tensors = map(as_tensor, leaves, (spec.dtype for spec in self._output.specs))
-        return self._output.pack(tensors), BatchInfo(*map(torch.from_numpy, fields))
+        return self._output.pack(tensors), info
 
     def _send(
         self, asks: list[Ask] | None = None, ended: Array | None = None
@@ -304,9 +354,10 @@ class ShardedReplay:
         for link in self._links.all:
             chunk = self._outbox.take(link.envs)
             own = _within(link.envs, [] if ended is None else [ended])
-            parts = chunk, own and own[0], _within(link.envs, updates), asks and asks[link.index]
-            if link.is_up and any(part is not None for part in parts):
-                calls[link.index] = link.call("exchange", *parts)
+            own_ended, own_updates = own[0] if own else None, _within(link.envs, updates)
+            ask = asks[link.index] if asks else None
+            if link.is_up and (chunk or own or own_updates or ask):
+                calls[link.index] = link.call("exchange", chunk, own_ended, own_updates, ask)
         self._writes, self._updates = 0, []
         return calls
 
@@ -332,7 +383,7 @@ class ShardedReplay:
 
 
 def _within(envs: range, columns: list[Array]) -> list[Array] | None:
-    """The entries of `columns` whose env id, in the first, is one of `envs`. None if none is."""
+    """`columns` cut down to the entries of `envs`, or None. The first column holds env ids."""
     if not columns or not (own := (columns[0] >= envs.start) & (columns[0] < envs.stop)).any():
         return None
     return [column[own] for column in columns]

@@ -1,16 +1,18 @@
-"""Tests on real Ray, in order: the second kills a node. test_cluster.py runs them, shut in."""
+"""Tests on real Ray, in order: the third kills a node. test_cluster.py runs them, shut in."""
 
 import contextlib
 import functools
 import json
 import os
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from alfbuf import ReplayBuffer
-from alfbuf.distributed import ShardedReplay
+from alfbuf.distributed import RemoteActors, ShardedReplay
 from alfbuf.experiments.run_folder import RunFolder
 from alfbuf.replay import NStep, Prioritized
 from tests.distributed import data, network
@@ -89,6 +91,35 @@ def test_uneven_shards_on_two_nodes_match_one_buffer(cluster):
             buffer.update_priority([1, 2], [0, 1], [3.5, 100])
         sharded.flush()
         data.assert_frequencies(sharded, data.assert_same_anchors(sharded, single, 10_000))
+
+
+class StopsOnce(data.Counting):
+    """Stops its process, unless `mark` shows that one has stopped before."""
+
+    def __init__(self, mark):
+        self.mark = mark
+
+    def step(self, action):
+        if self.time == 2 and not self.mark.exists():
+            self.mark.touch()
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return super().step(action)
+
+
+def stopped_processes():
+    statuses = psutil.process_iter(["status"])
+    return [process for process in statuses if process.info["status"] == psutil.STATUS_STOPPED]
+
+
+def test_a_stopped_actor_is_killed_and_replaced(cluster, tmp_path, caplog):
+    env_fn = functools.partial(StopsOnce, tmp_path / "stopped")
+    replay = ShardedReplay(data.COUNTING_SPEC, 1, num_shards=1, episodes="same_step", patience=60)
+    with replay, RemoteActors(env_fn, data.Constant(1), replay, hang_timeout=2) as actors:
+        wait_until(lambda: actors.check() or stopped_processes())
+        actors.get_batch(1, timeout=90)
+        assert "made no progress for 2 s" in caplog.text
+        wait_until(lambda: not stopped_processes())
+    wait_until(lambda: cluster.hosts() == (0, 0))
 
 
 def test_the_config_reaches_its_target_although_a_node_is_killed(cluster, run):

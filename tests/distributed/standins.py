@@ -15,7 +15,7 @@ class StandInCluster:
 
 
 class Remote:
-    """Answers at once, unless it is paused, cut off or dead."""
+    """Answers at once, unless it is paused, cut off or dead, or its state is an error."""
 
     def __init__(self, cluster, node, make, *arguments):
         self.node, self.guest, self.state, self.waiting = node, None, "up", []
@@ -42,6 +42,8 @@ class Remote:
             future, method, arguments = self.waiting.pop(0)
             if state == "dead":
                 future.set_exception(exceptions.ActorDiedError())
+            elif isinstance(state, Exception):
+                future.set_exception(state)
             elif state == "cut off":
                 future.set_exception(exceptions.ActorUnavailableError("no route", None))
             else:

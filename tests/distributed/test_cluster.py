@@ -17,7 +17,7 @@ def test_on_a_cluster_of_two_nodes():
     done = network.run([*tests, "-x", "--timeout=400", "--durations=5"], 580, **output)
     print(done.stdout)
     assert done.returncode == 0
-    assert "3 passed" in done.stdout
+    assert "4 passed" in done.stdout
 
 
 def test_a_cluster_is_not_started_outside_the_closed_network():

@@ -1,7 +1,12 @@
 """Shards that die, stall or lose messages, and the checkpoints that they come back from."""
 
+import itertools
 import json
+import multiprocessing
+import os
 import shutil
+import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +26,10 @@ def prioritized(folder, **options):
     selector = Prioritized(alpha=1, eps=0)
     options = {"num_environments": 2, "num_shards": 2, "data_spec": SPEC, "seed": 0} | options
     return ShardedReplay(max_length=4, selector=selector, checkpoint_dir=folder, **options)
+
+
+def names_in(folder):
+    return sorted(file.name for file in folder.iterdir())
 
 
 def chances(replay):
@@ -61,6 +70,15 @@ def test_a_checkpoint_brings_back_rows_priorities_and_counts(remotes, tmp_path, 
         ({"version": 2}, "newer release"),
         ({"saves": ["../x", 1]}, "damaged"),
         ({"largest_priority": -1}, "damaged"),
+        ({"largest_priority": True}, "damaged"),
+        ({"largest_priority": float("nan")}, "damaged"),
+        ({"largest_priority": 1e300}, "damaged"),
+        ({"saves": ""}, "damaged"),
+        ({"saves": [1, 2**62]}, "damaged"),
+        ({"added": 2**62}, "damaged"),
+        ({"drawn": 2**62}, "damaged"),
+        ({"drawn": 1.5}, "damaged"),
+        ({"padding": " " * 2**20}, "at most 1 MiB"),
         ({"saves": [1, 7]}, r"shard-1\.7\.safetensors is missing"),
         ({"saves": [1]}, "2 envs in 1 shards, and not 2 in 2"),
     ],
@@ -72,6 +90,72 @@ def test_a_wrong_manifest_is_refused(remotes, tmp_path, change, message):
     with pytest.raises(errors.FormatError, match=message):
         prioritized(tmp_path)
     assert all(remote.state == "dead" for remote in remotes)
+    assert names_in(tmp_path) == names_in(FIXTURE)
+
+
+@pytest.mark.parametrize("make", [Path.mkdir, lambda path: path.symlink_to("gone")])
+def test_a_manifest_that_is_no_file_is_refused(remotes, tmp_path, make):
+    make(tmp_path / "shards.json")
+    with pytest.raises(errors.FormatError, match="expected a file"):
+        prioritized(tmp_path)
+
+
+def test_a_checkpoint_dir_that_is_a_file_is_refused(remotes, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(errors.InvalidValueError, match="cannot save to"):
+        prioritized(tmp_path / "file")
+
+
+def save_until_killed(replay, call):
+    """SIGKILL comes just before the save's nth call that syncs, renames or deletes."""
+    calls = itertools.count()
+
+    def watch(frame, event, function):
+        is_step = event == "c_call" and function in (os.fsync, os.replace, os.unlink)
+        if is_step and next(calls) == call:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.setprofile(watch)
+    replay.save()
+
+
+def test_a_save_killed_at_any_point_leaves_one_whole_checkpoint_and_no_more(remotes, tmp_path):
+    outcomes = set()
+    for call in itertools.count():
+        folder = tmp_path / str(call)
+        replay = prioritized(folder)
+        fill(replay, [0])
+        replay.save()
+        fill(replay, [1])
+        (folder / "notes.partial").touch()  # the user's own
+        saver = multiprocessing.get_context("fork").Process(
+            target=save_until_killed, args=(replay, call)
+        )
+        saver.start()
+        saver.join()
+        saves = {(0, 1000): 1, (0, 1, 1000, 1001): 2}[*sorted(observations(prioritized(folder)))]
+        files = [f"shard-{shard}.{saves}.safetensors" for shard in (0, 1)]
+        assert names_in(folder) == ["notes.partial", *files, "shards.json"]
+        if saver.exitcode != -signal.SIGKILL:
+            break
+        outcomes.add(saves)
+    assert (saver.exitcode, outcomes) == (0, {1, 2})
+
+
+def test_the_draft_of_a_missing_shard_goes_at_the_next_save(remotes, tmp_path):
+    replay = prioritized(tmp_path, patience=0.01)
+    replay.save()
+    (tmp_path / "shard-1.2.safetensors.0123abcd.partial").touch()
+    remotes[1].become("cut off")
+    replay.save()
+    assert names_in(tmp_path) == ["shard-0.2.safetensors", "shard-1.1.safetensors", "shards.json"]
+
+
+def test_shard_files_whose_manifest_is_lost_are_not_deleted(remotes, tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "shards.json").unlink()
+    prioritized(tmp_path)
+    assert names_in(tmp_path) == ["shard-0.1.safetensors", "shard-1.1.safetensors"]
 
 
 def test_another_buffers_or_a_cut_file_is_refused(remotes, tmp_path):
@@ -94,12 +178,12 @@ def test_a_failed_save_leaves_the_last_checkpoint(remotes, tmp_path):
     (tmp_path / "shard-1.2.safetensors").mkdir()
     with pytest.raises(errors.InvalidValueError, match=r"cannot save to .*shard-1\.2"):
         replay.save()
+    assert not (tmp_path / "shard-0.2.safetensors").exists()
     assert observations(prioritized(tmp_path)) == {0, 1000}
     (tmp_path / "shard-1.2.safetensors").rmdir()
     replay.save()
     assert observations(prioritized(tmp_path)) == {0, 1, 1000, 1001}
-    names = sorted(file.name for file in tmp_path.iterdir())
-    assert names == ["shard-0.2.safetensors", "shard-1.2.safetensors", "shards.json"]
+    assert names_in(tmp_path) == ["shard-0.2.safetensors", "shard-1.2.safetensors", "shards.json"]
 
 
 def test_a_save_needs_a_folder_that_all_can_see(remotes, tmp_path):
@@ -129,6 +213,20 @@ def test_a_dead_shard_comes_back_from_its_checkpoint(remotes, tmp_path, caplog):
     batch, info = replay.get_batch(2000)
     replay.update_priority(info.env_ids, info.positions, batch["observation"] == 1007)
     assert chances(replay) == {1007: 1}
+
+
+@pytest.mark.parametrize("name", ["OutOfMemoryError", "NodeDiedError", "RuntimeEnvSetupError"])
+def test_a_shard_comes_back_whatever_ray_calls_its_death(remotes, tmp_path, caplog, name):
+    from ray import exceptions
+
+    replay = prioritized(tmp_path)
+    fill(replay, [0])
+    replay.save()
+    remotes[1].become(getattr(exceptions, name)(""))
+    replay.flush()
+    assert replay.missing_shards == []
+    assert observations(replay) == {0, 1000}
+    assert "shard 1 (envs 1 to 1) died" in caplog.text
 
 
 def test_a_shard_that_fails_within_a_round_leaves_right_probabilities(remotes):

@@ -1,7 +1,10 @@
+import time
+
 import pytest
 import torch
 
 from alfbuf import ReplayBuffer, errors
+from alfbuf.collect import hangs
 from alfbuf.distributed import RemoteActors, ShardedReplay, cluster
 from alfbuf.replay import NStep, Prioritized, SamplesPerInsert
 from tests.distributed.data import COUNTING_SPEC, Constant, Counting
@@ -87,6 +90,84 @@ def test_an_actor_is_started_again_after_its_death_or_its_shards(remotes, caplog
     assert (remotes[3].state, remotes[-1].state, remotes[-1].node) == ("dead", "up", "b")
     assert remotes[-1].guest._actor.totals.steps
     assert_whole_transitions(replay)
+
+
+def check_for(actors, seconds):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        actors.check()
+        time.sleep(0.005)
+
+
+def limited_replay(**options):
+    return make_replay(limiter=SamplesPerInsert(1, 30, 100), **options)
+
+
+def test_an_actor_that_ray_kills_for_its_memory_is_logged_as_dead_and_replaced(remotes, caplog):
+    from ray.exceptions import OutOfMemoryError
+
+    actors = RemoteActors(Counting, Constant(1), make_replay())
+    remotes[3].become(OutOfMemoryError("killed"))
+    for _ in range(3):
+        actors.check()
+    assert "envs 3 to 4 died (Ray killed it" in caplog.text
+    assert remotes[4].guest._actor.totals.steps
+
+
+def test_a_hung_actor_is_killed_and_replaced_but_not_one_that_the_limiter_holds(remotes, caplog):
+    replay = limited_replay()
+    actors = RemoteActors(Counting, Constant(1), replay, hang_timeout=0.1)
+    remotes[3].become("paused")
+    check_for(actors, 0.8)
+    assert "envs 3 to 4 made no progress for 0.1 s (hang_timeout)" in caplog.text
+    assert [remote.state for remote in remotes[2:]] == ["up", "dead", "up"]
+    for _ in range(10):
+        actors.get_batch(30, timeout=10)
+    assert remotes[4].guest._actor.totals.steps
+
+
+def test_an_actor_may_take_longer_to_start_but_not_for_ever(remotes, monkeypatch, caplog):
+    replay = limited_replay()
+    with monkeypatch.context() as patch:
+        patch.setattr(type(remotes[0]), "become", lambda self, state: None)  # nobody answers
+        actors = RemoteActors(Counting, Constant(1), replay, hang_timeout=0.02, max_restarts=0)
+        check_for(actors, 0.2)
+    monkeypatch.setattr(hangs, "START_SECONDS", 0.1)
+    with pytest.raises(errors.WorkerError, match=r"had not started after 0\.12 s"):
+        check_for(actors, 10)
+
+
+def test_an_actor_that_waits_for_its_shard_has_not_hung(remotes, caplog):
+    actors = RemoteActors(Counting, Constant(1), limited_replay(patience=0.01), hang_timeout=0.05)
+    for remote in (remotes[1], remotes[3]):
+        remote.become("paused")
+    check_for(actors, 0.4)
+    assert "shard 1 (envs 3 to 4) gave no answer" in caplog.text
+    assert len(remotes) == 4
+
+
+def test_a_pause_of_the_learner_is_no_hang_of_an_actor(remotes):
+    actors = RemoteActors(Counting, Constant(1), limited_replay(), hang_timeout=0.1)
+    remotes[3].become("paused")
+    actors.check()
+    time.sleep(0.3)
+    actors.check()
+    assert len(remotes) == 4
+
+
+def test_a_slow_actor_sends_short_chunks_that_join_up(remotes):
+    class Slow(Counting):
+        def step(self, action):
+            time.sleep(0.01)
+            return super().step(action)
+
+    replay = make_replay()
+    actors = RemoteActors(Slow, Constant(1), replay, hang_timeout=0.04)
+    for _ in range(3):
+        actors.check()
+    actors.close()
+    assert actors.totals == (5 * 6, 5, 25.0)  # six chunks of one step, where three were ordered
+    assert len(assert_whole_transitions(replay)["observation"].unique()) == 5
 
 
 def test_an_actor_that_keeps_failing_ends_them_all_with_its_traceback(remotes):

@@ -40,7 +40,8 @@ def split(batch: Any, size: int) -> list[Any]:
 def as_numpy(values: Any) -> np.ndarray[Any, Any]:
     if isinstance(values, torch.Tensor):
         values = (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
-    return np.asanyarray(values)
+    array: np.ndarray[Any, Any] = np.asanyarray(values)
+    return array
 
 
 def batch_numbers(infos: EnvInfos, num_envs: int) -> dict[str, Any] | None:

@@ -17,6 +17,9 @@ from alfbuf.nest.structure import Nest
 
 EnvFactory: TypeAlias = Callable[[], gymnasium.Env[Any, Any]]
 
+# If the info that ends an episode has this key, `Totals` counts it in place of the rewards' sum.
+OWN_RETURN = "alfbuf_own_return"
+
 _OWN_FIELDS = {"observation", "action", "reward", "terminated", "truncated", "version"}
 
 
@@ -89,9 +92,9 @@ class Actor:
         action = nest.map_structure(for_env, action)
         # An env may clip its action in place.
         outcome = self._envs.step(nest.map_structure(np.copy, action))
-        reached, reward, terminated, truncated, _ = outcome
+        reached, reward, terminated, truncated, infos = outcome
         ended = terminated | truncated
-        self._count(reward, ended)
+        self._count(reward, ended, infos)
         self._observation, final = reached, None
         if ended.any():
             self._observation, final = self._envs.reset(options={"reset_mask": ended})[0], reached
@@ -104,8 +107,10 @@ class Actor:
     def close(self) -> None:
         self._envs.close()
 
-    def _count(self, reward: Array, ended: Array) -> None:
+    def _count(self, reward: Array, ended: Array, infos: dict[str, Any]) -> None:
         self._returns += reward
+        if OWN_RETURN in infos:
+            np.copyto(self._returns, infos[OWN_RETURN], where=infos[f"_{OWN_RETURN}"])
         more = Totals(len(ended), int(ended.sum()), float(self._returns[ended].sum()))
         self.totals = add_totals(self.totals, more)
         self._returns[ended] = 0

@@ -108,7 +108,17 @@ class Checkpoints:
         return number < last or (last > 0 and number == last + 1)
 
     def _file(self, shard: int, number: int) -> Path:
-        return self.path / f"shard-{shard}.{number}.safetensors"
+        return self.path / _file_name(shard, number)
+
+
+def shard_files(manifest: Path) -> list[Path]:
+    """The files that `manifest` names. Nothing is changed."""
+    saves = enumerate(_read(manifest).saves)
+    return [manifest.with_name(_file_name(shard, number)) for shard, number in saves if number]
+
+
+def _file_name(shard: int, number: int) -> str:
+    return f"shard-{shard}.{number}.safetensors"
 
 
 @contextlib.contextmanager

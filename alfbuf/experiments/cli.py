@@ -15,9 +15,8 @@ import gin
 from absl import flags
 
 from alfbuf import kernels
-from alfbuf.data import inspection
 from alfbuf.errors import AlfbufError, ConfigError
-from alfbuf.experiments import plots, training
+from alfbuf.experiments import plots, run_report, training
 from alfbuf.experiments.config import first_line, load_config, shipped_configs, suggest
 
 USAGE = """\
@@ -31,7 +30,7 @@ usage: alfbuf COMMAND
     --episodes=N         how many greedy episodes (default: 20)
   plot DIR...          draw the runs' curves
     --output=FILE        the PNG (default: curves.png in the first DIR)
-  inspect PATH         describe a saved buffer's file or folder
+  inspect PATH         describe a saved buffer's file or folder, or a run's buffer
   info                 show the kernels in use, and the versions of what is installed
 """
 
@@ -70,7 +69,7 @@ def _plot(folders: list[str], options: flags.FlagValues) -> None:
 
 
 def _inspect(paths: list[str], options: flags.FlagValues) -> None:
-    print(inspection.describe(paths[0]))
+    print(run_report.describe(paths[0]))
 
 
 def _info(_: list[str], options: flags.FlagValues) -> None:

@@ -14,9 +14,11 @@ from typing import Any, TypeVar
 
 import gin
 from gin import config_parser
+from torch import nn
 
 import alfbuf.configs
 from alfbuf.errors import ConfigError
+from alfbuf.replay import GoalEnvReward
 
 T = TypeVar("T")
 
@@ -96,8 +98,9 @@ def load_config(*configs: str | Path, bindings: Sequence[str] = ()) -> None:
     for config in configs:
         loader.read_file(find_config(config))
     for binding in bindings:
-        loader.read(binding, None)
+        loader.read(binding.strip(), None)  # a script with CRLF leaves a carriage return
     loader.check_macros()
+    loader.give_goal_rewards_an_env()
 
 
 def allow_imports_from(folder: Path) -> None:
@@ -155,6 +158,7 @@ class _Loader:
         self._open_files: list[Path] = []
         self._defined_macros: set[str] = set()
         self._used_macros: set[str] = set()
+        self._referenced: list[Any] = []
 
     def read_file(self, file: Path) -> None:
         try:
@@ -184,8 +188,16 @@ class _Loader:
         for name in sorted(self._defined_macros - self._used_macros):
             raise ConfigError(f"nothing uses the macro {name}{suggest(name, self._used_macros)}")
 
+    def give_goal_rewards_an_env(self) -> None:
+        """Makes the experiment's own env the default of ``GoalEnvReward.env``."""
+        if GoalEnvReward in self._referenced:
+            try:
+                gin.query_parameter("alfbuf.GoalEnvReward.env")
+            except ValueError:
+                gin.parse_config("alfbuf.GoalEnvReward.env = @alfbuf.make_env()")
+
     def configurable_reference(self, name: str, evaluate: bool) -> Any:
-        _look_up(name.rpartition("/")[2])
+        self._referenced.append(_look_up(name.rpartition("/")[2]))
         return self._values.configurable_reference(name, evaluate)
 
     def macro(self, name: str) -> Any:
@@ -261,6 +273,21 @@ def _look_up(selector: str) -> Any:
     return registry[matches[0]].wrapped
 
 
+def _check_brackets(selector: str, parameter: str, reference: Any) -> None:
+    """A parameter that takes a callable may want a class itself, or an instance of it."""
+    kind, home = reference.configurable.wrapped, _look_up(selector).__module__
+    if not inspect.isclass(kind):
+        return
+    takes = f"{selector}.{parameter} takes @{reference.scoped_selector}"
+    is_function = any("__call__" in vars(base) for base in kind.__mro__)
+    if issubclass(kind, nn.Module) and home.startswith("alfbuf.experiments"):
+        is_function = False  # the learners and agents build their modules themselves
+    if reference.evaluate and not is_function:
+        raise ConfigError(f"{takes} without ()")
+    if is_function and not reference.evaluate and home.startswith("alfbuf.replay"):
+        raise ConfigError(f"{takes}(), with the brackets")
+
+
 def _checked_value(selector: str, parameter: str, value: Any) -> Any:
     parameters = inspect.signature(_look_up(selector)).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
@@ -273,8 +300,8 @@ def _checked_value(selector: str, parameter: str, value: Any) -> Any:
     kinds = typing.get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
     origins = [typing.get_origin(kind) or kind for kind in kinds]
     if isinstance(value, gin.config.ConfigurableReference):
-        if origins == [Callable] and value.evaluate and inspect.isclass(value.configurable.wrapped):
-            raise ConfigError(f"{selector}.{parameter} takes @{value.scoped_selector} without ()")
+        if {*origins} - {NoneType} == {Callable}:
+            _check_brackets(selector, parameter, value)
         return value
     if type(value) in kinds or (type(value) is int and float in kinds):
         return value

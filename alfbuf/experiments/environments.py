@@ -13,6 +13,7 @@ from alfbuf import nest
 from alfbuf.collect.acting import for_env, for_policy
 from alfbuf.errors import ConfigError, MissingExtraError
 from alfbuf.experiments.config import configurable, first_line, suggest
+from alfbuf.experiments.returns import TALLY, OwnReturn, RewardTally
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 
@@ -31,7 +32,8 @@ def make_env(
     Args:
         env: a gymnasium id, or a reference to a class or function that makes an env.
         options: keyword arguments for ``gymnasium.make``, or for that class or function.
-        wrappers: references to wrappers, innermost first.
+        wrappers: references to wrappers, innermost first. The agent learns from their rewards,
+            but the returns that a run reports are those of the env inside them.
     """
     if isinstance(env, str):
         made = _make_registered(env, options or {})
@@ -39,11 +41,14 @@ def make_env(
         made = env(**options or {})
     else:
         raise ConfigError(f"make_env.env must be a gymnasium id or a @reference, got {env!r}")
+    tally = RewardTally(made) if wrappers else None
     for wrapper in wrappers:
         try:
             made = wrapper(made)
         except gymnasium.error.DependencyNotInstalled as error:
             raise MissingExtraError(first_line(error)) from None
+    if tally:
+        setattr(made, TALLY, tally)
     return made
 
 
@@ -60,19 +65,19 @@ class Evaluator:
     """Plays episodes side by side, on envs that it keeps."""
 
     def __init__(self) -> None:
-        self._envs: list[Env] = []
+        self._envs: list[OwnReturn] = []
 
     @torch.no_grad()
     def mean_return(
         self, policy: nn.Module, seeds: range, is_stopped: Callable[[], bool] = lambda: False
     ) -> float | None:
         """The mean over one episode from each seed, or None if `is_stopped` said so first."""
-        self._envs += [make_env() for _ in range(len(seeds) - len(self._envs))]
+        self._envs += [OwnReturn(make_env) for _ in range(len(seeds) - len(self._envs))]
         envs, count = self._envs, len(seeds)
         observations = [envs[index].reset(seed=seed)[0] for index, seed in enumerate(seeds)]
         space, action_space = envs[0].observation_space, batch_space(envs[0].action_space, count)
         batch: Any = create_empty_array(space, count, np.zeros)
-        playing, total = set(range(count)), 0.0
+        playing = set(range(count))
         for step in range(MAX_EPISODE_STEPS):
             if is_stopped():
                 return None
@@ -81,13 +86,12 @@ class Evaluator:
             actions = list(iterate(action_space, nest.map_structure(for_env, action)))
             for index in sorted(playing):
                 outcome = envs[index].step(actions[index])
-                observations[index], reward, terminated, truncated, _ = outcome
-                total += float(reward)
+                observations[index], _, terminated, truncated, _ = outcome
                 if terminated or truncated:
                     playing.remove(index)
             if not playing:
                 break
-        return total / count
+        return sum(env.own_return for env in envs[:count]) / count
 
     def close(self) -> None:
         while self._envs:

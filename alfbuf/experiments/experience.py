@@ -10,6 +10,7 @@ from torch import nn
 
 from alfbuf.collect import Actors
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, policy_copy
+from alfbuf.collect.hangs import HANG_SECONDS
 from alfbuf.errors import InvalidValueError
 from alfbuf.experiments.config import configurable
 from alfbuf.nest.structure import Nest
@@ -100,13 +101,19 @@ class LocalExperience(_OneBuffer):
     """A buffer in shared memory, and `Actors` on this machine, whose arguments these are."""
 
     def __init__(
-        self, job: Job, num_actors: int = 1, max_restarts: int = 3, context: str | None = None
+        self,
+        job: Job,
+        num_actors: int = 1,
+        max_restarts: int = 3,
+        context: str | None = None,
+        hang_timeout: float | None = HANG_SECONDS,
     ) -> None:
         super().__init__(job, is_shared=True)
         self._options: Any = {
             "num_actors": num_actors,
             "max_restarts": max_restarts,
             "context": context,
+            "hang_timeout": hang_timeout,
         }
 
     def start(self, seed: int, version: int) -> None:

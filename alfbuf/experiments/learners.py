@@ -1,6 +1,7 @@
 """The two ways to learn: from a replay buffer, and from fresh rollouts."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import nn
 
 from alfbuf import nest
 from alfbuf.collect import RolloutSampler
-from alfbuf.collect.acting import Totals, add_totals
+from alfbuf.collect.acting import OWN_RETURN, EnvFactory, Totals, add_totals
 from alfbuf.collect.seeds import derive_seed
 from alfbuf.data.traits import takes_priorities
 from alfbuf.envs import step_spec
@@ -21,9 +22,14 @@ from alfbuf.experiments.agents.agent import Metrics
 from alfbuf.experiments.bindings import WithBindings
 from alfbuf.experiments.config import configurable, require_positive
 from alfbuf.experiments.experience import Experience, Job, LocalExperience, SerialExperience
+from alfbuf.experiments.returns import OwnReturn
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import Episodes, FrameStack, NStep
 from alfbuf.specs import TensorSpec
+
+
+def _env_factory() -> EnvFactory:
+    return functools.partial(OwnReturn, WithBindings("make_env"))
 
 
 class Learner(nn.Module):
@@ -137,7 +143,7 @@ class OffPolicy(Learner):
         self._make_experience = experience
 
     def prepare(self, root_dir: Path, single_process: bool) -> None:
-        env_fn, policy = WithBindings("make_env"), self.policy(greedy=False)
+        env_fn, policy = _env_factory(), self.policy(greedy=False)
         job = Job(env_fn, policy, self._buffer_arguments, root_dir)
         self.experience = SerialExperience(job) if single_process else self._make_experience(job)
 
@@ -226,11 +232,12 @@ class OnPolicy(Learner):
         spec = step_spec(env)
         self.agent = agent(spec["observation"], spec["action"])
         self._require_update("rollout")
-        self._env_fns, self._horizon = [WithBindings("make_env")] * num_envs, horizon
+        self._env_fns, self._horizon = [_env_factory()] * num_envs, horizon
         self._options: Any = {
             "num_workers": num_workers,
             "num_groups": num_groups,
             "context": context,
+            "info_spec": {OWN_RETURN: TensorSpec((), torch.float64)},
         }
         self._sampler: Any = None
 
@@ -245,9 +252,9 @@ class OnPolicy(Learner):
 
     def step(self) -> Metrics:
         rollout = self._sampler.collect()
+        steps, returns = len(self._env_fns) * self._horizon, rollout.steps["info"][OWN_RETURN]
+        more = Totals(steps, len(rollout.episodes), float(returns.sum()))
         metrics = self.agent.update(rollout)
-        steps, returns = len(self._env_fns) * self._horizon, rollout.episodes.returns
-        more = Totals(steps, len(returns), float(returns.sum()))
         self._earlier = add_totals(self._earlier, more)
         self.updates += 1
         self.samples += steps * getattr(self.agent, "epochs", 1)

@@ -11,11 +11,13 @@ import torch
 from torch import nn
 
 from alfbuf.collect.acting import Totals
+from alfbuf.collect.hangs import HANG_SECONDS
 from alfbuf.distributed import RemoteActors, ShardedReplay
 from alfbuf.distributed.cluster import import_ray
 from alfbuf.errors import ConfigError, WaitTimeoutError
 from alfbuf.experiments.config import configurable, require_positive
 from alfbuf.experiments.experience import WAIT_SECONDS, Job
+from alfbuf.experiments.run_folder import SHARDS
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 
@@ -45,6 +47,7 @@ class RayExperience(nn.Module):
         prefetch: int = 8,
         patience: float = 5.0,
         max_restarts: int = 3,
+        hang_timeout: float | None = HANG_SECONDS,
     ) -> None:
         super().__init__()
         import_ray()
@@ -64,6 +67,7 @@ class RayExperience(nn.Module):
         self._actor_options: Any = {
             "actors_per_shard": actors_per_shard,
             "max_restarts": max_restarts,
+            "hang_timeout": hang_timeout,
         }
         self._actors: Any = None
 
@@ -76,7 +80,7 @@ class RayExperience(nn.Module):
         return len(self._replay) / (self._replay.num_environments * self._replay.max_length)
 
     def start(self, seed: int, version: int) -> None:
-        job, folder = self._job, self._job.root_dir / "shards"
+        job, folder = self._job, self._job.root_dir / SHARDS
         _join(self._address)
         self._replay = ShardedReplay(
             **job.buffer_arguments, **self._replay_options, seed=seed, checkpoint_dir=folder

@@ -2,27 +2,30 @@
 
 import contextlib
 import csv
+import errno
 import importlib.util
 import io
 import json
 import os
 import pickle
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from alfbuf.errors import FormatError, StateError
+from alfbuf.errors import AlfbufError, FormatError, NoSpaceError, StateError
 from alfbuf.experiments import config as configs
 from alfbuf.experiments.config import bindings_of, first_line, suggest
+from alfbuf.experiments.events import EventLog
 
 FORMAT = 1
 
 MARK, CONFIG, OPERATIVE_CONFIG = "run.json", "config.gin", "operative_config.gin"
 METRICS, CHECKPOINT, SUMMARY = "metrics.csv", "checkpoint.pt", "summary.json"
+SHARDS, EVENTS = "shards", "tensorboard"
+_FILES = (CONFIG, OPERATIVE_CONFIG, METRICS, CHECKPOINT, SUMMARY)
 
 # Bindings that say how long and how a run goes on, rather than which experiment it is.
 MAY_CHANGE = {
@@ -32,12 +35,8 @@ MAY_CHANGE = {
     *("OnPolicy.num_workers", "OnPolicy.context"),
     *("RayExperience.address", "RayExperience.actors_per_shard", "RayExperience.max_restarts"),
     *("RayExperience.write_steps", "RayExperience.prefetch", "RayExperience.patience"),
+    *("LocalExperience.hang_timeout", "RayExperience.hang_timeout"),
 }
-
-_DAMAGE = (
-    *(AttributeError, KeyError, RuntimeError, SyntaxError, TypeError, ValueError),
-    *(zipfile.BadZipFile, zlib.error),
-)
 
 Row = dict[str, float]
 
@@ -57,7 +56,7 @@ class RunFolder:
             near = [str(mark.parent) for mark in self.path.parent.glob(f"*/{MARK}")]
             near += [str(mark.parent) for mark in self.path.glob(f"*/{MARK}")]
             raise FormatError(f"{self.path} is not a run folder{suggest(str(self.path), near)}")
-        with _reading(self / MARK):
+        with reading(self / MARK):
             found = self._read_mark()["format"]
         if found != FORMAT:
             raise FormatError(f"{self.path} has run format {found!r}; this alfbuf reads {FORMAT}")
@@ -70,19 +69,21 @@ class RunFolder:
         if (self / MARK).exists():
             self.require_run()
         else:
-            for name in (CONFIG, OPERATIVE_CONFIG, METRICS, CHECKPOINT, SUMMARY):
+            for name in _FILES:
                 if (self / name).exists():
                     raise StateError(f"{self.path} is no run folder, yet has a {name}; use another")
-        self.path.mkdir(parents=True, exist_ok=True)
-        with open(self / ".lock", "w") as lock:
+        with contextlib.ExitStack() as stack:
+            with writing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(open(self / ".lock", "w"))
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # forked actors do not inherit it
             except (BlockingIOError, PermissionError):
                 raise StateError(f"{self.path} is in use by a run that is still going") from None
+            with writing(self.path):
+                self._remove_drafts()
             if (self / CHECKPOINT).exists() or (self / METRICS).exists():
-                with _reading(self / CONFIG):
-                    held = bindings_of((self / CONFIG).read_text(encoding="utf-8-sig"))
-                self.require_same(held, config)
+                self.require_same(self._read_bindings(), config)
             yield
 
     def write_configs(self, config: str, operative_config: str) -> None:
@@ -94,24 +95,31 @@ class RunFolder:
     def load_config(self) -> None:
         """Replaces gin's bindings with the run's."""
         self.require_run()
-        with _reading(self / MARK):
-            for folder in self._read_mark()["import_folders"]:
+        with reading(self / MARK):
+            folders = self._read_mark()["import_folders"]
+            if not isinstance(folders, list):
+                raise TypeError("import_folders is no list")
+            for folder in folders:
                 configs.allow_imports_from(Path(folder))
         configs.load_config(self / CONFIG)
 
     def write_metrics(self, rows: list[Row]) -> None:
         text = io.StringIO()
         columns = dict.fromkeys(["env_steps", *(name for row in rows for name in row)])
-        writer = csv.DictWriter(text, columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(_as_heading(str(name)) for name in columns)
+        writer.writerows([row.get(name) for name in columns] for row in rows)
         self._write_text(METRICS, text.getvalue())
 
     def read_metrics(self) -> list[Row]:
         self.require_run()
-        with _reading(self / METRICS), open(self / METRICS, encoding="utf-8-sig") as file:
+        with reading(self / METRICS), open(self / METRICS, encoding="utf-8-sig") as file:
             rows = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
             return sorted(filter(None, rows), key=lambda row: row["env_steps"])
+
+    def remove_summary(self) -> None:
+        with writing(self / SUMMARY):
+            (self / SUMMARY).unlink(missing_ok=True)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         self._write_text(SUMMARY, json.dumps(summary, indent=2) + "\n")
@@ -120,32 +128,32 @@ class RunFolder:
         with self._replacing(CHECKPOINT) as file:
             torch.save(state, file)
 
-    @contextlib.contextmanager
-    def reading_checkpoint(self) -> Iterator[dict[str, Any]]:
-        """The mapped checkpoint. If it does not fit what it is loaded into, that is reported."""
-        with _reading(self / CHECKPOINT):
-            with zipfile.ZipFile(self / CHECKPOINT) as archive:
-                if part := archive.testzip():  # torch.load reads no checksums
-                    raise ValueError(f"the checksum of {part} is wrong")
-            yield torch.load(self / CHECKPOINT, "cpu", weights_only=True, mmap=True)
+    def reading_checkpoint(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        return reading_checkpoint(self / CHECKPOINT)
 
-    def tensorboard(self, first_step: int) -> Any:
-        """A writer that voids what was logged from `first_step` on. None without TensorBoard."""
+    def tensorboard(self, first_step: int) -> EventLog | None:
+        """A log that voids what was logged from `first_step` on. None without TensorBoard."""
         if importlib.util.find_spec("tensorboard") is None:
             return None
-        writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
-        return writer(str((self / "tensorboard").resolve()), purge_step=first_step)
+        with writing(self / EVENTS):
+            return EventLog(self / EVENTS, first_step)
+
+    def require_config_of(self, state: dict[str, Any]) -> None:
+        """Raises `StateError` if config.gin is another experiment than the checkpoint `state`."""
+        held = state["progress._extra_state"]["bindings"]
+        if difference := _difference(held, self._read_bindings(), "in the checkpoint", "there"):
+            raise StateError(f"{self / CONFIG} is damaged or was edited: {difference}")
 
     def require_same(self, held: dict[str, str], config: str) -> None:
         """Raises `StateError` if `config` is another experiment than the bindings `held`."""
-        given = bindings_of(config)
-        for name in sorted((held.keys() | given.keys()) - MAY_CHANGE):
-            there, here = held.get(name, "not set"), given.get(name, "not set")
-            if there != here:
-                raise StateError(
-                    f"{self.path} holds a different experiment: {name} is {there} there, "
-                    f"and {here} here; use another folder"
-                )
+        if difference := _difference(held, bindings_of(config)):
+            raise StateError(
+                f"{self.path} holds a different experiment: {difference}; use another folder"
+            )
+
+    def _read_bindings(self) -> dict[str, str]:
+        with reading(self / CONFIG):
+            return bindings_of((self / CONFIG).read_text(encoding="utf-8-sig"))
 
     def _read_mark(self) -> Any:
         return json.loads((self / MARK).read_text(encoding="utf-8-sig"))
@@ -154,29 +162,108 @@ class RunFolder:
         with self._replacing(name) as file:
             file.write(text.encode())
 
+    def _remove_drafts(self) -> None:
+        """Deletes what a killed save left. A draft of a checkpoint may be as large as one."""
+        drafts = [self / _draft_of(name) for name in (MARK, *_FILES)]
+        for draft in (*drafts, *(self / SHARDS).glob("shard*.partial")):
+            draft.unlink(missing_ok=True)
+
     @contextlib.contextmanager
     def _replacing(self, name: str) -> Iterator[IO[bytes]]:
-        partial = self / f".{name}.partial"
-        try:
-            with open(partial, "wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self / name)
-        finally:
-            partial.unlink(missing_ok=True)
+        draft = self / _draft_of(name)
+        with writing(self / name):
+            try:
+                with open(draft, "wb") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(self / name)
+            finally:
+                draft.unlink(missing_ok=True)
+
+
+def _difference(
+    held: dict[str, str], given: dict[str, str], there: str = "there", here: str = "here"
+) -> str | None:
+    """One binding that differs and may not, in words."""
+    for name in sorted((held.keys() | given.keys()) - MAY_CHANGE):
+        old, new = held.get(name, "not set"), given.get(name, "not set")
+        if old != new:
+            return printable(f"{name} is {old} {there}, and {new} {here}")
+    return None
+
+
+def _draft_of(name: str) -> str:
+    return f".{name}.partial"
+
+
+def printable(text: str) -> str:
+    """`text` with Python's escapes in place of line breaks and other control characters."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _as_heading(name: str) -> str:
+    """A spreadsheet runs a cell that starts as a formula does, unless an apostrophe comes first."""
+    text = printable(name)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@", "'")) else text
 
 
 @contextlib.contextmanager
-def _reading(file: Path) -> Iterator[None]:
+def reading_checkpoint(file: Path) -> Iterator[dict[str, Any]]:
+    """The mapped checkpoint. If it does not fit what it is loaded into, that is reported."""
+    with reading(file):
+        with zipfile.ZipFile(file) as archive:
+            if any(part.compress_type != zipfile.ZIP_STORED for part in archive.infolist()):
+                raise ValueError("it has been compressed")  # torch would map the packed bytes
+            if part := archive.testzip():  # torch.load reads no checksums
+                raise ValueError(f"the checksum of {part} is wrong")
+        state = torch.load(file, "cpu", weights_only=True, mmap=True)
+        _check_records(state)
+        yield state
+
+
+def _check_records(state: Any) -> None:
+    """No module checks these as it loads them, and training would fail on them much later."""
+    if not (isinstance(state, dict) and {"_extra_state", "progress._extra_state"} <= state.keys()):
+        raise ValueError("it is no checkpoint of alfbuf train")
+    counts, progress = state["_extra_state"], state["progress._extra_state"]
+    whole = [counts[name] for name in ("updates", "samples", "steps", "episodes")]
+    whole += [row["env_steps"] for row in progress["rows"]]
+    if not all(type(count) is int and 0 <= count < 2**63 for count in whole):
+        raise ValueError("its counts of steps and updates are not all whole numbers from 0")
+    reals = [counts["return_sum"], progress["seconds"]]
+    for row in progress["rows"]:
+        reals += [row["eval_return"], *row.values()]
+    if type(progress["rows"]) is not list or not all(isinstance(x, int | float) for x in reals):
+        raise ValueError("its metrics are not all numbers")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write `path` into one of our errors."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # After a failed write, torch.save raises an error of its own as it closes the archive.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if isinstance(error, AlfbufError) or not isinstance(cause, OSError):
+            raise
+        is_full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        kind = NoSpaceError if is_full else StateError
+        raise kind(f"cannot write {path}: {cause.strerror or cause}") from None
+
+
+@contextlib.contextmanager
+def reading(file: Path) -> Iterator[None]:
+    """Turns a failure to read or use `file` into one of our errors."""
     if not file.is_file():
         raise FormatError(f"{file.parent} has no {file.name}")
     try:
         yield
-    except StateError:
+    except (StateError, NoSpaceError):
         raise
     except (pickle.UnpicklingError, EOFError, OSError) as error:
-        raise FormatError(f"cannot read {file}: {first_line(error)}") from None
-    except _DAMAGE as error:
-        cause = " ".join(str(error).split())[:300]
+        raise FormatError(f"cannot read {file}: {printable(first_line(error))}") from None
+    except Exception as error:  # zipfile, pickle, csv and gin each have many errors of their own
+        cause = printable(" ".join(str(error).split())[:300]) or type(error).__name__
         raise FormatError(f"{file} is damaged, or is not this run's: {cause}") from None

@@ -42,6 +42,10 @@ class BitFlip(gymnasium.Env[Any, Any]):
         solved = self._is_solved()
         return self._observe(), float(solved), solved, self._steps >= self._size, {}
 
+    def compute_reward(self, achieved: Array, desired: Array, info: Any) -> Array:
+        """The rewards for a batch of goals, as a goal env gives them to `GoalEnvReward`."""
+        return np.asarray((achieved == desired).all(-1), np.float32)
+
     def _is_solved(self) -> bool:
         return bool(self._bits.tobytes() == self._goal.tobytes())
 

@@ -21,10 +21,21 @@ from alfbuf import kernels
 from alfbuf.collect.seeds import derive_seed, seed_process
 from alfbuf.errors import ConfigError, WorkerError
 from alfbuf.experiments.agents.agent import require_finite
+from alfbuf.experiments.bindings import config_text, operative_config_text, require_writable
 from alfbuf.experiments.config import bindings_of, configurable, require_positive
 from alfbuf.experiments.environments import Evaluator, make_env
 from alfbuf.experiments.learners import OffPolicy
-from alfbuf.experiments.run_folder import CHECKPOINT, MAY_CHANGE, METRICS, SUMMARY, Row, RunFolder
+from alfbuf.experiments.run_folder import (
+    CHECKPOINT,
+    EVENTS,
+    MAY_CHANGE,
+    METRICS,
+    Row,
+    RunFolder,
+    printable,
+    reading,
+    writing,
+)
 
 # Evaluations in training use the seeds from 0, and decide when to stop. The score uses these.
 SCORE_SEEDS_FROM, SCORE_EPISODES = 1_000_000, 20
@@ -90,9 +101,10 @@ def train(
     require_positive("train", eval_every=eval_every, eval_episodes=eval_episodes)
     if seed < 0:
         raise ConfigError(f"train.seed must be at least 0, got {seed}")
+    require_writable()
     torch.set_num_threads(threads)
     seed_process(derive_seed(seed))
-    folder, config = RunFolder(root_dir), gin.config_str()
+    folder, config = RunFolder(root_dir), config_text()
     with (
         _catching_signals() as is_stopped,
         closing(make_env()) as env,
@@ -109,7 +121,7 @@ def train(
                 model.load_state_dict(state)
             del state  # or its file would stay on the disk when it is replaced
             _logger.info("resuming %s from %d env steps", folder.path, model.totals.steps)
-        folder.write_configs(config, gin.operative_config_str())
+        folder.write_configs(config, operative_config_text())
         _warn_of_idle_bindings(config)
 
         def has_reached_target() -> bool:
@@ -150,10 +162,13 @@ def score(root_dir: str | Path, episodes: int = SCORE_EPISODES) -> dict[str, Any
     """The mean return of a checkpoint's greedy policy. Replaces gin's bindings with the run's."""
     require_positive("score", episodes=episodes)
     folder = RunFolder(root_dir)
+    folder.require_run()
+    with folder.reading_checkpoint() as state:
+        folder.require_config_of(state)
     folder.load_config()
     with closing(make_env()) as env, closing(Evaluator()) as evaluator:
         model = gin.get_bindings("alfbuf.train").get("learner", OffPolicy)(env)
-        with folder.reading_checkpoint() as state:
+        with reading(folder / CHECKPOINT):
             prefix = "agent."
             own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
             model.agent.load_state_dict(own)
@@ -181,7 +196,7 @@ class _Session:
         self._progress: Progress = model.progress
         self._logged, self._max_steps = model.totals, max_steps
         self._metrics: dict[str, list[float]] = collections.defaultdict(list)
-        (folder / SUMMARY).unlink(missing_ok=True)
+        folder.remove_summary()
         if (folder / METRICS).exists():
             folder.write_metrics(self._progress.rows)  # drops the rows after the checkpoint
         self._writer = folder.tensorboard(self._progress.last_steps + 1) if tensorboard else None
@@ -194,8 +209,6 @@ class _Session:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         self._bar.close()
-        if self._writer:
-            self._writer.close()
         self._model.close()
         is_lost = isinstance(error, WorkerError)  # any other error may have cut an update short
         is_signalled = is_lost and self._is_stopped()  # the signal hit the workers too
@@ -206,7 +219,7 @@ class _Session:
     def step(self) -> int:
         """One step of the learner. Returns the env steps so far."""
         for name, value in self._model.step().items():
-            self._metrics[name].append(float(value))
+            self._metrics[str(name)].append(float(value))
         steps: int = self._model.totals.steps
         self._bar.update(min(steps, self._max_steps) - self._bar.n)
         return steps
@@ -230,8 +243,8 @@ class _Session:
         self._folder.write_metrics(self._progress.rows)
         self._bar.set_postfix(eval_return=eval_return, refresh=False)
         if self._writer:
-            for name, value in row.items():
-                self._writer.add_scalar(name, value, totals.steps)
+            with writing(self._folder / EVENTS):
+                self._writer.add({printable(name): row[name] for name in row}, totals.steps)
 
     def save_every(self, seconds: float) -> None:
         if time.monotonic() - self._saved_at >= seconds:
@@ -267,7 +280,7 @@ def _catching_signals() -> Iterator[Callable[[], bool]]:
 
 
 def _warn_of_idle_bindings(config: str) -> None:
-    used = bindings_of(gin.operative_config_str()).keys() | MAY_CHANGE
+    used = bindings_of(operative_config_text()).keys() | MAY_CHANGE
     unscoped = {name.rpartition("/")[2] for name in used}
     if idle := sorted(bindings_of(config).keys() - used - unscoped):
         _logger.warning("nothing has used %s", ", ".join(idle))

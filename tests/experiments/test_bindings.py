@@ -1,0 +1,155 @@
+"""What a config binds is what trains, what is kept in the run folder, and what is scored."""
+
+import json
+import logging
+import math
+import pickle
+from pathlib import Path
+
+import gin
+import gymnasium
+import numpy as np
+import pytest
+
+from alfbuf.errors import ConfigError
+from alfbuf.experiments import WithBindings, load_config, make_env, train
+from alfbuf.experiments.toy_envs import BitFlip
+from tests.experiments.runs import assert_refused, brief, checkpoint, metrics, params
+
+gin.external_configurable(gymnasium.wrappers.NormalizeReward, "Normalized", "tests")
+
+
+@gin.configurable
+class Wage(gymnasium.Env):
+    """Pays `amount`, up to `cap`, at each of an episode's six steps."""
+
+    observation_space = gymnasium.spaces.Box(0, 1, (1,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, amount=7, cap=100):
+        self.pay = min(amount, cap)
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.zeros(1, "float32"), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.ones(1, "float32"), self.pay, self.steps == 6, False, {}
+
+
+@gin.configurable
+class Hurried(gymnasium.Wrapper):
+    """Takes two steps to reset and two for each action, and passes on only a reward's sign."""
+
+    def reset(self, **options):
+        self.env.reset(**options)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.env.step(action)
+        observation, _, *rest = self.env.step(action)
+        return observation, np.sign(self.env.pay), *rest
+
+
+@pytest.mark.parametrize(
+    "bindings",
+    [
+        ["make_env.options = {'amount': 300, 'cap': 1e999}"],
+        ["CAP = 1e999", "make_env.options = {'amount': 300, 'cap': %CAP}"],
+    ],
+)
+def test_an_infinite_option_is_kept_for_eval_and_compared_on_resuming(alfbuf, bindings):
+    flags = ["--root_dir=run", *brief("make_env.env = @Wage", "train.single_process=True")]
+    assert json.loads(alfbuf("train", *flags, *params(*bindings)).out)["eval_return"] == 1800
+    assert json.loads(alfbuf("eval", "run").out)["eval_return"] == 1800
+    assert "1e999" in Path("run/operative_config.gin").read_text()
+    assert alfbuf("train", "run/config.gin", "--root_dir=run").status == 0
+    assert_refused(alfbuf("train", *flags), "different experiment")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {math.inf: [(-math.inf,)]},
+        {"a": np.float64(0.1), "b": np.int64(3), "c": np.float32("inf")},
+        {"text": "é word\r\n" * 40, "bytes": b"\xff" * 200, "inf": "inf"},
+    ],
+)
+def test_workers_get_any_value_that_a_file_can_hold(value):
+    gin.bind_parameter("make_env.options", value)
+    sent = pickle.dumps(WithBindings("make_env"))
+    gin.clear_config()
+    pickle.loads(sent)
+    assert gin.get_bindings("make_env") == {"options": value}
+
+
+@pytest.mark.parametrize("value", [math.nan, np.ones(2), lambda: 0])
+def test_a_value_that_no_file_can_hold_is_not_lost_in_silence(value, caplog):
+    load_config("dqn_cartpole", bindings=["make_env.env = @Wage", "train.max_steps = 1"])
+    gin.bind_parameter("make_env.options", {"cap": value})
+    with pytest.raises(ConfigError, match=r"cannot hold the value of make_env\.options"):
+        train("run")
+    assert not Path("run").exists()
+    with caplog.at_level(logging.WARNING):
+        pickle.dumps(WithBindings("make_env"))
+    assert "do not get the value of make_env.options" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["dqn_cartpole", "ppo_cartpole"])
+@pytest.mark.parametrize(
+    ("wrappers", "wanted"), [("[@Normalized]", 42), ("[@Hurried, @Normalized]", 28)]
+)
+def test_returns_are_the_envs_own_whatever_wrappers_do_to_rewards(alfbuf, name, wrappers, wanted):
+    flags = brief("make_env.env = @Wage", f"make_env.wrappers = {wrappers}")
+    summary = json.loads(alfbuf("train", name, "--root_dir=run", *flags).out)
+    assert summary["eval_return"] == json.loads(alfbuf("eval", "run").out)["eval_return"] == wanted
+    assert {(row["eval_return"], row["train_return"]) for row in metrics("run")} == {(wanted,) * 2}
+
+
+def test_the_agent_still_learns_from_the_wrappers_rewards(alfbuf):
+    alfbuf("train", "--root_dir=run", *brief("make_env.env=@Wage", "make_env.wrappers=[@Hurried]"))
+    assert checkpoint("run")["experience.buffer.data|reward"].max() == 1
+
+
+def test_a_wrapped_env_keeps_its_class_and_can_be_pickled():
+    env = make_env(BitFlip, wrappers=[gymnasium.wrappers.NormalizeReward])
+    assert type(env) is gymnasium.wrappers.NormalizeReward
+    env.reset(seed=0)
+    twin = pickle.loads(pickle.dumps(env))
+    np.testing.assert_equal(twin.step(3), env.step(3))
+
+
+@gin.configurable
+class Generous(BitFlip):
+    def compute_reward(self, achieved, desired, info):
+        return np.full(len(achieved), 1e3)
+
+
+def test_hindsight_trains_on_the_reward_of_the_experiments_own_env(alfbuf):
+    flags = brief("Hindsight.reward_fn = @GoalEnvReward()", "train.max_steps=1800")
+    spawned = params("LocalExperience.context='spawn'")
+    assert alfbuf("train", "her_bitflip", "--root_dir=a", *flags, *spawned).status == 0
+    assert alfbuf("eval", "a").status == 0
+    assert alfbuf("train", "a/config.gin", "--root_dir=a").status == 0
+    for folder, name in (("b", "make_env.env=@Generous"), ("c", "GoalEnvReward.env=@Generous()")):
+        alfbuf("train", "her_bitflip", f"--root_dir={folder}", *flags, *params(name))
+        assert metrics(folder)[-1]["loss"] > 100 * metrics("a")[-1]["loss"]
+
+
+@pytest.mark.parametrize(
+    ("bindings", "words"),
+    [
+        (["Hindsight.reward_fn = @GoalEnvReward"], ["takes @GoalEnvReward()"]),
+        (["Hindsight.terminated_fn = @GoalEnvReward"], ["takes @GoalEnvReward()"]),
+        (["Hindsight.reward_fn = @GoalEnvReward()", "make_env.env=@Catch"], ["compute_reward"]),
+    ],
+)
+def test_a_goal_reward_that_cannot_work_gives_one_line(alfbuf, bindings, words):
+    assert_refused(alfbuf("train", "her_bitflip", *params(*bindings)), *words)
+
+
+def test_the_hang_timeout_reaches_the_actors(alfbuf):
+    result = alfbuf("train", *brief("LocalExperience.hang_timeout = 0"))
+    assert "hang_timeout" in result.err.splitlines()[-1]
+    assert alfbuf("train", *brief("LocalExperience.hang_timeout = None")).status == 0

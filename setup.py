@@ -51,7 +51,8 @@ setup(
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
-    packages=find_packages(include=["alfbuf*"]),
+    packages=[*find_packages(include=["alfbuf*"]), "alfbuf.configs"],
+    package_dir={"alfbuf": "alfbuf", "alfbuf.configs": "configs"},
     package_data={"alfbuf": ["py.typed"], "alfbuf.configs": ["*.gin"]},
     install_requires=[
         "absl-py>=2",

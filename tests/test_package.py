@@ -1,6 +1,7 @@
 import importlib
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -45,3 +46,17 @@ assert items.get_all.__wrapped__
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_top_level_configs_install_as_a_package(tmp_path):
+    code = """
+import importlib.resources
+for file in importlib.resources.files("alfbuf.configs").glob("*.gin"):
+    print(file.name)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    installed = set(done.stdout.split())
+    assert "dqn_cartpole.gin" in installed, done.stderr
+    assert installed == {file.name for file in Path(__file__).parents[1].glob("configs/*.gin")}

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import importlib.util
 import inspect
 import sys
 import tokenize
@@ -16,13 +17,21 @@ import gin
 from gin import config_parser
 from torch import nn
 
-import alfbuf.configs
 from alfbuf.errors import ConfigError
 from alfbuf.replay import GoalEnvReward
 
 T = TypeVar("T")
 
-SHIPPED = Path(alfbuf.configs.__file__).parent
+
+def _shipped_folder() -> Path:
+    """An install has it as ``alfbuf.configs``. In a checkout it lies beside the package."""
+    spec = importlib.util.find_spec("alfbuf.configs")
+    return (
+        Path(spec.origin).parent if spec and spec.origin else Path(__file__).parents[2] / "configs"
+    )
+
+
+SHIPPED = _shipped_folder()
 
 # The annotations that a bound value is checked against.
 _KINDS: dict[Any, str] = {

@@ -3,10 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
-INPUTS := setup.py $(wildcard alfbuf/kernels/*.c alfbuf/kernels/*.h)
+INPUTS := setup.py $(shell find alfbuf -name '*.[ch]')
 ROOT_DIR ?= runs/dqn_cartpole
 
-.PHONY: run test lint docs bench crash sanitize dist
+.PHONY: run test lint docs bench crash overrun fuzz sanitize tsan dist
 
 run: $(VENV)/installed
 	$(BIN)/alfbuf train --root_dir="$(ROOT_DIR)" $(ARGS)
@@ -29,18 +29,31 @@ bench: $(VENV)/installed-bench
 crash: $(VENV)/installed-dev
 	$(BIN)/python -m tests.crash $(ARGS)
 
-# The tests of the C core and the buffers, on a build with AddressSanitizer and UBSan.
-SANITIZED := build/sanitized
-sanitize: $(VENV)/installed-dev
-	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED)
-	cp -r alfbuf tests pyproject.toml $(SANITIZED)
-	cd $(SANITIZED)/alfbuf/kernels && rm -f *.so && gcc -shared -fPIC -g -O1 -Wall \
-	  -ffp-contract=off -fsanitize=address,undefined -fno-sanitize-recover=all *.c -o _core.so \
+overrun: $(VENV)/installed-dev
+	$(BIN)/python -m tests.overrun $(ARGS)
+
+fuzz: $(VENV)/installed-dev
+	$(BIN)/python -m tests.fuzz $(or $(ARGS),--count 50000)
+
+# Tests on a copy of the tree whose C is built with sanitizers: $(call sanitized,which,library,tests).
+define sanitized
+	rm -rf build/$@ && mkdir -p build/$@
+	cp -r alfbuf tests pyproject.toml build/$@
+	cd build/$@/alfbuf/engine/native && rm -f *.so && gcc -shared -fPIC -g -O1 -Wall -Wno-tsan \
+	  -ffp-contract=off -fsanitize=$1 -fno-sanitize-recover=all *.c -o _host.so \
 	  -I"$$($(abspath $(BIN))/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
-	cd $(SANITIZED) && ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc ALFBUF_KERNELS=c \
-	  LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
-	  $(abspath $(BIN))/python -m pytest --capture=sys --timeout=900 -k "not plain" \
-	  $(or $(ARGS),tests/kernels tests/buffers tests/replay)
+	cd build/$@ && ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
+	  PYTHONMALLOC=malloc ALFBUF_KERNELS=c \
+	  LD_PRELOAD="$$(gcc -print-file-name=$2) $$(gcc -print-file-name=libstdc++.so)" \
+	  $(abspath $(BIN))/python -m pytest --capture=sys --timeout=900 $(or $(ARGS),$3)
+endef
+BOTH := address,undefined
+
+sanitize: $(VENV)/installed-dev
+	$(call sanitized,$(BOTH),libasan.so,-k "not plain" tests/engine tests/buffers tests/replay)
+
+tsan: $(VENV)/installed-dev
+	$(call sanitized,thread,libtsan.so,-k "threads and not plain" tests/processes)
 
 dist: $(VENV)/installed-dev
 	$(BIN)/python -m build

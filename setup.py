@@ -4,7 +4,7 @@ from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 
-KERNELS = Path("alfbuf/kernels")
+PACKAGE = Path("alfbuf")
 
 EXTRAS = {
     "atari": ["ale-py>=0.11", "opencv-python-headless>=4.8"],
@@ -53,7 +53,7 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["alfbuf*"]), "alfbuf.configs"],
     package_dir={"alfbuf": "alfbuf", "alfbuf.configs": "configs"},
-    package_data={"alfbuf": ["py.typed"], "alfbuf.configs": ["*.gin"]},
+    package_data={"alfbuf": ["py.typed", "engine/native/*.pyi"], "alfbuf.configs": ["*.gin"]},
     install_requires=[
         "absl-py>=2",
         "cloudpickle>=2",
@@ -68,12 +68,15 @@ setup(
     entry_points={"console_scripts": ["alfbuf = alfbuf.experiments.cli:main"]},
     ext_modules=[
         Extension(
-            "alfbuf.kernels._core",
-            sources=sorted(path.as_posix() for path in KERNELS.glob("*.c")),
-            depends=sorted(path.as_posix() for path in KERNELS.glob("*.h")),
-            # Fused multiply-adds would round differently from the plain twin.
-            extra_compile_args=["-O3", "-Wall", "-ffp-contract=off", "-fvisibility=hidden"],
-            # Where it cannot be built, the plain twin serves.
+            "alfbuf.engine.native._host",
+            sources=sorted(path.as_posix() for path in PACKAGE.rglob("*.c")),
+            depends=sorted(path.as_posix() for path in PACKAGE.rglob("*.h")),
+            extra_compile_args=[
+                *("-O3", "-Wall", "-fvisibility=hidden"),
+                "-fno-trapping-math",  # or loops that compare floats are not vectorised
+                "-ffp-contract=off",  # so that a seed gives the same batches on every processor
+            ],
+            # Where it cannot be built, the array engine serves.
             optional=True,
         )
     ],

@@ -1,6 +1,10 @@
-"""Runs benchmark suites, prints their rows, and writes them to benchmarks/results/."""
+"""Runs benchmark suites, prints their rows, and writes them to benchmarks/results/.
+
+With PYTHONPATH set to another checkout, that checkout's alfbuf is measured.
+"""
 
 import argparse
+import contextlib
 import importlib
 import importlib.metadata
 import json
@@ -15,18 +19,26 @@ from typing import Any
 import psutil
 import torch
 
-from alfbuf import kernels
 from benchmarks.timing import Row, Run, is_met, number, target_text
 
-RESULTS = Path(__file__).parent / "results"
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
 # Modules with `rows(run)`.
-SUITES = ["vectors", "features", "queues", "growth", "files"]
+SUITES = ["vectors", "features", "cliffs", "queues", "scaling", "growth", "files"]
 # Modules with a `main()`, which write their own results and have no quick form.
 SCRIPTS = ["vector_env", "sb3", "sharded", "learning", "cuda"]
 PACKAGES = ["alfbuf", "torch", "numpy", "cpprb", "stable-baselines3", "tianshou", "faster-fifo"]
 
 
+def measured_tree() -> Path:
+    import alfbuf
+
+    return Path(alfbuf.__file__).resolve().parent.parent
+
+
 def machine() -> dict[str, Any]:
+    from alfbuf import engine
+
     lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
     models = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
     return {
@@ -34,7 +46,7 @@ def machine() -> dict[str, Any]:
         "cores": len(os.sched_getaffinity(0)),
         "memory_gib": round(psutil.virtual_memory().total / 2**30),
         "system": f"{platform.system()} {platform.machine()}",
-        "kernels": kernels.NAME,
+        "kernels": engine.NAME,
         "busy_percent_before": psutil.cpu_percent(0.5),
     }
 
@@ -53,22 +65,30 @@ def show(row: Row) -> None:
     print(*lines, sep="\n", flush=True)
 
 
-def run_suite(name: str, run: Run) -> list[Row]:
+def installed_versions() -> dict[str, str]:
+    versions = {}
+    for package in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def run_suite(name: str, run: Run, folder: Path) -> list[Row]:
     began, hardware, rows = time.perf_counter(), machine(), []
     for row in importlib.import_module(f"benchmarks.{name}").rows(run):
         show(row)
         rows.append(row)
-    versions = {package: importlib.metadata.version(package) for package in PACKAGES}
+    if not rows:
+        return rows
     result = {
         "machine": hardware,
-        "versions": {"python": platform.python_version(), **versions, **run.versions},
+        "versions": {"python": platform.python_version(), **installed_versions(), **run.versions},
         "quick": run.quick,
         "seconds": round(time.perf_counter() - began),
         "notes": run.notes,
         "rows": rows,
     }
-    # Only whole runs replace the results that the docs are made from.
-    file = RESULTS / ("quick" if run.quick or run.only else "") / f"{name}.json"
+    file = folder / f"{name}.json"
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(json.dumps(result, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     print(*run.notes, f"Wrote {os.path.relpath(file)} after {result['seconds']} s.\n", sep="\n")
@@ -85,20 +105,39 @@ def main() -> None:
         help=f"of {', '.join(names)}; by default those up to sb3. report remakes the docs' figures",
     )
     parser.add_argument("--quick", action="store_true", help="small buffers and few rounds")
-    parser.add_argument("--only", default="", metavar="TEXT", help="only rows or groups so named")
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="only rows or groups with this in their name; can be given several times",
+    )
+    parser.add_argument("--cores", type=int, metavar="N", help="use only so many cores")
     arguments = parser.parse_args()
+    if arguments.cores is not None:
+        allowed = sorted(os.sched_getaffinity(0))
+        if not 1 <= arguments.cores <= len(allowed):
+            parser.error(f"--cores must be from 1 to {len(allowed)}, which this process may use")
+        os.sched_setaffinity(0, allowed[: arguments.cores])
+    # `python -m` puts the current folder first, where its alfbuf would hide that of PYTHONPATH.
+    sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     if unknown := set(arguments.suites).difference(names):
         parser.error(f"no suite is called {unknown.pop()!r}; there are {', '.join(names)}")
-    is_partial = arguments.quick or arguments.only
+    # Only whole runs of this checkout replace the results that the docs are made from.
+    is_partial = arguments.quick or arguments.only or measured_tree() != ROOT
+    folder = RESULTS / "quick" if is_partial else RESULTS
     if is_partial and (whole := set(arguments.suites).intersection(SCRIPTS)):
-        parser.error(f"{whole.pop()} takes neither --quick nor --only")
+        parser.error(f"{whole.pop()} takes no --quick, --only or other checkout")
+    print(f"Measuring the alfbuf in {measured_tree()}.\n", flush=True)
     torch.set_num_threads(1)
     rows = []
     for name in arguments.suites or (SUITES if is_partial else SUITES + SCRIPTS[:2]):
         if name in SUITES:
-            rows += run_suite(name, Run(arguments.quick, arguments.only))
+            rows += run_suite(name, Run(arguments.quick, arguments.only), folder)
         else:
             subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+    if arguments.only and not rows:
+        parser.error(f"no row or group has {' or '.join(map(repr, arguments.only))} in its name")
     for row in rows:
         if is_met(row) is False:
             print(f"Missed its target: {row['name']}")

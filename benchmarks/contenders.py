@@ -5,22 +5,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
 
 from alfbuf import ReplayBuffer, nest, spec_like
-from alfbuf.replay import NStep, Prioritized
+from alfbuf.replay import NStep, Prioritized, SamplesPerInsert
 from benchmarks.records import (
     ACTION,
     ALPHA,
-    BATCH,
     BETA,
     GAMMA,
+    MEAN_EPISODE,
     OBSERVATION,
     Contender,
     Record,
     Setting,
+    random_endings,
     random_priorities,
     random_records,
+    single_endings,
 )
 
 
@@ -62,7 +63,7 @@ class Alfbuf(Contender):
         )
 
     def sample(self) -> Any:
-        batch, info = self.buffer.get_batch(BATCH)
+        batch, info = self.buffer.get_batch(self.batch)
         if self.prioritized:
             batch["weights"] = info.importance_weights
             self.buffer.update_priority(info.env_ids, info.positions, next(self.errors))
@@ -95,6 +96,64 @@ class AlfbufThreeStep(Alfbuf):
         )
 
 
+class AlfbufSameStep(Contender):
+    """Takes the final observations with each step, and samples 3-step returns."""
+
+    endings = staticmethod(random_endings)
+
+    def __init__(self, setting: Setting, **options: Any) -> None:
+        super().__init__(setting)
+        self.ends, self.never = self.endings(setting.envs), np.zeros(setting.envs, bool)
+        observation, action, reward, _, done = random_records(1)
+        step = {"observation": observation, "action": action, "reward": reward}
+        step |= {"terminated": done, "truncated": done}
+        self.buffer = ReplayBuffer(
+            spec_like({name: leaf[0] for name, leaf in step.items()}),
+            setting.envs,
+            setting.steps // setting.envs,
+            episodes="same_step",
+            selector=Prioritized(ALPHA, BETA) if setting.prioritized else None,
+            transforms=[NStep(3, GAMMA)],
+            allow_multiprocess=setting.shared,
+            seed=0,
+            **options,
+        )
+        priorities = random_priorities(MEAN_EPISODE, setting.envs)
+        self.priorities = itertools.cycle(priorities if setting.prioritized else [None])
+        for _ in range(self.buffer.max_length):
+            self.add()
+
+    def add(self) -> None:
+        observation, action, reward, following, _ = next(self.steps)
+        self.buffer.add_batch(
+            {
+                "observation": observation,
+                "action": action,
+                "reward": reward,
+                "terminated": next(self.ends),
+                "truncated": self.never,
+            },
+            final_observation=following,
+            priorities=next(self.priorities),
+        )
+
+    def sample(self) -> Any:
+        return self.buffer.get_batch(self.batch)[0]
+
+
+class AlfbufRealRun(AlfbufSameStep):
+    """An episode ends at every add, and a limiter is asked each time.
+
+    The limiter is past its `min_size` after the first add. Nobody samples, so its tolerance is more
+    than a run can use up.
+    """
+
+    endings = staticmethod(single_endings)
+
+    def __init__(self, setting: Setting, tolerance: float = 1e12) -> None:
+        super().__init__(setting, limiter=SamplesPerInsert(1, 1, tolerance))
+
+
 class Cpprb(Contender):
     def __init__(self, setting: Setting, **options: Any) -> None:
         import cpprb
@@ -123,15 +182,16 @@ class Cpprb(Contender):
 
     def sample(self) -> Any:
         if self.prioritized:
-            batch = self.buffer.sample(BATCH, beta=BETA)
+            batch = self.buffer.sample(self.batch, beta=BETA)
             self.buffer.update_priorities(batch.pop("indexes"), next(self.errors))
         else:
-            batch = self.buffer.sample(BATCH)
+            batch = self.buffer.sample(self.batch)
         return {name: torch.from_numpy(leaf) for name, leaf in batch.items()}
 
 
 class Sb3(Contender):
     def __init__(self, setting: Setting, kind: str = "ReplayBuffer", **options: Any) -> None:
+        from gymnasium.spaces import Box
         from stable_baselines3.common import buffers
 
         super().__init__(setting)
@@ -152,7 +212,7 @@ class Sb3(Contender):
         self.buffer.add(observation, following, action, reward, done, self.infos)
 
     def sample(self) -> Any:
-        return self.buffer.sample(BATCH)
+        return self.buffer.sample(self.batch)
 
 
 class Tianshou(Contender):
@@ -184,7 +244,7 @@ class Tianshou(Contender):
         )
 
     def sample(self) -> Any:
-        batch, indices = self.buffer.sample(BATCH)
+        batch, indices = self.buffer.sample(self.batch)
         names = ["obs", "act", "rew", "obs_next", "done"]
         if self.prioritized:
             self.buffer.update_weight(indices, next(self.errors))
@@ -214,8 +274,8 @@ class ByHand(Contender):
 
     def sample(self) -> Any:
         if not self.prioritized:
-            return self.read(self.rng.integers(self.size, size=BATCH))
-        mass, nodes = self.rng.random(BATCH) * self.tree[1], np.ones(BATCH, np.int64)
+            return self.read(self.rng.integers(self.size, size=self.batch))
+        mass, nodes = self.rng.random(self.batch) * self.tree[1], np.ones(self.batch, np.int64)
         for _ in range(self.depth):
             nodes *= 2
             left = self.tree[nodes]
@@ -241,15 +301,14 @@ class ByHand(Contender):
 class BareCopy:
     """Moves as many bytes in one NumPy call, with each record's bytes side by side."""
 
-    def __init__(
-        self, setting: Setting, width: int = 0, batch: int = BATCH, offsets: Any = 0
-    ) -> None:
+    def __init__(self, setting: Setting, width: int = 0, offsets: Any = 0) -> None:
         width = width or sum(leaf.nbytes for leaf in random_records(1))
         self.bytes = np.ones((setting.steps, width), np.uint8)
         self.step = self.bytes[: setting.envs].copy()
         starts = range(0, setting.steps, setting.envs)
         self.slots = itertools.cycle([slice(start, start + setting.envs) for start in starts])
-        rows = np.random.default_rng(0).integers(setting.steps, size=(4096, batch, 1))
+        draws = min(4096, 2**20 // setting.batch)
+        rows = np.random.default_rng(0).integers(setting.steps, size=(draws, setting.batch, 1))
         self.rows = itertools.cycle((rows + offsets) % setting.steps)
 
     def add(self) -> None:

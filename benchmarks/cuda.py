@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from alfbuf import ReplayBuffer, nest, spec_like
-from alfbuf.buffers.inputs import as_device
 from alfbuf.errors import UnsupportedError
+from alfbuf.store.inputs import as_device
 from benchmarks.__main__ import RESULTS, machine, show
 from benchmarks.records import BATCH, as_tensors, random_records
 from benchmarks.timing import OURS, Call, Row, Run, against_fastest

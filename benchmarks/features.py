@@ -90,12 +90,12 @@ def sb3_hindsight(steps: int) -> Call:
     return lambda: buffer.sample(BATCH)
 
 
-def hindsight_rows(run: Run, _: int) -> Iterator[Row]:
+def hindsight_rows(run: Run) -> Iterator[Row]:
     # SB3's sample reads a flag for every stored step, so the size decides the ratio.
-    for steps in (10**4, 10**5 if run.quick else 10**6):
-        calls = {OURS: alfbuf_hindsight(steps), "SB3": sb3_hindsight(steps)}
-        name = f"hindsight: sample 256 of {steps:,} steps"
-        yield against_fastest("others", name, run.time(calls), 1)
+    for steps, target in [(10**4, 2), (10**5 if run.quick else 10**6, 1)]:
+        if run.wants(name := f"hindsight: sample 256 of {steps:,} steps"):
+            calls = {OURS: alfbuf_hindsight(steps), "SB3": sb3_hindsight(steps)}
+            yield against_fastest("others", name, run.time(calls), target)
 
 
 def alfbuf_windows(steps: int) -> Any:
@@ -113,7 +113,7 @@ def window_rows(run: Run, steps: int) -> Iterator[Row]:
     setting = Setting(steps, windows=True)
     ours, by_hand, offsets = alfbuf_windows(steps), ByHand(setting), np.arange(WINDOW_LENGTH)
     width = WINDOW_LENGTH * sum(leaf.nbytes for leaf in random_records(1))
-    copy = BareCopy(Setting(steps // WINDOW_LENGTH), width, WINDOWS)
+    copy = BareCopy(Setting(steps // WINDOW_LENGTH, batch=WINDOWS), width)
 
     def cross_by_hand() -> Any:
         return by_hand.read(
@@ -134,7 +134,9 @@ def window_rows(run: Run, steps: int) -> Iterator[Row]:
 def rows(run: Run) -> Iterator[Row]:
     if run.wants("frames"):
         yield from frames.rows(run)
-    groups = {"n-step": n_step_rows, "hindsight": hindsight_rows, "windows": window_rows}
-    for name, group in groups.items():
-        if run.wants(name):
-            yield from group(run, QUICK_STEPS if run.quick else STEPS)
+    steps = QUICK_STEPS if run.quick else STEPS
+    if run.wants("n-step"):
+        yield from n_step_rows(run, steps)
+    yield from hindsight_rows(run)
+    if run.wants("windows"):
+        yield from window_rows(run, steps)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
 
 from alfbuf import ReplayBuffer, spec_like
 from alfbuf.replay import FrameStack, NStep
@@ -56,6 +55,7 @@ def cpprb(steps: int, compress: bool = True) -> Call:
 
 
 def sb3(steps: int) -> Call:
+    from gymnasium.spaces import Box, Discrete
     from stable_baselines3.common.buffers import ReplayBuffer
 
     spaces = Box(0, 255, (STACK, *FRAME), np.uint8), Discrete(6)
@@ -105,6 +105,6 @@ def rows(run: Run) -> Iterator[Row]:
         calls[name]()
         sizes[name] = [(system.resident() - before) / steps]
     both_stacks = [*range(STACK), *range(1, STACK + 1)]
-    calls[COPY] = BareCopy(Setting(steps, 1), FRAME[0] * FRAME[1], BATCH, both_stacks).sample
+    calls[COPY] = BareCopy(Setting(steps, 1, batch=BATCH), FRAME[0] * FRAME[1], both_stacks).sample
     yield against_fastest("frames", "frames: sample 32", run.time(calls), 1)
     yield row("frames", "frames: memory", "bytes a step", sizes, at_most=MOST_BYTES)

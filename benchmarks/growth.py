@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -202,8 +203,9 @@ def import_rows(run: Run) -> Iterator[Row]:
         "from time import perf_counter as now; a = now(); import torch; b = now(); import alfbuf;"
         "print(now() - b, b - a)"
     )
-    command = [sys.executable, "-c", script]
-    runs = [subprocess.check_output(command).split() for _ in range(2 if run.quick else ROUNDS)]
+    command, tree = [sys.executable, "-c", script], Path(alfbuf.__file__).parent.parent
+    repeats = 2 if run.quick else ROUNDS
+    runs = [subprocess.check_output(command, cwd=tree).split() for _ in range(repeats)]
     ours, theirs = 1e3 * np.array(runs, float).T
     samples = {OURS: ours, "torch": theirs}
     yield row("import", "import alfbuf, after torch", "ms", samples, at_most=100)

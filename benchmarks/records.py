@@ -21,6 +21,7 @@ class Setting(NamedTuple):
     prioritized: bool = False
     shared: bool = False
     windows: bool = False
+    batch: int = BATCH
 
 
 class Record(NamedTuple):
@@ -45,9 +46,27 @@ def as_tensors(record: Record) -> Record:
 def stream(envs: int, tensors: bool = False) -> Iterator[Record]:
     """Steps of `envs` envs, made beforehand so that making them is not timed."""
     block = random_records(MEAN_EPISODE, envs)
-    return itertools.cycle(
-        map(Record._make, zip(*(as_tensors(block) if tensors else block), strict=True))
-    )
+    leaves = as_tensors(block) if tensors else block
+    return itertools.cycle(map(Record._make, zip(*leaves, strict=True)))
+
+
+def random_endings(envs: int, seed: int = 0) -> Iterator[Any]:
+    """Flags ``[envs]``, step after step. Each is set with a chance of one in `MEAN_EPISODE`.
+
+    In a short cycle of steps, some envs would never end and others often. These are many slices of
+    one array, from random places, which take little memory and no time to make.
+    """
+    rng = np.random.default_rng(seed)
+    flags = rng.random(2**20) < 1 / MEAN_EPISODE
+    starts = rng.integers(len(flags) - envs, size=2**16).tolist()
+    return itertools.cycle([flags[start : start + envs] for start in starts])
+
+
+def single_endings(envs: int) -> Iterator[Any]:
+    """Flags ``[envs]``, step after step. One is set, in an env that is drawn anew at each step."""
+    choices = list(np.eye(envs, dtype=bool))
+    ending = np.random.default_rng(0).integers(envs, size=2**20).tolist()
+    return itertools.cycle([choices[env] for env in ending])
 
 
 def random_priorities(*shape: int) -> Any:
@@ -64,9 +83,9 @@ class Contender:
     takes_tensors = False
 
     def __init__(self, setting: Setting) -> None:
-        self.prioritized = setting.prioritized
+        self.prioritized, self.batch = setting.prioritized, setting.batch
         self.steps = stream(setting.envs, self.takes_tensors)
-        errors = random_priorities(MEAN_EPISODE, BATCH)
+        errors = random_priorities(MEAN_EPISODE, setting.batch)
         self.errors = itertools.cycle(torch.from_numpy(errors) if self.takes_tensors else errors)
 
     add: Any

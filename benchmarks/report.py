@@ -1,4 +1,4 @@
-"""Makes the docs' tables and the README's chart from benchmarks/results/."""
+"""Makes the docs' tables and charts from benchmarks/results/."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,12 +8,13 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchmarks import scaling_chart
 from benchmarks.timing import BY_HAND, COPY, OURS, Row, is_met, number, target_text
 
 RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parent.parent / "docs"
-SUITES = ["vectors", "features", "queues", "growth", "files", "sb3"]
+SUITES = ["vectors", "features", "cliffs", "queues", "scaling", "growth", "files", "sb3"]
 # The suites that give several tables. Any other gives one, under its own name.
-SPLIT = ["features", "growth"]
+SPLIT = ["features", "scaling", "growth"]
 MOST_BUSY_PERCENT = 20
 
 # The chart's panels: each one's title, and the name of its row.
@@ -175,7 +176,7 @@ def chart(results: dict[str, Any], file: Path) -> None:
 
 
 def main() -> None:
-    results = {suite: read(suite) for suite in SUITES}
+    results = {suite: read(suite) for suite in SUITES if (RESULTS / f"{suite}.json").exists()}
     env_tables = vector_env_tables(read("vector_env"))
     rows = [row for result in results.values() for row in result["rows"]]
     pages = {
@@ -189,7 +190,10 @@ def main() -> None:
     for name, text in pages.items():
         (DOCS / "results" / f"{name}.md").write_text(text, encoding="utf-8")
     chart(results, DOCS / "images" / "speed.png")
-    print(f"Wrote docs/images/speed.png, and {len(pages)} files in docs/results/.")
+    if scaling := results.get("scaling"):
+        footnote = " ".join([f"{hardware(scaling)}.", *caveats(scaling)])
+        scaling_chart.draw(scaling["rows"], footnote, DOCS / "images" / "scaling.png")
+    print(f"Wrote the charts in docs/images/, and {len(pages)} files in docs/results/.")
 
 
 if __name__ == "__main__":

@@ -42,10 +42,8 @@ WORKLOADS: list[tuple[str, Any, Any, int, int, int, dict[str, Any]]] = [
 def make_steps(space: Any, envs: int) -> list[tuple[Any, ...]]:
     """The arguments of `add`, for a cycle of steps in which each follows on from the last."""
     rng = np.random.default_rng(0)
-    observations = [
-        nest.map_structure(lambda *each: np.stack(each), *(space.sample() for _ in range(envs)))
-        for _ in range(MEAN_EPISODE)
-    ]
+    samples = [[space.sample() for _ in range(envs)] for _ in range(MEAN_EPISODE)]
+    observations = [nest.map_structure(lambda *each: np.stack(each), *step) for step in samples]
     return [
         (
             *pair,

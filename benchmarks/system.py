@@ -10,6 +10,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import torch
+
 FORK = multiprocessing.get_context("fork")
 
 
@@ -33,10 +35,11 @@ def peak() -> int:
 
 @contextlib.contextmanager
 def child(work: Callable[[Any], Any]) -> Iterator[Connection]:
-    """A forked process that answers each message with ``work(message)``."""
+    """A forked process that answers each message with ``work(message)``, on one torch thread."""
     ours, theirs = FORK.Pipe()
 
     def serve() -> None:
+        torch.set_num_threads(1)
         while True:
             theirs.send(work(theirs.recv()))
 

@@ -23,7 +23,7 @@ class Run:
     """How one suite is run, and what it has to add to its rows."""
 
     quick: bool = False
-    only: str = ""
+    only: Sequence[str] = ()
     notes: list[str] = dataclasses.field(default_factory=list)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
 
@@ -37,7 +37,7 @@ class Run:
         return 0.015 if self.quick else 0.04
 
     def wants(self, name: str) -> bool:
-        return self.only in name
+        return not self.only or any(text in name for text in self.only)
 
     def interleave(
         self, measures: Mapping[str, Call], rounds: int | None = None, warm_up: int = 1
@@ -54,18 +54,18 @@ class Run:
         return self.interleave(timers, rounds)
 
 
-def timer(call: Call, seconds: float) -> Measure:
+def timer(call: Call, seconds: float, clock: Measure = time.process_time) -> Measure:
     """Mean µs a call over a turn of about `seconds`, for a call that never sleeps.
 
-    The clock is this process's CPU time, so that other programs' turns on the core do not count.
+    By default the clock is this process's CPU time, so that other programs' turns do not count.
     """
     count = 1
 
     def measure() -> float:
         nonlocal count
         call()  # The turn before was another contender's, and this one's code has left the cache.
-        began, calls = time.process_time(), 0
-        while (elapsed := time.process_time() - began) < seconds:
+        began, calls = clock(), 0
+        while (elapsed := clock() - began) < seconds:
             for _ in range(count):
                 call()
             calls += count

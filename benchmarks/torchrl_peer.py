@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from benchmarks import records
-from benchmarks.records import ALPHA, BATCH, BETA, WINDOW_LENGTH, WINDOWS, Contender, Setting
+from benchmarks.records import ALPHA, BETA, WINDOW_LENGTH, WINDOWS, Contender, Setting
 from benchmarks.timing import Measure, Run, timer
 
 ROOT = Path(__file__).parent.parent
@@ -33,7 +33,6 @@ class TorchRL(Contender):
         super().__init__(setting)
         steps, self.envs, self.TensorDict = setting.steps, setting.envs, TensorDict
         sampler = PrioritizedSampler(steps, ALPHA, BETA) if setting.prioritized else None
-        self.batch = BATCH
         if setting.windows:
             self.batch = WINDOWS * WINDOW_LENGTH
             sampler = SliceSampler(slice_len=WINDOW_LENGTH, end_key="done", cache_values=True)
@@ -49,14 +48,17 @@ class TorchRL(Contender):
     def sample(self) -> Any:
         if not self.prioritized:
             return self.buffer.sample(self.batch)
-        batch, info = self.buffer.sample(BATCH, return_info=True)
+        batch, info = self.buffer.sample(self.batch, return_info=True)
         self.buffer.update_priority(info["index"], next(self.errors))
         return batch, info
 
 
 @contextlib.contextmanager
-def connect(run: Run) -> Iterator[Callable[[Setting, str], Measure] | None]:
+def connect(run: Run, needed: bool = True) -> Iterator[Callable[[Setting, str], Measure] | None]:
     """Gives a function from a setting and a method's name to its measure, or None."""
+    if not needed:
+        yield None
+        return
     if not PYTHON.exists():
         run.notes.append("TorchRL is left out, because there is no .venv-torchrl.")
         yield None

@@ -1,5 +1,4 @@
 import contextlib
-import importlib
 import importlib.util
 import os
 import sys
@@ -8,8 +7,8 @@ import hypothesis
 import pytest
 import torch
 
-from alfbuf import kernels
-from alfbuf.kernels import plain, plain_monitor, plain_writer, tensors
+from alfbuf import engine
+from alfbuf.store import tensors
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
@@ -32,27 +31,14 @@ def pytest_runtest_setup(item):
         pytest.skip("there is no GPU")
 
 
-def twin_members(name):
-    """The kernels of one twin, by their names in `alfbuf.kernels`."""
-    if name == "plain":
-        found = vars(plain) | vars(plain_monitor) | vars(plain_writer)
-    elif importlib.util.find_spec("alfbuf.kernels._core"):
-        core = importlib.import_module("alfbuf.kernels._core")
-        home = "guarded_monitor" if sys.version_info >= (3, 14) else "_core"
-        monitor = importlib.import_module(f"alfbuf.kernels.{home}").Monitor
-        found = vars(core) | {"Monitor": monitor, "PrivateMonitor": monitor}
-    else:
-        pytest.skip("the C core is not built")
-    return {member: (found | {"NAME": name})[member] for member in kernels.__all__}
-
-
 @contextlib.contextmanager
 def use_twin(name):
-    """Buffers that are made and used inside the block, or by its children, run on that twin."""
+    """Buffers that are made inside the block, or by its children, run on that engine."""
+    if name == "c" and not importlib.util.find_spec("alfbuf.engine.native._host"):
+        pytest.skip("the C core is not built")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ALFBUF_KERNELS", name)
-        for member, value in twin_members(name).items():
-            patch.setattr(kernels, member, value)
+        patch.setattr(engine, "NAME", name)
         yield name
 
 

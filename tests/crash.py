@@ -1,4 +1,4 @@
-"""Kills and interrupts processes that share buffers, and checks the buffers after every strike.
+"""Kills, stops and interrupts processes that share buffers, and checks the buffers after every strike.
 
 `python -m tests.crash` is the long form. ALFBUF_KERNELS=plain runs it on the other twin.
 """
@@ -13,12 +13,13 @@ import time
 import numpy as np
 import torch
 
-from alfbuf import Queue, ReplayBuffer, RingBuffer, TensorSpec, kernels
+from alfbuf import Queue, ReplayBuffer, RingBuffer, TensorSpec, engine
 from alfbuf.replay import Prioritized
 from tests.processes.children import PATIENCE, Child, shared_integers, until
 from tests.processes.traffic import move_numbered_items, wake_latencies
 
 ROLES = ("writer", "sampler", "updater", "producer", "consumer", "waiter")
+QUEUE_ROLES = ("producer", "consumer")
 EACH = 2  # processes in a role; each writer has two envs
 ENVS, LENGTH, WIDTH, BATCH, ALPHA = 2 * EACH, 24, 2048, 4, 0.7
 PERIOD = 7  # rows of an episode, with its final row
@@ -187,6 +188,20 @@ class Worker:
     def holds_lock(self):
         return self._owner[0] & 0x3FFFFFFF == self.child.pid
 
+    def is_copying(self):
+        return self.child.pid in self.arena.buffer_of(self.role).store.live.copiers()
+
+    def stop_in_a_copy(self):
+        """Stops it, if some tries catch it in a copy outside the lock. Says whether one did."""
+        for _ in range(200):
+            os.kill(self.child.pid, signal.SIGSTOP)
+            until(self.child.is_stopped)
+            if self.is_copying() and not self.holds_lock():
+                return True
+            os.kill(self.child.pid, signal.SIGCONT)
+            time.sleep(0.0002)
+        return False
+
     def strike(self, kind):
         if kind == signal.SIGKILL:
             self.child.kill()
@@ -224,11 +239,22 @@ def choose_victim(workers, rng):
     return rng.choice(workers)
 
 
-def run(kills, interrupts, seed, roles=ROLES, patience=PATIENCE):
+def stop_and_check(victim, workers, arena, patience):
+    """While a copier is stopped, the lock is free, and all who do not need its env go on."""
+    if not victim.stop_in_a_copy():
+        return False
+    arena.audit(patience)
+    for other in workers:
+        if other is not victim and (victim.role == "writer" or other.role not in QUEUE_ROLES):
+            other.await_progress()
+    return True
+
+
+def run(kills, interrupts, seed, roles=ROLES, patience=PATIENCE, stops=0):
     """Raises AssertionError at the first broken guarantee. Returns what happened, as counts."""
-    rng, arena, on_holders = random.Random(seed), Arena(), 0
+    rng, arena, on_holders, in_copies = random.Random(seed), Arena(), 0, 0
     workers = [Worker(arena, role, index, patience) for role in roles for index in range(EACH)]
-    kinds = [signal.SIGKILL] * kills + [signal.SIGINT] * interrupts
+    kinds = [signal.SIGKILL] * kills + [signal.SIGINT] * interrupts + [signal.SIGSTOP] * stops
     rng.shuffle(kinds)
     try:
         for worker in workers:
@@ -237,7 +263,18 @@ def run(kills, interrupts, seed, roles=ROLES, patience=PATIENCE):
             worker.await_progress()
         for kind in kinds:
             time.sleep(rng.uniform(0, 0.002))
-            victim = choose_victim(workers, rng)
+            if kind == signal.SIGSTOP:
+                victim = rng.choice(
+                    [each for each in workers if each.role in ("writer", *QUEUE_ROLES)]
+                )
+                in_copies += stop_and_check(victim, workers, arena, patience)
+                if rng.random() < 0.5:
+                    os.kill(victim.child.pid, signal.SIGCONT)
+                    victim.await_progress()
+                    continue
+                kind = signal.SIGKILL
+            else:
+                victim = choose_victim(workers, rng)
             on_holders += bool(victim.holds_lock())
             victim.strike(kind)
             arena.audit(patience)
@@ -255,6 +292,7 @@ def run(kills, interrupts, seed, roles=ROLES, patience=PATIENCE):
     arena.settle()
     return {
         "strikes at a lock's holder": on_holders,
+        "strikes during a copy outside the lock": in_copies,
         "rows written": int(arena.replay.get_current_position().sum()),
         "items moved": int(arena.received.sum()),
     }
@@ -267,7 +305,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print(f"kernels: {kernels.NAME}", flush=True)
+    print(f"kernels: {engine.NAME}", flush=True)
 
     median, slow = np.percentile(wake_latencies(500), [50, 99]) * 1000
     print(f"a waiter wakes in {median:.3f} ms (median), {slow:.3f} ms (99th percentile)")
@@ -278,9 +316,11 @@ def main():
     print(f"4 x 4: {options.items:,} items, each once and in order, in {took:.0f} s", flush=True)
 
     began = time.monotonic()
-    counts = run(options.strikes, options.strikes, options.seed)
+    counts = run(
+        options.strikes, options.strikes, options.seed, stops=options.strikes * (engine.NAME == "c")
+    )
     took = time.monotonic() - began
-    print(f"{options.strikes:,} SIGKILLs and as many SIGINTs broke nothing, in {took:.0f} s")
+    print(f"{options.strikes:,} strikes of each kind broke nothing, in {took:.0f} s")
     print(", ".join(f"{count:,} {name}" for name, count in counts.items()))
 
 

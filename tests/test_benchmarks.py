@@ -1,12 +1,33 @@
 """The benchmarks' workloads do what their rows say. Nothing here depends on a time."""
 
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
+import alfbuf
 from alfbuf import nest
-from benchmarks import contenders, features, frames, growth, report, timing, vectors
-from benchmarks.records import Setting
+from benchmarks import (
+    cliffs,
+    contenders,
+    features,
+    frames,
+    growth,
+    report,
+    scaling,
+    scaling_chart,
+    timing,
+    vectors,
+    workers,
+)
+from benchmarks.records import Setting, random_endings, single_endings
 
 STEPS = 2048
 RECORD = [(256,), (256,), (256, 6), (256, 17), (256, 17)]
@@ -18,9 +39,11 @@ def shapes(batch):
     return sorted(tuple(leaf.squeeze().shape) for leaf in leaves)
 
 
-@pytest.mark.parametrize("workload", vectors.WORKLOADS, ids=lambda workload: workload.name)
+@pytest.mark.parametrize(
+    "workload", [w for w in vectors.WORKLOADS if not w.is_same_step], ids=lambda w: w.name
+)
 def test_vector_rows_add_to_a_full_buffer_and_sample_whole_records(workload):
-    setting = Setting(STEPS, workload.envs, workload.prioritized, workload.shared)
+    setting = workload.setting(STEPS)
     contender = workload.ours(setting)
     buffer = contender.buffer
     assert (buffer.total_size, buffer.is_shared) == (STEPS, workload.shared)
@@ -32,6 +55,48 @@ def test_vector_rows_add_to_a_full_buffer_and_sample_whole_records(workload):
         assert batch["discount"].median() == pytest.approx(0.99**3)
         del batch["discount"], batch["truncated"]
     assert shapes(batch) == RECORD
+
+
+@pytest.mark.parametrize(
+    "workload", [w for w in vectors.WORKLOADS if w.is_same_step], ids=lambda w: w.name
+)
+def test_same_step_rows_store_the_final_observation_of_each_ending(workload):
+    setting = workload.setting(16 * workload.envs)
+    contender = workload.ours(setting)
+    buffer = contender.buffer
+    assert (buffer.total_size, buffer.is_shared) == (setting.steps, workload.shared)
+    contender.steps, steps = itertools.tee(contender.steps)
+    contender.ends, ends = itertools.tee(contender.ends)
+    before = buffer.get_current_position().clone()
+    batch, step, ended = contender.round(), next(steps), next(ends)
+    assert ended.any()
+    assert (buffer.get_current_position() - before).tolist() == (1 + ended).tolist()
+    finals = buffer.get_field("observation", np.flatnonzero(ended), before[ended] + 1)
+    assert finals.tolist() == step.next_observation[ended].tolist()
+    assert batch["next_observation"].shape == (workload.batch, 17)
+    assert batch["discount"].median() == pytest.approx(0.99**3)
+    assert contenders.Sb3(setting).round().observations.shape == (workload.batch, 17)
+
+
+def test_the_real_run_gives_priorities_and_asks_its_limiter():
+    setting = Setting(STEPS, prioritized=True, shared=True)
+    contender = contenders.AlfbufRealRun(setting, tolerance=2 * STEPS)
+    assert contender.buffer.get_batch(64)[1].probabilities.unique().numel() > 32
+    step = nest.map_structure(lambda spec: spec.zeros((16,)), contender.buffer.data_spec)
+    with pytest.raises(TimeoutError):
+        for _ in range(STEPS // 16 + 4):
+            contender.buffer.add_batch(step, timeout=0)
+
+
+@pytest.mark.parametrize(
+    ("endings", "envs", "chance"), [(random_endings, 256, 1 / 200), (single_endings, 16, 1 / 16)]
+)
+def test_endings_fall_on_all_envs_alike_whatever_came_before(endings, envs, chance):
+    flags = np.array([*itertools.islice(endings(envs), 2**16)])
+    assert flags.mean(axis=0) == pytest.approx(chance, rel=0.3)
+    assert (flags.sum(axis=1) == 1).all() == (endings is single_endings)
+    for lag in (1, 16, 200):
+        assert flags[lag:][flags[:-lag]].mean() == pytest.approx(chance, rel=0.3)
 
 
 def test_sb3_is_full_and_gives_the_same_shapes():
@@ -87,3 +152,98 @@ def test_a_ratio_is_to_the_fastest_library(unit, peer, ratio):
     assert (row["ratio_of"], row["ratio"]["median"]) == (peer, ratio)
     assert report.table([row]).endswith("| ≥ 3 | **no** |\n")
     assert report.table([row | {"at_least": ratio}]).endswith("| yes |\n")
+
+
+@pytest.mark.parametrize("one_in", [2, 100, 10_000])
+def test_windows_are_as_rare_as_the_cliff_says_while_rows_are_added(one_in):
+    learner = cliffs.Learner(160_000, cliffs.rare_windows(one_in), adds=True)
+    for _ in range(100):
+        batch, _ = learner.sample(16, "within")
+    assert batch["done"].shape == (256, 16)
+    assert learner.buffer.get_current_position().tolist() == [10_100] * 16
+    done = learner.buffer.gather_all()[0]["done"].numpy()
+    is_valid = ~np.lib.stride_tricks.sliding_window_view(done[:, :-1], 15, axis=1).any(axis=2)
+    assert is_valid.mean() == pytest.approx(1 / one_in, rel=0.1)
+
+
+def test_the_alpha_cliff_draws_with_each_new_alpha():
+    call = cliffs.assigning_alpha(cliffs.prioritized_learner(STEPS, adds=False), [0.0, 1.0])
+    assert [call()[1].probabilities.unique().numel() > 1 for _ in range(3)] == [False, True, False]
+
+
+@pytest.mark.parametrize(("has_frames", "shape"), [(False, (256, 17)), (True, (256, 4, 84, 84))])
+def test_a_writer_process_adds_to_its_own_envs_of_the_learners_buffer(has_frames, shape):
+    replay = workers.SharedReplay(has_frames, prioritized=True, writers=2, steps=4096)
+    assert replay.buffer.total_size == 8192
+    with workers.processes([replay.writer(0), replay.writer(1)]) as pipes:
+        (rate,) = workers.rates(pipes[1:], 0.02)
+    first, second = (replay.buffer.get_current_position() - 256).view(2, 16).tolist()
+    assert (set(first), len(set(second))) == ({0}, 1)
+    assert 0 < rate <= second[0] / 0.02
+    batch = replay.learner()()
+    assert batch["observation"].shape == batch["next_observation"].shape == shape
+    assert batch["discount"].median() == pytest.approx(0.99**3)
+    assert batch["weights"].unique().numel() > 1
+
+
+def test_learner_processes_draw_different_batches_on_one_thread():
+    learn = workers.SharedReplay(frames=False, prioritized=False, writers=1, steps=4096).learner()
+
+    def work(_):
+        return learn()["reward"].tolist(), torch.get_num_threads()
+
+    with workers.children([work, work]) as pipes:
+        rewards, threads = zip(*workers.ask(pipes, None), strict=True)
+    assert rewards[0] != rewards[1]
+    assert threads == (1, 1)
+
+
+def test_bare_copies_move_both_stacks_of_a_batch():
+    assert workers.frame_copiers(64)(0)().shape == (256, 8, 84, 84)
+
+
+@pytest.mark.parametrize(
+    ("cores", "columns", "ratio", "target"),
+    [
+        (1, "1", None, None),
+        (2, "1 2", "2 / 1", None),
+        (14, "1 2 4 8 14", "14 / 1", None),
+        (16, "1 2 4 8 16", "8 / 1", 3),
+    ],
+)
+def test_scaling_targets_apply_only_with_enough_cores(cores, columns, ratio, target, tmp_path):
+    samples = {str(count): [count] for count in scaling.counts(cores)}
+    row = scaling.scaling_row(scaling.FRAME_LEARNERS, samples, cores, 3)
+    assert " ".join(row["values"]) == columns
+    assert (row.get("ratio_of"), row.get("at_least")) == (ratio, target)
+    scaling_chart.draw([row, row | {"name": scaling.BARE_COPIES}], "", tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_slower_of_a_pair_is_found_in_each_round():
+    samples = {"learner": [[10], [10]], "writer": [[100], [200]], "both": [[9, 20], [4, 200]]}
+    row = scaling.shares_row("name", samples)
+    assert row["values"]["the slower"] == {"median": 0.3, "min": 0.2, "max": 0.4}
+    assert timing.is_met(row) is False
+
+
+def test_named_rows_run_on_another_checkout_and_spare_the_stored_results(tmp_path):
+    ours, other = tmp_path / "ours", tmp_path / "other"
+    shutil.copytree(report.RESULTS.parent, ours / "benchmarks", ignore=lambda *_: ["results"])
+    for tree in (ours, other):
+        shutil.copytree(Path(alfbuf.__file__).parent, tree / "alfbuf")
+    options = ["--quick", "--cores", "1", "--only", "vector writers", "--only", "uniform"]
+    output = subprocess.check_output(
+        [sys.executable, "-m", "benchmarks", "scaling", *options],
+        cwd=ours,
+        env=os.environ | {"PYTHONPATH": str(other)},
+        text=True,
+    )
+    assert f"the alfbuf in {other.resolve()}." in output
+    (file,) = (ours / "benchmarks" / "results").rglob("*.json")
+    assert file.parent.name == "quick"
+    rows = json.loads(file.read_text(encoding="utf-8"))["rows"]
+    assert {row["name"]: [*row["values"]] for row in rows} == {
+        "vector writers": ["1"],
+        "vector learners, uniform": ["1"],
+    }

@@ -3,19 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
-
+from alfbuf.buffers import writes
 from alfbuf.buffers.eager import eager
-from alfbuf.buffers.inputs import as_count, as_length, as_timeout
 from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
-from alfbuf.buffers.storage import SHUT, STOPPED
+from alfbuf.engine.interface import BUSY, DONE, EMPTY, ENDED, FULL, NO_OVERWRITE, TIME_AXIS
 from alfbuf.errors import QueueClosedError, QueueEmptyError, QueueFullError
-from alfbuf.kernels.protocol import DECLINED, END, KEEP, START, TIMED, WRITTEN, Array
 from alfbuf.nest.structure import Nest
-
-# Most calls need not wait for an item or for room, so each first tries once, with this patience.
-_BRIEFLY = 0.001
+from alfbuf.store.inputs import as_count, as_length, as_timeout
+from alfbuf.store.live import SHUT
+from alfbuf.store.store import Store
+from alfbuf.store.tensors import Blanks
 
 
 @eager
@@ -39,7 +36,11 @@ class Queue(RingBuffer):
         persistent: bool = True,
     ) -> None:
         super().__init__(
-            *(data_spec, 1, as_length("capacity", capacity), "cpu", True, "Queue"),
+            data_spec,
+            num_environments=1,
+            max_length=as_length("capacity", capacity),
+            allow_multiprocess=True,
+            name="Queue",
             seed=seed,
             output_device=output_device,
             path=path,
@@ -60,7 +61,7 @@ class Queue(RingBuffer):
 
     def put_batch(self, items: Nest, block: bool = True, timeout: float | None = None) -> None:
         """Adds items with leaves ``[n, ...]``: all of them together, or none."""
-        self._put(items, 0, TIMED, timeout if block else 0)
+        self._put(items, 0, TIME_AXIS, timeout if block else 0)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Nest:
         """Removes and returns the oldest item.
@@ -68,11 +69,7 @@ class Queue(RingBuffer):
         Raises:
             queue.Empty: if none comes in time, or the queue is closed and drained.
         """
-        ring, timeout = self._ring, as_timeout(timeout) if block else 0
-        arrays = ring.monitor.call(self._take_one, _BRIEFLY) or ring.wait(self._take_one, timeout)
-        if arrays is None:
-            raise QueueEmptyError("no item came in time: the queue is empty, or frozen")
-        return ring.record.pack(self._deliver(ring.blanks.as_tensors(arrays)))
+        return self._get((), 1, timeout if block else 0)
 
     def get_nowait(self) -> Nest:
         """``get(block=False)``."""
@@ -83,22 +80,9 @@ class Queue(RingBuffer):
 
         Only a closed queue gives fewer: those that are left.
         """
-        ring, n = self._ring, as_count("n", n)
-        self._require_room(n)
-
-        def attempt() -> list[torch.Tensor] | None:
-            start, size = int(ring.start[0]), int(ring.sizes(0))
-            if size < n and not (size and ring.signals[SHUT]):
-                self._require_open(STOPPED, SHUT)
-                return None
-            leaves = self._read(ring.rows_at(0, np.arange(start, start + min(n, size))))
-            ring.monitor.store(START, start + min(n, size))
-            return leaves
-
-        leaves = ring.wait(attempt, as_timeout(timeout) if block else 0)
-        if leaves is None:
-            raise QueueEmptyError(f"the queue has fewer than {n} items")
-        return ring.record.pack(leaves)
+        n = as_count("n", n)
+        writes.require_room(self.store, n)
+        return self._get((n,), n, timeout if block else 0)
 
     def qsize(self) -> int:
         """How many items it holds."""
@@ -114,7 +98,9 @@ class Queue(RingBuffer):
 
     def close(self) -> None:
         """Refuses new items, in every process. Readers can still drain it. A copy is open."""
-        self._ring.signal(SHUT, 1)
+        with self.store.lock:
+            self.store.lock.notify()
+            self.store.live.signals[SHUT] = True
 
     def __iter__(self) -> Iterator[Nest]:
         """Gets items until the queue is closed and drained."""
@@ -125,50 +111,55 @@ class Queue(RingBuffer):
                 return
             yield item
 
+    def _attach(self, store: Store) -> None:
+        super()._attach(store)
+        self._blanks = Blanks(store.record.specs)
+
     def _write(
         self, batch: Nest, env_ids: Any, mode: int, blocking: bool, timeout: float | None
     ) -> bool:
         if not blocking:
+            writes.check_waiting(blocking, timeout)
             self._put(batch, env_ids, mode, 0)
         elif not super()._write(batch, env_ids, mode, blocking, timeout):
-            self._require_open(SHUT)
+            self._require_open(is_stopped=False)
             return False
         return True
 
     def _put(self, batch: Nest, env_ids: Any, mode: int, timeout: float | None) -> None:
-        ring, timeout = self._ring, as_timeout(timeout)
-        checked: list[Any] = []
+        engine, mode, timeout = self.engine, mode | NO_OVERWRITE, as_timeout(timeout)
+        if engine.append(batch, env_ids, mode, None, None, None) == DONE:
+            return
+        attempt = writes.attempts(engine, writes.Write(batch, env_ids, mode), self._convert)
+        status, is_stopped = engine.persist(attempt, timeout, (FULL,))
+        if status != DONE:
+            self._require_open(is_stopped)
+            reason = engine.describe_obstacle() if status == BUSY else "the queue is too full"
+            raise QueueFullError(f"no room came in time: {reason}")
 
-        def attempt() -> bool | None:
-            if ring.signals[SHUT]:
-                self._require_open(SHUT)
-            if not checked:
-                status = ring.offer(batch, env_ids, mode | KEEP)
-                if status == WRITTEN:
-                    return True
-                if status == DECLINED or mode & TIMED:
-                    checked[:] = ring.check(batch, env_ids, mode)
-                    self._require_room(checked[0][0].shape[1])
-            if checked and ring.append(checked[0], checked[1], KEEP) == WRITTEN:
-                return True
-            self._require_open(STOPPED)
-            return None
+    def _get(self, outer: tuple[int, ...], count: int, timeout: float | None) -> Nest:
+        engine, store, timeout = self.engine, self.store, as_timeout(timeout)
+        arrays, leaves = self._blanks.make(outer, self._pins)
+        if engine.take(count, arrays) == DONE:
+            return store.record.pack(self._deliver(leaves))
 
-        if not (ring.monitor.call(attempt, _BRIEFLY) or ring.wait(attempt, timeout)):
-            raise QueueFullError("no room came in time: the queue is too full, or frozen")
+        def attempt(_: bool) -> int:
+            is_shut = store.live.signals[SHUT]  # read first, since no item can come after it
+            status = engine.take(count, arrays)
+            return ENDED if is_shut and status == EMPTY else status
 
-    def _take_one(self) -> list[Array] | None:
-        ring = self._ring
-        start = ring.cursors.item(START)
-        if start == ring.cursors.item(END):
-            self._require_open(STOPPED, SHUT)
-            return None
-        row = start % ring.max_length, ...
-        arrays = [column[row].copy() for column in ring.columns]
-        ring.monitor.store(START, start + 1)
-        return arrays
+        status, is_stopped = engine.persist(attempt, timeout, (EMPTY,))
+        while status == ENDED and outer and (count := min(int(store.sizes(0)), outer[0])) > 0:
+            arrays, leaves = self._blanks.make((count,), self._pins)
+            status, is_stopped = engine.persist(attempt, timeout)
+        if status != DONE:
+            if status != BUSY:
+                self._require_open(is_stopped)
+            shortage = f"the queue has fewer than {count} items" if outer else "the queue is empty"
+            reason = engine.describe_obstacle() if status == BUSY else shortage
+            raise QueueEmptyError(f"no item came in time: {reason}")
+        return store.record.pack(self._deliver(leaves))
 
-    def _require_open(self, *signals: int) -> None:
-        for signal in signals:
-            if self._ring.signals[signal]:
-                raise QueueClosedError(f"the queue is {'closed' if signal == SHUT else 'stopped'}")
+    def _require_open(self, is_stopped: bool) -> None:
+        if (is_shut := self.store.live.signals[SHUT]) or is_stopped:
+            raise QueueClosedError(f"the queue is {'closed' if is_shut else 'stopped'}")

@@ -1,6 +1,7 @@
 """RingBuffer: one ring of steps for each env."""
 
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
@@ -8,34 +9,44 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from alfbuf.buffers import archive, copies, folder
-from alfbuf.buffers.description import encode_spec
+from alfbuf.buffers import writes
 from alfbuf.buffers.eager import eager
-from alfbuf.buffers.inputs import (
-    as_count,
-    as_device,
-    as_distinct_env_ids,
-    as_env_ids,
-    as_handles,
-    as_timeout,
+from alfbuf.buffers.module import StoreModule
+from alfbuf.buffers.writes import Write, with_env_axis
+from alfbuf.engine import engine_for
+from alfbuf.engine.interface import (
+    BUSY,
+    DONE,
+    EMPTY,
+    ENDED,
+    FULL,
+    NO_OVERWRITE,
+    PATIENCE,
+    TIME_AXIS,
+    Engine,
 )
-from alfbuf.buffers.layout import Layout
-from alfbuf.buffers.module import RingModule
-from alfbuf.buffers.record import Record
-from alfbuf.buffers.ring import with_env_axis
-from alfbuf.buffers.storage import SHUT, STOPPED
+from alfbuf.engine.reading import read_rows
 from alfbuf.errors import InvalidValueError, NotEnoughDataError
-from alfbuf.kernels.plain_writer import scatter
-from alfbuf.kernels.protocol import KEEP, START, TIMED, WRITTEN, Array
-from alfbuf.kernels.tensors import to_device
+from alfbuf.formats import file as archive
+from alfbuf.formats import folder
+from alfbuf.formats.description import encode_spec
 from alfbuf.nest.structure import Nest
+from alfbuf.store import inputs
+from alfbuf.store.index import OLDEST
+from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_handles, as_timeout
+from alfbuf.store.live import SHUT, STOPS
+from alfbuf.store.record import Record
+from alfbuf.store.schema import Schema
+from alfbuf.store.store import Store
+from alfbuf.store.tensors import refuse_capture, to_device
+from alfbuf.system.memory import Array
 
 Device = torch.device | str
 PathLike = str | os.PathLike[str]
 
 
 @eager
-class RingBuffer(RingModule):
+class RingBuffer(StoreModule):
     """The newest `max_length` steps of each env, as a module.
 
     A step's *position* counts its env's steps from 0 and never goes back; its slot is
@@ -57,6 +68,7 @@ class RingBuffer(RingModule):
     """
 
     _KIND: ClassVar[str] = "RingBuffer"
+    _REBUILT: ClassVar[tuple[str, ...]] = ("engine",)
 
     def __init__(
         self,
@@ -74,65 +86,71 @@ class RingBuffer(RingModule):
     ) -> None:
         super().__init__()
         self.name, self._persistent = name, persistent
-        home = as_device("device", device)
-        self._output = None if output_device is None else as_device("output_device", output_device)
+        home, self._output = inputs.as_device("device", device), None
+        if output_device is not None:
+            self._output = inputs.as_device("output_device", output_device)
         self._pins = self._output is not None and self._output.type == "cuda"
-        layout = self._plan(Layout(Record(data_spec), num_environments, max_length))
+        schema = self._schema(Record(data_spec), num_environments, max_length)
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
         seed = as_count("seed", seed, 0, 2**64 - 1)
         if path == "":
             raise InvalidValueError("path is empty: name a folder, or pass None")
         if path is None:
-            self._attach(copies.new_ring(layout, home, allow_multiprocess, seed))
+            self._attach(Store.new(schema, home, allow_multiprocess, seed))
         else:
-            self._attach(folder.open_ring(Path(path), layout, home, self._describe(layout), seed))
+            self._attach(folder.open_store(Path(path), schema, home, self._describe(schema), seed))
 
     @property
     def data_spec(self) -> Nest:
         """The nested spec of one stored step."""
-        return self._ring.record.spec
+        return self.store.record.spec
 
     @property
     def device(self) -> torch.device:
         """Where the steps are stored."""
-        return self._ring.device
+        return self.store.device
+
+    @property
+    def output_device(self) -> torch.device:
+        """Where outputs go."""
+        return self._output or self.store.device
 
     @property
     def is_shared(self) -> bool:
         """Whether other processes that get this buffer see the same steps."""
-        return self._ring.shared is not None
+        return self.store.home is not None
 
     @property
     def num_environments(self) -> int:
         """The number of rings."""
-        return self._ring.envs
+        return self.store.envs
 
     @property
     def max_length(self) -> int:
         """How many steps each ring can hold."""
-        return self._ring.max_length
+        return self.store.max_length
 
     @property
     def total_size(self) -> int:
         """How many steps are stored, in all envs together. The same as `len`."""
-        with self._ring.monitor:
-            return int(self._ring.sizes().sum())
+        with self.store.lock:
+            return int(self.store.sizes().sum())
 
     @property
     def nbytes(self) -> int:
         """The size of the storage, with the episode index and the priorities."""
-        return self._ring.layout.total_bytes
+        return self.store.nbytes
 
     def __len__(self) -> int:
         return self.total_size
 
     def extra_repr(self) -> str:
         envs, max_length = self.num_environments, self.max_length
-        home = {folder.MappedFile: "on disk", type(None): f"on {self.device}"}
+        home = "shared" if self.is_shared else f"on {self.device}"
         return (
-            f"{self.name!r}: {int(self._ring.sizes().sum()):,} of {envs:,} x {max_length:,} steps, "
-            f"{self.nbytes:,} bytes {home.get(type(self._ring.shared), 'shared')}\n"
+            f"{self.name!r}: {int(self.store.sizes().sum()):,} of {envs:,} x {max_length:,} steps, "
+            f"{self.nbytes:,} bytes {'on disk' if folder.is_on_disk(self.store) else home}\n"
             f"data_spec={self.data_spec}"
         )
 
@@ -150,7 +168,6 @@ class RingBuffer(RingModule):
         Returns:
             False if a blocking call wrote nothing, after its timeout or `stop`.
         """
-        _check_waiting(blocking, timeout)
         return self._write(batch, with_env_axis(env_ids), 0, blocking, timeout)
 
     def extend(
@@ -160,8 +177,7 @@ class RingBuffer(RingModule):
 
         Of more than `max_length` steps the last are kept; a blocking call refuses them.
         """
-        _check_waiting(blocking, timeout)
-        return self._write(batch, with_env_axis(env_ids), TIMED, blocking, timeout)
+        return self._write(batch, with_env_axis(env_ids), TIME_AXIS, blocking, timeout)
 
     def dequeue(
         self, env_ids: Any = None, n: int = 1, blocking: bool = False, timeout: float | None = None
@@ -174,47 +190,44 @@ class RingBuffer(RingModule):
         Raises:
             NotEnoughDataError: if an env has fewer steps and the call is not blocking.
         """
-        _check_waiting(blocking, timeout)
-        ring = self._ring
-        ids, n = as_distinct_env_ids(env_ids, ring.envs), as_count("n", n)
+        writes.check_waiting(blocking, timeout)
+        store, leaves = self.store, []
+        ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n)
 
-        def attempt() -> Any:
-            if blocking and ring.signals[STOPPED]:
-                return False
-            if (ring.sizes(ids) < n).any():
-                return False if ring.signals[SHUT] else None
-            start = ring.start[ids]
-            leaves = self._read(ring.rows_at(ids[:, None], start[:, None] + np.arange(n)))
-            ring.set_cursor(START, ids, start + n)
-            return leaves
+        def remove() -> int:
+            if (store.sizes(ids) < n).any():
+                return ENDED if store.live.signals[SHUT] else EMPTY
+            oldest = store.oldest[ids]
+            leaves[:] = self._read(ids, oldest[:, None] + np.arange(n))
+            store.set_cursor(OLDEST, ids, oldest + n)
+            return DONE
 
         if blocking:
-            ring.require_shared()
-            self._require_room(n)
-            leaves = ring.wait(attempt, as_timeout(timeout))
-            return ring.record.pack(leaves) if leaves else None
-        with ring.monitor:
-            if leaves := attempt():
-                return ring.record.pack(leaves)
-            env = ids[ring.sizes(ids).argmin()]
-            raise NotEnoughDataError(f"{n} steps are needed, and env {env} has {ring.sizes(env)}")
+            writes.require_room(store, n)
+            is_done = self._block(lambda _: store.lock.call(remove, PATIENCE, BUSY), timeout, EMPTY)
+            return store.record.pack(leaves) if is_done else None
+        with store.lock:
+            if remove() == DONE:
+                return store.record.pack(leaves)
+            env = ids[store.sizes(ids).argmin()]
+            raise NotEnoughDataError(f"{n} steps are needed, and env {env} has {store.sizes(env)}")
 
     def has_space(self, env_ids: Any = None) -> bool:
         """Whether each of the envs can take a step without overwriting one."""
-        with self._ring.monitor:
-            return bool((self._ring.sizes(self._some_envs(env_ids)) < self.max_length).all())
+        with self.store.lock:
+            return bool((self.store.sizes(self._some_envs(env_ids)) < self.max_length).all())
 
     def has_data(self, env_ids: Any = None, n: int = 1) -> bool:
         """Whether each of the envs holds at least `n` steps."""
-        with self._ring.monitor:
-            return bool((self._ring.sizes(self._some_envs(env_ids)) >= as_count("n", n, 0)).all())
+        with self.store.lock:
+            return bool((self.store.sizes(self._some_envs(env_ids)) >= as_count("n", n, 0)).all())
 
     def remove_up_to(self, n: int, env_ids: Any = None) -> None:
         """Removes the oldest `n` steps of each of the envs, or all that it has."""
-        ring = self._ring
-        ids, n = as_distinct_env_ids(env_ids, ring.envs), as_count("n", n, 0)
-        with ring.monitor:
-            ring.set_cursor(START, ids, ring.start[ids] + np.minimum(ring.sizes(ids), n))
+        store = self.store
+        ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n, 0)
+        with store.lock:
+            store.set_cursor(OLDEST, ids, store.oldest[ids] + np.minimum(store.sizes(ids), n))
 
     def clear(self, env_ids: Any = None) -> None:
         """Removes every step of the envs. Positions, and episodes, go on from where they were."""
@@ -222,11 +235,14 @@ class RingBuffer(RingModule):
 
     def stop(self) -> None:
         """Ends every wait, in every process, and makes later ones end at once."""
-        self._ring.signal(STOPPED, 1)
+        with self.store.lock:
+            self.store.lock.notify()
+            self.store.live.signals[STOPS] |= 1
 
     def revive(self) -> None:
         """Undoes `stop`."""
-        self._ring.signal(STOPPED, 0)
+        with self.store.lock:
+            self.store.live.signals[STOPS] += self.store.live.signals[STOPS] & 1
 
     def circular(self, pos: Any) -> Any:
         """The slot of a position."""
@@ -234,13 +250,13 @@ class RingBuffer(RingModule):
 
     def get_earliest_position(self, env_ids: Any = None) -> torch.Tensor:
         """The position of the oldest stored step of each of the envs."""
-        with self._ring.monitor:
-            return self._as_output(np.array(self._ring.start[self._some_envs(env_ids)]))
+        with self.store.lock:
+            return self._as_output(np.array(self.store.oldest[self._some_envs(env_ids)]))
 
     def get_current_position(self) -> torch.Tensor:
         """The position that each env's next step will get, ``[num_environments]``."""
-        with self._ring.monitor:
-            return self._as_output(self._ring.end.copy())
+        with self.store.lock:
+            return self._as_output(self.store.next.copy())
 
     def get_field(self, path: str | None, env_ids: Any, positions: Any) -> Nest:
         """The leaf or sub-nest at `path` of stored steps. Ids and positions broadcast.
@@ -248,13 +264,11 @@ class RingBuffer(RingModule):
         Raises:
             OutOfRangeError: if a position is not stored.
         """
-        ring = self._ring
-        part, handles = ring.record.part(path), as_handles(env_ids, positions)
-        indices = [ring.record.indices[leaf] for leaf in part.paths]
-        with ring.monitor:
-            rows, _ = ring.resolve(*handles, skip_gone=False)
-            leaves = [ring.read_leaf(index, rows, self._pins) for index in indices]
-        return part.pack(self._deliver(leaves))
+        store = self.store
+        part, handles = store.record.part(path), as_handles(env_ids, positions)
+        with store.lock:
+            store.find_stored(*handles, may_be_gone=False)
+            return part.pack(self._read(*handles, part))
 
     def set_field(self, path: str | None, env_ids: Any, positions: Any, values: Nest) -> None:
         """Overwrites the leaf or sub-nest at `path` of stored steps.
@@ -262,86 +276,98 @@ class RingBuffer(RingModule):
         Ids and positions broadcast, and `values` has that shape before its own. Positions that
         are gone are skipped. Of duplicates, the last wins.
         """
-        ring = self._ring
-        part, handles = ring.record.part(path), as_handles(env_ids, positions)
-        leaves = part.convert(values, handles[0].shape, ring.device)
-        shapes = [(handles[0].size, *spec.shape) for spec in part.specs]
-        leaves = [leaf.reshape(shape) for leaf, shape in zip(leaves, shapes, strict=True)]
-        columns = [ring.columns[ring.record.indices[leaf]] for leaf in part.paths]
-        with ring.monitor:
-            rows, kept = ring.resolve(*handles, skip_gone=True)
-            given = np.arange(rows.size) if kept is None else np.flatnonzero(kept)
-            distinct, from_last = np.unique(rows.ravel()[::-1], return_index=True)
-            scatter(distinct, columns, leaves, given[::-1][from_last])
+        store = self.store
+        part, handles = store.record.part(path), as_handles(env_ids, positions)
+        refuse_capture()
+        leaves = part.convert(values, handles[0].shape, store.device)
+        indices = [store.record.indices[leaf] for leaf in part.paths]
+        ids, positions = (each.ravel() for each in handles)
+        with store.lock:
+            stored = np.flatnonzero(store.find_stored(ids, positions, may_be_gone=True))[::-1]
+            rows = ids[stored] * store.max_length + positions[stored] % store.max_length
+            kept = stored[np.unique(rows, return_index=True)[1]]
+            leaves = [
+                leaf.reshape(len(ids), *spec.shape)[kept]
+                for leaf, spec in zip(leaves, part.specs, strict=True)
+            ]
+            store.lock.notify()
+            store.live.note_edits(ids[kept])
+            folder.edit_rows(store, indices, ids[kept], positions[kept], leaves)
 
     def frozen(self) -> AbstractContextManager[Any]:
         """For a ``with`` block in which other threads and processes wait.
 
         Inside it `state_dict` copies nothing, so save the result before the block ends.
         """
-        monitor: AbstractContextManager[Any] = self._ring.monitor
-        return monitor
+        lock: Any = self.store.lock
+        return lock  # type: ignore[no-any-return]
 
     def save(self, file: PathLike) -> None:
         """Writes the spec, the parts and the stored steps to one file, for `alfbuf.load`.
 
         Others wait while the steps are written. The file is replaced only by a whole new one.
         """
-        archive.write(Path(file), self._ring, self._describe(self._ring.layout))
+        archive.write(Path(file), self.store, self._describe(self.store.schema))
 
     def flush(self) -> None:
         """Returns when every write so far is on the disk. Without `path` it does nothing."""
-        if isinstance(self._ring.shared, folder.MappedFile):
-            self._ring.shared.flush()  # the bulk, without holding anyone up
-            with self._ring.monitor:
-                self._ring.shared.flush()
+        folder.flush(self.store)
 
-    def _plan(self, layout: Layout) -> Layout:
-        """`layout`, with whatever a subclass stores beside the data."""
-        return layout
+    def _schema(self, record: Record, envs: int, max_length: int) -> Schema:
+        return Schema(record, envs, max_length)
 
-    def _describe(self, layout: Layout) -> dict[str, Any]:
+    def _attach(self, store: Store) -> None:
+        super()._attach(store)
+        self.engine = self._engine()
+
+    def _engine(self) -> Engine:
+        return engine_for(self.store)
+
+    def _describe(self, schema: Schema) -> dict[str, Any]:
         return {
             "class": self._KIND,
             "name": str(self.name),
-            "data_spec": encode_spec(layout.record.spec),
-            "num_environments": layout.envs,
-            "max_length": layout.max_length,
+            "data_spec": encode_spec(schema.record.spec),
+            "num_environments": schema.envs,
+            "max_length": schema.max_length,
         }
 
-    def _check_write(self, batch: Nest, env_ids: Any, mode: int) -> tuple[list[Any], Array]:
-        return self._ring.check(batch, env_ids, mode)
+    def _convert(self, write: Write) -> Write:
+        return writes.convert_steps(self.store, write)
 
     def _write(
         self, batch: Nest, env_ids: Any, mode: int, blocking: bool, timeout: float | None
     ) -> bool:
-        ring = self._ring
-        if not blocking:
-            if ring.offer(batch, env_ids, mode) != WRITTEN:
-                ring.append(*self._check_write(batch, env_ids, mode))
-            return True
-        ring.require_shared()
-        leaves, ids = self._check_write(batch, env_ids, mode)
-        self._require_room(leaves[0].shape[1])
+        if blocking:
+            write = self._convert(Write(batch, env_ids, mode | NO_OVERWRITE))
+            return self._block(writes.attempts(self.engine, write, self._convert), timeout, FULL)
+        writes.check_waiting(blocking, timeout)
+        if self.engine.append(batch, env_ids, mode, None, None, None):
+            write = self._convert(Write(batch, env_ids, mode))
+            self.engine.persist(writes.attempts(self.engine, write, self._convert), None)
+        return True
 
-        def attempt() -> bool | None:
-            if ring.signals[STOPPED] or ring.signals[SHUT]:
-                return False
-            return ring.append(leaves, ids, KEEP) == WRITTEN or None
-
-        return bool(ring.wait(attempt, as_timeout(timeout)))
-
-    def _require_room(self, steps: int) -> None:
-        if steps > self.max_length:
-            raise InvalidValueError(
-                f"{steps} steps at once would wait for ever: there is room for {self.max_length}"
-            )
+    def _block(self, attempt: Callable[[bool], int], timeout: Any, waits_for: int) -> bool:
+        """Whether `attempt` succeeded before the timeout. After a stop it is not even made."""
+        self.engine.require_shared()
+        status, _ = self.engine.persist(
+            lambda is_stopped: ENDED if is_stopped else attempt(False),
+            as_timeout(timeout),
+            (waits_for,),
+        )
+        return status == DONE
 
     def _some_envs(self, env_ids: Any) -> Any:
-        return slice(None) if env_ids is None else as_env_ids(env_ids, self.num_environments)
+        return slice(None) if env_ids is None else inputs.as_env_ids(env_ids, self.num_environments)
 
-    def _read(self, rows: Array) -> list[torch.Tensor]:
-        return self._deliver(self._ring.read(rows, self._pins))
+    def _read(
+        self, env_ids: Array, positions: Array, part: Record | None = None
+    ) -> list[torch.Tensor]:
+        """Under the lock: stored rows. `env_ids` has the first axes of `positions`."""
+        record = self.store.record
+        leaves = [record.indices[path] for path in (part or record).paths]
+        refuse_capture()
+        return self._deliver(read_rows(self.engine, leaves, env_ids, positions, self._pins))
 
     def _deliver(self, leaves: list[torch.Tensor]) -> list[torch.Tensor]:
         if self._output is None:
@@ -354,9 +380,4 @@ class RingBuffer(RingModule):
         ]
 
     def _as_output(self, array: Array) -> torch.Tensor:
-        return to_device(array, self._output or self.device)
-
-
-def _check_waiting(blocking: bool, timeout: float | None) -> None:
-    if timeout is not None and not blocking:
-        raise InvalidValueError("a timeout needs blocking=True: without it, the call never waits")
+        return to_device(array, self.output_device)

@@ -12,8 +12,8 @@ from torch import nn
 
 from alfbuf import nest
 from alfbuf.errors import InvalidValueError
-from alfbuf.kernels.protocol import Array
 from alfbuf.nest.structure import Nest
+from alfbuf.system.memory import Array
 
 EnvFactory: TypeAlias = Callable[[], gymnasium.Env[Any, Any]]
 

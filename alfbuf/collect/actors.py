@@ -14,7 +14,6 @@ import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
 from torch import nn
 
-from alfbuf.buffers.inputs import as_count
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, policy_copy
 from alfbuf.collect.hangs import HANG_SECONDS, Heartbeat, Watchdog, as_hang_timeout
 from alfbuf.collect.seeds import derive_seed, given_or_drawn, seed_process
@@ -23,11 +22,11 @@ from alfbuf.data.waiting import slices
 from alfbuf.envs.processes import as_context
 from alfbuf.envs.worker import GRACE_SECONDS, set_up_process
 from alfbuf.errors import InvalidValueError, StateError, WaitTimeoutError, WorkerError
-from alfbuf.ipc.memory import SharedMemory
-from alfbuf.kernels.protocol import Array
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.store.inputs import as_count
+from alfbuf.system.memory import Array, SharedMemory
 
 _POLL_SECONDS = 0.25
 _REPORT_CHARACTERS = 8000  # fits in a pipe, so that a failing actor never waits to send it

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed
 
-from alfbuf.kernels.protocol import Array
+from alfbuf.system.memory import Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ from multiprocessing.process import BaseProcess
 
 import numpy as np
 
-from alfbuf.buffers.inputs import as_number
-from alfbuf.ipc.memory import SharedMemory
+from alfbuf.store.inputs import as_number
+from alfbuf.system.memory import SharedMemory
 
 HANG_SECONDS = 600.0
 START_SECONDS = 600.0  # added to the timeout while an actor imports, and makes and resets its envs

@@ -11,9 +11,9 @@ from alfbuf.collect.episode_stats import EpisodeStats, EpisodeTracker
 from alfbuf.envs.arrays import SharedArrays, batched, map_arrays, write
 from alfbuf.envs.pool import EnvInfos, EnvPool
 from alfbuf.errors import DTypeError, InvalidValueError, ShapeError
-from alfbuf.kernels.protocol import Array
 from alfbuf.nest.structure import Nest, join_path
 from alfbuf.specs import CARRIERS, TensorSpec
+from alfbuf.system.memory import Array
 
 
 class Rollout:

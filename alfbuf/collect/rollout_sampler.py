@@ -12,7 +12,6 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from alfbuf import nest
-from alfbuf.buffers.inputs import as_count, as_fraction
 from alfbuf.collect.episode_stats import EpisodeStats, EpisodeTracker, is_distributed
 from alfbuf.collect.rollout import Rollout, RolloutWriter
 from alfbuf.collect.seeds import given_or_drawn
@@ -20,9 +19,10 @@ from alfbuf.envs.arrays import map_arrays, take
 from alfbuf.envs.pool import EnvPool, Group, as_factories
 from alfbuf.envs.processes import Reply
 from alfbuf.errors import InvalidValueError, StateError
-from alfbuf.kernels.protocol import Array
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import TensorSpec
+from alfbuf.store.inputs import as_count, as_fraction
+from alfbuf.system.memory import Array
 
 Policy: TypeAlias = Callable[[Nest, torch.Tensor, torch.Tensor], tuple[Nest, Nest]]
 

@@ -6,9 +6,9 @@ from torch import nn
 from alfbuf.envs.arrays import SharedArrays, batched
 from alfbuf.errors import InvalidValueError
 from alfbuf.ipc import RLock
-from alfbuf.kernels.protocol import Array
-from alfbuf.kernels.tensors import as_array, as_tensor
 from alfbuf.specs import TensorSpec
+from alfbuf.store.tensors import as_array, as_tensor
+from alfbuf.system.memory import Array
 
 
 class SharedWeights:

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 from torch.utils.data import IterableDataset, get_worker_info
 
 from alfbuf.buffers.data_buffer import DataBuffer
-from alfbuf.buffers.inputs import as_count
 from alfbuf.data.mixing import Mixture
 from alfbuf.errors import InvalidValueError
 from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.store.inputs import as_count
 
 Source: TypeAlias = ReplayBuffer | DataBuffer | Mixture
 
@@ -56,7 +56,6 @@ class BatchDataset(IterableDataset[Any]):
             first, stride = worker.id, worker.num_workers
             for buffer in buffers_of(self._source):
                 if not buffer.is_shared:
-                    # The generator's state goes in too: a persistent worker's seed never changes.
-                    buffer._ring.seed([*buffer._ring._generator_words, worker.seed])
+                    buffer.store.reseed(worker.seed)
         for _ in itertools.islice(itertools.count(), first, self._count, stride):
             yield self._source.get_batch(self._batch_size, **self._options)

@@ -1,20 +1,21 @@
 """Making a buffer from a saved file or a folder."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from alfbuf.buffers import folder
-from alfbuf.buffers.archive import Archive, reading
 from alfbuf.buffers.data_buffer import DataBuffer
-from alfbuf.buffers.description import decode_spec
-from alfbuf.buffers.inputs import as_count, as_length
 from alfbuf.buffers.queue import Queue
-from alfbuf.buffers.record import Record
 from alfbuf.buffers.ring_buffer import PathLike, RingBuffer
 from alfbuf.errors import FormatError, InvalidValueError
+from alfbuf.formats import folder
+from alfbuf.formats.description import bare_schema, reading
+from alfbuf.formats.file import Archive
 from alfbuf.replay.part import code_in, describe, rebuild
 from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.store.inputs import as_count
+from alfbuf.store.record import Record
 
 _OPTIONS = ("data_spec", "seed", "output_device", "path", "persistent")
 _PARTS = ("selector", "transforms", "limiter")
@@ -44,51 +45,56 @@ def load(file: PathLike, **arguments: Any) -> Any:
     Raises:
         FormatError: if the file is damaged, foreign or too new, or has another spec.
     """
-    source = Path(file)
+    source, home = Path(file), arguments.get("path")
+    if home == "":
+        raise InvalidValueError("path is empty: name a folder, or pass None")
     if source.is_dir():
         if "path" in arguments:
             raise InvalidValueError(f"{source} is a folder, which is opened where it is")
         buffer = _build(source, folder.read_manifest(source)["buffer"], arguments | {"path": file})
-    else:
-        buffer = _read(source, arguments)
-    if arguments.get("seed") is not None:
-        with buffer._ring.monitor:
-            buffer._ring.seed(as_count("seed", arguments["seed"], 0, 2**64 - 1))
-    return buffer
-
-
-def _read(source: Path, arguments: dict[str, Any]) -> RingBuffer:
-    home = arguments.get("path")
-    if home is not None and Path(home, folder.MANIFEST).exists():
-        raise InvalidValueError(f"{home} holds a buffer already: load into a new folder")
+        return _seeded(buffer, arguments)
     with source.open("rb") as stream:
         archive = Archive(stream)
-        buffer = _build(source, archive.description, arguments)
-        try:
-            archive.read_into(buffer._ring, buffer._check_state)
-        except BaseException:
-            if home is not None:
-                folder.remove(Path(home))
-            raise
-    limiter = arguments.get("limiter")
-    if limiter and describe(limiter) != archive.description.get("limiter"):
-        limiter.forgive(buffer._ring.state)
+        if home is None:
+            return _read(source, archive, arguments)
+        with folder.filling(Path(home)) as draft:
+            buffer = _read(source, archive, arguments | {"path": draft})
+            buffer.flush()
+        return buffer
+
+
+def _read(source: Path, archive: Archive, arguments: dict[str, Any]) -> RingBuffer:
+    buffer = _build(source, archive.description, arguments)
+    archive.read_into(buffer.store, buffer.check_state)
+    limiter, pace = arguments.get("limiter"), buffer.engine.pace
+    if limiter and pace and describe(limiter) != archive.description.get("limiter"):
+        pace.forgive(int(buffer.store.next.sum()))
+    return _seeded(buffer, arguments)
+
+
+def _seeded(buffer: RingBuffer, arguments: dict[str, Any]) -> RingBuffer:
+    if arguments.get("seed") is not None:
+        with buffer.store.lock:
+            buffer.store.seed(as_count("seed", arguments["seed"], 0, 2**64 - 1))
     return buffer
 
 
 def _build(source: Path, description: dict[str, Any], arguments: dict[str, Any]) -> RingBuffer:
     with reading(source):
         kind, names = _CLASSES[description["class"]]
-        saved = {"data_spec": decode_spec(description["data_spec"]), "seed": 0}
-        stored = Record(saved["data_spec"])
-        saved[names[0]] = as_length("max_length", description["max_length"])
+        schema = bare_schema(description)
+        stored = schema.record
+        saved = {"data_spec": stored.spec, "seed": 0, names[0]: schema.max_length}
         if "name" in names:
             saved["name"] = description["name"]
         if "capacity" not in names:
-            saved["num_environments"] = as_count("envs", description["num_environments"])
+            saved["num_environments"] = schema.envs
         parts = [name for name in ("episodes", *_PARTS) if kind is ReplayBuffer]
         code = {name: code_in(description[name]) for name in parts if name not in arguments}
         saved |= {name: rebuild(description[name]) for name in code if not code[name]}
+        for role, path in (description.get("episodes") or {}).get("with", {}).items():
+            if not isinstance(path, str | None):
+                raise FormatError(f"{source} is damaged: its {role} is {path!r:.80}, not a string")
     if unknown := sorted(arguments.keys() - {*names}):
         raise InvalidValueError(f"load takes {[*names]} for a {kind.__name__}, got {unknown}")
     for name, left_out in code.items():
@@ -100,4 +106,6 @@ def _build(source: Path, description: dict[str, Any], arguments: dict[str, Any])
     if "data_spec" in arguments and Record(arguments["data_spec"]).paths != stored.paths:
         given = Record(arguments["data_spec"]).paths
         raise FormatError(f"{source} has the fields {stored.paths}, and data_spec has {given}")
-    return kind(**saved | arguments)
+    # With none of the caller's values in play, whatever the constructor refuses is the file's.
+    with reading(source) if arguments.keys() <= {"path"} else contextlib.nullcontext():
+        return kind(**saved | arguments)

@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.buffers import folder
-from alfbuf.buffers.archive import Archive, reading, runs
-from alfbuf.buffers.checkpoint import check_cursors
-from alfbuf.buffers.copies import CURSORS_KEY
-from alfbuf.buffers.description import decode_spec
-from alfbuf.buffers.inputs import widen_bfloat16
-from alfbuf.buffers.layout import STATE, Layout
-from alfbuf.buffers.record import Record
 from alfbuf.buffers.ring_buffer import PathLike
 from alfbuf.errors import FormatError
-from alfbuf.kernels.protocol import CURSORS, END, EPISODE, EPISODE_MASK, START, Array
+from alfbuf.formats import folder
+from alfbuf.formats.description import bare_schema, reading
+from alfbuf.formats.file import Archive, runs
+from alfbuf.formats.state_dict import check_cursors
 from alfbuf.specs import CARRIERS, TensorSpec, dtype_name
+from alfbuf.store.index import CURSORS, EPISODE, EPISODE_MASK, NEXT, OLDEST
+from alfbuf.store.inputs import widen_bfloat16
+from alfbuf.store.schema import CURSORS_KEY, STATE, Entry, Kind, Place
+from alfbuf.system.memory import Array
 
 # The stored rows of an array, by its key and the spec of a row: for each env, in pieces.
 Stored = Callable[[str, TensorSpec], Iterator[Iterator[Array]]]
@@ -29,12 +28,12 @@ def describe(path: PathLike) -> str:
     source = Path(path)
     with reading(source):
         description, cursors, size, stored = (_folder if source.is_dir() else _file)(source)
-        record = Record(decode_spec(description["data_spec"]))
-        layout = Layout(record, description["num_environments"], description["max_length"])
-        sizes, capacity = cursors[END] - cursors[START], layout.envs * layout.max_length
+        schema = bare_schema(description)
+        record = schema.record
+        sizes, capacity = cursors[NEXT] - cursors[OLDEST], schema.envs * schema.max_length
         lines = [
             f"{_printable(description['class'])} in {source}",
-            f"steps: {sizes.sum():,} of {layout.envs:,} x {layout.max_length:,} "
+            f"steps: {sizes.sum():,} of {schema.envs:,} x {schema.max_length:,} "
             f"({sizes.sum() / capacity:.1%}); from {sizes.min():,} to {sizes.max():,} an env",
             f"bytes: {size:,}",
         ]
@@ -47,7 +46,7 @@ def describe(path: PathLike) -> str:
                 label = "layout" if name == "episodes" else name
                 lines.append(f"{label}: {_printable(_as_call(description[name]))}")
         table = [("field", "dtype", "shape", "range")]
-        for field, key, spec in zip(record.paths, layout.data_keys, record.specs, strict=True):
+        for field, key, spec in zip(record.paths, schema.data_keys, record.specs, strict=True):
             values = (piece for env in stored(key, spec) for piece in env)
             name = _printable(field or "(the record)")
             table.append((name, dtype_name(spec.dtype), str(spec.shape), _range(values, spec)))
@@ -61,7 +60,7 @@ def _file(source: Path) -> tuple[dict[str, Any], Array, int, Stored]:
         archive = Archive(stream)
         archive.verify()
         block = np.memmap(stream, mode="r")
-    ends = (archive.cursors[END] - archive.cursors[START]).cumsum().tolist()
+    ends = (archive.cursors[NEXT] - archive.cursors[OLDEST]).cumsum().tolist()
 
     def stored(key: str, spec: TensorSpec) -> Iterator[Iterator[Array]]:
         offset = archive.data_start + archive.entries[key]["data_offsets"][0]
@@ -73,22 +72,25 @@ def _file(source: Path) -> tuple[dict[str, Any], Array, int, Stored]:
 
 def _folder(source: Path) -> tuple[dict[str, Any], Array, int, Stored]:
     manifest = folder.read_manifest(source)
-    description, arrays = manifest["buffer"], manifest["arrays"]
-    envs, max_length = description["num_environments"], description["max_length"]
-    if not (source / folder.BLOCK).exists():
+    schema = bare_schema(manifest["buffer"])
+    if not (source / folder.BLOCK).is_file():
         raise FormatError(f"{source} is damaged: it has no {folder.BLOCK}")
     block = np.memmap(source / folder.BLOCK, mode="r")
-    cursors = np.ndarray((CURSORS, envs), np.int64, block, arrays[CURSORS_KEY]["offset"]).copy()
+
+    def view(key: str, entry: Entry) -> Array:
+        listed = manifest["arrays"][key]
+        return schema.view(block, entry, Place(listed["offset"], listed.get("time_major", False)))
+
+    cursors = view(CURSORS_KEY, schema.entries[CURSORS_KEY]).copy()
     # A live writer may have been between its cursors.
-    cursors[START] = cursors[START].clip(cursors[END] - max_length, cursors[END])
-    check_cursors(np.pad(cursors[: END + 1], ((0, CURSORS - END - 1), (0, 0))), max_length)
+    cursors[OLDEST] = cursors[OLDEST].clip(cursors[NEXT] - schema.max_length, cursors[NEXT])
+    check_cursors(np.pad(cursors[: NEXT + 1], ((0, CURSORS - NEXT - 1), (0, 0))), schema.max_length)
 
     def stored(key: str, spec: TensorSpec) -> Iterator[Iterator[Array]]:
-        shape = (envs, max_length, *spec.shape)
-        rings = np.ndarray(shape, CARRIERS[spec.dtype], block, arrays[key]["offset"])
-        return map(runs, rings, cursors[START].tolist(), cursors[END].tolist())
+        rings = view(key, Entry(spec, Kind.BY_POSITION))
+        return map(runs, rings, cursors[OLDEST].tolist(), cursors[NEXT].tolist())
 
-    return description, cursors, len(block), stored
+    return manifest["buffer"], cursors, len(block), stored
 
 
 def _episodes(tags: Iterator[Array], newest: int) -> int:

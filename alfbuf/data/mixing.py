@@ -8,15 +8,14 @@ import torch
 
 from alfbuf import nest
 from alfbuf.buffers.eager import eager
-from alfbuf.buffers.inputs import as_count, as_env_ids, as_handles, as_number, as_values
-from alfbuf.buffers.record import Record
-from alfbuf.data.traits import INFO_FIELDS, output_device, takes_priorities
 from alfbuf.errors import InvalidValueError, StructureError
-from alfbuf.kernels.tensors import as_array, as_tensor, is_host
 from alfbuf.nest.structure import Nest
-from alfbuf.replay.adding import PRIORITY
-from alfbuf.replay.batch_info import BatchInfo
+from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.replay.writes import PRIORITY
+from alfbuf.store.inputs import as_count, as_env_ids, as_handles, as_number, as_values
+from alfbuf.store.record import Record
+from alfbuf.store.tensors import as_array, concatenate, is_host
 
 Batch = tuple[Nest, BatchInfo]
 
@@ -59,7 +58,7 @@ class Mixture:
         `BatchInfo.probabilities` include the share. Importance weights are each buffer's own, and
         so is the `timeout`.
         """
-        return self._join(
+        return self.join(
             batch_size, lambda buffer, size: buffer.get_batch(size, batch_length, **options)
         )
 
@@ -80,7 +79,7 @@ class Mixture:
         takers = [
             (buffer, first)
             for buffer, first in zip(self.buffers, self._first_envs, strict=False)
-            if takes_priorities(buffer.selector)
+            if buffer.selector.takes_priorities
         ]
         updates = []
         # All are checked before any is made. With no taker, the first buffer says why not.
@@ -89,7 +88,7 @@ class Mixture:
             handles = ids[own] - first, positions[own]
             buffer.selector.check_priorities(values[own])
             with buffer.frozen():
-                buffer._ring.resolve(*handles, skip_gone=True)
+                buffer.store.find_stored(*handles, may_be_gone=True)
             updates.append((buffer, handles, values[own]))
         for buffer, handles, own_values in updates:
             buffer.update_priority(*handles, own_values)
@@ -106,16 +105,16 @@ class Mixture:
             )
         return [*map(int, sizes)]
 
-    def _join(self, batch_size: int, draw: Callable[[ReplayBuffer, int], Batch]) -> Batch:
+    def join(self, batch_size: int, draw: Callable[[ReplayBuffer, int], Batch]) -> Batch:
         sizes = self._sizes(batch_size)
         batches, infos = zip(*map(draw, self.buffers, sizes), strict=True)
         for info, size, first in zip(infos, sizes, self._first_envs, strict=False):
             _editable(info.env_ids)[...] += first
             _editable(info.probabilities)[...] *= size / batch_size
         axis = infos[0].env_ids.ndim - 1
-        fields = [_concatenate([getattr(i, name) for i in infos], axis) for name in INFO_FIELDS]
+        fields = [concatenate([getattr(i, name) for i in infos], axis) for name in INFO_FIELDS]
         leaves = zip(*map(self._record.flatten, batches), strict=True)
-        batch = self._record.pack([_concatenate(list(parts), axis) for parts in leaves])
+        batch = self._record.pack([concatenate(list(parts), axis) for parts in leaves])
         return batch, BatchInfo(*fields)
 
 
@@ -126,19 +125,13 @@ def _require_alike(first: ReplayBuffer, other: ReplayBuffer, index: int) -> None
     for path, one, two in zip(ours.paths, ours.specs, theirs.specs, strict=True):
         if (one.shape, one.dtype) != (two.shape, two.dtype):
             raise StructureError(f"field {path!r} is {one} in {names[0]} and {two} in {names[1]}")
-    if output_device(first) != output_device(other):
+    if first.output_device != other.output_device:
         raise InvalidValueError(
-            f"{names[0]} gives batches on {output_device(first)} and {names[1]} on "
-            f"{output_device(other)}: give them the same output_device"
+            f"{names[0]} gives batches on {first.output_device} and {names[1]} on "
+            f"{other.output_device}: give them the same output_device"
         )
 
 
-# On the host these use NumPy, since torch's parallel operations can hang in a forked child.
+# On the host this uses NumPy, since torch's parallel operations can hang in a forked child.
 def _editable(tensor: torch.Tensor) -> Any:
     return as_array(tensor) if is_host(tensor.device) else tensor
-
-
-def _concatenate(parts: list[torch.Tensor], axis: int) -> torch.Tensor:
-    if is_host(parts[0].device):
-        return as_tensor(np.concatenate([*map(as_array, parts)], axis), parts[0].dtype)
-    return torch.cat(parts, axis)

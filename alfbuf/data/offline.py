@@ -8,17 +8,18 @@ import numpy as np
 import torch
 
 from alfbuf import nest
-from alfbuf.buffers.record import Record
-from alfbuf.buffers.ring import Ring
 from alfbuf.data.extras import needs_extra
+from alfbuf.engine.interface import Engine
+from alfbuf.engine.reading import read_rows
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
-from alfbuf.kernels.protocol import STEPS_STOP, STOP, Array
-from alfbuf.kernels.tensors import as_array
 from alfbuf.nest.structure import Nest, join_path
-from alfbuf.replay.episodes import Episodes
-from alfbuf.replay.reader import needs_episodes
+from alfbuf.replay.episodes import Episodes, needs_episodes
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import TensorSpec
+from alfbuf.store.record import Record
+from alfbuf.store.store import Store
+from alfbuf.store.tensors import as_array
+from alfbuf.system.memory import Array
 
 
 def from_minari(dataset: Any, *, progress: bool = True, **options: Any) -> ReplayBuffer:
@@ -91,7 +92,7 @@ def to_minari(
     episodes = getattr(buffer, "episodes", None)
     if episodes is None:
         raise needs_episodes("to_minari")
-    ring = buffer._ring
+    store = buffer.store
     try:
         parse_dataset_id(dataset_id)
     except TypeError:  # Minari's answer to a missing version
@@ -100,14 +101,14 @@ def to_minari(
     if folder.exists():
         raise InvalidValueError(f"the dataset {dataset_id} exists already, in {folder}")
     with buffer.frozen():
-        runs = list(_runs(ring, episodes))
-        found = (_episode(ring, episodes, action, *run) for run in runs)
+        runs = list(_runs(store))
+        found = (_episode(buffer.engine, episodes, action, *run) for run in runs)
         try:
             with needs_extra("minari"):
                 options = {"jpeg_encoding": False} | options
                 dataset = minari.create_dataset_from_buffers(dataset_id, [], **options)
-            _require_fit(ring.record, episodes.observation, dataset.observation_space)
-            _require_fit(ring.record, action, dataset.action_space)
+            _require_fit(store.record, episodes.observation, dataset.observation_space)
+            _require_fit(store.record, action, dataset.action_space)
             dataset.storage.update_episodes(
                 EpisodeBuffer(**fields)
                 for fields in _with_bar(found, len(runs), dataset_id, progress)
@@ -164,28 +165,36 @@ def _require_fit(record: Record, path: str, space: Any) -> None:
             raise DTypeError(f"field {leaf!r} is {stored.dtype}, and its space {spec.dtype}")
 
 
-def _runs(ring: Ring, episodes: Episodes) -> Iterator[tuple[int, int, int, bool]]:
+def _runs(store: Store) -> Iterator[tuple[int, int, int, bool]]:
     """Of each episode: its env, its stored positions, and whether its last row is a step."""
-    for env in range(ring.envs):
-        first = int(ring.start[env])
-        while first < ring.end[env]:
-            bounds = episodes.bounds(ring.state, np.array([env]), np.array([first]))[:, 0]
-            yield env, first, int(bounds[STOP]), bounds[STEPS_STOP] == bounds[STOP]
-            first = int(bounds[STOP])
+    for env in range(store.envs):
+        first = int(store.oldest[env])
+        while first < store.next[env]:
+            episode = store.index.extent(np.array(env), np.array(first))
+            yield env, first, int(episode.stop), not episode.has_final_row
+            first = int(episode.stop)
 
 
 def _episode(
-    ring: Ring, episodes: Episodes, action: str, env: int, first: int, stop: int, ends_in_step: bool
+    engine: Engine,
+    episodes: Episodes,
+    action: str,
+    env: int,
+    first: int,
+    stop: int,
+    ends_in_step: bool,
 ) -> dict[str, Any]:
     """The arguments of Minari's EpisodeBuffer: n steps, and n + 1 observations."""
 
     def read(path: str, rows: Array) -> Nest:
-        part = ring.record.part(path)
-        leaves = (ring.read_leaf(ring.record.indices[leaf], rows) for leaf in part.paths)
+        part = engine.store.record.part(path)
+        leaves = read_rows(
+            engine, [engine.store.record.indices[leaf] for leaf in part.paths], np.array(env), rows
+        )
         # NumPy has no bfloat16.
         return part.pack([as_array(x.float() if x.dtype is torch.bfloat16 else x) for x in leaves])
 
-    steps = rows = ring.rows_at(env, np.arange(first, stop))
+    steps = rows = np.arange(first, stop)
     terminated = read(episodes.terminated, rows)
     observations = read(episodes.observation, rows)
     if episodes.has_final_rows and not (ends_in_step and terminated[-1]):

@@ -19,10 +19,9 @@ import torch
 
 from alfbuf import nest
 from alfbuf.buffers.data_buffer import DataBuffer
-from alfbuf.data.traits import INFO_FIELDS, output_device
 from alfbuf.errors import InvalidValueError, StructureError
 from alfbuf.nest.structure import Nest, describe_path, join_path
-from alfbuf.replay.batch_info import BatchInfo
+from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import dtype_name
 
@@ -59,7 +58,7 @@ class Compilable:
         if episodes and episodes.layout == "same_step":
             self._final = _numbered(nest.get_field(buffer.data_spec, episodes.observation))
         leaves = [(spec.shape, dtype_name(spec.dtype)) for spec in nest.flatten(output)]
-        self._outline = json.dumps([str(output_device(buffer)), self._has_info, leaves])
+        self._outline = json.dumps([str(buffer.output_device), self._has_info, leaves])
         self._count = len(leaves) + self._has_info * len(INFO_FIELDS)
         self._add_batch, self._extend = _operator(_add_batch), _operator(_extend)
         self._update_priority = _operator(_update_priority)
@@ -153,14 +152,14 @@ def _pack(numbered: Nest, leaves: list[torch.Tensor]) -> Nest:
 
 
 def _add_batch(buffer: Any, leaves: Any, env_ids: Any, finals: Any, priorities: Any) -> None:
-    record = buffer._ring.record
+    record = buffer.store.record
     final = record.part(buffer.episodes.observation).pack(finals) if finals else None
     options = {"env_ids": env_ids, "final_observation": final, "priorities": priorities}
     buffer.add_batch(record.pack(leaves), **{k: v for k, v in options.items() if v is not None})
 
 
 def _extend(buffer: Any, leaves: Any, env_ids: Any) -> None:
-    buffer.extend(buffer._ring.record.pack(leaves), env_ids)
+    buffer.extend(buffer.store.record.pack(leaves), env_ids)
 
 
 def _update_priority(buffer: Any, *update: Any) -> None:
@@ -173,10 +172,10 @@ def _get_batch(buffer: Any, outline: str, size: int, *window: Any) -> Any:
         batch, info = buffer.get_batch(
             size, length, boundary=boundary, burn_in=burn_in, groups=groups
         )
-        tensors = buffer._reading.output.flatten(batch)
+        tensors = buffer.pipeline.output.flatten(batch)
         tensors += [getattr(info, name) for name in INFO_FIELDS]
     elif window == (None, "cross", 0, None):
-        tensors = buffer._ring.record.flatten(buffer.get_batch(size))
+        tensors = buffer.store.record.flatten(buffer.get_batch(size))
     else:
         raise InvalidValueError("a DataBuffer's get_batch takes only a batch_size")
     device = _parse(outline)[0]

@@ -8,14 +8,11 @@ from typing import Any, Self
 
 import torch
 
-from alfbuf.buffers.inputs import as_count, as_timeout
 from alfbuf.data.dataset import Source, buffers_of
 from alfbuf.data.mixing import Mixture
-from alfbuf.data.traits import output_device
-from alfbuf.data.waiting import slices
-from alfbuf.errors import BlockingError, WaitTimeoutError
-
-_SLICE = 0.1  # the seconds that a waiting draw may take to notice `close`
+from alfbuf.engine.interface import interruptible
+from alfbuf.errors import BlockingError
+from alfbuf.store.inputs import as_count, as_timeout
 
 
 def prefetch(source: Source, batch_size: int, *, depth: int = 2, **options: Any) -> "Prefetcher":
@@ -79,8 +76,8 @@ class _Drawer(threading.Thread):
         super().__init__(name="alfbuf-prefetch", daemon=True)
         self._source, self._buffers = source, buffers_of(source)
         self._batch_size, self._options = batch_size, options
-        self._timeout = as_timeout(options.get("timeout"))
-        device = output_device(self._buffers[0])
+        as_timeout(options.get("timeout"))
+        device = self._buffers[0].output_device
         # A new thread starts on the default stream, which would not be in order with the caller's.
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self.is_stopped = False
@@ -98,7 +95,7 @@ class _Drawer(threading.Thread):
                 if self.is_stopped:
                     return
                 if isinstance(self._source, Mixture):
-                    self.ready.put(self._source._join(self._batch_size, self._draw))
+                    self.ready.put(self._source.join(self._batch_size, self._draw))
                 else:
                     self.ready.put(self._draw(self._source, self._batch_size))
         except BaseException as error:
@@ -115,17 +112,9 @@ class _Drawer(threading.Thread):
         self.ready.put(None)  # wakes a thread that waits in `next`
 
     def is_held_up_by_caller(self) -> bool:
-        return any(buffer._ring.monitor.held() for buffer in self._buffers)
+        return any(buffer.store.lock.held() for buffer in self._buffers)
 
     def _draw(self, buffer: Any, size: int) -> Any:
-        """`get_batch`, with any wait of its cut into slices."""
-        has_limiter = getattr(buffer, "limiter", None) is not None
-        if not (buffer.is_shared and (has_limiter or self._options.get("timeout") is not None)):
+        """`get_batch`, with a wait that `stop` can end."""
+        with interruptible(lambda: self.is_stopped):
             return buffer.get_batch(size, **self._options)
-        for seconds in slices(self._timeout, _SLICE):
-            with contextlib.suppress(WaitTimeoutError):
-                return buffer.get_batch(size, **self._options | {"timeout": seconds})
-            if self.is_stopped:
-                break
-        held = ", or the limiter held it back" if has_limiter else ""
-        raise WaitTimeoutError(f"no batch in {self._timeout} s: there was too little data{held}")

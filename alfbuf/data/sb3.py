@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.buffers.inputs import as_count
 from alfbuf.data.extras import needs_extra
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError
-from alfbuf.kernels.protocol import Array
-from alfbuf.kernels.tensors import to_device
 from alfbuf.replay import NStep, Rows, Transform
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.replay.transforms.transform import Read
 from alfbuf.specs import TensorSpec
+from alfbuf.store.inputs import as_count
+from alfbuf.store.tensors import to_device
+from alfbuf.system.memory import Array
 
 with needs_extra("sb3"):
     from stable_baselines3.common import buffers

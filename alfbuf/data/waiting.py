@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from alfbuf.buffers.inputs import as_timeout
+from alfbuf.store.inputs import as_timeout
 
 
 def deadline_of(timeout: Any) -> float:

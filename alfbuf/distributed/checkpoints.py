@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from alfbuf.buffers.archive import reading
-from alfbuf.buffers.inputs import as_count, as_number
 from alfbuf.errors import FormatError, InvalidValueError, NoSpaceError, StateError
+from alfbuf.formats.description import reading
+from alfbuf.store.inputs import as_count, as_number
 
 MANIFEST, VERSION = "shards.json", 1
 

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from alfbuf.kernels.protocol import STEPS_STOP, Array
-from alfbuf.kernels.tensors import as_array
+from alfbuf.engine.reading import read_rows
 from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.store.tensors import as_array
+from alfbuf.system.memory import Array
 
 
 class Chunk(NamedTuple):
@@ -41,40 +42,43 @@ class Outbox:
         # Each step may bring a final row.
         arguments = {**arguments, "max_length": 2 * steps}
         self.buffer = ReplayBuffer(**arguments, num_environments=len(envs), seed=0)
-        self._first, self._ring = envs.start, self.buffer._ring
+        self._first, self._store = envs.start, self.buffer.store
         self._taken = np.zeros(len(envs), np.int64)
         self._serials = np.full(len(envs), secrets.randbits(62))  # not an earlier writer's
 
     @property
     def added(self) -> int:
         """The rows written so far."""
-        return int(self._ring.end.sum())
+        return int(self._store.next.sum())
 
     @property
     def largest_priority(self) -> float:
         """What a step gets if the writer gives none. Assigning never lowers it."""
-        return float(self._ring.state.get("largest_priority", 1))
+        return float(self._store.state.get("largest_priority", 1))
 
     @largest_priority.setter
     def largest_priority(self, value: float) -> None:
-        self.buffer.selector.note_largest(self._ring.state, value)
+        if value > self.largest_priority and self.buffer.selector.takes_priorities:
+            self._store.state["largest_priority"][...] = value
 
     def take(self, envs: range) -> Chunk | None:
         """The rows of `envs` that were not taken yet."""
-        ring, episodes = self._ring, self.buffer.episodes
+        store, episodes = self._store, self.buffer.episodes
         ids = np.arange(envs.start, envs.stop) - self._first
-        ids = ids[ring.end[ids] > self._taken[ids]]
+        ids = ids[store.next[ids] > self._taken[ids]]
         if not ids.size:
             return None
         starts, serials = self._taken[ids], self._serials[ids]
-        lengths = ring.end[ids] - starts
-        rows = ring.rows_at(ids[:, None], starts[:, None] + np.arange(lengths.max()))
-        leaves = [*map(as_array, ring.read(rows))]
-        if "priorities" in ring.state:
-            leaves.append(ring.state["priorities"][rows])
+        lengths = store.next[ids] - starts
+        positions = starts[:, None] + np.arange(lengths.max())
+        every_leaf = [*range(len(store.columns))]
+        leaves = [*map(as_array, read_rows(self.buffer.engine, every_leaf, ids, positions))]
+        if "priorities" in store.state:
+            leaves.append(store.state["priorities"][ids[:, None], positions % store.max_length])
         begins_final = np.zeros(len(ids), bool)
         if episodes:
-            begins_final = starts >= episodes.bounds(ring.state, ids, starts)[STEPS_STOP]
+            episode = store.index.extent(ids, starts)
+            begins_final = starts >= episode.stop - episode.has_final_row
         self._taken[ids] += lengths
         self._serials[ids] += 1
         return Chunk(ids + self._first, serials, lengths, begins_final, leaves)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from alfbuf.kernels.protocol import CURSORS, END
 from alfbuf.replay.limiter import SamplesPerInsert
 
 
@@ -11,27 +10,27 @@ class Pace:
 
     def __init__(self, limiter: SamplesPerInsert | None, added: int, drawn: int) -> None:
         self.limiter, self.added = limiter, added
-        slots = limiter.slots(1, 1) if limiter else {}
-        self._state = {name: np.zeros(slot.spec.shape, np.int64) for name, slot in slots.items()}
-        self._state |= {"cursors": np.zeros((CURSORS, 1), np.int64), "drawn": np.array(drawn)}
+        self._drawn = np.array(drawn, np.int64)
+        self._rule = limiter.pace(self._drawn, np.zeros(3, np.int64)) if limiter else None
 
     @property
     def drawn(self) -> int:
-        return int(self._state["drawn"])
+        return int(self._drawn)
 
     def admits_write(self, rows: int, promised: int = 0) -> bool:
         """Whether `rows` may follow those added, and those `promised` but not yet there."""
-        self._state["cursors"][END] = self.added + promised
-        return not self.limiter or self.limiter.admits_write(self._state, rows)
+        return not self._rule or self._rule.admits_write(self.added + promised, rows)
 
     def admits_draw(self, anchors: int) -> bool:
-        self._state["cursors"][END] = self.added
-        return not self.limiter or self.limiter.admits_draw(self._state, anchors)
+        return not self._rule or self._rule.admits_draw(self.added, anchors)
+
+    def would_admit_draw(self, anchors: int) -> bool:
+        return not self._rule or self._rule.would_admit_draw(self.added, anchors)
 
     def note_draw(self, anchors: int) -> None:
-        if self.limiter:
-            self.limiter.note_draw(self._state, anchors)
+        if self._rule:
+            self._rule.note_draw(anchors)
 
     def note_starving(self) -> None:
-        if self.limiter:
-            self.limiter.note_starving(self._state)
+        if self._rule:
+            self._rule.let_one_write_pass()

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import nn
 
-from alfbuf.buffers.inputs import as_count
 from alfbuf.collect import hangs
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, add_totals, policy_copy
 from alfbuf.collect.seeds import derive_seed, given_or_drawn, seed_process
@@ -22,9 +21,10 @@ from alfbuf.distributed.outbox import Outbox
 from alfbuf.distributed.sharded_replay import POLL_SECONDS, ShardedReplay
 from alfbuf.envs.worker import GRACE_SECONDS
 from alfbuf.errors import AlfbufError, InvalidValueError, StateError, WaitTimeoutError, WorkerError
-from alfbuf.kernels.tensors import as_array, as_tensor
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
+from alfbuf.store.inputs import as_count
+from alfbuf.store.tensors import as_array, as_tensor
 
 # An actor may have two chunks on order, so that it need not wait for the learner between them.
 _ORDERS = 2

@@ -15,7 +15,7 @@ import numpy as np
 from alfbuf.distributed.links import Links
 from alfbuf.distributed.shard import Answer, Ask
 from alfbuf.errors import WorkerError
-from alfbuf.kernels.protocol import Array
+from alfbuf.system.memory import Array
 
 # Sends each shard that is up its `Ask`, and gives the calls by shard.
 Send = Callable[[list[Ask]], dict[int, Future[Any]]]

@@ -9,10 +9,12 @@ import numpy as np
 from alfbuf import nest
 from alfbuf.data.files import load
 from alfbuf.distributed.outbox import Chunk
+from alfbuf.engine.interface import CONVERTED
 from alfbuf.errors import FormatError, StateError
-from alfbuf.kernels.protocol import ENDING, PHASE, Array
-from alfbuf.kernels.tensors import as_array
 from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.store.index import ENDING, PHASE
+from alfbuf.store.tensors import as_array
+from alfbuf.system.memory import Array
 
 # A shard that comes back has lost rows, and will use their positions again. So each life's
 # positions start this far above those of the life before, which makes the old handles void.
@@ -95,7 +97,7 @@ class Shard:
             answer = self._answer(ask) if ask else None
         except Exception:  # a user's transform: the fault of that batch, and not of the writes
             answer = Answer(0, [], traceback.format_exc())
-        return Reply(len(buffer), buffer._ring.end + self._offset, answer)
+        return Reply(len(buffer), buffer.store.next + self._offset, answer)
 
     def save(self, file: Path) -> Reply:
         if not file.parent.is_dir():
@@ -104,26 +106,29 @@ class Shard:
         return self.exchange()
 
     def _write(self, chunk: Chunk) -> None:
-        ring, ids, leaves = self._buffer._ring, chunk.env_ids - self._first, chunk.leaves
+        engine, ids, leaves = self._buffer.engine, chunk.env_ids - self._first, chunk.leaves
         if (gaps := ids[self._serials[ids] != chunk.serials]).size:
             self._buffer.end_episodes(gaps)
         self._serials[ids] = chunk.serials + 1
         # A final row whose episode was lost would pass for the first row of the next.
-        is_stray = chunk.begins_final & (ring.cursors[PHASE, ids] != ENDING)
+        is_stray = chunk.begins_final & (engine.store.cursors[PHASE, ids] != ENDING)
         if is_stray.any():
             leaves = [leaf.copy() for leaf in leaves]
             for leaf in leaves:
                 leaf[is_stray, :-1] = leaf[is_stray, 1:]
-        ring.append(leaves, ids, 0, chunk.lengths - is_stray)
+        leaves = [np.require(leaf, requirements=["C", "A"]) for leaf in leaves]
+        count = len(engine.store.columns)
+        priorities, lengths = leaves[count] if leaves[count:] else None, chunk.lengths - is_stray
+        write = leaves[:count], ids, CONVERTED, None, priorities, lengths
+        if engine.persist(lambda _: engine.append(*write), None)[0]:
+            raise StateError("a chunk of rows does not fit the shard's buffer")
 
     def _answer(self, ask: Ask) -> Answer:
         buffer, (size, length, boundary, burn_in, settings) = self._buffer, ask
         for part, values in zip((buffer.selector, *buffer.transforms), settings, strict=True):
             for name, value in values.items():
                 setattr(part, name, value)
-        request = buffer._sampler.request(length, boundary, burn_in, None)
-        with buffer.frozen():
-            mass = buffer.selector.mass(buffer._sampler.anchors(request.window), request.groups[0])
+        mass = float(buffer.sampler.masses(buffer.sampler.kind(length, boundary, burn_in, None))[0])
         if not (mass and size):
             return Answer(mass, [])
         batch, info = buffer.get_batch(size, length, boundary=boundary, burn_in=burn_in)

@@ -5,15 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import torch
 
-from alfbuf.buffers import inputs
-from alfbuf.buffers.archive import reading
-from alfbuf.buffers.inputs import as_count
 from alfbuf.buffers.ring_buffer import PathLike
 from alfbuf.collect.seeds import derive_seed, given_or_drawn
 from alfbuf.data.waiting import deadline_of
@@ -31,14 +27,16 @@ from alfbuf.errors import (
     UnsupportedError,
     WaitTimeoutError,
 )
-from alfbuf.kernels.protocol import Array
-from alfbuf.kernels.tensors import as_tensor
+from alfbuf.formats.description import reading
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import Episodes, Prioritized, SamplesPerInsert, Transform, Uniform
-from alfbuf.replay.adding import PRIORITY
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
-from alfbuf.replay.sampler import Request
+from alfbuf.replay.writes import PRIORITY
+from alfbuf.store import inputs
+from alfbuf.store.inputs import as_count
+from alfbuf.store.tensors import as_tensor
+from alfbuf.system.memory import Array
 
 POLL_SECONDS = 0.02
 
@@ -128,9 +126,7 @@ class ShardedReplay:
                 largest = np.array([saved.largest_priority])
                 self._outbox.largest_priority = self.selector.check_priorities(largest)
         self._pace = Pace(limiter, saved.added, saved.drawn)
-        self._plan, self._output = model._reading, model._reading.output
-        # `Request` checks a window against these two attributes of a ring.
-        self._extent: Any = SimpleNamespace(envs=envs, max_length=self.max_length)
+        self._pipeline, self._output = model.pipeline, model.pipeline.output
         self._updates: list[tuple[Array, Array, Array]] = []
         self._writes, self._is_closed, self._lock = 0, False, threading.Condition()
         seeds = [derive_seed(seed, 1 + shard) for shard in range(num_shards)]
@@ -252,11 +248,8 @@ class ShardedReplay:
         except NotEnoughDataError:  # a window that is longer than the ring
             return False
         with self._lock:
-            if not self._pace.admits_draw(ask.size):
-                return False
-            if not (has_anchors := bool(self._rounds.masses(ask, self._send).any())):
-                self._pace.note_starving()
-            return has_anchors
+            is_due = self._pace.would_admit_draw(ask.size)
+            return is_due and bool(self._rounds.masses(ask, self._send).any())
 
     def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
         """As in `ReplayBuffer`, and sent later. It skips rows drawn before their shard died."""
@@ -311,11 +304,12 @@ class ShardedReplay:
                 "groups cannot be sharded: a member whose shard is missing would have no batch. "
                 "Give each member a ShardedReplay of its own"
             )
-        window = Request(self._extent, self._plan, length, boundary, burn_in, None).window
+        sizes = self.num_environments, self.max_length
+        window = self._pipeline.plan(*sizes, length, boundary, burn_in, None).window
         length = None if length is None else window.length
         # beta is applied here, so annealing it need not drop what was drawn ahead.
         settings = [
-            {name: getattr(part, name) for name in part._ADJUSTABLE if name != "beta"}
+            {name: getattr(part, name) for name in part.ADJUSTABLE if name != "beta"}
             for part in (self.selector, *self.transforms)
         ]
         return Ask(as_count("batch_size", size), length, boundary, window.burn_in, settings)

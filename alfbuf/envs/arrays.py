@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from alfbuf import nest
-from alfbuf.buffers.inputs import as_values
 from alfbuf.errors import StructureError
-from alfbuf.ipc.memory import SharedMemory
-from alfbuf.kernels.tensors import as_tensor
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import CARRIERS, TensorSpec
+from alfbuf.store.inputs import as_values
+from alfbuf.store.tensors import as_tensor
+from alfbuf.system.memory import SharedMemory
 
 ALL = slice(None)
 _CACHE_LINE = 64

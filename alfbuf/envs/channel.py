@@ -10,8 +10,7 @@ import time
 from collections.abc import Callable
 
 from alfbuf.envs.semaphore import SEMAPHORE_BYTES, Semaphore
-from alfbuf.ipc.memory import SharedMemory
-from alfbuf.kernels.protocol import Array
+from alfbuf.system.memory import Array, SharedMemory
 
 # The most messages that may be sent one way and not yet received. The sender keeps to this.
 MAX_UNREAD = 32

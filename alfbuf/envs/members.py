@@ -14,8 +14,8 @@ from alfbuf.envs.agents import AgentsAsEnvs
 from alfbuf.envs.arrays import take, write
 from alfbuf.envs.infos import FINAL_KEYS, PickledInfos, as_numpy, split
 from alfbuf.errors import InvalidValueError
-from alfbuf.kernels.protocol import Array
 from alfbuf.nest.structure import Nest
+from alfbuf.system.memory import Array
 
 Options: TypeAlias = dict[str, Any] | None
 

@@ -12,17 +12,16 @@ import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 
-from alfbuf.buffers.inputs import as_count, as_distinct_env_ids, as_timeout
 from alfbuf.envs.arrays import ALL, SharedArrays, batched, write
 from alfbuf.envs.infos import FINAL_KEYS, EnvInfos, unpickle
 from alfbuf.envs.members import Description, Options
 from alfbuf.envs.processes import Processes, Reply
 from alfbuf.envs.spaces import step_spec_of
 from alfbuf.errors import InvalidValueError
-from alfbuf.ipc.memory import require_sharing
-from alfbuf.kernels.protocol import Array
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import TensorSpec
+from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_timeout
+from alfbuf.system.memory import Array, require_sharing
 
 __all__ = ["EnvInfos", "EnvPool", "Group", "as_factories"]
 

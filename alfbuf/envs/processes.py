@@ -19,7 +19,7 @@ from alfbuf.envs.channel import CHANNEL_BYTES, CHECK_SECONDS, MAX_UNREAD, Channe
 from alfbuf.envs.semaphore import SEMAPHORE_BYTES, Semaphore
 from alfbuf.envs.worker import GRACE_SECONDS, IDLE, SPIN_SECONDS, Link, serve
 from alfbuf.errors import InvalidValueError, StateError, WaitTimeoutError, WorkerError
-from alfbuf.ipc.memory import SharedMemory
+from alfbuf.system.memory import SharedMemory
 
 # Starting an interpreter takes seconds, however short a step is.
 _START_SECONDS = 120.0

@@ -7,7 +7,7 @@ import ctypes
 import os
 import time
 
-from alfbuf.kernels.protocol import Array
+from alfbuf.system.memory import Array
 
 # A sem_t takes 32 bytes. With a cache line to itself, it is not slowed by writes beside it.
 SEMAPHORE_BYTES = 64

@@ -15,8 +15,8 @@ from alfbuf.envs.pool import EnvPool, Group
 from alfbuf.envs.processes import Reply
 from alfbuf.envs.worker import GRACE_SECONDS
 from alfbuf.errors import InvalidValueError, StateError
-from alfbuf.kernels.protocol import Array
 from alfbuf.nest.structure import Nest
+from alfbuf.system.memory import Array
 
 
 class SharedVectorEnv(VectorEnv[Any, Any, Any]):

@@ -27,7 +27,7 @@ from alfbuf.envs.channel import CHANNEL_BYTES, Channel
 from alfbuf.envs.infos import PickledInfos
 from alfbuf.envs.members import Batch, Description, Single, as_member
 from alfbuf.envs.semaphore import Semaphore
-from alfbuf.ipc.memory import SharedMemory
+from alfbuf.system.memory import SharedMemory
 
 IDLE = -1
 GRACE_SECONDS = 5.0

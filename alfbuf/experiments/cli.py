@@ -14,7 +14,7 @@ from typing import NamedTuple
 import gin
 from absl import flags
 
-from alfbuf import kernels
+from alfbuf import engine
 from alfbuf.errors import AlfbufError, ConfigError
 from alfbuf.experiments import plots, run_report, training
 from alfbuf.experiments.config import first_line, load_config, shipped_configs, suggest
@@ -73,7 +73,7 @@ def _inspect(paths: list[str], options: flags.FlagValues) -> None:
 
 
 def _info(_: list[str], options: flags.FlagValues) -> None:
-    print(f"{'kernels':<18}{kernels.NAME}")
+    print(f"{'kernels':<18}{engine.NAME}")
     print(f"{'python':<18}{platform.python_version()}")
     for package in _PACKAGES:
         try:

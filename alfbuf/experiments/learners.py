@@ -14,7 +14,6 @@ from alfbuf import nest
 from alfbuf.collect import RolloutSampler
 from alfbuf.collect.acting import OWN_RETURN, EnvFactory, Totals, add_totals
 from alfbuf.collect.seeds import derive_seed
-from alfbuf.data.traits import takes_priorities
 from alfbuf.envs import step_spec
 from alfbuf.errors import ConfigError
 from alfbuf.experiments.agents import DQN, PPO
@@ -119,7 +118,7 @@ class OffPolicy(Learner):
                 "OffPolicy.transforms must end with @NStep(), which makes transitions"
             )
         self._batch_size, self._publish_every = batch_size, publish_every
-        self._is_prioritized = takes_priorities(selector)
+        self._is_prioritized = bool(selector and selector.takes_priorities)
         self._stacks = [each for each in transforms if isinstance(each, FrameStack)]
         needed = num_envs * (
             transforms[-1].n + max((each.size for each in self._stacks), default=1)

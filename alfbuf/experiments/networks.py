@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from alfbuf import nest
-from alfbuf.buffers.inputs import as_count
 from alfbuf.errors import ShapeError
 from alfbuf.experiments.config import configurable
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import TensorSpec
+from alfbuf.store.inputs import as_count
 
 # Called as ``network(input_spec, outputs)``.
 NetworkFactory: TypeAlias = Callable[[Nest, int], nn.Module]

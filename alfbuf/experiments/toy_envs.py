@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 from alfbuf.experiments.config import configurable
-from alfbuf.kernels.protocol import Array
+from alfbuf.system.memory import Array
 
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
 

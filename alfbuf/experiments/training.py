@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from alfbuf import kernels
+from alfbuf import engine
 from alfbuf.collect.seeds import derive_seed, seed_process
 from alfbuf.errors import ConfigError, WorkerError
 from alfbuf.experiments.agents.agent import require_finite
@@ -152,7 +152,7 @@ def train(
             "seconds": round(progress.seconds, 2),
             "updates": model.updates,
             "reached_target": has_reached_target(),
-            "kernels": kernels.NAME,
+            "kernels": engine.NAME,
         }
         folder.write_summary(summary)
         return summary

@@ -2,66 +2,31 @@
 
 import math
 import time
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any
 
-from alfbuf.errors import BlockingError
-from alfbuf.ipc.memory import SharedMemory
-from alfbuf.kernels import Monitor
-from alfbuf.kernels.protocol import monitor_bytes, monitor_words
+import numpy as np
 
-T = TypeVar("T")
-
-# Even a call that may not wait for data waits this long for the lock, which is held briefly.
-GRACE = 0.5
+from alfbuf.system.lock import LOCK_BYTES, Lock
+from alfbuf.system.memory import SharedMemory
 
 
-def retry(monitor: Monitor, attempt: Callable[[], T | None], timeout: float | None) -> T | None:
-    """Calls `attempt` under the lock, and again after each change, until it gives a result.
-
-    Returns None if it has given none after `timeout` seconds.
-    """
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
-    while True:
-        seen = monitor.version
-        result = monitor.call(attempt, max(GRACE, deadline - time.monotonic()))
-        if result is not None:
-            return result
-        while True:
-            left = deadline - time.monotonic()
-            if not left > 0:
-                return None
-            monitor.wait(seen, left)
-            if monitor.version != seen:
-                break
-            if monitor.held():
-                raise BlockingError(
-                    "cannot wait inside frozen(): nobody else can change the buffer"
-                )
-
-
-class RLock(Monitor):
+class RLock(Lock):
     """A recursive lock for processes and threads, used like `multiprocessing.RLock`.
 
     When its holder dies, it passes to the next in line. Ctrl-C ends a wait for it, and never
     leaves it held after a ``with`` block.
     """
 
-    _shared: SharedMemory
+    def __init__(self) -> None:
+        self.__setstate__(SharedMemory(LOCK_BYTES + 8))  # with room for an Event's count
+        self.reset()
 
-    def __new__(cls) -> Self:
-        lock = cls._over(SharedMemory(monitor_bytes(1)))
-        lock.reset()
-        return lock
+    def __getstate__(self) -> SharedMemory:
+        return self._shared
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._over, (self._shared,)
-
-    @classmethod
-    def _over(cls, shared: SharedMemory) -> Self:
-        lock = Monitor.__new__(cls, shared.array)
-        lock._shared = shared
-        return lock
+    def __setstate__(self, shared: Any) -> None:
+        super().__init__(shared.array)
+        self._shared: SharedMemory = shared
 
 
 class Event:
@@ -70,28 +35,39 @@ class Event:
     Any of them may be killed at any moment without holding up the others.
     """
 
-    # The lock's one word counts sets and clears, so it is odd while the flag is set.
     def __init__(self) -> None:
         self._lock = RLock()
 
     def is_set(self) -> bool:
         """Whether the flag is set."""
-        return self._count() % 2 == 1
+        return self._changes() % 2 == 1
 
     def set(self) -> None:
         """Sets the flag and wakes all waiters."""
         with self._lock:
-            self._lock.store(0, self._count() | 1)
+            self._lock.notify()
+            self._counter()[0] |= 1
 
     def clear(self) -> None:
         """Clears the flag."""
         with self._lock:
-            self._lock.store(0, self._count() + self.is_set())
+            self._counter()[0] += self.is_set()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits until the flag is set, however briefly. False after `timeout` seconds."""
-        wanted = self._count() | 1
-        return bool(retry(self._lock, lambda: self._count() >= wanted or None, timeout))
+        wanted = self._changes() | 1
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            seen = self._lock.version
+            self._lock.call(self._changes, 0.02, 0)  # lets a `set` that has notified finish
+            left = deadline - time.monotonic()
+            if self._changes() >= wanted or not left > 0:
+                return self._changes() >= wanted
+            self._lock.wait(seen, left)
 
-    def _count(self) -> int:
-        return int(monitor_words(self._lock.memory)[0])
+    def _counter(self) -> Any:
+        """Counts sets and clears, so it is odd while the flag is set."""
+        return self._lock.memory[LOCK_BYTES:].view(np.int64)
+
+    def _changes(self) -> int:
+        return int(self._counter()[0])

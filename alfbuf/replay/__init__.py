@@ -4,6 +4,7 @@ from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.limiter import SamplesPerInsert
 from alfbuf.replay.selectors.prioritized import Prioritized
 from alfbuf.replay.selectors.recent import Recent
+from alfbuf.replay.selectors.selector import Anchors, Selector, Slot
 from alfbuf.replay.selectors.uniform import Uniform
 from alfbuf.replay.transforms.frame_stack import FrameStack
 from alfbuf.replay.transforms.hindsight import GoalEnvReward, Hindsight
@@ -11,6 +12,7 @@ from alfbuf.replay.transforms.returns import EpisodeReturn, NStep
 from alfbuf.replay.transforms.transform import Rows, Transform
 
 __all__ = [
+    "Anchors",
     "EpisodeReturn",
     "Episodes",
     "FrameStack",
@@ -21,6 +23,8 @@ __all__ = [
     "Recent",
     "Rows",
     "SamplesPerInsert",
+    "Selector",
+    "Slot",
     "Transform",
     "Uniform",
 ]

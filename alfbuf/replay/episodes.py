@@ -1,19 +1,19 @@
 """Where episodes end, and where the observation after an ending is kept."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
 import torch
 
-from alfbuf import kernels
-from alfbuf.buffers.layout import Flags, Kind, Slot, integers
-from alfbuf.buffers.record import Record, is_within
-from alfbuf.buffers.ring import spans
 from alfbuf.errors import DTypeError, FieldError, FormatError, InvalidValueError
-from alfbuf.kernels.protocol import BEGIN, BOUNDS, END, START, STOP, Array
 from alfbuf.replay.part import Part, State
 from alfbuf.specs import TensorSpec
+from alfbuf.store.index import NEXT, OLDEST, EpisodeIndex, positions_between
+from alfbuf.store.record import Record, is_within
+from alfbuf.store.schema import Endings, Entry, Kind, integers
 
+_ROWS_AT_ONCE = 2**16
 LAYOUTS = ("next_step", "same_step", "transitions")
 
 
@@ -48,6 +48,8 @@ class Episodes(Part):
         if self.layout not in LAYOUTS:
             raise InvalidValueError(f"the layout must be one of {LAYOUTS}, got {self.layout!r}")
         _, *paths = dataclasses.astuple(self)
+        if not all(isinstance(path, str | int | None) for path in paths):
+            raise FieldError(f"a path must be a string, got {self}")
         if len(set(paths)) < len(paths):
             raise InvalidValueError(f"each role needs a field of its own, got {self}")
 
@@ -62,27 +64,31 @@ class Episodes(Part):
             return None
         return self.next_observation + path.removeprefix(self.observation)
 
-    def slots(self, envs: int, max_length: int) -> dict[str, Slot]:
+    def entries(self) -> dict[str, Entry]:
         return {
-            "episode_layout": Slot(integers(), Kind.CONSTANT, LAYOUTS.index(self.layout)),
-            "episode_tags": Slot(TensorSpec((), torch.int32), Kind.BY_POSITION),
-            "episode_starts": Slot(integers(), Kind.BY_EPISODE),
+            "episode_layout": Entry(integers(), Kind.CONSTANT, LAYOUTS.index(self.layout)),
+            "episode_tags": Entry(TensorSpec((), torch.int32), Kind.BY_POSITION),
+            "episode_starts": Entry(integers(), Kind.BY_EPISODE),
         }
 
     def check_state(self, state: State) -> None:
-        start, end = state["cursors"][[START, END]]
-        max_length = len(state["episode_tags"]) // len(start)
-        for env_ids, positions, _ in spans(start, end, 0, max_length):
-            bounds = self.bounds(state, env_ids, positions)
-            sound = (bounds[BEGIN] >= 0) & (bounds[BEGIN] <= positions)
-            sound &= (positions < bounds[STOP]) & (bounds[STOP] <= end[env_ids])
+        cursors, tags = state["cursors"], state["episode_tags"]
+        index = EpisodeIndex(cursors, tags, state["episode_starts"], self.has_final_rows)
+        oldest, end, stride = cursors[OLDEST], cursors[NEXT], max(_ROWS_AT_ONCE // len(tags), 1)
+        for low in range(0, (end - oldest).max(), stride):
+            env_ids, positions = positions_between(
+                oldest + low, np.minimum(oldest + low + stride, end)
+            )
+            episode = index.extent(env_ids, positions)
+            sound = (episode.begin >= 0) & (episode.begin <= positions)
+            sound &= (positions < episode.stop) & (episode.stop <= end[env_ids])
             if not sound.all():
                 raise FormatError(
                     f"the episode index makes no sense at position {positions[~sound][0]} "
                     f"of env {env_ids[~sound][0]}"
                 )
 
-    def flags(self, record: Record) -> Flags:
+    def endings(self, record: Record) -> Endings:
         """What the writer needs to know, once the fields are known to be there."""
         if self.layout == "same_step":
             self.field(record, "observation")
@@ -97,7 +103,13 @@ class Episodes(Part):
             ):
                 raise DTypeError(f"field {getattr(self, name)!r} must be one bool, got {flag.spec}")
             indices.append(record.indices[flag.paths[0]])
-        return Flags(indices[0], indices[1], self.has_final_rows, self.layout != "same_step")
+        observation = None
+        with contextlib.suppress(FieldError):
+            if self.has_final_rows and record.part(self.observation).paths:
+                observation = self.observation
+        return Endings(
+            indices[0], indices[1], self.has_final_rows, observation, self.layout == "same_step"
+        )
 
     def field(self, record: Record, name: str) -> Record:
         """The part of `record` that plays the role `name`."""
@@ -106,9 +118,6 @@ class Episodes(Part):
         except FieldError as error:
             raise FieldError(f"{error}. Episodes(..., {name}=) can name another") from None
 
-    def bounds(self, state: State, env_ids: Array, positions: Array) -> Array:
-        """``[BOUNDS, *positions.shape]`` for stored rows: see `protocol.BEGIN`."""
-        out = np.empty((BOUNDS, *positions.shape), np.int64)
-        index = state["cursors"], state["episode_tags"], state["episode_starts"]
-        kernels.episode_bounds(*index, self.layout != "transitions", env_ids, positions, out)
-        return out
+
+def needs_episodes(what: str) -> InvalidValueError:
+    return InvalidValueError(f"{what} needs to know where episodes end: pass episodes=")

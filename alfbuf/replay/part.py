@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from alfbuf.buffers.layout import Slot
 from alfbuf.errors import UnsupportedError
-from alfbuf.kernels.protocol import Array
+from alfbuf.store.schema import Entry
+from alfbuf.system.memory import Array
 
 State = dict[str, Array]
 
@@ -23,33 +23,34 @@ class Part:
 
     # The check that each setting goes through, and those that may be assigned again.
     _CHECKS: ClassVar[dict[str, Callable[[str, Any], Any]]] = {}
-    _ADJUSTABLE: ClassVar[tuple[str, ...]] = ()
+    ADJUSTABLE: ClassVar[tuple[str, ...]] = ()
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_setting = name in getattr(self, "__dataclass_fields__", ())
-        is_sealed = name in self._CHECKS or (self._is_built_in() and not name.startswith("_"))
-        if is_sealed and name not in self._ADJUSTABLE and (name in vars(self) or not is_setting):
+        is_sealed = name in self._CHECKS or (is_built_in(type(self)) and not name.startswith("_"))
+        if is_sealed and name not in self.ADJUSTABLE and (name in vars(self) or not is_setting):
             raise UnsupportedError(
-                f"cannot assign {name!r}: a {type(self).__name__} allows only {[*self._ADJUSTABLE]}"
+                f"cannot assign {name!r}: a {type(self).__name__} allows only {[*self.ADJUSTABLE]}"
             )
         check = self._CHECKS.get(name)
         super().__setattr__(name, check(name, value) if check else value)
 
     def __init_subclass__(cls) -> None:
-        if cls._is_built_in():
+        super().__init_subclass__()
+        if is_built_in(cls):
             Part.BUILT_IN.setdefault(cls.__name__, cls)
 
-    @classmethod
-    def _is_built_in(cls) -> bool:
-        # gin hands out subclasses that add nothing, under the same name and module.
-        return cls.__module__.startswith("alfbuf.replay.")
-
-    def slots(self, envs: int, max_length: int) -> dict[str, Slot]:
+    def entries(self) -> dict[str, Entry]:
         """The arrays that this part needs, by name."""
         return {}
 
     def check_state(self, state: State) -> None:
         """Raises a `FormatError` if saved values of those arrays make no sense."""
+
+
+def is_built_in(kind: type) -> bool:
+    # gin hands out subclasses that add nothing, under the same name and module.
+    return kind.__module__.startswith("alfbuf.replay.")
 
 
 def describe(value: Any) -> Any:
@@ -58,7 +59,7 @@ def describe(value: Any) -> Any:
         return value
     if isinstance(value, list | tuple):
         return [*map(describe, value)]
-    if isinstance(value, Part) and value._is_built_in():
+    if isinstance(value, Part) and is_built_in(type(value)):
         names = [field.name for field in dataclasses.fields(value)]  # type: ignore[arg-type]
         arguments = {name: describe(getattr(value, name)) for name in names}
         return {"part": type(value).__name__, "with": arguments}

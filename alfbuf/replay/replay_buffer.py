@@ -1,4 +1,4 @@
-"""ReplayBuffer: a ring wired to its four parts."""
+"""ReplayBuffer: a ring buffer wired to its four parts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,23 +7,38 @@ import numpy as np
 import torch
 
 from alfbuf.buffers.eager import eager
-from alfbuf.buffers.inputs import as_count, as_distinct_env_ids, as_handles, as_timeout, as_values
-from alfbuf.buffers.layout import Layout
-from alfbuf.buffers.ring import Ring, with_env_axis
 from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
-from alfbuf.errors import InvalidValueError, NotEnoughDataError
-from alfbuf.kernels.protocol import BEGIN, CLOSED, PHASE, RESTART, STOP, WRITTEN, Array
+from alfbuf.buffers.writes import Write, attempts
+from alfbuf.engine import engine_for
+from alfbuf.engine.interface import (
+    BUSY,
+    CONVERTED,
+    HELD_BACK,
+    LIMITED,
+    TIME_AXIS,
+    WHOLE_EPISODE,
+    Engine,
+)
+from alfbuf.engine.spans import spans_of_all_rows
+from alfbuf.errors import InvalidValueError, NotEnoughDataError, WaitTimeoutError
 from alfbuf.nest.structure import Nest
-from alfbuf.replay import adding
-from alfbuf.replay.batch_info import BatchInfo
-from alfbuf.replay.episodes import Episodes
+from alfbuf.replay import writes
+from alfbuf.replay.batch_info import BatchInfo, info_of
+from alfbuf.replay.episodes import Episodes, needs_episodes
 from alfbuf.replay.limiter import SamplesPerInsert
 from alfbuf.replay.part import Part, State, describe
-from alfbuf.replay.reader import Plan, needs_episodes
+from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.sampler import Sampler
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.replay.selectors.uniform import Uniform
 from alfbuf.replay.transforms.transform import Transform
+from alfbuf.store.index import CLOSED, PHASE, RESTART, Extent
+from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_handles, as_timeout
+from alfbuf.store.record import Record
+from alfbuf.store.schema import Schema
+from alfbuf.store.store import Store
+from alfbuf.store.tensors import assign
+from alfbuf.system.memory import Array
 
 
 @eager
@@ -40,6 +55,7 @@ class ReplayBuffer(RingBuffer):
     """
 
     _KIND = "ReplayBuffer"
+    _REBUILT = ("engine", "sampler", "pipeline")
 
     def __init__(
         self,
@@ -67,12 +83,20 @@ class ReplayBuffer(RingBuffer):
         _require_kind("limiter", limiter, SamplesPerInsert | None, "SamplesPerInsert(...)")
         self._transforms = tuple(transforms)
         super().__init__(
-            *(data_spec, num_environments, max_length, device, allow_multiprocess, name),
+            data_spec,
+            num_environments,
+            max_length,
+            device,
+            allow_multiprocess,
+            name,
             seed=seed,
             output_device=output_device,
             path=path,
             persistent=persistent,
         )
+        for index, transform in enumerate(self._transforms):
+            if isinstance(transform, torch.nn.Module):
+                self.add_module(f"transform{index}", transform)
 
     @property
     def episodes(self) -> Episodes | None:
@@ -97,7 +121,7 @@ class ReplayBuffer(RingBuffer):
     @property
     def output_spec(self) -> Nest:
         """The nested spec of one row of a batch, after the transforms."""
-        return self._reading.output.spec
+        return self.pipeline.output.spec
 
     def add_batch(
         self,
@@ -118,11 +142,10 @@ class ReplayBuffer(RingBuffer):
             priorities: ``[len(env_ids)]``; by default the largest seen so far.
             timeout: the most seconds to wait for the limiter, before a `TimeoutError`.
         """
-        if env_ids is not None:
-            env_ids = with_env_axis(env_ids)
-        offer = self._offers[final_observation is not None]
-        if priorities is not None or not offer or offer(batch, env_ids, 0) != WRITTEN:
-            self._adder.add(batch, env_ids, final_observation, priorities, timeout)
+        if type(env_ids) is int:
+            env_ids = [env_ids]
+        if self.engine.append(batch, env_ids, LIMITED, final_observation, priorities, None):
+            self._add(Write(batch, env_ids, LIMITED, final_observation, priorities), timeout)
 
     def add(
         self,
@@ -136,9 +159,8 @@ class ReplayBuffer(RingBuffer):
         """As `add_batch`, for one env and with no batch axis."""
         if type(env_id) is not int:
             env_id = as_count("env_id", env_id, 0)
-        offer = self._offers[final_observation is not None]
-        if priorities is not None or not offer or offer(step, env_id, 0) != WRITTEN:
-            self._adder.add(step, env_id, final_observation, priorities, timeout)
+        if self.engine.append(step, env_id, LIMITED, final_observation, priorities, None):
+            self._add(Write(step, env_id, LIMITED, final_observation, priorities), timeout)
 
     def add_episode(
         self,
@@ -157,7 +179,8 @@ class ReplayBuffer(RingBuffer):
         """
         env_id = as_count("env_id", env_id, 0)
         self._require_episodes("add_episode")
-        self._adder.add_episode(steps, env_id, final_observation, priorities, timeout)
+        mode = LIMITED | TIME_AXIS | WHOLE_EPISODE
+        self._add(self._convert(Write(steps, env_id, mode, final_observation, priorities)), timeout)
 
     def end_episodes(self, env_ids: Any = None) -> None:
         """Closes episodes that will not go on, so that each env's next row starts a new one.
@@ -165,14 +188,14 @@ class ReplayBuffer(RingBuffer):
         A terminated row stays an anchor. A row whose next observation never came does not.
         """
         ids = as_distinct_env_ids(env_ids, self.num_environments)
-        with self._ring.monitor:
-            self._ring.set_cursor(PHASE, ids, CLOSED)
+        with self.store.lock:
+            self.store.set_cursor(PHASE, ids, CLOSED)
 
     def continue_episodes(self) -> None:
         """After a load: says that the envs were restored too, so their episodes go on."""
-        ring = self._ring
-        with ring.monitor:
-            ring.set_cursor(PHASE, np.arange(ring.envs), ring.cursors[PHASE] & ~RESTART)
+        store = self.store
+        with store.lock:
+            store.set_cursor(PHASE, np.arange(store.envs), store.cursors[PHASE] & ~RESTART)
 
     def get_batch(
         self,
@@ -201,13 +224,11 @@ class ReplayBuffer(RingBuffer):
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = as_count("batch_size", batch_size)
-        sampler = self._sampler
-        request = sampler.request(batch_length, boundary, burn_in, groups)
-        if timeout is None:
-            leaves, info = sampler.sample(batch_size, request, None, self._limiter is not None)
-        else:
-            leaves, info = sampler.sample(batch_size, request, as_timeout(timeout), True)
-        return self._reading.output.pack(self._deliver(leaves)), info
+        sampler, waits = self.sampler, timeout is not None or self._limiter is not None
+        kind = sampler.kind(batch_length, boundary, burn_in, groups)
+        timeout = None if timeout is None else as_timeout(timeout)
+        leaves, info = sampler.sample(kind, batch_size, timeout, waits)
+        return self.pipeline.output.pack(self._deliver(leaves)), info
 
     def can_sample(
         self,
@@ -220,102 +241,103 @@ class ReplayBuffer(RingBuffer):
     ) -> bool:
         """Whether `get_batch` with these arguments would give a batch now, without waiting."""
         try:
-            request = self._sampler.request(batch_length, boundary, burn_in, groups)
+            kind = self.sampler.kind(batch_length, boundary, burn_in, groups)
         except NotEnoughDataError:  # a window that is longer than the ring
             return False
-        return self._sampler.can_sample(as_count("batch_size", batch_size), request)
+        return self.sampler.can_sample(kind, as_count("batch_size", batch_size))
 
     def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
         """Sets the priorities of steps. Ids and positions broadcast, to the shape of `priorities`.
 
         Positions that are gone are skipped. Of duplicates, the last wins.
         """
-        ring, handles = self._ring, as_handles(env_ids, positions)
-        values = as_values("priorities", priorities, adding.PRIORITY, handles[0].shape, None)
-        largest = self._selector.check_priorities(values)
-        with ring.monitor:
-            rows, kept = ring.resolve(*handles, skip_gone=True)
-            if kept is not None:
-                values = values[kept]
-                largest = self._selector.check_priorities(values)
-            if self._selector.bars_by_priority:
-                ring.monitor.notify()
-            self._selector.note_largest(ring.state, largest)
-            self._selector.set_priorities(ring.state, rows.ravel(), values.ravel())
+        if self.engine.update(env_ids, positions, priorities, 0):
+            update = writes.convert_update(self._selector, env_ids, positions, priorities)
+            if self.engine.persist(lambda _: self.engine.update(*update, CONVERTED), None)[0]:
+                writes.refuse_update(self.store, *update[:2])
 
     def gather_all(self) -> tuple[Nest, BatchInfo]:
         """Every row as it is stored, oldest first, as ``[num_environments, T, ...]``.
 
         Envs with fewer than T rows end in zeros, where the mask is false.
         """
-        leaves, info = self._sampler.gather_all()
-        return self._ring.record.pack(self._deliver(leaves)), info
+        with self.store.lock:
+            picks, spans, positions, is_real = spans_of_all_rows(self.store)
+            leaves = self._read(np.arange(self.store.envs), positions)
+        leaves = [assign(leaf, ~is_real, None) for leaf in leaves]
+        return self.store.record.pack(leaves), info_of(picks, spans, self.sampler.info_device)
 
     def get_episode_begin_position(self, pos: Any, env_ids: Any) -> torch.Tensor:
         """Where the episodes of stored rows began, even if that row is gone."""
-        return self._as_output(np.array(self._bounds(pos, env_ids)[0][BEGIN]))
+        return self._as_output(np.array(self._extent(pos, env_ids)[0].begin))
 
     def steps_to_episode_end(self, pos: Any, env_ids: Any) -> torch.Tensor:
         """How far stored rows are from the last row of their episode, or its newest so far."""
-        bounds, positions = self._bounds(pos, env_ids)
-        return self._as_output(np.array(bounds[STOP] - 1 - positions))
+        episode, positions = self._extent(pos, env_ids)
+        return self._as_output(np.array(episode.stop - 1 - positions))
 
     def set_field(self, path: str | None, env_ids: Any, positions: Any, values: Nest) -> None:
         """As in `RingBuffer`. The flags that end episodes cannot be changed."""
         if episodes := self._episodes:
             flags = {episodes.terminated, episodes.truncated}
-            if touched := flags.intersection(self._ring.record.part(path).paths):
+            if touched := flags.intersection(self.store.record.part(path).paths):
                 raise InvalidValueError(f"cannot set {touched.pop()!r}: it says where episodes end")
         super().set_field(path, env_ids, positions, values)
 
     def extra_repr(self) -> str:
         return "\n".join([super().extra_repr(), *map(repr, self._parts())])
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        del state["_sampler"], state["_adder"], state["_offers"]
-        return state
+    def check_state(self, state: State) -> None:
+        for part in self._parts():
+            part.check_state(state)
 
     def _parts(self) -> list[Part]:
         parts = [self._episodes, self._selector, *self._transforms, self._limiter]
         return [part for part in parts if part is not None]
 
-    def _plan(self, layout: Layout) -> Layout:
-        record, envs, max_length = layout.record, layout.envs, layout.max_length
-        flags = self._episodes.flags(record) if self._episodes else None
-        self._reading = Plan(record, self._episodes, self._transforms)
-        slots = {k: v for part in self._parts() for k, v in part.slots(envs, max_length).items()}
-        return Layout(record, envs, max_length, slots, flags)
+    def _schema(self, record: Record, envs: int, max_length: int) -> Schema:
+        endings = self._episodes.endings(record) if self._episodes else None
+        Pipeline(record, self._episodes, self._transforms)  # refuses before any memory is taken
+        state = {name: entry for part in self._parts() for name, entry in part.entries().items()}
+        is_weighted = self._selector.weighting() is not None
+        return Schema(record, envs, max_length, state, endings, is_weighted)
 
-    def _attach(self, ring: Ring) -> None:
-        super()._attach(ring)
-        self._sampler = Sampler(ring, self._reading, self._selector, self._limiter, self._output)
-        self._adder = adding.Adder(ring, self._episodes, self._selector, self._limiter)
-        self._offers = self._adder.offers
+    def _attach(self, store: Store) -> None:
+        super()._attach(store)
+        self.pipeline = Pipeline(store.record, self._episodes, self._transforms)
+        self.sampler = Sampler(self.engine, self.pipeline, self._selector, self.output_device)
 
-    def _describe(self, layout: Layout) -> dict[str, Any]:
+    def _engine(self) -> Engine:
+        store, limiter = self.store, self._limiter
+        pace = limiter.pace(store.state["drawn"], store.live.arrays["limiter"]) if limiter else None
+        return engine_for(store, self._selector.weighting(), pace)
+
+    def _describe(self, schema: Schema) -> dict[str, Any]:
         names = ("episodes", "selector", "transforms", "limiter")
         parts = {name: describe(getattr(self, f"_{name}")) for name in names}
-        return super()._describe(layout) | parts
+        return super()._describe(schema) | parts
 
-    def _check_state(self, state: State) -> None:
-        for part in self._parts():
-            part.check_state(state)
+    def _convert(self, write: Write) -> Write:
+        return writes.convert(self.store, self._episodes, self._selector, write)
 
-    def _check_write(self, batch: Nest, env_ids: Any, mode: int) -> tuple[list[Any], Array]:
-        return self._adder.check_without_final_rows(batch, env_ids, mode)
+    def _add(self, write: Write, timeout: Any) -> None:
+        attempt = attempts(self.engine, write, self._convert)
+        status, _ = self.engine.persist(attempt, as_timeout(timeout), (HELD_BACK,))
+        if status == BUSY:
+            raise WaitTimeoutError(f"no write in {timeout} s: {self.engine.describe_obstacle()}")
+        if status:
+            raise WaitTimeoutError(f"the limiter held the write back for {timeout} s")
 
-    def _require_episodes(self, what: str) -> Episodes:
+    def _require_episodes(self, what: str) -> None:
         if self._episodes is None:
             raise needs_episodes(what)
-        return self._episodes
 
-    def _bounds(self, positions: Any, env_ids: Any) -> tuple[Array, Array]:
-        episodes, ring = self._require_episodes("this method"), self._ring
+    def _extent(self, positions: Any, env_ids: Any) -> tuple[Extent, Array]:
+        self._require_episodes("this method")
         handles = as_handles(env_ids, positions)
-        with ring.monitor:
-            ring.resolve(*handles, skip_gone=False)
-            return episodes.bounds(ring.state, *handles), handles[1]
+        with self.store.lock:
+            self.store.find_stored(*handles, may_be_gone=False)
+            return self.store.index.extent(*handles), handles[1]
 
 
 def _require_kind(name: str, value: Any, kind: Any, hint: str) -> None:

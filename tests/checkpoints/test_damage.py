@@ -11,10 +11,12 @@ import safetensors.torch
 import torch
 
 import alfbuf
-from alfbuf import ReplayBuffer
+from alfbuf import Queue, ReplayBuffer
 from alfbuf.data.inspection import describe
-from alfbuf.errors import FormatError, NoSpaceError
-from tests.checkpoints.samples import contents, make, write
+from alfbuf.errors import FormatError
+from alfbuf.replay import FrameStack
+from alfbuf.store.store import Store
+from tests.checkpoints.samples import NUMBER, contents, make, write
 
 
 @pytest.fixture
@@ -132,7 +134,7 @@ def test_an_absurd_size_is_refused_with_no_allocation(file, what):
         rewrite(file, widen)
     tracemalloc.start()
     try:
-        with pytest.raises((FormatError, NoSpaceError), match=r"claims a header|are needed"):
+        with pytest.raises(FormatError, match=r"claims a header|does not fit"):
             alfbuf.load(file)
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
@@ -152,3 +154,38 @@ def test_a_file_is_not_loaded_over_a_folders_buffer(file, tmp_path):
         alfbuf.load(file, path=tmp_path / "folder")
     write(buffer, 1)
     assert contents(alfbuf.load(tmp_path / "folder")) == [1]
+
+
+@pytest.mark.parametrize("read", [alfbuf.load, describe])
+@pytest.mark.parametrize("bounds", [{}, {"minimum": 0, "maximum": 1}], ids=["plain", "bounded"])
+def test_a_shape_that_the_file_does_not_hold_is_refused_before_it_is_allocated(
+    tmp_path, monkeypatch, read, bounds
+):
+    def widen(entries, description, data):
+        description["data_spec"] |= {"shape": [2**27]} | bounds
+
+    items = Queue(NUMBER, 1)  # whose memory is reserved at once
+    items.put(1)
+    items.save(tmp_path / "file")
+    rewrite(tmp_path / "file", widen)
+    monkeypatch.setattr(Store, "new", lambda *arguments: pytest.fail("it allocated a store"))
+    with pytest.raises(FormatError, match="does not fit"):
+        read(tmp_path / "file")
+
+
+@pytest.mark.parametrize("path", [1.5, ["type"], {"part": "Uniform", "with": {}}], ids=str)
+@pytest.mark.parametrize("role", ["observation", "terminated", "next_observation", None])
+def test_a_path_that_is_no_string(tmp_path, role, path):
+    def edit(entries, description, data):
+        if role:
+            description["episodes"]["with"][role] = path
+        else:
+            settings = description["transforms"][0]["with"]
+            settings[next(iter(settings))] = path
+
+    make(ReplayBuffer, episodes="next_step", transforms=[FrameStack("type", 2)]).save(
+        tmp_path / "file"
+    )
+    rewrite(tmp_path / "file", edit)
+    with pytest.raises(FormatError):
+        alfbuf.load(tmp_path / "file")

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 import alfbuf
 from alfbuf import BoundedTensorSpec, DataBuffer, Queue, ReplayBuffer, RingBuffer, TensorSpec, nest
-from alfbuf.buffers import archive
 from alfbuf.errors import FormatError, InvalidValueError, UnsupportedError
-from alfbuf.kernels.tensors import as_array
+from alfbuf.formats import file as archive
 from alfbuf.replay import Episodes, NStep, Prioritized, Recent, SamplesPerInsert, Uniform
 from alfbuf.specs import CARRIERS
+from alfbuf.store.tensors import as_array
 from tests.checkpoints.samples import FLAG, NUMBER, SPEC, contents, every_class, make, write
 from tests.processes.children import die, in_child
 

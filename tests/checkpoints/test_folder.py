@@ -1,22 +1,27 @@
 """Buffers with `path`."""
 
 import contextlib
+import errno
+import gc
 import itertools
 import json
+import multiprocessing
 import os
 import random
 import resource
 import shutil
+import subprocess
 import time
+import weakref
 
 import numpy as np
 import pytest
 
 import alfbuf
 from alfbuf import Queue, ReplayBuffer, RingBuffer
-from alfbuf.buffers.storage import Storage
-from alfbuf.errors import FormatError, InvalidValueError, NoSpaceError, UnsupportedError
-from alfbuf.replay import Uniform
+from alfbuf.errors import FormatError, InvalidValueError, NoSpaceError, StateError, UnsupportedError
+from alfbuf.replay import SamplesPerInsert, Uniform
+from alfbuf.store.store import Store
 from tests.checkpoints.samples import NUMBER, SPEC, contents, every_class, make, write
 from tests.conftest import use_twin
 from tests.processes.children import Child, die, holder, in_child, shared_integers, until
@@ -32,8 +37,14 @@ def test_it_reopens_by_the_constructor_and_by_load(kind, tmp_path):
     buffer = alfbuf.load(folder)
     assert (type(buffer), contents(buffer)) == (kind, [2, 3, 4, 5])
     assert "on disk" in repr(buffer)
-    assert sorted(os.listdir(folder)) == ["alfbuf.bin", "alfbuf.json"]
-    assert (folder / "alfbuf.bin").stat().st_size == buffer.nbytes
+    assert sorted(os.listdir(folder)) == [
+        "alfbuf.bin",
+        "alfbuf.edits",
+        "alfbuf.json",
+        "alfbuf.live",
+    ]
+    # Padding and the flush record are the only bytes that the buffer does not count.
+    assert 0 <= sum(file.stat().st_size for file in folder.glob("*.[bl]*")) - buffer.nbytes < 2048
 
 
 def test_processes_that_share_nothing_create_and_fill_it_together(tmp_path):
@@ -86,6 +97,16 @@ def test_stop_and_close_last_only_while_someone_has_it_open(tmp_path):
     assert alfbuf.load(tmp_path).enqueue([1], blocking=True)
 
 
+@every_class
+def test_a_buffer_that_is_dropped_lets_go_of_its_folder_at_once(kind, tmp_path):
+    gc.disable()
+    try:
+        store = weakref.ref(make(kind, [1], path=tmp_path).store)
+        assert store() is None
+    finally:
+        gc.enable()
+
+
 def test_after_a_kill_every_acknowledged_write_is_there(tmp_path):
     acknowledged, rng = shared_integers(1), random.Random(0)
 
@@ -116,12 +137,11 @@ def test_a_lock_that_was_held_when_the_machine_stopped_is_free(tmp_path):
 
 
 def test_a_sum_tree_from_before_a_power_cut_is_not_trusted(tmp_path):
-    """Pages reach the disk in any order: here the tree's did, and the counter of opens did not."""
+    """Pages reach the disk in any order: here the tree's did, and a priority's did not."""
     make(ReplayBuffer, [0, 1], path=tmp_path)
     buffer = alfbuf.load(tmp_path)
     buffer.get_batch(1)
-    buffer._ring.state["priorities"][0] = 0
-    buffer._ring.state["signals"][-1] -= 1
+    buffer.store.state["priorities"][0, 0] = 0
     del buffer
     assert alfbuf.load(tmp_path).get_batch(30)[0]["type"].tolist() == [1] * 30
 
@@ -142,7 +162,7 @@ def test_flush_syncs_the_block_while_no_write_is_under_way(tmp_path, monkeypatch
 
 def test_a_creation_that_was_killed_is_begun_again(tmp_path):
     def create():
-        Storage.initialize = lambda *_: die()
+        Store.initialize = lambda *_: die()
         make(RingBuffer, path=tmp_path)
 
     with pytest.raises(EOFError):
@@ -195,7 +215,7 @@ def overwrite_start(folder):
 
 
 DAMAGE = {
-    "newer release": lambda folder: edit_manifest(folder, lambda found: found.update(version=2)),
+    "newer release": lambda folder: edit_manifest(folder, lambda found: found.update(version=3)),
     "no 'arrays'": lambda folder: edit_manifest(folder, lambda found: found.pop("arrays")),
     "json is damaged": lambda folder: os.truncate(folder / "alfbuf.json", 50),
     r"alfbuf\.json": lambda folder: os.remove(folder / "alfbuf.json"),
@@ -221,3 +241,94 @@ def test_a_manifest_that_an_editor_saved(tmp_path):
     text = json.dumps(json.loads((tmp_path / "alfbuf.json").read_text()), indent=2)
     (tmp_path / "alfbuf.json").write_text(text, "utf-8-sig", newline="\r\n")
     assert contents(alfbuf.load(tmp_path)) == [1]
+
+
+def test_arrays_are_found_where_the_manifest_says(tmp_path):
+    def move_to_the_end(manifest):
+        listed = manifest["arrays"]["data|type"]
+        moved = block[listed["offset"] :][: 4 * 8]
+        (tmp_path / "alfbuf.bin").write_bytes(block.replace(moved, bytes(len(moved))) + moved)
+        listed["offset"] = len(block)
+
+    make(RingBuffer, range(100, 106), path=tmp_path)
+    block = (tmp_path / "alfbuf.bin").read_bytes()
+    edit_manifest(tmp_path, move_to_the_end)
+    assert contents(alfbuf.load(tmp_path)) == [102, 103, 104, 105]
+
+
+@pytest.mark.parametrize("offset", [0, -64, 10**6 + 1, 2**70, 1e6, None, "64"])
+def test_an_offset_that_makes_no_sense(offset, tmp_path):
+    make(RingBuffer, [1], path=tmp_path)
+    edit_manifest(tmp_path, lambda found: found["arrays"]["data|type"].update(offset=offset))
+    with pytest.raises(FormatError, match="damaged"):
+        alfbuf.load(tmp_path)
+
+
+@pytest.mark.parametrize("setting", [{"alpha": 2**30}, {"alpha": 400, "eps": 10}], ids=str)
+def test_settings_beyond_their_range_in_a_manifest(setting, tmp_path):
+    make(ReplayBuffer, [1], path=tmp_path)
+    edit_manifest(tmp_path, lambda found: found["buffer"]["selector"]["with"].update(setting))
+    with pytest.raises(FormatError, match="alpha"):
+        alfbuf.load(tmp_path)
+
+
+def test_a_live_file_that_is_removed_while_in_use_is_named(tmp_path):
+    buffer = make(RingBuffer, [1], path=tmp_path)
+    os.remove(tmp_path / "alfbuf.live")
+    with pytest.raises(StateError, match=r"alfbuf\.live"):
+        alfbuf.load(tmp_path)
+    del buffer
+    assert contents(alfbuf.load(tmp_path)) == [1]
+
+
+def test_under_another_limiter_neither_side_is_ahead(tmp_path):
+    def writes_that_pass(buffer):
+        with contextlib.suppress(TimeoutError):
+            for count in range(1000):  # noqa: B007
+                buffer.add(1, timeout=0)
+        return count
+
+    large, small = SamplesPerInsert(1, 0, tolerance=500), SamplesPerInsert(2, 0, tolerance=6)
+    buffer = ReplayBuffer(NUMBER, 1, 8, limiter=large, path=tmp_path)
+    buffer.extend(np.ones((1, 400), int))
+    buffer.get_batch(100)
+    del buffer
+    assert writes_that_pass(alfbuf.load(tmp_path, limiter=small)) == 3
+    assert writes_that_pass(alfbuf.load(tmp_path, limiter=small)) == 0  # its count goes on
+    assert writes_that_pass(alfbuf.load(tmp_path)) == 500
+
+
+def edit_and_flush(buffer):
+    buffer.set_field("truncated", 0, 0, True)
+    buffer.flush()
+
+
+def test_a_spawned_process_edits_and_flushes(tmp_path):
+    buffer = make(RingBuffer, [1], path=tmp_path / "live")
+    child = multiprocessing.get_context("spawn").Process(target=edit_and_flush, args=[buffer])
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    copy = alfbuf.load(shutil.copytree(tmp_path / "live", tmp_path / "copy"))
+    assert copy.get_field("truncated", 0, 0)
+
+
+def test_the_holes_of_a_sparse_copy_get_their_space_on_opening(tmp_path):
+    def holes():
+        found = (tmp_path / "copy" / "alfbuf.bin").stat()
+        return found.st_size - 512 * found.st_blocks
+
+    def open_on_a_full_disk():
+        def full(*arguments):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        os.posix_fallocate = full
+        alfbuf.load(tmp_path / "copy")
+
+    make(RingBuffer, [1], capacity=10**5, path=tmp_path / "live")
+    subprocess.run(["cp", "-r", "--sparse=always", "live", "copy"], cwd=tmp_path, check=True)
+    assert holes() > 10**6
+    with pytest.raises(NoSpaceError, match="No space"):
+        in_child(open_on_a_full_disk)
+    assert contents(alfbuf.load(tmp_path / "copy")) == [1]
+    assert holes() <= 0

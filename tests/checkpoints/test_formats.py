@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 import alfbuf
@@ -15,11 +16,13 @@ VERSION_1 = Path(make_formats.__file__).parent / "version_1"
 
 @pytest.fixture
 def home(tmp_path):
-    return shutil.copytree(VERSION_1, tmp_path / "copy")  # opening a folder writes to it
+    """A copy, since opening a folder writes to it."""
+    shutil.copytree(VERSION_1.with_name("version_2") / "folder", tmp_path / "copy" / "folder 2")
+    return shutil.copytree(VERSION_1, tmp_path / "copy", dirs_exist_ok=True)
 
 
-@pytest.mark.parametrize("name", ["state_dict.pt", "buffer.safetensors", "folder"])
-def test_version_1(twin, home, name):
+@pytest.mark.parametrize("name", ["state_dict.pt", "buffer.safetensors", "folder", "folder 2"])
+def test_it_opens(twin, home, name):
     if name == "state_dict.pt":
         buffer = make_formats.build()
         buffer.load_state_dict(torch.load(home / name, weights_only=True))
@@ -48,8 +51,33 @@ def test_version_1(twin, home, name):
     assert (buffer.can_sample(3), buffer.can_sample(4)) == (True, False)
 
 
-@pytest.mark.parametrize("name", ["buffer.safetensors", "folder"])
-def test_version_1_is_described(home, name):
+@pytest.mark.parametrize("name", ["buffer.safetensors", "folder", "folder 2"])
+def test_it_is_described(home, name):
     report = describe(home / name)
     assert "steps: 8 of 2 x 5 (80.0%); from 3 to 5 an env" in report
     assert "episodes: 3 stored" in report
+
+
+def test_a_file_is_written_byte_for_byte_as_in_version_1(home):
+    buffer = alfbuf.load(home / "buffer.safetensors")
+    buffer.continue_episodes()
+    buffer.save(home / "again")
+    assert (home / "again").read_bytes() == (home / "buffer.safetensors").read_bytes()
+
+
+def test_rings_that_are_time_major_in_memory_are_stored_as_any_other(twin, tmp_path):
+    def build(**options):
+        return alfbuf.RingBuffer(alfbuf.TensorSpec((2,)), 256, 3, **options)
+
+    buffer, steps = build(path=tmp_path / "folder"), torch.rand(256, 4, 2)
+    assert not buffer.get_buffer("data|").is_contiguous()
+    buffer.extend(steps)
+    buffer.save(tmp_path / "file")
+    assert safetensors.torch.load_file(tmp_path / "file")["data|"].equal(steps[:, 1:].flatten(0, 1))
+    assert describe(tmp_path / "folder").split()[-3:] == describe(tmp_path / "file").split()[-3:]
+    with buffer.frozen():
+        safetensors.torch.save_model(buffer, tmp_path / "model")
+    other = build()
+    safetensors.torch.load_model(other, tmp_path / "model")
+    for found in (other, alfbuf.load(tmp_path / "file"), alfbuf.load(tmp_path / "folder")):
+        assert found.dequeue(n=3).equal(steps[:, 1:])

@@ -65,7 +65,7 @@ def test_a_folder_in_use_is_read_without_waiting_or_writing(tmp_path):
     buffer = make(ReplayBuffer, [1], path=tmp_path)
     with holder(buffer.frozen()):
         before = (tmp_path / "alfbuf.bin").read_bytes()
-        assert f"bytes: {buffer.nbytes:,}" in describe(tmp_path)
+        assert f"bytes: {len(before):,}" in describe(tmp_path)
         assert (tmp_path / "alfbuf.bin").read_bytes() == before
 
 

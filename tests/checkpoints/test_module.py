@@ -94,10 +94,11 @@ def test_a_buffer_loads_its_own_uncopied_state(kind):
 
 def test_a_shared_state_dict_is_a_copy_unless_frozen(kind):
     agent, key = Agent(make(kind, [1], allow_multiprocess=True)), "memory.replay.data|type"
-    address = agent.get_buffer(key).data_ptr()
-    assert agent.state_dict()[key].data_ptr() != address
+    copied = agent.state_dict()[key]
     with agent.buffer.frozen():
-        assert agent.state_dict()[key].data_ptr() == address
+        view = agent.state_dict()[key]
+    write(agent.buffer, 7)
+    assert (copied[0, 1], view[0, 1], agent.get_buffer(key)[0, 1]) == (0, 7, 7)
 
 
 def test_sending_its_tensors_does_not_detach_a_buffer(kind):

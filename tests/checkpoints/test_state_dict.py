@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from alfbuf import DataBuffer, ReplayBuffer, RingBuffer, TensorSpec
-from alfbuf.buffers import copies
 from alfbuf.errors import FormatError
 from alfbuf.replay import SamplesPerInsert, Uniform
+from alfbuf.store import snapshots
 from tests.checkpoints.samples import NUMBER, Agent, contents, make, unchanged, write
 from tests.processes.children import die, in_child
 
@@ -75,8 +75,8 @@ def test_a_killed_load_leaves_the_buffer_empty_and_usable():
     state = make(ReplayBuffer, range(10, 13)).state_dict()
 
     def load():
-        as_array, calls = copies.as_array, iter(range(5, -1, -1))
-        copies.as_array = lambda tensor: as_array(tensor) if next(calls) else die()
+        as_array, calls = snapshots.as_array, iter(range(5, -1, -1))
+        snapshots.as_array = lambda tensor: as_array(tensor) if next(calls) else die()
         buffer.load_state_dict(state)
 
     with pytest.raises(EOFError):

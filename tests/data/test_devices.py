@@ -12,8 +12,8 @@ import torch
 import alfbuf
 from alfbuf import DataBuffer, ReplayBuffer, TensorSpec, errors, nest
 from alfbuf.data import compilable, mix, prefetch
-from alfbuf.kernels.tensors import Blanks
 from alfbuf.replay import EpisodeReturn, FrameStack, Hindsight, NStep, Prioritized, Recent
+from alfbuf.store.tensors import Blanks
 from tests.conftest import use_tensor_storage
 from tests.data.steps import SPEC, STEP, counting
 

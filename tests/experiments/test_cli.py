@@ -6,7 +6,7 @@ import matplotlib.image
 import pytest
 import torch
 
-from alfbuf import DataBuffer, TensorSpec, kernels
+from alfbuf import DataBuffer, TensorSpec, engine
 from alfbuf.data.inspection import describe
 from alfbuf.experiments import plots
 from tests.experiments.runs import FIXTURE, assert_refused
@@ -14,7 +14,7 @@ from tests.experiments.runs import FIXTURE, assert_refused
 
 def test_info_names_the_kernels_and_versions(alfbuf):
     lines = dict(line.split(maxsplit=1) for line in alfbuf("info").out.splitlines())
-    assert lines["kernels"] == kernels.NAME
+    assert lines["kernels"] == engine.NAME
     assert lines["torch"].split("+")[0] == torch.__version__.split("+")[0]
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from alfbuf.ipc.limits import available_memory
+from alfbuf.system.available import available_memory
 
 MACHINE = {"proc/meminfo": "MemTotal: 900 kB\nMemAvailable: 100 kB\nHugePages_Total: 0\n"}
 

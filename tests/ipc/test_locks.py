@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from alfbuf.ipc import locks
 from tests.processes.children import PATIENCE, Child, holder, in_child, shared_integers, until
 
 
-def test_the_lock_is_recursive(locks):
+def test_the_lock_is_recursive():
     lock = locks.RLock()
     with lock:
         assert lock.acquire()
@@ -18,7 +19,7 @@ def test_the_lock_is_recursive(locks):
     assert in_child(lock.acquire, False)
 
 
-def test_only_the_holder_can_release(locks):
+def test_only_the_holder_can_release():
     lock = locks.RLock()
     with pytest.raises(AssertionError, match="does not hold"):
         lock.release()
@@ -26,7 +27,7 @@ def test_only_the_holder_can_release(locks):
         pool.submit(lock.release).result()
 
 
-def test_processes_and_threads_exclude_each_other(locks):
+def test_processes_and_threads_exclude_each_other():
     lock, counter = locks.RLock(), shared_integers(1)
 
     def count():
@@ -42,7 +43,7 @@ def test_processes_and_threads_exclude_each_other(locks):
     assert counter[0] == 400
 
 
-def test_acquire_times_out(locks):
+def test_acquire_times_out():
     lock = locks.RLock()
     with holder(lock):
         began = time.monotonic()
@@ -52,7 +53,7 @@ def test_acquire_times_out(locks):
         assert not lock.acquire(timeout=-1)
 
 
-def test_a_killed_holder_passes_the_lock_to_a_waiter(locks):
+def test_a_killed_holder_passes_the_lock_to_a_waiter():
     lock = locks.RLock()
     with holder(lock) as first, Child(lock.acquire) as second:
         second.await_sleep()
@@ -62,7 +63,7 @@ def test_a_killed_holder_passes_the_lock_to_a_waiter(locks):
     lock.release()
 
 
-def test_a_holder_that_dropped_the_lock_object_still_passes_it_on(locks):
+def test_a_holder_that_dropped_the_lock_object_still_passes_it_on():
     kept = [locks.RLock()]
 
     def take_and_forget():
@@ -73,7 +74,7 @@ def test_a_holder_that_dropped_the_lock_object_still_passes_it_on(locks):
     assert in_child(kept[0].acquire, True, 5)
 
 
-def test_a_thread_that_ends_passes_the_lock_on(locks):
+def test_a_thread_that_ends_passes_the_lock_on():
     lock = locks.RLock()
     thread = threading.Thread(target=lock.acquire)
     thread.start()
@@ -82,7 +83,7 @@ def test_a_thread_that_ends_passes_the_lock_on(locks):
     lock.release()
 
 
-def test_ctrl_c_ends_a_wait_for_the_lock(locks):
+def test_ctrl_c_ends_a_wait_for_the_lock():
     lock = locks.RLock()
     with holder(lock), Child(lock.acquire) as waiter:
         waiter.await_sleep()
@@ -91,7 +92,7 @@ def test_ctrl_c_ends_a_wait_for_the_lock(locks):
             waiter.result()
 
 
-def test_ctrl_c_never_leaks_the_lock(locks):
+def test_ctrl_c_never_leaks_the_lock():
     lock, (turns, leaks) = locks.RLock(), shared_integers(2, 1)
 
     def spin():
@@ -114,7 +115,7 @@ def test_ctrl_c_never_leaks_the_lock(locks):
     assert leaks[0] == 0
 
 
-def test_an_event_sets_clears_and_times_out(locks):
+def test_an_event_sets_clears_and_times_out():
     event = locks.Event()
     assert not event.is_set()
     assert event.wait(0.01) is False
@@ -128,7 +129,7 @@ def test_an_event_sets_clears_and_times_out(locks):
         assert event.wait(0) is False
 
 
-def test_a_brief_set_wakes_every_waiter_though_one_was_killed(locks):
+def test_a_brief_set_wakes_every_waiter_though_one_was_killed():
     event = locks.Event()
     with Child(event.wait) as first, Child(event.wait) as second, Child(event.wait) as third:
         for waiter in (first, second, third):
@@ -139,7 +140,7 @@ def test_a_brief_set_wakes_every_waiter_though_one_was_killed(locks):
         assert first.result() is third.result() is True
 
 
-def test_ctrl_c_ends_a_wait_for_an_event(locks):
+def test_ctrl_c_ends_a_wait_for_an_event():
     with Child(locks.Event().wait) as waiter:
         waiter.await_sleep()
         waiter.interrupt()

@@ -6,13 +6,13 @@ import resource
 import pytest
 
 from alfbuf.errors import InvalidValueError, NoSpaceError, UnsupportedError
-from alfbuf.ipc.memory import SharedMemory, private_memory
+from alfbuf.system.memory import SharedMemory, private_memory
 from tests.processes.children import in_child
 
 
 def test_shared_memory_is_zeroed_reserved_and_shared():
     memory = SharedMemory(100_000)
-    assert os.fstat(memory._descriptor).st_blocks * 512 >= 100_000
+    assert os.fstat(memory.descriptor).st_blocks * 512 >= 100_000
     assert memory.array.shape == (100_000,)
     assert not memory.array.any()
     in_child(memory.array.fill, 7)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from alfbuf.ipc.memory import SharedMemory
+from alfbuf.system.memory import SharedMemory
 
 PATIENCE = 60  # seconds; only a failing test waits this long
 _PR_SET_PDEATHSIG = 1
@@ -61,6 +61,9 @@ class Child:
             time.sleep(0.002)
             until(lambda: self.is_done() or self._stat()[0] == "S")
         assert not self.is_done(), f"it did not wait, and gave {self.result()!r}"
+
+    def is_stopped(self):
+        return self._stat()[0] == "T"
 
     def cpu_seconds(self):
         return sum(map(int, self._stat()[11:13])) / os.sysconf("SC_CLK_TCK")

@@ -1,10 +1,10 @@
 import time
 
+import numpy as np
 import pytest
 
-from alfbuf.kernels import plain_writer
-from alfbuf.kernels.protocol import END, START
-from alfbuf.replay import Prioritized
+from alfbuf.engine import writing
+from alfbuf.engine.array import ArrayEngine
 from tests import crash
 from tests.conftest import use_twin
 
@@ -15,32 +15,42 @@ def test_kills_and_interrupts_break_nothing(twin):
     assert counts["items moved"] > 0
 
 
+@pytest.mark.parametrize("roles", [["writer"], ["producer", "consumer"]], ids=str)
+def test_a_process_struck_between_its_claim_and_its_commit_costs_only_that_call(roles):
+    with use_twin("c"):
+        counts = crash.run(kills=30, interrupts=0, seed=0, roles=roles, stops=30)
+    assert counts["strikes during a copy outside the lock"] > 0
+
+
 # Each of these breaks one rule of the protocol, and lingers there so that a strike soon finds it.
 
 
 def test_it_fails_if_slots_are_not_retired_before_the_copy(monkeypatch):
-    copy = plain_writer.Writer._copy
+    write = writing.write
 
-    def copy_over_live_rows(writer, *arguments):
-        writer._cursors[START] = (writer._cursors[END] - crash.LENGTH).clip(0)
-        copy(writer, *arguments)
+    def write_over_live_rows(store, leaves, ids, *others):
+        store.columns[0][ids, store.next[ids] % crash.LENGTH] = leaves[0][:, 0]
         time.sleep(0.002)
+        write(store, leaves, ids, *others)
 
-    monkeypatch.setattr(plain_writer.Writer, "_copy", copy_over_live_rows)
+    monkeypatch.setattr(writing, "write", write_over_live_rows)
     with use_twin("plain"), pytest.raises(AssertionError, match="a torn record"):
         crash.run(kills=500, interrupts=0, seed=0, roles=["writer"])
 
 
 def test_it_fails_if_the_tree_is_not_marked_while_it_changes(monkeypatch):
-    set_priorities = Prioritized.set_priorities
+    update = ArrayEngine.update
 
-    def set_before_marking(selector, state, rows, priorities):
-        state["priorities"][rows] = priorities
-        time.sleep(0.002)
-        set_priorities(selector, state, rows, priorities)
+    def set_before_marking(engine, env_ids, positions, priorities, mode):
+        with engine.store.lock:
+            engine.store.state["priorities"][env_ids, positions % crash.LENGTH] = np.array(
+                priorities
+            )
+            time.sleep(0.002)
+            return update(engine, env_ids, positions, priorities, mode)
 
-    monkeypatch.setattr(Prioritized, "set_priorities", set_before_marking)
-    with pytest.raises(AssertionError, match="probabilities are stale"):
+    monkeypatch.setattr(ArrayEngine, "update", set_before_marking)
+    with use_twin("plain"), pytest.raises(AssertionError, match="probabilities are stale"):
         crash.run(kills=0, interrupts=500, seed=0, roles=["updater"])
 
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from alfbuf import DataBuffer, ReplayBuffer, RingBuffer, TensorSpec
-from alfbuf.kernels import plain_writer
+from alfbuf.engine import writing
 from alfbuf.replay import FrameStack, NStep, Prioritized
+from alfbuf.store import store
 from tests.conftest import use_twin
 from tests.processes.children import Child, die, holder, in_child, shared_integers
 
@@ -134,17 +135,17 @@ def test_a_writer_killed_at_a_chosen_moment(twin, moment, left):
         columns[0][rows], arrived[0] = 3, 1
         die()
 
-    def half_commit():
-        ring._ring.end[0], arrived[0] = 3, 1
+    def half_commit(*journal):
+        ring.store.next[0], arrived[0] = 3, 1
         die()
 
     def write():
         with use_twin("plain"):
-            ring._attach(type(ring._ring)(ring._ring.layout, ring.device, ring._ring.shared))
+            ring._attach(ring.store)
             if moment == "in the copy":
-                plain_writer.scatter = half_copy
+                writing.scatter = half_copy
             else:
-                ring._ring.monitor._apply_journal = half_commit
+                store._apply_journal = half_commit
             ring.enqueue([[3, 3], [3, 3]])
 
     with pytest.raises(EOFError):

@@ -14,8 +14,8 @@ import torch
 
 from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.ipc import Event, RLock
-from alfbuf.ipc.memory import SharedMemory
 from alfbuf.replay import Prioritized
+from alfbuf.system.memory import SharedMemory
 from tests.processes.children import PATIENCE
 
 NUMBER = TensorSpec((), torch.int64)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from alfbuf.buffers.inputs import as_number
 from alfbuf.errors import InvalidValueError, StateError
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import BoundedTensorSpec
+from alfbuf.store.inputs import as_number
 
 Metrics = dict[str, float]
 Choice = tuple[Nest, dict[str, torch.Tensor]]  # an action, and extras

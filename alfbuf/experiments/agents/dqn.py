@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
-from alfbuf.buffers.inputs import as_fraction
 from alfbuf.experiments.agents.agent import Agent, Choice, Metrics, Target, adam, count_actions
 from alfbuf.experiments.config import configurable
 from alfbuf.experiments.networks import MLP, NetworkFactory
 from alfbuf.nest.structure import Nest
+from alfbuf.store.inputs import as_fraction
 
 
 class Dueling(nn.Module):

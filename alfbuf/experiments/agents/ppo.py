@@ -5,7 +5,6 @@ from torch import nn
 
 from alfbuf import nest
 from alfbuf.buffers.data_buffer import DataBuffer
-from alfbuf.buffers.inputs import as_fraction, as_number
 from alfbuf.collect import Rollout
 from alfbuf.experiments.agents.agent import (
     Agent,
@@ -19,6 +18,7 @@ from alfbuf.experiments.config import configurable, require_positive
 from alfbuf.experiments.networks import MLP, NetworkFactory
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import TensorSpec
+from alfbuf.store.inputs import as_fraction, as_number
 
 
 class Categorical(nn.Module):

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from alfbuf.buffers.inputs import as_fraction, as_number
 from alfbuf.errors import InvalidValueError
 from alfbuf.experiments.agents.agent import Agent, Choice, Metrics, Target, adam
 from alfbuf.experiments.config import configurable
 from alfbuf.experiments.networks import MLP, NetworkFactory
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import BoundedTensorSpec, TensorSpec
+from alfbuf.store.inputs import as_fraction, as_number
 
 
 class SquashedGaussian(nn.Module):

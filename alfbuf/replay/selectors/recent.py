@@ -3,26 +3,24 @@
 import dataclasses
 from typing import Any, ClassVar
 
-import numpy as np
-
-from alfbuf.buffers.inputs import as_count, as_fraction
-from alfbuf.buffers.layout import Slot
+from alfbuf.engine.plan import MOST_SHARES, Choice, Setting, Share, Weighting
 from alfbuf.errors import InvalidValueError, UnsupportedError
-from alfbuf.kernels.protocol import Array
-from alfbuf.replay.anchors import Anchors
-from alfbuf.replay.part import State
-from alfbuf.replay.selectors.selector import Draw, Selector
+from alfbuf.replay.selectors.selector import EngineSelector, Selector
 from alfbuf.replay.selectors.uniform import Uniform
+from alfbuf.store.inputs import as_count, as_fraction
 
 
-def _as_selector(name: str, value: Any) -> Selector:
-    if not isinstance(value, Selector | None):
-        raise InvalidValueError(f"{name} must be a selector, got {value!r}")
-    return value or Uniform()
+def _as_base(name: str, value: Any) -> Selector:
+    base = Uniform() if value is None else value
+    if not isinstance(base, EngineSelector):
+        raise InvalidValueError(f"{name} must be a selector of alfbuf's own, got {value!r}")
+    if len((base.choice() or Choice()).shares) == MOST_SHARES:
+        raise InvalidValueError(f"at most {MOST_SHARES} Recents can lie inside one another")
+    return base
 
 
 @dataclasses.dataclass
-class Recent(Selector):
+class Recent(EngineSelector):
     """A share of the batch from each env's newest steps, and the rest from another selector.
 
     Probabilities are those of the mixture, and importance weights follow `base`'s rule. While no
@@ -39,8 +37,8 @@ class Recent(Selector):
     ratio: float
     base: Selector = dataclasses.field(default_factory=Uniform)
 
-    _CHECKS: ClassVar = {"steps": as_count, "ratio": as_fraction, "base": _as_selector}
-    _ADJUSTABLE = ("steps", "ratio", "beta")
+    _CHECKS: ClassVar = {"steps": as_count, "ratio": as_fraction, "base": _as_base}
+    ADJUSTABLE = ("steps", "ratio", "beta")
 
     @property
     def beta(self) -> float:
@@ -58,43 +56,12 @@ class Recent(Selector):
         return self.base.correction
 
     @property
-    def bars_by_priority(self) -> bool:
-        return self.base.bars_by_priority
+    def takes_priorities(self) -> bool:  # type: ignore[override]
+        return self.base.takes_priorities
 
-    def slots(self, envs: int, max_length: int) -> dict[str, Slot]:
-        return self.base.slots(envs, max_length)
+    def choice(self) -> Choice:
+        beta, shares = self.base.choice() or Choice()
+        return Choice(beta, (Share(Setting(self, "steps"), Setting(self, "ratio")), *shares))
 
-    def check_state(self, state: State) -> None:
-        self.base.check_state(state)
-
-    def mass(self, anchors: Anchors, group: slice) -> float:
-        return self.base.mass(anchors, group)
-
-    def draw(
-        self, anchors: Anchors, group: slice, size: int, rng: np.random.Generator
-    ) -> Draw | None:
-        drawn = self.base.draw(anchors, group, size, rng)
-        if drawn is None:
-            return None
-        picks, share = drawn[0], min(int(self.ratio * size + rng.random()), size)
-        recent, count = anchors.newest(self.steps).draw(group, share, rng)
-        if count:
-            picks[:, rng.permutation(size)[:share]] = recent
-        return picks, self.chances(anchors, group, picks)
-
-    def chances(self, anchors: Anchors, group: slice, picks: Array) -> Array:
-        chances: Array = self.base.chances(anchors, group, picks)
-        newest = anchors.newest(self.steps)
-        if count := newest.count(group):
-            is_recent = picks[1] >= newest.low[picks[0]]
-            chances = (1 - self.ratio) * chances + is_recent * (self.ratio / count)
-        return chances
-
-    def check_priorities(self, priorities: Array) -> float:
-        return self.base.check_priorities(priorities)
-
-    def note_largest(self, state: State, largest: float) -> None:
-        self.base.note_largest(state, largest)
-
-    def set_priorities(self, state: State, rows: Array, priorities: Array) -> None:
-        self.base.set_priorities(state, rows, priorities)
+    def weighting(self) -> Weighting | None:
+        return self.base.weighting()

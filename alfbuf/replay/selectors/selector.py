@@ -1,52 +1,150 @@
-"""What a selector must do."""
+"""What a selector must do, and what it is told."""
 
 import abc
-from typing import Any
+import math
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from alfbuf.errors import UnsupportedError
-from alfbuf.kernels.protocol import Array
-from alfbuf.replay.anchors import Anchors
+from alfbuf.engine.anchors import View
+from alfbuf.engine.plan import Choice, Weighting
+from alfbuf.errors import FormatError, InvalidValueError, UnsupportedError
 from alfbuf.replay.part import Part, State
+from alfbuf.specs import TensorSpec
+from alfbuf.store.index import positions_between
+from alfbuf.store.schema import Entry, Kind
+from alfbuf.store.store import Store
+from alfbuf.system.memory import Array
 
-# Picks ``[3, size]``, and the chance of each: an array, or one number for all.
-Draw = tuple[Array, Any]
+Draw: TypeAlias = tuple[Any, Any, Any]
+
+_OWN = "selector|"  # before the names of slots, so that none is taken for the buffer's own
+
+
+class Slot(NamedTuple):
+    """An array that the buffer keeps for a selector, and shares and saves with its data.
+
+    Attributes:
+        spec: of the array; with `per_row`, of one row's part of it.
+        per_row: whether it is ``[num_environments, max_length, *spec.shape]``.
+        initial: its value in a new buffer; with `per_row`, that of each row when it is written.
+    """
+
+    spec: TensorSpec
+    per_row: bool = False
+    initial: float = 0
+
+
+class Anchors:
+    """The valid anchors of one group of envs, for the window that was asked for.
+
+    Attributes:
+        envs: the `range` of the group's env ids.
+        count: how many valid anchors they have.
+        max_length: a position's slot is ``position % max_length``.
+        state: the selector's slots by name, as NumPy arrays that it may change. With
+            `takes_priorities`, it may also read "priorities", which has one for each row.
+    """
+
+    def __init__(self, store: Store, view: View, envs: range) -> None:
+        self.envs, self.max_length = envs, store.max_length
+        self._view, self._group = view, slice(envs.start, envs.stop)
+        self.count = int(view.masses[self._group].sum())
+        self.state = {
+            name.removeprefix(_OWN): array
+            for name, array in store.state.items()
+            if name.startswith(_OWN) or name == "priorities"
+        }
+
+    def at(self, ranks: Any) -> tuple[Array, Array]:
+        """The env ids and positions of the anchors with these numbers, from 0 to ``count - 1``.
+
+        They are numbered env by env, and in each env by slot.
+        """
+        return self._view.find(self._group, (np.asarray(ranks).ravel() + 0.5) / self.count)
+
+    def all(self) -> tuple[Array, Array]:
+        """The env ids and positions of all of them, env by env, oldest first."""
+        env_ids, positions = positions_between(
+            self._view.low[self._group], self._view.high[self._group]
+        )
+        is_valid = self._view.holds(env_ids + self.envs.start, positions)
+        return env_ids[is_valid] + self.envs.start, positions[is_valid]
 
 
 class Selector(Part, abc.ABC):
-    """Draws from the valid anchors of a group of envs. Its methods run under the buffer's lock."""
+    """Chooses anchors. Subclass it to write your own. Its methods run under the buffer's lock.
+
+    Attributes:
+        takes_priorities: set it to True to be given what `update_priority` and ``priorities=`` set.
+    """
+
+    takes_priorities: bool = False
 
     @property
     def correction(self) -> float:
-        """The exponent of the importance weights."""
+        """The exponent of the importance weights, which are ``probability ** -correction``."""
         return 0.0
 
-    @property
-    def bars_by_priority(self) -> bool:
-        """Whether a priority can keep an anchor from being drawn, so that an update ends a wait."""
-        return False
+    def slots(self) -> dict[str, Slot]:
+        """The arrays that it needs, by name. Keep all its state in these."""
+        return {}
+
+    def mass(self, anchors: Anchors) -> float:
+        """The sum of the anchors' weights: 0 if it can draw nothing. It must change nothing."""
+        return anchors.count
 
     @abc.abstractmethod
-    def mass(self, anchors: Anchors, group: slice) -> float:
-        """The sum of the anchors' weights; 0 if nothing can be drawn."""
+    def draw(self, anchors: Anchors, size: int, rng: np.random.Generator) -> Draw:
+        """The env ids, positions and probabilities of `size` of the `anchors`, each ``[size]``."""
 
-    @abc.abstractmethod
-    def draw(
-        self, anchors: Anchors, group: slice, size: int, rng: np.random.Generator
-    ) -> Draw | None:
-        """`size` anchors, with replacement. None if nothing can be drawn."""
+    def choice(self) -> Choice | None:
+        """How the engine draws in place of `draw`, if it can."""
+        return None
 
-    @abc.abstractmethod
-    def chances(self, anchors: Anchors, group: slice, picks: Array) -> Any:
-        """The chance that one draw gives each of `picks`, which are valid anchors."""
+    def weighting(self) -> Weighting | None:
+        return None
+
+    def entries(self) -> dict[str, Entry]:
+        entries = {}
+        for name, slot in self.slots().items():
+            if not (isinstance(slot, Slot) and isinstance(slot.spec, TensorSpec)):
+                raise InvalidValueError(f"slot {name!r}: expected Slot(TensorSpec), got {slot!r}")
+            kind = Kind.BY_POSITION if slot.per_row else Kind.WHOLE
+            entries[_OWN + name] = Entry(slot.spec, kind, slot.initial)
+        if self.takes_priorities:
+            real = TensorSpec((), "float64")
+            entries["priorities"] = Entry(real, Kind.BY_POSITION)
+            entries["largest_priority"] = Entry(real, initial=1)
+        return entries
+
+    def check_state(self, state: State) -> None:
+        try:
+            for name in ("priorities", "largest_priority") if self.takes_priorities else ():
+                self.check_priorities(state[name])
+        except InvalidValueError as error:
+            raise FormatError(f"the saved {error}") from None
 
     def check_priorities(self, priorities: Array) -> float:
         """Raises if some of `priorities` cannot be used; else gives the largest."""
-        raise UnsupportedError("priorities need selector=Prioritized()")
+        if not self.takes_priorities:
+            raise UnsupportedError("priorities need selector=Prioritized()")
+        lowest, largest = float(priorities.min(initial=0)), float(priorities.max(initial=0))
+        if not 0 <= lowest <= largest < math.inf:
+            wrong = largest if lowest >= 0 else lowest
+            raise InvalidValueError(f"priorities must be finite and at least 0, got {wrong}")
+        if (weighting := self.weighting()) and not weighting.admits(largest):
+            raise InvalidValueError(f"priorities ** alpha must be under 1e280, got {largest}")
+        return largest
 
-    def note_largest(self, state: State, largest: float) -> None:
-        """Takes note of the largest priority of a write or an update."""
 
-    def set_priorities(self, state: State, rows: Array, priorities: Array) -> None:
-        """Takes note of priorities that passed `check_priorities`, for stored rows."""
+class EngineSelector(Selector):
+    """A selector that the engine runs from its `choice`, and that so has no `draw` of its own."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "draw" in vars(cls):
+            raise UnsupportedError("to draw in your own way, subclass Selector")
+
+    def draw(self, anchors: Anchors, size: int, rng: np.random.Generator) -> Draw:
+        raise UnsupportedError(f"only a buffer can draw with {type(self).__name__}")

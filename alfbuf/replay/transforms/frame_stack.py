@@ -3,23 +3,24 @@
 import dataclasses
 from typing import ClassVar
 
-import numpy as np
-import torch
-
 from alfbuf import nest
-from alfbuf.buffers.inputs import as_length
-from alfbuf.buffers.record import Record, is_within
+from alfbuf.engine.plan import Frames, Node
 from alfbuf.errors import InvalidValueError
-from alfbuf.kernels.protocol import Array
-from alfbuf.kernels.tensors import as_array, is_host
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
-from alfbuf.replay.transforms.transform import HERE, Read, Rows, Transform, check_next_observation
+from alfbuf.replay.transforms.transform import (
+    PlannedTransform,
+    Source,
+    Stage,
+    check_next_observation,
+)
 from alfbuf.specs import TensorSpec
+from alfbuf.store.inputs import as_length
+from alfbuf.store.record import Record, is_within
 
 
 @dataclasses.dataclass
-class FrameStack(Transform):
+class FrameStack(PlannedTransform):
     """Gives `field` a new first axis that holds its last `size` values, oldest first.
 
     An episode's first frame repeats before it. A field of the observation is stacked in the next
@@ -71,24 +72,15 @@ class FrameStack(Transform):
             spec = nest.transform_nest(spec, field, lambda part: nest.map_structure(stacked, part))
         return spec
 
-    def bind(self, read: Read, rows: Rows, rng: np.random.Generator) -> Read:
-        twin = None if rows.episodes.has_final_rows else rows.episodes.next_path(self.field)
-        back = np.arange(1 - self.size, 1)
+    def lower(self, source: Source, stage: Stage) -> Source:
+        twin = None if stage.episodes.has_final_rows else stage.episodes.next_path(self.field)
 
-        def stack(path: str, offsets: Array) -> torch.Tensor:
-            frames = read(path, (offsets[:, :, None] + back).reshape(len(offsets), -1))
-            return frames.view(len(frames), offsets.shape[1], self.size, *frames.shape[2:])
-
-        def read_stacked(path: str, offsets: Array) -> torch.Tensor:
+        def stacked(path: str) -> Node:
             if is_within(path, self.field):
-                return stack(path, offsets if offsets is HERE else rows.clip(offsets))
+                return Frames(source(path), range(1 - self.size, 1))
             if twin is None or not is_within(path, twin):
-                return read(path, offsets)
-            frames = stack(self.field + path.removeprefix(twin), rows.clip(offsets) + 1)
-            if is_host(frames.device):
-                as_array(frames)[:, :, -1] = as_array(read(path, offsets))
-            else:
-                frames[:, :, -1] = read(path, offsets)
-            return frames
+                return source(path)
+            earlier = source(self.field + path.removeprefix(twin))
+            return Frames(earlier, range(2 - self.size, 1), newest=source(path))
 
-        return read_stacked
+        return stacked

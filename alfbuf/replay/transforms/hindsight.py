@@ -6,36 +6,35 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
-import torch
 
 from alfbuf import nest
-from alfbuf.buffers.inputs import as_fraction, as_number, as_values
-from alfbuf.buffers.record import Record, is_within
-from alfbuf.errors import InvalidValueError, StructureError
-from alfbuf.kernels.protocol import Array
-from alfbuf.kernels.tensors import as_tensor, assign, take, to_device
+from alfbuf.engine import plan
+from alfbuf.errors import InvalidValueError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.transforms.frame_stack import FrameStack
+from alfbuf.replay.transforms.goals import Goals
 from alfbuf.replay.transforms.returns import EpisodeReturn
 from alfbuf.replay.transforms.transform import (
-    HERE,
-    Read,
-    Rows,
+    PlannedTransform,
+    Source,
+    Stage,
     Transform,
     check_next_observation,
     refuse_order,
 )
 from alfbuf.specs import TensorSpec
+from alfbuf.store.inputs import as_fraction, as_number
+from alfbuf.store.record import Record, is_within
 
 GoalFunction: TypeAlias = Callable[[Any, Any], Any]
 Strategy: TypeAlias = str | Callable[[Any, Any, np.random.Generator], Any]
 
-_STRATEGIES = ("future", "final", "episode")
+_STRATEGIES = {"future": plan.FUTURE, "final": plan.FINAL, "episode": plan.ANY_STEP}
 
 
 @dataclasses.dataclass
-class Hindsight(Transform):
+class Hindsight(PlannedTransform):
     """Gives a share of the anchors a new goal, in every row of their episode that is read.
 
     An episode that terminated and was closed without its final observation keeps its goals.
@@ -65,7 +64,7 @@ class Hindsight(Transform):
     extra_goals: Mapping[str, str] | None = None
 
     _CHECKS: ClassVar = {"fraction": as_fraction}
-    _ADJUSTABLE = ("fraction",)
+    ADJUSTABLE = ("fraction",)
 
     def __post_init__(self) -> None:
         for name in ("reward_fn", "terminated_fn")[: 1 + (self.terminated_fn is not None)]:
@@ -76,9 +75,9 @@ class Hindsight(Transform):
         self._fields = {self.desired_goal: self.achieved_goal, **(self.extra_goals or {})}
         mix = self.strategy.items() if isinstance(self.strategy, Mapping) else [(self.strategy, 1)]
         for strategy, _ in mix:
-            if not (callable(strategy) or strategy in _STRATEGIES):
+            if not (callable(strategy) or strategy in [*_STRATEGIES]):
                 raise InvalidValueError(
-                    f"a strategy is one of {_STRATEGIES} or a function, got {strategy!r}"
+                    f"a strategy is one of {(*_STRATEGIES,)} or a function, got {strategy!r}"
                 )
         used = [(strategy, weight) for strategy, weight in mix if as_number("a weight", weight)]
         if not used:
@@ -132,107 +131,13 @@ class Hindsight(Transform):
             ):
                 raise refuse_order(earlier, self, "or reward_fn would get stacks of goals")
 
-    def bind(self, read: Read, rows: Rows, rng: np.random.Generator) -> Read:
-        episodes, record = rows.episodes, rows._record
-        anchors = np.arange(rows.burn_in, len(rows.steps), rows.width)
-        own_anchor = anchors.repeat(rows.width)
-        relabel, strategy, place = rng.random((3, len(anchors))).repeat(rows.width, axis=1)
-        begins = rows.positions + rows.first
-        chosen = (relabel < self.fraction) & (rows.steps[own_anchor] > 0)
-        chosen &= (begins == begins[own_anchor]) & ~rows._lacks_final_observation
-        strategies = np.searchsorted(self._thresholds, strategy, side="right")
-        goals = self._goals(read, rows, own_anchor, strategies, place, rng)
-        achieved, desired = record.part(self.achieved_goal), record.part(self.desired_goal)
+    def relabelling(self) -> plan.Relabelling:
+        codes = [plan.BY_USER if callable(each) else _STRATEGIES[each] for each in self._strategies]
+        return plan.Relabelling(plan.Setting(self, "fraction"), (*codes,), (*self._thresholds,))
 
-        def judge(name: str, offsets: Array, wanted: list[Any], like: torch.Tensor) -> torch.Tensor:
-            """The user's function `name`, on what the steps at `offsets` achieved."""
-            reached = [rows.read_next(read, leaf, offsets).flatten(0, 1) for leaf in achieved.paths]
-            result = getattr(self, name)(achieved.pack(reached), desired.pack(wanted))
-            return _like(f"the result of {name}", result, like, offsets.size).view(like.shape)
-
-        def read_relabelled(path: str, offsets: Array) -> torch.Tensor:
-            values = read(path, offsets)
-            if path in goals:
-                return assign(values, chosen, goals[path])
-            is_flag = path == episodes.terminated and not self.keeps_flags
-            if not (is_flag or path == episodes.reward):
-                return values
-            offsets = rows.clip(offsets)
-            each_row = np.arange(len(offsets)).repeat(offsets.shape[1])
-            wanted = [take(goals[leaf], each_row)[:, 0] for leaf in desired.paths]
-            new = judge("terminated_fn" if is_flag else "reward_fn", offsets, wanted, values)
-            if is_flag:  # a termination that the old goal does not explain, such as a fall, stays
-                old = [read(leaf, offsets).flatten(0, 1) for leaf in desired.paths]
-                new = new | (values & ~judge("terminated_fn", offsets, old, values))
-            return assign(values, chosen[:, None] & (offsets < rows.steps[:, None]), new)
-
-        return read_relabelled
-
-    def _goals(
-        self,
-        read: Read,
-        rows: Rows,
-        own_anchor: Array,
-        strategies: Array,
-        place: Array,
-        rng: np.random.Generator,
-    ) -> dict[str, torch.Tensor]:
-        """For each desired leaf, each row's new goal, ``[N, 1, *shape]``."""
-        to_anchor = rows.positions[own_anchor] - rows.positions
-        earliest = {"future": to_anchor, "final": rows.steps - 1, "episode": rows.first}
-        offsets = to_anchor
-        for index, strategy in enumerate(self._strategies):
-            if isinstance(strategy, str):
-                low = earliest[strategy]
-                drawn = low + (place * (rows.steps - low)).astype(np.int64)
-                offsets = np.where(strategies == index, drawn, offsets)
-        offsets = offsets[:, None]
-        goals = {
-            leaf: rows.read_next(read, achieved + leaf.removeprefix(desired), offsets)
-            for desired, achieved in self._fields.items()
-            for leaf in rows._record.part(desired).paths
-        }
-        for index, strategy in enumerate(self._strategies):
-            if callable(strategy) and (where := strategies == index).any():
-                sampled = self._sample(strategy, read, rows, own_anchor[where], rng)
-                for leaf, (values, which) in sampled.items():
-                    new = _like(f"the sampler's {leaf!r}", values, goals[leaf], which.max() + 1)
-                    spread = np.zeros(len(where), np.int64)
-                    spread[where] = which
-                    goals[leaf] = assign(goals[leaf], where, take(new, spread)[:, None])
-        if not rows.episodes.has_final_rows:
-            goals |= {rows.episodes.next_path(leaf) or leaf: goals[leaf] for leaf in goals}
-        return goals
-
-    def _sample(
-        self, sampler: Any, read: Read, rows: Rows, own_anchor: Array, rng: np.random.Generator
-    ) -> dict[str, tuple[Any, Array]]:
-        """For each desired leaf, a user's goals, and which of them goes with each anchor given."""
-        anchors, which = np.unique(own_anchor, return_inverse=True)
-        record = rows._record
-        achieved, desired = record.part(self.achieved_goal), record.part(self.desired_goal)
-        reached = [take(rows.read_next(read, leaf, HERE), anchors)[:, 0] for leaf in achieved.paths]
-        wanted = [take(read(leaf, HERE), anchors)[:, 0] for leaf in desired.paths]
-        result = sampler(achieved.pack(reached), desired.pack(wanted), rng)
-        if not self.extra_goals:
-            result = {self.desired_goal: result}
-        elif not isinstance(result, dict) or result.keys() != self._fields.keys():
-            raise StructureError(f"the sampler must give a dict with the keys {[*self._fields]}")
-        return {
-            leaf: (values, which)
-            for field in self._fields
-            for part in [record.part(field)]
-            for leaf, values in zip(part.paths, part.flatten(result[field]), strict=True)
-        }
-
-
-def _like(name: str, result: Any, model: torch.Tensor, count: int) -> torch.Tensor:
-    """A user's `result` as ``[count, *shape]``, for a `model` that is ``[N, k, *shape]``."""
-    spec = TensorSpec.from_tensor(model, 2)
-    values = as_values(name, result, spec, (int(count),), model.device)
-    if isinstance(values, np.ndarray):
-        values = as_tensor(np.require(values, requirements="W"), spec.dtype)
-    return to_device(values, model.device)
+    def lower(self, source: Source, stage: Stage) -> Source:
+        samplers = {at: each for at, each in enumerate(self._strategies) if callable(each)}
+        return Goals(self, self._fields, samplers, source, stage).node
 
 
 class GoalEnvReward:

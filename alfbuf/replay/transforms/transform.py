@@ -1,24 +1,36 @@
 """What a transform must do, and what it is told."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from alfbuf.buffers.record import Record
-from alfbuf.buffers.ring import Ring
+from alfbuf.engine.plan import Computed, Node, Relabelling
+from alfbuf.engine.reading import Reading
 from alfbuf.errors import FieldError, InvalidValueError, StructureError
-from alfbuf.kernels.protocol import BEGIN, IS_CLOSED, IS_TERMINATED, STEPS_STOP, STOP, Array
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.part import Part
+from alfbuf.store.record import Record
+from alfbuf.system.memory import Array
 
 Read: TypeAlias = Callable[[str, Array], torch.Tensor]
+Source: TypeAlias = Callable[[str], Node]  # gives the node of the leaf at a path
 
-HERE = np.zeros((1, 1), np.int64)
-HERE.flags.writeable = False
+
+class Stage(NamedTuple):
+    """What the transforms before one have made of the stored rows.
+
+    Attributes:
+        keeps_flags: whether `terminated` is still as it is stored.
+    """
+
+    record: Record
+    episodes: Episodes
+    keeps_flags: bool
 
 
 class Rows:
@@ -37,25 +49,12 @@ class Rows:
         burn_in: the index of the anchor in each window.
     """
 
-    def __init__(
-        self,
-        ring: Ring,
-        episodes: Episodes,
-        env_ids: Array,
-        positions: Array,
-        bounds: Array,
-        width: int,
-        burn_in: int,
-        keeps_flags: bool,
-    ) -> None:
-        self.episodes, self.width, self.burn_in = episodes, width, burn_in
-        self.env_ids, self.positions = env_ids, positions
-        offsets = bounds[: STEPS_STOP + 1] - positions
-        self.first, self.last, self.steps = offsets[BEGIN], offsets[STOP], offsets[STEPS_STOP]
-        np.maximum(self.first, ring.start[env_ids] - positions, out=self.first)
-        self.last -= 1
-        self._edges = offsets[: STOP + 1]
-        self._ring, self._bounds, self._keeps_flags = ring, bounds, keeps_flags
+    def __init__(self, reading: Reading, stage: Stage) -> None:
+        self.reading, self.stage = reading, stage  # for the `bind` of a built-in transform
+        self.episodes, self.burn_in = stage.episodes, reading.window.burn_in
+        self.width = reading.window.burn_in + reading.window.length
+        self.env_ids, self.positions = reading.env_ids, reading.positions
+        self.first, self.last, self.steps = reading.first, reading.last, reading.steps
 
     def clip(self, offsets: Array) -> Array:
         """`offsets` as ``[N, k]``, stopped at the edges of each row's episode, as reads are."""
@@ -68,22 +67,6 @@ class Rows:
         if self.episodes.has_final_rows:
             return read(path, offsets + 1)
         return read(self.episodes.next_path(path) or path, offsets)
-
-    # The rest serves the built-in transforms, and is no part of the contract.
-
-    @property
-    def _record(self) -> Record:
-        return self._ring.record
-
-    @property
-    def _ends_terminated(self) -> Array | None:
-        """Whether each episode's last step terminated. None if a transform may say otherwise."""
-        return self._bounds[IS_TERMINATED] != 0 if self._keeps_flags else None
-
-    @property
-    def _lacks_final_observation(self) -> Array:
-        lacks: Array = (self._bounds[IS_CLOSED] != 0) & (self.steps > self.last)
-        return lacks & self.episodes.has_final_rows
 
 
 class Transform(Part, abc.ABC):
@@ -111,19 +94,50 @@ class Transform(Part, abc.ABC):
     def check_order(self, before: Sequence["Transform"], episodes: Episodes) -> None:
         """Raises if this transform would be wrong after those listed `before` it."""
         for earlier in before:
-            earlier._check_followed_by(self, episodes)
+            earlier.check_followed_by(self, episodes)
 
     @abc.abstractmethod
     def bind(self, read: Read, rows: Rows, rng: np.random.Generator) -> Read:
-        """Wraps the reader of the transforms before it, for one batch, under the buffer's lock.
+        """Wraps the reader of the transforms before it, for one batch.
 
         ``read(path, offsets)`` takes the path of a leaf and int64 offsets ``[N, k]`` or
         ``[1, k]`` from the rows. It gives a new tensor ``[N, k, *shape]``. Offsets stop at the
         edges of each row's episode.
         """
 
-    def _check_followed_by(self, later: "Transform", episodes: Episodes) -> None:
+    def check_followed_by(self, later: "Transform", episodes: Episodes) -> None:
         """Raises if `later` would be wrong after this transform."""
+
+
+class PlannedTransform(Transform):
+    """A transform that describes itself as nodes of a plan, for the engine to run."""
+
+    @abc.abstractmethod
+    def lower(self, source: Source, stage: Stage) -> Source:
+        """The nodes after this transform, given those before it."""
+
+    def relabelling(self) -> Relabelling | None:
+        return None
+
+    def is_as_planned(self) -> bool:
+        """False for a user's subclass with a `bind` of its own."""
+        return type(self).bind is PlannedTransform.bind
+
+    def bind(self, read: Read, rows: Rows, rng: np.random.Generator) -> Read:
+        if relabelling := self.relabelling():
+            rows.reading.choose_goals(relabelling)
+        source = functools.cache(lambda path: Computed(lambda _, offsets: read(path, offsets)))
+        lowered = functools.cache(self.lower(source, rows.stage))
+        return lambda path, offsets: rows.reading.value(lowered(path), offsets)
+
+
+def source_of(nodes: dict[str, Node]) -> Source:
+    def source(path: str) -> Node:
+        if path not in nodes:
+            raise FieldError(f"read needs the path of a leaf, got {path!r}; there are {[*nodes]}")
+        return nodes[path]
+
+    return source
 
 
 def refuse_order(earlier: Transform, later: Transform, reason: str) -> InvalidValueError:

@@ -1,0 +1,70 @@
+"""A write that the engine did not make at once: checking it, and waiting for it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from alfbuf.engine.interface import CONVERTED, LIMITED, NO_OVERWRITE, REFUSED, TIME_AXIS, Engine
+from alfbuf.errors import InvalidValueError, StateError
+from alfbuf.store.inputs import as_distinct_env_ids
+from alfbuf.store.store import Store
+from alfbuf.store.tensors import refuse_capture
+
+
+class Write(NamedTuple):
+    """The arguments of `Engine.append`."""
+
+    record: Any
+    env_ids: Any
+    mode: int
+    final: Any = None
+    priorities: Any = None
+    lengths: Any = None
+
+
+def convert_steps(store: Store, write: Write) -> Write:
+    """Checks the ids and the record, whole, and gives leaves ``[envs, time, ...]``."""
+    refuse_capture()
+    ids, has_time_axis = as_distinct_env_ids(write.env_ids, store.envs), write.mode & TIME_AXIS
+    outer = (() if type(write.env_ids) is int else (len(ids),)) + ((-1,) if has_time_axis else ())
+    leaves = store.record.convert(write.record, outer, store.device)
+    steps = leaves[0].shape[len(outer) - 1] if has_time_axis else 1
+    if write.mode & NO_OVERWRITE:
+        require_room(store, steps)
+    shapes = [(len(ids), steps, *spec.shape) for spec in store.record.specs]
+    leaves = [leaf.reshape(shape) for leaf, shape in zip(leaves, shapes, strict=True)]
+    return write._replace(record=leaves, env_ids=ids, mode=write.mode | CONVERTED)
+
+
+def require_room(store: Store, steps: int) -> None:
+    if steps > store.max_length:
+        raise InvalidValueError(
+            f"{steps} steps at once would wait for ever: there is room for {store.max_length}"
+        )
+
+
+def attempts(engine: Engine, write: Write, convert: Callable[[Write], Write]) -> Callable[..., int]:
+    """What `Engine.persist` calls to make `write`. It is converted once, if the engine refuses it."""
+
+    def attempt(is_stopped: bool) -> int:
+        nonlocal write
+        status = engine.append(*write._replace(mode=write.mode & ~(LIMITED * is_stopped)))
+        if status != REFUSED:
+            return status
+        if not write.mode & CONVERTED:
+            write = convert(write)
+            return attempt(is_stopped)
+        if engine.pace and write.mode & LIMITED:
+            engine.pace.require_slack(rows=len(write.env_ids) * write.record[0].shape[1])
+        raise StateError("the inputs changed while they were being written")
+
+    return attempt
+
+
+def with_env_axis(env_ids: Any) -> Any:
+    """A caller's `env_ids` for a write whose leaves have an env axis, which an int would deny."""
+    return [env_ids] if type(env_ids) is int else env_ids
+
+
+def check_waiting(blocking: bool, timeout: float | None) -> None:
+    if timeout is not None and not blocking:
+        raise InvalidValueError("a timeout needs blocking=True: without it, the call never waits")

@@ -1,0 +1,34 @@
+"""Plans, and what runs them: the native engine in C, or the array engine in NumPy."""
+
+import importlib.util
+import os
+
+from alfbuf.engine.array import ArrayEngine
+from alfbuf.engine.interface import Engine
+from alfbuf.engine.pace import Pace
+from alfbuf.engine.plan import Weighting
+from alfbuf.errors import InvalidValueError, UnsupportedError
+from alfbuf.store.store import Store
+
+
+def _choose() -> str:
+    is_built = importlib.util.find_spec("alfbuf.engine.native._host") is not None
+    wanted = os.environ.get("ALFBUF_KERNELS") or ("c" if is_built else "plain")
+    if wanted not in ("c", "plain"):
+        raise InvalidValueError(f"ALFBUF_KERNELS must be 'c' or 'plain', got {wanted!r}")
+    if wanted == "c" and not is_built:
+        raise UnsupportedError("ALFBUF_KERNELS is 'c', but the C core was not built at install")
+    return wanted
+
+
+NAME = _choose()
+
+
+def engine_for(
+    store: Store, weighting: Weighting | None = None, pace: Pace | None = None
+) -> Engine:
+    if NAME == "plain" or not store.on_host:
+        return ArrayEngine(store, weighting, pace)
+    from alfbuf.engine.native.host import HostEngine  # which needs the compiled module
+
+    return HostEngine(store, weighting, pace)

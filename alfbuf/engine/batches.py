@@ -1,0 +1,96 @@
+"""One kind of batch, from its plan to its tensors."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from alfbuf.engine.interface import (
+    BUSY,
+    IS_REAL,
+    PATIENCE,
+    PICK_WORDS,
+    REDRAW,
+    SPAN_WORDS,
+    Engine,
+)
+from alfbuf.engine.plan import Plan
+from alfbuf.engine.reading import HERE, OverrunError, Reading
+from alfbuf.errors import ShapeError
+from alfbuf.store.tensors import Blanks, assign
+from alfbuf.system.memory import Array
+
+# A status; the leaves, if that is DONE; the picks; and the spans.
+Outcome: TypeAlias = tuple[int, list[torch.Tensor], Array, Array]
+
+_INT64 = np.dtype(np.int64)
+_TRIES_WITHOUT_LOCK = 2
+
+
+class Batches:
+    """Has the engine fill the outputs that it can, and works out the others with a `Reading`.
+
+    Args:
+        is_grouped: whether batches have a first axis for the plan's groups.
+        is_timed: whether they have an axis for the rows of a window.
+        pinned: whether outputs on the host lie in pinned memory.
+    """
+
+    def __init__(
+        self, engine: Engine, plan: Plan, *, is_grouped: bool, is_timed: bool, pinned: bool
+    ) -> None:
+        self.engine, self.plan, self.program = engine, plan, engine.prepare(plan)
+        self.groups = (plan.groups,) if is_grouped else ()
+        self.time = (plan.window.burn_in + plan.window.length,) if is_timed else ()
+        self._blanks = Blanks([plan.record.specs[index] for index in self.program.filled])
+        self._is_filled = len(self.program.filled) == len(plan.outputs)
+        self._pinned = pinned
+
+    def make(self, size: int, mode: int, call: Callable[..., int]) -> Outcome:
+        """Tries once to make a batch through `call`, which does what `Engine.sample` does."""
+        outer = (*self.groups, size, *self.time)
+        picks = np.empty((*self.groups, size, PICK_WORDS), _INT64)
+        spans = np.empty((*outer, SPAN_WORDS), _INT64)
+        arrays, leaves = self._blanks.make(outer, self._pinned)
+        status = call(self.program, picks, spans, arrays, mode)
+        if not (status or self._is_filled):
+            status, leaves = self._complete(picks, spans, arrays, leaves)
+        return status, leaves, picks, spans
+
+    def _complete(
+        self, picks: Array, spans: Array, arrays: Any, filled: list[torch.Tensor]
+    ) -> tuple[int, list[torch.Tensor]]:
+        def mend_and_read() -> tuple[int, list[torch.Tensor]]:
+            status = self.engine.read(self.program, picks, spans, arrays, REDRAW)
+            return status, [] if status else self._read_the_rest(picks, spans, filled)
+
+        for failures in range(_TRIES_WITHOUT_LOCK):
+            try:
+                return (
+                    mend_and_read() if failures else (0, self._read_the_rest(picks, spans, filled))
+                )
+            except OverrunError:
+                continue
+        return self.engine.store.lock.call(mend_and_read, PATIENCE, (BUSY, []))
+
+    def _read_the_rest(
+        self, picks: Array, spans: Array, filled: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        plan, outer = self.plan, spans.shape[:-1]
+        reading = Reading(self.engine, plan.window, picks, spans, self._pinned)
+        leaves = dict(zip(self.program.filled, filled, strict=True))
+        for index, spec in enumerate(plan.record.specs):
+            if index in leaves:
+                continue
+            leaf = reading.value(plan.outputs[index], HERE)
+            wanted = (len(reading.spans), 1, *spec.shape)
+            if leaf.shape != wanted or leaf.dtype is not spec.dtype:
+                raise ShapeError(
+                    f"field {plan.record.paths[index]!r}: output_spec promises {spec.dtype} of shape "
+                    f"{wanted}, and the transforms gave {leaf.dtype} of shape {tuple(leaf.shape)}"
+                )
+            if plan.window.boundary == "pad":
+                leaf = assign(leaf, ~reading.marked(IS_REAL), None)
+            leaves[index] = leaf.reshape(*outer, *spec.shape)
+        return [leaves[index] for index in range(len(leaves))]

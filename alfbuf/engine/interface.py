@@ -1,0 +1,201 @@
+"""What every engine offers, and how a call that could not be made at once is tried again."""
+
+import abc
+import contextlib
+import contextvars
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from alfbuf.engine.pace import Pace
+from alfbuf.engine.plan import Plan, Weighting
+from alfbuf.errors import BlockingError
+from alfbuf.store.live import STOPS
+from alfbuf.store.store import Store
+from alfbuf.system import lock
+from alfbuf.system.memory import Array
+
+# What a call returns; with any but DONE, it has stored nothing. REFUSED: Python has to convert the
+# inputs, or to say what is wrong. BUSY: the lock, or a copy by someone else, is in the way. FULL
+# and EMPTY: there is no room, or nothing to read. HELD_BACK: by the limiter. ENDED: by a close or stop.
+DONE, REFUSED, BUSY, FULL, EMPTY, HELD_BACK, ENDED = range(7)
+
+# The bits of a call's mode. LIMITED: the limiter may hold it back, unless the buffer is stopped.
+# COUNTED: the limiter counts the anchors.
+LIMITED, COUNTED = 1, 2
+# For `append`: the leaves have a time axis; no row may be overwritten; the inputs have been through
+# Python's checks; the rows are one whole episode.
+TIME_AXIS, NO_OVERWRITE, CONVERTED, WHOLE_EPISODE = 4, 8, 16, 32
+# For `read`: picks that are no longer valid are drawn anew, and not REFUSED.
+REDRAW = 64
+
+# A *pick* is an anchor as int64 words. CHANCE and WEIGHT, the importance weight, hold the bits of
+# float64s. SEED keys the sample's own random numbers.
+ENV, POSITION, CHANCE, WEIGHT, SEED, PICK_WORDS = range(6)
+
+# A *span* is one row of a batch: its ENV and POSITION; the offsets from it of the first and last
+# stored rows of its episode; the stored steps from it on; its marks; the offset of the step that
+# gives its goal; and its env's count of edits. Padding stands at its anchor's position.
+TO_FIRST, TO_LAST, STEPS_LEFT, MARKS, TO_GOAL, EDITS, SPAN_WORDS = range(2, 9)
+
+# The marks. ENDS_TERMINATED and IS_CLOSED describe the episode. Above them is the goal's strategy.
+IS_REAL, IS_LEARNED, IS_FIRST, IS_LAST, ENDS_TERMINATED, IS_CLOSED, IS_RELABELLED = (
+    1 << bit for bit in range(7)
+)
+STRATEGY_SHIFT = 8
+
+PATIENCE = 0.1  # the seconds that one call waits for the lock before it is BUSY
+# Even a call that may not wait for data waits this long for the lock, which is held briefly.
+_GRACE = 0.5
+
+
+_is_given_up = contextvars.ContextVar[Callable[[], bool]]("is_given_up", default=bool)
+
+
+@contextlib.contextmanager
+def interruptible(is_given_up: Callable[[], bool]) -> Iterator[None]:
+    """Within it, this thread's waits end as at a timeout, soon after `is_given_up` turns true."""
+    token = _is_given_up.set(is_given_up)
+    try:
+        yield
+    finally:
+        _is_given_up.reset(token)
+
+
+class Program(NamedTuple):
+    """A plan as one engine has prepared it.
+
+    Attributes:
+        filled: the indices of the outputs that `read` fills. A `Reading` works out the others.
+        masses: for each group, the sum of its anchors' weights, as the last call found it.
+        code: whatever else the engine needs.
+    """
+
+    plan: Plan
+    filled: list[int]
+    masses: Array
+    code: Any
+
+
+class Engine(abc.ABC):
+    """Binds a store's arrays once. Each call takes the lock as it needs it, and never waits long.
+
+    Picks are ``[*groups, B, PICK_WORDS]``, and spans ``[*groups, B, *time, SPAN_WORDS]``.
+    """
+
+    def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:
+        self.store, self.weighting, self.pace = store, weighting, pace
+
+    @abc.abstractmethod
+    def prepare(self, plan: Plan) -> Program: ...
+
+    @abc.abstractmethod
+    def append(
+        self, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any, lengths: Any, /
+    ) -> int:
+        """Makes a whole write as one commit.
+
+        Args:
+            record: as the caller gave it; if CONVERTED, a list of leaves ``[envs, time, ...]``.
+            env_ids: distinct ids, None for all envs, or an int for leaves with no env axis.
+            final: observations for final rows after the flagged steps, or after a WHOLE_EPISODE;
+                if CONVERTED, None or a list of leaves ``[envs, ...]``.
+            priorities: one for each step, or None for the largest so far.
+            lengths: if CONVERTED, how many of each env's steps to write; None for all.
+        """
+
+    @abc.abstractmethod
+    def draw(self, program: Program, picks: Array, mode: int, /) -> int:
+        """Fills `picks`, and touches only the index. With no picks, it only finds the masses."""
+
+    @abc.abstractmethod
+    def read(self, program: Program, picks: Array, spans: Array, outputs: Any, mode: int, /) -> int:
+        """Fills `spans` and `outputs` at the ENV and POSITION of `picks`."""
+
+    @abc.abstractmethod
+    def sample(
+        self, program: Program, picks: Array, spans: Array, outputs: Any, mode: int, /
+    ) -> int:
+        """Draws and reads. Samples that a writer overran meanwhile are drawn again."""
+
+    @abc.abstractmethod
+    def update(self, env_ids: Any, positions: Any, priorities: Any, mode: int, /) -> int:
+        """Sets the priorities of the positions that are still stored."""
+
+    @abc.abstractmethod
+    def take(self, count: int, outputs: Sequence[Array], /) -> int:
+        """Moves the oldest rows of a queue to `outputs`, one for each leaf."""
+
+    @abc.abstractmethod
+    def gather(
+        self, leaves: Sequence[int], env_ids: Array, positions: Array, outputs: Any, edits: Any, /
+    ) -> bool:
+        """Copies the rows at `positions`, ``[N, k]``, of the envs ``[N]``, from host memory.
+
+        With `edits`, as spans hold them, it needs no lock, and says whether the copies are intact.
+        """
+
+    def is_limited(self, mode: int) -> bool:
+        return bool(mode & LIMITED) and not self.store.live.signals[STOPS] & 1
+
+    def admit_draw(self, count: int, has_anchors: bool, mode: int) -> int:
+        """Under the lock: DONE if `count` anchors may be drawn now, or else why not."""
+        pace = self.pace if self.is_limited(mode) else None
+        is_admitted = not pace or pace.admits_draw(int(self.store.next.sum()), count)
+        if has_anchors:
+            return DONE if is_admitted else HELD_BACK
+        if pace and is_admitted and pace.let_one_write_pass():
+            self.store.lock.notify()
+        return EMPTY
+
+    def persist(
+        self,
+        attempt: Callable[[bool], int],
+        timeout: float | None,
+        waits_for: tuple[int, ...] = (),
+    ) -> tuple[int, bool]:
+        """Calls ``attempt(is_stopped)`` until its status is neither BUSY nor in `waits_for`.
+
+        Gives up after `timeout` seconds, or on a stop, however brief. Returns the last status, and
+        whether there was a stop.
+        """
+        guard, live, began = self.store.lock, self.store.live, time.monotonic()
+        deadline, stop = math.inf if timeout is None else began + timeout, live.signals[STOPS] | 1
+        while True:
+            seen, is_stopped = guard.version, live.signals[STOPS] >= stop
+            status = attempt(is_stopped)
+            if status == DONE or _is_given_up.get()():
+                return status, is_stopped
+            if status == BUSY:
+                left = max(deadline, began + _GRACE) - time.monotonic()
+                if left <= 0:
+                    return status, is_stopped
+                if guard.held():  # so those in the way cannot commit
+                    live.cancel_claims(left)
+                elif guard.call(lambda: True, min(left, PATIENCE), False):  # which also repairs
+                    guard.wait(seen, 0.001 if live.copiers() else 0)
+                continue
+            left = deadline - time.monotonic()
+            if status not in waits_for or is_stopped or left <= 0:
+                return status, is_stopped
+            self.require_shared()
+            if guard.held():
+                raise BlockingError(
+                    "cannot wait inside frozen(): nobody else can change the buffer"
+                )
+            guard.wait(seen, left)
+
+    def require_shared(self) -> None:
+        if not self.store.home:
+            raise BlockingError(
+                "only a shared buffer can wait: pass allow_multiprocess=True, for threads too"
+            )
+
+    def describe_obstacle(self) -> str:
+        """Who made a call BUSY."""
+        if holder := lock.holder_of(self.store.lock.memory):
+            return f"the buffer's lock is held by {lock.describe_thread(holder)}"
+        if copiers := self.store.live.copiers():
+            return f"a copy by {lock.describe_thread(copiers[0])} is in the way"
+        return "others kept the buffer busy"

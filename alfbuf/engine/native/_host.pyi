@@ -1,0 +1,29 @@
+from collections.abc import Sequence
+from typing import Any
+
+from alfbuf.engine.interface import Program
+from alfbuf.engine.plan import Setting
+from alfbuf.system.memory import Array
+
+STORE_BYTES: int
+PROGRAM_BYTES: int
+
+class Driver:
+    def bind(
+        self, words: bytes, outline: Any, observation: Any, weighting: tuple[Setting, ...], /
+    ) -> None: ...
+    def append(
+        self, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any, lengths: Any, /
+    ) -> int: ...
+    def draw(self, program: Program, picks: Array, mode: int, /) -> int: ...
+    def read(
+        self, program: Program, picks: Array, spans: Array, outputs: Any, mode: int, /
+    ) -> int: ...
+    def sample(
+        self, program: Program, picks: Array, spans: Array, outputs: Any, mode: int, /
+    ) -> int: ...
+    def update(self, env_ids: Any, positions: Any, priorities: Any, mode: int, /) -> int: ...
+    def take(self, count: int, outputs: Sequence[Array], /) -> int: ...
+    def copy_rows(
+        self, leaves: list[int], env_ids: Array, positions: Array, outputs: Any, edits: Any, /
+    ) -> int: ...

@@ -1,0 +1,244 @@
+/* The write protocol: claim positions, retire the slots to reuse, copy, then commit. writing.py
+ * says the same, all under the lock. A writer that dies at any point has added nothing. */
+#include "rows/checksums.h"
+#include "write.h"
+
+enum { PARTS_AHEAD = 16 };
+
+static Status claim_positions(Write *write, Claim *claim) {
+    const Store *store = write->store;
+    const Index copy = store->index, *index = &copy;
+    bool keeps_all = write->mode & NO_OVERWRITE;
+    if (keeps_all && store->signals[SHUT]) return ENDED;
+    InFlight others = survey_tickets(store);
+    bool has_claims = store->signals[TICKETS_IN_USE], is_behind = false, is_blocked = false;
+    for (Part *part = write->parts, *end = part + write->count; part < end; part++) {
+        i64 next = part->base = *cursor(index, NEXT, part->env);
+        if (has_claims && store->claims[part->env]) {
+            is_behind = true, part->base = store->reserved[part->env];
+            is_blocked |= part->base < 0 || part->base + part->length - next > index->max_length;
+        }
+        i64 lowest_kept = part->base + part->length - index->max_length;
+        if (keeps_all && lowest_kept > *cursor(index, OLDEST, part->env)) return FULL;
+        is_blocked |= lowest_kept > others.pin;
+    }
+    if (is_blocked) return BUSY;
+    if (is_limited(store, write->mode)) {
+        i64 added = rows_added(index) + others.rows;
+        Verdict verdict = admit_write(&store->pace, added, write->count * write->steps);
+        if (verdict != ADMITTED) return verdict == TOO_EARLY ? HELD_BACK : REFUSED;
+    }
+    if (is_behind || is_long_copy(store, write->rows * store->row_bytes))
+        *claim = take_ticket(store, write->rows, NO_PIN);
+    return is_behind && !claim->ticket ? BUSY : DONE;
+}
+
+static void retire(const Write *write, Claim claim) {
+    const Store *store = write->store;
+    const Index copy = store->index, *index = &copy;
+    lock_notify(store->lock);
+    for (const Part *part = write->parts, *end = part + write->count; part < end; part++) {
+        i64 stop = part->base + part->length, *oldest = cursor(index, OLDEST, part->env);
+        set_cursor(oldest,
+                   clamp(stop - index->max_length, *oldest, *cursor(index, NEXT, part->env)));
+        if (claim.ticket) store->claims[part->env] |= claim.bit, store->reserved[part->env] = stop;
+    }
+    atomic_thread_fence(memory_order_release); /* whoever sees a new byte sees the retirement */
+}
+
+/* Of more rows than the ring holds, only the last are written. */
+static i64 first_kept(const Index *index, const Part *part) {
+    return most(part->length - index->max_length, 0);
+}
+
+static void copy_steps(const Write *write, const Place *places, int count) {
+    for (i64 leaf = 0; leaf < write->store->leaves; leaf++)
+        copy_in(write->store->columns[leaf], write->leaves[leaf], places, count);
+}
+
+/* It is zero but for its observation. */
+static void copy_final_row(const Store *store, const Part *part) {
+    for (i64 leaf = 0; leaf < store->leaves; leaf++) {
+        const Column *column = &store->columns[leaf];
+        char *row = row_of(&store->index, column, part->env, part->base + part->length - 1);
+        u64 observation = leaf - store->first_observation;
+        if (observation < (u64)store->observations)
+            memcpy(row, part->final[observation], column->row_bytes);
+        else memset(row, 0, column->row_bytes);
+    }
+}
+
+static void copy_rows(const Write *write) {
+    const Index index = write->store->index;
+    const Part *parts = write->parts;
+    Place places[MOST_PLACES];
+    int count = 0;
+    for (i64 at = 0, steps = write->steps, envs = write->count; at < envs; at++) {
+        const Part part = parts[at];
+        for (i64 row = first_kept(&index, &part); row < least(part.length, steps); row++) {
+            if (count == MOST_PLACES) copy_steps(write, places, count), count = 0;
+            places[count++] = (Place){part.env, slot_of(&index, part.base + row), at * steps + row};
+        }
+        if (part.length > steps) copy_final_row(write->store, &part);
+    }
+    copy_steps(write, places, count);
+}
+
+/* A selector's own rings get their initial values. */
+static void fill_extras(const Write *write) {
+    const Store *store = write->store;
+    for (i64 extra = 0; extra < store->extras; extra++) {
+        const Column *column = &store->columns[store->leaves + extra];
+        for (const Part *part = write->parts; part < write->parts + write->count; part++)
+            for (i64 row = first_kept(&store->index, part); row < part->length; row++)
+                memcpy(row_of(&store->index, column, part->env, part->base + row),
+                       store->initial_rows[extra], column->row_bytes);
+    }
+}
+
+/* With episodes, the term of a row's place is added at the commit, where its tag is known. */
+VECTORISED static void sum_up_rows(const Write *write) {
+    const Store *store = write->store;
+    for (const Part *part = write->parts; part < write->parts + write->count; part++) {
+        for (i64 row = first_kept(&store->index, part); row < part->length; row++) {
+            i64 slot = slot_of(&store->index, part->base + row);
+            u64 sum = store->index.tags.base ? 0 : place_term(part->base + row, 0, 0);
+            for (i64 leaf = 0; leaf < store->leaves; leaf++) {
+                const Column *column = &store->columns[leaf];
+                sum += leaf_term(leaf, at_slot(column, part->env, slot), column->row_bytes);
+            }
+            *(u64 *)at_slot(&store->checksums, part->env, slot) = sum;
+        }
+    }
+}
+
+static void set_priorities(const Write write) {
+    const Index index = write.store->index;
+    const Column column = write.store->priorities;
+    double *largest = write.store->largest_priority;
+    if (write.priorities && write.largest_priority > *largest) *largest = write.largest_priority;
+    for (i64 at = 0; at < write.count; at++)
+        for (i64 row = 0; row < write.parts[at].length; row++)
+            *(double *)row_of(&index, &column, write.parts[at].env, write.parts[at].base + row) =
+                write.priorities ? write.priorities[at * write.steps + least(row, write.steps - 1)]
+                                 : *largest;
+}
+
+/* Writes the tags and episode starts of a part, and moves `progress` past it. */
+INLINE void tag_rows(const Write *write, const Index *index, i64 at, Progress *progress) {
+    const Part part = write->parts[at];
+    const Column *checksums = &write->store->checksums;
+    /* A file does not hold the start of an episode that has no rows left. */
+    bool was_empty = *cursor(index, OLDEST, part.env) == part.base;
+    if (write->mode & WHOLE_EPISODE) progress->phase = CLOSED;
+    for (i64 row = 0, step = at * write->steps; row < part.length; row++, step++) {
+        i64 position = part.base + row, is_step = row < write->steps;
+        int tag = *tag_of(index, part.env, position) =
+            tag_row(progress, position, is_step && write->terminated[step],
+                    is_step && write->truncated[step], index->final_rows);
+        if (progress->opened_at == position || was_empty)
+            *start_of(index, part.env, progress->episode) = progress->opened_at;
+        if (checksums->base && row >= first_kept(index, &part))
+            *(u64 *)row_of(index, checksums, part.env, position) +=
+                place_term(position, tag, progress->opened_at);
+    }
+    if (write->mode & WHOLE_EPISODE) progress->phase = CLOSED;
+}
+
+/* The new cursors go through a journal, which the next holder of the lock finishes after a death.
+ */
+static void commit(const Write write) {
+    const Store *store = write.store;
+    const Index index = store->index;
+    i64 *words = store->journal_words, *values = store->journal_values, length = 0;
+#define STAGE(which, value)                                                                        \
+    (words[length] = which * index.envs + part.env, values[length++] = value)
+    if (store->priorities.base) set_priorities(write);
+    for (i64 at = 0; at < write.count; at++) {
+        const Part part = write.parts[at],
+                   *later = &write.parts[least(at + PARTS_AHEAD, write.count - 1)];
+        STAGE(NEXT, part.base + part.length);
+        if (first_kept(&index, &part)) STAGE(OLDEST, part.base + first_kept(&index, &part));
+        if (!index.tags.base) continue;
+        __builtin_prefetch(tag_of(&index, later->env, later->base));
+        Progress old = {*cursor(&index, EPISODE, part.env), *cursor(&index, OPENED_AT, part.env),
+                        *cursor(&index, PHASE, part.env)},
+                 new = old;
+        tag_rows(&write, &index, at, &new);
+        if (new.episode != old.episode)
+            STAGE(EPISODE, new.episode), STAGE(OPENED_AT, new.opened_at);
+        if (new.phase != old.phase) STAGE(PHASE, new.phase);
+    }
+#undef STAGE
+    atomic_store_explicit(&store->lock->unsettled, true, memory_order_relaxed);
+    atomic_signal_fence(memory_order_seq_cst);
+    *store->journal_length = length;
+    atomic_signal_fence(memory_order_seq_cst);
+    for (i64 at = 0; at < length; at++) set_cursor(index.cursors + words[at], values[at]);
+    atomic_signal_fence(memory_order_seq_cst);
+    *store->journal_length = 0;
+    atomic_store_explicit(&store->lock->unsettled, false, memory_order_release);
+}
+
+/* DONE if all claims before this one are committed, BUSY if some are not, REFUSED after a gap. */
+static Status check_turn(const Write *write) {
+    const Store *store = write->store;
+    Status status = DONE;
+    for (const Part *part = write->parts; part < write->parts + write->count; part++) {
+        if (*cursor(&store->index, NEXT, part->env) == part->base) continue;
+        if (store->reserved[part->env] < 0) return REFUSED;
+        status = BUSY;
+    }
+    return status;
+}
+
+static Status commit_in_turn(const Write *write, Claim claim) {
+    const Store *store = write->store;
+    Status turn;
+    for (double began = 0;;) {
+        if (!finish_copy(store, claim)) return BUSY;
+        if (check_turn(write) == BUSY) survey_tickets(store);
+        if ((turn = check_turn(write)) != BUSY || now() - (began = began ?: now()) > PATIENCE)
+            break;
+        uint32_t seen = store->lock->version;
+        lock_release(store->lock);
+        lock_wait(store->lock, seen);
+    }
+    bool is_shut = write->mode & NO_OVERWRITE && store->signals[SHUT];
+    if (turn == DONE && !is_shut) {
+        lock_notify(store->lock);
+        commit(*write);
+        for (i64 at = 0; at < write->count; at++) store->claims[write->parts[at].env] &= ~claim.bit;
+    } else {
+        drop_claim(store, claim.bit);
+    }
+    return_ticket(store, claim);
+    lock_release(store->lock);
+    return is_shut ? ENDED : turn == DONE ? DONE : BUSY;
+}
+
+static Status attempt_write(void *call) {
+    Write *write = call;
+    const Store *store = write->store;
+    Claim claim = {0};
+    Status status = claim_positions(write, &claim);
+    if (status != DONE) return lock_release(store->lock), status;
+    retire(write, claim);
+    if (claim.ticket) lock_release(store->lock);
+    bool frees_python = claim.ticket && write->rows * store->row_bytes >= VERY_LONG_COPY;
+    PyThreadState *thread = frees_python ? PyEval_SaveThread() : NULL;
+    copy_rows(write);
+    fill_extras(write);
+    if (store->checksums.base) sum_up_rows(write);
+    if (claim.ticket) claim.ticket->is_copying = false; /* a load need not wait for the GIL too */
+    if (thread) PyEval_RestoreThread(thread);
+    if (claim.ticket) return commit_in_turn(write, claim);
+    commit(*write);
+    return lock_release(store->lock), DONE;
+}
+
+int append(Engine *self, Scratch *scratch, PyObject *const *arguments) {
+    Write write = {&self->store, PyLong_AsLong(arguments[2])};
+    if (!open_write(self, scratch, arguments, &write)) return PyErr_Occurred() ? -1 : REFUSED;
+    return while_busy(&self->store, attempt_write, &write);
+}

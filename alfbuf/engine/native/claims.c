@@ -1,0 +1,79 @@
+/* Tickets, which let long copies go on outside the lock.
+ *
+ * A writer claims the positions after those that are claimed already, copies, and commits in its
+ * turn. When a claim is dropped, as after its writer's death, the envs' `reserved` become -1. The
+ * claims behind it then have a gap before them, so their writers drop them too, and begin again.
+ */
+#include "host.h"
+
+/* Drops the claims of the dead, and sums up the others. */
+InFlight survey_tickets(const Store *store) {
+    InFlight found = {0, NO_PIN};
+    for (u64 left = (uint32_t)store->signals[TICKETS_IN_USE]; left; left &= left - 1) {
+        Ticket *ticket = &store->tickets[__builtin_ctzll(left)];
+        if (!mutex_holder(&ticket->mutex)) drop_claim(store, left & -left);
+        else found.rows += ticket->rows, found.pin = least(found.pin, ticket->pin);
+    }
+    return found;
+}
+
+bool is_long_copy(const Store *store, i64 bytes) {
+    return bytes >= (store->is_shared ? LONG_COPY : VERY_LONG_COPY);
+}
+
+/* There is none if all are taken, or inside frozen(), where nobody could leave the lock. */
+Claim take_ticket(const Store *store, i64 rows, i64 pin) {
+    for (int at = 0; at < TICKETS && !lock_is_nested(store->lock); at++) {
+        Ticket *ticket = &store->tickets[at];
+        if (store->signals[TICKETS_IN_USE] >> at & 1 || !mutex_try(&ticket->mutex)) continue;
+        ticket->serial = ++store->signals[NEWEST_CLAIM], ticket->rows = rows, ticket->pin = pin;
+        ticket->is_copying = true;
+        store->signals[TICKETS_IN_USE] |= 1ll << at;
+        atomic_signal_fence(
+            memory_order_seq_cst); /* a death must not leave claims with no ticket */
+        return (Claim){ticket, 1ll << at, ticket->serial};
+    }
+    return (Claim){0};
+}
+
+/* Takes the lock again. If that fails, or a load has cancelled the claim, the ticket is let go. */
+bool finish_copy(const Store *store, Claim claim) {
+    claim.ticket->is_copying = false;
+    bool is_locked = lock_take(store->lock);
+    if (is_locked && claim.ticket->serial == claim.serial) return true;
+    mutex_release(&claim.ticket->mutex);
+    if (is_locked) lock_release(store->lock);
+    return false;
+}
+
+void drop_claim(const Store *store, i64 bit) {
+    lock_notify(store->lock);
+    for (i64 env = 0; env < store->index.envs; env++) {
+        if (!(store->claims[env] & bit)) continue;
+        store->reserved[env] = -1;
+        atomic_signal_fence(memory_order_seq_cst);
+        store->claims[env] &= ~bit;
+    }
+    atomic_signal_fence(memory_order_seq_cst);
+    store->signals[TICKETS_IN_USE] &= ~bit;
+}
+
+void return_ticket(const Store *store, Claim claim) {
+    atomic_signal_fence(memory_order_seq_cst);
+    store->signals[TICKETS_IN_USE] &= ~claim.bit;
+    mutex_release(&claim.ticket->mutex);
+}
+
+/* Calls `attempt` with the lock, which it lets go of, until it is not BUSY or patience ends. */
+Status while_busy(const Store *store, Status (*attempt)(void *), void *call) {
+    for (double began = 0;;) {
+        if (!lock_take(store->lock)) return BUSY;
+        uint32_t seen = store->lock->version;
+        bool is_nested = lock_is_nested(store->lock);
+        Status status = attempt(call);
+        if (status != BUSY || is_nested) return status;
+        if (!began) began = now();
+        if (now() - began > PATIENCE) return BUSY;
+        lock_wait(store->lock, seen);
+    }
+}

@@ -1,0 +1,165 @@
+/* Filling a batch's spans and outputs, and the plainer copies out of a ring. None takes the lock.
+ */
+#include "batch.h"
+
+/* Outputs are filled a block of rows at a time, so that a frame which several need is read once. */
+enum { ROWS_AHEAD = 32, BLOCK_BYTES = 1 << 19, ABREAST = 64 };
+
+/* A row's tag says where its episode's start is noted, and that says where its last tag is.
+ * This must be inlined, since GCC drops a call to a function that only prefetches. */
+INLINE void ask_for_extents(const Index *index, const Pick *picks, i64 count) {
+    for (const Pick *pick = picks; pick < picks + count; pick++) {
+        __builtin_prefetch(tag_of(index, pick->env, pick->position));
+        for (int which = 0; which < CURSORS; which++)
+            __builtin_prefetch(cursor(index, which, pick->env));
+    }
+    for (const Pick *pick = picks; pick < picks + count; pick++) {
+        i64 episode = episode_of(index, pick->env, pick->position);
+        __builtin_prefetch(start_of(index, pick->env, episode)),
+            __builtin_prefetch(start_of(index, pick->env, episode + 1));
+    }
+    for (const Pick *pick = picks; pick < picks + count; pick++)
+        __builtin_prefetch(
+            tag_of(index, pick->env, bounds_of(index, pick->env, pick->position).stop - 1));
+}
+
+VECTORISED void locate_samples(const Batch *batch, const Index index, const i64 *edits, i64 from,
+                               i64 to) {
+    const Program *program = batch->program;
+    const Window window = program->window;
+    const Relabelling relabelling = program->relabelling;
+    const Pick *picks = batch->picks;
+    Span *spans = batch->spans + from * batch->width;
+    bool is_step = batch->width == 1;
+    BEGIN_RECHECKED_READS;
+    for (i64 at = from; at < to; at++, spans += window.burn_in + window.length) {
+        if (index.tags.base && (at - from) % ABREAST == 0)
+            ask_for_extents(&index, picks + at, least(ABREAST, to - at));
+        /* The first call is compiled for single steps, with no loop. */
+        if (is_step) locate(&index, (Window){1}, &picks[at], edits[picks[at].env], spans);
+        else locate(&index, window, &picks[at], edits[picks[at].env], spans);
+        if (relabelling.count)
+            choose_goal(&index, relabelling, batch->settings[program->fraction], window,
+                        picks[at].seed, spans);
+    }
+    END_RECHECKED_READS;
+}
+
+static void copy_pieces(const Batch *batch, const Piece *pieces, const Place *places, int count) {
+    for (const Piece *piece = pieces; piece < pieces + pieces->alike; piece++)
+        copy_out(batch->store->columns[piece->leaf], batch->outputs[piece->output], places, count);
+}
+
+/* Fills some pieces that read at the same places. */
+VECTORISED static void fill_copies(const Batch *batch, const Piece *pieces, i64 from, i64 to) {
+    const Index index = batch->store->index;
+    const Piece piece = *pieces;
+    const Span *spans = batch->spans;
+    Place places[MOST_PLACES];
+    int count = 0;
+    for (i64 at = from; at < to; at++) {
+        const Span span = spans[at];
+        for (i64 frame = 0; frame < piece.count && (span.marks & piece.mask) == piece.wanted;
+             frame++) {
+            if (count == MOST_PLACES) copy_pieces(batch, pieces, places, count), count = 0;
+            i64 slot = span.marks & IS_REAL
+                           ? slot_of(&index, position_of_frame(&piece, &span, frame))
+                           : -1;
+            places[count++] =
+                (Place){span.env, slot, at * piece.frames + piece.first_frame + frame};
+        }
+    }
+    copy_pieces(batch, pieces, places, count);
+}
+
+static void fill_returns(const Batch *batch, const Piece piece, i64 from, i64 to) {
+    const Index index = batch->store->index;
+    const Column rewards = batch->store->columns[piece.leaf];
+    const Span *spans = batch->spans;
+    char *outputs = batch->outputs[piece.output];
+    double gamma = batch->settings[piece.gamma];
+    for (i64 at = from - ROWS_AHEAD; at < to; at++) {
+        const Span *coming = &spans[least(at + ROWS_AHEAD, to - 1)];
+        if (piece.operation == SUM) {
+            __builtin_prefetch(row_of(&index, &rewards, coming->env, coming->position));
+            __builtin_prefetch(row_of(&index, &rewards, coming->env,
+                                      coming->position + steps_taken(&piece, coming) - 1));
+        }
+        if (at < from) continue;
+        char *output =
+            outputs + at * (piece.operation == SUM ? rewards.row_bytes : 4 << piece.is_double);
+        if (piece.operation == SUM)
+            sum_rewards(&index, &rewards, &piece, &spans[at], gamma, output);
+        else store_real(output, 0, piece.is_double, discount_of(&piece, &spans[at], gamma));
+    }
+}
+
+void fill_samples(const void *job, int64_t first_sample, int64_t stop_sample) {
+    const Batch *batch = job;
+    const Program *program = batch->program;
+    i64 block = clamp(BLOCK_BYTES / most(program->row_bytes, 1), 1, MOST_PLACES);
+    BEGIN_RECHECKED_READS;
+    for (i64 from = first_sample * batch->width, to; from < stop_sample * batch->width; from = to) {
+        to = least(from + block, stop_sample * batch->width);
+        for (const Piece *piece = program->pieces; piece < program->pieces + program->piece_count;
+             piece += piece->alike) {
+            if (piece->operation == COPY) fill_copies(batch, piece, from, to);
+            else fill_returns(batch, *piece, from, to);
+        }
+    }
+    END_RECHECKED_READS;
+}
+
+/* Some leaves at `width` positions in each of `count` envs. */
+typedef struct {
+    const Store *store;
+    const i64 *leaves, *envs, *positions;
+    i64 leaf_count, width;
+    char **outputs;
+} Gather;
+
+static void gather_rows(const void *job, int64_t from, int64_t to) {
+    const Gather *self = job;
+    const Index index = self->store->index;
+    Place places[MOST_PLACES];
+    BEGIN_RECHECKED_READS;
+    for (i64 env = from / self->width, left = self->width - from % self->width; from < to;) {
+        int count = 0;
+        for (; count < MOST_PLACES && from < to; from++) {
+            places[count++] =
+                (Place){self->envs[env], slot_of(&index, self->positions[from]), from};
+            if (!--left) env++, left = self->width;
+        }
+        for (i64 at = 0; at < self->leaf_count; at++)
+            copy_out(self->store->columns[self->leaves[at]], self->outputs[at], places, count);
+    }
+    END_RECHECKED_READS;
+}
+
+/* Gives whether the copies are intact. */
+int gather(Engine *self, Scratch *scratch, PyObject *const *arguments) {
+    const Store *store = &self->store;
+    Outer leaves = {1, {-1}};
+    Gather job = {store, copy_of_leaf(scratch, arguments[0], &INTEGER, &leaves)};
+    i64 count = array_size(arguments[1]), rows = array_size(arguments[2]), bytes = 0;
+    i64 *envs = scratch_take(scratch, count, sizeof(i64));
+    if (!job.leaves || !envs || !(job.outputs = open_outputs(scratch, arguments[3]))) return -1;
+    if (!rows) return true;
+    job.envs = memcpy(envs, array_data(arguments[1]), count * sizeof(i64));
+    job.positions = array_data(arguments[2]), job.leaf_count = leaves.sizes[0],
+    job.width = rows / count;
+    for (i64 at = 0; at < count; at++)
+        if ((u64)envs[at] >= (u64)store->index.envs)
+            return PyErr_SetString(PyExc_IndexError, "no such env"), -1;
+    for (i64 leaf = 0; leaf < job.leaf_count; leaf++)
+        bytes += rows * store->columns[job.leaves[leaf]].row_bytes;
+    run_in_parts(gather_rows, &job, rows, bytes);
+    if (arguments[4] == Py_None) return true;
+    const i64 *edits = array_data(arguments[4]), *position = job.positions;
+    bool are_intact = true;
+    atomic_thread_fence(memory_order_acquire);
+    for (i64 at = 0; at < count; at++)
+        for (i64 each = 0; each < job.width; each++)
+            are_intact &= is_intact(store, envs[at], *position++, edits[at]);
+    return are_intact;
+}

@@ -1,0 +1,194 @@
+/* What the files of the host driver share. interface.py explains the calls, modes and statuses. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include "../../system/lock.h"
+#include "rows/anchors.h"
+#include "rows/pace.h"
+#include "rows/pieces.h"
+
+typedef enum { DONE, REFUSED, BUSY, FULL, EMPTY, HELD_BACK, ENDED } Status;
+enum { LIMITED = 1, COUNTED = 2, TIME_AXIS = 4, NO_OVERWRITE = 8, CONVERTED = 16 };
+enum { WHOLE_EPISODE = 32, REDRAW = 64 };
+
+/* As in store/live.py. */
+enum { STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM };
+enum { TICKETS = 32, WEIGHTED_VIEWS = 4, COUNTING_VIEWS = 8, VIEW_HEADER = 16, MOST_SHARES = 4 };
+
+/* A copy of this many bytes is worth leaving the lock for, if it is shared; and the GIL. */
+enum { LONG_COPY = 1 << 14, VERY_LONG_COPY = 1 << 20 };
+
+/* The loader picks the version that the processor can run. */
+#if defined(__x86_64__) && __has_attribute(target_clones) && !defined(__SANITIZE_THREAD__)
+#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
+/* Round the reads that a writer may overrun. Their results are used only after a recheck. */
+#ifdef __SANITIZE_THREAD__
+void AnnotateIgnoreReadsBegin(const char *file, int line);
+void AnnotateIgnoreReadsEnd(const char *file, int line);
+#define BEGIN_RECHECKED_READS AnnotateIgnoreReadsBegin(__FILE__, __LINE__)
+#define END_RECHECKED_READS AnnotateIgnoreReadsEnd(__FILE__, __LINE__)
+#else
+#define BEGIN_RECHECKED_READS
+#define END_RECHECKED_READS
+#endif
+
+/* What a leaf holds in one row. `kind` is NumPy's letter, or 'x' for bfloat16. */
+typedef struct {
+    i64 kind, itemsize, ndim;
+    const i64 *shape;
+} Format;
+
+/* One copy outside the lock. It is dead once nobody holds its mutex. */
+typedef struct {
+    Mutex mutex;
+    i64 serial;
+    _Atomic i64 is_copying;
+    i64 rows; /* that a writer adds */
+    i64 pin;  /* the first position that a queue's reader copies, or NO_PIN */
+    i64 unused[4];
+} Ticket;
+
+#define NO_PIN LLONG_MAX
+
+typedef struct {
+    double is_whole, alpha, eps;
+} Weighing;
+
+/* A store's arrays, as host.py binds them. */
+typedef struct {
+    Index index;
+    i64 leaves, row_bytes, is_shared;
+    const Column *columns; /* the leaves, and then `extras` arrays of a selector */
+    const Format *formats;
+    i64 extras;
+    const char *const *initial_rows; /* for each extra */
+    i64 terminated, truncated, first_observation, observations, adds_final_rows;
+    Column priorities, checksums;
+    double *largest_priority;
+    Generator *generator;
+    i64 *journal_length, *journal_words, *journal_values;
+    Lock *lock;
+    i64 *signals, *horizon, *edits, *claims, *reserved;
+    Ticket *tickets;
+    Pace pace;
+    Levels levels;
+    i64 view_words, *weighted_views, *counting_views;
+    double *weights;
+    Weighing *weighing;
+    i64 *snapshot; /* this process's copy of the cursors, and then of the edits */
+} Store;
+
+typedef struct {
+    PyObject_HEAD
+    Store store;
+    PyObject *outline, *observation_outline;
+    PyObject *weighting; /* the settings alpha and eps, or no settings */
+    i64 snapshot_version;
+} Engine;
+
+static inline bool is_limited(const Store *store, long mode) {
+    return store->pace.drawn && mode & LIMITED && !(store->signals[STOPS] & 1);
+}
+
+static inline i64 rows_added(const Index *index) {
+    i64 sum = 0;
+    for (i64 env = 0; env < index->envs; env++) sum += *cursor(index, NEXT, env);
+    return sum;
+}
+
+/* Atomic, since readers look at it without the lock. */
+static inline void set_cursor(i64 *cursor, i64 value) {
+    atomic_store_explicit((_Atomic i64 *)cursor, value, memory_order_relaxed);
+}
+
+/* The recheck. Call it after an acquire fence, which pairs with the fence after a retirement. */
+static inline bool is_intact(const Store *store, i64 env, i64 lowest_position, i64 edits) {
+    _Atomic i64 *oldest = (_Atomic i64 *)cursor(&store->index, OLDEST, env);
+    return atomic_load_explicit(oldest, memory_order_relaxed) <= lowest_position &&
+           atomic_load_explicit((_Atomic i64 *)&store->edits[env], memory_order_relaxed) == edits;
+}
+
+/* inputs.c: what a call borrows, and recognising the inputs that need no help from Python. */
+
+typedef struct Loan Loan;
+typedef struct {
+    Loan *loans;
+    size_t used;
+    _Alignas(64) char room[1 << 14];
+} Scratch;
+
+/* The axes before a leaf's own. A size, or the count, of -1 is settled by the first leaf. */
+typedef struct {
+    int count;
+    i64 sizes[2];
+    bool is_converted;
+} Outer;
+
+extern const Format INTEGER, DOUBLE;
+
+int inputs_init(void);
+void scratch_open(Scratch *scratch);
+void scratch_close(Scratch *scratch);
+void *scratch_take(Scratch *scratch, i64 count, size_t size);
+const char *open_leaf(Scratch *scratch, PyObject *leaf, const Format *format, Outer *outer);
+void *copy_of_leaf(Scratch *scratch, PyObject *leaf, const Format *format, Outer *outer);
+bool open_record(Scratch *scratch, PyObject *record, PyObject *outline, const Format *formats,
+                 i64 count, Outer *outer, const char **leaves);
+PyObject *const *items_for_each_env(Scratch *scratch, PyObject *items, PyObject *outline, i64 envs);
+void *array_data(PyObject *array);
+i64 array_size(PyObject *array);
+char **open_outputs(Scratch *scratch, PyObject *arrays);
+double *read_settings(Scratch *scratch, PyObject *settings);
+
+/* copies.c: between a column and a flat array, many rows at a time. */
+
+/* A row of a ring, and the index of its place in the flat array. A slot of -1 reads as zeros. */
+typedef struct {
+    i64 env, slot, flat;
+} Place;
+
+enum { MOST_PLACES = 512 };
+
+void copy_in(Column column, const char *flat, const Place *places, int count);
+void copy_out(Column column, char *flat, const Place *places, int count);
+void run_in_parts(void (*work)(const void *, int64_t, int64_t), const void *job, i64 count,
+                  i64 bytes);
+
+/* claims.c: tickets. All but `finish_copy` are for the holder of the lock. */
+
+typedef struct {
+    Ticket *ticket; /* NULL if the copy is made under the lock */
+    i64 bit, serial;
+} Claim;
+
+typedef struct {
+    i64 rows, pin; /* the sum and the least, over all tickets */
+} InFlight;
+
+InFlight survey_tickets(const Store *store);
+bool is_long_copy(const Store *store, i64 bytes);
+Claim take_ticket(const Store *store, i64 rows, i64 pin);
+bool finish_copy(const Store *store, Claim claim);
+void drop_claim(const Store *store, i64 bit);
+void return_ticket(const Store *store, Claim claim);
+Status while_busy(const Store *store, Status (*attempt)(void *), void *call);
+
+/* views.c: the caches of valid anchors. All are for the holder of the lock. */
+
+bool is_admissible(double priority, const double *alpha_and_eps);
+bool prepare_weights(const Store *store, const double *alpha_and_eps);
+View current_view(const Store *store, const Rule *rule, const double *alpha_and_eps);
+
+/* The calls. Each gives a status, or -1 with an exception set. */
+
+int append(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int draw(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int read_at(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int sample(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int update(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int take(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int gather(Engine *self, Scratch *scratch, PyObject *const *arguments);

@@ -1,0 +1,66 @@
+/* The Python type whose methods are the engine's calls. Only host.py may use it. */
+#include "batch.h"
+
+typedef int (*Call)(Engine *, Scratch *, PyObject *const *);
+
+static inline PyObject *run(Call call, Py_ssize_t wanted, PyObject *self,
+                            PyObject *const *arguments, Py_ssize_t count) {
+    if (count != wanted || !((Engine *)self)->outline)
+        return PyErr_Format(PyExc_TypeError, "expected a bound engine, and %zd arguments", wanted);
+    Scratch scratch;
+    scratch_open(&scratch);
+    int status = call((Engine *)self, &scratch, arguments);
+    scratch_close(&scratch);
+    return status < 0 ? NULL : PyLong_FromLong(status);
+}
+
+#define DEFINE_METHOD(call, wanted)                                                                \
+    static PyObject *call##_method(PyObject *self, PyObject *const *arguments, Py_ssize_t count) { \
+        return run(call, wanted, self, arguments, count);                                          \
+    }
+DEFINE_METHOD(append, 6)
+DEFINE_METHOD(draw, 3)
+DEFINE_METHOD(read_at, 5)
+DEFINE_METHOD(sample, 5)
+DEFINE_METHOD(update, 4)
+DEFINE_METHOD(take, 2)
+DEFINE_METHOD(gather, 5)
+
+/* The caller keeps alive the arrays that the words point to, and the objects. */
+static PyObject *bind(PyObject *object, PyObject *arguments) {
+    Engine *self = (Engine *)object;
+    const char *words;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(arguments, "y#OOO!", &words, &size, &self->outline,
+                          &self->observation_outline, &PyTuple_Type, &self->weighting))
+        return NULL;
+    memcpy(&self->store, words, least(size, sizeof self->store));
+    self->snapshot_version = -1;
+    return Py_NewRef(Py_None);
+}
+
+#define METHOD(name, call) {name, (PyCFunction)(void (*)(void))call##_method, METH_FASTCALL}
+static PyMethodDef methods[] = {
+    {"bind", bind, METH_VARARGS}, METHOD("append", append),    METHOD("draw", draw),
+    METHOD("read", read_at),      METHOD("sample", sample),    METHOD("update", update),
+    METHOD("take", take),         METHOD("copy_rows", gather), {NULL},
+};
+
+static PyTypeObject driver_type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "alfbuf.engine.native._host.Driver",
+    .tp_basicsize = sizeof(Engine),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_methods = methods,
+    .tp_new = PyType_GenericNew,
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "alfbuf.engine.native._host", .m_size = -1};
+
+PyMODINIT_FUNC PyInit__host(void) {
+    PyObject *module = inputs_init() < 0 ? NULL : PyModule_Create(&definition);
+    bool is_ready = module && PyModule_AddType(module, &driver_type) == 0 &&
+                    PyModule_AddIntConstant(module, "STORE_BYTES", sizeof(Store)) == 0 &&
+                    PyModule_AddIntConstant(module, "PROGRAM_BYTES", sizeof(Program)) == 0;
+    if (!is_ready) Py_CLEAR(module);
+    return module;
+}

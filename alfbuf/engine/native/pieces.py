@@ -1,0 +1,97 @@
+"""Flattening the nodes of a plan to pieces, which rows/pieces.h explains."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from alfbuf.engine import plan
+from alfbuf.engine.interface import IS_RELABELLED
+from alfbuf.specs import TensorSpec
+
+COPY, SUM, DISCOUNT = range(3)
+FROM_HERE, FROM_STEPS, FROM_GOAL = range(3)
+
+
+class Piece(NamedTuple):
+    operation: int = COPY
+    output: int = 0
+    leaf: int = 0
+    is_double: bool = False
+    alike: int = 1
+    mask: int = 0
+    wanted: int = 0
+    frames: int = 1
+    first_frame: int = 0
+    origin: int = FROM_HERE
+    shift: int = 0
+    first: int = 0
+    stride: int = 0
+    count: int = 1
+    limit: int = 0
+    gamma: int = 0
+
+
+class NeedsPythonError(Exception):
+    """The node is one that only a `Reading` can work out."""
+
+
+def in_runs(pieces: list[Piece]) -> list[Piece]:
+    """Puts copies that read at the same places side by side, so that those are worked out once."""
+    runs = collections.defaultdict(list)
+    for index, piece in enumerate(pieces):
+        runs[piece[Piece._fields.index("mask") :] if piece.operation == COPY else index].append(
+            piece
+        )
+    return [piece._replace(alike=len(run)) for run in runs.values() for piece in run]
+
+
+def flatten(
+    node: plan.Node, so_far: Piece, specs: list[TensorSpec], index_of: Callable[[plan.Setting], int]
+) -> Iterator[Piece]:
+    """The pieces of `node`.
+
+    Args:
+        so_far: what the nodes round it have settled.
+        specs: of the stored leaves.
+        index_of: gives a setting its place among those that the engine looks up.
+    """
+
+    def inner(source: plan.Node, **settled: int) -> Iterator[Piece]:
+        return flatten(source, so_far._replace(**settled), specs, index_of)  # type: ignore[arg-type]
+
+    def over(steps: plan.Steps, operation: int, dtype: torch.dtype) -> Piece:
+        is_moved = so_far.origin != FROM_HERE or so_far.stride or so_far.first_frame or so_far.mask
+        if is_moved or steps.terminated or dtype not in (torch.float32, torch.float64):
+            raise NeedsPythonError
+        gamma, is_double = index_of(steps.gamma), dtype is torch.float64
+        return so_far._replace(
+            operation=operation, limit=steps.limit, gamma=gamma, is_double=is_double
+        )
+
+    match node:
+        case plan.Column():
+            yield so_far._replace(leaf=node.leaf)
+        case plan.Frames() if not (so_far.stride or so_far.first_frame):
+            count = len(node.offsets)
+            frames = count + bool(node.newest)
+            yield from inner(
+                node.source, frames=frames, first=node.offsets.start, stride=1, count=count
+            )
+            if node.newest:
+                yield from inner(node.newest, frames=frames, first_frame=count)
+        case plan.Sum(rewards=plan.Column(leaf)):
+            yield over(node.steps, SUM, specs[leaf].dtype)._replace(leaf=leaf)
+        case plan.Discount():
+            yield over(node.steps, DISCOUNT, node.dtype)
+        case plan.AfterSteps() if not node.steps.terminated:
+            yield from inner(
+                node.source, origin=FROM_STEPS, shift=node.shift, limit=node.steps.limit
+            )
+        case plan.Relabelled(goal=plan.AtGoal(source=plan.Column(leaf), shift=shift)):
+            yield from inner(node.stored, mask=IS_RELABELLED, wanted=0)
+            goal = {"origin": FROM_GOAL, "shift": shift, "first": 0, "stride": 0}
+            yield from inner(plan.Column(leaf), mask=IS_RELABELLED, wanted=IS_RELABELLED, **goal)
+        case _:
+            raise NeedsPythonError

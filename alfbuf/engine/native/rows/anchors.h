@@ -1,0 +1,99 @@
+/* Which rows are valid anchors. anchors.py says the same, and plan.py explains a rule. */
+#pragma once
+
+#include "episodes.h"
+#include "power.h"
+#include "trees.h"
+
+typedef struct {
+    i64 behind, ahead, before, after, is_within, must_be_step, newest;
+} Rule;
+
+typedef struct {
+    i64 low, high;
+} Interval;
+
+typedef struct {
+    Column priorities;
+    double alpha, eps;
+} Weighting;
+
+/* Only an env's oldest episode can lack its start, and only its newest can be open. */
+INLINE Interval interval_of(const Index *index, const Rule *rule, i64 env) {
+    i64 next = *cursor(index, NEXT, env), low = *cursor(index, OLDEST, env), high = next;
+    if (rule->before && low < high) {
+        Extent oldest = bounds_of(index, env, low);
+        if (oldest.begin < low) low = least(low + rule->before, oldest.stop);
+    }
+    if (rule->after && *cursor(index, PHASE, env) != CLOSED)
+        high = least(most(high - rule->after, *cursor(index, OPENED_AT, env)), high);
+    low += rule->behind;
+    if (rule->newest) low = most(low, next - rule->newest);
+    Interval found = {low, most(high - rule->ahead, low)};
+    return found;
+}
+
+/* The rows of an episode that pass the rule's test. */
+INLINE Interval passing_rows(const Rule *rule, Extent episode) {
+    Interval found = {episode.begin, episode.stop - (rule->must_be_step && episode.has_final_row)};
+    if (rule->is_within) {
+        found.low += rule->behind;
+        found.high = least(found.high, episode.stop - rule->ahead);
+    }
+    return found;
+}
+
+INLINE void mark(const View *view, const Index *index, i64 env, i64 low, i64 high, bool is_valid) {
+    while (low < high) {
+        i64 slot = slot_of(index, low), count = least(high - low, index->max_length - slot);
+        mark_slots(view, env, slot, slot + count - 1, is_valid);
+        low += count;
+    }
+}
+
+INLINE void weigh(const View *view, const Index *index, Weighting by, i64 env, i64 low, i64 high) {
+    while (low < high) {
+        i64 slot = slot_of(index, low), count = least(high - low, index->max_length - slot);
+        double *weights = weight_of(view, env, slot);
+        for (i64 at = 0; at < count; at++)
+            weights[at] = *(double *)at_slot(&by.priorities, env, slot + at) + by.eps;
+        for (i64 at = 0; at < count; at++) weights[at] = power(weights[at], by.alpha);
+        low += count;
+    }
+}
+
+/* Both ends of an interval only move up, and of the rows in it only the last can still change. */
+INLINE void catch_up(const View *view, const Index *index, const Rule *rule, Weighting by,
+                     i64 env) {
+    Interval old = {view->low[env], view->high[env]}, now = interval_of(index, rule, env);
+    view->low[env] = now.low, view->high[env] = now.high;
+    if (!view->has_tree) return;
+    mark(view, index, env, old.low, least(now.low, old.high), false);
+    if (view->weights) weigh(view, index, by, env, most(now.low, old.high), now.high);
+    for (i64 from = most(now.low, old.high - rule->must_be_step), to; from < now.high; from = to) {
+        Interval valid = {from, to = now.high};
+        if (rule->is_within || rule->must_be_step) {
+            Extent episode = extent_of(index, env, from);
+            valid = passing_rows(rule, episode), to = clamp(episode.stop, from + 1, now.high);
+        }
+        mark(view, index, env, most(valid.low, from), least(valid.high, to), true);
+        mark(view, index, env, most(valid.high, from), to, false);
+    }
+}
+
+INLINE bool is_anchor(const View *view, const Index *index, i64 env, i64 position) {
+    if ((u64)env >= (u64)index->envs) return false;
+    if (position < view->low[env] || position >= view->high[env]) return false;
+    i64 slot = slot_of(index, position);
+    return !view->has_tree || *bits_of(view, env, slot / FANOUT) >> slot % FANOUT & 1;
+}
+
+INLINE i64 guess_anchor(const View *view, i64 env, double fraction) {
+    return view->low[env] + (i64)(fraction * (view->high[env] - view->low[env]));
+}
+
+/* The position in an env's interval that has this slot. */
+INLINE i64 position_at(const View *view, const Index *index, i64 env, i64 slot) {
+    i64 ahead = slot - slot_of(index, view->low[env]);
+    return view->low[env] + ahead + (ahead < 0 ? index->max_length : 0);
+}

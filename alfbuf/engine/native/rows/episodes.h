@@ -1,0 +1,59 @@
+/* Which episode a row is in. store/index.py and writing.py say the same. */
+#pragma once
+
+#include "ring.h"
+
+typedef struct {
+    i64 begin, stop;
+    bool is_closed, has_final_row, is_terminated;
+} Extent;
+
+/* An env's episode cursors, while rows are added. */
+typedef struct {
+    i64 episode, opened_at, phase;
+} Progress;
+
+INLINE int *tag_of(const Index *index, i64 env, i64 position) {
+    return (int *)row_of(index, &index->tags, env, position);
+}
+
+INLINE i64 *start_of(const Index *index, i64 env, i64 episode) {
+    return (i64 *)row_of(index, &index->starts, env, episode);
+}
+
+/* Moves on by one row, and gives its tag. A final row's own flags mean nothing. */
+INLINE int tag_row(Progress *at, i64 position, bool terminated, bool truncated, bool final_rows) {
+    if (at->phase != OPEN && at->phase != ENDING) at->episode++, at->opened_at = position;
+    bool is_final = at->phase == ENDING, ends = terminated || truncated;
+    at->phase = is_final || (ends && !final_rows) ? CLOSED : ends ? ENDING : OPEN;
+    return (at->episode & EPISODE_MASK) << 1 | (terminated && !is_final);
+}
+
+INLINE i64 episode_of(const Index *index, i64 env, i64 position) {
+    i64 newest = *cursor(index, EPISODE, env);
+    return newest - ((newest - (*tag_of(index, env, position) >> 1)) & EPISODE_MASK);
+}
+
+/* The `begin`, `stop` and `is_closed` of a stored row's episode. */
+INLINE Extent bounds_of(const Index *index, i64 env, i64 position) {
+    Extent found = {*cursor(index, OPENED_AT, env), *cursor(index, NEXT, env)};
+    found.is_closed = *cursor(index, PHASE, env) == CLOSED;
+    if (position >= found.begin) return found;
+    i64 episode = episode_of(index, env, position);
+    found.stop = clamp(*start_of(index, env, episode + 1), position + 1, found.stop);
+    found.begin = clamp(*start_of(index, env, episode), 0, position);
+    found.is_closed = true;
+    return found;
+}
+
+INLINE Extent extent_of(const Index *index, i64 env, i64 position) {
+    Extent found = bounds_of(index, env, position);
+    if (!found.is_closed && *cursor(index, PHASE, env) == OPEN) return found;
+    /* A closed episode ends in a final row, unless its last row terminated and so needs none. */
+    bool last_terminated = *tag_of(index, env, found.stop - 1) & 1;
+    found.has_final_row = index->final_rows && found.is_closed && !last_terminated;
+    i64 last_step = found.stop - 1 - found.has_final_row;
+    bool is_stored = last_step >= most(found.begin, *cursor(index, OLDEST, env));
+    found.is_terminated = is_stored & *tag_of(index, env, last_step);
+    return found;
+}

@@ -1,0 +1,63 @@
+/* What one row of a batch holds. A plan's nodes are flattened to pieces by pieces.py, and
+ * reading.py says the same of the nodes. */
+#pragma once
+
+#include "power.h"
+#include "spans.h"
+
+enum { COPY, SUM, DISCOUNT };
+enum { FROM_HERE, FROM_STEPS, FROM_GOAL };
+
+/* A part of one output's row. It is on the spans whose marks, masked by `mask`, equal `wanted`. */
+typedef struct {
+    i64 operation, output, leaf, is_double;
+    i64 alike; /* how many pieces, from this one on, agree in all the fields below */
+    i64 mask, wanted;
+    i64 frames, first_frame;  /* how many the output has in a row, and where the piece's begin */
+    i64 origin, shift;        /* COPY starts `shift` rows on from the origin, */
+    i64 first, stride, count; /* and takes `count` frames, at offsets from there. */
+    i64 limit, gamma;         /* The most steps, and the index of a setting. */
+} Piece;
+
+INLINE i64 steps_taken(const Piece *piece, const Span *span) {
+    return least(span->steps_left, piece->limit);
+}
+
+/* Offsets stop at the edges of the row's episode. */
+INLINE i64 position_of_frame(const Piece *piece, const Span *span, i64 frame) {
+    i64 origin = piece->origin == FROM_STEPS  ? steps_taken(piece, span) - 1
+                 : piece->origin == FROM_GOAL ? span->to_goal
+                                              : 0;
+    i64 start = clamp(origin + piece->shift, span->to_first, span->to_last);
+    i64 offset = start + piece->first + frame * piece->stride;
+    return span->position + clamp(offset, span->to_first, span->to_last);
+}
+
+INLINE double load_real(const char *values, i64 at, bool is_double) {
+    return is_double ? ((const double *)values)[at] : ((const float *)values)[at];
+}
+
+INLINE void store_real(char *values, i64 at, bool is_double, double value) {
+    if (is_double) ((double *)values)[at] = value;
+    else ((float *)values)[at] = value;
+}
+
+/* Padding gets zeros. A final row's reward, which may be NaN, is never read. */
+INLINE void sum_rewards(const Index *index, const Column *rewards, const Piece *piece,
+                        const Span *span, double gamma, char *output) {
+    i64 steps = span->marks & IS_REAL ? steps_taken(piece, span) : 0;
+    for (i64 at = 0; at < rewards->row_bytes >> (2 + piece->is_double); at++) {
+        double sum = 0, weight = 1;
+        for (i64 step = 0, slot = slot_of(index, span->position); step < steps; step++) {
+            sum += weight * load_real(at_slot(rewards, span->env, slot), at, piece->is_double);
+            weight *= gamma, slot = slot + 1 < index->max_length ? slot + 1 : 0;
+        }
+        store_real(output, at, piece->is_double, sum);
+    }
+}
+
+INLINE double discount_of(const Piece *piece, const Span *span, double gamma) {
+    i64 steps = steps_taken(piece, span);
+    bool has_terminated = span->marks & ENDS_TERMINATED && steps == span->steps_left;
+    return span->marks & IS_REAL && steps && !has_terminated ? whole_power(gamma, steps) : 0;
+}

@@ -1,0 +1,139 @@
+/* Making a batch. The lock is held to bring the caches up to date, and for draws by priority.
+ * Rows are copied without it, and then rechecked: an env's oldest position moves before a slot is
+ * reused, so a sample whose lowest position is still stored was not overrun. The others are mended
+ * under the lock. */
+#include "batch.h"
+
+static bool open_batch(Engine *self, Scratch *scratch, PyObject *program, PyObject *picks,
+                       Batch *batch) {
+    PyObject *code = PyTuple_GET_ITEM(program, 3);
+    const Program *plan = PyLong_AsVoidPtr(PyTuple_GET_ITEM(code, 0));
+    i64 count = array_size(picks) / (sizeof(Pick) / 8), envs = self->store.index.envs;
+    *batch = (Batch){&self->store, plan, .count = count, .size = count / plan->groups,
+                     .picks = array_data(picks)};
+    batch->width = plan->window.burn_in + plan->window.length;
+    batch->running_masses =
+        scratch_take(scratch, (1 + plan->shares) * (envs + plan->groups), sizeof(double));
+    return batch->running_masses &&
+           (batch->settings = read_settings(scratch, PyTuple_GET_ITEM(code, 1))) &&
+           (plan->beta < 0 || (batch->alpha_and_eps = read_settings(scratch, self->weighting)));
+}
+
+/* Under the lock: whether the batch may be drawn now. If so, it is counted and gets its key. */
+static Status admit(Batch *batch, long mode, bool are_given) {
+    const Store *store = batch->store;
+    Status found = find_anchors(batch);
+    Verdict verdict = ADMITTED;
+    if (is_limited(store, mode))
+        verdict = admit_draw(&store->pace, rows_added(&store->index), batch->count);
+    if (found == REFUSED || verdict == TOO_LARGE) return REFUSED;
+    if (found == EMPTY && verdict == ADMITTED && is_limited(store, mode) &&
+        !store->pace.notes->may_pass) {
+        lock_notify(store->lock);
+        store->pace.notes->may_pass = true;
+    }
+    if (found == EMPTY || verdict == TOO_EARLY) return found == EMPTY ? EMPTY : HELD_BACK;
+    for (const Pick *pick = batch->picks; are_given && pick < batch->picks + batch->count; pick++)
+        if (!(mode & REDRAW) &&
+            !is_anchor(&batch->views[0], &store->index, pick->env, pick->position))
+            return REFUSED;
+    if (batch->count) batch->key = next_call(store->generator);
+    if (store->pace.drawn && mode & COUNTED)
+        lock_notify(store->lock), note_draw(&store->pace, batch->count);
+    return DONE;
+}
+
+/* Under the lock: the index as it is now. Like the counting views, it is guarded by the GIL. */
+static Index take_snapshot(Engine *self) {
+    const Store *store = &self->store;
+    Index index = store->index;
+    if (self->snapshot_version != store->lock->version) {
+        memcpy(store->snapshot, index.cursors, CURSORS * index.envs * sizeof(i64));
+        memcpy(store->snapshot + CURSORS * index.envs, store->edits, index.envs * sizeof(i64));
+        self->snapshot_version = store->lock->version;
+    }
+    index.cursors = store->snapshot;
+    return index;
+}
+
+INLINE bool was_overrun(const Batch *batch, i64 sample) {
+    const Span *spans = batch->spans + sample * batch->width;
+    i64 lowest = spans->position, reach = batch->program->rule.before;
+    for (const Span *span = spans; reach && span < spans + batch->width; span++)
+        lowest = least(lowest, span->position + most(span->to_first, -reach));
+    return !is_intact(batch->store, spans->env, lowest, spans->edits);
+}
+
+/* It takes copies, which the compiler need not read again after each atomic load. */
+static i64 first_overrun(Batch batch, const Store store) {
+    i64 at = 0;
+    batch.store = &store;
+    while (at < batch.count && !was_overrun(&batch, at)) at++;
+    return at;
+}
+
+/* Does the overrun samples from `first` on again. One that is still a valid anchor is kept. */
+static Status mend(Batch *batch, i64 first, bool may_redraw) {
+    const Store *store = batch->store;
+    if (!lock_take(store->lock)) return BUSY;
+    Status status = find_anchors(batch);
+    batch->key = next_call(store->generator);
+    for (i64 at = first; status == DONE && at < batch->count; at++) {
+        const Pick *pick = &batch->picks[at];
+        if (!was_overrun(batch, at)) continue;
+        if (!may_redraw && !is_anchor(&batch->views[0], &store->index, pick->env, pick->position))
+            status = REFUSED;
+        draw_anchors(batch, at, at + 1, true);
+        locate_samples(batch, store->index, store->edits, at, at + 1);
+        fill_samples(batch, at, at + 1);
+    }
+    lock_release(store->lock);
+    return status;
+}
+
+static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments, bool are_given) {
+    const Store *store = &self->store;
+    long mode = PyLong_AsLong(arguments[4]);
+    Batch batch;
+    if (!open_batch(self, scratch, arguments[0], arguments[1], &batch)) return -1;
+    if (!(batch.outputs = open_outputs(scratch, arguments[3]))) return -1;
+    batch.spans = array_data(arguments[2]);
+
+    if (!lock_take(store->lock)) return BUSY;
+    Status status = admit(&batch, mode, are_given);
+    if (status != DONE || !batch.count) return lock_release(store->lock), status;
+    Index snapshot = take_snapshot(self);
+    bool is_view_shared = batch.alpha_and_eps;
+    if (is_view_shared) draw_anchors(&batch, 0, batch.count, are_given);
+    lock_release(store->lock);
+
+    if (!is_view_shared) draw_anchors(&batch, 0, batch.count, are_given);
+    locate_samples(&batch, snapshot, snapshot.cursors + CURSORS * snapshot.envs, 0, batch.count);
+    run_in_parts(fill_samples, &batch, batch.count,
+                 batch.count * batch.width * batch.program->row_bytes);
+
+    atomic_thread_fence(memory_order_acquire);
+    i64 first = first_overrun(batch, *store);
+    if (first < batch.count) status = mend(&batch, first, !are_given || mode & REDRAW);
+    set_importance_weights(&batch);
+    return status;
+}
+
+int sample(Engine *self, Scratch *scratch, PyObject *const *arguments) {
+    return make_batch(self, scratch, arguments, false);
+}
+
+int read_at(Engine *self, Scratch *scratch, PyObject *const *arguments) {
+    return make_batch(self, scratch, arguments, true);
+}
+
+int draw(Engine *self, Scratch *scratch, PyObject *const *arguments) {
+    Batch batch;
+    if (!open_batch(self, scratch, arguments[0], arguments[1], &batch)) return -1;
+    if (!lock_take(self->store.lock)) return BUSY;
+    Status status = admit(&batch, PyLong_AsLong(arguments[2]), false);
+    if (status == DONE) draw_anchors(&batch, 0, batch.count, false);
+    lock_release(self->store.lock);
+    if (status == DONE) set_importance_weights(&batch);
+    return status;
+}

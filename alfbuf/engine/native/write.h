@@ -1,0 +1,26 @@
+/* A write whose inputs have been checked. write.c makes one, and append.c stores it. */
+#pragma once
+
+#include "host.h"
+
+/* The rows for one env. If there is one more than `steps`, that is a final row. */
+typedef struct {
+    i64 env, length;
+    i64 base;           /* the position of the first, once that is claimed */
+    const char **final; /* the leaves of the final observation */
+} Part;
+
+typedef struct {
+    const Store *store;
+    long mode;
+    i64 count, steps, rows;
+    Part *parts;
+    const char **leaves;                /* each [count, steps, ...] */
+    const char *terminated, *truncated; /* two of the leaves, or one twice */
+    const double *priorities;           /* [count, steps], or NULL */
+    double largest_priority;
+} Write;
+
+bool open_write(Engine *self, Scratch *scratch, PyObject *const *arguments, Write *write);
+bool check_priorities(Engine *self, Scratch *scratch, const double *values, i64 count, long mode,
+                      double *largest);

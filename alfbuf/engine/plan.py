@@ -1,0 +1,213 @@
+"""A plan says, as plain data, which anchors are valid, how to draw them, and what to read there.
+
+What to read is a tree of *nodes* for each output. A node has a value at each row of an episode.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from alfbuf.store.record import Record
+from alfbuf.system.memory import Array
+
+UNBOUNDED = 2**40  # a reach that only an episode's edge stops
+MOST_SHARES = 4
+LARGEST_WEIGHT = 1e280  # so that a sum of weights is finite
+# Weights are rounded up to 2**-960, which must not show in a sum of them.
+SMALLEST_MASS = 2.0**-880
+
+# How a new goal is chosen. A user's function takes no step's goal.
+FUTURE, FINAL, ANY_STEP, BY_USER = range(4)
+
+
+class Setting(NamedTuple):
+    """A number that the user may assign at any time, so the engine looks it up at each call."""
+
+    owner: Any
+    name: str
+
+    @property
+    def value(self) -> float:
+        return float(getattr(self.owner, self.name))
+
+
+class Window(NamedTuple):
+    """The rows of one sample: `burn_in` before its anchor, and `length` from it on."""
+
+    length: int = 1
+    burn_in: int = 0
+    boundary: str = "cross"
+
+
+class Rule(NamedTuple):
+    """Which rows are valid anchors.
+
+    Attributes:
+        behind: the rows before the anchor that must be stored, in whichever episode.
+        ahead: likewise, after it.
+        before: the rows before those that must be stored, unless their episode's start is.
+        after: the rows after those that must be stored, unless their episode has closed.
+        is_within: whether the rows `behind` and `ahead` must be in one episode.
+        must_be_step: whether a final row is barred.
+        newest: if not 0, only that many of each env's newest rows count.
+    """
+
+    behind: int = 0
+    ahead: int = 0
+    before: int = 0
+    after: int = 0
+    is_within: bool = False
+    must_be_step: bool = False
+    newest: int = 0
+
+    @classmethod
+    def of(cls, window: Window, before: int, after: int, final_rows: bool) -> "Rule":
+        """For a window whose rows each read `before` rows behind them, and `after` ahead."""
+        behind, ahead = window.burn_in, window.length - 1
+        if window.boundary == "pad":  # the window, too, stops at the episode's edges
+            return cls(before=before + behind, after=after + ahead, must_be_step=final_rows)
+        is_within = window.boundary == "within" and behind + ahead > 0
+        return cls(behind, ahead, before, after, is_within, final_rows and not ahead)
+
+
+class Weighting(NamedTuple):
+    """An anchor weighs ``(priority + eps) ** alpha``."""
+
+    alpha: Setting
+    eps: Setting
+
+    def admits(self, priority: float) -> bool:
+        """Whether its weight is small enough."""
+        base = priority + self.eps.value
+        return base <= 1 or self.alpha.value * math.log(base) <= math.log(LARGEST_WEIGHT)
+
+
+class Share(NamedTuple):
+    """The share `ratio` of a batch is drawn uniformly among each env's newest `steps` rows."""
+
+    steps: Setting
+    ratio: Setting
+
+
+class Choice(NamedTuple):
+    """How anchors are drawn.
+
+    Attributes:
+        beta: the exponent of the importance weights. With it, draws go by the engine's weighting.
+        shares: taken out of the batch one after another.
+    """
+
+    beta: Setting | None = None
+    shares: tuple[Share, ...] = ()
+
+
+class Relabelling(NamedTuple):
+    """The share `fraction` of the anchors gets a goal, by one of `strategies`.
+
+    Attributes:
+        thresholds: the running sum of the strategies' chances.
+    """
+
+    fraction: Setting
+    strategies: tuple[int, ...]
+    thresholds: tuple[float, ...]
+
+
+_node = dataclasses.dataclass(frozen=True, eq=False)
+
+
+@_node
+class Column:
+    """A stored leaf, by its index in the record."""
+
+    leaf: int
+
+
+@_node
+class Frames:
+    """A new first axis: `source` at each of `offsets`, and then `newest`, if there is one."""
+
+    source: "Node"
+    offsets: range
+    newest: "Node | None" = None
+
+
+@_node
+class Steps:
+    """Up to `limit` steps, fewer at an episode's end. `terminated` stands in for the stored flag."""
+
+    limit: int
+    gamma: Setting
+    terminated: "Node | None"
+
+
+@_node
+class Sum:
+    """The discounted sum of `rewards` over `steps`: float64 if they are, else float32."""
+
+    rewards: "Node"
+    steps: Steps
+
+
+@_node
+class Discount:
+    """``gamma ** steps``, or 0 after a termination and on a final row."""
+
+    steps: Steps
+    dtype: torch.dtype
+
+
+@_node
+class AfterSteps:
+    """`source`, `shift` rows on from the last of `steps`."""
+
+    source: "Node"
+    steps: Steps
+    shift: int
+
+
+@_node
+class AtGoal:
+    """`source`, `shift` rows on from the step that gives the sample its goal."""
+
+    source: "Node"
+    shift: int
+
+
+@_node
+class Relabelled:
+    """`goal` on the rows that get one, and `stored` on the rest."""
+
+    stored: "Node"
+    goal: "Node"
+
+
+@_node
+class Computed:
+    """What a Python function gives: ``function(reading, offsets)``, as `Reading.value` does."""
+
+    function: Callable[[Any, Array], torch.Tensor]
+
+
+Node: TypeAlias = Column | Frames | Sum | Discount | AfterSteps | AtGoal | Relabelled | Computed
+
+
+class Plan(NamedTuple):
+    """All that an engine needs to make one kind of batch.
+
+    Attributes:
+        record: the fields of one row of the batch.
+        outputs: a node for each of its leaves.
+        groups: into how many equal runs the envs are split, to draw a batch from each.
+    """
+
+    record: Record
+    outputs: Sequence[Node]
+    window: Window = Window()
+    rule: Rule = Rule()
+    choice: Choice = Choice()
+    relabelling: Relabelling | None = None
+    groups: int = 1

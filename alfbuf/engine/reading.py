@@ -1,0 +1,191 @@
+"""Working out the nodes of a plan in NumPy, or in torch on an accelerator. pieces.h says the same.
+
+It serves the array engine, and every output that passes through a user's code.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from alfbuf.engine import interface as words
+from alfbuf.engine import plan, randomness
+from alfbuf.engine.spans import choose_goals
+from alfbuf.store import tensors
+from alfbuf.store.inputs import widen_bfloat16
+from alfbuf.system.memory import Array
+
+T = TypeVar("T")
+
+HERE = np.zeros((1, 1), np.int64)
+HERE.flags.writeable = False
+_CHUNK = 2**18  # the most rewards to read at once
+
+
+class OverrunError(BaseException):
+    """A writer changed a row while it was read. Users' ``except Exception`` lets this through."""
+
+
+def read_rows(
+    engine: words.Engine,
+    leaves: list[int],
+    env_ids: Array,
+    positions: Array,
+    pinned: bool = False,
+    edits: Array | None = None,
+) -> list[torch.Tensor]:
+    """New tensors ``[*positions.shape, *shape]``. `env_ids` has the first axes of `positions`.
+
+    Hold the lock, or give the `edits` of spans.
+    """
+    store = engine.store
+    if store.on_host:
+        arrays, found = store.blanks(*leaves).make(positions.shape, pinned)
+        if not engine.gather(leaves, env_ids, positions, arrays, edits):
+            raise OverrunError
+        return found
+    env_ids = env_ids.reshape(env_ids.shape + (1,) * (positions.ndim - env_ids.ndim))
+    rows = np.asarray(env_ids * store.max_length + positions % store.max_length)
+    index, found = tensors.to_device(rows.reshape(-1), store.device), []
+    for leaf in leaves:
+        spec, values = store.record.specs[leaf], store.columns[leaf].flatten(0, 1)
+        found.append(values.index_select(0, index).view(spec.dtype).view(rows.shape + spec.shape))
+    if not engine.gather([], env_ids.ravel(), positions, [], edits):
+        raise OverrunError
+    return found
+
+
+class Reading:
+    """The N rows of one batch: its anchors, or all the rows of its windows, one after another.
+
+    Attributes:
+        spans: ``[N, SPAN_WORDS]``.
+        first: ``[N]``, the offset of the first stored row of each row's episode.
+        last: that of its last.
+        steps: the stored steps from each row on.
+    """
+
+    def __init__(
+        self, engine: words.Engine, window: plan.Window, picks: Array, spans: Array, pinned: bool
+    ) -> None:
+        self.engine, self.window, self._pinned = engine, window, pinned
+        self.picks = picks.reshape(-1, words.PICK_WORDS)
+        self.spans = spans.reshape(-1, words.SPAN_WORDS)
+        columns = self.spans.T.copy()
+        self.env_ids, self.positions, self.first, self.last, self.steps = columns[: words.MARKS]
+        self._marks, self._to_goal, self._edits = columns[words.MARKS :]
+        self._here, self._first, self._last = columns[words.POSITION : words.STEPS_LEFT, :, None]
+        self._known: dict[Any, Any] = {}
+
+    @functools.cached_property
+    def rng(self) -> np.random.Generator:
+        return randomness.numpy_generator(self.picks[0, words.SEED])
+
+    def marked(self, bit: int) -> Array:
+        return self._marks & bit != 0  # type: ignore[no-any-return]
+
+    def choose_goals(self, rule: plan.Relabelling) -> None:
+        """For a relabelling that is not in the plan."""
+        windows = self.spans.reshape(len(self.picks), -1, words.SPAN_WORDS)
+        seeds, final_rows = self.picks[:, words.SEED], self.engine.store.index.final_rows
+        choose_goals(rule, seeds, windows, self.window.burn_in, final_rows)
+        self._marks, self._to_goal = self.spans.T[[words.MARKS, words.TO_GOAL]]
+
+    def once(self, key: Any, make: Callable[[], T]) -> T:
+        """What `make` gave the first time that this batch was asked for `key`."""
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]  # type: ignore[no-any-return]
+
+    def clip(self, offsets: Array) -> Array:
+        """`offsets` as ``[N, k]``, stopped at the edges of each row's episode."""
+        clipped: Array = np.maximum(offsets, self._first, order="C")
+        return np.minimum(clipped, self._last, out=clipped)
+
+    def value(self, node: plan.Node, offsets: Array) -> torch.Tensor:
+        """A new tensor ``[N, k, *shape]``: `node` at the offsets ``[N, k]`` or ``[1, k]``."""
+        match node:
+            case plan.Column():
+                rows = self._here if offsets is HERE else self._here + self.clip(offsets)
+                arguments = self.env_ids, rows, self._pinned, self._edits
+                return read_rows(self.engine, [node.leaf], *arguments)[0]
+            case plan.Computed():
+                return node.function(self, offsets)
+            case plan.Frames():
+                return self._frames(node, self.clip(offsets))
+            case plan.Sum():
+                starts = [HERE] if offsets is HERE else self.clip(offsets).T[..., None]
+                return tensors.concatenate([self._sum(node, start) for start in starts], 1)
+            case plan.Discount():
+                count, terminated = self._follow(node.steps, HERE)
+                discount = np.where(terminated | (count == 0), 0, node.steps.gamma.value**count)
+                discount = discount.astype(_real_carrier(node.dtype))[:, None]
+                return tensors.to_device(discount, self.engine.store.device)
+            case plan.AfterSteps():
+                count = self._follow(node.steps, HERE)[0]
+                return self.value(node.source, count[:, None] + (node.shift - 1))
+            case plan.AtGoal():
+                return self.value(node.source, self._to_goal[:, None] + node.shift)
+            case plan.Relabelled():
+                goals = self.once(node.goal, lambda: self.value(node.goal, HERE))
+                stored = self.value(node.stored, offsets)
+                return tensors.assign(stored, self.marked(words.IS_RELABELLED), goals)
+
+    def _frames(self, node: plan.Frames, offsets: Array) -> torch.Tensor:
+        parts = [self.value(node.newest, offsets)[:, :, None]] if node.newest else []
+        if node.offsets:
+            nearby = (offsets[:, :, None] + np.array(node.offsets)).reshape(len(offsets), -1)
+            parts.insert(0, self.value(node.source, nearby).unflatten(1, (-1, len(node.offsets))))
+        return tensors.concatenate(parts, 2)
+
+    def _follow(self, steps: plan.Steps, start: Array) -> tuple[Array, Array]:
+        """How many steps there are from the offsets ``[N, 1]`` on, and if the last terminated."""
+        if start is HERE and steps in self._known:
+            return self._known[steps]  # type: ignore[no-any-return]
+        left = self.steps - start[:, 0]
+        count = np.minimum(left, steps.limit)
+        if steps.terminated is None:
+            terminated = self.marked(words.ENDS_TERMINATED) & (count == left)
+        else:
+            terminated = np.zeros(len(count), bool)
+            for ahead in self._chunks(count):
+                flags = tensors.as_array(self.value(steps.terminated, start + ahead))
+                flags = flags & (ahead < count[:, None])
+                count = np.where(flags.any(axis=1), ahead[0, 0] + flags.argmax(axis=1) + 1, count)
+                terminated |= flags.any(axis=1)
+        if start is HERE:
+            self._known[steps] = count, terminated
+        return count, terminated
+
+    def _sum(self, node: plan.Sum, start: Array) -> torch.Tensor:
+        """Unused rewards are replaced and not scaled, since a final row's may be NaN."""
+        count, total = self._follow(node.steps, start)[0][:, None], 0
+        for ahead in self._chunks(count):
+            rewards = self.value(node.rewards, ahead if start is HERE else start + ahead)
+            rewards = tensors.assign(rewards, ahead >= count, None)
+            carrier, weights = _real_carrier(rewards.dtype), node.steps.gamma.value ** ahead[0]
+            if tensors.is_host(rewards.device):
+                values = tensors.as_array(rewards)
+                values = widen_bfloat16(values) if rewards.dtype is torch.bfloat16 else values
+                total += values.transpose(0, *range(2, values.ndim), 1).dot(weights)
+            else:
+                scale = tensors.to_device(weights.astype(carrier), rewards.device)
+                total += (rewards * scale.view(-1, *[1] * (rewards.ndim - 2))).sum(1)
+        sums: Any = total
+        return (
+            torch.from_numpy(sums[:, None].astype(carrier))
+            if isinstance(sums, np.ndarray)
+            else sums[:, None]
+        )
+
+    def _chunks(self, counts: Array) -> list[Array]:
+        """The numbers below the largest of `counts`, and at least 0, as runs ``[1, k]``."""
+        longest, width = max(counts.item(counts.argmax()), 1), max(_CHUNK // len(counts), 1)
+        runs = (np.arange(at, min(at + width, longest))[None] for at in range(0, longest, width))
+        return [HERE] if longest == 1 else [*runs]
+
+
+def _real_carrier(dtype: torch.dtype) -> type[Any]:
+    return np.float64 if dtype is torch.float64 else np.float32

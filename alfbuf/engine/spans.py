@@ -1,0 +1,80 @@
+"""From anchors to the rows of a batch, their episodes and their goals. spans.h says the same."""
+
+import numpy as np
+
+from alfbuf.engine import interface as words
+from alfbuf.engine import randomness
+from alfbuf.engine.plan import ANY_STEP, BY_USER, FINAL, Relabelling, Window
+from alfbuf.store.store import Store
+from alfbuf.system.memory import Array
+
+
+def locate(store: Store, window: Window, env_ids: Array, anchors: Array, spans: Array) -> None:
+    """Fills `spans`, ``[B, burn_in + length, SPAN_WORDS]``, for the windows at valid anchors."""
+    offsets = np.arange(-window.burn_in, window.length)
+    env_ids, anchors = env_ids[:, None], anchors[:, None]
+    positions, is_real = anchors + offsets, np.ones(spans.shape[:2], bool)
+    if window.boundary == "pad":
+        own = store.index.extent(env_ids, anchors)
+        is_real = (own.begin <= positions) & (positions < own.stop)
+        positions = np.where(is_real, positions, anchors)
+    describe_rows(store, env_ids, positions, is_real, offsets >= 0, spans)
+
+
+def spans_of_all_rows(store: Store) -> tuple[Array, Array, Array, Array]:
+    """Each env's rows as one padded window: its picks, spans, positions and which are real."""
+    env_ids, offsets = np.arange(store.envs), np.arange(store.sizes().max())
+    is_real = offsets < store.sizes()[:, None]
+    positions = store.oldest[:, None] + offsets * is_real
+    picks = np.zeros((store.envs, words.PICK_WORDS), np.int64)
+    picks[:, words.ENV], picks[:, words.POSITION] = env_ids, store.oldest
+    picks.view(np.float64)[:, [words.CHANCE, words.WEIGHT]] = 1
+    spans = np.empty((*positions.shape, words.SPAN_WORDS), np.int64)
+    describe_rows(store, env_ids[:, None], positions, is_real, is_real, spans)
+    return picks, spans, positions, is_real
+
+
+def describe_rows(
+    store: Store, env_ids: Array, positions: Array, is_real: Array, may_learn: Array, spans: Array
+) -> None:
+    """Fills `spans` for stored rows. Without episodes, each row stands alone."""
+    spans[...] = 0
+    spans[..., words.ENV], spans[..., words.POSITION] = env_ids, positions
+    spans[..., words.EDITS], spans[..., words.STEPS_LEFT] = store.live.edits[env_ids], 1
+    marks = {}
+    if store.schema.endings:
+        episode = store.index.extent(env_ids, positions)
+        spans[..., words.TO_FIRST] = np.maximum(episode.begin, store.oldest[env_ids]) - positions
+        spans[..., words.TO_LAST] = episode.stop - 1 - positions
+        spans[..., words.STEPS_LEFT] = episode.stop - episode.has_final_row - positions
+        marks[words.IS_FIRST] = is_real & (positions == episode.begin)
+        marks[words.IS_LAST] = is_real & episode.is_closed & (positions == episode.stop - 1)
+        marks |= {words.ENDS_TERMINATED: episode.is_terminated, words.IS_CLOSED: episode.is_closed}
+    marks[words.IS_REAL] = is_real
+    marks[words.IS_LEARNED] = is_real & may_learn & (spans[..., words.STEPS_LEFT] > 0)
+    spans[..., words.MARKS] = sum(bit * where for bit, where in marks.items())
+
+
+def choose_goals(
+    rule: Relabelling, seeds: Array, spans: Array, burn_in: int, final_rows: bool
+) -> None:
+    """Marks the rows of `spans`, ``[B, width, SPAN_WORDS]``, that get a goal, and says which."""
+    seeds, anchors = seeds.astype(np.uint64), spans[:, burn_in].T
+    first, last, steps = anchors[[words.TO_FIRST, words.TO_LAST, words.STEPS_LEFT]]
+    lacks_final_row = final_rows & (anchors[words.MARKS] & words.IS_CLOSED != 0) & (steps > last)
+    is_chosen = randomness.uniform(seeds, randomness.IS_NEW_GOAL) < rule.fraction.value
+    is_chosen &= (steps > 0) & ~lacks_final_row
+    draws = randomness.uniform(seeds, randomness.STRATEGY)
+    which = np.searchsorted(rule.thresholds[:-1], draws, "right")
+    strategy = np.array(rule.strategies)[which]
+    earliest = np.select([strategy == FINAL, strategy == ANY_STEP], [steps - 1, first], 0)
+    later = randomness.uniform(seeds, randomness.GOAL_STEP) * (steps - earliest)
+    goals = np.where(strategy == BY_USER, 0, earliest + later.astype(np.int64))
+
+    from_anchor = spans[..., words.POSITION] - anchors[words.POSITION, :, None]
+    in_episode = (first[:, None] <= from_anchor) & (from_anchor <= last[:, None])
+    is_relabelled = is_chosen[:, None] & in_episode
+    spans[..., words.TO_GOAL] = is_relabelled * (goals[:, None] - from_anchor)
+    spans[..., words.MARKS] &= words.IS_RELABELLED - 1
+    spans[..., words.MARKS] |= is_relabelled * words.IS_RELABELLED
+    spans[..., words.MARKS] |= which[:, None] << words.STRATEGY_SHIFT

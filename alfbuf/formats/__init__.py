@@ -1,0 +1,1 @@
+"""All that knows a stored layout: the state_dict, the file and the folder."""

@@ -1,0 +1,94 @@
+"""What the formats share: a buffer's description as JSON values, versions, and damage."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from alfbuf.errors import FormatError, UnsupportedError
+from alfbuf.nest.structure import Nest
+from alfbuf.specs import BoundedTensorSpec, TensorSpec, dtype_name
+from alfbuf.store.record import Record
+from alfbuf.store.schema import Schema
+
+MAX_HEADER_BYTES = 10**8  # of a file's header, as in safetensors, and of a folder's manifest
+
+
+@contextlib.contextmanager
+def reading(source: Path | str) -> Iterator[None]:
+    """Turns what a description of the wrong form raises into one clear error."""
+    try:
+        yield
+    except FormatError:
+        raise
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        ArithmeticError,
+    ) as error:
+        raise FormatError(f"{source} is damaged, or not alfbuf's: {error!r:.500}") from None
+
+
+def check_version(version: Any, newest: int, what: str) -> None:
+    if type(version) is not int or version < 1:
+        raise FormatError(f"{what} has no valid format version: {version!r:.80}")
+    if version > newest:
+        raise FormatError(
+            f"{what} has format version {version}, and this alfbuf reads up to "
+            f"{newest}: it was written by a newer release"
+        )
+
+
+def bare_schema(description: dict[str, Any]) -> Schema:
+    """The arrays of the buffer that is described, without those of its parts."""
+    record = Record(decode_spec(description["data_spec"]))
+    return Schema(record, description["num_environments"], description["max_length"])
+
+
+def encode_spec(spec: Nest) -> dict[str, Any]:
+    if isinstance(spec, TensorSpec):
+        leaf = {"type": "tensor", "shape": list(spec.shape), "dtype": dtype_name(spec.dtype)}
+        if isinstance(spec, BoundedTensorSpec):
+            leaf |= {"minimum": spec.minimum.real.tolist(), "maximum": spec.maximum.real.tolist()}
+        return leaf
+    if isinstance(spec, dict):
+        for key in spec:
+            if type(key) not in (str, int):
+                raise UnsupportedError(f"a file can hold only str and int keys, got {key!r}")
+        return {"type": "dict", "keys": list(spec), "items": [*map(encode_spec, spec.values())]}
+    node = {"type": type(spec).__name__, "items": [*map(encode_spec, spec)]}
+    if hasattr(spec, "_fields"):
+        node |= {"type": "namedtuple", "name": type(spec).__name__, "keys": list(spec._fields)}
+    return node
+
+
+def decode_spec(node: dict[str, Any]) -> Nest:
+    if node["type"] == "tensor":
+        shape, dtype = node["shape"], str(node["dtype"])
+        if "minimum" in node:
+            return BoundedTensorSpec(shape, dtype, node["minimum"], node["maximum"])
+        return TensorSpec(shape, dtype)
+    items = [*map(decode_spec, node["items"])]
+    if node["type"] == "dict":
+        return dict(zip(node["keys"], items, strict=True))
+    if node["type"] == "namedtuple":
+        return _named(node["name"], tuple(node["keys"]), items)
+    return {"list": list, "tuple": tuple}[node["type"]](items)
+
+
+def _named(name: str, fields: tuple[str, ...], items: list[Any]) -> Any:
+    return _namedtuple_class(name, fields)(*items)
+
+
+@functools.cache
+def _namedtuple_class(name: str, fields: tuple[str, ...]) -> Any:
+    """A stand-in for the class that was saved, which a file must not be able to import."""
+    make: Any = collections.namedtuple
+    kind = make(name, fields, rename=True)
+    kind.__reduce__ = lambda self: (_named, (name, fields, list(self)))
+    return kind

@@ -1,0 +1,290 @@
+"""The file that `save` writes: the stored rows, in the safetensors format.
+
+The format's library takes whole tensors, so the bytes are streamed here, straight from and to the
+ring. Another thread works out their checksum meanwhile.
+"""
+
+import concurrent.futures
+import json
+import math
+import operator
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from alfbuf.errors import FormatError, InvalidValueError, UnsupportedError
+from alfbuf.formats import durability
+from alfbuf.formats.description import MAX_HEADER_BYTES, bare_schema, check_version, reading
+from alfbuf.formats.disk import replacing
+from alfbuf.formats.state_dict import (
+    VERSION,
+    VERSION_KEY,
+    check_constants,
+    check_cursors,
+    saved_entries,
+)
+from alfbuf.specs import CARRIERS
+from alfbuf.store.index import CURSORS, EPISODE, NEXT, OLDEST
+from alfbuf.store.schema import CURSORS_KEY, STATE, Entry, Kind
+from alfbuf.store.store import Store
+from alfbuf.store.tensors import as_array, as_tensor
+from alfbuf.system.memory import Array
+
+_CHUNK_BYTES = 2**22
+_CHECKSUMS = struct.Struct("<II")  # CRC-32 of the header, and of all the tensors before this one
+
+
+def write(file: Path, store: Store, description: dict[str, Any]) -> None:
+    """Replaces `file` in one step, once the new one is on the disk."""
+    file = file.resolve()
+    if file.is_dir() or not file.parent.is_dir():
+        raise InvalidValueError(f"cannot save to {file}: expected a file in a folder that exists")
+    entries = dict(sorted(saved_entries(store.schema).items(), key=_widest_first))
+    with replacing(file) as stream, store.lock:
+        header = _header(entries, store.cursors, description)
+        stream.write(header)
+        chunks = (_as_bytes(piece) for key in entries for piece in _pieces(store, key))
+        checksum = _checksum(_through(stream.write, chunks))
+        stream.write(_CHECKSUMS.pack(zlib.crc32(header), checksum))
+
+
+class Archive:
+    """An open file whose header has been checked.
+
+    Attributes:
+        description: of the buffer that was saved.
+        entries: for each tensor, its dtype, shape and offsets, as the format gives them.
+        data_start: the place in the file from which those offsets count.
+    """
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self._name = stream, stream.name
+        size = os.fstat(stream.fileno()).st_size
+        prefix = stream.read(9)
+        length = int.from_bytes(prefix[:8], "little")
+        if prefix[8:] != b"{":
+            raise FormatError(f"{self._name} is not a file that alfbuf saved")
+        if length > min(size - 8, MAX_HEADER_BYTES):
+            raise self._damaged(f"it has {size:,} bytes, and claims a header of {length:,}")
+        stream.seek(0)
+        header = stream.read(8 + length)
+        self.data_start = len(header)
+        with reading(self._name):
+            self.entries: dict[str, Any] = json.loads(header[8:])
+            metadata = self.entries.pop("__metadata__", {})
+            if metadata.get("format") != "alfbuf":
+                raise FormatError(f"{self._name} is not a file that alfbuf saved")
+            check_version(int(metadata["version"]), VERSION, self._name)
+            expected = self.data_start + self.entries.pop("crc32")["data_offsets"][1]
+            if size != expected:
+                raise self._damaged(f"it has {size:,} of {expected:,} bytes")
+            stream.seek(size - _CHECKSUMS.size)
+            header_checksum, self._checksum = _CHECKSUMS.unpack(stream.read())
+            if zlib.crc32(header) != header_checksum:
+                raise self._damaged("its header fails its checksum")
+            self.description: dict[str, Any] = json.loads(metadata["buffer"])
+            self._data_bytes = size - self.data_start - _CHECKSUMS.size
+            self.cursors = self._read_cursors()
+            # Before anyone allocates what the description asks for.
+            self._check_entries(saved_entries(bare_schema(self.description)))
+            self._lengths = self._measure()
+
+    def verify(self) -> None:
+        self._stream.seek(self.data_start)
+        self._compare(_checksum(self._skip(self._data_bytes)))
+
+    def read_into(self, store: Store, check: Callable[[dict[str, Array]], None]) -> None:
+        """Fills a new store of any `max_length` with the newest rows, if `check` accepts them."""
+        cursors, wanted = self.cursors.copy(), store.schema.entries
+        cursors[OLDEST] = np.maximum(cursors[OLDEST], cursors[NEXT] - store.max_length)
+        # The state of a selector or limiter that is new to this buffer starts afresh.
+        fresh = {key for key in wanted if key.startswith(STATE) and key not in self.entries}
+        self._check_entries({key: wanted[key] for key in wanted if key not in fresh})
+
+        def chunks() -> Iterator[Array]:
+            for key, length in self._lengths.items():
+                if key in wanted and key != CURSORS_KEY:
+                    yield from self._read_array(store, key, cursors)
+                else:
+                    yield from self._skip(length)
+
+        def fill() -> None:
+            self._stream.seek(self.data_start)
+            self._compare(_checksum(chunks()))
+            if STATE + "priorities" in fresh:
+                for piece in _rings(store, STATE + "priorities", cursors):
+                    piece[...] = store.state["largest_priority"]
+            check_constants(store.schema, store.arrays, self._name)
+            check(store.state | {"cursors": cursors})
+
+        durability.load(store, cursors, fill)
+
+    def _check_entries(self, wanted: dict[str, Entry]) -> None:
+        for key, entry in wanted.items():
+            there = self.entries.get(key, {})
+            here = _entry(entry, self.cursors, there.get("data_offsets", [0])[0])
+            if there != here:
+                raise FormatError(
+                    f"{self._name} does not fit the spec: {key!r} is {there or None} there, "
+                    f"and {here} here"
+                )
+
+    def _measure(self) -> dict[str, int]:
+        """The bytes of each tensor, in the order in which they lie."""
+        spans = sorted((entry["data_offsets"], key) for key, entry in self.entries.items())
+        lengths = {key: operator.index(end - begin) for (begin, end), key in spans}
+        begins, ends = zip(*(span for span, _ in spans), strict=True)
+        if (*begins, self._data_bytes) != (0, *ends) or min(lengths.values()) < 0:
+            raise self._damaged("its tensors do not fill it")
+        return lengths
+
+    def _read_cursors(self) -> Array:
+        envs = self.description["num_environments"]
+        begin, end = self.entries[CURSORS_KEY]["data_offsets"]
+        if not 0 <= begin < end == begin + 8 * CURSORS * envs <= self._data_bytes:
+            raise self._damaged(f"it does not hold the cursors of {envs} envs")
+        self._stream.seek(self.data_start + begin)
+        cursors = np.frombuffer(self._stream.read(end - begin), np.int64).reshape(CURSORS, envs)
+        check_cursors(cursors, self.description["max_length"])
+        return cursors
+
+    def _read_array(self, store: Store, key: str, cursors: Array) -> Iterator[Array]:
+        entry = store.schema.entries[key]
+        if not entry.is_ring:
+            yield self._read(store.arrays[key])
+            return
+        saved_low, high = _extent(entry.kind, self.cursors)
+        low, dtype = _extent(entry.kind, cursors)[0], entry.spec.dtype
+        whole: Any = store.arrays[key] if key in store.arrays else store.alias(key)
+        for env in range(store.envs):
+            yield from self._skip(
+                int(low[env] - saved_low[env]) * entry.spec.numel * dtype.itemsize
+            )
+            for piece in runs(whole[env], int(low[env]), int(high[env])):
+                if isinstance(piece, np.ndarray) and piece.flags.c_contiguous:
+                    yield self._read(piece)
+                    continue
+                staged = np.empty(piece.shape, CARRIERS[dtype])
+                yield self._read(staged)
+                piece[...] = staged if isinstance(piece, np.ndarray) else as_tensor(staged, dtype)
+
+    def _read(self, target: Array) -> Array:
+        chunk = _as_bytes(target)
+        if self._stream.readinto(chunk) != len(chunk):  # type: ignore[attr-defined]
+            raise self._damaged("it ends early")
+        return chunk
+
+    def _skip(self, length: int) -> Iterator[Array]:
+        for done in range(0, length, _CHUNK_BYTES):
+            yield self._read(np.empty(min(_CHUNK_BYTES, length - done), np.uint8))
+
+    def _compare(self, checksum: int) -> None:
+        if checksum != self._checksum:
+            raise self._damaged("its data fails its checksum")
+
+    def _damaged(self, reason: str) -> FormatError:
+        return FormatError(f"{self._name} is truncated or damaged: {reason}")
+
+
+def _widest_first(item: tuple[str, Entry]) -> int:
+    """The format allows no gaps, so only this order keeps every tensor aligned."""
+    return -item[1].spec.dtype.itemsize
+
+
+def _extent(kind: Kind, cursors: Array) -> tuple[Array, Array]:
+    """For each env, the numbers from and up to which a ring's items are saved."""
+    if kind is Kind.BY_EPISODE:  # there are no more stored episodes than rows
+        high = cursors[EPISODE] + 1
+        return np.maximum(high - (cursors[NEXT] - cursors[OLDEST]), 0), high
+    return cursors[OLDEST], cursors[NEXT]
+
+
+def _entry(entry: Entry, cursors: Array, offset: int) -> dict[str, Any]:
+    shape, dtype = list(entry.spec.shape), entry.spec.dtype
+    if entry.is_ring:
+        low, high = _extent(entry.kind, cursors)
+        shape.insert(0, int((high - low).sum()))
+    if dtype.is_complex:
+        shape, dtype = [*shape, 2], dtype.to_real()
+    name = {torch.bool: "BOOL", torch.bfloat16: "BF16"}.get(dtype)
+    return {
+        "dtype": name or f"{CARRIERS[dtype].kind.upper()}{8 * dtype.itemsize}",
+        "shape": shape,
+        "data_offsets": [offset, offset + math.prod(shape) * dtype.itemsize],
+    }
+
+
+def _header(saved: dict[str, Entry], cursors: Array, description: dict[str, Any]) -> bytes:
+    try:
+        metadata = {"format": "alfbuf", "version": str(VERSION), "buffer": json.dumps(description)}
+    except RecursionError:
+        raise UnsupportedError("the spec is nested too deeply for a file") from None
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    offset = 0
+    for key, entry in saved.items():
+        entries[key] = _entry(entry, cursors, offset)
+        offset = entries[key]["data_offsets"][1]
+    size = _CHECKSUMS.size
+    entries["crc32"] = {"dtype": "U8", "shape": [size], "data_offsets": [offset, offset + size]}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 16 + 8)
+    if len(text) > MAX_HEADER_BYTES:
+        raise UnsupportedError(f"the spec needs a header of over {MAX_HEADER_BYTES:,} bytes")
+    return len(text).to_bytes(8, "little") + text
+
+
+def _pieces(store: Store, key: str) -> Iterator[Array]:
+    if key == VERSION_KEY:
+        yield np.array(VERSION, np.int64)
+    elif not store.schema.entries[key].is_ring:
+        yield store.arrays[key]
+    else:
+        for piece in _rings(store, key, store.cursors):
+            yield np.ascontiguousarray(piece if isinstance(piece, np.ndarray) else as_array(piece))
+
+
+def _rings(store: Store, key: str, cursors: Array) -> Iterator[Any]:
+    """Slices of a ring that cover what is saved of it, env after env."""
+    low, high = _extent(store.schema.entries[key].kind, cursors)
+    whole: Any = store.arrays[key] if key in store.arrays else store.alias(key)
+    for env in range(store.envs):
+        yield from runs(whole[env], int(low[env]), int(high[env]))
+
+
+def runs(rows: Any, low: int, high: int) -> Iterator[Any]:
+    """Slices of one env's `rows` that cover the numbers from `low` to `high`, in order."""
+    longest = max(_CHUNK_BYTES // max(rows[:1].nbytes, 1), 1)
+    while low < high:
+        slot = low % len(rows)
+        length = min(high - low, len(rows) - slot, longest)
+        yield rows[slot : slot + length]
+        low += length
+
+
+def _as_bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _through(action: Callable[[Any], Any], chunks: Iterable[Array]) -> Iterator[Array]:
+    for chunk in chunks:
+        action(chunk)
+        yield chunk
+
+
+def _checksum(chunks: Iterable[Array]) -> int:
+    """CRC-32 of `chunks`. Each large one is summed while the next is being made."""
+    checksum, pending = 0, None
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for chunk in chunks:
+            checksum, pending = pending.result() if pending else checksum, None
+            if len(chunk) < _CHUNK_BYTES // 16:
+                checksum = zlib.crc32(chunk.data, checksum)
+            else:
+                pending = pool.submit(zlib.crc32, chunk.data, checksum)
+    return pending.result() if pending else checksum

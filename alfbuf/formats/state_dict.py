@@ -1,0 +1,122 @@
+"""The state_dict: every array whole. It is checked before any of it is taken over."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from alfbuf.errors import FormatError, UnsupportedError
+from alfbuf.formats.description import check_version
+from alfbuf.store.index import CLOSED, CURSORS, ENDING, NEXT, OLDEST, OPEN, RESTART
+from alfbuf.store.schema import CURSORS_KEY, DATA, STATE, Entry, Kind, Schema, integers
+from alfbuf.store.snapshots import snapshot
+from alfbuf.store.store import Store
+from alfbuf.store.tensors import as_array, has_memory
+from alfbuf.system.memory import Array
+
+VERSION, VERSION_KEY = 1, STATE + "version"  # of the state_dict and of the file
+
+_ALF_CURSORS = ("_current_size", "_current_pos")
+_PHASES = (CLOSED, OPEN, ENDING, OPEN | RESTART, ENDING | RESTART)
+
+
+def saved_entries(schema: Schema) -> dict[str, Entry]:
+    """What a state_dict or a file holds, in its order."""
+    version = Entry(integers(), Kind.CONSTANT, VERSION)
+    return {CURSORS_KEY: schema.entries[CURSORS_KEY], VERSION_KEY: version} | schema.entries
+
+
+def saved_tensors(store: Store) -> dict[str, torch.Tensor]:
+    tensors = snapshot(store) | {VERSION_KEY: torch.tensor(VERSION, device="cpu")}
+    group = torch.distributed
+    if group.is_available() and group.is_initialized() and group.get_world_size() > 1:
+        # torch.distributed.checkpoint asks each tensor for this method before it writes anything.
+        # The empty state keeps the method out of what torch.save writes.
+        vars(tensors[VERSION_KEY]).update(__create_write_items__=_refuse_ranks, __getstate__=dict)
+    return {key: tensors[key] for key in saved_entries(store.schema)}
+
+
+def _refuse_ranks(key: str, tensor: torch.Tensor) -> NoReturn:
+    raise UnsupportedError(
+        f"{key!r} belongs to a buffer, and torch.distributed.checkpoint would mix the ranks' rows: "
+        "pass persistent=False, and let each rank call buffer.save with a file of its own"
+    )
+
+
+def check_cursors(cursors: Array, max_length: int) -> None:
+    start, end, episode, opened, phase = cursors
+    sound = (start >= 0) & (start <= end) & (end < 2**62) & (end - start <= max_length)
+    sound &= (episode >= 0) & (episode <= end) & (opened >= 0) & (opened <= end)
+    sound &= np.isin(phase, _PHASES)
+    if not sound.all():
+        env = int(sound.argmin())
+        raise FormatError(
+            f"the cursors of env {env} make no sense for a max_length of {max_length}: "
+            f"start, end, episode, its start and its phase are {cursors[:, env].tolist()}"
+        )
+
+
+def check_constants(schema: Schema, arrays: Mapping[str, Array], what: str) -> None:
+    for key, entry in schema.entries.items():
+        if entry.kind is Kind.CONSTANT and arrays[key] != entry.initial:
+            raise FormatError(f"{what} has another {key.removeprefix(STATE).replace('_', ' ')}")
+
+
+def own_entries(store: Store, entries: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """The buffer's part of a state_dict, ours or ALF's, under our keys; and the keys it had."""
+    if not any(key in entries for key in _ALF_CURSORS):
+        own = {key: entries[key] for key in entries if key.startswith((DATA, STATE))}
+        return own, set(own)
+    renamed = {
+        path.replace(".", "|") or "_buffer0": key
+        for path, key in zip(store.record.paths, store.schema.data_keys, strict=True)
+    }
+    used = {key for key in entries if "." not in key}  # the others are a submodule's
+    own = {renamed.get(key, key): entries[key] for key in used.difference(_ALF_CURSORS)}
+    own[CURSORS_KEY] = _alf_cursors(store.schema, entries)
+    own[VERSION_KEY] = torch.tensor(VERSION, device="cpu")
+    own[STATE + "generator"] = torch.tensor(store.state["generator"], device="cpu")
+    return own, used
+
+
+def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array]:
+    """Checks that `tensors` fit `schema`, and gives all but the data as `Store.state` has it."""
+    if VERSION_KEY in tensors:
+        _check_tensor(VERSION_KEY, tensors[VERSION_KEY], (), torch.int64)
+        check_version(tensors[VERSION_KEY].item(), VERSION, "the state_dict")
+    saved = saved_entries(schema)
+    missing, extra = sorted(saved.keys() - tensors.keys()), sorted(tensors.keys() - saved.keys())
+    if missing or extra:
+        raise FormatError(
+            "the state_dict is of a buffer with another spec or other parts: "
+            f"it lacks {missing} and has extra {extra}"
+        )
+    for key, entry in schema.entries.items():
+        _check_tensor(key, tensors[key], schema.shape(entry), entry.spec.dtype)
+    arrays = {key: as_array(tensors[key]) for key in schema.entries if key.startswith(STATE)}
+    check_constants(schema, arrays, "the state_dict")
+    check_cursors(arrays[CURSORS_KEY], schema.max_length)
+    return {key.removeprefix(STATE): array for key, array in arrays.items()}
+
+
+def _check_tensor(key: str, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+    if not is_dense or tensor.is_meta or tensor.is_nested or not has_memory(tensor):
+        raise FormatError(f"{key!r}: expected a dense tensor with values, got {tensor!r:.80}")
+    if (tensor.shape, tensor.dtype) != (shape, dtype):
+        raise FormatError(
+            f"{key!r}: expected {dtype} of shape {shape}, "
+            f"got {tensor.dtype} of shape {tuple(tensor.shape)}"
+        )
+
+
+def _alf_cursors(schema: Schema, entries: Mapping[str, Any]) -> torch.Tensor:
+    for key in _ALF_CURSORS:
+        _check_tensor(key, entries.get(key), (schema.envs,), torch.int64)
+    size, end = (as_array(entries[key]) for key in _ALF_CURSORS)
+    cursors = np.zeros((CURSORS, schema.envs), np.int64)
+    # ALF's DataBuffer wraps its position.
+    cursors[NEXT] = np.where((end >= 0) & (end < size), end + schema.max_length, end)
+    cursors[OLDEST] = cursors[NEXT] - size
+    return torch.from_numpy(cursors)

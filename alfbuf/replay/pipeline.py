@@ -1,0 +1,77 @@
+"""From a list of transforms and the arguments of `get_batch` to a plan."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from alfbuf.engine.plan import UNBOUNDED, Column, Plan, Rule, Window
+from alfbuf.errors import InvalidValueError, NotEnoughDataError
+from alfbuf.replay.episodes import Episodes, needs_episodes
+from alfbuf.replay.transforms import own
+from alfbuf.replay.transforms.transform import PlannedTransform, Stage, Transform, source_of
+from alfbuf.store.inputs import as_count, as_length
+from alfbuf.store.record import Record
+
+BOUNDARIES = ("cross", "within", "pad")
+
+
+class Pipeline:
+    """What a list of transforms makes of a record, checked once.
+
+    Attributes:
+        output: the record that a batch is made of.
+        before: how far the transforms reach behind a row, together.
+        after: and ahead.
+    """
+
+    def __init__(
+        self, record: Record, episodes: Episodes | None, transforms: Sequence[Transform]
+    ) -> None:
+        source = source_of({path: Column(leaf) for path, leaf in record.indices.items()})
+        self._episodes, self._relabelling = episodes, None
+        before, after, keeps_flags = 0.0, 0.0, True
+        for index, transform in enumerate(transforms):
+            if not isinstance(transform, Transform):
+                raise InvalidValueError(f"expected a Transform, got {transform!r}")
+            if episodes is None:
+                raise needs_episodes(type(transform).__name__)
+            transform.check_order(transforms[:index], episodes)
+            stage = Stage(record, episodes, keeps_flags)
+            record = Record(transform.output_spec(record.spec, episodes))
+            if isinstance(transform, PlannedTransform) and transform.is_as_planned():
+                source = transform.lower(source, stage)
+                self._relabelling = transform.relabelling() or self._relabelling
+            else:
+                record, source = own.lower(transform, source, stage, record)
+            source = source_of({path: source(path) for path in record.paths})
+            behind, ahead = transform.reach(episodes)
+            if not (behind >= 0 and ahead >= 0):
+                raise InvalidValueError(f"{transform!r} has a negative reach: {behind, ahead}")
+            before, after = before + behind, after + ahead
+            keeps_flags = keeps_flags and transform.keeps_flags
+        self.output, self._nodes = record, [*map(source, record.paths)]
+        self.before, self.after = int(min(before, UNBOUNDED)), int(min(after, UNBOUNDED))
+
+    def plan(
+        self, envs: int, max_length: int, length: Any, boundary: Any, burn_in: Any, groups: Any
+    ) -> Plan:
+        """Checks the arguments of `get_batch`. The plan draws uniformly."""
+        rows = 1 if length is None else as_length("batch_length", length)
+        window = Window(rows, as_count("burn_in", burn_in, 0, 2**30), boundary)
+        if boundary not in BOUNDARIES:
+            raise InvalidValueError(f"boundary must be one of {BOUNDARIES}, got {boundary!r}")
+        if boundary != "cross" and self._episodes is None:
+            raise needs_episodes(f"boundary={boundary!r}")
+        if window.burn_in and length is None:
+            raise InvalidValueError("burn_in needs a batch_length")
+        if boundary != "pad" and window.burn_in + rows > max_length:
+            raise NotEnoughDataError(
+                f"a window of {window.burn_in + rows} rows can never fit max_length={max_length}"
+            )
+        count = 1 if groups is None else as_count("groups", groups)
+        if envs % count:
+            raise InvalidValueError(f"groups={count} does not divide {envs} envs evenly")
+        final_rows = bool(self._episodes and self._episodes.has_final_rows)
+        rule = Rule.of(window, self.before, self.after, final_rows)
+        return Plan(
+            self.output, self._nodes, window, rule, relabelling=self._relabelling, groups=count
+        )

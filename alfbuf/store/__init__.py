@@ -1,0 +1,1 @@
+"""What a buffer holds: its schema, its arrays, its episode index; and checking what goes in."""

@@ -1,0 +1,76 @@
+"""The index of a ring: its cursors, and which episode each row is in. episodes.h says the same."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from alfbuf.system.memory import Array
+
+# The cursors are int64 [CURSORS, envs]. An env stores the positions from OLDEST up to, but not
+# including, NEXT. Its newest row is in episode number EPISODE, which began at the position
+# OPENED_AT and is in PHASE.
+OLDEST, NEXT, EPISODE, OPENED_AT, PHASE, CURSORS = range(6)
+
+# Phases. ENDING waits for a final row. With the bit RESTART, the next row begins a new episode
+# although this one has not closed yet.
+CLOSED, OPEN, ENDING, RESTART = 0, 1, 2, 4
+
+# A row's tag is ``(episode & EPISODE_MASK) << 1 | terminated``.
+EPISODE_MASK = 2**30 - 1
+
+
+class Extent(NamedTuple):
+    """The episodes of some stored rows. Each array has the shape of their positions.
+
+    Attributes:
+        begin: the position of the episode's first row, which may be gone.
+        stop: the position after its last stored row.
+        is_closed: whether no more rows will come.
+        has_final_row: whether that last row holds only an observation.
+        is_terminated: whether its last step is stored, and terminated.
+    """
+
+    begin: Array
+    stop: Array
+    is_closed: Array
+    has_final_row: Array
+    is_terminated: Array
+
+
+class EpisodeIndex(NamedTuple):
+    """The arrays that say where episodes lie.
+
+    Attributes:
+        tags: int32 ``[envs, max_length]``, by position.
+        starts: int64 ``[envs, max_length]``, by episode number: the position of its first row.
+        final_rows: whether the observation after an ending has a row of its own.
+    """
+
+    cursors: Array
+    tags: Array
+    starts: Array
+    final_rows: bool
+
+    def extent(self, env_ids: Array, positions: Array) -> Extent:
+        oldest, end, newest, _, phase = self.cursors[:, env_ids]
+
+        def at(ring: Array, numbers: Array) -> Array:
+            return ring[env_ids, numbers % ring.shape[1]]  # type: ignore[no-any-return]
+
+        age = (newest - (at(self.tags, positions) >> 1)) & EPISODE_MASK  # episodes begun since
+        begin = at(self.starts, newest - age)
+        stop = np.where(age > 0, at(self.starts, newest - age + 1), end)
+        is_closed = (age > 0) | (phase == CLOSED)
+        # A closed episode ends in a final row, unless its last row terminated and so needs none.
+        has_final_row = self.final_rows & is_closed & (at(self.tags, stop - 1) & 1 == 0)
+        last_step = stop - 1 - has_final_row
+        is_stored = last_step >= np.maximum(begin, oldest)
+        is_terminated = is_stored & (at(self.tags, last_step) & 1 == 1)
+        return Extent(begin, stop, is_closed, has_final_row, is_terminated)
+
+
+def positions_between(low: Array, high: Array) -> tuple[Array, Array]:
+    """Every env id and position with ``low[env] <= position < high[env]``, env by env."""
+    sizes = np.maximum(high - low, 0)
+    env_ids = np.arange(len(low)).repeat(sizes)
+    return env_ids, np.arange(len(env_ids)) + (low + sizes - sizes.cumsum())[env_ids]

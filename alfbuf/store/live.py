@@ -1,0 +1,122 @@
+"""What only running processes need: the lock, signals, claims and caches. None of it is stored."""
+
+import math
+import os
+import time
+from typing import Any
+
+import numpy as np
+
+from alfbuf.store.schema import ALIGNMENT, Schema
+from alfbuf.system import lock
+from alfbuf.system.memory import Array
+
+# Processes can share a buffer only if they agree on this. Raise it with any change to this file.
+LIVE_VERSION = 1
+
+# The signals: a count of stops and revivals, odd while stopped; whether a queue is closed; a count
+# of loads; a bit for each ticket that is in use; and the serial number of the newest claim.
+STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM, SIGNALS = range(6)
+
+# A ticket stands for one copy outside the lock: a mutex that the copier holds, then these words.
+TICKETS, _TICKET_BYTES = 32, 128
+_SERIAL, _IS_COPYING = range(2)
+
+FANOUT = 8  # of the sum trees
+WEIGHTED_VIEWS = 4  # how many windows keep their tree under priorities
+VIEW_HEADER = 16  # int64 words
+
+
+def tree_levels(max_length: int) -> list[int]:
+    """Where each level of an env's sum tree starts, and then the tree's size.
+
+    A node of the first level sums FANOUT slots. Every level is padded with zeros to a multiple of
+    FANOUT, and the last one holds the root.
+    """
+    offsets, width = [0], max_length
+    while width > 1 or len(offsets) == 1:
+        width = -(-width // FANOUT)
+        offsets.append(offsets[-1] + width + -width % FANOUT)
+    return offsets
+
+
+def view_words(schema: Schema) -> int:
+    """The int64 words of a view: its header, two bounds an env, the trees, and a bit a row."""
+    levels = tree_levels(schema.max_length)
+    bounds = 2 * schema.envs + -2 * schema.envs % FANOUT
+    words = VIEW_HEADER + bounds + schema.envs * (levels[-1] + levels[1] // 8)
+    return words + -words % FANOUT
+
+
+def _sizes(schema: Schema) -> dict[str, int]:
+    """The int64 words of each array."""
+    sizes = {"lock": lock.LOCK_BYTES // 8, "signals": SIGNALS, "limiter": 3}
+    sizes["tickets"] = TICKETS * _TICKET_BYTES // 8
+    sizes |= dict.fromkeys(["horizon", "edits", "claims", "reserved"], schema.envs)
+    if schema.is_weighted:
+        sizes |= {"weighting": 3, "views": WEIGHTED_VIEWS * view_words(schema)}
+        sizes["weights"] = schema.envs * (schema.max_length + -schema.max_length % FANOUT)
+    return {name: size + -size % (ALIGNMENT // 8) for name, size in sizes.items()}
+
+
+def live_bytes(schema: Schema) -> int:
+    return 8 * sum(_sizes(schema).values())
+
+
+class Live:
+    """Attaches to `live_bytes` of memory. If those are new, and so zero, call `initialize` next.
+
+    Attributes:
+        arrays: int64, by name. For each env, "horizon" is the furthest position that it reached
+            before a load, "edits" counts changes to stored rows, "claims" has a bit for each ticket
+            that writes to it, and "reserved" is the position after the last of those claims.
+    """
+
+    def __init__(self, schema: Schema, memory: Array) -> None:
+        self.arrays: dict[str, Array] = {}
+        words = memory.view(np.int64)
+        for name, size in _sizes(schema).items():
+            self.arrays[name], words = words[:size], words[size:]
+        self.lock_memory = self.arrays["lock"].view(np.uint8)
+        self.signals = self.arrays["signals"].data
+        self.edits = self.arrays["edits"][: schema.envs]
+        self.horizon = self.arrays["horizon"][: schema.envs]
+        self._tickets = self.arrays["tickets"].view(np.uint8).reshape(TICKETS, _TICKET_BYTES)
+
+    def initialize(self) -> None:
+        """Makes the seal and free tickets. Nobody may be using the old ones."""
+        self.lock_memory[lock.SEAL_AT :][:16] = np.frombuffer(os.urandom(8) * 2, np.uint8)
+        self._forget_claims()
+        for ticket in self._tickets if lock.CAN_SHARE else ():
+            lock.reset_mutex(ticket.ctypes.data, is_recursive=False)
+
+    def note_edits(self, env_ids: Any = slice(None)) -> None:
+        """Under the lock, before stored rows change: tells those who read them without it."""
+        self.edits[env_ids] += 1
+        lock.fence()
+
+    def copiers(self) -> list[int]:
+        """The ids of the living threads that are copying outside the lock."""
+        if not self.signals[TICKETS_IN_USE]:
+            return []
+        busy = [t for t in self._tickets if t[lock.MUTEX_BYTES :].view(np.int64)[_IS_COPYING]]
+        return [thread for thread in map(lock.holder_of, busy) if thread]
+
+    def cancel_claims(self, timeout: float = math.inf) -> bool:
+        """Under the lock: lets all copies end, and makes their writers begin again.
+
+        Returns False, with nothing changed, if one is still going after `timeout` seconds.
+        """
+        deadline = time.monotonic() + timeout
+        while self.copiers():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(1e-4)
+        if self.signals[TICKETS_IN_USE]:
+            self._forget_claims()
+        return True
+
+    def _forget_claims(self) -> None:
+        self._tickets[:, lock.MUTEX_BYTES :].view(np.int64)[:, [_SERIAL, _IS_COPYING]] = 0
+        self.arrays["claims"][:] = 0
+        self.signals[TICKETS_IN_USE] = 0

@@ -1,0 +1,127 @@
+"""A nested spec, flattened once."""
+
+from typing import Any
+
+import torch
+
+from alfbuf import nest
+from alfbuf.errors import StructureError
+from alfbuf.nest.structure import (
+    Nest,
+    children,
+    describe_path,
+    join_path,
+    structure_of,
+    with_children,
+)
+from alfbuf.specs import TensorSpec
+from alfbuf.store.inputs import as_values
+
+
+def is_within(path: str, field: str) -> bool:
+    """Whether the leaf at `path` is `field` or a part of it."""
+    return not field or path == field or path.startswith(f"{field}.")
+
+
+class Record:
+    """The fields of one step.
+
+    Args:
+        spec: a nest of `TensorSpec`.
+        root: where `spec` stands in a larger nest.
+
+    Attributes:
+        paths: of the leaves, in the order of `nest.flatten`.
+        specs: likewise.
+        pack: makes a nest from leaves in that order.
+    """
+
+    def __init__(self, spec: Nest, root: str = "") -> None:
+        leaves = nest.flatten_with_path(spec)
+        self.paths = [join_path(root, path) for path, _ in leaves]
+        self.specs: list[TensorSpec] = [leaf for _, leaf in leaves]
+        self.indices = {path: index for index, path in enumerate(self.paths)}
+        for index, (path, leaf) in enumerate(zip(self.paths, self.specs, strict=True)):
+            if not isinstance(leaf, TensorSpec):
+                raise StructureError(f"{describe_path(path)}: expected a TensorSpec, got {leaf!r}")
+            if self.indices[path] != index:
+                raise StructureError(f"two fields have the path {path!r}")
+        structure = structure_of(spec)
+        self.pack, self._flatten_exactly = structure.unflatten, structure.flatten_up_to
+        self._root = root
+        self._parts: dict[str, Record] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # pickle recurses only into what it has not seen, so the deepest containers come first.
+        nodes = [self.spec]
+        for node in nodes:
+            nodes += filter(nest.is_nested, children(node).values()) if nest.is_nested(node) else ()
+        return _from_nodes, (nodes[::-1], self._root)
+
+    @property
+    def spec(self) -> Nest:
+        return self.pack(self.specs)
+
+    def outline(self) -> Nest:
+        """A nest of indices in which every dict lists its keys in the order of the leaves."""
+
+        def ordered(node: Nest) -> Nest:
+            if not nest.is_nested(node):
+                return node
+            items = dict(zip(children(node), map(ordered, children(node).values()), strict=True))
+            if isinstance(node, dict):
+                return dict(sorted(items.items(), key=lambda item: nest.flatten(item[1])))
+            return with_children(node, items)
+
+        return ordered(self.pack(range(len(self.paths))))
+
+    def part(self, path: str | None) -> "Record":
+        """The leaf or sub-nest at `path`."""
+        if not isinstance(path, str):
+            nest.get_field(self.spec, path)  # which takes an index, and refuses the rest
+            path = "" if path is None else str(path)
+        if path not in self._parts:
+            self._parts[path] = Record(nest.get_field(self.spec, path), path)
+        return self._parts[path]
+
+    def shapes(self, field: str) -> list[Any]:
+        """The path within `field`, the shape and the dtype of each of its leaves, if it has any."""
+        return [
+            (path.removeprefix(field), spec.shape, spec.dtype)
+            for path, spec in zip(self.paths, self.specs, strict=True)
+            if is_within(path, field)
+        ]
+
+    def are_alike(self, path: str, other: str) -> bool:
+        """Whether two fields are there, with the same structure, shapes and dtypes."""
+        return [] != self.shapes(path) == self.shapes(other)
+
+    def require_alike(self, path: str, other: str) -> None:
+        if self.part(path).shapes(path) != self.part(other).shapes(other):
+            raise StructureError(
+                f"fields {path!r} and {other!r} must have the same spec, "
+                f"got {self.part(path).spec} and {self.part(other).spec}"
+            )
+
+    def flatten(self, values: Nest) -> list[Any]:
+        try:
+            return self._flatten_exactly(values)
+        except (ValueError, RecursionError):  # the second while it words its own error
+            pass
+        if self._root:  # so that an error names the whole path
+            return nest.flatten_up_to({self._root: self.spec}, {self._root: values})
+        return nest.flatten_up_to(self.spec, values)
+
+    def convert(
+        self, values: Nest, outer: tuple[int, ...], device: torch.device | None = None
+    ) -> list[Any]:
+        """The leaves of `values` through `as_values`. The first one settles any size of -1."""
+        leaves = []
+        for path, spec, leaf in zip(self.paths, self.specs, self.flatten(values), strict=True):
+            leaves.append(as_values(describe_path(path), leaf, spec, outer, device))
+            outer = tuple(leaves[-1].shape[: len(outer)])
+        return leaves
+
+
+def _from_nodes(nodes: list[Nest], root: str) -> Record:
+    return Record(nodes[-1], root)

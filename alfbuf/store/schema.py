@@ -1,0 +1,152 @@
+"""Which arrays a buffer has, and a way to lay them out in a block of memory."""
+
+import enum
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from alfbuf.errors import StructureError
+from alfbuf.specs import CARRIERS, TensorSpec, as_shape
+from alfbuf.store.index import CURSORS
+from alfbuf.store.inputs import as_count, as_length
+from alfbuf.store.record import Record
+from alfbuf.system.memory import Array
+
+DATA, STATE = "data|", "state|"
+CURSORS_KEY, CHECKSUMS_KEY = STATE + "cursors", "folder|checksums"
+JOURNAL_KEYS = ("journal|length", "journal|indices", "journal|values")
+ALIGNMENT = 64
+
+# With this many envs, a step is quicker to write if its small rows lie side by side. They do
+# not if the buffer adds final rows, since the envs then drift apart.
+_MANY_ENVS, _SMALL_ROW = 256, 1024
+
+
+class Kind(enum.Enum):
+    """How an array is indexed and saved."""
+
+    WHOLE = enum.auto()
+    CONSTANT = enum.auto()  # a load must bring the same value
+    BY_POSITION = enum.auto()  # [envs, max_length, ...], a ring like the data
+    BY_EPISODE = enum.auto()  # likewise, with the episode's number in place of a position
+
+
+class Entry(NamedTuple):
+    """One array.
+
+    Attributes:
+        spec: of the whole array; of one row if it is a ring.
+        initial: its value in a new buffer, and that of each new row of a part's ring.
+    """
+
+    spec: TensorSpec
+    kind: Kind = Kind.WHOLE
+    initial: float = 0
+
+    @property
+    def is_ring(self) -> bool:
+        return self.kind in (Kind.BY_POSITION, Kind.BY_EPISODE)
+
+
+class Endings(NamedTuple):
+    """How rows end episodes.
+
+    Attributes:
+        terminated: the index of that leaf in the record.
+        truncated: likewise, or -1.
+        final_rows: whether a flagged row is followed by one more row of its episode.
+        observation: the path of the field that a final observation fills, if the caller may give
+            one; else None.
+        adds_final_rows: whether the caller must give one with each flagged row.
+    """
+
+    terminated: int
+    truncated: int
+    final_rows: bool
+    observation: str | None
+    adds_final_rows: bool
+
+
+class Place(NamedTuple):
+    """Where an array lies in a block. A ring is time-major if its envs are its inner axis."""
+
+    offset: int
+    is_time_major: bool = False
+
+
+def integers(*shape: int) -> TensorSpec:
+    return TensorSpec(shape, torch.int64)
+
+
+class Schema:
+    """The arrays of a buffer: its cursors, its generator, its parts' state and its data.
+
+    Args:
+        state: the parts' arrays, by name.
+        is_weighted: whether draws go by the array "priorities".
+
+    Attributes:
+        entries: all that a checkpoint holds, by its key in a state_dict.
+        data_keys: the keys of the record's leaves.
+    """
+
+    def __init__(
+        self,
+        record: Record,
+        envs: int,
+        max_length: int,
+        state: dict[str, Entry] | None = None,
+        endings: Endings | None = None,
+        is_weighted: bool = False,
+    ) -> None:
+        if not record.paths:
+            raise StructureError("data_spec has no fields")
+        self.record, self.endings, self.is_weighted = record, endings, is_weighted
+        self.envs = as_count("num_environments", envs, maximum=2**40)
+        self.max_length = as_length("max_length", max_length)
+        self.data_keys = [
+            DATA + path.replace("%", "%25").replace("|", "%7C").replace(".", "|")
+            for path in record.paths
+        ]
+        own = {"cursors": Entry(integers(CURSORS, self.envs)), "generator": Entry(integers(6))}
+        self.entries = {STATE + name: entry for name, entry in (own | (state or {})).items()}
+        for key, spec in zip(self.data_keys, record.specs, strict=True):
+            self.entries[key] = Entry(spec, Kind.BY_POSITION)
+            as_shape(self.shape(self.entries[key]), spec.dtype)  # refuses what no array can be
+
+    def shape(self, entry: Entry) -> tuple[int, ...]:
+        return (
+            (self.envs, self.max_length, *entry.spec.shape) if entry.is_ring else entry.spec.shape
+        )
+
+    def nbytes(self, entry: Entry) -> int:
+        return math.prod(self.shape(entry)) * entry.spec.dtype.itemsize
+
+    def block_entries(self, has_data: bool = True, has_checksums: bool = False) -> dict[str, Entry]:
+        """What a running buffer's block holds: the journal of its cursors, and `entries`."""
+        words = Entry(integers(CURSORS * self.envs))
+        entries = dict(zip(JOURNAL_KEYS, [Entry(integers(1)), words, words], strict=True))
+        entries |= {k: v for k, v in self.entries.items() if has_data or not k.startswith(DATA)}
+        if has_checksums:
+            entries[CHECKSUMS_KEY] = Entry(TensorSpec((), torch.uint64), Kind.BY_POSITION)
+        return entries
+
+    def lay_out(self, entries: dict[str, Entry], offset: int = 0) -> tuple[dict[str, Place], int]:
+        """Places `entries` one after another from `offset` on. Also gives the offset after them."""
+        places, drifts = {}, self.endings and self.endings.adds_final_rows
+        is_in_step = self.envs >= _MANY_ENVS and not drifts
+        for key, entry in entries.items():
+            is_small = entry.spec.numel * entry.spec.dtype.itemsize < _SMALL_ROW
+            is_time_major = entry.kind is Kind.BY_POSITION and is_small and is_in_step
+            places[key] = Place(offset + -offset % ALIGNMENT, is_time_major)
+            offset = places[key].offset + self.nbytes(entry)
+        return places, offset + -offset % ALIGNMENT
+
+    def view(self, block: Array, entry: Entry, place: Place) -> Array:
+        """An array over the bytes `block`; ``[envs, max_length, ...]`` for a ring of either order."""
+        flat = block[place.offset :][: self.nbytes(entry)].view(CARRIERS[entry.spec.dtype])
+        if not place.is_time_major:
+            return flat.reshape(self.shape(entry))
+        return np.swapaxes(flat.reshape(self.max_length, self.envs, *entry.spec.shape), 0, 1)

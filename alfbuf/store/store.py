@@ -1,0 +1,267 @@
+"""A schema's arrays over real memory, with their lock."""
+
+import functools
+import os
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from alfbuf.errors import NoSpaceError, OutOfRangeError, StateError, UnsupportedError
+from alfbuf.specs import TensorSpec
+from alfbuf.store import tensors
+from alfbuf.store.index import CLOSED, NEXT, OLDEST, PHASE, RESTART, EpisodeIndex
+from alfbuf.store.inputs import as_env_ids
+from alfbuf.store.live import Live, live_bytes
+from alfbuf.store.schema import CHECKSUMS_KEY, CURSORS_KEY, JOURNAL_KEYS, STATE, Kind, Place, Schema
+from alfbuf.system import lock
+from alfbuf.system.memory import Array, SharedMemory, private_memory, require_memory
+
+# Of the words of the array "generator", one counts calls, and two are the key.
+CALLS, KEY = 2, slice(4, 6)
+
+
+class Home(NamedTuple):
+    """The memory of a shared store.
+
+    Attributes:
+        block: holds `Schema.block_entries`, at `places`.
+        live: holds what `Live` needs, from `live_offset` on. It may be `block` again.
+    """
+
+    block: SharedMemory
+    places: dict[str, Place]
+    live: SharedMemory
+    live_offset: int
+
+
+class Store:
+    """One ring of rows for each env. A row lies at ``[env, position % max_length]``.
+
+    Without a `home` it takes private memory. If its memory is new, call `initialize` next. The data
+    may lie on an accelerator; all else is on the host. Hold `lock` round any use of the arrays.
+
+    Attributes:
+        arrays: every array on the host, by its key; bfloat16 is carried as int16.
+        state: the cursors, the generator and the parts' arrays, by name.
+        columns: for each leaf, ``[envs, max_length, *shape]``; a tensor on an accelerator.
+        blanks: given the indices of some leaves, gives what makes outputs for them.
+        oldest: for each env, the first position that is stored.
+        next: for each env, the position that its next row gets.
+        checksums: uint64 ``[envs, max_length]`` in a folder, else None.
+    """
+
+    def __init__(self, schema: Schema, device: torch.device, home: Home | None = None) -> None:
+        self.schema, self.device, self.home = schema, device, home
+        self.record, self.envs, self.max_length = schema.record, schema.envs, schema.max_length
+        self.on_host = tensors.is_host(device)
+        entries = schema.block_entries(self.on_host, bool(home and CHECKSUMS_KEY in home.places))
+        if home:
+            block, places = home.block.array, home.places
+            live = home.live.array[home.live_offset :]
+        else:
+            places, size = schema.lay_out(entries)
+            require_memory(size + live_bytes(schema))
+            block = private_memory(size + live_bytes(schema))
+            live = block[size:]
+        self.arrays = {key: schema.view(block, entries[key], places[key]) for key in entries}
+        self.state = {
+            k.removeprefix(STATE): v for k, v in self.arrays.items() if k.startswith(STATE)
+        }
+        self._on_device = {key: self._allocate(key) for key in schema.entries if key not in entries}
+        self.columns: list[Any] = [
+            self.arrays[key] if self.on_host else tensors.as_signed(self._on_device[key])
+            for key in schema.data_keys
+        ]
+        specs = self.record.specs
+        self.blanks = functools.lru_cache(1024)(
+            lambda *leaves: tensors.Blanks([specs[at] for at in leaves])
+        )
+        sizes = map(schema.nbytes, (schema.entries | entries).values())
+        self.nbytes = sum(sizes) + live_bytes(schema)
+        self.cursors, self.checksums = self.arrays[CURSORS_KEY], self.arrays.get(CHECKSUMS_KEY)
+        self.oldest, self.next = self.cursors[OLDEST], self.cursors[NEXT]
+        self.live = Live(schema, live)
+        self._journal = [self.arrays[key] for key in JOURNAL_KEYS]
+        repair = functools.partial(_repair, self.live.lock_memory, self.cursors, *self._journal)
+        self.lock = (lock.Lock if lock.CAN_SHARE else lock.ThreadLock)(
+            self.live.lock_memory, repair
+        )
+
+    @classmethod
+    def new(cls, schema: Schema, device: torch.device, shared: bool, seed: int = 0) -> "Store":
+        home = None
+        if shared:
+            require_host(device)
+            places, size = schema.lay_out(schema.block_entries())
+            block = SharedMemory(size + live_bytes(schema))
+            home = Home(block, places, block, size)
+        store = cls(schema, device, home)
+        store.initialize(seed)
+        return store
+
+    @property
+    def index(self) -> EpisodeIndex:
+        assert self.schema.endings
+        tags, starts = self.state["episode_tags"], self.state["episode_starts"]
+        return EpisodeIndex(self.cursors, tags, starts, self.schema.endings.final_rows)
+
+    def initial_rows(self) -> dict[str, Array]:
+        """What a write puts in the rings that a selector keeps for itself, by their names."""
+        rows = {}
+        for name, array in self.state.items():
+            entry = self.schema.entries[STATE + name]
+            if entry.kind is Kind.BY_POSITION and name not in ("episode_tags", "priorities"):
+                rows[name] = np.full(entry.spec.shape, entry.initial, array.dtype)
+        return rows
+
+    def initialize(self, seed: int) -> None:
+        for key, entry in self.schema.entries.items():
+            if entry.initial and not entry.is_ring:
+                self.arrays[key][...] = entry.initial
+        self.seed(seed)
+        self.initialize_live()
+        self.lock.set_unsettled(False)
+        if not self.home:
+            _private.add(self)
+
+    def initialize_live(self) -> None:
+        """For the only user. Whoever takes the new lock first finishes a commit that was cut off."""
+        self.live.initialize()
+        self.lock.reset()
+        self.lock.set_unsettled(True)
+
+    def seed(self, seed: int | list[int]) -> None:
+        words = self.state["generator"].view(np.uint64)
+        words[:], words[KEY] = 0, np.random.SeedSequence(seed).generate_state(2, np.uint64)
+
+    def reseed(self, salt: int) -> None:
+        """Moves a copy's generator away from that of its original."""
+        self.seed([*self.state["generator"].view(np.uint64).tolist(), salt])
+
+    def sizes(self, env_ids: Any = slice(None)) -> Array:
+        return self.next[env_ids] - self.oldest[env_ids]  # type: ignore[no-any-return]
+
+    def commit(self, words: Array, values: Array) -> None:
+        """Sets cursors, by their flat indices. If the caller dies, all are set or none."""
+        length, staged_words, staged_values = self._journal
+        self.lock.notify()
+        staged_words[: words.size], staged_values[: words.size] = words.ravel(), values.ravel()
+        self.lock.set_unsettled(True)
+        length[0] = words.size
+        _apply_journal(self.cursors, *self._journal)
+        self.lock.set_unsettled(False)
+
+    def set_cursor(self, which: int, ids: Array, values: Any) -> None:
+        """Sets one cursor of distinct envs, as one step."""
+        self.commit(which * self.envs + ids, np.full(len(ids), values, np.int64))
+
+    def restart_episodes(self) -> None:
+        """Makes each env's next row begin a new episode, and changes nothing until it comes."""
+        phases = self.cursors[PHASE]
+        restarting = np.where(phases == CLOSED, CLOSED, phases | RESTART)
+        self.set_cursor(PHASE, np.arange(self.envs), restarting)
+
+    def find_stored(self, env_ids: Array, positions: Array, may_be_gone: bool) -> Array:
+        """A mask of the positions that are stored. Raises for others, unless they may be gone."""
+        as_env_ids(env_ids, self.envs)
+        is_stored: Array = (self.oldest[env_ids] <= positions) & (positions < self.next[env_ids])
+        is_wrong = ~is_stored
+        if may_be_gone:
+            reached = np.maximum(self.next, self.live.horizon)
+            is_wrong = (positions < 0) | (positions >= reached[env_ids])
+        if is_wrong.any():
+            env, position = env_ids[is_wrong][0], positions[is_wrong][0]
+            raise OutOfRangeError(
+                f"position {position} of env {env} is not stored: that env holds "
+                f"positions from {self.oldest[env]} up to, but not including, {self.next[env]}"
+            )
+        return is_stored
+
+    def alias(self, key: str) -> torch.Tensor:
+        """A new tensor over an array's memory, with a storage that is its own."""
+        entry = self.schema.entries[key]
+        with torch.inference_mode(False):
+            if key in self._on_device:
+                return self._on_device[key].detach()
+            if not entry.spec.numel:  # torch.save would find the next array at its address
+                return torch.empty(self.schema.shape(entry), dtype=entry.spec.dtype, device="cpu")
+            return tensors.as_tensor(self.arrays[key], entry.spec.dtype)
+
+    def registered_tensors(self) -> dict[str, torch.Tensor]:
+        """The data, and the seal: if that is overwritten, every later use of the lock raises."""
+        seal = self.live.lock_memory[lock.SEAL_AT :][:8]
+        with torch.inference_mode(False):
+            if not self.home:
+                found = {key: self.alias(key) for key in self.schema.data_keys}
+                return found | {STATE + "seal": torch.from_numpy(seal)}
+            leaves = zip(self.schema.data_keys, self.record.specs, strict=True)
+            found = {key: _share(self.home.block, self.arrays[key], spec) for key, spec in leaves}
+            return found | {STATE + "seal": _share(self.home.live, seal, TensorSpec((), "uint8"))}
+
+    def _allocate(self, key: str) -> torch.Tensor:
+        entry = self.schema.entries[key]
+        shape, dtype = self.schema.shape(entry), entry.spec.dtype
+        try:
+            with torch.inference_mode(False):
+                return torch.zeros(shape, dtype=dtype, device=self.device)
+        except torch.OutOfMemoryError as error:
+            needed = sum(self.schema.nbytes(self.schema.entries[k]) for k in self.schema.data_keys)
+            raise NoSpaceError(f"{needed:,} bytes are needed on {self.device}: {error}") from None
+
+
+def require_host(device: torch.device) -> None:
+    if not tensors.is_host(device):
+        raise UnsupportedError(
+            f"a buffer that is shared or on disk lives in host memory, not on {device}. Keep it "
+            "out of the modules that you move, and pass output_device= to get batches there"
+        )
+
+
+def _share(memory: SharedMemory, array: Array, spec: TensorSpec) -> torch.Tensor:
+    """A tensor over `array`, which lies in `memory`, that torch knows to be shared."""
+    offset = (array.ctypes.data - memory.array.ctypes.data) // array.itemsize if array.size else 0
+    strides = [stride // array.itemsize for stride in array.strides]
+    empty = torch.empty(0, dtype=spec.dtype, device="cpu")
+    return empty.set_(memory.storage, offset, array.shape, strides)
+
+
+def _apply_journal(cursors: Array, length: Array, words: Array, values: Array) -> None:
+    words, values = words[: max(length[0], 0)], values[: max(length[0], 0)]
+    in_range = (words >= 0) & (words < cursors.size)
+    cursors.reshape(-1)[words[in_range]] = values[in_range]
+    length[0] = 0
+
+
+def _repair(lock_memory: Array, cursors: Array, *journal: Array) -> None:
+    _apply_journal(cursors, *journal)
+    seal, copy = lock_memory[lock.SEAL_AT :][:16].view(np.int64)
+    if seal != copy:
+        raise StateError(
+            "this buffer's tensors were overwritten with another buffer's. DistributedDataParallel "
+            "does that when it broadcasts: call alfbuf.exclude_from_ddp(model) before wrapping it. "
+            "So does code that copies or averages a model's buffers: give it only the networks"
+        )
+
+
+_private: weakref.WeakSet[Store] = weakref.WeakSet()
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+def _detach_from_parent() -> None:
+    """A forked child's copy gets a free lock, and draws that are not its siblings'."""
+    for store in _private:
+        seals = store.live.lock_memory[lock.SEAL_AT :].copy()
+        store.initialize_live()
+        store.live.lock_memory[lock.SEAL_AT :] = seals  # a broken seal stays broken
+        store.reseed(_forks)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork, after_in_child=_detach_from_parent)

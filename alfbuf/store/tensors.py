@@ -1,0 +1,151 @@
+"""Moving values between NumPy and torch, bit for bit.
+
+Work on host memory is done in NumPy, because a forked child hangs in torch's parallel operations
+once its parent has used them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from alfbuf.errors import ShapeError, UnsupportedError
+from alfbuf.specs import AXES, CARRIERS, TensorSpec
+from alfbuf.system.memory import Array
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def is_host(device: torch.device) -> bool:
+    """Whether work on this device's memory is done in C and NumPy, and not by torch."""
+    return device.type == "cpu"
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False for a tensor whose storage was freed or cut, and for the stand-ins of torch's tracers."""
+    if tensor._is_zerotensor() or not tensor.numel():
+        return True
+    try:
+        storage, steps = tensor.untyped_storage(), zip(tensor.shape, tensor.stride(), strict=True)
+        last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps)
+        return storage.data_ptr() != 0 and last * tensor.itemsize < storage.nbytes()
+    except RuntimeError:
+        return False
+
+
+def refuse_capture() -> None:
+    """Raises if this thread is recording a CUDA graph."""
+    cuda: Any = torch.cuda
+    if cuda.is_initialized() and cuda.is_current_stream_capturing():
+        raise UnsupportedError(
+            "a buffer cannot be used while a CUDA graph is captured, since a replay would not move "
+            "its cursors: call it outside the graph, and copy to or from the graph's tensors"
+        )
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """A tensor's values on the host, without a copy if they are there. bfloat16 comes as int16."""
+    if tensor._is_zerotensor():  # autograd makes zeros that have no memory
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if tensor.dtype is torch.bfloat16:
+        tensor = tensor.detach().resolve_neg().view(torch.int16)
+    return tensor.numpy(force=True)
+
+
+def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
+    """The inverse of `as_array`. The result shares the array's memory."""
+    tensor = torch.from_numpy(array)
+    return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
+
+
+class Blanks:
+    """Makes unfilled outputs on the host, one for each spec, as arrays and as tensors."""
+
+    def __init__(self, specs: Sequence[TensorSpec]) -> None:
+        self._specs = specs
+        self._carriers = [CARRIERS[spec.dtype] for spec in specs]
+        self._last: tuple[Any, list[tuple[int, ...]]] = (
+            None,
+            [],
+        )  # most calls ask for the same shapes
+        self._has_bfloat16 = any(spec.dtype is torch.bfloat16 for spec in specs)
+
+    def make(self, outer: tuple[int, ...], pinned: bool) -> tuple[list[Array], list[torch.Tensor]]:
+        """Each is ``[*outer, *shape]``. An array and its tensor share their memory."""
+        if pinned:
+            tensors = [
+                torch.empty(outer + spec.shape, dtype=spec.dtype, device="cpu", pin_memory=True)
+                for spec in self._specs
+            ]
+            return [*map(as_array, tensors)], tensors
+        last_outer, shapes = self._last
+        if outer != last_outer:
+            shapes = [outer + spec.shape for spec in self._specs]
+            if max(map(len, shapes), default=0) > AXES:
+                raise ShapeError(f"a batch has at most {AXES} axes, with those that a buffer adds")
+            self._last = outer, shapes
+        arrays = [*map(np.empty, shapes, self._carriers)]
+        if self._has_bfloat16:
+            return arrays, [*map(as_tensor, arrays, [spec.dtype for spec in self._specs])]
+        return arrays, [*map(torch.from_numpy, arrays)]
+
+
+def as_signed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits, in a dtype that torch can index and select on every device."""
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
+
+
+def to_device(values: Any, device: torch.device) -> torch.Tensor:
+    """An array or tensor on `device`, without making the host wait for a CUDA stream."""
+    if isinstance(values, np.ndarray):
+        values = torch.from_numpy(values if values.flags.carray else values.copy())
+        if device.type == "cpu":
+            return values  # type: ignore[no-any-return]
+    if device.type == "cuda" and values.is_cpu:
+        # A copy of our own, since the caller may change its memory before the transfer runs.
+        pinned = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
+        as_array(pinned)[...] = as_array(values)
+        return pinned.to(device, non_blocking=True)
+    result: torch.Tensor = values.to(device)
+    return result
+
+
+def assign(target: torch.Tensor, where: Array, source: torch.Tensor | None) -> torch.Tensor:
+    """`target` with the values of `source`, or zeros, where a mask over its first axes is true.
+
+    `source` broadcasts against `target`. On the host, `target` is changed in place.
+    """
+    if not np.count_nonzero(where):
+        return target
+    where = where.reshape(where.shape + (1,) * (target.ndim - where.ndim))
+    if is_host(target.device):
+        np.copyto(as_array(target), False if source is None else as_array(source), where=where)
+        return target
+    mask = to_device(where, target.device)
+    kept = as_signed(target)
+    new = kept.new_zeros(()) if source is None else as_signed(source)
+    return torch.where(mask, new, kept).view(target.dtype)
+
+
+def take(source: torch.Tensor, indices: Array) -> torch.Tensor:
+    """``source[indices]``, for integers on the host."""
+    if is_host(source.device):
+        return as_tensor(as_array(source).take(indices, 0), source.dtype)
+    return as_signed(source)[to_device(indices, source.device)].view(source.dtype)
+
+
+def concatenate(parts: list[torch.Tensor], axis: int) -> torch.Tensor:
+    """As `torch.cat`. A single part is given back as it is."""
+    if len(parts) == 1:
+        return parts[0]
+    if is_host(parts[0].device):
+        return as_tensor(np.concatenate([*map(as_array, parts)], axis), parts[0].dtype)
+    return torch.cat(parts, axis)
+
+
+def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous, detached copy."""
+    if is_host(tensor.device):
+        return as_tensor(as_array(tensor).copy(), tensor.dtype)
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,1 @@
+"""All that is particular to an operating system: memory, the lock, waiting."""

@@ -1,0 +1,47 @@
+"""How much memory this process can still get."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+# For cgroups 2 and 1: the mount, the limit, the use, and the counters of reclaimable file cache.
+_CGROUP_FILES = {
+    "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": (
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+
+
+def available_memory(root: Path = Path("/")) -> int | None:
+    """Bytes available on the machine and in every cgroup around this process, if any says."""
+    meminfo = root / "proc/meminfo"
+    kilobytes = _counters(meminfo).get("MemAvailable:") if meminfo.exists() else None
+    on_machine = [] if kilobytes is None else [1024 * kilobytes]
+    return min([*on_machine, *_cgroup_headrooms(root)], default=None)
+
+
+def _counters(file: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, file.read_text().splitlines())}
+
+
+def _cgroup_headrooms(root: Path) -> Iterator[int]:
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else []:
+        _, controller, group = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        mount, limit_file, usage_file, cache_names = _CGROUP_FILES[controller]
+        own = Path(group.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / mount / path for path in (own, *own.parents)):
+            try:
+                limit = (folder / limit_file).read_text().strip()
+                usage = int((folder / usage_file).read_text())
+                counters = _counters(folder / "memory.stat")
+            except OSError:  # a container sees only some of the groups around it
+                continue
+            if limit != "max":
+                cache = sum(counters.get(name, 0) for name in cache_names)
+                yield max(int(limit) - usage + cache, 0)

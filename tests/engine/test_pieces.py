@@ -1,0 +1,92 @@
+"""Plans give the same batches in C, in NumPy, and through a built-in transform's own `bind`."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from alfbuf import ReplayBuffer, TensorSpec, nest
+from alfbuf.replay import EpisodeReturn, FrameStack, NStep
+from tests.conftest import use_twin
+from tests.replay.helpers import STEP
+
+SEEN = {
+    "image": TensorSpec((3, 101), torch.uint8),
+    "joints": TensorSpec((2,), torch.bfloat16),
+    "nothing": TensorSpec((0,)),
+}
+WINDOWS = [
+    {},
+    {"groups": 3},
+    {"batch_length": 4},
+    {"batch_length": 2, "boundary": "within"},
+    {"batch_length": 5, "boundary": "pad", "burn_in": 2, "groups": 3},
+]
+LAYOUTS = ["next_step", "same_step", "transitions"]
+
+
+def with_own_bind(transform):
+    """As a user's subclass, which may override anything."""
+
+    class Own(type(transform)):
+        def bind(self, read, rows, rng):
+            return super().bind(read, rows, rng)
+
+    return Own(**dataclasses.asdict(transform))
+
+
+STACKS = [FrameStack("observation.image", 4), FrameStack("observation.joints", 2)]
+REAL = TensorSpec(())
+# The transforms, the reward's spec, and whether C does all the work.
+CASES = [
+    ([NStep(1, 0.9)], REAL, True),
+    ([NStep(64, 1.0)], REAL, True),
+    ([FrameStack("observation", 1), NStep(2, 0.0)], REAL, True),
+    ([*STACKS, FrameStack("action", 3), NStep(3, 0.5)], REAL, True),
+    ([NStep(2, 0.9)], TensorSpec((), torch.float64), True),
+    ([NStep(2, 0.9)], TensorSpec((2,)), True),
+    ([EpisodeReturn(0.9), NStep(2, 0.9)], REAL, True),
+    ([NStep(2, 0.9)], TensorSpec((), torch.float16), False),
+    ([FrameStack("reward", 2), NStep(2, 0.9)], REAL, False),
+    ([EpisodeReturn(0.9), FrameStack("discounted_return", 2), NStep(2, 0.9)], REAL, False),
+    ([FrameStack("observation", 2), FrameStack("observation", 3), NStep(2, 0.9)], REAL, False),
+]
+
+
+def batches(layout, transforms, reward):
+    """From a buffer that has wrapped, with gamma changed on the way."""
+    spec = STEP | {"observation": SEEN, "action": TensorSpec((2,)), "reward": reward}
+    spec |= {"next_observation": SEEN} if layout == "transitions" else {}
+    transforms = [*map(dataclasses.replace, transforms)]
+    buffer = ReplayBuffer(spec, 3, 23, episodes=layout, transforms=transforms, seed=0)
+    rng, ended, found = np.random.default_rng(0), np.zeros(3, bool), []
+
+    def random(spec):
+        return nest.map_structure(lambda leaf: rng.integers(1, 99, (3, *leaf.shape)), spec)
+
+    for time in range(90):
+        step = random(spec) | {flag: rng.random(3) < 0.1 for flag in ("terminated", "truncated")}
+        step["reward"] = step["reward"].astype(float)
+        if layout == "next_step":
+            step["reward"][ended] = np.nan
+            ended = ~ended & (step["terminated"] | step["truncated"])
+        buffer.add_batch(step, final_observation=random(SEEN) if layout == "same_step" else None)
+        if time in (40, 89):
+            found += [buffer.get_batch(64, **window)[0] for window in WINDOWS]
+            buffer.transforms[-1].gamma = 0.25
+    return found, buffer
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("transforms", "reward", "is_native"), CASES)
+def test_all_three_ways_agree(layout, transforms, reward, is_native):
+    with use_twin("plain"):
+        expected, _ = batches(layout, transforms, reward)
+    with use_twin("c"):
+        found, buffer = batches(layout, transforms, reward)
+        through_bind, _ = batches(layout, [*map(with_own_bind, transforms)], reward)
+    program = buffer.sampler.kind(None, "cross", 0, None).program
+    assert (len(program.filled) == len(program.plan.outputs)) == is_native
+    torch.testing.assert_close(found, expected, rtol=2e-7, atol=0, equal_nan=True)
+    torch.testing.assert_close(through_bind, expected, rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,141 @@
+"""A user's selector, through the public interface alone."""
+
+import numpy as np
+import pytest
+import torch
+
+import alfbuf
+from alfbuf import ReplayBuffer, TensorSpec
+from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError
+from alfbuf.replay import NStep, Recent, SamplesPerInsert, Selector, Slot
+from tests.faults.helpers import REAL, STEP, steps
+from tests.processes.children import in_child
+
+pytestmark = pytest.mark.usefixtures("twin")
+
+
+class LeastDrawn(Selector):
+    def slots(self):
+        return {"draws": Slot(TensorSpec((), torch.int32), per_row=True, initial=1)}
+
+    def draw(self, anchors, size, rng):
+        env_ids, positions = anchors.all()
+        rows = env_ids, positions % anchors.max_length
+        chosen = np.resize(anchors.state["draws"][rows].argsort(kind="stable"), size)
+        np.add.at(anchors.state["draws"], (rows[0][chosen], rows[1][chosen]), 1)
+        return env_ids[chosen], positions[chosen], np.ones(size)
+
+
+class Giving(Selector):
+    correction = 1
+
+    def __init__(self, function):
+        self.function = function
+
+    def draw(self, anchors, size, rng):
+        return self.function(anchors, size, rng)
+
+
+def drawn(buffer, size=2):
+    return buffer.get_batch(size)[0].tolist()
+
+
+@pytest.mark.parametrize("home", ["private", "shared", "disk"])
+def test_its_state_is_shared_saved_and_renewed_with_the_rows(home, tmp_path):
+    place = {
+        "private": {},
+        "shared": {"allow_multiprocess": True},
+        "disk": {"path": tmp_path / "a"},
+    }
+    buffer = ReplayBuffer(REAL, 1, 6, selector=LeastDrawn(), **place[home])
+    buffer.extend([[0, 1, 2, 3, 4, 5]])
+    assert (drawn(buffer) if home == "private" else in_child(drawn, buffer)) == [0, 1]
+
+    buffer.save(tmp_path / "saved")
+    other = ReplayBuffer(REAL, 1, 6, selector=LeastDrawn())
+    other.load_state_dict(buffer.state_dict())
+    assert drawn(other) == drawn(alfbuf.load(tmp_path / "saved", selector=LeastDrawn())) == [2, 3]
+    with pytest.raises(InvalidValueError, match="pass selector="):
+        alfbuf.load(tmp_path / "saved")
+
+    if home == "disk":
+        del buffer
+        buffer = alfbuf.load(tmp_path / "a", selector=LeastDrawn())
+    buffer.add(6)  # in the slot of a row that was drawn
+    assert drawn(buffer, 6) == [2, 3, 4, 5, 6, 1]
+
+
+def test_it_sees_only_valid_anchors_of_its_group():
+    def by_rank(anchors, size, rng):
+        assert anchors.count == size == 5
+        ranked, listed = anchors.at(np.arange(size)), anchors.all()
+        assert sorted(zip(*ranked, strict=True)) == [*zip(*listed, strict=True)]
+        return *listed, [0.1, 0.2, 0.4, 0.2, 0.1]
+
+    buffer = ReplayBuffer(
+        STEP, 2, 6, episodes="same_step", selector=Giving(by_rank), transforms=[NStep(1, 1)]
+    )
+    for env in (0, 1, 0, 1):
+        buffer.add_episode(steps([1.0, 2.0, 3.0, 4.0, 5.0]), env, final_observation=6.0)
+    batch, info = buffer.get_batch(5, groups=2)
+    assert info.env_ids.tolist() == [[0] * 5, [1] * 5]
+    assert batch["next_observation"].tolist() == [[2, 3, 4, 5, 6]] * 2
+    assert info.importance_weights.tolist() == [[1, 0.5, 0.25, 0.5, 1]] * 2
+
+
+def test_it_is_given_priorities_if_it_asks():
+    class Greedy(Selector):
+        takes_priorities = True
+
+        def mass(self, anchors):
+            return anchors.state["priorities"][anchors.all()].sum()
+
+        def draw(self, anchors, size, rng):
+            return [0], [anchors.state["priorities"][0].argmax()], [1]
+
+    buffer = ReplayBuffer(REAL, 1, 4, selector=Greedy())
+    buffer.add(10, priorities=0)
+    assert not buffer.can_sample()
+    with pytest.raises(NotEnoughDataError, match="weight of 0"):
+        buffer.get_batch(1)
+    buffer.add(11, priorities=2)
+    assert drawn(buffer, 1) == [11]
+    buffer.update_priority([0], [0], [3])
+    assert drawn(buffer, 1) == [10]
+    with pytest.raises(UnsupportedError, match="priorities"):
+        ReplayBuffer(REAL, 1, selector=LeastDrawn()).add(0, priorities=1)
+
+
+def test_a_draw_that_the_limiter_holds_back_never_reaches_it():
+    buffer = ReplayBuffer(REAL, 1, 8, selector=LeastDrawn(), limiter=SamplesPerInsert(1, 4, 2))
+    buffer.extend([[0, 1, 2, 3]])
+    assert drawn(buffer) == [0, 1]
+    with pytest.raises(TimeoutError):
+        buffer.get_batch(2, timeout=0)
+    buffer.extend([[4, 5]])
+    assert drawn(buffer) == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("result", "fault"),
+    [
+        (([0], [1], [1]), "not a valid anchor"),
+        (([0], [-1], [1]), "not a valid anchor"),
+        (([1], [0], [1]), "env that is not in"),
+        (([0], [0], [0]), "probability"),
+        (([0], [0], [np.nan]), "probability"),
+        (([0, 0], [0, 0], [1, 1]), "expected shape"),
+        (([0], [0.5], [1]), "positions"),
+        (None, "draw must give"),
+    ],
+)
+def test_a_wrong_draw_is_refused(result, fault):
+    buffer = ReplayBuffer(REAL, 1, selector=Giving(lambda *_: result))
+    buffer.add(0)
+    with pytest.raises(InvalidValueError, match=fault):
+        buffer.get_batch(1)
+
+
+def test_recent_takes_only_a_built_in_base():
+    with pytest.raises(InvalidValueError, match="alfbuf's own"):
+        Recent(1, 0.5, LeastDrawn())

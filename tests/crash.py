@@ -1,4 +1,4 @@
-"""Kills, stops and interrupts processes that share buffers, and checks the buffers after every strike.
+"""Kills, stops and interrupts processes that share buffers, and audits those after each strike.
 
 `python -m tests.crash` is the long form. ALFBUF_KERNELS=plain runs it on the other twin.
 """

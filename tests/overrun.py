@@ -133,9 +133,7 @@ def main():
         print(f"{batches:,} batches were whole, beside {rows:,} rows written: {case}", flush=True)
     for size in (16, 256):
         found, bound = skew(max(options.batches // 200, 1), size=size)
-        print(
-            f"batches of {size}: a skew of {found:.4f}, while {bound:.4f} of the ring was overwritten"
-        )
+        print(f"batches of {size}: a skew of {found:.4f}, with {bound:.4f} of the ring overwritten")
 
 
 if __name__ == "__main__":

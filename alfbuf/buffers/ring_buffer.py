@@ -191,7 +191,8 @@ class RingBuffer(StoreModule):
             NotEnoughDataError: if an env has fewer steps and the call is not blocking.
         """
         writes.check_waiting(blocking, timeout)
-        store, leaves = self.store, []
+        store = self.store
+        leaves: list[torch.Tensor] = []
         ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n)
 
         def remove() -> int:

@@ -43,7 +43,7 @@ def require_room(store: Store, steps: int) -> None:
 
 
 def attempts(engine: Engine, write: Write, convert: Callable[[Write], Write]) -> Callable[..., int]:
-    """What `Engine.persist` calls to make `write`. It is converted once, if the engine refuses it."""
+    """What `Engine.persist` calls to make `write`, which is converted if the engine refuses it."""
 
     def attempt(is_stopped: bool) -> int:
         nonlocal write

@@ -56,7 +56,7 @@ class _View(int):
 
 def _send(rollout: Rollout) -> tuple[Any, ...]:
     """Sends the memory by handle. Tensors that the user added or replaced are sent beside it."""
-    shared, views = rollout._sharing
+    shared, views = vars(rollout)["_sharing"]
     marks = {id(view): _View(index) for index, view in enumerate(views)}
     state = nest.map_structure(lambda leaf: marks.get(id(leaf), leaf), rollout.__getstate__())
     return _receive, (shared, state)

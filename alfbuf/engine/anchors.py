@@ -130,7 +130,7 @@ class View:
         return env_ids, low + (nodes - low) % self._store.max_length
 
     def draw(self, group: slice, seeds: Array) -> tuple[Array, Array]:
-        """Where each anchor weighs 1, a valid guess in the env's interval is as fair as the tree."""
+        """Where each anchor weighs 1, a valid guess in the interval is as fair as the tree."""
         env_ids, positions = self.find(group, uniform(seeds, ANCHOR))
         if self._weights is not None:
             return env_ids, positions
@@ -174,7 +174,7 @@ def counting_views(store: Store) -> list[View]:
 
 
 def view_for(views: list[View], rule: Rule, weigh: Any = lambda env_ids, slots: None) -> View:
-    """The one of `views` that has this rule, or else the least recently used, brought up to date."""
+    """The view that has this rule, or else the least recently used, brought up to date."""
     oldest = min(views, key=lambda view: view.header[LAST_USED])
     view = next((view for view in views if view.has_key(rule)), oldest)
     view.header[LAST_USED] = max(view.header[LAST_USED] for view in views) + 1

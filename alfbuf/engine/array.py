@@ -257,4 +257,4 @@ class ArrayEngine(Engine):
 
     def _note_largest(self, priorities: Array) -> None:
         largest = self.store.state["largest_priority"]
-        largest[...] = priorities.max(initial=largest)
+        largest[...] = priorities.max(initial=float(largest))

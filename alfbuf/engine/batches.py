@@ -72,7 +72,8 @@ class Batches:
                 )
             except OverrunError:
                 continue
-        return self.engine.store.lock.call(mend_and_read, PATIENCE, (BUSY, []))
+        busy: tuple[int, list[torch.Tensor]] = BUSY, []
+        return self.engine.store.lock.call(mend_and_read, PATIENCE, busy)
 
     def _read_the_rest(
         self, picks: Array, spans: Array, filled: list[torch.Tensor]
@@ -87,8 +88,9 @@ class Batches:
             wanted = (len(reading.spans), 1, *spec.shape)
             if leaf.shape != wanted or leaf.dtype is not spec.dtype:
                 raise ShapeError(
-                    f"field {plan.record.paths[index]!r}: output_spec promises {spec.dtype} of shape "
-                    f"{wanted}, and the transforms gave {leaf.dtype} of shape {tuple(leaf.shape)}"
+                    f"field {plan.record.paths[index]!r}: output_spec promises {spec.dtype} of "
+                    f"shape {wanted}, and the transforms gave {leaf.dtype} of shape "
+                    f"{tuple(leaf.shape)}"
                 )
             if plan.window.boundary == "pad":
                 leaf = assign(leaf, ~reading.marked(IS_REAL), None)

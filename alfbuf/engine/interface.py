@@ -18,7 +18,8 @@ from alfbuf.system.memory import Array
 
 # What a call returns; with any but DONE, it has stored nothing. REFUSED: Python has to convert the
 # inputs, or to say what is wrong. BUSY: the lock, or a copy by someone else, is in the way. FULL
-# and EMPTY: there is no room, or nothing to read. HELD_BACK: by the limiter. ENDED: by a close or stop.
+# and EMPTY: there is no room, or nothing to read. HELD_BACK: by the limiter. ENDED: by a close
+# or a stop.
 DONE, REFUSED, BUSY, FULL, EMPTY, HELD_BACK, ENDED = range(7)
 
 # The bits of a call's mode. LIMITED: the limiter may hold it back, unless the buffer is stopped.

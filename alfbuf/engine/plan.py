@@ -116,17 +116,14 @@ class Relabelling(NamedTuple):
     thresholds: tuple[float, ...]
 
 
-_node = dataclasses.dataclass(frozen=True, eq=False)
-
-
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Column:
     """A stored leaf, by its index in the record."""
 
     leaf: int
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Frames:
     """A new first axis: `source` at each of `offsets`, and then `newest`, if there is one."""
 
@@ -135,16 +132,16 @@ class Frames:
     newest: "Node | None" = None
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Steps:
-    """Up to `limit` steps, fewer at an episode's end. `terminated` stands in for the stored flag."""
+    """Up to `limit` steps, fewer at an episode's end. `terminated` replaces the stored flag."""
 
     limit: int
     gamma: Setting
     terminated: "Node | None"
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Sum:
     """The discounted sum of `rewards` over `steps`: float64 if they are, else float32."""
 
@@ -152,7 +149,7 @@ class Sum:
     steps: Steps
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Discount:
     """``gamma ** steps``, or 0 after a termination and on a final row."""
 
@@ -160,7 +157,7 @@ class Discount:
     dtype: torch.dtype
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class AfterSteps:
     """`source`, `shift` rows on from the last of `steps`."""
 
@@ -169,7 +166,7 @@ class AfterSteps:
     shift: int
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class AtGoal:
     """`source`, `shift` rows on from the step that gives the sample its goal."""
 
@@ -177,7 +174,7 @@ class AtGoal:
     shift: int
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Relabelled:
     """`goal` on the rows that get one, and `stored` on the rest."""
 
@@ -185,7 +182,7 @@ class Relabelled:
     goal: "Node"
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class Computed:
     """What a Python function gives: ``function(reading, offsets)``, as `Reading.value` does."""
 

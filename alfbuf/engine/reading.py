@@ -102,7 +102,8 @@ class Reading:
     def clip(self, offsets: Array) -> Array:
         """`offsets` as ``[N, k]``, stopped at the edges of each row's episode."""
         clipped: Array = np.maximum(offsets, self._first, order="C")
-        return np.minimum(clipped, self._last, out=clipped)
+        np.minimum(clipped, self._last, out=clipped)
+        return clipped
 
     def value(self, node: plan.Node, offsets: Array) -> torch.Tensor:
         """A new tensor ``[N, k, *shape]``: `node` at the offsets ``[N, k]`` or ``[1, k]``."""
@@ -137,7 +138,8 @@ class Reading:
         parts = [self.value(node.newest, offsets)[:, :, None]] if node.newest else []
         if node.offsets:
             nearby = (offsets[:, :, None] + np.array(node.offsets)).reshape(len(offsets), -1)
-            parts.insert(0, self.value(node.source, nearby).unflatten(1, (-1, len(node.offsets))))
+            frames = self.value(node.source, nearby)
+            parts.insert(0, torch.unflatten(frames, 1, (-1, len(node.offsets))))
         return tensors.concatenate(parts, 2)
 
     def _follow(self, steps: plan.Steps, start: Array) -> tuple[Array, Array]:
@@ -161,7 +163,8 @@ class Reading:
 
     def _sum(self, node: plan.Sum, start: Array) -> torch.Tensor:
         """Unused rewards are replaced and not scaled, since a final row's may be NaN."""
-        count, total = self._follow(node.steps, start)[0][:, None], 0
+        count = self._follow(node.steps, start)[0][:, None]
+        total: Any = 0
         for ahead in self._chunks(count):
             rewards = self.value(node.rewards, ahead if start is HERE else start + ahead)
             rewards = tensors.assign(rewards, ahead >= count, None)
@@ -173,12 +176,9 @@ class Reading:
             else:
                 scale = tensors.to_device(weights.astype(carrier), rewards.device)
                 total += (rewards * scale.view(-1, *[1] * (rewards.ndim - 2))).sum(1)
-        sums: Any = total
-        return (
-            torch.from_numpy(sums[:, None].astype(carrier))
-            if isinstance(sums, np.ndarray)
-            else sums[:, None]
-        )
+        if isinstance(total, np.ndarray):
+            total = torch.from_numpy(total.astype(carrier))
+        return torch.unsqueeze(total, 1)
 
     def _chunks(self, counts: Array) -> list[Array]:
         """The numbers below the largest of `counts`, and at least 0, as runs ``[1, k]``."""

@@ -1,4 +1,4 @@
-"""The write protocol in NumPy: retire the slots to reuse, copy, then publish. append.c does so too."""
+"""The write protocol: retire the slots to reuse, copy, then publish. append.c says the same."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -87,7 +87,8 @@ class Sampler:
             return bool(self.masses(kind).all())
 
     def _persist(self, kind: Batches, size: int, timeout: float | None, waits: bool) -> Outcome:
-        engine, outcomes = self._engine, []
+        engine = self._engine
+        outcomes: list[Outcome] = []
 
         def attempt(is_stopped: bool) -> int:
             outcomes[:] = [kind.make(size, self._mode & ~(LIMITED * is_stopped), self._sample)]

@@ -37,7 +37,7 @@ def convert(store: Store, episodes: Episodes | None, selector: Selector, given: 
         terminated, ends = flags_of(store, write.record)
         if is_whole:
             _require_one_episode(episodes, terminated[0], ends[0], given.final is not None)
-        ending = ends.any(axis=1) | is_whole
+        ending = np.logical_or(ends.any(axis=1), is_whole)
         if ending.any() and (layout == "same_step" or given.final is not None):
             observation = store.record.part(episodes.observation)
             final = _final_leaves(observation, given.final, ids, ending, has_env_axis)

@@ -145,7 +145,7 @@ class Schema:
         return places, offset + -offset % ALIGNMENT
 
     def view(self, block: Array, entry: Entry, place: Place) -> Array:
-        """An array over the bytes `block`; ``[envs, max_length, ...]`` for a ring of either order."""
+        """An array over the bytes `block`. A ring is ``[envs, max_length, ...]`` in any order."""
         flat = block[place.offset :][: self.nbytes(entry)].view(CARRIERS[entry.spec.dtype])
         if not place.is_time_major:
             return flat.reshape(self.shape(entry))

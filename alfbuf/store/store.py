@@ -127,7 +127,7 @@ class Store:
             _private.add(self)
 
     def initialize_live(self) -> None:
-        """For the only user. Whoever takes the new lock first finishes a commit that was cut off."""
+        """For the only user. The new lock's first holder finishes a commit that was cut off."""
         self.live.initialize()
         self.lock.reset()
         self.lock.set_unsettled(True)

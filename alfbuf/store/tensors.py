@@ -23,7 +23,7 @@ def is_host(device: torch.device) -> bool:
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """False for a tensor whose storage was freed or cut, and for the stand-ins of torch's tracers."""
+    """False for a tensor whose storage was freed or cut, and for tracers' stand-ins."""
     if tensor._is_zerotensor() or not tensor.numel():
         return True
     try:

@@ -93,7 +93,7 @@ class SharedMemory:
     def over(cls, descriptor: int) -> Self:
         """Maps a whole open file, and takes over its descriptor."""
         memory = cls.__new__(cls)
-        memory._map(descriptor)
+        cls._map(memory, descriptor)
         return memory
 
     @functools.cached_property

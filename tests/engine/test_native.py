@@ -1,4 +1,4 @@
-"""The C engine on what Python never gives it. `make sanitize` turns any stray access into a fault."""
+"""The C engine on what Python never gives it. `make sanitize` makes a stray access a fault."""
 
 import contextlib
 import os

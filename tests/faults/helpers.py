@@ -14,7 +14,7 @@ from tests.processes.children import Child, until
 
 PATIENCE = 20  # seconds; only a failing test waits this long
 REAL, FLAG = TensorSpec(()), TensorSpec((), torch.bool)
-STEP = dict(observation=REAL, reward=REAL, terminated=FLAG, truncated=FLAG)
+STEP = {"observation": REAL, "reward": REAL, "terminated": FLAG, "truncated": FLAG}
 
 
 def each(name, cases):
@@ -52,12 +52,12 @@ def contents(buffer):
 def steps(observations, terminated=False):
     """Steps of `STEP` with these observations, of which the last may terminate."""
     count = len(observations)
-    return dict(
-        observation=observations,
-        reward=np.ones(count, np.float32),
-        terminated=(np.arange(count) == count - 1) & terminated,
-        truncated=np.zeros(count, bool),
-    )
+    return {
+        "observation": observations,
+        "reward": np.ones(count, np.float32),
+        "terminated": (np.arange(count) == count - 1) & terminated,
+        "truncated": np.zeros(count, bool),
+    }
 
 
 # Each gives a buffer, a call that takes two reals, and a call that reads them back.

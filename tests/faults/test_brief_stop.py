@@ -52,7 +52,7 @@ def limited(min_size=0):
     return buffer
 
 
-ONE = dict(observation=1.0, reward=0.0, terminated=False, truncated=False)
+ONE = {"observation": 1.0, "reward": 0.0, "terminated": False, "truncated": False}
 
 # A buffer, a call that waits on it, and what that gives or raises after a stop.
 WAITS = {

@@ -10,7 +10,7 @@ from tests.faults.helpers import REAL, isolated
 
 pytestmark = pytest.mark.usefixtures("twin")
 
-OVERFLOWING = [dict(alpha=400, eps=10), dict(alpha=2**30), dict(alpha=2, eps=1e300)]
+OVERFLOWING = [{"alpha": 400, "eps": 10}, {"alpha": 2**30}, {"alpha": 2, "eps": 1e300}]
 
 
 def filled(selector, priorities=None):

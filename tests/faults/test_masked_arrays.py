@@ -115,10 +115,10 @@ def test_masked_indices_and_single_numbers_are_refused():
 
 
 def test_masked_rewards_from_a_reward_fn_are_refused():
-    goals = dict(achieved_goal=REAL, desired_goal=REAL)
+    goals = {"achieved_goal": REAL, "desired_goal": REAL}
     hindsight = Hindsight(lambda achieved, desired: masked(achieved.numpy().copy()), fraction=1)
     spec = STEP | {"observation": goals}
     buffer = ReplayBuffer(spec, 1, episodes="next_step", transforms=[hindsight])
-    buffer.add_episode(steps(TWO) | {"observation": dict(achieved_goal=TWO, desired_goal=TWO)})
+    buffer.add_episode(steps(TWO) | {"observation": {"achieved_goal": TWO, "desired_goal": TWO}})
     with pytest.raises(InvalidValueError, match="mask"):
         buffer.get_batch(4)

@@ -160,10 +160,11 @@ def test_an_input_that_changes_while_its_writer_waits_gives_the_old_or_new_value
         make, write = case
         buffer, batch = make(), {"x": torch.full((1, LARGE), 1.0)}
         writer = threading.Thread(target=write, args=(buffer, batch))
+        new = torch.full((1, LARGE), 2.0)
         with buffer.frozen():
             writer.start()
             time.sleep(0.05)
-            change(batch, torch.full((1, LARGE), 2.0))
+            change(batch, new)
         writer.join()
         stored = buffer.get_field("x", 0, 0).numpy()
         assert (stored.min(), stored.max()) in [(1, 1), (2, 2)]

@@ -16,7 +16,7 @@ from tests.processes.children import Child, holder
 
 pytestmark = pytest.mark.usefixtures("twin")
 
-ONE = dict(observation=1.0, reward=0.0, terminated=False, truncated=False)
+ONE = {"observation": 1.0, "reward": 0.0, "terminated": False, "truncated": False}
 
 
 def replay(**parts):
@@ -45,8 +45,8 @@ def check_timeouts(buffer, calls):
 
 PARTS = {
     "plain": dict,
-    "Prioritized": lambda: dict(selector=Prioritized()),
-    "a limiter with room": lambda: dict(limiter=SamplesPerInsert(1, 0, 100)),
+    "Prioritized": lambda: {"selector": Prioritized()},
+    "a limiter with room": lambda: {"limiter": SamplesPerInsert(1, 0, 100)},
 }
 
 

@@ -102,7 +102,8 @@ def test_too_much_fails_at_construction_with_both_sizes(home, tmp_path):
         DataBuffer(TensorSpec((10**9,), torch.uint8), 10**8, **options)
     sizes = re.search(r"([\d,]+) bytes .*needed.*, and ([\d,]+) are available", str(caught.value))
     needed, available = (int(size.replace(",", "")) for size in sizes.groups())
-    assert 0 < available < 10**17 <= needed < 10**17 + 10**4
+    checksums = 8 * 10**8 if home == "disk" else 0
+    assert 0 < available < 10**17 <= needed - checksums < 10**17 + 10**4
     assert not list(tmp_path.iterdir())
 
 

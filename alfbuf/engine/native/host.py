@@ -83,10 +83,7 @@ class HostEngine(_host.Driver, Engine):
         state, live, extras = store.state, store.live.arrays, store.initial_rows()
         levels = tree_levels(store.max_length)
         pack = self._words.pack
-        formats = [
-            (ord("x" if spec.dtype is torch.bfloat16 else CARRIERS[spec.dtype].kind), spec.dtype.itemsize, len(spec.shape), pack(*spec.shape))
-            for spec in record.specs
-        ]  # fmt: skip
+        formats = [self._format(spec) for spec in record.specs]
         words = pack(
             *(store.envs, store.max_length, store.cursors),
             *(*_column(state.get("episode_tags")), *_column(state.get("episode_starts"))),
@@ -126,6 +123,10 @@ class HostEngine(_host.Driver, Engine):
             ),
         )
         self.bind(_checked(words, _host.STORE_BYTES).tobytes(), *self._objects)
+
+    def _format(self, spec: TensorSpec) -> tuple[Any, ...]:
+        kind = "x" if spec.dtype is torch.bfloat16 else CARRIERS[spec.dtype].kind
+        return ord(kind), spec.dtype.itemsize, len(spec.shape), self._words.pack(*spec.shape)
 
     def prepare(self, plan: Plan) -> Program:
         words, masses, settings = _Words(), np.zeros(plan.groups), []

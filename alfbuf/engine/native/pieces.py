@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     shift: int = 0
     first: int = 0
     stride: int = 0
-    count: int = 1
+    taken: int = 1
     limit: int = 0
     gamma: int = 0
 
@@ -77,7 +77,7 @@ def flatten(
             count = len(node.offsets)
             frames = count + bool(node.newest)
             yield from inner(
-                node.source, frames=frames, first=node.offsets.start, stride=1, count=count
+                node.source, frames=frames, first=node.offsets.start, stride=1, taken=count
             )
             if node.newest:
                 yield from inner(node.newest, frames=frames, first_frame=count)

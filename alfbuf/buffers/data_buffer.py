@@ -75,10 +75,11 @@ class DataBuffer(RingBuffer):
         """Items drawn uniformly, with replacement, as ``[batch_size, ...]``."""
         refuse_capture()
         batch_size = as_count("batch_size", batch_size)
-        while (outcome := self._batches.make(batch_size, 0, self.engine.sample))[0] == BUSY:
-            with self.store.lock:  # waits for it, and repairs what a killed holder left
-                pass
-        status, leaves, _, _ = outcome
+        status, leaves, _, _ = self._batches.make(batch_size, 0, self.engine.sample)
+        while status == BUSY:
+            with self.store.still():  # waits for it, and repairs what a killed holder left
+                self.store.live.cancel_claims()
+                status, leaves, _, _ = self._batches.make(batch_size, 0, self.engine.sample)
         if status:
             raise NotEnoughDataError("cannot draw from an empty buffer")
         return self.store.record.pack(self._deliver(leaves))
@@ -86,7 +87,7 @@ class DataBuffer(RingBuffer):
     def get_batch_by_indices(self, indices: Any) -> Nest:
         """The items at `indices`, where 0 is the oldest, as ``[*indices.shape, ...]``."""
         wanted = as_integers("indices", indices)
-        with self.store.lock:
+        with self.store.still():
             size = self.total_size
             outside = wanted[(wanted < 0) | (wanted >= size)]
             if outside.size:
@@ -95,7 +96,7 @@ class DataBuffer(RingBuffer):
 
     def get_all(self) -> Nest:
         """The stored items, oldest first, as ``[current_size, ...]``."""
-        with self.store.lock:
+        with self.store.still():
             return self._items_at(np.arange(self.store.oldest[0], self.store.next[0]))
 
     def batches(self, batch_size: int, shuffle: bool = True) -> Iterator[Nest]:
@@ -104,7 +105,7 @@ class DataBuffer(RingBuffer):
         An item that is overwritten before its turn is left out.
         """
         store, batch_size = self.store, as_count("batch_size", batch_size)
-        with store.lock:
+        with store.still():
             positions = np.arange(store.oldest[0], store.next[0])
             if shuffle:
                 randomness.numpy_generator(randomness.next_call(store)[0]).shuffle(positions)

@@ -300,7 +300,7 @@ class RingBuffer(StoreModule):
 
         Inside it `state_dict` copies nothing, so save the result before the block ends.
         """
-        lock: Any = self.store.lock
+        lock: Any = self.store.still()
         return lock  # type: ignore[no-any-return]
 
     def save(self, file: PathLike) -> None:

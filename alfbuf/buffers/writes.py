@@ -47,17 +47,21 @@ def attempts(engine: Engine, write: Write, convert: Callable[[Write], Write]) ->
 
     def attempt(is_stopped: bool) -> int:
         nonlocal write
-        status = engine.append(*write._replace(mode=write.mode & ~(LIMITED * is_stopped)))
+        status = engine.append(*_unlimited_if(is_stopped, write))
+        if status == REFUSED and not write.mode & CONVERTED:
+            write = convert(write)
+            status = engine.append(*_unlimited_if(is_stopped, write))
         if status != REFUSED:
             return status
-        if not write.mode & CONVERTED:
-            write = convert(write)
-            return attempt(is_stopped)
         if engine.pace and write.mode & LIMITED:
             engine.pace.require_slack(rows=len(write.env_ids) * write.record[0].shape[1])
         raise StateError("the inputs changed while they were being written")
 
     return attempt
+
+
+def _unlimited_if(is_stopped: bool, write: Write) -> Write:
+    return write._replace(mode=write.mode & ~LIMITED) if is_stopped else write
 
 
 def with_env_axis(env_ids: Any) -> Any:

@@ -87,7 +87,7 @@ class Mixture:
             own = (first <= ids) & (ids < first + buffer.num_environments)
             handles = ids[own] - first, positions[own]
             buffer.selector.check_priorities(values[own])
-            with buffer.frozen():
+            with buffer.store.lock:
                 buffer.store.find_stored(*handles, may_be_gone=True)
             updates.append((buffer, handles, values[own]))
         for buffer, handles, own_values in updates:

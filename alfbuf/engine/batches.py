@@ -1,5 +1,6 @@
 """One kind of batch, from its plan to its tensors."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -78,8 +79,14 @@ class Batches:
     def _read_the_rest(
         self, picks: Array, spans: Array, filled: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        plan, outer = self.plan, spans.shape[:-1]
-        reading = Reading(self.engine, plan.window, picks, spans, self._pinned)
+        reading = Reading(self.engine, self.plan.window, picks, spans, self._pinned)
+        with contextlib.closing(reading):
+            return self._work_out(reading, spans.shape[:-1], filled)
+
+    def _work_out(
+        self, reading: Reading, outer: tuple[int, ...], filled: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        plan = self.plan
         leaves = dict(zip(self.program.filled, filled, strict=True))
         for index, spec in enumerate(plan.record.specs):
             if index in leaves:

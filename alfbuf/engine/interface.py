@@ -142,6 +142,8 @@ class Engine(abc.ABC):
 
     def admit_draw(self, count: int, has_anchors: bool, mode: int) -> int:
         """Under the lock: DONE if `count` anchors may be drawn now, or else why not."""
+        if not has_anchors and self.store.live.is_overwriting(self.store.max_length):
+            return BUSY
         pace = self.pace if self.is_limited(mode) else None
         is_admitted = not pace or pace.admits_draw(int(self.store.next.sum()), count)
         if has_anchors:

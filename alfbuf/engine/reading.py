@@ -99,6 +99,10 @@ class Reading:
             self._known[key] = make()
         return self._known[key]  # type: ignore[no-any-return]
 
+    def close(self) -> None:
+        """Drops what `once` keeps. That refers back to this, and so would keep the store open."""
+        self._known.clear()
+
     def clip(self, offsets: Array) -> Array:
         """`offsets` as ``[N, k]``, stopped at the edges of each row's episode."""
         clipped: Array = np.maximum(offsets, self._first, order="C")

@@ -46,7 +46,7 @@ def write(file: Path, store: Store, description: dict[str, Any]) -> None:
     if file.is_dir() or not file.parent.is_dir():
         raise InvalidValueError(f"cannot save to {file}: expected a file in a folder that exists")
     entries = dict(sorted(saved_entries(store.schema).items(), key=_widest_first))
-    with replacing(file) as stream, store.lock:
+    with replacing(file) as stream, store.still():
         header = _header(entries, store.cursors, description)
         stream.write(header)
         chunks = (_as_bytes(piece) for key in entries for piece in _pieces(store, key))

@@ -261,7 +261,7 @@ class ReplayBuffer(RingBuffer):
 
         Envs with fewer than T rows end in zeros, where the mask is false.
         """
-        with self.store.lock:
+        with self.store.still():
             picks, spans, positions, is_real = spans_of_all_rows(self.store)
             leaves = self._read(np.arange(self.store.envs), positions)
         leaves = [assign(leaf, ~is_real, None) for leaf in leaves]

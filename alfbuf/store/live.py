@@ -15,8 +15,9 @@ from alfbuf.system.memory import Array
 LIVE_VERSION = 1
 
 # The signals: a count of stops and revivals, odd while stopped; whether a queue is closed; a count
-# of loads; a bit for each ticket that is in use; and the serial number of the newest claim.
-STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM, SIGNALS = range(6)
+# of loads; a bit for each ticket that is in use; the serial number of the newest claim; and how
+# many of the next long copies get no ticket.
+STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM, TICKETS_WITHHELD, SIGNALS = range(7)
 
 # A ticket stands for one copy outside the lock: a mutex that the copier holds, then these words.
 TICKETS, _TICKET_BYTES = 32, 128
@@ -101,6 +102,12 @@ class Live:
             return []
         busy = [t for t in self._tickets if t[lock.MUTEX_BYTES :].view(np.int64)[_IS_COPYING]]
         return [thread for thread in map(lock.holder_of, busy) if thread]
+
+    def is_overwriting(self, max_length: int) -> bool:
+        """Under the lock: whether a living writer has retired rows, and not yet replaced them."""
+        claimed = self.arrays["claims"] != 0
+        is_alive = any(map(lock.holder_of, self._tickets if self.signals[TICKETS_IN_USE] else ()))
+        return is_alive and bool((self.arrays["reserved"][claimed] > max_length).any())
 
     def cancel_claims(self, timeout: float = math.inf) -> bool:
         """Under the lock: lets all copies end, and makes their writers begin again.

@@ -34,7 +34,7 @@ def snapshot(store: Store) -> dict[str, torch.Tensor]:
                 f"cannot copy the buffer: {error}. Inside `with buffer.frozen():` no copy is needed"
             ) from None
         copied = []
-    with store.lock:
+    with store.still():
         return tensors | {key: dense_copy(tensors[key]) for key in copied}
 
 
@@ -68,7 +68,7 @@ def restore(store: Store, tensors: Mapping[str, torch.Tensor]) -> None:
 def copy_of(store: Store, device: torch.device, shared: bool) -> Store:
     """An independent store with the same contents."""
     other = Store.new(store.schema, device, shared)
-    with store.lock:
+    with store.still():
         if store.device.type == "meta":  # which has no rows
             other.state["generator"][...] = store.state["generator"]
         else:

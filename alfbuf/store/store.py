@@ -13,13 +13,16 @@ from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
 from alfbuf.store.index import CLOSED, NEXT, OLDEST, PHASE, RESTART, EpisodeIndex
 from alfbuf.store.inputs import as_env_ids
-from alfbuf.store.live import Live, live_bytes
+from alfbuf.store.live import TICKETS_WITHHELD, Live, live_bytes
 from alfbuf.store.schema import CHECKSUMS_KEY, CURSORS_KEY, JOURNAL_KEYS, STATE, Kind, Place, Schema
 from alfbuf.system import lock
 from alfbuf.system.memory import Array, SharedMemory, private_memory, require_memory
 
 # Of the words of the array "generator", one counts calls, and two are the key.
 CALLS, KEY = 2, slice(4, 6)
+
+_LONGEST_COPY = 0.5  # seconds; a writer that takes longer is stuck, and is not waited for
+_WITHHELD_TICKETS = 64  # so that busy writers leave a gap. It is a count, so a death does no harm.
 
 
 class Home(NamedTuple):
@@ -139,6 +142,16 @@ class Store:
     def reseed(self, salt: int) -> None:
         """Moves a copy's generator away from that of its original."""
         self.seed([*self.state["generator"].view(np.uint64).tolist(), salt])
+
+    def still(self) -> lock.WhenReady:
+        """The lock, at a moment when no rows are missing because a write is half done."""
+
+        def is_whole() -> bool:
+            if is_overwriting := self.live.is_overwriting(self.max_length):
+                self.live.signals[TICKETS_WITHHELD] = _WITHHELD_TICKETS
+            return not is_overwriting
+
+        return lock.WhenReady(self.lock, is_whole, _LONGEST_COPY)
 
     def sizes(self, env_ids: Any = slice(None)) -> Array:
         return self.next[env_ids] - self.oldest[env_ids]  # type: ignore[no-any-return]

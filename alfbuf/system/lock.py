@@ -90,8 +90,9 @@ def describe_thread(thread: int) -> str:
 class _ExitInC:
     """An ``__exit__`` that is the instance's `unlock`, so that no Python code runs before it."""
 
-    def __get__(self, lock: "Lock | None", owner: type) -> Callable[..., None]:
-        return lock.unlock if lock else lambda lock, *error: lock.unlock(*error)
+    def __get__(self, lock: Any, owner: type) -> Callable[..., None]:
+        exit: Callable[..., None] = lock.unlock if lock else lambda it, *error: it.unlock(*error)
+        return exit
 
 
 class Lock:
@@ -237,6 +238,37 @@ class ThreadLock(Lock):
                 self._lock.release()
             raise
         return taken[0]
+
+
+class WhenReady:
+    """For a ``with`` block: takes `lock` at a moment when `is_ready`, called under it, is true.
+
+    After `patience` seconds, or if this thread holds the lock already, any moment will do.
+    """
+
+    __exit__ = _ExitInC()
+
+    def __init__(self, lock: Lock, is_ready: Callable[[], bool], patience: float) -> None:
+        self._lock, self._is_ready, self._patience = lock, is_ready, patience
+        self.unlock = lock.unlock
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lock, name)
+
+    def __enter__(self) -> bool:
+        deadline = time.monotonic() + (0 if self._lock.held() else self._patience)
+        while True:
+            taken: list[bool] = []
+            is_kept = False
+            try:
+                taken.extend(map(self._lock.__enter__, [math.inf]))
+                is_kept = time.monotonic() >= deadline or self._is_ready()
+                if is_kept:
+                    return True
+            finally:
+                if taken and not is_kept:
+                    self.unlock(None, None, None)
+            time.sleep(1e-4)
 
 
 def _timespec(seconds: float) -> Any:

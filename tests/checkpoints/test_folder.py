@@ -18,13 +18,15 @@ import numpy as np
 import pytest
 
 import alfbuf
-from alfbuf import Queue, ReplayBuffer, RingBuffer
+from alfbuf import Queue, ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.errors import FormatError, InvalidValueError, NoSpaceError, StateError, UnsupportedError
 from alfbuf.replay import SamplesPerInsert, Uniform
 from alfbuf.store.store import Store
 from tests.checkpoints.samples import NUMBER, SPEC, contents, every_class, make, write
 from tests.conftest import use_twin
 from tests.processes.children import Child, die, holder, in_child, shared_integers, until
+from tests.replay.helpers import STEP, episode
+from tests.replay.parts import Neighbours
 
 pytestmark = pytest.mark.usefixtures("twin")
 
@@ -332,3 +334,19 @@ def test_the_holes_of_a_sparse_copy_get_their_space_on_opening(tmp_path):
         in_child(open_on_a_full_disk)
     assert contents(alfbuf.load(tmp_path / "copy")) == [1]
     assert holes() <= 0
+
+
+def test_a_batch_through_a_users_transform_does_not_keep_the_folder_open(tmp_path):
+    spec = STEP | {"action": TensorSpec(())}
+    buffer = ReplayBuffer(
+        spec, 1, 8, episodes="next_step", transforms=[Neighbours(1)], path=tmp_path
+    )
+    buffer.add_episode(episode([1, 2, 3]) | {"action": [0, 0, 0]})
+    gc.disable()
+    try:
+        buffer.get_batch(2)
+        store = weakref.ref(buffer.store)
+        del buffer
+        assert store() is None
+    finally:
+        gc.enable()

@@ -17,12 +17,21 @@ InFlight survey_tickets(const Store *store) {
     return found;
 }
 
+/* Whether a living writer has retired rows, and not yet replaced them. */
+bool is_overwriting(const Store *store) {
+    survey_tickets(store);
+    for (i64 env = 0; env < store->index.envs; env++)
+        if (store->claims[env] && store->reserved[env] > store->index.max_length) return true;
+    return false;
+}
+
 bool is_long_copy(const Store *store, i64 bytes) {
     return bytes >= (store->is_shared ? LONG_COPY : VERY_LONG_COPY);
 }
 
-/* There is none if all are taken, or inside frozen(), where nobody could leave the lock. */
+/* There is none if all are taken or withheld, or inside frozen(), where the lock cannot be left. */
 Claim take_ticket(const Store *store, i64 rows, i64 pin) {
+    if (store->signals[TICKETS_WITHHELD] > 0) return store->signals[TICKETS_WITHHELD]--, (Claim){0};
     for (int at = 0; at < TICKETS && !lock_is_nested(store->lock); at++) {
         Ticket *ticket = &store->tickets[at];
         if (store->signals[TICKETS_IN_USE] >> at & 1 || !mutex_try(&ticket->mutex)) continue;

@@ -33,7 +33,8 @@ Status find_anchors(Batch *batch) {
             if (!at) program->masses[group] = sum, least_mass = sum < least_mass ? sum : least_mass;
         }
     }
-    return !least_mass ? EMPTY : least_mass < 0x1p-880 ? REFUSED : DONE;
+    if (!least_mass) return is_overwriting(batch->store) ? BUSY : EMPTY;
+    return least_mass < 0x1p-880 ? REFUSED : DONE;
 }
 
 /* Takes the picks, whose envs are chosen, down those envs' trees. */

@@ -12,7 +12,7 @@ enum { LIMITED = 1, COUNTED = 2, TIME_AXIS = 4, NO_OVERWRITE = 8, CONVERTED = 16
 enum { WHOLE_EPISODE = 32, REDRAW = 64 };
 
 /* As in store/live.py. */
-enum { STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM };
+enum { STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM, TICKETS_WITHHELD };
 enum { TICKETS = 32, WEIGHTED_VIEWS = 4, COUNTING_VIEWS = 8, VIEW_HEADER = 16, MOST_SHARES = 4 };
 
 /* A copy of this many bytes is worth leaving the lock for, if it is shared; and the GIL. */
@@ -170,6 +170,7 @@ typedef struct {
 } InFlight;
 
 InFlight survey_tickets(const Store *store);
+bool is_overwriting(const Store *store);
 bool is_long_copy(const Store *store, i64 bytes);
 Claim take_ticket(const Store *store, i64 rows, i64 pin);
 bool finish_copy(const Store *store, Claim claim);

@@ -23,6 +23,7 @@ static bool open_batch(Engine *self, Scratch *scratch, PyObject *program, PyObje
 static Status admit(Batch *batch, long mode, bool are_given) {
     const Store *store = batch->store;
     Status found = find_anchors(batch);
+    if (found == BUSY) return BUSY;
     Verdict verdict = ADMITTED;
     if (is_limited(store, mode))
         verdict = admit_draw(&store->pace, rows_added(&store->index), batch->count);

@@ -57,7 +57,12 @@ class _Bound:
         self._source, self._reading, self._rows = source, reading, Rows(reading, stage)
         self._last_read: Any = None
         self._newest: Array | None = None  # beyond these offsets, observations are next ones
-        self._read = transform.bind(self._read_source, self._rows, reading.rng)
+        self._transform = transform
+
+    def _read(self, path: str, offsets: Array) -> torch.Tensor:
+        reading, bind = self._reading, self._transform.bind
+        read = reading.once(self, lambda: bind(self._read_source, self._rows, reading.rng))
+        return read(path, offsets)
 
     def read(self, path: str, offsets: Array) -> torch.Tensor:
         """A copy, since later steps write in place, which a tensor that is kept would not bear."""

@@ -2,13 +2,13 @@
 
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
 import gin
 import numpy as np
 
-from alfbuf.errors import ConfigError
-from alfbuf.experiments.config import configurable
+from alfbuf.experiments.config import binding_name, configurable
 
 _logger = logging.getLogger("alfbuf")
 
@@ -25,13 +25,20 @@ def operative_config_text() -> str:
     return _text(gin.config._OPERATIVE_CONFIG)
 
 
-def require_writable() -> None:
-    """Raises `ConfigError` if `config_text` lacks a binding."""
-    if names := _unwritable():
-        raise ConfigError(
-            f"config.gin cannot hold the value of {', '.join(names)}: "
-            "bind a literal, a @reference or a gin.constant"
-        )
+def unwritable() -> list[str]:
+    """The bindings that `config_text` lacks."""
+    return _names_without(_is_writable)
+
+
+def unwritable_by_gin() -> list[str]:
+    """The bindings that ``gin.config_str()`` lacks, and so a run folder of release 0.1."""
+    return _names_without(gin.config._is_literally_representable)
+
+
+def was_called(binding: str) -> bool:
+    """Whether the owner of a binding, named as in `unwritable`, has been called."""
+    owner = binding.rpartition("/")[2].partition(".")[0]
+    return any(name.rpartition(".")[2] == owner for _, name in gin.config._OPERATIVE_CONFIG)
 
 
 def _text(table: _Table) -> str:
@@ -45,12 +52,12 @@ def _text(table: _Table) -> str:
     return text
 
 
-def _unwritable() -> list[str]:
+def _names_without(is_kept: Callable[[Any], bool]) -> list[str]:
     return sorted(
-        f"%{scope}" if selector == "gin.macro" else f"{selector.rpartition('.')[2]}.{name}"
+        scope if selector == "gin.macro" else binding_name(scope, selector, parameter)
         for (scope, selector), values in gin.config._CONFIG.items()
-        for name, value in values.items()
-        if not _is_writable(value)
+        for parameter, value in values.items()
+        if not is_kept(value)
     )
 
 
@@ -85,7 +92,7 @@ class WithBindings:
     """
 
     def __init__(self, name: str) -> None:
-        self._name, self._config, self._left_out = name, config_text(), _unwritable()
+        self._name, self._config, self._left_out = name, config_text(), unwritable()
 
     def __call__(self) -> Any:
         return gin.get_configurable(self._name)()

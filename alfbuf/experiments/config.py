@@ -138,9 +138,13 @@ def bindings_of(text: str) -> dict[str, str]:
     for statement in config_parser.ConfigParser(text, _AsText()):
         if isinstance(statement, config_parser.BindingStatement):
             scope, selector, parameter, value, _ = statement
-            name = selector.rpartition(".")[2]  # gin's short names depend on what is imported
-            bindings[f"{scope}/{name}.{parameter}".strip("/.")] = repr(value)
+            bindings[binding_name(scope, selector, parameter)] = repr(value)
     return bindings
+
+
+def binding_name(scope: str, selector: str, parameter: str) -> str:
+    name = selector.rpartition(".")[2]  # gin's short names depend on what is imported
+    return f"{scope}/{name}.{parameter}".strip("/.")
 
 
 class _Source(str):

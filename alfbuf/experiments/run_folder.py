@@ -17,6 +17,7 @@ import torch
 
 from alfbuf.errors import AlfbufError, FormatError, NoSpaceError, StateError
 from alfbuf.experiments import config as configs
+from alfbuf.experiments.bindings import unwritable, unwritable_by_gin
 from alfbuf.experiments.config import bindings_of, first_line, suggest
 from alfbuf.experiments.events import EventLog
 
@@ -38,6 +39,8 @@ MAY_CHANGE = {
     *("LocalExperience.hang_timeout", "RayExperience.hang_timeout"),
 }
 
+_FROM_PYTHON = "a value bound from Python"
+
 Row = dict[str, float]
 
 
@@ -46,6 +49,7 @@ class RunFolder:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
+        self._unchecked: set[str] = set()  # bindings that release 0.1 may have failed to record
 
     def __truediv__(self, name: str) -> Path:
         return self.path / name
@@ -83,11 +87,16 @@ class RunFolder:
             with writing(self.path):
                 self._remove_drafts()
             if (self / CHECKPOINT).exists() or (self / METRICS).exists():
-                self.require_same(self._read_bindings(), config)
+                self._require_resumable(config)
             yield
+
+    def left_out(self) -> set[str]:
+        """The run's bindings whose values config.gin does not hold."""
+        return self._read_names("left_out", []) - MAY_CHANGE
 
     def write_configs(self, config: str, operative_config: str) -> None:
         mark = {"format": FORMAT, "import_folders": configs.import_folders(config)}
+        mark |= {"left_out": unwritable(), "unchecked": sorted(self._unchecked)}
         self._write_text(MARK, json.dumps(mark) + "\n")
         self._write_text(CONFIG, config)
         self._write_text(OPERATIVE_CONFIG, operative_config)
@@ -141,12 +150,25 @@ class RunFolder:
     def require_config_of(self, state: dict[str, Any]) -> None:
         """Raises `StateError` if config.gin is another experiment than the checkpoint `state`."""
         held = state["progress._extra_state"]["bindings"]
-        if difference := _difference(held, self._read_bindings(), "in the checkpoint", "there"):
+        given = _without(self._read_bindings(), self._read_names("unchecked", []) - held.keys())
+        if difference := _difference(held, given, "in the checkpoint", "there"):
             raise StateError(f"{self / CONFIG} is damaged or was edited: {difference}")
 
     def require_same(self, held: dict[str, str], config: str) -> None:
         """Raises `StateError` if `config` is another experiment than the bindings `held`."""
-        if difference := _difference(held, bindings_of(config)):
+        self._require_equal(held, bindings_of(config))
+
+    def _require_resumable(self, config: str) -> None:
+        held = self._read_bindings()
+        self._unchecked = self._read_names("unchecked", sorted({*unwritable_by_gin()} - {*held}))
+        was_left_out = self._read_names("left_out", sorted(self._unchecked & {*unwritable()}))
+        self._require_equal(
+            held | dict.fromkeys(was_left_out, _FROM_PYTHON),
+            bindings_of(config) | dict.fromkeys(unwritable(), _FROM_PYTHON),
+        )
+
+    def _require_equal(self, held: dict[str, str], given: dict[str, str]) -> None:
+        if difference := _difference(held, _without(given, self._unchecked - held.keys())):
             raise StateError(
                 f"{self.path} holds a different experiment: {difference}; use another folder"
             )
@@ -154,6 +176,14 @@ class RunFolder:
     def _read_bindings(self) -> dict[str, str]:
         with reading(self / CONFIG):
             return bindings_of((self / CONFIG).read_text(encoding="utf-8-sig"))
+
+    def _read_names(self, key: str, default: list[str]) -> set[str]:
+        """A list in run.json, which release 0.1 did not write."""
+        with reading(self / MARK):
+            names = self._read_mark().get(key, default)
+            if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+                raise TypeError(f"{key} is no list of names")
+        return set(names)
 
     def _read_mark(self) -> Any:
         return json.loads((self / MARK).read_text(encoding="utf-8-sig"))
@@ -191,6 +221,10 @@ def _difference(
         if old != new:
             return printable(f"{name} is {old} {there}, and {new} {here}")
     return None
+
+
+def _without(bindings: dict[str, str], names: set[str]) -> dict[str, str]:
+    return {name: value for name, value in bindings.items() if name not in names}
 
 
 def _draft_of(name: str) -> str:

@@ -21,7 +21,7 @@ from alfbuf import engine
 from alfbuf.collect.seeds import derive_seed, seed_process
 from alfbuf.errors import ConfigError, WorkerError
 from alfbuf.experiments.agents.agent import require_finite
-from alfbuf.experiments.bindings import config_text, operative_config_text, require_writable
+from alfbuf.experiments.bindings import config_text, operative_config_text, unwritable, was_called
 from alfbuf.experiments.config import bindings_of, configurable, require_positive
 from alfbuf.experiments.environments import Evaluator, make_env
 from alfbuf.experiments.learners import OffPolicy
@@ -39,6 +39,9 @@ from alfbuf.experiments.run_folder import (
 
 # Evaluations in training use the seeds from 0, and decide when to stop. The score uses these.
 SCORE_SEEDS_FROM, SCORE_EPISODES = 1_000_000, 20
+
+# A score does not depend on these.
+_REPLAY_PARTS = {"OffPolicy.selector", "OffPolicy.transforms", "OffPolicy.limiter"}
 
 _logger = logging.getLogger("alfbuf")
 
@@ -101,7 +104,12 @@ def train(
     require_positive("train", eval_every=eval_every, eval_episodes=eval_episodes)
     if seed < 0:
         raise ConfigError(f"train.seed must be at least 0, got {seed}")
-    require_writable()
+    if names := unwritable():
+        _logger.warning(
+            "config.gin cannot hold the value of %s: bind a literal, a @reference or a "
+            "gin.constant, or the run folder will not be enough to score or resume the run",
+            ", ".join(names),
+        )
     torch.set_num_threads(threads)
     seed_process(derive_seed(seed))
     folder, config = RunFolder(root_dir), config_text()
@@ -168,6 +176,11 @@ def score(root_dir: str | Path, episodes: int = SCORE_EPISODES) -> dict[str, Any
     folder.load_config()
     with closing(make_env()) as env, closing(Evaluator()) as evaluator:
         model = gin.get_bindings("alfbuf.train").get("learner", OffPolicy)(env)
+        if lost := sorted(filter(was_called, folder.left_out() - _REPLAY_PARTS)):
+            raise ConfigError(
+                f"{folder.path} cannot be scored: its config.gin lacks the value of "
+                f"{printable(', '.join(lost))}, which was bound from Python"
+            )
         with reading(folder / CHECKPOINT):
             prefix = "agent."
             own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}

@@ -10,9 +10,10 @@ import gin
 import gymnasium
 import numpy as np
 import pytest
+from torch import nn
 
-from alfbuf.errors import ConfigError
-from alfbuf.experiments import WithBindings, load_config, make_env, train
+from alfbuf.errors import ConfigError, StateError
+from alfbuf.experiments import WithBindings, load_config, make_env, score, train
 from alfbuf.experiments.toy_envs import BitFlip
 from tests.experiments.runs import assert_refused, brief, checkpoint, metrics, params
 
@@ -88,12 +89,51 @@ def test_workers_get_any_value_that_a_file_can_hold(value):
 def test_a_value_that_no_file_can_hold_is_not_lost_in_silence(value, caplog):
     load_config("dqn_cartpole", bindings=["make_env.env = @Wage", "train.max_steps = 1"])
     gin.bind_parameter("make_env.options", {"cap": value})
-    with pytest.raises(ConfigError, match=r"cannot hold the value of make_env\.options"):
-        train("run")
-    assert not Path("run").exists()
     with caplog.at_level(logging.WARNING):
         pickle.dumps(WithBindings("make_env"))
     assert "do not get the value of make_env.options" in caplog.text
+
+
+def bind_from_python(name=None, value=None, steps=16):
+    short = [f"train.max_steps = {steps}", "train.eval_episodes = 1", "train.tensorboard = False"]
+    load_config("dqn_cartpole", bindings=[*short, "train.single_process = True"])
+    if name:
+        gin.bind_parameter(name, value)
+
+
+def test_a_run_with_a_value_from_python_trains_and_is_never_taken_for_another(caplog):
+    bind_from_python("MLP.activation", nn.Tanh)
+    with caplog.at_level(logging.WARNING):
+        assert train("run")["env_steps"] == 16
+    assert "cannot hold the value of MLP.activation" in caplog.text
+    with pytest.raises(ConfigError, match=r"lacks the value of MLP\.activation"):
+        score("run")
+    bind_from_python(steps=32)
+    with pytest.raises(StateError, match="is a value bound from Python there, and not set here"):
+        train("run")
+    bind_from_python("MLP.activation", nn.Tanh, steps=32)
+    assert train("run")["env_steps"] == 32
+
+
+def test_a_value_from_python_that_the_run_does_not_use_changes_nothing():
+    bind_from_python("ConvNet.hidden", np.ones(2))
+    assert train("run")["eval_return"] == score("run")["eval_return"]
+
+
+@pytest.mark.parametrize("value", [math.inf, np.float64(0.5), nn.Tanh])
+def test_a_released_folder_resumes_with_a_binding_that_it_did_not_record(value):
+    bind_from_python()
+    train("run")
+    bind_from_python("SAC.temperature", value)
+    with pytest.raises(StateError, match=r"SAC\.temperature is not set there"):
+        train("run")
+    Path("run/run.json").write_text('{"format": 1, "import_folders": []}')  # as 0.1 wrote it
+    bind_from_python("SAC.temperature", 0.25)
+    with pytest.raises(StateError, match=r"SAC\.temperature is not set there"):
+        train("run")
+    for steps in (16, 32):  # the first writes config.gin, and no checkpoint
+        bind_from_python("SAC.temperature", value, steps)
+        assert train("run")["env_steps"] == score("run", 1)["env_steps"] == steps
 
 
 @pytest.mark.parametrize("name", ["dqn_cartpole", "ppo_cartpole"])

@@ -154,7 +154,8 @@ def recover(store: Store) -> int:
     cursors, flushed = store.cursors.copy(), own_array(store, FLUSHED)
     if not ((cursors >= 0) & (cursors < 2**62)).all():
         raise FormatError("the folder is damaged: its cursors make no sense")
-    promised = int(store.sizes().clip(0, store.max_length).sum())
+    ends = np.maximum(cursors[NEXT], flushed)  # only damage puts a cursor before the flush
+    promised = int((ends - cursors[OLDEST]).clip(0, store.max_length).sum())
     own_array(store, APPLIED)[...] = 0
     apply_log(store)
     for env in range(store.envs):

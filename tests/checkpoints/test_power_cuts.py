@@ -186,6 +186,14 @@ def test_no_dropped_row_comes_back_and_a_warning_counts_them(tmp_path):
     assert contents(copy_of(tmp_path / "live-copy")) == [1, 8]
 
 
+def test_flushed_rows_behind_a_damaged_cursor_are_not_lost_in_silence(tmp_path):
+    buffer = make(RingBuffer, [1, 2, 3], path=tmp_path / "live")
+    buffer.flush()
+    buffer.store.next[0] = 1
+    with pytest.warns(RuntimeWarning, match="dropped 2 rows"):
+        assert contents(copy_of(tmp_path / "live")) == [1]
+
+
 def test_a_row_that_a_killed_writer_left_joins_no_later_episode(tmp_path):
     buffer = make(ReplayBuffer, [0], path=tmp_path / "live")
     buffer.flush()

@@ -171,7 +171,8 @@ def _runs(store: Store) -> Iterator[tuple[int, int, int, bool]]:
         first = int(store.oldest[env])
         while first < store.next[env]:
             episode = store.index.extent(np.array(env), np.array(first))
-            yield env, first, int(episode.stop), not episode.has_final_row
+            if not episode.is_dropped:
+                yield env, first, int(episode.stop), not episode.has_final_row
             first = int(episode.stop)
 
 
@@ -197,11 +198,11 @@ def _episode(
     steps = rows = np.arange(first, stop)
     terminated = read(episodes.terminated, rows)
     observations = read(episodes.observation, rows)
-    if episodes.has_final_rows and not (ends_in_step and terminated[-1]):
+    if not episodes.stores_next and not (ends_in_step and terminated[-1]):
         steps = rows[:-1]
     else:
         # If the observation after a termination never came, the one before it stands in.
-        path = episodes.observation if episodes.has_final_rows else episodes.next_observation
+        path = episodes.next_observation if episodes.stores_next else episodes.observation
         final = read(path, rows[-1:])
         observations = nest.map_structure(lambda *pair: np.concatenate(pair), observations, final)
     terminated = terminated[: len(steps)]

@@ -13,7 +13,7 @@ import numpy as np
 from alfbuf.engine.plan import Rule
 from alfbuf.engine.randomness import ANCHOR, GUESS, uniform
 from alfbuf.store.index import CLOSED, OPENED_AT, PHASE, positions_between
-from alfbuf.store.live import FANOUT, LOADS, VIEW_HEADER, tree_levels, view_words
+from alfbuf.store.live import FANOUT, HAS_DROPS, LOADS, VIEW_HEADER, tree_levels, view_words
 from alfbuf.store.store import Store
 from alfbuf.system.memory import Array, private_memory
 
@@ -41,10 +41,15 @@ def interval(store: Store, rule: Rule) -> tuple[Array, Array]:
 
 def passes_test(store: Store, rule: Rule, env_ids: Array, positions: Array) -> Array:
     """Which of some positions in the interval are valid."""
+    passes = np.ones(len(positions), bool)
+    at, last = positions - rule.behind, positions + rule.ahead
+    while store.live.signals[HAS_DROPS] and (at <= last).any():
+        episode = store.index.extent(env_ids, np.minimum(at, last))
+        passes, at = passes & ~episode.is_dropped, np.maximum(episode.stop, at + 1)
     if not (rule.is_within or rule.must_be_step):
-        return np.ones(len(positions), bool)
-    episode = store.index.extent(env_ids, positions)
-    passes: Array = ~(rule.must_be_step & episode.has_final_row & (positions == episode.stop - 1))
+        return passes
+    episode = store.index.extent(env_ids, positions, rule.must_be_step)
+    passes &= ~(rule.must_be_step & episode.has_final_row & (positions == episode.stop - 1))
     if rule.is_within:
         passes &= (episode.begin <= positions - rule.behind) & (
             positions + rule.ahead < episode.stop
@@ -76,7 +81,8 @@ class View:
     @property
     def _has_tree(self) -> bool:
         rule = Rule(*self.header[KEY + 1 :][: len(Rule._fields)])
-        return bool(self._weights is not None or rule.is_within or rule.must_be_step)
+        has_test = rule.is_within or rule.must_be_step or self._store.live.signals[HAS_DROPS]
+        return bool(self._weights is not None or has_test)
 
     def has_key(self, rule: Rule) -> bool:
         key = [self._store.live.signals[LOADS], *rule]

@@ -198,8 +198,7 @@ class ArrayEngine(Engine):
         spans = spans.reshape(len(picks), -1, words.SPAN_WORDS)
         locate(self.store, plan.window, picks[:, words.ENV], picks[:, words.POSITION], spans)
         if plan.relabelling:
-            seeds, final_rows = picks[:, words.SEED], self.store.index.final_rows
-            choose_goals(plan.relabelling, seeds, spans, plan.window.burn_in, final_rows)
+            choose_goals(plan.relabelling, picks[:, words.SEED], spans, plan.window)
         return DONE
 
     def _views(self, plan: Plan) -> list[anchors.View] | None:

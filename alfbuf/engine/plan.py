@@ -35,11 +35,17 @@ class Setting(NamedTuple):
 
 
 class Window(NamedTuple):
-    """The rows of one sample: `burn_in` before its anchor, and `length` from it on."""
+    """The rows of one sample: `burn_in` before its anchor, and `length` from it on.
+
+    Attributes:
+        final_rows: whether the last row of a closed episode, unless it terminated, serves only as
+            an observation. So it does if no row holds the one after it, and that is needed.
+    """
 
     length: int = 1
     burn_in: int = 0
     boundary: str = "cross"
+    final_rows: bool = False
 
 
 class Rule(NamedTuple):
@@ -64,9 +70,9 @@ class Rule(NamedTuple):
     newest: int = 0
 
     @classmethod
-    def of(cls, window: Window, before: int, after: int, final_rows: bool) -> "Rule":
+    def of(cls, window: Window, before: int, after: int) -> "Rule":
         """For a window whose rows each read `before` rows behind them, and `after` ahead."""
-        behind, ahead = window.burn_in, window.length - 1
+        behind, ahead, final_rows = window.burn_in, window.length - 1, window.final_rows
         if window.boundary == "pad":  # the window, too, stops at the episode's edges
             return cls(before=before + behind, after=after + ahead, must_be_step=final_rows)
         is_within = window.boundary == "within" and behind + ahead > 0
@@ -134,11 +140,17 @@ class Frames:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Steps:
-    """Up to `limit` steps, fewer at an episode's end. `terminated` replaces the stored flag."""
+    """Up to `limit` steps, fewer at an episode's end.
+
+    Attributes:
+        terminated: replaces the stored flag.
+        takes_last: whether the episode's last row is a step, even if it has no next observation.
+    """
 
     limit: int
     gamma: Setting
     terminated: "Node | None"
+    takes_last: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

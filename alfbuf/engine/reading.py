@@ -89,8 +89,7 @@ class Reading:
     def choose_goals(self, rule: plan.Relabelling) -> None:
         """For a relabelling that is not in the plan."""
         windows = self.spans.reshape(len(self.picks), -1, words.SPAN_WORDS)
-        seeds, final_rows = self.picks[:, words.SEED], self.engine.store.index.final_rows
-        choose_goals(rule, seeds, windows, self.window.burn_in, final_rows)
+        choose_goals(rule, self.picks[:, words.SEED], windows, self.window)
         self._marks, self._to_goal = self.spans.T[[words.MARKS, words.TO_GOAL]]
 
     def once(self, key: Any, make: Callable[[], T]) -> T:
@@ -150,7 +149,7 @@ class Reading:
         """How many steps there are from the offsets ``[N, 1]`` on, and if the last terminated."""
         if start is HERE and steps in self._known:
             return self._known[steps]  # type: ignore[no-any-return]
-        left = self.steps - start[:, 0]
+        left = (self.last + 1 if steps.takes_last else self.steps) - start[:, 0]
         count = np.minimum(left, steps.limit)
         if steps.terminated is None:
             terminated = self.marked(words.ENDS_TERMINATED) & (count == left)

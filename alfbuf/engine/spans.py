@@ -18,7 +18,7 @@ def locate(store: Store, window: Window, env_ids: Array, anchors: Array, spans: 
         own = store.index.extent(env_ids, anchors)
         is_real = (own.begin <= positions) & (positions < own.stop)
         positions = np.where(is_real, positions, anchors)
-    describe_rows(store, env_ids, positions, is_real, offsets >= 0, spans)
+    describe_rows(store, env_ids, positions, is_real, offsets >= 0, spans, window.final_rows)
 
 
 def spans_of_all_rows(store: Store) -> tuple[Array, Array, Array, Array]:
@@ -26,6 +26,7 @@ def spans_of_all_rows(store: Store) -> tuple[Array, Array, Array, Array]:
     env_ids, offsets = np.arange(store.envs), np.arange(store.sizes().max())
     is_real = offsets < store.sizes()[:, None]
     positions = store.oldest[:, None] + offsets * is_real
+    is_real &= ~store.are_dropped(env_ids[:, None], positions)
     picks = np.zeros((store.envs, words.PICK_WORDS), np.int64)
     picks[:, words.ENV], picks[:, words.POSITION] = env_ids, store.oldest
     picks.view(np.float64)[:, [words.CHANCE, words.WEIGHT]] = 1
@@ -35,7 +36,13 @@ def spans_of_all_rows(store: Store) -> tuple[Array, Array, Array, Array]:
 
 
 def describe_rows(
-    store: Store, env_ids: Array, positions: Array, is_real: Array, may_learn: Array, spans: Array
+    store: Store,
+    env_ids: Array,
+    positions: Array,
+    is_real: Array,
+    may_learn: Array,
+    spans: Array,
+    final_rows: bool = False,
 ) -> None:
     """Fills `spans` for stored rows. Without episodes, each row stands alone."""
     spans[...] = 0
@@ -43,7 +50,7 @@ def describe_rows(
     spans[..., words.EDITS], spans[..., words.STEPS_LEFT] = store.live.edits[env_ids], 1
     marks = {}
     if store.schema.endings:
-        episode = store.index.extent(env_ids, positions)
+        episode = store.index.extent(env_ids, positions, final_rows)
         spans[..., words.TO_FIRST] = np.maximum(episode.begin, store.oldest[env_ids]) - positions
         spans[..., words.TO_LAST] = episode.stop - 1 - positions
         spans[..., words.STEPS_LEFT] = episode.stop - episode.has_final_row - positions
@@ -55,13 +62,12 @@ def describe_rows(
     spans[..., words.MARKS] = sum(bit * where for bit, where in marks.items())
 
 
-def choose_goals(
-    rule: Relabelling, seeds: Array, spans: Array, burn_in: int, final_rows: bool
-) -> None:
+def choose_goals(rule: Relabelling, seeds: Array, spans: Array, window: Window) -> None:
     """Marks the rows of `spans`, ``[B, width, SPAN_WORDS]``, that get a goal, and says which."""
-    seeds, anchors = seeds.astype(np.uint64), spans[:, burn_in].T
+    seeds, anchors = seeds.astype(np.uint64), spans[:, window.burn_in].T
     first, last, steps = anchors[[words.TO_FIRST, words.TO_LAST, words.STEPS_LEFT]]
-    lacks_final_row = final_rows & (anchors[words.MARKS] & words.IS_CLOSED != 0) & (steps > last)
+    is_closed = anchors[words.MARKS] & words.IS_CLOSED != 0
+    lacks_final_row = window.final_rows & is_closed & (steps > last)
     is_chosen = randomness.uniform(seeds, randomness.IS_NEW_GOAL) < rule.fraction.value
     is_chosen &= (steps > 0) & ~lacks_final_row
     draws = randomness.uniform(seeds, randomness.STRATEGY)

@@ -64,7 +64,10 @@ def write(
     if store.schema.endings and chosen.size:
         tags, episodes, opened = _tag(store, leaves, cursors, lengths, positions, is_whole_episode)
         store.index.tags[rows] = tags[is_kept]
-        store.index.starts[rows[0], episodes[is_kept] % store.max_length] = opened[is_kept]
+        starts, where = store.index.starts, (rows[0], episodes[is_kept] % store.max_length)
+        goes_on = (opened < positions[:, :1])[is_kept]
+        is_noted = goes_on & (starts[where] & ~index.DROPPED == opened[is_kept])
+        starts[where] = np.where(is_noted, starts[where], opened[is_kept])
         place = [tags[is_kept], opened[is_kept]]
     if store.checksums is not None and chosen.size:
         terms = [checksums.leaf_term(leaf, each[rows]) for leaf, each in enumerate(store.columns)]

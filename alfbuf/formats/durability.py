@@ -18,7 +18,16 @@ from alfbuf.engine.writing import scatter
 from alfbuf.errors import FormatError, NoSpaceError
 from alfbuf.specs import TensorSpec
 from alfbuf.store import checksums
-from alfbuf.store.index import CLOSED, EPISODE, EPISODE_MASK, NEXT, OLDEST, OPENED_AT, PHASE
+from alfbuf.store.index import (
+    CLOSED,
+    DROPPED,
+    EPISODE,
+    EPISODE_MASK,
+    NEXT,
+    OLDEST,
+    OPENED_AT,
+    PHASE,
+)
 from alfbuf.store.schema import Entry, Schema, integers
 from alfbuf.store.snapshots import replace_contents
 from alfbuf.store.store import Store
@@ -233,7 +242,7 @@ def _episodes(store: Store, cursors: Array, env_ids: Any, positions: Any) -> tup
     tags, near = store.index.tags[env_ids, positions % store.max_length], cursors[EPISODE, env_ids]
     half = EPISODE_MASK // 2
     episodes = near - half + (((tags >> 1) - near + half) & EPISODE_MASK)
-    return tags, episodes, store.index.starts[env_ids, episodes % store.max_length]
+    return tags, episodes, store.index.starts[env_ids, episodes % store.max_length] & ~DROPPED
 
 
 def _checksums(

@@ -118,7 +118,7 @@ def _creating(folder: Path) -> Iterator[None]:
 
 
 def _create(folder: Path, schema: Schema, description: dict[str, Any], seed: int) -> Store:
-    places, size = schema.lay_out(_entries(schema))
+    places, size = schema.lay_out(_entries(schema), may_interleave=False)
     with _creating(folder):
         _draft(folder, schema, description, places)
         store = _map_alone(folder, schema, places, size)
@@ -152,6 +152,7 @@ def _reopen(
             message = f"{folder}: dropped {lost:,} rows, since not all were whole on the disk"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         check_cursors(store.cursors, store.max_length)
+        store.look_for_drops()
         store.restart_episodes()
     _set_stamp(folder, stamp)
     return store
@@ -265,7 +266,7 @@ def _checked_places(
     actual = (folder / BLOCK).stat().st_size if (folder / BLOCK).is_file() else 0
     if actual < size:
         raise FormatError(f"{folder / BLOCK} is damaged: it has {actual:,} of {size:,} bytes")
-    more, size = schema.lay_out(added, size)
+    more, size = schema.lay_out(added, size, may_interleave=False)
     return places | more, size
 
 

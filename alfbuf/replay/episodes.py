@@ -14,7 +14,7 @@ from alfbuf.store.record import Record, is_within
 from alfbuf.store.schema import Endings, Entry, Kind, integers
 
 _ROWS_AT_ONCE = 2**16
-LAYOUTS = ("next_step", "same_step", "transitions")
+LAYOUTS = ("next_step", "same_step", "transitions", "no_final")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,8 @@ class Episodes(Part):
     Args:
         layout: ``"next_step"`` if the caller's row after an ending is a final row;
             ``"same_step"`` if the caller passes `final_observation` and the buffer adds that row;
-            ``"transitions"`` if each row has its own next observation.
+            ``"transitions"`` if each row has its own next observation;
+            ``"no_final"`` if the observation after an ending is lost.
         observation: the path of that field.
         reward: likewise.
         terminated: the path of a bool. Of both flags, this one wins.
@@ -56,7 +57,12 @@ class Episodes(Part):
     @property
     def has_final_rows(self) -> bool:
         """Whether the observation after an ending has a row of its own."""
-        return self.layout != "transitions"
+        return self.layout in ("next_step", "same_step")
+
+    @property
+    def stores_next(self) -> bool:
+        """Whether a row holds its next observation. If not, that is in the row after it."""
+        return self.layout == "transitions"
 
     def next_path(self, path: str) -> str | None:
         """The path in the next observation that matches `path`, if that is in the observation."""

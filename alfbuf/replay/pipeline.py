@@ -48,6 +48,10 @@ class Pipeline:
                 raise InvalidValueError(f"{transform!r} has a negative reach: {behind, ahead}")
             before, after = before + behind, after + ahead
             keeps_flags = keeps_flags and transform.keeps_flags
+        self._final_rows = episodes is not None and (
+            episodes.has_final_rows
+            or (not episodes.stores_next and any(each.reads_next for each in transforms))
+        )
         self.output, self._nodes = record, [*map(source, record.paths)]
         self.before, self.after = int(min(before, UNBOUNDED)), int(min(after, UNBOUNDED))
 
@@ -56,7 +60,7 @@ class Pipeline:
     ) -> Plan:
         """Checks the arguments of `get_batch`. The plan draws uniformly."""
         rows = 1 if length is None else as_length("batch_length", length)
-        window = Window(rows, as_count("burn_in", burn_in, 0, 2**30), boundary)
+        window = Window(rows, as_count("burn_in", burn_in, 0, 2**30), boundary, self._final_rows)
         if boundary not in BOUNDARIES:
             raise InvalidValueError(f"boundary must be one of {BOUNDARIES}, got {boundary!r}")
         if boundary != "cross" and self._episodes is None:
@@ -70,8 +74,7 @@ class Pipeline:
         count = 1 if groups is None else as_count("groups", groups)
         if envs % count:
             raise InvalidValueError(f"groups={count} does not divide {envs} envs evenly")
-        final_rows = bool(self._episodes and self._episodes.has_final_rows)
-        rule = Rule.of(window, self.before, self.after, final_rows)
+        rule = Rule.of(window, self.before, self.after)
         return Plan(
             self.output, self._nodes, window, rule, relabelling=self._relabelling, groups=count
         )

@@ -18,6 +18,10 @@ CLOSED, OPEN, ENDING, RESTART = 0, 1, 2, 4
 # A row's tag is ``(episode & EPISODE_MASK) << 1 | terminated``.
 EPISODE_MASK = 2**30 - 1
 
+# This bit of an episode's start says that it is dropped. So one word drops it whole, with any rows
+# that are still to come.
+DROPPED = 2**62
+
 
 class Extent(NamedTuple):
     """The episodes of some stored rows. Each array has the shape of their positions.
@@ -28,6 +32,8 @@ class Extent(NamedTuple):
         is_closed: whether no more rows will come.
         has_final_row: whether that last row holds only an observation.
         is_terminated: whether its last step is stored, and terminated.
+        number: of the episode, in its env.
+        is_dropped: whether `drop_episodes` has named it.
     """
 
     begin: Array
@@ -35,6 +41,8 @@ class Extent(NamedTuple):
     is_closed: Array
     has_final_row: Array
     is_terminated: Array
+    number: Array
+    is_dropped: Array
 
 
 class EpisodeIndex(NamedTuple):
@@ -51,7 +59,8 @@ class EpisodeIndex(NamedTuple):
     starts: Array
     final_rows: bool
 
-    def extent(self, env_ids: Array, positions: Array) -> Extent:
+    def extent(self, env_ids: Array, positions: Array, final_rows: bool = False) -> Extent:
+        """With `final_rows`, an episode's last row may count as a final row in any layout."""
         oldest, end, newest, _, phase = self.cursors[:, env_ids]
 
         def at(ring: Array, numbers: Array) -> Array:
@@ -59,14 +68,18 @@ class EpisodeIndex(NamedTuple):
 
         age = (newest - (at(self.tags, positions) >> 1)) & EPISODE_MASK  # episodes begun since
         begin = at(self.starts, newest - age)
-        stop = np.where(age > 0, at(self.starts, newest - age + 1), end)
+        begin, is_dropped = begin & ~DROPPED, begin & DROPPED != 0
+        stop = np.where(age > 0, at(self.starts, newest - age + 1) & ~DROPPED, end)
         is_closed = (age > 0) | (phase == CLOSED)
         # A closed episode ends in a final row, unless its last row terminated and so needs none.
-        has_final_row = self.final_rows & is_closed & (at(self.tags, stop - 1) & 1 == 0)
+        final_rows |= self.final_rows
+        has_final_row = final_rows & is_closed & (at(self.tags, stop - 1) & 1 == 0)
         last_step = stop - 1 - has_final_row
         is_stored = last_step >= np.maximum(begin, oldest)
         is_terminated = is_stored & (at(self.tags, last_step) & 1 == 1)
-        return Extent(begin, stop, is_closed, has_final_row, is_terminated)
+        return Extent(
+            begin, stop, is_closed, has_final_row, is_terminated, newest - age, is_dropped
+        )
 
 
 def positions_between(low: Array, high: Array) -> tuple[Array, Array]:

@@ -15,9 +15,10 @@ from alfbuf.system.memory import Array
 LIVE_VERSION = 1
 
 # The signals: a count of stops and revivals, odd while stopped; whether a queue is closed; a count
-# of loads; a bit for each ticket that is in use; the serial number of the newest claim; and how
-# many of the next long copies get no ticket.
-STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM, TICKETS_WITHHELD, SIGNALS = range(7)
+# of the loads and drops, after which no cache holds; a bit for each ticket that is in use; the
+# serial number of the newest claim; how many of the next long copies get no ticket; and whether any
+# episode may be dropped.
+STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM, TICKETS_WITHHELD, HAS_DROPS, SIGNALS = range(8)
 
 # A ticket stands for one copy outside the lock: a mutex that the copier holds, then these words.
 TICKETS, _TICKET_BYTES = 32, 128

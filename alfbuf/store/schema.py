@@ -19,8 +19,8 @@ CURSORS_KEY, CHECKSUMS_KEY = STATE + "cursors", "folder|checksums"
 JOURNAL_KEYS = ("journal|length", "journal|indices", "journal|values")
 ALIGNMENT = 64
 
-# With this many envs, a step is quicker to write if its small rows lie side by side. They do
-# not if the buffer adds final rows, since the envs then drift apart.
+# With this many envs, a step is quicker to write if its small rows lie side by side. If the buffer
+# adds final rows, the envs drift apart, and the next best is that one env's small leaves do.
 _MANY_ENVS, _SMALL_ROW = 256, 1024
 
 
@@ -44,6 +44,10 @@ class Entry(NamedTuple):
     spec: TensorSpec
     kind: Kind = Kind.WHOLE
     initial: float = 0
+
+    @property
+    def row_bytes(self) -> int:
+        return self.spec.numel * self.spec.dtype.itemsize
 
     @property
     def is_ring(self) -> bool:
@@ -70,10 +74,16 @@ class Endings(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where an array lies in a block. A ring is time-major if its envs are its inner axis."""
+    """Where an array lies in a block.
+
+    Attributes:
+        is_time_major: whether a ring's envs are its inner axis.
+        pitch: the bytes from one row to the next, if other rings' rows lie between; else 0.
+    """
 
     offset: int
     is_time_major: bool = False
+    pitch: int = 0
 
 
 def integers(*shape: int) -> TensorSpec:
@@ -133,20 +143,47 @@ class Schema:
             entries[CHECKSUMS_KEY] = Entry(TensorSpec((), torch.uint64), Kind.BY_POSITION)
         return entries
 
-    def lay_out(self, entries: dict[str, Entry], offset: int = 0) -> tuple[dict[str, Place], int]:
+    def lay_out(
+        self, entries: dict[str, Entry], offset: int = 0, may_interleave: bool = True
+    ) -> tuple[dict[str, Place], int]:
         """Places `entries` one after another from `offset` on. Also gives the offset after them."""
-        places, drifts = {}, self.endings and self.endings.adds_final_rows
-        is_in_step = self.envs >= _MANY_ENVS and not drifts
+        small = {
+            key: entry
+            for key, entry in entries.items()
+            if entry.kind is Kind.BY_POSITION
+            and 0 < entry.row_bytes < _SMALL_ROW
+            and self.envs >= _MANY_ENVS
+        }
+        places: dict[str, Place] = {}
+        drifts = bool(self.endings and self.endings.adds_final_rows)
+        if small and drifts and may_interleave:
+            offset += -offset % ALIGNMENT
+            places, pitch = _interleave(small, offset)
+            offset += pitch * self.envs * self.max_length
         for key, entry in entries.items():
-            is_small = entry.spec.numel * entry.spec.dtype.itemsize < _SMALL_ROW
-            is_time_major = entry.kind is Kind.BY_POSITION and is_small and is_in_step
-            places[key] = Place(offset + -offset % ALIGNMENT, is_time_major)
-            offset = places[key].offset + self.nbytes(entry)
+            if key not in places:
+                places[key] = Place(offset + -offset % ALIGNMENT, key in small and not drifts)
+                offset = places[key].offset + self.nbytes(entry)
         return places, offset + -offset % ALIGNMENT
 
     def view(self, block: Array, entry: Entry, place: Place) -> Array:
         """An array over the bytes `block`. A ring is ``[envs, max_length, ...]`` in any order."""
+        if place.pitch:
+            row = np.empty(entry.spec.shape, CARRIERS[entry.spec.dtype])
+            strides = (self.max_length * place.pitch, place.pitch, *row.strides)
+            return np.ndarray(self.shape(entry), row.dtype, block, place.offset, strides)
         flat = block[place.offset :][: self.nbytes(entry)].view(CARRIERS[entry.spec.dtype])
         if not place.is_time_major:
             return flat.reshape(self.shape(entry))
         return np.swapaxes(flat.reshape(self.max_length, self.envs, *entry.spec.shape), 0, 1)
+
+
+def _interleave(rings: dict[str, Entry], offset: int) -> tuple[dict[str, Place], int]:
+    """Puts one row of each ring side by side, widest dtype first so that all are aligned."""
+    widths = {key: entry.spec.dtype.itemsize for key, entry in rings.items()}
+    pitch = sum(entry.row_bytes for entry in rings.values())
+    pitch += -pitch % max(widths.values())
+    places = {}
+    for key in sorted(rings, key=widths.__getitem__, reverse=True):
+        places[key], offset = Place(offset, pitch=pitch), offset + rings[key].row_bytes
+    return places, pitch

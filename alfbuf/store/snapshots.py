@@ -48,6 +48,7 @@ def replace_contents(store: Store, cursors: Array, fill: Callable[[], None]) -> 
         np.maximum(store.live.horizon, store.next, out=store.live.horizon)
         store.set_cursor(OLDEST, np.arange(store.envs), store.next)
         fill()
+        store.look_for_drops()
         store.commit(np.arange(len(cursors)), cursors)
 
 

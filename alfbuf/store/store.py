@@ -11,9 +11,9 @@ import torch
 from alfbuf.errors import NoSpaceError, OutOfRangeError, StateError, UnsupportedError
 from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
-from alfbuf.store.index import CLOSED, NEXT, OLDEST, PHASE, RESTART, EpisodeIndex
+from alfbuf.store.index import CLOSED, DROPPED, NEXT, OLDEST, PHASE, RESTART, EpisodeIndex
 from alfbuf.store.inputs import as_env_ids
-from alfbuf.store.live import TICKETS_WITHHELD, Live, live_bytes
+from alfbuf.store.live import HAS_DROPS, TICKETS_WITHHELD, Live, live_bytes
 from alfbuf.store.schema import CHECKSUMS_KEY, CURSORS_KEY, JOURNAL_KEYS, STATE, Kind, Place, Schema
 from alfbuf.system import lock
 from alfbuf.system.memory import Array, SharedMemory, private_memory, require_memory
@@ -175,6 +175,17 @@ class Store:
         phases = self.cursors[PHASE]
         restarting = np.where(phases == CLOSED, CLOSED, phases | RESTART)
         self.set_cursor(PHASE, np.arange(self.envs), restarting)
+
+    def look_for_drops(self) -> None:
+        """After the index was filled by other means than writes."""
+        has_drops = self.schema.endings and self.index.starts.max() >= DROPPED
+        self.live.signals[HAS_DROPS] = bool(has_drops)
+
+    def are_dropped(self, env_ids: Array, positions: Array) -> Array:
+        """Which of some stored rows are in dropped episodes."""
+        if not self.live.signals[HAS_DROPS]:
+            return np.zeros(np.broadcast_shapes(env_ids.shape, positions.shape), bool)
+        return self.index.extent(env_ids, positions).is_dropped
 
     def find_stored(self, env_ids: Array, positions: Array, may_be_gone: bool) -> Array:
         """A mask of the positions that are stored. Raises for others, unless they may be gone."""

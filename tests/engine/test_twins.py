@@ -105,3 +105,11 @@ def test_the_twins_draw_and_store_the_same(layout, selector, seed):
     in_c, in_plain = (run(name, layout, selector, seed) for name in ("c", "plain"))
     assert len(in_c) == len(in_plain) > 100
     torch.testing.assert_close(in_c, in_plain, rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize("width", [2048, 7056, 2111])
+def test_large_rows_in_a_ring_that_no_cache_holds(twin, width):
+    rows = np.random.default_rng(0).integers(256, size=(2, 5, width), dtype=np.uint8)
+    ring = RingBuffer(TensorSpec((width,), "uint8"), 2, 2**15)
+    ring.extend(rows)
+    assert np.array_equal(ring.dequeue(n=5), rows)

@@ -25,9 +25,13 @@ class Window(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Episode:
+    """`has_final_rows` also in "no_final", if a transform needs next observations."""
+
+    layout: str
     has_final_rows: bool
     rows: list = dataclasses.field(default_factory=list)
     is_closed: bool = False
+    is_dropped: bool = False
 
     @property
     def steps(self):
@@ -77,7 +81,9 @@ class Model:
         if history and not history[-1].episode.is_closed:
             episode = history[-1].episode
         else:
-            episode = Episode(self.layout in ("next_step", "same_step"))
+            needs_next = any(isinstance(each, NStep | Hindsight) for each in self.transforms)
+            is_blind = self.layout == "no_final" and needs_next
+            episode = Episode(self.layout, is_blind or self.layout in ("next_step", "same_step"))
         if priority is None:
             priority = self.largest_priority
         self.largest_priority = max(self.largest_priority, priority)
@@ -86,7 +92,7 @@ class Model:
             row.is_final = True
         history.append(row)
         episode.rows.append(row)
-        if row.is_final or (self.layout == "transitions" and is_flagged(fields)):
+        if row.is_final or (self.layout in ("transitions", "no_final") and is_flagged(fields)):
             episode.close()
         self.remove(env, len(self.stored(env)) - self.max_length)
 
@@ -124,6 +130,8 @@ class Model:
         return rows
 
     def is_readable(self, row):
+        if row.episode.is_dropped:
+            return False
         reaches = [transform.reach(row.episode.has_final_rows) for transform in self.transforms]
         before, after = sum(reach[0] for reach in reaches), sum(reach[1] for reach in reaches)
         earlier, later = row.episode.rows[: row.index + 1], row.episode.rows[row.index + 1 :]
@@ -227,10 +235,10 @@ class FrameStack:
         return result
 
 
-def discounted(episode, rows, first, limit, gamma):
+def discounted(episode, rows, first, limit, gamma, takes_all=False):
     """The sum of up to `limit` rewards from row `first` on, their count, and the discount."""
     total, count = 0 * np.nan_to_num(rows[first]["reward"]), 0
-    for row in rows[first : len(episode.steps)]:
+    for row in rows[first : None if takes_all else len(episode.steps)]:
         total, count = total + gamma**count * np.array(row["reward"]), count + 1
         if row["terminated"]:
             return total, count, 0
@@ -271,8 +279,9 @@ class EpisodeReturn:
         return 0, math.inf
 
     def apply(self, episode, rows, goal):
+        settings = None, self.gamma, episode.layout == "no_final"
         return [
-            row | {"discounted_return": discounted(episode, rows, first, None, self.gamma)[0]}
+            row | {"discounted_return": discounted(episode, rows, first, *settings)[0]}
             for first, row in enumerate(rows)
         ]
 

@@ -185,7 +185,7 @@ class Pair:
         needs_final = self.layout == "same_step" or (ends and not steps[-1]["terminated"])
         if self.layout == "next_step" and ends and random.random() < 0.5:
             steps.append(self.step(random, 0.5) | {"reward": math.nan})
-        elif self.layout != "transitions" and (random.random() < 0.6 or needs_final):
+        elif self.layout in ("next_step", "same_step") and (random.random() < 0.6 or needs_final):
             final = self.observation()
         priorities, given = self.some_priorities(random, len(steps))
         observation = final and nested(final)["observation"]
@@ -287,7 +287,7 @@ class Pair:
         example = next(row.fields for rows in stored for row in rows)
         zeros = {path: np.zeros_like(value) for path, value in example.items()}
         wanted = stacked([stacked([row.fields if row else zeros for row in w]) for w in windows])
-        wanted |= stacked([self.marks(rows, 0) for rows in windows])
+        wanted |= stacked([self.marks(rows, 0, as_stored=True) for rows in windows])
         for path, leaf in (flat(batch) | marks_of(info)).items():
             assert_matches(path, leaf, wanted[path])
         if self.layout:
@@ -299,10 +299,12 @@ class Pair:
             left = [len(row.episode.rows) - 1 - row.index for row in rows]
             assert self.call("steps_to_episode_end", *handles).tolist() == left
 
-    def marks(self, rows, burn_in):
+    def marks(self, rows, burn_in, as_stored=False):
+        all_steps = as_stored and self.layout == "no_final"
+        steps = [r and (all_steps or not r.is_final) for r in rows]
         known = [row if self.layout else None for row in rows]
         return {
-            "mask": [at >= burn_in and bool(r and not r.is_final) for at, r in enumerate(rows)],
+            "mask": [at >= burn_in and bool(is_step) for at, is_step in enumerate(steps)],
             "is_first": [bool(r and r.index == 0) for r in known],
             "is_last": [bool(r and r.episode.is_closed and r is r.episode.rows[-1]) for r in known],
         }

@@ -14,6 +14,7 @@ import pytest
 from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
+from alfbuf.store import schema
 from tests.conftest import use_tensor_storage
 from tests.replay.model import (
     EpisodeReturn,
@@ -28,7 +29,7 @@ from tests.replay.model import (
 )
 from tests.replay.pair import Pair
 
-LAYOUTS = ("next_step", "same_step", "transitions")
+LAYOUTS = ("next_step", "same_step", "transitions", "no_final")
 OPERATIONS = {
     "add_batch": 10,
     "add": 3,
@@ -50,7 +51,7 @@ def some_selector(random):
     return selector
 
 
-def some_transforms(random):
+def some_transforms(random, layout):
     def gamma():
         return random.choice([0, 0.5, 0.9, 0.9, 1])
 
@@ -68,6 +69,8 @@ def some_transforms(random):
     if random.random() < 0.15:
         return []
     chosen = [transform for chance, transform in candidates if random.random() < chance]
+    if layout == "no_final" and hindsight in chosen:
+        chosen = [each for each in chosen if not isinstance(each, EpisodeReturn)]
     if chosen and isinstance(chosen[-1], EpisodeReturn) and random.random() < 0.5:
         chosen.append(FrameStack("discounted_return", 2))
     return chosen
@@ -83,7 +86,7 @@ def some_window(random, envs, layout):
 
 def some_pair(random, layout, **options):
     envs, max_length = random.choice([1, 2, 3, 4]), random.choice([1, 2, 4, 5, 7, 8, 9, 12, 18])
-    parts = some_selector(random), some_transforms(random) if layout else []
+    parts = some_selector(random), some_transforms(random, layout) if layout else []
     end_rate = random.choice([0.05, 0.2, 0.3, 0.7])
     note(f"{envs} x {max_length}, {layout}, {parts}, {end_rate=}")
     return Pair(envs, max_length, layout, *parts, end_rate, **options)
@@ -117,7 +120,7 @@ def stories(share):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@stories(0.6)
+@stories(0.5)
 def test_every_sample_is_right_and_every_valid_anchor_is_drawn(twin, layout, seed):
     random = Random(f"{twin} {layout} {seed}")
     play(random, some_pair(random, layout), OPERATIONS)
@@ -134,6 +137,16 @@ def test_on_the_path_for_accelerators(seed):
     random = Random(f"tensors {seed}")
     with use_tensor_storage():
         play(random, some_pair(random, random.choice(LAYOUTS)), OPERATIONS | CHECKPOINTS)
+
+
+@stories(0.2)
+def test_with_rows_laid_out_as_for_many_envs(twin, seed):
+    random = Random(f"many {twin} {seed}")
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        patch.setattr(schema, "_MANY_ENVS", 1)
+        layout, shared = random.choice([*LAYOUTS, "same_step"]), random.random() < 0.5
+        pair = some_pair(random, layout, allow_multiprocess=shared)
+        play(random, pair, OPERATIONS | CHECKPOINTS | {"resume": 1}, Path(folder))
 
 
 @pytest.mark.parametrize("home", ["memory", "disk"])

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 from alfbuf import ReplayBuffer
 from alfbuf.envs import step_spec
 from alfbuf.errors import NotEnoughDataError
-from alfbuf.replay import Episodes, FrameStack, NStep
+from alfbuf.replay import EpisodeReturn, Episodes, FrameStack, NStep
 from tests.replay.helpers import FLAG, NUMBER, STEP, distinct, episode
 
 pytestmark = pytest.mark.usefixtures("twin")
@@ -185,4 +185,31 @@ def test_fields_can_have_other_names_and_truncated_can_be_absent(layout):
         ((1, 1), 8, (2, 3), 0.25),
         ((1, 2), 16, (3, 4), 0),
         ((2, 3), 16, (3, 4), 0),
+    }
+
+
+def without_final_observations(*transforms):
+    """A time limit ends 1 2 3, and 4 5 terminates. The reward is ten times the observation."""
+    buffer = ReplayBuffer(STEP, 1, 8, episodes="no_final", transforms=transforms, seed=0)
+    for seen, ending in [([1, 2, 3], "truncated"), ([4, 5], "terminated")]:
+        steps = episode(seen, [10 * each for each in seen], ending)
+        buffer.extend({name: np.array(values)[None] for name, values in steps.items()})
+    return buffer
+
+
+def test_in_no_final_every_row_is_a_step(twin):
+    batch, info = without_final_observations(EpisodeReturn(0.5)).get_batch(200)
+    returns = {(1, 27.5), (2, 35), (3, 30), (4, 65), (5, 50)}
+    assert distinct(batch["observation"], batch["discounted_return"]) == returns
+    assert info.mask.all()
+
+
+def test_in_no_final_n_steps_bootstrap_from_the_last_row_and_never_past_it(twin):
+    batch, _ = without_final_observations(EpisodeReturn(1), NStep(3, 0.5)).get_batch(200)
+    names = "observation", "reward", "discount", "next_observation", "discounted_return"
+    assert distinct(*map(batch.get, names)) == {
+        (1, 20, 0.25, 3, 60),
+        (2, 20, 0.5, 3, 50),
+        (4, 65, 0, 5, 90),
+        (5, 50, 0, 5, 50),
     }

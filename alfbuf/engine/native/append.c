@@ -3,7 +3,7 @@
 #include "rows/checksums.h"
 #include "write.h"
 
-enum { PARTS_AHEAD = 16 };
+enum { PARTS_AHEAD = 16, LARGE_ROW = 1 << 11, LARGER_THAN_CACHES = 1 << 26 };
 
 static Status claim_positions(Write *write, Claim *claim) {
     const Store *store = write->store;
@@ -52,8 +52,15 @@ static i64 first_kept(const Index *index, const Part *part) {
 }
 
 static void copy_steps(const Write *write, const Place *places, int count) {
-    for (i64 leaf = 0; leaf < write->store->leaves; leaf++)
-        copy_in(write->store->columns[leaf], write->leaves[leaf], places, count);
+    i64 rows = write->store->index.envs * write->store->index.max_length;
+    for (i64 leaf = 0; leaf < write->store->leaves; leaf++) {
+        Column column = write->store->columns[leaf];
+        bool is_read_soon = write->mode & NO_OVERWRITE || write->store->checksums.base ||
+                            column.row_bytes * rows < LARGER_THAN_CACHES;
+        if (column.row_bytes < LARGE_ROW || is_read_soon)
+            copy_in(column, write->leaves[leaf], places, count);
+        else stream_in(column, write->leaves[leaf], places, count);
+    }
 }
 
 /* It is zero but for its observation. */
@@ -128,16 +135,12 @@ static void set_priorities(const Write write) {
 INLINE void tag_rows(const Write *write, const Index *index, i64 at, Progress *progress) {
     const Part part = write->parts[at];
     const Column *checksums = &write->store->checksums;
-    /* A file does not hold the start of an episode that has no rows left. */
     bool was_empty = *cursor(index, OLDEST, part.env) == part.base;
     if (write->mode & WHOLE_EPISODE) progress->phase = CLOSED;
     for (i64 row = 0, step = at * write->steps; row < part.length; row++, step++) {
         i64 position = part.base + row, is_step = row < write->steps;
-        int tag = *tag_of(index, part.env, position) =
-            tag_row(progress, position, is_step && write->terminated[step],
-                    is_step && write->truncated[step], index->final_rows);
-        if (progress->opened_at == position || was_empty)
-            *start_of(index, part.env, progress->episode) = progress->opened_at;
+        int tag = tag_row(index, part.env, position, is_step && write->terminated[step],
+                          is_step && write->truncated[step], was_empty, progress);
         if (checksums->base && row >= first_kept(index, &part))
             *(u64 *)row_of(index, checksums, part.env, position) +=
                 place_term(position, tag, progress->opened_at);
@@ -161,9 +164,7 @@ static void commit(const Write write) {
         if (first_kept(&index, &part)) STAGE(OLDEST, part.base + first_kept(&index, &part));
         if (!index.tags.base) continue;
         __builtin_prefetch(tag_of(&index, later->env, later->base));
-        Progress old = {*cursor(&index, EPISODE, part.env), *cursor(&index, OPENED_AT, part.env),
-                        *cursor(&index, PHASE, part.env)},
-                 new = old;
+        Progress old = progress_of(&index, part.env), new = old;
         tag_rows(&write, &index, at, &new);
         if (new.episode != old.episode)
             STAGE(EPISODE, new.episode), STAGE(OPENED_AT, new.opened_at);

@@ -2,6 +2,10 @@
 #include "../../system/threads.h"
 #include "host.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 enum { ROWS_AHEAD = 32, CACHE_LINE = 64, SMALL_ROW = 256, BYTES_PER_THREAD = 1 << 21 };
 
 /* Two copies of a fixed `width`, which may overlap, serve any size up to twice that. */
@@ -18,6 +22,35 @@ INLINE void copy_lines(char *to, const char *from, size_t size, const char *next
         memcpy(to + done, from + done, CACHE_LINE);
     }
     copy_ends(to, from, size, CACHE_LINE);
+}
+
+/* Past the cache, which would first read each line that it is about to overwrite. */
+INLINE void stream_lines(char *to, const char *from, size_t size) {
+#ifdef __SSE2__
+    size_t head = -(uintptr_t)to % CACHE_LINE, done = head;
+    for (; done + CACHE_LINE <= size; done += CACHE_LINE)
+        for (size_t at = done; at < done + CACHE_LINE; at += sizeof(__m128i))
+            _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+    memcpy(to, from, head);
+    memcpy(to + done, from + done, size - done);
+#else
+    memcpy(to, from, size);
+#endif
+}
+
+/* C11's fences do not order such stores. */
+INLINE void fence_streams(void) {
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
+}
+
+void stream_in(Column column, const char *flat, const Place *places, int count) {
+    fence_streams();
+    for (const Place *place = places; place < places + count; place++)
+        stream_lines(at_slot(&column, place->env, place->slot),
+                     flat + place->flat * column.row_bytes, column.row_bytes);
+    fence_streams();
 }
 
 /* This is compiled once for each direction and `width`, which is 0 for large rows. */

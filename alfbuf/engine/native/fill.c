@@ -36,11 +36,13 @@ VECTORISED void locate_samples(const Batch *batch, const Index index, const i64 
         if (index.tags.base && (at - from) % ABREAST == 0)
             ask_for_extents(&index, picks + at, least(ABREAST, to - at));
         /* The first call is compiled for single steps, with no loop. */
-        if (is_step) locate(&index, (Window){1}, &picks[at], edits[picks[at].env], spans);
+        if (is_step)
+            locate(&index, (Window){1, .final_rows = window.final_rows}, &picks[at],
+                   edits[picks[at].env], spans);
         else locate(&index, window, &picks[at], edits[picks[at].env], spans);
         if (relabelling.count)
-            choose_goal(&index, relabelling, batch->settings[program->fraction], window,
-                        picks[at].seed, spans);
+            choose_goal(relabelling, batch->settings[program->fraction], window, picks[at].seed,
+                        spans);
     }
     END_RECHECKED_READS;
 }

@@ -12,7 +12,7 @@ enum { LIMITED = 1, COUNTED = 2, TIME_AXIS = 4, NO_OVERWRITE = 8, CONVERTED = 16
 enum { WHOLE_EPISODE = 32, REDRAW = 64 };
 
 /* As in store/live.py. */
-enum { STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM, TICKETS_WITHHELD };
+enum { STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM, TICKETS_WITHHELD, HAS_DROPS };
 enum { TICKETS = 32, WEIGHTED_VIEWS = 4, COUNTING_VIEWS = 8, VIEW_HEADER = 16, MOST_SHARES = 4 };
 
 /* A copy of this many bytes is worth leaving the lock for, if it is shared; and the GIL. */
@@ -154,6 +154,7 @@ typedef struct {
 enum { MOST_PLACES = 512 };
 
 void copy_in(Column column, const char *flat, const Place *places, int count);
+void stream_in(Column column, const char *flat, const Place *places, int count);
 void copy_out(Column column, char *flat, const Place *places, int count);
 void run_in_parts(void (*work)(const void *, int64_t, int64_t), const void *job, i64 count,
                   i64 bytes);

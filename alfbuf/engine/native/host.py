@@ -145,6 +145,7 @@ class HostEngine(_host.Driver, Engine):
         shares, goals = plan.choice.shares, plan.relabelling
         program = words.pack(
             *(plan.window.length, plan.window.burn_in, plan.window.boundary == "pad"),
+            plan.window.final_rows,
             *plan.rule,
             *(plan.groups, index_of(plan.choice.beta), len(shares)),
             *_padded([index_of(share.steps) for share in shares], MOST_SHARES),

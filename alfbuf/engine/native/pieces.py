@@ -30,6 +30,7 @@ class Piece(NamedTuple):
     stride: int = 0
     taken: int = 1
     limit: int = 0
+    takes_last: bool = False
     gamma: int = 0
 
 
@@ -67,7 +68,11 @@ def flatten(
             raise NeedsPythonError
         gamma, is_double = index_of(steps.gamma), dtype is torch.float64
         return so_far._replace(
-            operation=operation, limit=steps.limit, gamma=gamma, is_double=is_double
+            operation=operation,
+            limit=steps.limit,
+            takes_last=steps.takes_last,
+            gamma=gamma,
+            is_double=is_double,
         )
 
     match node:

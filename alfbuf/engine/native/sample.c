@@ -1,8 +1,10 @@
 /* Making a batch. The lock is held to bring the caches up to date, and for draws by priority.
  * Rows are copied without it, and then rechecked: an env's oldest position moves before a slot is
- * reused, so a sample whose lowest position is still stored was not overrun. The others are mended
- * under the lock. */
+ * reused, so a sample whose lowest position is still stored was not overrun. The others are mended.
+ */
 #include "batch.h"
+
+enum { TRIES_WITHOUT_LOCK = 2 };
 
 static bool open_batch(Engine *self, Scratch *scratch, PyObject *program, PyObject *picks,
                        Batch *batch) {
@@ -73,23 +75,45 @@ static i64 first_overrun(Batch batch, const Store store) {
     return at;
 }
 
-/* Does the overrun samples from `first` on again. One that is still a valid anchor is kept. */
-static Status mend(Batch *batch, i64 first, bool may_redraw) {
+/* Under the lock: finds the rows of some samples again. One that is still a valid anchor is kept.
+ */
+static Status draw_again(Batch *batch, i64 *which, i64 count, bool may_redraw) {
     const Store *store = batch->store;
-    if (!lock_take(store->lock)) return BUSY;
     Status status = find_anchors(batch);
     batch->key = next_call(store->generator);
-    for (i64 at = first; status == DONE && at < batch->count; at++) {
-        const Pick *pick = &batch->picks[at];
-        if (!was_overrun(batch, at)) continue;
+    for (i64 *at = which; status == DONE && at < which + count; at++) {
+        const Pick *pick = &batch->picks[*at];
         if (!may_redraw && !is_anchor(&batch->views[0], &store->index, pick->env, pick->position))
             status = REFUSED;
-        draw_anchors(batch, at, at + 1, true);
-        locate_samples(batch, store->index, store->edits, at, at + 1);
-        fill_samples(batch, at, at + 1);
+        draw_anchors(batch, *at, *at + 1, true);
+        locate_samples(batch, store->index, store->edits, *at, *at + 1);
     }
-    lock_release(store->lock);
     return status;
+}
+
+/* Does the overrun samples from `first` on again, until none is left. Long copies are made outside
+ * the lock, but for the last try. */
+static int mend(Batch *batch, Scratch *scratch, i64 first, bool may_redraw) {
+    const Store *store = batch->store;
+    i64 count = batch->count - first, *which = scratch_take(scratch, count, sizeof(i64));
+    if (!which) return -1;
+    for (i64 at = 0; at < count; at++) which[at] = first + at;
+    for (int tries = 0;; tries++) {
+        i64 left = 0;
+        atomic_thread_fence(memory_order_acquire);
+        for (i64 at = 0; at < count; at++)
+            if (was_overrun(batch, which[at])) which[left++] = which[at];
+        if (!(count = left)) return DONE;
+        if (!lock_take(store->lock)) return BUSY;
+        Status status = draw_again(batch, which, count, may_redraw);
+        bool leaves_lock = tries < TRIES_WITHOUT_LOCK &&
+                           is_long_copy(store, count * batch->width * batch->program->row_bytes);
+        if (leaves_lock) lock_release(store->lock);
+        for (i64 at = 0; status == DONE && at < count; at++)
+            fill_samples(batch, which[at], which[at] + 1);
+        if (!leaves_lock) lock_release(store->lock);
+        if (!leaves_lock || status != DONE) return status;
+    }
 }
 
 static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments, bool are_given) {
@@ -101,7 +125,7 @@ static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments
     batch.spans = array_data(arguments[2]);
 
     if (!lock_take(store->lock)) return BUSY;
-    Status status = admit(&batch, mode, are_given);
+    int status = admit(&batch, mode, are_given);
     if (status != DONE || !batch.count) return lock_release(store->lock), status;
     Index snapshot = take_snapshot(self);
     bool is_view_shared = batch.alpha_and_eps;
@@ -115,7 +139,7 @@ static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments
 
     atomic_thread_fence(memory_order_acquire);
     i64 first = first_overrun(batch, *store);
-    if (first < batch.count) status = mend(&batch, first, !are_given || mode & REDRAW);
+    if (first < batch.count) status = mend(&batch, scratch, first, !are_given || mode & REDRAW);
     set_importance_weights(&batch);
     return status;
 }

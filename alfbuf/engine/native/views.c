@@ -28,7 +28,9 @@ static View view_under(const Store *store, Header *header, bool is_weighted) {
         .bits = (unsigned char *)(trees + envs * store->levels.starts[store->levels.count]),
         .weights = is_weighted ? store->weights : NULL,
         .weights_per_env = (store->index.max_length + FANOUT - 1) & -FANOUT,
-        .has_tree = is_weighted || header->rule.is_within || header->rule.must_be_step,
+        .has_drops = store->signals[HAS_DROPS],
+        .has_tree = is_weighted || store->signals[HAS_DROPS] || header->rule.is_within ||
+                    header->rule.must_be_step,
     };
 }
 

@@ -38,7 +38,7 @@ class FrameStack(PlannedTransform):
 
     def output_spec(self, spec: Nest, episodes: Episodes) -> Nest:
         record = Record(spec)
-        twin = None if episodes.has_final_rows else episodes.next_path(self.field)
+        twin = episodes.next_path(self.field) if episodes.stores_next else None
         for path in record.part(self.field).paths:
             if path in (episodes.terminated, episodes.truncated):
                 raise InvalidValueError(f"FrameStack cannot stack the flag {path!r}")
@@ -46,7 +46,7 @@ class FrameStack(PlannedTransform):
             is_stored = (
                 is_within(successor, episodes.next_observation) and successor in record.paths
             )
-            if episodes.has_final_rows and is_stored:
+            if not episodes.stores_next and is_stored:
                 raise InvalidValueError(
                     f"FrameStack cannot stack the stored {successor!r} in this layout: "
                     "pass episodes='transitions', or leave the next observation to NStep"
@@ -55,7 +55,7 @@ class FrameStack(PlannedTransform):
                 raise InvalidValueError(
                     f"FrameStack stacks {path!r} along with the observation: name that instead"
                 )
-            if not (episodes.has_final_rows or twin) and is_within(path, episodes.observation):
+            if episodes.stores_next and not twin and is_within(path, episodes.observation):
                 raise InvalidValueError(
                     f"FrameStack({self.field!r}) would leave the next observation unstacked: "
                     f"list one for {episodes.observation!r}, and one for each other field"
@@ -73,7 +73,7 @@ class FrameStack(PlannedTransform):
         return spec
 
     def lower(self, source: Source, stage: Stage) -> Source:
-        twin = None if stage.episodes.has_final_rows else stage.episodes.next_path(self.field)
+        twin = stage.episodes.next_path(self.field) if stage.episodes.stores_next else None
 
         def stacked(path: str) -> Node:
             if is_within(path, self.field):

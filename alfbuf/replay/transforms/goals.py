@@ -35,7 +35,7 @@ class Goals:
     ) -> None:
         self._hindsight, self._fields, self._samplers = hindsight, fields, samplers
         self._source, self._record, self._episodes = source, stage.record, stage.episodes
-        self._shift = int(stage.episodes.has_final_rows)
+        self._shift = int(not stage.episodes.stores_next)
         self._desired, self._achieved = map(stage.record.part, next(iter(fields.items())))
         self._goals: dict[str, Node] = {}
         for desired, achieved in fields.items():

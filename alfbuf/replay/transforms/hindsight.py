@@ -63,6 +63,7 @@ class Hindsight(PlannedTransform):
     desired_goal: str = "observation.desired_goal"
     extra_goals: Mapping[str, str] | None = None
 
+    reads_next = True
     _CHECKS: ClassVar = {"fraction": as_fraction}
     ADJUSTABLE = ("fraction",)
 
@@ -92,7 +93,7 @@ class Hindsight(PlannedTransform):
 
     def reach(self, episodes: Episodes) -> tuple[float, float]:
         if all(map(callable, self._strategies)):
-            return 0, int(episodes.has_final_rows)
+            return 0, int(not episodes.stores_next)
         return math.inf if "episode" in self._strategies else 0, math.inf
 
     def output_spec(self, spec: Nest, episodes: Episodes) -> Nest:
@@ -110,7 +111,7 @@ class Hindsight(PlannedTransform):
                 )
             check_next_observation(record, episodes, achieved)
             check_next_observation(record, episodes, desired)
-            twin = episodes.next_path(desired) if episodes.has_final_rows else None
+            twin = None if episodes.stores_next else episodes.next_path(desired)
             if twin and any(is_within(path, twin) for path in record.paths):
                 raise InvalidValueError(
                     f"the stored {twin!r} would keep the old goal: pass episodes='transitions', "
@@ -130,6 +131,13 @@ class Hindsight(PlannedTransform):
                 is_within(path, earlier.field) or is_within(earlier.field, path) for path in touched
             ):
                 raise refuse_order(earlier, self, "or reward_fn would get stacks of goals")
+
+    def check_followed_by(self, later: Transform, episodes: Episodes) -> None:
+        if isinstance(later, EpisodeReturn) and episodes.layout == "no_final":
+            raise InvalidValueError(
+                "in 'no_final', Hindsight cannot work out an episode's last reward for "
+                "EpisodeReturn, since the observation after it is lost"
+            )
 
     def relabelling(self) -> plan.Relabelling:
         codes = [plan.BY_USER if callable(each) else _STRATEGIES[each] for each in self._strategies]

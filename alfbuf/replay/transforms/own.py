@@ -27,7 +27,7 @@ def lower(
     """The record after `transform`, whose `output_spec` gave the record `given`; and its nodes."""
     episodes, record = stage.episodes, given
     observation, following = episodes.observation, episodes.next_observation
-    has_twins = not episodes.has_final_rows and stage.record.are_alike(observation, following)
+    has_twins = episodes.stores_next and stage.record.are_alike(observation, following)
     if has_twins and _lacks_change(stage.record, given, observation, following):
         record = Record(nest.set_field(given.spec, following, given.part(observation).spec))
     has_twins = has_twins and record.are_alike(observation, following)

@@ -37,12 +37,12 @@ class NStep(PlannedTransform):
     n: int
     gamma: float
 
-    keeps_flags = True
+    keeps_flags = reads_next = True
     _CHECKS: ClassVar = {"n": as_length, "gamma": as_fraction}
     ADJUSTABLE = ("gamma",)
 
     def reach(self, episodes: Episodes) -> tuple[float, float]:
-        return 0, self.n if episodes.has_final_rows else self.n - 1
+        return 0, self.n - episodes.stores_next
 
     def output_spec(self, spec: Nest, episodes: Episodes) -> Nest:
         record = Record(spec)
@@ -50,7 +50,7 @@ class NStep(PlannedTransform):
         added = {"discount": total.replace(shape=())}
         observation = episodes.field(record, "observation").spec
         check_next_observation(record, episodes, episodes.observation)
-        if episodes.has_final_rows:
+        if not episodes.stores_next:
             if (key := episodes.next_observation) in added or "." in key:
                 raise FieldError(f"NStep cannot add the next observation under the key {key!r}")
             added[key] = observation
@@ -66,9 +66,9 @@ class NStep(PlannedTransform):
                 return Discount(steps, _sum_spec(stage.record, episodes).dtype)
             if not is_within(path, episodes.next_observation):
                 return source(path)
-            if episodes.has_final_rows:
+            if not episodes.stores_next:
                 path = episodes.observation + path.removeprefix(episodes.next_observation)
-            return AfterSteps(source(path), steps, shift=int(episodes.has_final_rows))
+            return AfterSteps(source(path), steps, shift=int(not episodes.stores_next))
 
         return transition
 
@@ -96,7 +96,9 @@ class EpisodeReturn(PlannedTransform):
         return with_fields(self, spec, {"discounted_return": _sum_spec(Record(spec), episodes)})
 
     def lower(self, source: Source, stage: Stage) -> Source:
-        total = Sum(source(stage.episodes.reward), _steps(self, UNBOUNDED, source, stage))
+        steps = _steps(self, UNBOUNDED, source, stage)
+        steps = dataclasses.replace(steps, takes_last=not stage.episodes.has_final_rows)
+        total = Sum(source(stage.episodes.reward), steps)
         return lambda path: total if path == "discounted_return" else source(path)
 
 

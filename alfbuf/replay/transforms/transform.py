@@ -64,7 +64,9 @@ class Rows:
 
     def read_next(self, read: Read, path: str, offsets: Array) -> torch.Tensor:
         """A leaf of the observation that followed the steps at `offsets`, in any layout."""
-        if self.episodes.has_final_rows:
+        if not self.episodes.stores_next:
+            if not self.reading.window.final_rows:
+                raise InvalidValueError("in 'no_final', set reads_next = True on the transform")
             return read(path, offsets + 1)
         return read(self.episodes.next_path(path) or path, offsets)
 
@@ -75,9 +77,12 @@ class Transform(Part, abc.ABC):
     Attributes:
         keeps_flags: set it to True if the transform never changes `terminated`. Later ones then
             need not read that field.
+        reads_next: set it to True if it needs a step's next observation. In ``"no_final"``, rows
+            that lack one are then no anchors.
     """
 
     keeps_flags: bool = False
+    reads_next: bool = False
 
     def reach(self, episodes: Episodes) -> tuple[float, float]:
         """The most rows behind and ahead of a row that it reads; `math.inf` for a whole episode.
@@ -157,7 +162,7 @@ def with_fields(transform: Transform, spec: Nest, fields: dict[str, Any]) -> Nes
 def check_next_observation(record: Record, episodes: Episodes, field: str) -> None:
     """Raises unless the next observation is stored with a twin of `field`, if it has to be."""
     twin = episodes.next_path(field)
-    if episodes.has_final_rows or twin is None:
+    if not episodes.stores_next or twin is None:
         return
     episodes.field(record, "next_observation")
     record.require_alike(field, twin)

@@ -62,6 +62,19 @@ INLINE void weigh(const View *view, const Index *index, Weighting by, i64 env, i
     }
 }
 
+/* Bars the anchors of `among` whose windows have a row in a dropped episode. */
+INLINE void bar_dropped(const View *view, const Index *index, const Rule *rule, i64 env,
+                        Interval among) {
+    for (i64 at = among.low - rule->behind;
+         among.low < among.high && at < among.high + rule->ahead;) {
+        Extent episode = bounds_of(index, env, at);
+        if (is_dropped(index, env, at))
+            mark(view, index, env, most(episode.begin - rule->ahead, among.low),
+                 least(episode.stop + rule->behind, among.high), false);
+        at = most(episode.stop, at + 1);
+    }
+}
+
 /* Both ends of an interval only move up, and of the rows in it only the last can still change. */
 INLINE void catch_up(const View *view, const Index *index, const Rule *rule, Weighting by,
                      i64 env) {
@@ -70,15 +83,17 @@ INLINE void catch_up(const View *view, const Index *index, const Rule *rule, Wei
     if (!view->has_tree) return;
     mark(view, index, env, old.low, least(now.low, old.high), false);
     if (view->weights) weigh(view, index, by, env, most(now.low, old.high), now.high);
-    for (i64 from = most(now.low, old.high - rule->must_be_step), to; from < now.high; from = to) {
+    Interval fresh = {most(now.low, old.high - rule->must_be_step), now.high};
+    for (i64 from = fresh.low, to; from < now.high; from = to) {
         Interval valid = {from, to = now.high};
         if (rule->is_within || rule->must_be_step) {
-            Extent episode = extent_of(index, env, from);
+            Extent episode = extent_of(index, env, from, rule->must_be_step);
             valid = passing_rows(rule, episode), to = clamp(episode.stop, from + 1, now.high);
         }
         mark(view, index, env, most(valid.low, from), least(valid.high, to), true);
         mark(view, index, env, most(valid.high, from), to, false);
     }
+    if (view->has_drops) bar_dropped(view, index, rule, env, fresh);
 }
 
 INLINE bool is_anchor(const View *view, const Index *index, i64 env, i64 position) {

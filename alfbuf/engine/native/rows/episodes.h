@@ -21,12 +21,24 @@ INLINE i64 *start_of(const Index *index, i64 env, i64 episode) {
     return (i64 *)row_of(index, &index->starts, env, episode);
 }
 
-/* Moves on by one row, and gives its tag. A final row's own flags mean nothing. */
-INLINE int tag_row(Progress *at, i64 position, bool terminated, bool truncated, bool final_rows) {
+INLINE Progress progress_of(const Index *index, i64 env) {
+    Progress found = {*cursor(index, EPISODE, env), *cursor(index, OPENED_AT, env),
+                      *cursor(index, PHASE, env)};
+    return found;
+}
+
+/* Moves on by one row, writes its tag and its episode's start, and gives the tag. A final row's own
+ * flags mean nothing. A file does not hold the start of an episode whose env `was_empty`. */
+INLINE int tag_row(const Index *index, i64 env, i64 position, bool terminated, bool truncated,
+                   bool was_empty, Progress *at) {
     if (at->phase != OPEN && at->phase != ENDING) at->episode++, at->opened_at = position;
     bool is_final = at->phase == ENDING, ends = terminated || truncated;
-    at->phase = is_final || (ends && !final_rows) ? CLOSED : ends ? ENDING : OPEN;
-    return (at->episode & EPISODE_MASK) << 1 | (terminated && !is_final);
+    at->phase = is_final || (ends && !index->final_rows) ? CLOSED : ends ? ENDING : OPEN;
+    if (at->opened_at == position ||
+        (was_empty && (*start_of(index, env, at->episode) & ~DROPPED) != at->opened_at))
+        *start_of(index, env, at->episode) = at->opened_at;
+    return *tag_of(index, env, position) =
+               (at->episode & EPISODE_MASK) << 1 | (terminated && !is_final);
 }
 
 INLINE i64 episode_of(const Index *index, i64 env, i64 position) {
@@ -40,18 +52,23 @@ INLINE Extent bounds_of(const Index *index, i64 env, i64 position) {
     found.is_closed = *cursor(index, PHASE, env) == CLOSED;
     if (position >= found.begin) return found;
     i64 episode = episode_of(index, env, position);
-    found.stop = clamp(*start_of(index, env, episode + 1), position + 1, found.stop);
-    found.begin = clamp(*start_of(index, env, episode), 0, position);
+    found.stop = clamp(*start_of(index, env, episode + 1) & ~DROPPED, position + 1, found.stop);
+    found.begin = clamp(*start_of(index, env, episode) & ~DROPPED, 0, position);
     found.is_closed = true;
     return found;
 }
 
-INLINE Extent extent_of(const Index *index, i64 env, i64 position) {
+INLINE bool is_dropped(const Index *index, i64 env, i64 position) {
+    return *start_of(index, env, episode_of(index, env, position)) & DROPPED;
+}
+
+/* plan.py explains `final_rows`, under Window. */
+INLINE Extent extent_of(const Index *index, i64 env, i64 position, bool final_rows) {
     Extent found = bounds_of(index, env, position);
     if (!found.is_closed && *cursor(index, PHASE, env) == OPEN) return found;
     /* A closed episode ends in a final row, unless its last row terminated and so needs none. */
     bool last_terminated = *tag_of(index, env, found.stop - 1) & 1;
-    found.has_final_row = index->final_rows && found.is_closed && !last_terminated;
+    found.has_final_row = final_rows && found.is_closed && !last_terminated;
     i64 last_step = found.stop - 1 - found.has_final_row;
     bool is_stored = last_step >= most(found.begin, *cursor(index, OLDEST, env));
     found.is_terminated = is_stored & *tag_of(index, env, last_step);

@@ -16,11 +16,11 @@ typedef struct {
     i64 frames, first_frame;  /* how many the output has in a row, and where the piece's begin */
     i64 origin, shift;        /* COPY starts `shift` rows on from the origin, */
     i64 first, stride, count; /* and takes `count` frames, at offsets from there. */
-    i64 limit, gamma;         /* The most steps, and the index of a setting. */
+    i64 limit, takes_last, gamma; /* As in Steps; `gamma` is the index of a setting. */
 } Piece;
 
 INLINE i64 steps_taken(const Piece *piece, const Span *span) {
-    return least(span->steps_left, piece->limit);
+    return least(piece->takes_last ? span->to_last + 1 : span->steps_left, piece->limit);
 }
 
 /* Offsets stop at the edges of the row's episode. */

@@ -16,6 +16,7 @@ typedef unsigned long long u64;
 /* As in store/index.py. */
 enum { OLDEST, NEXT, EPISODE, OPENED_AT, PHASE, CURSORS };
 enum { CLOSED = 0, OPEN = 1, ENDING = 2, RESTART = 4, EPISODE_MASK = (1 << 30) - 1 };
+#define DROPPED (1ll << 62)
 
 /* An array [envs, max_length, ...], with its strides in bytes. `base` is 0 if there is none. */
 typedef struct {

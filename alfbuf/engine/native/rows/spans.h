@@ -20,7 +20,7 @@ enum { IS_CLOSED = 32, IS_RELABELLED = 64, STRATEGY_SHIFT = 8 };
 enum { FUTURE, FINAL, ANY_STEP, BY_USER };
 
 typedef struct {
-    i64 length, burn_in, pads;
+    i64 length, burn_in, pads, final_rows;
 } Window;
 
 typedef struct {
@@ -33,14 +33,14 @@ typedef struct {
 INLINE void locate(const Index *index, Window window, const Pick *pick, i64 edits, Span *spans) {
     i64 env = pick->env, anchor = pick->position;
     Extent episode = {0, 0};
-    if (window.pads) episode = extent_of(index, env, anchor);
+    if (window.pads) episode = extent_of(index, env, anchor, window.final_rows);
     for (i64 offset = -window.burn_in; offset < window.length; offset++) {
         i64 position = anchor + offset;
         bool is_inside = episode.begin <= position && position < episode.stop;
         bool is_real = is_inside || !window.pads;
         Span span = {env, position = is_real ? position : anchor, 0, 0, 1, 0, 0, edits};
         if (index->tags.base) {
-            if (is_real && !is_inside) episode = extent_of(index, env, position);
+            if (is_real && !is_inside) episode = extent_of(index, env, position, window.final_rows);
             span.to_first = most(episode.begin, *cursor(index, OLDEST, env)) - position;
             span.to_last = episode.stop - 1 - position;
             span.steps_left = span.to_last + 1 - episode.has_final_row;
@@ -55,11 +55,10 @@ INLINE void locate(const Index *index, Window window, const Pick *pick, i64 edit
 }
 
 /* Marks the rows of a window that get a new goal, and says from which step. */
-INLINE void choose_goal(const Index *index, Relabelling rule, double fraction, Window window,
-                        u64 seed, Span *spans) {
+INLINE void choose_goal(Relabelling rule, double fraction, Window window, u64 seed, Span *spans) {
     Span anchor = spans[window.burn_in];
     i64 steps = anchor.steps_left, which = 0;
-    bool lacks_final_row = index->final_rows && anchor.marks & IS_CLOSED && steps > anchor.to_last;
+    bool lacks_final_row = window.final_rows && anchor.marks & IS_CLOSED && steps > anchor.to_last;
     bool is_chosen = uniform(seed, IS_NEW_GOAL) < fraction && steps > 0 && !lacks_final_row;
     while (which < rule.count - 1 && rule.thresholds[which] <= uniform(seed, STRATEGY)) which++;
     i64 strategy = rule.strategies[which];

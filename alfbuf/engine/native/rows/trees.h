@@ -17,7 +17,8 @@ typedef struct {
     unsigned char *bits;
     double *weights; /* for each env, `weights_per_env`; 0 if each anchor weighs 1 */
     i64 weights_per_env;
-    bool has_tree; /* without one, the whole interval is valid */
+    bool has_drops; /* whether any episode may be dropped */
+    bool has_tree;  /* without one, the whole interval is valid */
 } View;
 
 INLINE double *node_of(const View *view, i64 env, i64 level, i64 node) {

@@ -8,11 +8,13 @@ PACKAGE = Path("alfbuf")
 
 EXTRAS = {
     "atari": ["ale-py>=0.11", "opencv-python-headless>=4.8"],
+    "mujoco": ["gymnasium-robotics>=1.4", "mujoco==3.3.7"],
     "minari": ["minari[hdf5]>=0.5.4", "pillow"],
     "plot": ["matplotlib>=3.8"],
     "ray": ["ray>=2.50"],
     "sb3": ["stable-baselines3>=2.7"],
     "tensorboard": ["tensorboard>=2.16"],
+    "video": ["av>=14"],
 }
 EXTRAS["dev"] = [
     *(requirement for extra in EXTRAS.values() for requirement in extra),
@@ -36,6 +38,7 @@ EXTRAS["dev"] = [
 ]
 EXTRAS["bench"] = [
     *EXTRAS["atari"],
+    *EXTRAS["mujoco"],
     *EXTRAS["plot"],
     *EXTRAS["ray"],
     *EXTRAS["sb3"],

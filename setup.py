@@ -9,12 +9,15 @@ PACKAGE = Path("alfbuf")
 EXTRAS = {
     "atari": ["ale-py>=0.11", "opencv-python-headless>=4.8"],
     "mujoco": ["gymnasium-robotics>=1.4", "mujoco==3.3.7"],
+    "hdf5": ["h5py>=3.11"],
+    "lerobot": ["av>=14", "pillow", "pyarrow>=16"],
     "minari": ["minari[hdf5]>=0.5.4", "pillow"],
     "plot": ["matplotlib>=3.8"],
     "ray": ["ray>=2.50"],
     "sb3": ["stable-baselines3>=2.7"],
     "tensorboard": ["tensorboard>=2.16"],
     "video": ["av>=14"],
+    "zarr": ["imagecodecs>=2024.12.30", "zarr>=3"],
 }
 EXTRAS["dev"] = [
     *(requirement for extra in EXTRAS.values() for requirement in extra),
@@ -26,7 +29,6 @@ EXTRAS["dev"] = [
     "mypy",
     "myst-parser",
     "psutil",
-    "pyarrow",
     "pytest",
     "pytest-timeout",
     "pytest-xdist",

@@ -4,9 +4,20 @@
 """
 
 from alfbuf.data.dataset import BatchDataset
+from alfbuf.data.importers.functions import from_arrays, from_hdf5, from_zarr
 from alfbuf.data.mixing import mix
 from alfbuf.data.offline import from_minari, to_minari
 from alfbuf.data.operators import compilable
 from alfbuf.data.prefetching import prefetch
 
-__all__ = ["BatchDataset", "compilable", "from_minari", "mix", "prefetch", "to_minari"]
+__all__ = [
+    "BatchDataset",
+    "compilable",
+    "from_arrays",
+    "from_hdf5",
+    "from_minari",
+    "from_zarr",
+    "mix",
+    "prefetch",
+    "to_minari",
+]

@@ -66,7 +66,7 @@ def _pieces_in_order(dataset: Any, index: int) -> list[Any]:
 
     Only the last piece is short. So the order of two can be told, but not that of more.
     """
-    import pyarrow.dataset  # type: ignore[import-untyped]
+    import pyarrow.dataset
 
     folder = Path(dataset.storage.data_path, str(index))
     try:

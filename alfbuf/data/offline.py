@@ -9,13 +9,14 @@ import torch
 
 from alfbuf import nest
 from alfbuf.data.extras import needs_extra
+from alfbuf.data.importers.minari import source_of, spec_of
+from alfbuf.data.importers.writer import fill
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.reading import read_rows
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
-from alfbuf.nest.structure import Nest, join_path
+from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes, needs_episodes
 from alfbuf.replay.replay_buffer import ReplayBuffer
-from alfbuf.specs import TensorSpec
 from alfbuf.store.record import Record
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
@@ -42,25 +43,10 @@ def from_minari(dataset: Any, *, progress: bool = True, **options: Any) -> Repla
             dataset = minari.load_dataset(dataset)
     if not isinstance(dataset, minari.MinariDataset):
         raise InvalidValueError(f"expected a MinariDataset or its id, got {dataset!r:.80}")
-    spec = {
-        "observation": _spec_of(dataset.observation_space, "observation"),
-        "action": _spec_of(dataset.action_space, "action"),
-        "reward": TensorSpec(()),
-        "terminated": TensorSpec((), torch.bool),
-        "truncated": TensorSpec((), torch.bool),
-    }
-    rows = max(dataset.total_steps + dataset.total_episodes, 1)
-    options = {"data_spec": spec, "max_length": rows} | options
-    buffer = ReplayBuffer(num_environments=1, episodes="next_step", **options)
-    if len(buffer):
-        raise InvalidValueError(f"{options['path']} holds steps already: open it with alfbuf.load")
-    try:
-        for episode in _with_bar(read_episodes(dataset), len(dataset), dataset.id, progress):
-            _add_episode(buffer, episode, dataset.id)
-    except BaseException:
-        buffer.clear()  # or a folder with a part of the dataset would pass for the whole
-        raise
-    return buffer
+    source = source_of(
+        dataset, lambda: _with_bar(read_episodes(dataset), len(dataset), dataset.id, progress)
+    )
+    return fill(source, progress=False, **options)
 
 
 def to_minari(
@@ -122,42 +108,15 @@ def to_minari(
     return minari.MinariDataset(dataset.storage)
 
 
-def _add_episode(buffer: ReplayBuffer, episode: Any, dataset_id: str) -> None:
-    steps = {
-        "observation": nest.map_structure(lambda leaf: leaf[:-1], episode.observations),
-        "action": episode.actions,
-        "reward": episode.rewards,
-        "terminated": np.asarray(episode.terminations, bool),
-        "truncated": np.asarray(episode.truncations, bool),
-    }
-    final = nest.map_structure(lambda leaf: leaf[-1], episode.observations)
-    try:
-        buffer.add_episode(steps, final_observation=final, timeout=0)
-    except InvalidValueError as error:
-        raise type(error)(f"episode {episode.id} of {dataset_id}: {error}") from None
-
-
 def _with_bar(episodes: Any, total: int, name: str, progress: bool) -> Any:
     from tqdm import tqdm
 
     return tqdm(episodes, desc=name, total=total, unit="episode", disable=not progress)
 
 
-def _spec_of(space: Any, path: str) -> Nest:
-    from gymnasium import spaces
-
-    if isinstance(space, spaces.Dict):
-        return {key: _spec_of(part, join_path(path, key)) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_spec_of(part, join_path(path, i)) for i, part in enumerate(space))
-    if space.shape is None:
-        raise InvalidValueError(f"the space of {path!r} has no fixed shape and dtype: {space!r}")
-    return TensorSpec(space.shape, space.dtype)
-
-
 def _require_fit(record: Record, path: str, space: Any) -> None:
     part = record.part(path)
-    specs = part.flatten(_spec_of(space, path))
+    specs = part.flatten(spec_of(space, path))
     for leaf, stored, spec in zip(part.paths, part.specs, specs, strict=True):
         if stored.shape != spec.shape:
             raise ShapeError(f"field {leaf!r} has shape {stored.shape}, and its space {spec.shape}")

@@ -1,0 +1,142 @@
+"""Diffusion Policy's zarr stores: flat arrays in ``data``, and ``meta/episode_ends``."""
+
+import contextlib
+import json
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from alfbuf.data.extras import needs_extra
+from alfbuf.data.importers.source import (
+    Scalars,
+    Source,
+    checked_ends,
+    count_rows,
+    from_steps,
+    terminations,
+    without,
+)
+from alfbuf.errors import FormatError, InvalidValueError
+
+_ENDS = "meta/episode_ends"
+_ARRAY, _NODE = ".zarray", "zarr.json"  # the metadata of zarr's formats 2 and 3
+
+# A store names its own codecs, and numcodecs has one that unpickles. So only these are run.
+_CODECS = {
+    *("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"),
+    *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"),
+    *("adler32", "crc32", "crc32c", "fletcher32", "bytes", "sharding_indexed", "transpose"),
+}
+_IMAGE_CODECS = {f"imagecodecs_{name}" for name in ("jpeg", "jpeg2k", "jpegxl", "png")}
+
+
+def read(
+    path: Path,
+    stack: contextlib.ExitStack,
+    *,
+    exclude: Sequence[str] = (),
+    terminated: str | None = None,
+    allow_missing_chunks: bool = False,
+) -> Source:
+    with needs_extra("zarr"):
+        import zarr
+
+    root: Any = path
+    if path.is_dir():
+        store: Any = zarr.storage.LocalStore(path, read_only=True)
+    else:
+        root = zipfile.Path(stack.enter_context(zipfile.ZipFile(path)))
+        store = stack.enter_context(zarr.storage.ZipStore(path, mode="r"))
+    found, left_out = dict(_arrays_in(root)), dict[str, str]()
+    if _ENDS not in found:
+        raise FormatError(f"{path} is not in Diffusion Policy's layout: it has no {_ENDS}")
+
+    def array(key: str) -> Any:
+        codecs = _checked_codecs(found[key], f"{path}: {key!r}")
+        opened = zarr.open_array(store, path=key, mode="r", zarr_format=found[key]["zarr_format"])
+        if not allow_missing_chunks and (stored := opened.nchunks_initialized) < opened.nchunks:
+            raise InvalidValueError(
+                f"{path}: {key!r} has {stored:,} of its {opened.nchunks:,} chunks. Either a copy "
+                "was cut short, or zarr left out chunks that hold only the fill value: if so, "
+                "pass allow_missing_chunks=True"
+            )
+        if path.is_dir() and codecs[-1:] == ["blosc"] and "sharding_indexed" not in codecs:
+            _require_whole_blosc_chunks(path / key)
+        return opened
+
+    keys = {}
+    for key, metadata in found.items():
+        name = key.removeprefix("data/").replace("/", ".")
+        if not key.startswith("data/"):
+            left_out[key] = "not one for each row"
+        elif not _holds_numbers(metadata):
+            left_out[key] = "not numbers"
+        else:
+            keys[name if name in ("action", "reward") else f"observation.{name}"] = key
+    del left_out[_ENDS]
+    kept = without(keys, exclude, left_out)
+    columns = {name: array(key) for name, key in keys.items() if name in kept or name == terminated}
+    if "reward" in columns:
+        columns["reward"] = Scalars(columns["reward"])
+    ends = checked_ends(array(_ENDS)[...], count_rows(columns, str(path)), f"{path}: {_ENDS}")
+    is_terminated, columns = terminations(columns, terminated, ends), {k: columns[k] for k in kept}
+    return from_steps("Diffusion Policy", columns, ends, is_terminated, left_out)
+
+
+def _arrays_in(folder: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each array's key and metadata, read here so that they can be checked before zarr acts."""
+    for name, zarr_format in ((_ARRAY, 2), (_NODE, 3)):
+        if (folder / name).exists():
+            metadata = json.loads((folder / name).read_bytes())
+            if metadata.get("node_type") != "group" or zarr_format == 2:
+                yield prefix.removesuffix("/"), metadata | {"zarr_format": zarr_format}
+                return
+    for child in sorted(folder.iterdir(), key=lambda child: child.name):
+        if child.is_dir():
+            yield from _arrays_in(child, f"{prefix}{child.name}/")
+
+
+def _holds_numbers(metadata: dict[str, Any]) -> bool:
+    if metadata["zarr_format"] == 2:
+        return isinstance(metadata["dtype"], str) and metadata["dtype"][1] in "biufc"
+    return str(metadata["data_type"]).startswith(("bool", "int", "uint", "float", "complex"))
+
+
+def _checked_codecs(metadata: dict[str, Any], origin: str) -> list[str]:
+    """The names of an array's codecs, in the order in which they encode."""
+    if metadata["zarr_format"] == 2:
+        used = [*(metadata.get("filters") or ()), metadata.get("compressor")]
+        names = [codec["id"] for codec in used if codec is not None]
+    else:
+        names = [*_names_in(metadata["codecs"])]
+    if unknown := set(names) - _CODECS - _IMAGE_CODECS:
+        raise FormatError(
+            f"{origin} needs the codec {min(unknown)!r}, which is not known to be safe to run: "
+            "exclude= can leave the array out"
+        )
+    if _IMAGE_CODECS.intersection(names):
+        with needs_extra("zarr"):
+            import imagecodecs.numcodecs
+
+        imagecodecs.numcodecs.register_codecs(verbose=False)
+    return names
+
+
+def _names_in(codecs: list[Any]) -> Iterator[str]:
+    for codec in codecs:
+        settings = codec.get("configuration", {})
+        yield codec["name"].removeprefix("numcodecs.")
+        if "id" in settings:  # which would take the place of the name
+            yield settings["id"]
+        yield from _names_in([*settings.get("codecs", ()), *settings.get("index_codecs", ())])
+
+
+def _require_whole_blosc_chunks(folder: Path) -> None:
+    """Blosc trusts the length in a chunk's header, and would read on past the end of a cut one."""
+    for file in folder.rglob("[0-9]*"):
+        if file.is_file() and file.name.replace(".", "").isdigit():
+            with file.open("rb") as stream:
+                header = stream.read(16)
+            if file.stat().st_size < max(int.from_bytes(header[12:], "little"), 16):
+                raise FormatError(f"{file} is truncated: it is shorter than its header says")

@@ -1,0 +1,134 @@
+"""The public importers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from alfbuf.buffers.ring_buffer import PathLike
+from alfbuf.data.extras import needs_extra
+from alfbuf.data.importers import arrays as flat_arrays
+from alfbuf.data.importers import diffusion_policy, hdf5
+from alfbuf.data.importers.source import Reader, opened
+from alfbuf.data.importers.writer import write
+from alfbuf.nest.structure import Nest
+from alfbuf.replay.episodes import Episodes
+from alfbuf.replay.replay_buffer import ReplayBuffer
+
+
+def from_arrays(
+    arrays: Nest,
+    *,
+    episodes: Episodes | str,
+    episode_ends: Any = None,
+    progress: bool = False,
+    **settings: Any,
+) -> ReplayBuffer:
+    """A `ReplayBuffer` with one env that holds the rows of `arrays`. Every episode is closed.
+
+    Args:
+        arrays: a nest with leaves ``[rows, ...]``: arrays, tensors, lists, or arrays on disk such
+            as h5py's, which are read in pieces. A flag that it lacks is added, and is false.
+        episodes: the layout that the rows are in: any but ``"same_step"``.
+        episode_ends: for each episode, the number of rows up to its end, with any final row. A last
+            step without a flag becomes truncated. By default the flags say where episodes end.
+        progress: show a progress bar.
+        **settings: for `ReplayBuffer`. By default `max_length` just fits; a smaller one keeps the
+            newest rows. `data_spec` can choose other dtypes.
+    """
+    return write(flat_arrays.read(arrays, episodes, episode_ends), progress=progress, **settings)
+
+
+def from_hdf5(
+    source: PathLike,
+    *,
+    exclude: Sequence[str] = (),
+    max_episode_steps: int | None = None,
+    split_on_terminals: bool | None = None,
+    split: str | None = None,
+    terminated: str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> ReplayBuffer:
+    """A `ReplayBuffer` from a file of D4RL, d3rlpy or robomimic.
+
+    Args:
+        exclude: the paths of fields to leave out.
+        max_episode_steps: D4RL: the env's time limit, for a file without ``timeouts``.
+        split_on_terminals: D4RL: whether each row that ``terminals`` marks ends an episode, for a
+            file that marks several in a row.
+        split: robomimic: the name of a mask, or ``"all"``.
+        terminated: robomimic: a field, such as ``"dones"``, that is set on the last row of the
+            episodes that terminated. By default all are truncated.
+        progress: show a progress bar.
+        **settings: as for `from_arrays`.
+    """
+    with opened(
+        hdf5.read,
+        Path(source),
+        exclude=exclude,
+        max_episode_steps=max_episode_steps,
+        split_on_terminals=split_on_terminals,
+        split=split,
+        terminated=terminated,
+    ) as dataset:
+        return write(dataset, progress=progress, **settings)
+
+
+def from_zarr(
+    source: PathLike,
+    *,
+    exclude: Sequence[str] = (),
+    terminated: str | None = None,
+    allow_missing_chunks: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> ReplayBuffer:
+    """A `ReplayBuffer` from a zarr folder or zip file in Diffusion Policy's layout.
+
+    Args:
+        allow_missing_chunks: read a chunk that is not stored as the array's fill value.
+
+    The other arguments are as for `from_hdf5`.
+    """
+    with opened(
+        diffusion_policy.read,
+        Path(source),
+        exclude=exclude,
+        terminated=terminated,
+        allow_missing_chunks=allow_missing_chunks,
+    ) as dataset:
+        return write(dataset, progress=progress, **settings)
+
+
+def from_lerobot(
+    source: PathLike,
+    *,
+    exclude: Sequence[str] = (),
+    terminated: str | None = None,
+    tolerance_s: float = 1e-4,
+    progress: bool = True,
+    **settings: Any,
+) -> ReplayBuffer:
+    """A `ReplayBuffer` from the folder of a LeRobot dataset, v2.1 or v3.0.
+
+    Frames are uint8 ``[height, width, channels]``, and the field ``task`` holds the task's text.
+
+    Args:
+        tolerance_s: the most seconds between a row's time and its frame's.
+
+    The other arguments are as for `from_hdf5`.
+    """
+    with opened(
+        lerobot_reader(),
+        Path(source),
+        exclude=exclude,
+        terminated=terminated,
+        tolerance_s=tolerance_s,
+    ) as dataset:
+        return write(dataset, progress=progress, **settings)
+
+
+def lerobot_reader() -> Reader:
+    with needs_extra("lerobot"):
+        from alfbuf.data.importers import lerobot
+    return lerobot.read

@@ -1,0 +1,83 @@
+import shutil
+
+import imagecodecs.numcodecs
+import numcodecs
+import numpy as np
+import pytest
+import zarr
+
+from alfbuf import errors
+from alfbuf.data import from_zarr
+from tests.data.importers.oracle import ONE_STEP, column, paths, transitions
+
+IMAGES = np.random.default_rng(0).integers(256, size=(7, 8, 8, 3), dtype=np.uint8)
+
+
+def store(folder, zarr_format=2, ends=(3, 7), **more):
+    group = zarr.open_group(folder / "demos.zarr", mode="w", zarr_format=zarr_format)
+    codec = {"compressors": numcodecs.Blosc()} if zarr_format == 2 else {}
+    for key, values in ({"state": np.arange(7.0), "action": np.arange(1, 8)} | more).items():
+        group.create_array(f"data/{key}", data=values, chunks=(2, *values.shape[1:]), **codec)
+    group.create_array("meta/episode_ends", data=np.array(ends))
+    return folder / "demos.zarr"
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("is_zip", [False, True])
+def test_every_episode_is_truncated_and_lacks_its_last_transition(tmp_path, zarr_format, is_zip):
+    path = store(tmp_path, zarr_format, img=IMAGES, reward=np.arange(1.0, 8)[:, None])
+    buffer = from_zarr(shutil.make_archive(path, "zip", path) if is_zip else path, **ONE_STEP)
+    assert transitions(buffer, "state") == {0: 1, 1: 2, 3: 4, 4: 5, 5: 6}
+    assert column(buffer, "action") == column(buffer, "reward") == [*range(1, 8)]
+    assert column(buffer, "observation.img") == IMAGES.tolist()
+
+
+def test_a_field_can_say_which_episodes_terminated(tmp_path):
+    path = store(tmp_path, won=np.array([1, 0, 1, 1, 1, 0, 0], bool))
+    choices = {"terminated": "observation.won", "exclude": ["observation.won"]}
+    with pytest.raises(errors.InvalidValueError, match=r"3 of its 4 chunks.*allow_missing_chunks="):
+        from_zarr(path, **choices)
+    buffer = from_zarr(path, allow_missing_chunks=True, **choices)
+    assert paths(buffer) == {"observation.state", "action", "terminated", "truncated"}
+    assert column(buffer, "terminated") == [0, 0, 1, 0, 0, 0, 0]
+    assert column(buffer, "truncated") == [0, 0, 0, 0, 0, 0, 1]
+
+
+def test_an_image_cache_is_decoded(tmp_path):
+    path, codec = store(tmp_path), imagecodecs.numcodecs.Jpeg2k()
+    numcodecs.register_codec(type(codec))
+    zarr.open_group(path).create_array(
+        "data/img", data=IMAGES, chunks=(1, 8, 8, 3), compressors=codec
+    )
+    numcodecs.registry.codec_registry.pop(codec.codec_id)
+    assert column(from_zarr(path), "observation.img") == IMAGES.tolist()
+
+
+def test_nothing_is_unpickled(tmp_path):
+    path = store(tmp_path)
+    zarr.open_group(path).create_array("data/x", data=np.ones(7), filters=[numcodecs.Pickle()])
+    with pytest.raises(errors.FormatError, match="needs the codec 'pickle'"):
+        from_zarr(path)
+    assert len(from_zarr(path, exclude=["observation.x"])) == 7
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"ends": [5, 3, 7]}, "episode_ends is out of order"),
+        ({"ends": [3, 8]}, "ends at row 8, and the arrays have 7"),
+        ({"img": IMAGES[1:]}, "unequal length.*'observation.img' has 6"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, changes, message):
+    with pytest.raises(errors.InvalidValueError, match=message):
+        from_zarr(store(tmp_path, **changes))
+
+
+@pytest.mark.parametrize("name", ["demos.zarr/data/state/1", "demos.zarr.zip"])
+def test_a_truncated_file_is_named(tmp_path, name):
+    path = store(tmp_path)
+    shutil.make_archive(path, "zip", path)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-5])
+    with pytest.raises(errors.FormatError, match=f"{name} is truncated"):
+        from_zarr(tmp_path / name.partition("/")[0])

@@ -17,15 +17,11 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gin
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from alfbuf.experiments import load_config, make_env
-from alfbuf.experiments.environments import Evaluator
 from alfbuf.experiments.run_folder import CHECKPOINT, RunFolder
-from alfbuf.experiments.training import SCORE_EPISODES, SCORE_SEEDS_FROM
 
 RESULTS = Path(__file__).parent / "results" / "learning.json"
 CURVES = Path(__file__).parents[1] / "docs" / "images" / "learning.png"
@@ -41,9 +37,14 @@ class Part(NamedTuple):
     seeds: range = range(5)
 
 
+# No setting was chosen with a run on these.
+FRESH_SEEDS = range(8100, 8110)
+CHEETAH = ("train.max_steps=50000", "OffPolicy.capacity=100000")
+
+# A name that starts with sb3 is a run of Stable-Baselines3.
 PARTS = {
-    "dqn_cartpole": Part("dqn_cartpole", 475),
-    "sb3_cartpole": Part("dqn_cartpole", 475, label="Stable-Baselines3's DQN"),
+    "dqn_cartpole": Part("dqn_cartpole", 475, seeds=FRESH_SEEDS),
+    "sb3_cartpole": Part("dqn_cartpole", 475, (), "Stable-Baselines3's DQN", FRESH_SEEDS),
     "ppo_cartpole": Part("ppo_cartpole", 475),
     "sac_pendulum": Part("sac_pendulum", -200),
     "her_bitflip": Part("her_bitflip", 0.9),
@@ -57,36 +58,29 @@ PARTS = {
     "dqn_pong": Part(
         "dqn_pong", None, ("train.max_steps=20000", "train.eval_every=5000"), seeds=range(1)
     ),
+    "sac_halfcheetah": Part("sac_halfcheetah", None, CHEETAH, seeds=FRESH_SEEDS[:3]),
+    "sb3_halfcheetah": Part(
+        "sac_halfcheetah", None, CHEETAH, "Stable-Baselines3's SAC", FRESH_SEEDS[:3]
+    ),
+    "her_fetch_reach": Part("her_fetch_reach", 0.9, seeds=FRESH_SEEDS[:5]),
 }
 
-# The settings for CartPole-v1 in RL Baselines3 Zoo 2.9.
-SB3_STEPS = 50_000
-SB3_SETTINGS: dict[str, Any] = {
-    "learning_rate": 2.3e-3,
-    "batch_size": 64,
-    "buffer_size": 100_000,
-    "learning_starts": 1000,
-    "gamma": 0.99,
-    "target_update_interval": 10,
-    "train_freq": 256,
-    "gradient_steps": 128,
-    "exploration_fraction": 0.16,
-    "exploration_final_eps": 0.04,
-    "policy_kwargs": {"net_arch": [256, 256]},
-}
+
+def output_of(*arguments: str) -> Run:
+    """What a module prints as JSON, in a process of its own."""
+    done = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return json.loads(done.stdout)
 
 
 def run_alfbuf(part: Part, seed: int) -> Run:
-    """One ``alfbuf train``, in a process of its own."""
     with tempfile.TemporaryDirectory() as root:
         flags = [f"--gin_param={each}" for each in (*part.bindings, f"train.seed={seed}")]
-        command = [sys.executable, "-m", "alfbuf", "train", part.config, f"--root_dir={root}"]
-        done = subprocess.run([*command, *flags], capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(done.stderr)
+        summary = output_of("alfbuf", "train", part.config, f"--root_dir={root}", *flags)
         folder = RunFolder(root)
         return {
-            **json.loads(done.stdout),
+            **summary,
             "checkpoint_bytes": (folder / CHECKPOINT).stat().st_size,
             "curve": [
                 [int(row["env_steps"]), row["seconds"], round(row["eval_return"], 2)]
@@ -96,45 +90,23 @@ def run_alfbuf(part: Part, seed: int) -> Run:
 
 
 def run_sb3(part: Part, seed: int) -> Run:
-    """Stable-Baselines3's DQN, evaluated and stopped by the config's own rules."""
-    from stable_baselines3 import DQN
-
-    load_config(part.config)
-    rules, evaluator, curve = gin.get_bindings("train"), Evaluator(), []
-    model = DQN("MlpPolicy", make_env(), seed=seed, device="cpu", **SB3_SETTINGS)
-
-    def greedy(observation: torch.Tensor, *_: Any) -> Any:
-        return model.q_net(observation).argmax(1), {}
-
-    def goes_on(*_: Any) -> bool:
-        if model.num_timesteps % rules["eval_every"]:
-            return True
-        mean = evaluator.mean_return(greedy, range(rules["eval_episodes"]))
-        curve.append([model.num_timesteps, round(time.monotonic() - began, 2), round(mean, 2)])
-        return mean < rules["target_return"]
-
-    began = time.monotonic()
-    model.learn(SB3_STEPS, goes_on)
-    seconds = round(time.monotonic() - began, 2)
-    score = evaluator.mean_return(
-        greedy, range(SCORE_SEEDS_FROM, SCORE_SEEDS_FROM + SCORE_EPISODES)
-    )
-    steps = model.num_timesteps
-    return {"eval_return": score, "env_steps": steps, "seconds": seconds, "curve": curve}
+    return output_of("benchmarks.learning_peer", part.config, *part.bindings, f"train.seed={seed}")
 
 
 def cpu_seconds() -> float:
-    uses = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(use.ru_utime + use.ru_stime for use in uses)
+    """Of the processes that have ended, with all that they started."""
+    use = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return use.ru_utime + use.ru_stime
 
 
 def measure(name: str, seed: int, is_shared: bool) -> Run:
-    part, before = PARTS[name], cpu_seconds()
-    run = (run_sb3 if name == "sb3_cartpole" else run_alfbuf)(part, seed)
+    part, before, began = PARTS[name], cpu_seconds(), time.monotonic()
+    run = (run_sb3 if name.startswith("sb3") else run_alfbuf)(part, seed)
     at_goal = [at for _, at, mean in run["curve"] if part.goal is not None and mean >= part.goal]
     return {
         "seconds_to_goal": min(at_goal, default=None),
         "cpu_seconds": round(cpu_seconds() - before, 1),
+        "wall_seconds": round(time.monotonic() - began, 1),
         "machine_was_shared": is_shared,
         **run,
         "curve": " ".join(",".join(map(str, point)) for point in run["curve"]),
@@ -191,7 +163,6 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"{sorted(unknown)} are not among {list(PARTS)}")
-    torch.set_num_threads(1)
     setting = {
         "cores": len(os.sched_getaffinity(0)),
         "python": platform.python_version(),

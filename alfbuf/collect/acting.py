@@ -1,6 +1,7 @@
 """Stepping some envs with a policy, in whichever process that is."""
 
 import copy
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -67,12 +68,12 @@ def _checked_choice(result: Any) -> tuple[Nest, dict[str, Nest]]:
 
 
 class Actor:
-    """One actor's envs and policy, in the current process."""
+    """One actor's envs and policy, in the current process. `seconds` is the time in `step`."""
 
     def __init__(
         self, env_fn: EnvFactory, policy: nn.Module, env_ids: Sequence[int], seed: int
     ) -> None:
-        self.policy, self.totals = policy, Totals()
+        self.policy, self.totals, self.seconds = policy, Totals(), 0.0
         # Gymnasium's own autoreset loses the final observation of an env that reuses one array.
         self._envs = SyncVectorEnv(
             [lambda: _single(env_fn())] * len(env_ids), autoreset_mode=AutoresetMode.DISABLED
@@ -84,7 +85,7 @@ class Actor:
 
     def step(self, version: int | None) -> dict[str, Any]:
         """Steps each env once. Returns the arguments for ``add_batch``, layout "same_step"."""
-        observation = self._observation
+        observation, began = self._observation, time.perf_counter()
         with torch.no_grad():
             seen = nest.map_structure(for_policy, observation)
             choice = self.policy(seen, for_policy(self._is_first), for_policy(self._env_ids))
@@ -102,6 +103,7 @@ class Actor:
         batch.update(terminated=terminated, truncated=truncated)
         if version is not None:
             batch["version"] = np.full(len(reward), version)
+        self.seconds += time.perf_counter() - began
         return {"batch": batch, "env_ids": self._env_ids, "final_observation": final}
 
     def close(self) -> None:

@@ -103,8 +103,13 @@ class Actors:
     @property
     def totals(self) -> Totals:
         """``steps``, ``episodes`` and ``return_sum``, over all actors since the start."""
-        steps, episodes, return_sum = self._board.totals().sum(0).tolist()
+        steps, episodes, return_sum, _ = self._board.totals().sum(0).tolist()
         return Totals(int(steps), int(episodes), return_sum)
+
+    @property
+    def env_seconds(self) -> float:
+        """The time that the actors have spent in their policies and envs, added up."""
+        return float(self._board.totals()[:, -1].sum())
 
     @property
     def pids(self) -> list[int | None]:
@@ -195,14 +200,16 @@ class Actors:
 class _Board:
     """Shared memory with a flag that tells the actors to close, and each one's `Totals`."""
 
+    _WORDS = len(Totals._fields) + 1  # the last is the actor's seconds
+
     def __init__(self, num_actors: int) -> None:
-        self._memory = SharedMemory(8 + 8 * len(Totals._fields) * num_actors)
+        self._memory = SharedMemory(8 + 8 * self._WORDS * num_actors)
 
     def closing(self) -> Array:
         return self._memory.array[:1]
 
     def totals(self) -> Array:
-        return self._memory.array[8:].view(np.float64).reshape(-1, len(Totals._fields))
+        return self._memory.array[8:].view(np.float64).reshape(-1, self._WORDS)
 
 
 class _Job(NamedTuple):
@@ -277,4 +284,4 @@ def _collect(actor: Actor, job: _Job) -> None:
             heartbeat.end_step()
         with contextlib.suppress(TimeoutError):
             job.buffer.add_batch(**write, timeout=_POLL_SECONDS)
-            totals[:], write = before_restart + actor.totals, None
+            totals[:], write = np.add(before_restart, (*actor.totals, actor.seconds)), None

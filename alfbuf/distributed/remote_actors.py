@@ -49,6 +49,7 @@ class RemoteActors:
 
     Attributes:
         totals: ``steps``, ``episodes`` and ``return_sum``, of the chunks that reached a shard.
+        env_seconds: the time that those chunks took in the policies and envs.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class RemoteActors:
         self._seed, self._version = as_count("seed", seed, 0), as_count("version", version, 0)
         self._max_restarts = as_count("max_restarts", max_restarts, 0)
         self._policy, self._replay, self.totals = policy, replay, Totals()
+        self.env_seconds = 0.0
         self._hang_timeout = hangs.as_hang_timeout(hang_timeout)
         self._recipe = _Recipe(
             env_fn=env_fn,
@@ -209,7 +211,8 @@ class RemoteActors:
             post.is_ready = True
             post.silence.reset()
             if made:
-                rows, totals = made
+                rows, totals, seconds = made
+                self.env_seconds += seconds
                 self._intake.pace.added += rows
                 self.totals = add_totals(self.totals, totals)
                 post.failures = 0
@@ -281,8 +284,10 @@ class _Collector:
     def greet(self) -> None:
         """Answers once the envs are made."""
 
-    def collect(self, version: int, weights: Any, largest: float) -> tuple[int, Totals] | None:
-        """Makes a chunk and writes it. Returns its rows and totals, or None if it was lost."""
+    def collect(
+        self, version: int, weights: Any, largest: float
+    ) -> tuple[int, Totals, float] | None:
+        """Makes a chunk and writes it. Returns its rows, totals and seconds, or None if lost."""
         actor, outbox = self._actor, self._outbox
         deadline = time.monotonic() + self._recipe.seconds
         if version != self._version:
@@ -291,6 +296,7 @@ class _Collector:
                 own[name].copy_(as_tensor(array.copy(), own[name].dtype))
             self._version = version
         actor.totals, outbox.largest_priority, before = Totals(), largest, outbox.added
+        actor.seconds = 0.0
         for _ in range(self._recipe.steps):
             write = actor.step(version if self._is_tagged else None)
             outbox.buffer.add_batch(write["batch"], final_observation=write["final_observation"])
@@ -298,7 +304,7 @@ class _Collector:
                 break
         with contextlib.suppress(AwayError):  # the learner notices a missing shard by itself
             cluster.result(self._shard.call("exchange", outbox.take(self._envs)), LONG_SECONDS)
-            return outbox.added - before, actor.totals
+            return outbox.added - before, actor.totals, actor.seconds
         return None
 
     def close(self) -> None:

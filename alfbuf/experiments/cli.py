@@ -28,6 +28,7 @@ usage: alfbuf COMMAND
   configs              list the configs that ship with alfbuf
   eval DIR             score a run's checkpoint
     --episodes=N         how many greedy episodes (default: 20)
+    --video=FILE         also film one episode, such as episode.mp4
   plot DIR...          draw the runs' curves
     --output=FILE        the PNG (default: curves.png in the first DIR)
   inspect PATH         describe a saved buffer's file or folder, or a run's buffer
@@ -61,7 +62,7 @@ def _configs(_: list[str], options: flags.FlagValues) -> None:
 
 
 def _eval(folders: list[str], options: flags.FlagValues) -> None:
-    print(json.dumps(training.score(folders[0], options.episodes)))
+    print(json.dumps(training.score(folders[0], options.episodes, options.video)))
 
 
 def _plot(folders: list[str], options: flags.FlagValues) -> None:
@@ -92,7 +93,7 @@ class _Command(NamedTuple):
 _COMMANDS = {
     "train": _Command(_train, "configs", range(sys.maxsize), ("root_dir", "gin_param")),
     "configs": _Command(_configs, "no arguments", range(1)),
-    "eval": _Command(_eval, "one run folder", range(1, 2), ("episodes",)),
+    "eval": _Command(_eval, "one run folder", range(1, 2), ("episodes", "video")),
     "plot": _Command(_plot, "one or more run folders", range(1, sys.maxsize), ("output",)),
     "inspect": _Command(_inspect, "one file or folder", range(1, 2)),
     "info": _Command(_info, "no arguments", range(1)),
@@ -108,6 +109,7 @@ def _run(name: str, arguments: Sequence[str]) -> None:
     flags.DEFINE_string("root_dir", None, "", options)
     flags.DEFINE_multi_string("gin_param", [], "", options)
     flags.DEFINE_integer("episodes", training.SCORE_EPISODES, "", 1, flag_values=options)
+    flags.DEFINE_string("video", None, "", options)
     flags.DEFINE_string("output", None, "", options)
     for flag in set(options) - set(command.flags):
         delattr(options, flag)

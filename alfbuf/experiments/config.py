@@ -17,6 +17,7 @@ import gin
 from gin import config_parser
 from torch import nn
 
+from alfbuf.data.extras import needs_extra
 from alfbuf.errors import ConfigError
 from alfbuf.replay import GoalEnvReward
 
@@ -43,6 +44,9 @@ _KINDS: dict[Any, str] = {
     Sequence: "a list",
     Callable: "a @reference",
 }
+
+# The extra that brings each module that a shipped config imports.
+_EXTRAS = {"ale_py": "atari", "gymnasium_robotics": "mujoco", "mujoco": "mujoco"}
 
 _import_folders: set[Path] = set()
 
@@ -233,6 +237,9 @@ class _Loader:
         if isinstance(statement, config_parser.ImportStatement):
             if statement.module.startswith("__gin__"):
                 raise ConfigError("dynamic registration is not supported; use @gin.configurable")
+            if extra := _EXTRAS.get(statement.module):
+                with needs_extra(extra):
+                    importlib.import_module(statement.module)
             try:
                 gin.parse_config(statement.format())
             except ModuleNotFoundError as error:

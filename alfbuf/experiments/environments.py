@@ -1,6 +1,6 @@
 """Making the experiment's env, and scoring a policy on it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -62,36 +62,51 @@ def _make_registered(name: str, options: Mapping[str, Any]) -> Env:
 
 
 class Evaluator:
-    """Plays episodes side by side, on envs that it keeps."""
+    """Plays episodes side by side, on envs that it keeps.
 
-    def __init__(self) -> None:
+    Attributes:
+        successes: of the last episodes, if they all ended with ``info["is_success"]``: the share
+            in which that was true, under the name ``eval_success``. Otherwise it is empty.
+    """
+
+    def __init__(self, env_fn: Callable[[], Env] = make_env) -> None:
+        self._env_fn = env_fn
         self._envs: list[OwnReturn] = []
+        self.successes: dict[str, float] = {}
 
-    @torch.no_grad()
     def mean_return(
         self, policy: nn.Module, seeds: range, is_stopped: Callable[[], bool] = lambda: False
     ) -> float | None:
         """The mean over one episode from each seed, or None if `is_stopped` said so first."""
-        self._envs += [OwnReturn(make_env) for _ in range(len(seeds) - len(self._envs))]
+        if any(is_stopped() for _ in self.play(policy, seeds)):
+            return None
+        return sum(env.own_return for env in self._envs[: len(seeds)]) / len(seeds)
+
+    @torch.no_grad()
+    def play(self, policy: nn.Module, seeds: range) -> Iterator[None]:
+        """Plays one episode from each seed. It yields after the reset, and after each step."""
+        self._envs += [OwnReturn(self._env_fn) for _ in range(len(seeds) - len(self._envs))]
         envs, count = self._envs, len(seeds)
         observations = [envs[index].reset(seed=seed)[0] for index, seed in enumerate(seeds)]
         space, action_space = envs[0].observation_space, batch_space(envs[0].action_space, count)
         batch: Any = create_empty_array(space, count, np.zeros)
-        playing = set(range(count))
+        playing, wins = set(range(count)), [None] * count
+        yield
         for step in range(MAX_EPISODE_STEPS):
-            if is_stopped():
-                return None
             inputs = nest.map_structure(for_policy, concatenate(space, observations, batch))
             action, _ = policy(inputs, torch.full((count,), step == 0), torch.arange(count))
             actions = list(iterate(action_space, nest.map_structure(for_env, action)))
             for index in sorted(playing):
                 outcome = envs[index].step(actions[index])
-                observations[index], _, terminated, truncated, _ = outcome
+                observations[index], _, terminated, truncated, info = outcome
+                wins[index] = info.get("is_success")
                 if terminated or truncated:
                     playing.remove(index)
+            yield
             if not playing:
                 break
-        return sum(env.own_return for env in envs[:count]) / count
+        is_told = all(win is not None for win in wins)
+        self.successes = {"eval_success": sum(map(bool, wins)) / count} if is_told else {}
 
     def close(self) -> None:
         while self._envs:

@@ -12,6 +12,7 @@ from alfbuf.collect import Actors
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, policy_copy
 from alfbuf.collect.hangs import HANG_SECONDS
 from alfbuf.errors import InvalidValueError
+from alfbuf.experiments.clock import Clock
 from alfbuf.experiments.config import configurable
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
@@ -29,18 +30,21 @@ class Job:
         policy: the exploring policy. It shares the learner's weights.
         buffer_arguments: keyword arguments for `ReplayBuffer`, all but where it lives.
         root_dir: the run folder, for what is saved outside the ``state_dict``.
+        clock: the learner's. `get_batch` counts as "buffer", but for what is timed inside it.
     """
 
     env_fn: EnvFactory
     policy: nn.Module
     buffer_arguments: dict[str, Any]
     root_dir: Path
+    clock: Clock = dataclasses.field(default_factory=Clock)
 
 
 class Experience(Protocol):
     """A buffer and the actors that fill it, made as ``experience(job)``.
 
-    It is also an `nn.Module`, whose ``state_dict`` is its part of the checkpoint.
+    It is also an `nn.Module`, whose ``state_dict`` is its part of the checkpoint. If its actors
+    run in other processes, it has their ``env_seconds``.
     """
 
     @property
@@ -68,6 +72,17 @@ class Experience(Protocol):
 
     def close(self) -> None:
         """Ends the actors, if there are any."""
+
+
+def batch_from(actors: Any, batch_size: int, clock: Clock) -> tuple[Nest, BatchInfo] | None:
+    """`Experience.get_batch` for `Actors` or `RemoteActors`."""
+    batch: tuple[Nest, BatchInfo] | None = None
+    try:
+        batch = actors.get_batch(batch_size, timeout=0)
+    except TimeoutError:
+        with clock.timing("waiting"), contextlib.suppress(TimeoutError):
+            batch = actors.get_batch(batch_size, timeout=WAIT_SECONDS)
+    return batch
 
 
 class _OneBuffer(nn.Module):
@@ -116,14 +131,16 @@ class LocalExperience(_OneBuffer):
             "hang_timeout": hang_timeout,
         }
 
+    @property
+    def env_seconds(self) -> float:
+        return self._actors.env_seconds if self._actors else 0.0
+
     def start(self, seed: int, version: int) -> None:
         parts = self._job.env_fn, self._job.policy, self.buffer
         self._actors = Actors(*parts, seed=seed, version=version, **self._options)
 
     def get_batch(self, batch_size: int) -> tuple[Nest, BatchInfo] | None:
-        with contextlib.suppress(TimeoutError):
-            return Actors.get_batch(self._actors, batch_size, timeout=WAIT_SECONDS)
-        return None
+        return batch_from(self._actors, batch_size, self._job.clock)
 
     def publish(self) -> None:
         self._actors.publish()
@@ -145,7 +162,9 @@ class SerialExperience(_OneBuffer):
     def get_batch(self, batch_size: int) -> tuple[Nest, BatchInfo] | None:
         if self.buffer.can_sample(batch_size):
             return self.buffer.get_batch(batch_size)
-        self.buffer.add_batch(**self._actors.step(self._version))
+        with self._job.clock.timing("envs"):
+            write = self._actors.step(self._version)
+        self.buffer.add_batch(**write)
         return None
 
     def publish(self) -> None:

@@ -1,6 +1,7 @@
 """The two ways to learn: from a replay buffer, and from fresh rollouts."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -11,20 +12,23 @@ import torch
 from torch import nn
 
 from alfbuf import nest
-from alfbuf.collect import RolloutSampler
-from alfbuf.collect.acting import OWN_RETURN, EnvFactory, Totals, add_totals
+from alfbuf.collect import Rollout, RolloutSampler
+from alfbuf.collect.acting import OWN_RETURN, EnvFactory, Totals, add_totals, policy_copy
 from alfbuf.collect.seeds import derive_seed
 from alfbuf.envs import step_spec
 from alfbuf.errors import ConfigError
 from alfbuf.experiments.agents import DQN, PPO
 from alfbuf.experiments.agents.agent import Metrics
 from alfbuf.experiments.bindings import WithBindings
+from alfbuf.experiments.clock import Clock
 from alfbuf.experiments.config import configurable, require_positive
 from alfbuf.experiments.experience import Experience, Job, LocalExperience, SerialExperience
 from alfbuf.experiments.returns import OwnReturn
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import Episodes, FrameStack, NStep
 from alfbuf.specs import TensorSpec
+
+_HOST = torch.device("cpu")
 
 
 def _env_factory() -> EnvFactory:
@@ -41,19 +45,40 @@ class Learner(nn.Module):
     Attributes:
         updates: the calls of the agent's ``update``.
         samples: the steps that those learned from, each counted as often as it was used.
+        clock: times this process, since the learner was made.
+        device: where the agent is, and where its batches go.
     """
 
     agent: Any
+    policy: Callable[..., nn.Module]
 
     def __init__(self) -> None:
         super().__init__()
         self.updates, self.samples = 0, 0
+        self.clock, self.device = Clock(), _HOST
         self._earlier = Totals()
 
     @property
     def totals(self) -> Totals:
         """The env steps and episodes of the whole run."""
         return self._earlier
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """The time in each part, with that of actors in other processes."""
+        return dict(self.clock.seconds)
+
+    def move_to(self, device: torch.device) -> None:
+        """Comes before `prepare`. The buffer and the actors stay on the host."""
+        self.device = device
+        self.agent.to(device)
+
+    def host_policy(self, greedy: bool) -> nn.Module:
+        """``policy(greedy)``; or a copy of it on the host, if the agent is not there."""
+        policy: nn.Module = self.policy(greedy)
+        if self.device == _HOST:
+            return policy
+        return policy_copy(policy).train(policy.training)
 
     def prepare(self, root_dir: Path, single_process: bool) -> None:
         """Allocates what training needs, and scoring does not."""
@@ -143,12 +168,20 @@ class OffPolicy(Learner):
 
     def prepare(self, root_dir: Path, single_process: bool) -> None:
         env_fn, policy = _env_factory(), self.policy(greedy=False)
-        job = Job(env_fn, policy, self._buffer_arguments, root_dir)
+        if self.device != _HOST:
+            self._buffer_arguments["output_device"] = self.device
+        job = Job(env_fn, policy, self._buffer_arguments, root_dir, self.clock)
         self.experience = SerialExperience(job) if single_process else self._make_experience(job)
 
     @property
     def totals(self) -> Totals:
         return add_totals(self._earlier, self.experience.totals)
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        seconds = super().seconds
+        seconds["envs"] += getattr(self.experience, "env_seconds", 0.0)
+        return seconds
 
     def policy(self, greedy: bool) -> nn.Module:
         policy: nn.Module = self.agent.policy(greedy)
@@ -161,12 +194,14 @@ class OffPolicy(Learner):
         self.experience.start(derive_seed(seed, self.totals.steps), version)
 
     def step(self) -> Metrics:
-        if (drawn := self.experience.get_batch(self._batch_size)) is None:
-            return {}
+        with self.clock.timing("buffer"):
+            if (drawn := self.experience.get_batch(self._batch_size)) is None:
+                return {}
         batch, info = drawn
         metrics, priorities = self.agent.update(batch, info.importance_weights)
         if self._is_prioritized:
-            self.experience.update_priority(info, priorities)
+            with self.clock.timing("buffer"):
+                self.experience.update_priority(info, priorities)
         self.updates += 1
         self.samples += self._batch_size
         if self.updates % self._publish_every == 0:
@@ -245,15 +280,20 @@ class OnPolicy(Learner):
         return policy
 
     def start(self, seed: int) -> None:
-        parts = self._env_fns, self.policy(greedy=False), self._horizon
+        parts = self._env_fns, self.host_policy(greedy=False), self._horizon
         seed = derive_seed(seed, self.totals.steps)
         self._sampler = RolloutSampler(*parts, seed=seed, **self._options)
 
     def step(self) -> Metrics:
-        rollout = self._sampler.collect()
+        with self.clock.timing("envs"):
+            rollout = self._sampler.collect()
         steps, returns = len(self._env_fns) * self._horizon, rollout.steps["info"][OWN_RETURN]
         more = Totals(steps, len(rollout.episodes), float(returns.sum()))
-        metrics = self.agent.update(rollout)
+        if self.device == _HOST:
+            metrics = self.agent.update(rollout)
+        else:
+            metrics = self.agent.update(_moved(rollout, self.device))
+            self._sampler.policy.load_state_dict(self.policy(greedy=False).state_dict())
         self._earlier = add_totals(self._earlier, more)
         self.updates += 1
         self.samples += steps * getattr(self.agent, "epochs", 1)
@@ -262,3 +302,11 @@ class OnPolicy(Learner):
     def close(self) -> None:
         if self._sampler:
             self._sampler.close()
+
+
+def _moved(rollout: Rollout, device: torch.device) -> Rollout:
+    moved = copy.copy(rollout)
+    for name in ("steps", "bootstrap_observation", "final_observation"):
+        leaves = nest.map_structure(lambda leaf: leaf.to(device), getattr(rollout, name))
+        setattr(moved, name, leaves)
+    return moved

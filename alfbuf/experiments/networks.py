@@ -45,12 +45,15 @@ class MLP(nn.Module):
         self.layers.append(nn.Linear(widths[-1], outputs))
 
     def forward(self, inputs: Nest) -> torch.Tensor:
-        if isinstance(inputs, torch.Tensor):
-            joined = inputs.reshape(len(inputs), -1)
-        else:
-            joined = torch.cat([leaf.reshape(len(leaf), -1) for leaf in nest.flatten(inputs)], 1)
-        outputs: torch.Tensor = self.layers(joined.float())
+        outputs: torch.Tensor = self.layers(joined(inputs))
         return outputs
+
+
+def joined(inputs: Nest) -> torch.Tensor:
+    """All leaves side by side, as float32 ``[B, features]``."""
+    if isinstance(inputs, torch.Tensor):
+        return inputs.reshape(len(inputs), -1).float()
+    return torch.cat([joined(leaf) for leaf in nest.flatten(inputs)], 1)
 
 
 @configurable

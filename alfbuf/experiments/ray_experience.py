@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from alfbuf import nest
 from alfbuf.collect.acting import Totals
 from alfbuf.collect.hangs import HANG_SECONDS
 from alfbuf.distributed import RemoteActors, ShardedReplay
 from alfbuf.distributed.cluster import import_ray
-from alfbuf.errors import ConfigError, WaitTimeoutError
+from alfbuf.errors import ConfigError
 from alfbuf.experiments.config import configurable, require_positive
-from alfbuf.experiments.experience import WAIT_SECONDS, Job
+from alfbuf.experiments.experience import Job, batch_from
 from alfbuf.experiments.run_folder import SHARDS
 from alfbuf.nest.structure import Nest
-from alfbuf.replay.batch_info import BatchInfo
+from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
 
 _logger = logging.getLogger("alfbuf")
 
@@ -57,7 +58,8 @@ class RayExperience(nn.Module):
                 f"{num_shards} shards with {actors_per_shard} actors each need an env for each "
                 f"actor, but OffPolicy.num_envs is {envs}"
             )
-        self._job, self._address = job, address
+        self._job, self._address, self._arguments = job, address, dict(job.buffer_arguments)
+        self._device = self._arguments.pop("output_device", None)  # the shards have no such device
         self._replay_options: Any = {
             "num_shards": num_shards,
             "write_steps": write_steps,
@@ -76,6 +78,10 @@ class RayExperience(nn.Module):
         return self._actors.totals if self._actors else Totals()
 
     @property
+    def env_seconds(self) -> float:
+        return self._actors.env_seconds if self._actors else 0.0
+
+    @property
     def fill(self) -> float:
         return len(self._replay) / (self._replay.num_environments * self._replay.max_length)
 
@@ -83,7 +89,7 @@ class RayExperience(nn.Module):
         job, folder = self._job, self._job.root_dir / SHARDS
         _join(self._address)
         self._replay = ShardedReplay(
-            **job.buffer_arguments, **self._replay_options, seed=seed, checkpoint_dir=folder
+            **self._arguments, **self._replay_options, seed=seed, checkpoint_dir=folder
         )
         if not len(self._replay):
             self._replay.save()  # to find out now if the nodes do not share the folder
@@ -93,9 +99,12 @@ class RayExperience(nn.Module):
         self._actors = RemoteActors(*parts, seed=seed, version=version, **self._actor_options)
 
     def get_batch(self, batch_size: int) -> tuple[Nest, BatchInfo] | None:
-        with contextlib.suppress(WaitTimeoutError):
-            return RemoteActors.get_batch(self._actors, batch_size, timeout=WAIT_SECONDS)
-        return None
+        drawn = batch_from(self._actors, batch_size, self._job.clock)
+        if drawn is None or self._device is None:
+            return drawn
+        batch, info = drawn
+        moved = BatchInfo(*(getattr(info, name).to(self._device) for name in INFO_FIELDS))
+        return nest.map_structure(lambda leaf: leaf.to(self._device), batch), moved
 
     def update_priority(self, info: BatchInfo, priorities: torch.Tensor) -> None:
         self._replay.update_priority(info.env_ids, info.positions, priorities)

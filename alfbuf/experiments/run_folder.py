@@ -33,7 +33,7 @@ MAY_CHANGE = {
     *("train.max_steps", "train.target_return", "train.eval_every", "train.eval_episodes"),
     *("train.checkpoint_seconds", "train.threads", "train.tensorboard", "train.single_process"),
     *("LocalExperience.num_actors", "LocalExperience.max_restarts", "LocalExperience.context"),
-    *("OnPolicy.num_workers", "OnPolicy.context"),
+    *("OnPolicy.num_workers", "OnPolicy.context", "train.device", "train.target_success"),
     *("RayExperience.address", "RayExperience.actors_per_shard", "RayExperience.max_restarts"),
     *("RayExperience.write_steps", "RayExperience.prefetch", "RayExperience.patience"),
     *("LocalExperience.hang_timeout", "RayExperience.hang_timeout"),
@@ -265,7 +265,7 @@ def _check_records(state: Any) -> None:
     whole += [row["env_steps"] for row in progress["rows"]]
     if not all(type(count) is int and 0 <= count < 2**63 for count in whole):
         raise ValueError("its counts of steps and updates are not all whole numbers from 0")
-    reals = [counts["return_sum"], progress["seconds"]]
+    reals = [counts["return_sum"], progress["seconds"], *progress.get("time", {}).values()]
     for row in progress["rows"]:
         reals += [row["eval_return"], *row.values()]
     if type(progress["rows"]) is not list or not all(isinstance(x, int | float) for x in reals):

@@ -22,9 +22,11 @@ from alfbuf.collect.seeds import derive_seed, seed_process
 from alfbuf.errors import ConfigError, WorkerError
 from alfbuf.experiments.agents.agent import require_finite
 from alfbuf.experiments.bindings import config_text, operative_config_text, unwritable, was_called
-from alfbuf.experiments.config import bindings_of, configurable, require_positive
+from alfbuf.experiments.clock import PARTS
+from alfbuf.experiments.config import bindings_of, configurable, first_line, require_positive
 from alfbuf.experiments.environments import Evaluator, make_env
 from alfbuf.experiments.learners import OffPolicy
+from alfbuf.experiments.recording import record
 from alfbuf.experiments.run_folder import (
     CHECKPOINT,
     EVENTS,
@@ -53,21 +55,22 @@ class Progress(nn.Module):
         super().__init__()
         self._bindings = bindings_of(config)
         self.rows: list[Row] = []
-        self.seconds = 0.0
+        self.seconds, self.time = 0.0, dict.fromkeys(PARTS, 0.0)
 
     @property
     def last_steps(self) -> int:
         return int(self.rows[-1]["env_steps"]) if self.rows else 0
 
-    @property
-    def last_return(self) -> float:
-        return self.rows[-1]["eval_return"] if self.rows else -math.inf
+    def last(self, name: str) -> float:
+        return self.rows[-1].get(name, -math.inf) if self.rows else -math.inf
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"rows": self.rows, "seconds": self.seconds, "bindings": self._bindings}
+        times = {"seconds": self.seconds, "time": self.time}
+        return {"rows": self.rows, **times, "bindings": self._bindings}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.rows, self.seconds = state["rows"], state["seconds"]
+        self.time = {part: state.get("time", {}).get(part, 0.0) for part in PARTS}
 
 
 @configurable
@@ -83,6 +86,8 @@ def train(
     single_process: bool = False,
     threads: int = 1,
     tensorboard: bool = True,
+    device: str = "cpu",
+    target_success: float | None = None,
 ) -> dict[str, Any] | None:
     """Runs the experiment that gin holds, or resumes it.
 
@@ -96,6 +101,9 @@ def train(
         single_process: act and learn in turn, so that a seed always gives the same metrics.
         threads: for torch in this process.
         tensorboard: whether to log there too, if it is installed.
+        device: of the agent and its batches. The buffer, actors and evaluations use the host.
+        target_success: stops training when this share of an evaluation's episodes end with
+            ``info["is_success"]``.
 
     Returns:
         What it wrote to summary.json, or None if Ctrl-C, SIGTERM or SIGHUP ended it first.
@@ -104,6 +112,7 @@ def train(
     require_positive("train", eval_every=eval_every, eval_episodes=eval_episodes)
     if seed < 0:
         raise ConfigError(f"train.seed must be at least 0, got {seed}")
+    place = _usable_device(device)
     if names := unwritable():
         _logger.warning(
             "config.gin cannot hold the value of %s: bind a literal, a @reference or a "
@@ -120,6 +129,7 @@ def train(
         closing(Evaluator()) as evaluator,
     ):
         model = learner(env)
+        model.move_to(place)
         model.prepare(folder.path, single_process)
         progress = model.progress = Progress(config)
         if (folder / CHECKPOINT).exists():
@@ -133,7 +143,10 @@ def train(
         _warn_of_idle_bindings(config)
 
         def has_reached_target() -> bool:
-            return target_return is not None and progress.last_return >= target_return
+            targets = {"eval_return": target_return, "eval_success": target_success}
+            return any(
+                goal is not None and progress.last(name) >= goal for name, goal in targets.items()
+            )
 
         def is_done() -> bool:
             return has_reached_target() or progress.last_steps >= max_steps
@@ -146,9 +159,13 @@ def train(
                     due = min((progress.last_steps // eval_every + 1) * eval_every, max_steps)
                     if session.step() >= due:
                         session.log(evaluator, eval_episodes, is_timed=not single_process)
+                        if target_success is not None and not (evaluator.successes or is_stopped()):
+                            raise ConfigError(
+                                "train.target_success needs an env whose info has 'is_success'"
+                            )
                     session.save_every(checkpoint_seconds)
         eval_return = evaluator.mean_return(
-            model.policy(True), _score_seeds(SCORE_EPISODES), is_stopped
+            model.host_policy(True), _score_seeds(SCORE_EPISODES), is_stopped
         )
         if eval_return is None:
             if (folder / CHECKPOINT).exists():
@@ -156,8 +173,10 @@ def train(
             return None
         summary = {
             "eval_return": eval_return,
+            **evaluator.successes,
             "env_steps": model.totals.steps,
             "seconds": round(progress.seconds, 2),
+            "time": {part: round(seconds, 2) for part, seconds in progress.time.items()},
             "updates": model.updates,
             "reached_target": has_reached_target(),
             "kernels": engine.NAME,
@@ -166,8 +185,14 @@ def train(
         return summary
 
 
-def score(root_dir: str | Path, episodes: int = SCORE_EPISODES) -> dict[str, Any]:
-    """The mean return of a checkpoint's greedy policy. Replaces gin's bindings with the run's."""
+def score(
+    root_dir: str | Path, episodes: int = SCORE_EPISODES, video: str | Path | None = None
+) -> dict[str, Any]:
+    """The mean return of a checkpoint's greedy policy. Replaces gin's bindings with the run's.
+
+    Args:
+        video: a file, such as ``episode.mp4``, that gets the episode of the first seed.
+    """
     require_positive("score", episodes=episodes)
     folder = RunFolder(root_dir)
     folder.require_run()
@@ -186,8 +211,21 @@ def score(root_dir: str | Path, episodes: int = SCORE_EPISODES) -> dict[str, Any
             own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
             model.agent.load_state_dict(own)
             env_steps = state["_extra_state"]["steps"]
+        if video is not None:
+            record(model.policy(True), SCORE_SEEDS_FROM, video)
         eval_return = evaluator.mean_return(model.policy(True), _score_seeds(episodes))
-    return {"eval_return": eval_return, "episodes": episodes, "env_steps": env_steps}
+    scores = {"eval_return": eval_return, **evaluator.successes}
+    return {**scores, "episodes": episodes, "env_steps": env_steps}
+
+
+def _usable_device(name: str) -> torch.device:
+    try:
+        probe = torch.zeros((), device=name)
+        probe.item()
+    except (AssertionError, ImportError, RuntimeError) as error:  # it depends on the backend
+        cause = first_line(error).partition(". ")[0]
+        raise ConfigError(f"train.device is {name!r}, which cannot be used: {cause}") from None
+    return probe.device
 
 
 def _score_seeds(episodes: int) -> range:
@@ -207,6 +245,7 @@ class _Session:
     ) -> None:
         self._folder, self._model, self._is_stopped = folder, model, is_stopped
         self._progress: Progress = model.progress
+        self._earlier_time = self._progress.time
         self._logged, self._max_steps = model.totals, max_steps
         self._metrics: dict[str, list[float]] = collections.defaultdict(list)
         folder.remove_summary()
@@ -231,7 +270,9 @@ class _Session:
 
     def step(self) -> int:
         """One step of the learner. Returns the env steps so far."""
-        for name, value in self._model.step().items():
+        with self._model.clock.timing("learner"):
+            metrics = self._model.step()
+        for name, value in metrics.items():
             self._metrics[str(name)].append(float(value))
         steps: int = self._model.totals.steps
         self._bar.update(min(steps, self._max_steps) - self._bar.n)
@@ -241,10 +282,12 @@ class _Session:
         """Evaluates, and adds a row of metrics: the means since the row before."""
         model, totals = self._model, self._model.totals
         row = {"env_steps": totals.steps, "updates": model.updates, **model.gauges()}
-        eval_return = evaluator.mean_return(model.policy(True), range(episodes), self._is_stopped)
+        with model.clock.timing("evaluation"):
+            policy = model.host_policy(True)
+            eval_return = evaluator.mean_return(policy, range(episodes), self._is_stopped)
         if eval_return is None:
             return
-        row["eval_return"] = eval_return
+        row |= {"eval_return": eval_return, **evaluator.successes}
         if ended := totals.episodes - self._logged.episodes:
             row["train_return"] = (totals.return_sum - self._logged.return_sum) / ended
         if is_timed:
@@ -267,7 +310,9 @@ class _Session:
         for name, weight in self._model.agent.named_parameters():
             require_finite(f"the weight {name}", weight)
         self._progress.seconds = time.monotonic() - self._began_at
-        with self._model.frozen():
+        spent = self._model.seconds
+        self._progress.time = {part: self._earlier_time[part] + spent[part] for part in PARTS}
+        with self._model.clock.timing("checkpoints"), self._model.frozen():
             self._folder.write_checkpoint(self._model.state_dict())
         self._saved_at = time.monotonic()
 

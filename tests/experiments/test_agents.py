@@ -1,5 +1,7 @@
+import copy
 from types import SimpleNamespace
 
+import gin
 import gymnasium
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from gymnasium.utils.env_checker import check_env
 from torch import distributions, nn
 
 from alfbuf import BoundedTensorSpec, TensorSpec
-from alfbuf.experiments import DQN, PPO, SAC, Agent, OffPolicy, load_config
+from alfbuf.experiments import DQN, MLP, PPO, SAC, Agent, OffPolicy, load_config
 from alfbuf.experiments.environments import Evaluator
 from alfbuf.experiments.toy_envs import BitFlip, Catch, goal_reached
 from alfbuf.replay import FrameStack, NStep
@@ -59,6 +61,43 @@ def test_sac_gives_the_density_of_its_actions_within_the_bounds():
     squashed = distributions.TransformedDistribution(gaussian, distributions.TanhTransform())
     expected = squashed.log_prob((action - 4) / 2)[:, 0]
     torch.testing.assert_close(log_density, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("hidden", [[], [8], [16, 8]])
+def test_sacs_own_gradients_are_autograds(hidden):
+    observation = {"a": TensorSpec((3,), torch.float64), "b": TensorSpec((2, 2), torch.int8)}
+    action = BoundedTensorSpec((2,), torch.float32, [-1, 2], [3, 2.5])
+
+    def observe():
+        return {"a": torch.randn(16, 3).double(), "b": torch.randint(3, (16, 2, 2)).to(torch.int8)}
+
+    def learn(autograd):
+        # With 32 numbers in each, torch's generator gives two draws what it gives one of both.
+        torch.manual_seed(0)
+        agent = SAC(
+            observation, action, lambda *sizes: MLP(*sizes, hidden), 0.01, 0.3, 0.4, autograd
+        )
+        agent.actor.network.layers[-1].bias.data[3] = -10  # so that some are clamped
+        for _ in range(3):
+            batch = {"observation": observe(), "next_observation": observe()}
+            batch |= {"action": torch.rand(16, 2), "reward": torch.randn(16)}
+            outcome = agent.update(batch | {"discount": torch.rand(16).round()}, torch.rand(16))
+            slopes = {k: v.grad for k, v in agent.named_parameters() if v.requires_grad}
+            yield outcome, slopes, copy.deepcopy([*agent.parameters()])
+        assert agent._uses_autograd == autograd
+
+    torch.testing.assert_close([*learn(False)], [*learn(True)], rtol=1e-3, atol=2e-5)
+
+
+def test_sac_leaves_other_networks_and_subclasses_to_autograd():
+    class Clipping(SAC):
+        pass
+
+    specs = NUMBER, BoundedTensorSpec((1,), torch.float32, -1, 1)
+    assert Clipping(*specs)._uses_autograd
+    assert SAC(*specs, lambda *sizes: MLP(*sizes, activation=nn.Tanh))._uses_autograd
+    load_config("sac_halfcheetah", bindings=["SAC.network=@MLP", "MLP.activation=@ReLU"])
+    assert not gin.query_parameter("OffPolicy.agent").scoped_configurable_fn(*specs)._uses_autograd
 
 
 class Echo(Agent):

@@ -15,16 +15,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from alfbuf.experiments import training
 from alfbuf.experiments.agents import DQN
-from alfbuf.experiments.config import shipped_configs
 from tests.experiments.runs import FIXTURE, assert_refused, brief, checkpoint, metrics, params
-
-SMALL_PONG = (
-    *("OffPolicy.capacity=1000", "OffPolicy.num_envs=1", "OffPolicy.batch_size=4"),
-    *("SamplesPerInsert.min_size=50", "SamplesPerInsert.tolerance=16", "SamplesPerInsert.ratio=1"),
-    *("train.max_steps=100", "make_env.options={'frameskip': 1, 'max_episode_steps': 80}"),
-)
 
 
 @contextlib.contextmanager
@@ -53,24 +45,6 @@ def assert_all_end(processes):
         with contextlib.suppress(psutil.NoSuchProcess):
             while process.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.05)
-
-
-@pytest.mark.parametrize("name", [name for name in shipped_configs() if not name.endswith("_ray")])
-def test_every_config_runs_and_eval_repeats_its_score(alfbuf, monkeypatch, name):
-    bindings = ["train.max_steps=2000"]
-    if name == "dqn_pong":
-        bindings = SMALL_PONG
-        monkeypatch.setattr(training, "SCORE_EPISODES", 1)  # an emulator takes long to start
-    result = alfbuf("train", name, "--root_dir=run", *brief(*bindings, "train.eval_episodes=1"))
-    assert result.status == 0, result.err
-    assert "nothing has used" not in result.err
-    summary = json.loads(Path("run/summary.json").read_text())
-    assert summary == json.loads(result.out)
-    assert summary["updates"] > 0
-    assert 0 <= metrics("run")[-1]["loss"] < float("inf")
-    assert "train.threads = 1" in Path("run/operative_config.gin").read_text()
-    score = json.loads(alfbuf("eval", "run").out)
-    assert all(score[key] == summary[key] for key in ("eval_return", "env_steps"))
 
 
 def test_a_killed_run_resumes_with_its_buffer_and_reaches_its_target(alfbuf):

@@ -38,7 +38,7 @@ class EpsilonGreedy(nn.Module):
         best: torch.Tensor = values.argmax(1)
         if not self.epsilon:
             return best, {}
-        explores = torch.rand(len(best)) < self.epsilon
+        explores = torch.rand(len(best), device=best.device) < self.epsilon
         return torch.where(explores, torch.randint_like(best, values.shape[1]), best), {}
 
 

@@ -80,7 +80,7 @@ class PPO(Agent):
         items["advantage"] = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
         items["return"] = advantage + value
         spec = nest.map_structure(lambda leaf: TensorSpec.from_tensor(leaf, 1), items)
-        buffer = DataBuffer(spec, len(value))
+        buffer = DataBuffer(spec, len(value), device=value.device)
         buffer.add_batch(items)
         for _ in range(self.epochs):
             for batch in buffer.batches(self._batch_size):

@@ -32,6 +32,7 @@ from alfbuf.nest.structure import Nest
 from alfbuf.replay import Episodes, Prioritized, SamplesPerInsert, Transform, Uniform
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.replay.transforms.normalize import Normalize
 from alfbuf.replay.writes import PRIORITY
 from alfbuf.store import inputs
 from alfbuf.store.inputs import as_count
@@ -102,6 +103,10 @@ class ShardedReplay:
             raise UnsupportedError(
                 f"{selector!r} cannot be sharded: a shard is chosen by one mass, so its share of a "
                 "batch would be wrong for a mixture. Use Uniform or Prioritized"
+            )
+        if any(isinstance(each, Normalize) for each in model.transforms):
+            raise UnsupportedError(
+                "Normalize cannot be sharded: each shard would scale differently"
             )
         self.data_spec, self.output_spec = model.data_spec, model.output_spec
         self.episodes, self.selector = model.episodes, model.selector

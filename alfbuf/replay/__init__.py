@@ -2,12 +2,14 @@
 
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.limiter import SamplesPerInsert
+from alfbuf.replay.scaler import Scaler
 from alfbuf.replay.selectors.prioritized import Prioritized
 from alfbuf.replay.selectors.recent import Recent
 from alfbuf.replay.selectors.selector import Anchors, Selector, Slot
 from alfbuf.replay.selectors.uniform import Uniform
 from alfbuf.replay.transforms.frame_stack import FrameStack
 from alfbuf.replay.transforms.hindsight import GoalEnvReward, Hindsight
+from alfbuf.replay.transforms.normalize import Normalize
 from alfbuf.replay.transforms.returns import EpisodeReturn, NStep
 from alfbuf.replay.transforms.transform import Rows, Transform
 
@@ -19,10 +21,12 @@ __all__ = [
     "GoalEnvReward",
     "Hindsight",
     "NStep",
+    "Normalize",
     "Prioritized",
     "Recent",
     "Rows",
     "SamplesPerInsert",
+    "Scaler",
     "Selector",
     "Slot",
     "Transform",

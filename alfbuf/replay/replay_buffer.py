@@ -299,6 +299,11 @@ class ReplayBuffer(RingBuffer):
         endings = self._episodes.endings(record) if self._episodes else None
         Pipeline(record, self._episodes, self._transforms)  # refuses before any memory is taken
         state = {name: entry for part in self._parts() for name, entry in part.entries().items()}
+        if self._episodes:
+            for transform in self._transforms:
+                state |= transform.entries_for(
+                    record, self._episodes, as_count("num_environments", envs)
+                )
         is_weighted = self._selector.weighting() is not None
         return Schema(record, envs, max_length, state, endings, is_weighted)
 

@@ -1,0 +1,67 @@
+"""A buffer's normalisation as a module, for policies."""
+
+import torch
+from torch import nn
+
+from alfbuf import nest
+from alfbuf.errors import FieldError, InvalidValueError, ShapeError
+from alfbuf.nest.structure import Nest
+from alfbuf.replay.moments import Moments, Place
+from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.replay.transforms.normalize import Normalize, scale
+
+
+class Scaler(nn.Module):
+    """Does to any input what a buffer's `Normalize` does to its batches.
+
+    It holds a copy of the statistics, and not the buffer. So it stays as it is until `refresh`, and
+    inside a policy it reaches actors and checkpoints with the weights.
+    """
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        super().__init__()
+        moments, self._places, self._clip = _scaling_of(buffer)
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.zeros(moments.size, dtype=torch.float64))
+        self.refresh(buffer)
+
+    def refresh(self, buffer: ReplayBuffer) -> None:
+        """Takes the statistics of all that has been written to `buffer`."""
+        moments, places, _ = _scaling_of(buffer)
+        if places != self._places:
+            raise InvalidValueError("that buffer normalises other fields than this Scaler")
+        for own, values in zip((self.mean, self.std), moments.current(buffer.engine), strict=True):
+            own.copy_(torch.from_numpy(values))
+
+    def statistics(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """The mean and the standard deviation that a leaf is scaled by, in its shape."""
+        if path not in self._places:
+            raise FieldError(f"{path!r} is not among the scaled leaves, {[*self._places]}")
+        place = self._places[path]
+        return place.of(self.mean), place.of(self.std)
+
+    def forward(self, steps: Nest) -> Nest:
+        """Scales the fields that `steps` has, as in ``{"observation": x}``. Batch axes are free."""
+        leaves = dict(nest.flatten_with_path(steps))
+        if not (paths := leaves.keys() & self._places.keys()):
+            raise FieldError(f"expected a nest with one of {[*self._places]}, got {[*leaves]}")
+        for path in paths:
+            values = torch.as_tensor(leaves[path], device=self.mean.device)
+            mean, std = self.statistics(path)
+            if values.shape[max(values.ndim - mean.ndim, 0) :] != mean.shape:
+                raise ShapeError(
+                    f"field {path!r}: expected [..., *{[*mean.shape]}], got {[*values.shape]}"
+                )
+            leaves[path] = scale(values, mean, std, self._clip)
+        return nest.pack_sequence_as(steps, [*leaves.values()])
+
+
+def _scaling_of(buffer: ReplayBuffer) -> tuple[Moments, dict[str, Place], float | None]:
+    for each in buffer.transforms if isinstance(buffer, ReplayBuffer) else ():
+        if isinstance(each, Normalize) and buffer.episodes:
+            parts = buffer.store.record, buffer.episodes
+            return each.moments(*parts), each.scaled_paths(*parts), each.clip
+    raise InvalidValueError("expected a ReplayBuffer with Normalize among its transforms")

@@ -1,0 +1,174 @@
+"""Fields in units of their running standard deviation."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from alfbuf import nest
+from alfbuf.engine.plan import Computed, Node
+from alfbuf.engine.reading import Reading
+from alfbuf.errors import DTypeError, FormatError, InvalidValueError
+from alfbuf.nest.structure import Nest
+from alfbuf.replay import moments
+from alfbuf.replay.episodes import Episodes
+from alfbuf.replay.moments import Moments, Place
+from alfbuf.replay.part import State
+from alfbuf.replay.transforms.hindsight import Hindsight
+from alfbuf.replay.transforms.transform import (
+    PlannedTransform,
+    Source,
+    Stage,
+    Transform,
+    check_next_observation,
+    refuse_order,
+)
+from alfbuf.specs import TensorSpec
+from alfbuf.store import tensors
+from alfbuf.store.inputs import as_number
+from alfbuf.store.record import Record, is_within
+from alfbuf.store.schema import Entry
+from alfbuf.system.memory import Array
+
+_STATE = "normalize_"
+
+
+def _as_paths(name: str, value: Any) -> tuple[str, ...]:
+    paths = [value] if isinstance(value, str) else value
+    if not (isinstance(paths, list | tuple) and paths and all(type(p) is str for p in paths)):
+        raise InvalidValueError(f"{name} must be a path or a list of paths, got {value!r}")
+    return tuple(paths)
+
+
+def _as_positive(name: str, value: Any) -> float:
+    if not (number := as_number(name, value)):
+        raise InvalidValueError(f"{name} must be more than 0")
+    return number
+
+
+@dataclasses.dataclass
+class Normalize(PlannedTransform):
+    """Gives ``(x - mean) / std`` for each number in `fields`, as float32, or float64 if it is.
+
+    The statistics are the buffer's. Each batch first counts the steps written since the last, so a
+    step that is overwritten before that is left out, as are NaN and infinity. A field's next value
+    uses the field's statistics. List it first, or straight after `Hindsight`.
+
+    Args:
+        fields: a path, or several.
+        clip: the most standard deviations to give, either way; or None.
+        min_std: a number that varies less is divided by this.
+        achieved_goal: if this and `desired_goal` are both among the fields, they share their
+            statistics, so that a goal that is reached still equals the one that was set.
+    """
+
+    fields: str | Sequence[str] = "observation"
+    clip: float | None = 5.0
+    min_std: float = 0.01
+    _: dataclasses.KW_ONLY
+    achieved_goal: str = "observation.achieved_goal"
+    desired_goal: str = "observation.desired_goal"
+
+    keeps_flags = True
+    _CHECKS: ClassVar = {
+        "fields": _as_paths,
+        "clip": lambda name, value: None if value is None else _as_positive(name, value),
+        "min_std": _as_positive,
+    }
+
+    def __post_init__(self) -> None:
+        _as_paths("each goal", [self.achieved_goal, self.desired_goal])
+
+    def moments(self, record: Record, episodes: Episodes) -> Moments:
+        """Where a buffer with this record keeps the statistics."""
+        chosen = {path for field in self.fields for path in record.part(field).paths}
+        if not chosen:
+            raise InvalidValueError(f"Normalize found no leaf in {[*self.fields]}")
+        groups: dict[str, list[str]] = {}
+        for path in sorted(chosen):
+            dtype = record.specs[record.indices[path]].dtype
+            if dtype.is_complex or path in (episodes.terminated, episodes.truncated):
+                raise DTypeError(f"Normalize cannot scale {path!r}, a flag or a complex number")
+            if episodes.stores_next and is_within(path, episodes.next_observation):
+                raise InvalidValueError(
+                    f"Normalize scales {path!r} along with the observation: name only that"
+                )
+            check_next_observation(record, episodes, path)
+            achieved = self.achieved_goal + path.removeprefix(self.desired_goal)
+            is_goal = is_within(path, self.desired_goal) and achieved in chosen
+            if is_goal:
+                record.require_alike(path, achieved)
+            groups.setdefault(achieved if is_goal else path, []).append(path)
+        # A file that is loaded with other fields finds no such name, and so counts afresh.
+        name = f"{_STATE}{zlib.crc32(ascii([*groups.values()]).encode()):08x}"
+        return Moments(name, record, [*groups.values()], self.min_std)
+
+    def scaled_paths(self, record: Record, episodes: Episodes) -> dict[str, Place]:
+        """The part of the statistics for each leaf, and for its next value, stored or not."""
+        places = self.moments(record, episodes).places
+        twins = {episodes.next_path(path): place for path, place in places.items()}
+        return {path: place for path, place in (twins | places).items() if path}
+
+    def entries_for(self, record: Record, episodes: Episodes, envs: int) -> dict[str, Entry]:
+        return self.moments(record, episodes).entries(envs)
+
+    def check_state(self, state: State) -> None:
+        if not moments.make_sense(state, _STATE):
+            raise FormatError("the statistics of Normalize make no sense")
+
+    def check_order(self, before: Sequence[Transform], episodes: Episodes) -> None:
+        for earlier in before:
+            if isinstance(earlier, Normalize):
+                raise InvalidValueError("list Normalize once: it takes several fields")
+            if not isinstance(earlier, Hindsight):
+                raise refuse_order(earlier, self, "its statistics are those of the stored rows")
+
+    def check_followed_by(self, later: Transform, episodes: Episodes) -> None:
+        if isinstance(later, Hindsight):
+            raise refuse_order(self, later, "or reward_fn would get scaled goals")
+
+    def output_spec(self, spec: Nest, episodes: Episodes) -> Nest:
+        record = Record(spec)
+        for path in self.scaled_paths(record, episodes).keys() & record.indices.keys():
+            leaf = record.specs[record.indices[path]]
+            spec = nest.set_field(spec, path, TensorSpec(leaf.shape, scaled_dtype(leaf.dtype)))
+        return spec
+
+    def lower(self, source: Source, stage: Stage) -> Source:
+        kept = self.moments(stage.record, stage.episodes)
+        places = self.scaled_paths(stage.record, stage.episodes)
+
+        def value(node: Node, place: Place, reading: Reading, offsets: Array) -> torch.Tensor:
+            values = reading.value(node, offsets)
+            now = reading.once(kept, lambda: kept.current(reading.engine))
+            mean, std = map(place.of, now)
+            if not tensors.is_host(values.device):
+                center, spread = (tensors.to_device(each, values.device) for each in (mean, std))
+                return scale(values, center, spread, self.clip)
+            scaled = (moments.as_doubles(values) - mean) / std
+            if self.clip is not None:
+                scaled.clip(-self.clip, self.clip, out=scaled)
+            is_wide = values.dtype is torch.float64
+            return torch.from_numpy(scaled if is_wide else scaled.astype(np.float32))
+
+        def normalized(path: str) -> Node:
+            if path not in places:
+                return source(path)
+            return Computed(functools.partial(value, source(path), places[path]))
+
+        return normalized
+
+
+def scaled_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def scale(
+    values: torch.Tensor, mean: torch.Tensor, std: torch.Tensor, clip: float | None
+) -> torch.Tensor:
+    scaled = (values.double() - mean) / std
+    return (scaled if clip is None else scaled.clamp(-clip, clip)).to(scaled_dtype(values.dtype))

@@ -6,7 +6,7 @@ import torch
 
 import alfbuf
 from alfbuf import ReplayBuffer, TensorSpec
-from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError
+from alfbuf.errors import AlfbufError, InvalidValueError, NotEnoughDataError, UnsupportedError
 from alfbuf.replay import NStep, Recent, SamplesPerInsert, Selector, Slot
 from tests.faults.helpers import REAL, STEP, steps
 from tests.processes.children import in_child
@@ -139,3 +139,66 @@ def test_a_wrong_draw_is_refused(result, fault):
 def test_recent_takes_only_a_built_in_base():
     with pytest.raises(InvalidValueError, match="alfbuf's own"):
         Recent(1, 0.5, LeastDrawn())
+
+
+class Keeping(Giving):
+    def __init__(self, slots, function=None, takes_priorities=False):
+        super().__init__(function)
+        self.kept, self.takes_priorities = slots, takes_priorities
+
+    def slots(self):
+        return self.kept
+
+
+def test_its_correction_can_be_assigned_between_batches():
+    class Fixed(Selector):
+        def draw(self, anchors, size, rng):
+            return [0, 0], [0, 1], [0.2, 0.8]
+
+    buffer = ReplayBuffer(REAL, 1, selector=Fixed())
+    buffer.extend([[0, 1]])
+    assert buffer.get_batch(2)[1].importance_weights.tolist() == [1, 1]
+    buffer.selector.correction = 0.5
+    assert buffer.get_batch(2)[1].importance_weights.tolist() == [1, 0.5]
+
+
+def test_what_it_assigns_to_a_slot_is_kept_and_priorities_are_only_read():
+    def in_turn(anchors, size, rng):
+        anchors.state["turn"] = anchors.state["turn"] + 2
+        anchors.state["turn"] -= 1
+        with pytest.raises(KeyError, match="undeclared"):
+            anchors.state["undeclared"] = 1
+        with pytest.raises(ValueError, match="read-only"):
+            anchors.state["priorities"][0] = -1
+        return *anchors.at(anchors.state["turn"]), [1]
+
+    selector = Keeping({"turn": Slot(TensorSpec((), torch.int64))}, in_turn, takes_priorities=True)
+    buffer = ReplayBuffer(REAL, 1, selector=selector)
+    buffer.extend([[10, 11, 12, 13]])
+    assert [drawn(buffer, 1) for _ in range(3)] == [[11], [12], [13]]
+
+
+@pytest.mark.parametrize("rank", [-1, 2, 0.5])
+def test_a_rank_that_no_anchor_has_is_refused(rank):
+    buffer = ReplayBuffer(REAL, 1, selector=Giving(lambda anchors, *_: (*anchors.at([rank]), [1])))
+    buffer.extend([[0, 1]])
+    with pytest.raises(AlfbufError, match="ranks"):
+        buffer.get_batch(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "initial", "fault"),
+    [
+        ("a.b", torch.int64, 0, "name"),
+        (3, torch.int64, 0, "name"),
+        ("priorities", torch.int64, 0, "named 'priorities'"),
+        ("a", torch.bfloat16, 0, "bfloat16"),
+        ("a", torch.int64, np.inf, "cannot hold inf"),
+        ("a", torch.int64, 0.5, "cannot hold 0.5"),
+        ("a", torch.uint8, 300, "cannot hold 300"),
+    ],
+)
+def test_a_slot_that_cannot_be_kept_as_declared_is_refused(name, dtype, initial, fault):
+    selector = Keeping({name: Slot(TensorSpec((), dtype), True, initial)}, takes_priorities=True)
+    with pytest.raises(AlfbufError, match=fault):
+        ReplayBuffer(REAL, 1, selector=selector)

@@ -46,7 +46,7 @@ class Prioritized(EngineSelector):
         super().__setattr__(name, value)
 
     @property
-    def correction(self) -> float:
+    def correction(self) -> float:  # type: ignore[override]
         return self.beta
 
     def choice(self) -> Choice:

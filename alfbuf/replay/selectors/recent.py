@@ -52,7 +52,7 @@ class Recent(EngineSelector):
         self.base.beta = value
 
     @property
-    def correction(self) -> float:
+    def correction(self) -> float:  # type: ignore[override]
         return self.base.correction
 
     @property

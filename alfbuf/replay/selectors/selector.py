@@ -5,13 +5,15 @@ import math
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 
 from alfbuf.engine.anchors import View
 from alfbuf.engine.plan import Choice, Weighting
 from alfbuf.errors import FormatError, InvalidValueError, UnsupportedError
 from alfbuf.replay.part import Part, State
-from alfbuf.specs import TensorSpec
+from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store.index import positions_between
+from alfbuf.store.inputs import as_integers
 from alfbuf.store.schema import Entry, Kind
 from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
@@ -35,6 +37,13 @@ class Slot(NamedTuple):
     initial: float = 0
 
 
+class _Slots(dict[str, Array]):
+    """Assigning to a name writes into its array, so that the buffer keeps the value."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        np.copyto(self[name], value)
+
+
 class Anchors:
     """The valid anchors of one group of envs, for the window that was asked for.
 
@@ -50,18 +59,25 @@ class Anchors:
         self.envs, self.max_length = envs, store.max_length
         self._view, self._group = view, slice(envs.start, envs.stop)
         self.count = int(view.masses[self._group].sum())
-        self.state = {
+        arrays = {
             name.removeprefix(_OWN): array
             for name, array in store.state.items()
-            if name.startswith(_OWN) or name == "priorities"
+            if name.startswith(_OWN)
         }
+        if "priorities" in store.state:
+            arrays["priorities"] = store.state["priorities"].view()
+            arrays["priorities"].flags.writeable = False
+        self.state: dict[str, Array] = _Slots(arrays)
 
     def at(self, ranks: Any) -> tuple[Array, Array]:
         """The env ids and positions of the anchors with these numbers, from 0 to ``count - 1``.
 
         They are numbered env by env, and in each env by slot.
         """
-        return self._view.find(self._group, (np.asarray(ranks).ravel() + 0.5) / self.count)
+        ranks = as_integers("ranks", ranks).ravel()
+        if len(outside := ranks[(ranks < 0) | (ranks >= self.count)]):
+            raise InvalidValueError(f"ranks must be from 0 to {self.count - 1}, got {outside[0]}")
+        return self._view.find(self._group, (ranks + 0.5) / self.count)
 
     def all(self) -> tuple[Array, Array]:
         """The env ids and positions of all of them, env by env, oldest first."""
@@ -77,14 +93,11 @@ class Selector(Part, abc.ABC):
 
     Attributes:
         takes_priorities: set it to True to be given what `update_priority` and ``priorities=`` set.
+        correction: importance weights are ``probability ** -correction``.
     """
 
     takes_priorities: bool = False
-
-    @property
-    def correction(self) -> float:
-        """The exponent of the importance weights, which are ``probability ** -correction``."""
-        return 0.0
+    correction: float = 0.0
 
     def slots(self) -> dict[str, Slot]:
         """The arrays that it needs, by name. Keep all its state in these."""
@@ -108,8 +121,7 @@ class Selector(Part, abc.ABC):
     def entries(self) -> dict[str, Entry]:
         entries = {}
         for name, slot in self.slots().items():
-            if not (isinstance(slot, Slot) and isinstance(slot.spec, TensorSpec)):
-                raise InvalidValueError(f"slot {name!r}: expected Slot(TensorSpec), got {slot!r}")
+            self._check_slot(name, slot)
             kind = Kind.BY_POSITION if slot.per_row else Kind.WHOLE
             entries[_OWN + name] = Entry(slot.spec, kind, slot.initial)
         if self.takes_priorities:
@@ -117,6 +129,20 @@ class Selector(Part, abc.ABC):
             entries["priorities"] = Entry(real, Kind.BY_POSITION)
             entries["largest_priority"] = Entry(real, initial=1)
         return entries
+
+    def _check_slot(self, name: Any, slot: Any) -> None:
+        if not isinstance(name, str) or "." in name:
+            raise InvalidValueError(f"a slot's name must be a string with no '.', got {name!r}")
+        if name == "priorities" and self.takes_priorities:
+            raise InvalidValueError("with takes_priorities, no slot can be named 'priorities'")
+        if not (isinstance(slot, Slot) and isinstance(slot.spec, TensorSpec)):
+            raise InvalidValueError(f"slot {name!r}: expected Slot(TensorSpec), got {slot!r}")
+        if slot.spec.dtype is torch.bfloat16:
+            raise UnsupportedError(f"slot {name!r}: slots are NumPy arrays, which lack bfloat16")
+        with np.errstate(invalid="ignore"):
+            held = np.asarray(slot.initial).astype(CARRIERS[slot.spec.dtype])
+        if held.dtype.kind in "biu" and (held != slot.initial).any():
+            raise InvalidValueError(f"slot {name!r}: {held.dtype} cannot hold {slot.initial!r}")
 
     def check_state(self, state: State) -> None:
         try:

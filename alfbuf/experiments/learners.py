@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -22,11 +22,15 @@ from alfbuf.experiments.agents.agent import Metrics
 from alfbuf.experiments.bindings import WithBindings
 from alfbuf.experiments.clock import Clock
 from alfbuf.experiments.config import configurable, require_positive
+from alfbuf.experiments.demonstrations import Demonstrations, share_of
 from alfbuf.experiments.experience import Experience, Job, LocalExperience, SerialExperience
+from alfbuf.experiments.policies import Scaling, Stacking
 from alfbuf.experiments.returns import OwnReturn
 from alfbuf.nest.structure import Nest
-from alfbuf.replay import Episodes, FrameStack, NStep
+from alfbuf.replay import Episodes, FrameStack, Normalize, NStep, Scaler
+from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import TensorSpec
+from alfbuf.store.record import is_within
 
 _HOST = torch.device("cpu")
 
@@ -71,7 +75,8 @@ class Learner(nn.Module):
     def move_to(self, device: torch.device) -> None:
         """Comes before `prepare`. The buffer and the actors stay on the host."""
         self.device = device
-        self.agent.to(device)
+        if device != _HOST:  # an agent that chose a device for itself keeps it
+            self.to(device)
 
     def host_policy(self, greedy: bool) -> nn.Module:
         """``policy(greedy)``; or a copy of it on the host, if the agent is not there."""
@@ -116,8 +121,10 @@ class OffPolicy(Learner):
         num_envs: over all actors.
         capacity: the buffer's rows, over all envs.
         selector: this, `transforms` and `limiter` are the buffer's. The policies get the
-            observations that its `FrameStack` transforms give the agent.
+            observations that its `Normalize` and `FrameStack` transforms give the agent.
         publish_every: the updates from one version of the actors' weights to the next.
+        demonstrations: the path of a saved buffer or a converted dataset. It is read through the
+            same transforms, and `demonstration_share` of each batch comes from it.
     """
 
     experience: Experience
@@ -134,6 +141,8 @@ class OffPolicy(Learner):
         limiter: Any = None,
         batch_size: int = 256,
         publish_every: int = 10,
+        demonstrations: str | None = None,
+        demonstration_share: float = 0.5,
     ) -> None:
         super().__init__()
         require_positive("OffPolicy", num_envs=num_envs, capacity=capacity)
@@ -151,6 +160,16 @@ class OffPolicy(Learner):
         if capacity < needed:
             raise ConfigError(f"OffPolicy.capacity is {capacity}; the transforms need {needed}")
         seen = spec = step_spec(env)
+        self.scaler: Scaler | None = None
+        if normalizers := [each for each in transforms if isinstance(each, Normalize)]:
+            if not all(is_within(path, "observation") for path in normalizers[0].fields):
+                raise ConfigError("OffPolicy can only normalise fields of the observation")
+            empty = ReplayBuffer(spec, 1, 1, episodes="same_step", transforms=normalizers)
+            self.scaler, seen = Scaler(empty), empty.output_spec
+        self._demonstrations = None if demonstrations is None else Demonstrations(demonstrations)
+        self._shown_size = (
+            0 if demonstrations is None else share_of(batch_size, demonstration_share)
+        )
         for stack in self._stacks:
             seen = stack.output_spec(seen, Episodes("same_step"))
         self.agent = agent(seen["observation"], spec["action"])
@@ -170,6 +189,8 @@ class OffPolicy(Learner):
         env_fn, policy = _env_factory(), self.policy(greedy=False)
         if self.device != _HOST:
             self._buffer_arguments["output_device"] = self.device
+        if self._demonstrations:
+            self._demonstrations.open(self._buffer_arguments)
         job = Job(env_fn, policy, self._buffer_arguments, root_dir, self.clock)
         self.experience = SerialExperience(job) if single_process else self._make_experience(job)
 
@@ -186,27 +207,40 @@ class OffPolicy(Learner):
     def policy(self, greedy: bool) -> nn.Module:
         policy: nn.Module = self.agent.policy(greedy)
         for stack in reversed(self._stacks):
-            policy = _Stacking(policy, stack.field, stack.size)
-        return policy
+            policy = Stacking(policy, stack.field, stack.size)
+        return policy if self.scaler is None else Scaling(policy, self.scaler)
 
     def start(self, seed: int) -> None:
         version = -(-self.updates // self._publish_every)
+        if self._demonstrations:
+            self._demonstrations.seed(derive_seed(seed, self.totals.steps, 2))
         self.experience.start(derive_seed(seed, self.totals.steps), version)
 
     def step(self) -> Metrics:
+        own = self._batch_size - self._shown_size
         with self.clock.timing("buffer"):
-            if (drawn := self.experience.get_batch(self._batch_size)) is None:
+            if (drawn := self.experience.get_batch(own)) is None:
                 return {}
-        batch, info = drawn
-        metrics, priorities = self.agent.update(batch, info.importance_weights)
+            batch, info = drawn
+            weights = info.importance_weights
+            if self._demonstrations:
+                self._refresh_scaler()
+                batch = self._demonstrations.after(batch, self._shown_size, self.scaler)
+                weights = torch.cat([weights, weights.new_ones(self._shown_size)])
+        metrics, priorities = self.agent.update(batch, weights)
         if self._is_prioritized:
             with self.clock.timing("buffer"):
-                self.experience.update_priority(info, priorities)
+                self.experience.update_priority(info, priorities[:own])
         self.updates += 1
         self.samples += self._batch_size
         if self.updates % self._publish_every == 0:
+            self._refresh_scaler()
             self.experience.publish()
         return dict(metrics)
+
+    def _refresh_scaler(self) -> None:
+        if self.scaler is not None:
+            self.scaler.refresh(cast(Any, self.experience).buffer)
 
     def gauges(self) -> Metrics:
         return {**super().gauges(), "buffer_fill": self.experience.fill}
@@ -216,28 +250,6 @@ class OffPolicy(Learner):
 
     def close(self) -> None:
         self.experience.close()
-
-
-class _Stacking(nn.Module):
-    """Shows a policy what `FrameStack` shows the agent. Each call must be for the same envs."""
-
-    def __init__(self, policy: nn.Module, field: str, size: int) -> None:
-        super().__init__()
-        self.policy, self._field, self._size = policy, field, size
-        self._stacks: Nest = None
-
-    def forward(self, observation: Nest, is_first: torch.Tensor, env_ids: torch.Tensor) -> Any:
-        def push(frames: torch.Tensor, stacks: torch.Tensor | None = None) -> torch.Tensor:
-            repeated = frames[:, None].repeat_interleave(self._size, 1)
-            if stacks is not None:
-                repeated[~is_first, :-1] = stacks[~is_first, 1:]
-            return repeated
-
-        step = {"observation": observation}
-        earlier = () if self._stacks is None else (self._stacks,)
-        self._stacks = nest.map_structure(push, nest.get_field(step, self._field), *earlier)
-        step = nest.set_field(step, self._field, self._stacks)
-        return self.policy(step["observation"], is_first, env_ids)
 
 
 @configurable

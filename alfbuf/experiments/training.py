@@ -42,7 +42,7 @@ from alfbuf.experiments.run_folder import (
 # Evaluations in training use the seeds from 0, and decide when to stop. The score uses these.
 SCORE_SEEDS_FROM, SCORE_EPISODES = 1_000_000, 20
 
-# A score does not depend on these.
+# A score does not depend on these, unless the transforms normalise.
 _REPLAY_PARTS = {"OffPolicy.selector", "OffPolicy.transforms", "OffPolicy.limiter"}
 
 _logger = logging.getLogger("alfbuf")
@@ -201,15 +201,16 @@ def score(
     folder.load_config()
     with closing(make_env()) as env, closing(Evaluator()) as evaluator:
         model = gin.get_bindings("alfbuf.train").get("learner", OffPolicy)(env)
-        if lost := sorted(filter(was_called, folder.left_out() - _REPLAY_PARTS)):
+        needless = _REPLAY_PARTS - ({"OffPolicy.transforms"} if "scaler.mean" in state else set())
+        if lost := sorted(filter(was_called, folder.left_out() - needless)):
             raise ConfigError(
                 f"{folder.path} cannot be scored: its config.gin lacks the value of "
                 f"{printable(', '.join(lost))}, which was bound from Python"
             )
         with reading(folder / CHECKPOINT):
-            prefix = "agent."
-            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-            model.agent.load_state_dict(own)
+            for name, part in model.named_children():  # the agent, and any scaler
+                own = {k.partition(".")[2]: v for k, v in state.items() if k.startswith(f"{name}.")}
+                part.load_state_dict(own)
             env_steps = state["_extra_state"]["steps"]
         if video is not None:
             record(model.policy(True), SCORE_SEEDS_FROM, video)

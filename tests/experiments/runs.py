@@ -3,7 +3,11 @@
 import csv
 from pathlib import Path
 
+import h5py
+import numpy as np
 import torch
+
+from alfbuf.data import from_hdf5
 
 FIXTURE = Path(__file__).parent / "fixtures" / "run_v1"
 
@@ -36,6 +40,17 @@ def assert_refused(result, *words):
     assert all(word in result.err for word in words), result.err
 
 
+def converted(observation_size, action_size, **settings):
+    """Three episodes in D4RL's format. Row i observes i, gets 1000 + i, and then observes i + 1."""
+    rows = np.arange(30, dtype=np.float32)
+    observations = rows[:, None].repeat(observation_size, 1)
+    with h5py.File("d4rl.hdf5", "w") as file:
+        file["observations"], file["next_observations"] = observations, observations + 1
+        file["actions"], file["rewards"] = np.zeros((30, action_size), np.float32), 1000 + rows
+        file["terminals"], file["timeouts"] = rows == 29, (rows == 9) | (rows == 19)
+    return from_hdf5("d4rl.hdf5", progress=False, **settings)
+
+
 def shrunk(name):
     """Flags with which a shipped config learns and evaluates within its first 100 steps."""
     bindings = ["train.eval_every=100", "train.eval_episodes=1", "train.target_success=None"]
@@ -44,9 +59,11 @@ def shrunk(name):
         bindings += [
             f"SamplesPerInsert.{each}" for each in ("min_size=50", "tolerance=16", "ratio=1")
         ]
+    if name == "sac_demonstrations":
+        converted(17, 6).save("demonstrations.safetensors")
     if name == "dqn_pong":
         bindings += ["make_env.options={'frameskip': 1, 'max_episode_steps': 80}"]
         bindings += ["OffPolicy.num_envs=1"]
-    elif name in ("sac_halfcheetah", "her_fetch_reach"):
+    elif name in ("sac_halfcheetah", "sac_demonstrations", "her_fetch_reach"):
         bindings += ["make_env.options={'max_episode_steps': 20}", "OffPolicy.num_envs=1"]
     return brief(*bindings)

@@ -34,9 +34,11 @@ class OnOneDevice(TorchDispatchMode):
         return function(*arguments, **options or {})
 
 
-@pytest.mark.parametrize("name", ["dqn_pixels", "her_bitflip", "sac_pendulum"])
+@pytest.mark.parametrize("name", ["dqn_pixels", "her_bitflip", "sac_demonstrations"])
 def test_on_meta_the_agent_and_its_batches_move_and_the_actor_stays(tmp_path, name):
     flags = [*shrunk(name), *params("OffPolicy.selector=None")]
+    if name == "sac_demonstrations":
+        flags += params("OffPolicy.transforms=[@Normalize(), @NStep()]")
     load_config(name, bindings=[flag.partition("=")[2] for flag in flags])
     learner = gin.get_bindings("train")["learner"](make_env())
     # Unlike a move to a GPU, one to "meta" makes new parameters, unless torch is told to swap.

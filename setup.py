@@ -25,9 +25,11 @@ EXTRAS["dev"] = [
     "furo",
     "hypothesis",
     "import-linter",
+    "ml_dtypes",
     "mpe2>=1.2",
     "mypy",
     "myst-parser",
+    "omegaconf",
     "psutil",
     "pytest",
     "pytest-timeout",
@@ -36,6 +38,7 @@ EXTRAS["dev"] = [
     "safetensors",
     "scipy",
     "sphinx",
+    "tensordict",
     "types-tqdm",
 ]
 EXTRAS["bench"] = [

@@ -14,6 +14,7 @@ import torch
 
 from alfbuf import limits, nest
 from alfbuf.errors import DTypeError, InvalidValueError, ShapeError
+from alfbuf.nest.records import as_nest
 from alfbuf.nest.structure import Nest, describe_path
 
 __all__ = ["BoundedTensorSpec", "TensorSpec", "spec_like"]
@@ -222,7 +223,8 @@ class BoundedTensorSpec(TensorSpec):
 def spec_like(example: Nest) -> Nest:
     """The nested spec of one example record.
 
-    Leaves are tensors, arrays or Python numbers; a Python float gives float32.
+    Leaves are tensors, arrays or Python numbers; a Python float gives float32. Any mapping,
+    such as a TensorDict, and any dataclass gives a dict.
     """
 
     def spec_of(path: str, leaf: Any) -> TensorSpec:
@@ -235,4 +237,4 @@ def spec_like(example: Nest) -> Nest:
         except DTypeError:
             raise DTypeError(f"{describe_path(path)}: cannot store {leaf!r}") from None
 
-    return nest.map_structure_with_path(spec_of, example)
+    return nest.map_structure_with_path(spec_of, as_nest(example))

@@ -1,13 +1,12 @@
 """What the formats share: a buffer's description as JSON values, versions, and damage."""
 
-import collections
 import contextlib
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from alfbuf.errors import FormatError, UnsupportedError
+from alfbuf.nest.records import make_namedtuple
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import BoundedTensorSpec, TensorSpec, dtype_name
 from alfbuf.store.record import Record
@@ -77,18 +76,6 @@ def decode_spec(node: dict[str, Any]) -> Nest:
     if node["type"] == "dict":
         return dict(zip(node["keys"], items, strict=True))
     if node["type"] == "namedtuple":
-        return _named(node["name"], tuple(node["keys"]), items)
+        # A stand-in for the class that was saved, which a file must not be able to import.
+        return make_namedtuple(node["name"], tuple(node["keys"]), items)
     return {"list": list, "tuple": tuple}[node["type"]](items)
-
-
-def _named(name: str, fields: tuple[str, ...], items: list[Any]) -> Any:
-    return _namedtuple_class(name, fields)(*items)
-
-
-@functools.cache
-def _namedtuple_class(name: str, fields: tuple[str, ...]) -> Any:
-    """A stand-in for the class that was saved, which a file must not be able to import."""
-    make: Any = collections.namedtuple
-    kind = make(name, fields, rename=True)
-    kind.__reduce__ = lambda self: (_named, (name, fields, list(self)))
-    return kind

@@ -3,10 +3,13 @@
 import contextlib
 import reprlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+import optree
 
 from alfbuf.errors import FieldError
 from alfbuf.limits import MAX_DEPTH
+from alfbuf.nest.records import make_namedtuple
 from alfbuf.nest.structure import (
     Nest,
     children,
@@ -17,10 +20,31 @@ from alfbuf.nest.structure import (
 )
 
 
+class _Group(NamedTuple):
+    """A dict's keys that begin with `name` and a dot. They spell a dict under the key `name`."""
+
+    name: str
+
+    def take(self, items: dict[Any, Nest]) -> dict[str, Nest]:
+        """Removes the group from `items`, and gives it as that dict."""
+        prefix = f"{self.name}."
+        keys = [key for key in items if isinstance(key, str) and key.startswith(prefix)]
+        return {key.removeprefix(prefix): items.pop(key) for key in keys}
+
+    def spell(self, part: Nest) -> dict[str, Nest]:
+        if not isinstance(part, dict):
+            return {self.name: part}
+        return {f"{self.name}.{key}": item for key, item in part.items()}
+
+
 def get_field(nest: Nest, path: str | None) -> Nest:
-    """The leaf or sub-nest at `path`. An empty path gives `nest` itself."""
+    """The leaf or sub-nest at `path`. An empty path gives `nest` itself.
+
+    Dotted keys count as the paths that they spell: ``"a"`` of ``{"a.b": 1}`` is ``{"b": 1}``.
+    """
     for key in _keys_to(nest, path):
-        nest = children(nest)[key]
+        items = children(nest)
+        nest = key.take(items) if isinstance(key, _Group) else items[key]
     return nest
 
 
@@ -36,10 +60,43 @@ def transform_nest(nest: Nest, path: str | None, fn: Callable[[Nest], Nest]) -> 
         if not keys:
             return fn(node)
         items = children(node)
-        items[keys[0]] = replace(items[keys[0]], keys[1:])
+        if isinstance(keys[0], _Group):
+            items.update(keys[0].spell(fn(keys[0].take(items))))
+        else:
+            items[keys[0]] = replace(items[keys[0]], keys[1:])
         return with_children(node, items)
 
     return replace(nest, _keys_to(nest, path))
+
+
+def add_field(nest: Nest, path: str, value: Nest) -> Nest:
+    """A copy of a dict or namedtuple with a new field, in the innermost one that `path` names.
+
+    A namedtuple gives one of the same name with one more field, or a dict if it cannot have that.
+    """
+    items = children(nest)
+    for key, item in items.items():
+        if path.startswith(f"{key}.") and has_names(item):
+            items[key] = add_field(item, path.removeprefix(f"{key}."), value)
+            return with_children(nest, items)
+    items[path] = value
+    if isinstance(nest, dict):
+        return items
+    extended = make_namedtuple(type(nest).__name__, (*items,), [*items.values()])
+    return extended if extended._fields == (*items,) else items
+
+
+def has_field(nest: Nest, path: str) -> bool:
+    return _search(nest, path, 1) is not None
+
+
+def is_dotted(nest: Nest, path: str) -> bool:
+    """Whether the field at `path` is there only as dotted keys that begin with its name."""
+    return any(isinstance(key, _Group) for key in _keys_to(nest, path))
+
+
+def has_names(nest: Nest) -> bool:
+    return isinstance(nest, dict) or optree.is_namedtuple(nest)
 
 
 def _keys_to(nest: Nest, path: str | None) -> list[Any]:
@@ -74,4 +131,4 @@ def _search(node: Nest, path: str, depth: int) -> list[Any] | None:
         prefix = f"{key}."
         if path.startswith(prefix) and (keys := _search(item, path[len(prefix) :], depth + 1)):
             return [key, *keys]
-    return None
+    return [_Group(path)] if isinstance(node, dict) and _Group(path).take(dict(node)) else None

@@ -44,6 +44,17 @@ def too_deep() -> StructureError:
     return StructureError(f"the nest is more than {MAX_DEPTH} levels deep, or it contains itself")
 
 
+def too_large() -> StructureError:
+    return StructureError(f"the nest has more than {MAX_LEAVES:,} leaves and containers")
+
+
+def wrong_keys(path: str, missing: list[str], extra: list[str]) -> StructureError:
+    faults = [
+        f"{what} {paths}" for what, paths in [("lacks", missing), ("has extra", extra)] if paths
+    ]
+    return StructureError(f"{describe_path(path)} {' and '.join(faults)}")
+
+
 def structure_of(nest: Nest) -> optree.PyTreeSpec:
     """optree's description of `nest`, for those who flatten or pack it many times.
 
@@ -58,7 +69,7 @@ def structure_of(nest: Nest) -> optree.PyTreeSpec:
         nonlocal room
         room -= len(container)
         if room < 0:
-            raise StructureError(f"the nest has more than {MAX_LEAVES:,} leaves and containers")
+            raise too_large()
         if depth > MAX_DEPTH:
             raise too_deep()
         items = children(container)
@@ -137,7 +148,9 @@ def _flatten_alike(nest: Nest, other: Nest) -> list[Any]:
     for index, leaf in enumerate(leaves):
         if is_nested(leaf):
             path = flatten_with_path(nest)[index][0]
-            raise StructureError(f"{describe_path(path)}: expected a leaf, got {_kind(leaf)}")
+            raise StructureError(
+                f"{describe_path(path)}: expected a leaf, got {describe_kind(leaf)}"
+            )
     return leaves
 
 
@@ -145,22 +158,21 @@ def _conform(model: Nest, node: Nest, path: str) -> Nest:
     """`node` in the containers of `model`. Namedtuples match by their fields, not their class."""
     if not is_nested(model):
         return node
-    if _kind(model) != _kind(node):
-        raise StructureError(f"{describe_path(path)}: expected {_kind(model)}, got {_kind(node)}")
+    if describe_kind(model) != describe_kind(node):
+        raise StructureError(
+            f"{describe_path(path)}: expected {describe_kind(model)}, got {describe_kind(node)}"
+        )
     wanted, given = children(model), children(node)
     if wanted.keys() != given.keys():
         missing = [join_path(path, key) for key in wanted if key not in given]
         extra = [join_path(path, key) for key in given if key not in wanted]
-        faults = [
-            f"{what} {paths}" for what, paths in [("lacks", missing), ("has extra", extra)] if paths
-        ]
-        raise StructureError(f"{describe_path(path)} {' and '.join(faults)}")
+        raise wrong_keys(path, missing, extra)
     for key, item in wanted.items():
         wanted[key] = _conform(item, given[key], join_path(path, key))
     return with_children(model, wanted)
 
 
-def _kind(node: Nest) -> str:
+def describe_kind(node: Nest) -> str:
     if isinstance(node, dict):
         return "a dict"
     if optree.is_namedtuple(node):

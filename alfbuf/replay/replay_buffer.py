@@ -21,6 +21,7 @@ from alfbuf.engine.interface import (
 )
 from alfbuf.engine.spans import spans_of_all_rows
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, WaitTimeoutError
+from alfbuf.nest.records import from_config
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import writes
 from alfbuf.replay.batch_info import BatchInfo, info_of
@@ -75,13 +76,15 @@ class ReplayBuffer(RingBuffer):
         path: PathLike | None = None,
         persistent: bool = True,
     ) -> None:
+        parts = (episodes, selector, transforms, limiter)
+        episodes, selector, transforms, limiter = map(from_config, parts)
         self._episodes = Episodes(episodes) if isinstance(episodes, str) else episodes
         self._selector, self._limiter = Uniform() if selector is None else selector, limiter
         _require_kind("episodes", self._episodes, Episodes | None, "a layout or Episodes(...)")
         _require_kind("selector", self._selector, Selector, "a selector, such as Prioritized()")
         _require_kind("transforms", transforms, list | tuple, "a list")
         _require_kind("limiter", limiter, SamplesPerInsert | None, "SamplesPerInsert(...)")
-        self._transforms = tuple(transforms)
+        self._transforms = tuple(map(from_config, transforms))
         super().__init__(
             data_spec,
             num_environments,

@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,16 @@ from alfbuf.errors import (
     StructureError,
     UnsupportedError,
 )
+from alfbuf.nest.records import is_sequence
 from alfbuf.specs import CARRIERS, TensorSpec, dtype_name
 from alfbuf.store.index import EPISODE_MASK
 from alfbuf.store.tensors import as_array, has_memory, is_host
 from alfbuf.system.memory import Array
 
-# A value may move up this order, never down.
+# A value may move up this order. It moves down only to bool or an integer, and only unchanged.
 _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 _NUMBERS = {bool, int, float}
+_FOREIGN = 2  # `isbuiltin` of a dtype that a library added, such as JAX's bfloat16
 _INT64 = CARRIERS[torch.int64]
 
 
@@ -134,17 +137,19 @@ def as_values(
     """`value` in the dtype of `spec`, with shape ``[*outer, *spec.shape]``; -1 is any size.
 
     Returns a contiguous array of the dtype's carrier. A tensor on an accelerator stays there if
-    `device`, where it is going, is one too.
+    `device`, where it is going, is one too. A scalar may come with a last axis of 1.
     """
     stays = device is not None and not is_host(device)
     if stays and isinstance(value, torch.Tensor) and not is_host(value.device):
-        _check_shape(name, tuple(value.shape), spec, outer)
+        value = _with_shape(name, value, spec, outer)
         if value.dtype == spec.dtype or (
             not spec.is_discrete and torch.can_cast(value.dtype, spec.dtype)
         ):
             return value.detach().to(spec.dtype).resolve_conj().resolve_neg()
-    array = _as_numbers(name, value)
-    _check_shape(name, array.shape, spec, outer)
+    array = _with_shape(name, _as_numbers(name, value), spec, outer)
+    may_be_rounded = array.dtype.kind == "f" and spec.is_discrete and is_sequence(value)
+    if may_be_rounded and (np.abs(array, dtype=float) >= 2**53).any():
+        raise DTypeError(f"{name}: a list with numbers this large is read as floats; pass an array")
     return _packed(_cast(name, array, spec.dtype))
 
 
@@ -158,16 +163,17 @@ def _packed(array: Array) -> Array:
     return array if flags.c_contiguous and flags.aligned else array.copy()
 
 
-def _check_shape(
-    name: str, shape: tuple[int, ...], spec: TensorSpec, outer: tuple[int, ...]
-) -> None:
-    wanted = (*outer, *spec.shape)
-    if shape != wanted and (
-        len(shape) != len(wanted)
-        or any(size not in (-1, given) for size, given in zip(wanted, shape, strict=True))
+def _with_shape(name: str, values: Any, spec: TensorSpec, outer: tuple[int, ...]) -> Any:
+    shape, wanted = tuple(values.shape), (*outer, *spec.shape)
+    if shape == wanted:
+        return values
+    kept = shape[:-1] if not spec.shape and shape[len(outer) :] == (1,) else shape
+    if len(kept) != len(wanted) or any(
+        size not in (-1, given) for size, given in zip(wanted, kept, strict=True)
     ):
         shown = str(wanted).replace("-1", "n")
         raise ShapeError(f"{name}: expected shape {shown}, got {shape}")
+    return values if kept is shape else values[..., 0]
 
 
 def _as_numbers(name: str, value: Any) -> Array:
@@ -179,8 +185,8 @@ def _as_numbers(name: str, value: Any) -> Array:
                 )
             array = as_array(value)
             return widen_bfloat16(array) if value.dtype is torch.bfloat16 else array
-        if isinstance(value, dict):
-            raise StructureError(f"{name}: expected a leaf, got a dict")
+        if type(value) is not np.ndarray and isinstance(value, Mapping):
+            raise StructureError(f"{name}: expected a leaf, got a {type(value).__name__}")
         _refuse_mask(name, value)
         if isinstance(value, list | tuple) and not _NUMBERS.issuperset(map(type, value)):
             value = [_as_numbers(name, item) for item in value]
@@ -191,6 +197,8 @@ def _as_numbers(name: str, value: Any) -> Array:
         raise ShapeError(f"{name}: expected one regular array: {error}") from None
     except (TypeError, RuntimeError) as error:
         raise DTypeError(f"{name}: cannot read the values: {error}") from None
+    if array.dtype.isbuiltin == _FOREIGN and np.can_cast(array.dtype, np.float32):
+        return array.astype(np.float32)
     if array.dtype.kind not in _RANKS:
         raise DTypeError(f"{name}: expected numbers of at most 64 bits, got {value!r:.80}")
     return array
@@ -202,7 +210,7 @@ def _cast(name: str, array: Array, dtype: torch.dtype) -> Array:
     target: Any = np.dtype(np.float32) if dtype is torch.bfloat16 else CARRIERS[dtype]
     if array.dtype != target:
         if array.size and _RANKS[array.dtype.kind] > _RANKS[target.kind]:
-            raise DTypeError(f"{name}: expected {dtype_name(dtype)}, got {array.dtype}")
+            _require_unchanged(name, array, dtype)
         if array.size and target.kind in "iu" and not np.can_cast(array.dtype, target):
             limits = np.iinfo(target)
             for extreme in (int(array.min()), int(array.max())):
@@ -211,6 +219,19 @@ def _cast(name: str, array: Array, dtype: torch.dtype) -> Array:
         with np.errstate(over="ignore"):
             array = array.astype(target)
     return _round_to_bfloat16(array) if dtype is torch.bfloat16 else array
+
+
+def _require_unchanged(name: str, array: Array, dtype: torch.dtype) -> None:
+    """Raises unless the values are 0 and 1 for a bool, or whole numbers for an integer."""
+    mismatch = f"{name}: expected {dtype_name(dtype)}, got {array.dtype}"
+    if array.dtype.kind == "c":
+        raise DTypeError(mismatch)
+    if dtype is torch.bool:
+        fits, wanted = (array == 0) | (array == 1), "0 or 1"
+    else:
+        fits, wanted = np.isfinite(array) & (np.trunc(array) == array), "whole"
+    if not fits.all():
+        raise DTypeError(f"{mismatch} with the value {array[~fits][0]}, which is not {wanted}")
 
 
 def widen_bfloat16(carrier: Array) -> Array:

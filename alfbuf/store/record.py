@@ -1,11 +1,13 @@
 """A nested spec, flattened once."""
 
+import functools
 from typing import Any
 
 import torch
 
 from alfbuf import nest
-from alfbuf.errors import StructureError
+from alfbuf.errors import FieldError, StructureError
+from alfbuf.nest.records import Matcher, as_nest, from_config
 from alfbuf.nest.structure import (
     Nest,
     children,
@@ -37,6 +39,7 @@ class Record:
     """
 
     def __init__(self, spec: Nest, root: str = "") -> None:
+        spec = as_nest(from_config(spec), is_leaf=lambda node: isinstance(node, TensorSpec))
         leaves = nest.flatten_with_path(spec)
         self.paths = [join_path(root, path) for path, _ in leaves]
         self.specs: list[TensorSpec] = [leaf for _, leaf in leaves]
@@ -46,8 +49,7 @@ class Record:
                 raise StructureError(f"{describe_path(path)}: expected a TensorSpec, got {leaf!r}")
             if self.indices[path] != index:
                 raise StructureError(f"two fields have the path {path!r}")
-        structure = structure_of(spec)
-        self.pack, self._flatten_exactly = structure.unflatten, structure.flatten_up_to
+        self.pack = structure_of(spec).unflatten
         self._root = root
         self._parts: dict[str, Record] = {}
 
@@ -81,8 +83,19 @@ class Record:
             nest.get_field(self.spec, path)  # which takes an index, and refuses the rest
             path = "" if path is None else str(path)
         if path not in self._parts:
-            self._parts[path] = Record(nest.get_field(self.spec, path), path)
+            part = Record(nest.get_field(self.spec, path), path)
+            if part.paths and part.paths != [path]:
+                self._require_together(path, part.paths)
+            self._parts[path] = part
         return self._parts[path]
+
+    def _require_together(self, field: str, paths: list[str]) -> None:
+        """The engine takes a part for a run of leaves, and transforms for all that lie within."""
+        within, first = [p for p in self.paths if is_within(p, field)], self.indices[paths[0]]
+        if not paths == within == self.paths[first : first + len(paths)]:
+            raise FieldError(
+                f"field {field!r} is spread over {within}: nest them all, or give all dotted keys"
+            )
 
     def shapes(self, field: str) -> list[Any]:
         """The path within `field`, the shape and the dtype of each of its leaves, if it has any."""
@@ -103,14 +116,13 @@ class Record:
                 f"got {self.part(path).spec} and {self.part(other).spec}"
             )
 
-    def flatten(self, values: Nest) -> list[Any]:
-        try:
-            return self._flatten_exactly(values)
-        except (ValueError, RecursionError):  # the second while it words its own error
-            pass
-        if self._root:  # so that an error names the whole path
-            return nest.flatten_up_to({self._root: self.spec}, {self._root: values})
-        return nest.flatten_up_to(self.spec, values)
+    def flatten(self, values: Any) -> list[Any]:
+        """The parts of a record, in any kind of container, that stand at `paths`."""
+        return self._matcher.match(values)
+
+    @functools.cached_property
+    def _matcher(self) -> Matcher:
+        return Matcher(self.spec, self.paths, self._root)
 
     def convert(
         self, values: Nest, outer: tuple[int, ...], device: torch.device | None = None

@@ -59,7 +59,11 @@ def test_numbers_can_be_annealed():
 
 @pytest.mark.parametrize(
     "paths",
-    [{"next_observation": "discount"}, {"next_observation": "a.b"}, {"reward": "truncated"}],
+    [
+        {"next_observation": "discount"},
+        {"next_observation": "observation.next"},
+        {"reward": "truncated"},
+    ],
 )
 def test_field_names_that_would_collide_are_refused(paths):
     with pytest.raises(InvalidValueError, match=next(iter(paths.values()))):

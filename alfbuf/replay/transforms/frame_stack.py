@@ -74,11 +74,14 @@ class FrameStack(PlannedTransform):
 
     def lower(self, source: Source, stage: Stage) -> Source:
         twin = stage.episodes.next_path(self.field) if stage.episodes.stores_next else None
+        own = set(stage.record.part(self.field).paths)
 
         def stacked(path: str) -> Node:
-            if is_within(path, self.field):
+            if path in own:
                 return Frames(source(path), range(1 - self.size, 1))
             if twin is None or not is_within(path, twin):
+                return source(path)
+            if self.field + path.removeprefix(twin) not in own:
                 return source(path)
             earlier = source(self.field + path.removeprefix(twin))
             return Frames(earlier, range(2 - self.size, 1), newest=source(path))

@@ -9,6 +9,7 @@ import torch
 from alfbuf import nest
 from alfbuf.engine.plan import UNBOUNDED, AfterSteps, Discount, Node, Setting, Steps, Sum
 from alfbuf.errors import DTypeError, FieldError, InvalidValueError
+from alfbuf.nest.fields import has_field, is_dotted
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.transforms.transform import (
@@ -51,9 +52,13 @@ class NStep(PlannedTransform):
         observation = episodes.field(record, "observation").spec
         check_next_observation(record, episodes, episodes.observation)
         if not episodes.stores_next:
-            if (key := episodes.next_observation) in added or "." in key:
-                raise FieldError(f"NStep cannot add the next observation under the key {key!r}")
-            added[key] = observation
+            key = episodes.next_observation
+            if key in added or has_field(spec, key) or is_within(key, episodes.observation):
+                raise FieldError(f"NStep adds {key!r}, which the record has already")
+            if is_dotted(spec, episodes.observation):
+                added |= {f"{key}.{name}": part for name, part in observation.items()}
+            else:
+                added[key] = observation
         return nest.set_field(with_fields(self, spec, added), episodes.reward, total)
 
     def lower(self, source: Source, stage: Stage) -> Source:

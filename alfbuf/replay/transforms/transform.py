@@ -11,6 +11,7 @@ import torch
 from alfbuf.engine.plan import Computed, Node, Relabelling
 from alfbuf.engine.reading import Reading
 from alfbuf.errors import FieldError, InvalidValueError, StructureError
+from alfbuf.nest.fields import add_field, has_field, has_names
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.part import Part
@@ -157,11 +158,13 @@ def refuse_order(earlier: Transform, later: Transform, reason: str) -> InvalidVa
 
 def with_fields(transform: Transform, spec: Nest, fields: dict[str, Any]) -> Nest:
     name = type(transform).__name__
-    if not isinstance(spec, dict):
-        raise StructureError(f"{name} adds {[*fields]}, so data_spec must be a dict")
-    if taken := sorted(fields.keys() & spec.keys()):
-        raise FieldError(f"{name} adds {taken}, which the record has already")
-    return spec | fields
+    if not has_names(spec):
+        raise StructureError(f"{name} adds {[*fields]}, so data_spec must be a dict or namedtuple")
+    for path, field in fields.items():
+        if has_field(spec, path):
+            raise FieldError(f"{name} adds {[path]}, which the record has already")
+        spec = add_field(spec, path, field)
+    return spec
 
 
 def check_next_observation(record: Record, episodes: Episodes, field: str) -> None:

@@ -26,6 +26,7 @@ EXTRAS["dev"] = [
     "hypothesis",
     "import-linter",
     "ml_dtypes",
+    "mo-gymnasium",
     "mpe2>=1.2",
     "mypy",
     "myst-parser",

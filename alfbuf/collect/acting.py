@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from torch import nn
 
 from alfbuf import nest
+from alfbuf.envs.rewards import require_scalar_reward, reward_shape
 from alfbuf.errors import InvalidValueError
 from alfbuf.nest.structure import Nest
 from alfbuf.system.memory import Array
@@ -53,6 +54,7 @@ def for_env(value: Any) -> Array:
 def _single(env: Any) -> gymnasium.Env[Any, Any]:
     if not isinstance(env, gymnasium.Env):
         raise InvalidValueError(f"env_fn must make one gymnasium.Env, got {env!r}")
+    require_scalar_reward(reward_shape(env), "An actor")
     return env
 
 

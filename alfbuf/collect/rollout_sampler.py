@@ -18,6 +18,7 @@ from alfbuf.collect.seeds import given_or_drawn
 from alfbuf.envs.arrays import map_arrays, take
 from alfbuf.envs.pool import EnvPool, Group, as_factories
 from alfbuf.envs.processes import Reply
+from alfbuf.envs.rewards import require_scalar_reward
 from alfbuf.errors import InvalidValueError, StateError
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import TensorSpec
@@ -97,6 +98,8 @@ class RolloutSampler:
             if eval_env_fns:
                 self._eval_pool = make_pool(eval_env_fns)
                 closing.callback(self._eval_pool.processes.close)
+            for pool in filter(None, [self._pool, self._eval_pool]):
+                require_scalar_reward(pool.description.reward_shape, "RolloutSampler")
             self._closing = closing.pop_all()
         self.num_envs = self._pool.num_envs
         self.single_observation_space = self._pool.description.observation_space

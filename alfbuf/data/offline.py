@@ -1,7 +1,7 @@
 """Minari datasets, in and out."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from alfbuf.data.importers.writer import fill
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.reading import read_rows
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
-from alfbuf.nest.structure import Nest
+from alfbuf.nest.structure import Nest, children
 from alfbuf.replay.episodes import Episodes, needs_episodes
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.record import Record
@@ -93,10 +93,16 @@ def to_minari(
             with needs_extra("minari"):
                 options = {"jpeg_encoding": False} | options
                 dataset = minari.create_dataset_from_buffers(dataset_id, [], **options)
-            _require_fit(store.record, episodes.observation, dataset.observation_space)
-            _require_fit(store.record, action, dataset.action_space)
+            is_hdf5 = dataset.storage.FORMAT == "hdf5"
+            shaped = {
+                key: _fitted(store.record, path, space, is_hdf5)
+                for key, path, space in [
+                    ("observations", episodes.observation, dataset.observation_space),
+                    ("actions", action, dataset.action_space),
+                ]
+            }
             dataset.storage.update_episodes(
-                EpisodeBuffer(**fields)
+                EpisodeBuffer(**fields | {key: fit(fields[key]) for key, fit in shaped.items()})
                 for fields in _with_bar(found, len(runs), dataset_id, progress)
                 if len(fields["rewards"])
             )
@@ -114,14 +120,28 @@ def _with_bar(episodes: Any, total: int, name: str, progress: bool) -> Any:
     return tqdm(episodes, desc=name, total=total, unit="episode", disable=not progress)
 
 
-def _require_fit(record: Record, path: str, space: Any) -> None:
-    part = record.part(path)
-    specs = part.flatten(spec_of(space, path))
+def _fitted(record: Record, path: str, space: Any, is_hdf5: bool) -> Callable[[Nest], Nest]:
+    """Checks a field against its space. The result puts its values in the space's containers."""
+    part, wanted = record.part(path), Record(spec_of(space, path), path)
+    if is_hdf5:
+        _require_hdf5_names(wanted.spec)
+    specs = part.flatten(wanted.spec)
     for leaf, stored, spec in zip(part.paths, part.specs, specs, strict=True):
         if stored.shape != spec.shape:
             raise ShapeError(f"field {leaf!r} has shape {stored.shape}, and its space {spec.shape}")
         if spec.is_discrete and not stored.is_discrete:
             raise DTypeError(f"field {leaf!r} is {stored.dtype}, and its space {spec.dtype}")
+    return lambda values: wanted.pack(wanted.flatten(values))
+
+
+def _require_hdf5_names(spec: Nest) -> None:
+    """HDF5 reads a key as a path, so Minari would write a dataset that it cannot read."""
+    for key, part in children(spec).items() if nest.is_nested(spec) else ():
+        if key in ("", ".") or "/" in str(key) or "\0" in str(key):
+            raise InvalidValueError(
+                f"HDF5 cannot hold the key {key!r}: rename it, or pass data_format='arrow'"
+            )
+        _require_hdf5_names(part)
 
 
 def _runs(store: Store) -> Iterator[tuple[int, int, int, bool]]:

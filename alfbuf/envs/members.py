@@ -13,7 +13,8 @@ from alfbuf import nest
 from alfbuf.envs.agents import AgentsAsEnvs
 from alfbuf.envs.arrays import take, write
 from alfbuf.envs.infos import FINAL_KEYS, PickledInfos, as_numpy, split
-from alfbuf.errors import InvalidValueError
+from alfbuf.envs.rewards import reward_shape
+from alfbuf.errors import InvalidValueError, ShapeError
 from alfbuf.nest.structure import Nest
 from alfbuf.system.memory import Array
 
@@ -24,6 +25,7 @@ class Description(NamedTuple):
     size: int
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
+    reward_shape: tuple[int, ...]
     metadata: dict[str, Any]
     render_mode: str | None
 
@@ -41,7 +43,7 @@ class Member:
     ) -> None:
         self.env, self.size = env, size
         self.description = Description(
-            size, observation_space, action_space, env.metadata, env.render_mode
+            size, observation_space, action_space, reward_shape(env), env.metadata, env.render_mode
         )
         self._resets_at_once = mode is AutoresetMode.SAME_STEP
 
@@ -50,6 +52,14 @@ class Member:
         self._observation, self._action = arrays["observation"], arrays["action"]
         self._reward = arrays["reward"]
         self._terminated, self._truncated = arrays["terminated"], arrays["truncated"]
+
+    def _write_reward(self, rows: int | slice, reward: Any) -> None:
+        try:
+            write(self._reward, rows, reward, "reward")
+        except ShapeError as error:
+            raise ShapeError(
+                f"{error}. Set `reward_space` on the outermost wrapper to give the reward's shape"
+            ) from None
 
     def is_wrapped(self, wrapper: type) -> list[bool]:
         layers = list(_layers(self.env))
@@ -70,6 +80,7 @@ class Single(Member):
     def attach(self, arrays: Nest, first: int) -> None:
         super().attach(arrays, first)
         self._rewards = self._reward.data  # a memoryview sets one item sooner than an array does
+        self._no_reward: Any = np.zeros(self._reward.shape[1:]) if self._reward.ndim > 1 else 0.0
         self._action_is_scalar = type(self._action) is np.ndarray and self._action.ndim == 1
         # An observation with exactly this dtype and shape goes to the slot with no more checks.
         self._slot_dtype = self._slot_shape = None
@@ -91,11 +102,15 @@ class Single(Member):
     def step(self, infos: PickledInfos) -> None:
         row = self._first
         if self._ended and not self._resets_at_once:
-            (observation, info), reward, terminated, truncated = self.env.reset(), 0.0, False, False
+            observation, info = self.env.reset()
+            reward, terminated, truncated = self._no_reward, False, False
         else:
             action = self._action[row] if self._action_is_scalar else take(self._action, row)
             observation, reward, terminated, truncated, info = self.env.step(action)
-        self._rewards[row] = float(reward)
+        try:
+            self._rewards[row] = float(reward)
+        except (TypeError, ValueError, RuntimeError):  # the reward, or its row, is a vector
+            self._write_reward(row, reward)
         # Workers share the flags' cache lines, so a flag that stays false is not written again.
         if terminated or truncated or self._ended:
             self._terminated[row], self._truncated[row] = bool(terminated), bool(truncated)
@@ -157,7 +172,7 @@ class Batch(Member):
         rows = self._rows
         observation, reward, terminated, truncated, info = self.env.step(take(self._action, rows))
         write(self._observation, rows, observation, "observation")
-        write(self._reward, rows, reward, "reward")
+        self._write_reward(rows, reward)
         self._terminated[rows], self._truncated[rows] = as_numpy(terminated), as_numpy(truncated)
         for row, own in enumerate(self._split(info), self._first):
             if not (self._terminated[row] or self._truncated[row]):

@@ -133,9 +133,9 @@ class EnvPool:
 
     def _attach(self, members: list[Description]) -> None:
         self.description = first = members[0]
-        self.spec = step_spec_of(first.observation_space, first.action_space)
+        self.spec = step_spec_of(first.observation_space, first.action_space, first.reward_shape)
         for index, member in enumerate(members):
-            for kind in ("observation_space", "action_space"):
+            for kind in ("observation_space", "action_space", "reward_shape"):
                 if getattr(member, kind) != getattr(first, kind):
                     raise InvalidValueError(
                         f"env_fns[{index}] has the {kind} {getattr(member, kind)}, "
@@ -145,7 +145,7 @@ class EnvPool:
         self.member_of = np.repeat(range(len(members)), self._sizes)
         self.num_envs = len(self.member_of)
         firsts = (np.cumsum(self._sizes) - self._sizes).tolist()
-        spec = self.spec | {"reward": TensorSpec((), torch.float64)}
+        spec = self.spec | {"reward": TensorSpec(first.reward_shape, torch.float64)}
         shared = SharedArrays(batched(spec, self.num_envs))
         self.arrays: dict[str, Nest] = shared.arrays
         self.processes.broadcast(ForkingPickler.dumps, "attach", shared, firsts)

@@ -1,5 +1,6 @@
 """From gymnasium's spaces to specs."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium
@@ -9,9 +10,12 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
+from alfbuf import nest
+from alfbuf.envs.rewards import reward_shape
 from alfbuf.errors import DTypeError, InvalidValueError
-from alfbuf.nest.structure import Nest, join_path
-from alfbuf.specs import BoundedTensorSpec, TensorSpec
+from alfbuf.nest.fields import without_fields
+from alfbuf.nest.structure import Nest
+from alfbuf.specs import BoundedTensorSpec, TensorSpec, as_dtype
 
 
 def spec_from_space(space: gymnasium.Space[Any]) -> Nest:
@@ -23,42 +27,75 @@ def spec_from_space(space: gymnasium.Space[Any]) -> Nest:
     Raises:
         InvalidValueError: for any other space, since its elements have no fixed shape.
     """
-    return named_spec(space, "")
+    return _specs_of(_as_nest(space))
 
 
-def step_spec(env: gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]) -> dict[str, Nest]:
+def step_spec(
+    env: gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any],
+    float_dtype: Any = None,
+    exclude: Iterable[str] = (),
+) -> dict[str, Nest]:
     """The spec of one step of a single env, or of one of a vector env's envs.
 
-    Its fields are ``observation``, ``action``, ``reward`` (float32), ``terminated`` and
-    ``truncated`` (bool).
+    Its fields are ``observation``, ``action``, ``reward`` (float32, in the shape of the env's
+    ``reward_space`` if it has one), ``terminated`` and ``truncated`` (bool).
+
+    Args:
+        float_dtype: the dtype of every floating field, in place of its own.
+        exclude: the paths of fields to leave out, such as ``"observation.mission"``.
     """
     if isinstance(env, VectorEnv):
-        return step_spec_of(env.single_observation_space, env.single_action_space)
-    if isinstance(env, gymnasium.Env):
-        return step_spec_of(env.observation_space, env.action_space)
-    raise InvalidValueError(f"expected a gymnasium Env or VectorEnv, got {env!r}")
+        observation, action = env.single_observation_space, env.single_action_space
+    elif isinstance(env, gymnasium.Env):
+        observation, action = env.observation_space, env.action_space
+    else:
+        raise InvalidValueError(f"expected a gymnasium Env or VectorEnv, got {env!r}")
+    spec = step_spec_of(observation, action, reward_shape(env), exclude)
+    return spec if float_dtype is None else _with_floats(spec, as_dtype(float_dtype))
 
 
 def step_spec_of(
-    observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
+    observation_space: gymnasium.Space[Any],
+    action_space: gymnasium.Space[Any],
+    reward_shape: tuple[int, ...] = (),
+    exclude: Iterable[str] = (),
 ) -> dict[str, Nest]:
-    return {
-        "observation": named_spec(observation_space, "observation"),
-        "action": named_spec(action_space, "action"),
-        "reward": TensorSpec((), torch.float32),
+    step = {
+        "observation": _as_nest(observation_space),
+        "action": _as_nest(action_space),
+        "reward": TensorSpec(reward_shape, torch.float32),
         "terminated": TensorSpec((), torch.bool),
         "truncated": TensorSpec((), torch.bool),
     }
+    paths = [exclude] if isinstance(exclude, str) else list(exclude)
+    return dict(_specs_of(without_fields(step, paths)))
 
 
-def named_spec(space: gymnasium.Space[Any], path: str) -> Nest:
-    """`spec_from_space`, with `path` before the names in its errors."""
+def _as_nest(space: gymnasium.Space[Any]) -> Nest:
+    if isinstance(space, spaces.Dict):
+        return {key: _as_nest(part) for key, part in space.items()}
+    return tuple(map(_as_nest, space)) if isinstance(space, spaces.Tuple) else space
+
+
+def _specs_of(parts: Nest) -> Nest:
+    return nest.map_structure_with_path(
+        lambda path, part: part if isinstance(part, TensorSpec) else _leaf_spec(part, path), parts
+    )
+
+
+def _with_floats(spec: dict[str, Nest], dtype: torch.dtype) -> dict[str, Nest]:
+    if not dtype.is_floating_point:
+        raise DTypeError(f"float_dtype must be a floating dtype, got {dtype}")
+
+    def retyped(leaf: TensorSpec) -> TensorSpec:
+        return leaf.replace(dtype=dtype) if leaf.dtype.is_floating_point else leaf
+
+    return dict(nest.map_structure(retyped, spec))
+
+
+def _leaf_spec(space: gymnasium.Space[Any], path: str) -> TensorSpec:
     where = f"the space of {path!r}" if path else "the space"
     match space:
-        case spaces.Dict():
-            return {key: named_spec(part, join_path(path, key)) for key, part in space.items()}
-        case spaces.Tuple():
-            return tuple(named_spec(part, join_path(path, i)) for i, part in enumerate(space))
         case spaces.Box():
             low, high = space.low, space.high
         case spaces.Discrete():

@@ -6,6 +6,7 @@ from multiprocessing.context import BaseContext
 from typing import Any, Self
 
 import numpy as np
+from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
@@ -60,6 +61,8 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
         self.single_action_space = first.action_space
         self.observation_space = batch_space(first.observation_space, self.num_envs)
         self.action_space = batch_space(first.action_space, self.num_envs)
+        if first.reward_shape:
+            self.single_reward_space = Box(-np.inf, np.inf, first.reward_shape, np.float64)
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
         self._in_flight: list[tuple[Array, Reply]] = []

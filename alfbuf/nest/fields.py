@@ -15,6 +15,7 @@ from alfbuf.nest.structure import (
     children,
     flatten_with_path,
     is_nested,
+    join_path,
     too_deep,
     with_children,
 )
@@ -84,6 +85,26 @@ def add_field(nest: Nest, path: str, value: Nest) -> Nest:
         return items
     extended = make_namedtuple(type(nest).__name__, (*items,), [*items.values()])
     return extended if extended._fields == (*items,) else items
+
+
+def without_fields(nest: Nest, paths: list[str]) -> Nest:
+    """A copy of a nest of dicts, lists and tuples, less the fields at `paths`, which must exist."""
+    for path in paths:
+        if not _keys_to(nest, path):
+            raise FieldError(f"expected the path of a field, got {path!r}")
+    unwanted = set(map(str, paths))
+
+    def is_unwanted(path: str) -> bool:
+        return any(f"{path}.".startswith(f"{field}.") for field in unwanted)
+
+    def rest(node: Nest, path: str) -> Nest:
+        if not is_nested(node):
+            return node
+        items = ((key, join_path(path, key), item) for key, item in children(node).items())
+        kept = {key: rest(item, inner) for key, inner, item in items if not is_unwanted(inner)}
+        return with_children(node, kept)
+
+    return rest(nest, "")
 
 
 def has_field(nest: Nest, path: str) -> bool:

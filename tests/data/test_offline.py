@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
-from alfbuf import ReplayBuffer, TensorSpec, errors, load, nest
+from alfbuf import ReplayBuffer, TensorSpec, errors, load, nest, spec_like
 from alfbuf.data import from_minari, mix, to_minari
 from alfbuf.envs import step_spec
 from alfbuf.replay import NStep
@@ -219,3 +219,34 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     for call in (lambda: from_minari("in-v0"), lambda: to_minari(numbers("next_step"), "out-v0")):
         with pytest.raises(errors.MissingExtraError, match=r'pip install "\.\[minari\]"'):
             call()
+
+
+def one_step_of(observation):
+    step = row(1, "terminated") | observation
+    buffer = ReplayBuffer(spec_like(step), 1, episodes="next_step")
+    buffer.add(step)
+    buffer.add(step)
+    return buffer
+
+
+@pytest.mark.parametrize("key", ["arm/angle", "/angle", "."])
+def test_a_key_that_hdf5_reads_as_a_path_is_refused_there_and_kept_by_arrow(key, home):
+    buffer = one_step_of({"observation": {"robot": {key: 7}}})
+    space = spaces.Dict(robot=spaces.Dict({key: spaces.Discrete(9)}))
+    options = NUMBERS | {"observation_space": space, "progress": False}
+    with pytest.raises(errors.InvalidValueError, match=f"key '{key}'.*arrow"):
+        to_minari(buffer, "out-v0", **options)
+    assert not (home / "out-v0").exists()
+    to_minari(buffer, "out-v0", data_format="arrow", **options)
+    rows, _ = from_minari("out-v0", progress=False).gather_all()
+    assert rows["observation"]["robot"][key].tolist() == [[7, 7]]
+
+
+def test_a_record_is_written_in_the_containers_of_the_space():
+    buffer = one_step_of({"observation": {"arm.angle": 7, "pair": [1, 2]}})
+    digit = spaces.Discrete(9)
+    space = spaces.Dict(arm=spaces.Dict(angle=digit), pair=spaces.Tuple([digit, digit]))
+    options = NUMBERS | {"observation_space": space, "progress": False}
+    (episode,) = to_minari(buffer, "out-v0", **options)
+    expected = {"arm": {"angle": [7, 7]}, "pair": ([1, 1], [2, 2])}
+    np.testing.assert_equal(episode.observations, expected)

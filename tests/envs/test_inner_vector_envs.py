@@ -1,6 +1,8 @@
 """Vector envs, made by a factory, that keep to other conventions than gymnasium's own."""
 
 import functools
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,9 +11,10 @@ from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from alfbuf import TensorSpec
+from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.collect import RolloutSampler
-from alfbuf.envs import SharedVectorEnv
+from alfbuf.envs import SharedVectorEnv, step_spec
+from alfbuf.replay import NStep
 
 SAME_STEP = AutoresetMode.SAME_STEP
 BOX = spaces.Box(0, 99, (2,))
@@ -114,6 +117,31 @@ def test_an_atari_step_that_ends_an_episode_keeps_its_info(breakout):
         steps = sampler.collect().steps
     assert steps["truncated"].any()
     assert steps["info"]["lives"].tolist() == [[5] * 8] * 2  # no ball is lost in 12 frames
+
+
+def test_the_manuals_way_with_lost_lives_loses_no_step(breakout):
+    page, manual = (Path(__file__).parents[2] / "docs/episodes.md").read_text(), {}
+    exec(re.search(r"def add_atari_step.*?(?=```)", page, re.S)[0], manual)
+    options = {"life_loss_info": True, "noop_max": 0, "max_num_frames_per_episode": 140}
+    envs = breakout(autoreset_mode=SAME_STEP, img_height=20, img_width=20, **options)
+    spec = step_spec(envs) | {"id": TensorSpec((), torch.int64)}
+    buffer = ReplayBuffer(spec, 2, episodes="same_step", transforms=[NStep(1, 0.5)], seed=0)
+    (observation, _), expected, action = envs.reset(seed=0), {}, np.array([1, 0])
+    for time in range(45):
+        reached, reward, terminated, truncated, infos = envs.step(action)
+        step = {"observation": observation, "action": action, "id": [2 * time, 2 * time + 1]}
+        step |= {"reward": reward, "terminated": terminated, "truncated": truncated}
+        manual["add_atari_step"](buffer, step, reached, infos)
+        for env in range(2):
+            after = infos["final_obs"][env] if truncated[env] else reached[env]
+            expected[2 * time + env] = (0.0 if terminated[env] else 0.5, after.tobytes())
+        observation = reached
+    buffer.end_episodes()
+    batch, _ = buffer.get_batch(3000)
+    found = zip(batch["id"], batch["discount"], batch["next_observation"].numpy(), strict=True)
+    del expected[88], expected[89]  # what followed the last steps was never added
+    assert {int(id_): (float(d), after.tobytes()) for id_, d, after in found} == expected
+    assert batch["terminated"].any() and batch["truncated"].any()
 
 
 def test_each_atari_env_gets_its_own_seed(breakout):

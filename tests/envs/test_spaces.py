@@ -4,9 +4,9 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from alfbuf import BoundedTensorSpec, TensorSpec
+from alfbuf import BoundedTensorSpec, ReplayBuffer, TensorSpec
 from alfbuf.envs import spec_from_space, step_spec
-from alfbuf.errors import InvalidValueError
+from alfbuf.errors import DTypeError, FieldError, InvalidValueError
 
 
 @pytest.mark.parametrize(
@@ -61,3 +61,47 @@ def test_a_single_and_a_vector_env_have_the_same_step_spec():
 def test_step_spec_refuses_what_is_not_an_env():
     with pytest.raises(InvalidValueError, match="got 'CartPole-v1'"):
         step_spec("CartPole-v1")
+
+
+class Mission(gymnasium.Env):
+    action_space = spaces.Tuple([spaces.Text(3), spaces.Discrete(2)])
+    observation_space = spaces.Dict(
+        {
+            "pose": spaces.Box(-1e300, 2, (2,), np.float64),
+            "goal": spaces.Dict(text=spaces.Text(5), cell=spaces.Discrete(3)),
+            "camera.left": spaces.Box(0, 9, (4,), np.uint8),
+            "cameras": spaces.Discrete(2),
+        }
+    )
+
+
+def test_step_spec_leaves_fields_out_and_retypes_floats():
+    exclude = ["observation.goal.text", "observation.camera", "action.0", "truncated"]
+    spec = step_spec(Mission(), np.float16, exclude)
+    coin = BoundedTensorSpec((), torch.int64, 0, 1)
+    assert spec == {
+        "observation": {
+            "pose": BoundedTensorSpec((2,), torch.float16, -np.inf, 2),
+            "goal": {"cell": BoundedTensorSpec((), torch.int64, 0, 2)},
+            "cameras": coin,
+        },
+        "action": (coin,),
+        "reward": TensorSpec((), torch.float16),
+        "terminated": TensorSpec((), torch.bool),
+    }
+    ReplayBuffer(spec, 1)
+    assert "action" not in step_spec(gymnasium.make("FrozenLake-v1"), exclude="action")
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "match"),
+    [
+        ({"exclude": ["observation.gaol"]}, FieldError, r"observation\.gaol.*observation\.goal"),
+        ({"exclude": [""]}, FieldError, "path"),
+        ({"exclude": ["action"]}, InvalidValueError, r"observation\.goal\.text.*Text"),
+        ({"exclude": ["action", "observation"], "float_dtype": "int8"}, DTypeError, "floating"),
+    ],
+)
+def test_step_spec_refuses_bad_options(options, error, match):
+    with pytest.raises(error, match=match):
+        step_spec(Mission(), **options)

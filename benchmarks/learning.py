@@ -74,6 +74,11 @@ def output_of(*arguments: str) -> Run:
     return json.loads(done.stdout)
 
 
+def score_of(run: Run) -> float:
+    """The success rate, if the env has one; else the return."""
+    return float(run.get("eval_success", run["eval_return"]))
+
+
 def run_alfbuf(part: Part, seed: int) -> Run:
     with tempfile.TemporaryDirectory() as root:
         flags = [f"--gin_param={each}" for each in (*part.bindings, f"train.seed={seed}")]
@@ -83,7 +88,7 @@ def run_alfbuf(part: Part, seed: int) -> Run:
             **summary,
             "checkpoint_bytes": (folder / CHECKPOINT).stat().st_size,
             "curve": [
-                [int(row["env_steps"]), row["seconds"], round(row["eval_return"], 2)]
+                [int(row["env_steps"]), row["seconds"], round(score_of(row), 2)]
                 for row in folder.read_metrics()
             ],
         }
@@ -120,8 +125,8 @@ def points(run: Run) -> list[list[float]]:
 
 def draw(results: dict[str, dict[str, Run]]) -> None:
     configs = list(dict.fromkeys(part.config for part in PARTS.values()))
-    figure = Figure(figsize=(12, 7.5), layout="constrained")
-    for config, axes in zip(configs, figure.subplots(2, 3).flat, strict=True):
+    figure = Figure(figsize=(15, 7.5), layout="constrained")
+    for config, axes in zip(configs, figure.subplots(2, 4).flat, strict=True):
         names = [name for name, part in PARTS.items() if part.config == config]
         for name, color in zip(names, ("tab:blue", "tab:orange"), strict=False):
             for index, run in enumerate(results.get(name, {}).values()):
@@ -129,12 +134,14 @@ def draw(results: dict[str, dict[str, Run]]) -> None:
                 label = None if index else PARTS[name].label
                 style = {"color": color, "alpha": 0.7, "lw": 1.2, "markevery": [-1], "ms": 4}
                 axes.plot(steps, returns, "o-", label=label, **style)
-        if (goal := PARTS[config].goal) is None:
-            axes.set_ylim(-22, 22)
-        else:
+        if (goal := PARTS[config].goal) is not None:
             axes.axhline(goal, color="gray", ls=":", label=f"goal: {goal}")
+        if config == "dqn_pong":
+            axes.set_ylim(-22, 22)
+        elif axes.lines:
             axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=2, frameon=False)
-        axes.set(title=config, xlabel="env steps", ylabel="return of the greedy policy")
+        measured = "success rate" if config == "her_fetch_reach" else "return"
+        axes.set(title=config, xlabel="env steps", ylabel=f"{measured} of the greedy policy")
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(5))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -147,7 +154,7 @@ def print_table(results: dict[str, dict[str, Run]]) -> None:
     print("| part | runs at the goal |", " | ".join(columns), "|")
     for name, runs in results.items():
         goal = PARTS[name].goal
-        reached = sum(goal is not None and run["eval_return"] >= goal for run in runs.values())
+        reached = sum(goal is not None and score_of(run) >= goal for run in runs.values())
         cells = [name, f"{reached} of {len(runs)}"]
         for column in columns:
             values = [float("inf") if run[column] is None else run[column] for run in runs.values()]

@@ -45,7 +45,7 @@ class Demonstrations:
             raise ConfigError(f"{named}, which does not exist: `alfbuf convert` makes one")
         # The run's own statistics must scale both halves of a batch.
         transforms = [each for each in own["transforms"] if not isinstance(each, Normalize)]
-        parts = {"transforms": transforms, "output_device": own.get("output_device")}
+        parts: Any = {"transforms": transforms, "output_device": own.get("output_device")}
         self._buffer: ReplayBuffer = load(self._path, selector=None, limiter=None, **parts)
         ours = ReplayBuffer(own["data_spec"], 1, 1, episodes=own["episodes"], **parts).output_spec
         theirs = self._buffer.output_spec

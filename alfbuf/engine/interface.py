@@ -200,5 +200,5 @@ class Engine(abc.ABC):
         if holder := lock.holder_of(self.store.lock.memory):
             return f"the buffer's lock is held by {lock.describe_thread(holder)}"
         if copiers := self.store.live.copiers():
-            return f"a copy by {lock.describe_thread(copiers[0])} is in the way"
+            return f"it waited for a copy by {lock.describe_thread(copiers[0])}"
         return "others kept the buffer busy"

@@ -82,6 +82,8 @@ class ReplayBuffer(RingBuffer):
         self._selector, self._limiter = Uniform() if selector is None else selector, limiter
         _require_kind("episodes", self._episodes, Episodes | None, "a layout or Episodes(...)")
         _require_kind("selector", self._selector, Selector, "a selector, such as Prioritized()")
+        if isinstance(selector, torch.nn.Module):
+            raise InvalidValueError("a selector cannot be an nn.Module; it may hold one, unsaved")
         _require_kind("transforms", transforms, list | tuple, "a list")
         _require_kind("limiter", limiter, SamplesPerInsert | None, "SamplesPerInsert(...)")
         self._transforms = tuple(map(from_config, transforms))

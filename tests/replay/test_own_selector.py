@@ -202,3 +202,11 @@ def test_a_slot_that_cannot_be_kept_as_declared_is_refused(name, dtype, initial,
     selector = Keeping({name: Slot(TensorSpec((), dtype), True, initial)}, takes_priorities=True)
     with pytest.raises(AlfbufError, match=fault):
         ReplayBuffer(REAL, 1, selector=selector)
+
+
+def test_one_that_is_a_module_is_refused_since_its_weights_would_not_be_saved():
+    class Learned(LeastDrawn, torch.nn.Module):
+        pass
+
+    with pytest.raises(InvalidValueError, match=r"cannot be an nn\.Module"):
+        ReplayBuffer(REAL, 1, selector=Learned())

@@ -7,13 +7,14 @@ import numpy as np
 
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
-from alfbuf.engine import randomness
 from alfbuf.engine.batches import Batches
 from alfbuf.engine.interface import BUSY, TIME_AXIS
+from alfbuf.engine.passes import Pass
 from alfbuf.engine.plan import Column, Plan
 from alfbuf.errors import NotEnoughDataError, OutOfRangeError
 from alfbuf.nest.structure import Nest
 from alfbuf.store.inputs import as_count, as_integers, as_length
+from alfbuf.store.selection import Fields, as_fields, select
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import refuse_capture
 from alfbuf.system.memory import Array
@@ -71,20 +72,20 @@ class DataBuffer(RingBuffer):
         """Adds items, with leaves ``[n, ...]``. Of more than `capacity` it keeps the last."""
         self._write(batch, 0, TIME_AXIS, False, None)
 
-    def get_batch(self, batch_size: int) -> Nest:
+    def get_batch(self, batch_size: int, *, fields: Fields = None) -> Nest:
         """Items drawn uniformly, with replacement, as ``[batch_size, ...]``."""
         refuse_capture()
-        batch_size = as_count("batch_size", batch_size)
-        status, leaves, _, _ = self._batches.make(batch_size, 0, self.engine.sample)
+        batch_size, kind = as_count("batch_size", batch_size), self._kind(as_fields(fields))
+        status, leaves, _, _ = kind.make(batch_size, 0, self.engine.sample)
         while status == BUSY:
             with self.store.still():  # waits for it, and repairs what a killed holder left
                 self.store.live.cancel_claims()
-                status, leaves, _, _ = self._batches.make(batch_size, 0, self.engine.sample)
+                status, leaves, _, _ = kind.make(batch_size, 0, self.engine.sample)
         if status:
             raise NotEnoughDataError("cannot draw from an empty buffer")
-        return self.store.record.pack(self._deliver(leaves))
+        return kind.plan.record.pack(self._deliver(leaves))
 
-    def get_batch_by_indices(self, indices: Any) -> Nest:
+    def get_batch_by_indices(self, indices: Any, *, fields: Fields = None) -> Nest:
         """The items at `indices`, where 0 is the oldest, as ``[*indices.shape, ...]``."""
         wanted = as_integers("indices", indices)
         with self.store.still():
@@ -92,39 +93,38 @@ class DataBuffer(RingBuffer):
             outside = wanted[(wanted < 0) | (wanted >= size)]
             if outside.size:
                 raise OutOfRangeError(f"index {outside[0]} is not one of the {size} stored items")
-            return self._items_at(self.store.oldest[0] + wanted)
+            return self._items_at(self.store.oldest[0] + wanted, fields)
 
-    def get_all(self) -> Nest:
+    def get_all(self, *, fields: Fields = None) -> Nest:
         """The stored items, oldest first, as ``[current_size, ...]``."""
         with self.store.still():
-            return self._items_at(np.arange(self.store.oldest[0], self.store.next[0]))
+            return self._items_at(np.arange(self.store.oldest[0], self.store.next[0]), fields)
 
-    def batches(self, batch_size: int, shuffle: bool = True) -> Iterator[Nest]:
+    def batches(
+        self, batch_size: int, shuffle: bool = True, *, fields: Fields = None
+    ) -> Iterator[Nest]:
         """One pass over the items that are stored now, each once. The last batch may be short.
 
         An item that is overwritten before its turn is left out.
         """
-        store, batch_size = self.store, as_count("batch_size", batch_size)
-        with store.still():
-            positions = np.arange(store.oldest[0], store.next[0])
-            if shuffle:
-                randomness.numpy_generator(randomness.next_call(store)[0]).shuffle(positions)
-        firsts = range(0, len(positions), batch_size)
-        batches = (self._remaining(positions[first : first + batch_size]) for first in firsts)
-        return (batch for batch in batches if batch is not None)
+        batch_size, kind = as_count("batch_size", batch_size), self._kind(as_fields(fields))
+        with self.store.still():
+            outcomes = Pass(self.store, kind.plan.rule, shuffle).batches(kind, batch_size)
+        return (kind.plan.record.pack(self._deliver(outcome[1])) for outcome in outcomes)
 
-    def _remaining(self, positions: Array) -> Nest:
-        store = self.store
-        with store.lock:
-            positions = positions[(store.oldest[0] <= positions) & (positions < store.next[0])]
-            return self._items_at(positions) if len(positions) else None
+    def _items_at(self, positions: Array, fields: Fields) -> Nest:
+        chosen = self._kind(as_fields(fields)).plan.record
+        return chosen.pack(self._read(np.zeros((), np.int64), np.asarray(positions), chosen.leaves))
 
-    def _items_at(self, positions: Array) -> Nest:
-        return self.store.record.pack(self._read(np.zeros((), np.int64), np.asarray(positions)))
+    def _kind(self, fields: tuple[str, ...] | None) -> Batches:
+        if fields not in self._batches:
+            chosen = select(self.store.record, fields)
+            plan = Plan(chosen, [*map(Column, chosen.leaves)])
+            self._batches[fields] = Batches(
+                self.engine, plan, is_grouped=False, is_timed=False, pinned=self._pins
+            )
+        return self._batches[fields]
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)
-        plan = Plan(store.record, [*map(Column, range(len(store.columns)))])
-        self._batches = Batches(
-            self.engine, plan, is_grouped=False, is_timed=False, pinned=self._pins
-        )
+        self._batches: dict[tuple[str, ...] | None, Batches] = {}

@@ -128,7 +128,7 @@ class Queue(RingBuffer):
 
     def _put(self, batch: Nest, env_ids: Any, mode: int, timeout: float | None) -> None:
         engine, mode, timeout = self.engine, mode | NO_OVERWRITE, as_timeout(timeout)
-        if engine.append(batch, env_ids, mode, None, None, None) == DONE:
+        if engine.append(batch, env_ids, mode, None, None, None, None) == DONE:
             return
         attempt = writes.attempts(engine, writes.Write(batch, env_ids, mode), self._convert)
         status, is_stopped = engine.persist(attempt, timeout, (FULL,))

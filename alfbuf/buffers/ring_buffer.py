@@ -37,6 +37,7 @@ from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_handles, as_ti
 from alfbuf.store.live import SHUT, STOPS
 from alfbuf.store.record import Record
 from alfbuf.store.schema import Schema
+from alfbuf.store.selection import Fields, select
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import refuse_capture, to_device
 from alfbuf.system.memory import Array
@@ -180,7 +181,13 @@ class RingBuffer(StoreModule):
         return self._write(batch, with_env_axis(env_ids), TIME_AXIS, blocking, timeout)
 
     def dequeue(
-        self, env_ids: Any = None, n: int = 1, blocking: bool = False, timeout: float | None = None
+        self,
+        env_ids: Any = None,
+        n: int = 1,
+        blocking: bool = False,
+        timeout: float | None = None,
+        *,
+        fields: Fields = None,
     ) -> Nest:
         """Removes and returns the oldest `n` steps of each env, as ``[len(env_ids), n, ...]``.
 
@@ -191,7 +198,7 @@ class RingBuffer(StoreModule):
             NotEnoughDataError: if an env has fewer steps and the call is not blocking.
         """
         writes.check_waiting(blocking, timeout)
-        store = self.store
+        store, chosen = self.store, select(self.store.record, fields)
         leaves: list[torch.Tensor] = []
         ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n)
 
@@ -199,17 +206,18 @@ class RingBuffer(StoreModule):
             if (store.sizes(ids) < n).any():
                 return ENDED if store.live.signals[SHUT] else EMPTY
             oldest = store.oldest[ids]
-            leaves[:] = self._read(ids, oldest[:, None] + np.arange(n))
+            store.refuse_dropped(ids[:, None], oldest[:, None] + np.arange(n))
+            leaves[:] = self._read(ids, oldest[:, None] + np.arange(n), chosen.leaves)
             store.set_cursor(OLDEST, ids, oldest + n)
             return DONE
 
         if blocking:
             writes.require_room(store, n)
             is_done = self._block(lambda _: store.lock.call(remove, PATIENCE, BUSY), timeout, EMPTY)
-            return store.record.pack(leaves) if is_done else None
+            return chosen.pack(leaves) if is_done else None
         with store.lock:
             if remove() == DONE:
-                return store.record.pack(leaves)
+                return chosen.pack(leaves)
             env = ids[store.sizes(ids).argmin()]
             raise NotEnoughDataError(f"{n} steps are needed, and env {env} has {store.sizes(env)}")
 
@@ -263,13 +271,14 @@ class RingBuffer(StoreModule):
         """The leaf or sub-nest at `path` of stored steps. Ids and positions broadcast.
 
         Raises:
-            OutOfRangeError: if a position is not stored.
+            OutOfRangeError: if a position is not stored, or its episode is dropped.
         """
         store = self.store
         part, handles = store.record.part(path), as_handles(env_ids, positions)
         with store.lock:
             store.find_stored(*handles, may_be_gone=False)
-            return part.pack(self._read(*handles, part))
+            store.refuse_dropped(*handles)
+            return part.pack(self._read(*handles, [store.record.indices[p] for p in part.paths]))
 
     def set_field(self, path: str | None, env_ids: Any, positions: Any, values: Nest) -> None:
         """Overwrites the leaf or sub-nest at `path` of stored steps.
@@ -343,7 +352,7 @@ class RingBuffer(StoreModule):
             write = self._convert(Write(batch, env_ids, mode | NO_OVERWRITE))
             return self._block(writes.attempts(self.engine, write, self._convert), timeout, FULL)
         writes.check_waiting(blocking, timeout)
-        if self.engine.append(batch, env_ids, mode, None, None, None):
+        if self.engine.append(batch, env_ids, mode, None, None, None, None):
             write = self._convert(Write(batch, env_ids, mode))
             self.engine.persist(writes.attempts(self.engine, write, self._convert), None)
         return True
@@ -361,12 +370,8 @@ class RingBuffer(StoreModule):
     def _some_envs(self, env_ids: Any) -> Any:
         return slice(None) if env_ids is None else inputs.as_env_ids(env_ids, self.num_environments)
 
-    def _read(
-        self, env_ids: Array, positions: Array, part: Record | None = None
-    ) -> list[torch.Tensor]:
+    def _read(self, env_ids: Array, positions: Array, leaves: list[int]) -> list[torch.Tensor]:
         """Under the lock: stored rows. `env_ids` has the first axes of `positions`."""
-        record = self.store.record
-        leaves = [record.indices[path] for path in (part or record).paths]
         refuse_capture()
         return self._deliver(read_rows(self.engine, leaves, env_ids, positions, self._pins))
 

@@ -19,6 +19,7 @@ class Write(NamedTuple):
     final: Any = None
     priorities: Any = None
     lengths: Any = None
+    firsts: Any = None
 
 
 def convert_steps(store: Store, write: Write) -> Write:

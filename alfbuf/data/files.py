@@ -1,32 +1,38 @@
 """Making a buffer from a saved file or a folder."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.buffers.queue import Queue
 from alfbuf.buffers.ring_buffer import PathLike, RingBuffer
+from alfbuf.data.adapting import adapted, length_that_fits
 from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.formats import folder
 from alfbuf.formats.description import bare_schema, reading
 from alfbuf.formats.file import Archive
+from alfbuf.replay.copying import copy_episodes
 from alfbuf.replay.part import code_in, describe, rebuild
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.inputs import as_count
 from alfbuf.store.record import Record
 
-_OPTIONS = ("data_spec", "seed", "output_device", "path", "persistent")
+_OPTIONS = ("data_spec", "fill", "seed", "output_device", "path", "persistent")
 _PARTS = ("selector", "transforms", "limiter")
 _PLACES = ("device", "allow_multiprocess")
 
 # Each class that a file may name, with the arguments that `load` takes for it, the size first.
 _CLASSES: dict[str, tuple[type[RingBuffer], Sequence[str]]] = {
-    "RingBuffer": (RingBuffer, ("max_length", "name", *_PLACES, *_OPTIONS)),
+    "RingBuffer": (RingBuffer, ("max_length", "num_environments", "name", *_PLACES, *_OPTIONS)),
     "DataBuffer": (DataBuffer, ("capacity", "name", *_PLACES, *_OPTIONS)),
     "Queue": (Queue, ("capacity", *_OPTIONS)),
-    "ReplayBuffer": (ReplayBuffer, ("max_length", "name", *_PARTS, *_PLACES, *_OPTIONS)),
+    "ReplayBuffer": (
+        ReplayBuffer,
+        ("max_length", "num_environments", "name", *_PARTS, *_PLACES, *_OPTIONS),
+    ),
 }
 
 
@@ -41,6 +47,9 @@ def load(file: PathLike, **arguments: Any) -> Any:
             `max_length` or `capacity` keeps the newest steps. `transforms` that hold your own code
             must be given again. `data_spec` brings back your own namedtuple classes. `seed`
             replaces the saved generator. `path` names a new folder to load the file into.
+            Another `num_environments`, or a `data_spec` that adds, drops or retypes fields, gives a
+            new buffer that has copied the saved one's episodes. `fill` is the value of added
+            fields, or a dict of those by path.
 
     Raises:
         FormatError: if the file is damaged, foreign or too new, or has another spec.
@@ -49,18 +58,52 @@ def load(file: PathLike, **arguments: Any) -> Any:
     if home == "":
         raise InvalidValueError("path is empty: name a folder, or pass None")
     if source.is_dir():
+        description = folder.read_manifest(source)["buffer"]
+        if _needs_copy(source, description, arguments):
+            return _at_home(arguments, functools.partial(_copied, source, description))
         if "path" in arguments:
             raise InvalidValueError(f"{source} is a folder, which is opened where it is")
-        buffer = _build(source, folder.read_manifest(source)["buffer"], arguments | {"path": file})
-        return _seeded(buffer, arguments)
+        return _seeded(_build(source, description, arguments | {"path": file}), arguments)
     with source.open("rb") as stream:
         archive = Archive(stream)
-        if home is None:
-            return _read(source, archive, arguments)
-        with folder.filling(Path(home)) as draft:
-            buffer = _read(source, archive, arguments | {"path": draft})
-            buffer.flush()
-        return buffer
+        if _needs_copy(source, archive.description, arguments):
+            return _at_home(arguments, functools.partial(_copied, source, archive.description))
+        return _at_home(arguments, functools.partial(_read, source, archive))
+
+
+def _at_home(arguments: dict[str, Any], make: Callable[[dict[str, Any]], RingBuffer]) -> RingBuffer:
+    if arguments.get("path") is None:
+        return make(arguments)
+    with folder.filling(Path(arguments["path"])) as draft:
+        buffer = make(arguments | {"path": draft})
+        buffer.flush()
+    return buffer
+
+
+def _needs_copy(source: Path, description: dict[str, Any], arguments: dict[str, Any]) -> bool:
+    with reading(source):
+        schema = bare_schema(description)
+    record = Record(arguments["data_spec"]) if "data_spec" in arguments else schema.record
+    envs = arguments.get("num_environments", schema.envs)
+    return bool(envs != schema.envs or record.shapes("") != schema.record.shapes(""))
+
+
+def _copied(source: Path, description: dict[str, Any], arguments: dict[str, Any]) -> RingBuffer:
+    """A buffer of another shape, filled from the saved one."""
+    parts = {"transforms": (), **{k: arguments[k] for k in ("selector",) if k in arguments}}
+    old = load(source, **(parts if description["class"] == "ReplayBuffer" else {}))
+    record = Record(arguments.get("data_spec", old.data_spec))
+    fetch = adapted(source, old, record, arguments.get("fill"))
+    with old.frozen():
+        if "num_environments" in arguments and "max_length" not in arguments:
+            envs = as_count("num_environments", arguments["num_environments"])
+            arguments = arguments | {"max_length": length_that_fits(old, envs)}
+        buffer = _build(source, description, arguments)
+        copy_episodes(old, buffer, fetch)
+    with buffer.store.lock:
+        buffer.store.state["generator"][...] = old.store.state["generator"]
+        buffer.store.restart_episodes()
+    return _seeded(buffer, arguments)
 
 
 def _read(source: Path, archive: Archive, arguments: dict[str, Any]) -> RingBuffer:
@@ -103,9 +146,7 @@ def _build(source: Path, description: dict[str, Any], arguments: dict[str, Any])
                 f"{source} was saved with your own code, {left_out}, which a file does not hold: "
                 f"pass {name}= to load"
             )
-    if "data_spec" in arguments and Record(arguments["data_spec"]).paths != stored.paths:
-        given = Record(arguments["data_spec"]).paths
-        raise FormatError(f"{source} has the fields {stored.paths}, and data_spec has {given}")
+    arguments = {name: value for name, value in arguments.items() if name != "fill"}
     # With none of the caller's values in play, whatever the constructor refuses is the file's.
     with reading(source) if arguments.keys() <= {"path"} else contextlib.nullcontext():
         return kind(**saved | arguments)

@@ -49,7 +49,6 @@ class Mixture:
                 f"shares: expected {len(buffers)} positive numbers, got {weights.tolist()}"
             )
         self.buffers, self._shares = tuple(buffers), weights / weights.sum()
-        self._record = Record(buffers[0].output_spec)
         self._first_envs = np.cumsum([0, *(buffer.num_environments for buffer in buffers)]).tolist()
 
     def get_batch(self, batch_size: int, batch_length: int | None = None, **options: Any) -> Batch:
@@ -113,8 +112,8 @@ class Mixture:
             _editable(info.probabilities)[...] *= size / batch_size
         axis = infos[0].env_ids.ndim - 1
         fields = [concatenate([getattr(i, name) for i in infos], axis) for name in INFO_FIELDS]
-        leaves = zip(*map(self._record.flatten, batches), strict=True)
-        batch = self._record.pack([concatenate(list(parts), axis) for parts in leaves])
+        leaves = zip(*map(nest.flatten, batches), strict=True)
+        batch = nest.pack_sequence_as(batches[0], [concatenate([*each], axis) for each in leaves])
         return batch, BatchInfo(*fields)
 
 

@@ -24,6 +24,8 @@ from alfbuf.nest.structure import Nest, describe_path, join_path
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import dtype_name
+from alfbuf.store.inputs import as_count
+from alfbuf.store.selection import Fields, as_fields, select
 
 _buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -31,41 +33,44 @@ with torch.inference_mode(False):
     _ORDER = torch.empty(1, dtype=torch.int64, device="cpu")
 
 
-def compilable(buffer: ReplayBuffer | DataBuffer) -> "Compilable":
+def compilable(buffer: ReplayBuffer | DataBuffer, *, fields: Fields = None) -> "Compilable":
     """A view of `buffer` whose methods work under ``torch.compile(fullgraph=True)``.
 
     Make it outside the compiled function, once the buffer is on its device. Every call runs each
-    time the graph does, in the order written, even if its result is not used.
+    time the graph does, in the order written, even if its result is not used. Batches hold only
+    `fields`. A `Map` is compiled with the caller's code.
     """
     if not isinstance(buffer, ReplayBuffer | DataBuffer):
         kind = type(buffer).__name__
         raise InvalidValueError(f"expected a ReplayBuffer or a DataBuffer, got a {kind}")
-    return Compilable(buffer)
+    return Compilable(buffer, as_fields(fields))
 
 
 class Compilable:
     """What `compilable` gives. Each method is the buffer's own, for leaves that are tensors."""
 
-    def __init__(self, buffer: ReplayBuffer | DataBuffer) -> None:
+    def __init__(self, buffer: ReplayBuffer | DataBuffer, fields: Fields = None) -> None:
         number = next(_numbers)
         self.buffer = _buffers[number] = buffer
         self._handle = torch.tensor(number, device="cpu")
         self._has_info = isinstance(buffer, ReplayBuffer)
-        output = getattr(buffer, "output_spec", buffer.data_spec)
-        self._input, self._output = _numbered(buffer.data_spec), _numbered(output)
+        self._pipeline = buffer.pipeline if isinstance(buffer, ReplayBuffer) else None
+        output = select(self._pipeline.output if self._pipeline else buffer.store.record, fields)
+        self._fields, self._input = fields, _numbered(buffer.data_spec)
+        self._output = output.pack(range(len(output.specs)))
         episodes = getattr(buffer, "episodes", None)
         self._final = None
         if episodes and episodes.layout == "same_step":
             self._final = _numbered(nest.get_field(buffer.data_spec, episodes.observation))
-        leaves = [(spec.shape, dtype_name(spec.dtype)) for spec in nest.flatten(output)]
-        self._outline = json.dumps([str(buffer.output_device), self._has_info, leaves])
+        leaves = [(spec.shape, dtype_name(spec.dtype)) for spec in output.specs]
+        self._outline = json.dumps([str(buffer.output_device), self._has_info, leaves, fields])
         self._count = len(leaves) + self._has_info * len(INFO_FIELDS)
         self._add_batch, self._extend = _operator(_add_batch), _operator(_extend)
         self._update_priority = _operator(_update_priority)
         self._get_batch = _operator(_get_batch, self._count)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compilable, (self.buffer,)
+        return Compilable, (self.buffer, self._fields)
 
     def add_batch(
         self,
@@ -102,7 +107,9 @@ class Compilable:
             _ORDER, self._handle, self._outline, batch_size, batch_length, boundary, burn_in, groups
         )
         batch = _pack(self._output, [tensors] if self._count == 1 else tensors)
-        return (batch, BatchInfo(*tensors[-len(INFO_FIELDS) :])) if self._has_info else batch
+        if self._pipeline is None:
+            return batch
+        return self._pipeline.finish(batch), BatchInfo(*tensors[-len(INFO_FIELDS) :])
 
     def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
         """As the buffer's."""
@@ -143,8 +150,8 @@ def _collect(numbered: Nest, values: Nest, path: str, leaves: dict[int, Any]) ->
 
 
 def _pack(numbered: Nest, leaves: list[torch.Tensor]) -> Nest:
-    if isinstance(numbered, int):
-        return leaves[numbered]
+    if numbered is None or isinstance(numbered, int):
+        return None if numbered is None else leaves[numbered]
     if isinstance(numbered, dict):
         return {key: _pack(item, leaves) for key, item in numbered.items()}
     items = [_pack(item, leaves) for item in numbered]
@@ -168,23 +175,21 @@ def _update_priority(buffer: Any, *update: Any) -> None:
 
 def _get_batch(buffer: Any, outline: str, size: int, *window: Any) -> Any:
     length, boundary, burn_in, groups = window
+    device, _, _, fields = _parse(outline)
     if isinstance(buffer, ReplayBuffer):
-        batch, info = buffer.get_batch(
-            size, length, boundary=boundary, burn_in=burn_in, groups=groups
-        )
-        tensors = buffer.pipeline.output.flatten(batch)
+        kind = buffer.sampler.kind(length, boundary, burn_in, groups, fields)
+        tensors, info = buffer.sampler.sample(kind, as_count("batch_size", size), None)
         tensors += [getattr(info, name) for name in INFO_FIELDS]
     elif window == (None, "cross", 0, None):
-        tensors = buffer.store.record.flatten(buffer.get_batch(size))
+        tensors = [x for x in nest.flatten(buffer.get_batch(size, fields=fields)) if x is not None]
     else:
         raise InvalidValueError("a DataBuffer's get_batch takes only a batch_size")
-    device = _parse(outline)[0]
     return _returned([tensor.to(device).contiguous() for tensor in tensors])
 
 
 def _trace_get_batch(*arguments: Any) -> Any:
     outline, size, length, _, burn_in, groups = arguments[2:]
-    device, has_info, leaves = _parse(outline)
+    device, has_info, leaves, _ = _parse(outline)
     anchors = (size,) if groups is None else (groups, size)
     rows = anchors if length is None else (*anchors, burn_in + length)
     outputs = [((*rows, *shape), getattr(torch, dtype)) for shape, dtype in leaves]

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from alfbuf import nest
 from alfbuf.data.files import load
 from alfbuf.distributed.outbox import Chunk
 from alfbuf.engine.interface import CONVERTED
@@ -33,6 +32,7 @@ class Ask(NamedTuple):
     boundary: str
     burn_in: int
     settings: list[dict[str, Any]]
+    fields: tuple[str, ...] | None
 
 
 class Answer(NamedTuple):
@@ -119,21 +119,22 @@ class Shard:
         leaves = [np.require(leaf, requirements=["C", "A"]) for leaf in leaves]
         count = len(engine.store.columns)
         priorities, lengths = leaves[count] if leaves[count:] else None, chunk.lengths - is_stray
-        write = leaves[:count], ids, CONVERTED, None, priorities, lengths
+        write = leaves[:count], ids, CONVERTED, None, priorities, lengths, None
         if engine.persist(lambda _: engine.append(*write), None)[0]:
             raise StateError("a chunk of rows does not fit the shard's buffer")
 
     def _answer(self, ask: Ask) -> Answer:
-        buffer, (size, length, boundary, burn_in, settings) = self._buffer, ask
+        buffer, (size, length, boundary, burn_in, settings, fields) = self._buffer, ask
         for part, values in zip((buffer.selector, *buffer.transforms), settings, strict=True):
             for name, value in values.items():
                 setattr(part, name, value)
-        mass = float(buffer.sampler.masses(buffer.sampler.kind(length, boundary, burn_in, None))[0])
+        kind = buffer.sampler.kind(length, boundary, burn_in, None, fields)
+        mass = float(buffer.sampler.masses(kind)[0])
         if not (mass and size):
             return Answer(mass, [])
-        batch, info = buffer.get_batch(size, length, boundary=boundary, burn_in=burn_in)
+        leaves, info = buffer.sampler.sample(kind, size, None)
         anchors = info.probabilities, info.env_ids + self._first, info.positions + self._offset
-        columns = *anchors, info.mask, info.is_first, info.is_last, *nest.flatten(batch)
+        columns = *anchors, info.mask, info.is_first, info.is_last, *leaves
         return Answer(mass, [*map(as_array, columns)])
 
 

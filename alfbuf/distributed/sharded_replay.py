@@ -36,6 +36,7 @@ from alfbuf.replay.transforms.normalize import Normalize
 from alfbuf.replay.writes import PRIORITY
 from alfbuf.store import inputs
 from alfbuf.store.inputs import as_count
+from alfbuf.store.selection import as_fields, select
 from alfbuf.store.tensors import as_tensor
 from alfbuf.system.memory import Array
 
@@ -131,7 +132,7 @@ class ShardedReplay:
                 largest = np.array([saved.largest_priority])
                 self._outbox.largest_priority = self.selector.check_priorities(largest)
         self._pace = Pace(limiter, saved.added, saved.drawn)
-        self._pipeline, self._output = model.pipeline, model.pipeline.output
+        self._pipeline = model.pipeline
         self._updates: list[tuple[Array, Array, Array]] = []
         self._writes, self._is_closed, self._lock = 0, False, threading.Condition()
         seeds = [derive_seed(seed, 1 + shard) for shard in range(num_shards)]
@@ -222,6 +223,7 @@ class ShardedReplay:
         boundary: str = "cross",
         burn_in: int = 0,
         groups: None = None,
+        fields: Sequence[str] | None = None,
         timeout: float | None = None,
     ) -> tuple[Nest, BatchInfo]:
         """As in `ReplayBuffer`, with probabilities and weights over all the shards that answer.
@@ -229,7 +231,7 @@ class ShardedReplay:
         `timeout` bounds the wait for data and the limiter, and `patience` that for a reply.
         With None, it also waits for missing shards if the others have no anchor.
         """
-        ask = self._ask(batch_size, batch_length, boundary, burn_in, groups)
+        ask = self._ask(batch_size, batch_length, boundary, burn_in, groups, fields)
         deadline = deadline_of(timeout)
         with self._lock:
             self._require_open()
@@ -237,7 +239,7 @@ class ShardedReplay:
                 if timeout is None and not (self._pace.limiter or self.missing_shards):
                     raise NotEnoughDataError(f"no valid anchor among {len(self)} stored rows")
                 self._wait(deadline, f"no batch in {timeout} s: too little data, or the limiter")
-            return drawn
+        return self._pipeline.finish(drawn[0]), drawn[1]
 
     def can_sample(
         self,
@@ -303,21 +305,24 @@ class ShardedReplay:
             self._links.close()
             self._lock.notify_all()
 
-    def _ask(self, size: Any, length: Any, boundary: Any, burn_in: Any, groups: Any) -> Ask:
+    def _ask(
+        self, size: Any, length: Any, boundary: Any, burn_in: Any, groups: Any, fields: Any = None
+    ) -> Ask:
         if groups is not None:
             raise UnsupportedError(
                 "groups cannot be sharded: a member whose shard is missing would have no batch. "
                 "Give each member a ShardedReplay of its own"
             )
         sizes = self.num_environments, self.max_length
-        window = self._pipeline.plan(*sizes, length, boundary, burn_in, None).window
+        window = self._pipeline.plan(*sizes, length, boundary, burn_in, None, fields).window
         length = None if length is None else window.length
         # beta is applied here, so annealing it need not drop what was drawn ahead.
         settings = [
             {name: getattr(part, name) for name in part.ADJUSTABLE if name != "beta"}
             for part in (self.selector, *self.transforms)
         ]
-        return Ask(as_count("batch_size", size), length, boundary, window.burn_in, settings)
+        size = as_count("batch_size", size)
+        return Ask(size, length, boundary, window.burn_in, settings, as_fields(fields))
 
     def _try_batch(self, ask: Ask) -> tuple[Nest, BatchInfo] | None:
         if not self._pace.admits_draw(ask.size):
@@ -339,8 +344,9 @@ class ShardedReplay:
             is_first=torch.from_numpy(is_first),
             is_last=torch.from_numpy(is_last),
         )
-        tensors = map(as_tensor, leaves, (spec.dtype for spec in self._output.specs))
-        return self._output.pack(tensors), info
+        chosen = select(self._pipeline.output, ask.fields)
+        tensors = map(as_tensor, leaves, (spec.dtype for spec in chosen.specs))
+        return chosen.pack(tensors), info
 
     def _send(
         self, asks: list[Ask] | None = None, ended: Array | None = None

@@ -57,6 +57,14 @@ def passes_test(store: Store, rule: Rule, env_ids: Array, positions: Array) -> A
     return passes
 
 
+def are_valid(store: Store, rule: Rule, env_ids: Array, positions: Array) -> Array:
+    """Which of any positions ``[N]`` are valid anchors. It needs no view."""
+    low, high = interval(store, rule)
+    is_valid: Array = (low[env_ids] <= positions) & (positions < high[env_ids])
+    is_valid[is_valid] = passes_test(store, rule, env_ids[is_valid], positions[is_valid])
+    return is_valid
+
+
 class View:
     """The valid anchors for one rule, over `view_words` of memory.
 

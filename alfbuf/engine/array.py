@@ -24,7 +24,8 @@ def set_importance_weights(picks: Array, beta: float) -> None:
     """N cancels out, and the largest weight of a group is that of its least likely anchor."""
     reals = picks.view(np.float64)
     chances = reals[..., words.CHANCE]
-    reals[..., words.WEIGHT] = (chances.min(axis=-1, keepdims=True) / chances) ** beta
+    with np.errstate(invalid="ignore"):  # a given anchor may have no chance
+        reals[..., words.WEIGHT] = (chances.min(axis=-1, keepdims=True) / chances) ** beta
 
 
 class ArrayEngine(Engine):
@@ -32,7 +33,14 @@ class ArrayEngine(Engine):
         return Program(plan, [], np.zeros(plan.groups), None)
 
     def append(
-        self, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any, lengths: Any
+        self,
+        record: Any,
+        env_ids: Any,
+        mode: int,
+        final: Any,
+        priorities: Any,
+        lengths: Any,
+        firsts: Any,
     ) -> int:
         if not mode & words.CONVERTED:
             return REFUSED
@@ -57,6 +65,8 @@ class ArrayEngine(Engine):
                 return words.HELD_BACK
             if priorities is not None:
                 self._note_largest(priorities)
+            if firsts is not None:
+                firsts[:] = store.next[env_ids]
             writing.write(store, record, env_ids, lengths, priorities, is_whole)
             return DONE
 

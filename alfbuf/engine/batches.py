@@ -9,12 +9,15 @@ import torch
 
 from alfbuf.engine.interface import (
     BUSY,
+    ENV,
     IS_REAL,
     PATIENCE,
     PICK_WORDS,
+    POSITION,
     REDRAW,
     SPAN_WORDS,
     Engine,
+    Program,
 )
 from alfbuf.engine.plan import Plan
 from alfbuf.engine.reading import HERE, OverrunError, Reading
@@ -27,6 +30,13 @@ Outcome: TypeAlias = tuple[int, list[torch.Tensor], Array, Array]
 
 _INT64 = np.dtype(np.int64)
 _TRIES_WITHOUT_LOCK = 2
+
+
+def reshaped(outcome: Outcome, shape: tuple[int, ...]) -> Outcome:
+    """With its first axis, that of the anchors, made into `shape`."""
+    status, leaves, picks, spans = outcome
+    picks, spans = (each.reshape(shape + each.shape[1:]) for each in (picks, spans))
+    return status, [leaf.reshape(shape + leaf.shape[1:]) for leaf in leaves], picks, spans
 
 
 class Batches:
@@ -48,22 +58,49 @@ class Batches:
         self._is_filled = len(self.program.filled) == len(plan.outputs)
         self._pinned = pinned
 
-    def make(self, size: int, mode: int, call: Callable[..., int]) -> Outcome:
-        """Tries once to make a batch through `call`, which does what `Engine.sample` does."""
+    def make(self, size: int, mode: int, call: Callable[..., int], mend: int = REDRAW) -> Outcome:
+        """Tries once to make a batch through `call`, which does what `Engine.sample` does.
+
+        `mend` is the mode in which samples that a writer overran are read again.
+        """
         outer = (*self.groups, size, *self.time)
         picks = np.empty((*self.groups, size, PICK_WORDS), _INT64)
         spans = np.empty((*outer, SPAN_WORDS), _INT64)
         arrays, leaves = self._blanks.make(outer, self._pinned)
         status = call(self.program, picks, spans, arrays, mode)
         if not (status or self._is_filled):
-            status, leaves = self._complete(picks, spans, arrays, leaves)
+            status, leaves = self._complete(picks, spans, arrays, leaves, mend)
         return status, leaves, picks, spans
 
+    def at(self, env_ids: Array, positions: Array) -> Outcome:
+        """The batch at some anchors ``[N]``, or REFUSED or EMPTY if one of them is not valid."""
+
+        def read(program: Program, picks: Array, *rest: Any) -> int:
+            picks[:, ENV], picks[:, POSITION] = env_ids, positions
+            return self.engine.read(program, picks, *rest)
+
+        def attempt(_: bool) -> int:
+            outcomes[:] = [self.make(len(env_ids), 0, read, mend=0)]
+            return outcomes[0][0]
+
+        if not len(env_ids):
+            return self._empty()
+        outcomes: list[Outcome] = []
+        if attempt(False) == BUSY:
+            self.engine.persist(attempt, None)
+        return outcomes[0]
+
+    def _empty(self) -> Outcome:
+        outer = (0, *self.time)
+        leaves = Blanks(self.plan.record.specs).make(outer, False)[1]
+        leaves = [leaf.to(self.engine.store.device) for leaf in leaves]
+        return 0, leaves, np.empty((0, PICK_WORDS), _INT64), np.empty((*outer, SPAN_WORDS), _INT64)
+
     def _complete(
-        self, picks: Array, spans: Array, arrays: Any, filled: list[torch.Tensor]
+        self, picks: Array, spans: Array, arrays: Any, filled: list[torch.Tensor], mend: int
     ) -> tuple[int, list[torch.Tensor]]:
         def mend_and_read() -> tuple[int, list[torch.Tensor]]:
-            status = self.engine.read(self.program, picks, spans, arrays, REDRAW)
+            status = self.engine.read(self.program, picks, spans, arrays, mend)
             return status, [] if status else self._read_the_rest(picks, spans, filled)
 
         for failures in range(_TRIES_WITHOUT_LOCK):

@@ -93,7 +93,15 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def append(
-        self, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any, lengths: Any, /
+        self,
+        record: Any,
+        env_ids: Any,
+        mode: int,
+        final: Any,
+        priorities: Any,
+        lengths: Any,
+        firsts: Any,
+        /,
     ) -> int:
         """Makes a whole write as one commit.
 
@@ -104,6 +112,7 @@ class Engine(abc.ABC):
                 if CONVERTED, None or a list of leaves ``[envs, ...]``.
             priorities: one for each step, or None for the largest so far.
             lengths: if CONVERTED, how many of each env's steps to write; None for all.
+            firsts: None, or int64 ``[envs]``, which gets the position of each env's first new row.
         """
 
     @abc.abstractmethod

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from alfbuf.store.record import Record
+from alfbuf.store.selection import Selection
 from alfbuf.system.memory import Array
 
 UNBOUNDED = 2**40  # a reach that only an episode's edge stops
@@ -139,6 +139,20 @@ class Frames:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Chunked:
+    """A new first axis: `source` at each of `offsets`, clamped to the episode's steps.
+
+    Attributes:
+        source: None gives, in place of values, whether each offset was clamped.
+        takes_last: whether the episode's last row is a step, even if it has no next observation.
+    """
+
+    source: "Node | None"
+    offsets: tuple[int, ...]
+    takes_last: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Steps:
     """Up to `limit` steps, fewer at an episode's end.
 
@@ -201,7 +215,9 @@ class Computed:
     function: Callable[[Any, Array], torch.Tensor]
 
 
-Node: TypeAlias = Column | Frames | Sum | Discount | AfterSteps | AtGoal | Relabelled | Computed
+Node: TypeAlias = (
+    Column | Frames | Chunked | Sum | Discount | AfterSteps | AtGoal | Relabelled | Computed
+)
 
 
 class Plan(NamedTuple):
@@ -213,7 +229,7 @@ class Plan(NamedTuple):
         groups: into how many equal runs the envs are split, to draw a batch from each.
     """
 
-    record: Record
+    record: Selection
     outputs: Sequence[Node]
     window: Window = Window()
     rule: Rule = Rule()

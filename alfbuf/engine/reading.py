@@ -119,6 +119,8 @@ class Reading:
                 return node.function(self, offsets)
             case plan.Frames():
                 return self._frames(node, self.clip(offsets))
+            case plan.Chunked():
+                return self._chunked(node, self.clip(offsets))
             case plan.Sum():
                 starts = [HERE] if offsets is HERE else self.clip(offsets).T[..., None]
                 return tensors.concatenate([self._sum(node, start) for start in starts], 1)
@@ -144,6 +146,15 @@ class Reading:
             frames = self.value(node.source, nearby)
             parts.insert(0, torch.unflatten(frames, 1, (-1, len(node.offsets))))
         return tensors.concatenate(parts, 2)
+
+    def _chunked(self, node: plan.Chunked, offsets: Array) -> torch.Tensor:
+        wanted = offsets[:, :, None] + np.array(node.offsets)
+        first, last = self.first, self.last if node.takes_last else self.steps - 1
+        if node.source is None:
+            is_clamped = (wanted < first[:, None, None]) | (wanted > last[:, None, None])
+            return tensors.to_device(is_clamped, self.engine.store.device)
+        values = self.value(node.source, np.minimum(wanted.reshape(len(last), -1), last[:, None]))
+        return torch.unflatten(values, 1, (-1, len(node.offsets)))
 
     def _follow(self, steps: plan.Steps, start: Array) -> tuple[Array, Array]:
         """How many steps there are from the offsets ``[N, 1]`` on, and if the last terminated."""

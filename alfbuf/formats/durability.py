@@ -20,13 +20,13 @@ from alfbuf.specs import TensorSpec
 from alfbuf.store import checksums
 from alfbuf.store.index import (
     CLOSED,
-    DROPPED,
     EPISODE,
     EPISODE_MASK,
     NEXT,
     OLDEST,
     OPENED_AT,
     PHASE,
+    Runs,
 )
 from alfbuf.store.schema import Entry, Schema, integers
 from alfbuf.store.snapshots import replace_contents
@@ -38,7 +38,7 @@ from alfbuf.system.memory import Array, SharedMemory
 FLUSHED, APPLIED, LIMITER = "folder|flushed", "folder|applied", "folder|limiter"
 
 _EDIT = struct.Struct("=QI")  # an edit in the log starts with the length and CRC-32 of the rest
-_LONGEST_LOG, _CHUNK_BYTES = 2**26, 2**22
+_LONGEST_LOG = 2**26
 
 
 class Block(SharedMemory):
@@ -228,13 +228,7 @@ def _apply_edit(store: Store, body: bytes) -> None:
 
 
 def _chunks(store: Store, low: Array, high: Array) -> Iterator[tuple[Array, Array]]:
-    """As `positions_between`, a few megabytes of rows at a time."""
-    ends = np.maximum(high - low, 0).cumsum()
-    step = max(_CHUNK_BYTES // (64 + sum(column[0, :1].nbytes for column in store.columns)), 1)
-    for first in range(0, ends[-1], step):
-        numbers = np.arange(first, min(first + step, ends[-1]))
-        env_ids = np.searchsorted(ends, numbers, "right")
-        yield env_ids, high[env_ids] - (ends[env_ids] - numbers)
+    return Runs(low, high).in_chunks(store.row_bytes)
 
 
 def _episodes(store: Store, cursors: Array, env_ids: Any, positions: Any) -> tuple[Any, Any, Any]:
@@ -242,7 +236,7 @@ def _episodes(store: Store, cursors: Array, env_ids: Any, positions: Any) -> tup
     tags, near = store.index.tags[env_ids, positions % store.max_length], cursors[EPISODE, env_ids]
     half = EPISODE_MASK // 2
     episodes = near - half + (((tags >> 1) - near + half) & EPISODE_MASK)
-    return tags, episodes, store.index.starts[env_ids, episodes % store.max_length] & ~DROPPED
+    return tags, episodes, store.index.start_of(env_ids, episodes)
 
 
 def _checksums(

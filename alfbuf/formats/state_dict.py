@@ -15,7 +15,7 @@ from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array, has_memory
 from alfbuf.system.memory import Array
 
-VERSION, VERSION_KEY = 1, STATE + "version"  # of the state_dict and of the file
+VERSION, VERSION_KEY = 2, STATE + "version"  # of the state_dict and of the file
 
 _ALF_CURSORS = ("_current_size", "_current_pos")
 _PHASES = (CLOSED, OPEN, ENDING, OPEN | RESTART, ENDING | RESTART)

@@ -64,14 +64,18 @@ class _MadeWhenRead:
         return tensor
 
 
+def _marked(spans: Array, bit: int) -> Array:
+    return np.asarray(spans[..., words.MARKS] & bit != 0)
+
+
 _MAKERS: dict[str, Callable[[Array, Array], Array]] = {
     "env_ids": lambda picks, _: picks[..., words.ENV].copy(),
     "positions": lambda picks, _: picks[..., words.POSITION].copy(),
     "probabilities": lambda picks, _: picks.view(float)[..., words.CHANCE].astype(np.float32),
     "importance_weights": lambda picks, _: picks.view(float)[..., words.WEIGHT].astype(np.float32),
-    "mask": lambda _, spans: spans[..., words.MARKS] & words.IS_LEARNED != 0,
-    "is_first": lambda _, spans: spans[..., words.MARKS] & words.IS_FIRST != 0,
-    "is_last": lambda _, spans: spans[..., words.MARKS] & words.IS_LAST != 0,
+    "mask": lambda _, spans: _marked(spans, words.IS_LEARNED),
+    "is_first": lambda _, spans: _marked(spans, words.IS_FIRST),
+    "is_last": lambda _, spans: _marked(spans, words.IS_LAST),
 }
 for _name, _make in _MAKERS.items():
     setattr(BatchInfo, _name, _MadeWhenRead(_name, _make))

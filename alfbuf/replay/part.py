@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from alfbuf.errors import UnsupportedError
+from alfbuf.store.record import Record
 from alfbuf.store.schema import Entry
 from alfbuf.system.memory import Array
 
@@ -42,6 +43,10 @@ class Part:
 
     def entries(self) -> dict[str, Entry]:
         """The arrays that this part needs, by name."""
+        return {}
+
+    def entries_for(self, record: Record, episodes: Any, envs: int) -> dict[str, Entry]:
+        """As `entries`, for arrays whose shapes depend on the buffer."""
         return {}
 
     def check_state(self, state: State) -> None:

@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from alfbuf import nest
 from alfbuf.engine.plan import UNBOUNDED, Column, Plan, Rule, Window
 from alfbuf.errors import InvalidValueError, NotEnoughDataError
+from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes, needs_episodes
 from alfbuf.replay.transforms import own
+from alfbuf.replay.transforms.map import Map
 from alfbuf.replay.transforms.transform import PlannedTransform, Stage, Transform, source_of
+from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count, as_length
 from alfbuf.store.record import Record
+from alfbuf.store.selection import select
 
 BOUNDARIES = ("cross", "within", "pad")
 
@@ -18,7 +25,7 @@ class Pipeline:
     """What a list of transforms makes of a record, checked once.
 
     Attributes:
-        output: the record that a batch is made of.
+        output: the record that a batch is made of, before `finish`.
         before: how far the transforms reach behind a row, together.
         after: and ahead.
     """
@@ -28,10 +35,14 @@ class Pipeline:
     ) -> None:
         source = source_of({path: Column(leaf) for path, leaf in record.indices.items()})
         self._episodes, self._relabelling = episodes, None
+        self._last: list[Map] = []
         before, after, keeps_flags = 0.0, 0.0, True
         for index, transform in enumerate(transforms):
             if not isinstance(transform, Transform):
                 raise InvalidValueError(f"expected a Transform, got {transform!r}")
+            if isinstance(transform, Map):
+                self._last.append(transform)
+                continue
             if episodes is None:
                 raise needs_episodes(type(transform).__name__)
             transform.check_order(transforms[:index], episodes)
@@ -55,8 +66,31 @@ class Pipeline:
         self.output, self._nodes = record, [*map(source, record.paths)]
         self.before, self.after = int(min(before, UNBOUNDED)), int(min(after, UNBOUNDED))
 
+    def finish(self, batch: Nest) -> Nest:
+        """Applies the transforms that take a whole batch."""
+        for transform in self._last:
+            batch = transform.apply(batch)
+        return batch
+
+    def finished_spec(self, device: torch.device, fields: Any = None) -> Nest:
+        """The spec of a row after `finish`, which is shown two rows of zeros to find it."""
+        chosen = select(self.output, fields)
+        if not self._last:
+            return chosen.pack(chosen.specs)
+        zeros = [spec.zeros((2,)).to(device) for spec in chosen.specs]
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            batch = self.finish(chosen.pack(zeros))
+        return nest.map_structure(lambda leaf: TensorSpec(leaf.shape[1:], leaf.dtype), batch)
+
     def plan(
-        self, envs: int, max_length: int, length: Any, boundary: Any, burn_in: Any, groups: Any
+        self,
+        envs: int,
+        max_length: int,
+        length: Any = None,
+        boundary: Any = "cross",
+        burn_in: Any = 0,
+        groups: Any = None,
+        fields: Any = None,
     ) -> Plan:
         """Checks the arguments of `get_batch`. The plan draws uniformly."""
         rows = 1 if length is None else as_length("batch_length", length)
@@ -74,7 +108,6 @@ class Pipeline:
         count = 1 if groups is None else as_count("groups", groups)
         if envs % count:
             raise InvalidValueError(f"groups={count} does not divide {envs} envs evenly")
-        rule = Rule.of(window, self.before, self.after)
-        return Plan(
-            self.output, self._nodes, window, rule, relabelling=self._relabelling, groups=count
-        )
+        rule, chosen = Rule.of(window, self.before, self.after), select(self.output, fields)
+        nodes = [self._nodes[leaf] for leaf in chosen.leaves]
+        return Plan(chosen, nodes, window, rule, relabelling=self._relabelling, groups=count)

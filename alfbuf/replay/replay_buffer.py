@@ -1,15 +1,16 @@
 """ReplayBuffer: a ring buffer wired to its four parts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from alfbuf.buffers.eager import eager
-from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
+from alfbuf.buffers.ring_buffer import Device, PathLike
 from alfbuf.buffers.writes import Write, attempts
 from alfbuf.engine import engine_for
+from alfbuf.engine.batches import reshaped
 from alfbuf.engine.interface import (
     BUSY,
     CONVERTED,
@@ -19,31 +20,34 @@ from alfbuf.engine.interface import (
     WHOLE_EPISODE,
     Engine,
 )
+from alfbuf.engine.passes import Pass
 from alfbuf.engine.spans import spans_of_all_rows
-from alfbuf.errors import InvalidValueError, NotEnoughDataError, WaitTimeoutError
+from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError, WaitTimeoutError
 from alfbuf.nest.records import from_config
 from alfbuf.nest.structure import Nest
-from alfbuf.replay import writes
+from alfbuf.replay import copying, writes
 from alfbuf.replay.batch_info import BatchInfo, info_of
-from alfbuf.replay.episodes import Episodes, needs_episodes
+from alfbuf.replay.episodes import Episodes
+from alfbuf.replay.episodic import EpisodicBuffer
 from alfbuf.replay.limiter import SamplesPerInsert
+from alfbuf.replay.listing import runs_of
 from alfbuf.replay.part import Part, State, describe
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.sampler import Sampler
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.replay.selectors.uniform import Uniform
+from alfbuf.replay.transforms.map import Map
 from alfbuf.replay.transforms.transform import Transform
-from alfbuf.store.index import CLOSED, PHASE, RESTART, Extent
-from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_handles, as_timeout
+from alfbuf.store.inputs import as_count, as_handles, as_timeout
 from alfbuf.store.record import Record
-from alfbuf.store.schema import Schema
+from alfbuf.store.schema import Entry, Schema
+from alfbuf.store.selection import Fields, select
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import assign
-from alfbuf.system.memory import Array
 
 
 @eager
-class ReplayBuffer(RingBuffer):
+class ReplayBuffer(EpisodicBuffer):
     """A `RingBuffer` to sample from. A sample starts at an *anchor*: an env and a position.
 
     Args:
@@ -100,8 +104,9 @@ class ReplayBuffer(RingBuffer):
             persistent=persistent,
         )
         for index, transform in enumerate(self._transforms):
-            if isinstance(transform, torch.nn.Module):
-                self.add_module(f"transform{index}", transform)
+            owner = transform.fn if isinstance(transform, Map) else transform
+            if isinstance(owner, torch.nn.Module):
+                self.add_module(f"transform{index}", owner)
 
     @property
     def episodes(self) -> Episodes | None:
@@ -126,7 +131,7 @@ class ReplayBuffer(RingBuffer):
     @property
     def output_spec(self) -> Nest:
         """The nested spec of one row of a batch, after the transforms."""
-        return self.pipeline.output.spec
+        return self.pipeline.finished_spec(self.output_device)
 
     def add_batch(
         self,
@@ -149,7 +154,7 @@ class ReplayBuffer(RingBuffer):
         """
         if type(env_ids) is int:
             env_ids = [env_ids]
-        if self.engine.append(batch, env_ids, LIMITED, final_observation, priorities, None):
+        if self.engine.append(batch, env_ids, LIMITED, final_observation, priorities, None, None):
             self._add(Write(batch, env_ids, LIMITED, final_observation, priorities), timeout)
 
     def add(
@@ -164,7 +169,7 @@ class ReplayBuffer(RingBuffer):
         """As `add_batch`, for one env and with no batch axis."""
         if type(env_id) is not int:
             env_id = as_count("env_id", env_id, 0)
-        if self.engine.append(step, env_id, LIMITED, final_observation, priorities, None):
+        if self.engine.append(step, env_id, LIMITED, final_observation, priorities, None, None):
             self._add(Write(step, env_id, LIMITED, final_observation, priorities), timeout)
 
     def add_episode(
@@ -175,8 +180,8 @@ class ReplayBuffer(RingBuffer):
         final_observation: Any = None,
         priorities: Any = None,
         timeout: float | None = None,
-    ) -> None:
-        """Adds one whole episode, with leaves ``[time, ...]``, and closes it.
+    ) -> int:
+        """Adds one whole episode, with leaves ``[time, ...]``, closes it, and gives its position.
 
         The env's open episode, if any, is closed first. Only the last step may have a flag set.
         `final_observation` is the one after it. ``"same_step"`` needs it, and in ``"next_step"``
@@ -185,22 +190,19 @@ class ReplayBuffer(RingBuffer):
         env_id = as_count("env_id", env_id, 0)
         self._require_episodes("add_episode")
         mode = LIMITED | TIME_AXIS | WHOLE_EPISODE
-        self._add(self._convert(Write(steps, env_id, mode, final_observation, priorities)), timeout)
+        write = Write(
+            steps, env_id, mode, final_observation, priorities, firsts=np.zeros(1, np.int64)
+        )
+        self._add(self._convert(write), timeout)
+        return int(write.firsts[0])
 
-    def end_episodes(self, env_ids: Any = None) -> None:
-        """Closes episodes that will not go on, so that each env's next row starts a new one.
+    def copy_from(self, other: "ReplayBuffer") -> None:
+        """Adds the episodes of a buffer with the same fields, with their priorities.
 
-        A terminated row stays an anchor. A row whose next observation never came does not.
+        The layouts and the numbers of envs may differ. Users of both wait until it is done.
         """
-        ids = as_distinct_env_ids(env_ids, self.num_environments)
-        with self.store.lock:
-            self.store.set_cursor(PHASE, ids, CLOSED)
-
-    def continue_episodes(self) -> None:
-        """After a load: says that the envs were restored too, so their episodes go on."""
-        store = self.store
-        with store.lock:
-            store.set_cursor(PHASE, np.arange(store.envs), store.cursors[PHASE] & ~RESTART)
+        _require_kind("other", other, ReplayBuffer, "a ReplayBuffer")
+        copying.copy_episodes(other, self)
 
     def get_batch(
         self,
@@ -210,6 +212,7 @@ class ReplayBuffer(RingBuffer):
         boundary: str = "cross",
         burn_in: int = 0,
         groups: int | None = None,
+        fields: Fields = None,
         timeout: float | None = None,
     ) -> tuple[Nest, BatchInfo]:
         """Draws anchors, with replacement, and reads a step or a window at each.
@@ -221,6 +224,7 @@ class ReplayBuffer(RingBuffer):
                 (``"within"``), or have zeros outside their anchor's episode (``"pad"``).
             burn_in: rows to put before the anchor, which `BatchInfo.mask` leaves out.
             groups: P splits the envs into equal runs, and gives ``[P, B, ...]``, a batch from each.
+            fields: the paths of the only outputs to make. A `Map` then gets only those.
             timeout: wait this many seconds for data and the limiter, then raise `TimeoutError`.
                 With a limiter, None waits for as long as it takes.
 
@@ -229,11 +233,66 @@ class ReplayBuffer(RingBuffer):
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = as_count("batch_size", batch_size)
-        sampler, waits = self.sampler, timeout is not None or self._limiter is not None
-        kind = sampler.kind(batch_length, boundary, burn_in, groups)
+        kind = self.sampler.kind(batch_length, boundary, burn_in, groups, fields)
         timeout = None if timeout is None else as_timeout(timeout)
-        leaves, info = sampler.sample(kind, batch_size, timeout, waits)
-        return self.pipeline.output.pack(self._deliver(leaves)), info
+        leaves, info = self.sampler.sample(kind, batch_size, timeout)
+        return self.pipeline.finish(kind.plan.record.pack(self._deliver(leaves))), info
+
+    def read(
+        self,
+        env_ids: Any,
+        positions: Any,
+        batch_length: int | None = None,
+        *,
+        boundary: str = "cross",
+        burn_in: int = 0,
+        fields: Fields = None,
+    ) -> tuple[Nest, BatchInfo]:
+        """`get_batch` at these anchors. Ids and positions broadcast, to the batch's first axes.
+
+        The selector and the limiter have no part in it: the info is that of a uniform draw.
+
+        Raises:
+            OutOfRangeError: if one is not a valid anchor.
+        """
+        kind = self.sampler.kind(batch_length, boundary, burn_in, None, fields, is_drawn=False)
+        handles = as_handles(env_ids, positions)
+        outcome = self.sampler.read(kind, *(each.ravel() for each in handles))
+        return self._hand_over(kind, reshaped(outcome, handles[0].shape))
+
+    def batches(
+        self,
+        batch_size: int,
+        batch_length: int | None = None,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        episodes: Any = None,
+        boundary: str = "cross",
+        burn_in: int = 0,
+        groups: None = None,
+        fields: Fields = None,
+    ) -> Iterator[tuple[Nest, BatchInfo]]:
+        """One pass: `read` at each anchor that is valid now, once. The last batch may be short.
+
+        An anchor that is overwritten or dropped before its turn is left out.
+
+        Args:
+            shuffle: False goes env by env, oldest first.
+            drop_last: leave a short last batch out.
+            episodes: ``(env_ids, positions)`` that name the only episodes whose anchors count.
+        """
+        if groups is not None:
+            raise UnsupportedError(
+                "a pass has no groups, since they would run out of anchors at different times: "
+                "make one for each, with episodes="
+            )
+        store, size = self.store, as_count("batch_size", batch_size)
+        kind = self.sampler.kind(batch_length, boundary, burn_in, None, fields, is_drawn=False)
+        with store.still():
+            runs = None if episodes is None else runs_of(store, episodes)
+            outcomes = Pass(store, kind.plan.rule, shuffle, runs).batches(kind, size, drop_last)
+        return (self._hand_over(kind, outcome) for outcome in outcomes)
 
     def can_sample(
         self,
@@ -261,25 +320,17 @@ class ReplayBuffer(RingBuffer):
             if self.engine.persist(lambda _: self.engine.update(*update, CONVERTED), None)[0]:
                 writes.refuse_update(self.store, *update[:2])
 
-    def gather_all(self) -> tuple[Nest, BatchInfo]:
+    def gather_all(self, *, fields: Fields = None) -> tuple[Nest, BatchInfo]:
         """Every row as it is stored, oldest first, as ``[num_environments, T, ...]``.
 
-        Envs with fewer than T rows end in zeros, where the mask is false.
+        Envs with fewer than T rows end in zeros, where the mask is false. So do dropped rows.
         """
+        chosen = select(self.store.record, fields)
         with self.store.still():
             picks, spans, positions, is_real = spans_of_all_rows(self.store)
-            leaves = self._read(np.arange(self.store.envs), positions)
+            leaves = self._read(np.arange(self.store.envs), positions, chosen.leaves)
         leaves = [assign(leaf, ~is_real, None) for leaf in leaves]
-        return self.store.record.pack(leaves), info_of(picks, spans, self.sampler.info_device)
-
-    def get_episode_begin_position(self, pos: Any, env_ids: Any) -> torch.Tensor:
-        """Where the episodes of stored rows began, even if that row is gone."""
-        return self._as_output(np.array(self._extent(pos, env_ids)[0].begin))
-
-    def steps_to_episode_end(self, pos: Any, env_ids: Any) -> torch.Tensor:
-        """How far stored rows are from the last row of their episode, or its newest so far."""
-        episode, positions = self._extent(pos, env_ids)
-        return self._as_output(np.array(episode.stop - 1 - positions))
+        return chosen.pack(leaves), info_of(picks, spans, self.sampler.info_device)
 
     def set_field(self, path: str | None, env_ids: Any, positions: Any, values: Nest) -> None:
         """As in `RingBuffer`. The flags that end episodes cannot be changed."""
@@ -303,12 +354,10 @@ class ReplayBuffer(RingBuffer):
     def _schema(self, record: Record, envs: int, max_length: int) -> Schema:
         endings = self._episodes.endings(record) if self._episodes else None
         Pipeline(record, self._episodes, self._transforms)  # refuses before any memory is taken
-        state = {name: entry for part in self._parts() for name, entry in part.entries().items()}
-        if self._episodes:
-            for transform in self._transforms:
-                state |= transform.entries_for(
-                    record, self._episodes, as_count("num_environments", envs)
-                )
+        envs = as_count("num_environments", envs)
+        state: dict[str, Entry] = {}
+        for part in self._parts():
+            state |= part.entries() | part.entries_for(record, self._episodes, envs)
         is_weighted = self._selector.weighting() is not None
         return Schema(record, envs, max_length, state, endings, is_weighted)
 
@@ -337,17 +386,6 @@ class ReplayBuffer(RingBuffer):
             raise WaitTimeoutError(f"no write in {timeout} s: {self.engine.describe_obstacle()}")
         if status:
             raise WaitTimeoutError(f"the limiter held the write back for {timeout} s")
-
-    def _require_episodes(self, what: str) -> None:
-        if self._episodes is None:
-            raise needs_episodes(what)
-
-    def _extent(self, positions: Any, env_ids: Any) -> tuple[Extent, Array]:
-        self._require_episodes("this method")
-        handles = as_handles(env_ids, positions)
-        with self.store.lock:
-            self.store.find_stored(*handles, may_be_gone=False)
-            return self.store.index.extent(*handles), handles[1]
 
 
 def _require_kind(name: str, value: Any, kind: Any, hint: str) -> None:

@@ -1,20 +1,25 @@
 """One process's way of drawing batches from a replay buffer."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from alfbuf.engine import interface as words
+from alfbuf.engine.anchors import are_valid
 from alfbuf.engine.batches import Batches, Outcome
 from alfbuf.engine.interface import BUSY, COUNTED, DONE, EMPTY, HELD_BACK, LIMITED, REFUSED, Engine
-from alfbuf.engine.plan import UNBOUNDED, Choice
-from alfbuf.errors import InvalidValueError, NotEnoughDataError, WaitTimeoutError
+from alfbuf.engine.plan import UNBOUNDED, Choice, Plan
+from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError, WaitTimeoutError
 from alfbuf.replay.batch_info import BatchInfo, info_of
 from alfbuf.replay.pipeline import Pipeline
+from alfbuf.replay.selectors.online import Online, sample_online
 from alfbuf.replay.selectors.own import OwnDraws
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.store.live import STOPS
+from alfbuf.store.selection import as_fields
 from alfbuf.store.tensors import is_host, refuse_capture
 from alfbuf.system.memory import Array
 
@@ -30,43 +35,74 @@ class Sampler:
     ) -> None:
         self._engine, self._pipeline, self._selector = engine, pipeline, selector
         self._own = None if selector.choice() else OwnDraws(engine, selector)
-        self._sample = self._own.sample if self._own else engine.sample
+        self._sample: Callable[..., int] = self._own.sample if self._own else engine.sample
+        if isinstance(selector, Online):
+            self._sample = functools.partial(sample_online, engine)
         self._mode = LIMITED | COUNTED if engine.pace else 0
         self._pins = output.type == "cuda"
         self._uses_gpu = self._pins or not engine.store.on_host
         self.info_device = None if is_host(output) else output
         self._kinds: dict[Any, Batches] = {}
 
-    def kind(self, length: Any, boundary: Any, burn_in: Any, groups: Any) -> Batches:
-        """The kind of batch that `get_batch` makes with these arguments."""
+    def kind(
+        self,
+        length: Any,
+        boundary: Any,
+        burn_in: Any,
+        groups: Any,
+        fields: Any = None,
+        is_drawn: bool = True,
+    ) -> Batches:
+        """The kind of batch that `get_batch` makes with these arguments.
+
+        If it is not drawn, but read at the caller's anchors, the selector has no part in it.
+        """
+        fields = fields if fields is None else as_fields(fields)
         # With their types, since 1.0 and True are equal to 1.
-        key = length, boundary, burn_in, groups, type(length), type(burn_in), type(groups)
+        types = type(length), type(burn_in), type(groups)
+        key = length, boundary, burn_in, groups, fields, is_drawn, types
         try:
             return self._kinds[key]
         except (KeyError, TypeError):
             pass
-        store, choice = self._engine.store, self._selector.choice() or Choice()
-        plan = self._pipeline.plan(store.envs, store.max_length, length, boundary, burn_in, groups)
-        kind = Batches(
-            self._engine,
-            plan._replace(choice=choice),
-            is_grouped=groups is not None,
-            is_timed=length is not None,
-            pinned=self._pins,
-        )
-        if {int, type(None)}.issuperset(key[4:]) and len(self._kinds) < _KEPT_KINDS:
+        store, choice = self._engine.store, (is_drawn and self._selector.choice()) or Choice()
+        arguments = length, boundary, burn_in, groups, fields
+        plan = self._pipeline.plan(store.envs, store.max_length, *arguments)
+        kind = self.batches(plan._replace(choice=choice), groups is not None, length is not None)
+        if {int, type(None)}.issuperset(types) and len(self._kinds) < _KEPT_KINDS:
             self._kinds[key] = kind
         return kind
 
+    def batches(self, plan: Plan, is_grouped: bool, is_timed: bool) -> Batches:
+        return Batches(
+            self._engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=self._pins
+        )
+
     def sample(
-        self, kind: Batches, size: int, timeout: float | None, waits: bool
+        self, kind: Batches, size: int, timeout: float | None
     ) -> tuple[list[torch.Tensor], BatchInfo]:
         if self._uses_gpu:
             refuse_capture()
         status, leaves, picks, spans = kind.make(size, self._mode, self._sample)
         if status:
-            _, leaves, picks, spans = self._persist(kind, size, timeout, waits)
+            _, leaves, picks, spans = self._persist(kind, size, timeout)
         return leaves, info_of(picks, spans, self.info_device)
+
+    def read(self, kind: Batches, env_ids: Array, positions: Array) -> Outcome:
+        """The batch at a caller's anchors ``[N]``."""
+        refuse_capture()
+        store = self._engine.store
+        while (outcome := kind.at(env_ids, positions))[0]:
+            with store.lock:
+                store.find_stored(env_ids, positions, may_be_gone=False)
+                store.refuse_dropped(env_ids, positions)
+                is_valid = are_valid(store, kind.plan.rule, env_ids, positions)
+            if not is_valid.all():
+                raise OutOfRangeError(
+                    f"position {positions[~is_valid][0]} of env {env_ids[~is_valid][0]} is not a "
+                    f"valid anchor: {self.needs(kind)}"
+                )
+        return outcome
 
     def masses(self, kind: Batches) -> Array:
         """For each group, the sum of its anchors' weights."""
@@ -86,8 +122,8 @@ class Sampler:
                 return False
             return bool(self.masses(kind).all())
 
-    def _persist(self, kind: Batches, size: int, timeout: float | None, waits: bool) -> Outcome:
-        engine = self._engine
+    def _persist(self, kind: Batches, size: int, timeout: float | None) -> Outcome:
+        engine, waits = self._engine, timeout is not None or self._engine.pace is not None
         outcomes: list[Outcome] = []
 
         def attempt(is_stopped: bool) -> int:
@@ -129,15 +165,18 @@ class Sampler:
         if counting.masses[group]:
             verdict = "a weight of 0 for the selector" if self._own else "a priority of 0"
             return NotEnoughDataError(f"every valid anchor{where} has {verdict}")
-        needs = (
-            f"a {plan.window.boundary!r} window of {kind.time[0]} rows" if kind.time else "a step"
+        return NotEnoughDataError(
+            f"no valid anchor{where} among {store.sizes(envs).sum()} stored rows: "
+            + self.needs(kind)
         )
+
+    def needs(self, kind: Batches) -> str:
+        """What makes an anchor valid, in words."""
+        window = f"a {kind.plan.window.boundary!r} window of {sum(kind.time)} rows"
+        needs = f"a sample needs {window if kind.time else 'a step'}"
         reaches = {"behind": self._pipeline.before, "ahead": self._pipeline.after}
         for (side, reach), edge in zip(reaches.items(), ["start", "close"], strict=True):
             if reach:
                 rows = "" if reach == UNBOUNDED else f"{reach} rows {side} or "
                 needs += f", and {rows}its episode's {edge}"
-        return NotEnoughDataError(
-            f"no valid anchor{where} among {store.sizes(envs).sum()} stored rows: "
-            f"a sample needs {needs}"
-        )
+        return needs

@@ -1,5 +1,6 @@
 """The index of a ring: its cursors, and which episode each row is in. episodes.h says the same."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +60,10 @@ class EpisodeIndex(NamedTuple):
     starts: Array
     final_rows: bool
 
+    def start_of(self, env_ids: Array, numbers: Array) -> Array:
+        """The position at which each of these episodes began."""
+        return self.starts[env_ids, numbers % self.starts.shape[1]] & ~DROPPED  # type: ignore[no-any-return]
+
     def extent(self, env_ids: Array, positions: Array, final_rows: bool = False) -> Extent:
         """With `final_rows`, an episode's last row may count as a final row in any layout."""
         oldest, end, newest, _, phase = self.cursors[:, env_ids]
@@ -69,7 +74,7 @@ class EpisodeIndex(NamedTuple):
         age = (newest - (at(self.tags, positions) >> 1)) & EPISODE_MASK  # episodes begun since
         begin = at(self.starts, newest - age)
         begin, is_dropped = begin & ~DROPPED, begin & DROPPED != 0
-        stop = np.where(age > 0, at(self.starts, newest - age + 1) & ~DROPPED, end)
+        stop = np.where(age > 0, self.start_of(env_ids, newest - age + 1), end)
         is_closed = (age > 0) | (phase == CLOSED)
         # A closed episode ends in a final row, unless its last row terminated and so needs none.
         final_rows |= self.final_rows
@@ -87,3 +92,27 @@ def positions_between(low: Array, high: Array) -> tuple[Array, Array]:
     sizes = np.maximum(high - low, 0)
     env_ids = np.arange(len(low)).repeat(sizes)
     return env_ids, np.arange(len(env_ids)) + (low + sizes - sizes.cumsum())[env_ids]
+
+
+class Runs:
+    """Numbers the positions of several runs from 0, one run after another.
+
+    Args:
+        low: each run's first position.
+        high: the position after its last.
+    """
+
+    def __init__(self, low: Array, high: Array) -> None:
+        self._ends = np.maximum(high - low, 0).cumsum()
+        self._shifts, self.size = high - self._ends, int(self._ends[-1:].sum())
+
+    def at(self, numbers: Array) -> tuple[Array, Array]:
+        """The runs and the positions with these numbers."""
+        runs = np.searchsorted(self._ends, numbers, "right")
+        return runs, numbers + self._shifts[runs]
+
+    def in_chunks(self, row_bytes: int) -> Iterator[tuple[Array, Array]]:
+        """All of them in order, for a few megabytes of rows at a time."""
+        step = max(2**22 // (64 + row_bytes), 1)
+        for first in range(0, self.size, step):
+            yield self.at(np.arange(first, min(first + step, self.size)))

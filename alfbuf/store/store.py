@@ -13,7 +13,7 @@ from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
 from alfbuf.store.index import CLOSED, DROPPED, NEXT, OLDEST, PHASE, RESTART, EpisodeIndex
 from alfbuf.store.inputs import as_env_ids
-from alfbuf.store.live import HAS_DROPS, TICKETS_WITHHELD, Live, live_bytes
+from alfbuf.store.live import HAS_DROPS, LOADS, TICKETS_WITHHELD, Live, live_bytes
 from alfbuf.store.schema import CHECKSUMS_KEY, CURSORS_KEY, JOURNAL_KEYS, STATE, Kind, Place, Schema
 from alfbuf.system import lock
 from alfbuf.system.memory import Array, SharedMemory, private_memory, require_memory
@@ -49,6 +49,7 @@ class Store:
         arrays: every array on the host, by its key; bfloat16 is carried as int16.
         state: the cursors, the generator and the parts' arrays, by name.
         columns: for each leaf, ``[envs, max_length, *shape]``; a tensor on an accelerator.
+        row_bytes: of all the leaves of one row.
         blanks: given the indices of some leaves, gives what makes outputs for them.
         oldest: for each env, the first position that is stored.
         next: for each env, the position that its next row gets.
@@ -81,6 +82,7 @@ class Store:
         self.blanks = functools.lru_cache(1024)(
             lambda *leaves: tensors.Blanks([specs[at] for at in leaves])
         )
+        self.row_bytes = sum(schema.entries[key].row_bytes for key in schema.data_keys)
         sizes = map(schema.nbytes, (schema.entries | entries).values())
         self.nbytes = sum(sizes) + live_bytes(schema)
         self.cursors, self.checksums = self.arrays[CURSORS_KEY], self.arrays.get(CHECKSUMS_KEY)
@@ -103,6 +105,11 @@ class Store:
         store = cls(schema, device, home)
         store.initialize(seed)
         return store
+
+    @property
+    def identity(self) -> bytes:
+        """The same in every process that shares this store."""
+        return self.live.lock_memory[lock.SEAL_AT :][:8].tobytes()
 
     @property
     def index(self) -> EpisodeIndex:
@@ -180,6 +187,22 @@ class Store:
         """After the index was filled by other means than writes."""
         has_drops = self.schema.endings and self.index.starts.max() >= DROPPED
         self.live.signals[HAS_DROPS] = bool(has_drops)
+
+    def drop_episodes(self, env_ids: Array, positions: Array) -> None:
+        """Under the lock, for stored rows. Every cache and reader is told before the bit is set."""
+        self.lock.notify()
+        self.live.signals[HAS_DROPS] = True
+        self.live.signals[LOADS] += 1
+        self.live.note_edits(env_ids)
+        numbers = self.index.extent(env_ids, positions).number
+        self.index.starts[env_ids, numbers % self.max_length] |= DROPPED
+
+    def refuse_dropped(self, env_ids: Array, positions: Array) -> None:
+        if (is_dropped := self.are_dropped(env_ids, positions)).any():
+            env, position = (
+                each[is_dropped][0] for each in np.broadcast_arrays(env_ids, positions)
+            )
+            raise OutOfRangeError(f"position {position} of env {env} is in a dropped episode")
 
     def are_dropped(self, env_ids: Array, positions: Array) -> Array:
         """Which of some stored rows are in dropped episodes."""

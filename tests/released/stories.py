@@ -18,7 +18,7 @@ from alfbuf.replay import (
     Recent,
     SamplesPerInsert,
 )
-from tests.replay import model
+from tests.replay import model, model_parts
 
 LAYOUTS = ["next_step", "same_step", "transitions"]
 MAX_LENGTH, DRAWN = 8, 7
@@ -39,17 +39,17 @@ SCRIPTS = [
 
 def parts(layout):
     """The buffer's selector and transforms, and the model's."""
-    selector, twin = Prioritized(0.5, 0.25, 0.125), model.Prioritized(0.5, 0.25, 0.125)
+    selector, twin = Prioritized(0.5, 0.25, 0.125), model_parts.Prioritized(0.5, 0.25, 0.125)
     if layout == "next_step":
         transforms = [FrameStack("observation", 2), NStep(2, 0.5)]
-        twins = [model.FrameStack("observation", 2), model.NStep(2, 0.5)]
+        twins = [model_parts.FrameStack("observation", 2), model_parts.NStep(2, 0.5)]
     elif layout == "same_step":
-        selector, twin = Recent(3, 0.25, selector), model.Recent(3, 0.25, twin)
+        selector, twin = Recent(3, 0.25, selector), model_parts.Recent(3, 0.25, twin)
         transforms = [EpisodeReturn(0.75), NStep(1, 0.5)]
-        twins = [model.EpisodeReturn(0.75), model.NStep(1, 0.5)]
+        twins = [model_parts.EpisodeReturn(0.75), model_parts.NStep(1, 0.5)]
     else:
-        transforms = [Hindsight(model.goal_reward, "final", fraction=1), NStep(2, 0.5)]
-        twins = [model.Hindsight(("final",), 1, False), model.NStep(2, 0.5)]
+        transforms = [Hindsight(model_parts.goal_reward, "final", fraction=1), NStep(2, 0.5)]
+        twins = [model_parts.Hindsight(("final",), 1, False), model_parts.NStep(2, 0.5)]
     return {"selector": selector, "transforms": transforms}, (twin, twins)
 
 
@@ -122,7 +122,7 @@ class Story:
             step["next_observation"] = following
         self.model.append(env, flat(step), priority)
         if self.layout == "same_step" and mark != ".":
-            final = dict.fromkeys(flat(step), model.ANY) | flat({"observation": following})
+            final = dict.fromkeys(flat(step), model_parts.ANY) | flat({"observation": following})
             self.model.append(env, final, priority)
             options["final_observation"] = nest.map_structure(lambda x: np.array([x]), following)
         self.call("add_batch", nest.map_structure(lambda x: np.array([x]), step), [env], **options)

@@ -10,7 +10,7 @@ from alfbuf import ReplayBuffer, load, nest
 from alfbuf.distributed import ShardedReplay
 from tests.experiments.runs import metrics, params
 from tests.released import stories
-from tests.replay import model
+from tests.replay import model, model_parts
 
 every_format = pytest.mark.parametrize("form", ["state_dict.pt", "buffer.safetensors", "folder"])
 every_layout = pytest.mark.parametrize("layout", stories.LAYOUTS)
@@ -40,7 +40,7 @@ def reopened(path, layout):
 
 def assert_rows_match(record, index, wanted):
     for path, leaf in stories.flat(record).items():
-        known = np.asarray(wanted[path]) != model.ANY
+        known = np.asarray(wanted[path]) != model_parts.ANY
         found = np.asarray(leaf[index], float)
         assert found[known] == pytest.approx(np.asarray(wanted[path], float)[known]), path
 

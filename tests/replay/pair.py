@@ -1,4 +1,4 @@
-"""A real ReplayBuffer beside its model: each operation is made on both, and results compared."""
+"""A real ReplayBuffer beside its model: each operation is made on both."""
 
 import copy
 import io
@@ -11,9 +11,10 @@ import torch
 
 import alfbuf
 from alfbuf import ReplayBuffer, TensorSpec, nest
-from alfbuf.errors import NotEnoughDataError
+from alfbuf.errors import NotEnoughDataError, OutOfRangeError
 from tests.replay import model
-from tests.replay.model import ACHIEVED, ANY, DESIRED, Model
+from tests.replay.model import Model
+from tests.replay.model_parts import ACHIEVED, ANY, DESIRED
 from tests.replay.parts import real_part
 
 PRIORITIES = (0, 0.5, 1, 2, 3)
@@ -45,7 +46,7 @@ def assert_matches(name, found, wanted):
         )
 
 
-class Pair:
+class Operations:
     """Operations take a `random.Random`, and choose their own arguments with it.
 
     Attributes:
@@ -190,7 +191,10 @@ class Pair:
         priorities, given = self.some_priorities(random, len(steps))
         observation = final and nested(final)["observation"]
         batch = nested(stacked(steps))
-        self.call("add_episode", batch, env, final_observation=observation, priorities=given)
+        first = self.call(
+            "add_episode", batch, env, final_observation=observation, priorities=given
+        )
+        assert first == len(self.model.history[env])
         self.model.end_episode(env)
         for step, priority in zip(steps, priorities, strict=True):
             self.model.append(env, step, priority)
@@ -209,6 +213,11 @@ class Pair:
         how = random.choice(["clear", "remove_up_to", "dequeue"])
         if how == "dequeue" and any(len(self.model.stored(env)) < count for env in ids):
             with pytest.raises(NotEnoughDataError):
+                self.call("dequeue", given_ids, count)
+            return
+        oldest = [row for env in ids for row in self.model.stored(env)[:count]]
+        if how == "dequeue" and any(row.episode.is_dropped for row in oldest):
+            with pytest.raises(OutOfRangeError, match="dropped"):
                 self.call("dequeue", given_ids, count)
             return
         arguments = {"env_ids": given_ids} | ({} if how == "clear" else {"n": count})
@@ -234,6 +243,13 @@ class Pair:
             for (env, position), value in zip(handles, values, strict=True):
                 if (row := self.model.history[env][position]).is_stored:
                     row.fields[path] = value
+
+    def drop_episodes(self, random):
+        if self.layout and (handles := self.some_handles(random)[:1]):
+            self.call("drop_episodes", *zip(*handles, strict=True))
+            for env, position in handles:
+                episode = self.model.history[env][position].episode
+                episode.is_dropped |= episode in self.model.episodes(env)
 
     def take_checkpoint(self, random):
         stream = io.BytesIO()
@@ -271,111 +287,3 @@ class Pair:
         if random.random() < 0.5:
             self.call("continue_episodes")
             self.model.was_loaded.clear()
-
-    def check_contents(self):
-        stored = [self.model.stored(env) for env in range(self.envs)]
-        ends = [*map(len, self.model.history)]
-        assert self.call("get_current_position").tolist() == ends
-        starts = [end - len(rows) for end, rows in zip(ends, stored, strict=True)]
-        assert self.call("get_earliest_position").tolist() == starts
-        batch, info = self.call("gather_all")
-        longest = max(map(len, stored))
-        assert info.mask.shape == (self.envs, longest)
-        if not longest:
-            return
-        windows = [rows + [None] * (longest - len(rows)) for rows in stored]
-        example = next(row.fields for rows in stored for row in rows)
-        zeros = {path: np.zeros_like(value) for path, value in example.items()}
-        wanted = stacked([stacked([row.fields if row else zeros for row in w]) for w in windows])
-        wanted |= stacked([self.marks(rows, 0, as_stored=True) for rows in windows])
-        for path, leaf in (flat(batch) | marks_of(info)).items():
-            assert_matches(path, leaf, wanted[path])
-        if self.layout:
-            ids = [env for env, rows in enumerate(stored) for _ in rows]
-            rows = [row for rows in stored for row in rows]
-            handles = [row.position for row in rows], ids
-            begins = [row.episode.rows[0].position for row in rows]
-            assert self.call("get_episode_begin_position", *handles).tolist() == begins
-            left = [len(row.episode.rows) - 1 - row.index for row in rows]
-            assert self.call("steps_to_episode_end", *handles).tolist() == left
-
-    def marks(self, rows, burn_in, as_stored=False):
-        all_steps = as_stored and self.layout == "no_final"
-        steps = [r and (all_steps or not r.is_final) for r in rows]
-        known = [row if self.layout else None for row in rows]
-        return {
-            "mask": [at >= burn_in and bool(is_step) for at, is_step in enumerate(steps)],
-            "is_first": [bool(r and r.index == 0) for r in known],
-            "is_last": [bool(r and r.episode.is_closed and r is r.episode.rows[-1]) for r in known],
-        }
-
-    def check_samples(self, window, batch_size):
-        """Checks a batch, and then draws until every valid anchor came. Gives their number."""
-        chances, arguments = self.model.chances(window), window._asdict()
-        if not all(chances):
-            with pytest.raises(NotEnoughDataError):
-                self.call("get_batch", batch_size, **arguments)
-            assert not self.call("can_sample", **arguments)
-            return 0
-        missing = {anchor for group in chances for anchor in group}
-        count, rarest = len(missing), min(min(group.values()) for group in chances)
-        size = math.ceil(3 / rarest)  # an anchor is missed 10 times with a chance under 1e-13
-        for draws in [batch_size] + [size] * 10:
-            batch, info = self.call("get_batch", draws, **arguments)
-            missing -= self.check_batch(batch, info, draws, window, chances)
-            if not missing:
-                break
-        assert not missing, "valid anchors were never drawn"
-        assert self.call("can_sample", **arguments)
-        return count
-
-    def check_batch(self, batch, info, size, window, chances):
-        outer = (window.groups, size) if window.groups else (size,)
-        assert info.env_ids.shape == info.positions.shape == outer
-        anchors = [
-            *zip(info.env_ids.ravel().tolist(), info.positions.ravel().tolist(), strict=True)
-        ]
-        groups = [chances[index // size] for index in range(len(anchors))]
-        wanted = np.reshape([g.get(a, 0) for g, a in zip(groups, anchors, strict=True)], outer)
-        assert wanted.all(), f"{anchors[wanted.argmin()]} was drawn; the valid ones are {chances}"
-        assert_matches("probabilities", info.probabilities.numpy(), wanted)
-        weights = (np.reshape([*map(len, groups)], outer) * wanted) ** -self.model.selector.beta
-        weights /= weights.max(-1, keepdims=True)
-        assert_matches("importance_weights", info.importance_weights.numpy(), weights)
-
-        found, width = flat(batch) | marks_of(info), window.burn_in + (window.batch_length or 1)
-        goals = found[DESIRED].reshape(len(anchors), width, -1)[:, window.burn_in, -1].tolist()
-        distinct = {}
-        which = [
-            distinct.setdefault(key, len(distinct)) for key in zip(anchors, goals, strict=True)
-        ]
-        cache = {}
-        samples = stacked([self.sample_at(*key, window, cache) for key in distinct])
-        assert found.keys() == samples.keys()
-        time = (width,) if window.batch_length else ()
-        for path, values in samples.items():
-            assert_matches(
-                path, found[path], values[which].reshape(outer + time + values.shape[2:])
-            )
-        return set(anchors)
-
-    def sample_at(self, handle, goal, window, cache):
-        """What the sample at an anchor must be, given the goal that came with it."""
-        anchor = self.model.history[handle[0]][handle[1]]
-        goal = None if goal == anchor.fields[DESIRED] else goal
-        assert goal in self.model.goals(anchor), f"the goal at {handle}"
-
-        def read(row):
-            key = row.episode, goal if row.episode is anchor.episode else None
-            if key not in cache:
-                cache[key] = self.model.transformed(*key)
-            return cache[key][row.index]
-
-        rows = self.model.window_at(*handle, window)
-        zeros = None in rows and {path: np.zeros_like(v) for path, v in read(anchor).items()}
-        values = stacked([read(row) if row else zeros for row in rows])
-        return values | self.marks(rows, window.burn_in)
-
-
-def marks_of(info):
-    return {name: getattr(info, name).numpy() for name in ("mask", "is_first", "is_last")}

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 from alfbuf import replay
-from tests.replay import model
+from tests.replay import model_parts as model
 
 
 @dataclasses.dataclass
@@ -28,11 +28,19 @@ class Neighbours(replay.Transform):
         return read_neighbours
 
 
+def with_negative(batch):
+    return batch | {"negative": -batch["action"]} if "action" in batch else batch
+
+
 def real_part(part):
     if isinstance(part, model.Hindsight):
         mix = {model.goal_sampler if name == "sampler" else name: 1 for name in part.strategies}
         ends = model.goal_ends if part.relabels_terminated else None
         return replay.Hindsight(model.goal_reward, mix, part.fraction, ends)
+    if isinstance(part, model.Online):
+        return replay.Online(real_part(part.base))
+    if isinstance(part, model.Map):
+        return replay.Map(with_negative)
     if isinstance(part, model.Recent):
         return replay.Recent(part.steps, part.ratio, real_part(part.base))
     name = type(part).__name__

@@ -16,18 +16,21 @@ from hypothesis import strategies as st
 
 from alfbuf.store import schema
 from tests.conftest import use_tensor_storage
-from tests.replay.model import (
+from tests.replay.checks import Pair
+from tests.replay.model import Window
+from tests.replay.model_parts import (
+    Chunk,
     EpisodeReturn,
     FrameStack,
     Hindsight,
+    Map,
     Neighbours,
     NStep,
+    Online,
     Prioritized,
     Recent,
     Uniform,
-    Window,
 )
-from tests.replay.pair import Pair
 
 LAYOUTS = ("next_step", "same_step", "transitions", "no_final")
 OPERATIONS = {
@@ -39,6 +42,8 @@ OPERATIONS = {
     "remove": 2,
     "update_priority": 2,
     "set_field": 1,
+    "drop_episodes": 1,
+    "check_episodes": 1,
 }
 CHECKPOINTS = {"take_checkpoint": 2, "roll_back": 2}
 
@@ -47,8 +52,8 @@ def some_selector(random):
     prioritized = Prioritized(*map(random.choice, ([0, 0.5, 1], [0, 0.4, 1], [0, 0.25])))
     selector = random.choice([Uniform(), prioritized])
     if random.random() < 0.3:
-        return Recent(random.randint(1, 4), random.choice([0, 0.3, 0.5, 1]), selector)
-    return selector
+        selector = Recent(random.randint(1, 4), random.choice([0, 0.3, 0.5, 1]), selector)
+    return Online(selector) if random.random() < 0.15 else selector
 
 
 def some_transforms(random, layout):
@@ -73,7 +78,13 @@ def some_transforms(random, layout):
         chosen = [each for each in chosen if not isinstance(each, EpisodeReturn)]
     if chosen and isinstance(chosen[-1], EpisodeReturn) and random.random() < 0.5:
         chosen.append(FrameStack("discounted_return", 2))
-    return chosen
+    has_steps = bool(chosen) and isinstance(chosen[-1], NStep)
+    for field in random.sample(["action"] + fields * (not has_steps), 1 + (not has_steps)):
+        is_free = not any(isinstance(each, Chunk) and each.field[0] == field[0] for each in chosen)
+        if is_free and random.random() < 0.25:
+            offsets = random.choice([range(-1, 3), (0,), (2, 4), (-3, -1, 0, 0, 1), (1, -1)])
+            chosen.insert(len(chosen) - has_steps, Chunk(field, offsets))
+    return chosen + [Map()] * (random.random() < 0.15)
 
 
 def some_window(random, envs, layout):
@@ -103,6 +114,8 @@ def play(random, pair, operations, folder=None):
             window = usual if random.random() < 0.85 else other
             note(window)
             pair.check_samples(window, random.randint(1, 3))
+        if random.random() < 0.08:
+            pair.check_pass(random, other._replace(groups=None))
     pair.check_contents()
     pair.check_samples(usual, 1)
 
@@ -164,6 +177,7 @@ def serve(buffer, connection):
         method, args, kwargs = pickle.loads(connection.recv_bytes())
         try:
             result = getattr(buffer, method)(*args, **kwargs)
+            result = [*result] if method == "batches" else result
         except Exception as error:
             result = error
         connection.send_bytes(pickle.dumps(result))

@@ -9,22 +9,22 @@ import torch
 from alfbuf.errors import InvalidValueError, NotEnoughDataError
 from alfbuf.replay import Prioritized, Recent
 from tests.conftest import use_twin
-from tests.replay import model
+from tests.replay import model_parts
+from tests.replay.checks import Pair
 from tests.replay.helpers import assert_frequencies, distinct, numbers
 from tests.replay.model import Window
-from tests.replay.pair import Pair
 
 SELECTORS = [
-    model.Uniform(),
-    model.Prioritized(0.7, 0.4, 0.1),
-    model.Recent(8, 0.3, model.Uniform()),
-    model.Recent(8, 0.6, model.Prioritized(1, 0.4, 0)),
+    model_parts.Uniform(),
+    model_parts.Prioritized(0.7, 0.4, 0.1),
+    model_parts.Recent(8, 0.3, model_parts.Uniform()),
+    model_parts.Recent(8, 0.6, model_parts.Prioritized(1, 0.4, 0)),
 ]
 
 
 def uneven_pair(selector):
     random = Random(1)
-    pair = Pair(4, 40, "next_step", selector, [model.NStep(2, 0.5)], end_rate=0.15)
+    pair = Pair(4, 40, "next_step", selector, [model_parts.NStep(2, 0.5)], end_rate=0.15)
     for _ in range(70):
         pair.add_batch(random)
         pair.update_priority(random)

@@ -241,5 +241,8 @@ static Status attempt_write(void *call) {
 int append(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     Write write = {&self->store, PyLong_AsLong(arguments[2])};
     if (!open_write(self, scratch, arguments, &write)) return PyErr_Occurred() ? -1 : REFUSED;
-    return while_busy(&self->store, attempt_write, &write);
+    Status status = while_busy(&self->store, attempt_write, &write);
+    for (i64 at = 0; status == DONE && arguments[6] != Py_None && at < write.count; at++)
+        ((i64 *)array_data(arguments[6]))[at] = write.parts[at].base;
+    return status;
 }

@@ -106,7 +106,11 @@ void fill_samples(const void *job, int64_t first_sample, int64_t stop_sample) {
         for (const Piece *piece = program->pieces; piece < program->pieces + program->piece_count;
              piece += piece->alike) {
             if (piece->operation == COPY) fill_copies(batch, piece, from, to);
-            else fill_returns(batch, *piece, from, to);
+            else if (piece->operation != IS_PAD) fill_returns(batch, *piece, from, to);
+            else
+                for (i64 at = from; at < to; at++)
+                    mark_padding(piece, &batch->spans[at],
+                                 batch->outputs[piece->output] + at * piece->frames);
         }
     }
     END_RECHECKED_READS;

@@ -10,7 +10,7 @@ from alfbuf.engine import plan
 from alfbuf.engine.interface import IS_RELABELLED
 from alfbuf.specs import TensorSpec
 
-COPY, SUM, DISCOUNT = range(3)
+COPY, SUM, DISCOUNT, IS_PAD = range(4)
 FROM_HERE, FROM_STEPS, FROM_GOAL = range(3)
 
 
@@ -29,6 +29,7 @@ class Piece(NamedTuple):
     first: int = 0
     stride: int = 0
     taken: int = 1
+    skips_final: bool = False
     limit: int = 0
     takes_last: bool = False
     gamma: int = 0
@@ -46,6 +47,17 @@ def in_runs(pieces: list[Piece]) -> list[Piece]:
             piece
         )
     return [piece._replace(alike=len(run)) for run in runs.values() for piece in run]
+
+
+def _even_runs(offsets: tuple[int, ...]) -> Iterator[tuple[int, range]]:
+    """Splits `offsets` into ranges that rise, each with the index at which it begins."""
+    at = 0
+    while at < len(offsets):
+        step, count = max(offsets[min(at + 1, len(offsets) - 1)] - offsets[at], 1), 1
+        while offsets[at + count : at + count + 1] == (offsets[at] + count * step,):
+            count += 1
+        yield at, range(offsets[at], offsets[at] + count * step, step)
+        at += count
 
 
 def flatten(
@@ -86,6 +98,18 @@ def flatten(
             )
             if node.newest:
                 yield from inner(node.newest, frames=frames, first_frame=count)
+        case plan.Chunked() if (
+            so_far.origin == FROM_HERE and not so_far.stride + so_far.first_frame
+        ):
+            whole = so_far._replace(frames=len(node.offsets), skips_final=not node.takes_last)
+            for at, run in _even_runs(node.offsets):
+                part = whole._replace(
+                    first_frame=at, first=run.start, stride=run.step, taken=len(run)
+                )
+                if node.source is None:
+                    yield part._replace(operation=IS_PAD)
+                else:
+                    yield from flatten(node.source, part, specs, index_of)
         case plan.Sum(rewards=plan.Column(leaf)):
             yield over(node.steps, SUM, specs[leaf].dtype)._replace(leaf=leaf)
         case plan.Discount():
@@ -96,7 +120,7 @@ def flatten(
             )
         case plan.Relabelled(goal=plan.AtGoal(source=plan.Column(leaf), shift=shift)):
             yield from inner(node.stored, mask=IS_RELABELLED, wanted=0)
-            goal = {"origin": FROM_GOAL, "shift": shift, "first": 0, "stride": 0}
+            goal = {"origin": FROM_GOAL, "shift": shift, "first": 0, "stride": 0, "skips_final": 0}
             yield from inner(plan.Column(leaf), mask=IS_RELABELLED, wanted=IS_RELABELLED, **goal)
         case _:
             raise NeedsPythonError

@@ -16,7 +16,6 @@ from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.part import Part
 from alfbuf.store.record import Record
-from alfbuf.store.schema import Entry
 from alfbuf.system.memory import Array
 
 Read: TypeAlias = Callable[[str, Array], torch.Tensor]
@@ -97,10 +96,6 @@ class Transform(Part, abc.ABC):
     def output_spec(self, spec: Nest, episodes: Episodes) -> Nest:
         """The spec of a row after this transform, given the one before it."""
         return spec
-
-    def entries_for(self, record: Record, episodes: Episodes, envs: int) -> dict[str, Entry]:
-        """As `entries`, for arrays whose shapes depend on the buffer."""
-        return {}
 
     def check_order(self, before: Sequence["Transform"], episodes: Episodes) -> None:
         """Raises if this transform would be wrong after those listed `before` it."""

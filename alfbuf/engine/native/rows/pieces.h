@@ -5,7 +5,7 @@
 #include "power.h"
 #include "spans.h"
 
-enum { COPY, SUM, DISCOUNT };
+enum { COPY, SUM, DISCOUNT, IS_PAD };
 enum { FROM_HERE, FROM_STEPS, FROM_GOAL };
 
 /* A part of one output's row. It is on the spans whose marks, masked by `mask`, equal `wanted`. */
@@ -16,11 +16,22 @@ typedef struct {
     i64 frames, first_frame;  /* how many the output has in a row, and where the piece's begin */
     i64 origin, shift;        /* COPY starts `shift` rows on from the origin, */
     i64 first, stride, count; /* and takes `count` frames, at offsets from there. */
+    i64 skips_final;          /* whether those stop before a final row */
     i64 limit, takes_last, gamma; /* As in Steps; `gamma` is the index of a setting. */
 } Piece;
 
 INLINE i64 steps_taken(const Piece *piece, const Span *span) {
     return least(piece->takes_last ? span->to_last + 1 : span->steps_left, piece->limit);
+}
+
+INLINE i64 last_offset(const Piece *piece, const Span *span) {
+    return piece->skips_final ? span->steps_left - 1 : span->to_last;
+}
+
+INLINE void mark_padding(const Piece *piece, const Span *span, char *row) {
+    for (i64 frame = 0, offset = piece->first; frame < piece->count; offset += piece->stride)
+        row[piece->first_frame + frame++] =
+            span->marks & IS_REAL && (offset < span->to_first || offset > last_offset(piece, span));
 }
 
 /* Offsets stop at the edges of the row's episode. */
@@ -30,7 +41,7 @@ INLINE i64 position_of_frame(const Piece *piece, const Span *span, i64 frame) {
                                               : 0;
     i64 start = clamp(origin + piece->shift, span->to_first, span->to_last);
     i64 offset = start + piece->first + frame * piece->stride;
-    return span->position + clamp(offset, span->to_first, span->to_last);
+    return span->position + most(least(offset, last_offset(piece, span)), span->to_first);
 }
 
 INLINE double load_real(const char *values, i64 at, bool is_double) {

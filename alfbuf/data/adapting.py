@@ -1,0 +1,61 @@
+"""Fitting a saved buffer's rows to another spec, or another number of envs."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from alfbuf.buffers.ring_buffer import RingBuffer
+from alfbuf.engine.reading import read_rows
+from alfbuf.errors import FieldError, FormatError
+from alfbuf.nest.structure import describe_path
+from alfbuf.replay.copying import Fetch, route
+from alfbuf.store.inputs import as_values
+from alfbuf.store.record import Record, is_within
+from alfbuf.system.memory import Array
+
+
+def adapted(source: Path, old: RingBuffer, record: Record, fill: Any) -> Fetch:
+    """Gives the rows of `old` as `record` has them, with `fill` in the fields that are new."""
+    stored = old.store.record
+    added = [path for path in record.paths if path not in stored.indices]
+    fills = dict(fill) if isinstance(fill, Mapping) else {} if fill is None else {"": fill}
+    if unused := [key for key in fills if key and not any(is_within(p, key) for p in added)]:
+        raise FieldError(f"fill names {unused}, and the fields that are added are {added}")
+    rows = {}
+    for path, spec in zip(record.paths, record.specs, strict=True):
+        if path in stored.indices:
+            if (shape := stored.specs[stored.indices[path]].shape) != spec.shape:
+                raise FormatError(f"{source} has {path!r} of shape {shape}, and not {spec.shape}")
+        elif keys := [key for key in fills if is_within(path, key)]:
+            rows[path] = _row(path, fills[max(keys, key=len)], spec)
+        else:
+            raise FormatError(
+                f"{source} has the fields {stored.paths}, and data_spec has {record.paths}: "
+                f"pass fill= with a value for {path!r}"
+            )
+
+    def fetch(path: str, env_ids: Array, positions: Array) -> Any:
+        if path in rows:
+            return rows[path].repeat(len(positions), 0)
+        values = read_rows(old.engine, [stored.indices[path]], env_ids, positions)[0]
+        spec = record.specs[record.indices[path]]
+        return as_values(describe_path(path), values, spec, positions.shape, None)
+
+    return fetch
+
+
+def _row(path: str, value: Any, spec: Any) -> Any:
+    value = np.full(spec.shape, value) if np.ndim(value) == 0 else value
+    return as_values(f"the fill of {path!r}", value, spec, (), None)[None]
+
+
+def length_that_fits(old: RingBuffer, envs: int) -> int:
+    """Under the lock: a `max_length` for `envs` envs that loses neither rows nor room."""
+    episodes = getattr(old, "episodes", None)
+    if episodes is None:
+        return old.max_length
+    way = route(old.store, episodes, episodes, envs)
+    fullest = np.bincount(way.targets, way.counts, 1).max()
+    return max(-(-old.num_environments * old.max_length // envs), int(fullest))

@@ -1,0 +1,224 @@
+"""Copying one buffer's episodes into another, whatever their layouts and numbers of envs."""
+
+import contextlib
+import heapq
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from alfbuf.buffers.ring_buffer import RingBuffer
+from alfbuf.engine.interface import CONVERTED
+from alfbuf.engine.reading import read_rows
+from alfbuf.errors import InvalidValueError, StateError, StructureError
+from alfbuf.replay.episodes import Episodes
+from alfbuf.replay.listing import Stored, stored_episodes
+from alfbuf.store import index
+from alfbuf.store.index import Runs
+from alfbuf.store.record import Record, is_within
+from alfbuf.store.store import Store
+from alfbuf.store.tensors import as_array
+from alfbuf.system.memory import Array
+
+# Gives the values of the target's leaf at a path, for some rows of the source: ``[N, *shape]``.
+Fetch: TypeAlias = Callable[[str, Array, Array], Any]
+
+
+class Route(NamedTuple):
+    """Where some episodes go. Each array is ``[N]``, and `episodes` are in the order of writing.
+
+    Attributes:
+        targets: the env that each goes to.
+        counts: how many rows it has there.
+        ends: whether it is closed there.
+    """
+
+    episodes: Stored
+    targets: Array
+    counts: Array
+    ends: Array
+
+
+def copy_episodes(source: RingBuffer, target: RingBuffer, fetch: Fetch | None = None) -> None:
+    """All that can be refused is refused before the first write.
+
+    Args:
+        fetch: for a target whose fields differ from the source's.
+    """
+    old, new = (getattr(buffer, "episodes", None) for buffer in (source, target))
+    if source.store.identity == target.store.identity:
+        raise InvalidValueError("a buffer cannot copy from itself")
+    if (old is None) != (new is None):
+        raise InvalidValueError("to copy rows, both buffers need episodes=, or neither")
+    if fetch is None:
+        _require_same_fields(source.store.record, old, target.store.record, new)
+    with contextlib.ExitStack() as stack:
+        # In one order for everybody, so that two who copy from each other cannot hang.
+        for store in sorted([source.store, target.store], key=lambda store: store.identity):
+            stack.enter_context(store.still())
+        copier = _Copier(source, target, fetch or fetch_from(source))
+        if old and new:
+            copier.copy_episodes(old, new)
+        else:
+            copier.copy_rows()
+        if pace := target.engine.pace:
+            pace.forgive(int(target.store.next.sum()))
+
+
+def fetch_from(buffer: RingBuffer) -> Fetch:
+    def fetch(path: str, env_ids: Array, positions: Array) -> Any:
+        leaf = buffer.store.record.indices[path]
+        return as_array(read_rows(buffer.engine, [leaf], env_ids, positions)[0])
+
+    return fetch
+
+
+def route(store: Store, old: Episodes, new: Episodes, envs: int) -> Route:
+    """Under the lock: the way of a store's episodes into `envs` envs of the layout `new`."""
+    found = stored_episodes(store, np.arange(store.envs))
+    targets = found.env_ids
+    if envs != store.envs:
+        # Those that lack their start come first, and open ones last, since only there can an env
+        # hold them as they are. The others go by age, so that a full ring keeps the newest.
+        ages = store.next[found.env_ids] - found.extent.stop
+        found = found.only(np.lexsort((-ages, found.is_whole, ~found.extent.is_closed)))
+        targets = _balanced(found, envs)
+        order = np.argsort(targets, kind="stable")
+        found, targets = found.only(order), targets[order]
+    ends = found.extent.is_closed | np.append(targets[1:] == targets[:-1], False)[: len(targets)]
+    counts, has_final_row = found.extent.stop - found.firsts, found.extent.has_final_row
+    if old.stores_next:
+        counts += ends * new.has_final_rows
+    elif new.stores_next:  # the last row is no transition, unless it terminated
+        counts -= has_final_row | ~found.extent.is_terminated
+    elif not new.has_final_rows:
+        counts -= has_final_row
+    return Route(found.only(counts > 0), *(each[counts > 0] for each in (targets, counts, ends)))
+
+
+def _balanced(found: Stored, envs: int) -> Array:
+    """Each goes to the env with the fewest rows so far. Open ones keep their env, if they can."""
+    fills, targets = [(0, env) for env in range(envs)], found.env_ids.copy()
+    moves = found.extent.is_closed | (found.env_ids >= envs)
+    for at, length in zip(np.flatnonzero(moves), found.lengths[moves].tolist(), strict=True):
+        rows, targets[at] = fills[0]
+        heapq.heapreplace(fills, (rows + length, fills[0][1]))
+    return targets
+
+
+def _require_same_fields(
+    source: Record, old: Episodes | None, target: Record, new: Episodes | None
+) -> None:
+    is_converted = old and new and old.stores_next != new.stores_next
+
+    def fields(record: Record, episodes: Episodes | None) -> set[Any]:
+        """Without a next observation that can be made from the observation."""
+        if episodes and episodes.stores_next and is_converted:
+            record.require_alike(episodes.observation, episodes.next_observation)
+            return {f for f in record.shapes("") if not is_within(f[0], episodes.next_observation)}
+        return set(record.shapes(""))
+
+    if differ := sorted({path for path, *_ in fields(source, old) ^ fields(target, new)}):
+        raise StructureError(
+            f"the buffers differ in the fields {differ}. alfbuf.load(file, data_spec=, fill=) can "
+            "add, drop and retype fields"
+        )
+    for role in ("observation", "terminated", "truncated") if old and new else ():
+        if getattr(old, role) != getattr(new, role):
+            raise StructureError(f"the buffers' Episodes differ in their {role}")
+
+
+class _Copier:
+    def __init__(self, source: RingBuffer, target: RingBuffer, fetch: Fetch) -> None:
+        self._source, self._store, self._engine = source.store, target.store, target.engine
+        self._fetch = fetch
+        self._priorities = source.store.state.get("priorities")
+        if "priorities" not in target.store.state:
+            self._priorities = None
+        elif self._priorities is not None:
+            target.selector.check_priorities(source.store.state["largest_priority"])  # type: ignore[union-attr, operator]
+
+    def copy_rows(self) -> None:
+        source = self._source
+        if source.envs > self._store.envs:
+            raise InvalidValueError(
+                f"without episodes, the rows of {source.envs} envs cannot go into fewer: a window "
+                "would run from one env's rows into another's"
+            )
+        for env in range(source.envs):
+            for _, positions in self._chunks(source.oldest[env, None], source.next[env, None]):
+                env_ids = np.full(len(positions), env)
+                leaves = [self._fetch(p, env_ids, positions) for p in self._store.record.paths]
+                self._append(env, leaves, env_ids, positions)
+
+    def copy_episodes(self, old: Episodes, new: Episodes) -> None:
+        found, targets, counts, ends = route(self._source, old, new, self._store.envs)
+        if old.stores_next and not new.stores_next:
+            self._require_chained(old, found)
+        # Episodes that their own flags close are written together. After any other comes a break.
+        last_steps = found.firsts + counts - 1 - new.has_final_rows
+        is_flagged = last_steps >= found.firsts
+        is_flagged &= self._flags(old, found.env_ids, np.maximum(last_steps, found.firsts))
+        breaks = np.flatnonzero(~is_flagged | (np.diff(targets, append=-1) != 0)) + 1
+        for first, stop in zip([0, *breaks], breaks, strict=False):
+            env, some = int(targets[first]), found.only(slice(first, stop))
+            self._begin(env, is_whole=some.is_whole[0])
+            for which, positions in self._chunks(some.firsts, some.firsts + counts[first:stop]):
+                last = some.extent.stop[which] - 1
+                leaves = self._rows(old, new, some.env_ids[which], positions, last)
+                self._append(env, leaves, some.env_ids[which], np.minimum(positions, last))
+            if ends[stop - 1]:
+                self._store.set_cursor(index.PHASE, np.array([env]), index.CLOSED)
+
+    def _begin(self, env: int, is_whole: bool) -> None:
+        """Closes the env's episode. An empty env can also say that the next began earlier."""
+        store = self._store
+        _, end, episode, *_ = cursors = store.cursors[:, env].copy()
+        cursors[index.PHASE] = index.CLOSED
+        if not (is_whole or store.sizes(env)):
+            cursors[:] = end + 1, end + 1, episode + 1, end, index.OPEN
+        store.commit(np.arange(index.CURSORS) * store.envs + env, cursors)
+
+    def _rows(
+        self, old: Episodes, new: Episodes, env_ids: Array, positions: Array, last: Array
+    ) -> list[Any]:
+        """The target's leaves. A position after its episode's `last` is a new final row."""
+        leaves, here, is_new = [], np.minimum(positions, last), positions > last
+        for path in self._store.record.paths:
+            if new.stores_next and not old.stores_next and is_within(path, new.next_observation):
+                # After a termination with no final row, the observation before it stands in.
+                path = old.observation + path.removeprefix(new.next_observation)
+                leaves.append(self._fetch(path, env_ids, np.minimum(positions + 1, last)))
+                continue
+            leaves.append(self._fetch(path, env_ids, here))
+            if is_new.any() and (twin := old.next_path(path)):
+                leaves[-1][is_new] = self._fetch(twin, env_ids[is_new], here[is_new])
+            elif is_new.any():
+                leaves[-1][is_new] = 0
+        return leaves
+
+    def _flags(self, episodes: Episodes, env_ids: Array, positions: Array) -> Array:
+        paths = [path for path in (episodes.terminated, episodes.truncated) if path is not None]
+        return np.any([self._fetch(path, env_ids, positions) for path in paths], axis=0)  # type: ignore[no-any-return]
+
+    def _require_chained(self, old: Episodes, found: Stored) -> None:
+        for which, positions in self._chunks(found.firsts, found.extent.stop - 1):
+            env_ids = found.env_ids[which]
+            for path in self._source.record.part(old.observation).paths:
+                stored = self._fetch(old.next_path(path) or path, env_ids, positions)
+                if stored.tobytes() != self._fetch(path, env_ids, positions + 1).tobytes():
+                    raise InvalidValueError(
+                        f"the next value of {path!r} is not always that of the following row, so "
+                        "only the layout 'transitions' can hold these rows"
+                    )
+
+    def _chunks(self, low: Array, high: Array) -> Iterator[tuple[Array, Array]]:
+        return Runs(low, high).in_chunks(max(self._source.row_bytes, self._store.row_bytes))
+
+    def _append(self, env: int, leaves: list[Any], env_ids: Array, positions: Array) -> None:
+        priorities = None
+        if self._priorities is not None:
+            priorities = self._priorities[env_ids, positions % self._source.max_length][None]
+        write = [leaf[None] for leaf in leaves], np.array([env]), CONVERTED, None, priorities
+        if self._engine.persist(lambda _: self._engine.append(*write, None, None), None)[0]:
+            raise StateError("the rows changed while they were being copied")

@@ -1,0 +1,170 @@
+"""The methods of `ReplayBuffer` that deal in episodes, and how it hands a batch over."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from alfbuf.buffers.eager import eager
+from alfbuf.buffers.ring_buffer import RingBuffer
+from alfbuf.engine import anchors, randomness
+from alfbuf.engine import interface as words
+from alfbuf.engine.batches import Batches, Outcome, reshaped
+from alfbuf.engine.plan import Rule
+from alfbuf.errors import NotEnoughDataError, OutOfRangeError
+from alfbuf.nest.structure import Nest
+from alfbuf.replay.batch_info import BatchInfo, info_of
+from alfbuf.replay.episodes import Episodes, needs_episodes
+from alfbuf.replay.listing import EpisodeList, Stored, returns_of, rows_naming, stored_episodes
+from alfbuf.replay.pipeline import Pipeline
+from alfbuf.replay.sampler import Sampler
+from alfbuf.store.index import CLOSED, PHASE, RESTART, Extent
+from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_handles
+from alfbuf.store.selection import Fields
+from alfbuf.store.tensors import refuse_capture
+from alfbuf.system.memory import Array
+
+
+@eager
+class EpisodicBuffer(RingBuffer):
+    """An episode is named by an env id and any position in it."""
+
+    _episodes: Episodes | None
+    pipeline: Pipeline
+    sampler: Sampler
+
+    def list_episodes(self, env_ids: Any = None) -> EpisodeList:
+        """The episodes of some envs, by default all, that have a stored step."""
+        episodes = self._require_episodes("list_episodes")
+        ids = as_distinct_env_ids(env_ids, self.num_environments)
+        with self.store.still():
+            found = stored_episodes(self.store, ids)
+            returns = returns_of(self.engine, episodes, found)
+        columns = found.env_ids, found.firsts, found.lengths, returns
+        flags = found.extent.is_terminated, found.is_whole, found.extent.is_closed
+        return EpisodeList(*map(self._as_output, columns + flags))
+
+    def get_episode(
+        self, env_id: int, position: int, *, fields: Fields = None, transformed: bool = True
+    ) -> tuple[Nest, BatchInfo]:
+        """The stored rows of one episode, ``[T, ...]``, with its final row if it has one.
+
+        The mask is false on that row, and on rows that lack what the transforms need.
+
+        Args:
+            transformed: False gives the rows as they are stored.
+
+        Raises:
+            OutOfRangeError: if none of it is stored, or it is dropped.
+        """
+        self._require_episodes("get_episode")
+        store = self.store
+        ids, positions = as_handles(
+            [as_count("env_id", env_id, 0)], as_count("position", position, 0)
+        )
+        pipeline = self.pipeline if transformed else Pipeline(store.record, self._episodes, ())
+        with store.still():
+            rows, is_there = rows_naming(store, ids, positions)
+            if not is_there.all():
+                raise OutOfRangeError(f"the episode at position {position} of env {env_id} is gone")
+            store.refuse_dropped(ids, rows)
+            kind, outcome = self._read_episodes(pipeline, Stored.holding(store, ids, rows), fields)
+        return self._hand_over(kind, reshaped(outcome, ()), pipeline)
+
+    def get_episodes(
+        self, batch_size: int, *, groups: int | None = None, fields: Fields = None
+    ) -> tuple[Nest, BatchInfo]:
+        """Whole closed episodes, each equally likely, as ``[batch_size, longest, ...]``.
+
+        Shorter ones end in zeros, where the mask is false. The selector and limiter have no part.
+
+        Raises:
+            NotEnoughDataError: if there is no such episode.
+        """
+        self._require_episodes("get_episodes")
+        store, size = self.store, as_count("batch_size", batch_size)
+        count = self.pipeline.plan(store.envs, store.max_length, groups=groups).groups
+        with store.still():
+            found = stored_episodes(store, np.arange(store.envs))
+            found = found.only(found.is_whole & found.extent.is_closed)
+            counts = np.bincount(found.env_ids // (store.envs // count), minlength=count)[:, None]
+            if not counts.all():
+                where = "" if groups is None else f" in group {counts.argmin()}"
+                raise NotEnoughDataError(f"no episode{where} is both closed and stored whole")
+            rng = randomness.numpy_generator(randomness.next_call(store)[0])
+            drawn = counts.cumsum(0) - counts + rng.integers(counts, size=(count, size))
+            kind, outcome = self._read_episodes(self.pipeline, found.only(drawn.ravel()), fields)
+        outcome[2].view(np.float64)[:, words.CHANCE] = 1 / counts.repeat(size)
+        return self._hand_over(kind, reshaped(outcome, (size,) if groups is None else drawn.shape))
+
+    def drop_episodes(self, env_ids: Any, positions: Any) -> None:
+        """Makes sure that these episodes are never drawn, read, listed or exported again.
+
+        Ids and positions broadcast. Rows that an open one gets later are dropped too. All keep
+        their slots until they are overwritten. Episodes that are gone are skipped.
+        """
+        self._require_episodes("drop_episodes")
+        ids, positions = (each.ravel() for each in as_handles(env_ids, positions))
+        with self.store.still():
+            rows, is_there = rows_naming(self.store, ids, positions)
+            if is_there.any():
+                self.store.drop_episodes(ids[is_there], rows[is_there])
+
+    def end_episodes(self, env_ids: Any = None) -> None:
+        """Closes episodes that will not go on, so that each env's next row starts a new one.
+
+        A terminated row stays an anchor. A row whose next observation never came does not.
+        """
+        ids = as_distinct_env_ids(env_ids, self.num_environments)
+        with self.store.lock:
+            self.store.set_cursor(PHASE, ids, CLOSED)
+
+    def continue_episodes(self) -> None:
+        """After a load: says that the envs were restored too, so their episodes go on."""
+        store = self.store
+        with store.lock:
+            store.set_cursor(PHASE, np.arange(store.envs), store.cursors[PHASE] & ~RESTART)
+
+    def get_episode_begin_position(self, pos: Any, env_ids: Any) -> torch.Tensor:
+        """Where the episodes of stored rows began, even if that row is gone."""
+        return self._as_output(np.array(self._extent(pos, env_ids)[0].begin))
+
+    def steps_to_episode_end(self, pos: Any, env_ids: Any) -> torch.Tensor:
+        """How far stored rows are from the last row of their episode, or its newest so far."""
+        episode, positions = self._extent(pos, env_ids)
+        return self._as_output(np.array(episode.stop - 1 - positions))
+
+    def _read_episodes(
+        self, pipeline: Pipeline, found: Stored, fields: Fields
+    ) -> tuple[Batches, Outcome]:
+        """Under the lock: each as a padded window from its first stored row, valid or not."""
+        refuse_capture()
+        store, longest = self.store, int((found.extent.stop - found.firsts).max())
+        plan = pipeline.plan(store.envs, store.max_length, longest, "pad", fields=fields)
+        kind = self.sampler.batches(plan._replace(rule=Rule()), is_grouped=False, is_timed=True)
+        status, leaves, picks, spans = kind.at(found.env_ids, found.firsts)
+        picks.view(np.float64)[:, words.CHANCE] = 1
+        low, high = anchors.interval(store, pipeline.plan(store.envs, store.max_length).rule)
+        env_ids, positions = spans[..., words.ENV], spans[..., words.POSITION]
+        lacks_reach = (positions < low[env_ids]) | (positions >= high[env_ids])
+        spans[..., words.MARKS] &= ~(lacks_reach * words.IS_LEARNED)
+        return kind, (status, leaves, picks, spans)
+
+    def _hand_over(
+        self, kind: Batches, outcome: Outcome, pipeline: Pipeline | None = None
+    ) -> tuple[Nest, BatchInfo]:
+        _, leaves, picks, spans = outcome
+        batch = (pipeline or self.pipeline).finish(kind.plan.record.pack(self._deliver(leaves)))
+        return batch, info_of(picks, spans, self.sampler.info_device)
+
+    def _require_episodes(self, what: str) -> Episodes:
+        if self._episodes is None:
+            raise needs_episodes(what)
+        return self._episodes
+
+    def _extent(self, positions: Any, env_ids: Any) -> tuple[Extent, Array]:
+        self._require_episodes("this method")
+        handles = as_handles(env_ids, positions)
+        with self.store.lock:
+            self.store.find_stored(*handles, may_be_gone=False)
+            return self.store.index.extent(*handles), handles[1]

@@ -1,0 +1,195 @@
+"""Comparing all that a real ReplayBuffer gives with its model."""
+
+import math
+
+import numpy as np
+import pytest
+
+from alfbuf.errors import NotEnoughDataError, OutOfRangeError
+from tests.replay.model import Window
+from tests.replay.model_parts import DESIRED, Online, normalized
+from tests.replay.pair import Operations, assert_matches, flat, stacked
+
+
+class Pair(Operations):
+    def check_contents(self):
+        stored = [self.model.stored(env) for env in range(self.envs)]
+        ends = [*map(len, self.model.history)]
+        assert self.call("get_current_position").tolist() == ends
+        starts = [end - len(rows) for end, rows in zip(ends, stored, strict=True)]
+        assert self.call("get_earliest_position").tolist() == starts
+        batch, info = self.call("gather_all")
+        longest = max(map(len, stored))
+        assert info.mask.shape == (self.envs, longest)
+        if not longest:
+            return
+        kept = [[None if row.episode.is_dropped else row for row in rows] for rows in stored]
+        windows = [rows + [None] * (longest - len(rows)) for rows in kept]
+        example = next(row.fields for rows in stored for row in rows)
+        zeros = {path: np.zeros_like(value) for path, value in example.items()}
+        wanted = stacked([stacked([row.fields if row else zeros for row in w]) for w in windows])
+        wanted |= stacked([self.marks(rows, 0, as_stored=True) for rows in windows])
+        for path, leaf in (flat(batch) | marks_of(info)).items():
+            assert_matches(path, leaf, wanted[path])
+        if self.layout:
+            ids = [env for env, rows in enumerate(stored) for _ in rows]
+            rows = [row for rows in stored for row in rows]
+            handles = [row.position for row in rows], ids
+            begins = [row.episode.rows[0].position for row in rows]
+            assert self.call("get_episode_begin_position", *handles).tolist() == begins
+            left = [len(row.episode.rows) - 1 - row.index for row in rows]
+            assert self.call("steps_to_episode_end", *handles).tolist() == left
+
+    def marks(self, rows, burn_in, as_stored=False):
+        all_steps = as_stored and self.layout == "no_final"
+        steps = [r and (all_steps or not r.is_final) for r in rows]
+        known = [row if self.layout else None for row in rows]
+        return {
+            "mask": [at >= burn_in and bool(is_step) for at, is_step in enumerate(steps)],
+            "is_first": [bool(r and r.index == 0) for r in known],
+            "is_last": [bool(r and r.episode.is_closed and r is r.episode.rows[-1]) for r in known],
+        }
+
+    def check_samples(self, window, batch_size):
+        """Checks a batch, and then draws until every valid anchor came. Gives their number."""
+        chances, arguments = self.model.chances(window), window._asdict()
+        if not all(chances):
+            with pytest.raises(NotEnoughDataError):
+                self.call("get_batch", batch_size, **arguments)
+            assert not self.call("can_sample", **arguments)
+            return 0
+        missing = {anchor for group in chances for anchor in group}
+        count, rarest = len(missing), min(min(group.values()) for group in chances)
+        size = math.ceil(3 / rarest)  # an anchor is missed 10 times with a chance under 1e-13
+        online = isinstance(self.model.selector, Online) * self.envs * self.max_length
+        for draws in [batch_size] + [size + online] * 10:
+            batch, info = self.call("get_batch", draws, **arguments)
+            missing -= self.check_draws(info, draws, window, chances)
+            self.check_batch(batch, info, window)
+            if not missing:
+                break
+        assert not missing, "valid anchors were never drawn"
+        assert self.call("can_sample", **arguments)
+        return count
+
+    def check_draws(self, info, size, window, chances):
+        outer, selector = (window.groups, size) if window.groups else (size,), self.model.selector
+        assert info.env_ids.shape == info.positions.shape == outer
+        anchors, wanted, weights = anchors_of(info), [], []
+        for at, group in enumerate(np.split(np.arange(self.envs), len(chances))):
+            own, new = anchors[at * size :][:size], []
+            if isinstance(selector, Online):
+                new = selector.take(self.model, group.tolist(), window, size)
+            assert own[: len(new)] == new
+            assert chances[at].keys() >= {*own[len(new) :]}, "an invalid anchor was drawn"
+            drawn = np.array([chances[at][anchor] for anchor in own[len(new) :]])
+            raw = (len(chances[at]) * drawn) ** -selector.beta
+            wanted += [*[1] * len(new), *drawn]
+            weights += [*[1] * len(new), *raw / raw.max(initial=0)]
+        assert_matches("probabilities", info.probabilities.numpy(), np.reshape(wanted, outer))
+        assert_matches("weights", info.importance_weights.numpy(), np.reshape(weights, outer))
+        return set(anchors)
+
+    def check_pass(self, random, window):
+        """`batches` gives each valid anchor once, and `read` takes those and no others."""
+        (valid,), arguments = self.model.anchors(window), window._asdict()
+        if (
+            window.boundary != "pad"
+            and window.burn_in + (window.batch_length or 1) > self.max_length
+        ):
+            return
+        size, shuffle, seen = random.randint(1, 5), random.random() < 0.5, []
+        for batch, info in self.call("batches", size, shuffle=shuffle, **arguments):
+            assert len(info.positions) == min(size, len(valid) - len(seen))
+            self.check_batch(batch, info, window)
+            seen += anchors_of(info)
+        assert (sorted(seen) if shuffle else seen) == valid
+        del arguments["groups"]
+        for handle in self.some_handles(random):
+            if handle not in valid:
+                with pytest.raises(OutOfRangeError):
+                    self.call("read", *handle, **arguments)
+                continue
+            batch, info = self.call("read", *handle, **arguments)
+            assert anchors_of(info) == [handle]
+            self.check_batch(batch, info, window)
+            some = self.call("read", *handle, fields=["action", "terminated"], **arguments)[0]
+            assert some.keys() - {"negative"} == {"action", "terminated"}
+            assert some["action"].equal(batch["action"])
+
+    def check_episodes(self, random):
+        if self.layout is None:
+            return
+        listed, whole = [], {}
+        for env in range(self.envs):
+            for episode in self.model.episodes(env):
+                rows = [row for row in episode.rows if row.is_stored]
+                steps = [row for row in rows if self.layout == "no_final" or not row.is_final]
+                handle = env, random.choice(episode.rows).position
+                if episode.is_dropped:
+                    with pytest.raises(OutOfRangeError, match="dropped"):
+                        self.call("get_episode", *handle)
+                    continue
+                batch, info = self.call("get_episode", *handle, transformed=False)
+                wanted = stacked([row.fields for row in rows]) | self.marks(rows, 0, as_stored=True)
+                for path, leaf in (flat(batch) | marks_of(info)).items():
+                    assert_matches(path, leaf, wanted[path])
+                if steps:
+                    total = sum(row.fields["reward"] for row in steps)
+                    flags = steps[-1].fields["terminated"], rows[0].index == 0, episode.is_closed
+                    listed.append((env, rows[0].position, len(steps), total, *flags))
+                    whole |= {listed[-1][:2]: 1} if all(flags[1:]) else {}
+        found = zip(*(column.tolist() for column in self.call("list_episodes")), strict=True)
+        np.testing.assert_equal([*found], listed)
+        if not whole:
+            with pytest.raises(NotEnoughDataError):
+                self.call("get_episodes", 3)
+            return
+        batch, info = self.call("get_episodes", 3)
+        chances = [normalized(whole)[anchor] for anchor in anchors_of(info)]
+        assert_matches("probabilities", info.probabilities.numpy(), chances)
+        episodes = [self.model.history[env][at].episode for env, at in anchors_of(info)]
+        if not any(episode.rows[0].is_final for episode in episodes):
+            self.check_batch(batch, info, Window(max(len(each.rows) for each in episodes), "pad"))
+
+    def check_batch(self, batch, info, window):
+        anchors, outer = anchors_of(info), tuple(info.positions.shape)
+        found, width = flat(batch) | marks_of(info), window.burn_in + (window.batch_length or 1)
+        goals = found[DESIRED].reshape(len(anchors), width, -1)[:, window.burn_in, -1].tolist()
+        distinct = {}
+        which = [
+            distinct.setdefault(key, len(distinct)) for key in zip(anchors, goals, strict=True)
+        ]
+        cache = {}
+        samples = stacked([self.sample_at(*key, window, cache) for key in distinct])
+        assert found.keys() == samples.keys()
+        time = (width,) if window.batch_length else ()
+        for path, values in samples.items():
+            assert_matches(
+                path, found[path], values[which].reshape(outer + time + values.shape[2:])
+            )
+
+    def sample_at(self, handle, goal, window, cache):
+        """What the sample at an anchor must be, given the goal that came with it."""
+        anchor = self.model.history[handle[0]][handle[1]]
+        goal = None if goal < 0 else goal  # as all stored goals are
+        assert goal in self.model.goals(anchor), f"the goal at {handle}"
+
+        def read(row):
+            key = row.episode, goal if row.episode is anchor.episode else None
+            if key not in cache:
+                cache[key] = self.model.transformed(*key)
+            return cache[key][row.index]
+
+        rows = self.model.window_at(*handle, window)
+        zeros = None in rows and {path: np.zeros_like(v) for path, v in read(anchor).items()}
+        values = stacked([read(row) if row else zeros for row in rows])
+        return values | self.marks(rows, window.burn_in)
+
+
+def anchors_of(info):
+    return [*zip(info.env_ids.ravel().tolist(), info.positions.ravel().tolist(), strict=True)]
+
+
+def marks_of(info):
+    return {name: getattr(info, name).numpy() for name in ("mask", "is_first", "is_last")}

@@ -1,17 +1,21 @@
 """A replay buffer for Stable-Baselines3's off-policy algorithms."""
 
 import dataclasses
+import functools
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
+from alfbuf import nest
 from alfbuf.data.extras import needs_extra
-from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError
+from alfbuf.errors import InvalidValueError, NotEnoughDataError, ShapeError, UnsupportedError
+from alfbuf.nest.structure import Nest
 from alfbuf.replay import NStep, Rows, Transform
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.replay.transforms.transform import Read
-from alfbuf.specs import TensorSpec
+from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store.inputs import as_count
 from alfbuf.store.tensors import to_device
 from alfbuf.system.memory import Array
@@ -21,6 +25,8 @@ with needs_extra("sb3"):
     from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 __all__ = ["SB3ReplayBuffer"]
+
+_BOOL = CARRIERS[torch.bool]
 
 
 class SB3ReplayBuffer(buffers.ReplayBuffer):
@@ -32,6 +38,8 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
     Attributes:
         buffer: the `alfbuf.ReplayBuffer` that holds the steps, in the layout "transitions".
     """
+
+    _shares: Array | None = None  # [slots, envs]: dones that a flag cannot hold, once one has come
 
     def __init__(
         self,
@@ -75,42 +83,44 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         }
         self._rewards = _NormalizedRewards()
         self._expected: list[bytes] = []
+        steps = min(self.n_steps, self.buffer_size)
         self.buffer = ReplayBuffer(
-            *(spec, n_envs, self.buffer_size),
+            spec,
+            n_envs,
+            self.buffer_size,
             episodes="transitions",
-            transforms=[self._rewards, NStep(n_steps, gamma or 0)] if n_steps > 1 else [],
+            transforms=[self._rewards, NStep(steps, gamma or 0)] if n_steps > 1 else [],
             # From NumPy, as SB3's draws are, so that a seed gives the same networks with either.
             seed=int(np.random.randint(2**31 - 1)),
         )
 
-    def add(
-        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[Any]
-    ) -> None:
-        """Adds one transition for each env."""
-        envs = self.n_envs
-        terminated = truncated = np.asarray(done, bool).reshape(envs)
-        if np.count_nonzero(terminated):
-            timeouts = [info.get("TimeLimit.truncated", False) for info in infos]
-            truncated = terminated & np.array(timeouts, bool) & self.handle_timeout_termination
-            terminated = terminated & ~truncated
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Adds one transition for each env. Values are broadcast and cast, as SB3's are."""
+        rows = self._rows
+        terminated, truncated, shares = self._endings(done, infos)
         step = {
-            "observation": self._shaped(obs),
-            "next_observation": self._shaped(next_obs),
-            "action": action.reshape(envs, self.action_dim),
-            "reward": np.asarray(reward).reshape(envs),
+            "observation": self._observation(obs, "obs"),
+            "next_observation": self._observation(next_obs, "next_obs"),
+            "action": rows["action"].fit(action, "action"),
+            "reward": rows["reward"].fit(reward, "reward"),
             "terminated": terminated,
             "truncated": truncated,
         }
         if self.n_steps > 1:
             self._end_reset_episodes(step)
         self.buffer.add_batch(step)
+        if shares is not None and self._shares is None:
+            self._shares = np.zeros((self.buffer_size, self.n_envs), np.float32)
+        if self._shares is not None:
+            slot = int(self.buffer.get_current_position()[0] - 1) % self.buffer_size
+            self._shares[slot] = 0 if shares is None else shares
         self.pos += 1
         if self.pos == self.buffer_size:
             self.pos, self.full = 0, True
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Transitions as SB3's own buffers give them, normalized by `env`, a ``VecNormalize``."""
-        batch = self._draw(batch_size, env)
+        batch, info = self._draw(batch_size, env)
         rewards, discounts = batch["reward"].numpy()[:, None], None
         if self.n_steps > 1:
             discounts = batch["discount"].numpy()[:, None]
@@ -118,6 +128,9 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         else:
             rewards = self._normalize_reward(rewards, env)
             dones = batch["terminated"].numpy()[:, None]
+            if self._shares is not None:
+                slots = info.positions.numpy() % self.buffer_size
+                dones = dones + self._shares[slots, info.env_ids.numpy(), None]
         kind = DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
         return kind(
             self._observations(batch["observation"], env),
@@ -133,42 +146,64 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         super().reset()
         self.buffer.clear()
 
-    def _shaped(self, obs: Any) -> Any:
-        shape: Any = self.obs_shape
-        if isinstance(shape, dict):
-            return {key: self._with_axis(obs[key], shape[key]) for key in shape}
-        return self._with_axis(obs, shape)
+    @functools.cached_property
+    def _rows(self) -> Nest:
+        row = functools.partial(_Row, self.n_envs)
+        return nest.map_structure_with_path(row, self.buffer.data_spec)
 
-    def _with_axis(self, leaf: Any, shape: tuple[int, ...]) -> Any:
-        """SB3 gives a Discrete observation an axis, and lets one env's go without the env axis."""
-        return leaf.reshape(self.n_envs, *shape) if leaf.ndim <= len(shape) else leaf
+    @functools.cached_property
+    def _no_flags(self) -> Array:
+        return np.zeros(self.n_envs, bool)
+
+    def _observation(self, obs: Any, name: str) -> Any:
+        rows = self._rows["observation"]
+        if isinstance(rows, dict):
+            return {key: row.fit(obs[key], name) for key, row in rows.items()}
+        return rows.fit(obs, name)
+
+    def _endings(self, done: Any, infos: Any) -> tuple[Array, Array, Array | None]:
+        """`terminated`, `truncated`, and the values of ``dones`` that are neither 0 nor 1."""
+        is_flags = type(done) is np.ndarray and done.dtype is _BOOL
+        given = self._rows["terminated" if is_flags else "reward"].fit(done, "done")
+        limits = [False]
+        # A time limit without `done` shows only in n-step returns, which it ends.
+        if self.handle_timeout_termination and (self.n_steps > 1 or np.count_nonzero(given)):
+            limits = [info.get("TimeLimit.truncated", False) for info in infos]
+        if is_flags and not any(limits):
+            return given, self._no_flags, None
+        if is_flags and (timeouts := np.array(limits)).dtype is _BOOL:
+            timeouts = self._rows["truncated"].fit(timeouts, "infos")
+            return given > timeouts, timeouts, None
+        timeouts = self._rows["reward"].fit(limits, "infos")
+        dones = given * (1 - timeouts)
+        terminated = dones == 1
+        truncated = np.logical_or(given, timeouts) & ~terminated
+        shares = np.where(terminated, 0, dones)
+        if not shares.any():
+            return terminated, truncated, None
+        if self.n_steps > 1:
+            raise InvalidValueError(f"with n_steps, done must be 0 or 1, got {dones}")
+        return terminated, truncated, shares
 
     def _end_reset_episodes(self, step: dict[str, Any]) -> None:
         """`learn` resets the envs and does not tell the buffer. No return is to cross that."""
-        seen, expected = self._bytes(step["observation"]), self._expected
-        # A write of another size is about to be refused.
-        if seen != expected and [*map(len, seen)] == [*map(len, expected)]:
+        seen, expected = _bytes(step["observation"]), self._expected
+        if expected and seen != expected:
             differs = [
                 (np.frombuffer(new, "u1") != np.frombuffer(old, "u1")).reshape(self.n_envs, -1)
                 for new, old in zip(seen, expected, strict=True)
             ]
             self.buffer.end_episodes(np.flatnonzero(np.hstack(differs).any(axis=1)))
-        self._expected = self._bytes(step["next_observation"])
-
-    def _bytes(self, obs: Any) -> list[bytes]:
-        space: Any = self.observation_space
-        if isinstance(obs, dict):
-            return [np.asarray(obs[key], space[key].dtype).tobytes() for key in obs]
-        return [np.asarray(obs, space.dtype).tobytes()]
+        self._expected = _bytes(step["next_observation"])
 
     def _draw(self, batch_size: int, env: Any) -> Any:
         self._rewards.env = env
         try:
-            return self.buffer.get_batch(batch_size)[0]
+            return self.buffer.get_batch(batch_size)
         except NotEnoughDataError:
             # Learning may start before `n_steps` are stored. Those few then give shorter returns.
             self.buffer.end_episodes()
-            return self.buffer.get_batch(batch_size)[0]
+            return self.buffer.get_batch(batch_size)
         finally:
             self._rewards.env = None
 
@@ -182,6 +217,42 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
     def _moved(self, values: Any) -> torch.Tensor:
         # Not `output_device`, since SB3 assigns `device` after a load.
         return to_device(values, self.device)
+
+
+class _Row:
+    """One field of one step of every env."""
+
+    def __init__(self, envs: int, path: str, spec: TensorSpec) -> None:
+        self.shape, self.dtype = (envs, *spec.shape), CARRIERS[spec.dtype]
+        self.size = envs * spec.numel
+        # An observation is reshaped only if it lacks axes, so that a transposed image is refused.
+        is_observation = path.partition(".")[0] == "observation" and spec.shape != (1,)
+        self.most_axes = spec.ndim if is_observation else math.inf
+
+    def fit(self, value: Any, name: str) -> Array:
+        """What SB3 would store, which is what NumPy's assignment makes of `value`."""
+        if type(value) is not np.ndarray:
+            value = np.asarray(_from_torch(value) if isinstance(value, torch.Tensor) else value)
+        if value.dtype is not self.dtype:
+            value = value.astype(self.dtype)
+        if value.shape == self.shape:
+            return value
+        if value.size == self.size and value.ndim <= self.most_axes:
+            return value.reshape(self.shape)
+        row = np.empty(self.shape, self.dtype)
+        try:
+            row[...] = value
+        except ValueError:
+            raise ShapeError(f"{name}: expected shape {self.shape}, got {value.shape}") from None
+        return row
+
+
+def _from_torch(tensor: torch.Tensor) -> Array:
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
+def _bytes(obs: Any) -> list[bytes]:
+    return [leaf.tobytes() for leaf in (obs.values() if isinstance(obs, dict) else [obs])]
 
 
 @dataclasses.dataclass

@@ -5,6 +5,7 @@ import queue
 __all__ = [
     "AlfbufError",
     "BlockingError",
+    "BoundsError",
     "ConfigError",
     "DTypeError",
     "FieldError",
@@ -34,7 +35,7 @@ class InvalidValueError(AlfbufError, ValueError):
     """An argument has a value that cannot be used."""
 
 
-class StructureError(InvalidValueError):
+class StructureError(InvalidValueError, RuntimeError):
     """Two nests differ in their containers or keys."""
 
 
@@ -44,6 +45,10 @@ class ShapeError(InvalidValueError):
 
 class DTypeError(InvalidValueError, TypeError):
     """A field cannot become its spec's dtype without losing its meaning."""
+
+
+class BoundsError(InvalidValueError, AssertionError):
+    """A spec's minimum exceeds its maximum."""
 
 
 class FieldError(InvalidValueError, KeyError):

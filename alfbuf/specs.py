@@ -1,6 +1,7 @@
 """Specs: the shape and dtype of one field of one step."""
 
 import dataclasses
+import inspect
 import itertools
 import math
 import operator
@@ -13,7 +14,7 @@ import numpy.typing as npt
 import torch
 
 from alfbuf import limits, nest
-from alfbuf.errors import DTypeError, InvalidValueError, ShapeError
+from alfbuf.errors import BoundsError, DTypeError, InvalidValueError, ShapeError
 from alfbuf.nest.records import as_nest
 from alfbuf.nest.structure import Nest, describe_path
 
@@ -99,9 +100,23 @@ class TensorSpec:
         values = np.asarray(array)
         return cls(values.shape[from_dim:], values.dtype)
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some of the constructor's arguments changed."""
-        return dataclasses.replace(self, **changes)
+    @classmethod
+    def from_spec(cls, spec: "TensorSpec") -> Self:
+        """A spec of this class with the settings of `spec`, which must have them all."""
+        if not isinstance(spec, cls):
+            raise InvalidValueError(f"expected a {cls.__name__}, got {reprlib.repr(spec)}")
+        return cls(**{field.name: getattr(spec, field.name) for field in dataclasses.fields(cls)})
+
+    @classmethod
+    def is_bounded(cls) -> bool:
+        """Whether it has a `minimum` and a `maximum`."""
+        return issubclass(cls, BoundedTensorSpec)
+
+    def replace(self, *values: Any, **changes: Any) -> Self:
+        """A copy with some of the constructor's arguments changed. None changes nothing."""
+        if values:
+            changes = inspect.signature(type(self)).bind_partial(*values, **changes).arguments
+        return dataclasses.replace(self, **{k: v for k, v in changes.items() if v is not None})
 
     @property
     def numel(self) -> int:
@@ -118,6 +133,16 @@ class TensorSpec:
         """Whether the dtype is an integer or bool."""
         return not (self.dtype.is_floating_point or self.dtype.is_complex)
 
+    @property
+    def is_continuous(self) -> bool:
+        """Whether the dtype is floating or complex."""
+        return not self.is_discrete
+
+    @property
+    def dtype_str(self) -> str:
+        """The dtype's name, such as ``"float32"``."""
+        return dtype_name(self.dtype)
+
     def constant(self, value: complex, outer_dims: OuterDims = None) -> torch.Tensor:
         """A tensor ``[*outer_dims, *shape]`` filled with `value`."""
         return torch.full(self._outer_shape(outer_dims), value, dtype=self.dtype)
@@ -130,6 +155,14 @@ class TensorSpec:
         """Ones, ``[*outer_dims, *shape]``."""
         return self.constant(1, outer_dims)
 
+    def numpy_constant(self, value: complex, outer_dims: OuterDims = None) -> npt.NDArray[Any]:
+        """`constant` as a NumPy array. That has no bfloat16, so it is float32 for such a spec."""
+        return np.full(self._outer_shape(outer_dims), value, self._numpy_dtype())
+
+    def numpy_zeros(self, outer_dims: OuterDims = None) -> npt.NDArray[Any]:
+        """`zeros` as a NumPy array."""
+        return self.numpy_constant(0, outer_dims)
+
     def rand(self, outer_dims: OuterDims = None) -> torch.Tensor:
         """Uniform values in [0, 1), ``[*outer_dims, *shape]``. Not for discrete specs."""
         return torch.rand(self._outer_shape(outer_dims), dtype=self._continuous_dtype())
@@ -141,6 +174,9 @@ class TensorSpec:
     def _outer_shape(self, outer_dims: OuterDims) -> tuple[int, ...]:
         outer = () if outer_dims is None else as_shape(outer_dims, self.dtype)
         return as_shape(outer + self.shape, self.dtype)
+
+    def _numpy_dtype(self) -> np.dtype[Any]:
+        return CARRIERS[torch.float32 if self.dtype is torch.bfloat16 else self.dtype]
 
     def _continuous_dtype(self) -> torch.dtype:
         if self.is_discrete:
@@ -171,7 +207,7 @@ class BoundedTensorSpec(TensorSpec):
         object.__setattr__(self, "minimum", self._as_bound("minimum", minimum))
         object.__setattr__(self, "maximum", self._as_bound("maximum", maximum))
         if not np.all(self.minimum <= self.maximum):
-            raise InvalidValueError(f"minimum {minimum!s} exceeds maximum {maximum!s}")
+            raise BoundsError(f"minimum {minimum!s} exceeds maximum {maximum!s}")
 
     def __repr__(self) -> str:
         return f"BoundedTensorSpec({self.shape}, {self.dtype}, {self.minimum}, {self.maximum})"
@@ -191,23 +227,26 @@ class BoundedTensorSpec(TensorSpec):
 
     def sample(self, outer_dims: OuterDims = None) -> torch.Tensor:
         """Uniform values within the bounds, ``[*outer_dims, *shape]``, from torch's generator."""
-        if not (np.isfinite(self.minimum).all() and np.isfinite(self.maximum).all()):
-            raise InvalidValueError(f"cannot sample between infinite bounds: {self}")
-        shape = self._outer_shape(outer_dims)
         rng = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+        return torch.tensor(self.numpy_sample(outer_dims, rng), dtype=self.dtype)
+
+    def numpy_sample(self, outer_dims: OuterDims = None, rng: Any = np.random) -> npt.NDArray[Any]:
+        """`sample` as a NumPy array, from a ``Generator``, a ``RandomState`` or NumPy's own."""
+        low, high, shape = self.minimum, self.maximum, self._outer_shape(outer_dims)
+        if not (np.isfinite(low).all() and np.isfinite(high).all()):
+            raise InvalidValueError(f"cannot sample between infinite bounds: {self}")
+        if not isinstance(rng, np.random.Generator):
+            rng = np.random.default_rng(rng.randint(2**62, dtype=np.int64))
         if self.is_discrete:
-            low, high = self.minimum, self.maximum
-            return torch.tensor(rng.integers(low, high, shape, low.dtype, endpoint=True))
+            return np.asarray(rng.integers(low, high, shape, low.dtype, endpoint=True))
         share = rng.random(shape)
-        values = (1 - share) * self.minimum + share * self.maximum
-        return torch.tensor(np.clip(values, self.minimum, self.maximum), dtype=self.dtype)
+        return np.asarray(np.clip((1 - share) * low + share * high, low, high), low.dtype)
 
     def _as_bound(self, name: str, value: npt.ArrayLike) -> npt.NDArray[Any]:
-        carrier = np.float32 if self.dtype == torch.bfloat16 else CARRIERS[self.dtype]
         try:
             given = np.asarray(value)
             with np.errstate(invalid="ignore", over="ignore"):
-                bound = given.astype(carrier)
+                bound = given.astype(self._numpy_dtype())
         except (TypeError, ValueError, OverflowError) as error:
             raise DTypeError(f"{name} must be numbers that fit {self.dtype}: {error}") from None
         if self.is_discrete and np.any(bound != given):

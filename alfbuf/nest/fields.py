@@ -2,20 +2,22 @@
 
 import contextlib
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import optree
-
-from alfbuf.errors import FieldError
+from alfbuf.errors import FieldError, StructureError
 from alfbuf.limits import MAX_DEPTH
+from alfbuf.nest.keywords import also_takes
 from alfbuf.nest.records import make_namedtuple
 from alfbuf.nest.structure import (
     Nest,
     children,
+    flatten,
     flatten_with_path,
+    is_namedtuple,
     is_nested,
     join_path,
+    structure_of,
     too_deep,
     with_children,
 )
@@ -38,6 +40,7 @@ class _Group(NamedTuple):
         return {f"{self.name}.{key}": item for key, item in part.items()}
 
 
+@also_takes(nested="nest", field="path")
 def get_field(nest: Nest, path: str | None) -> Nest:
     """The leaf or sub-nest at `path`. An empty path gives `nest` itself.
 
@@ -49,11 +52,13 @@ def get_field(nest: Nest, path: str | None) -> Nest:
     return nest
 
 
+@also_takes(nested="nest", field="path", new_value="value")
 def set_field(nest: Nest, path: str | None, value: Nest) -> Nest:
     """A copy of `nest` with `value` at `path`, which must exist. `nest` is left as it is."""
     return transform_nest(nest, path, lambda _: value)
 
 
+@also_takes(nested="nest", field="path", func="fn")
 def transform_nest(nest: Nest, path: str | None, fn: Callable[[Nest], Nest]) -> Nest:
     """A copy of `nest` in which the part at `path` is replaced by ``fn(part)``."""
 
@@ -68,6 +73,39 @@ def transform_nest(nest: Nest, path: str | None, fn: Callable[[Nest], Nest]) -> 
         return with_children(node, items)
 
     return replace(nest, _keys_to(nest, path))
+
+
+def transform_nests(
+    nests: Sequence[Nest], field: str | None, func: Callable[[list[Nest]], Sequence[Nest]]
+) -> list[Nest]:
+    """Copies of `nests`. `func` takes the list of `field` from each, and gives its replacements."""
+    parts = func([get_field(nest, field) for nest in nests])
+    if len(parts) != len(nests):
+        raise StructureError(
+            f"func must give one value for each of {len(nests)} nests, got {len(parts)}"
+        )
+    return [set_field(nest, field, part) for nest, part in zip(nests, parts, strict=True)]
+
+
+def find_field(nest: Nest, name: str, ignore_empty: bool = True) -> list[Nest]:
+    """The values of the fields called `name`, at any depth, in the order of `flatten`.
+
+    It does not look inside a match. `ignore_empty` leaves out None and empty containers.
+    """
+    structure_of(nest)  # which refuses a nest that contains itself
+    found, pending = [], [(False, nest)]
+    while pending:
+        is_match, node = pending.pop()
+        if is_match:
+            if not (ignore_empty and (node is None or (is_nested(node) and not node))):
+                found.append(node)
+        elif is_nested(node):
+            items = [*children(node).items()]
+            order = flatten(with_children(node, {key: at for at, (key, _) in enumerate(items)}))
+            pending += [
+                (has_names(node) and items[at][0] == name, items[at][1]) for at in order[::-1]
+            ]
+    return found
 
 
 def add_field(nest: Nest, path: str, value: Nest) -> Nest:
@@ -117,7 +155,7 @@ def is_dotted(nest: Nest, path: str) -> bool:
 
 
 def has_names(nest: Nest) -> bool:
-    return isinstance(nest, dict) or optree.is_namedtuple(nest)
+    return isinstance(nest, dict) or is_namedtuple(nest)
 
 
 def _keys_to(nest: Nest, path: str | None) -> list[Any]:

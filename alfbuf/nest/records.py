@@ -7,8 +7,6 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import optree
-
 from alfbuf.errors import StructureError
 from alfbuf.limits import MAX_DEPTH, MAX_LEAVES
 from alfbuf.nest.structure import (
@@ -16,6 +14,7 @@ from alfbuf.nest.structure import (
     children,
     describe_kind,
     describe_path,
+    is_namedtuple,
     is_nested,
     join_path,
     too_deep,
@@ -32,7 +31,7 @@ def named_items(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Mapping):
         keys = value.keys()  # iterating over a TensorDict gives its rows
         return {key: value[key] for key in keys}
-    if optree.is_namedtuple(value):
+    if is_namedtuple(value):
         return children(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

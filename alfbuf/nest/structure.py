@@ -7,13 +7,19 @@ import optree
 
 from alfbuf.errors import StructureError
 from alfbuf.limits import MAX_DEPTH, MAX_LEAVES
+from alfbuf.nest.keywords import also_takes
 
 Nest: TypeAlias = Any
 
 
 def is_nested(value: Any) -> bool:
     """Whether `value` is a dict, list, tuple or namedtuple."""
-    return isinstance(value, dict) or type(value) in (list, tuple) or optree.is_namedtuple(value)
+    return isinstance(value, dict) or type(value) in (list, tuple) or is_namedtuple(value)
+
+
+def is_namedtuple(value: Any) -> bool:
+    """Whether `value` is an instance of a namedtuple class."""
+    return optree.is_namedtuple_instance(value)
 
 
 def children(container: Nest) -> dict[Any, Nest]:
@@ -27,7 +33,7 @@ def with_children(container: Nest, items: dict[Any, Nest]) -> Nest:
     """A container of the same kind that holds `items`. Any kind of dict gives a plain one."""
     if isinstance(container, dict):
         return items
-    if optree.is_namedtuple(container):
+    if is_namedtuple(container):
         return container._make(items.values())
     return type(container)(items.values())
 
@@ -102,6 +108,7 @@ def flatten_up_to(shallow_nest: Nest, nest: Nest) -> list[Any]:
     return structure.flatten_up_to(_conform(shallow_nest, nest, ""))
 
 
+@also_takes(flat_seq="flat")
 def pack_sequence_as(nest: Nest, flat: Iterable[Any]) -> Nest:
     """A nest shaped like `nest` whose leaves are `flat`: the inverse of `flatten`."""
     structure, leaves = structure_of(nest), list(flat)
@@ -110,14 +117,25 @@ def pack_sequence_as(nest: Nest, flat: Iterable[Any]) -> Nest:
     return structure.unflatten(leaves)
 
 
+@also_takes(nest1="nest", nest2="other")
 def assert_same_structure(nest: Nest, other: Nest) -> None:
     """Raises a `StructureError` that names the path where the two differ."""
     _flatten_alike(nest, other)
 
 
+def assert_same_structure_up_to(shallow_nest: Nest, deep_nest: Nest) -> None:
+    """Raises a `StructureError` unless `deep_nest` has the containers of `shallow_nest`."""
+    flatten_up_to(shallow_nest, deep_nest)
+
+
 def map_structure(fn: Callable[..., Any], *nests: Nest) -> Nest:
     """``fn(*leaves)`` at each leaf of nests that share one structure."""
     return map_structure_with_path(lambda _, *leaves: fn(*leaves), *nests)
+
+
+def fast_map_structure(func: Callable[..., Any], *structure: Nest) -> Nest:
+    """`map_structure`, under the name that ALF gives to its unchecked form. This one checks."""
+    return map_structure(func, *structure)
 
 
 def map_structure_with_path(fn: Callable[..., Any], *nests: Nest) -> Nest:
@@ -175,7 +193,7 @@ def _conform(model: Nest, node: Nest, path: str) -> Nest:
 def describe_kind(node: Nest) -> str:
     if isinstance(node, dict):
         return "a dict"
-    if optree.is_namedtuple(node):
+    if is_namedtuple(node):
         return f"a namedtuple with fields {node._fields}"
     if is_nested(node):
         return f"a {type(node).__name__} of {len(node)}"

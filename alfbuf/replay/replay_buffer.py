@@ -82,12 +82,12 @@ class ReplayBuffer(EpisodicBuffer):
     ) -> None:
         parts = (episodes, selector, transforms, limiter)
         episodes, selector, transforms, limiter = map(from_config, parts)
+        if isinstance(selector, torch.nn.Module):
+            raise InvalidValueError("a selector cannot be an nn.Module; it may hold one, unsaved")
         self._episodes = Episodes(episodes) if isinstance(episodes, str) else episodes
         self._selector, self._limiter = Uniform() if selector is None else selector, limiter
         _require_kind("episodes", self._episodes, Episodes | None, "a layout or Episodes(...)")
         _require_kind("selector", self._selector, Selector, "a selector, such as Prioritized()")
-        if isinstance(selector, torch.nn.Module):
-            raise InvalidValueError("a selector cannot be an nn.Module; it may hold one, unsaved")
         _require_kind("transforms", transforms, list | tuple, "a list")
         _require_kind("limiter", limiter, SamplesPerInsert | None, "SamplesPerInsert(...)")
         self._transforms = tuple(map(from_config, transforms))

@@ -7,7 +7,7 @@ import torch
 import alfbuf
 from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.errors import AlfbufError, InvalidValueError, NotEnoughDataError, UnsupportedError
-from alfbuf.replay import NStep, Recent, SamplesPerInsert, Selector, Slot
+from alfbuf.replay import NStep, Prioritized, Recent, SamplesPerInsert, Selector, Slot
 from tests.faults.helpers import REAL, STEP, steps
 from tests.processes.children import in_child
 
@@ -210,3 +210,9 @@ def test_one_that_is_a_module_is_refused_since_its_weights_would_not_be_saved():
 
     with pytest.raises(InvalidValueError, match=r"cannot be an nn\.Module"):
         ReplayBuffer(REAL, 1, selector=Learned())
+
+
+@pytest.mark.parametrize("method", ["draw", "mass"])
+def test_a_built_in_one_refuses_an_override_that_it_would_never_call(method):
+    with pytest.raises(UnsupportedError, match="subclass Selector"):
+        type("Mine", (Prioritized,), {method: lambda *_: 0})

@@ -169,7 +169,7 @@ class EngineSelector(Selector):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if "draw" in vars(cls):
+        if {"draw", "mass"} & vars(cls).keys():
             raise UnsupportedError("to draw in your own way, subclass Selector")
 
     def draw(self, anchors: Anchors, size: int, rng: np.random.Generator) -> Draw:

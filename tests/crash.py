@@ -15,6 +15,7 @@ import torch
 
 from alfbuf import Queue, ReplayBuffer, RingBuffer, TensorSpec, engine
 from alfbuf.replay import Prioritized
+from alfbuf.system import choice, lock
 from tests.processes.children import PATIENCE, Child, shared_integers, until
 from tests.processes.traffic import move_numbered_items, wake_latencies
 
@@ -157,7 +158,7 @@ class Worker:
     def __init__(self, arena, role, index, patience):
         self.arena, self.role, self.index, self._patience = arena, role, index, patience
         self._rounds, self._is_idle = shared_integers(2, 1)
-        self._owner = arena.buffer_of(role).frozen().memory[:4].view(np.uint32).data
+        self._mutex = arena.buffer_of(role).frozen().memory
         self.child = None
 
     def start(self, seed):
@@ -186,7 +187,7 @@ class Worker:
         self._await(has_moved)
 
     def holds_lock(self):
-        return self._owner[0] & 0x3FFFFFFF == self.child.pid
+        return lock.holder_of(self._mutex) == self.child.pid
 
     def is_copying(self):
         return self.child.pid in self.arena.buffer_of(self.role).store.live.copiers()
@@ -305,7 +306,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print(f"kernels: {engine.NAME}", flush=True)
+    print(f"kernels: {engine.NAME}, back end: {choice.NAME}", flush=True)
 
     median, slow = np.percentile(wake_latencies(500), [50, 99]) * 1000
     print(f"a waiter wakes in {median:.3f} ms (median), {slow:.3f} ms (99th percentile)")

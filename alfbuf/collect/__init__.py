@@ -2,12 +2,13 @@
 
 import sys
 
-from alfbuf.collect import episode_stats, forking, rollout_sampler
+from alfbuf.collect import episode_stats, rollout_sampler
 from alfbuf.collect.actors import Actors
 from alfbuf.collect.episode_stats import EpisodeStats
 from alfbuf.collect.rollout import Rollout
 from alfbuf.collect.rollout_sampler import RolloutSampler
 from alfbuf.collect.weights import SharedWeights
+from alfbuf.system import forking
 
 __all__ = ["Actors", "EpisodeStats", "Rollout", "RolloutSampler", "SharedWeights"]
 

@@ -1,7 +1,6 @@
 """On-policy collection: one batched policy here, and the envs in worker processes."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.context import BaseContext
 from typing import Any, Self, TypeAlias
@@ -24,6 +23,7 @@ from alfbuf.nest.structure import Nest
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count, as_fraction
 from alfbuf.system.memory import Array
+from alfbuf.system.processes import usable_cores
 
 Policy: TypeAlias = Callable[[Nest, torch.Tensor, torch.Tensor], tuple[Nest, Nest]]
 
@@ -41,7 +41,7 @@ class RolloutSampler:
             afresh, and `env_ids` say whose state it is. `extras` is any nest of ``[B, ...]``, or
             ``{}``. It may be None at first, and assigned to `policy` later.
         horizon: the steps of each env in a rollout.
-        num_workers: by default one for each usable core but the policy's.
+        num_workers: by default one for each usable core but the policy's. 0 steps the envs here.
         num_groups: the groups that take turns. With 1, the policy and the envs wait for each other.
         seed: fixes the envs and the policy's draws from torch's CPU generator. Without one it
             follows ``torch.manual_seed``. Each rank of torch.distributed derives its own.
@@ -86,7 +86,7 @@ class RolloutSampler:
         self._eval_seed = self._new_seed()
 
         if num_workers is None and cpu_affinity is None:
-            num_workers = max(len(os.sched_getaffinity(0)) - 1, 1)
+            num_workers = max(usable_cores() - 1, 1)
 
         def make_pool(factories: Iterable[Callable[[], Any]]) -> EnvPool:
             mode = AutoresetMode.SAME_STEP

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from alfbuf.errors import FormatError, InvalidValueError, NoSpaceError, StateError
 from alfbuf.formats.description import reading
 from alfbuf.store.inputs import as_count, as_number
+from alfbuf.system import files
 
 MANIFEST, VERSION = "shards.json", 1
 
@@ -78,7 +79,7 @@ class Checkpoints:
         with _writing(self.path):
             with draft.open("w", encoding="utf-8") as stream:
                 print(text, file=stream, flush=True)
-                os.fsync(stream.fileno())
+                files.sync(stream.fileno())
             draft.replace(self.path / MANIFEST)
         self.manifest = manifest
 
@@ -90,8 +91,8 @@ class Checkpoints:
         # In a folder that cannot be changed, the leftovers stay and do no harm.
         with contextlib.suppress(OSError):
             leftovers = [file for file in self.path.iterdir() if self._is_leftover(file.name)]
-            if leftovers and os.name == "posix":
-                _sync_folder(self.path)  # or a power cut could bring back the old manifest
+            if leftovers:
+                files.sync_folder(self.path)  # or a power cut could bring back the old manifest
             for file in leftovers:
                 with contextlib.suppress(OSError):
                     file.unlink()
@@ -128,14 +129,6 @@ def _writing(folder: Path) -> Iterator[None]:
     except OSError as error:
         kind = NoSpaceError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InvalidValueError
         raise kind(f"cannot save to {folder}: {error}") from None
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _read(file: Path) -> Manifest:

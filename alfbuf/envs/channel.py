@@ -9,8 +9,9 @@ import socket
 import time
 from collections.abc import Callable
 
-from alfbuf.envs.semaphore import SEMAPHORE_BYTES, Semaphore
 from alfbuf.system.memory import Array, SharedMemory
+from alfbuf.system.processes import NO_SIGPIPE
+from alfbuf.system.semaphore import SEMAPHORE_BYTES, Semaphore
 
 # The most messages that may be sent one way and not yet received. The sender keeps to this.
 MAX_UNREAD = 32
@@ -79,7 +80,7 @@ class Channel:
 
     def finish(self, message: bytes) -> None:
         """Sends the body of a long message. It may block until the other end reads it."""
-        self._transfer(lambda rest: self._end.send(rest, socket.MSG_NOSIGNAL), memoryview(message))
+        self._transfer(lambda rest: self._end.send(rest, NO_SIGPIPE), memoryview(message))
 
     def receive(self) -> bytes | bytearray:
         inbox, slot = self._inbox, self._received % MAX_UNREAD

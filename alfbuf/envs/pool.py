@@ -13,6 +13,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from alfbuf.envs.arrays import ALL, SharedArrays, batched, write
+from alfbuf.envs.in_process import InProcess, PrivateArrays
 from alfbuf.envs.infos import FINAL_KEYS, EnvInfos, unpickle
 from alfbuf.envs.members import Description, Options
 from alfbuf.envs.processes import Processes, Reply
@@ -21,7 +22,9 @@ from alfbuf.errors import InvalidValueError
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_timeout
-from alfbuf.system.memory import Array, require_sharing
+from alfbuf.system.choice import require_sharing
+from alfbuf.system.memory import Array
+from alfbuf.system.processes import require_pinning, usable_cores
 
 __all__ = ["EnvInfos", "EnvPool", "Group", "as_factories"]
 
@@ -59,19 +62,25 @@ class EnvPool:
         timeout: float | None,
         cpu_affinity: Sequence[int] | None,
     ) -> None:
-        require_sharing()
         factories = as_factories("env_fns", env_fns)
         if not factories:
             raise InvalidValueError("env_fns must be one or more functions, got none")
         if num_workers is None:
-            num_workers = len(cpu_affinity or os.sched_getaffinity(0))
+            num_workers = len(cpu_affinity or ()) or usable_cores()
         if (seconds := as_timeout(timeout)) == 0:
             raise InvalidValueError(f"timeout must be positive or None, got {timeout}")
-        self.num_workers = min(as_count("num_workers", num_workers), len(factories))
-        cpus = _cpus(cpu_affinity, self.num_workers)
-        runs = [run.tolist() for run in np.array_split(range(len(factories)), self.num_workers)]
+        self.num_workers = min(as_count("num_workers", num_workers, 0), len(factories))
+        if self.num_workers:
+            require_sharing()
+        elif cpu_affinity is not None:
+            raise InvalidValueError("cpu_affinity pins workers, and num_workers is 0")
+        hosts = self.num_workers or 1
+        cpus = _cpus(cpu_affinity, hosts)
+        runs = [run.tolist() for run in np.array_split(range(len(factories)), hosts)]
         own_fns = [{index: factories[index] for index in run} for run in runs]
-        self.processes = Processes(own_fns, context, seconds)
+        self.processes = (
+            Processes(own_fns, context, seconds) if self.num_workers else InProcess(*own_fns)
+        )
         try:
             requests = enumerate(pickle.dumps(("make", mode, cpu)) for cpu in cpus)
             made = self.processes.wait(self.processes.submit(requests))
@@ -79,7 +88,7 @@ class EnvPool:
         except BaseException:
             self.processes.close()
             raise
-        self._worker_of = np.repeat(range(self.num_workers), list(map(len, runs)))[self.member_of]
+        self._worker_of = np.repeat(range(hosts), list(map(len, runs)))[self.member_of]
         self.everyone = self.group(np.arange(self.num_envs))
 
     def group(self, env_ids: Any) -> Group:
@@ -146,7 +155,7 @@ class EnvPool:
         self.num_envs = len(self.member_of)
         firsts = (np.cumsum(self._sizes) - self._sizes).tolist()
         spec = self.spec | {"reward": TensorSpec(first.reward_shape, torch.float64)}
-        shared = SharedArrays(batched(spec, self.num_envs))
+        shared = (SharedArrays if self.num_workers else PrivateArrays)(batched(spec, self.num_envs))
         self.arrays: dict[str, Nest] = shared.arrays
         self.processes.broadcast(ForkingPickler.dumps, "attach", shared, firsts)
         self.processes.is_starting = False
@@ -168,6 +177,7 @@ def as_factories(name: str, env_fns: Any) -> list[Callable[[], Any]]:
 def _cpus(cpu_affinity: Sequence[int] | None, num_workers: int) -> Sequence[int | None]:
     if cpu_affinity is None:
         return [None] * num_workers
+    require_pinning()
     known = range(os.cpu_count() or 1)
     if not cpu_affinity or any(cpu not in known for cpu in cpu_affinity):
         raise InvalidValueError(f"cpu_affinity must list CPUs in {known}, got {cpu_affinity}")

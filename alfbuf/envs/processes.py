@@ -16,10 +16,11 @@ from typing import Any, NoReturn
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from alfbuf.envs.channel import CHANNEL_BYTES, CHECK_SECONDS, MAX_UNREAD, Channel
-from alfbuf.envs.semaphore import SEMAPHORE_BYTES, Semaphore
 from alfbuf.envs.worker import GRACE_SECONDS, IDLE, SPIN_SECONDS, Link, serve
 from alfbuf.errors import InvalidValueError, StateError, WaitTimeoutError, WorkerError
 from alfbuf.system.memory import SharedMemory
+from alfbuf.system.processes import usable_cores
+from alfbuf.system.semaphore import SEMAPHORE_BYTES, Semaphore
 
 # Starting an interpreter takes seconds, however short a step is.
 _START_SECONDS = 120.0
@@ -74,7 +75,7 @@ class Processes:
         self._finalize = multiprocessing.util.Finalize(self, _end, (self._workers,), exitpriority=1)
         context = as_context(context)
         # A process polls before it sleeps only where that takes no core from a busy worker.
-        spare_cores = len(os.sched_getaffinity(0)) - len(env_fns)
+        spare_cores = usable_cores() - len(env_fns)
         self._spin = SPIN_SECONDS if spare_cores > 0 else 0.0
         try:
             for own in env_fns:

@@ -31,6 +31,7 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
         env_fns: functions that each return an env, a vector env with the same autoreset mode, or
             a PettingZoo parallel env, whose agents each count as one env. All have equal spaces.
         num_workers: by default one for each usable core. There is at most one for each function.
+            With 0 the envs step in this process, and `timeout` does not hold.
         autoreset_mode: a ``gymnasium.vector.AutoresetMode``, or its value.
         context: a start method or a multiprocessing context; by default multiprocessing's.
         timeout: the seconds that a worker may take for one request, or None for no limit.

@@ -26,8 +26,9 @@ from alfbuf.envs.arrays import SharedArrays
 from alfbuf.envs.channel import CHANNEL_BYTES, Channel
 from alfbuf.envs.infos import PickledInfos
 from alfbuf.envs.members import Batch, Description, Single, as_member
-from alfbuf.envs.semaphore import Semaphore
 from alfbuf.system.memory import SharedMemory
+from alfbuf.system.processes import pin_to
+from alfbuf.system.semaphore import Semaphore
 
 IDLE = -1
 GRACE_SECONDS = 5.0
@@ -65,7 +66,7 @@ class Host:
 
     def make(self, mode: AutoresetMode, cpu: int | None) -> list[Description]:
         if cpu is not None:
-            os.sched_setaffinity(0, {cpu})
+            pin_to(cpu)
         for index, env_fn in self._env_fns.items():
             self._busy_with[0] = index
             env = env_fn()

@@ -256,7 +256,7 @@ class OffPolicy(Learner):
 class OnPolicy(Learner):
     """A `RolloutSampler` collects, then the agent learns from that rollout, in turn.
 
-    The result depends on the seed alone, so ``train.single_process`` changes nothing.
+    The result depends on the seed alone, with or without ``train.single_process``.
 
     Args:
         agent: makes the agent.
@@ -286,6 +286,10 @@ class OnPolicy(Learner):
             "info_spec": {OWN_RETURN: TensorSpec((), torch.float64)},
         }
         self._sampler: Any = None
+
+    def prepare(self, root_dir: Path, single_process: bool) -> None:
+        if single_process:
+            self._options["num_workers"] = 0
 
     def policy(self, greedy: bool) -> nn.Module:
         policy: nn.Module = self.agent.policy(greedy)

@@ -6,7 +6,6 @@ import errno
 import importlib.util
 import io
 import json
-import os
 import pickle
 import zipfile
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from alfbuf.experiments import config as configs
 from alfbuf.experiments.bindings import unwritable, unwritable_by_gin
 from alfbuf.experiments.config import bindings_of, first_line, suggest
 from alfbuf.experiments.events import EventLog
+from alfbuf.system import files
 
 FORMAT = 1
 
@@ -68,8 +68,6 @@ class RunFolder:
     @contextlib.contextmanager
     def claim(self, config: str) -> Iterator[None]:
         """Holds the folder for a run of `config`. Refuses one that is live, or another's."""
-        import fcntl  # not on Windows, where the other commands still work
-
         if (self / MARK).exists():
             self.require_run()
         else:
@@ -80,10 +78,8 @@ class RunFolder:
             with writing(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
                 lock = stack.enter_context(open(self / ".lock", "w"))
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # forked actors do not inherit it
-            except (BlockingIOError, PermissionError):
-                raise StateError(f"{self.path} is in use by a run that is still going") from None
+            if not files.claim(lock.fileno()):
+                raise StateError(f"{self.path} is in use by a run that is still going")
             with writing(self.path):
                 self._remove_drafts()
             if (self / CHECKPOINT).exists() or (self / METRICS).exists():
@@ -206,7 +202,7 @@ class RunFolder:
                 with open(draft, "wb") as file:
                     yield file
                     file.flush()
-                    os.fsync(file.fileno())
+                    files.sync(file.fileno())
                 draft.replace(self / name)
             finally:
                 draft.unlink(missing_ok=True)

@@ -38,6 +38,8 @@ from alfbuf.experiments.run_folder import (
     reading,
     writing,
 )
+from alfbuf.system.choice import why_not_shared
+from alfbuf.system.processes import STOP_SIGNALS
 
 # Evaluations in training use the seeds from 0, and decide when to stop. The score uses these.
 SCORE_SEEDS_FROM, SCORE_EPISODES = 1_000_000, 20
@@ -130,7 +132,9 @@ def train(
     ):
         model = learner(env)
         model.move_to(place)
-        model.prepare(folder.path, single_process)
+        if obstacle := why_not_shared():
+            _logger.warning("collecting in this one process, since %s", obstacle)
+        model.prepare(folder.path, single_process or bool(obstacle))
         progress = model.progress = Progress(config)
         if (folder / CHECKPOINT).exists():
             with folder.reading_checkpoint() as state:
@@ -331,8 +335,8 @@ def _catching_signals() -> Iterator[Callable[[], bool]]:
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+            for number in STOP_SIGNALS:
+                if number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN:
                     continue  # under nohup
                 stack.callback(signal.signal, number, signal.signal(number, catch))
         yield lambda: bool(caught_at)

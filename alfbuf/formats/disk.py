@@ -4,20 +4,17 @@ import contextlib
 import os
 import re
 import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from alfbuf.errors import NoSpaceError
-
-if sys.platform != "win32":
-    import fcntl
+from alfbuf.system import files
 
 
 @contextlib.contextmanager
 def opened(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
+    descriptor = files.open_file(path, flags)
     try:
         yield descriptor
     finally:
@@ -25,48 +22,22 @@ def opened(path: Path, flags: int) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[int]:
+def locked(folder: Path) -> Iterator[None]:
     """Makes the folder if need be, and lets one process at a time into the block."""
     folder.mkdir(parents=True, exist_ok=True)
-    with opened(folder, os.O_RDONLY) as directory:
-        fcntl.flock(directory, fcntl.LOCK_EX)
-        try:
-            yield directory
-        finally:
-            fcntl.flock(directory, fcntl.LOCK_UN)  # closing would not do if a thread has forked
-
-
-def is_unused(descriptor: int) -> bool:
-    """Whether nobody else has marked this file with `mark_used`."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    fcntl.flock(descriptor, fcntl.LOCK_UN)
-    return True
-
-
-def mark_used(descriptor: int) -> None:
-    """The mark lasts until the last copy of the descriptor, and of its mapping, has gone."""
-    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    with files.locked(folder):
+        yield
 
 
 def reserve(descriptor: int, size: int, folder: Path) -> None:
     """Gives a file disk space for `size` bytes. Writing to a hole on a full disk is a SIGBUS."""
-    needed, free = size - 512 * os.fstat(descriptor).st_blocks, shutil.disk_usage(folder).free
+    needed, free = size - files.allocated_bytes(descriptor), shutil.disk_usage(folder).free
     if needed > free:
         raise NoSpaceError(f"{needed:,} bytes are needed in {folder}, and {free:,} are available")
     try:
-        os.posix_fallocate(descriptor, 0, size)
+        files.allocate(descriptor, size)
     except OSError as error:
         raise NoSpaceError(f"cannot reserve {size:,} bytes in {folder}: {error}") from None
-
-
-def sync_folder(folder: Path) -> None:
-    """Without this, a power cut could undo the making or renaming of a file."""
-    if sys.platform != "win32":
-        with opened(folder, os.O_RDONLY) as directory:
-            os.fsync(directory)
 
 
 @contextlib.contextmanager
@@ -78,20 +49,17 @@ def replacing(file: Path) -> Iterator[BinaryIO]:
             draft = file.with_name(f"{file.name}.alfbuf-{os.urandom(4).hex()}.partial")
             stack.callback(draft.unlink, missing_ok=True)
             stream = stack.enter_context(draft.open("xb"))
-            if sys.platform != "win32":  # where an open file cannot be removed anyway
-                with contextlib.suppress(OSError):  # a file system without locks
-                    mark_used(stream.fileno())
+            with contextlib.suppress(OSError):  # a file system without locks
+                files.mark_used(stream.fileno())
             if draft.exists():  # another save may have removed it before it was marked
                 break
         if file.exists():
             shutil.copymode(file, draft)
         yield stream
         stream.flush()
-        os.fsync(stream.fileno())
-        if sys.platform == "win32":
-            stream.close()
-        draft.replace(file)
-    sync_folder(file.parent)
+        files.sync(stream.fileno())
+        files.replace_with_open(file, draft, stream)
+    files.sync_folder(file.parent)
 
 
 def _remove_dead_drafts(file: Path) -> None:
@@ -101,9 +69,4 @@ def _remove_dead_drafts(file: Path) -> None:
         if not pattern.fullmatch(draft.name):
             continue
         with contextlib.suppress(OSError):  # it is in use, gone already, or another user's
-            if sys.platform == "win32":
-                draft.unlink()
-                continue
-            with opened(draft, os.O_RDWR) as descriptor:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                draft.unlink()
+            files.remove_unused(draft)

@@ -31,7 +31,8 @@ from alfbuf.store.index import (
 from alfbuf.store.schema import Entry, Schema, integers
 from alfbuf.store.snapshots import replace_contents
 from alfbuf.store.store import Store
-from alfbuf.system.memory import Array, SharedMemory
+from alfbuf.system import files
+from alfbuf.system.memory import Array, SharedMemory, sendable
 
 # Each env's next position at the last flush; how many bytes of the log have been applied; and the
 # ratio, min_size and tolerance of the limiter that the count of drawn anchors belongs to.
@@ -54,7 +55,7 @@ class Block(SharedMemory):
 
 
 def _send(block: Block) -> tuple[Any, ...]:
-    return _receive, (reduction.DupFd(block.descriptor), reduction.DupFd(block.log))
+    return _receive, (sendable(block.descriptor), sendable(block.log))
 
 
 def _receive(descriptor: Any, log: Any) -> Block:
@@ -83,12 +84,11 @@ def is_on_disk(store: Store) -> bool:
 def flush(store: Store) -> None:
     """Returns when every write so far is on the disk. Off disk it does nothing."""
     if is_on_disk(store):
-        descriptor = _block(store).descriptor
-        os.fsync(descriptor)  # the bulk, without holding anyone up
+        _block(store).sync()  # the bulk, without holding anyone up
         with store.lock:
             _empty_log(store)
             own_array(store, FLUSHED)[:] = store.next  # only now, when it is true
-            os.fsync(descriptor)
+            _block(store).sync()
 
 
 def load(store: Store, cursors: Array, fill: Callable[[], None]) -> None:
@@ -192,11 +192,11 @@ def _empty_log(store: Store) -> None:
     """Puts the arrays on the disk, after which the log has nothing to add."""
     block = _block(store)
     apply_log(store)
-    os.fsync(block.descriptor)  # on Linux this also writes what went through the mapping
+    block.sync()
     if own_array(store, APPLIED):
         own_array(store, APPLIED)[...] = 0
         os.ftruncate(block.log, 0)
-        os.fsync(block.log)
+        files.sync(block.log)
 
 
 def _append_edit(store: Store, body: bytes, is_of_flushed_rows: bool) -> None:
@@ -206,7 +206,7 @@ def _append_edit(store: Store, body: bytes, is_of_flushed_rows: bool) -> None:
             stream.seek(end)
             stream.writelines([_EDIT.pack(len(body), zlib.crc32(body)), body])
         if is_of_flushed_rows:
-            os.fsync(log)
+            files.sync(log)
     except OSError as error:
         os.ftruncate(log, end)
         raise NoSpaceError(f"cannot write {len(body):,} bytes to the folder: {error}") from None

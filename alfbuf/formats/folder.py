@@ -22,7 +22,8 @@ from alfbuf.store.index import CURSORS
 from alfbuf.store.live import LIVE_VERSION, live_bytes
 from alfbuf.store.schema import CHECKSUMS_KEY, JOURNAL_KEYS, STATE, Entry, Kind, Place, Schema
 from alfbuf.store.store import Home, Store, require_host
-from alfbuf.system.memory import SharedMemory, require_sharing
+from alfbuf.system import choice, files
+from alfbuf.system.memory import SharedMemory
 
 __all__ = ["edit_rows", "filling", "flush", "is_on_disk", "open_store", "read_manifest"]
 
@@ -59,7 +60,7 @@ def open_store(
     folder: Path, schema: Schema, device: torch.device, description: dict[str, Any], seed: int
 ) -> Store:
     """Opens the store in `folder`, or makes one there. Other processes may be doing the same."""
-    require_sharing()
+    choice.require_folders()
     require_host(device)
     with disk.locked(folder):
         if not (folder / MANIFEST).exists():
@@ -69,31 +70,31 @@ def open_store(
             with reading(folder / MANIFEST):
                 places, size = _checked_places(folder, manifest, schema, description)
             with disk.opened(folder / BLOCK, os.O_RDWR) as block:
-                is_alone = disk.is_unused(block)
+                is_alone = files.is_unused(block)
             if is_alone:
                 store = _reopen(folder, schema, manifest, places, size)
                 _take_up_limiter(store, description)
             else:
                 store = _join(folder, schema, manifest, places)
         assert store.home
-        disk.mark_used(store.home.block.descriptor)
+        files.mark_used(store.home.block.descriptor)
     return store
 
 
 @contextlib.contextmanager
 def filling(folder: Path) -> Iterator[Path]:
     """A place to make a buffer in. Only if the block ends well does it become that of `folder`."""
-    require_sharing()
+    choice.require_folders()
     with disk.locked(folder):
         if (folder / MANIFEST).exists():
             raise InvalidValueError(f"{folder} holds a buffer already: load into a new folder")
         with _creating(folder):
             yield folder / _FILLING
             (folder / _FILLING / MANIFEST).rename(folder / _DRAFT)
-            disk.sync_folder(folder)
+            files.sync_folder(folder)
             for name in (BLOCK, LOG, LIVE):
                 (folder / _FILLING / name).rename(folder / name)
-            (folder / _FILLING).rmdir()
+            shutil.rmtree(folder / _FILLING)
 
 
 @contextlib.contextmanager
@@ -114,7 +115,7 @@ def _creating(folder: Path) -> Iterator[None]:
         clear()
         raise
     _publish(folder)
-    disk.sync_folder(folder.resolve().parent)
+    files.sync_folder(folder.resolve().parent)
 
 
 def _create(folder: Path, schema: Schema, description: dict[str, Any], seed: int) -> Store:
@@ -161,10 +162,12 @@ def _reopen(
 def _join(
     folder: Path, schema: Schema, manifest: dict[str, Any], places: dict[str, Place]
 ) -> Store:
+    if reason := choice.why_not_shared():
+        raise UnsupportedError(f"{folder} is open already, and {reason}")
     if manifest["version"] < VERSION or _live_header(folder)[:_STAMP_AT] != _live_version():
         raise StateError(
-            f"{folder} is open in another release of alfbuf, or its {LIVE} was removed while in "
-            "use: it can be opened when those processes have closed it"
+            f"{folder} is open in another release of alfbuf or under another ALFBUF_SYSTEM, or its "
+            f"{LIVE} was removed while in use: it can be opened when those processes have closed it"
         )
     return _map(folder, schema, places)
 
@@ -207,14 +210,14 @@ def _draft(
         disk.reserve(file.fileno(), len(text), folder)
         file.write(text.encode())
         file.flush()
-        os.fsync(file.fileno())
-    disk.sync_folder(folder)
+        files.sync(file.fileno())
+    files.sync_folder(folder)
 
 
 def _publish(folder: Path) -> None:
-    disk.sync_folder(folder)
+    files.sync_folder(folder)
     (folder / _DRAFT).replace(folder / MANIFEST)
-    disk.sync_folder(folder)
+    files.sync_folder(folder)
 
 
 def _checked_places(
@@ -278,19 +281,19 @@ def _map_alone(folder: Path, schema: Schema, places: dict[str, Place], size: int
             disk.reserve(descriptor, length, folder)
     if not (folder / LOG).exists():
         (folder / LOG).touch()
-        disk.sync_folder(folder)
+        files.sync_folder(folder)
     return _map(folder, schema, places)
 
 
 def _map(folder: Path, schema: Schema, places: dict[str, Place]) -> Store:
-    block = Block.over(os.open(folder / BLOCK, os.O_RDWR))
-    block.with_log(os.open(folder / LOG, os.O_RDWR))
-    live = SharedMemory.over(os.open(folder / LIVE, os.O_RDWR))
+    block = Block.over(files.open_file(folder / BLOCK, os.O_RDWR))
+    block.with_log(files.open_file(folder / LOG, os.O_RDWR))
+    live = SharedMemory.over(files.open_file(folder / LIVE, os.O_RDWR))
     return Store(schema, torch.device("cpu"), Home(block, places, live, _LIVE_AT))
 
 
 def _live_version() -> bytes:
-    return f"alfbuf live {LIVE_VERSION}".encode().ljust(_STAMP_AT, b"\0")
+    return f"alfbuf live {LIVE_VERSION} {choice.NAME}".encode().ljust(_STAMP_AT, b"\0")
 
 
 def _live_header(folder: Path) -> bytes:
@@ -301,10 +304,7 @@ def _live_header(folder: Path) -> bytes:
 
 def _stamp(folder: Path) -> bytes:
     """While this stays the same, the kernel has lost none of the block's pages."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        boot = os.urandom(16).hex()
+    boot = files.boot_id() or os.urandom(16).hex()
     block = (folder / BLOCK).stat()
     return f"{boot} {block.st_dev} {block.st_ino}".encode().ljust(_LIVE_AT - _STAMP_AT, b"\0")
 

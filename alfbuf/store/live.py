@@ -89,8 +89,8 @@ class Live:
         """Makes the seal and free tickets. Nobody may be using the old ones."""
         self.lock_memory[lock.SEAL_AT :][:16] = np.frombuffer(os.urandom(8) * 2, np.uint8)
         self._forget_claims()
-        for ticket in self._tickets if lock.CAN_SHARE else ():
-            lock.reset_mutex(ticket.ctypes.data, is_recursive=False)
+        for ticket in self._tickets:
+            lock.reset_mutex(ticket, is_recursive=False)
 
     def note_edits(self, env_ids: Any = slice(None)) -> None:
         """Under the lock, before stored rows change: tells those who read them without it."""

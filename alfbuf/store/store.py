@@ -90,9 +90,7 @@ class Store:
         self.live = Live(schema, live)
         self._journal = [self.arrays[key] for key in JOURNAL_KEYS]
         repair = functools.partial(_repair, self.live.lock_memory, self.cursors, *self._journal)
-        self.lock = (lock.Lock if lock.CAN_SHARE else lock.ThreadLock)(
-            self.live.lock_memory, repair
-        )
+        self.lock = lock.make_lock(self.live.lock_memory, repair)
 
     @classmethod
     def new(cls, schema: Schema, device: torch.device, shared: bool, seed: int = 0) -> "Store":

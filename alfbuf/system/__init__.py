@@ -1,1 +1,1 @@
-"""All that is particular to an operating system: memory, the lock, waiting."""
+"""All that is particular to an operating system: memory, the lock, waiting, files."""

@@ -1,22 +1,21 @@
 /* The C side of lock.py, which explains the words and sets the mutexes up. */
 #pragma once
 
-#include <Python.h>
-#include <limits.h>
-#include <linux/futex.h>
-#include <pthread.h>
-#include <sched.h>
-#include <stdatomic.h>
-#include <stdbool.h>
-#include <sys/syscall.h>
+#include "portable.h"
 
-#if !defined(__linux__) || !defined(__GLIBC__)
-#error "The native engine needs Linux with glibc. Elsewhere the array engine serves."
+/* Calls a function of the back end that backend.py chose. */
+#if defined(__linux__) && defined(__GLIBC__)
+#include "linux.h"
+#define BACKEND(name, ...)                                                                         \
+    (__builtin_expect(is_portable, false) ? portable_##name(__VA_ARGS__)                           \
+                                          : linux_##name(__VA_ARGS__))
+#else
+#define BACKEND(name, ...) portable_##name(__VA_ARGS__)
 #endif
 
-typedef union {
-    pthread_mutex_t mutex;
-    char room[64];
+/* Room for the mutex of either back end. */
+typedef struct {
+    _Alignas(8) char room[64];
 } Mutex;
 
 typedef struct {
@@ -28,49 +27,23 @@ typedef struct {
 /* C never waits longer than PATIENCE. Python tries again, and so answers signals and timeouts. */
 static const double ASK_AFTER = 10e-6, SPIN = 100e-6, TURN = 200e-6, SLICE = 0.01, PATIENCE = 0.1;
 
-static inline double seconds_on(clockid_t clock) {
-    struct timespec time;
-    clock_gettime(clock, &time);
-    return time.tv_sec + 1e-9 * time.tv_nsec;
-}
+static inline bool mutex_try(Mutex *self) { return BACKEND(try, (void *)self); }
 
-static inline double now(void) { return seconds_on(CLOCK_MONOTONIC); }
+static inline void mutex_release(Mutex *self) { BACKEND(release, (void *)self); }
 
-static inline struct timespec as_timespec(double seconds) {
-    return (struct timespec){(time_t)seconds, (long)((seconds - (time_t)seconds) * 999999999)};
-}
-
-static inline void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
-static inline bool is_taken(Mutex *self, int status) {
-    return (status == EOWNERDEAD ? pthread_mutex_consistent(&self->mutex) : status) == 0;
-}
-
-static inline bool mutex_try(Mutex *self) {
-    return is_taken(self, pthread_mutex_trylock(&self->mutex));
-}
-
-static inline void mutex_release(Mutex *self) { pthread_mutex_unlock(&self->mutex); }
-
-/* The id of the living thread that holds it, or 0. The kernel clears that at a death. */
-static inline int mutex_holder(Mutex *self) {
-    return __atomic_load_n(&self->mutex.__data.__lock, __ATOMIC_ACQUIRE) & FUTEX_TID_MASK;
-}
+/* The id of the living thread or process that holds it, or 0. */
+static inline int mutex_holder(Mutex *self) { return BACKEND(holder, (void *)self); }
 
 /* Whether the holder had the lock already when it took it, as inside frozen(). */
-static inline bool lock_is_nested(const Lock *self) { return self->mutex.mutex.__data.__count > 1; }
+static inline bool lock_is_nested(const Lock *self) {
+    return BACKEND(depth, (void *)&self->mutex) > 1;
+}
 
 /* Whoever has waited a while asks for its turn, and newcomers give way, so nobody starves. */
 static inline bool lock_contend(Lock *self) {
     double began = now();
-    if (self->wanted && mutex_holder(&self->mutex) != syscall(SYS_gettid)) {
-        while (self->wanted && now() - began < TURN) sched_yield();
+    if (self->wanted && !BACKEND(is_mine, (void *)&self->mutex)) {
+        while (self->wanted && now() - began < TURN) yield_core();
         self->wanted = false; /* the waiter may be dead */
         began = now();
     }
@@ -79,12 +52,11 @@ static inline bool lock_contend(Lock *self) {
         if (waited > ASK_AFTER && !self->wanted) self->wanted = has_asked = true;
         if (waited < SPIN) {
             relax();
-            taken = !mutex_holder(&self->mutex) && mutex_try(&self->mutex);
+            taken = BACKEND(seems_free, (void *)&self->mutex) && mutex_try(&self->mutex);
             continue;
         }
-        struct timespec until = as_timespec(seconds_on(CLOCK_REALTIME) + SLICE);
         Py_BEGIN_ALLOW_THREADS
-        taken = is_taken(&self->mutex, pthread_mutex_timedlock(&self->mutex.mutex, &until));
+        taken = BACKEND(await, (void *)&self->mutex, SLICE);
         Py_END_ALLOW_THREADS
     }
     if (has_asked) self->wanted = false;
@@ -105,7 +77,7 @@ static inline void lock_release(Lock *self) { mutex_release(&self->mutex); }
 static inline void lock_notify(Lock *self) {
     self->version++;
     if (self->sleepers) {
-        syscall(SYS_futex, &self->version, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+        BACKEND(wake, &self->version);
         self->sleepers = false;
     }
 }
@@ -115,8 +87,7 @@ static inline void lock_wait(Lock *self, uint32_t seen) {
     while (self->version == seen && now() - began < SPIN) relax();
     if (self->version != seen) return;
     self->sleepers = true;
-    struct timespec duration = as_timespec(SLICE);
     Py_BEGIN_ALLOW_THREADS
-    syscall(SYS_futex, &self->version, FUTEX_WAIT, seen, &duration, NULL, 0);
+    BACKEND(sleep, &self->version, seen, SLICE);
     Py_END_ALLOW_THREADS
 }

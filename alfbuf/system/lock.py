@@ -1,22 +1,22 @@
-"""The lock: a robust mutex and a futex in memory that processes may share. lock.h is its C side.
+"""The lock: a mutex and a count of changes, in memory that processes may share. lock.h is its C.
 
 Python raises KeyboardInterrupt on entering a Python function and after any call. So the result
 of taking the lock is recorded by C code (``list.extend`` over ``map``), and ``__exit__`` is C.
 """
 
 import ctypes
-import errno
 import functools
 import math
 import os
-import platform
-import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
+
+from alfbuf.system.choice import backend
+from alfbuf.system.processes import yield_core
 
 T = TypeVar("T")
 
@@ -26,42 +26,13 @@ T = TypeVar("T")
 MUTEX_BYTES, SEAL_AT, LOCK_BYTES = 64, 80, 128
 _VERSION, _SLEEPERS, _WANTED, _UNSETTLED = range(4)
 
-_FUTEX_SYSCALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s390x": 238}
-_FUTEX_WAIT, _FUTEX_WAKE, _FUTEX_TID_MASK = 0, 1, 0x3FFFFFFF
-
 # Sleeps are cut into slices, because a signal may arrive just before one or at another thread.
 _LOCK_SLICE, _WAIT_SLICE = 0.02, 0.2
 _SPIN = 50e-6  # a peer at work usually answers sooner than a sleep and a wake-up would take
 _TURN = 200e-6  # how long a newcomer leaves the lock to a waiter that asked for it
 
-CAN_SHARE = (
-    sys.platform == "linux"
-    and platform.libc_ver()[0] == "glibc"
-    and platform.machine() in _FUTEX_SYSCALLS
-    and hasattr(ctypes.CDLL(None), "memfd_create")
-)
-
-if CAN_SHARE:
-    _quick, _sleeping = ctypes.PyDLL(None), ctypes.CDLL(None)  # only CDLL gives up the GIL
-    _FUTEX = ctypes.c_long(_FUTEX_SYSCALLS[platform.machine()])
-    _unlock_on_exit = _quick["pthread_mutex_unlock"]
-    # The three arguments of __exit__ are passed on and ignored.
-    _unlock_on_exit.argtypes = [ctypes.c_void_p, *[ctypes.py_object] * 3]
-    _unlock_on_exit.restype = None
-
 # The kernel's list of held mutexes points into their memory, which must stay mapped.
 _acquired: list["Lock"] = []
-
-
-def reset_mutex(address: int, is_recursive: bool) -> None:
-    """Makes a free mutex that passes on when its holder dies. Nobody may be using the old one."""
-    kind = ctypes.create_string_buffer(64)
-    _quick.pthread_mutexattr_init(kind)
-    _quick.pthread_mutexattr_settype(kind, int(is_recursive))  # PTHREAD_MUTEX_RECURSIVE is 1
-    _quick.pthread_mutexattr_setpshared(kind, 1)  # PTHREAD_PROCESS_SHARED
-    _quick.pthread_mutexattr_setrobust(kind, 1)  # PTHREAD_MUTEX_ROBUST
-    if status := _quick.pthread_mutex_init(ctypes.c_void_p(address), kind):
-        raise OSError(status, os.strerror(status))
 
 
 def fence() -> None:
@@ -72,19 +43,24 @@ def fence() -> None:
     barrier.acquire()
 
 
+def reset_mutex(mutex: Any, is_recursive: bool) -> None:
+    """Makes a free mutex that passes on when its holder dies. Nobody may be using the old one."""
+    if backend:
+        backend.reset_mutex(mutex, is_recursive)
+
+
 def holder_of(mutex: Any) -> int:
-    """The id of the living thread that holds the mutex in these bytes, or 0."""
-    return int(mutex[:4].view(np.uint32)[0]) & _FUTEX_TID_MASK
+    """The id of the living thread or process that holds the mutex in these bytes, or 0."""
+    return int(backend.holder_of(mutex)) if backend else 0
 
 
-def describe_thread(thread: int) -> str:
-    """Names the process of a thread id, and says if it is stopped."""
-    try:
-        with open(f"/proc/{thread}/status", encoding="utf-8", errors="replace") as file:
-            status = dict(line.rstrip().partition(":\t")[::2] for line in file)
-    except OSError:
-        return f"thread {thread}"
-    return f"process {status['Tgid']}" + (", which is stopped" * (status["State"][0] in "Tt"))
+def describe_thread(holder: int) -> str:
+    """Names the process of what `holder_of` gave."""
+    return str(backend.describe_holder(holder))
+
+
+def make_lock(memory: Any, repair: Callable[[], None]) -> "Lock":
+    return (Lock if backend else ThreadLock)(memory, repair)
 
 
 class _ExitInC:
@@ -110,9 +86,9 @@ class Lock:
         self._words = memory[MUTEX_BYTES:SEAL_AT].view(np.uint32).data
         self._seals = memory[SEAL_AT : SEAL_AT + 16].view(np.int64).data
         self._mutex = memory.ctypes.data_as(ctypes.c_void_p)  # keeps the memory alive
-        self._futex = ctypes.c_void_p(memory.ctypes.data + MUTEX_BYTES)
-        if CAN_SHARE:
-            self.unlock: Callable[..., None] = functools.partial(_unlock_on_exit, self._mutex)
+        self._version = ctypes.c_void_p(memory.ctypes.data + MUTEX_BYTES)
+        if backend:
+            self.unlock: Callable[..., None] = functools.partial(backend.unlock, self._mutex)
 
     @property
     def version(self) -> int:
@@ -120,27 +96,27 @@ class Lock:
         return self._words[_VERSION]  # type: ignore[no-any-return]
 
     def reset(self) -> None:
-        reset_mutex(self.memory.ctypes.data, is_recursive=True)
+        reset_mutex(self.memory, is_recursive=True)
 
     def held(self) -> bool:
         """Whether this thread holds the lock."""
-        return holder_of(self.memory) == threading.get_native_id()
+        return bool(backend.is_mine(self.memory))
 
     def __enter__(self, timeout: float = math.inf) -> bool:
         statuses: list[int] = []
         try:
             if self._words[_WANTED] and not self.held():
                 self._give_way()
-            statuses.extend(map(_quick.pthread_mutex_trylock, [self._mutex]))
-            if statuses[-1] and not self._contend(statuses, timeout):
+            statuses.extend(map(backend.try_lock, [self._mutex]))
+            if statuses[-1] != backend.TAKEN and not self._contend(statuses, timeout):
                 return False
             self._take_over()
         except BaseException:
-            if statuses and statuses[-1] in (0, errno.EOWNERDEAD):
+            if statuses and statuses[-1] in backend.HELD:
                 try:
-                    _quick.pthread_mutex_consistent(self._mutex)
+                    backend.mend(self._mutex)
                 finally:
-                    _quick.pthread_mutex_unlock(self._mutex)
+                    self.unlock(None, None, None)
             raise
         return True
 
@@ -176,7 +152,7 @@ class Lock:
         """Wakes all waiters. Call it under the lock, before the change, so a death loses nobody."""
         self._words[_VERSION] = (self._words[_VERSION] + 1) % 2**32
         if self._words[_SLEEPERS]:
-            _quick.syscall(_FUTEX, self._futex, _FUTEX_WAKE, 2**31 - 1, None, None, 0)
+            backend.wake(self._version)
             self._words[_SLEEPERS] = False
 
     def wait(self, seen: int, timeout: float) -> None:
@@ -185,8 +161,7 @@ class Lock:
         while words[_VERSION] == seen:
             if time.monotonic() > until:
                 words[_SLEEPERS] = True
-                seen_word, duration = ctypes.c_uint(seen), _timespec(min(timeout, _WAIT_SLICE))
-                _sleeping.syscall(_FUTEX, self._futex, _FUTEX_WAIT, seen_word, duration, None, 0)
+                backend.sleep(self._version, seen, min(timeout, _WAIT_SLICE))
                 return
 
     def _take_over(self) -> None:
@@ -197,28 +172,28 @@ class Lock:
     def _give_way(self) -> None:
         until = time.monotonic() + _TURN
         while self._words[_WANTED] and time.monotonic() < until:
-            os.sched_yield()
+            yield_core()
         self._words[_WANTED] = False  # the waiter may be dead
 
     def _contend(self, statuses: list[int], timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        while statuses[-1] in (errno.EBUSY, errno.ETIMEDOUT):
+        while statuses[-1] in backend.BUSY:
             left = deadline - time.monotonic()
             if not left > 0:
                 return False
-            until, self._words[_WANTED] = _timespec(time.time() + min(left, _LOCK_SLICE)), True
+            until, self._words[_WANTED] = backend.time_limit(min(left, _LOCK_SLICE)), True
             statuses.clear()
-            statuses.extend(map(_sleeping.pthread_mutex_timedlock, [self._mutex], [until]))
+            statuses.extend(map(backend.await_lock, [self._mutex], [until]))
         self._words[_WANTED] = False
-        if statuses[-1] == errno.EOWNERDEAD:
-            _quick.pthread_mutex_consistent(self._mutex)
-        elif statuses[-1]:
+        if statuses[-1] not in backend.HELD:
             raise OSError(statuses[-1], os.strerror(statuses[-1]))
+        if statuses[-1] != backend.TAKEN:
+            backend.mend(self._mutex)
         return True
 
 
 class ThreadLock(Lock):
-    """The lock where nothing can be shared: for the threads of one process, and never waited on."""
+    """The lock where there is no back end: for the threads of one process, and never waited on."""
 
     def reset(self) -> None:
         self._lock: Any = threading.RLock()
@@ -269,7 +244,3 @@ class WhenReady:
                 if taken and not is_kept:
                     self.unlock(None, None, None)
             time.sleep(1e-4)
-
-
-def _timespec(seconds: float) -> Any:
-    return (ctypes.c_long * 2)(int(seconds), int(seconds % 1 * 999_999_999))

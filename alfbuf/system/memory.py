@@ -1,7 +1,6 @@
 """Blocks of zeroed memory: private to one process, or shared between many."""
 
 import contextlib
-import ctypes
 import functools
 import mmap
 import os
@@ -15,22 +14,14 @@ import numpy.typing as npt
 import torch
 
 from alfbuf.errors import InvalidValueError, NoSpaceError, UnsupportedError
-from alfbuf.system import lock
+from alfbuf.system import files
 from alfbuf.system.available import available_memory
+from alfbuf.system.choice import NAME, backend, require_sharing
 
 Array: TypeAlias = npt.NDArray[Any]
 
 # Reading the limits takes longer than making a block smaller than this.
 _UNCHECKED_BYTES = 2**20
-_CLOSE_ON_EXEC = 1
-
-
-def require_sharing() -> None:
-    if not lock.CAN_SHARE:
-        raise UnsupportedError(
-            f"sharing between processes needs 64-bit Linux with glibc; this is {sys.platform}. "
-            "Buffers without allow_multiprocess or path work here."
-        )
 
 
 def require_memory(size: int) -> None:
@@ -72,16 +63,13 @@ class SharedMemory:
         if size < 1:
             raise InvalidValueError(f"size must be at least 1, got {size}")
         require_memory(size)
-        # Through the C library, since conda's Pythons are built without os.memfd_create.
-        descriptor = _libc().memfd_create(b"alfbuf", _CLOSE_ON_EXEC)
-        if descriptor < 0:
-            raise _last_error()
+        descriptor = backend.nameless_file()
         try:
-            os.posix_fallocate(descriptor, 0, size)  # or a later write could get SIGBUS
+            files.allocate(descriptor, size)  # or a later write could get SIGBUS
         except OSError as error:
             os.close(descriptor)
             raise NoSpaceError(f"cannot reserve {size:,} bytes of shared memory: {error}") from None
-        self._map(descriptor)
+        self._map(descriptor, size)
 
     def __init_subclass__(cls) -> None:
         reduction.register(cls, _send)
@@ -90,15 +78,17 @@ class SharedMemory:
         raise UnsupportedError("shared memory can be sent only through multiprocessing")
 
     @classmethod
-    def over(cls, descriptor: int) -> Self:
-        """Maps a whole open file, and takes over its descriptor."""
+    def over(cls, descriptor: int, size: int | None = None) -> Self:
+        """Maps `size` bytes of an open file, or all of it, and takes over its descriptor."""
         memory = cls.__new__(cls)
-        cls._map(memory, descriptor)
+        cls._map(memory, descriptor, os.fstat(descriptor).st_size if size is None else size)
         return memory
 
     @functools.cached_property
     def storage(self) -> torch.UntypedStorage:
         """The same bytes, as torch knows shared memory, so that it sends them without a copy."""
+        if sys.platform == "win32":  # where it is never sent
+            return torch.from_numpy(self.array).untyped_storage()
         storages: Any = torch.UntypedStorage
         try:
             storage = storages._new_shared_fd_cpu(self.descriptor, len(self.array))
@@ -107,39 +97,28 @@ class SharedMemory:
         os.set_inheritable(storage._get_shared_fd(), False)
         return storage  # type: ignore[no-any-return]
 
-    def _map(self, descriptor: int) -> None:
-        """Python's own mmap would take one more descriptor."""
-        self.descriptor, size = descriptor, os.fstat(descriptor).st_size
+    def sync(self) -> None:
+        """Returns when all that was written to the bytes is on the disk, if they are a file's."""
+        backend.write_back(self.array)
+        files.sync(self.descriptor)
+
+    def _map(self, descriptor: int, size: int) -> None:
+        self.descriptor = descriptor
         os.set_inheritable(descriptor, False)
         close = weakref.finalize(self, os.close, descriptor)
-        access, length = mmap.PROT_READ | mmap.PROT_WRITE, ctypes.c_size_t(size)
-        address = _libc().mmap(None, length, access, mmap.MAP_SHARED, descriptor, ctypes.c_long())
-        if address == -1:
+        close.atexit = False
+        try:
+            backend.prepare_to_share()
+            self.array = files.map_shared(descriptor, size)
+        except OSError as error:
             close()
-            raise _cannot_map(size, _last_error())
-        mapping = _Mapping(address, size)
-        unmap = weakref.finalize(mapping, _libc().munmap, ctypes.c_void_p(address), length)
-        close.atexit = unmap.atexit = False
-        self.array = np.asarray(mapping)
+            raise _cannot_map(size, error) from None
 
 
-class _Mapping:
-    """What the arrays over a mapping keep alive."""
-
-    def __init__(self, address: int, size: int) -> None:
-        data = (address, False)
-        self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    library = ctypes.CDLL(None, use_errno=True)
-    library.mmap.restype = ctypes.c_ssize_t
-    return library
-
-
-def _last_error() -> OSError:
-    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+def sendable(descriptor: int) -> Any:
+    """An object for multiprocessing to pickle. In the receiver, `detach()` gives the descriptor."""
+    require_sharing()
+    return reduction.DupFd(descriptor)
 
 
 def _cannot_map(size: int, cause: Exception) -> NoSpaceError:
@@ -147,11 +126,18 @@ def _cannot_map(size: int, cause: Exception) -> NoSpaceError:
 
 
 def _send(memory: SharedMemory) -> tuple[Any, ...]:
-    return _receive, (type(memory), reduction.DupFd(memory.descriptor))
+    # macOS rounds the size of the file up to whole pages.
+    return _receive, (type(memory), sendable(memory.descriptor), len(memory.array), NAME)
 
 
-def _receive(kind: type[SharedMemory], descriptor: Any) -> SharedMemory:
-    return kind.over(descriptor.detach())
+def _receive(kind: type[SharedMemory], descriptor: Any, size: int, sender: str) -> SharedMemory:
+    memory = kind.over(descriptor.detach(), size)
+    if sender != NAME:
+        raise UnsupportedError(
+            f"this process is on the {NAME} back end, and was sent memory from the {sender} one: "
+            "set ALFBUF_SYSTEM before the first process imports alfbuf"
+        )
+    return memory
 
 
 reduction.register(SharedMemory, _send)

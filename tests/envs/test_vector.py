@@ -45,10 +45,11 @@ def play_both(shared, oracle, mode, steps=40, seed=3):
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize("name", FACTORIES)
-def test_it_matches_sync_vector_env(name, mode):
+@pytest.mark.parametrize("workers", [2, 0], ids=["workers", "no_workers"])
+def test_it_matches_sync_vector_env(name, mode, workers):
     env_fns = [FACTORIES[name]] * 5
     oracle = SyncVectorEnv(env_fns, autoreset_mode=mode)
-    with SharedVectorEnv(env_fns, 2, autoreset_mode=mode) as envs:
+    with SharedVectorEnv(env_fns, workers, autoreset_mode=mode) as envs:
         assert isinstance(envs, VectorEnv)
         for attribute in ("observation_space", "action_space", "single_action_space", "metadata"):
             assert getattr(envs, attribute) == getattr(oracle, attribute)
@@ -330,7 +331,8 @@ def test_a_nested_action_is_refused_by_its_path():
         ({"env_fns": []}, "one or more functions"),
         ({"env_fns": [Counter()]}, "one or more functions"),
         ({"env_fns": Counter}, "a list of"),
-        ({"num_workers": 0}, "num_workers"),
+        ({"num_workers": -1}, "num_workers"),
+        ({"num_workers": 0, "cpu_affinity": [0]}, "pins workers"),
         ({"num_workers": 1.5}, "num_workers"),
         ({"context": "thread"}, "context must be one of"),
         ({"autoreset_mode": "same_step"}, "autoreset_mode must"),

@@ -38,7 +38,7 @@ def test_it_fails_without_the_recheck(tmp_path):
     assert check in source
     (native / "host.h").write_text(source.replace(check, check.replace("return", "return true ||")))
     compiler = ["gcc", "-shared", "-fPIC", "-w", f"-I{sysconfig.get_path('include')}"]
-    subprocess.run([*compiler, *native.glob("*.c"), "-o", native / "_host.so"], check=True)
+    subprocess.run([*compiler, *package.rglob("*.c"), "-o", native / "_host.so"], check=True)
     environment = os.environ | {
         "PYTHONPATH": str(Path(overrun.__file__).parent.parent),
         "ALFBUF_KERNELS": "c",

@@ -66,7 +66,8 @@ def test_nothing_is_left_when_everyone_has_ended(twin, ending, tmp_path):
         os.environ["TMPDIR"] = tempfile.tempdir = str(tmp_path)
         os.chdir(tmp_path)
         before, kept = held_by_this_process(), use_everything()
-        assert set(held_by_this_process()) - set(before) <= {"/memfd:alfbuf (deleted)"}
+        for name in set(held_by_this_process()) - set(before):
+            assert re.fullmatch(r"(/memfd:alfbuf|/dev/shm/alfbuf-\w+) \(deleted\)", name)
         assert not Path(f"/proc/self/task/{os.getpid()}/children").read_text()
         is_ready[0] = len(kept)
         if ending == "kill":
@@ -105,43 +106,6 @@ def test_too_much_fails_at_construction_with_both_sizes(home, tmp_path):
     checksums = 8 * 10**8 if home == "disk" else 0
     assert 0 < available < 10**17 <= needed - checksums < 10**17 + 10**4
     assert not list(tmp_path.iterdir())
-
-
-ELSEWHERE = """
-import os, sys, tempfile, numpy, optree, torch
-sys.platform = "darwin"
-del os.posix_fallocate
-import alfbuf, alfbuf.ipc
-spec = alfbuf.TensorSpec(())
-buffer = alfbuf.ReplayBuffer(spec, 1, selector=alfbuf.replay.Prioritized())
-buffer.add(3.0)
-buffer.save("file")
-print(alfbuf.load("file").get_batch(2)[0].tolist())
-for share in [
-    lambda: alfbuf.RingBuffer(spec, 1, allow_multiprocess=True),
-    lambda: alfbuf.RingBuffer(spec, 1, path="folder"),
-    lambda: alfbuf.Queue(spec, 1),
-    buffer.share_memory,
-    alfbuf.ipc.RLock,
-    alfbuf.ipc.Event,
-]:
-    try:
-        share()
-    except alfbuf.errors.UnsupportedError as error:
-        print(error)
-print(len(buffer), os.listdir())
-"""
-
-
-def test_where_sharing_is_impossible_the_rest_works(tmp_path):
-    command, env = [sys.executable, "-c", ELSEWHERE], os.environ | {"ALFBUF_KERNELS": "plain"}
-    first, *errors, last = subprocess.check_output(
-        command, env=env, cwd=tmp_path, text=True
-    ).splitlines()
-    assert (first, last) == ("[3.0, 3.0]", "1 ['file']")
-    assert ["needs 64-bit Linux with glibc; this is darwin" in line for line in errors] == [
-        True
-    ] * 6
 
 
 def test_a_python_without_memfd_create_shares():

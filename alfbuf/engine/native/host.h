@@ -19,7 +19,8 @@ enum { TICKETS = 32, WEIGHTED_VIEWS = 4, COUNTING_VIEWS = 8, VIEW_HEADER = 16, M
 enum { LONG_COPY = 1 << 14, VERY_LONG_COPY = 1 << 20 };
 
 /* The loader picks the version that the processor can run. */
-#if defined(__x86_64__) && __has_attribute(target_clones) && !defined(__SANITIZE_THREAD__)
+#if defined(__x86_64__) && defined(__GLIBC__) && __has_attribute(target_clones) &&                 \
+    !defined(__SANITIZE_THREAD__)
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define VECTORISED

@@ -126,9 +126,22 @@ static uintptr_t bytes_of(const Format *format) {
 }
 
 static bool read_dtype(const Dtype *dtype, Format *format) {
-    static const char sizes[128] = {
-        ['?'] = 1, ['b'] = 1, ['B'] = 1, ['h'] = 2, ['H'] = 2, ['e'] = 2, ['i'] = 4, ['I'] = 4,
-        ['f'] = 4, ['l'] = 8, ['L'] = 8, ['q'] = 8, ['Q'] = 8, ['d'] = 8, ['F'] = 8, ['D'] = 16};
+    static const char sizes[128] = {['?'] = 1,
+                                    ['b'] = 1,
+                                    ['B'] = 1,
+                                    ['h'] = 2,
+                                    ['H'] = 2,
+                                    ['e'] = 2,
+                                    ['i'] = 4,
+                                    ['I'] = 4,
+                                    ['f'] = 4,
+                                    ['l'] = sizeof(long),
+                                    ['L'] = sizeof(long),
+                                    ['q'] = 8,
+                                    ['Q'] = 8,
+                                    ['d'] = 8,
+                                    ['F'] = 8,
+                                    ['D'] = 16};
     format->kind = dtype->kind, format->itemsize = sizes[dtype->type & 127];
     return format->itemsize && dtype->byte_order != (PY_LITTLE_ENDIAN ? '>' : '<');
 }

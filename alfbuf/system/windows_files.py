@@ -1,0 +1,104 @@
+"""Files on Windows. posix_files.py describes each function."""
+
+import contextlib
+import mmap
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+assert sys.platform == "win32"  # so that mypy skips the rest elsewhere
+
+import _winapi  # noqa: E402
+import msvcrt  # noqa: E402
+
+_SHARE_READ_WRITE_AND_DELETE, _OPEN_EXISTING, _OPEN_ALWAYS = 7, 3, 4
+
+# A locked byte cannot be read or written by others, so it lies beyond the end of any file.
+_LOCKED_BYTE = 2**43
+
+
+def open_file(path: Path, flags: int) -> int:
+    # os.open would forbid renaming.
+    access = _winapi.GENERIC_READ | _winapi.GENERIC_WRITE * bool(flags & os.O_RDWR)
+    making = _OPEN_ALWAYS if flags & os.O_CREAT else _OPEN_EXISTING
+    handle = _winapi.CreateFile(str(path), access, _SHARE_READ_WRITE_AND_DELETE, 0, making, 0, 0)
+    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """A folder cannot be opened, so a file in it is locked. The file stays."""
+    with (folder / "alfbuf.lock").open("ab") as file:
+        while not claim(file.fileno()):
+            time.sleep(0.01)
+        try:
+            yield
+        finally:
+            _lock(file.fileno(), msvcrt.LK_UNLCK)
+
+
+def claim(descriptor: int) -> bool:
+    try:
+        _lock(descriptor, msvcrt.LK_NBLCK)
+    except PermissionError:
+        return False
+    return True
+
+
+def is_unused(descriptor: int) -> bool:
+    if is_claimed := claim(descriptor):
+        _lock(descriptor, msvcrt.LK_UNLCK)
+    return is_claimed
+
+
+def mark_used(descriptor: int) -> None:
+    """There can be one mark only."""
+    _lock(descriptor, msvcrt.LK_NBLCK)
+
+
+def remove_unused(file: Path) -> None:
+    file.unlink()  # which fails while it is open
+
+
+def replace_with_open(file: Path, draft: Path, stream: BinaryIO) -> None:
+    stream.close()
+    draft.replace(file)
+
+
+def allocated_bytes(descriptor: int) -> int:
+    return os.fstat(descriptor).st_size
+
+
+def allocate(descriptor: int, size: int) -> None:
+    if os.fstat(descriptor).st_size < size:
+        os.ftruncate(descriptor, size)
+
+
+def sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    """Python has no call for it."""
+
+
+def boot_id() -> str | None:
+    return None
+
+
+def map_shared(descriptor: int, size: int) -> Any:
+    return np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+
+
+def _lock(descriptor: int, action: int) -> None:
+    position = os.lseek(descriptor, 0, os.SEEK_CUR)
+    os.lseek(descriptor, _LOCKED_BYTE, os.SEEK_SET)
+    try:
+        msvcrt.locking(descriptor, action, 1)
+    finally:
+        os.lseek(descriptor, position, os.SEEK_SET)

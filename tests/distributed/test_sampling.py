@@ -13,7 +13,15 @@ from hypothesis import strategies as st
 
 from alfbuf import ReplayBuffer, TensorSpec, errors
 from alfbuf.distributed import ShardedReplay
-from alfbuf.replay import FrameStack, NStep, Prioritized, Recent, SamplesPerInsert, Uniform
+from alfbuf.replay import (
+    FrameStack,
+    Normalize,
+    NStep,
+    Prioritized,
+    Recent,
+    SamplesPerInsert,
+    Uniform,
+)
 from tests.distributed import data
 from tests.distributed.data import SPEC, fill, observations, step
 
@@ -198,6 +206,8 @@ def test_a_window_that_can_never_fit_cannot_be_sampled(remotes):
 def test_what_cannot_be_right_across_shards_is_refused(remotes):
     with pytest.raises(errors.UnsupportedError, match=r"Recent.*cannot be sharded"):
         ShardedReplay(SPEC, 2, selector=Recent(2, 0.5), num_shards=2)
+    with pytest.raises(errors.UnsupportedError, match="Normalize cannot be sharded"):
+        ShardedReplay(SPEC, 2, episodes="same_step", transforms=[Normalize()], num_shards=2)
     with pytest.raises(errors.InvalidValueError, match="num_shards must be at most 2"):
         ShardedReplay(SPEC, 2, num_shards=3)
     with pytest.raises(errors.InvalidValueError, match="NStep needs"):

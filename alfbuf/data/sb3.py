@@ -231,24 +231,25 @@ class _Row:
 
     def fit(self, value: Any, name: str) -> Array:
         """What SB3 would store, which is what NumPy's assignment makes of `value`."""
-        if type(value) is not np.ndarray:
-            value = np.asarray(_from_torch(value) if isinstance(value, torch.Tensor) else value)
-        if value.dtype is not self.dtype:
-            value = value.astype(self.dtype)
-        if value.shape == self.shape:
-            return value
-        if value.size == self.size and value.ndim <= self.most_axes:
-            return value.reshape(self.shape)
+        array: Array = value if type(value) is np.ndarray else _as_array(value)
+        if array.dtype is not self.dtype:
+            array = array.astype(self.dtype)
+        if array.shape == self.shape:
+            return array
+        if array.size == self.size and array.ndim <= self.most_axes:
+            return array.reshape(self.shape)
         row = np.empty(self.shape, self.dtype)
         try:
-            row[...] = value
+            row[...] = array
         except ValueError:
-            raise ShapeError(f"{name}: expected shape {self.shape}, got {value.shape}") from None
+            raise ShapeError(f"{name}: expected shape {self.shape}, got {array.shape}") from None
         return row
 
 
-def _from_torch(tensor: torch.Tensor) -> Array:
-    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+def _as_array(value: Any) -> Array:
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    return np.asarray(value)
 
 
 def _bytes(obs: Any) -> list[bytes]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from alfbuf import nest
 from alfbuf.errors import StructureError
+from alfbuf.nest.records import named_items
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store.inputs import as_values
@@ -79,11 +80,12 @@ def write(arrays: Nest, index: Any, value: Nest, path: str) -> None:
             value = as_values(f"field {path!r}", value, _scalar_spec(arrays.dtype), shape, None)
         arrays[index] = value
     elif type(arrays) is dict:
-        if not isinstance(value, dict) or value.keys() != arrays.keys():
-            got = list(value) if isinstance(value, dict) else type(value).__name__
+        items = value if type(value) is dict else named_items(value)
+        if items is None or items.keys() != arrays.keys():
+            got = type(value).__name__ if items is None else list(items)
             raise StructureError(f"field {path!r}: expected a dict of {list(arrays)}, got {got}")
         for key, part in arrays.items():
-            write(part, index, value[key], f"{path}.{key}")
+            write(part, index, items[key], f"{path}.{key}")
     else:
         if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(arrays):
             raise StructureError(f"field {path!r}: expected {len(arrays)} parts, got {value!r}")

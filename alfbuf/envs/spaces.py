@@ -14,7 +14,7 @@ from alfbuf import nest
 from alfbuf.envs.rewards import reward_shape
 from alfbuf.errors import DTypeError, InvalidValueError
 from alfbuf.nest.fields import without_fields
-from alfbuf.nest.structure import Nest
+from alfbuf.nest.structure import Nest, join_path
 from alfbuf.specs import BoundedTensorSpec, TensorSpec, as_dtype
 
 
@@ -68,7 +68,7 @@ def step_spec_of(
         "truncated": TensorSpec((), torch.bool),
     }
     paths = [exclude] if isinstance(exclude, str) else list(exclude)
-    return dict(_specs_of(without_fields(step, paths)))
+    return {name: _specs_of(part, name) for name, part in without_fields(step, paths).items()}
 
 
 def _as_nest(space: gymnasium.Space[Any]) -> Nest:
@@ -77,10 +77,11 @@ def _as_nest(space: gymnasium.Space[Any]) -> Nest:
     return tuple(map(_as_nest, space)) if isinstance(space, spaces.Tuple) else space
 
 
-def _specs_of(parts: Nest) -> Nest:
-    return nest.map_structure_with_path(
-        lambda path, part: part if isinstance(part, TensorSpec) else _leaf_spec(part, path), parts
-    )
+def _specs_of(parts: Nest, root: str = "") -> Nest:
+    def spec_of(path: str, part: Any) -> TensorSpec:
+        return part if isinstance(part, TensorSpec) else _leaf_spec(part, join_path(root, path))
+
+    return nest.map_structure_with_path(spec_of, parts)
 
 
 def _with_floats(spec: dict[str, Nest], dtype: torch.dtype) -> dict[str, Nest]:

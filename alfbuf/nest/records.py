@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from alfbuf.errors import StructureError
 from alfbuf.limits import MAX_DEPTH, MAX_LEAVES
@@ -22,6 +22,8 @@ from alfbuf.nest.structure import (
     with_children,
     wrong_keys,
 )
+
+_Value = TypeVar("_Value")
 
 
 def named_items(value: Any) -> dict[Any, Any] | None:
@@ -42,14 +44,14 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
 
 
-def from_config(value: Any) -> Any:
+def from_config(value: _Value) -> _Value:
     """The objects that one of Hydra's containers stands for; any other value as it is.
 
     Those containers take a dataclass, such as a spec or a transform, apart into its fields.
     """
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf is not None and omegaconf.OmegaConf.is_config(value):
-        return omegaconf.OmegaConf.to_object(value)
+        value = omegaconf.OmegaConf.to_object(value)
     return value
 
 

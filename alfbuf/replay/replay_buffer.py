@@ -80,8 +80,8 @@ class ReplayBuffer(EpisodicBuffer):
         path: PathLike | None = None,
         persistent: bool = True,
     ) -> None:
-        parts = (episodes, selector, transforms, limiter)
-        episodes, selector, transforms, limiter = map(from_config, parts)
+        episodes, selector = from_config(episodes), from_config(selector)
+        transforms, limiter = from_config(transforms), from_config(limiter)
         if isinstance(selector, torch.nn.Module):
             raise InvalidValueError("a selector cannot be an nn.Module; it may hold one, unsaved")
         self._episodes = Episodes(episodes) if isinstance(episodes, str) else episodes

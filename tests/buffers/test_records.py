@@ -5,6 +5,7 @@ import dataclasses
 import pickle
 import types
 
+import gymnasium
 import ml_dtypes
 import numpy as np
 import pytest
@@ -16,8 +17,18 @@ from tensordict import TensorDict, tensorclass
 
 import alfbuf
 from alfbuf import DataBuffer, Queue, ReplayBuffer, TensorSpec, nest, spec_like
+from alfbuf.envs import SharedVectorEnv
 from alfbuf.errors import DTypeError, FieldError, StructureError
-from alfbuf.replay import EpisodeReturn, Episodes, FrameStack, Hindsight, NStep, Prioritized
+from alfbuf.replay import (
+    Chunk,
+    EpisodeReturn,
+    Episodes,
+    FrameStack,
+    Hindsight,
+    Normalize,
+    NStep,
+    Prioritized,
+)
 
 pytestmark = pytest.mark.usefixtures("twin")
 
@@ -282,3 +293,26 @@ def test_the_containers_of_hydra_hold_shapes_specs_and_parts():
     assert {name: getattr(buffer, name) for name in arguments} == arguments | {
         "transforms": tuple(arguments["transforms"])
     }
+
+
+def test_the_lists_of_hydra_are_settings_of_transforms():
+    assert Normalize(OmegaConf.create(["reward"])) == Normalize(["reward"])
+    assert Chunk("reward", OmegaConf.create([0, 2])) == Chunk("reward", [0, 2])
+
+
+class Echo(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Dict(n=gymnasium.spaces.Discrete(9))
+
+    def reset(self, *, seed=None, options=None):
+        return types.MappingProxyType({"n": 0}), {}
+
+    def step(self, action):
+        return as_dataclass(action), 0.0, False, False, {}
+
+
+def test_a_vector_env_takes_actions_and_observations_in_any_named_container():
+    with SharedVectorEnv([Echo] * 2, 1) as envs:
+        envs.reset()
+        for number, form in enumerate(FORMS.values()):
+            observation = envs.step(form({"n": torch.tensor([[number], [8.0]])}))[0]
+            assert observation["n"].tolist() == [number, 8]

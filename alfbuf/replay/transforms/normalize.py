@@ -13,6 +13,7 @@ from alfbuf import nest
 from alfbuf.engine.plan import Computed, Node
 from alfbuf.engine.reading import Reading
 from alfbuf.errors import DTypeError, FormatError, InvalidValueError
+from alfbuf.nest.records import is_sequence
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import moments
 from alfbuf.replay.episodes import Episodes
@@ -39,7 +40,7 @@ _STATE = "normalize_"
 
 def _as_paths(name: str, value: Any) -> tuple[str, ...]:
     paths = [value] if isinstance(value, str) else value
-    if not (isinstance(paths, list | tuple) and paths and all(type(p) is str for p in paths)):
+    if not (is_sequence(paths) and paths and all(type(p) is str for p in paths)):
         raise InvalidValueError(f"{name} must be a path or a list of paths, got {value!r}")
     return tuple(paths)
 

@@ -15,6 +15,7 @@ import gin
 from absl import flags
 
 from alfbuf import engine
+from alfbuf.data.importers.convert import convert
 from alfbuf.errors import AlfbufError, ConfigError
 from alfbuf.experiments import plots, run_report, training
 from alfbuf.experiments.config import first_line, load_config, shipped_configs, suggest
@@ -32,6 +33,11 @@ usage: alfbuf COMMAND
   plot DIR...          draw the runs' curves
     --output=FILE        the PNG (default: curves.png in the first DIR)
   inspect PATH         describe a saved buffer's file or folder, or a run's buffer
+  convert FROM TO      make a buffer's folder, or .safetensors file, of a dataset
+    --exclude=A,B        fields to leave out
+    --terminated=FIELD   what marks the last row of an episode that terminated
+    --split=NAME, --max_episode_steps=N, --split_on_terminals=BOOL, --tolerance_s=SECONDS,
+    --allow_missing_chunks   for when an error asks for one
   info                 show the kernels in use, and the versions of what is installed
 """
 
@@ -39,6 +45,16 @@ _PACKAGES = (
     *("alfbuf", "torch", "numpy", "gymnasium", "gin-config", "absl-py", "optree", "tqdm"),
     *("ale-py", "matplotlib", "minari", "ray", "stable-baselines3", "tensorboard"),
 )
+
+_CONVERT_FLAGS: dict[str, Callable[..., object]] = {
+    "exclude": flags.DEFINE_list,
+    "terminated": flags.DEFINE_string,
+    "split": flags.DEFINE_string,
+    "max_episode_steps": flags.DEFINE_integer,
+    "split_on_terminals": flags.DEFINE_boolean,
+    "tolerance_s": flags.DEFINE_float,
+    "allow_missing_chunks": flags.DEFINE_boolean,
+}
 
 
 def _train(configs: list[str], options: flags.FlagValues) -> None:
@@ -73,6 +89,10 @@ def _inspect(paths: list[str], options: flags.FlagValues) -> None:
     print(run_report.describe(paths[0]))
 
 
+def _convert(paths: list[str], options: flags.FlagValues) -> None:
+    print(convert(paths[0], paths[1], **{name: options[name].value for name in _CONVERT_FLAGS}))
+
+
 def _info(_: list[str], options: flags.FlagValues) -> None:
     print(f"{'kernels':<18}{engine.NAME}")
     print(f"{'python':<18}{platform.python_version()}")
@@ -96,6 +116,7 @@ _COMMANDS = {
     "eval": _Command(_eval, "one run folder", range(1, 2), ("episodes", "video")),
     "plot": _Command(_plot, "one or more run folders", range(1, sys.maxsize), ("output",)),
     "inspect": _Command(_inspect, "one file or folder", range(1, 2)),
+    "convert": _Command(_convert, "a dataset and a target", range(2, 3), (*_CONVERT_FLAGS,)),
     "info": _Command(_info, "no arguments", range(1)),
 }
 
@@ -111,6 +132,8 @@ def _run(name: str, arguments: Sequence[str]) -> None:
     flags.DEFINE_integer("episodes", training.SCORE_EPISODES, "", 1, flag_values=options)
     flags.DEFINE_string("video", None, "", options)
     flags.DEFINE_string("output", None, "", options)
+    for flag, define in _CONVERT_FLAGS.items():
+        define(flag, None, "", flag_values=options)
     for flag in set(options) - set(command.flags):
         delattr(options, flag)
     try:

@@ -1,6 +1,6 @@
 """Flat arrays that the caller has in hand."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from alfbuf.data.importers.source import (
     read_flags,
 )
 from alfbuf.errors import InvalidValueError, ShapeError
+from alfbuf.nest.fields import add_field, has_names
+from alfbuf.nest.records import named_items
 from alfbuf.nest.structure import Nest, children, with_children
 from alfbuf.replay.episodes import Episodes
 from alfbuf.system.memory import Array
@@ -45,8 +47,8 @@ def read(arrays: Nest, episodes: Episodes | str, episode_ends: Any) -> Source:
     for name, values in zip(names, flags, strict=True):
         if name in leaves:
             tree = nest.set_field(tree, name, values)
-        elif isinstance(tree, dict):
-            tree[name] = values
+        elif has_names(tree):
+            tree = add_field(tree, name, values)
 
     def pieces() -> Iterator[Piece]:
         for start, stop in zip([0, *stops], stops, strict=False):
@@ -78,10 +80,10 @@ def _mark_ends(flags: list[Array], ends: Array, has_final_rows: bool) -> Array:
 
 def _as_columns(node: Any) -> Nest:
     """Opens every mapping, such as an npz file. A list is one array, with an item for each row."""
-    if isinstance(node, Mapping):
-        return nested({key: _as_columns(value) for key, value in node.items()})
-    if nest.is_nested(node) and not isinstance(node, list):
+    if isinstance(node, tuple):
         return with_children(node, {k: _as_columns(v) for k, v in children(node).items()})
+    if (items := named_items(node)) is not None:
+        return nested({key: _as_columns(value) for key, value in items.items()})
     if hasattr(node, "shape") and hasattr(node, "dtype"):
         return node
     try:

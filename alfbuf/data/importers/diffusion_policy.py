@@ -1,7 +1,9 @@
 """Diffusion Policy's zarr stores: flat arrays in ``data``, and ``meta/episode_ends``."""
 
 import contextlib
+import itertools
 import json
+import math
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,6 +22,7 @@ from alfbuf.data.importers.source import (
 from alfbuf.errors import FormatError, InvalidValueError
 
 _ENDS = "meta/episode_ends"
+_MAX_CHUNKS = 10**7
 _ARRAY, _NODE = ".zarray", "zarr.json"  # the metadata of zarr's formats 2 and 3
 
 # A store names its own codecs, and numcodecs has one that unpickles. So only these are run.
@@ -55,14 +58,16 @@ def read(
     def array(key: str) -> Any:
         codecs = _checked_codecs(found[key], f"{path}: {key!r}")
         opened = zarr.open_array(store, path=key, mode="r", zarr_format=found[key]["zarr_format"])
-        if not allow_missing_chunks and (stored := opened.nchunks_initialized) < opened.nchunks:
-            raise InvalidValueError(
-                f"{path}: {key!r} has {stored:,} of its {opened.nchunks:,} chunks. Either a copy "
-                "was cut short, or zarr left out chunks that hold only the fill value: if so, "
-                "pass allow_missing_chunks=True"
-            )
-        if path.is_dir() and codecs[-1:] == ["blosc"] and "sharding_indexed" not in codecs:
-            _require_whole_blosc_chunks(path / key)
+        is_blosc = codecs[-1:] == ["blosc"] and not opened.shards
+        for chunk in (root / key / name for name in _chunk_names(opened)):
+            if chunk.exists():
+                if is_blosc and path.is_dir():  # a zip has checksums
+                    _require_whole_blosc(chunk)
+            elif not allow_missing_chunks:
+                raise InvalidValueError(
+                    f"the chunk {str(chunk)!r} is missing. Either a copy was cut short, or zarr "
+                    "left out a chunk of only the fill value: if so, pass allow_missing_chunks=True"
+                )
         return opened
 
     keys = {}
@@ -132,11 +137,18 @@ def _names_in(codecs: list[Any]) -> Iterator[str]:
         yield from _names_in([*settings.get("codecs", ()), *settings.get("index_codecs", ())])
 
 
-def _require_whole_blosc_chunks(folder: Path) -> None:
+def _chunk_names(array: Any) -> Iterator[str]:
+    """zarr's own count of stored chunks fails if one array's name begins with another's."""
+    sizes = zip(array.shape, array.shards or array.chunks, strict=True)
+    grid = [math.ceil(length / size) for length, size in sizes]
+    if math.prod(grid) > _MAX_CHUNKS:
+        raise FormatError(f"{array.path!r} has more than {_MAX_CHUNKS:,} chunks")
+    return map(array.metadata.encode_chunk_key, itertools.product(*map(range, grid)))
+
+
+def _require_whole_blosc(chunk: Path) -> None:
     """Blosc trusts the length in a chunk's header, and would read on past the end of a cut one."""
-    for file in folder.rglob("[0-9]*"):
-        if file.is_file() and file.name.replace(".", "").isdigit():
-            with file.open("rb") as stream:
-                header = stream.read(16)
-            if file.stat().st_size < max(int.from_bytes(header[12:], "little"), 16):
-                raise FormatError(f"{file} is truncated: it is shorter than its header says")
+    with chunk.open("rb") as stream:
+        header = stream.read(16)
+    if chunk.stat().st_size < max(int.from_bytes(header[12:], "little"), 16):
+        raise FormatError(f"{chunk} is truncated: it is shorter than its header says")

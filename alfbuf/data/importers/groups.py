@@ -20,7 +20,7 @@ _OURS = ("terminated", "truncated")
 
 def arrays_in(group: Mapping[str, Any]) -> Columns:
     """Every array below `group`, by its dotted path."""
-    found = {}
+    found: Columns = {}
     for key, node in group.items():
         if isinstance(node, Mapping):
             found |= {f"{key}.{path}": array for path, array in arrays_in(node).items()}

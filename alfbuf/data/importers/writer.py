@@ -18,7 +18,8 @@ def write(source: Source, **settings: Any) -> ReplayBuffer:
     if not path or Path(path, folder.MANIFEST).exists():
         return fill(source, **settings)
     with folder.filling(Path(path)) as draft:
-        return fill(source, **settings | {"path": draft})
+        settings["path"] = draft
+        return fill(source, **settings)
 
 
 def fill(source: Source, *, progress: bool, **settings: Any) -> ReplayBuffer:

@@ -1,3 +1,6 @@
+from collections import namedtuple
+from dataclasses import make_dataclass
+
 import h5py
 import numpy as np
 import pytest
@@ -71,6 +74,12 @@ def test_ends_need_no_flag_for_truncation_and_the_last_episode_is_closed():
     buffer = from_arrays({"x": [0, 1], "done": [0, 0]}, episodes=episodes, max_length=3)
     buffer.add({"x": 2, "done": False})
     assert begins(buffer) == [0, 2]
+
+
+@pytest.mark.parametrize("kind", [namedtuple("Steps", "x"), make_dataclass("Steps", "x")])
+def test_any_record_with_names_gets_its_flags(kind):
+    buffer = from_arrays(kind([4, 5, 6]), episodes="no_final", episode_ends=[1, 3])
+    assert (column(buffer, "x"), rows_with(buffer, "truncated")) == ([4, 5, 6], [0, 2])
 
 
 def test_a_smaller_buffer_keeps_the_newest_rows():

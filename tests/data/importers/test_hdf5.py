@@ -11,18 +11,6 @@ from tests.data.importers.oracle import ONE_STEP, begins, column, paths, rows_wi
 FLAGS = {"terminated", "truncated"}
 
 
-@pytest.fixture
-def saved(tmp_path):
-    def save(arrays):
-        with h5py.File(tmp_path / "data.h5", "w") as file:
-            for key, value in arrays.items():
-                if value is not None:
-                    file[key] = value
-        return tmp_path / "data.h5"
-
-    return save
-
-
 def marks(*rows):
     return np.isin(np.arange(8), rows).astype(np.float32)
 

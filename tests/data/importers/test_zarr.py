@@ -25,7 +25,7 @@ def store(folder, zarr_format=2, ends=(3, 7), **more):
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("is_zip", [False, True])
 def test_every_episode_is_truncated_and_lacks_its_last_transition(tmp_path, zarr_format, is_zip):
-    path = store(tmp_path, zarr_format, img=IMAGES, reward=np.arange(1.0, 8)[:, None])
+    path = store(tmp_path, zarr_format, img=IMAGES, img2=IMAGES, reward=np.arange(1.0, 8)[:, None])
     buffer = from_zarr(shutil.make_archive(path, "zip", path) if is_zip else path, **ONE_STEP)
     assert transitions(buffer, "state") == {0: 1, 1: 2, 3: 4, 4: 5, 5: 6}
     assert column(buffer, "action") == column(buffer, "reward") == [*range(1, 8)]
@@ -35,7 +35,7 @@ def test_every_episode_is_truncated_and_lacks_its_last_transition(tmp_path, zarr
 def test_a_field_can_say_which_episodes_terminated(tmp_path):
     path = store(tmp_path, won=np.array([1, 0, 1, 1, 1, 0, 0], bool))
     choices = {"terminated": "observation.won", "exclude": ["observation.won"]}
-    with pytest.raises(errors.InvalidValueError, match=r"3 of its 4 chunks.*allow_missing_chunks="):
+    with pytest.raises(errors.InvalidValueError, match=r"won/3. is missing.*allow_missing_chunks="):
         from_zarr(path, **choices)
     buffer = from_zarr(path, allow_missing_chunks=True, **choices)
     assert paths(buffer) == {"observation.state", "action", "terminated", "truncated"}
@@ -51,6 +51,12 @@ def test_an_image_cache_is_decoded(tmp_path):
     )
     numcodecs.registry.codec_registry.pop(codec.codec_id)
     assert column(from_zarr(path), "observation.img") == IMAGES.tolist()
+
+
+def test_shards_are_read(tmp_path):
+    path = store(tmp_path, 3)
+    zarr.open_group(path).create_array("data/x", data=np.arange(7), chunks=(2,), shards=(4,))
+    assert column(from_zarr(path), "observation.x") == [*range(7)]
 
 
 def test_nothing_is_unpickled(tmp_path):

@@ -271,7 +271,7 @@ def test_cpu_affinity():
     ("result", "error", "message"),
     [
         (torch.ones(1), errors.InvalidValueError, r"returns \(action, extras\)"),
-        (([[1]], {"x": torch.ones(1)}), errors.ShapeError, "'action'"),
+        (([[1, 1]], {"x": torch.ones(1)}), errors.ShapeError, "'action'"),
         (([1], {"x": torch.tensor(1.0)}), errors.ShapeError, r"'extras\.x'"),
         (([1], {"x": torch.ones(1).long()}), errors.DTypeError, r"'extras\.x'"),
         (([1], {"y": torch.ones(1)}), errors.StructureError, "lacks"),

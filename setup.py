@@ -1,8 +1,11 @@
 """The package's metadata and its optional C core."""
 
+import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
 PACKAGE = Path("alfbuf")
 
@@ -41,6 +44,7 @@ EXTRAS["dev"] = [
     "sphinx",
     "tensordict",
     "types-tqdm",
+    "ziglang",
 ]
 EXTRAS["bench"] = [
     *EXTRAS["atari"],
@@ -52,6 +56,21 @@ EXTRAS["bench"] = [
     "faster-fifo>=1.5",
     "tianshou>=2",
 ]
+
+
+class BuildWithZig(build_ext):
+    """For Windows: the C is GNU C, which Microsoft's compiler does not take."""
+
+    def build_extension(self, extension: Extension) -> None:
+        output = Path(self.get_ext_fullpath(extension.name))
+        output.parent.mkdir(parents=True, exist_ok=True)
+        machine = "aarch64" if sysconfig.get_platform() == "win-arm64" else "x86_64"
+        library = Path(sys.base_prefix, "libs", f"python3{sys.version_info.minor}.lib")
+        compiler = [sys.executable, "-m", "ziglang", "cc", f"--target={machine}-windows-gnu"]
+        options = ["-shared", "-s", "-DMS_WIN64", f"-I{sysconfig.get_path('include')}"]
+        inputs = [*extension.extra_compile_args, *extension.sources, str(library)]
+        self.spawn([*compiler, *options, *inputs, "-o", str(output)])
+
 
 setup(
     name="alfbuf",
@@ -75,6 +94,7 @@ setup(
     ],
     extras_require=EXTRAS,
     entry_points={"console_scripts": ["alfbuf = alfbuf.experiments.cli:main"]},
+    cmdclass={"build_ext": BuildWithZig} if sys.platform == "win32" else {},
     ext_modules=[
         Extension(
             "alfbuf.engine.native._host",

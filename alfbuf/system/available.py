@@ -1,5 +1,6 @@
 """How much memory this process can still get."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,19 +18,32 @@ _CGROUP_FILES = {
 
 def available_memory(root: Path = Path("/")) -> int | None:
     """Bytes available on the machine and in every cgroup around this process, if any says."""
-    meminfo = root / "proc/meminfo"
-    kilobytes = _counters(meminfo).get("MemAvailable:") if meminfo.exists() else None
+    kilobytes = _counters(_read(root / "proc/meminfo")).get("MemAvailable:")
     on_machine = [] if kilobytes is None else [1024 * kilobytes]
     return min([*on_machine, *_cgroup_headrooms(root)], default=None)
 
 
-def _counters(file: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, file.read_text().splitlines())}
+def installed_memory() -> int | None:
+    """The machine's bytes. None on Windows, which itself refuses what it cannot provide."""
+    if not hasattr(os, "sysconf"):
+        return None
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _read(file: Path) -> str:
+    """Empty where the system has no such file."""
+    try:
+        return file.read_text()
+    except FileNotFoundError:
+        return ""
+
+
+def _counters(text: str) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, text.splitlines())}
 
 
 def _cgroup_headrooms(root: Path) -> Iterator[int]:
-    memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.exists() else []:
+    for line in _read(root / "proc/self/cgroup").splitlines():
         _, controller, group = line.split(":", 2)
         if controller not in _CGROUP_FILES:
             continue
@@ -39,7 +53,7 @@ def _cgroup_headrooms(root: Path) -> Iterator[int]:
             try:
                 limit = (folder / limit_file).read_text().strip()
                 usage = int((folder / usage_file).read_text())
-                counters = _counters(folder / "memory.stat")
+                counters = _counters((folder / "memory.stat").read_text())
             except OSError:  # a container sees only some of the groups around it
                 continue
             if limit != "max":

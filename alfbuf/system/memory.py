@@ -15,7 +15,7 @@ import torch
 
 from alfbuf.errors import InvalidValueError, NoSpaceError, UnsupportedError
 from alfbuf.system import files
-from alfbuf.system.available import available_memory
+from alfbuf.system.available import available_memory, installed_memory
 from alfbuf.system.choice import NAME, backend, require_sharing
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -25,7 +25,10 @@ _UNCHECKED_BYTES = 2**20
 
 
 def require_memory(size: int) -> None:
-    available = available_memory() if size > _UNCHECKED_BYTES else None
+    if size <= _UNCHECKED_BYTES:
+        return
+    if (available := available_memory()) is None:
+        available = installed_memory()
     if available is not None and size > available:
         raise NoSpaceError(f"{size:,} bytes of memory are needed, and {available:,} are available")
 

@@ -8,7 +8,9 @@
  */
 #include "portable.h"
 
-#ifndef _WIN32
+#ifdef _WIN32
+#include <process.h>
+#else
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>

@@ -1,0 +1,38 @@
+"""Lets pytest run the ordinary tests on another system, skipping those that it cannot serve."""
+
+import multiprocessing
+import os
+
+import pytest
+
+SYSTEM = os.environ["SIMULATED_SYSTEM"]
+
+# By a part of the test's id. docs/platforms.md states each of these differences.
+LINUX_ONLY = {}
+
+
+def pytest_configure():
+    if SYSTEM == "macos":  # it can fork, and most tests are written for that
+        multiprocessing.set_start_method("fork")
+    else:
+        os.fork = lambda: pytest.skip("Windows cannot fork")
+
+
+def pytest_runtest_setup(item):
+    for part, reason in LINUX_ONLY.items():
+        if part in item.nodeid:
+            pytest.skip(reason)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    refusal = "cannot share memory between processes on Windows"
+    if report.failed and SYSTEM == "windows" and _mentions(call.excinfo.value, refusal):
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, "it needs sharing")
+    return report
+
+
+def _mentions(error, text):
+    causes = [*getattr(error, "exceptions", ()), error.__context__]
+    return text in str(error) or any(_mentions(cause, text) for cause in causes if cause)

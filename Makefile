@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 INPUTS := setup.py $(shell find alfbuf -name '*.[ch]')
 ROOT_DIR ?= runs/dqn_cartpole
 
-.PHONY: run test lint docs bench crash overrun fuzz sanitize tsan dist
+.PHONY: run test lint docs bench crash overrun fuzz sanitize tsan dist portable windows installs
 
 run: $(VENV)/installed
 	$(BIN)/alfbuf train --root_dir="$(ROOT_DIR)" $(ARGS)
@@ -57,6 +57,21 @@ tsan: $(VENV)/installed-dev
 
 dist: $(VENV)/installed-dev
 	$(BIN)/python -m build
+
+installs: $(VENV)/installed-dev
+	$(BIN)/python -m tests.platforms.installs $(TORCH)
+
+# $(ON) macos COMMAND runs it on that simulated system.
+ON := $(BIN)/python -m tests.platforms
+
+portable: $(VENV)/installed-dev
+	$(ON) macos $(BIN)/python -m pytest \
+	  $(or $(ARGS),$(addprefix tests/,ipc processes faults envs collect checkpoints))
+	$(ON) macos $(MAKE) crash ARGS=
+
+windows: $(VENV)/installed-dev
+	$(ON) windows $(BIN)/python -m pytest \
+	  $(or $(ARGS),$(addprefix tests/,nest buffers engine replay checkpoints released data))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -20,6 +20,7 @@ class Rollout:
     """`horizon` steps of every env, in shared memory of its own that nothing overwrites.
 
     Sending it through multiprocessing does not copy the steps. ``pickle`` and ``deepcopy`` do.
+    A sampler without workers gives ordinary tensors.
 
     Attributes:
         steps: a dict of tensors ``[envs, horizon, ...]``. A row holds an ``observation``, whether
@@ -35,7 +36,9 @@ class Rollout:
         self, shared: SharedArrays, final_observation: Nest, episodes: EpisodeStats
     ) -> None:
         tensors = shared.tensors()
-        self._sharing: tuple[SharedArrays | None, list[Any]] = shared, nest.flatten(tensors)
+        self._sharing: tuple[SharedArrays | None, list[Any]] = (
+            (None, []) if shared.is_private else (shared, nest.flatten(tensors))
+        )
         self.steps: dict[str, Nest] = tensors["steps"]
         self.bootstrap_observation: Nest = tensors["bootstrap_observation"]
         self.final_observation: Nest = final_observation
@@ -88,7 +91,8 @@ class RolloutWriter:
             {
                 "steps": batched(pool.spec | more, pool.num_envs, horizon),
                 "bootstrap_observation": batched(pool.spec["observation"], pool.num_envs),
-            }
+            },
+            is_private=not pool.num_workers,
         )
         self._steps = self._shared.arrays["steps"]
         self._extras = nest.flatten_with_path(self._shared.tensors()["steps"]["extras"])

@@ -18,7 +18,7 @@ from alfbuf.nest.structure import Nest
 from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store.inputs import as_values
 from alfbuf.store.tensors import as_tensor
-from alfbuf.system.memory import SharedMemory
+from alfbuf.system.memory import SharedMemory, private_memory
 
 ALL = slice(None)
 _CACHE_LINE = 64
@@ -30,15 +30,22 @@ def batched(spec: Nest, *outer: int) -> Nest:
 
 
 class SharedArrays:
-    """One zeroed array for each leaf of `spec`, in a block that travels through multiprocessing."""
+    """One zeroed array for each leaf of `spec`, in a block that travels through multiprocessing.
 
-    def __init__(self, spec: Nest, memory: SharedMemory | None = None) -> None:
+    With `is_private` the block is this process's own, and stays here.
+    """
+
+    def __init__(
+        self, spec: Nest, memory: SharedMemory | None = None, is_private: bool = False
+    ) -> None:
         leaves = nest.flatten(spec)
         sizes = [leaf.numel * leaf.dtype.itemsize for leaf in leaves]
         starts = np.cumsum([0, *(math.ceil(size / _CACHE_LINE) * _CACHE_LINE for size in sizes)])
-        self._spec, self._memory = spec, memory or SharedMemory(int(starts[-1]))
+        self._spec, self.is_private, size = spec, is_private, int(starts[-1])
+        self._memory = None if is_private else memory or SharedMemory(size)
+        block = self._memory.array if self._memory else private_memory(size)
         arrays = [
-            np.ndarray(leaf.shape, CARRIERS[leaf.dtype], self._memory.array, start)
+            np.ndarray(leaf.shape, CARRIERS[leaf.dtype], block, start)
             for leaf, start in zip(leaves, starts, strict=False)
         ]
         self.arrays: Nest = nest.pack_sequence_as(spec, arrays)

@@ -7,19 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from alfbuf import nest
 from alfbuf.envs.processes import Reply
 from alfbuf.envs.worker import IDLE, Host
 from alfbuf.errors import StateError, WorkerError
-from alfbuf.nest.structure import Nest
-from alfbuf.specs import CARRIERS
-
-
-class PrivateArrays:
-    """As `SharedArrays`, in this process's own memory."""
-
-    def __init__(self, spec: Nest) -> None:
-        self.arrays = nest.map_structure(lambda x: np.zeros(x.shape, CARRIERS[x.dtype]), spec)
 
 
 class InProcess:

@@ -13,7 +13,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from alfbuf.envs.arrays import ALL, SharedArrays, batched, write
-from alfbuf.envs.in_process import InProcess, PrivateArrays
+from alfbuf.envs.in_process import InProcess
 from alfbuf.envs.infos import FINAL_KEYS, EnvInfos, unpickle
 from alfbuf.envs.members import Description, Options
 from alfbuf.envs.processes import Processes, Reply
@@ -155,7 +155,7 @@ class EnvPool:
         self.num_envs = len(self.member_of)
         firsts = (np.cumsum(self._sizes) - self._sizes).tolist()
         spec = self.spec | {"reward": TensorSpec(first.reward_shape, torch.float64)}
-        shared = (SharedArrays if self.num_workers else PrivateArrays)(batched(spec, self.num_envs))
+        shared = SharedArrays(batched(spec, self.num_envs), is_private=not self.num_workers)
         self.arrays: dict[str, Nest] = shared.arrays
         self.processes.broadcast(ForkingPickler.dumps, "attach", shared, firsts)
         self.processes.is_starting = False

@@ -31,7 +31,7 @@ backend: Any = (
 def why_not_shared() -> str | None:
     """Why processes cannot share memory here. None if they can."""
     if sys.platform == "win32":
-        return "alfbuf cannot share memory between processes on Windows"
+        return "sharing between processes is not supported on Windows"
     if not backend:
         return "sharing between processes needs the C core here, which was not built at install"
     return None

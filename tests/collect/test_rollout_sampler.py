@@ -69,7 +69,7 @@ def test_a_hand_worked_rollout():
     assert second.episodes.discounted_returns.tolist() == [1.75, 3, 3]
 
 
-@pytest.mark.parametrize(("num_groups", "num_workers"), [(1, 1), (2, 2), (3, 4), (9, 2)])
+@pytest.mark.parametrize(("num_groups", "num_workers"), [(1, 1), (2, 2), (3, 4), (9, 2), (2, 0)])
 def test_rollouts_replay_on_plain_envs(num_groups, num_workers):
     class Tagged(gymnasium.Wrapper):
         def step(self, action):

@@ -5,8 +5,8 @@ import errno
 import platform
 import struct
 
-# memfd_create, set_robust_list, fallocate, sched_setaffinity and pidfd_open; and then futex.
-NUMBERS = {"x86_64": ([319, 273, 285, 203, 434], 202), "aarch64": ([279, 99, 47, 122, 434], 98)}
+# memfd_create, set_robust_list, sched_setaffinity and pidfd_open; and then futex.
+NUMBERS = {"x86_64": ([319, 273, 203, 434], 202), "aarch64": ([279, 99, 122, 434], 98)}
 
 _LOAD, _IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _ALLOW, _REFUSE = 0x7FFF0000, 0x00050000 | errno.ENOSYS

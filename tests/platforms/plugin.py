@@ -8,7 +8,11 @@ import pytest
 SYSTEM = os.environ["SIMULATED_SYSTEM"]
 
 # By a part of the test's id. docs/platforms.md states each of these differences.
-LINUX_ONLY = {}
+LINUX_ONLY = {
+    "test_shared_memory_is_zeroed_reserved_and_shared": "macOS reserves nothing ahead",
+    "test_the_holes_of_a_sparse_copy_get_their_space": "macOS reserves nothing ahead",
+    "test_a_thread_that_ends_passes_the_lock_on": "only the end of a process is noticed",
+}
 
 
 def pytest_configure():
@@ -27,7 +31,7 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    refusal = "cannot share memory between processes on Windows"
+    refusal = "sharing between processes is not supported on Windows"
     if report.failed and SYSTEM == "windows" and _mentions(call.excinfo.value, refusal):
         report.outcome, report.longrepr = "skipped", (str(item.path), 0, "it needs sharing")
     return report

@@ -1,0 +1,115 @@
+"""Tests that test_windows.py runs on the simulated system."""
+
+import json
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from torch import nn
+
+import alfbuf
+from alfbuf import Queue, ReplayBuffer, TensorSpec, engine, ipc
+from alfbuf.collect import RolloutSampler
+from alfbuf.envs import SharedVectorEnv
+from alfbuf.errors import StateError, UnsupportedError, WorkerError
+from alfbuf.experiments.cli import main
+from alfbuf.replay import Prioritized
+from tests.envs.toys import Counter
+
+NUMBER = TensorSpec((), "int64")
+
+
+def filled(**options):
+    buffer = ReplayBuffer(NUMBER, 1, 8, selector=Prioritized(), **options)
+    buffer.extend([[1, 2, 3]])
+    return buffer
+
+
+def contents(buffer):
+    return buffer.gather_all()[0].tolist()
+
+
+def test_the_c_engine_serves_threads():
+    buffer = ReplayBuffer(TensorSpec((2**17,), "int64"), 4, 4)  # a copy gives up the GIL
+
+    def write_and_read(env):
+        for value in range(10):
+            buffer.add_batch(np.full((1, 2**17), value), [env])
+            rows = buffer.get_batch(4)[0]
+            assert (rows == rows[:, :1]).all()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write_and_read, range(4)))
+    assert engine.NAME == "c" and buffer.get_current_position().tolist() == [10] * 4
+
+
+def test_a_file_is_saved_over_and_loaded(tmp_path):
+    buffer = filled()
+    for value in (10, 26):  # which a file in text mode would take for a line's end, and its own
+        buffer.add(value)
+        buffer.save(tmp_path / "file")
+    assert contents(alfbuf.load(tmp_path / "file")) == [[1, 2, 3, 10, 26]]
+    assert [file.name for file in tmp_path.iterdir()] == ["file"]
+
+
+def test_a_folder_is_loaded_into_edited_and_reopened_by_one_buffer_at_a_time(tmp_path):
+    filled().save(tmp_path / "file")
+    buffer = alfbuf.load(tmp_path / "file", path=tmp_path / "folder")
+    buffer.add(4)
+    buffer.set_field(None, 0, 1, 10)
+    with pytest.raises(UnsupportedError, match="is open already"):
+        alfbuf.load(tmp_path / "folder")
+    with pytest.raises(UnsupportedError, match="on Windows"):
+        multiprocessing.reduction.ForkingPickler.dumps(buffer)
+    buffer.flush()
+    del buffer
+    assert contents(alfbuf.load(tmp_path / "folder")) == [[1, 10, 3, 4]]
+
+
+@pytest.mark.parametrize(
+    "share",
+    [
+        lambda: filled(allow_multiprocess=True),
+        lambda: filled().share_memory(),
+        lambda: Queue(NUMBER, 1),
+        lambda: SharedVectorEnv([Counter]),
+        lambda: RolloutSampler([Counter], nn.Identity(), 4),
+        ipc.RLock,
+        ipc.Event,
+    ],
+)
+def test_sharing_is_refused_in_one_line(share):
+    with pytest.raises(UnsupportedError, match=r"\A.*is not supported on Windows.*\Z"):
+        share()
+
+
+def test_without_workers_an_env_that_raises_is_named_and_all_are_closed():
+    closed = []
+
+    class Broken(Counter):
+        def step(self, action):
+            raise KeyError("broken")
+
+        def close(self):
+            closed.append(self)
+
+    envs = SharedVectorEnv([Counter, Broken], num_workers=0)
+    envs.reset(seed=0)
+    with pytest.raises(WorkerError, match=r"(?s)env 1 raised.*KeyError: 'broken'"):
+        envs.step(envs.action_space.sample())
+    assert len(closed) == 1
+    with pytest.raises(StateError, match="closed"):
+        envs.reset()
+
+
+@pytest.mark.parametrize("config", ["dqn_cartpole", "ppo_cartpole"])
+def test_a_config_trains_and_resumes_in_one_process_and_says_so(config, tmp_path, capsys):
+    for steps in (1024, 2048):
+        bindings = [f"max_steps={steps}", "eval_episodes=1", "tensorboard=False"]
+        flags = [f"--gin_param=train.{binding}" for binding in bindings]
+        assert main(["train", config, f"--root_dir={tmp_path}", *flags]) == 0
+        printed, logged = capsys.readouterr()
+        assert "collecting in this one process, since" in logged
+        assert json.loads(printed)["env_steps"] == steps
+    assert "resuming" in logged and not multiprocessing.active_children()

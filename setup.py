@@ -10,10 +10,12 @@ from setuptools.command.build_ext import build_ext
 PACKAGE = Path("alfbuf")
 
 EXTRAS = {
-    "atari": ["ale-py>=0.11", "opencv-python-headless>=4.8"],
+    "atari": ["ale-py>=0.11", "lz4>=4.3", "opencv-python-headless>=4.8"],
     "mujoco": ["gymnasium-robotics>=1.4", "mujoco==3.3.7"],
     "hdf5": ["h5py>=3.11"],
     "lerobot": ["av>=14", "pillow", "pyarrow>=16"],
+    "jpeg": ["pillow>=10"],
+    "lz4": ["lz4>=4.3"],
     "minari": ["minari[hdf5]>=0.5.4", "pillow"],
     "plot": ["matplotlib>=3.8"],
     "ray": ["ray>=2.50"],
@@ -21,6 +23,7 @@ EXTRAS = {
     "tensorboard": ["tensorboard>=2.16"],
     "video": ["av>=14"],
     "zarr": ["imagecodecs>=2024.12.30", "zarr>=3"],
+    "zstd": ["zstandard>=0.22"],
 }
 EXTRAS["dev"] = [
     *(requirement for extra in EXTRAS.values() for requirement in extra),
@@ -52,6 +55,7 @@ EXTRAS["bench"] = [
     *EXTRAS["plot"],
     *EXTRAS["ray"],
     *EXTRAS["sb3"],
+    *EXTRAS["zstd"],
     "cpprb>=11",
     "faster-fifo>=1.5",
     "tianshou>=2",

@@ -5,6 +5,7 @@ from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.buffers.module import exclude_from_ddp
 from alfbuf.buffers.queue import Queue
 from alfbuf.buffers.ring_buffer import RingBuffer
+from alfbuf.byte_specs import CompressedSpec, Ragged, RaggedSpec, TextSpec
 from alfbuf.data.files import load
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
@@ -13,11 +14,15 @@ from alfbuf.specs import BoundedTensorSpec, TensorSpec, spec_like
 __all__ = [
     "BatchInfo",
     "BoundedTensorSpec",
+    "CompressedSpec",
     "DataBuffer",
     "Queue",
+    "Ragged",
+    "RaggedSpec",
     "ReplayBuffer",
     "RingBuffer",
     "TensorSpec",
+    "TextSpec",
     "exclude_from_ddp",
     "load",
     "nest",

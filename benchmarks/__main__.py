@@ -24,7 +24,17 @@ from benchmarks.timing import Row, Run, is_met, number, target_text
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 # Modules with `rows(run)`.
-SUITES = ["vectors", "features", "cliffs", "queues", "scaling", "growth", "files"]
+SUITES = [
+    "vectors",
+    "features",
+    "cliffs",
+    "queues",
+    "scaling",
+    "growth",
+    "files",
+    "episodes",
+    "compression",
+]
 # Modules with a `main()`, which write their own results and have no quick form.
 SCRIPTS = ["vector_env", "sb3", "sharded", "learning", "cuda"]
 PACKAGES = ["alfbuf", "torch", "numpy", "cpprb", "stable-baselines3", "tianshou", "faster-fifo"]

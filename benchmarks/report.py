@@ -12,7 +12,18 @@ from benchmarks import scaling_chart
 from benchmarks.timing import BY_HAND, COPY, OURS, Row, is_met, number, target_text
 
 RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parent.parent / "docs"
-SUITES = ["vectors", "features", "cliffs", "queues", "scaling", "growth", "files", "sb3"]
+SUITES = [
+    "vectors",
+    "features",
+    "cliffs",
+    "queues",
+    "scaling",
+    "growth",
+    "files",
+    "episodes",
+    "compression",
+    "sb3",
+]
 # The suites that give several tables. Any other gives one, under its own name.
 SPLIT = ["features", "scaling", "growth"]
 MOST_BUSY_PERCENT = 20

@@ -11,8 +11,9 @@ import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from benchmarks import records
@@ -53,8 +54,37 @@ class TorchRL(Contender):
         return batch, info
 
 
+class Frames(NamedTuple):
+    """Frames in a .npy file, from which to sample pairs of stacks."""
+
+    file: str
+    batch: int
+    stack: int
+
+
+class CompressedFrames:
+    """Each frame is stored once, and a sample fetches the frames of both its stacks once."""
+
+    def __init__(self, setting: Frames) -> None:
+        from torchrl.data import CompressedListStorage
+
+        self.setting, self.frames = setting, torch.from_numpy(np.load(setting.file))
+        self.storage = CompressedListStorage(len(self.frames))
+        for index, frame in enumerate(self.frames):
+            self.storage.set(index, frame)
+
+    def ratio(self) -> float:
+        return float(self.frames.nbytes / self.storage.bytes())
+
+    def sample(self) -> Any:
+        _, batch, stack = self.setting
+        rows = torch.randint(len(self.frames) - stack, (batch, 1)) + torch.arange(stack + 1)
+        frames = torch.stack(self.storage.get(rows.ravel().tolist())).unflatten(0, rows.shape)
+        return frames[:, :-1], frames[:, 1:]
+
+
 @contextlib.contextmanager
-def connect(run: Run, needed: bool = True) -> Iterator[Callable[[Setting, str], Measure] | None]:
+def connect(run: Run, needed: bool = True) -> Iterator[Callable[[Any, str], Measure] | None]:
     """Gives a function from a setting and a method's name to its measure, or None."""
     if not needed:
         yield None
@@ -88,9 +118,11 @@ def serve(connection: Connection) -> None:
         while True:
             setting, method, seconds = connection.recv()
             if setting != held:
-                held, contender = setting, TorchRL(setting)
-                methods = ("add", "sample", "round")
-                timers = {name: timer(getattr(contender, name), seconds) for name in methods}
+                kind: Any = TorchRL if isinstance(setting, Setting) else CompressedFrames
+                held, contender, timers = setting, kind(setting), {}
+            if method not in timers:
+                call = getattr(contender, method)
+                timers[method] = call if method == "ratio" else timer(call, seconds)
             connection.send(timers[method]())
 
 

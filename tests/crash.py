@@ -13,7 +13,7 @@ import time
 import numpy as np
 import torch
 
-from alfbuf import Queue, ReplayBuffer, RingBuffer, TensorSpec, engine
+from alfbuf import CompressedSpec, Queue, ReplayBuffer, RingBuffer, TensorSpec, engine
 from alfbuf.replay import Prioritized
 from alfbuf.system import choice, lock
 from tests.processes.children import PATIENCE, Child, shared_integers, until
@@ -24,6 +24,7 @@ QUEUE_ROLES = ("producer", "consumer")
 EACH = 2  # processes in a role; each writer has two envs
 ENVS, LENGTH, WIDTH, BATCH, ALPHA = 2 * EACH, 24, 2048, 4, 0.7
 PERIOD = 7  # rows of an episode, with its final row
+ROW_BYTES = 90  # about what lz4 makes of a row
 MOST_ITEMS = 2**23  # of one producer
 
 INTEGER, FLAG = TensorSpec((), torch.int64), TensorSpec((), torch.bool)
@@ -48,17 +49,22 @@ def check_steps(batch, env_ids, positions):
 class Arena:
     """The buffers, what each role does with them, and a ledger of what was acknowledged."""
 
-    def __init__(self):
-        spec = {"observation": TensorSpec((WIDTH,), torch.int64), "reward": INTEGER}
+    def __init__(self, codec=None):
+        wide, room = TensorSpec((WIDTH,), torch.int64), {}
+        if codec:  # with bytes for about half of the rows
+            wide, room = CompressedSpec(wide, codec), {"max_bytes": ENVS * LENGTH * ROW_BYTES // 2}
+        self.fewest_rows = LENGTH // 4 - BATCH if codec else LENGTH - BATCH
+        spec = {"observation": wide, "reward": INTEGER}
         self.replay = ReplayBuffer(
             spec | {"terminated": FLAG, "truncated": FLAG},
             *(ENVS, LENGTH),
             episodes="next_step",
             selector=Prioritized(alpha=ALPHA, eps=0),
             allow_multiprocess=True,
+            **room,
         )
         self.replay.extend(steps_at(np.arange(ENVS)[:, None], np.arange(LENGTH)))
-        self.queue = Queue({"number": INTEGER, "copies": TensorSpec((WIDTH,), torch.int64)}, 16)
+        self.queue = Queue({"number": INTEGER, "copies": wide}, 16, max_bytes=12 * ROW_BYTES)
         self.mailbox = RingBuffer(INTEGER, EACH, 1, allow_multiprocess=True)
         self.written, self.numbered, self.taking = shared_integers(3, EACH)
         self.last_taken = shared_integers(EACH, EACH)
@@ -129,7 +135,7 @@ class Arena:
         end = self.replay.get_current_position().numpy()
         assert (end[:EACH] >= self.written).all(), "an acknowledged write is missing"
         assert (end[:EACH] == end[EACH:]).all(), "a write reached only some of its envs"
-        assert (end - start >= LENGTH - BATCH).all(), "a write cost more than it was overwriting"
+        assert (end - start >= self.fewest_rows).all(), "a write cost more than it was overwriting"
         env_ids = np.arange(ENVS).repeat(end - start)
         positions = np.concatenate([*map(np.arange, start, end)])
         check_steps(self.replay.get_field(None, env_ids, positions), env_ids, positions)
@@ -251,9 +257,9 @@ def stop_and_check(victim, workers, arena, patience):
     return True
 
 
-def run(kills, interrupts, seed, roles=ROLES, patience=PATIENCE, stops=0):
+def run(kills, interrupts, seed, roles=ROLES, patience=PATIENCE, stops=0, codec=None):
     """Raises AssertionError at the first broken guarantee. Returns what happened, as counts."""
-    rng, arena, on_holders, in_copies = random.Random(seed), Arena(), 0, 0
+    rng, arena, on_holders, in_copies = random.Random(seed), Arena(codec), 0, 0
     workers = [Worker(arena, role, index, patience) for role in roles for index in range(EACH)]
     kinds = [signal.SIGKILL] * kills + [signal.SIGINT] * interrupts + [signal.SIGSTOP] * stops
     rng.shuffle(kinds)
@@ -322,7 +328,9 @@ def main():
     )
     took = time.monotonic() - began
     print(f"{options.strikes:,} strikes of each kind broke nothing, in {took:.0f} s")
-    print(", ".join(f"{count:,} {name}" for name, count in counts.items()))
+    print(", ".join(f"{count:,} {name}" for name, count in counts.items()), flush=True)
+    run(options.strikes // 2, options.strikes // 2, options.seed, codec="lz4")
+    print(f"nor did {options.strikes // 2:,} kills and as many interrupts, with compressed rows")
 
 
 if __name__ == "__main__":

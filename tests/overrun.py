@@ -11,7 +11,7 @@ import time
 import numpy as np
 import torch
 
-from alfbuf import ReplayBuffer, TensorSpec
+from alfbuf import CompressedSpec, ReplayBuffer, TensorSpec
 from alfbuf.errors import NotEnoughDataError
 from alfbuf.replay import FrameStack, NStep, Prioritized, Transform, Uniform
 from tests.processes.children import Child
@@ -72,10 +72,12 @@ def check(batch, info):
     assert ((edited[..., 0] == newest) | (edited[..., 0] == 0)).all(), "a torn sample: half an edit"
 
 
-def run(batches, width, selector, through_python=False):
+def run(batches, width, selector, through_python=False, codec=None):
     """Raises AssertionError at the first wrong batch. Returns how many rows were written."""
     row = TensorSpec((width,), torch.int64)
     spec = {"observation": row, "edited": row, "reward": TensorSpec((), torch.float64)}
+    if codec:  # a decoder that saw torn bytes would raise, or give a wrong row
+        spec["observation"] = CompressedSpec(row, codec)
     buffer = ReplayBuffer(
         spec | {"terminated": FLAG, "truncated": FLAG},
         ENVS,
@@ -84,6 +86,7 @@ def run(batches, width, selector, through_python=False):
         selector=selector,
         transforms=[*[Unchanged()] * through_python, FrameStack("observation", 2), NStep(2, 1)],
         allow_multiprocess=True,
+        max_bytes=ENVS * LENGTH * 18,
     )
     with contextlib.ExitStack() as stack:
         jobs = [(write, buffer, env, width) for env in range(ENVS)] + [(edit, buffer, width)]
@@ -127,7 +130,7 @@ def main():
     torch.set_num_threads(1)
     # Rows of 1,024 words are written outside the lock, and narrow ones under it.
     cases = [(0.4, 32, Uniform()), (0.4, 32, Prioritized()), (0.1, 1024, Uniform())]
-    for share, *case in [*cases, (0.1, 32, Uniform(), True)]:
+    for share, *case in [*cases, (0.1, 32, Uniform(), True), (0.1, 32, Uniform(), False, "lz4")]:
         batches = round(share * options.batches)
         rows = run(batches, *case)
         print(f"{batches:,} batches were whole, beside {rows:,} rows written: {case}", flush=True)

@@ -39,6 +39,7 @@ class DataBuffer(RingBuffer):
         output_device: Device | None = None,
         path: PathLike | None = None,
         persistent: bool = True,
+        max_bytes: int | None = None,
     ) -> None:
         super().__init__(
             data_spec,
@@ -51,6 +52,7 @@ class DataBuffer(RingBuffer):
             output_device=output_device,
             path=path,
             persistent=persistent,
+            max_bytes=max_bytes,
         )
 
     @property
@@ -83,7 +85,7 @@ class DataBuffer(RingBuffer):
                 status, leaves, _, _ = kind.make(batch_size, 0, self.engine.sample)
         if status:
             raise NotEnoughDataError("cannot draw from an empty buffer")
-        return kind.plan.record.pack(self._deliver(leaves))
+        return self._deliver(kind.plan.record, leaves)
 
     def get_batch_by_indices(self, indices: Any, *, fields: Fields = None) -> Nest:
         """The items at `indices`, where 0 is the oldest, as ``[*indices.shape, ...]``."""
@@ -110,11 +112,12 @@ class DataBuffer(RingBuffer):
         batch_size, kind = as_count("batch_size", batch_size), self._kind(as_fields(fields))
         with self.store.still():
             outcomes = Pass(self.store, kind.plan.rule, shuffle).batches(kind, batch_size)
-        return (kind.plan.record.pack(self._deliver(outcome[1])) for outcome in outcomes)
+        return (self._deliver(kind.plan.record, outcome[1]) for outcome in outcomes)
 
     def _items_at(self, positions: Array, fields: Fields) -> Nest:
         chosen = self._kind(as_fields(fields)).plan.record
-        return chosen.pack(self._read(np.zeros((), np.int64), np.asarray(positions), chosen.leaves))
+        leaves = self._read(np.zeros((), np.int64), np.asarray(positions), chosen.leaves)
+        return self._deliver(chosen, leaves)
 
     def _kind(self, fields: tuple[str, ...] | None) -> Batches:
         if fields not in self._batches:

@@ -11,6 +11,7 @@ from alfbuf.errors import QueueClosedError, QueueEmptyError, QueueFullError
 from alfbuf.nest.structure import Nest
 from alfbuf.store.inputs import as_count, as_length, as_timeout
 from alfbuf.store.live import SHUT
+from alfbuf.store.selection import select
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import Blanks
 
@@ -34,6 +35,7 @@ class Queue(RingBuffer):
         output_device: Device | None = None,
         path: PathLike | None = None,
         persistent: bool = True,
+        max_bytes: int | None = None,
     ) -> None:
         super().__init__(
             data_spec,
@@ -45,6 +47,7 @@ class Queue(RingBuffer):
             output_device=output_device,
             path=path,
             persistent=persistent,
+            max_bytes=max_bytes,
         )
 
     def put(self, item: Nest, block: bool = True, timeout: float | None = None) -> None:
@@ -113,7 +116,7 @@ class Queue(RingBuffer):
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)
-        self._blanks = Blanks(store.record.specs)
+        self._blanks, self._all = Blanks(store.record.specs), select(store.record)
 
     def _write(
         self, batch: Nest, env_ids: Any, mode: int, blocking: bool, timeout: float | None
@@ -128,7 +131,7 @@ class Queue(RingBuffer):
 
     def _put(self, batch: Nest, env_ids: Any, mode: int, timeout: float | None) -> None:
         engine, mode, timeout = self.engine, mode | NO_OVERWRITE, as_timeout(timeout)
-        if engine.append(batch, env_ids, mode, None, None, None, None) == DONE:
+        if engine.append(batch, env_ids, mode, None, None, None) == DONE:
             return
         attempt = writes.attempts(engine, writes.Write(batch, env_ids, mode), self._convert)
         status, is_stopped = engine.persist(attempt, timeout, (FULL,))
@@ -141,7 +144,7 @@ class Queue(RingBuffer):
         engine, store, timeout = self.engine, self.store, as_timeout(timeout)
         arrays, leaves = self._blanks.make(outer, self._pins)
         if engine.take(count, arrays) == DONE:
-            return store.record.pack(self._deliver(leaves))
+            return self._deliver(self._all, leaves)
 
         def attempt(_: bool) -> int:
             is_shut = store.live.signals[SHUT]  # read first, since no item can come after it
@@ -158,7 +161,7 @@ class Queue(RingBuffer):
             shortage = f"the queue has fewer than {count} items" if outer else "the queue is empty"
             reason = engine.describe_obstacle() if status == BUSY else shortage
             raise QueueEmptyError(f"no item came in time: {reason}")
-        return store.record.pack(self._deliver(leaves))
+        return self._deliver(self._all, leaves)
 
     def _require_open(self, is_stopped: bool) -> None:
         if (is_shut := self.store.live.signals[SHUT]) or is_stopped:

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from alfbuf.buffers import writes
+from alfbuf.buffers.described import Described
 from alfbuf.buffers.eager import eager
-from alfbuf.buffers.module import StoreModule
 from alfbuf.buffers.writes import Write, with_env_axis
+from alfbuf.byte_specs import ByteSpec
 from alfbuf.engine import engine_for
 from alfbuf.engine.interface import (
     BUSY,
@@ -26,7 +27,7 @@ from alfbuf.engine.interface import (
     Engine,
 )
 from alfbuf.engine.reading import read_rows
-from alfbuf.errors import InvalidValueError, NotEnoughDataError
+from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError
 from alfbuf.formats import file as archive
 from alfbuf.formats import folder
 from alfbuf.formats.description import encode_spec
@@ -35,11 +36,12 @@ from alfbuf.store import inputs
 from alfbuf.store.index import OLDEST
 from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_handles, as_timeout
 from alfbuf.store.live import SHUT, STOPS
+from alfbuf.store.objects import present
 from alfbuf.store.record import Record
 from alfbuf.store.schema import Schema
-from alfbuf.store.selection import Fields, select
+from alfbuf.store.selection import Fields, Selection, select
 from alfbuf.store.store import Store
-from alfbuf.store.tensors import refuse_capture, to_device
+from alfbuf.store.tensors import move_all, refuse_capture, to_device
 from alfbuf.system.memory import Array
 
 Device = torch.device | str
@@ -47,7 +49,7 @@ PathLike = str | os.PathLike[str]
 
 
 @eager
-class RingBuffer(StoreModule):
+class RingBuffer(Described):
     """The newest `max_length` steps of each env, as a module.
 
     A step's *position* counts its env's steps from 0 and never goes back; its slot is
@@ -66,6 +68,8 @@ class RingBuffer(StoreModule):
         output_device: where outputs go; by default `device`.
         path: a folder to store the steps in, or that holds them already. Implies sharing.
         persistent: whether the contents are a part of `state_dict`.
+        max_bytes: the room for compressed, ragged and text fields, divided evenly among the envs.
+            When an env's is full, its oldest steps go.
     """
 
     _KIND: ClassVar[str] = "RingBuffer"
@@ -84,6 +88,7 @@ class RingBuffer(StoreModule):
         output_device: Device | None = None,
         path: PathLike | None = None,
         persistent: bool = True,
+        max_bytes: int | None = None,
     ) -> None:
         super().__init__()
         self.name, self._persistent = name, persistent
@@ -91,7 +96,7 @@ class RingBuffer(StoreModule):
         if output_device is not None:
             self._output = inputs.as_device("output_device", output_device)
         self._pins = self._output is not None and self._output.type == "cuda"
-        schema = self._schema(Record(data_spec), num_environments, max_length)
+        schema = self._schema(Record(data_spec), num_environments, max_length, max_bytes)
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
         seed = as_count("seed", seed, 0, 2**64 - 1)
@@ -101,59 +106,6 @@ class RingBuffer(StoreModule):
             self._attach(Store.new(schema, home, allow_multiprocess, seed))
         else:
             self._attach(folder.open_store(Path(path), schema, home, self._describe(schema), seed))
-
-    @property
-    def data_spec(self) -> Nest:
-        """The nested spec of one stored step."""
-        return self.store.record.spec
-
-    @property
-    def device(self) -> torch.device:
-        """Where the steps are stored."""
-        return self.store.device
-
-    @property
-    def output_device(self) -> torch.device:
-        """Where outputs go."""
-        return self._output or self.store.device
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether other processes that get this buffer see the same steps."""
-        return self.store.home is not None
-
-    @property
-    def num_environments(self) -> int:
-        """The number of rings."""
-        return self.store.envs
-
-    @property
-    def max_length(self) -> int:
-        """How many steps each ring can hold."""
-        return self.store.max_length
-
-    @property
-    def total_size(self) -> int:
-        """How many steps are stored, in all envs together. The same as `len`."""
-        with self.store.lock:
-            return int(self.store.sizes().sum())
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the storage, with the episode index and the priorities."""
-        return self.store.nbytes
-
-    def __len__(self) -> int:
-        return self.total_size
-
-    def extra_repr(self) -> str:
-        envs, max_length = self.num_environments, self.max_length
-        home = "shared" if self.is_shared else f"on {self.device}"
-        return (
-            f"{self.name!r}: {int(self.store.sizes().sum()):,} of {envs:,} x {max_length:,} steps, "
-            f"{self.nbytes:,} bytes {'on disk' if folder.is_on_disk(self.store) else home}\n"
-            f"data_spec={self.data_spec}"
-        )
 
     def enqueue(
         self, batch: Nest, env_ids: Any = None, blocking: bool = False, timeout: float | None = None
@@ -214,10 +166,10 @@ class RingBuffer(StoreModule):
         if blocking:
             writes.require_room(store, n)
             is_done = self._block(lambda _: store.lock.call(remove, PATIENCE, BUSY), timeout, EMPTY)
-            return chosen.pack(leaves) if is_done else None
+            return self._deliver(chosen, leaves) if is_done else None
         with store.lock:
             if remove() == DONE:
-                return chosen.pack(leaves)
+                return self._deliver(chosen, leaves)
             env = ids[store.sizes(ids).argmin()]
             raise NotEnoughDataError(f"{n} steps are needed, and env {env} has {store.sizes(env)}")
 
@@ -278,7 +230,8 @@ class RingBuffer(StoreModule):
         with store.lock:
             store.find_stored(*handles, may_be_gone=False)
             store.refuse_dropped(*handles)
-            return part.pack(self._read(*handles, [store.record.indices[p] for p in part.paths]))
+            leaves = self._read(*handles, [store.record.indices[leaf] for leaf in part.paths])
+        return self._deliver(part, leaves)
 
     def set_field(self, path: str | None, env_ids: Any, positions: Any, values: Nest) -> None:
         """Overwrites the leaf or sub-nest at `path` of stored steps.
@@ -289,6 +242,10 @@ class RingBuffer(StoreModule):
         store = self.store
         part, handles = store.record.part(path), as_handles(env_ids, positions)
         refuse_capture()
+        if any(isinstance(spec, ByteSpec) for spec in part.specs):
+            raise UnsupportedError(
+                f"cannot set {path!r}: a compressed, ragged or text value has no room to grow"
+            )
         leaves = part.convert(values, handles[0].shape, store.device)
         indices = [store.record.indices[leaf] for leaf in part.paths]
         ids, positions = (each.ravel() for each in handles)
@@ -323,8 +280,8 @@ class RingBuffer(StoreModule):
         """Returns when every write so far is on the disk. Without `path` it does nothing."""
         folder.flush(self.store)
 
-    def _schema(self, record: Record, envs: int, max_length: int) -> Schema:
-        return Schema(record, envs, max_length)
+    def _schema(self, record: Record, envs: int, max_length: int, max_bytes: int | None) -> Schema:
+        return Schema(record, envs, max_length, max_bytes=max_bytes)
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)
@@ -340,7 +297,7 @@ class RingBuffer(StoreModule):
             "data_spec": encode_spec(schema.record.spec),
             "num_environments": schema.envs,
             "max_length": schema.max_length,
-        }
+        } | ({"max_bytes": schema.max_bytes} if schema.byte_leaves else {})
 
     def _convert(self, write: Write) -> Write:
         return writes.convert_steps(self.store, write)
@@ -352,7 +309,7 @@ class RingBuffer(StoreModule):
             write = self._convert(Write(batch, env_ids, mode | NO_OVERWRITE))
             return self._block(writes.attempts(self.engine, write, self._convert), timeout, FULL)
         writes.check_waiting(blocking, timeout)
-        if self.engine.append(batch, env_ids, mode, None, None, None, None):
+        if self.engine.append(batch, env_ids, mode, None, None, None):
             write = self._convert(Write(batch, env_ids, mode))
             self.engine.persist(writes.attempts(self.engine, write, self._convert), None)
         return True
@@ -373,17 +330,14 @@ class RingBuffer(StoreModule):
     def _read(self, env_ids: Array, positions: Array, leaves: list[int]) -> list[torch.Tensor]:
         """Under the lock: stored rows. `env_ids` has the first axes of `positions`."""
         refuse_capture()
-        return self._deliver(read_rows(self.engine, leaves, env_ids, positions, self._pins))
+        return read_rows(self.engine, leaves, env_ids, positions, self._pins)
 
-    def _deliver(self, leaves: list[torch.Tensor]) -> list[torch.Tensor]:
-        if self._output is None:
-            return leaves
-        return [
-            leaf.to(self._output, non_blocking=True)
-            if self._pins and leaf.is_pinned()
-            else to_device(leaf, self._output)
-            for leaf in leaves
-        ]
+    def _deliver(self, fields: Record | Selection, leaves: list[torch.Tensor]) -> Nest:
+        if self.store.schema.byte_leaves:
+            leaves = [
+                present(*pair, self._output) for pair in zip(fields.specs, leaves, strict=True)
+            ]
+        return fields.pack(leaves if self._output is None else move_all(leaves, self._output))
 
     def _as_output(self, array: Array) -> torch.Tensor:
         return to_device(array, self.output_device)

@@ -18,8 +18,7 @@ class Write(NamedTuple):
     mode: int
     final: Any = None
     priorities: Any = None
-    lengths: Any = None
-    firsts: Any = None
+    extents: Any = None
 
 
 def convert_steps(store: Store, write: Write) -> Write:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from alfbuf.buffers.ring_buffer import RingBuffer
-from alfbuf.engine.reading import read_rows
+from alfbuf.byte_specs import is_object
+from alfbuf.engine.reading import read_as_written, read_rows
 from alfbuf.errors import FieldError, FormatError
-from alfbuf.nest.structure import describe_path
 from alfbuf.replay.copying import Fetch, route
 from alfbuf.store.inputs import as_values
+from alfbuf.store.objects import as_objects, present
 from alfbuf.store.record import Record, is_within
 from alfbuf.system.memory import Array
 
@@ -39,14 +40,18 @@ def adapted(source: Path, old: RingBuffer, record: Record, fill: Any) -> Fetch:
     def fetch(path: str, env_ids: Array, positions: Array) -> Any:
         if path in rows:
             return rows[path].repeat(len(positions), 0)
-        values = read_rows(old.engine, [stored.indices[path]], env_ids, positions)[0]
-        spec = record.specs[record.indices[path]]
-        return as_values(describe_path(path), values, spec, positions.shape, None)
+        leaf, spec = stored.indices[path], record.specs[record.indices[path]]
+        if record.shapes(path) == stored.shapes(path):
+            return read_as_written(old.engine, leaf, env_ids, positions, spec)
+        values = present(stored.specs[leaf], read_rows(old.engine, [leaf], env_ids, positions)[0])
+        return record.part(path).convert(values, positions.shape)[0]
 
     return fetch
 
 
 def _row(path: str, value: Any, spec: Any) -> Any:
+    if is_object(spec):
+        return as_objects(f"the fill of {path!r}", [value], spec, (1,))
     value = np.full(spec.shape, value) if np.ndim(value) == 0 else value
     return as_values(f"the fill of {path!r}", value, spec, (), None)[None]
 

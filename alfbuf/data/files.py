@@ -20,7 +20,7 @@ from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.inputs import as_count
 from alfbuf.store.record import Record
 
-_OPTIONS = ("data_spec", "fill", "seed", "output_device", "path", "persistent")
+_OPTIONS = ("data_spec", "fill", "max_bytes", "seed", "output_device", "path", "persistent")
 _PARTS = ("selector", "transforms", "limiter")
 _PLACES = ("device", "allow_multiprocess")
 
@@ -85,7 +85,15 @@ def _needs_copy(source: Path, description: dict[str, Any], arguments: dict[str, 
         schema = bare_schema(description)
     record = Record(arguments["data_spec"]) if "data_spec" in arguments else schema.record
     envs = arguments.get("num_environments", schema.envs)
-    return bool(envs != schema.envs or record.shapes("") != schema.record.shapes(""))
+    has_other_room = schema.byte_leaves and arguments.get("max_bytes") not in (
+        None,
+        schema.max_bytes,
+    )
+    return bool(envs != schema.envs or has_other_room or _kinds(record) != _kinds(schema.record))
+
+
+def _kinds(record: Record) -> list[Any]:
+    return [record.shapes(""), [getattr(spec, "codec", None) for spec in record.specs]]
 
 
 def _copied(source: Path, description: dict[str, Any], arguments: dict[str, Any]) -> RingBuffer:
@@ -128,6 +136,8 @@ def _build(source: Path, description: dict[str, Any], arguments: dict[str, Any])
         schema = bare_schema(description)
         stored = schema.record
         saved = {"data_spec": stored.spec, "seed": 0, names[0]: schema.max_length}
+        if schema.byte_leaves:
+            saved["max_bytes"] = schema.max_bytes
         if "name" in names:
             saved["name"] = description["name"]
         if "capacity" not in names:
@@ -147,6 +157,8 @@ def _build(source: Path, description: dict[str, Any], arguments: dict[str, Any])
                 f"pass {name}= to load"
             )
     arguments = {name: value for name, value in arguments.items() if name != "fill"}
+    if arguments.get("max_bytes", 0) is None:
+        del arguments["max_bytes"]
     # With none of the caller's values in play, whatever the constructor refuses is the file's.
     with reading(source) if arguments.keys() <= {"path"} else contextlib.nullcontext():
         return kind(**saved | arguments)

@@ -1,116 +1,150 @@
-"""A report on a saved file or a folder. It reads them where they lie, and changes nothing."""
+"""A report on a stored buffer: whether its data is sane."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from alfbuf.buffers.ring_buffer import PathLike
-from alfbuf.errors import FormatError
-from alfbuf.formats import folder
-from alfbuf.formats.description import bare_schema, reading
-from alfbuf.formats.file import Archive, runs
-from alfbuf.formats.state_dict import check_cursors
+from alfbuf.byte_specs import CompressedSpec, RaggedSpec, TextSpec
+from alfbuf.data.saved import Saved, open_saved
+from alfbuf.formats.description import reading
+from alfbuf.replay.listing import returns_of
 from alfbuf.specs import CARRIERS, TensorSpec, dtype_name
-from alfbuf.store.index import CURSORS, EPISODE, EPISODE_MASK, NEXT, OLDEST
+from alfbuf.store.index import Runs
 from alfbuf.store.inputs import widen_bfloat16
-from alfbuf.store.schema import CURSORS_KEY, STATE, Entry, Kind, Place
+from alfbuf.store.record import is_within
 from alfbuf.system.memory import Array
 
-# The stored rows of an array, by its key and the spec of a row: for each env, in pieces.
-Stored = Callable[[str, TensorSpec], Iterator[Iterator[Array]]]
+
+class Summary(NamedTuple):
+    """Of some numbers. The mean is that of the finite ones, and the extremes leave NaNs out."""
+
+    low: Any = math.inf
+    high: Any = -math.inf
+    total: float = 0
+    finite: int = 0
+    nans: int = 0
+
+    def with_more(self, values: Array) -> "Summary":
+        nans = 0
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            values, nans = values[~np.isnan(values)], int(np.isnan(values).sum())
+            finite = values[np.isfinite(values)]
+        else:
+            finite = values
+        if not values.size:
+            return self._replace(nans=self.nans + nans)
+        low, high = min(self.low, values.min().item()), max(self.high, values.max().item())
+        with np.errstate(over="ignore"):
+            total = self.total + float(finite.sum(dtype=float))
+        return Summary(low, high, total, self.finite + finite.size, self.nans + nans)
+
+    @property
+    def mean(self) -> str:
+        return f"{self.total / self.finite:.6g}" if self.finite else "-"
+
+    @property
+    def range(self) -> str:
+        if self.low > self.high:
+            return f"{self.nans:,} NaN" if self.nans else "no values"
+        form = ".6g" if isinstance(self.low, float) else "d"
+        return f"{self.low:{form}} to {self.high:{form}}" + f", and {self.nans:,} NaN" * bool(
+            self.nans
+        )
 
 
 def describe(path: PathLike) -> str:
-    """The spec, fill, bytes, episodes and each field's range, as lines of text."""
+    """The report on a saved file or a folder, as lines of text."""
     source = Path(path)
     with reading(source):
-        description, cursors, size, stored = (_folder if source.is_dir() else _file)(source)
-        schema = bare_schema(description)
-        record = schema.record
-        sizes, capacity = cursors[NEXT] - cursors[OLDEST], schema.envs * schema.max_length
-        lines = [
-            f"{_printable(description['class'])} in {source}",
-            f"steps: {sizes.sum():,} of {schema.envs:,} x {schema.max_length:,} "
-            f"({sizes.sum() / capacity:.1%}); from {sizes.min():,} to {sizes.max():,} an env",
-            f"bytes: {size:,}",
-        ]
-        if description.get("episodes"):
-            tags = stored(STATE + "episode_tags", TensorSpec((), torch.int32))
-            count = sum(map(_episodes, tags, cursors[EPISODE].tolist()))
-            lines.append(f"episodes: {count:,} stored, whole or in part")
-        for name in ("episodes", "selector", "transforms", "limiter"):
-            if description.get(name):
-                label = "layout" if name == "episodes" else name
-                lines.append(f"{label}: {_printable(_as_call(description[name]))}")
-        table = [("field", "dtype", "shape", "range")]
-        for field, key, spec in zip(record.paths, schema.data_keys, record.specs, strict=True):
-            values = (piece for env in stored(key, spec) for piece in env)
-            name = _printable(field or "(the record)")
-            table.append((name, dtype_name(spec.dtype), str(spec.shape), _range(values, spec)))
+        saved = open_saved(source)
+        names = {
+            "episodes": "layout",
+            **{name: name for name in ("selector", "transforms", "limiter")},
+        }
+        parts = {
+            label: _as_call(saved.description[name])
+            for name, label in names.items()
+            if saved.description.get(name)
+        }
+        return report(saved, f"{printable(saved.description['class'])} in {source}", parts)
+
+
+def report(saved: Saved, title: str, parts: dict[str, str], unread: Sequence[int] = ()) -> str:
+    """`unread` has the leaves whose values cannot be decoded."""
+    schema, sizes = saved.schema, saved.sizes()
+    lines = [
+        title,
+        f"steps: {sizes.sum():,} of {schema.envs:,} x {schema.max_length:,} "
+        f"({sizes.sum() / (schema.envs * schema.max_length):.1%}); "
+        f"from {sizes.min():,} to {sizes.max():,} an env",
+        f"bytes: {saved.nbytes:,}",
+    ]
+    if saved.episodes:
+        lines.append(f"episodes: {len(saved.listed.firsts):,} stored, whole or in part")
+        for name, values in complete_episodes(saved).items():
+            summary = Summary().with_more(values)
+            lines.append(f"{name}: {summary.range}; mean {summary.mean}")
+    lines += [f"{label}: {printable(text)}" for label, text in parts.items()]
+    table = [("field", "dtype", "shape", "mean", "range")]
+    for leaf, (path, spec) in enumerate(zip(schema.record.paths, schema.record.specs, strict=True)):
+        name, summary = printable(path or "(the record)"), Summary()
+        for values in () if leaf in unread else numbers_of(saved, leaf):
+            summary = summary.with_more(values)
+        unit = " bytes" * (isinstance(spec, TextSpec) and summary.finite > 0)
+        known = (*_kind_of(spec), summary.mean, summary.range + unit)
+        table.append((name, "encoded", "", "", "") if leaf in unread else (name, *known))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    return "\n".join([*lines, "", *rows])
+    return "\n".join([*lines, "", *("  ".join(map(str.ljust, r, widths)).rstrip() for r in table)])
 
 
-def _file(source: Path) -> tuple[dict[str, Any], Array, int, Stored]:
-    with source.open("rb") as stream:
-        archive = Archive(stream)
-        archive.verify()
-        block = np.memmap(stream, mode="r")
-    ends = (archive.cursors[NEXT] - archive.cursors[OLDEST]).cumsum().tolist()
-
-    def stored(key: str, spec: TensorSpec) -> Iterator[Iterator[Array]]:
-        offset = archive.data_start + archive.entries[key]["data_offsets"][0]
-        rows = np.ndarray((ends[-1], *spec.shape), CARRIERS[spec.dtype], block, offset)
-        return (runs(rows, *span) for span in zip([0, *ends], ends, strict=False))
-
-    return archive.description, archive.cursors, len(block), stored
-
-
-def _folder(source: Path) -> tuple[dict[str, Any], Array, int, Stored]:
-    manifest = folder.read_manifest(source)
-    schema = bare_schema(manifest["buffer"])
-    if not (source / folder.BLOCK).is_file():
-        raise FormatError(f"{source} is damaged: it has no {folder.BLOCK}")
-    block = np.memmap(source / folder.BLOCK, mode="r")
-
-    def view(key: str, entry: Entry) -> Array:
-        listed = manifest["arrays"][key]
-        return schema.view(block, entry, Place(listed["offset"], listed.get("time_major", False)))
-
-    cursors = view(CURSORS_KEY, schema.entries[CURSORS_KEY]).copy()
-    # A live writer may have been between its cursors.
-    cursors[OLDEST] = cursors[OLDEST].clip(cursors[NEXT] - schema.max_length, cursors[NEXT])
-    check_cursors(np.pad(cursors[: NEXT + 1], ((0, CURSORS - NEXT - 1), (0, 0))), schema.max_length)
-
-    def stored(key: str, spec: TensorSpec) -> Iterator[Iterator[Array]]:
-        rings = view(key, Entry(spec, Kind.BY_POSITION))
-        return map(runs, rings, cursors[OLDEST].tolist(), cursors[NEXT].tolist())
-
-    return manifest["buffer"], cursors, len(block), stored
+def complete_episodes(saved: Saved) -> dict[str, Array]:
+    """The lengths and any returns of the episodes that are whole and closed, by their captions."""
+    assert saved.episodes
+    found, record = saved.listed, saved.schema.record
+    found, reward = found.only(found.is_whole & found.extent.is_closed), saved.episodes.reward
+    if not len(found.firsts):
+        return {}
+    count, ended = len(found.firsts), found.extent.is_terminated.sum()
+    figures = {f"lengths of the {count:,} complete ones ({ended:,} terminated)": found.lengths}
+    if reward in record.indices:
+        figures["returns"] = returns_of(record, reward, found, saved.read)
+    return figures
 
 
-def _episodes(tags: Iterator[Array], newest: int) -> int:
-    oldest = next(tags, None)
-    return 0 if oldest is None else ((newest - (int(oldest[0]) >> 1)) & EPISODE_MASK) + 1
+def numbers_of(saved: Saved, leaf: int) -> Iterator[Array]:
+    """A leaf's values, in pieces. Dropped rows are left out, and so is what a final row lacks."""
+    env_ids, low, high = np.arange(saved.schema.envs), saved.oldest, saved.oldest + saved.sizes()
+    if saved.episodes:
+        env_ids, low, extent = saved.listed
+        is_seen = is_within(saved.schema.record.paths[leaf], saved.episodes.observation)
+        high = extent.stop if is_seen else low + saved.listed.lengths
+    spec = saved.schema.record.specs[leaf]
+    row_bytes = spec.numel * spec.dtype.itemsize + saved.schema.room // saved.schema.max_length
+    for runs, positions in Runs(low, high).in_chunks(row_bytes):
+        yield as_numbers(saved.read(leaf, env_ids[runs], positions), spec)
 
 
-def _range(pieces: Iterable[Array], spec: TensorSpec) -> str:
-    extremes, nans = [], 0
-    for piece in pieces:
-        values = widen_bfloat16(piece) if spec.dtype is torch.bfloat16 else piece
-        values = np.abs(values) if spec.dtype.is_complex else values
-        if values.size:
-            extremes += [np.fmin.reduce(values, None), np.fmax.reduce(values, None)]
-            nans += 0 if spec.is_discrete else int(np.isnan(values).sum())
-    if not extremes:
-        return "no values"
-    form = "d" if spec.is_discrete else ".6g"
-    low, high = (format(edge.reduce(extremes).item(), form) for edge in (np.fmin, np.fmax))
-    return f"{low} to {high}" + (f", and {nans:,} NaN" if nans else "")
+def as_numbers(values: Array, spec: TensorSpec) -> Array:
+    """Stored values as real numbers: for text their sizes, and for a ragged field its items."""
+    if isinstance(spec, TextSpec):
+        return np.array([*map(len, values)], np.int64)
+    if isinstance(spec, RaggedSpec):
+        values = np.frombuffer(b"".join(values), CARRIERS[spec.dtype])
+    values = widen_bfloat16(values) if spec.dtype is torch.bfloat16 else values
+    return np.abs(values) if spec.dtype.is_complex else values
+
+
+def _kind_of(spec: TensorSpec) -> tuple[str, str]:
+    if isinstance(spec, TextSpec):
+        return "text", "()"
+    shape = str((-1, *spec.item_shape)).replace("-1", "n") if isinstance(spec, RaggedSpec) else None
+    codec = f" as {spec.codec}" if isinstance(spec, CompressedSpec) else ""
+    return dtype_name(spec.dtype) + codec, shape or str(spec.shape)
 
 
 def _as_call(part: Any) -> str:
@@ -124,6 +158,6 @@ def _as_call(part: Any) -> str:
     return f"{part['part']}({', '.join(arguments)})"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A file's text must not be able to steer the terminal."""
     return text if text.isprintable() else repr(text)

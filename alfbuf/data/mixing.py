@@ -8,12 +8,14 @@ import torch
 
 from alfbuf import nest
 from alfbuf.buffers.eager import eager
+from alfbuf.byte_specs import Ragged
 from alfbuf.errors import InvalidValueError, StructureError
-from alfbuf.nest.structure import Nest
+from alfbuf.nest.structure import Nest, children, is_nested, with_children
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.replay.writes import PRIORITY
 from alfbuf.store.inputs import as_count, as_env_ids, as_handles, as_number, as_values
+from alfbuf.store.objects import is_text
 from alfbuf.store.record import Record
 from alfbuf.store.tensors import as_array, concatenate, is_host
 
@@ -112,9 +114,24 @@ class Mixture:
             _editable(info.probabilities)[...] *= size / batch_size
         axis = infos[0].env_ids.ndim - 1
         fields = [concatenate([getattr(i, name) for i in infos], axis) for name in INFO_FIELDS]
-        leaves = zip(*map(nest.flatten, batches), strict=True)
-        batch = nest.pack_sequence_as(batches[0], [concatenate([*each], axis) for each in leaves])
+        batch = _joined(batches, axis)
         return batch, BatchInfo(*fields)
+
+
+def _joined(parts: Sequence[Nest], axis: int) -> Nest:
+    """Batches as one, whose anchors lie along `axis`."""
+    first = parts[0]
+    if isinstance(first, Ragged):
+        lengths = concatenate([part.lengths for part in parts], axis)
+        sizes = [part.lengths.flatten(axis).sum(-1).reshape(-1).tolist() for part in parts]
+        groups = zip(*(p.values.split(s) for p, s in zip(parts, sizes, strict=True)), strict=True)
+        return Ragged(concatenate([values for group in groups for values in group], 0), lengths)
+    if is_text(first):
+        return np.concatenate([np.array(part, object) for part in parts], axis).tolist()
+    if is_nested(first):
+        items = {key: [children(part)[key] for part in parts] for key in children(first)}
+        return with_children(first, {key: _joined(each, axis) for key, each in items.items()})
+    return None if first is None else concatenate([*parts], axis)
 
 
 def _require_alike(first: ReplayBuffer, other: ReplayBuffer, index: int) -> None:

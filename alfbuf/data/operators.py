@@ -19,7 +19,8 @@ import torch
 
 from alfbuf import nest
 from alfbuf.buffers.data_buffer import DataBuffer
-from alfbuf.errors import InvalidValueError, StructureError
+from alfbuf.byte_specs import is_object
+from alfbuf.errors import InvalidValueError, StructureError, UnsupportedError
 from alfbuf.nest.structure import Nest, describe_path, join_path
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
@@ -56,6 +57,10 @@ class Compilable:
         self._has_info = isinstance(buffer, ReplayBuffer)
         self._pipeline = buffer.pipeline if isinstance(buffer, ReplayBuffer) else None
         output = select(self._pipeline.output if self._pipeline else buffer.store.record, fields)
+        if any(map(is_object, output.specs)):
+            raise UnsupportedError(
+                "a graph cannot hold text or ragged fields: leave them out with fields="
+            )
         self._fields, self._input = fields, _numbered(buffer.data_spec)
         self._output = output.pack(range(len(output.specs)))
         episodes = getattr(buffer, "episodes", None)

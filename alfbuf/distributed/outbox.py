@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from alfbuf.engine.reading import read_rows
+from alfbuf.engine.reading import read_as_written
 from alfbuf.replay.replay_buffer import ReplayBuffer
-from alfbuf.store.tensors import as_array
+from alfbuf.store.record import Record
 from alfbuf.system.memory import Array
+
+_MOST_BYTES = 2**30  # Only those that a writer's steps take between two sends are ever touched.
 
 
 class Chunk(NamedTuple):
@@ -40,7 +42,12 @@ class Outbox:
 
     def __init__(self, arguments: dict[str, Any], envs: range, steps: int) -> None:
         # Each step may bring a final row.
-        arguments = {**arguments, "max_length": 2 * steps}
+        plain = 2 * sum(s.numel * s.dtype.itemsize for s in Record(arguments["data_spec"]).specs)
+        room = min(
+            arguments["max_bytes"] or 2**60,
+            max(2 * steps * plain + 2**16, _MOST_BYTES // len(envs)),
+        )
+        arguments = {**arguments, "max_length": 2 * steps, "max_bytes": room * len(envs)}
         self.buffer = ReplayBuffer(**arguments, num_environments=len(envs), seed=0)
         self._first, self._store = envs.start, self.buffer.store
         self._taken = np.zeros(len(envs), np.int64)
@@ -68,18 +75,23 @@ class Outbox:
         ids = ids[store.next[ids] > self._taken[ids]]
         if not ids.size:
             return None
-        starts, serials = self._taken[ids], self._serials[ids]
+        starts = store.oldest[ids]
+        self._serials[ids] += starts > self._taken[ids]  # a gap, where rows went for want of bytes
+        serials = self._serials[ids]
         lengths = store.next[ids] - starts
         positions = starts[:, None] + np.arange(lengths.max())
-        every_leaf = [*range(len(store.columns))]
-        leaves = [*map(as_array, read_rows(self.buffer.engine, every_leaf, ids, positions))]
+        leaves = [
+            read_as_written(self.buffer.engine, leaf, ids, positions, spec)
+            for leaf, spec in enumerate(store.record.specs)
+        ]
         if "priorities" in store.state:
             leaves.append(store.state["priorities"][ids[:, None], positions % store.max_length])
         begins_final = np.zeros(len(ids), bool)
         if episodes:
             episode = store.index.extent(ids, starts)
             begins_final = starts >= episode.stop - episode.has_final_row
-        self._taken[ids] += lengths
+        self._taken[ids] = store.next[ids]
+        self.buffer.clear(ids)
         self._serials[ids] += 1
         return Chunk(ids + self._first, serials, lengths, begins_final, leaves)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from alfbuf.data.files import load
 from alfbuf.distributed.outbox import Chunk
-from alfbuf.engine.interface import CONVERTED
+from alfbuf.engine.interface import CONVERTED, extents_of
 from alfbuf.errors import FormatError, StateError
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.index import ENDING, PHASE
@@ -62,7 +62,7 @@ class Shard:
     """Env ids and positions in its messages are those of the whole buffer.
 
     Args:
-        arguments: for `ReplayBuffer`, without the number of envs.
+        arguments: for `ReplayBuffer`, without the number of envs, and with one env's bytes.
         life: how often this shard has been started before.
         file: the checkpoint to start from.
     """
@@ -70,6 +70,8 @@ class Shard:
     def __init__(
         self, arguments: dict[str, Any], envs: range, seed: int, life: int, file: Path | None
     ) -> None:
+        if arguments["max_bytes"] is not None:  # which is for one env
+            arguments = arguments | {"max_bytes": arguments["max_bytes"] * len(envs)}
         if file is None:
             self._buffer = ReplayBuffer(**arguments, num_environments=len(envs), seed=seed)
         else:
@@ -119,7 +121,7 @@ class Shard:
         leaves = [np.require(leaf, requirements=["C", "A"]) for leaf in leaves]
         count = len(engine.store.columns)
         priorities, lengths = leaves[count] if leaves[count:] else None, chunk.lengths - is_stray
-        write = leaves[:count], ids, CONVERTED, None, priorities, lengths, None
+        write = leaves[:count], ids, CONVERTED, None, priorities, extents_of(engine.store, lengths)
         if engine.persist(lambda _: engine.append(*write), None)[0]:
             raise StateError("a chunk of rows does not fit the shard's buffer")
 
@@ -141,7 +143,7 @@ class Shard:
 def _load(file: Path, arguments: dict[str, Any], envs: int) -> ReplayBuffer:
     if not file.is_file():
         raise FormatError(f"{file} is missing, or the shard's node cannot see it")
-    names = ("data_spec", "max_length", "selector", "transforms")
+    names = ("data_spec", "max_length", "max_bytes", "selector", "transforms")
     buffer: ReplayBuffer = load(file, **{name: arguments[name] for name in names})
     saved, wanted = (buffer.num_environments, buffer.episodes), (envs, arguments["episodes"])
     if saved != wanted:

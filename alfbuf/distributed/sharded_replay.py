@@ -36,6 +36,7 @@ from alfbuf.replay.transforms.normalize import Normalize
 from alfbuf.replay.writes import PRIORITY
 from alfbuf.store import inputs
 from alfbuf.store.inputs import as_count
+from alfbuf.store.objects import present
 from alfbuf.store.selection import as_fields, select
 from alfbuf.store.tensors import as_tensor
 from alfbuf.system.memory import Array
@@ -96,6 +97,7 @@ class ShardedReplay:
         write_steps: int = 32,
         prefetch: int = 8,
         patience: float = 5.0,
+        max_bytes: int | None = None,
     ) -> None:
         # This checks the parts, before any process is started.
         parts: Any = {"episodes": episodes, "selector": selector, "transforms": transforms}
@@ -125,7 +127,8 @@ class ShardedReplay:
             self._checkpoints = Checkpoints(Path(checkpoint_dir), envs, num_shards)
             saved = self._checkpoints.manifest
         self._arguments = {name: getattr(self, name) for name in (*parts, "max_length")}
-        self._arguments["data_spec"] = data_spec
+        room = max_bytes if max_bytes is None else as_count("max_bytes", max_bytes, envs) // envs
+        self._arguments |= {"data_spec": data_spec, "max_bytes": room}
         self._outbox = Outbox(self._arguments, range(envs), self._write_steps)
         if checkpoint_dir is not None and isinstance(self.selector, Prioritized):
             with reading(Path(checkpoint_dir, MANIFEST)):
@@ -346,7 +349,7 @@ class ShardedReplay:
         )
         chosen = select(self._pipeline.output, ask.fields)
         tensors = map(as_tensor, leaves, (spec.dtype for spec in chosen.specs))
-        return chosen.pack(tensors), info
+        return chosen.pack(map(present, chosen.specs, tensors)), info
 
     def _send(
         self, asks: list[Ask] | None = None, ended: Array | None = None

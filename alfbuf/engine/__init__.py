@@ -4,6 +4,7 @@ import importlib.util
 import os
 
 from alfbuf.engine.array import ArrayEngine
+from alfbuf.engine.byte_engine import ByteEngine
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.pace import Pace
 from alfbuf.engine.plan import Weighting
@@ -28,7 +29,9 @@ def engine_for(
     store: Store, weighting: Weighting | None = None, pace: Pace | None = None
 ) -> Engine:
     if NAME == "plain" or not store.on_host:
-        return ArrayEngine(store, weighting, pace)
-    from alfbuf.engine.native.host import HostEngine  # which needs the compiled module
+        engine: Engine = ArrayEngine(store, weighting, pace)
+    else:
+        from alfbuf.engine.native.host import HostEngine  # which needs the compiled module
 
-    return HostEngine(store, weighting, pace)
+        engine = HostEngine(store, weighting, pace)
+    return ByteEngine(engine) if store.schema.byte_leaves else engine

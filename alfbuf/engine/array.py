@@ -33,41 +33,23 @@ class ArrayEngine(Engine):
         return Program(plan, [], np.zeros(plan.groups), None)
 
     def append(
-        self,
-        record: Any,
-        env_ids: Any,
-        mode: int,
-        final: Any,
-        priorities: Any,
-        lengths: Any,
-        firsts: Any,
+        self, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any, extents: Any
     ) -> int:
         if not mode & words.CONVERTED:
             return REFUSED
         store, steps, is_whole = self.store, record[0].shape[1], bool(mode & words.WHOLE_EPISODE)
-        lengths = np.full(len(env_ids), steps) if lengths is None else lengths
-        if final is not None:
-            lengths = lengths + (writing.flags_of(store, record)[1][:, -1] | is_whole)
-            record = writing.with_final_rows(store, record, final)
-            if priorities is not None:
-                priorities = np.column_stack([priorities, priorities[:, -1]])
+        extents = words.extents_of(store, [steps] * len(env_ids)) if extents is None else extents
+        record, priorities, lengths = writing.with_final_rows(
+            store, record, final, priorities, extents[words.LENGTHS], is_whole
+        )
 
         def locked() -> int:
-            if not store.live.cancel_claims(words.PATIENCE):
-                return BUSY
-            if mode & words.NO_OVERWRITE:
-                if store.live.signals[live.SHUT]:
-                    return words.ENDED
-                if (store.sizes(env_ids) + lengths > store.max_length).any():
-                    return words.FULL
-            pace = self.pace if self.is_limited(mode) else None
-            if pace and not pace.admits_write(int(store.next.sum()), len(env_ids) * steps):
-                return words.HELD_BACK
+            if status := self.admit_write(env_ids, lengths, steps, mode):
+                return status
             if priorities is not None:
                 self._note_largest(priorities)
-            if firsts is not None:
-                firsts[:] = store.next[env_ids]
-            writing.write(store, record, env_ids, lengths, priorities, is_whole)
+            extents[words.FIRSTS], kept = store.next[env_ids], extents[words.MOST_KEPT]
+            writing.write(store, record, env_ids, lengths, kept, priorities, is_whole)
             return DONE
 
         return self._call(locked)

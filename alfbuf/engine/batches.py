@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from alfbuf.engine.byte_engine import ByteEngine
 from alfbuf.engine.interface import (
     BUSY,
     ENV,
@@ -22,7 +23,7 @@ from alfbuf.engine.interface import (
 from alfbuf.engine.plan import Plan
 from alfbuf.engine.reading import HERE, OverrunError, Reading
 from alfbuf.errors import ShapeError
-from alfbuf.store.tensors import Blanks, assign
+from alfbuf.store.tensors import Blanks, as_array, assign, move_all
 from alfbuf.system.memory import Array
 
 # A status; the leaves, if that is DONE; the picks; and the spans.
@@ -54,8 +55,9 @@ class Batches:
         self.engine, self.plan, self.program = engine, plan, engine.prepare(plan)
         self.groups = (plan.groups,) if is_grouped else ()
         self.time = (plan.window.burn_in + plan.window.length,) if is_timed else ()
-        self._blanks = Blanks([plan.record.specs[index] for index in self.program.filled])
-        self._is_filled = len(self.program.filled) == len(plan.outputs)
+        self._blanks = Blanks([self.program.plan.record.specs[at] for at in self.program.filled])
+        self._resolved = Blanks([plan.record.specs[at] for at in self.program.handles])
+        self._is_filled = len(self.program.filled) == len(plan.outputs) and not self.program.handles
         self._pinned = pinned
 
     def make(self, size: int, mode: int, call: Callable[..., int], mend: int = REDRAW) -> Outcome:
@@ -93,7 +95,7 @@ class Batches:
     def _empty(self) -> Outcome:
         outer = (0, *self.time)
         leaves = Blanks(self.plan.record.specs).make(outer, False)[1]
-        leaves = [leaf.to(self.engine.store.device) for leaf in leaves]
+        leaves = move_all(leaves, self.engine.store.device)
         return 0, leaves, np.empty((0, PICK_WORDS), _INT64), np.empty((*outer, SPAN_WORDS), _INT64)
 
     def _complete(
@@ -116,18 +118,28 @@ class Batches:
     def _read_the_rest(
         self, picks: Array, spans: Array, filled: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        reading = Reading(self.engine, self.plan.window, picks, spans, self._pinned)
-        with contextlib.closing(reading):
-            return self._work_out(reading, spans.shape[:-1], filled)
+        leaves, program = filled, self.program
+        if len(filled) < len(self.plan.outputs):
+            reading = Reading(self.engine, self.plan.window, picks, spans, self._pinned)
+            with contextlib.closing(reading):
+                leaves = self._work_out(reading, spans.shape[:-1], filled)
+        if not isinstance(self.engine, ByteEngine) or not program.handles:
+            return leaves
+        arrays, values = self._resolved.make(spans.shape[:-1], self._pinned)
+        handles = {index: as_array(leaves[index]) for index in program.handles}
+        self.engine.resolve(program, spans, handles, dict(zip(handles, arrays, strict=True)))
+        resolved = dict(zip(handles, values, strict=True))
+        return [resolved.get(index, leaf) for index, leaf in enumerate(leaves)]
 
     def _work_out(
         self, reading: Reading, outer: tuple[int, ...], filled: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        plan = self.plan
+        plan = self.program.plan
         leaves = dict(zip(self.program.filled, filled, strict=True))
         for index, spec in enumerate(plan.record.specs):
             if index in leaves:
                 continue
+            reading.reads_handles = self.program.handles.get(index, -1) >= 0
             leaf = reading.value(plan.outputs[index], HERE)
             wanted = (len(reading.spans), 1, *spec.shape)
             if leaf.shape != wanted or leaf.dtype is not spec.dtype:

@@ -5,14 +5,18 @@ import contextlib
 import contextvars
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from alfbuf.engine.pace import Pace
 from alfbuf.engine.plan import Plan, Weighting
 from alfbuf.errors import BlockingError
-from alfbuf.store.live import STOPS
+from alfbuf.store.live import SHUT, STOPS
 from alfbuf.store.store import Store
+from alfbuf.store.tensors import blanks_for
 from alfbuf.system import lock
 from alfbuf.system.memory import Array
 
@@ -46,6 +50,10 @@ IS_REAL, IS_LEARNED, IS_FIRST, IS_LAST, ENDS_TERMINATED, IS_CLOSED, IS_RELABELLE
 )
 STRATEGY_SHIFT = 8
 
+# The *extents* of a write say, for each env: how many of its steps to write; the most rows of the
+# write to keep, the newest; and afterwards, the position that the first one got.
+LENGTHS, MOST_KEPT, FIRSTS = range(3)
+
 PATIENCE = 0.1  # the seconds that one call waits for the lock before it is BUSY
 # Even a call that may not wait for data waits this long for the lock, which is held briefly.
 _GRACE = 0.5
@@ -64,6 +72,11 @@ def interruptible(is_given_up: Callable[[], bool]) -> Iterator[None]:
         _is_given_up.reset(token)
 
 
+def extents_of(store: Store, lengths: Any) -> Array:
+    """int64 ``[3, envs]``, for a write of that many steps to each env."""
+    return np.stack(np.broadcast_arrays(lengths, store.max_length, 0)).astype(np.int64)
+
+
 class Program(NamedTuple):
     """A plan as one engine has prepared it.
 
@@ -71,37 +84,38 @@ class Program(NamedTuple):
         filled: the indices of the outputs that `read` fills. A `Reading` works out the others.
         masses: for each group, the sum of its anchors' weights, as the last call found it.
         code: whatever else the engine needs.
+        handles: the outputs that are first read as handles of bytes, each with its stored leaf.
     """
 
     plan: Plan
     filled: list[int]
     masses: Array
     code: Any
+    handles: Mapping[int, int] = types.MappingProxyType({})
 
 
 class Engine(abc.ABC):
     """Binds a store's arrays once. Each call takes the lock as it needs it, and never waits long.
 
+    `blanks`, given the indices of some leaves, gives what makes outputs of `gather` for them.
     Picks are ``[*groups, B, PICK_WORDS]``, and spans ``[*groups, B, *time, SPAN_WORDS]``.
     """
 
     def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:
         self.store, self.weighting, self.pace = store, weighting, pace
+        self.blanks = blanks_for(store.schema.stored.specs)
+
+    @property
+    def fixed(self) -> "Engine":
+        """The engine that reads fields of no fixed size as their handles."""
+        return self
 
     @abc.abstractmethod
     def prepare(self, plan: Plan) -> Program: ...
 
     @abc.abstractmethod
     def append(
-        self,
-        record: Any,
-        env_ids: Any,
-        mode: int,
-        final: Any,
-        priorities: Any,
-        lengths: Any,
-        firsts: Any,
-        /,
+        self, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any, extents: Any, /
     ) -> int:
         """Makes a whole write as one commit.
 
@@ -111,8 +125,7 @@ class Engine(abc.ABC):
             final: observations for final rows after the flagged steps, or after a WHOLE_EPISODE;
                 if CONVERTED, None or a list of leaves ``[envs, ...]``.
             priorities: one for each step, or None for the largest so far.
-            lengths: if CONVERTED, how many of each env's steps to write; None for all.
-            firsts: None, or int64 ``[envs]``, which gets the position of each env's first new row.
+            extents: if CONVERTED, None or what `extents_of` gives.
         """
 
     @abc.abstractmethod
@@ -148,6 +161,19 @@ class Engine(abc.ABC):
 
     def is_limited(self, mode: int) -> bool:
         return bool(mode & LIMITED) and not self.store.live.signals[STOPS] & 1
+
+    def admit_write(self, env_ids: Array, lengths: Array, steps: int, mode: int) -> int:
+        """Under the lock: DONE if the envs may get `lengths` rows for `steps` steps each."""
+        store, pace = self.store, self.pace if self.is_limited(mode) else None
+        if not store.live.cancel_claims(PATIENCE):
+            return BUSY
+        if mode & NO_OVERWRITE and store.live.signals[SHUT]:
+            return ENDED
+        if mode & NO_OVERWRITE and (store.sizes(env_ids) + lengths > store.max_length).any():
+            return FULL
+        if pace and not pace.admits_write(int(store.next.sum()), len(env_ids) * steps):
+            return HELD_BACK
+        return DONE
 
     def admit_draw(self, count: int, has_anchors: bool, mode: int) -> int:
         """Under the lock: DONE if `count` anchors may be drawn now, or else why not."""

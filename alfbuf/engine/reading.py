@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from alfbuf.byte_specs import is_object
 from alfbuf.engine import interface as words
 from alfbuf.engine import plan, randomness
 from alfbuf.engine.spans import choose_goals
+from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
 from alfbuf.store.inputs import widen_bfloat16
 from alfbuf.system.memory import Array
@@ -42,7 +44,7 @@ def read_rows(
     """
     store = engine.store
     if store.on_host:
-        arrays, found = store.blanks(*leaves).make(positions.shape, pinned)
+        arrays, found = engine.blanks(*leaves).make(positions.shape, pinned)
         if not engine.gather(leaves, env_ids, positions, arrays, edits):
             raise OverrunError
         return found
@@ -57,6 +59,20 @@ def read_rows(
     return found
 
 
+def read_as_written(
+    engine: words.Engine, leaf: int, env_ids: Array, positions: Array, spec: TensorSpec | None
+) -> Array:
+    """Under the lock: a leaf as a converted write takes it, for a buffer in which it has `spec`.
+
+    A JPEG stays encoded if it can, since encoding it again would lose more.
+    """
+    if getattr(spec, "codec", None) != "jpeg" or spec != engine.store.record.specs[leaf]:
+        return tensors.as_array(read_rows(engine, [leaf], env_ids, positions)[0])
+    pieces = np.empty(positions.shape, object)
+    engine.gather([leaf], env_ids, positions, [pieces], None)
+    return pieces
+
+
 class Reading:
     """The N rows of one batch: its anchors, or all the rows of its windows, one after another.
 
@@ -65,6 +81,7 @@ class Reading:
         first: ``[N]``, the offset of the first stored row of each row's episode.
         last: that of its last.
         steps: the stored steps from each row on.
+        reads_handles: whether compressed leaves come as handles, as text and ragged ones always do.
     """
 
     def __init__(
@@ -78,6 +95,7 @@ class Reading:
         self._marks, self._to_goal, self._edits = columns[words.MARKS :]
         self._here, self._first, self._last = columns[words.POSITION : words.STEPS_LEFT, :, None]
         self._known: dict[Any, Any] = {}
+        self.reads_handles = False
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:
@@ -114,7 +132,11 @@ class Reading:
             case plan.Column():
                 rows = self._here if offsets is HERE else self._here + self.clip(offsets)
                 arguments = self.env_ids, rows, self._pinned, self._edits
-                return read_rows(self.engine, [node.leaf], *arguments)[0]
+                is_handle = self.reads_handles or is_object(
+                    self.engine.store.record.specs[node.leaf]
+                )
+                engine = self.engine.fixed if is_handle else self.engine
+                return read_rows(engine, [node.leaf], *arguments)[0]
             case plan.Computed():
                 return node.function(self, offsets)
             case plan.Frames():

@@ -21,16 +21,23 @@ def flags_of(store: Store, leaves: Sequence[Any]) -> tuple[Array, Array]:
     return flags[0], flags[0] | flags[-1]
 
 
-def with_final_rows(store: Store, leaves: Sequence[Any], final: Sequence[Any]) -> list[Array]:
-    """`leaves` with one more row, which is zero but for its observation."""
+def with_final_rows(
+    store: Store, leaves: Any, final: Any, priorities: Any, lengths: Array, is_whole_episode: bool
+) -> tuple[list[Any], Any, Array]:
+    """A write's leaves, priorities and lengths, with final rows that are zero but for `final`."""
+    if final is None:
+        return leaves, priorities, lengths
     assert store.schema.endings
+    lengths = lengths + (flags_of(store, leaves)[1][:, -1] | is_whole_episode)
+    if priorities is not None:
+        priorities = np.column_stack([priorities, priorities[:, -1]])
     longer = [
         np.concatenate([leaf, np.zeros_like(leaf[:, :1])], 1) for leaf in map(_on_host, leaves)
     ]
     observation = store.record.part(store.schema.endings.observation)
     for path, values in zip(observation.paths, final, strict=True):
         longer[store.record.indices[path]][:, -1] = _on_host(values)
-    return longer
+    return longer, priorities, lengths
 
 
 def write(
@@ -38,16 +45,18 @@ def write(
     leaves: Sequence[Any],
     ids: Array,
     lengths: Array,
+    most_kept: Array,
     priorities: Array | None,
     is_whole_episode: bool,
 ) -> None:
     """Under the lock: appends the first `lengths` of each env's rows ``[len(ids), time, ...]``."""
     cursors, offsets = store.cursors[:, ids], np.arange(leaves[0].shape[1])
     positions = cursors[index.NEXT, :, None] + offsets
-    is_kept = (offsets < lengths[:, None]) & (offsets >= lengths[:, None] - store.max_length)
+    is_kept = (offsets < lengths[:, None]) & (offsets >= (lengths - most_kept)[:, None])
     chosen = np.flatnonzero(is_kept)
     rows = ids[chosen // max(len(offsets), 1)], positions[is_kept] % store.max_length
     oldest = np.maximum(cursors[index.OLDEST], cursors[index.NEXT] + lengths - store.max_length)
+    oldest = np.where(lengths > most_kept, cursors[index.NEXT] + lengths - most_kept, oldest)
 
     store.lock.notify()
     store.oldest[ids] = np.minimum(oldest, cursors[index.NEXT])

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from alfbuf import nest
+from alfbuf.byte_specs import RaggedSpec, TextSpec, is_object
 from alfbuf.envs.rewards import reward_shape
 from alfbuf.errors import DTypeError, InvalidValueError
 from alfbuf.nest.fields import without_fields
@@ -22,10 +23,11 @@ def spec_from_space(space: gymnasium.Space[Any]) -> Nest:
     """The nested spec of one element of `space`, with its dtypes and bounds.
 
     ``Dict`` gives a dict and ``Tuple`` a tuple. ``Box``, ``Discrete``, ``MultiDiscrete`` and
-    ``MultiBinary`` give a `BoundedTensorSpec`.
+    ``MultiBinary`` give a `BoundedTensorSpec`. ``Text`` gives a `TextSpec`, and a ``Sequence``
+    of arrays a `RaggedSpec`.
 
     Raises:
-        InvalidValueError: for any other space, since its elements have no fixed shape.
+        InvalidValueError: for any other space.
     """
     return _specs_of(_as_nest(space))
 
@@ -50,11 +52,27 @@ def step_spec(
         observation, action = env.observation_space, env.action_space
     else:
         raise InvalidValueError(f"expected a gymnasium Env or VectorEnv, got {env!r}")
-    spec = step_spec_of(observation, action, reward_shape(env), exclude)
+    spec = _step_spec(observation, action, reward_shape(env), exclude)
     return spec if float_dtype is None else _with_floats(spec, as_dtype(float_dtype))
 
 
-def step_spec_of(
+def step_spec_of(*spaces_and_reward_shape: Any) -> dict[str, Nest]:
+    """The spec of a step that lies in arrays, as those of a vector env or an agent do."""
+    return require_fixed(_step_spec(*spaces_and_reward_shape))
+
+
+def require_fixed(spec: dict[str, Nest]) -> dict[str, Nest]:
+    for path, leaf in nest.flatten_with_path(spec):
+        if is_object(leaf):
+            kind = "Text" if isinstance(leaf, TextSpec) else "Sequence"
+            raise InvalidValueError(
+                f"the space of {path!r} is {kind}, which has no fixed shape and dtype. A buffer "
+                "can store it, but here it has to be left out with a wrapper"
+            )
+    return spec
+
+
+def _step_spec(
     observation_space: gymnasium.Space[Any],
     action_space: gymnasium.Space[Any],
     reward_shape: tuple[int, ...] = (),
@@ -97,6 +115,13 @@ def _with_floats(spec: dict[str, Nest], dtype: torch.dtype) -> dict[str, Nest]:
 def _leaf_spec(space: gymnasium.Space[Any], path: str) -> TensorSpec:
     where = f"the space of {path!r}" if path else "the space"
     match space:
+        case spaces.Text():
+            return TextSpec()
+        case spaces.Sequence():
+            item = _leaf_spec(space.feature_space, path)
+            if is_object(item):
+                raise InvalidValueError(f"{where} is a Sequence of items that have no fixed size")
+            return RaggedSpec(item.shape, item.dtype)
         case spaces.Box():
             low, high = space.low, space.high
         case spaces.Discrete():
@@ -108,8 +133,8 @@ def _leaf_spec(space: gymnasium.Space[Any], path: str) -> TensorSpec:
         case _:
             raise InvalidValueError(
                 f"{where} is {type(space).__name__}, which has no fixed shape and dtype: "
-                f"{space!r}. Use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple "
-                "of them"
+                f"{space!r}. Use Box, Discrete, MultiDiscrete, MultiBinary, Text, a "
+                "Sequence of arrays, or a Dict or Tuple of them"
             )
     try:
         return BoundedTensorSpec(space.shape or (), space.dtype, _compact(low), _compact(high))

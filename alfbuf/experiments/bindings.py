@@ -109,3 +109,13 @@ class WithBindings:
 
     def __deepcopy__(self, memo: Any) -> "WithBindings":
         return self  # gin copies bound values, which must not bind anything again
+
+
+def unbind(configurable: str, needed: str, *others: str) -> bool:
+    """Removes some bindings of a configurable, if the first is there. Returns whether it was."""
+    for (_, selector), bound in gin.config._CONFIG.items():
+        if selector.rpartition(".")[2] == configurable and needed in bound:
+            for name in (needed, *others):
+                bound.pop(name, None)
+            return True
+    return False

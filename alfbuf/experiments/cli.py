@@ -33,6 +33,9 @@ usage: alfbuf COMMAND
   plot DIR...          draw the runs' curves
     --output=FILE        the PNG (default: curves.png in the first DIR)
   inspect PATH         describe a saved buffer's file or folder, or a run's buffer
+    --plot               also draw its fields' values, and its episodes' lengths and returns
+    --episode=N          also plot that episode, and write its frames as videos
+    --output=DIR         where those go (default: here)
   convert FROM TO      make a buffer's folder, or .safetensors file, of a dataset
     --exclude=A,B        fields to leave out
     --terminated=FIELD   what marks the last row of an episode that terminated
@@ -87,6 +90,9 @@ def _plot(folders: list[str], options: flags.FlagValues) -> None:
 
 def _inspect(paths: list[str], options: flags.FlagValues) -> None:
     print(run_report.describe(paths[0]))
+    if options.plot or options.episode is not None:
+        for file in run_report.draw(paths[0], options.plot, options.episode, options.output):
+            print(f"wrote {file}")
 
 
 def _convert(paths: list[str], options: flags.FlagValues) -> None:
@@ -115,7 +121,7 @@ _COMMANDS = {
     "configs": _Command(_configs, "no arguments", range(1)),
     "eval": _Command(_eval, "one run folder", range(1, 2), ("episodes", "video")),
     "plot": _Command(_plot, "one or more run folders", range(1, sys.maxsize), ("output",)),
-    "inspect": _Command(_inspect, "one file or folder", range(1, 2)),
+    "inspect": _Command(_inspect, "one file or folder", range(1, 2), ("plot", "episode", "output")),
     "convert": _Command(_convert, "a dataset and a target", range(2, 3), (*_CONVERT_FLAGS,)),
     "info": _Command(_info, "no arguments", range(1)),
 }
@@ -132,6 +138,8 @@ def _run(name: str, arguments: Sequence[str]) -> None:
     flags.DEFINE_integer("episodes", training.SCORE_EPISODES, "", 1, flag_values=options)
     flags.DEFINE_string("video", None, "", options)
     flags.DEFINE_string("output", None, "", options)
+    flags.DEFINE_boolean("plot", False, "", options)
+    flags.DEFINE_integer("episode", None, "", flag_values=options)
     for flag, define in _CONVERT_FLAGS.items():
         define(flag, None, "", flag_values=options)
     for flag in set(options) - set(command.flags):

@@ -12,10 +12,12 @@ import torch
 from torch import nn
 
 from alfbuf import nest
+from alfbuf.byte_specs import CompressedSpec
 from alfbuf.collect import Rollout, RolloutSampler
 from alfbuf.collect.acting import OWN_RETURN, EnvFactory, Totals, add_totals, policy_copy
 from alfbuf.collect.seeds import derive_seed
 from alfbuf.envs import step_spec
+from alfbuf.envs.spaces import require_fixed
 from alfbuf.errors import ConfigError
 from alfbuf.experiments.agents import DQN, PPO
 from alfbuf.experiments.agents.agent import Metrics
@@ -111,6 +113,13 @@ class Learner(nn.Module):
             raise ConfigError(f"{needs}; {type(self.agent).__name__} has none") from None
 
 
+def _compressed(observation: Nest, codec: str) -> Nest:
+    def stored(leaf: TensorSpec) -> TensorSpec:
+        return CompressedSpec(leaf, codec) if leaf.ndim >= 2 else leaf
+
+    return nest.map_structure(stored, observation)
+
+
 @configurable
 class OffPolicy(Learner):
     """Actors fill a replay buffer while the agent learns from it.
@@ -125,6 +134,8 @@ class OffPolicy(Learner):
         publish_every: the updates from one version of the actors' weights to the next.
         demonstrations: the path of a saved buffer or a converted dataset. It is read through the
             same transforms, and `demonstration_share` of each batch comes from it.
+        codec: stores the observation's images compressed, as `CompressedSpec` does.
+        max_bytes: the buffer's room for those.
     """
 
     experience: Experience
@@ -143,6 +154,8 @@ class OffPolicy(Learner):
         publish_every: int = 10,
         demonstrations: str | None = None,
         demonstration_share: float = 0.5,
+        codec: str | None = None,
+        max_bytes: int | None = None,
     ) -> None:
         super().__init__()
         require_positive("OffPolicy", num_envs=num_envs, capacity=capacity)
@@ -159,7 +172,7 @@ class OffPolicy(Learner):
         )
         if capacity < needed:
             raise ConfigError(f"OffPolicy.capacity is {capacity}; the transforms need {needed}")
-        seen = spec = step_spec(env)
+        seen = spec = require_fixed(step_spec(env))
         self.scaler: Scaler | None = None
         if normalizers := [each for each in transforms if isinstance(each, Normalize)]:
             if not all(is_within(path, "observation") for path in normalizers[0].fields):
@@ -174,7 +187,10 @@ class OffPolicy(Learner):
             seen = stack.output_spec(seen, Episodes("same_step"))
         self.agent = agent(seen["observation"], spec["action"])
         self._require_update("batch", "weights")
+        if codec is not None:
+            spec = spec | {"observation": _compressed(spec["observation"], codec)}
         self._buffer_arguments = {
+            "max_bytes": max_bytes,
             "data_spec": {**spec, "version": TensorSpec((), torch.int64)},
             "num_environments": num_envs,
             "max_length": -(-capacity // num_envs),
@@ -275,7 +291,7 @@ class OnPolicy(Learner):
     ) -> None:
         super().__init__()
         require_positive("OnPolicy", num_envs=num_envs, horizon=horizon)
-        spec = step_spec(env)
+        spec = require_fixed(step_spec(env))
         self.agent = agent(spec["observation"], spec["action"])
         self._require_update("rollout")
         self._env_fns, self._horizon = [_env_factory()] * num_envs, horizon

@@ -16,7 +16,7 @@ import torch
 
 from alfbuf.errors import AlfbufError, FormatError, NoSpaceError, StateError
 from alfbuf.experiments import config as configs
-from alfbuf.experiments.bindings import unwritable, unwritable_by_gin
+from alfbuf.experiments.bindings import unbind, unwritable, unwritable_by_gin
 from alfbuf.experiments.config import bindings_of, first_line, suggest
 from alfbuf.experiments.events import EventLog
 from alfbuf.system import files
@@ -85,6 +85,16 @@ class RunFolder:
             if (self / CHECKPOINT).exists() or (self / METRICS).exists():
                 self._require_resumable(config)
             yield
+
+    def keep_storage(self) -> bool:
+        """Unbinds a codec if the folder's run began with none, as those of release 0.1 did.
+
+        Returns whether there was one to unbind.
+        """
+        has_begun = all((self / name).exists() for name in (MARK, CONFIG, CHECKPOINT))
+        if not has_begun or "OffPolicy.codec" in self._read_bindings():
+            return False
+        return unbind("OffPolicy", "codec", "max_bytes")
 
     def left_out(self) -> set[str]:
         """The run's bindings whose values config.gin does not hold."""

@@ -3,15 +3,13 @@
 import re
 import urllib.parse
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from alfbuf.data import inspection
+from alfbuf.data import drawing, inspection
+from alfbuf.data.saved import Saved, SavedState, open_saved
 from alfbuf.distributed.checkpoints import MANIFEST, shard_files
-from alfbuf.errors import FormatError
+from alfbuf.errors import InvalidValueError
 from alfbuf.experiments.run_folder import (
     CHECKPOINT,
     MARK,
@@ -20,21 +18,53 @@ from alfbuf.experiments.run_folder import (
     printable,
     reading_checkpoint,
 )
+from alfbuf.formats.description import check_version, reading
+from alfbuf.formats.state_dict import VERSION, VERSION_KEY
+from alfbuf.replay import part
+from alfbuf.replay.episodes import LAYOUTS, Episodes
+from alfbuf.specs import TensorSpec
+from alfbuf.store.record import Record
+from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, DATA, HANDLE, STATE, Schema
 
-_CURSORS, _DATA = "state|cursors", "data|"
 _PARTS = ("selector", "transforms", "limiter")
-_PIECE_BYTES = 2**24
 
 
 def describe(path: str | Path) -> str:
     """A report on a run folder, on its checkpoint, or on a buffer's own file or folder."""
     source = Path(path).expanduser()
+    checkpoint = _checkpoint_of(source)
+    return _describe_checkpoint(checkpoint) if checkpoint else inspection.describe(source)
+
+
+def draw(path: str | Path, overview: bool, episode: int | None, output: str | None) -> list[Path]:
+    """Writes pictures of what `describe` reports on, into the folder `output`."""
+    source, folder = Path(path).expanduser(), Path(output or ".").expanduser()
+    if not folder.is_dir():
+        raise InvalidValueError(f"--output names a folder to draw into, and there is no {folder}")
+    stem, files = folder / source.resolve().stem, []
+    if checkpoint := _checkpoint_of(source):
+        with reading_checkpoint(checkpoint) as state:
+            found = [*map(_saved, _buffers_in(state).values())]
+    else:
+        with reading(source):
+            found = [open_saved(source)]
+    if not found:
+        raise InvalidValueError(f"{checkpoint} holds no buffer to draw")
+    if episode is not None:
+        files += drawing.draw_episode(
+            found[0], episode, stem.with_name(f"{stem.name}-episode{episode}")
+        )
+    if overview:
+        files.append(stem.with_name(f"{stem.name}-overview.png"))
+        drawing.draw_overview(found[0], files[-1])
+    return files
+
+
+def _checkpoint_of(source: Path) -> Path | None:
     if (source / MARK).exists():
         RunFolder(source).require_run()
-        return _describe_checkpoint(source / CHECKPOINT)
-    if source.name == CHECKPOINT or _is_from_torch(source):
-        return _describe_checkpoint(source)
-    return inspection.describe(source)
+        return source / CHECKPOINT
+    return source if source.name == CHECKPOINT or _is_from_torch(source) else None
 
 
 def _is_from_torch(file: Path) -> bool:
@@ -48,10 +78,8 @@ def _describe_checkpoint(file: Path) -> str:
     with reading_checkpoint(file) as state:
         counts, bindings = state["_extra_state"], state["progress._extra_state"]["bindings"]
         reports = [f"a run at {counts['steps']:,} env steps and {counts['updates']:,} updates"]
-        for prefix in [key.removesuffix(_CURSORS) for key in state if key.endswith(_CURSORS)]:
-            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-            title = f"{printable(prefix.rstrip('.'))} in {file}"
-            reports.append(_describe_buffer(title, own, bindings))
+        for name, own in _buffers_in(state).items():
+            reports.append(_describe_buffer(f"{printable(name)} in {file}", own, bindings))
     if (manifest := file.parent / SHARDS / MANIFEST).exists():
         reports += map(inspection.describe, shard_files(manifest))
     if len(reports) == 1:
@@ -60,35 +88,36 @@ def _describe_checkpoint(file: Path) -> str:
 
 
 def _describe_buffer(title: str, state: dict[str, Any], bindings: dict[str, str]) -> str:
+    bound = {name: bindings.get(f"OffPolicy.{name}", "None") for name in _PARTS}
+    parts = {k: _with_arguments(text, bindings) for k, text in bound.items() if text != "None"}
+    saved = _saved(state)
+    leaves = enumerate(saved.schema.record.specs)
+    unread = [leaf for leaf, spec in leaves if BYTES_KEY in state and spec == HANDLE]
+    return inspection.report(saved, title, parts, unread)
+
+
+def _saved(state: dict[str, Any]) -> Saved:
     """`state` has the keys that docs/checkpoints.md gives for a buffer's state_dict."""
-    if (version := int(state["state|version"])) != 1:
-        raise FormatError(f"its buffer has format version {version}, and this alfbuf reads 1")
-    fields = {key.removeprefix(_DATA): state[key] for key in state if key.startswith(_DATA)}
-    [(envs, length)] = {rings.shape[:2] for rings in fields.values()}
-    starts, ends, newest = state[_CURSORS][:3].tolist()
-    sizes = [end - start for start, end in zip(starts, ends, strict=True)]
-    if len(sizes) != envs or not 0 <= min(sizes) <= max(sizes) <= length:
-        raise FormatError(f"its buffer's cursors do not fit {envs} rings of {length} rows")
-    lines = [
-        title,
-        f"steps: {sum(sizes):,} of {envs:,} x {length:,} ({sum(sizes) / (envs * length):.1%}); "
-        f"from {min(sizes):,} to {max(sizes):,} an env",
-        f"bytes: {sum(each.nbytes for each in state.values() if torch.is_tensor(each)):,}",
-    ]
-    if (tags := state.get("state|episode_tags")) is not None:
-        oldest = {env: int(tags[env, starts[env] % length]) // 2 for env in range(envs)}
-        count = sum((newest[env] - oldest[env]) % 2**30 + 1 for env in oldest if sizes[env])
-        lines.append(f"episodes: {count:,} stored, whole or in part")
-    for part in _PARTS:
-        if (bound := bindings.get(f"OffPolicy.{part}", "None")) != "None":
-            lines.append(f"{part}: {printable(_with_arguments(bound, bindings))}")
-    table = [("field", "dtype", "shape", "range")]
-    for key, rings in fields.items():
-        name = printable(urllib.parse.unquote(key.replace("|", "."))) or "(the record)"
-        dtype, shape = str(rings.dtype).removeprefix("torch."), str(tuple(rings.shape[2:]))
-        table.append((name, dtype, shape, _range(_stored(rings, starts, sizes))))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join([*lines, "", *("  ".join(map(str.ljust, r, widths)).rstrip() for r in table)])
+    check_version(int(state[VERSION_KEY]), VERSION, "its buffer")
+    rings = {key.removeprefix(DATA): state[key] for key in state if key.startswith(DATA)}
+    [(envs, length)] = {each.shape[:2] for each in rings.values()}
+    spec = {
+        urllib.parse.unquote(key.replace("|", ".")): TensorSpec.from_tensor(each, 2)
+        for key, each in rings.items()
+    }
+    layout = state.get(STATE + "episode_layout")
+    episodes = None if layout is None else part.describe(Episodes(LAYOUTS[int(layout)]))
+    return SavedState(Schema(Record(spec), envs, length), episodes, state)
+
+
+def _buffers_in(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The entries of each buffer in a checkpoint, by its name."""
+    return {
+        prefix.rstrip("."): {
+            k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)
+        }
+        for prefix in [key.removesuffix(CURSORS_KEY) for key in state if key.endswith(CURSORS_KEY)]
+    }
 
 
 def _with_arguments(bound: str, bindings: dict[str, str]) -> str:
@@ -100,27 +129,3 @@ def _with_arguments(bound: str, bindings: dict[str, str]) -> str:
         return f"{match[1]}({', '.join(given)})"
 
     return re.sub(r"@([\w./]+)\(\)", spell, bound).removeprefix("[").removesuffix("]")
-
-
-def _stored(rings: torch.Tensor, starts: list[int], sizes: list[int]) -> Iterator[torch.Tensor]:
-    """The rows that are in use, in pieces that are small enough to convert."""
-    rows = max(_PIECE_BYTES // max(rings[0, 0].nbytes, 1), 1)
-    for ring, start, size in zip(rings, starts, sizes, strict=True):
-        before_the_wrap = ring[start % len(ring) :][:size]
-        for run in (before_the_wrap, ring[: size - len(before_the_wrap)]):
-            yield from (piece for piece in run.split(rows) if piece.numel())
-
-
-def _range(pieces: Iterator[torch.Tensor]) -> str:
-    extremes, nans = [], 0
-    for piece in pieces:
-        piece = piece.abs() if piece.is_complex() else piece
-        if piece.is_floating_point():
-            is_nan = piece.float().isnan()
-            piece, nans = piece.double()[~is_nan], nans + int(is_nan.sum())
-        if piece.numel():
-            extremes += [piece.numpy().min().item(), piece.numpy().max().item()]
-    if not extremes:
-        return f"{nans:,} NaN" if nans else "no values"
-    form = ".6g" if isinstance(extremes[0], float) else "d"
-    return f"{min(extremes):{form}} to {max(extremes):{form}}" + f", and {nans:,} NaN" * bool(nans)

@@ -123,7 +123,10 @@ def train(
         )
     torch.set_num_threads(threads)
     seed_process(derive_seed(seed))
-    folder, config = RunFolder(root_dir), config_text()
+    folder = RunFolder(root_dir)
+    if folder.keep_storage():
+        _logger.warning("this run began with no codec, and goes on with none")
+    config = config_text()
     with (
         _catching_signals() as is_stopped,
         closing(make_env()) as env,

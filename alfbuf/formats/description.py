@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from alfbuf.byte_specs import CompressedSpec, RaggedSpec, TextSpec
 from alfbuf.errors import FormatError, UnsupportedError
 from alfbuf.nest.records import make_namedtuple
 from alfbuf.nest.structure import Nest
@@ -46,10 +47,22 @@ def check_version(version: Any, newest: int, what: str) -> None:
 def bare_schema(description: dict[str, Any]) -> Schema:
     """The arrays of the buffer that is described, without those of its parts."""
     record = Record(decode_spec(description["data_spec"]))
-    return Schema(record, description["num_environments"], description["max_length"])
+    return Schema(
+        record,
+        description["num_environments"],
+        description["max_length"],
+        max_bytes=description.get("max_bytes"),
+    )
 
 
 def encode_spec(spec: Nest) -> dict[str, Any]:
+    if isinstance(spec, CompressedSpec):
+        settings = {"codec": spec.codec, "settings": dict(spec.settings)}
+        return {"type": "compressed", "spec": encode_spec(spec.spec), **settings}
+    if isinstance(spec, RaggedSpec):
+        return {"type": "ragged", "shape": list(spec.item_shape), "dtype": dtype_name(spec.dtype)}
+    if isinstance(spec, TextSpec):
+        return {"type": "text"}
     if isinstance(spec, TensorSpec):
         leaf = {"type": "tensor", "shape": list(spec.shape), "dtype": dtype_name(spec.dtype)}
         if isinstance(spec, BoundedTensorSpec):
@@ -67,6 +80,12 @@ def encode_spec(spec: Nest) -> dict[str, Any]:
 
 
 def decode_spec(node: dict[str, Any]) -> Nest:
+    if node["type"] == "compressed":
+        return CompressedSpec(decode_spec(node["spec"]), node["codec"], **node["settings"])
+    if node["type"] == "ragged":
+        return RaggedSpec(node["shape"], str(node["dtype"]))
+    if node["type"] == "text":
+        return TextSpec()
     if node["type"] == "tensor":
         shape, dtype = node["shape"], str(node["dtype"])
         if "minimum" in node:

@@ -266,6 +266,10 @@ def _runs(store: Store, env: int, low: int, high: int) -> Array:
             is_sound &= (starts >= 0) & (starts <= positions) & (episodes > 0)
             is_next = (episodes == before + 1) & (starts == positions)
             follows = is_next | (episodes == before) & (starts == start_before)
+        if store.bytes:
+            is_sound[is_sound] = store.bytes.are_sound(env_ids[is_sound], positions[is_sound])
+            starts = store.bytes.start_of(env, positions)
+            follows = follows & (starts == store.bytes.end_of(env, positions - 1))
         is_whole[positions - low], joins[positions - low] = is_sound, follows
     joins &= is_whole & np.roll(is_whole, 1)
     begins, lasts = is_whole & ~joins, is_whole & ~np.roll(joins, -1)
@@ -281,6 +285,9 @@ def _run_to_keep(store: Store, env: int, flushed: int) -> tuple[int, int]:
         return end, end
     is_promised = (runs[:, 0] < flushed) & (flushed <= runs[:, 1])
     low, high = runs[is_promised.argmax() if is_promised.any() else np.diff(runs).argmax()]
+    if store.bytes:  # bytes that were overwritten with their like still pass for whole
+        starts = store.bytes.start_of(env, np.arange(low, high))
+        low += np.searchsorted(starts, store.bytes.end_of(env, high - 1) - store.bytes.room)
     return int(low), int(high)
 
 

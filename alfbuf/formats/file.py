@@ -30,8 +30,9 @@ from alfbuf.formats.state_dict import (
     saved_entries,
 )
 from alfbuf.specs import CARRIERS
+from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CURSORS, EPISODE, NEXT, OLDEST
-from alfbuf.store.schema import CURSORS_KEY, STATE, Entry, Kind
+from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, STATE, Entry, Kind
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array, as_tensor
 from alfbuf.system.memory import Array
@@ -47,9 +48,10 @@ def write(file: Path, store: Store, description: dict[str, Any]) -> None:
         raise InvalidValueError(f"cannot save to {file}: expected a file in a folder that exists")
     entries = dict(sorted(saved_entries(store.schema).items(), key=_widest_first))
     with replacing(file) as stream, store.still():
-        header = _header(entries, store.cursors, description)
+        bounds = _bounds(store)
+        header = _header(entries, bounds, description)
         stream.write(header)
-        chunks = (_as_bytes(piece) for key in entries for piece in _pieces(store, key))
+        chunks = (_as_bytes(piece) for key in entries for piece in _pieces(store, key, bounds))
         checksum = _checksum(_through(stream.write, chunks))
         stream.write(_CHECKSUMS.pack(zlib.crc32(header), checksum))
 
@@ -91,8 +93,10 @@ class Archive:
             self.description: dict[str, Any] = json.loads(metadata["buffer"])
             self._data_bytes = size - self.data_start - _CHECKSUMS.size
             self.cursors = self._read_cursors()
+            addresses = self._checked_addresses(json.loads(metadata.get("addresses", "0")))
+            self._bounds = np.concatenate([self.cursors, addresses])
             # Before anyone allocates what the description asks for.
-            self._check_entries(saved_entries(bare_schema(self.description)))
+            self.check_entries(saved_entries(bare_schema(self.description)))
             self._lengths = self._measure()
 
     def verify(self) -> None:
@@ -101,16 +105,17 @@ class Archive:
 
     def read_into(self, store: Store, check: Callable[[dict[str, Array]], None]) -> None:
         """Fills a new store of any `max_length` with the newest rows, if `check` accepts them."""
-        cursors, wanted = self.cursors.copy(), store.schema.entries
+        bounds, wanted = self._bounds.copy(), store.schema.entries
+        cursors = bounds[:CURSORS]
         cursors[OLDEST] = np.maximum(cursors[OLDEST], cursors[NEXT] - store.max_length)
         # The state of a selector or limiter that is new to this buffer starts afresh.
         fresh = {key for key in wanted if key.startswith(STATE) and key not in self.entries}
-        self._check_entries({key: wanted[key] for key in wanted if key not in fresh})
+        self.check_entries({key: wanted[key] for key in wanted if key not in fresh})
 
         def chunks() -> Iterator[Array]:
             for key, length in self._lengths.items():
                 if key in wanted and key != CURSORS_KEY:
-                    yield from self._read_array(store, key, cursors)
+                    yield from self._read_array(store, key, bounds)
                 else:
                     yield from self._skip(length)
 
@@ -118,17 +123,23 @@ class Archive:
             self._stream.seek(self.data_start)
             self._compare(_checksum(chunks()))
             if STATE + "priorities" in fresh:
-                for piece in _rings(store, STATE + "priorities", cursors):
+                for piece in _rings(store, STATE + "priorities", bounds):
                     piece[...] = store.state["largest_priority"]
             check_constants(store.schema, store.arrays, self._name)
             check(store.state | {"cursors": cursors})
+            if store.bytes:
+                ByteRing(store.schema, store.arrays | {CURSORS_KEY: cursors}).check()
 
         durability.load(store, cursors, fill)
 
-    def _check_entries(self, wanted: dict[str, Entry]) -> None:
+    def extent(self, kind: Kind) -> tuple[Array, Array]:
+        """For each env, the numbers from and up to which a ring's items are saved."""
+        return _extent(kind, self._bounds)
+
+    def check_entries(self, wanted: dict[str, Entry]) -> None:
         for key, entry in wanted.items():
             there = self.entries.get(key, {})
-            here = _entry(entry, self.cursors, there.get("data_offsets", [0])[0])
+            here = _entry(entry, self._bounds, there.get("data_offsets", [0])[0])
             if there != here:
                 raise FormatError(
                     f"{self._name} does not fit the spec: {key!r} is {there or None} there, "
@@ -154,13 +165,21 @@ class Archive:
         check_cursors(cursors, self.description["max_length"])
         return cursors
 
-    def _read_array(self, store: Store, key: str, cursors: Array) -> Iterator[Array]:
+    def _checked_addresses(self, given: Any) -> Array:
+        envs = self.cursors.shape[1]
+        low, high = addresses = np.broadcast_to(np.array(given, np.int64), (2, envs))
+        room = self.description.get("max_bytes", 0) // envs
+        if not ((low >= 0) & (low <= high) & (high < 2**62) & (high - low <= room)).all():
+            raise self._damaged("the addresses of its bytes make no sense")
+        return addresses
+
+    def _read_array(self, store: Store, key: str, bounds: Array) -> Iterator[Array]:
         entry = store.schema.entries[key]
         if not entry.is_ring:
             yield self._read(store.arrays[key])
             return
-        saved_low, high = _extent(entry.kind, self.cursors)
-        low, dtype = _extent(entry.kind, cursors)[0], entry.spec.dtype
+        saved_low, high = self.extent(entry.kind)
+        low, dtype = _extent(entry.kind, bounds)[0], entry.spec.dtype
         whole: Any = store.arrays[key] if key in store.arrays else store.alias(key)
         for env in range(store.envs):
             yield from self._skip(
@@ -197,18 +216,28 @@ def _widest_first(item: tuple[str, Entry]) -> int:
     return -item[1].spec.dtype.itemsize
 
 
-def _extent(kind: Kind, cursors: Array) -> tuple[Array, Array]:
+def _bounds(store: Store) -> Array:
+    """The cursors, and then the addresses from and up to which each env holds bytes."""
+    addresses = np.zeros((2, store.envs), np.int64)
+    if store.bytes:
+        addresses = store.bytes.extent(np.arange(store.envs))
+    return np.concatenate([store.cursors, addresses])
+
+
+def _extent(kind: Kind, bounds: Array) -> tuple[Array, Array]:
     """For each env, the numbers from and up to which a ring's items are saved."""
+    if kind is Kind.BY_ADDRESS:
+        return bounds[CURSORS], bounds[CURSORS + 1]
     if kind is Kind.BY_EPISODE:  # there are no more stored episodes than rows
-        high = cursors[EPISODE] + 1
-        return np.maximum(high - (cursors[NEXT] - cursors[OLDEST]), 0), high
-    return cursors[OLDEST], cursors[NEXT]
+        high = bounds[EPISODE] + 1
+        return np.maximum(high - (bounds[NEXT] - bounds[OLDEST]), 0), high
+    return bounds[OLDEST], bounds[NEXT]
 
 
-def _entry(entry: Entry, cursors: Array, offset: int) -> dict[str, Any]:
+def _entry(entry: Entry, bounds: Array, offset: int) -> dict[str, Any]:
     shape, dtype = list(entry.spec.shape), entry.spec.dtype
     if entry.is_ring:
-        low, high = _extent(entry.kind, cursors)
+        low, high = _extent(entry.kind, bounds)
         shape.insert(0, int((high - low).sum()))
     if dtype.is_complex:
         shape, dtype = [*shape, 2], dtype.to_real()
@@ -220,15 +249,17 @@ def _entry(entry: Entry, cursors: Array, offset: int) -> dict[str, Any]:
     }
 
 
-def _header(saved: dict[str, Entry], cursors: Array, description: dict[str, Any]) -> bytes:
+def _header(saved: dict[str, Entry], bounds: Array, description: dict[str, Any]) -> bytes:
     try:
         metadata = {"format": "alfbuf", "version": str(VERSION), "buffer": json.dumps(description)}
     except RecursionError:
         raise UnsupportedError("the spec is nested too deeply for a file") from None
+    if BYTES_KEY in saved:
+        metadata["addresses"] = json.dumps(bounds[CURSORS:].tolist())
     entries: dict[str, Any] = {"__metadata__": metadata}
     offset = 0
     for key, entry in saved.items():
-        entries[key] = _entry(entry, cursors, offset)
+        entries[key] = _entry(entry, bounds, offset)
         offset = entries[key]["data_offsets"][1]
     size = _CHECKSUMS.size
     entries["crc32"] = {"dtype": "U8", "shape": [size], "data_offsets": [offset, offset + size]}
@@ -239,19 +270,19 @@ def _header(saved: dict[str, Entry], cursors: Array, description: dict[str, Any]
     return len(text).to_bytes(8, "little") + text
 
 
-def _pieces(store: Store, key: str) -> Iterator[Array]:
+def _pieces(store: Store, key: str, bounds: Array) -> Iterator[Array]:
     if key == VERSION_KEY:
         yield np.array(VERSION, np.int64)
     elif not store.schema.entries[key].is_ring:
         yield store.arrays[key]
     else:
-        for piece in _rings(store, key, store.cursors):
+        for piece in _rings(store, key, bounds):
             yield np.ascontiguousarray(piece if isinstance(piece, np.ndarray) else as_array(piece))
 
 
-def _rings(store: Store, key: str, cursors: Array) -> Iterator[Any]:
+def _rings(store: Store, key: str, bounds: Array) -> Iterator[Any]:
     """Slices of a ring that cover what is saved of it, env after env."""
-    low, high = _extent(store.schema.entries[key].kind, cursors)
+    low, high = _extent(store.schema.entries[key].kind, bounds)
     whole: Any = store.arrays[key] if key in store.arrays else store.alias(key)
     for env in range(store.envs):
         yield from runs(whole[env], int(low[env]), int(high[env]))

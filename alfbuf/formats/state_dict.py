@@ -8,6 +8,7 @@ import torch
 
 from alfbuf.errors import FormatError, UnsupportedError
 from alfbuf.formats.description import check_version
+from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CLOSED, CURSORS, ENDING, NEXT, OLDEST, OPEN, RESTART
 from alfbuf.store.schema import CURSORS_KEY, DATA, STATE, Entry, Kind, Schema, integers
 from alfbuf.store.snapshots import snapshot
@@ -97,6 +98,10 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
     arrays = {key: as_array(tensors[key]) for key in schema.entries if key.startswith(STATE)}
     check_constants(schema, arrays, "the state_dict")
     check_cursors(arrays[CURSORS_KEY], schema.max_length)
+    if schema.byte_leaves:
+        keys = [schema.data_keys[leaf] for leaf in schema.byte_leaves]
+        handles = {key: as_array(tensors[key]) for key in keys}
+        ByteRing(schema, arrays | handles).check()
     return {key.removeprefix(STATE): array for key, array in arrays.items()}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from alfbuf.buffers.ring_buffer import RingBuffer
 from alfbuf.engine.interface import CONVERTED
-from alfbuf.engine.reading import read_rows
+from alfbuf.engine.reading import read_as_written
 from alfbuf.errors import InvalidValueError, StateError, StructureError
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.listing import Stored, stored_episodes
@@ -17,7 +17,6 @@ from alfbuf.store import index
 from alfbuf.store.index import Runs
 from alfbuf.store.record import Record, is_within
 from alfbuf.store.store import Store
-from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
 # Gives the values of the target's leaf at a path, for some rows of the source: ``[N, *shape]``.
@@ -56,7 +55,7 @@ def copy_episodes(source: RingBuffer, target: RingBuffer, fetch: Fetch | None = 
         # In one order for everybody, so that two who copy from each other cannot hang.
         for store in sorted([source.store, target.store], key=lambda store: store.identity):
             stack.enter_context(store.still())
-        copier = _Copier(source, target, fetch or fetch_from(source))
+        copier = _Copier(source, target, fetch or fetch_from(source, target.store.record))
         if old and new:
             copier.copy_episodes(old, new)
         else:
@@ -65,10 +64,11 @@ def copy_episodes(source: RingBuffer, target: RingBuffer, fetch: Fetch | None = 
             pace.forgive(int(target.store.next.sum()))
 
 
-def fetch_from(buffer: RingBuffer) -> Fetch:
+def fetch_from(buffer: RingBuffer, target: Record) -> Fetch:
     def fetch(path: str, env_ids: Array, positions: Array) -> Any:
         leaf = buffer.store.record.indices[path]
-        return as_array(read_rows(buffer.engine, [leaf], env_ids, positions)[0])
+        spec = target.specs[target.indices[path]] if path in target.indices else None
+        return read_as_written(buffer.engine, leaf, env_ids, positions, spec)
 
     return fetch
 
@@ -126,6 +126,10 @@ def _require_same_fields(
     for role in ("observation", "terminated", "truncated") if old and new else ():
         if getattr(old, role) != getattr(new, role):
             raise StructureError(f"the buffers' Episodes differ in their {role}")
+
+
+def _bits(values: Array) -> Any:
+    return values.tolist() if values.dtype.hasobject else values.tobytes()
 
 
 class _Copier:
@@ -206,19 +210,23 @@ class _Copier:
             env_ids = found.env_ids[which]
             for path in self._source.record.part(old.observation).paths:
                 stored = self._fetch(old.next_path(path) or path, env_ids, positions)
-                if stored.tobytes() != self._fetch(path, env_ids, positions + 1).tobytes():
+                if _bits(stored) != _bits(self._fetch(path, env_ids, positions + 1)):
                     raise InvalidValueError(
                         f"the next value of {path!r} is not always that of the following row, so "
                         "only the layout 'transitions' can hold these rows"
                     )
 
     def _chunks(self, low: Array, high: Array) -> Iterator[tuple[Array, Array]]:
-        return Runs(low, high).in_chunks(max(self._source.row_bytes, self._store.row_bytes))
+        source = self._source
+        row_bytes = max(source.row_bytes, self._store.row_bytes)
+        if source.bytes:
+            row_bytes += source.bytes.in_use() // max(int(source.sizes().sum()), 1)
+        return Runs(low, high).in_chunks(row_bytes)
 
     def _append(self, env: int, leaves: list[Any], env_ids: Array, positions: Array) -> None:
         priorities = None
         if self._priorities is not None:
             priorities = self._priorities[env_ids, positions % self._source.max_length][None]
         write = [leaf[None] for leaf in leaves], np.array([env]), CONVERTED, None, priorities
-        if self._engine.persist(lambda _: self._engine.append(*write, None, None), None)[0]:
+        if self._engine.persist(lambda _: self._engine.append(*write, None), None)[0]:
             raise StateError("the rows changed while they were being copied")

@@ -6,6 +6,7 @@ import dataclasses
 import numpy as np
 import torch
 
+from alfbuf.byte_specs import ByteSpec
 from alfbuf.errors import DTypeError, FieldError, FormatError, InvalidValueError
 from alfbuf.replay.part import Part, State
 from alfbuf.specs import TensorSpec
@@ -104,8 +105,10 @@ class Episodes(Part):
                 indices.append(-1)
                 continue
             flag = self.field(record, name)
-            if not isinstance(flag.spec, TensorSpec) or (
-                (flag.spec.shape, flag.spec.dtype) != ((), torch.bool)
+            if (
+                isinstance(flag.spec, ByteSpec)
+                or not isinstance(flag.spec, TensorSpec)
+                or ((flag.spec.shape, flag.spec.dtype) != ((), torch.bool))
             ):
                 raise DTypeError(f"field {getattr(self, name)!r} must be one bool, got {flag.spec}")
             indices.append(record.indices[flag.paths[0]])

@@ -39,7 +39,12 @@ class EpisodicBuffer(RingBuffer):
         ids = as_distinct_env_ids(env_ids, self.num_environments)
         with self.store.still():
             found = stored_episodes(self.store, ids)
-            returns = returns_of(self.engine, episodes, found)
+            returns = returns_of(
+                self.store.record,
+                episodes.reward,
+                found,
+                lambda leaf, *at: self._read(*at, [leaf])[0],
+            )
         columns = found.env_ids, found.firsts, found.lengths, returns
         flags = found.extent.is_terminated, found.is_whole, found.extent.is_closed
         return EpisodeList(*map(self._as_output, columns + flags))
@@ -154,7 +159,7 @@ class EpisodicBuffer(RingBuffer):
         self, kind: Batches, outcome: Outcome, pipeline: Pipeline | None = None
     ) -> tuple[Nest, BatchInfo]:
         _, leaves, picks, spans = outcome
-        batch = (pipeline or self.pipeline).finish(kind.plan.record.pack(self._deliver(leaves)))
+        batch = (pipeline or self.pipeline).finish(self._deliver(kind.plan.record, leaves))
         return batch, info_of(picks, spans, self.sampler.info_device)
 
     def _require_episodes(self, what: str) -> Episodes:

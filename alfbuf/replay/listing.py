@@ -1,16 +1,17 @@
 """Which episodes a store holds."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from alfbuf.engine.interface import Engine
-from alfbuf.engine.reading import read_rows
+from alfbuf.byte_specs import is_object
 from alfbuf.errors import InvalidValueError
-from alfbuf.replay.episodes import Episodes, needs_episodes
+from alfbuf.replay.episodes import needs_episodes
 from alfbuf.store.index import EPISODE, Extent, Runs, positions_between
 from alfbuf.store.inputs import as_handles, widen_bfloat16
+from alfbuf.store.record import Record
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
@@ -66,8 +67,9 @@ class Stored(NamedTuple):
 def stored_episodes(store: Store, env_ids: Array) -> Stored:
     """Under the lock: those of some envs that have a stored step, and are not dropped."""
     index, env_ids = store.index, env_ids[store.sizes(env_ids) > 0]
+    stop = store.cursors[EPISODE, env_ids] + 1
     oldest = index.extent(env_ids, store.oldest[env_ids]).number
-    which, numbers = positions_between(oldest, store.cursors[EPISODE, env_ids] + 1)
+    which, numbers = positions_between(np.maximum(oldest, stop - store.sizes(env_ids)), stop)
     env_ids = env_ids[which]
     firsts = np.maximum(index.start_of(env_ids, numbers), store.oldest[env_ids])
     found = Stored.holding(store, env_ids, firsts)
@@ -95,16 +97,17 @@ def runs_of(store: Store, episodes: Any) -> tuple[Array, Array, Array]:
     return env_ids, firsts, stops
 
 
-def returns_of(engine: Engine, episodes: Episodes, found: Stored) -> Array:
-    """Under the lock: float64 ``[N, *shape]``."""
-    record = engine.store.record
-    leaf = record.indices.get(episodes.reward)
-    if leaf is None or record.specs[leaf].dtype.is_complex:
+def returns_of(
+    record: Record, reward: str, found: Stored, read: Callable[[int, Array, Array], Any]
+) -> Array:
+    """float64 ``[N, *shape]``. ``read(leaf, env_ids, positions)`` gives stored values."""
+    leaf = record.indices.get(reward)
+    if leaf is None or record.specs[leaf].dtype.is_complex or is_object(record.specs[leaf]):
         return np.full(len(found.firsts), np.nan)
     spec = record.specs[leaf]
     sums = np.zeros((len(found.firsts), *spec.shape))
     for which, positions in Runs(found.firsts, found.firsts + found.lengths).in_chunks(spec.numel):
-        rewards = as_array(read_rows(engine, [leaf], found.env_ids[which], positions)[0])
+        rewards = as_array(read(leaf, found.env_ids[which], positions))
         rewards = widen_bfloat16(rewards) if spec.dtype is torch.bfloat16 else rewards
         starts = np.flatnonzero(np.diff(which, prepend=-1))
         with np.errstate(invalid="ignore", over="ignore"):

@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from alfbuf import nest
+from alfbuf.byte_specs import Ragged, RaggedSpec, TextSpec, uncompressed
 from alfbuf.engine.plan import UNBOUNDED, Column, Plan, Rule, Window
-from alfbuf.errors import InvalidValueError, NotEnoughDataError
-from alfbuf.nest.structure import Nest
+from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError
+from alfbuf.nest.structure import Nest, children, is_nested, with_children
 from alfbuf.replay.episodes import Episodes, needs_episodes
 from alfbuf.replay.transforms import own
 from alfbuf.replay.transforms.map import Map
 from alfbuf.replay.transforms.transform import PlannedTransform, Stage, Transform, source_of
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count, as_length
+from alfbuf.store.objects import is_text, present
 from alfbuf.store.record import Record
 from alfbuf.store.selection import select
+from alfbuf.store.tensors import Blanks, move_all
 
 BOUNDARIES = ("cross", "within", "pad")
 
@@ -34,6 +37,7 @@ class Pipeline:
         self, record: Record, episodes: Episodes | None, transforms: Sequence[Transform]
     ) -> None:
         source = source_of({path: Column(leaf) for path, leaf in record.indices.items()})
+        record = Record(record.pack(map(uncompressed, record.specs)))
         self._episodes, self._relabelling = episodes, None
         self._last: list[Map] = []
         before, after, keeps_flags = 0.0, 0.0, True
@@ -77,10 +81,12 @@ class Pipeline:
         chosen = select(self.output, fields)
         if not self._last:
             return chosen.pack(chosen.specs)
-        zeros = [spec.zeros((2,)).to(device) for spec in chosen.specs]
+        arrays, leaves = Blanks(chosen.specs).make((2,), False)
+        for array in arrays:
+            array[...] = b"" if array.dtype.hasobject else 0
+        zeros = [present(*pair, device) for pair in zip(chosen.specs, leaves, strict=True)]
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            batch = self.finish(chosen.pack(zeros))
-        return nest.map_structure(lambda leaf: TensorSpec(leaf.shape[1:], leaf.dtype), batch)
+            return _spec_of_a_row(self.finish(chosen.pack(move_all(zeros, device))))
 
     def plan(
         self,
@@ -111,3 +117,16 @@ class Pipeline:
         rule, chosen = Rule.of(window, self.before, self.after), select(self.output, fields)
         nodes = [self._nodes[leaf] for leaf in chosen.leaves]
         return Plan(chosen, nodes, window, rule, relabelling=self._relabelling, groups=count)
+
+
+def _spec_of_a_row(batch: Nest) -> Nest:
+    if isinstance(batch, Ragged):
+        spec = RaggedSpec(batch.values.shape[1:], batch.values.dtype)
+        return spec.replace(shape=batch.lengths.shape[1:])
+    if is_text(batch):
+        return TextSpec().replace(shape=np.shape(batch)[1:])
+    if is_nested(batch):
+        return with_children(batch, {k: _spec_of_a_row(v) for k, v in children(batch).items()})
+    if not isinstance(batch, torch.Tensor | np.ndarray):
+        raise DTypeError(f"Map's function gave {batch!r:.80} in a batch, and not a tensor")
+    return TensorSpec(batch.shape[1:], batch.dtype)

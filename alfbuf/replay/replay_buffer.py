@@ -14,11 +14,13 @@ from alfbuf.engine.batches import reshaped
 from alfbuf.engine.interface import (
     BUSY,
     CONVERTED,
+    FIRSTS,
     HELD_BACK,
     LIMITED,
     TIME_AXIS,
     WHOLE_EPISODE,
     Engine,
+    extents_of,
 )
 from alfbuf.engine.passes import Pass
 from alfbuf.engine.spans import spans_of_all_rows
@@ -79,6 +81,7 @@ class ReplayBuffer(EpisodicBuffer):
         output_device: Device | None = None,
         path: PathLike | None = None,
         persistent: bool = True,
+        max_bytes: int | None = None,
     ) -> None:
         episodes, selector = from_config(episodes), from_config(selector)
         transforms, limiter = from_config(transforms), from_config(limiter)
@@ -102,6 +105,7 @@ class ReplayBuffer(EpisodicBuffer):
             output_device=output_device,
             path=path,
             persistent=persistent,
+            max_bytes=max_bytes,
         )
         for index, transform in enumerate(self._transforms):
             owner = transform.fn if isinstance(transform, Map) else transform
@@ -154,7 +158,7 @@ class ReplayBuffer(EpisodicBuffer):
         """
         if type(env_ids) is int:
             env_ids = [env_ids]
-        if self.engine.append(batch, env_ids, LIMITED, final_observation, priorities, None, None):
+        if self.engine.append(batch, env_ids, LIMITED, final_observation, priorities, None):
             self._add(Write(batch, env_ids, LIMITED, final_observation, priorities), timeout)
 
     def add(
@@ -169,7 +173,7 @@ class ReplayBuffer(EpisodicBuffer):
         """As `add_batch`, for one env and with no batch axis."""
         if type(env_id) is not int:
             env_id = as_count("env_id", env_id, 0)
-        if self.engine.append(step, env_id, LIMITED, final_observation, priorities, None, None):
+        if self.engine.append(step, env_id, LIMITED, final_observation, priorities, None):
             self._add(Write(step, env_id, LIMITED, final_observation, priorities), timeout)
 
     def add_episode(
@@ -190,11 +194,10 @@ class ReplayBuffer(EpisodicBuffer):
         env_id = as_count("env_id", env_id, 0)
         self._require_episodes("add_episode")
         mode = LIMITED | TIME_AXIS | WHOLE_EPISODE
-        write = Write(
-            steps, env_id, mode, final_observation, priorities, firsts=np.zeros(1, np.int64)
-        )
-        self._add(self._convert(write), timeout)
-        return int(write.firsts[0])
+        write = self._convert(Write(steps, env_id, mode, final_observation, priorities))
+        extents = extents_of(self.store, [write.record[0].shape[1]])
+        self._add(write._replace(extents=extents), timeout)
+        return int(extents[FIRSTS, 0])
 
     def copy_from(self, other: "ReplayBuffer") -> None:
         """Adds the episodes of a buffer with the same fields, with their priorities.
@@ -236,7 +239,7 @@ class ReplayBuffer(EpisodicBuffer):
         kind = self.sampler.kind(batch_length, boundary, burn_in, groups, fields)
         timeout = None if timeout is None else as_timeout(timeout)
         leaves, info = self.sampler.sample(kind, batch_size, timeout)
-        return self.pipeline.finish(kind.plan.record.pack(self._deliver(leaves))), info
+        return self.pipeline.finish(self._deliver(kind.plan.record, leaves)), info
 
     def read(
         self,
@@ -330,7 +333,7 @@ class ReplayBuffer(EpisodicBuffer):
             picks, spans, positions, is_real = spans_of_all_rows(self.store)
             leaves = self._read(np.arange(self.store.envs), positions, chosen.leaves)
         leaves = [assign(leaf, ~is_real, None) for leaf in leaves]
-        return chosen.pack(leaves), info_of(picks, spans, self.sampler.info_device)
+        return self._deliver(chosen, leaves), info_of(picks, spans, self.sampler.info_device)
 
     def set_field(self, path: str | None, env_ids: Any, positions: Any, values: Nest) -> None:
         """As in `RingBuffer`. The flags that end episodes cannot be changed."""
@@ -351,7 +354,7 @@ class ReplayBuffer(EpisodicBuffer):
         parts = [self._episodes, self._selector, *self._transforms, self._limiter]
         return [part for part in parts if part is not None]
 
-    def _schema(self, record: Record, envs: int, max_length: int) -> Schema:
+    def _schema(self, record: Record, envs: int, max_length: int, max_bytes: int | None) -> Schema:
         endings = self._episodes.endings(record) if self._episodes else None
         Pipeline(record, self._episodes, self._transforms)  # refuses before any memory is taken
         envs = as_count("num_environments", envs)
@@ -359,7 +362,7 @@ class ReplayBuffer(EpisodicBuffer):
         for part in self._parts():
             state |= part.entries() | part.entries_for(record, self._episodes, envs)
         is_weighted = self._selector.weighting() is not None
-        return Schema(record, envs, max_length, state, endings, is_weighted)
+        return Schema(record, envs, max_length, state, endings, is_weighted, max_bytes)
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)

@@ -6,13 +6,14 @@ import numpy as np
 import torch
 
 from alfbuf.buffers.writes import Write, convert_steps
+from alfbuf.byte_specs import carrier_of
 from alfbuf.engine.interface import WHOLE_EPISODE
 from alfbuf.engine.writing import flags_of
 from alfbuf.errors import InvalidValueError, ShapeError, StateError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.selectors.selector import Selector
-from alfbuf.specs import CARRIERS, TensorSpec
+from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_handles, as_values
 from alfbuf.store.record import Record
 from alfbuf.store.store import Store
@@ -113,8 +114,8 @@ def _stack(observation: Record, given: Any, ids: Array, ended: Array) -> list[Ar
         raise ShapeError(f"expected one for each of {len(ids)} envs, got {len(given)}")
     if lacking := [int(ids[index]) for index in ended if given[index] is None]:
         raise InvalidValueError(f"it is None for envs {lacking}, which ended")
-    leaves = [np.zeros((len(ids), *spec.shape), CARRIERS[spec.dtype]) for spec in observation.specs]
+    leaves = [np.zeros((len(ids), *spec.shape), carrier_of(spec)) for spec in observation.specs]
     for index in ended:
         for leaf, values in zip(leaves, observation.convert(given[index], ()), strict=True):
-            leaf[index] = values
+            leaf[index, ...] = values
     return leaves

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from alfbuf import nest
+from alfbuf.byte_specs import is_object
 from alfbuf.errors import FieldError, StructureError
 from alfbuf.nest.records import Matcher, as_nest, from_config
 from alfbuf.nest.structure import (
@@ -18,6 +19,7 @@ from alfbuf.nest.structure import (
 )
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_values
+from alfbuf.store.objects import as_objects
 
 
 def is_within(path: str, field: str) -> bool:
@@ -100,7 +102,7 @@ class Record:
     def shapes(self, field: str) -> list[Any]:
         """The path within `field`, the shape and the dtype of each of its leaves, if it has any."""
         return [
-            (path.removeprefix(field), spec.shape, spec.dtype)
+            (path.removeprefix(field), spec.shape, spec if is_object(spec) else spec.dtype)
             for path, spec in zip(self.paths, self.specs, strict=True)
             if is_within(path, field)
         ]
@@ -130,7 +132,8 @@ class Record:
         """The leaves of `values` through `as_values`. The first one settles any size of -1."""
         leaves = []
         for path, spec, leaf in zip(self.paths, self.specs, self.flatten(values), strict=True):
-            leaves.append(as_values(describe_path(path), leaf, spec, outer, device))
+            given = describe_path(path), leaf, spec, outer
+            leaves.append(as_objects(*given) if is_object(spec) else as_values(*given, device))
             outer = tuple(leaves[-1].shape[: len(outer)])
         return leaves
 

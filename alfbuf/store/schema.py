@@ -2,13 +2,15 @@
 
 import enum
 import math
-from typing import NamedTuple
+import zlib
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from alfbuf.byte_specs import ByteSpec, CompressedSpec, is_object
 from alfbuf.errors import StructureError
-from alfbuf.specs import CARRIERS, TensorSpec, as_shape
+from alfbuf.specs import CARRIERS, TensorSpec, as_shape, dtype_name
 from alfbuf.store.index import CURSORS
 from alfbuf.store.inputs import as_count, as_length
 from alfbuf.store.record import Record
@@ -16,6 +18,7 @@ from alfbuf.system.memory import Array
 
 DATA, STATE = "data|", "state|"
 CURSORS_KEY, CHECKSUMS_KEY = STATE + "cursors", "folder|checksums"
+BYTES_KEY, HANDLE = STATE + "bytes", TensorSpec((2,), torch.int64)  # see byte_ring.py
 JOURNAL_KEYS = ("journal|length", "journal|indices", "journal|values")
 ALIGNMENT = 64
 
@@ -31,6 +34,7 @@ class Kind(enum.Enum):
     CONSTANT = enum.auto()  # a load must bring the same value
     BY_POSITION = enum.auto()  # [envs, max_length, ...], a ring like the data
     BY_EPISODE = enum.auto()  # likewise, with the episode's number in place of a position
+    BY_ADDRESS = enum.auto()  # [envs, room], the column of bytes
 
 
 class Entry(NamedTuple):
@@ -51,7 +55,7 @@ class Entry(NamedTuple):
 
     @property
     def is_ring(self) -> bool:
-        return self.kind in (Kind.BY_POSITION, Kind.BY_EPISODE)
+        return self.kind in (Kind.BY_POSITION, Kind.BY_EPISODE, Kind.BY_ADDRESS)
 
 
 class Endings(NamedTuple):
@@ -90,6 +94,10 @@ def integers(*shape: int) -> TensorSpec:
     return TensorSpec(shape, torch.int64)
 
 
+def reference_key(leaf: int) -> str:
+    return f"{STATE}reference_{leaf}"
+
+
 class Schema:
     """The arrays of a buffer: its cursors, its generator, its parts' state and its data.
 
@@ -100,6 +108,9 @@ class Schema:
     Attributes:
         entries: all that a checkpoint holds, by its key in a state_dict.
         data_keys: the keys of the record's leaves.
+        byte_leaves: the indices of those that have no fixed size.
+        stored: the record, with a handle in the place of each of those.
+        room: the bytes that each env has for them.
     """
 
     def __init__(
@@ -110,6 +121,7 @@ class Schema:
         state: dict[str, Entry] | None = None,
         endings: Endings | None = None,
         is_weighted: bool = False,
+        max_bytes: int | None = None,
     ) -> None:
         if not record.paths:
             raise StructureError("data_spec has no fields")
@@ -122,14 +134,38 @@ class Schema:
         ]
         own = {"cursors": Entry(integers(CURSORS, self.envs)), "generator": Entry(integers(6))}
         self.entries = {STATE + name: entry for name, entry in (own | (state or {})).items()}
-        for key, spec in zip(self.data_keys, record.specs, strict=True):
+        specs = record.specs
+        self.byte_leaves = [leaf for leaf, spec in enumerate(specs) if isinstance(spec, ByteSpec)]
+        self.stored, self.room, self.is_room_given = record, 0, max_bytes is not None
+        if self.byte_leaves:
+            self._add_bytes(max_bytes)
+        elif max_bytes is not None:
+            as_count("max_bytes", max_bytes, 0)
+        self.max_bytes = self.envs * self.room
+        for key, spec in zip(self.data_keys, self.stored.specs, strict=True):
             self.entries[key] = Entry(spec, Kind.BY_POSITION)
             as_shape(self.shape(self.entries[key]), spec.dtype)  # refuses what no array can be
 
+    def _add_bytes(self, max_bytes: int | None) -> None:
+        specs = {leaf: self.record.specs[leaf] for leaf in self.byte_leaves}
+        if any(is_object(spec) and spec.shape for spec in specs.values()):
+            raise StructureError("data_spec has a text or ragged field with a transform's axes")
+        if max_bytes is None:
+            max_bytes = _usual_bytes([*specs.values()], self.envs * self.max_length) + self.envs
+        self.room = as_count("max_bytes", max_bytes, self.envs, 2**60) // self.envs
+        stored = [HANDLE if leaf in specs else spec for leaf, spec in enumerate(self.record.specs)]
+        self.stored = Record(self.record.pack(stored))
+        kinds = zlib.crc32(ascii([*map(_reading_of, specs.values())]).encode())
+        self.entries[STATE + "kind_of_bytes"] = Entry(integers(), Kind.CONSTANT, kinds)
+        self.entries[BYTES_KEY] = Entry(TensorSpec((), torch.uint8), Kind.BY_ADDRESS)
+        for leaf, spec in specs.items():
+            if isinstance(spec, CompressedSpec) and spec.codec != "jpeg":
+                size = spec.numel * spec.dtype.itemsize + 1
+                self.entries[reference_key(leaf)] = Entry(TensorSpec((size,), torch.uint8))
+
     def shape(self, entry: Entry) -> tuple[int, ...]:
-        return (
-            (self.envs, self.max_length, *entry.spec.shape) if entry.is_ring else entry.spec.shape
-        )
+        length = self.room if entry.kind is Kind.BY_ADDRESS else self.max_length
+        return (self.envs, length, *entry.spec.shape) if entry.is_ring else entry.spec.shape
 
     def nbytes(self, entry: Entry) -> int:
         return math.prod(self.shape(entry)) * entry.spec.dtype.itemsize
@@ -176,6 +212,19 @@ class Schema:
         if not place.is_time_major:
             return flat.reshape(self.shape(entry))
         return np.swapaxes(flat.reshape(self.max_length, self.envs, *entry.spec.shape), 0, 1)
+
+
+def _usual_bytes(specs: list[TensorSpec], rows: int) -> int:
+    """Room for a small buffer's values whole, and for a quarter of a large one's."""
+    whole = rows * sum(s.numel * s.dtype.itemsize + 1024 for s in specs if not is_object(s))
+    others = sum(map(is_object, specs)) * max(256 * rows, 2**24)
+    return min(2 * whole, max(whole // 4, 2**26)) + others
+
+
+def _reading_of(spec: TensorSpec) -> list[Any]:
+    """All that decides what a field's bytes mean."""
+    shape = getattr(spec, "item_shape", spec.shape)
+    return [getattr(spec, "codec", type(spec).__name__), [*shape], dtype_name(spec.dtype)]
 
 
 def _interleave(rings: dict[str, Entry], offset: int) -> tuple[dict[str, Place], int]:

@@ -11,6 +11,7 @@ import torch
 from alfbuf.errors import NoSpaceError, OutOfRangeError, StateError, UnsupportedError
 from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
+from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CLOSED, DROPPED, NEXT, OLDEST, PHASE, RESTART, EpisodeIndex
 from alfbuf.store.inputs import as_env_ids
 from alfbuf.store.live import HAS_DROPS, LOADS, TICKETS_WITHHELD, Live, live_bytes
@@ -49,10 +50,10 @@ class Store:
         arrays: every array on the host, by its key; bfloat16 is carried as int16.
         state: the cursors, the generator and the parts' arrays, by name.
         columns: for each leaf, ``[envs, max_length, *shape]``; a tensor on an accelerator.
-        row_bytes: of all the leaves of one row.
-        blanks: given the indices of some leaves, gives what makes outputs for them.
+        row_bytes: of all the leaves of one row, as they are read.
         oldest: for each env, the first position that is stored.
         next: for each env, the position that its next row gets.
+        bytes: the column of bytes, if any field has no fixed size.
         checksums: uint64 ``[envs, max_length]`` in a folder, else None.
     """
 
@@ -60,6 +61,11 @@ class Store:
         self.schema, self.device, self.home = schema, device, home
         self.record, self.envs, self.max_length = schema.record, schema.envs, schema.max_length
         self.on_host = tensors.is_host(device)
+        if schema.byte_leaves and not self.on_host:
+            raise UnsupportedError(
+                f"field {self.record.paths[schema.byte_leaves[0]]!r} has no fixed size, so it is "
+                f"stored in host memory, not on {device}. Pass output_device= to get batches there"
+            )
         entries = schema.block_entries(self.on_host, bool(home and CHECKSUMS_KEY in home.places))
         if home:
             block, places = home.block.array, home.places
@@ -78,15 +84,12 @@ class Store:
             self.arrays[key] if self.on_host else tensors.as_signed(self._on_device[key])
             for key in schema.data_keys
         ]
-        specs = self.record.specs
-        self.blanks = functools.lru_cache(1024)(
-            lambda *leaves: tensors.Blanks([specs[at] for at in leaves])
-        )
-        self.row_bytes = sum(schema.entries[key].row_bytes for key in schema.data_keys)
+        self.row_bytes = sum(spec.numel * spec.dtype.itemsize for spec in self.record.specs)
         sizes = map(schema.nbytes, (schema.entries | entries).values())
         self.nbytes = sum(sizes) + live_bytes(schema)
         self.cursors, self.checksums = self.arrays[CURSORS_KEY], self.arrays.get(CHECKSUMS_KEY)
         self.oldest, self.next = self.cursors[OLDEST], self.cursors[NEXT]
+        self.bytes = ByteRing(schema, self.arrays) if schema.byte_leaves else None
         self.live = Live(schema, live)
         self._journal = [self.arrays[key] for key in JOURNAL_KEYS]
         repair = functools.partial(_repair, self.live.lock_memory, self.cursors, *self._journal)
@@ -105,9 +108,9 @@ class Store:
         return store
 
     @property
-    def identity(self) -> bytes:
+    def identity(self) -> int:
         """The same in every process that shares this store."""
-        return self.live.lock_memory[lock.SEAL_AT :][:8].tobytes()
+        return self.live.lock_memory[lock.SEAL_AT :][:8].view(np.int64).item()
 
     @property
     def index(self) -> EpisodeIndex:
@@ -241,7 +244,7 @@ class Store:
             if not self.home:
                 found = {key: self.alias(key) for key in self.schema.data_keys}
                 return found | {STATE + "seal": torch.from_numpy(seal)}
-            leaves = zip(self.schema.data_keys, self.record.specs, strict=True)
+            leaves = zip(self.schema.data_keys, self.schema.stored.specs, strict=True)
             found = {key: _share(self.home.block, self.arrays[key], spec) for key, spec in leaves}
             return found | {STATE + "seal": _share(self.home.live, seal, TensorSpec((), "uint8"))}
 

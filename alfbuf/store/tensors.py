@@ -4,14 +4,16 @@ Work on host memory is done in NumPy, because a forked child hangs in torch's pa
 once its parent has used them.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from alfbuf.byte_specs import carrier_of, is_object
 from alfbuf.errors import ShapeError, UnsupportedError
-from alfbuf.specs import AXES, CARRIERS, TensorSpec
+from alfbuf.specs import AXES, TensorSpec
 from alfbuf.system.memory import Array
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -44,8 +46,10 @@ def refuse_capture() -> None:
         )
 
 
-def as_array(tensor: torch.Tensor) -> Array:
+def as_array(tensor: torch.Tensor | Array) -> Array:
     """A tensor's values on the host, without a copy if they are there. bfloat16 comes as int16."""
+    if isinstance(tensor, np.ndarray):  # of objects, which has no tensor
+        return tensor
     if tensor._is_zerotensor():  # autograd makes zeros that have no memory
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     if tensor.dtype is torch.bfloat16:
@@ -55,6 +59,8 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
     """The inverse of `as_array`. The result shares the array's memory."""
+    if array.dtype.hasobject:
+        return array  # type: ignore[return-value]
     tensor = torch.from_numpy(array)
     return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
 
@@ -64,18 +70,25 @@ class Blanks:
 
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
         self._specs = specs
-        self._carriers = [CARRIERS[spec.dtype] for spec in specs]
+        self._carriers = [*map(carrier_of, specs)]
         self._last: tuple[Any, list[tuple[int, ...]]] = (
             None,
             [],
         )  # most calls ask for the same shapes
-        self._has_bfloat16 = any(spec.dtype is torch.bfloat16 for spec in specs)
+        self._are_plain = all(s.dtype is not torch.bfloat16 and not is_object(s) for s in specs)
 
     def make(self, outer: tuple[int, ...], pinned: bool) -> tuple[list[Array], list[torch.Tensor]]:
-        """Each is ``[*outer, *shape]``. An array and its tensor share their memory."""
+        """Each is ``[*outer, *shape]``. An array and its tensor share their memory.
+
+        An array of objects stands in for its own tensor.
+        """
         if pinned:
-            tensors = [
-                torch.empty(outer + spec.shape, dtype=spec.dtype, device="cpu", pin_memory=True)
+            tensors: list[Any] = [
+                np.empty(outer + spec.shape, object)
+                if is_object(spec)
+                else torch.empty(
+                    outer + spec.shape, dtype=spec.dtype, device="cpu", pin_memory=True
+                )
                 for spec in self._specs
             ]
             return [*map(as_array, tensors)], tensors
@@ -86,9 +99,14 @@ class Blanks:
                 raise ShapeError(f"a batch has at most {AXES} axes, with those that a buffer adds")
             self._last = outer, shapes
         arrays = [*map(np.empty, shapes, self._carriers)]
-        if self._has_bfloat16:
+        if not self._are_plain:
             return arrays, [*map(as_tensor, arrays, [spec.dtype for spec in self._specs])]
         return arrays, [*map(torch.from_numpy, arrays)]
+
+
+def blanks_for(specs: Sequence[TensorSpec]) -> Callable[..., Blanks]:
+    """Given the indices of some of `specs`, it gives their `Blanks`."""
+    return functools.lru_cache(1024)(lambda *leaves: Blanks([specs[at] for at in leaves]))
 
 
 def as_signed(tensor: torch.Tensor) -> torch.Tensor:
@@ -119,6 +137,8 @@ def assign(target: torch.Tensor, where: Array, source: torch.Tensor | None) -> t
     if not np.count_nonzero(where):
         return target
     where = where.reshape(where.shape + (1,) * (target.ndim - where.ndim))
+    if isinstance(target, np.ndarray):  # of objects, each of which is bytes
+        return np.where(where, np.array(b"", object), target)
     if is_host(target.device):
         np.copyto(as_array(target), False if source is None else as_array(source), where=where)
         return target
@@ -149,3 +169,15 @@ def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
     if is_host(tensor.device):
         return as_tensor(as_array(tensor).copy(), tensor.dtype)
     return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def move_all(leaves: list[Any], device: torch.device) -> list[Any]:
+    """Outputs on `device`. Those that are no tensors stay as they are."""
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        is_pinned = device.type == "cuda" and leaf.is_cpu and leaf.is_pinned()
+        return leaf.to(device, non_blocking=True) if is_pinned else to_device(leaf, device)
+
+    return [*map(move, leaves)]

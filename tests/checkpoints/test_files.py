@@ -182,8 +182,8 @@ def test_arguments_of_load(file, tmp_path):
     assert draws[0] == draws[1] != draws[2]
     with pytest.raises(InvalidValueError, match="got \\['max_length'\\]"):
         alfbuf.load(file, max_length=3)
-    for spec in (SPEC | {"more": NUMBER}, SPEC | {"type": TensorSpec((), torch.float64)}):
-        with pytest.raises(FormatError, match=r"more|data\|type"):
+    for spec in (SPEC | {"more": NUMBER}, SPEC | {"type": TensorSpec((2,), torch.int64)}):
+        with pytest.raises(FormatError, match=r"fill= with a value for 'more'|'type' of shape"):
             alfbuf.load(file, data_spec=spec)
 
     alfbuf.load(file, path=tmp_path / "folder")

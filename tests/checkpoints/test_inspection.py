@@ -1,11 +1,15 @@
+import av
+import numpy as np
 import pytest
 import torch
 
-from alfbuf import DataBuffer, ReplayBuffer, TensorSpec
+from alfbuf import CompressedSpec, DataBuffer, RaggedSpec, ReplayBuffer, TensorSpec, TextSpec
 from alfbuf.data.inspection import describe
 from alfbuf.errors import FormatError
+from alfbuf.experiments import cli
 from tests.checkpoints.samples import NUMBER, make
 from tests.processes.children import holder
+from tests.replay.helpers import STEP
 
 
 @pytest.fixture(params=["file", "folder"])
@@ -31,10 +35,10 @@ def test_it_reports_the_stored_rows_only(report):
     assert lines[3] == "episodes: 2 stored, whole or in part"
     assert "selector: Prioritized(alpha=1.0, beta=0.4, eps=0.0)" in lines
     assert lines[-4:] == [
-        "device.a|b float32 (2,) -7 to 3.5",
-        "terminated bool () 0 to 1",
-        "truncated bool () 0 to 0",
-        "type int64 () 3 to 7",
+        "device.a|b float32 (2,) -1.25 -7 to 3.5",
+        "terminated bool () 0.2 0 to 1",
+        "truncated bool () 0 0 to 0",
+        "type int64 () 5 3 to 7",
     ]
 
 
@@ -47,9 +51,9 @@ def test_odd_values_and_names(report):
         return buffer
 
     assert report(build)[-3:] == [
-        r"'a\x1b[2J' int64 () 0 to 9007199254740993",
-        "b bfloat16 () -1.5 to inf, and 1 NaN",
-        "c float32 (0,) no values",
+        r"'a\x1b[2J' int64 () 3.0024e+15 0 to 9007199254740993",
+        "b bfloat16 () -1.5 -1.5 to inf, and 1 NaN",
+        "c float32 (0,) - no values",
     ]
 
 
@@ -57,7 +61,7 @@ def test_an_empty_buffer(report):
     lines = report(lambda path: make(ReplayBuffer, path=path))
     assert (lines[3], lines[-1]) == (
         "episodes: 0 stored, whole or in part",
-        "type int64 () no values",
+        "type int64 () - no values",
     )
 
 
@@ -76,3 +80,47 @@ def test_a_damaged_folder(tmp_path, size):
     block.unlink() if size is None else block.write_bytes(block.read_bytes()[:size])
     with pytest.raises(FormatError, match="damaged"):
         describe(tmp_path)
+
+
+def demonstrations(path=None):
+    """Episodes of 2, 3 and 4 steps with final rows, the second dropped, and an open one."""
+    image = CompressedSpec(TensorSpec((3, 16, 16), "uint8"))
+    spec = STEP | {"observation": {"a/$b$": image}, "task": TextSpec(), "cloud": RaggedSpec()}
+    buffer = ReplayBuffer(spec, 2, 16, episodes="next_step", path=path, max_bytes=10_000)
+    for env, steps in [(0, 2), (0, 3), (1, 4), (1, 1)]:
+        for t in range(steps + (steps > 1)):
+            step = {"observation": {"a/$b$": np.full(image.shape, 50 * t)}, "task": "go" * steps}
+            step |= {"cloud": [t] * steps, "reward": steps if t < steps else np.nan}
+            flags = {"terminated": (t, steps) == (1, 2), "truncated": t == steps - 1 > 1}
+            buffer.add(step | flags, env)
+    buffer.drop_episodes(0, 4)
+    return buffer
+
+
+def test_it_leaves_out_dropped_episodes_and_what_final_rows_lack(report):
+    lines = report(demonstrations)
+    assert lines[3:6] == [
+        "episodes: 3 stored, whole or in part",
+        "lengths of the 2 complete ones (1 terminated): 2 to 4; mean 3",
+        "returns: 4 to 16; mean 10",
+    ]
+    assert lines[-6:-2] == [
+        "cloud float32 (n,) 1.2381 0 to 3",
+        "observation.a/$b$ uint8 as lz4 (3, 16, 16) 72.2222 0 to 200",
+        "reward float32 () 3 1 to 4",
+        "task text () 6 2 to 8 bytes",
+    ]
+
+
+def test_it_draws_the_whole_and_films_one_episode(tmp_path, capsys):
+    demonstrations().save(tmp_path / "saved")
+    command = ["inspect", str(tmp_path / "saved"), f"--output={tmp_path}"]
+    assert cli.main([*command, "--plot", "--episode=1"]) == 0
+    video = "saved-episode1-1-observation.a__b_.mp4"
+    pictures = {"saved-overview.png", "saved-episode1.png"}
+    assert {file.name for file in tmp_path.iterdir()} == {"saved", video, *pictures}
+    with av.open(tmp_path / video) as stream:
+        shades = [frame.to_ndarray(format="rgb24").mean() for frame in stream.decode()]
+    assert shades == pytest.approx([0, 50, 100, 150, 200], abs=4)
+    assert cli.main([*command, "--episode=3"]) == 1
+    assert "there is no episode 3: 3 are stored" in capsys.readouterr().err

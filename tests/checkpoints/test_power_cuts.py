@@ -40,10 +40,16 @@ class Row:
 class Story:
     """A buffer in a folder, beside every row that it was given."""
 
-    def __init__(self, layout, path, rng):
+    def __init__(self, layout, path, rng, codec=None):
         self.has_final_rows, self.rng = layout == "next_step", rng
         spec = SPEC if self.has_final_rows else SPEC | {"next_observation": WIDE}
-        parts = {"episodes": layout, "selector": Prioritized(), "transforms": [NStep(STEPS, 0.5)]}
+        spec = spec | {"observation": alfbuf.CompressedSpec(WIDE, codec)} if codec else spec
+        parts = {
+            "max_bytes": ENVS * 500,
+            "episodes": layout,
+            "selector": Prioritized(),
+            "transforms": [NStep(STEPS, 0.5)],
+        }
         self.buffer = ReplayBuffer(spec, ENVS, LENGTH, path=path, **parts)
         self.rows = [[] for _ in range(ENVS)]
         self.flushed, self.restarts = [0] * ENVS, set(range(ENVS))
@@ -128,11 +134,13 @@ class Story:
                 assert batch["next_observation"][index].unique().tolist() == [after]
 
 
-@pytest.mark.parametrize("layout", ["next_step", "transitions"])
+@pytest.mark.parametrize(
+    ("layout", "codec"), [("next_step", None), ("transitions", None), ("next_step", "lz4")]
+)
 @pytest.mark.parametrize("seed", range(10))
-def test_ten_power_cuts_in_a_row(layout, seed, tmp_path, monkeypatch):
+def test_ten_power_cuts_in_a_row(layout, codec, seed, tmp_path, monkeypatch):
     rng, disk, path = random.Random(f"{layout}{seed}"), Disk(monkeypatch), tmp_path / "first"
-    story, due = Story(layout, path, rng), 0
+    story, due = Story(layout, path, rng, codec), 0
     actions = [story.add] * 8 + [story.edit] * 3 + [story.remove, story.flush]
     for cut in range(10):
         disk.watch(path)

@@ -11,10 +11,13 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from alfbuf import ReplayBuffer, TensorSpec, errors
+from alfbuf import CompressedSpec, RaggedSpec, ReplayBuffer, TensorSpec, TextSpec, errors
 from alfbuf.distributed import ShardedReplay
 from alfbuf.replay import (
+    Chunk,
+    Episodes,
     FrameStack,
+    Map,
     Normalize,
     NStep,
     Prioritized,
@@ -234,3 +237,26 @@ def test_ray_is_never_started_unasked(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(errors.MissingExtraError, match=r'pip install "\.\[ray\]"'):
         ShardedReplay(SPEC, 2, num_shards=2)
+
+
+def test_fields_of_no_fixed_size_chunks_and_maps_are_sharded(remotes, tmp_path):
+    image = TensorSpec((8, 8), torch.uint8)
+    spec = {"lz4": CompressedSpec(image), "jpeg": CompressedSpec(image, "jpeg", quality=100)}
+    spec |= {"text": TextSpec(), "items": RaggedSpec(), "terminated": SPEC["terminated"]}
+    transforms = [Chunk("lz4", [0, 1]), Map(lambda batch: batch | {"mapped": batch["jpeg"] + 1})]
+    options = {"episodes": Episodes("no_final", truncated=None), "transforms": transforms}
+    options |= {"num_shards": 2, "write_steps": 2, "max_bytes": 9000, "checkpoint_dir": tmp_path}
+    with ShardedReplay(spec, 2, 8, **options) as first:
+        for t in range(5):
+            frames = np.full((2, 8, 8), t)
+            rows = {"lz4": frames, "jpeg": frames, "text": [f"a{t}", f"b{t}"]}
+            first.add_batch(rows | {"items": [[t] * t, []], "terminated": [t == 4] * 2})
+        first.save()
+    with ShardedReplay(spec, 2, 8, **options) as sharded:
+        batch, info = sharded.get_batch(50)
+        assert sharded.get_batch(1, fields=["jpeg"])[0].keys() == {"jpeg", "mapped"}
+    ids, times = info.env_ids, info.positions
+    assert batch["text"] == [f"{'ab'[env]}{t}" for env, t in zip(ids, times, strict=True)]
+    assert batch["items"].lengths.equal(times * (ids == 0))
+    assert batch["lz4"][:, 1, 0, 0].tolist() == (times + 1).clamp(max=4).tolist()
+    assert batch["mapped"][:, 0, 0].tolist() == (times + 1).tolist()

@@ -261,3 +261,14 @@ def test_inspect_describes_a_runs_shards_or_says_that_it_has_no_buffer(alfbuf):
     assert all(describe(f"run/shards/shard-{i}.1.safetensors") in report for i in (0, 1))
     os.remove("run/checkpoint.pt")
     assert_refused(alfbuf("inspect", "run"), "run has no checkpoint.pt")
+
+
+def test_a_run_that_began_uncompressed_resumes_under_a_config_with_a_codec(alfbuf):
+    small = ["OffPolicy.capacity=400", "SamplesPerInsert.min_size=400", "train.single_process=True"]
+    lz4 = ["OffPolicy.codec='lz4'", "OffPolicy.max_bytes=99999"]
+    for folder, first in {"plain": [], "compressed": lz4}.items():
+        for more in (first, [*lz4, "train.max_steps=300"]):
+            bindings = brief(*small, "train.max_steps=200", *more)
+            assert alfbuf("train", "dqn_pixels", f"--root_dir={folder}", *bindings).status == 0
+        assert ("experience.buffer.state|bytes" in checkpoint(folder)) == bool(first)
+    assert "encoded" in alfbuf("inspect", "compressed").out

@@ -15,12 +15,18 @@ from alfbuf import ReplayBuffer
 from alfbuf.data.inspection import describe
 from alfbuf.experiments import training
 from alfbuf.experiments.run_folder import RunFolder
+from tests.fixtures import make_bytes
 from tests.fuzz.mutations import in_bytes, in_json, in_state, in_words
 from tests.released import stories
 
 TESTS = Path(__file__).parents[1]
 RELEASED = TESTS / "released" / "0.1.0"
-NAMES = [*stories.PLAIN, *stories.LAYOUTS]
+BUILDERS = stories.PLAIN | {"bytes": make_bytes.build}
+NAMES = [*BUILDERS, *stories.LAYOUTS, "bytes"]
+
+
+def sample_of(name):
+    return make_bytes.HOME if name == "bytes" else RELEASED / name
 
 
 def use(buffer):
@@ -40,7 +46,7 @@ def readers(path, name):
 def file(home, rng):
     """Most inputs get sound checksums, so that they reach the checks behind those."""
     name = rng.choice(NAMES)
-    raw = (RELEASED / name / "buffer.safetensors").read_bytes()
+    raw = (sample_of(name) / "buffer.safetensors").read_bytes()
     end = 8 + int.from_bytes(raw[:8], "little")
     entries, data, kind = json.loads(raw[8:end]), raw[end:-8], rng.randrange(10)
     if kind < 5:
@@ -59,7 +65,7 @@ def file(home, rng):
 
 def folder(home, rng):
     name = rng.choice([*NAMES, None, None, None])
-    sample = RELEASED / name if name else TESTS / "fixtures" / "version_2"
+    sample = sample_of(name) if name else TESTS / "fixtures" / "version_2"
     path, kind = shutil.copytree(sample / "folder", home / "folder"), rng.randrange(10)
     manifest, block = path / "alfbuf.json", path / "alfbuf.bin"
     if kind < 7:
@@ -79,8 +85,8 @@ def saved(path):
 
 def state_dict(home, rng):
     name = rng.choice(NAMES)
-    build = stories.PLAIN.get(name, lambda: ReplayBuffer(**stories.replay_arguments(name)))
-    buffer, state = build(), in_state(saved(RELEASED / name / "state_dict.pt"), rng)
+    build = BUILDERS.get(name, lambda: ReplayBuffer(**stories.replay_arguments(name)))
+    buffer, state = build(), in_state(saved(sample_of(name) / "state_dict.pt"), rng)
     return [lambda: buffer.load_state_dict(state, strict=False), lambda: use(buffer)]
 
 

@@ -15,6 +15,12 @@ def test_kills_and_interrupts_break_nothing(twin):
     assert counts["items moved"] > 0
 
 
+def test_nor_do_they_with_compressed_rows_that_run_out_of_bytes():
+    counts = crash.run(kills=25, interrupts=15, seed=0, codec="lz4")
+    assert counts["rows written"] > crash.ENVS * crash.LENGTH
+    assert counts["items moved"] > 0
+
+
 @pytest.mark.parametrize("roles", [["writer"], ["producer", "consumer"]], ids=str)
 def test_a_process_struck_between_its_claim_and_its_commit_costs_only_that_call(roles):
     with use_twin("c"):

@@ -22,11 +22,21 @@ from tests.processes.children import in_child
 
 @pytest.mark.parametrize(
     "case",
-    [(32, Uniform()), (32, Prioritized()), (1024, Uniform()), (32, Uniform(), True)],
-    ids=["uniform", "prioritized", "claimed", "through Python"],
+    [
+        (32, Uniform()),
+        (32, Prioritized()),
+        (1024, Uniform()),
+        (32, Uniform(), True),
+        (32, Uniform(), False, "lz4"),
+        (32, Uniform(), True, "zstd"),
+    ],
+    ids=["uniform", "prioritized", "claimed", "through Python", "lz4", "zstd through Python"],
 )
 def test_no_sample_is_torn(twin, case):
-    assert overrun.run(2000 if twin == "c" else 100, *case) > overrun.LENGTH
+    assert (
+        overrun.run((2000 if len(case) < 4 else 600) if twin == "c" else 100, *case)
+        > overrun.LENGTH
+    )
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="there is no compiler")

@@ -55,6 +55,7 @@ class Operations:
     """
 
     def __init__(self, envs, max_length, layout, selector, transforms, end_rate=0.25, **options):
+        self.codec = options.pop("codec", None)
         self.model = Model(envs, max_length, layout, selector, transforms)
         self.envs, self.max_length, self.layout = envs, max_length, layout
         self.end_rate, self.options = end_rate, options
@@ -65,6 +66,8 @@ class Operations:
     def new_buffer(self):
         goal, flag = TensorSpec((), torch.float64), TensorSpec((), torch.bool)
         seen = {"achieved_goal": goal, "desired_goal": goal, "frame": TensorSpec((2,), torch.int32)}
+        if self.codec:
+            seen = {name: alfbuf.CompressedSpec(leaf, self.codec) for name, leaf in seen.items()}
         spec = {"observation": seen, "action": TensorSpec((), torch.int64)}
         spec |= {"reward": TensorSpec(()), "terminated": flag, "truncated": flag}
         if self.layout == "transitions":
@@ -237,7 +240,7 @@ class Operations:
 
     def set_field(self, random):
         if handles := self.some_handles(random):
-            path = random.choice(["action", "reward", "observation.frame"])
+            path = random.choice(["action", "reward", "observation.frame"][: 3 - bool(self.codec)])
             values = [self.step(random)[path] for _ in handles]
             self.call("set_field", path, *zip(*handles, strict=True), values)
             for (env, position), value in zip(handles, values, strict=True):

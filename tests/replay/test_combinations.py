@@ -172,6 +172,16 @@ def test_across_checkpoints(twin, home, seed):
         play(random, pair, OPERATIONS | CHECKPOINTS | {"resume": 3}, Path(folder))
 
 
+@stories(0.2)
+def test_with_compressed_observations(twin, seed):
+    random = Random(f"compressed {twin} {seed}")
+    with tempfile.TemporaryDirectory() as folder:
+        options = random.choice([{}, {}, {"path": Path(folder, "buffer")}])
+        options |= {"codec": random.choice(["lz4", "zstd"]), "max_bytes": 20_000}
+        pair = some_pair(random, random.choice(LAYOUTS), **options)
+        play(random, pair, OPERATIONS | CHECKPOINTS | {"resume": 1}, Path(folder))
+
+
 def serve(buffer, connection):
     while True:
         method, args, kwargs = pickle.loads(connection.recv_bytes())

@@ -13,15 +13,7 @@ class Driver:
         self, words: bytes, outline: Any, observation: Any, weighting: tuple[Setting, ...], /
     ) -> None: ...
     def append(
-        self,
-        record: Any,
-        env_ids: Any,
-        mode: int,
-        final: Any,
-        priorities: Any,
-        lengths: Any,
-        firsts: Any,
-        /,
+        self, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any, extents: Any, /
     ) -> int: ...
     def draw(self, program: Program, picks: Array, mode: int, /) -> int: ...
     def read(

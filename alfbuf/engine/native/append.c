@@ -46,10 +46,7 @@ static void retire(const Write *write, Claim claim) {
     atomic_thread_fence(memory_order_release); /* whoever sees a new byte sees the retirement */
 }
 
-/* Of more rows than the ring holds, only the last are written. */
-static i64 first_kept(const Index *index, const Part *part) {
-    return most(part->length - index->max_length, 0);
-}
+static i64 first_kept(const Part *part) { return most(part->length - part->most_kept, 0); }
 
 static void copy_steps(const Write *write, const Place *places, int count) {
     i64 rows = write->store->index.envs * write->store->index.max_length;
@@ -82,7 +79,7 @@ static void copy_rows(const Write *write) {
     int count = 0;
     for (i64 at = 0, steps = write->steps, envs = write->count; at < envs; at++) {
         const Part part = parts[at];
-        for (i64 row = first_kept(&index, &part); row < least(part.length, steps); row++) {
+        for (i64 row = first_kept(&part); row < least(part.length, steps); row++) {
             if (count == MOST_PLACES) copy_steps(write, places, count), count = 0;
             places[count++] = (Place){part.env, slot_of(&index, part.base + row), at * steps + row};
         }
@@ -97,7 +94,7 @@ static void fill_extras(const Write *write) {
     for (i64 extra = 0; extra < store->extras; extra++) {
         const Column *column = &store->columns[store->leaves + extra];
         for (const Part *part = write->parts; part < write->parts + write->count; part++)
-            for (i64 row = first_kept(&store->index, part); row < part->length; row++)
+            for (i64 row = first_kept(part); row < part->length; row++)
                 memcpy(row_of(&store->index, column, part->env, part->base + row),
                        store->initial_rows[extra], column->row_bytes);
     }
@@ -107,7 +104,7 @@ static void fill_extras(const Write *write) {
 VECTORISED static void sum_up_rows(const Write *write) {
     const Store *store = write->store;
     for (const Part *part = write->parts; part < write->parts + write->count; part++) {
-        for (i64 row = first_kept(&store->index, part); row < part->length; row++) {
+        for (i64 row = first_kept(part); row < part->length; row++) {
             i64 slot = slot_of(&store->index, part->base + row);
             u64 sum = store->index.tags.base ? 0 : place_term(part->base + row, 0, 0);
             for (i64 leaf = 0; leaf < store->leaves; leaf++) {
@@ -141,7 +138,7 @@ INLINE void tag_rows(const Write *write, const Index *index, i64 at, Progress *p
         i64 position = part.base + row, is_step = row < write->steps;
         int tag = tag_row(index, part.env, position, is_step && write->terminated[step],
                           is_step && write->truncated[step], was_empty, progress);
-        if (checksums->base && row >= first_kept(index, &part))
+        if (checksums->base && row >= first_kept(&part))
             *(u64 *)row_of(index, checksums, part.env, position) +=
                 place_term(position, tag, progress->opened_at);
     }
@@ -161,7 +158,7 @@ static void commit(const Write write) {
         const Part part = write.parts[at],
                    *later = &write.parts[least(at + PARTS_AHEAD, write.count - 1)];
         STAGE(NEXT, part.base + part.length);
-        if (first_kept(&index, &part)) STAGE(OLDEST, part.base + first_kept(&index, &part));
+        if (first_kept(&part)) STAGE(OLDEST, part.base + first_kept(&part));
         if (!index.tags.base) continue;
         __builtin_prefetch(tag_of(&index, later->env, later->base));
         Progress old = progress_of(&index, part.env), new = old;
@@ -242,7 +239,7 @@ int append(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     Write write = {&self->store, PyLong_AsLong(arguments[2])};
     if (!open_write(self, scratch, arguments, &write)) return PyErr_Occurred() ? -1 : REFUSED;
     Status status = while_busy(&self->store, attempt_write, &write);
-    for (i64 at = 0; status == DONE && arguments[6] != Py_None && at < write.count; at++)
-        ((i64 *)array_data(arguments[6]))[at] = write.parts[at].base;
+    for (i64 at = 0; status == DONE && arguments[5] != Py_None && at < write.count; at++)
+        ((i64 *)array_data(arguments[5]))[FIRSTS * write.count + at] = write.parts[at].base;
     return status;
 }

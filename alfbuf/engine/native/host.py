@@ -69,7 +69,7 @@ def _checked(words: Array, size: int) -> Array:
 class HostEngine(_host.Driver, Engine):
     def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:
         Engine.__init__(self, store, weighting, pace)
-        self._words, record, endings = _Words(), store.record, store.schema.endings
+        self._words, record, endings = _Words(), store.schema.stored, store.schema.endings
         observation = (
             record.part(endings.observation)
             if endings and endings.observation is not None
@@ -140,7 +140,7 @@ class HostEngine(_host.Driver, Engine):
         for index, node in enumerate(plan.outputs):
             whole = Piece(output=len(filled))
             with contextlib.suppress(NeedsPythonError):
-                pieces += [*flatten(node, whole, self.store.record.specs, index_of)]
+                pieces += [*flatten(node, whole, self.store.schema.stored.specs, index_of)]
                 filled.append(index)
         shares, goals = plan.choice.shares, plan.relabelling
         program = words.pack(

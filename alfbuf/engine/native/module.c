@@ -18,7 +18,7 @@ static inline PyObject *run(Call call, Py_ssize_t wanted, PyObject *self,
     static PyObject *call##_method(PyObject *self, PyObject *const *arguments, Py_ssize_t count) { \
         return run(call, wanted, self, arguments, count);                                          \
     }
-DEFINE_METHOD(append, 7)
+DEFINE_METHOD(append, 6)
 DEFINE_METHOD(draw, 3)
 DEFINE_METHOD(read_at, 5)
 DEFINE_METHOD(sample, 5)

@@ -72,18 +72,21 @@ bool check_priorities(Engine *self, Scratch *scratch, const double *values, i64 
     return alpha_and_eps && is_admissible(found, alpha_and_eps);
 }
 
-static bool open_lengths(Scratch *scratch, PyObject *given, Write *write) {
-    Outer outer = {1, {write->count}};
-    const i64 *lengths = given == Py_None ? NULL : copy_of_leaf(scratch, given, &INTEGER, &outer);
-    for (i64 at = 0; at < write->count; at++)
-        write->rows += write->parts[at].length =
-            lengths ? clamp(lengths[at], 0, write->steps) : write->steps;
-    return lengths || given == Py_None;
+static bool open_extents(Scratch *scratch, PyObject *given, Write *write) {
+    Outer outer = {2, {EXTENTS, write->count}};
+    const i64 *rows = given == Py_None ? NULL : copy_of_leaf(scratch, given, &INTEGER, &outer);
+    i64 room = write->store->index.max_length;
+    for (i64 at = 0; at < write->count; at++) {
+        Part *part = &write->parts[at];
+        write->rows += part->length = rows ? clamp(rows[at], 0, write->steps) : write->steps;
+        part->most_kept = rows ? clamp(rows[MOST_KEPT * write->count + at], 1, room) : room;
+    }
+    return rows || given == Py_None;
 }
 
 bool open_write(Engine *self, Scratch *scratch, PyObject *const *arguments, Write *write) {
     PyObject *record = arguments[0], *env_ids = arguments[1], *final = arguments[3];
-    PyObject *priorities = arguments[4], *lengths = arguments[5];
+    PyObject *priorities = arguments[4], *extents = arguments[5];
     const Store *store = &self->store;
     if (!open_env_ids(scratch, env_ids, write)) return false;
     bool is_converted = write->mode & CONVERTED, has_time = is_converted || write->mode & TIME_AXIS;
@@ -95,7 +98,7 @@ bool open_write(Engine *self, Scratch *scratch, PyObject *const *arguments, Writ
         return false;
     write->steps = has_time ? all.sizes[all.count - 1] : 1;
     if (write->mode & NO_OVERWRITE && write->steps > store->index.max_length) return false;
-    if (!open_lengths(scratch, lengths, write)) return false;
+    if (!open_extents(scratch, extents, write)) return false;
     if (store->index.tags.base) {
         write->terminated = write->leaves[store->terminated];
         write->truncated =

@@ -3,9 +3,12 @@
 
 #include "host.h"
 
+enum { LENGTHS, MOST_KEPT, FIRSTS, EXTENTS };
+
 /* The rows for one env. If there is one more than `steps`, that is a final row. */
 typedef struct {
     i64 env, length;
+    i64 most_kept;      /* of more rows than this, only the last are written */
     i64 base;           /* the position of the first, once that is claimed */
     const char **final; /* the leaves of the final observation */
 } Part;

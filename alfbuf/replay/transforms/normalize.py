@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from alfbuf import nest
+from alfbuf.byte_specs import is_object
 from alfbuf.engine.plan import Computed, Node
 from alfbuf.engine.reading import Reading
 from alfbuf.errors import DTypeError, FormatError, InvalidValueError
@@ -92,6 +93,8 @@ class Normalize(PlannedTransform):
         groups: dict[str, list[str]] = {}
         for path in sorted(chosen):
             dtype = record.specs[record.indices[path]].dtype
+            if is_object(record.specs[record.indices[path]]):
+                raise DTypeError(f"Normalize cannot scale {path!r}, which is text or ragged")
             if dtype.is_complex or path in (episodes.terminated, episodes.truncated):
                 raise DTypeError(f"Normalize cannot scale {path!r}, a flag or a complex number")
             if episodes.stores_next and is_within(path, episodes.next_observation):

@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 
 from alfbuf import nest
+from alfbuf.byte_specs import is_object
 from alfbuf.engine.plan import UNBOUNDED, AfterSteps, Discount, Node, Setting, Steps, Sum
 from alfbuf.errors import DTypeError, FieldError, InvalidValueError
 from alfbuf.nest.fields import has_field, is_dotted
@@ -114,7 +115,7 @@ def _steps(owner: Transform, limit: int, source: Source, stage: Stage) -> Steps:
 
 def _sum_spec(record: Record, episodes: Episodes) -> TensorSpec:
     reward = episodes.field(record, "reward").spec
-    if not isinstance(reward, TensorSpec):
+    if not isinstance(reward, TensorSpec) or is_object(reward):
         raise InvalidValueError(f"field {episodes.reward!r} must be one tensor, got {reward}")
     if reward.dtype.is_complex:
         raise DTypeError(f"field {episodes.reward!r} must be real, got {reward.dtype}")

@@ -1,0 +1,163 @@
+"""Specs of fields whose stored size is not fixed: compressed, ragged and text."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from alfbuf.errors import DTypeError, InvalidValueError, ShapeError, UnsupportedError
+from alfbuf.specs import CARRIERS, OuterDims, TensorSpec
+
+# For each codec, its settings: the default, the least and the most.
+CODECS: dict[str, dict[str, tuple[int, int, int]]] = {
+    "lz4": {},
+    "zstd": {"level": (-1, -100, 22)},
+    "jpeg": {"quality": (90, 1, 100)},
+}
+LARGEST_VALUE = 2**30  # bytes, of one field of one row
+_LONGEST_SIDE = 65_500  # of a JPEG image
+
+
+class ByteSpec(TensorSpec):
+    """A field that is kept in a buffer's column of bytes."""
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class CompressedSpec(ByteSpec):
+    """A field that is stored compressed, and goes in and comes out as `spec` does.
+
+    Args:
+        codec: ``"lz4"`` or ``"zstd"``, which lose nothing; or ``"jpeg"``, for uint8 images
+            ``[height, width]``, or with 1 or 3 channels first or last.
+        **settings: zstd's `level`, by default -1; jpeg's `quality`, by default 90.
+    """
+
+    spec: TensorSpec
+    codec: str
+    settings: tuple[tuple[str, int], ...]
+
+    def __init__(self, spec: TensorSpec, codec: str = "lz4", **settings: int) -> None:
+        if not isinstance(spec, TensorSpec) or isinstance(spec, ByteSpec):
+            raise InvalidValueError(f"expected a plain TensorSpec to compress, got {spec!r:.80}")
+        if codec not in [*CODECS]:
+            raise InvalidValueError(f"the codec must be one of {[*CODECS]}, got {codec!r:.80}")
+        if unknown := sorted(settings.keys() - CODECS[codec].keys()):
+            raise InvalidValueError(f"{codec} takes the settings {[*CODECS[codec]]}, got {unknown}")
+        for name, (default, least, most) in CODECS[codec].items():
+            value = settings.setdefault(name, default)
+            if not (type(value) is int and least <= value <= most):
+                raise InvalidValueError(f"{name} must be from {least} to {most}, got {value!r:.80}")
+        if not 0 < spec.numel * spec.dtype.itemsize <= LARGEST_VALUE:
+            raise ShapeError(f"a compressed value has from 1 byte to 1 GiB, and {spec} has not")
+        super().__init__(spec.shape, spec.dtype)
+        for name, given in {"spec": spec, "codec": codec, "settings": (*settings.items(),)}.items():
+            object.__setattr__(self, name, given)
+        if codec == "jpeg":
+            _require_image(self)
+
+    def __repr__(self) -> str:
+        settings = "".join(f", {name}={value}" for name, value in self.settings)
+        return f"CompressedSpec({self.spec}, {self.codec!r}{settings})"
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy in which some of `spec`'s arguments are changed."""
+        return type(self)(self.spec.replace(**changes), self.codec, **dict(self.settings))
+
+    @property
+    def has_channels_first(self) -> bool:
+        return self.ndim == 3 and self.shape[2] not in (1, 3)
+
+
+def _require_image(spec: CompressedSpec) -> None:
+    if spec.dtype is not torch.uint8:
+        raise DTypeError(f"jpeg takes uint8, got {spec.dtype}: use 'zstd', which takes any dtype")
+    channels = spec.shape[0 if spec.has_channels_first else 2] if spec.ndim == 3 else 1
+    if spec.ndim not in (2, 3) or channels not in (1, 3) or max(spec.shape) > _LONGEST_SIDE:
+        raise ShapeError(
+            f"jpeg takes [height, width], or 1 or 3 channels first or last, with sides up to "
+            f"{_LONGEST_SIDE:,}; got {spec.shape}"
+        )
+
+
+class ObjectSpec(ByteSpec):
+    """A field whose values are no tensors. Inside alfbuf, they are arrays of `bytes` objects.
+
+    Its `shape` is empty, until a transform such as `FrameStack` adds axes.
+    """
+
+    def replace(self, **changes: Any) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(
+            vars(self), **vars(TensorSpec(self.shape, self.dtype).replace(**changes))
+        )
+        return other
+
+    def constant(self, value: complex, outer_dims: OuterDims = None) -> torch.Tensor:
+        raise UnsupportedError(f"the values of a {type(self).__name__} are not tensors")
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class RaggedSpec(ObjectSpec):
+    """A field in which each row holds ``[n, *item_shape]``, for any n.
+
+    It takes a list of arrays, or a `Ragged`, and is read as a `Ragged`.
+    """
+
+    item_shape: tuple[int, ...]
+
+    def __init__(self, item_shape: Sequence[int] = (), dtype: Any = torch.float32) -> None:
+        item = TensorSpec(item_shape, dtype)
+        if not item.numel:
+            raise ShapeError(f"an item needs at least one element, got the shape {item.shape}")
+        super().__init__((), dtype)
+        object.__setattr__(self, "item_shape", item.shape)
+
+    def __repr__(self) -> str:
+        return f"RaggedSpec({self.item_shape}, {self.dtype})" + "".join(
+            f"[{n}]" for n in self.shape
+        )
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class TextSpec(ObjectSpec):
+    """A field in which each row holds a `str`. A batch of it is a list, nested as its axes are."""
+
+    def __init__(self) -> None:
+        super().__init__((), torch.uint8)
+
+    def __repr__(self) -> str:
+        return "TextSpec()" + "".join(f"[{size}]" for size in self.shape)
+
+
+class Ragged(NamedTuple):
+    """Rows of different lengths. It is a nest of two tensors, so it moves and pins as a batch does.
+
+    Attributes:
+        values: ``[lengths.sum(), *item_shape]``, row after row.
+        lengths: int64, in the shape of the batch.
+    """
+
+    values: torch.Tensor
+    lengths: torch.Tensor
+
+    def padded(self, fill: complex = 0) -> torch.Tensor:
+        """``[*lengths.shape, longest, *item_shape]``, with `fill` after the end of each row."""
+        longest = int(self.lengths.max()) if self.lengths.numel() else 0
+        is_real = torch.arange(longest, device=self.lengths.device) < self.lengths[..., None]
+        result = self.values.new_full((*is_real.shape, *self.values.shape[1:]), fill)
+        result[is_real] = self.values
+        return result
+
+
+def is_object(spec: TensorSpec) -> bool:
+    return isinstance(spec, ObjectSpec)
+
+
+def carrier_of(spec: TensorSpec) -> np.dtype[Any]:
+    return np.dtype(object) if is_object(spec) else CARRIERS[spec.dtype]
+
+
+def uncompressed(spec: TensorSpec) -> TensorSpec:
+    return spec.spec if isinstance(spec, CompressedSpec) else spec

@@ -1,0 +1,173 @@
+"""A stored buffer, read where it lies: with no lock, no change, and no copy of the whole."""
+
+import abc
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from alfbuf.byte_specs import ByteSpec
+from alfbuf.errors import FormatError
+from alfbuf.formats import folder
+from alfbuf.formats.description import bare_schema
+from alfbuf.formats.file import Archive
+from alfbuf.formats.state_dict import check_cursors
+from alfbuf.replay.episodes import Episodes
+from alfbuf.replay.listing import Stored, stored_episodes
+from alfbuf.replay.part import rebuild
+from alfbuf.specs import CARRIERS
+from alfbuf.store.byte_ring import ADDRESS, ByteRing, cut, lengths_of
+from alfbuf.store.byte_values import ByteField
+from alfbuf.store.index import CURSORS, NEXT, OLDEST, EpisodeIndex
+from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, STATE, Entry, Place, Schema, reference_key
+from alfbuf.store.tensors import Blanks, as_array
+from alfbuf.system.memory import Array
+
+
+class Saved(abc.ABC):
+    """It has as much of a `Store` as listing episodes needs.
+
+    Attributes:
+        description: of the buffer, as a file holds it.
+        nbytes: that it takes where it lies.
+    """
+
+    nbytes: int
+    cursors: Array
+
+    def __init__(self, description: dict[str, Any], schema: Schema | None = None) -> None:
+        self.description, self.schema = description, schema or bare_schema(description)
+        self.episodes: Episodes | None = rebuild(description.get("episodes"))
+        self._entries = self.schema.entries.copy()
+        for name, entry in self.episodes.entries().items() if self.episodes else ():
+            self._entries[STATE + name] = entry
+
+    @abc.abstractmethod
+    def array(self, key: str) -> Any:
+        """A ring among them need only have a `shape`, and take ``[env_ids, slots]``."""
+
+    @property
+    def oldest(self) -> Array:
+        return self.cursors[OLDEST]  # type: ignore[no-any-return]
+
+    def sizes(self, env_ids: Any = slice(None)) -> Array:
+        return (self.cursors[NEXT] - self.oldest)[env_ids]  # type: ignore[no-any-return]
+
+    @property
+    def index(self) -> EpisodeIndex:
+        assert self.episodes
+        rings = (self.array(f"{STATE}episode_{name}") for name in ("tags", "starts"))
+        return EpisodeIndex(self.cursors, next(rings), next(rings), self.episodes.has_final_rows)
+
+    @functools.cached_property
+    def listed(self) -> Stored:
+        """Its episodes. Those that a live writer or damage has garbled are left out."""
+        found = stored_episodes(self, np.arange(self.schema.envs))  # type: ignore[arg-type]
+        follows = np.append(True, found.firsts[1:] >= found.extent.stop[:-1])[: len(found.firsts)]
+        follows |= np.diff(found.env_ids, prepend=-1) != 0
+        return found.only(follows & (found.extent.stop <= self.cursors[NEXT, found.env_ids]))
+
+    def read(self, leaf: int, env_ids: Array, positions: Array) -> Array:
+        """``[N, *shape]``; for text and ragged fields, `bytes` objects."""
+        spec = self.schema.record.specs[leaf]
+        rows: Array = self.array(self.schema.data_keys[leaf])[
+            env_ids, positions % self.schema.max_length
+        ]
+        if not isinstance(spec, ByteSpec):
+            return rows
+        key = reference_key(leaf)
+        field = ByteField(spec, self.array(key) if key in self._entries else None)
+        (values,), _ = Blanks([spec]).make((len(positions),), False)
+        field.fetch(env_ids, rows, self._bytes).fill([values])
+        return values
+
+    def _bytes(self, env_ids: Array, handles: Array) -> list[bytes]:
+        keys = [BYTES_KEY, *self.schema.data_keys]
+        arrays = {key: self.array(key) for key in keys} | {CURSORS_KEY: self.cursors}
+        return ByteRing(self.schema, arrays).get(env_ids, handles)
+
+
+class SavedFolder(Saved):
+    def __init__(self, source: Path) -> None:
+        manifest = folder.read_manifest(source)
+        super().__init__(manifest["buffer"])
+        if not (source / folder.BLOCK).is_file():
+            raise FormatError(f"{source} is damaged: it has no {folder.BLOCK}")
+        self._block, self._listing = np.memmap(source / folder.BLOCK, mode="r"), manifest["arrays"]
+        self.nbytes, self.cursors = len(self._block), self.array(CURSORS_KEY).copy()
+        # A live writer may have been between its cursors.
+        ends, length = self.cursors[NEXT], self.schema.max_length
+        self.cursors[OLDEST] = self.oldest.clip(ends - length, ends)
+        check_cursors(np.pad(self.cursors[: NEXT + 1], ((0, CURSORS - NEXT - 1), (0, 0))), length)
+
+    def array(self, key: str) -> Any:
+        place = Place(self._listing[key]["offset"], self._listing[key].get("time_major", False))
+        return self.schema.view(np.asarray(self._block), self._entries[key], place)
+
+
+class SavedFile(Saved):
+    def __init__(self, source: Path) -> None:
+        with source.open("rb") as stream:
+            self._archive = Archive(stream)
+            self._archive.verify()
+            self._block = np.memmap(stream, mode="r")
+        super().__init__(self._archive.description)
+        self._archive.check_entries(self._entries)
+        self.nbytes, self.cursors = len(self._block), self._archive.cursors
+
+    def array(self, key: str) -> Any:
+        entry = self._entries[key]
+        if not entry.is_ring:
+            return self._tensor(key, entry.spec.shape)
+        low, high = self._archive.extent(entry.kind)
+        rows = self._tensor(key, (int((high - low).sum()), *entry.spec.shape))
+        return _Unrolled(rows, low, high, self.schema.shape(entry))
+
+    def _tensor(self, key: str, shape: tuple[int, ...]) -> Array:
+        offset = self._archive.data_start + self._archive.entries[key]["data_offsets"][0]
+        return np.ndarray(shape, CARRIERS[self._entries[key].spec.dtype], self._block, offset)
+
+    def _bytes(self, env_ids: Array, handles: Array) -> list[bytes]:
+        ring = self.array(BYTES_KEY)
+        starts = ring.rows_of(env_ids, handles[:, ADDRESS])
+        return [view.tobytes() for view in cut(ring.rows, starts, lengths_of(handles))]
+
+
+class SavedState(Saved):
+    """A state_dict, which says neither what its fields were called nor how they are encoded."""
+
+    def __init__(self, schema: Schema, episodes: Any, state: Mapping[str, torch.Tensor]) -> None:
+        super().__init__({"episodes": episodes}, schema)
+        self._state, self.cursors = state, as_array(state[CURSORS_KEY])
+        self.nbytes = sum(each.nbytes for each in state.values() if torch.is_tensor(each))
+        check_cursors(self.cursors, schema.max_length)
+
+    def array(self, key: str) -> Any:
+        entry: Entry = self._entries[key]
+        if (self._state[key].shape, self._state[key].dtype) != (
+            self.schema.shape(entry),
+            entry.spec.dtype,
+        ):
+            raise FormatError(f"{key!r} does not fit the buffer's other arrays")
+        return as_array(self._state[key])
+
+
+class _Unrolled:
+    """A ring that a file holds as each env's items from `low` up to `high`, env after env."""
+
+    def __init__(self, rows: Array, low: Array, high: Array, shape: tuple[int, ...]) -> None:
+        self.rows, self.shape, self._low = rows, shape, low
+        self._firsts = (high - low).cumsum() - (high - low)
+
+    def rows_of(self, env_ids: Array, slots: Array) -> Array:
+        return self._firsts[env_ids] + (slots - self._low[env_ids]) % self.shape[1]  # type: ignore[no-any-return]
+
+    def __getitem__(self, at: tuple[Array, Array]) -> Array:
+        return self.rows[np.minimum(self.rows_of(*at), len(self.rows) - 1)]  # type: ignore[no-any-return]
+
+
+def open_saved(source: Path) -> Saved:
+    return SavedFolder(source) if source.is_dir() else SavedFile(source)

@@ -1,0 +1,111 @@
+"""One field of no fixed size: from its values to bytes, and back.
+
+Frames of one game share most of their pixels. So a lossless field keeps its first value as a
+*reference*, and stores a later one XORed with it wherever that makes it plainer.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from alfbuf.byte_specs import CompressedSpec
+from alfbuf.specs import TensorSpec
+from alfbuf.store.byte_ring import ADDRESS, are_relative, lengths_of, words_for
+from alfbuf.store.codecs import Codec
+from alfbuf.store.objects import object_array
+from alfbuf.system import lock
+from alfbuf.system.memory import Array
+
+
+class Fetched(NamedTuple):
+    """Copies of some distinct values, which no decoder may see before a recheck.
+
+    Attributes:
+        which: for each value that was asked for, the index of its piece; -1 if it is empty.
+        reference: a copy of it, if any piece `is_relative`.
+    """
+
+    codec: Codec | None
+    pieces: list[bytes]
+    which: Array
+    is_relative: Array
+    reference: Array | None
+
+    def fill(self, outputs: Sequence[Array]) -> None:
+        """The outputs take the values that were asked for, in their order."""
+        if self.codec is None:
+            rows = object_array([*self.pieces, b""], (-1, 1))
+        else:
+            rows = self.codec.decode(self.pieces)
+            if self.reference is not None:
+                # Runs of rows, since NumPy would copy those that a mask picks.
+                edges = np.flatnonzero(np.diff(self.is_relative, prepend=False, append=False))
+                for first, stop in edges.reshape(-1, 2).tolist():
+                    rows[first:stop] ^= self.reference
+        done = 0
+        for output in outputs:
+            flat = output.reshape(-1).view(rows.dtype).reshape(-1, rows.shape[1])
+            rows.take(self.which[done : done + len(flat)], 0, flat, "wrap")
+            done += len(flat)
+
+
+class ByteField:
+    """Text and ragged values are bytes already, and so are those of a `spec` of None."""
+
+    def __init__(self, spec: TensorSpec | None, reference: Array | None) -> None:
+        self._codec = Codec(spec) if isinstance(spec, CompressedSpec) else None
+        self._reference = reference
+
+    @property
+    def lacks_reference(self) -> bool:
+        return self._reference is not None and not self._reference[-1]
+
+    def set_reference(self, values: Array) -> None:
+        """Under the lock."""
+        if self._reference is not None and self.lacks_reference and len(values):
+            self._reference[:-1] = values.reshape(-1).view(np.uint8)
+            lock.fence()
+            self._reference[-1] = True
+
+    def encode(self, values: Array) -> tuple[Array, Array]:
+        """The bytes of the values ``[n, ...]``, and the second words of their handles."""
+        is_relative = np.zeros(len(values), bool)
+        if self._codec is None or values.dtype.hasobject:
+            pieces = [value or b"" for value in values]  # a final row's other fields are 0
+        else:
+            flat = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+            rows = flat.reshape(-1, self._codec.size)
+            pieces = []
+            for first in range(0, len(rows), step := max(2**20 // self._codec.size, 1)):
+                some = rows[first : first + step]
+                if self._reference is not None:
+                    some = _plainer(some, self._reference[:-1], is_relative[first : first + step])
+                pieces += self._codec.encode(some)
+        return object_array(pieces, (-1,)), words_for(pieces, is_relative, self._reference)
+
+    def fetch(self, env_ids: Array, handles: Array, get: Callable[[Array, Array], Any]) -> Fetched:
+        """Copies each distinct value of the handles ``[n, 2]`` once, through `get`."""
+        wanted = np.flatnonzero(lengths_of(handles))
+        wanted = wanted[np.lexsort((handles[wanted, ADDRESS], env_ids[wanted]))]
+        ids, handles = env_ids[wanted], handles[wanted]
+        is_new = np.ones(len(wanted), bool)
+        is_new[1:] = (ids[1:] != ids[:-1]) | (handles[1:, ADDRESS] != handles[:-1, ADDRESS])
+        which = np.full(len(env_ids), -1)
+        which[wanted], handles = is_new.cumsum() - 1, handles[is_new]
+        is_relative, reference = are_relative(handles), None
+        if self._reference is not None and is_relative.any():
+            reference = self._reference[:-1].copy()
+        return Fetched(self._codec, get(ids[is_new], handles), which, is_relative, reference)
+
+
+def _plainer(rows: Array, reference: Array, is_relative: Array) -> Array:
+    """Each row, or its XOR with `reference` if that changes less often from byte to byte."""
+
+    def changes(values: Array) -> Array:
+        return np.array([*map(np.count_nonzero, values[:, 1:] != values[:, :-1])])
+
+    result = rows ^ reference
+    is_relative[:] = changes(result) < 0.9 * changes(rows)
+    result[~is_relative] = rows[~is_relative]
+    return result

@@ -1,0 +1,218 @@
+"""Compressed, ragged and text fields, through every kind of buffer and transform."""
+
+import pickle
+import queue
+import sys
+
+import cv2
+import gymnasium
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from gymnasium import spaces
+
+import alfbuf
+from alfbuf import (
+    CompressedSpec,
+    DataBuffer,
+    Queue,
+    RaggedSpec,
+    ReplayBuffer,
+    TensorSpec,
+    TextSpec,
+    errors,
+)
+from alfbuf.data import compilable, mix, prefetch
+from alfbuf.envs import step_spec
+from alfbuf.replay import Chunk, FrameStack, Map, NStep, Prioritized
+from alfbuf.store.codecs import Codec
+from tests.overrun import Unchanged
+from tests.replay.helpers import STEP
+
+IMAGE = TensorSpec((24, 32, 3), torch.uint8)
+
+
+def images(count, shape=IMAGE.shape):
+    """A patch that moves over a background of noise."""
+    frames = np.random.default_rng(0).integers(0, 256, shape, np.uint8)[None].repeat(count, 0)
+    for at, frame in enumerate(frames):
+        frame.reshape(-1)[at * 5 :][:20] = at
+    return frames
+
+
+def story(**options):
+    """Words 0 to 2 make an episode that is truncated, with word 3 after it; 4 and 5 are open."""
+    seen = {"word": TextSpec(), "items": RaggedSpec((), "int64")}
+    buffer = ReplayBuffer(STEP | {"observation": seen}, 1, 16, episodes="same_step", **options)
+    for t in (0, 1, 2, 4, 5):
+        step = {"observation": {"word": [f"w{t}"], "items": [[t] * t]}, "reward": [t]}
+        final = [{"word": "w3", "items": [3] * 3}] if t == 2 else None
+        flags = {"terminated": [False], "truncated": [t == 2]}
+        buffer.add_batch(step | flags, final_observation=final)
+    return buffer
+
+
+@pytest.mark.parametrize("codec", ["lz4", "zstd"])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.bfloat16, torch.complex64])
+def test_lossless_codecs_give_every_bit_back(twin, codec, dtype):
+    values = torch.from_numpy(images(9)).to(dtype)
+    buffer = DataBuffer(CompressedSpec(IMAGE.replace(dtype=dtype), codec), 8)
+    buffer.add_batch(values)
+    assert buffer.get_all().equal(values[1:])
+    assert all(any(map(row.equal, values[1:])) for row in buffer.get_batch(20))
+
+
+def test_frames_that_share_a_background_take_little_room_and_a_file_holds_only_that(tmp_path):
+    buffer = DataBuffer(CompressedSpec(IMAGE), 100, max_bytes=10**6)
+    buffer.add_batch(images(50))
+    assert buffer.compression_ratio == 50 * IMAGE.numel / buffer.bytes_in_use > 20
+    buffer.save(tmp_path / "file")
+    assert safetensors.numpy.load_file(tmp_path / "file")["state|bytes"].size == buffer.bytes_in_use
+    smaller = alfbuf.load(tmp_path / "file", max_bytes=buffer.bytes_in_use // 2)
+    assert 20 < len(smaller) < 30
+    assert np.array_equal(smaller.get_all(), images(50)[-len(smaller) :])
+    assert np.array_equal(alfbuf.load(tmp_path / "file", data_spec=IMAGE).get_all(), images(50))
+
+
+@pytest.mark.parametrize("shape", [(24, 32, 3), (3, 24, 32), (24, 32), (24, 32, 1)])
+def test_jpeg_gives_what_opencv_gives_and_is_not_encoded_twice(shape):
+    frame = images(1, shape)[0]
+    last = frame.transpose(1, 2, 0) if shape[0] == 3 else frame.squeeze()
+    order = np.s_[..., :: -1 if last.ndim == 3 else 1]  # OpenCV has blue first
+    encoded = cv2.imencode(".jpg", last[order], [cv2.IMWRITE_JPEG_QUALITY, 80])[1]
+    wanted = cv2.imdecode(encoded, cv2.IMREAD_UNCHANGED)[order]
+    wanted = (wanted.transpose(2, 0, 1) if shape[0] == 3 else wanted).reshape(shape)
+    spec = CompressedSpec(TensorSpec(shape, "uint8"), "jpeg", quality=80)
+    one, other = (ReplayBuffer(spec, 1, 2) for _ in range(2))
+    one.add(frame)
+    other.copy_from(one)
+    assert all(np.array_equal(each.get_batch(1)[0][0], wanted) for each in (one, other))
+
+
+def test_a_frame_is_decoded_once_a_batch(twin, monkeypatch):
+    counts, decode = [], Codec.decode
+    monkeypatch.setattr(
+        Codec, "decode", lambda *given: counts.append(len(given[1])) or decode(*given)
+    )
+    parts = {"episodes": "next_step", "transforms": [FrameStack("observation", 4), NStep(3, 1)]}
+    buffer = ReplayBuffer(STEP | {"observation": CompressedSpec(IMAGE)}, 1, 32, **parts)
+    buffer.add_episode({k: np.zeros(20, int) for k in STEP} | {"observation": images(20)})
+    batch, _ = buffer.read(0, [5, 6, 5])
+    assert np.array_equal(batch["next_observation"][1], images(20)[6:10])
+    assert counts == [8]
+
+
+@pytest.mark.parametrize("through_python", [False, True])
+def test_text_and_ragged_fields_are_stacked_and_followed(twin, through_python):
+    transforms = [*[Unchanged()] * through_python, FrameStack("observation", 2), NStep(2, 1)]
+    buffer = story(transforms=transforms, selector=Prioritized(), output_device="cpu")
+    batch, _ = buffer.read(0, [0, 2])
+    assert batch["observation"]["word"] == [["w0", "w0"], ["w1", "w2"]]
+    assert batch["next_observation"]["word"] == [["w1", "w2"], ["w2", "w3"]]
+    items = batch["next_observation"]["items"]
+    assert items.padded(9).tolist() == [[[1, 9, 9], [2, 2, 9]], [[2, 2, 9], [3, 3, 3]]]
+    assert buffer.output_spec["observation"]["word"] == TextSpec().replace(shape=(2,))
+
+
+def test_padding_is_empty_and_chunks_stop_at_the_last_step(twin):
+    buffer = story(transforms=[Chunk("observation.word", [0, 1])])
+    batch, _ = buffer.read(0, 1, 4, boundary="pad")
+    assert batch["observation"]["word"] == [["w1", "w2"], ["w2", "w2"], ["w2", "w2"], ["", ""]]
+    assert batch["observation"]["items"].lengths.tolist() == [1, 2, 3, 0]
+    buffer.drop_episodes(0, 0)
+    assert buffer.gather_all()[0]["observation"]["word"] == [["", "", "", "", "w4", "w5"]]
+
+
+@pytest.mark.parametrize("groups", [None, 1])
+def test_they_are_mixed_mapped_and_prefetched(groups):
+    def with_length(batch):
+        return batch | {"count": batch["observation"]["items"].lengths}
+
+    buffers = [story(transforms=[Map(with_length)], seed=seed) for seed in (1, 2)]
+    assert buffers[0].output_spec["count"] == TensorSpec((), "int64")
+    with prefetch(mix(buffers), 6, groups=groups) as batches:
+        batch, info = next(batches)
+    positions = info.positions.ravel().tolist()
+    assert np.ravel(batch["observation"]["word"]).tolist() == [f"w{t}" for t in positions]
+    assert batch["observation"]["items"].values.tolist() == [t for t in positions for _ in range(t)]
+    assert batch["count"].equal(info.positions)
+
+
+def test_a_queue_is_full_when_its_bytes_are(twin):
+    line = Queue(TextSpec(), 100, max_bytes=10)
+    line.put_batch(["four", "", "five!"])
+    with pytest.raises(queue.Full):
+        line.put("no", timeout=0.01)
+    assert line.get() == "four"
+    line.put("wraps")
+    assert line.get_batch(3) == ["", "five!", "wraps"]
+
+
+def test_the_usual_room_warns_when_it_costs_rows():
+    buffer = DataBuffer(TextSpec(), 100)
+    with pytest.warns(RuntimeWarning, match="pass a max_bytes above 16,777,217"):
+        for _ in range(3):
+            buffer.add_batch(["x" * 6_000_000])
+    assert len(buffer) == 2
+
+
+def test_step_spec_takes_text_and_sequence_spaces():
+    env = gymnasium.Env()
+    env.observation_space = spaces.Dict(
+        mission=spaces.Text(9, min_length=0, seed=0),
+        seen=spaces.Sequence(spaces.Box(0, 1, (2,)), seed=0),
+        stacked=spaces.Sequence(spaces.Discrete(5), stack=True, seed=0),
+    )
+    env.action_space = spaces.Discrete(2)
+    buffer = ReplayBuffer(step_spec(env), 1, 4)
+    seen = env.observation_space.sample()
+    buffer.add(dict.fromkeys(buffer.data_spec, 0) | {"observation": seen})
+    found = buffer.get_field("observation", 0, 0)
+    assert found["mission"] == seen["mission"]
+    assert np.array_equal(found["seen"].values, seen["seen"])
+    assert np.array_equal(found["stacked"].values, seen["stacked"])
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: CompressedSpec(IMAGE, "zip"), "codec must be one of"),
+        (lambda: CompressedSpec(IMAGE, "lz4", level=3), "takes the settings"),
+        (lambda: CompressedSpec(IMAGE, "jpeg", quality=0), "from 1 to 100"),
+        (lambda: CompressedSpec(TensorSpec((8, 8)), "jpeg"), "takes uint8"),
+        (lambda: CompressedSpec(TensorSpec((4, 8, 8), "uint8"), "jpeg"), "1 or 3 channels"),
+        (lambda: CompressedSpec(TextSpec()), "plain TensorSpec"),
+        (lambda: DataBuffer(TextSpec(), 4, "meta"), "stored in host memory"),
+        (lambda: DataBuffer(TextSpec(), 4).add_batch("word"), "a list with an item for each row"),
+        (lambda: DataBuffer(TextSpec(), 4).add_batch([b"word"]), "expected a str"),
+        (lambda: DataBuffer(RaggedSpec((2,)), 4).add_batch([np.ones(2)]), "expected shape"),
+        (lambda: DataBuffer(RaggedSpec(), 4).add_batch(alfbuf.Ragged([1], [2])), "do not add up"),
+        (lambda: story().set_field("observation.word", 0, 0, "new"), "no room to grow"),
+        (lambda: compilable(story()), "leave them out with fields="),
+    ],
+)
+def test_what_cannot_work_is_refused(call, cause):
+    with pytest.raises(errors.AlfbufError, match=cause):
+        call()
+
+
+def test_a_missing_codec_is_named_with_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "zstandard", None)
+    with pytest.raises(errors.MissingExtraError, match=r'pip install "\.\[zstd\]"'):
+        DataBuffer(CompressedSpec(IMAGE, "zstd"), 4)
+
+
+def test_a_state_dict_of_damaged_or_other_bytes_changes_nothing():
+    buffer, other = (
+        DataBuffer(CompressedSpec(IMAGE, c), 4, max_bytes=9999) for c in ("lz4", "zstd")
+    )
+    buffer.add_batch(images(2))
+    with pytest.raises(errors.FormatError, match="another kind of bytes"):
+        buffer.load_state_dict(other.state_dict())
+    for key in ("state|bytes", "state|reference_0"):
+        state = pickle.loads(pickle.dumps(buffer.state_dict()))
+        state[key].view(-1)[3] += 1
+        with pytest.raises(errors.FormatError, match="damaged at position 0"):
+            buffer.load_state_dict(state)
+    assert np.array_equal(buffer.get_all(), images(2))

@@ -266,7 +266,8 @@ if __name__ == "__main__":
 def test_a_parent_that_ends_without_close_leaves_nothing_behind(method, ending, code, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, tmp_path / "script.py", tmp_path, method, ending]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    paths = [str(Path(__file__).parents[2]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE) as script:
         assert script.wait(120) == code
         pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]

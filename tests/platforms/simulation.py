@@ -50,6 +50,9 @@ class View(types.ModuleType):
         self._real, self._lacks = importlib.import_module(name), lacks
         vars(self).update(changes)
 
+    def __reduce__(self):
+        return importlib.import_module, (self.__name__,)
+
     def __getattr__(self, name):
         if self._lacks and re.fullmatch(self._lacks, name):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")

@@ -50,7 +50,7 @@ def test_it_fails_without_the_recheck(tmp_path):
     compiler = ["gcc", "-shared", "-fPIC", "-w", f"-I{sysconfig.get_path('include')}"]
     subprocess.run([*compiler, *package.rglob("*.c"), "-o", native / "_host.so"], check=True)
     environment = os.environ | {
-        "PYTHONPATH": str(Path(overrun.__file__).parent.parent),
+        "PYTHONPATH": os.pathsep.join([str(Path(overrun.__file__).parents[1]), *sys.path]),
         "ALFBUF_KERNELS": "c",
     }
     command = [sys.executable, "-m", "tests.overrun"]

@@ -51,6 +51,8 @@ EXTRAS["dev"] = [
 ]
 EXTRAS["bench"] = [
     *EXTRAS["atari"],
+    *EXTRAS["jpeg"],
+    *EXTRAS["lerobot"],
     *EXTRAS["mujoco"],
     *EXTRAS["plot"],
     *EXTRAS["ray"],

@@ -32,6 +32,7 @@ SUITES = [
     "scaling",
     "growth",
     "files",
+    "lerobot",
     "episodes",
     "compression",
 ]

@@ -20,6 +20,7 @@ SUITES = [
     "scaling",
     "growth",
     "files",
+    "lerobot",
     "episodes",
     "compression",
     "sb3",

@@ -4,7 +4,7 @@
 """
 
 from alfbuf.data.dataset import BatchDataset
-from alfbuf.data.importers.functions import from_arrays, from_hdf5, from_zarr
+from alfbuf.data.importers.functions import from_arrays, from_hdf5, from_lerobot, from_zarr
 from alfbuf.data.mixing import mix
 from alfbuf.data.offline import from_minari, to_minari
 from alfbuf.data.operators import compilable
@@ -15,6 +15,7 @@ __all__ = [
     "compilable",
     "from_arrays",
     "from_hdf5",
+    "from_lerobot",
     "from_minari",
     "from_zarr",
     "mix",

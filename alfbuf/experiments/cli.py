@@ -37,6 +37,7 @@ usage: alfbuf COMMAND
     --episode=N          also plot that episode, and write its frames as videos
     --output=DIR         where those go (default: here)
   convert FROM TO      make a buffer's folder, or .safetensors file, of a dataset
+    --compress=CODEC     store images as jpeg, lz4 or zstd
     --exclude=A,B        fields to leave out
     --terminated=FIELD   what marks the last row of an episode that terminated
     --split=NAME, --max_episode_steps=N, --split_on_terminals=BOOL, --tolerance_s=SECONDS,
@@ -50,6 +51,7 @@ _PACKAGES = (
 )
 
 _CONVERT_FLAGS: dict[str, Callable[..., object]] = {
+    "compress": flags.DEFINE_string,
     "exclude": flags.DEFINE_list,
     "terminated": flags.DEFINE_string,
     "split": flags.DEFINE_string,

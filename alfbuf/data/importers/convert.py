@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from alfbuf.buffers.ring_buffer import PathLike
+from alfbuf.byte_specs import CompressedSpec, TextSpec
 from alfbuf.data.importers import diffusion_policy, hdf5, minari, ogbench
 from alfbuf.data.importers.functions import lerobot_reader
 from alfbuf.data.importers.source import Reader, Source, opened, reading
@@ -20,7 +21,7 @@ _FILE_SUFFIX, _DRAFT_SUFFIX = ".safetensors", ".alfbuf-partial"
 _HDF5, _ZIP = b"\x89HDF", b"PK"
 
 
-def convert(source: PathLike, target: PathLike, **choices: Any) -> str:
+def convert(source: PathLike, target: PathLike, compress: str | None = None, **choices: Any) -> str:
     """Writes `target`, which appears only once it is whole. Returns a report, as lines of text.
 
     Args:
@@ -35,7 +36,7 @@ def convert(source: PathLike, target: PathLike, **choices: Any) -> str:
         with disk.locked(draft):
             try:
                 shutil.rmtree(draft / "buffer", ignore_errors=True)  # a killed conversion's
-                buffer = write(dataset, progress=True, path=draft / "buffer")
+                buffer = write(dataset, compress=compress, progress=True, path=draft / "buffer")
                 report = _report(dataset, buffer)
                 _require_new(target)
                 if target.suffix == _FILE_SUFFIX:
@@ -90,7 +91,9 @@ def _report(dataset: Source, buffer: ReplayBuffer) -> str:
     ]
     width = max(len(repr(path)) for path in record.paths)
     for path, spec in zip(record.paths, record.specs, strict=True):
-        lines.append(f"  {path!r:<{width}}  {dtype_name(spec.dtype)} {spec.shape}")
+        kind = "text" if isinstance(spec, TextSpec) else f"{dtype_name(spec.dtype)} {spec.shape}"
+        codec = f", as {spec.codec}" if isinstance(spec, CompressedSpec) else ""
+        lines.append(f"  {path!r:<{width}}  {kind}{codec}")
     lines.append("left out" if dataset.left_out else "left out nothing")
     lines += [f"  {name!r}: {reason}" for name, reason in dataset.left_out.items()]
     return "\n".join(lines)

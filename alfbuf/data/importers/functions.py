@@ -20,6 +20,7 @@ def from_arrays(
     *,
     episodes: Episodes | str,
     episode_ends: Any = None,
+    compress: str | None = None,
     progress: bool = False,
     **settings: Any,
 ) -> ReplayBuffer:
@@ -31,11 +32,13 @@ def from_arrays(
         episodes: the layout that the rows are in: any but ``"same_step"``.
         episode_ends: for each episode, the number of rows up to its end, with any final row. A last
             step without a flag becomes truncated. By default the flags say where episodes end.
+        compress: a codec of `CompressedSpec`, for the images.
         progress: show a progress bar.
-        **settings: for `ReplayBuffer`. By default `max_length` just fits; a smaller one keeps the
-            newest rows. `data_spec` can choose other dtypes.
+        **settings: for `ReplayBuffer`. By default `max_length` and `max_bytes` just fit; smaller
+            ones keep the newest rows. `data_spec` can choose other dtypes.
     """
-    return write(flat_arrays.read(arrays, episodes, episode_ends), progress=progress, **settings)
+    dataset = flat_arrays.read(arrays, episodes, episode_ends)
+    return write(dataset, compress=compress, progress=progress, **settings)
 
 
 def from_hdf5(
@@ -46,6 +49,7 @@ def from_hdf5(
     split_on_terminals: bool | None = None,
     split: str | None = None,
     terminated: str | None = None,
+    compress: str | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> ReplayBuffer:
@@ -59,8 +63,8 @@ def from_hdf5(
         split: robomimic: the name of a mask, or ``"all"``.
         terminated: robomimic: a field, such as ``"dones"``, that is set on the last row of the
             episodes that terminated. By default all are truncated.
-        progress: show a progress bar.
-        **settings: as for `from_arrays`.
+
+    The other arguments are as for `from_arrays`.
     """
     with opened(
         hdf5.read,
@@ -71,7 +75,7 @@ def from_hdf5(
         split=split,
         terminated=terminated,
     ) as dataset:
-        return write(dataset, progress=progress, **settings)
+        return write(dataset, compress=compress, progress=progress, **settings)
 
 
 def from_zarr(
@@ -80,6 +84,7 @@ def from_zarr(
     exclude: Sequence[str] = (),
     terminated: str | None = None,
     allow_missing_chunks: bool = False,
+    compress: str | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> ReplayBuffer:
@@ -97,7 +102,7 @@ def from_zarr(
         terminated=terminated,
         allow_missing_chunks=allow_missing_chunks,
     ) as dataset:
-        return write(dataset, progress=progress, **settings)
+        return write(dataset, compress=compress, progress=progress, **settings)
 
 
 def from_lerobot(
@@ -106,6 +111,7 @@ def from_lerobot(
     exclude: Sequence[str] = (),
     terminated: str | None = None,
     tolerance_s: float = 1e-4,
+    compress: str | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> ReplayBuffer:
@@ -125,7 +131,7 @@ def from_lerobot(
         terminated=terminated,
         tolerance_s=tolerance_s,
     ) as dataset:
-        return write(dataset, progress=progress, **settings)
+        return write(dataset, compress=compress, progress=progress, **settings)
 
 
 def lerobot_reader() -> Reader:

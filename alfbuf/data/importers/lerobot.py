@@ -13,6 +13,7 @@ import pyarrow.compute
 import pyarrow.parquet
 from PIL import Image
 
+from alfbuf import nest
 from alfbuf.data.importers.lerobot_meta import Meta
 from alfbuf.data.importers.source import (
     Columns,
@@ -76,9 +77,10 @@ def read(
             return np.stack([_image(meta, image) for image in batch[key].to_pylist()])
         return _array(batch[key], key)
 
-    def pieces() -> Iterator[Piece]:
-        stored, done = sorted({*kinds, *_PLACES} - {*cameras}), 0
-        step = rows_in_a_piece(sum(_row_bytes(meta.features[key]) for key in kinds))
+    def pieces(keys: Columns = keys) -> Iterator[Piece]:
+        features = kinds.keys() & keys.values()
+        stored, done = sorted({*features, *_PLACES} - {*cameras}), 0
+        step = rows_in_a_piece(sum(_row_bytes(meta.features[key]) for key in features))
         for file in files:
             with reading(file), _open(file, stored) as table:
                 for batch in table.iter_batches(step, columns=stored, use_threads=False):
@@ -89,7 +91,11 @@ def read(
                     done += len(batch)
                     yield Piece(nested(piece), str(file))
 
-    return Source(f"LeRobot {meta.version}", Episodes("no_final"), rows, pieces, left_out)
+    texts = {name: key for name, key in keys.items() if kinds.get(key, "string") == "string"}
+    leaves = (nest.get_field(piece.rows, name) for piece in pieces(texts) for name in texts)
+    text_bytes = sum(len("".join(leaf.flat).encode(errors="surrogatepass")) for leaf in leaves)
+    kind = f"LeRobot {meta.version}"
+    return Source(kind, Episodes("no_final"), rows, pieces, left_out, text_bytes=text_bytes)
 
 
 def _keys(meta: Meta, left_out: dict[str, str]) -> Columns:

@@ -44,6 +44,10 @@ class Piece(NamedTuple):
     origin: str
     closes: bool = False
 
+    @property
+    def length(self) -> int:
+        return len(nest.flatten(self.rows)[0])
+
 
 @dataclasses.dataclass
 class Source:
@@ -55,6 +59,7 @@ class Source:
         pieces: reads them in order, from the start at each call.
         left_out: for each part of the dataset that they lack, why.
         spec: of a row, if it is not to be that of the first piece.
+        text_bytes: the size of all its text, if that is known without reading the pieces.
     """
 
     kind: str
@@ -63,6 +68,16 @@ class Source:
     pieces: Callable[[], Iterator[Piece]]
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     spec: Nest = None
+    text_bytes: int | None = None
+
+    def read(self, label: str | None) -> Iterator[Piece]:
+        """The pieces, under a progress bar if there is a label for one."""
+        from tqdm import tqdm
+
+        with tqdm(desc=label, total=self.rows, unit="row", disable=label is None) as bar:
+            for piece in self.pieces():
+                yield piece
+                bar.update(piece.length)
 
 
 # Takes the dataset's path, a stack for what it has to close, and its own keyword arguments.
@@ -103,6 +118,15 @@ def reading(path: Path) -> Iterator[None]:
     except _DAMAGE as error:
         reason = f"{type(error).__name__}: {error}"
         raise FormatError(f"{path} is truncated or damaged: {reason!r:.300}") from error
+
+
+@contextlib.contextmanager
+def naming(origin: str) -> Iterator[None]:
+    """Says in an error about some values where they came from."""
+    try:
+        yield
+    except InvalidValueError as error:
+        raise type(error)(f"{origin}: {error}") from None
 
 
 def count_rows(columns: Nest, origin: str) -> int:

@@ -16,6 +16,10 @@ class Camera:
     """Reads from one video after another. It is quickest if the times rise."""
 
     def __init__(self) -> None:
+        with needs_extra("lerobot"):
+            import av
+
+        self._converter = av.video.reformatter.VideoReformatter()  # each new one is slow at first
         self._path: Path | None = None
         self._container: Any = None
         self._frames: Iterator[Any] = iter(())
@@ -24,8 +28,7 @@ class Camera:
 
     def frame(self, path: Path, time: float, tolerance: float) -> Array:
         """The frame that is nearest to `time`, as RGB uint8 ``[height, width, 3]``."""
-        with needs_extra("lerobot"):
-            import av
+        import av
 
         with reading(path):
             try:
@@ -38,7 +41,7 @@ class Camera:
                     f"{path} has no frame at {time:.5f} s; the nearest is {nearest}. It is "
                     "truncated, or out of step with the rows: tolerance_s= says what is near enough"
                 )
-            image: Array = self._current.to_ndarray(format="rgb24")
+            image: Array = self._converter.reformat(self._current, format="rgb24").to_ndarray()
         return image
 
     def close(self) -> None:

@@ -11,7 +11,8 @@ ONE_STEP = {"transforms": [NStep(1, 0.5)], "seed": 0, "progress": False}
 
 def column(buffer, path):
     start = int(buffer.get_earliest_position()[0])
-    return buffer.get_field(path, 0, torch.arange(start, start + len(buffer))).tolist()
+    values = buffer.get_field(path, 0, torch.arange(start, start + len(buffer)))
+    return values if isinstance(values, list) else values.tolist()
 
 
 def paths(buffer):

@@ -82,6 +82,21 @@ def test_any_record_with_names_gets_its_flags(kind):
     assert (column(buffer, "x"), rows_with(buffer, "truncated")) == ([4, 5, 6], [0, 2])
 
 
+@pytest.mark.parametrize("codec", ["lz4", "zstd", "jpeg"])
+def test_compressed_images_and_text_get_just_the_room_that_they_need(codec):
+    """The later images are noisier, so the first ones say nothing of the size of the whole."""
+    rng = np.random.default_rng(0)
+    images = np.stack([rng.integers(1 + 3 * row, size=(8, 8), dtype=np.uint8) for row in range(7)])
+    images[1] = images[0] = images[2]
+    notes = ["é" * 1000 * row for row in range(7)]
+    arrays = {"image": images, "depth": np.ones((7, 4, 4, 1)), "note": notes}
+    buffer = from_arrays(arrays, episodes="no_final", episode_ends=[7], compress=codec)
+    assert (column(buffer, "note"), buffer.bytes_in_use) == (notes, buffer.store.schema.max_bytes)
+    assert np.abs(np.array(column(buffer, "image")) - images).max() <= 10 * (codec == "jpeg")
+    codecs = [getattr(buffer.data_spec[key], "codec", None) for key in ("image", "depth")]
+    assert codecs == [codec, None if codec == "jpeg" else codec]
+
+
 def test_a_smaller_buffer_keeps_the_newest_rows():
     buffer = from_arrays({"x": np.arange(9)}, episodes="no_final", episode_ends=[9], max_length=2)
     assert column(buffer, "x") == [7, 8]
@@ -103,6 +118,8 @@ def test_a_smaller_buffer_keeps_the_newest_rows():
         ({}, {"episode_ends": [1.5, 4]}, "whole numbers"),
         ({}, {"episode_ends": None}, "pass episode_ends="),
         ({}, {"episodes": "same_step"}, "pass episodes='next_step'"),
+        ({}, {"compress": "png"}, "compress must be one of"),
+        ({"y": np.zeros((4, 8, 8, 3))}, {"compress": "jpeg"}, "no image that it can take"),
         ({}, {"num_environments": 2}, "num_environments= cannot be chosen"),
     ],
 )

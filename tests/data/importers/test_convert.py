@@ -10,7 +10,9 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 from alfbuf import load
+from alfbuf.data import from_lerobot
 from alfbuf.experiments.cli import main
+from tests.data.importers import lerobot_files
 from tests.data.importers.oracle import begins, column, rows_with
 from tests.data.importers.test_hdf5 import flat, marks
 from tests.data.importers.test_zarr import store
@@ -68,6 +70,18 @@ def test_a_format_is_known_by_what_it_holds(convert, tmp_path):
     (tmp_path / "notes.h5").write_text("observations")
     assert "no known format" in convert("notes.h5", "b", status=1)
     assert "No such file" in convert("absent", "b", status=1)
+
+
+@pytest.mark.parametrize("target", ["folder", "file.safetensors"])
+def test_a_robots_frames_can_be_compressed(convert, tmp_path, target):
+    root = lerobot_files.write(tmp_path / "robot", "v3.0")
+    report = convert(root, target, "--compress=jpeg")
+    assert "uint8 (16, 32, 3), as jpeg" in report and " text\n" in report
+    frames = np.array(column(load(target), lerobot_files.CAMERA))
+    assert np.abs(frames - column(from_lerobot(root), lerobot_files.CAMERA)).max() <= 3
+    assert column(load(target), "task")[3:5] == lerobot_files.TASKS
+    min(root.rglob("*.mp4")).write_bytes(b"")
+    assert "truncated" in convert(root, "again", status=1)
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -177,8 +177,8 @@ def as_factories(name: str, env_fns: Any) -> list[Callable[[], Any]]:
 def _cpus(cpu_affinity: Sequence[int] | None, num_workers: int) -> Sequence[int | None]:
     if cpu_affinity is None:
         return [None] * num_workers
-    require_pinning()
     known = range(os.cpu_count() or 1)
     if not cpu_affinity or any(cpu not in known for cpu in cpu_affinity):
         raise InvalidValueError(f"cpu_affinity must list CPUs in {known}, got {cpu_affinity}")
+    require_pinning()
     return [cpu_affinity[worker % len(cpu_affinity)] for worker in range(num_workers)]

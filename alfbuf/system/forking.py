@@ -23,9 +23,10 @@ class _Mutex(ctypes.Structure):
 
 
 def free_generators_after_forks() -> None:
-    """Applies to every later fork of this process."""
-    if platform.libc_ver()[0] == "glibc" and ctypes.sizeof(ctypes.c_void_p) == 8:
+    """Applies to every later fork of this process. torch's lock is freed only with glibc."""
+    if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_free_numpys_generator)
+    if platform.libc_ver()[0] == "glibc" and ctypes.sizeof(ctypes.c_void_p) == 8:
         os.register_at_fork(after_in_child=_free_torchs_generator)
 
 

@@ -36,13 +36,15 @@ def require_memory(size: int) -> None:
 def private_memory(size: int) -> Array:
     """`size` zero bytes, of which a forked child gets a copy. Pages are taken at first use."""
     try:
-        if sys.platform != "linux":
-            return np.zeros(size, np.uint8)
-        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        if sys.platform == "win32":
+            mapping = mmap.mmap(-1, size)
+        else:
+            mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, MemoryError, OverflowError) as error:
         raise _cannot_map(size, error) from None
-    with contextlib.suppress(OSError):  # a kernel without huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE)  # random reads then miss the TLB far less
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)  # random reads then miss the TLB far less
     return np.frombuffer(mapping, np.uint8)
 
 

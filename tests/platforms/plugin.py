@@ -2,13 +2,17 @@
 
 import multiprocessing
 import os
+import re
 
 import pytest
 
 SYSTEM = os.environ["SIMULATED_SYSTEM"]
 
-# By a part of the test's id. docs/platforms.md states each of these differences.
+# By a pattern in the test's id.
 LINUX_ONLY = {
+    "test_cpu_affinity": "processes cannot be pinned",
+    r"test_forking\.py.*torch": "a fork frees the lock of torch's generator only with glibc",
+    "test_damage_is_named_each_time.*cursors": "cursors are recovered, as after a restart",
     "test_shared_memory_is_zeroed_reserved_and_shared": "macOS reserves nothing ahead",
     "test_the_holes_of_a_sparse_copy_get_their_space": "macOS reserves nothing ahead",
     "test_a_thread_that_ends_passes_the_lock_on": "only the end of a process is noticed",
@@ -23,8 +27,8 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
-    for part, reason in LINUX_ONLY.items():
-        if part in item.nodeid:
+    for pattern, reason in LINUX_ONLY.items():
+        if re.search(pattern, item.nodeid):
             pytest.skip(reason)
 
 

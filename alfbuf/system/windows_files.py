@@ -32,14 +32,16 @@ def open_file(path: Path, flags: int) -> int:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """A folder cannot be opened, so a file in it is locked. The file stays."""
-    with (folder / "alfbuf.lock").open("ab") as file:
-        while not claim(file.fileno()):
-            time.sleep(0.01)
-        try:
+    """A folder cannot be opened, so a file in it is locked."""
+    file = folder / "alfbuf.lock"
+    try:
+        with file.open("ab") as stream:
+            while not claim(stream.fileno()):
+                time.sleep(0.01)
             yield
-        finally:
-            _lock(file.fileno(), msvcrt.LK_UNLCK)
+    finally:
+        with contextlib.suppress(OSError):  # the next in line has it open
+            file.unlink()
 
 
 def claim(descriptor: int) -> bool:

@@ -39,7 +39,7 @@ def test_it_reopens_by_the_constructor_and_by_load(kind, tmp_path):
     buffer = alfbuf.load(folder)
     assert (type(buffer), contents(buffer)) == (kind, [2, 3, 4, 5])
     assert "on disk" in repr(buffer)
-    assert sorted({*os.listdir(folder)} - {"alfbuf.lock"}) == [  # which only Windows has
+    assert sorted(os.listdir(folder)) == [
         "alfbuf.bin",
         "alfbuf.edits",
         "alfbuf.json",

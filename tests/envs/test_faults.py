@@ -246,7 +246,8 @@ if __name__ == "__main__":
     multiprocessing.set_forkserver_preload(["alfbuf.envs"])
     env_fns = [lambda index=index: make(folder / f"closed{index}") for index in range(2)]
     envs = SharedVectorEnv(env_fns, 2, context=method)
-    assert method or multiprocessing.get_start_method(allow_none=True) is None
+    # Only spawn, by itself, fixes the global start method.
+    assert method or multiprocessing.get_start_method(allow_none=True) in (None, "spawn")
     (folder / "pids").write_text(" ".join(map(str, envs.call("pid"))))
     envs.reset()
     if ending == "raise":

@@ -17,6 +17,7 @@ LINUX_ONLY = {
     "test_the_holes_of_a_sparse_copy_get_their_space": "macOS reserves nothing ahead",
     "test_a_thread_that_ends_passes_the_lock_on": "only the end of a process is noticed",
 }
+POSIX_ONLY = {"test_a_folder_that_an_older_release_has_open": "release 0.1 had no folders there"}
 
 
 def pytest_configure():
@@ -27,7 +28,7 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
-    for pattern, reason in LINUX_ONLY.items():
+    for pattern, reason in (LINUX_ONLY | (POSIX_ONLY if SYSTEM == "windows" else {})).items():
         if re.search(pattern, item.nodeid):
             pytest.skip(reason)
 

@@ -153,7 +153,7 @@ def about(value: float) -> str:
 
 
 def page(result: dict[str, Any]) -> str:
-    """The table, and the arithmetic for 100 machines, that docs/clusters.md includes."""
+    """The table, and the arithmetic for 100 machines, that docs/performance.md includes."""
     rows = {(row["record"], row["call"], row["shards"]): row for row in result["rows"]}
     vector, actors = rows["vector", "add", 1], rows["CartPole", "actors", 2]
     frame, sample = rows["frame", "add", 1], rows["frame", "sample", 1]

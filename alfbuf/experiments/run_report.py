@@ -97,7 +97,7 @@ def _describe_buffer(title: str, state: dict[str, Any], bindings: dict[str, str]
 
 
 def _saved(state: dict[str, Any]) -> Saved:
-    """`state` has the keys that docs/checkpoints.md gives for a buffer's state_dict."""
+    """`state` has the keys that docs/formats.md gives for a buffer's state_dict."""
     check_version(int(state[VERSION_KEY]), VERSION, "its buffer")
     rings = {key.removeprefix(DATA): state[key] for key in state if key.startswith(DATA)}
     [(envs, length)] = {each.shape[:2] for each in rings.values()}

@@ -1,4 +1,4 @@
-"""The figures that benchmarks/sharded.py writes for docs/clusters.md."""
+"""The figures that benchmarks/sharded.py writes for docs/performance.md."""
 
 import inspect
 import json

@@ -13,6 +13,7 @@ LINUX_ONLY = {
     "test_cpu_affinity": "processes cannot be pinned",
     r"test_forking\.py.*torch": "a fork frees the lock of torch's generator only with glibc",
     "test_damage_is_named_each_time.*cursors": "cursors are recovered, as after a restart",
+    "test_rows_are_checked_only_if_pages": "every row is checked, as after a restart",
     "test_shared_memory_is_zeroed_reserved_and_shared": "macOS reserves nothing ahead",
     "test_the_holes_of_a_sparse_copy_get_their_space": "macOS reserves nothing ahead",
     "test_a_thread_that_ends_passes_the_lock_on": "only the end of a process is noticed",

@@ -29,7 +29,7 @@ from alfbuf.store.record import Record, is_within
 
 @dataclasses.dataclass
 class NStep(PlannedTransform):
-    """Transitions over up to `n` steps, fewer at an episode's end. It must be listed last.
+    """Transitions over up to `n` steps, fewer at an episode's end. Only `Map` may follow it.
 
     It replaces the reward with the discounted sum, and adds the next observation and
     ``discount``: ``gamma ** steps``, or 0 after a termination. The flags stay those of the first

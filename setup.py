@@ -12,6 +12,7 @@ PACKAGE = Path("alfbuf")
 EXTRAS = {
     "atari": ["ale-py>=0.11", "lz4>=4.3", "opencv-python-headless>=4.8"],
     "mujoco": ["gymnasium-robotics>=1.4", "mujoco==3.3.7"],
+    "cuda": ["cuda-bindings>=12.9"],
     "hdf5": ["h5py>=3.11"],
     "lerobot": ["av>=14", "pillow", "pyarrow>=16"],
     "jpeg": ["pillow>=10"],
@@ -36,6 +37,7 @@ EXTRAS["dev"] = [
     "mpe2>=1.2",
     "mypy",
     "myst-parser",
+    "nvidia-cuda-nvrtc",
     "omegaconf",
     "psutil",
     "pytest",
@@ -87,7 +89,15 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["alfbuf*"]), "alfbuf.configs"],
     package_dir={"alfbuf": "alfbuf", "alfbuf.configs": "configs"},
-    package_data={"alfbuf": ["py.typed", "engine/native/*.pyi"], "alfbuf.configs": ["*.gin"]},
+    package_data={
+        "alfbuf": [
+            "py.typed",
+            "engine/native/*.pyi",
+            "engine/native/cuda/*.cuh",
+            "engine/native/rows/*.h",
+        ],
+        "alfbuf.configs": ["*.gin"],
+    },
     install_requires=[
         "absl-py>=2",
         "cloudpickle>=2",

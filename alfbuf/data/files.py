@@ -31,7 +31,7 @@ _CLASSES: dict[str, tuple[type[RingBuffer], Sequence[str]]] = {
     "Queue": (Queue, ("capacity", *_OPTIONS)),
     "ReplayBuffer": (
         ReplayBuffer,
-        ("max_length", "num_environments", "name", *_PARTS, *_PLACES, *_OPTIONS),
+        ("max_length", "num_environments", "name", "sync", *_PARTS, *_PLACES, *_OPTIONS),
     ),
 }
 

@@ -6,6 +6,9 @@ the compiler's caches outlive the process, and know a graph only by its argument
 
 Every operator claims to write to one tensor, `_ORDER`. So each depends on the one before it, and
 none is dropped, merged or moved. torch's effect tokens would not do: Inductor 2.13 reorders them.
+
+A buffer with ``sync=False`` on a GPU has operators that CUDA graphs can hold. Those graphs take no
+tensor on the host, so its number is a plain int, and it has a tensor of its own for the order.
 """
 
 import functools
@@ -53,7 +56,13 @@ class Compilable:
     def __init__(self, buffer: ReplayBuffer | DataBuffer, fields: Fields = None) -> None:
         number = next(_numbers)
         self.buffer = _buffers[number] = buffer
-        self._handle = torch.tensor(number, device="cpu")
+        self._order, self._handle = _ORDER, torch.tensor(number, device="cpu")
+        can_replay = bool(buffer.store.gpu) and not getattr(buffer.engine, "reads_back", True)
+        if can_replay:
+            with torch.inference_mode(False):
+                self._order = torch.empty(1, dtype=torch.int64, device=buffer.device)
+            torch._dynamo.mark_static_address(self._order)
+            self._handle = number  # type: ignore[assignment]
         self._has_info = isinstance(buffer, ReplayBuffer)
         self._pipeline = buffer.pipeline if isinstance(buffer, ReplayBuffer) else None
         output = select(self._pipeline.output if self._pipeline else buffer.store.record, fields)
@@ -70,9 +79,10 @@ class Compilable:
         leaves = [(spec.shape, dtype_name(spec.dtype)) for spec in output.specs]
         self._outline = json.dumps([str(buffer.output_device), self._has_info, leaves, fields])
         self._count = len(leaves) + self._has_info * len(INFO_FIELDS)
-        self._add_batch, self._extend = _operator(_add_batch), _operator(_extend)
-        self._update_priority = _operator(_update_priority)
-        self._get_batch = _operator(_get_batch, self._count)
+        self._add_batch, self._extend, self._update_priority = (
+            _operator(function, can_replay) for function in (_add_batch, _extend, _update_priority)
+        )
+        self._get_batch = _operator(_get_batch, can_replay, self._count)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compilable, (self.buffer, self._fields)
@@ -92,11 +102,13 @@ class Compilable:
                 raise InvalidValueError("final_observation is for episodes='same_step'")
             finals = _flatten(self._final, final_observation)
         leaves = _flatten(self._input, batch)
-        self._add_batch(_ORDER, self._handle, leaves, _tensor(env_ids), finals, _tensor(priorities))
+        self._add_batch(
+            self._order, self._handle, leaves, _tensor(env_ids), finals, _tensor(priorities)
+        )
 
     def extend(self, batch: Nest, env_ids: Any = None) -> None:
         """As the buffer's, with leaves ``[envs, time, ...]``."""
-        self._extend(_ORDER, self._handle, _flatten(self._input, batch), _tensor(env_ids))
+        self._extend(self._order, self._handle, _flatten(self._input, batch), _tensor(env_ids))
 
     def get_batch(
         self,
@@ -109,7 +121,14 @@ class Compilable:
     ) -> Any:
         """As the buffer's: a new draw each time that the graph runs."""
         tensors = self._get_batch(
-            _ORDER, self._handle, self._outline, batch_size, batch_length, boundary, burn_in, groups
+            self._order,
+            self._handle,
+            self._outline,
+            batch_size,
+            batch_length,
+            boundary,
+            burn_in,
+            groups,
         )
         batch = _pack(self._output, [tensors] if self._count == 1 else tensors)
         if self._pipeline is None:
@@ -119,7 +138,7 @@ class Compilable:
     def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
         """As the buffer's."""
         self._update_priority(
-            _ORDER, self._handle, _tensor(env_ids), _tensor(positions), _tensor(priorities)
+            self._order, self._handle, _tensor(env_ids), _tensor(positions), _tensor(priorities)
         )
 
 
@@ -220,18 +239,20 @@ _ARGUMENTS: dict[Callable[..., Any], str] = {
 }
 
 
-def _run(function: Callable[..., Any], order: Any, handle: torch.Tensor, *arguments: Any) -> Any:
+def _run(function: Callable[..., Any], order: Any, handle: Any, *arguments: Any) -> Any:
     return function(_buffers[int(handle)], *arguments)
 
 
 @functools.cache
-def _operator(function: Callable[..., Any], outputs: int = 0) -> Any:
+def _operator(function: Callable[..., Any], can_replay: bool, outputs: int = 0) -> Any:
     """Defines an operator. One that writes cannot return a list, so each count has its own."""
-    name = f"{function.__name__.removeprefix('_')}{outputs or ''}"
+    name = f"{function.__name__.removeprefix('_')}{outputs or ''}" + "_on_gpu" * can_replay
     results = ", ".join(["Tensor"] * outputs)
-    schema = f"(Tensor(a!) order, Tensor handle, {_ARGUMENTS[function]}) -> ({results})"
-    # A CUDA graph would replay one draw's copies for ever.
-    tags = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+    handle = "int" if can_replay else "Tensor"
+    schema = f"(Tensor(a!) order, {handle} handle, {_ARGUMENTS[function]}) -> ({results})"
+    # A CUDA graph would otherwise replay one draw's copies for ever.
+    unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
+    tags = [] if can_replay or unsafe is None else [unsafe]
     torch.library.define(f"alfbuf::{name}", schema, tags=tags)
     torch.library.impl(f"alfbuf::{name}", "default", functools.partial(_run, function))
     torch.library.register_fake(f"alfbuf::{name}", _trace_get_batch if outputs else lambda *_: None)

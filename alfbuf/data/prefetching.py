@@ -8,10 +8,13 @@ from typing import Any, Self
 
 import torch
 
+from alfbuf import nest
 from alfbuf.data.dataset import Source, buffers_of
 from alfbuf.data.mixing import Mixture
 from alfbuf.engine.interface import interruptible
 from alfbuf.errors import BlockingError
+from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
+from alfbuf.replay.transforms.map import Map
 from alfbuf.store.inputs import as_count, as_timeout
 
 
@@ -54,7 +57,7 @@ class Prefetcher:
             self.close()
             raise result
         drawer.permits.put(None)
-        return result
+        return result.claim() if isinstance(result, _Pending) else result
 
     def close(self) -> None:
         """Ends the thread, even if it is waiting for data, and drops the batches that are ready."""
@@ -65,6 +68,31 @@ class Prefetcher:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class _Pending:
+    """A batch whose copies are queued on `stream`."""
+
+    def __init__(self, result: Any, stream: Any) -> None:
+        self._result, self._device = result, stream.device
+        leaves = nest.flatten(result)
+        for info in [leaf for leaf in leaves if isinstance(leaf, BatchInfo)]:
+            leaves += [getattr(info, name) for name in INFO_FIELDS]
+        self._tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        self._done = stream.record_event()
+
+    def claim(self) -> Any:
+        """Makes it safe to use on the caller's stream."""
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(self._done)
+        for tensor in self._tensors:
+            tensor.record_stream(stream)
+        return self._result
+
+
+def _only_copies(buffer: Any) -> bool:
+    has_map = any(isinstance(each, Map) for each in getattr(buffer, "transforms", ()))
+    return buffer.store.on_host and not has_map
 
 
 class _Drawer(threading.Thread):
@@ -78,8 +106,15 @@ class _Drawer(threading.Thread):
         self._batch_size, self._options = batch_size, options
         as_timeout(options.get("timeout"))
         device = self._buffers[0].output_device
-        # A new thread starts on the default stream, which would not be in order with the caller's.
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._stream, self._has_own_stream = None, False
+        if device.type == "cuda":
+            # Copies from the host overlap the learner on a stream of their own. Work that reads
+            # GPU memory stays on the caller's, which a new thread would not start on.
+            self._has_own_stream = all(map(_only_copies, self._buffers))
+            new_stream: Any = (
+                torch.cuda.Stream if self._has_own_stream else torch.cuda.current_stream
+            )
+            self._stream = new_stream(device)
         self.is_stopped = False
         self.ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.permits: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -95,9 +130,10 @@ class _Drawer(threading.Thread):
                 if self.is_stopped:
                     return
                 if isinstance(self._source, Mixture):
-                    self.ready.put(self._source.join(self._batch_size, self._draw))
+                    result = self._source.join(self._batch_size, self._draw)
                 else:
-                    self.ready.put(self._draw(self._source, self._batch_size))
+                    result = self._draw(self._source, self._batch_size)
+                self.ready.put(_Pending(result, self._stream) if self._has_own_stream else result)
         except BaseException as error:
             self.ready.put(error)
 

@@ -6,28 +6,32 @@ import os
 from alfbuf.engine.array import ArrayEngine
 from alfbuf.engine.byte_engine import ByteEngine
 from alfbuf.engine.interface import Engine
+from alfbuf.engine.native.cuda.driver import CudaEngine
 from alfbuf.engine.pace import Pace
 from alfbuf.engine.plan import Weighting
 from alfbuf.errors import InvalidValueError, UnsupportedError
 from alfbuf.store.store import Store
 
 
-def _choose() -> str:
+def _choose() -> tuple[str, bool]:
+    """The engine for the host, and whether the CUDA driver serves every buffer that it can."""
     is_built = importlib.util.find_spec("alfbuf.engine.native._host") is not None
-    wanted = os.environ.get("ALFBUF_KERNELS") or ("c" if is_built else "plain")
-    if wanted not in ("c", "plain"):
-        raise InvalidValueError(f"ALFBUF_KERNELS must be 'c' or 'plain', got {wanted!r}")
+    wanted = os.environ.get("ALFBUF_KERNELS") or None
+    if wanted not in (None, "c", "plain", "cuda"):
+        raise InvalidValueError(f"ALFBUF_KERNELS must be 'c', 'plain' or 'cuda', got {wanted!r}")
     if wanted == "c" and not is_built:
         raise UnsupportedError("ALFBUF_KERNELS is 'c', but the C core was not built at install")
-    return wanted
+    return "c" if is_built and wanted != "plain" else "plain", wanted == "cuda"
 
 
-NAME = _choose()
+NAME, PREFERS_DRIVER = _choose()
 
 
 def engine_for(
     store: Store, weighting: Weighting | None = None, pace: Pace | None = None
 ) -> Engine:
+    if store.gpu:
+        return CudaEngine(store, weighting, pace)
     if NAME == "plain" or not store.on_host:
         engine: Engine = ArrayEngine(store, weighting, pace)
     else:

@@ -132,7 +132,11 @@ class Batches:
         return [resolved.get(index, leaf) for index, leaf in enumerate(leaves)]
 
     def _work_out(
-        self, reading: Reading, outer: tuple[int, ...], filled: list[torch.Tensor]
+        self,
+        reading: Reading,
+        outer: tuple[int, ...],
+        filled: list[torch.Tensor],
+        is_padded: bool = False,
     ) -> list[torch.Tensor]:
         plan = self.program.plan
         leaves = dict(zip(self.program.filled, filled, strict=True))
@@ -148,7 +152,7 @@ class Batches:
                     f"shape {wanted}, and the transforms gave {leaf.dtype} of shape "
                     f"{tuple(leaf.shape)}"
                 )
-            if plan.window.boundary == "pad":
+            if is_padded or plan.window.boundary == "pad":
                 leaf = assign(leaf, ~reading.marked(IS_REAL), None)
             leaves[index] = leaf.reshape(*outer, *spec.shape)
         return [leaves[index] for index in range(len(leaves))]

@@ -61,7 +61,7 @@ class ByteEngine(Engine):
         """Outputs that only copy one field of bytes are read as handles, for `resolve`."""
         specs, nodes, handles = [*whole.record.specs], [*whole.outputs], {}
         for index, node in enumerate(nodes):
-            leaves = _leaves_copied_by(node)
+            leaves = plan.leaves_copied_by(node)
             if is_object(specs[index]):
                 handles[index], axes = -1, specs[index].shape
             elif len(leaves) == 1 and (leaf := min(leaves)) in self._fields:
@@ -246,20 +246,3 @@ class ByteEngine(Engine):
 
 def _value(node: plan.Node, reading: Reading, offsets: Array) -> Any:
     return reading.value(node, offsets)
-
-
-def _leaves_copied_by(node: plan.Node | None) -> set[int]:
-    """The stored leaves whose values `node` moves about. -1 stands for values that it works out."""
-    match node:
-        case None:
-            return set()
-        case plan.Column():
-            return {node.leaf}
-        case plan.Frames():
-            return _leaves_copied_by(node.source) | _leaves_copied_by(node.newest)
-        case plan.Chunked() | plan.AfterSteps() | plan.AtGoal():
-            is_plain = not (isinstance(node, plan.AfterSteps) and node.steps.terminated)
-            return _leaves_copied_by(node.source) | (set() if is_plain else {-1})
-        case plan.Relabelled():
-            return _leaves_copied_by(node.stored) | _leaves_copied_by(node.goal) | {-1}
-    return {-1}

@@ -5,6 +5,7 @@ What to read is a tree of *nodes* for each output. A node has a value at each ro
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -32,6 +33,11 @@ class Setting(NamedTuple):
     @property
     def value(self) -> float:
         return float(getattr(self.owner, self.name))
+
+
+# A replayed CUDA graph runs no Python. So those who keep settings on a GPU are told of each
+# assignment, through their method ``assigned(setting)``.
+setting_watchers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Window(NamedTuple):
@@ -236,3 +242,20 @@ class Plan(NamedTuple):
     choice: Choice = Choice()
     relabelling: Relabelling | None = None
     groups: int = 1
+
+
+def leaves_copied_by(node: Node | None) -> set[int]:
+    """The stored leaves whose values `node` moves about. -1 stands for values that it works out."""
+    match node:
+        case None:
+            return set()
+        case Column():
+            return {node.leaf}
+        case Frames():
+            return leaves_copied_by(node.source) | leaves_copied_by(node.newest)
+        case Chunked() | AfterSteps() | AtGoal():
+            is_plain = not (isinstance(node, AfterSteps) and node.steps.terminated)
+            return leaves_copied_by(node.source) | (set() if is_plain else {-1})
+        case Relabelled():
+            return leaves_copied_by(node.stored) | leaves_copied_by(node.goal) | {-1}
+    return {-1}

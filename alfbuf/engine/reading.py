@@ -4,7 +4,7 @@ It serves the array engine, and every output that passes through a user's code.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -90,12 +90,42 @@ class Reading:
         self.engine, self.window, self._pinned = engine, window, pinned
         self.picks = picks.reshape(-1, words.PICK_WORDS)
         self.spans = spans.reshape(-1, words.SPAN_WORDS)
-        columns = self.spans.T.copy()
+        columns = self._columns(self.spans)
         self.env_ids, self.positions, self.first, self.last, self.steps = columns[: words.MARKS]
         self._marks, self._to_goal, self._edits = columns[words.MARKS :]
         self._here, self._first, self._last = columns[words.POSITION : words.STEPS_LEFT, :, None]
         self._known: dict[Any, Any] = {}
         self.reads_handles = False
+
+    # What a subclass whose offsets are tensors does differently.
+    _least, _where = staticmethod(np.minimum), staticmethod(np.where)
+
+    @staticmethod
+    def _columns(spans: Array) -> Array:
+        return spans.T.copy()
+
+    def on_device(self, offsets: Array) -> Array:
+        """`offsets`, which may be `HERE`, as something to compute with."""
+        return offsets
+
+    def numbers(self, values: Sequence[int]) -> Array:
+        if isinstance(values, range):
+            return np.arange(values.start, values.stop, values.step)
+        return np.array(values, np.int64)
+
+    def _rows(self, leaf: int, positions: Array) -> torch.Tensor:
+        is_handle = self.reads_handles or is_object(self.engine.store.record.specs[leaf])
+        engine = self.engine.fixed if is_handle else self.engine
+        return read_rows(engine, [leaf], self.env_ids, positions, self._pinned, self._edits)[0]
+
+    def _setting(self, setting: plan.Setting) -> Any:
+        return setting.value
+
+    def _longest(self, counts: Array, limit: int) -> int:
+        return max(int(counts.item(counts.argmax())), 1)
+
+    def _as_index(self, values: torch.Tensor) -> Array:
+        return tensors.as_array(values)
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:
@@ -131,12 +161,7 @@ class Reading:
         match node:
             case plan.Column():
                 rows = self._here if offsets is HERE else self._here + self.clip(offsets)
-                arguments = self.env_ids, rows, self._pinned, self._edits
-                is_handle = self.reads_handles or is_object(
-                    self.engine.store.record.specs[node.leaf]
-                )
-                engine = self.engine.fixed if is_handle else self.engine
-                return read_rows(engine, [node.leaf], *arguments)[0]
+                return self._rows(node.leaf, rows)
             case plan.Computed():
                 return node.function(self, offsets)
             case plan.Frames():
@@ -148,9 +173,9 @@ class Reading:
                 return tensors.concatenate([self._sum(node, start) for start in starts], 1)
             case plan.Discount():
                 count, terminated = self._follow(node.steps, HERE)
-                discount = np.where(terminated | (count == 0), 0, node.steps.gamma.value**count)
-                discount = discount.astype(_real_carrier(node.dtype))[:, None]
-                return tensors.to_device(discount, self.engine.store.device)
+                powers = self._setting(node.steps.gamma) ** count
+                discount = self._where(terminated | (count == 0), 0, powers)[:, None]
+                return self._as_real(discount, node.dtype)
             case plan.AfterSteps():
                 count = self._follow(node.steps, HERE)[0]
                 return self.value(node.source, count[:, None] + (node.shift - 1))
@@ -164,35 +189,39 @@ class Reading:
     def _frames(self, node: plan.Frames, offsets: Array) -> torch.Tensor:
         parts = [self.value(node.newest, offsets)[:, :, None]] if node.newest else []
         if node.offsets:
-            nearby = (offsets[:, :, None] + np.array(node.offsets)).reshape(len(offsets), -1)
+            nearby = (offsets[:, :, None] + self.numbers(node.offsets)).reshape(len(offsets), -1)
             frames = self.value(node.source, nearby)
             parts.insert(0, torch.unflatten(frames, 1, (-1, len(node.offsets))))
         return tensors.concatenate(parts, 2)
 
     def _chunked(self, node: plan.Chunked, offsets: Array) -> torch.Tensor:
-        wanted = offsets[:, :, None] + np.array(node.offsets)
+        wanted = offsets[:, :, None] + self.numbers(node.offsets)
         first, last = self.first, self.last if node.takes_last else self.steps - 1
         if node.source is None:
             is_clamped = (wanted < first[:, None, None]) | (wanted > last[:, None, None])
             return tensors.to_device(is_clamped, self.engine.store.device)
-        values = self.value(node.source, np.minimum(wanted.reshape(len(last), -1), last[:, None]))
+        values = self.value(node.source, self._least(wanted.reshape(len(last), -1), last[:, None]))
         return torch.unflatten(values, 1, (-1, len(node.offsets)))
 
     def _follow(self, steps: plan.Steps, start: Array) -> tuple[Array, Array]:
         """How many steps there are from the offsets ``[N, 1]`` on, and if the last terminated."""
         if start is HERE and steps in self._known:
             return self._known[steps]  # type: ignore[no-any-return]
-        left = (self.last + 1 if steps.takes_last else self.steps) - start[:, 0]
-        count = np.minimum(left, steps.limit)
+        left = self.last + 1 if steps.takes_last else self.steps
+        left = left if start is HERE else left - start[:, 0]
+        count = self._least(left, steps.limit)
         if steps.terminated is None:
             terminated = self.marked(words.ENDS_TERMINATED) & (count == left)
         else:
-            terminated = np.zeros(len(count), bool)
-            for ahead in self._chunks(count):
-                flags = tensors.as_array(self.value(steps.terminated, start + ahead))
-                flags = flags & (ahead < count[:, None])
-                count = np.where(flags.any(axis=1), ahead[0, 0] + flags.argmax(axis=1) + 1, count)
-                terminated |= flags.any(axis=1)
+            terminated = count < 0
+            for ahead in self._chunks(count, steps):
+                flags = self._as_index(self.value(steps.terminated, self._from(start, ahead)))
+                flags = flags & (self.on_device(ahead) < count[:, None])
+                first = self.on_device(ahead)[0, 0] + (flags * 1).argmax(1)
+                count, terminated = (
+                    self._where(flags.any(1), first + 1, count),
+                    terminated | flags.any(1),
+                )
         if start is HERE:
             self._known[steps] = count, terminated
         return count, terminated
@@ -201,27 +230,36 @@ class Reading:
         """Unused rewards are replaced and not scaled, since a final row's may be NaN."""
         count = self._follow(node.steps, start)[0][:, None]
         total: Any = 0
-        for ahead in self._chunks(count):
-            rewards = self.value(node.rewards, ahead if start is HERE else start + ahead)
+        for chunk in self._chunks(count, node.steps):
+            rewards, ahead = (
+                self.value(node.rewards, self._from(start, chunk)),
+                self.on_device(chunk),
+            )
             rewards = tensors.assign(rewards, ahead >= count, None)
-            carrier, weights = _real_carrier(rewards.dtype), node.steps.gamma.value ** ahead[0]
+            weights = self._setting(node.steps.gamma) ** ahead[0]
             if tensors.is_host(rewards.device):
                 values = tensors.as_array(rewards)
                 values = widen_bfloat16(values) if rewards.dtype is torch.bfloat16 else values
                 total += values.transpose(0, *range(2, values.ndim), 1).dot(weights)
             else:
-                scale = tensors.to_device(weights.astype(carrier), rewards.device)
+                scale = self._as_real(weights, rewards.dtype)
                 total += (rewards * scale.view(-1, *[1] * (rewards.ndim - 2))).sum(1)
-        if isinstance(total, np.ndarray):
-            total = torch.from_numpy(total.astype(carrier))
-        return torch.unsqueeze(total, 1)
+        return self._as_real(total[:, None], rewards.dtype)
 
-    def _chunks(self, counts: Array) -> list[Array]:
+    @staticmethod
+    def _from(start: Array, ahead: Array) -> Array:
+        return start if ahead is HERE else ahead if start is HERE else start + ahead
+
+    def _chunks(self, counts: Array, steps: plan.Steps) -> list[Array]:
         """The numbers below the largest of `counts`, and at least 0, as runs ``[1, k]``."""
-        longest, width = max(counts.item(counts.argmax()), 1), max(_CHUNK // len(counts), 1)
-        runs = (np.arange(at, min(at + width, longest))[None] for at in range(0, longest, width))
-        return [HERE] if longest == 1 else [*runs]
+        longest, width = self._longest(counts, steps.limit), max(_CHUNK // len(counts), 1)
+        runs = (range(at, min(at + width, longest)) for at in range(0, longest, width))
+        return [HERE] if longest == 1 else [self.numbers(run)[None] for run in runs]
 
-
-def _real_carrier(dtype: torch.dtype) -> type[Any]:
-    return np.float64 if dtype is torch.float64 else np.float32
+    def _as_real(self, values: Any, dtype: torch.dtype) -> torch.Tensor:
+        """A tensor on the store's device: float64 if `dtype` is, and else float32."""
+        is_wide = dtype is torch.float64
+        if isinstance(values, torch.Tensor):
+            return values.to(torch.float64 if is_wide else torch.float32)
+        values = values.astype(np.float64 if is_wide else np.float32)
+        return tensors.to_device(values, self.engine.store.device)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from alfbuf.engine.plan import Setting, setting_watchers
 from alfbuf.errors import UnsupportedError
 from alfbuf.store.record import Record
 from alfbuf.store.schema import Entry
@@ -35,6 +36,8 @@ class Part:
             )
         check = self._CHECKS.get(name)
         super().__setattr__(name, check(name, value) if check else value)
+        for watcher in [*setting_watchers] if name in self.ADJUSTABLE else ():
+            watcher.assigned(Setting(self, name))
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

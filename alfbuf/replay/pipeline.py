@@ -31,6 +31,7 @@ class Pipeline:
         output: the record that a batch is made of, before `finish`.
         before: how far the transforms reach behind a row, together.
         after: and ahead.
+        needs_host: the first transform, if any, that has to know a batch's rows on the host.
     """
 
     def __init__(
@@ -40,6 +41,9 @@ class Pipeline:
         record = Record(record.pack(map(uncompressed, record.specs)))
         self._episodes, self._relabelling = episodes, None
         self._last: list[Map] = []
+        self.needs_host = next(
+            (each for each in transforms if getattr(each, "needs_host", 0)), None
+        )
         before, after, keeps_flags = 0.0, 0.0, True
         for index, transform in enumerate(transforms):
             if not isinstance(transform, Transform):

@@ -9,7 +9,6 @@ import torch
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.ring_buffer import Device, PathLike
 from alfbuf.buffers.writes import Write, attempts
-from alfbuf.engine import engine_for
 from alfbuf.engine.batches import reshaped
 from alfbuf.engine.interface import (
     BUSY,
@@ -27,22 +26,22 @@ from alfbuf.engine.spans import spans_of_all_rows
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError, WaitTimeoutError
 from alfbuf.nest.records import from_config
 from alfbuf.nest.structure import Nest
-from alfbuf.replay import copying, writes
+from alfbuf.replay import copying, wiring, writes
 from alfbuf.replay.batch_info import BatchInfo, info_of
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.episodic import EpisodicBuffer
+from alfbuf.replay.gpu_sampler import GpuSampler
 from alfbuf.replay.limiter import SamplesPerInsert
 from alfbuf.replay.listing import runs_of
-from alfbuf.replay.part import Part, State, describe
+from alfbuf.replay.part import State, describe
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.sampler import Sampler
 from alfbuf.replay.selectors.selector import Selector
-from alfbuf.replay.selectors.uniform import Uniform
 from alfbuf.replay.transforms.map import Map
 from alfbuf.replay.transforms.transform import Transform
 from alfbuf.store.inputs import as_count, as_handles, as_timeout
 from alfbuf.store.record import Record
-from alfbuf.store.schema import Entry, Schema
+from alfbuf.store.schema import Schema
 from alfbuf.store.selection import Fields, select
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import assign
@@ -57,6 +56,8 @@ class ReplayBuffer(EpisodicBuffer):
         selector: how anchors are drawn; by default `Uniform`.
         transforms: what is read at an anchor, innermost first.
         limiter: a `SamplesPerInsert`.
+        sync: False has the CUDA driver serve the buffer on a GPU, and read nothing back. A bad
+            write or update is then skipped, and a draw with no anchor masked, and `check` raises.
 
     The other arguments are `RingBuffer`'s.
     """
@@ -82,18 +83,15 @@ class ReplayBuffer(EpisodicBuffer):
         path: PathLike | None = None,
         persistent: bool = True,
         max_bytes: int | None = None,
+        sync: bool = True,
     ) -> None:
+        self._sync = sync
         episodes, selector = from_config(episodes), from_config(selector)
         transforms, limiter = from_config(transforms), from_config(limiter)
         if isinstance(selector, torch.nn.Module):
             raise InvalidValueError("a selector cannot be an nn.Module; it may hold one, unsaved")
-        self._episodes = Episodes(episodes) if isinstance(episodes, str) else episodes
-        self._selector, self._limiter = Uniform() if selector is None else selector, limiter
-        _require_kind("episodes", self._episodes, Episodes | None, "a layout or Episodes(...)")
-        _require_kind("selector", self._selector, Selector, "a selector, such as Prioritized()")
-        _require_kind("transforms", transforms, list | tuple, "a list")
-        _require_kind("limiter", limiter, SamplesPerInsert | None, "SamplesPerInsert(...)")
-        self._transforms = tuple(map(from_config, transforms))
+        self._parts = wiring.checked_parts(episodes, selector, transforms, limiter)
+        self._episodes, self._selector, self._transforms, self._limiter = self._parts
         super().__init__(
             data_spec,
             num_environments,
@@ -204,7 +202,7 @@ class ReplayBuffer(EpisodicBuffer):
 
         The layouts and the numbers of envs may differ. Users of both wait until it is done.
         """
-        _require_kind("other", other, ReplayBuffer, "a ReplayBuffer")
+        wiring.require_kind("other", other, ReplayBuffer, "a ReplayBuffer")
         copying.copy_episodes(other, self)
 
     def get_batch(
@@ -323,6 +321,11 @@ class ReplayBuffer(EpisodicBuffer):
             if self.engine.persist(lambda _: self.engine.update(*update, CONVERTED), None)[0]:
                 writes.refuse_update(self.store, *update[:2])
 
+    def check(self) -> None:
+        """Waits for the GPU, and raises for the first bad call that read nothing back, if any."""
+        with self.store.lock:
+            pass
+
     def gather_all(self, *, fields: Fields = None) -> tuple[Nest, BatchInfo]:
         """Every row as it is stored, oldest first, as ``[num_environments, T, ...]``.
 
@@ -344,39 +347,26 @@ class ReplayBuffer(EpisodicBuffer):
         super().set_field(path, env_ids, positions, values)
 
     def extra_repr(self) -> str:
-        return "\n".join([super().extra_repr(), *map(repr, self._parts())])
+        return "\n".join([super().extra_repr(), *map(repr, self._parts.each())])
 
     def check_state(self, state: State) -> None:
-        for part in self._parts():
+        for part in self._parts.each():
             part.check_state(state)
 
-    def _parts(self) -> list[Part]:
-        parts = [self._episodes, self._selector, *self._transforms, self._limiter]
-        return [part for part in parts if part is not None]
-
     def _schema(self, record: Record, envs: int, max_length: int, max_bytes: int | None) -> Schema:
-        endings = self._episodes.endings(record) if self._episodes else None
-        Pipeline(record, self._episodes, self._transforms)  # refuses before any memory is taken
-        envs = as_count("num_environments", envs)
-        state: dict[str, Entry] = {}
-        for part in self._parts():
-            state |= part.entries() | part.entries_for(record, self._episodes, envs)
-        is_weighted = self._selector.weighting() is not None
-        return Schema(record, envs, max_length, state, endings, is_weighted, max_bytes)
+        return wiring.schema_of(record, envs, max_length, max_bytes, self._parts, self._sync)
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)
         self.pipeline = Pipeline(store.record, self._episodes, self._transforms)
-        self.sampler = Sampler(self.engine, self.pipeline, self._selector, self.output_device)
+        kind = GpuSampler if store.gpu else Sampler
+        self.sampler = kind(self.engine, self.pipeline, self._selector, self.output_device)
 
     def _engine(self) -> Engine:
-        store, limiter = self.store, self._limiter
-        pace = limiter.pace(store.state["drawn"], store.live.arrays["limiter"]) if limiter else None
-        return engine_for(store, self._selector.weighting(), pace)
+        return wiring.engine_of(self.store, self._parts, self._sync)
 
     def _describe(self, schema: Schema) -> dict[str, Any]:
-        names = ("episodes", "selector", "transforms", "limiter")
-        parts = {name: describe(getattr(self, f"_{name}")) for name in names}
+        parts = {name: describe(part) for name, part in self._parts._asdict().items()}
         return super()._describe(schema) | parts
 
     def _convert(self, write: Write) -> Write:
@@ -389,8 +379,3 @@ class ReplayBuffer(EpisodicBuffer):
             raise WaitTimeoutError(f"no write in {timeout} s: {self.engine.describe_obstacle()}")
         if status:
             raise WaitTimeoutError(f"the limiter held the write back for {timeout} s")
-
-
-def _require_kind(name: str, value: Any, kind: Any, hint: str) -> None:
-    if not isinstance(value, kind):
-        raise InvalidValueError(f"{name}: expected {hint}, got {value!r}")

@@ -12,6 +12,7 @@ from alfbuf.engine.anchors import are_valid
 from alfbuf.engine.batches import Batches, Outcome
 from alfbuf.engine.interface import BUSY, COUNTED, DONE, EMPTY, HELD_BACK, LIMITED, REFUSED, Engine
 from alfbuf.engine.plan import UNBOUNDED, Choice, Plan
+from alfbuf.engine.transfers import FrameTransfers, frames_of
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError, WaitTimeoutError
 from alfbuf.replay.batch_info import BatchInfo, info_of
 from alfbuf.replay.pipeline import Pipeline
@@ -41,6 +42,7 @@ class Sampler:
         self._mode = LIMITED | COUNTED if engine.pace else 0
         self._pins = output.type == "cuda"
         self._uses_gpu = self._pins or not engine.store.on_host
+        self._output = output
         self.info_device = None if is_host(output) else output
         self._kinds: dict[Any, Batches] = {}
 
@@ -74,9 +76,14 @@ class Sampler:
         return kind
 
     def batches(self, plan: Plan, is_grouped: bool, is_timed: bool) -> Batches:
-        return Batches(
-            self._engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=self._pins
-        )
+        shape = {"is_grouped": is_grouped, "is_timed": is_timed, "pinned": self._pins}
+        if (
+            self._engine.store.on_host
+            and self.info_device
+            and (frames := frames_of(self._engine, plan))
+        ):
+            return FrameTransfers(self._engine, plan, frames, self._output, **shape)
+        return Batches(self._engine, plan, **shape)
 
     def sample(
         self, kind: Batches, size: int, timeout: float | None

@@ -141,12 +141,12 @@ def as_values(
     """
     stays = device is not None and not is_host(device)
     if stays and isinstance(value, torch.Tensor) and not is_host(value.device):
-        value = _with_shape(name, value, spec, outer)
+        value = with_shape(name, value, spec, outer)
         if value.dtype == spec.dtype or (
             not spec.is_discrete and torch.can_cast(value.dtype, spec.dtype)
         ):
             return value.detach().to(spec.dtype).resolve_conj().resolve_neg()
-    array = _with_shape(name, _as_numbers(name, value), spec, outer)
+    array = with_shape(name, _as_numbers(name, value), spec, outer)
     may_be_rounded = array.dtype.kind == "f" and spec.is_discrete and is_sequence(value)
     if may_be_rounded and (np.abs(array, dtype=float) >= 2**53).any():
         raise DTypeError(f"{name}: a list with numbers this large is read as floats; pass an array")
@@ -163,7 +163,7 @@ def _packed(array: Array) -> Array:
     return array if flags.c_contiguous and flags.aligned else array.copy()
 
 
-def _with_shape(name: str, values: Any, spec: TensorSpec, outer: tuple[int, ...]) -> Any:
+def with_shape(name: str, values: Any, spec: TensorSpec, outer: tuple[int, ...]) -> Any:
     shape, wanted = tuple(values.shape), (*outer, *spec.shape)
     if shape == wanted:
         return values

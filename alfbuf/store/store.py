@@ -12,11 +12,12 @@ from alfbuf.errors import NoSpaceError, OutOfRangeError, StateError, Unsupported
 from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
 from alfbuf.store.byte_ring import ByteRing
+from alfbuf.store.gpu_lock import GpuLock
 from alfbuf.store.index import CLOSED, DROPPED, NEXT, OLDEST, PHASE, RESTART, EpisodeIndex
 from alfbuf.store.inputs import as_env_ids
 from alfbuf.store.live import HAS_DROPS, LOADS, TICKETS_WITHHELD, Live, live_bytes
 from alfbuf.store.schema import CHECKSUMS_KEY, CURSORS_KEY, JOURNAL_KEYS, STATE, Kind, Place, Schema
-from alfbuf.system import lock
+from alfbuf.system import gpu, lock
 from alfbuf.system.memory import Array, SharedMemory, private_memory, require_memory
 
 # Of the words of the array "generator", one counts calls, and two are the key.
@@ -50,6 +51,7 @@ class Store:
         arrays: every array on the host, by its key; bfloat16 is carried as int16.
         state: the cursors, the generator and the parts' arrays, by name.
         columns: for each leaf, ``[envs, max_length, *shape]``; a tensor on an accelerator.
+        gpu: if the CUDA driver serves the store. `arrays` then lie in its managed memory.
         row_bytes: of all the leaves of one row, as they are read.
         oldest: for each env, the first position that is stored.
         next: for each env, the position that its next row gets.
@@ -61,6 +63,7 @@ class Store:
         self.schema, self.device, self.home = schema, device, home
         self.record, self.envs, self.max_length = schema.record, schema.envs, schema.max_length
         self.on_host = tensors.is_host(device)
+        self.gpu = gpu.gpu_of(device) if schema.uses_driver else None
         if schema.byte_leaves and not self.on_host:
             raise UnsupportedError(
                 f"field {self.record.paths[schema.byte_leaves[0]]!r} has no fixed size, so it is "
@@ -73,7 +76,7 @@ class Store:
         else:
             places, size = schema.lay_out(entries)
             require_memory(size + live_bytes(schema))
-            block = private_memory(size + live_bytes(schema))
+            block = (self.gpu.allocate if self.gpu else private_memory)(size + live_bytes(schema))
             live = block[size:]
         self.arrays = {key: schema.view(block, entries[key], places[key]) for key in entries}
         self.state = {
@@ -93,7 +96,10 @@ class Store:
         self.live = Live(schema, live)
         self._journal = [self.arrays[key] for key in JOURNAL_KEYS]
         repair = functools.partial(_repair, self.live.lock_memory, self.cursors, *self._journal)
-        self.lock = lock.make_lock(self.live.lock_memory, repair)
+        memory = self.live.lock_memory
+        self.lock = (
+            GpuLock(memory, repair, self.gpu) if self.gpu else lock.make_lock(memory, repair)
+        )
 
     @classmethod
     def new(cls, schema: Schema, device: torch.device, shared: bool, seed: int = 0) -> "Store":
@@ -134,7 +140,7 @@ class Store:
         self.seed(seed)
         self.initialize_live()
         self.lock.set_unsettled(False)
-        if not self.home:
+        if not (self.home or self.gpu):  # A forked child has none of a GPU's memory.
             _private.add(self)
 
     def initialize_live(self) -> None:

@@ -134,7 +134,7 @@ def assign(target: torch.Tensor, where: Array, source: torch.Tensor | None) -> t
 
     `source` broadcasts against `target`. On the host, `target` is changed in place.
     """
-    if not np.count_nonzero(where):
+    if isinstance(where, np.ndarray) and not np.count_nonzero(where):
         return target
     where = where.reshape(where.shape + (1,) * (target.ndim - where.ndim))
     if isinstance(target, np.ndarray):  # of objects, each of which is bytes

@@ -278,8 +278,9 @@ class Operations:
             return  # a copy is not a load: its episodes go on
         elif how == "file":
             self.buffer.save(folder / "saved")
+            places = {k: v for k, v in self.options.items() if k in ("device", "sync")}
             transforms = [*map(real_part, self.model.transforms)]
-            self.buffer = alfbuf.load(folder / "saved", transforms=transforms)
+            self.buffer = alfbuf.load(folder / "saved", transforms=transforms, **places)
         else:
             del self.buffer
             self.buffer = self.new_buffer()

@@ -4,17 +4,6 @@
 
 #include "host.h"
 
-/* A plan, as host.py prepares it. A setting is given by its index, or -1 if there is none. */
-typedef struct {
-    Window window;
-    Rule rule;
-    i64 groups, beta, shares, share_steps[MOST_SHARES], share_ratios[MOST_SHARES];
-    Relabelling relabelling;
-    i64 fraction, piece_count, row_bytes;
-    const Piece *pieces;
-    double *masses;
-} Program;
-
 typedef struct {
     const Store *store;
     const Program *program;

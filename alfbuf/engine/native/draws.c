@@ -34,7 +34,7 @@ Status find_anchors(Batch *batch) {
         }
     }
     if (!least_mass) return is_overwriting(batch->store) ? BUSY : EMPTY;
-    return least_mass < 0x1p-880 ? REFUSED : DONE;
+    return least_mass < SMALLEST_MASS ? REFUSED : DONE;
 }
 
 /* Takes the picks, whose envs are chosen, down those envs' trees. */
@@ -86,18 +86,6 @@ static double ratio_of(const Batch *batch, i64 which, i64 group) {
     return has_anchors ? batch->settings[batch->program->share_ratios[which - 1]] : 0;
 }
 
-/* A share is spread evenly from a random start, so it is exact but for its rounding. */
-static i64 view_to_draw_from(const Batch *batch, i64 group, i64 order) {
-    for (i64 which = 1, left = order; which <= batch->program->shares; which++) {
-        double ratio = ratio_of(batch, which, group),
-               start = uniform(subkey(~batch->key, group), ROUNDING + which);
-        i64 taken = left * ratio + start;
-        if ((i64)((left + 1) * ratio + start) > taken) return which;
-        left -= taken;
-    }
-    return 0;
-}
-
 static void set_chances(const Batch *batch, i64 group, Pick *picks, i64 count) {
     const View *all = &batch->views[0];
     i64 envs = envs_per_group(batch);
@@ -112,7 +100,7 @@ static void set_chances(const Batch *batch, i64 group, Pick *picks, i64 count) {
                mass = running_masses(batch, which, group)[envs];
         for (Pick *pick = picks; ratio && pick < picks + count; pick++) {
             bool is_recent = pick->position >= batch->views[which].low[pick->env];
-            pick->chance = (1 - ratio) * pick->chance + is_recent * (ratio / mass);
+            pick->chance = mixed_chance(pick->chance, ratio, mass, is_recent);
         }
     }
 }
@@ -124,13 +112,16 @@ void draw_anchors(const Batch *batch, i64 from, i64 to, bool keeps_valid) {
         stop = least(least(from + ABREAST, to), first + batch->size);
         Pick *wanted[1 + MOST_SHARES][ABREAST];
         int counts[1 + MOST_SHARES] = {0};
+        double ratios[MOST_SHARES];
+        for (i64 which = 1; which <= batch->program->shares; which++)
+            ratios[which - 1] = ratio_of(batch, which, group);
         for (i64 at = from; at < stop; at++) {
             Pick *pick = &batch->picks[at];
             pick->seed = subkey(batch->key, at);
             if (keeps_valid &&
                 is_anchor(&batch->views[0], &batch->store->index, pick->env, pick->position))
                 continue;
-            i64 which = view_to_draw_from(batch, group, at - first);
+            i64 which = share_of(ratios, batch->program->shares, batch->key, group, at - first);
             wanted[which][counts[which]++] = pick;
         }
         for (i64 which = 0; which <= batch->program->shares; which++)

@@ -3,17 +3,15 @@
 
 #define PY_SSIZE_T_CLEAN
 #include "../../system/lock.h"
-#include "rows/anchors.h"
 #include "rows/pace.h"
-#include "rows/pieces.h"
+#include "rows/program.h"
 
 typedef enum { DONE, REFUSED, BUSY, FULL, EMPTY, HELD_BACK, ENDED } Status;
 enum { LIMITED = 1, COUNTED = 2, TIME_AXIS = 4, NO_OVERWRITE = 8, CONVERTED = 16 };
 enum { WHOLE_EPISODE = 32, REDRAW = 64 };
 
 /* As in store/live.py. */
-enum { STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM, TICKETS_WITHHELD, HAS_DROPS };
-enum { TICKETS = 32, WEIGHTED_VIEWS = 4, COUNTING_VIEWS = 8, VIEW_HEADER = 16, MOST_SHARES = 4 };
+enum { TICKETS = 32, WEIGHTED_VIEWS = 4, COUNTING_VIEWS = 8, VIEW_HEADER = 16 };
 
 /* A copy of this many bytes is worth leaving the lock for, if it is shared; and the GIL. */
 enum { LONG_COPY = 1 << 14, VERY_LONG_COPY = 1 << 20 };
@@ -182,7 +180,6 @@ Status while_busy(const Store *store, Status (*attempt)(void *), void *call);
 
 /* views.c: the caches of valid anchors. All are for the holder of the lock. */
 
-bool is_admissible(double priority, const double *alpha_and_eps);
 bool prepare_weights(const Store *store, const double *alpha_and_eps);
 View current_view(const Store *store, const Rule *rule, const double *alpha_and_eps);
 

@@ -40,12 +40,6 @@ static void set_soundness(i64 *is_sound, bool value) {
     atomic_signal_fence(memory_order_seq_cst);
 }
 
-bool is_admissible(double priority, const double *alpha_and_eps) {
-    double base = priority + alpha_and_eps[1];
-    return base <= 1 ||
-           (base < INFINITY && alpha_and_eps[0] * binary_log(base) <= binary_log(1e280));
-}
-
 static bool is_weighed_by(const Store *store, const double *alpha_and_eps) {
     const Weighing *now = store->weighing;
     return now->is_whole && now->alpha == alpha_and_eps[0] && now->eps == alpha_and_eps[1];

@@ -64,7 +64,10 @@ class Goals:
     def _reached(self, reading: Reading, offsets: Array) -> list[torch.Tensor]:
         """The leaves of what the steps at `offsets` achieved, ``[N * k, *shape]``."""
         nodes = map(self._following, self._achieved.paths)
-        return [reading.value(node, offsets + self._shift).flatten(0, 1) for node in nodes]
+        return [
+            reading.value(node, reading.on_device(offsets) + self._shift).flatten(0, 1)
+            for node in nodes
+        ]
 
     def _judged(
         self, stored: Node, is_flag: bool, reading: Reading, offsets: Array
@@ -89,13 +92,16 @@ class Goals:
                 for leaf in self._desired.paths
             ]
             new = new | (values & ~judge(old))
-        is_step = offsets < reading.steps[:, None]
+        is_step = reading.on_device(offsets) < reading.steps[:, None]
         return assign(values, reading.marked(words.IS_RELABELLED)[:, None] & is_step, new)
 
     def _goal_at_each(self, leaf: str, reading: Reading, offsets: Array) -> torch.Tensor:
         """A copy ``[N * k, *shape]``, since the user's function may change it."""
         goals = reading.once(self._goals[leaf], lambda: reading.value(self._goals[leaf], HERE))
-        return take(goals, np.arange(len(reading.spans)).repeat(offsets.shape[1])).flatten(0, 1)
+        width = offsets.shape[1]
+        return take(goals, reading.numbers(range(len(reading.spans) * width)) // width).flatten(
+            0, 1
+        )
 
     def _with_sampled(self, leaf: str, drawn: Node, reading: Reading, _: Array) -> torch.Tensor:
         """The goals `drawn` from steps, with the user's in the windows whose strategy that is."""

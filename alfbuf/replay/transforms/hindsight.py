@@ -91,6 +91,11 @@ class Hindsight(PlannedTransform):
     def keeps_flags(self) -> bool:  # type: ignore[override]
         return self.terminated_fn is None
 
+    @property
+    def needs_host(self) -> bool:
+        takes_arrays = isinstance(self.reward_fn, GoalEnvReward)
+        return super().needs_host or takes_arrays or any(map(callable, self._strategies))
+
     def reach(self, episodes: Episodes) -> tuple[float, float]:
         if all(map(callable, self._strategies)):
             return 0, int(not episodes.stores_next)

@@ -28,6 +28,7 @@ class Map(Transform):
 
     fn: Callable[[Nest], Nest]
 
+    needs_host = False
     _CHECKS: ClassVar = {"fn": _as_function}
 
     def apply(self, batch: Nest) -> Nest:

@@ -75,7 +75,7 @@ class Normalize(PlannedTransform):
     achieved_goal: str = "observation.achieved_goal"
     desired_goal: str = "observation.desired_goal"
 
-    keeps_flags = True
+    keeps_flags = needs_host = True
     _CHECKS: ClassVar = {
         "fields": _as_paths,
         "clip": lambda name, value: None if value is None else _as_positive(name, value),

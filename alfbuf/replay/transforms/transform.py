@@ -85,6 +85,11 @@ class Transform(Part, abc.ABC):
     keeps_flags: bool = False
     reads_next: bool = False
 
+    @property
+    def needs_host(self) -> bool:
+        """Whether it has to know a batch's rows on the host, even if they are stored on a GPU."""
+        return True
+
     def reach(self, episodes: Episodes) -> tuple[float, float]:
         """The most rows behind and ahead of a row that it reads; `math.inf` for a whole episode.
 
@@ -121,6 +126,10 @@ class PlannedTransform(Transform):
     @abc.abstractmethod
     def lower(self, source: Source, stage: Stage) -> Source:
         """The nodes after this transform, given those before it."""
+
+    @property
+    def needs_host(self) -> bool:
+        return not self.is_as_planned()
 
     def relabelling(self) -> Relabelling | None:
         return None

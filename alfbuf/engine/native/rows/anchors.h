@@ -18,6 +18,15 @@ typedef struct {
     double alpha, eps;
 } Weighting;
 
+#define SMALLEST_MASS 0x1p-880 /* as in plan.py */
+
+/* Whether the weight of a priority is small enough. */
+INLINE bool is_admissible(double priority, const double *alpha_and_eps) {
+    double base = priority + alpha_and_eps[1];
+    return base <= 1 ||
+           (base <= LARGEST_REAL && alpha_and_eps[0] * binary_log(base) <= binary_log(1e280));
+}
+
 /* Only an env's oldest episode can lack its start, and only its newest can be open. */
 INLINE Interval interval_of(const Index *index, const Rule *rule, i64 env) {
     i64 next = *cursor(index, NEXT, env), low = *cursor(index, OLDEST, env), high = next;

@@ -8,6 +8,7 @@ typedef union {
     u64 bits;
 } Real;
 
+#define LARGEST_REAL 0x1.fffffffffffffp1023
 #define LN2 0.6931471805599453
 
 INLINE double binary_log(double value) {

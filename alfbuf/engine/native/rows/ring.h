@@ -18,6 +18,9 @@ enum { OLDEST, NEXT, EPISODE, OPENED_AT, PHASE, CURSORS };
 enum { CLOSED = 0, OPEN = 1, ENDING = 2, RESTART = 4, EPISODE_MASK = (1 << 30) - 1 };
 #define DROPPED (1ll << 62)
 
+/* The signals, as in store/live.py. */
+enum { STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM, TICKETS_WITHHELD, HAS_DROPS };
+
 /* An array [envs, max_length, ...], with its strides in bytes. `base` is 0 if there is none. */
 typedef struct {
     char *base;

@@ -1,0 +1,4 @@
+/* All the kernels. */
+#include "append.cuh"
+#include "sample.cuh"
+#include "update.cuh"

@@ -1,0 +1,35 @@
+/* A plan as the drivers get it, and the rule for the shares of a batch. */
+#pragma once
+
+#include "anchors.h"
+#include "pieces.h"
+
+enum { MOST_SHARES = 4 };
+
+/* A plan, as words.py prepares it. A setting is given by its index, or -1 if there is none. */
+typedef struct {
+    Window window;
+    Rule rule;
+    i64 groups, beta, shares, share_steps[MOST_SHARES], share_ratios[MOST_SHARES];
+    Relabelling relabelling;
+    i64 fraction, piece_count, row_bytes;
+    const Piece *pieces;
+    double *masses;
+} Program;
+
+/* Which share a group's sample comes from, counted from 1; or 0 for none. A share is spread evenly
+ * from a random start, so it is exact but for its rounding. */
+INLINE i64 share_of(const double *ratios, i64 shares, u64 key, i64 group, i64 order) {
+    for (i64 which = 1, left = order; which <= shares; which++) {
+        double ratio = ratios[which - 1], start = uniform(subkey(~key, group), ROUNDING + which);
+        i64 taken = left * ratio + start;
+        if ((i64)((left + 1) * ratio + start) > taken) return which;
+        left -= taken;
+    }
+    return 0;
+}
+
+/* An anchor's chance, after a share is mixed in whose view has this `mass`. */
+INLINE double mixed_chance(double chance, double ratio, double mass, bool is_in_share) {
+    return ratio ? (1 - ratio) * chance + is_in_share * (ratio / mass) : chance;
+}

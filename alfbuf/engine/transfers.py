@@ -1,0 +1,99 @@
+"""Batches that go from host memory to a GPU, with each frame crossing the link once."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+
+from alfbuf.byte_specs import ByteSpec
+from alfbuf.engine import interface as words
+from alfbuf.engine.batches import Batches
+from alfbuf.engine.interface import Engine
+from alfbuf.engine.plan import Column, Computed, Node, Plan, leaves_copied_by
+from alfbuf.engine.reading import Reading, read_rows
+from alfbuf.specs import TensorSpec
+from alfbuf.store.tensors import as_array, as_signed, move_all, to_device
+from alfbuf.system.memory import Array
+
+_LARGE_ROW = 2**12  # bytes; smaller rows cost less to send twice than to sort
+
+
+def frames_of(engine: Engine, plan: Plan) -> dict[int, int]:
+    """The outputs that are several rows of one large leaf, each with that leaf."""
+    specs, found = engine.store.record.specs, {}
+    for index, node in enumerate(plan.outputs):
+        leaf, *others = leaves_copied_by(node) or {-1}
+        if others or leaf < 0 or isinstance(specs[leaf], ByteSpec):
+            continue
+        is_large = specs[leaf].numel * specs[leaf].dtype.itemsize >= _LARGE_ROW
+        if is_large and plan.record.specs[index].numel > specs[leaf].numel:
+            found[index] = leaf
+    return found
+
+
+class FrameTransfers(Batches):
+    """It finds the frames' positions, gathers the distinct ones, and spreads them on `device`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        plan: Plan,
+        frames: dict[int, int],
+        device: torch.device,
+        **shape: bool,
+    ) -> None:
+        specs, nodes = [*plan.record.specs], [*plan.outputs]
+        for index, leaf in frames.items():
+            axes = specs[index].shape[: specs[index].ndim - engine.store.record.specs[leaf].ndim]
+            specs[index], nodes[index] = TensorSpec(axes, torch.int64), _positions_of(nodes[index])
+        changed = plan._replace(record=plan.record._replace(specs=specs), outputs=nodes)
+        super().__init__(engine, changed, **shape)
+        self.plan, self._frames, self._device = plan, frames, device
+
+    def _read_the_rest(
+        self, picks: Array, spans: Array, filled: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        leaves, store = super()._read_the_rest(picks, spans, filled), self.engine.store
+        spans = spans.reshape(-1, words.SPAN_WORDS)
+        for leaf in {*self._frames.values()}:
+            own = [index for index, each in self._frames.items() if each == leaf]
+            wanted = np.hstack([as_array(leaves[index]).reshape(len(spans), -1) for index in own])
+            is_padding = wanted == 0
+            positions = np.where(is_padding, spans[:, words.POSITION, None], wanted - 1)
+            rows = spans[:, words.ENV, None] * store.max_length + positions % store.max_length
+            _, firsts, which = np.unique(rows, return_index=True, return_inverse=True)
+            ids, edits = (spans[firsts // rows.shape[1], at] for at in (words.ENV, words.EDITS))
+            found = read_rows(
+                self.engine, [leaf], ids, positions.ravel()[firsts], self._pinned, edits
+            )
+            self._recheck(spans, positions)
+            distinct, done = as_signed(move_all(found, self._device)[0]), 0
+            for index in own:
+                shape = leaves[index].shape
+                columns = np.s_[:, done : (done := done + shape.numel() // len(spans))]
+                chosen = to_device(which.reshape(rows.shape)[columns].ravel(), self._device)
+                values = distinct.index_select(0, chosen)
+                if is_padding.any():
+                    blank = np.flatnonzero(is_padding[columns])
+                    values.index_fill_(0, to_device(blank, self._device), 0)
+                leaves[index] = values.view(found[0].dtype).view(shape + values.shape[1:])
+        return leaves
+
+    def _recheck(self, spans: Array, positions: Array) -> None:
+        """Two samples may have read one slot at different positions, so each is checked."""
+        ids, edits = spans[:, words.ENV].copy(), spans[:, words.EDITS].copy()
+        read_rows(self.engine, [], ids, positions, edits=edits)
+
+
+def _positions_of(node: Any) -> Node:
+    """`node`, with 1 more than each row's position in place of its value. 0 is left for padding."""
+    if isinstance(node, Column):
+        return Computed(_positions)
+    parts = [name for name in ("source", "newest") if getattr(node, name, None)]
+    changes = {name: _positions_of(getattr(node, name)) for name in parts}
+    return dataclasses.replace(node, **changes)  # type: ignore[no-any-return]
+
+
+def _positions(reading: Reading, offsets: Array) -> torch.Tensor:
+    return torch.from_numpy(reading.positions[:, None] + reading.clip(offsets) + 1)

@@ -1,0 +1,76 @@
+"""From a replay buffer's parts to its schema and its engine."""
+
+from typing import Any, NamedTuple
+
+from alfbuf import engine
+from alfbuf.engine.interface import Engine
+from alfbuf.engine.native.cuda.driver import CudaEngine
+from alfbuf.errors import InvalidValueError, UnsupportedError
+from alfbuf.nest.records import from_config
+from alfbuf.replay.episodes import Episodes
+from alfbuf.replay.gpu_sampler import why_not_driven
+from alfbuf.replay.limiter import SamplesPerInsert
+from alfbuf.replay.part import Part
+from alfbuf.replay.pipeline import Pipeline
+from alfbuf.replay.selectors.selector import Selector
+from alfbuf.replay.selectors.uniform import Uniform
+from alfbuf.replay.transforms.transform import Transform
+from alfbuf.store.inputs import as_count
+from alfbuf.store.record import Record
+from alfbuf.store.schema import Entry, Schema
+from alfbuf.store.store import Store
+
+
+class Parts(NamedTuple):
+    episodes: Episodes | None
+    selector: Selector
+    transforms: tuple[Transform, ...]
+    limiter: SamplesPerInsert | None
+
+    def each(self) -> list[Part]:
+        parts = [self.episodes, self.selector, *self.transforms, self.limiter]
+        return [part for part in parts if part is not None]
+
+
+def require_kind(name: str, value: Any, kind: Any, hint: str) -> None:
+    if not isinstance(value, kind):
+        raise InvalidValueError(f"{name}: expected {hint}, got {value!r}")
+
+
+def checked_parts(episodes: Any, selector: Any, transforms: Any, limiter: Any) -> Parts:
+    episodes = Episodes(episodes) if isinstance(episodes, str) else episodes
+    selector = Uniform() if selector is None else selector
+    require_kind("episodes", episodes, Episodes | None, "a layout or Episodes(...)")
+    require_kind("selector", selector, Selector, "a selector, such as Prioritized()")
+    require_kind("transforms", transforms, list | tuple, "a list")
+    require_kind("limiter", limiter, SamplesPerInsert | None, "SamplesPerInsert(...)")
+    return Parts(episodes, selector, tuple(map(from_config, transforms)), limiter)
+
+
+def schema_of(
+    record: Record, envs: int, max_length: int, max_bytes: int | None, parts: Parts, sync: bool
+) -> Schema:
+    """It refuses what cannot work before any memory is taken."""
+    endings = parts.episodes.endings(record) if parts.episodes else None
+    pipeline = Pipeline(record, parts.episodes, parts.transforms)
+    envs = as_count("num_environments", envs)
+    state: dict[str, Entry] = {}
+    for part in parts.each():
+        state |= part.entries() | part.entries_for(record, parts.episodes, envs)
+    is_weighted = parts.selector.weighting() is not None
+    schema = Schema(record, envs, max_length, state, endings, is_weighted, max_bytes)
+    obstacle = why_not_driven(pipeline, parts.selector, parts.limiter is not None)
+    if not sync and (obstacle or pipeline.needs_host):
+        obstacle = obstacle or f"{type(pipeline.needs_host).__name__} works on the host here"
+        raise UnsupportedError(f"sync=False reads nothing back from a GPU, but {obstacle}")
+    schema.uses_driver = not obstacle and (engine.PREFERS_DRIVER or not sync)
+    return schema
+
+
+def engine_of(store: Store, parts: Parts, sync: bool) -> Engine:
+    limiter = parts.limiter
+    pace = limiter.pace(store.state["drawn"], store.live.arrays["limiter"]) if limiter else None
+    found = engine.engine_for(store, parts.selector.weighting(), pace)
+    if isinstance(found, CudaEngine):
+        found.reads_back = sync
+    return found

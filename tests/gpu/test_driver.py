@@ -1,0 +1,261 @@
+"""What is particular to the CUDA driver: faults, graphs, streams and compiling."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from alfbuf import ReplayBuffer, TensorSpec, errors, nest
+from alfbuf.data import compilable
+from alfbuf.engine.native.cuda.driver import KERNELS, SOURCE
+from alfbuf.replay import (
+    Chunk,
+    EpisodeReturn,
+    FrameStack,
+    Hindsight,
+    Normalize,
+    NStep,
+    Online,
+    Prioritized,
+    Recent,
+    SamplesPerInsert,
+)
+from alfbuf.system import gpu
+from tests.data.test_devices import GOALS, closeness, reached
+from tests.gpu.emulator import KINDS, use_driver
+from tests.replay.helpers import NUMBER, STEP, assert_frequencies
+
+
+@pytest.fixture(params=KINDS)
+def place(request):
+    with use_driver(request.param) as found:
+        yield found
+
+
+def prioritized(place, envs=2, **options):
+    options = {"selector": Prioritized(1, 1, 0), "episodes": "same_step", "seed": 0} | options
+    return ReplayBuffer(STEP, envs, 8, device=place.device, **options)
+
+
+def step(place, **changes):
+    values = {"observation": [1, 2], "reward": [0.0] * 2}
+    values |= {"terminated": [False] * 2, "truncated": [False] * 2} | changes
+    return {name: torch.tensor(each, device=place.device) for name, each in values.items()}
+
+
+def contents(buffer):
+    return {key: tensor.tolist() for key, tensor in buffer.state_dict().items()}
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_nvrtc_compiles_every_kernel_once(architecture, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cubin = gpu.cached_kernels(SOURCE, architecture)
+    assert all(f".text.{name}\0".encode() in cubin for name in KERNELS)
+    monkeypatch.setattr(gpu, "compile_kernels", lambda *_: b"again")
+    assert gpu.cached_kernels(SOURCE, architecture) == cubin
+    [file] = tmp_path.rglob("*.cubin")
+    file.write_bytes(file.read_bytes()[:-1])
+    assert gpu.cached_kernels(SOURCE, architecture) == b"again"
+
+
+BAD_CALLS = {
+    "is not one of": lambda add, update, on: add(env_ids=on([0, 2])),
+    "more than once": lambda add, update, on: add(env_ids=on([1, 1])),
+    "finite, at least 0": lambda add, update, on: add(priorities=on([1, torch.nan])),
+    "pass its final_observation": lambda add, update, on: add(truncated=[False, True]),
+    "does not fit|not whole": lambda add, update, on: add(observation=[1, 0.5]),
+    "never was": lambda add, update, on: update(on([0, 1]), on([0, 1]), on([5.0, 5.0])),
+    "priorities must be": lambda add, update, on: update(on([0, 1]), on(0), on([5.0, -1.0])),
+}
+
+
+@pytest.mark.parametrize("sync", [True, False])
+@pytest.mark.parametrize("cause", BAD_CALLS)
+def test_a_bad_call_changes_nothing_and_is_raised_once(place, cause, sync):
+    buffer = prioritized(place, sync=sync)
+
+    def add(env_ids=None, priorities=None, **changes):
+        buffer.add_batch(step(place, **changes), env_ids, priorities=priorities)
+
+    def on(values):
+        return torch.tensor(values, device=place.device)
+
+    add()
+    before = contents(buffer)
+    if not sync:
+        BAD_CALLS[cause](add, buffer.update_priority, on)
+        buffer.update_priority(on(7), on(0), on(1.0))  # a later fault does not hide the first
+    with pytest.raises(errors.InvalidValueError, match=cause):
+        BAD_CALLS[cause](add, buffer.update_priority, on) if sync else buffer.check()
+    assert contents(buffer) == before
+    add(terminated=[0.0, 0.0], env_ids=on([1, 0]))
+    buffer.update_priority(on([0, 0, 1]), on(0), on([9.0, 3.0, 0.0]))
+    assert {*buffer.get_batch(50)[1].probabilities.double().round(decimals=3).tolist()} == {
+        0.6,
+        0.2,
+    }
+
+
+def test_a_draw_with_no_anchor_is_masked_and_the_next_call_that_reads_back_raises(place):
+    buffer = prioritized(place, sync=False, transforms=[NStep(1, 1)])
+    batch, info = buffer.get_batch(3)
+    assert not any(leaf.any() for leaf in [*batch.values(), info.mask, info.importance_weights])
+    with pytest.raises(errors.NotEnoughDataError, match="earlier call"):
+        len(buffer)
+    assert len(buffer) == 0
+
+
+FEATURES = {
+    "frames": lambda: [FrameStack("observation", 3), Chunk("action", [-1, 0, 3]), NStep(3, 0.9)],
+    "returns": lambda: [Hindsight(closeness), EpisodeReturn(0.9), Chunk("reward", [0, 2])],
+    "hindsight": lambda: [Hindsight(closeness, terminated_fn=reached), NStep(2, 0.9)],
+}
+
+
+@pytest.mark.parametrize("features", FEATURES)
+def test_each_replay_of_a_graph_does_what_the_calls_would(place, features):
+    spec = STEP | {"observation": GOALS, "action": NUMBER}
+    inputs = nest.map_structure(lambda leaf: leaf.zeros((4,)).to(place.device), spec)
+    final, rng = copy.deepcopy(inputs["observation"]), np.random.default_rng(0)
+    graphed, eager = (
+        ReplayBuffer(
+            *(spec, 4, 16),
+            episodes="same_step",
+            selector=Recent(6, 0.25, Prioritized()),
+            transforms=FEATURES[features](),
+            device=place.device,
+            seed=0,
+            sync=sync,
+        )
+        for sync in (features == "frames", False)
+    )
+
+    def renew(time):
+        for leaf in nest.flatten([inputs, final]):
+            leaf.copy_(torch.from_numpy(rng.integers(3, size=leaf.shape)))
+        inputs["terminated"].fill_(time % 7 == 6), inputs["truncated"].fill_(time % 3 == 2)
+
+    def learn(buffer):
+        buffer.add_batch(inputs, final_observation=final)
+        batch, info = buffer.get_batch(12)
+        buffer.update_priority(info.env_ids, info.positions, info.positions % 3)
+        return [batch, [*vars(info).values()]]
+
+    for time in range(6):
+        renew(time)
+        for buffer in (graphed, eager):
+            learn(buffer) if time == 5 else buffer.add_batch(inputs, final_observation=final)
+    with place.capture() as graph:
+        found = learn(graphed)
+    for time in range(6, 30):
+        renew(time)
+        for buffer in (graphed, eager):
+            buffer.selector.beta, buffer.selector.ratio = time / 30, time % 3 / 4
+            buffer.selector.base.alpha = 1 if time > 20 else 0.5
+            if time == 15:
+                buffer.drop_episodes(0, buffer.get_earliest_position(0))
+        graph.replay()
+        with place.reading_nothing_back():
+            wanted = learn(eager)
+        torch.testing.assert_close(found, wanted)
+    assert contents(graphed) == contents(eager)
+
+
+def test_what_cannot_be_captured_raises_during_the_capture(place):
+    buffer, values = prioritized(place), step(place)
+    buffer.add_batch(values)
+    for call in (
+        buffer.gather_all,
+        lambda: len(buffer),
+        lambda: buffer.get_batch(2, 1),  # for the first time
+        lambda: buffer.add_batch(values | {"reward": [1, 2]}),
+        lambda: buffer.update_priority([0], [0], [1]),
+    ):
+        with place.capture(), pytest.raises(errors.UnsupportedError, match="CUDA graph"):
+            call()
+    assert len(buffer) == 2
+
+
+def test_many_envs_and_long_rings_are_drawn_from_by_priority(place):
+    buffer = ReplayBuffer(NUMBER, 70, 700, selector=Prioritized(1, 1, 0), device=place.device)
+    numbers = torch.arange(70 * 900, device=place.device).view(70, 900)
+    buffer.extend(numbers)
+    buffer.get_batch(1, groups=2)
+    chosen = {250: 1, 899: 2, 9 * 900 + 700: 3, 64 * 900 + 200: 4, 69 * 900 + 699: 5}
+    priorities = torch.zeros(70 * 900, device=place.device)
+    priorities[[*chosen]] = torch.tensor([*chosen.values()], device=place.device).float()
+    buffer.update_priority(numbers // 900, numbers % 900, priorities.view(70, 900))
+    assert_frequencies(buffer.get_batch(6000)[0].tolist(), chosen)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32", "uint64", "complex128"])
+@pytest.mark.parametrize("width", [0, 1, 3, 16])
+def test_rows_of_any_width_are_copied_from_any_address(place, dtype, width):
+    buffer = ReplayBuffer(TensorSpec((width,), dtype), 3, 1, device=place.device)
+    values = torch.arange(1 + 3 * width).to(getattr(torch, dtype)).to(place.device)
+    buffer.add_batch(values[1:].view(3, width))
+    assert buffer.read([0, 1, 2], 0)[0].tolist() == values[1:].view(3, width).tolist()
+
+
+def test_a_call_waits_for_the_stream_of_the_one_before_it():
+    with use_driver("emulated") as place:
+        buffer = prioritized(place, sync=False)
+        for place.gpu.current in (0, 5, 5, 7):
+            buffer.add_batch(step(place))
+        place.gpu.current = 5
+        buffer.selector.beta, buffer.selector.alpha = 0.5, 0.5
+        assert place.gpu.orderings == [(0, 5), (5, 7), (7, 5)]
+
+
+@pytest.mark.cuda
+def test_calls_on_different_streams_happen_in_their_order():
+    buffer = ReplayBuffer(NUMBER, 1, 1, device="cuda", sync=False)
+    values, drawn = torch.arange(20, device="cuda")[:, None], []
+    buffer.add_batch(values[0]), buffer.get_batch(1), torch.cuda.synchronize()
+    for value in values:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**6)
+            buffer.add_batch(value)
+        drawn.append(buffer.get_batch(1)[0])
+    assert torch.cat(drawn).tolist() == [*range(20)]
+
+
+def test_compiled_code_adds_and_draws_afresh(place):
+    buffer = ReplayBuffer(NUMBER, 1, 1, device=place.device, sync=False)
+    view, values = compilable(buffer), torch.arange(6, device=place.device)[:, None]
+
+    def add_and_draw(value):
+        view.add_batch(value)
+        return view.get_batch(2)[0] + 1
+
+    how = {"mode": "reduce-overhead"} if place.device == "cuda" else {"backend": "aot_eager"}
+    compiled = torch.compile(add_and_draw, fullgraph=True, **how)
+    assert [compiled(value).tolist() for value in values] == [[t + 1] * 2 for t in range(6)]
+    assert buffer.get_current_position().tolist() == [6]
+
+
+@pytest.mark.cuda
+def test_it_moves_between_the_host_and_the_driver():
+    buffer = ReplayBuffer(NUMBER, 1, 4, selector=Prioritized(1, 1, 0), sync=False)
+    buffer.add(1, priorities=0)
+    buffer.cuda().add_batch(torch.tensor([2], device="cuda"))
+    assert buffer.store.gpu and buffer.get_batch(3)[0].tolist() == [2] * 3
+    assert buffer.cpu().get_batch(3)[0].tolist() == [2] * 3
+
+
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        ({"limiter": SamplesPerInsert(1, 1, 9)}, "a limiter"),
+        ({"selector": Online()}, "Online draws on the host"),
+        ({"transforms": [Normalize("reward")]}, "Normalize works on the host"),
+    ],
+)
+def test_parts_that_need_the_host_are_refused_without_sync_and_work_with_it(place, parts, cause):
+    with pytest.raises(errors.UnsupportedError, match=cause):
+        prioritized(place, sync=False, **parts)
+    buffer = prioritized(place, **parts)
+    buffer.add_batch(step(place))
+    assert {*buffer.get_batch(2)[0]["observation"].tolist()} <= {1, 2}

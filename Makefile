@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 INPUTS := setup.py $(shell find alfbuf -name '*.[ch]')
 ROOT_DIR ?= runs/dqn_cartpole
 
-.PHONY: run test lint docs bench crash overrun fuzz sanitize tsan dist portable windows installs
+.PHONY: run test lint docs bench crash overrun fuzz sanitize tsan dist portable windows installs gpu
 
 run: $(VENV)/installed
 	$(BIN)/alfbuf train --root_dir="$(ROOT_DIR)" $(ARGS)
@@ -25,6 +25,13 @@ docs: $(VENV)/installed-dev
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# With the Python that has a CUDA build of torch. It installs nothing, so it needs no network.
+gpu:
+	$(PYTHON) setup.py -q build_ext --inplace
+	$(PYTHON) -m pytest -q -m cuda tests/gpu tests/data/test_devices.py tests/faults/test_cuda_graphs.py
+	PYTHONPATH=. $(PYTHON) examples/one_graph.py
+	$(PYTHON) -m benchmarks.cuda
 
 crash: $(VENV)/installed-dev
 	$(BIN)/python -m tests.crash $(ARGS)

@@ -1,105 +1,194 @@
-"""Both CUDA paths beside a torch buffer written by hand: ``python -m benchmarks.cuda [DEVICE]``.
+"""The CUDA driver beside a torch buffer written by hand: ``python -m benchmarks.cuda``."""
 
-With ``cpu`` it only checks this script. Those figures say nothing of a GPU, and are not saved.
-"""
-
-import argparse
+import dataclasses
 import functools
-import itertools
 import json
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from alfbuf import ReplayBuffer, nest, spec_like
-from alfbuf.errors import UnsupportedError
-from alfbuf.store.inputs import as_device
+from alfbuf.data import prefetch
+from alfbuf.replay import FrameStack, Hindsight, NStep, Prioritized
 from benchmarks.__main__ import RESULTS, machine, show
-from benchmarks.records import BATCH, as_tensors, random_records
-from benchmarks.timing import OURS, Call, Row, Run, against_fastest
+from benchmarks.gpu_peer import ByHand
+from benchmarks.records import ALPHA, BETA, GAMMA
+from benchmarks.timing import MICROSECONDS, OURS, Call, Row, Run, against_fastest, row
 
-ENVS, THEIRS = 16, "torch by hand"
-
-
-class ByHand:
-    """A tensor ``[time, env, ...]`` for each field. It starts out full, and checks nothing."""
-
-    def __init__(self, steps: Any, home: torch.device, output: torch.device) -> None:
-        self.fields = [field.transpose(0, 1).contiguous().to(home) for field in steps]
-        self.home, self.output, self.slot = home, output, 0
-        self.pins = home.type == "cpu" and output.type == "cuda"
-
-    def add_batch(self, batch: Any) -> None:
-        for field, values in zip(self.fields, batch, strict=True):
-            field[self.slot] = values
-        self.slot = (self.slot + 1) % len(self.fields[0])
-
-    def get_batch(self, size: int) -> list[torch.Tensor]:
-        rows, batch = torch.randint(len(self.fields[0]) * ENVS, (size,), device=self.home), []
-        for field in self.fields:
-            shape = (size, *field.shape[2:])
-            found = torch.empty(shape, dtype=field.dtype, device=self.home, pin_memory=self.pins)
-            torch.index_select(field.flatten(0, 1), 0, rows, out=found)
-            batch.append(found.to(self.output, non_blocking=True))
-        return batch
+THEIRS, LIMIT, STEPS, STACK, FRAME = "torch by hand", "limit", 3, 4, (84, 84)
 
 
-def microseconds(call: Call, count: int, device: torch.device) -> float:
-    """Wall time a call, with the work that the calls left queued on the device."""
-    wait = torch.get_device_module(device).synchronize
-    wait(device)
-    began = time.perf_counter()
-    for _ in range(count):
+def graphed(call: Call) -> Call:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         call()
-    wait(device)
-    return (time.perf_counter() - began) / count * 1e6
+    return graph.replay
 
 
-def calls_of(buffer: Any, inputs: list[Any]) -> dict[str, Call]:
-    stream = itertools.cycle(inputs)
-    return {
-        f"add, {ENVS} envs": lambda: buffer.add_batch(next(stream)),
-        f"sample {BATCH}": lambda: buffer.get_batch(BATCH),
-    }
+@dataclasses.dataclass
+class Bench:
+    """The sizes, and how calls are timed. The tests make all of it small."""
+
+    device: str = "cuda"
+    envs: int = 4096
+    length: int = 1024
+    batches: tuple[int, ...] = (256, 32_768)
+    frames: int = 8192  # for each of 16 envs
+    frame_batch: int = 512
+    calls: int = 50
+    rounds: int = 7
+    capture: Callable[[Call], Call] = graphed
+
+    def time(self, calls: dict[str, Call], in_graph: bool = False) -> Any:
+        """Wall time a call, with the work that the calls left queued on the device."""
+        wait = torch.get_device_module(self.device).synchronize
+
+        def measure(call: Call) -> float:
+            wait()
+            began = time.perf_counter()
+            for _ in range(self.calls):
+                call()
+            wait()
+            return (time.perf_counter() - began) / self.calls * 1e6
+
+        for call in calls.values():
+            call()
+        calls = {name: self.capture(call) if in_graph else call for name, call in calls.items()}
+        turns = {name: functools.partial(measure, call) for name, call in calls.items()}
+        return Run().interleave(turns, self.rounds)
+
+    def steps(self, envs: int, length: int, **shapes: tuple[int, ...]) -> dict[str, Any]:
+        def uniform(*shape: int) -> torch.Tensor:
+            return torch.rand(envs, length, *shape, device=self.device)
+
+        steps = {name: uniform(*shape) for name, shape in shapes.items()} | {"reward": uniform()}
+        return steps | {"terminated": uniform() < 0.004, "truncated": uniform() < 0.001}
+
+    def filled(self, steps: dict[str, Any], **options: Any) -> ReplayBuffer:
+        spec = spec_like(nest.map_structure(lambda leaf: leaf[0, 0], steps))
+        options = {"device": self.device, "sync": False} | options
+        buffer = ReplayBuffer(spec, *steps["reward"].shape, **options)
+        buffer.extend(steps)
+        return buffer
 
 
-def measure(device: torch.device, size: int = 2**20, count: int = 300) -> Iterator[Row]:
-    steps = as_tensors(random_records(ENVS, size // ENVS))
-    spec = spec_like(nest.map_structure(lambda field: field[0, 0], steps))
-    for path, home in [("device", device), ("output_device", torch.device("cpu"))]:
-        options: dict[str, Any] = {path: device}
-        ours = ReplayBuffer(spec, ENVS, size // ENVS, **options)
-        ours.extend(steps)
-        inputs = [steps._make(f[:, t].contiguous().to(home) for f in steps) for t in range(8)]
-        calls = {
-            OURS: calls_of(ours, inputs),
-            THEIRS: calls_of(ByHand(steps, home, device), inputs),
-        }
-        for what in calls[OURS]:
-            turns = {
-                n: functools.partial(microseconds, calls[n][what], count, device) for n in calls
-            }
-            yield against_fastest("CUDA", f"{path}={device}: {what}", Run().interleave(turns), 1)
+def vector_rows(bench: Bench) -> Iterator[Row]:
+    shapes = {"observation": (128,), "next_observation": (128,), "action": (32,)}
+    steps = bench.steps(bench.envs, bench.length, **shapes)
+    step, peer = {name: leaf[:, 0].contiguous() for name, leaf in steps.items()}, ByHand(steps)
+
+    def both(name: str, ours: Call, theirs: Call, target: float) -> Iterator[Row]:
+        calls = {OURS: ours, THEIRS: theirs}
+        yield against_fastest("eager", name, bench.time(calls), 3)
+        yield against_fastest("graph", f"{name}, in a graph", bench.time(calls, True), target)
+
+    add = functools.partial(peer.add, step)
+    buffer = bench.filled(steps)
+    yield from both("add, no episodes", lambda: buffer.add_batch(step), add, 2)
+    for size in bench.batches:
+        calls = functools.partial(buffer.get_batch, size), functools.partial(peer.sample, size)
+        yield from both(f"sample {size:,}", *calls, 2)
+    once = {name: leaf for name, leaf in step.items() if name != "next_observation"}
+    quiet = {name: steps[name] for name in once} | dict.fromkeys(
+        ["terminated", "truncated"], torch.zeros_like(steps["truncated"])
+    )
+    buffer, final = bench.filled(quiet, episodes="same_step"), step["next_observation"]
+    yield from both(
+        "add, same_step", lambda: buffer.add_batch(once, final_observation=final), add, 2
+    )
+    parts = {"episodes": "transitions", "transforms": [NStep(STEPS, GAMMA)]}
+    buffer = bench.filled(steps, **parts)
+    yield from both("add, with episodes", lambda: buffer.add_batch(step), add, 2)
+    for size in bench.batches:
+        ours = functools.partial(buffer.get_batch, size)
+        theirs = functools.partial(peer.sample, size, STEPS)
+        yield from both(f"3-step sample {size:,}", ours, theirs, 5)
+        pairs = lambda f=ours: (buffer.add_batch(step), f()), lambda f=theirs: (add(), f())
+        yield from both(f"add and 3-step sample {size:,}", *pairs, 5)
+    buffer = bench.filled(steps, **parts, selector=Prioritized(ALPHA, BETA))
+    for size in bench.batches:
+        errors = torch.rand(size, device=bench.device)
+
+        def our_round(errors: torch.Tensor = errors) -> None:
+            buffer.add_batch(step)
+            _, info = buffer.get_batch(len(errors))
+            buffer.update_priority(info.env_ids, info.positions, errors)
+
+        def their_round(errors: torch.Tensor = errors) -> None:
+            peer.add(step, is_prioritized=True)
+            peer.sample_and_update(errors, STEPS)
+
+        yield from both(f"prioritized round, {size:,}", our_round, their_round, 3)
+    buffer.check()
+
+
+def frame_rows(bench: Bench) -> Iterator[Row]:
+    def beside_limit(
+        name: str, ours: Call, limit: Call, target: float, in_graph: bool = False
+    ) -> Row:
+        times = bench.time({OURS: ours, LIMIT: limit}, in_graph)
+        return row("frames", name, MICROSECONDS, times, (OURS, LIMIT), at_most=target)
+
+    steps, size, device = bench.steps(16, bench.frames), bench.frame_batch, bench.device
+    frames = torch.randint(256, (16, bench.frames, *FRAME), dtype=torch.uint8, device=device)
+    steps["observation"] = frames
+    transforms = [FrameStack("observation", STACK), NStep(STEPS, GAMMA)]
+    parts = {"episodes": "next_step", "transforms": transforms}
+    rows = torch.randint(16 * bench.frames, (2 * STACK * size,), device=device)
+    words = frames.view(16 * bench.frames, -1).view(torch.int64)
+    sample = functools.partial(bench.filled(steps, **parts).get_batch, size)
+    yield beside_limit("stored on the GPU", sample, lambda: words.index_select(0, rows), 3, True)
+
+    host = bench.filled(steps, **parts, device="cpu", output_device=device, sync=True)
+    sent = torch.empty(len(rows), *FRAME, dtype=torch.uint8, pin_memory=device == "cuda")
+    link = functools.partial(sent.to, device, non_blocking=True)
+    yield beside_limit("stored on the host", lambda: host.get_batch(size), link, 1.5)
+
+    layers = [torch.nn.Conv2d(STACK, 32, 8, 4), torch.nn.ReLU(), torch.nn.Conv2d(32, 64, 4, 2)]
+    layers += [torch.nn.ReLU(), torch.nn.Conv2d(64, 64, 3), torch.nn.Flatten()]
+    network = torch.nn.Sequential(*layers, torch.nn.Linear(3136, 512)).to(device)
+
+    def learn(batch: Any) -> None:
+        with torch.no_grad():
+            target = network(batch["next_observation"] / 255)
+        (network(batch["observation"] / 255) - target).square().mean().backward()
+
+    fixed = functools.partial(learn, host.get_batch(size)[0])
+    with prefetch(host, size) as batches:
+        yield beside_limit("a learner fed by prefetch", lambda: learn(next(batches)[0]), fixed, 1.1)
+
+
+def hindsight_rows(bench: Bench) -> Iterator[Row]:
+    steps = bench.steps(
+        bench.envs, bench.length, achieved_goal=(3,), desired_goal=(3,), state=(25,)
+    )
+    steps["observation"] = {k: steps.pop(k) for k in ("achieved_goal", "desired_goal", "state")}
+    steps["truncated"][:, 3::50] = True
+    hindsight = Hindsight(lambda achieved, desired: -(achieved - desired).square().sum(-1))
+    buffer = bench.filled(steps, episodes="next_step", transforms=[hindsight, NStep(1, GAMMA)])
+    size = bench.batches[-1] // 4
+    times = bench.time({OURS: lambda: buffer.get_batch(size)})
+    yield row("frames", f"hindsight, batch {size:,}", MICROSECONDS, times, at_most=500)
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    for rows in (vector_rows, frame_rows, hindsight_rows):
+        yield from rows(bench)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.cuda", description=__doc__)
-    parser.add_argument("device", nargs="?", default="cuda")
-    try:
-        device = as_device("device", parser.parse_args().device)
-    except UnsupportedError as error:
-        parser.error(str(error))
-    torch.set_num_threads(1)
-    rows = list(measure(device))
-    for row in rows:
-        show(row)
-    if device.type == "cuda":
-        hardware = machine() | {"gpu": torch.cuda.get_device_name(device)}
-        result = {"machine": hardware, "versions": {"torch": torch.__version__}, "rows": rows}
-        text = json.dumps(result, indent=1, ensure_ascii=False) + "\n"
-        (RESULTS / "cuda.json").write_text(text, encoding="utf-8")
+    if not torch.cuda.is_available():
+        sys.exit("There is no GPU.")
+    rows = []
+    for each in measure(Bench()):
+        show(each)
+        rows.append(each)
+    hardware = machine() | {"gpu": torch.cuda.get_device_name(), "threads": torch.get_num_threads()}
+    result = {"machine": hardware, "versions": {"torch": torch.__version__}, "rows": rows}
+    text = json.dumps(result, indent=1, ensure_ascii=False) + "\n"
+    (RESULTS / "cuda.json").write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

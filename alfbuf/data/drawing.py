@@ -116,7 +116,7 @@ def _as_lines(values: Array, spec: TensorSpec) -> Array:
 def _is_image(spec: TensorSpec) -> bool:
     if spec.dtype is not torch.uint8 or spec.ndim not in (2, 3) or not spec.numel:
         return False
-    return min(_as_frame(np.broadcast_to(0, spec.shape)).shape[:2]) >= 8
+    return bool(min(_as_frame(np.broadcast_to(0, spec.shape)).shape[:2]) >= 8)
 
 
 def _as_frame(image: Array) -> Array:

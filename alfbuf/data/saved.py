@@ -166,7 +166,7 @@ class _Unrolled:
         return self._firsts[env_ids] + (slots - self._low[env_ids]) % self.shape[1]  # type: ignore[no-any-return]
 
     def __getitem__(self, at: tuple[Array, Array]) -> Array:
-        return self.rows[np.minimum(self.rows_of(*at), len(self.rows) - 1)]  # type: ignore[no-any-return]
+        return self.rows[np.minimum(self.rows_of(*at), len(self.rows) - 1)]
 
 
 def open_saved(source: Path) -> Saved:

@@ -98,7 +98,8 @@ class Reading:
         self.reads_handles = False
 
     # What a subclass whose offsets are tensors does differently.
-    _least, _where = staticmethod(np.minimum), staticmethod(np.where)
+    _least: Any = staticmethod(np.minimum)
+    _where: Any = staticmethod(np.where)
 
     @staticmethod
     def _columns(spans: Array) -> Array:

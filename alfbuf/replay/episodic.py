@@ -43,7 +43,7 @@ class EpisodicBuffer(RingBuffer):
                 self.store.record,
                 episodes.reward,
                 found,
-                lambda leaf, *at: self._read(*at, [leaf])[0],
+                lambda leaf, ids, positions: self._read(ids, positions, [leaf])[0],
             )
         columns = found.env_ids, found.firsts, found.lengths, returns
         flags = found.extent.is_terminated, found.is_whole, found.extent.is_closed

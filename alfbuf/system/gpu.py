@@ -102,7 +102,7 @@ class Gpu:
             self._call(*((self._driver.cuMemFree, self._unused.pop()) for _ in self._unused[:]))
         everywhere = int(self._driver.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL)
         [pointer] = self._call((self._driver.cuMemAllocManaged, max(size, 1), everywhere))
-        memory = (ctypes.c_uint8 * size).from_address(int(pointer))
+        memory: Any = (ctypes.c_uint8 * size).from_address(int(pointer))
         # Freeing would break a capture, and a finalizer can run at any moment.
         weakref.finalize(memory, self._unused.append, int(pointer)).atexit = False
         ctypes.memset(memory, 0, size)

@@ -62,10 +62,11 @@ class GpuBatches(Batches):
         leaves = [torch.empty(rows + s.shape, dtype=s.dtype, device=device) for s in self._specs]
         fault = self.engine.make_batch(turn, self.program, size, given, own + leaves)
         if not (fault or self._is_filled):
-            kind, found = (
-                (Reading, [*map(as_array, own[:2])]) if self._needs_host else (GpuReading, own[:2])
-            )
-            with contextlib.closing(kind(self.engine, self.plan.window, *found, False)) as reading:
+            kind = Reading if self._needs_host else GpuReading
+            found: list[Any] = [*map(as_array, own[:2])] if self._needs_host else own[:2]
+            with contextlib.closing(
+                kind(self.engine, self.plan.window, found[0], found[1], False)
+            ) as reading:
                 leaves = self._work_out(reading, rows, leaves, is_padded=turn.is_deferred)
         return fault, leaves, own
 
@@ -104,4 +105,4 @@ class GpuReading(Reading):
     def _as_index(self, values: torch.Tensor) -> Any:
         return values
 
-    _least, _where = staticmethod(torch.clamp_max), staticmethod(torch.where)  # type: ignore[assignment]
+    _least, _where = staticmethod(torch.clamp_max), staticmethod(torch.where)

@@ -84,4 +84,5 @@ class Control:
 
 def _error(fault: int, prefix: str) -> AlfbufError:
     kind, message = _FAULTS[fault % 2**_FAULT_BITS - 1]
-    return kind(prefix + message.format(fault >> _FAULT_BITS))
+    error: AlfbufError = kind(prefix + message.format(fault >> _FAULT_BITS))
+    return error

@@ -224,9 +224,8 @@ class CudaEngine(ArrayEngine):
         """A write's ids, the counts of its envs and steps, its leaves, and its priorities."""
         store, ids, count = self.store, None, self.store.envs
         if inputs.is_there(env_ids):
-            ids = inputs.open(
-                "env_ids", torch.atleast_1d(inputs.handle("env_ids", env_ids)), _INTEGER, (-1,)
-            )
+            ids = inputs.handle("env_ids", env_ids)
+            ids = inputs.open("env_ids", ids if ids.ndim else ids[None], _INTEGER, (-1,))
         elif env_ids is not None:
             ids = inputs.upload("env_ids", as_distinct_env_ids(env_ids, count), torch.int64)
         count = count if ids is None else len(ids)

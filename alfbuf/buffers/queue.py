@@ -11,7 +11,6 @@ from alfbuf.errors import QueueClosedError, QueueEmptyError, QueueFullError
 from alfbuf.nest.structure import Nest
 from alfbuf.store.inputs import as_count, as_length, as_timeout
 from alfbuf.store.live import SHUT
-from alfbuf.store.selection import select
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import Blanks
 
@@ -116,7 +115,7 @@ class Queue(RingBuffer):
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)
-        self._blanks, self._all = Blanks(store.record.specs), select(store.record)
+        self._blanks = Blanks(store.record.specs)
 
     def _write(
         self, batch: Nest, env_ids: Any, mode: int, blocking: bool, timeout: float | None
@@ -144,7 +143,7 @@ class Queue(RingBuffer):
         engine, store, timeout = self.engine, self.store, as_timeout(timeout)
         arrays, leaves = self._blanks.make(outer, self._pins)
         if engine.take(count, arrays) == DONE:
-            return self._deliver(self._all, leaves)
+            return self._deliver(store.record, leaves)
 
         def attempt(_: bool) -> int:
             is_shut = store.live.signals[SHUT]  # read first, since no item can come after it
@@ -161,7 +160,7 @@ class Queue(RingBuffer):
             shortage = f"the queue has fewer than {count} items" if outer else "the queue is empty"
             reason = engine.describe_obstacle() if status == BUSY else shortage
             raise QueueEmptyError(f"no item came in time: {reason}")
-        return self._deliver(self._all, leaves)
+        return self._deliver(store.record, leaves)
 
     def _require_open(self, is_stopped: bool) -> None:
         if (is_shut := self.store.live.signals[SHUT]) or is_stopped:

@@ -133,7 +133,7 @@ class SavedFile(Saved):
     def _bytes(self, env_ids: Array, handles: Array) -> list[bytes]:
         ring = self.array(BYTES_KEY)
         starts = ring.rows_of(env_ids, handles[:, ADDRESS])
-        return [view.tobytes() for view in cut(ring.rows, starts, lengths_of(handles))]
+        return cut(ring.rows, starts, lengths_of(handles))
 
 
 class SavedState(Saved):

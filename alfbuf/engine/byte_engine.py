@@ -92,7 +92,7 @@ class ByteEngine(Engine):
         if not self._fixed.gather([], env_ids, lowest, [], edits):
             raise OverrunError
         for fetched, filled in jobs:
-            fetched.fill(filled)
+            fetched.fill(filled, self._fixed.spread)
 
     def gather(
         self, leaves: Sequence[int], env_ids: Array, positions: Array, outputs: Any, edits: Any
@@ -102,7 +102,7 @@ class ByteEngine(Engine):
         if jobs is None or (edits is not None and not self._is_intact(env_ids, positions, edits)):
             return False
         for fetched, output in jobs:
-            fetched.fill([output])
+            fetched.fill([output], self._fixed.spread)
         return True
 
     def take(self, count: int, outputs: Sequence[Array]) -> int:
@@ -119,7 +119,7 @@ class ByteEngine(Engine):
 
         status = store.lock.call(locked, words.PATIENCE, BUSY)
         for fetched, output in jobs:
-            fetched.fill([output])
+            fetched.fill([output], self._fixed.spread)
         return status
 
     def append(

@@ -14,6 +14,7 @@ import numpy as np
 from alfbuf.engine.pace import Pace
 from alfbuf.engine.plan import Plan, Weighting
 from alfbuf.errors import BlockingError
+from alfbuf.store import byte_values
 from alfbuf.store.live import SHUT, STOPS
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import blanks_for
@@ -100,6 +101,8 @@ class Engine(abc.ABC):
     `blanks`, given the indices of some leaves, gives what makes outputs of `gather` for them.
     Picks are ``[*groups, B, PICK_WORDS]``, and spans ``[*groups, B, *time, SPAN_WORDS]``.
     """
+
+    spread = staticmethod(byte_values.spread)
 
     def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:
         self.store, self.weighting, self.pace = store, weighting, pace

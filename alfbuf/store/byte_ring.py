@@ -44,10 +44,10 @@ def words_for(pieces: Sequence[Any], is_relative: Array, reference: Array | None
     return sums << _CRC_SHIFT | lengths << 1 | is_relative  # type: ignore[no-any-return]
 
 
-def cut(memory: Array, starts: Array, lengths: Array) -> list[Any]:
-    """Views of some runs of the bytes `memory`."""
-    whole = memory.data
-    return [whole[a:b] for a, b in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)]
+def cut(memory: Array, starts: Array, lengths: Array) -> list[bytes]:
+    """Copies of some runs of the bytes `memory`."""
+    whole, bounds = memory.data, zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+    return [whole[start:stop].tobytes() for start, stop in bounds]
 
 
 class ByteRing:
@@ -99,8 +99,8 @@ class ByteRing:
         bases, starts = env_ids * self.room, handles[:, ADDRESS] % self.room
         lengths = np.minimum(lengths_of(handles), self.room)
         beyond = np.maximum(starts + lengths - self.room, 0)
-        pieces = [view.tobytes() for view in cut(self._memory, bases + starts, lengths - beyond)]
-        for at in np.flatnonzero(beyond).tolist():
+        pieces = cut(self._memory, bases + starts, lengths - beyond)
+        for at in beyond.nonzero()[0].tolist():
             pieces[at] += self._memory[bases[at] :][: beyond[at]].tobytes()
         return pieces
 

@@ -11,11 +11,22 @@ import numpy as np
 
 from alfbuf.byte_specs import CompressedSpec
 from alfbuf.specs import TensorSpec
-from alfbuf.store.byte_ring import ADDRESS, are_relative, lengths_of, words_for
+from alfbuf.store.byte_ring import ADDRESS, WORD, are_relative, words_for
 from alfbuf.store.codecs import Codec
 from alfbuf.store.objects import object_array
 from alfbuf.system import lock
 from alfbuf.system.memory import Array
+
+
+def spread(
+    rows: list[bytes], is_relative: Array, reference: Array | None, which: Array, output: Array
+) -> None:
+    """Fills the bytes `output` with the decoded `rows` at the indices `which`; -1 gives zeros."""
+    size = output.size // max(len(which), 1)
+    for target, index in zip(output.reshape(len(which), size), which.tolist(), strict=True):
+        target[:] = np.frombuffer(rows[index], np.uint8) if index >= 0 else 0
+        if index >= 0 and is_relative[index]:
+            target ^= reference
 
 
 class Fetched(NamedTuple):
@@ -23,7 +34,7 @@ class Fetched(NamedTuple):
 
     Attributes:
         which: for each value that was asked for, the index of its piece; -1 if it is empty.
-        reference: a copy of it, if any piece `is_relative`.
+        reference: a copy of it, if the field has one.
     """
 
     codec: Codec | None
@@ -32,22 +43,17 @@ class Fetched(NamedTuple):
     is_relative: Array
     reference: Array | None
 
-    def fill(self, outputs: Sequence[Array]) -> None:
+    def fill(self, outputs: Sequence[Array], spread: Callable[..., None] = spread) -> None:
         """The outputs take the values that were asked for, in their order."""
-        if self.codec is None:
-            rows = object_array([*self.pieces, b""], (-1, 1))
-        else:
-            rows = self.codec.decode(self.pieces)
-            if self.reference is not None:
-                # Runs of rows, since NumPy would copy those that a mask picks.
-                edges = np.flatnonzero(np.diff(self.is_relative, prepend=False, append=False))
-                for first, stop in edges.reshape(-1, 2).tolist():
-                    rows[first:stop] ^= self.reference
-        done = 0
+        rows, done = self.codec.decode(self.pieces) if self.codec else self.pieces, 0
         for output in outputs:
-            flat = output.reshape(-1).view(rows.dtype).reshape(-1, rows.shape[1])
-            rows.take(self.which[done : done + len(flat)], 0, flat, "wrap")
-            done += len(flat)
+            flat = output.reshape(-1).view(np.uint8 if self.codec else object)
+            count = flat.size // self.codec.size if self.codec else flat.size
+            which, done = self.which[done : done + count], done + count
+            if self.codec:
+                spread(rows, self.is_relative, self.reference, which, flat)
+            else:
+                flat[:] = object_array([*rows, b""], (-1,))[which]
 
 
 class ByteField:
@@ -86,15 +92,16 @@ class ByteField:
 
     def fetch(self, env_ids: Array, handles: Array, get: Callable[[Array, Array], Any]) -> Fetched:
         """Copies each distinct value of the handles ``[n, 2]`` once, through `get`."""
-        wanted = np.flatnonzero(lengths_of(handles))
-        wanted = wanted[np.lexsort((handles[wanted, ADDRESS], env_ids[wanted]))]
-        ids, handles = env_ids[wanted], handles[wanted]
-        is_new = np.ones(len(wanted), bool)
-        is_new[1:] = (ids[1:] != ids[:-1]) | (handles[1:, ADDRESS] != handles[:-1, ADDRESS])
-        which = np.full(len(env_ids), -1)
-        which[wanted], handles = is_new.cumsum() - 1, handles[is_new]
+        addresses, which = handles[:, ADDRESS], np.full(len(env_ids), -1)
+        wanted = np.lexsort((addresses, env_ids))
+        wanted = wanted[handles[wanted, WORD] != 0]
+        ids, addresses, is_new = env_ids[wanted], addresses[wanted], np.ones(len(wanted), bool)
+        is_new[1:] = (ids[1:] != ids[:-1]) | (addresses[1:] != addresses[:-1])
+        which[wanted], handles = is_new.cumsum() - 1, handles[wanted[is_new]]
         is_relative, reference = are_relative(handles), None
-        if self._reference is not None and is_relative.any():
+        if self._reference is None:  # only damage could have set the flag
+            is_relative[:] = False
+        else:
             reference = self._reference[:-1].copy()
         return Fetched(self._codec, get(ids[is_new], handles), which, is_relative, reference)
 

@@ -2,10 +2,9 @@
 
 import importlib
 import io
+import itertools
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from alfbuf.byte_specs import CompressedSpec
 from alfbuf.errors import FormatError
@@ -34,8 +33,8 @@ class Codec:
             return [*map(library.ZstdCompressor(**self._settings).compress, rows)]
         return [*map(self._to_jpeg, rows)]
 
-    def decode(self, pieces: Sequence[Any]) -> Array:
-        """Their rows, and then one of zeros. No damage makes a piece give more than one row."""
+    def decode(self, pieces: Sequence[Any]) -> list[bytes]:
+        """Their rows. No damage makes a piece give more than one row."""
         try:
             rows = self._decode(pieces)
         except MemoryError:
@@ -44,13 +43,12 @@ class Codec:
             raise FormatError(f"a stored {self._spec.codec} value is damaged: {error}") from None
         if {*map(len, rows)} - {self.size}:
             raise FormatError(f"a stored {self._spec.codec} value is damaged: its size is wrong")
-        joined = bytearray().join([*rows, bytes(self.size)])
-        return np.frombuffer(joined, np.uint8).reshape(-1, self.size)
+        return rows
 
     def _decode(self, pieces: Sequence[Any]) -> list[bytes]:
         library, size = self._library, self.size
         if self._spec.codec == "lz4":
-            return [library.decompress(piece, size) for piece in pieces]
+            return [*map(library.decompress, pieces, itertools.repeat(size))]
         if self._spec.codec == "zstd":
             decompress, size_of = library.ZstdDecompressor().decompress, library.frame_content_size
             return [decompress(piece) if size_of(piece) == size else b"" for piece in pieces]

@@ -8,6 +8,10 @@ from alfbuf.system.memory import Array
 STORE_BYTES: int
 PROGRAM_BYTES: int
 
+def spread(
+    rows: list[bytes], is_relative: Array, reference: Array | None, which: Array, output: Array, /
+) -> None: ...
+
 class Driver:
     def bind(
         self, words: bytes, outline: Any, observation: Any, weighting: tuple[Setting, ...], /

@@ -117,3 +117,28 @@ void run_in_parts(void (*work)(const void *, int64_t, int64_t), const void *job,
     split_among_threads((Share){work, job, 0, count}, threads);
     Py_END_ALLOW_THREADS
 }
+
+VECTORISED static void copy_xored(char *restrict to, const char *restrict from,
+                                  const char *restrict reference, i64 size) {
+    for (i64 at = 0; at < size; at++) to[at] = from[at] ^ reference[at];
+}
+
+/* As `spread` in store/byte_values.py. Each row has the size of one in `output`. */
+PyObject *spread(PyObject *module, PyObject *arguments) {
+    PyObject *rows, *is_relative, *reference, *which, *output;
+    if (!PyArg_ParseTuple(arguments, "O!OOOO", &PyList_Type, &rows, &is_relative, &reference,
+                          &which, &output))
+        return NULL;
+    const i64 *chosen = array_data(which), count = array_size(which);
+    const i64 size = array_size(output) / most(count, 1);
+    char *to = array_data(output);
+    for (i64 at = 0; at < count; at++, to += size) {
+        const char *from =
+            chosen[at] < 0 ? NULL : PyBytes_AS_STRING(PyList_GET_ITEM(rows, chosen[at]));
+        if (!from) memset(to, 0, size);
+        else if (((const bool *)array_data(is_relative))[chosen[at]])
+            copy_xored(to, from, array_data(reference), size);
+        else memcpy(to, from, size);
+    }
+    return Py_NewRef(Py_None);
+}

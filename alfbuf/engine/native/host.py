@@ -36,6 +36,8 @@ def _checked(words: Array, size: int) -> Array:
 
 
 class HostEngine(_host.Driver, Engine):
+    spread = staticmethod(_host.spread)
+
     def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:
         Engine.__init__(self, store, weighting, pace)
         self._words, record, endings = Words(), store.schema.stored, store.schema.endings

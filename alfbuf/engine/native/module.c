@@ -54,7 +54,9 @@ static PyTypeObject driver_type = {
     .tp_new = PyType_GenericNew,
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "alfbuf.engine.native._host", .m_size = -1};
+static PyMethodDef functions[] = {{"spread", spread, METH_VARARGS}, {NULL}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "alfbuf.engine.native._host", .m_size = -1,
+                                 .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__host(void) {
     PyObject *module = inputs_init() < 0 ? NULL : PyModule_Create(&definition);

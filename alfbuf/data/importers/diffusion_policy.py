@@ -50,16 +50,17 @@ def read(
         store: Any = zarr.storage.LocalStore(path, read_only=True)
     else:
         root = zipfile.Path(stack.enter_context(zipfile.ZipFile(path)))
-        store = stack.enter_context(zarr.storage.ZipStore(path, mode="r"))
-    found, left_out = dict(_arrays_in(root)), dict[str, str]()
-    if _ENDS not in found:
-        raise FormatError(f"{path} is not in Diffusion Policy's layout: it has no {_ENDS}")
+        store = zarr.storage.ZipStore(path, mode="r")
+    prefix, found = _dataset_in(root, path)
+    left_out: dict[str, str] = {}
 
     def array(key: str) -> Any:
         codecs = _checked_codecs(found[key], f"{path}: {key!r}")
-        opened = zarr.open_array(store, path=key, mode="r", zarr_format=found[key]["zarr_format"])
+        place, zarr_format = prefix + key, found[key]["zarr_format"]
+        opened = zarr.open_array(store, path=place, mode="r", zarr_format=zarr_format)
+        stack.callback(store.close)  # only now: closing a zip store that was never read raises
         is_blosc = codecs[-1:] == ["blosc"] and not opened.shards
-        for chunk in (root / key / name for name in _chunk_names(opened)):
+        for chunk in (root / place / name for name in _chunk_names(opened)):
             if chunk.exists():
                 if is_blosc and path.is_dir():  # a zip has checksums
                     _require_whole_blosc(chunk)
@@ -87,6 +88,18 @@ def read(
     ends = checked_ends(array(_ENDS)[...], count_rows(columns, str(path)), f"{path}: {_ENDS}")
     is_terminated, columns = terminations(columns, terminated, ends), {k: columns[k] for k in kept}
     return from_steps("Diffusion Policy", columns, ends, is_terminated, left_out)
+
+
+def _dataset_in(root: Any, path: Path) -> tuple[str, dict[str, Any]]:
+    """The folders round the dataset, as zipping one leaves them, and its arrays without those."""
+    found = dict(_arrays_in(root))
+    prefixes = [key.removesuffix(_ENDS) for key in found if f"/{key}".endswith(f"/{_ENDS}")]
+    if not prefixes:
+        raise FormatError(f"{path} is not in Diffusion Policy's layout: it has no {_ENDS}")
+    if len(prefixes) > 1 and "" not in prefixes:
+        raise FormatError(f"{path} holds several datasets, {prefixes!r:.200}: name one's folder")
+    prefix = min(prefixes)
+    return prefix, {k.removeprefix(prefix): v for k, v in found.items() if k.startswith(prefix)}
 
 
 def _arrays_in(folder: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

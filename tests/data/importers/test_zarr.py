@@ -87,3 +87,21 @@ def test_a_truncated_file_is_named(tmp_path, name):
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-5])
     with pytest.raises(errors.FormatError, match=f"{name} is truncated"):
         from_zarr(tmp_path / name.partition("/")[0])
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_zip_may_hold_the_folders_round_its_dataset(tmp_path, zarr_format):
+    store(tmp_path / "all" / "first", zarr_format, reward=np.ones(7))
+    one = shutil.make_archive(tmp_path / "one", "zip", tmp_path / "all")
+    assert transitions(from_zarr(one, **ONE_STEP), "state") == {0: 1, 1: 2, 3: 4, 4: 5, 5: 6}
+    store(tmp_path / "all" / "second", zarr_format)
+    with pytest.raises(errors.FormatError, match=r"several datasets.*first.*second"):
+        from_zarr(shutil.make_archive(tmp_path / "two", "zip", tmp_path / "all"))
+
+
+def test_a_zip_that_is_refused_before_any_array_is_read_says_why(tmp_path):
+    path = store(tmp_path)
+    with pytest.raises(errors.FieldError, match="no field 'img'"):
+        from_zarr(shutil.make_archive(path, "zip", path), exclude=["img"])
+    with pytest.raises(errors.FormatError, match="no meta/episode_ends"):
+        from_zarr(shutil.make_archive(path, "zip", path / "data"))

@@ -252,9 +252,7 @@ def _checked_places(
         pairs.append((key, there, here))
     for key, there, here in pairs:
         if there != here:
-            raise FormatError(
-                f"{folder} holds a different buffer: {key!r} is {there} there, and {here} here"
-            )
+            raise FormatError(f"{folder} holds a different buffer: {_difference(key, there, here)}")
     size = 0
     for offset, length, key in sorted(
         (places[k].offset, schema.nbytes(entries[k]), k) for k in entries
@@ -271,6 +269,16 @@ def _checked_places(
         raise FormatError(f"{folder / BLOCK} is damaged: it has {actual:,} of {size:,} bytes")
     more, size = schema.lay_out(added, size, may_interleave=False)
     return places | more, size
+
+
+def _difference(key: str, there: Any, here: Any) -> str:
+    if key.startswith(STATE) and None in (there, here):
+        return (
+            f"{key!r} is kept only {'here' if there is None else 'there'}. A folder cannot gain or "
+            "lose a part with state, such as Prioritized, Online, Normalize or a limiter: `save` "
+            "its buffer to a file, and `load` that with the new parts"
+        )
+    return f"{key!r} is {there} there, and {here} here"
 
 
 def _map_alone(folder: Path, schema: Schema, places: dict[str, Place], size: int) -> Store:

@@ -110,7 +110,10 @@ class Episodes(Part):
                 or not isinstance(flag.spec, TensorSpec)
                 or ((flag.spec.shape, flag.spec.dtype) != ((), torch.bool))
             ):
-                raise DTypeError(f"field {getattr(self, name)!r} must be one bool, got {flag.spec}")
+                raise DTypeError(
+                    f"field {getattr(self, name)!r} must be one bool, got {flag.spec}. Declare it "
+                    "as TensorSpec((), 'bool'), which takes 0 and 1 in any dtype"
+                )
             indices.append(record.indices[flag.paths[0]])
         observation = None
         with contextlib.suppress(FieldError):

@@ -5,6 +5,7 @@ from torch import nn
 
 from alfbuf import nest
 from alfbuf.errors import FieldError, InvalidValueError, ShapeError
+from alfbuf.nest.records import as_nest
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.moments import Moments, Place
 from alfbuf.replay.replay_buffer import ReplayBuffer
@@ -44,7 +45,11 @@ class Scaler(nn.Module):
         return place.of(self.mean), place.of(self.std)
 
     def forward(self, steps: Nest) -> Nest:
-        """Scales the fields that `steps` has, as in ``{"observation": x}``. Batch axes are free."""
+        """Scales the fields that `steps` has, as in ``{"observation": x}``. Batch axes are free.
+
+        A TensorDict or a dataclass comes back as a dict.
+        """
+        steps = as_nest(steps)
         leaves = dict(nest.flatten_with_path(steps))
         if not (paths := leaves.keys() & self._places.keys()):
             raise FieldError(f"expected a nest with one of {[*self._places]}, got {[*leaves]}")

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import multiprocessing
 import os
@@ -7,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tensordict import TensorDict
 
 import alfbuf
 from alfbuf import ReplayBuffer, TensorSpec
@@ -175,3 +177,19 @@ def test_processes_share_the_statistics_and_one_may_die_while_it_counts():
 def test_what_would_be_wrong_is_refused(transforms, words):
     with pytest.raises(AlfbufError, match=words):
         make(*transforms(), spec=GOALS, layout="transitions")
+
+
+def test_a_scaler_takes_the_records_that_a_buffer_takes():
+    buffer, seen = make(), torch.tensor([[3, 3]])
+    write(buffer, np.array([[0, 0], [2, 4], [0, 0]]))
+    step = dataclasses.make_dataclass("Step", ["observation"])
+    for record in (TensorDict({"observation": seen}, [1]), step(seen)):
+        assert Scaler(buffer)(record)["observation"].tolist() == [[2, 0.5]]
+
+
+def test_a_folder_says_how_it_can_gain_statistics(tmp_path):
+    write(make(NStep(1, 0.9), path=tmp_path / "folder"), np.array([[0, 0], [2, 4], [0, 0]]))
+    with pytest.raises(FormatError, match=r"cannot gain or lose .* `save` its buffer to a file"):
+        alfbuf.load(tmp_path / "folder", transforms=[Normalize()])
+    alfbuf.load(tmp_path / "folder").save(tmp_path / "file")
+    assert statistics(alfbuf.load(tmp_path / "file", transforms=[Normalize()])) == [[1, 2], [1, 2]]

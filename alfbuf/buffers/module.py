@@ -34,6 +34,9 @@ class StoreModule(torch.nn.Module):
     def _attach(self, store: Store) -> None:
         """Makes `store` the storage. Subclasses rebuild here what they keep of it."""
         self.store = store
+        self._register(store)
+
+    def _register(self, store: Store) -> None:
         # Not persistent, since torch would save and load them one by one, without the lock.
         for key, tensor in store.registered_tensors().items():
             self.register_buffer(key, tensor, persistent=False)
@@ -59,7 +62,8 @@ class StoreModule(torch.nn.Module):
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
-            self._attach(store)
+            # A store that stays keeps its engine, whose addresses a CUDA graph may hold.
+            (self._register if store is self.store else self._attach)(store)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

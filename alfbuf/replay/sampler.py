@@ -71,7 +71,8 @@ class Sampler:
         arguments = length, boundary, burn_in, groups, fields
         plan = self._pipeline.plan(store.envs, store.max_length, *arguments)
         kind = self.batches(plan._replace(choice=choice), groups is not None, length is not None)
-        if {int, type(None)}.issuperset(types) and len(self._kinds) < _KEPT_KINDS:
+        has_plain_key = all(issubclass(each, int | np.integer | None) for each in types)
+        if has_plain_key and len(self._kinds) < _KEPT_KINDS:
             self._kinds[key] = kind
         return kind
 

@@ -259,3 +259,18 @@ def test_parts_that_need_the_host_are_refused_without_sync_and_work_with_it(plac
     buffer = prioritized(place, **parts)
     buffer.add_batch(step(place))
     assert {*buffer.get_batch(2)[0]["observation"].tolist()} <= {1, 2}
+
+
+def test_a_graph_outlives_a_move_that_moves_nothing(place):
+    buffer, record = prioritized(place, episodes="no_final", sync=False), step(place)
+    buffer.add_batch(record)
+    buffer.get_batch(4, np.int64(1))
+    with place.capture() as graph:
+        buffer.add_batch(record)
+        buffer.get_batch(4, np.int64(1))
+    buffer.add_batch(record, torch.tensor([1, 1], device=place.device))
+    torch.nn.Sequential(buffer).to(place.device).float()
+    with pytest.raises(errors.InvalidValueError, match="more than once"):
+        buffer.check()
+    graph.replay()
+    assert len(buffer) == 4

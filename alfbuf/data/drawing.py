@@ -1,8 +1,10 @@
 """Pictures of a stored buffer: its fields and episodes, and one episode's course."""
 
+import functools
+import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,16 +60,17 @@ def draw_episode(saved: Saved, number: int, stem: Path) -> list[Path]:
     for leaf, axes in zip(leaves, panels, strict=True):
         spec = record.specs[leaf]
         if _is_image(spec):
-            axes.imshow(_as_frame(next(rows(leaf))[0]), cmap="gray", vmin=0, vmax=255)
+            frames = _frames(functools.partial(rows, leaf), spec)
+            axes.imshow(first := next(frames), cmap="gray", vmin=0, vmax=255)
             axes.set_axis_off()
             name = re.sub(r"[^\w.-]", "_", record.paths[leaf], flags=re.ASCII)[:60]
             files.append(stem.with_name(f"{stem.name}-{leaf}-{name}.mp4"))
-            frames = (_as_frame(frame) for chunk in rows(leaf) for frame in chunk)
-            write_video(files[-1], frames, _FRAMES_A_SECOND)
+            write_video(files[-1], itertools.chain([first], frames), _FRAMES_A_SECOND)
             continue
         lines = np.concatenate([_as_lines(chunk, spec) for chunk in rows(leaf, stride)])
         axes.plot(np.arange(len(lines)) * stride, lines, marker="." if len(lines) < 50 else None)
-        axes.set(xlabel="step", ylabel="bytes" * is_object(spec))
+        shown = f"the first {MOST_LINES} of {spec.numel:,}" * (spec.numel > MOST_LINES)
+        axes.set(xlabel="step", ylabel="bytes" if is_object(spec) else shown)
     figure.suptitle(f"Episode {number}: env {found.env_ids[0]}, from position {found.firsts[0]:,}")
     figure.savefig(files[0], dpi=110)
     return files
@@ -114,9 +117,28 @@ def _as_lines(values: Array, spec: TensorSpec) -> Array:
 
 
 def _is_image(spec: TensorSpec) -> bool:
-    if spec.dtype is not torch.uint8 or spec.ndim not in (2, 3) or not spec.numel:
+    """Floats count only with an axis of 1 or 3 channels, since a matrix of them may be anything."""
+    has_channels = spec.ndim == 3 and min(spec.shape[::2]) in (1, 3)
+    is_of_pixels = spec.dtype is torch.uint8 or (spec.dtype.is_floating_point and has_channels)
+    if not is_of_pixels or spec.ndim not in (2, 3) or not spec.numel:
         return False
     return bool(min(_as_frame(np.broadcast_to(0, spec.shape)).shape[:2]) >= 8)
+
+
+def _frames(chunks: Callable[[], Iterator[Array]], spec: TensorSpec) -> Iterator[Array]:
+    """As uint8. Floats go from black, at 0 or their least, to white at their largest."""
+    if spec.dtype is torch.uint8:
+        yield from (_as_frame(frame) for chunk in chunks() for frame in chunk)
+        return
+
+    def floats() -> Iterator[Array]:
+        for values in (as_numbers(chunk, spec).astype(float) for chunk in chunks()):
+            yield np.where(np.abs(values) < _LARGEST, values, 0)
+
+    summary = functools.reduce(Summary.with_more, floats(), Summary(low=0))
+    for values in floats():
+        levels = (values - summary.low) / (summary.high - summary.low or 1) * 255
+        yield from map(_as_frame, levels.round().astype(np.uint8))
 
 
 def _as_frame(image: Array) -> Array:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from alfbuf import CompressedSpec, DataBuffer, RaggedSpec, ReplayBuffer, TensorSpec, TextSpec
+from alfbuf.data import from_arrays
 from alfbuf.data.inspection import describe
 from alfbuf.errors import FormatError
 from alfbuf.experiments import cli
@@ -124,3 +125,13 @@ def test_it_draws_the_whole_and_films_one_episode(tmp_path, capsys):
     assert shades == pytest.approx([0, 50, 100, 150, 200], abs=4)
     assert cli.main([*command, "--episode=3"]) == 1
     assert "there is no episode 3: 3 are stored" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("black", "white"), [(0, 1), (0, 255), (-1, 1)])
+def test_it_films_images_of_floats(tmp_path, black, white):
+    frames = np.linspace(black, white, 3)[:, None, None, None] * np.ones((16, 16, 3))
+    from_arrays({"observation": frames}, episodes="no_final", episode_ends=[3]).save(tmp_path / "f")
+    assert cli.main(["inspect", str(tmp_path / "f"), f"--output={tmp_path}", "--episode=0"]) == 0
+    with av.open(tmp_path / "f-episode0-0-observation.mp4") as stream:
+        shades = [frame.to_ndarray(format="rgb24").mean() for frame in stream.decode()]
+    assert shades == pytest.approx([0, 128, 255], abs=4)

@@ -88,7 +88,8 @@ def runs_of(store: Store, episodes: Any) -> tuple[Array, Array, Array]:
     """Under the lock: the env ids, first positions and ends of the episodes that a caller names."""
     if not store.schema.endings:
         raise needs_episodes("episodes=")
-    if not (isinstance(episodes, tuple | list) and len(episodes) in (2, len(EpisodeList._fields))):
+    is_pair = isinstance(episodes, tuple | list) and len(episodes) == 2
+    if not (is_pair or isinstance(episodes, EpisodeList)):
         raise InvalidValueError(f"episodes: expected (env_ids, positions), got {episodes!r:.80}")
     env_ids, positions = (each.ravel() for each in as_handles(episodes[0], episodes[1]))
     rows, is_there = rows_naming(store, env_ids, positions)

@@ -56,11 +56,17 @@ def _row(path: str, value: Any, spec: Any) -> Any:
     return as_values(f"the fill of {path!r}", value, spec, (), None)[None]
 
 
-def length_that_fits(old: RingBuffer, envs: int) -> int:
-    """Under the lock: a `max_length` for `envs` envs that loses neither rows nor room."""
+def rows_for(old: RingBuffer, envs: int) -> Array:
+    """Under the lock: how many rows the envs of a copy with `envs` envs are given."""
     episodes = getattr(old, "episodes", None)
     if episodes is None:
-        return old.max_length
+        return old.store.sizes()
     way = route(old.store, episodes, episodes, envs)
-    fullest = np.bincount(way.targets, way.counts, 1).max()
-    return max(-(-old.num_environments * old.max_length // envs), int(fullest))
+    return np.bincount(way.targets, way.counts, 1).astype(np.int64)
+
+
+def length_that_fits(old: RingBuffer, envs: int) -> int:
+    """Under the lock: a `max_length` for `envs` envs that loses neither rows nor room."""
+    if getattr(old, "episodes", None) is None:
+        return old.max_length
+    return max(-(-old.num_environments * old.max_length // envs), int(rows_for(old, envs).max()))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.buffers.queue import Queue
 from alfbuf.buffers.ring_buffer import PathLike, RingBuffer
-from alfbuf.data.adapting import adapted, length_that_fits
+from alfbuf.data.adapting import adapted, length_that_fits, rows_for
 from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.formats import folder
 from alfbuf.formats.description import bare_schema, reading
@@ -108,6 +109,14 @@ def _copied(source: Path, description: dict[str, Any], arguments: dict[str, Any]
             arguments = arguments | {"max_length": length_that_fits(old, envs)}
         buffer = _build(source, description, arguments)
         copy_episodes(old, buffer, fetch)
+        rows = rows_for(old, buffer.num_environments).clip(max=buffer.max_length).sum()
+    if len(buffer) < rows and arguments.get("max_bytes") is None:
+        warnings.warn(
+            f"only {len(buffer):,} of {rows:,} rows fit their envs' bytes: pass a max_bytes above "
+            f"{buffer.max_bytes:,}",
+            RuntimeWarning,
+            stacklevel=4,
+        )
     with buffer.store.lock:
         buffer.store.state["generator"][...] = old.store.state["generator"]
         buffer.store.restart_episodes()

@@ -194,6 +194,13 @@ class ByteEngine(Engine):
             pieces[is_written, at], handles[is_written, at, WORD] = encoded, found
         return handles, pieces
 
+    def require_room_for(self, leaves: list[Any]) -> None:
+        """Raises as a converted write would, if one of its rows could never fit."""
+        is_written = np.ones(leaves[0].shape[:2], bool)
+        self._set_references(leaves, is_written)
+        handles, _ = self._encode(leaves, is_written)
+        self._require_room(lengths_of(handles).sum(axis=2), 0)
+
     def _require_room(self, sizes: Array, mode: int) -> None:
         keeps_all, room = mode & words.NO_OVERWRITE, self._ring.room
         if (needed := int((sizes.sum(axis=1) if keeps_all else sizes).max(initial=0))) > room:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from alfbuf.buffers.ring_buffer import RingBuffer
+from alfbuf.engine.byte_engine import ByteEngine
 from alfbuf.engine.interface import CONVERTED
 from alfbuf.engine.reading import read_as_written
 from alfbuf.errors import InvalidValueError, StateError, StructureError
@@ -21,6 +22,8 @@ from alfbuf.system.memory import Array
 
 # Gives the values of the target's leaf at a path, for some rows of the source: ``[N, *shape]``.
 Fetch: TypeAlias = Callable[[str, Array, Array], Any]
+
+_HEADER_BYTES = 1024  # more than any codec's
 
 
 class Route(NamedTuple):
@@ -149,16 +152,26 @@ class _Copier:
                 f"without episodes, the rows of {source.envs} envs cannot go into fewer: a window "
                 "would run from one env's rows into another's"
             )
-        for env in range(source.envs):
-            for _, positions in self._chunks(source.oldest[env, None], source.next[env, None]):
-                env_ids = np.full(len(positions), env)
-                leaves = [self._fetch(p, env_ids, positions) for p in self._store.record.paths]
-                self._append(env, leaves, env_ids, positions)
+
+        def pieces() -> Iterator[tuple[int, list[Any], Array, Array]]:
+            for env in range(source.envs):
+                for _, positions in self._chunks(source.oldest[env, None], source.next[env, None]):
+                    env_ids = np.full(len(positions), env)
+                    leaves = [self._fetch(p, env_ids, positions) for p in self._store.record.paths]
+                    yield env, leaves, env_ids, positions
+
+        self._require_room(piece[1] for piece in pieces())
+        for piece in pieces():
+            self._append(*piece)
 
     def copy_episodes(self, old: Episodes, new: Episodes) -> None:
         found, targets, counts, ends = route(self._source, old, new, self._store.envs)
         if old.stores_next and not new.stores_next:
             self._require_chained(old, found)
+        self._require_room(
+            self._rows(old, new, found.env_ids[which], positions, found.extent.stop[which] - 1)
+            for which, positions in self._chunks(found.firsts, found.firsts + counts)
+        )
         # Episodes that their own flags close are written together. After any other comes a break.
         last_steps = found.firsts + counts - 1 - new.has_final_rows
         is_flagged = last_steps >= found.firsts
@@ -215,6 +228,16 @@ class _Copier:
                         f"the next value of {path!r} is not always that of the following row, so "
                         "only the layout 'transitions' can hold these rows"
                     )
+
+    def _require_room(self, pieces: Iterator[list[Any]]) -> None:
+        """Encodes the rows on trial, unless the target has ample room for any of them."""
+        source, target = self._source, self._store
+        if isinstance(self._engine, ByteEngine):
+            plain = target.row_bytes + _HEADER_BYTES * len(target.schema.byte_leaves)
+            # A codec can make a value larger, and a row can gain a next observation.
+            if 4 * (plain + (source.bytes.row_bound() if source.bytes else 0)) > target.schema.room:
+                for leaves in pieces:
+                    self._engine.require_room_for([leaf[None] for leaf in leaves])
 
     def _chunks(self, low: Array, high: Array) -> Iterator[tuple[Array, Array]]:
         source = self._source

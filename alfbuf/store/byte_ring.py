@@ -140,6 +140,10 @@ class ByteRing:
         low, high = self.extent(np.arange(self._schema.envs))
         return int((high - low).sum())
 
+    def row_bound(self) -> int:
+        """No stored row has more bytes."""
+        return sum(int(lengths_of(column).max()) for column in self._handles.values())
+
     def ratio(self) -> float:
         plain = stored = 0
         for env_ids, positions in Runs(*self._cursors[: NEXT + 1]).in_chunks(0):

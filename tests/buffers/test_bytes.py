@@ -216,3 +216,29 @@ def test_a_state_dict_of_damaged_or_other_bytes_changes_nothing():
         with pytest.raises(errors.FormatError, match="damaged at position 0"):
             buffer.load_state_dict(state)
     assert np.array_equal(buffer.get_all(), images(2))
+
+
+@pytest.mark.parametrize("episodes", [None, "no_final"])
+def test_a_copy_with_a_row_that_can_never_fit_changes_nothing(episodes):
+    spec, flags = STEP | {"task": TextSpec()}, {"terminated": False, "truncated": False}
+    source = ReplayBuffer(spec, 2, 4, episodes=episodes)
+    for env, task in enumerate(["short", "long" * 50]):
+        source.add({"observation": 0, "reward": 0, "task": task, **flags}, env)
+    target = ReplayBuffer(spec, 2, 4, episodes=episodes, max_bytes=398)
+    with pytest.raises(errors.InvalidValueError, match="can never fit"):
+        target.copy_from(source)
+    assert len(target) == 0
+    target = ReplayBuffer(spec, 2, 4, episodes=episodes, max_bytes=400)
+    target.copy_from(source)
+    assert target.gather_all()[0]["task"] == [["short"], ["long" * 50]]
+
+
+def test_a_load_into_more_envs_warns_if_the_saved_room_costs_rows(tmp_path, recwarn):
+    buffer = ReplayBuffer(TextSpec(), 1, 8, max_bytes=40)
+    buffer.extend([["ten bytes."] * 4])
+    buffer.save(file := tmp_path / "saved")
+    with pytest.warns(RuntimeWarning, match="only 2 of 4 rows .* max_bytes above 40"):
+        assert len(alfbuf.load(file, num_environments=2)) == 2
+    assert len(alfbuf.load(file, num_environments=2, max_bytes=80)) == 4
+    assert len(alfbuf.load(file, num_environments=2, max_length=2)) == 2
+    assert not recwarn

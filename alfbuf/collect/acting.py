@@ -44,9 +44,7 @@ def policy_copy(policy: nn.Module) -> nn.Module:
 def for_policy(array: Array) -> torch.Tensor:
     """A copy, since a policy may change its input in place."""
     if isinstance(array, str):
-        raise InvalidValueError(
-            "a policy takes only tensors: leave a Text space out with a wrapper"
-        )
+        raise InvalidValueError("a policy takes only tensors: leave the Text space out")
     return torch.from_numpy(array.copy())
 
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from alfbuf import nest
-from alfbuf.data.extras import needs_extra
 from alfbuf.data.importers.minari import source_of, spec_of
 from alfbuf.data.importers.writer import fill
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.reading import read_rows
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
+from alfbuf.extras import needs_extra
 from alfbuf.nest.structure import Nest, children
 from alfbuf.replay.episodes import Episodes, needs_episodes
 from alfbuf.replay.replay_buffer import ReplayBuffer

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from alfbuf import nest
-from alfbuf.data.extras import needs_extra
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, ShapeError, UnsupportedError
+from alfbuf.extras import needs_extra
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import NStep, Rows, Transform
 from alfbuf.replay.replay_buffer import ReplayBuffer

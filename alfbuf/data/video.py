@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from alfbuf.data.extras import needs_extra
 from alfbuf.errors import InvalidValueError, ShapeError
+from alfbuf.extras import needs_extra
 from alfbuf.store.inputs import as_number
 from alfbuf.system.memory import Array
 

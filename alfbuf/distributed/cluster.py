@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from alfbuf.data.extras import needs_extra
 from alfbuf.errors import AlfbufError, StateError, WorkerError
+from alfbuf.extras import needs_extra
 
 
 class AwayError(Exception):

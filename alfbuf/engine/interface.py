@@ -102,7 +102,7 @@ class Engine(abc.ABC):
     Picks are ``[*groups, B, PICK_WORDS]``, and spans ``[*groups, B, *time, SPAN_WORDS]``.
     """
 
-    spread = staticmethod(byte_values.spread)
+    spread: Any = staticmethod(byte_values.spread)
 
     def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:
         self.store, self.weighting, self.pace = store, weighting, pace

@@ -17,8 +17,8 @@ import gin
 from gin import config_parser
 from torch import nn
 
-from alfbuf.data.extras import needs_extra
 from alfbuf.errors import ConfigError
+from alfbuf.extras import needs_extra
 from alfbuf.replay import GoalEnvReward
 
 T = TypeVar("T")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from alfbuf.data.extras import needs_extra
 from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.experiments.run_folder import Row, RunFolder
+from alfbuf.extras import needs_extra
 
 _PANELS = {
     "eval_return": "Return of the greedy policy",

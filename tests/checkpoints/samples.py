@@ -18,14 +18,14 @@ every_class = pytest.mark.parametrize(
 )
 
 
-def make(kind, numbers=(), capacity=4, **options):
+def make(kind, numbers=(), capacity=4, spec=SPEC, **options):
     """A buffer of one env that holds `numbers`."""
     if kind is ReplayBuffer:
         options = {"episodes": "transitions", "selector": Prioritized(1, eps=0)} | options
     if kind is Queue:
         options.pop("allow_multiprocess", None)
     sizes = (capacity,) if kind in (DataBuffer, Queue) else (1, capacity)
-    buffer = kind(SPEC, *sizes, **options)
+    buffer = kind(spec, *sizes, **options)
     write(buffer, *numbers)
     return buffer
 

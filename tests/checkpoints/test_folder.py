@@ -188,7 +188,9 @@ OTHERS = {
     "episodes": (lambda path: make(ReplayBuffer, episodes="next_step", path=path), FormatError),
     "priorit": (lambda path: alfbuf.load(path, selector=Uniform()), FormatError),
     "int32": (
-        lambda path: alfbuf.load(path, data_spec=SPEC | {"type": NUMBER.replace(dtype="int32")}),
+        lambda path: make(
+            ReplayBuffer, spec=SPEC | {"type": NUMBER.replace(dtype="int32")}, path=path
+        ),
         FormatError,
     ),
     "host memory": (lambda path: alfbuf.load(path, device="meta"), UnsupportedError),

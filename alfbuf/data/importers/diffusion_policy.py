@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from alfbuf.data.extras import needs_extra
 from alfbuf.data.importers.source import (
     Scalars,
     Source,
@@ -20,6 +19,7 @@ from alfbuf.data.importers.source import (
     without,
 )
 from alfbuf.errors import FormatError, InvalidValueError
+from alfbuf.extras import needs_extra
 
 _ENDS = "meta/episode_ends"
 _MAX_CHUNKS = 10**7

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from alfbuf.buffers.ring_buffer import PathLike
-from alfbuf.data.extras import needs_extra
 from alfbuf.data.importers import arrays as flat_arrays
 from alfbuf.data.importers import diffusion_policy, hdf5
 from alfbuf.data.importers.source import Reader, opened
 from alfbuf.data.importers.writer import write
+from alfbuf.extras import needs_extra
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.replay_buffer import ReplayBuffer

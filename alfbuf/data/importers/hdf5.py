@@ -4,10 +4,10 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from alfbuf.data.extras import needs_extra
 from alfbuf.data.importers import d3rlpy, d4rl, robomimic
 from alfbuf.data.importers.source import Reader, Source, choose
 from alfbuf.errors import FormatError
+from alfbuf.extras import needs_extra
 
 
 def read(path: Path, stack: contextlib.ExitStack, **choices: Any) -> Source:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from alfbuf import nest
-from alfbuf.data.extras import needs_extra
 from alfbuf.data.importers import hdf5
 from alfbuf.data.importers.source import Piece, Source, count_rows, pieces_of
 from alfbuf.errors import FormatError, InvalidValueError
+from alfbuf.extras import needs_extra
 from alfbuf.nest.structure import Nest, join_path
 from alfbuf.replay.episodes import Episodes
 from alfbuf.specs import TensorSpec

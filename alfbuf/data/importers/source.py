@@ -117,7 +117,9 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except _DAMAGE as error:
         reason = f"{type(error).__name__}: {error}"
-        raise FormatError(f"{path} is truncated or damaged: {reason!r:.300}") from error
+        raise FormatError(
+            f"{path} is truncated or damaged, or of another format: {reason!r:.300}"
+        ) from error
 
 
 @contextlib.contextmanager

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from alfbuf.data.extras import needs_extra
 from alfbuf.data.importers.source import reading
 from alfbuf.errors import FormatError
+from alfbuf.extras import needs_extra
 from alfbuf.system.memory import Array
 
 _SEEK_SECONDS = 2  # to a nearer frame, decoding on is quicker than seeking

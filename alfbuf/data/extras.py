@@ -1,3 +1,0 @@
-from alfbuf.extras import needs_extra
-
-__all__ = ["needs_extra"]

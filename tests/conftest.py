@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.util
 import os
 import sys
@@ -24,6 +25,10 @@ hypothesis.settings.register_profile(
     "long", hypothesis.settings.get_profile("seeded"), derandomize=False, max_examples=3000
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that was imported, in every forked child too
 
 
 def pytest_runtest_setup(item):

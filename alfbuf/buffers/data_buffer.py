@@ -25,7 +25,7 @@ class DataBuffer(RingBuffer):
     """The newest `capacity` items, with no env axis. The other arguments are `RingBuffer`'s."""
 
     _KIND = "DataBuffer"
-    _REBUILT = ("engine", "_batches")
+    _REBUILT = ("core_engine", "_batches")
 
     def __init__(
         self,
@@ -63,8 +63,8 @@ class DataBuffer(RingBuffer):
     @property
     def current_pos(self) -> int:
         """The position of the next item, which is how many have ever been added."""
-        with self.store.lock:
-            return int(self.store.next[0])
+        with self.core_store.lock:
+            return int(self.core_store.next[0])
 
     def is_full(self) -> bool:
         """Whether the next item will overwrite one."""
@@ -78,11 +78,11 @@ class DataBuffer(RingBuffer):
         """Items drawn uniformly, with replacement, as ``[batch_size, ...]``."""
         refuse_capture()
         batch_size, kind = as_count("batch_size", batch_size), self._kind(as_fields(fields))
-        status, leaves, _, _ = kind.make(batch_size, 0, self.engine.sample)
+        status, leaves, _, _ = kind.make(batch_size, 0, self.core_engine.sample)
         while status == BUSY:
-            with self.store.still():  # waits for it, and repairs what a killed holder left
-                self.store.live.cancel_claims()
-                status, leaves, _, _ = kind.make(batch_size, 0, self.engine.sample)
+            with self.core_store.still():  # waits for it, and repairs what a killed holder left
+                self.core_store.live.cancel_claims()
+                status, leaves, _, _ = kind.make(batch_size, 0, self.core_engine.sample)
         if status:
             raise NotEnoughDataError("cannot draw from an empty buffer")
         return self._deliver(kind.plan.record, leaves)
@@ -90,17 +90,19 @@ class DataBuffer(RingBuffer):
     def get_batch_by_indices(self, indices: Any, *, fields: Fields = None) -> Nest:
         """The items at `indices`, where 0 is the oldest, as ``[*indices.shape, ...]``."""
         wanted = as_integers("indices", indices)
-        with self.store.still():
+        with self.core_store.still():
             size = self.total_size
             outside = wanted[(wanted < 0) | (wanted >= size)]
             if outside.size:
                 raise OutOfRangeError(f"index {outside[0]} is not one of the {size} stored items")
-            return self._items_at(self.store.oldest[0] + wanted, fields)
+            return self._items_at(self.core_store.oldest[0] + wanted, fields)
 
     def get_all(self, *, fields: Fields = None) -> Nest:
         """The stored items, oldest first, as ``[current_size, ...]``."""
-        with self.store.still():
-            return self._items_at(np.arange(self.store.oldest[0], self.store.next[0]), fields)
+        with self.core_store.still():
+            return self._items_at(
+                np.arange(self.core_store.oldest[0], self.core_store.next[0]), fields
+            )
 
     def batches(
         self, batch_size: int, shuffle: bool = True, *, fields: Fields = None
@@ -110,8 +112,8 @@ class DataBuffer(RingBuffer):
         An item that is overwritten before its turn is left out.
         """
         batch_size, kind = as_count("batch_size", batch_size), self._kind(as_fields(fields))
-        with self.store.still():
-            outcomes = Pass(self.store, kind.plan.rule, shuffle).batches(kind, batch_size)
+        with self.core_store.still():
+            outcomes = Pass(self.core_store, kind.plan.rule, shuffle).batches(kind, batch_size)
         return (self._deliver(kind.plan.record, outcome[1]) for outcome in outcomes)
 
     def _items_at(self, positions: Array, fields: Fields) -> Nest:
@@ -121,10 +123,10 @@ class DataBuffer(RingBuffer):
 
     def _kind(self, fields: tuple[str, ...] | None) -> Batches:
         if fields not in self._batches:
-            chosen = select(self.store.record, fields)
+            chosen = select(self.core_store.record, fields)
             plan = Plan(chosen, [*map(Column, chosen.leaves)])
             self._batches[fields] = Batches(
-                self.engine, plan, is_grouped=False, is_timed=False, pinned=self._pins
+                self.core_engine, plan, is_grouped=False, is_timed=False, pinned=self._pins
             )
         return self._batches[fields]
 

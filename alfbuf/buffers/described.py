@@ -16,69 +16,70 @@ class Described(StoreModule):
     @property
     def data_spec(self) -> Nest:
         """The nested spec of one stored step."""
-        return self.store.record.spec
+        return self.core_store.record.spec
 
     @property
     def device(self) -> torch.device:
         """Where the steps are stored."""
-        return self.store.device
+        return self.core_store.device
 
     @property
     def output_device(self) -> torch.device:
         """Where outputs go."""
-        return self._output or self.store.device
+        return self._output or self.core_store.device
 
     @property
     def is_shared(self) -> bool:
         """Whether other processes that get this buffer see the same steps."""
-        return self.store.home is not None
+        return self.core_store.home is not None
 
     @property
     def num_environments(self) -> int:
         """The number of rings."""
-        return self.store.envs
+        return self.core_store.envs
 
     @property
     def max_length(self) -> int:
         """How many steps each ring can hold."""
-        return self.store.max_length
+        return self.core_store.max_length
 
     @property
     def total_size(self) -> int:
         """How many steps are stored, in all envs together. The same as `len`."""
-        with self.store.lock:
-            return int(self.store.sizes().sum())
+        with self.core_store.lock:
+            return int(self.core_store.sizes().sum())
 
     @property
     def nbytes(self) -> int:
         """The size of the storage, with the episode index and the priorities."""
-        return self.store.nbytes
+        return self.core_store.nbytes
 
     @property
     def max_bytes(self) -> int:
         """The room for compressed, ragged and text fields. It is a part of `nbytes`."""
-        return self.store.schema.max_bytes
+        return self.core_store.schema.max_bytes
 
     @property
     def bytes_in_use(self) -> int:
         """How much of `max_bytes` the stored steps take."""
-        with self.store.lock:
-            return self.store.bytes.in_use() if self.store.bytes else 0
+        with self.core_store.lock:
+            return self.core_store.bytes.in_use() if self.core_store.bytes else 0
 
     @property
     def compression_ratio(self) -> float:
         """How many times smaller the stored values of compressed fields are; 1 without any."""
-        with self.store.lock:
-            return self.store.bytes.ratio() if self.store.bytes else 1.0
+        with self.core_store.lock:
+            return self.core_store.bytes.ratio() if self.core_store.bytes else 1.0
 
     def __len__(self) -> int:
         return self.total_size
 
     def extra_repr(self) -> str:
         envs, max_length = self.num_environments, self.max_length
+        stored = int(self.core_store.sizes().sum())
         home = "shared" if self.is_shared else f"on {self.device}"
         return (
-            f"{self.name!r}: {int(self.store.sizes().sum()):,} of {envs:,} x {max_length:,} steps, "
-            f"{self.nbytes:,} bytes {'on disk' if folder.is_on_disk(self.store) else home}\n"
+            f"{self.name!r}: {stored:,} of {envs:,} x {max_length:,} steps, "
+            f"{self.nbytes:,} bytes {'on disk' if folder.is_on_disk(self.core_store) else home}\n"
             f"data_spec={self.data_spec}"
         )

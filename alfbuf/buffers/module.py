@@ -20,20 +20,23 @@ from alfbuf.system.memory import Array
 
 @eager
 class StoreModule(torch.nn.Module):
-    """A module whose registered buffers are views of a store."""
+    """A module whose registered buffers are views of a store.
+
+    What other packages use of it is named ``core_...``, to keep clear of a subclass's own names.
+    """
 
     # The attributes that `_attach` makes, which no copy or pickle holds.
     _REBUILT: ClassVar[tuple[str, ...]] = ()
 
-    store: Store
+    core_store: Store
     _persistent: bool
 
-    def check_state(self, state: dict[str, Array]) -> None:
+    def check_core_state(self, state: dict[str, Array]) -> None:
         """Raises a `FormatError` if the state that is about to be loaded makes no sense."""
 
     def _attach(self, store: Store) -> None:
         """Makes `store` the storage. Subclasses rebuild here what they keep of it."""
-        self.store = store
+        self.core_store = store
         self._register(store)
 
     def _register(self, store: Store) -> None:
@@ -45,12 +48,12 @@ class StoreModule(torch.nn.Module):
             self.register_buffer(key, None, persistent=False)
 
     def _other_buffers(self) -> dict[str, torch.Tensor | None]:
-        own = {*saved_entries(self.store.schema), STATE + "seal"}
+        own = {*saved_entries(self.core_store.schema), STATE + "seal"}
         return {key: tensor for key, tensor in self._buffers.items() if key not in own}
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         # A parent passes only `fn`, so a probe has to show what it asks for.
-        store = self.store
+        store = self.core_store
         device = fn(torch.zeros(1, dtype=torch.uint8, device=store.device)).device
         probe: Any = fn(torch.zeros(1, dtype=torch.uint8, device="cpu"))
         shared = bool(store.home) or (probe.is_cpu and probe.is_shared())
@@ -63,13 +66,13 @@ class StoreModule(torch.nn.Module):
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             # A store that stays keeps its engine, whose addresses a CUDA graph may hold.
-            (self._register if store is self.store else self._attach)(store)
+            (self._register if store is self.core_store else self._attach)(store)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._persistent:
-            for key, tensor in saved_tensors(self.store).items():
+            for key, tensor in saved_tensors(self.core_store).items():
                 destination[prefix + key] = tensor
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
@@ -87,7 +90,7 @@ class StoreModule(torch.nn.Module):
         *other_lists: list[str],
     ) -> None:
         if self._persistent:
-            store = self.store
+            store = self.core_store
             entries = {
                 k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)
             }
@@ -95,7 +98,7 @@ class StoreModule(torch.nn.Module):
             if not tensors:
                 missing_keys.extend(prefix + key for key in saved_entries(store.schema))
                 return
-            self.check_state(checked_state(store.schema, tensors))
+            self.check_core_state(checked_state(store.schema, tensors))
             cursors = as_array(tensors[CURSORS_KEY])
             durability.load(store, cursors, lambda: snapshots.copy_arrays(store, tensors))
             for key in used:
@@ -122,10 +125,10 @@ class StoreModule(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._attach(self.store)
+        self._attach(self.core_store)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        store = self.store
+        store = self.core_store
         memo[id(store)] = snapshots.copy_of(store, store.device, bool(store.home))
         other = memo[id(self)] = object.__new__(type(self))
         other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
@@ -140,7 +143,7 @@ def exclude_from_ddp(model: torch.nn.Module) -> torch.nn.Module:
     ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     for prefix, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, StoreModule):
-            own = [*module.store.schema.data_keys, STATE + "seal"]
+            own = [*module.core_store.schema.data_keys, STATE + "seal"]
             ignored.update(f"{prefix}.{key}" if prefix else key for key in own)
     model._ddp_params_and_buffers_to_ignore = sorted(ignored)  # type: ignore[assignment]  # noqa: SLF001
     return model

@@ -83,7 +83,7 @@ class Queue(RingBuffer):
         Only a closed queue gives fewer: those that are left.
         """
         n = as_count("n", n)
-        writes.require_room(self.store, n)
+        writes.require_room(self.core_store, n)
         return self._get((n,), n, timeout if block else 0)
 
     def qsize(self) -> int:
@@ -100,9 +100,9 @@ class Queue(RingBuffer):
 
     def close(self) -> None:
         """Refuses new items, in every process. Readers can still drain it. A copy is open."""
-        with self.store.lock:
-            self.store.lock.notify()
-            self.store.live.signals[SHUT] = True
+        with self.core_store.lock:
+            self.core_store.lock.notify()
+            self.core_store.live.signals[SHUT] = True
 
     def __iter__(self) -> Iterator[Nest]:
         """Gets items until the queue is closed and drained."""
@@ -129,7 +129,7 @@ class Queue(RingBuffer):
         return True
 
     def _put(self, batch: Nest, env_ids: Any, mode: int, timeout: float | None) -> None:
-        engine, mode, timeout = self.engine, mode | NO_OVERWRITE, as_timeout(timeout)
+        engine, mode, timeout = self.core_engine, mode | NO_OVERWRITE, as_timeout(timeout)
         if engine.append(batch, env_ids, mode, None, None, None) == DONE:
             return
         attempt = writes.attempts(engine, writes.Write(batch, env_ids, mode), self._convert)
@@ -140,7 +140,7 @@ class Queue(RingBuffer):
             raise QueueFullError(f"no room came in time: {reason}")
 
     def _get(self, outer: tuple[int, ...], count: int, timeout: float | None) -> Nest:
-        engine, store, timeout = self.engine, self.store, as_timeout(timeout)
+        engine, store, timeout = self.core_engine, self.core_store, as_timeout(timeout)
         arrays, leaves = self._blanks.make(outer, self._pins)
         if engine.take(count, arrays) == DONE:
             return self._deliver(store.record, leaves)
@@ -163,5 +163,5 @@ class Queue(RingBuffer):
         return self._deliver(store.record, leaves)
 
     def _require_open(self, is_stopped: bool) -> None:
-        if (is_shut := self.store.live.signals[SHUT]) or is_stopped:
+        if (is_shut := self.core_store.live.signals[SHUT]) or is_stopped:
             raise QueueClosedError(f"the queue is {'closed' if is_shut else 'stopped'}")

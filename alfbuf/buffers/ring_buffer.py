@@ -73,7 +73,7 @@ class RingBuffer(Described):
     """
 
     _KIND: ClassVar[str] = "RingBuffer"
-    _REBUILT: ClassVar[tuple[str, ...]] = ("engine",)
+    _REBUILT: ClassVar[tuple[str, ...]] = ("core_engine",)
 
     def __init__(
         self,
@@ -150,7 +150,7 @@ class RingBuffer(Described):
             NotEnoughDataError: if an env has fewer steps and the call is not blocking.
         """
         writes.check_waiting(blocking, timeout)
-        store, chosen = self.store, select(self.store.record, fields)
+        store, chosen = self.core_store, select(self.core_store.record, fields)
         leaves: list[torch.Tensor] = []
         ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n)
 
@@ -175,17 +175,19 @@ class RingBuffer(Described):
 
     def has_space(self, env_ids: Any = None) -> bool:
         """Whether each of the envs can take a step without overwriting one."""
-        with self.store.lock:
-            return bool((self.store.sizes(self._some_envs(env_ids)) < self.max_length).all())
+        with self.core_store.lock:
+            return bool((self.core_store.sizes(self._some_envs(env_ids)) < self.max_length).all())
 
     def has_data(self, env_ids: Any = None, n: int = 1) -> bool:
         """Whether each of the envs holds at least `n` steps."""
-        with self.store.lock:
-            return bool((self.store.sizes(self._some_envs(env_ids)) >= as_count("n", n, 0)).all())
+        with self.core_store.lock:
+            return bool(
+                (self.core_store.sizes(self._some_envs(env_ids)) >= as_count("n", n, 0)).all()
+            )
 
     def remove_up_to(self, n: int, env_ids: Any = None) -> None:
         """Removes the oldest `n` steps of each of the envs, or all that it has."""
-        store = self.store
+        store = self.core_store
         ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n, 0)
         with store.lock:
             store.set_cursor(OLDEST, ids, store.oldest[ids] + np.minimum(store.sizes(ids), n))
@@ -196,14 +198,14 @@ class RingBuffer(Described):
 
     def stop(self) -> None:
         """Ends every wait, in every process, and makes later ones end at once."""
-        with self.store.lock:
-            self.store.lock.notify()
-            self.store.live.signals[STOPS] |= 1
+        with self.core_store.lock:
+            self.core_store.lock.notify()
+            self.core_store.live.signals[STOPS] |= 1
 
     def revive(self) -> None:
         """Undoes `stop`."""
-        with self.store.lock:
-            self.store.live.signals[STOPS] += self.store.live.signals[STOPS] & 1
+        with self.core_store.lock:
+            self.core_store.live.signals[STOPS] += self.core_store.live.signals[STOPS] & 1
 
     def circular(self, pos: Any) -> Any:
         """The slot of a position."""
@@ -211,13 +213,13 @@ class RingBuffer(Described):
 
     def get_earliest_position(self, env_ids: Any = None) -> torch.Tensor:
         """The position of the oldest stored step of each of the envs."""
-        with self.store.lock:
-            return self._as_output(np.array(self.store.oldest[self._some_envs(env_ids)]))
+        with self.core_store.lock:
+            return self._as_output(np.array(self.core_store.oldest[self._some_envs(env_ids)]))
 
     def get_current_position(self) -> torch.Tensor:
         """The position that each env's next step will get, ``[num_environments]``."""
-        with self.store.lock:
-            return self._as_output(self.store.next.copy())
+        with self.core_store.lock:
+            return self._as_output(self.core_store.next.copy())
 
     def get_field(self, path: str | None, env_ids: Any, positions: Any) -> Nest:
         """The leaf or sub-nest at `path` of stored steps. Ids and positions broadcast.
@@ -225,7 +227,7 @@ class RingBuffer(Described):
         Raises:
             OutOfRangeError: if a position is not stored, or its episode is dropped.
         """
-        store = self.store
+        store = self.core_store
         part, handles = store.record.part(path), as_handles(env_ids, positions)
         with store.lock:
             store.find_stored(*handles, may_be_gone=False)
@@ -239,7 +241,7 @@ class RingBuffer(Described):
         Ids and positions broadcast, and `values` has that shape before its own. Positions that
         are gone are skipped. Of duplicates, the last wins.
         """
-        store = self.store
+        store = self.core_store
         part, handles = store.record.part(path), as_handles(env_ids, positions)
         refuse_capture()
         if any(isinstance(spec, ByteSpec) for spec in part.specs):
@@ -266,7 +268,7 @@ class RingBuffer(Described):
 
         Inside it `state_dict` copies nothing, so save the result before the block ends.
         """
-        lock: Any = self.store.still()
+        lock: Any = self.core_store.still()
         return lock  # type: ignore[no-any-return]
 
     def save(self, file: PathLike) -> None:
@@ -274,21 +276,21 @@ class RingBuffer(Described):
 
         Others wait while the steps are written. The file is replaced only by a whole new one.
         """
-        archive.write(Path(file), self.store, self._describe(self.store.schema))
+        archive.write(Path(file), self.core_store, self._describe(self.core_store.schema))
 
     def flush(self) -> None:
         """Returns when every write so far is on the disk. Without `path` it does nothing."""
-        folder.flush(self.store)
+        folder.flush(self.core_store)
 
     def _schema(self, record: Record, envs: int, max_length: int, max_bytes: int | None) -> Schema:
         return Schema(record, envs, max_length, max_bytes=max_bytes)
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)
-        self.engine = self._engine()
+        self.core_engine = self._engine()
 
     def _engine(self) -> Engine:
-        return engine_for(self.store)
+        return engine_for(self.core_store)
 
     def _describe(self, schema: Schema) -> dict[str, Any]:
         return {
@@ -300,24 +302,26 @@ class RingBuffer(Described):
         } | ({"max_bytes": schema.max_bytes} if schema.byte_leaves else {})
 
     def _convert(self, write: Write) -> Write:
-        return writes.convert_steps(self.store, write)
+        return writes.convert_steps(self.core_store, write)
 
     def _write(
         self, batch: Nest, env_ids: Any, mode: int, blocking: bool, timeout: float | None
     ) -> bool:
         if blocking:
             write = self._convert(Write(batch, env_ids, mode | NO_OVERWRITE))
-            return self._block(writes.attempts(self.engine, write, self._convert), timeout, FULL)
+            return self._block(
+                writes.attempts(self.core_engine, write, self._convert), timeout, FULL
+            )
         writes.check_waiting(blocking, timeout)
-        if self.engine.append(batch, env_ids, mode, None, None, None):
+        if self.core_engine.append(batch, env_ids, mode, None, None, None):
             write = self._convert(Write(batch, env_ids, mode))
-            self.engine.persist(writes.attempts(self.engine, write, self._convert), None)
+            self.core_engine.persist(writes.attempts(self.core_engine, write, self._convert), None)
         return True
 
     def _block(self, attempt: Callable[[bool], int], timeout: Any, waits_for: int) -> bool:
         """Whether `attempt` succeeded before the timeout. After a stop it is not even made."""
-        self.engine.require_shared()
-        status, _ = self.engine.persist(
+        self.core_engine.require_shared()
+        status, _ = self.core_engine.persist(
             lambda is_stopped: ENDED if is_stopped else attempt(False),
             as_timeout(timeout),
             (waits_for,),
@@ -330,10 +334,10 @@ class RingBuffer(Described):
     def _read(self, env_ids: Array, positions: Array, leaves: list[int]) -> list[torch.Tensor]:
         """Under the lock: stored rows. `env_ids` has the first axes of `positions`."""
         refuse_capture()
-        return read_rows(self.engine, leaves, env_ids, positions, self._pins)
+        return read_rows(self.core_engine, leaves, env_ids, positions, self._pins)
 
     def _deliver(self, fields: Record | Selection, leaves: list[torch.Tensor]) -> Nest:
-        if self.store.schema.byte_leaves:
+        if self.core_store.schema.byte_leaves:
             leaves = [
                 present(*pair, self._output) for pair in zip(fields.specs, leaves, strict=True)
             ]

@@ -19,7 +19,7 @@ from alfbuf.system.memory import Array
 
 def adapted(source: Path, old: RingBuffer, record: Record, fill: Any) -> Fetch:
     """Gives the rows of `old` as `record` has them, with `fill` in the fields that are new."""
-    stored = old.store.record
+    stored = old.core_store.record
     added = [path for path in record.paths if path not in stored.indices]
     fills = dict(fill) if isinstance(fill, Mapping) else {} if fill is None else {"": fill}
     if unused := [key for key in fills if key and not any(is_within(p, key) for p in added)]:
@@ -42,8 +42,10 @@ def adapted(source: Path, old: RingBuffer, record: Record, fill: Any) -> Fetch:
             return rows[path].repeat(len(positions), 0)
         leaf, spec = stored.indices[path], record.specs[record.indices[path]]
         if record.shapes(path) == stored.shapes(path):
-            return read_as_written(old.engine, leaf, env_ids, positions, spec)
-        values = present(stored.specs[leaf], read_rows(old.engine, [leaf], env_ids, positions)[0])
+            return read_as_written(old.core_engine, leaf, env_ids, positions, spec)
+        values = present(
+            stored.specs[leaf], read_rows(old.core_engine, [leaf], env_ids, positions)[0]
+        )
         return record.part(path).convert(values, positions.shape)[0]
 
     return fetch
@@ -60,8 +62,8 @@ def rows_for(old: RingBuffer, envs: int) -> Array:
     """Under the lock: how many rows the envs of a copy with `envs` envs are given."""
     episodes = getattr(old, "episodes", None)
     if episodes is None:
-        return old.store.sizes()
-    way = route(old.store, episodes, episodes, envs)
+        return old.core_store.sizes()
+    way = route(old.core_store, episodes, episodes, envs)
     return np.bincount(way.targets, way.counts, 1).astype(np.int64)
 
 

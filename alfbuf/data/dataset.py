@@ -56,6 +56,6 @@ class BatchDataset(IterableDataset[Any]):
             first, stride = worker.id, worker.num_workers
             for buffer in buffers_of(self._source):
                 if not buffer.is_shared:
-                    buffer.store.reseed(worker.seed)
+                    buffer.core_store.reseed(worker.seed)
         for _ in itertools.islice(itertools.count(), first, self._count, stride):
             yield self._source.get_batch(self._batch_size, **self._options)

@@ -117,25 +117,25 @@ def _copied(source: Path, description: dict[str, Any], arguments: dict[str, Any]
             RuntimeWarning,
             stacklevel=4,
         )
-    with buffer.store.lock:
-        buffer.store.state["generator"][...] = old.store.state["generator"]
-        buffer.store.restart_episodes()
+    with buffer.core_store.lock:
+        buffer.core_store.state["generator"][...] = old.core_store.state["generator"]
+        buffer.core_store.restart_episodes()
     return _seeded(buffer, arguments)
 
 
 def _read(source: Path, archive: Archive, arguments: dict[str, Any]) -> RingBuffer:
     buffer = _build(source, archive.description, arguments)
-    archive.read_into(buffer.store, buffer.check_state)
-    limiter, pace = arguments.get("limiter"), buffer.engine.pace
+    archive.read_into(buffer.core_store, buffer.check_core_state)
+    limiter, pace = arguments.get("limiter"), buffer.core_engine.pace
     if limiter and pace and describe(limiter) != archive.description.get("limiter"):
-        pace.forgive(int(buffer.store.next.sum()))
+        pace.forgive(int(buffer.core_store.next.sum()))
     return _seeded(buffer, arguments)
 
 
 def _seeded(buffer: RingBuffer, arguments: dict[str, Any]) -> RingBuffer:
     if arguments.get("seed") is not None:
-        with buffer.store.lock:
-            buffer.store.seed(as_count("seed", arguments["seed"], 0, 2**64 - 1))
+        with buffer.core_store.lock:
+            buffer.core_store.seed(as_count("seed", arguments["seed"], 0, 2**64 - 1))
     return buffer
 
 

@@ -88,8 +88,8 @@ class Mixture:
             own = (first <= ids) & (ids < first + buffer.num_environments)
             handles = ids[own] - first, positions[own]
             buffer.selector.check_priorities(values[own])
-            with buffer.store.lock:
-                buffer.store.find_stored(*handles, may_be_gone=True)
+            with buffer.core_store.lock:
+                buffer.core_store.find_stored(*handles, may_be_gone=True)
             updates.append((buffer, handles, values[own]))
         for buffer, handles, own_values in updates:
             buffer.update_priority(*handles, own_values)

@@ -78,7 +78,7 @@ def to_minari(
     episodes = getattr(buffer, "episodes", None)
     if episodes is None:
         raise needs_episodes("to_minari")
-    store = buffer.store
+    store = buffer.core_store
     try:
         parse_dataset_id(dataset_id)
     except TypeError:  # Minari's answer to a missing version
@@ -88,7 +88,7 @@ def to_minari(
         raise InvalidValueError(f"the dataset {dataset_id} exists already, in {folder}")
     with buffer.frozen():
         runs = list(_runs(store))
-        found = (_episode(buffer.engine, episodes, action, *run) for run in runs)
+        found = (_episode(buffer.core_engine, episodes, action, *run) for run in runs)
         try:
             with needs_extra("minari"):
                 options = {"jpeg_encoding": False} | options

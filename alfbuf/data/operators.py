@@ -57,15 +57,19 @@ class Compilable:
         number = next(_numbers)
         self.buffer = _buffers[number] = buffer
         self._order, self._handle = _ORDER, torch.tensor(number, device="cpu")
-        can_replay = bool(buffer.store.gpu) and not getattr(buffer.engine, "reads_back", True)
+        can_replay = bool(buffer.core_store.gpu) and not getattr(
+            buffer.core_engine, "reads_back", True
+        )
         if can_replay:
             with torch.inference_mode(False):
                 self._order = torch.empty(1, dtype=torch.int64, device=buffer.device)
             torch._dynamo.mark_static_address(self._order)
             self._handle = number  # type: ignore[assignment]
         self._has_info = isinstance(buffer, ReplayBuffer)
-        self._pipeline = buffer.pipeline if isinstance(buffer, ReplayBuffer) else None
-        output = select(self._pipeline.output if self._pipeline else buffer.store.record, fields)
+        self._pipeline = buffer.core_pipeline if isinstance(buffer, ReplayBuffer) else None
+        output = select(
+            self._pipeline.output if self._pipeline else buffer.core_store.record, fields
+        )
         if any(map(is_object, output.specs)):
             raise UnsupportedError(
                 "a graph cannot hold text or ragged fields: leave them out with fields="
@@ -183,14 +187,14 @@ def _pack(numbered: Nest, leaves: list[torch.Tensor]) -> Nest:
 
 
 def _add_batch(buffer: Any, leaves: Any, env_ids: Any, finals: Any, priorities: Any) -> None:
-    record = buffer.store.record
+    record = buffer.core_store.record
     final = record.part(buffer.episodes.observation).pack(finals) if finals else None
     options = {"env_ids": env_ids, "final_observation": final, "priorities": priorities}
     buffer.add_batch(record.pack(leaves), **{k: v for k, v in options.items() if v is not None})
 
 
 def _extend(buffer: Any, leaves: Any, env_ids: Any) -> None:
-    buffer.extend(buffer.store.record.pack(leaves), env_ids)
+    buffer.extend(buffer.core_store.record.pack(leaves), env_ids)
 
 
 def _update_priority(buffer: Any, *update: Any) -> None:
@@ -201,8 +205,8 @@ def _get_batch(buffer: Any, outline: str, size: int, *window: Any) -> Any:
     length, boundary, burn_in, groups = window
     device, _, _, fields = _parse(outline)
     if isinstance(buffer, ReplayBuffer):
-        kind = buffer.sampler.kind(length, boundary, burn_in, groups, fields)
-        tensors, info = buffer.sampler.sample(kind, as_count("batch_size", size), None)
+        kind = buffer.core_sampler.kind(length, boundary, burn_in, groups, fields)
+        tensors, info = buffer.core_sampler.sample(kind, as_count("batch_size", size), None)
         tensors += [getattr(info, name) for name in INFO_FIELDS]
     elif window == (None, "cross", 0, None):
         tensors = [x for x in nest.flatten(buffer.get_batch(size, fields=fields)) if x is not None]

@@ -92,7 +92,7 @@ class _Pending:
 
 def _only_copies(buffer: Any) -> bool:
     has_map = any(isinstance(each, Map) for each in getattr(buffer, "transforms", ()))
-    return buffer.store.on_host and not has_map
+    return buffer.core_store.on_host and not has_map
 
 
 class _Drawer(threading.Thread):
@@ -148,7 +148,7 @@ class _Drawer(threading.Thread):
         self.ready.put(None)  # wakes a thread that waits in `next`
 
     def is_held_up_by_caller(self) -> bool:
-        return any(buffer.store.lock.held() for buffer in self._buffers)
+        return any(buffer.core_store.lock.held() for buffer in self._buffers)
 
     def _draw(self, buffer: Any, size: int) -> Any:
         """`get_batch`, with a wait that `stop` can end."""

@@ -49,7 +49,7 @@ class Outbox:
         )
         arguments = {**arguments, "max_length": 2 * steps, "max_bytes": room * len(envs)}
         self.buffer = ReplayBuffer(**arguments, num_environments=len(envs), seed=0)
-        self._first, self._store = envs.start, self.buffer.store
+        self._first, self._store = envs.start, self.buffer.core_store
         self._taken = np.zeros(len(envs), np.int64)
         self._serials = np.full(len(envs), secrets.randbits(62))  # not an earlier writer's
 
@@ -81,7 +81,7 @@ class Outbox:
         lengths = store.next[ids] - starts
         positions = starts[:, None] + np.arange(lengths.max())
         leaves = [
-            read_as_written(self.buffer.engine, leaf, ids, positions, spec)
+            read_as_written(self.buffer.core_engine, leaf, ids, positions, spec)
             for leaf, spec in enumerate(store.record.specs)
         ]
         if "priorities" in store.state:

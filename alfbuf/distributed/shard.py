@@ -99,7 +99,7 @@ class Shard:
             answer = self._answer(ask) if ask else None
         except Exception:  # a user's transform: the fault of that batch, and not of the writes
             answer = Answer(0, [], traceback.format_exc())
-        return Reply(len(buffer), buffer.store.next + self._offset, answer)
+        return Reply(len(buffer), buffer.core_store.next + self._offset, answer)
 
     def save(self, file: Path) -> Reply:
         if not file.parent.is_dir():
@@ -108,7 +108,7 @@ class Shard:
         return self.exchange()
 
     def _write(self, chunk: Chunk) -> None:
-        engine, ids, leaves = self._buffer.engine, chunk.env_ids - self._first, chunk.leaves
+        engine, ids, leaves = self._buffer.core_engine, chunk.env_ids - self._first, chunk.leaves
         if (gaps := ids[self._serials[ids] != chunk.serials]).size:
             self._buffer.end_episodes(gaps)
         self._serials[ids] = chunk.serials + 1
@@ -130,11 +130,11 @@ class Shard:
         for part, values in zip((buffer.selector, *buffer.transforms), settings, strict=True):
             for name, value in values.items():
                 setattr(part, name, value)
-        kind = buffer.sampler.kind(length, boundary, burn_in, None, fields)
-        mass = float(buffer.sampler.masses(kind)[0])
+        kind = buffer.core_sampler.kind(length, boundary, burn_in, None, fields)
+        mass = float(buffer.core_sampler.masses(kind)[0])
         if not (mass and size):
             return Answer(mass, [])
-        leaves, info = buffer.sampler.sample(kind, size, None)
+        leaves, info = buffer.core_sampler.sample(kind, size, None)
         anchors = info.probabilities, info.env_ids + self._first, info.positions + self._offset
         columns = *anchors, info.mask, info.is_first, info.is_last, *leaves
         return Answer(mass, [*map(as_array, columns)])

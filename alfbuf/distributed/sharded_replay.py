@@ -135,7 +135,7 @@ class ShardedReplay:
                 largest = np.array([saved.largest_priority])
                 self._outbox.largest_priority = self.selector.check_priorities(largest)
         self._pace = Pace(limiter, saved.added, saved.drawn)
-        self._pipeline = model.pipeline
+        self._pipeline = model.core_pipeline
         self._updates: list[tuple[Array, Array, Array]] = []
         self._writes, self._is_closed, self._lock = 0, False, threading.Condition()
         seeds = [derive_seed(seed, 1 + shard) for shard in range(num_shards)]

@@ -62,7 +62,7 @@ def step_spec_of(*spaces_and_reward_shape: Any) -> dict[str, Nest]:
 
 
 def require_fixed(spec: dict[str, Nest]) -> dict[str, Nest]:
-    for path, leaf in nest.flatten_with_path(spec):
+    for path, leaf in reversed(nest.flatten_with_path(spec)):  # the observation before the action
         if is_object(leaf):
             kind = "Text" if isinstance(leaf, TextSpec) else "Sequence"
             raise InvalidValueError(

@@ -60,8 +60,8 @@ class Demonstrations:
             raise ConfigError(f"{named}, which has no step to learn from")
 
     def seed(self, seed: int) -> None:
-        with self._buffer.store.lock:
-            self._buffer.store.seed(seed)
+        with self._buffer.core_store.lock:
+            self._buffer.core_store.seed(seed)
 
     def after(self, batch: Nest, size: int, scaler: Scaler | None) -> Nest:
         """`batch` and then `size` demonstrations, with the fields that both have."""

@@ -239,7 +239,7 @@ def _checked_places(
         added = {k: entries.pop(k) for k in (CHECKSUMS_KEY, *durability.own_entries(schema))}
     pairs = [
         (key, manifest["buffer"].get(key), description.get(key))
-        for key in ("class", "num_environments", "max_length", "episodes")
+        for key in ("class", "num_environments", "max_length", "max_bytes", "episodes")
     ]
     for key in sorted((found.keys() | entries.keys()) - places.keys()):
         there, here = found.get(key), None

@@ -10,7 +10,7 @@ from alfbuf.errors import FormatError, UnsupportedError
 from alfbuf.formats.description import check_version
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CLOSED, CURSORS, ENDING, NEXT, OLDEST, OPEN, RESTART
-from alfbuf.store.schema import CURSORS_KEY, DATA, STATE, Entry, Kind, Schema, integers
+from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, DATA, STATE, Entry, Kind, Schema, integers
 from alfbuf.store.snapshots import snapshot
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array, has_memory
@@ -92,6 +92,12 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
         raise FormatError(
             "the state_dict is of a buffer with another spec or other parts: "
             f"it lacks {missing} and has extra {extra}"
+        )
+    if schema.byte_leaves and (room := getattr(tensors[BYTES_KEY], "shape", ())[1:]) != (
+        schema.room,
+    ):
+        raise FormatError(
+            f"the state_dict has {[*room]} bytes for each env, and this max_bytes gives {schema.room}"
         )
     for key, entry in schema.entries.items():
         _check_tensor(key, tensors[key], schema.shape(entry), entry.spec.dtype)

@@ -48,30 +48,32 @@ def copy_episodes(source: RingBuffer, target: RingBuffer, fetch: Fetch | None = 
         fetch: for a target whose fields differ from the source's.
     """
     old, new = (getattr(buffer, "episodes", None) for buffer in (source, target))
-    if source.store.identity == target.store.identity:
+    if source.core_store.identity == target.core_store.identity:
         raise InvalidValueError("a buffer cannot copy from itself")
     if (old is None) != (new is None):
         raise InvalidValueError("to copy rows, both buffers need episodes=, or neither")
     if fetch is None:
-        _require_same_fields(source.store.record, old, target.store.record, new)
+        _require_same_fields(source.core_store.record, old, target.core_store.record, new)
     with contextlib.ExitStack() as stack:
         # In one order for everybody, so that two who copy from each other cannot hang.
-        for store in sorted([source.store, target.store], key=lambda store: store.identity):
+        for store in sorted(
+            [source.core_store, target.core_store], key=lambda store: store.identity
+        ):
             stack.enter_context(store.still())
-        copier = _Copier(source, target, fetch or fetch_from(source, target.store.record))
+        copier = _Copier(source, target, fetch or fetch_from(source, target.core_store.record))
         if old and new:
             copier.copy_episodes(old, new)
         else:
             copier.copy_rows()
-        if pace := target.engine.pace:
-            pace.forgive(int(target.store.next.sum()))
+        if pace := target.core_engine.pace:
+            pace.forgive(int(target.core_store.next.sum()))
 
 
 def fetch_from(buffer: RingBuffer, target: Record) -> Fetch:
     def fetch(path: str, env_ids: Array, positions: Array) -> Any:
-        leaf = buffer.store.record.indices[path]
+        leaf = buffer.core_store.record.indices[path]
         spec = target.specs[target.indices[path]] if path in target.indices else None
-        return read_as_written(buffer.engine, leaf, env_ids, positions, spec)
+        return read_as_written(buffer.core_engine, leaf, env_ids, positions, spec)
 
     return fetch
 
@@ -137,13 +139,17 @@ def _bits(values: Array) -> Any:
 
 class _Copier:
     def __init__(self, source: RingBuffer, target: RingBuffer, fetch: Fetch) -> None:
-        self._source, self._store, self._engine = source.store, target.store, target.engine
+        self._source, self._store, self._engine = (
+            source.core_store,
+            target.core_store,
+            target.core_engine,
+        )
         self._fetch = fetch
-        self._priorities = source.store.state.get("priorities")
-        if "priorities" not in target.store.state:
+        self._priorities = source.core_store.state.get("priorities")
+        if "priorities" not in target.core_store.state:
             self._priorities = None
         elif self._priorities is not None:
-            target.selector.check_priorities(source.store.state["largest_priority"])  # type: ignore[union-attr, operator]
+            target.selector.check_priorities(source.core_store.state["largest_priority"])  # type: ignore[union-attr, operator]
 
     def copy_rows(self) -> None:
         source = self._source

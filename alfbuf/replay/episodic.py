@@ -30,17 +30,17 @@ class EpisodicBuffer(RingBuffer):
     """An episode is named by an env id and any position in it."""
 
     _episodes: Episodes | None
-    pipeline: Pipeline
-    sampler: Sampler
+    core_pipeline: Pipeline
+    core_sampler: Sampler
 
     def list_episodes(self, env_ids: Any = None) -> EpisodeList:
         """The episodes of some envs, by default all, that have a stored step."""
         episodes = self._require_episodes("list_episodes")
         ids = as_distinct_env_ids(env_ids, self.num_environments)
-        with self.store.still():
-            found = stored_episodes(self.store, ids)
+        with self.core_store.still():
+            found = stored_episodes(self.core_store, ids)
             returns = returns_of(
-                self.store.record,
+                self.core_store.record,
                 episodes.reward,
                 found,
                 lambda leaf, ids, positions: self._read(ids, positions, [leaf])[0],
@@ -63,11 +63,11 @@ class EpisodicBuffer(RingBuffer):
             OutOfRangeError: if none of it is stored, or it is dropped.
         """
         self._require_episodes("get_episode")
-        store = self.store
+        store = self.core_store
         ids, positions = as_handles(
             [as_count("env_id", env_id, 0)], as_count("position", position, 0)
         )
-        pipeline = self.pipeline if transformed else Pipeline(store.record, self._episodes, ())
+        pipeline = self.core_pipeline if transformed else Pipeline(store.record, self._episodes, ())
         with store.still():
             rows, is_there = rows_naming(store, ids, positions)
             if not is_there.all():
@@ -87,8 +87,8 @@ class EpisodicBuffer(RingBuffer):
             NotEnoughDataError: if there is no such episode.
         """
         self._require_episodes("get_episodes")
-        store, size = self.store, as_count("batch_size", batch_size)
-        count = self.pipeline.plan(store.envs, store.max_length, groups=groups).groups
+        store, size = self.core_store, as_count("batch_size", batch_size)
+        count = self.core_pipeline.plan(store.envs, store.max_length, groups=groups).groups
         with store.still():
             found = stored_episodes(store, np.arange(store.envs))
             found = found.only(found.is_whole & found.extent.is_closed)
@@ -98,7 +98,9 @@ class EpisodicBuffer(RingBuffer):
                 raise NotEnoughDataError(f"no episode{where} is both closed and stored whole")
             rng = randomness.numpy_generator(randomness.next_call(store)[0])
             drawn = counts.cumsum(0) - counts + rng.integers(counts, size=(count, size))
-            kind, outcome = self._read_episodes(self.pipeline, found.only(drawn.ravel()), fields)
+            kind, outcome = self._read_episodes(
+                self.core_pipeline, found.only(drawn.ravel()), fields
+            )
         outcome[2].view(np.float64)[:, words.CHANCE] = 1 / counts.repeat(size)
         return self._hand_over(kind, reshaped(outcome, (size,) if groups is None else drawn.shape))
 
@@ -110,10 +112,10 @@ class EpisodicBuffer(RingBuffer):
         """
         self._require_episodes("drop_episodes")
         ids, positions = (each.ravel() for each in as_handles(env_ids, positions))
-        with self.store.still():
-            rows, is_there = rows_naming(self.store, ids, positions)
+        with self.core_store.still():
+            rows, is_there = rows_naming(self.core_store, ids, positions)
             if is_there.any():
-                self.store.drop_episodes(ids[is_there], rows[is_there])
+                self.core_store.drop_episodes(ids[is_there], rows[is_there])
 
     def end_episodes(self, env_ids: Any = None) -> None:
         """Closes episodes that will not go on, so that each env's next row starts a new one.
@@ -121,12 +123,12 @@ class EpisodicBuffer(RingBuffer):
         A terminated row stays an anchor. A row whose next observation never came does not.
         """
         ids = as_distinct_env_ids(env_ids, self.num_environments)
-        with self.store.lock:
-            self.store.set_cursor(PHASE, ids, CLOSED)
+        with self.core_store.lock:
+            self.core_store.set_cursor(PHASE, ids, CLOSED)
 
     def continue_episodes(self) -> None:
         """After a load: says that the envs were restored too, so their episodes go on."""
-        store = self.store
+        store = self.core_store
         with store.lock:
             store.set_cursor(PHASE, np.arange(store.envs), store.cursors[PHASE] & ~RESTART)
 
@@ -144,9 +146,11 @@ class EpisodicBuffer(RingBuffer):
     ) -> tuple[Batches, Outcome]:
         """Under the lock: each as a padded window from its first stored row, valid or not."""
         refuse_capture()
-        store, longest = self.store, int((found.extent.stop - found.firsts).max())
+        store, longest = self.core_store, int((found.extent.stop - found.firsts).max())
         plan = pipeline.plan(store.envs, store.max_length, longest, "pad", fields=fields)
-        kind = self.sampler.batches(plan._replace(rule=Rule()), is_grouped=False, is_timed=True)
+        kind = self.core_sampler.batches(
+            plan._replace(rule=Rule()), is_grouped=False, is_timed=True
+        )
         status, leaves, picks, spans = kind.at(found.env_ids, found.firsts)
         picks.view(np.float64)[:, words.CHANCE] = 1
         low, high = anchors.interval(store, pipeline.plan(store.envs, store.max_length).rule)
@@ -159,8 +163,8 @@ class EpisodicBuffer(RingBuffer):
         self, kind: Batches, outcome: Outcome, pipeline: Pipeline | None = None
     ) -> tuple[Nest, BatchInfo]:
         _, leaves, picks, spans = outcome
-        batch = (pipeline or self.pipeline).finish(self._deliver(kind.plan.record, leaves))
-        return batch, info_of(picks, spans, self.sampler.info_device)
+        batch = (pipeline or self.core_pipeline).finish(self._deliver(kind.plan.record, leaves))
+        return batch, info_of(picks, spans, self.core_sampler.info_device)
 
     def _require_episodes(self, what: str) -> Episodes:
         if self._episodes is None:
@@ -170,6 +174,6 @@ class EpisodicBuffer(RingBuffer):
     def _extent(self, positions: Any, env_ids: Any) -> tuple[Extent, Array]:
         self._require_episodes("this method")
         handles = as_handles(env_ids, positions)
-        with self.store.lock:
-            self.store.find_stored(*handles, may_be_gone=False)
-            return self.store.index.extent(*handles), handles[1]
+        with self.core_store.lock:
+            self.core_store.find_stored(*handles, may_be_gone=False)
+            return self.core_store.index.extent(*handles), handles[1]

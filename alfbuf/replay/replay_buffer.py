@@ -63,7 +63,7 @@ class ReplayBuffer(EpisodicBuffer):
     """
 
     _KIND = "ReplayBuffer"
-    _REBUILT = ("engine", "sampler", "pipeline")
+    _REBUILT = ("core_engine", "core_sampler", "core_pipeline")
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class ReplayBuffer(EpisodicBuffer):
     @property
     def output_spec(self) -> Nest:
         """The nested spec of one row of a batch, after the transforms."""
-        return self.pipeline.finished_spec(self.output_device)
+        return self.core_pipeline.finished_spec(self.output_device)
 
     def add_batch(
         self,
@@ -156,7 +156,7 @@ class ReplayBuffer(EpisodicBuffer):
         """
         if type(env_ids) is int:
             env_ids = [env_ids]
-        if self.engine.append(batch, env_ids, LIMITED, final_observation, priorities, None):
+        if self.core_engine.append(batch, env_ids, LIMITED, final_observation, priorities, None):
             self._add(Write(batch, env_ids, LIMITED, final_observation, priorities), timeout)
 
     def add(
@@ -171,7 +171,7 @@ class ReplayBuffer(EpisodicBuffer):
         """As `add_batch`, for one env and with no batch axis."""
         if type(env_id) is not int:
             env_id = as_count("env_id", env_id, 0)
-        if self.engine.append(step, env_id, LIMITED, final_observation, priorities, None):
+        if self.core_engine.append(step, env_id, LIMITED, final_observation, priorities, None):
             self._add(Write(step, env_id, LIMITED, final_observation, priorities), timeout)
 
     def add_episode(
@@ -193,7 +193,7 @@ class ReplayBuffer(EpisodicBuffer):
         self._require_episodes("add_episode")
         mode = LIMITED | TIME_AXIS | WHOLE_EPISODE
         write = self._convert(Write(steps, env_id, mode, final_observation, priorities))
-        extents = extents_of(self.store, [write.record[0].shape[1]])
+        extents = extents_of(self.core_store, [write.record[0].shape[1]])
         self._add(write._replace(extents=extents), timeout)
         return int(extents[FIRSTS, 0])
 
@@ -234,10 +234,10 @@ class ReplayBuffer(EpisodicBuffer):
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = as_count("batch_size", batch_size)
-        kind = self.sampler.kind(batch_length, boundary, burn_in, groups, fields)
+        kind = self.core_sampler.kind(batch_length, boundary, burn_in, groups, fields)
         timeout = None if timeout is None else as_timeout(timeout)
-        leaves, info = self.sampler.sample(kind, batch_size, timeout)
-        return self.pipeline.finish(self._deliver(kind.plan.record, leaves)), info
+        leaves, info = self.core_sampler.sample(kind, batch_size, timeout)
+        return self.core_pipeline.finish(self._deliver(kind.plan.record, leaves)), info
 
     def read(
         self,
@@ -256,9 +256,9 @@ class ReplayBuffer(EpisodicBuffer):
         Raises:
             OutOfRangeError: if one is not a valid anchor.
         """
-        kind = self.sampler.kind(batch_length, boundary, burn_in, None, fields, is_drawn=False)
+        kind = self.core_sampler.kind(batch_length, boundary, burn_in, None, fields, is_drawn=False)
         handles = as_handles(env_ids, positions)
-        outcome = self.sampler.read(kind, *(each.ravel() for each in handles))
+        outcome = self.core_sampler.read(kind, *(each.ravel() for each in handles))
         return self._hand_over(kind, reshaped(outcome, handles[0].shape))
 
     def batches(
@@ -288,8 +288,8 @@ class ReplayBuffer(EpisodicBuffer):
                 "a pass has no groups, since they would run out of anchors at different times: "
                 "make one for each, with episodes="
             )
-        store, size = self.store, as_count("batch_size", batch_size)
-        kind = self.sampler.kind(batch_length, boundary, burn_in, None, fields, is_drawn=False)
+        store, size = self.core_store, as_count("batch_size", batch_size)
+        kind = self.core_sampler.kind(batch_length, boundary, burn_in, None, fields, is_drawn=False)
         with store.still():
             runs = None if episodes is None else runs_of(store, episodes)
             outcomes = Pass(store, kind.plan.rule, shuffle, runs).batches(kind, size, drop_last)
@@ -306,24 +306,26 @@ class ReplayBuffer(EpisodicBuffer):
     ) -> bool:
         """Whether `get_batch` with these arguments would give a batch now, without waiting."""
         try:
-            kind = self.sampler.kind(batch_length, boundary, burn_in, groups)
+            kind = self.core_sampler.kind(batch_length, boundary, burn_in, groups)
         except NotEnoughDataError:  # a window that is longer than the ring
             return False
-        return self.sampler.can_sample(kind, as_count("batch_size", batch_size))
+        return self.core_sampler.can_sample(kind, as_count("batch_size", batch_size))
 
     def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
         """Sets the priorities of steps. Ids and positions broadcast, to the shape of `priorities`.
 
         Positions that are gone are skipped. Of duplicates, the last wins.
         """
-        if self.engine.update(env_ids, positions, priorities, 0):
+        if self.core_engine.update(env_ids, positions, priorities, 0):
             update = writes.convert_update(self._selector, env_ids, positions, priorities)
-            if self.engine.persist(lambda _: self.engine.update(*update, CONVERTED), None)[0]:
-                writes.refuse_update(self.store, *update[:2])
+            if self.core_engine.persist(
+                lambda _: self.core_engine.update(*update, CONVERTED), None
+            )[0]:
+                writes.refuse_update(self.core_store, *update[:2])
 
     def check(self) -> None:
         """Waits for the GPU, and raises for the first bad call that read nothing back, if any."""
-        with self.store.lock:
+        with self.core_store.lock:
             pass
 
     def gather_all(self, *, fields: Fields = None) -> tuple[Nest, BatchInfo]:
@@ -331,25 +333,25 @@ class ReplayBuffer(EpisodicBuffer):
 
         Envs with fewer than T rows end in zeros, where the mask is false. So do dropped rows.
         """
-        chosen = select(self.store.record, fields)
-        with self.store.still():
-            picks, spans, positions, is_real = spans_of_all_rows(self.store)
-            leaves = self._read(np.arange(self.store.envs), positions, chosen.leaves)
+        chosen = select(self.core_store.record, fields)
+        with self.core_store.still():
+            picks, spans, positions, is_real = spans_of_all_rows(self.core_store)
+            leaves = self._read(np.arange(self.core_store.envs), positions, chosen.leaves)
         leaves = [assign(leaf, ~is_real, None) for leaf in leaves]
-        return self._deliver(chosen, leaves), info_of(picks, spans, self.sampler.info_device)
+        return self._deliver(chosen, leaves), info_of(picks, spans, self.core_sampler.info_device)
 
     def set_field(self, path: str | None, env_ids: Any, positions: Any, values: Nest) -> None:
         """As in `RingBuffer`. The flags that end episodes cannot be changed."""
         if episodes := self._episodes:
             flags = {episodes.terminated, episodes.truncated}
-            if touched := flags.intersection(self.store.record.part(path).paths):
+            if touched := flags.intersection(self.core_store.record.part(path).paths):
                 raise InvalidValueError(f"cannot set {touched.pop()!r}: it says where episodes end")
         super().set_field(path, env_ids, positions, values)
 
     def extra_repr(self) -> str:
         return "\n".join([super().extra_repr(), *map(repr, self._parts.each())])
 
-    def check_state(self, state: State) -> None:
+    def check_core_state(self, state: State) -> None:
         for part in self._parts.each():
             part.check_state(state)
 
@@ -358,24 +360,28 @@ class ReplayBuffer(EpisodicBuffer):
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)
-        self.pipeline = Pipeline(store.record, self._episodes, self._transforms)
+        self.core_pipeline = Pipeline(store.record, self._episodes, self._transforms)
         kind = GpuSampler if store.gpu else Sampler
-        self.sampler = kind(self.engine, self.pipeline, self._selector, self.output_device)
+        self.core_sampler = kind(
+            self.core_engine, self.core_pipeline, self._selector, self.output_device
+        )
 
     def _engine(self) -> Engine:
-        return wiring.engine_of(self.store, self._parts, self._sync)
+        return wiring.engine_of(self.core_store, self._parts, self._sync)
 
     def _describe(self, schema: Schema) -> dict[str, Any]:
         parts = {name: describe(part) for name, part in self._parts._asdict().items()}
         return super()._describe(schema) | parts
 
     def _convert(self, write: Write) -> Write:
-        return writes.convert(self.store, self._episodes, self._selector, write)
+        return writes.convert(self.core_store, self._episodes, self._selector, write)
 
     def _add(self, write: Write, timeout: Any) -> None:
-        attempt = attempts(self.engine, write, self._convert)
-        status, _ = self.engine.persist(attempt, as_timeout(timeout), (HELD_BACK,))
+        attempt = attempts(self.core_engine, write, self._convert)
+        status, _ = self.core_engine.persist(attempt, as_timeout(timeout), (HELD_BACK,))
         if status == BUSY:
-            raise WaitTimeoutError(f"no write in {timeout} s: {self.engine.describe_obstacle()}")
+            raise WaitTimeoutError(
+                f"no write in {timeout} s: {self.core_engine.describe_obstacle()}"
+            )
         if status:
             raise WaitTimeoutError(f"the limiter held the write back for {timeout} s")

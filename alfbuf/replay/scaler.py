@@ -34,7 +34,9 @@ class Scaler(nn.Module):
         moments, places, _ = _scaling_of(buffer)
         if places != self._places:
             raise InvalidValueError("that buffer normalises other fields than this Scaler")
-        for own, values in zip((self.mean, self.std), moments.current(buffer.engine), strict=True):
+        for own, values in zip(
+            (self.mean, self.std), moments.current(buffer.core_engine), strict=True
+        ):
             own.copy_(torch.from_numpy(values))
 
     def statistics(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -67,6 +69,6 @@ class Scaler(nn.Module):
 def _scaling_of(buffer: ReplayBuffer) -> tuple[Moments, dict[str, Place], float | None]:
     for each in buffer.transforms if isinstance(buffer, ReplayBuffer) else ():
         if isinstance(each, Normalize) and buffer.episodes:
-            parts = buffer.store.record, buffer.episodes
+            parts = buffer.core_store.record, buffer.episodes
             return each.moments(*parts), each.scaled_paths(*parts), each.clip
     raise InvalidValueError("expected a ReplayBuffer with Normalize among its transforms")

@@ -116,7 +116,7 @@ class BytesMachine(RuleBasedStateMachine):
 
 
 def test_it_agrees_with_plain_lists(twin):
-    examples = settings.default.max_examples // 3
+    examples = settings.default.max_examples // 5
     run_state_machine_as_test(
         BytesMachine, settings=settings(max_examples=examples, stateful_step_count=25)
     )

@@ -103,7 +103,7 @@ def test_stop_and_close_last_only_while_someone_has_it_open(tmp_path):
 def test_a_buffer_that_is_dropped_lets_go_of_its_folder_at_once(kind, tmp_path):
     gc.disable()
     try:
-        store = weakref.ref(make(kind, [1], path=tmp_path).store)
+        store = weakref.ref(make(kind, [1], path=tmp_path).core_store)
         assert store() is None
     finally:
         gc.enable()
@@ -143,7 +143,7 @@ def test_a_sum_tree_from_before_a_power_cut_is_not_trusted(tmp_path):
     make(ReplayBuffer, [0, 1], path=tmp_path)
     buffer = alfbuf.load(tmp_path)
     buffer.get_batch(1)
-    buffer.store.state["priorities"][0, 0] = 0
+    buffer.core_store.state["priorities"][0, 0] = 0
     del buffer
     assert alfbuf.load(tmp_path).get_batch(30)[0]["type"].tolist() == [1] * 30
 
@@ -347,7 +347,7 @@ def test_a_batch_through_a_users_transform_does_not_keep_the_folder_open(tmp_pat
     gc.disable()
     try:
         buffer.get_batch(2)
-        store = weakref.ref(buffer.store)
+        store = weakref.ref(buffer.core_store)
         del buffer
         assert store() is None
     finally:

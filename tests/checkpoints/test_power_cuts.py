@@ -162,7 +162,7 @@ def copy_of(path):
 @contextlib.contextmanager
 def writes_lost(buffer, slot):
     """Nothing that is written to this slot inside the block reaches the disk."""
-    store = buffer.store
+    store = buffer.core_store
     entries = store.schema.block_entries(has_checksums=True)
     rings = [store.arrays[key] for key in entries if entries[key].kind is Kind.BY_POSITION]
     before = [ring[0, slot].copy() for ring in rings]
@@ -197,7 +197,7 @@ def test_no_dropped_row_comes_back_and_a_warning_counts_them(tmp_path):
 def test_flushed_rows_behind_a_damaged_cursor_are_not_lost_in_silence(tmp_path):
     buffer = make(RingBuffer, [1, 2, 3], path=tmp_path / "live")
     buffer.flush()
-    buffer.store.next[0] = 1
+    buffer.core_store.next[0] = 1
     with pytest.warns(RuntimeWarning, match="dropped 2 rows"):
         assert contents(copy_of(tmp_path / "live")) == [1]
 
@@ -206,7 +206,7 @@ def test_a_row_that_a_killed_writer_left_joins_no_later_episode(tmp_path):
     buffer = make(ReplayBuffer, [0], path=tmp_path / "live")
     buffer.flush()
     write(buffer, 1)
-    buffer.store.next[0] = 1  # it was killed before it published that row
+    buffer.core_store.next[0] = 1  # it was killed before it published that row
     buffer.end_episodes()
     with writes_lost(buffer, 1):
         write(buffer, 3, 4)
@@ -220,7 +220,7 @@ def test_a_terminal_step_stays_one_under_a_phase_of_another_time(tmp_path):
     for terminated in (True, False):
         buffer.add({"observation": 0, "reward": 1, "terminated": terminated, "truncated": False})
     buffer.flush()
-    buffer.store.cursors[PHASE] = OPEN
+    buffer.core_store.cursors[PHASE] = OPEN
     assert copy_of(tmp_path / "live").get_batch(5)[0]["discount"].tolist() == [0] * 5
 
 

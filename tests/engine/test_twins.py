@@ -27,9 +27,9 @@ def test_weights_are_powers(twin, alpha, scale):
     buffer = ReplayBuffer(TensorSpec(()), 1, 37, selector=Prioritized(alpha, eps=0), seed=0)
     buffer.extend(np.zeros((1, 37)))
     buffer.update_priority(0, np.arange(37), priorities)
-    kind = buffer.sampler.kind(None, "cross", 0, None)
+    kind = buffer.core_sampler.kind(None, "cross", 0, None)
     wanted = sum(priority**alpha for priority in priorities.tolist())
-    assert buffer.sampler.masses(kind)[0] == pytest.approx(wanted, rel=1e-12)
+    assert buffer.core_sampler.masses(kind)[0] == pytest.approx(wanted, rel=1e-12)
 
 
 @pytest.mark.parametrize("max_length", [1, 2, 8, 9, 64, 70, 600])

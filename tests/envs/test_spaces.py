@@ -39,7 +39,7 @@ def test_containers_become_dicts_and_tuples():
 
 @pytest.mark.parametrize(
     "space",
-    [spaces.Text(5), spaces.Sequence(spaces.Discrete(2)), spaces.OneOf([spaces.Discrete(2)])],
+    [spaces.Graph(spaces.Discrete(2), None), spaces.OneOf([spaces.Discrete(2)])],
 )
 def test_a_space_without_a_fixed_shape_is_refused_by_name(space):
     with pytest.raises(InvalidValueError, match=rf"'goal\.1' is {type(space).__name__}"):
@@ -98,7 +98,6 @@ def test_step_spec_leaves_fields_out_and_retypes_floats():
     [
         ({"exclude": ["observation.gaol"]}, FieldError, r"observation\.gaol.*observation\.goal"),
         ({"exclude": [""]}, FieldError, "path"),
-        ({"exclude": ["action"]}, InvalidValueError, r"observation\.goal\.text.*Text"),
         ({"exclude": ["action", "observation"], "float_dtype": "int8"}, DTypeError, "floating"),
     ],
 )

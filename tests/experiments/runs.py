@@ -63,7 +63,7 @@ def shrunk(name):
         converted(17, 6).save("demonstrations.safetensors")
     if name == "dqn_pong":
         bindings += ["make_env.options={'frameskip': 1, 'max_episode_steps': 80}"]
-        bindings += ["OffPolicy.num_envs=1"]
+        bindings += ["OffPolicy.num_envs=1", "OffPolicy.max_bytes=320000"]
     elif name in ("sac_halfcheetah", "sac_demonstrations", "her_fetch_reach"):
         bindings += ["make_env.options={'max_episode_steps': 20}", "OffPolicy.num_envs=1"]
     return brief(*bindings)

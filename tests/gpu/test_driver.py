@@ -241,7 +241,7 @@ def test_it_moves_between_the_host_and_the_driver():
     buffer = ReplayBuffer(NUMBER, 1, 4, selector=Prioritized(1, 1, 0), sync=False)
     buffer.add(1, priorities=0)
     buffer.cuda().add_batch(torch.tensor([2], device="cuda"))
-    assert buffer.store.gpu and buffer.get_batch(3)[0].tolist() == [2] * 3
+    assert buffer.core_store.gpu and buffer.get_batch(3)[0].tolist() == [2] * 3
     assert buffer.cpu().get_batch(3)[0].tolist() == [2] * 3
 
 

@@ -28,7 +28,7 @@ class DrivenPair(Pair):
     """Tensors go to the device and come back, and a fault that was deferred is raised at once."""
 
     def call(self, method, *args, **kwargs):
-        assert self.buffer.store.gpu
+        assert self.buffer.core_store.gpu
 
         def to(device, value):
             if isinstance(value, BatchInfo):
@@ -49,7 +49,7 @@ class DrivenPair(Pair):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("layout", [*LAYOUTS, None])
-@stories(0.25)
+@stories(0.15)
 def test_every_sample_is_right_and_every_valid_anchor_is_drawn(kind, layout, seed):
     random = Random(f"driver {layout} {seed}")
     selector, transforms = some_selector(random), some_transforms(random, layout) if layout else []

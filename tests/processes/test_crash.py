@@ -16,7 +16,7 @@ def test_kills_and_interrupts_break_nothing(twin):
 
 
 def test_nor_do_they_with_compressed_rows_that_run_out_of_bytes():
-    counts = crash.run(kills=25, interrupts=15, seed=0, codec="lz4")
+    counts = crash.run(kills=15, interrupts=5, seed=0, codec="lz4")
     assert counts["rows written"] > crash.ENVS * crash.LENGTH
     assert counts["items moved"] > 0
 

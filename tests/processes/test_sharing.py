@@ -136,12 +136,12 @@ def test_a_writer_killed_at_a_chosen_moment(twin, moment, left):
         die()
 
     def half_commit(*journal):
-        ring.store.next[0], arrived[0] = 3, 1
+        ring.core_store.next[0], arrived[0] = 3, 1
         die()
 
     def write():
         with use_twin("plain"):
-            ring._attach(ring.store)
+            ring._attach(ring.core_store)
             if moment == "in the copy":
                 writing.scatter = half_copy
             else:

@@ -10,6 +10,7 @@ from pathlib import Path
 import gin
 import pytest
 
+import alfbuf
 from alfbuf.experiments import load_config
 from tests.released import surface
 
@@ -125,3 +126,14 @@ def test_alfbuf_kernels(value):
     if "not built" in done.stderr:
         pytest.skip("the C core is not built")
     assert done.stdout.split()[:2] == ["kernels", value], done.stderr
+
+
+def test_a_subclass_may_use_names_that_the_release_left_free():
+    class Mine(alfbuf.ReplayBuffer):
+        def store(self, step):
+            self.engine = self.sampler = self.pipeline = None
+            self.add(step)
+
+    buffer = Mine(alfbuf.TensorSpec(()), 1)
+    buffer.store(3)
+    assert buffer.get_batch(1)[0].tolist() == [3]

@@ -83,7 +83,7 @@ def _reader_for(path: Path) -> Reader:
 def _report(dataset: Source, buffer: ReplayBuffer) -> str:
     """A dataset's own names are quoted, so that they cannot steer the terminal."""
     assert buffer.episodes
-    record, episodes = buffer.store.record, buffer.list_episodes()
+    record, episodes = buffer.core_store.record, buffer.list_episodes()
     count, terminated = len(episodes.lengths), int(episodes.terminated.sum())
     lines = [
         f"took {int(episodes.lengths.sum()):,} steps in {count:,} episodes, of which "

@@ -91,7 +91,10 @@ def test_compressed_images_and_text_get_just_the_room_that_they_need(codec):
     notes = ["é" * 1000 * row for row in range(7)]
     arrays = {"image": images, "depth": np.ones((7, 4, 4, 1)), "note": notes}
     buffer = from_arrays(arrays, episodes="no_final", episode_ends=[7], compress=codec)
-    assert (column(buffer, "note"), buffer.bytes_in_use) == (notes, buffer.store.schema.max_bytes)
+    assert (column(buffer, "note"), buffer.bytes_in_use) == (
+        notes,
+        buffer.core_store.schema.max_bytes,
+    )
     assert np.abs(np.array(column(buffer, "image")) - images).max() <= 10 * (codec == "jpeg")
     codecs = [getattr(buffer.data_spec[key], "codec", None) for key in ("image", "depth")]
     assert codecs == [codec, None if codec == "jpeg" else codec]

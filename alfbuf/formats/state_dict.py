@@ -97,7 +97,7 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
         schema.room,
     ):
         raise FormatError(
-            f"the state_dict has {[*room]} bytes for each env, and this max_bytes gives {schema.room}"
+            f"the state_dict has {[*room]} bytes for each env, and max_bytes gives {schema.room}"
         )
     for key, entry in schema.entries.items():
         _check_tensor(key, tensors[key], schema.shape(entry), entry.spec.dtype)

@@ -12,3 +12,6 @@ MAX_AXES_ON_NUMPY_1 = 32
 
 # Of one array, with each size of 0 taken as 1: its strides must fit 64 bits even if it is empty.
 MAX_BYTES = 2**63 - 1
+
+# The rows in one stack or chunk. A file that asked for more could make one sample fill the memory.
+MAX_FRAMES = 2**16

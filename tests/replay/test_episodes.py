@@ -247,6 +247,7 @@ def test_a_map_that_is_a_module_is_saved_and_changes_the_output_spec():
     [
         (lambda: Chunk("reward", []), "from 1 to 65,536 integers"),
         (lambda: Chunk("reward", range(10**12)), "from 1 to 65,536 integers"),
+        (lambda: FrameStack("reward", 2**24), "at most 65,536"),
         (lambda: Chunk("reward", [0.5]), "expected integers"),
         (lambda: three_episodes(transforms=[Chunk("observation", [0]), NStep(1, 1)]), "FrameStack"),
         (lambda: three_episodes(transforms=[Map(abs), NStep(1, 1)]), "list NStep before Map"),

@@ -9,6 +9,7 @@ import torch
 from alfbuf import nest
 from alfbuf.engine.plan import Chunked, Node
 from alfbuf.errors import FieldError, InvalidValueError
+from alfbuf.limits import MAX_FRAMES
 from alfbuf.nest.fields import has_field
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
@@ -26,15 +27,15 @@ from alfbuf.store.inputs import as_integers
 from alfbuf.store.record import Record, is_within
 
 IS_PAD = "is_pad"
-MOST_OFFSETS, FURTHEST_OFFSET = 2**16, 2**30
+FURTHEST_OFFSET = 2**30
 
 
 def _as_offsets(name: str, value: Any) -> tuple[int, ...]:
-    count = len(value[: MOST_OFFSETS + 1]) if isinstance(value, range) else None
+    count = len(value[: MAX_FRAMES + 1]) if isinstance(value, range) else None
     offsets = as_integers(name, value if count is None else value[:count])
-    if offsets.ndim != 1 or not 0 < len(offsets) <= MOST_OFFSETS:
+    if offsets.ndim != 1 or not 0 < len(offsets) <= MAX_FRAMES:
         raise InvalidValueError(
-            f"{name}: expected from 1 to {MOST_OFFSETS:,} integers, such as range(16), "
+            f"{name}: expected from 1 to {MAX_FRAMES:,} integers, such as range(16), "
             f"got {value!r:.80}"
         )
     if max(-int(offsets.min()), offsets.max()) > FURTHEST_OFFSET:

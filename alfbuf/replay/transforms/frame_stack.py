@@ -1,11 +1,13 @@
 """Stacks of the last few frames, from frames that are stored once."""
 
 import dataclasses
+import functools
 from typing import ClassVar
 
 from alfbuf import nest
 from alfbuf.engine.plan import Frames, Node
 from alfbuf.errors import InvalidValueError
+from alfbuf.limits import MAX_FRAMES
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.transforms.transform import (
@@ -15,7 +17,7 @@ from alfbuf.replay.transforms.transform import (
     check_next_observation,
 )
 from alfbuf.specs import TensorSpec
-from alfbuf.store.inputs import as_length
+from alfbuf.store.inputs import as_count
 from alfbuf.store.record import Record, is_within
 
 
@@ -31,7 +33,7 @@ class FrameStack(PlannedTransform):
     size: int
 
     keeps_flags = True
-    _CHECKS: ClassVar = {"size": as_length}
+    _CHECKS: ClassVar = {"size": functools.partial(as_count, maximum=MAX_FRAMES)}
 
     def reach(self, episodes: Episodes) -> tuple[float, float]:
         return self.size - 1, 0

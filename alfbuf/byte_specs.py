@@ -12,7 +12,7 @@ from alfbuf.specs import CARRIERS, OuterDims, TensorSpec
 
 # For each codec, its settings: the default, the least and the most.
 CODECS: dict[str, dict[str, tuple[int, int, int]]] = {
-    "lz4": {},
+    "lz4": {"level": (1, 0, 12)},
     "zstd": {"level": (-1, -100, 22)},
     "jpeg": {"quality": (90, 1, 100)},
 }
@@ -31,7 +31,8 @@ class CompressedSpec(ByteSpec):
     Args:
         codec: ``"lz4"`` or ``"zstd"``, which lose nothing; or ``"jpeg"``, for uint8 images
             ``[height, width]``, or with 1 or 3 channels first or last.
-        **settings: zstd's `level`, by default -1; jpeg's `quality`, by default 90.
+        **settings: lz4's `level`, by default 1, where 0 is its fast mode; zstd's `level`, by
+            default -1; jpeg's `quality`, by default 90.
     """
 
     spec: TensorSpec

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 
 from alfbuf import nest
+from alfbuf.engine.plan import Computed, Node
+from alfbuf.engine.reading import Reading
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, ShapeError, UnsupportedError
 from alfbuf.extras import needs_extra
 from alfbuf.nest.structure import Nest
-from alfbuf.replay import NStep, Rows, Transform
+from alfbuf.replay import NStep
 from alfbuf.replay.replay_buffer import ReplayBuffer
-from alfbuf.replay.transforms.transform import Read
+from alfbuf.replay.transforms.transform import PlannedTransform, Source, Stage
 from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store.inputs import as_count
 from alfbuf.store.tensors import to_device
@@ -257,18 +259,19 @@ def _bytes(obs: Any) -> list[bytes]:
 
 
 @dataclasses.dataclass
-class _NormalizedRewards(Transform):
+class _NormalizedRewards(PlannedTransform):
     """VecNormalize clips each reward, so it has to see them before they are summed."""
 
     env: Any = None
 
     keeps_flags = True
 
-    def bind(self, read: Read, rows: Rows, rng: np.random.Generator) -> Read:
-        def read_normalized(path: str, offsets: Array) -> torch.Tensor:
-            values = read(path, offsets)
-            if path != "reward" or self.env is None:
-                return values
-            return torch.from_numpy(self.env.normalize_reward(values.numpy()).astype(np.float32))
+    def lower(self, source: Source, stage: Stage) -> Source:
+        rewards = Computed(functools.partial(self._normalized, source("reward")))
+        return lambda path: rewards if path == "reward" else source(path)
 
-        return read_normalized
+    def _normalized(self, stored: Node, reading: Reading, offsets: Array) -> torch.Tensor:
+        values = reading.value(stored, offsets)
+        if self.env is None:
+            return values
+        return torch.from_numpy(self.env.normalize_reward(values.numpy()).astype(np.float32))

@@ -147,6 +147,10 @@ class Reading:
             self._known[key] = make()
         return self._known[key]  # type: ignore[no-any-return]
 
+    def kept(self, node: plan.Node) -> torch.Tensor:
+        """The value of `node` at the rows themselves, which is shared and must not be changed."""
+        return self.once(node, lambda: self.value(node, HERE))
+
     def close(self) -> None:
         """Drops what `once` keeps. That refers back to this, and so would keep the store open."""
         self._known.clear()
@@ -183,8 +187,7 @@ class Reading:
             case plan.AtGoal():
                 return self.value(node.source, self._to_goal[:, None] + node.shift)
             case plan.Relabelled():
-                goals = self.once(node.goal, lambda: self.value(node.goal, HERE))
-                stored = self.value(node.stored, offsets)
+                goals, stored = self.kept(node.goal), self.value(node.stored, offsets)
                 return tensors.assign(stored, self.marked(words.IS_RELABELLED), goals)
 
     def _frames(self, node: plan.Frames, offsets: Array) -> torch.Tensor:
@@ -232,10 +235,8 @@ class Reading:
         count = self._follow(node.steps, start)[0][:, None]
         total: Any = 0
         for chunk in self._chunks(count, node.steps):
-            rewards, ahead = (
-                self.value(node.rewards, self._from(start, chunk)),
-                self.on_device(chunk),
-            )
+            rewards = self.value(node.rewards, self._from(start, chunk))
+            ahead = self.on_device(chunk)
             rewards = tensors.assign(rewards, ahead >= count, None)
             weights = self._setting(node.steps.gamma) ** ahead[0]
             if tensors.is_host(rewards.device):

@@ -26,10 +26,11 @@ class Codec:
     def encode(self, rows: Array) -> list[bytes]:
         library = self._library
         if self._spec.codec == "lz4":
-            return [library.compress(row, store_size=False) for row in rows]
-        if (
-            self._spec.codec == "zstd"
-        ):  # A compressor serves one thread, so each call makes its own.
+            level = self._settings["level"]
+            mode = "high_compression" if level else "default"
+            return [library.compress(r, mode, compression=level, store_size=False) for r in rows]
+        if self._spec.codec == "zstd":
+            # A compressor serves one thread, so each call makes its own.
             return [*map(library.ZstdCompressor(**self._settings).compress, rows)]
         return [*map(self._to_jpeg, rows)]
 

@@ -71,10 +71,8 @@ class Blanks:
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
         self._specs = specs
         self._carriers = [*map(carrier_of, specs)]
-        self._last: tuple[Any, list[tuple[int, ...]]] = (
-            None,
-            [],
-        )  # most calls ask for the same shapes
+        # Most calls ask for the same shapes as the last.
+        self._last: tuple[Any, list[tuple[int, ...]]] = (None, [])
         self._are_plain = all(s.dtype is not torch.bfloat16 and not is_object(s) for s in specs)
 
     def make(self, outer: tuple[int, ...], pinned: bool) -> tuple[list[Array], list[torch.Tensor]]:
@@ -153,6 +151,13 @@ def take(source: torch.Tensor, indices: Array) -> torch.Tensor:
     if is_host(source.device):
         return as_tensor(as_array(source).take(indices, 0), source.dtype)
     return as_signed(source)[to_device(indices, source.device)].view(source.dtype)
+
+
+def repeat(source: torch.Tensor, count: int) -> torch.Tensor:
+    """A new tensor ``[N * count, *shape]``, from one that is ``[N, 1, *shape]``."""
+    if is_host(source.device):
+        return as_tensor(as_array(source)[:, 0].repeat(count, 0), source.dtype)
+    return as_signed(source).repeat_interleave(count, 1).flatten(0, 1).view(source.dtype)
 
 
 def concatenate(parts: list[torch.Tensor], axis: int) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The nodes of `Hindsight`: new goals, and what the user's functions make of them."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from alfbuf.errors import StructureError
 from alfbuf.replay.transforms.transform import Source, Stage
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_values
-from alfbuf.store.tensors import as_tensor, assign, take, to_device
+from alfbuf.store.tensors import as_tensor, assign, is_host, repeat, take, to_device
 from alfbuf.system.memory import Array
 
 
@@ -37,6 +38,7 @@ class Goals:
         self._source, self._record, self._episodes = source, stage.record, stage.episodes
         self._shift = int(not stage.episodes.stores_next)
         self._desired, self._achieved = map(stage.record.part, next(iter(fields.items())))
+        self._outcomes = [*map(self._following, self._achieved.paths)]
         self._goals: dict[str, Node] = {}
         for desired, achieved in fields.items():
             for leaf in stage.record.part(desired).paths:
@@ -63,11 +65,8 @@ class Goals:
 
     def _reached(self, reading: Reading, offsets: Array) -> list[torch.Tensor]:
         """The leaves of what the steps at `offsets` achieved, ``[N * k, *shape]``."""
-        nodes = map(self._following, self._achieved.paths)
-        return [
-            reading.value(node, reading.on_device(offsets) + self._shift).flatten(0, 1)
-            for node in nodes
-        ]
+        following = reading.on_device(offsets) + self._shift
+        return [reading.value(node, following).flatten(0, 1) for node in self._outcomes]
 
     def _judged(
         self, stored: Node, is_flag: bool, reading: Reading, offsets: Array
@@ -77,31 +76,19 @@ class Goals:
         offsets = offsets if offsets is HERE else reading.clip(offsets)
         name = "terminated_fn" if is_flag else "reward_fn"
 
-        def judge(wanted: list[torch.Tensor]) -> torch.Tensor:
+        def judge(goals: list[torch.Tensor]) -> torch.Tensor:
             reached = self._achieved.pack(self._reached(reading, offsets))
-            goals = self._desired.pack(wanted)
-            result = getattr(self._hindsight, name)(reached, goals)
-            return _like(
-                f"the result of {name}", result, values, values.shape[0] * values.shape[1]
-            ).view_as(values)
+            result = getattr(self._hindsight, name)(reached, self._desired.pack(goals))
+            return _like(f"the result of {name}", result, values, values.shape[:2])
 
-        new = judge([self._goal_at_each(leaf, reading, offsets) for leaf in self._desired.paths])
+        paths, width = self._desired.paths, offsets.shape[1]
+        # These are copies, since the user's function may change them.
+        new = judge([repeat(reading.kept(self._goals[leaf]), width) for leaf in paths])
         if is_flag:  # a termination that the old goal does not explain, such as a fall, stays
-            old = [
-                reading.value(self._source(leaf), offsets).flatten(0, 1)
-                for leaf in self._desired.paths
-            ]
+            old = [reading.value(self._source(leaf), offsets).flatten(0, 1) for leaf in paths]
             new = new | (values & ~judge(old))
         is_step = reading.on_device(offsets) < reading.steps[:, None]
         return assign(values, reading.marked(words.IS_RELABELLED)[:, None] & is_step, new)
-
-    def _goal_at_each(self, leaf: str, reading: Reading, offsets: Array) -> torch.Tensor:
-        """A copy ``[N * k, *shape]``, since the user's function may change it."""
-        goals = reading.once(self._goals[leaf], lambda: reading.value(self._goals[leaf], HERE))
-        width = offsets.shape[1]
-        return take(goals, reading.numbers(range(len(reading.spans) * width)) // width).flatten(
-            0, 1
-        )
 
     def _with_sampled(self, leaf: str, drawn: Node, reading: Reading, _: Array) -> torch.Tensor:
         """The goals `drawn` from steps, with the user's in the windows whose strategy that is."""
@@ -112,7 +99,7 @@ class Goals:
                 anchors = np.flatnonzero(where)[reading.window.burn_in :: width]
                 sample = functools.partial(self._sample, sampler, reading, anchors)
                 values = reading.once((self, index), sample)[leaf]
-                new = _like(f"the sampler's {leaf!r}", values, goals, len(anchors))
+                new = _like(f"the sampler's {leaf!r}", values, goals, anchors.shape)
                 own = np.maximum(where.cumsum() - 1, 0) // width
                 goals = assign(goals, where, take(new, own)[:, None])
         return goals
@@ -135,13 +122,14 @@ class Goals:
         }
 
 
-def _like(name: str, result: Any, model: torch.Tensor, count: int) -> torch.Tensor:
-    """A user's `result` as ``[count, *shape]``, for a `model` that is ``[N, k, *shape]``."""
-    spec = _spec(model.shape[2:], model.dtype)
-    values = as_values(name, result, spec, (count,), model.device)
+def _like(name: str, result: Any, model: torch.Tensor, outer: tuple[int, ...]) -> torch.Tensor:
+    """A user's flat `result` as ``[*outer, *shape]``, for a `model` that is ``[N, k, *shape]``."""
+    spec, device = _spec(model.shape[2:], model.dtype), model.device
+    values = as_values(name, result, spec, (math.prod(outer),), device)
+    values = values.reshape(*outer, *spec.shape)
     if isinstance(values, np.ndarray):
         values = as_tensor(values if values.flags.writeable else values.copy(), spec.dtype)
-    return to_device(values, model.device)
+    return values if is_host(device) else to_device(values, device)
 
 
 _spec = functools.lru_cache(64)(TensorSpec)

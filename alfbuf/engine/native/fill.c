@@ -3,9 +3,9 @@
 #include "batch.h"
 
 /* Outputs are filled a block of rows at a time, so that a frame which several need is read once. */
-enum { ROWS_AHEAD = 32, BLOCK_BYTES = 1 << 19, ABREAST = 64 };
+enum { ROWS_AHEAD = 32, REWARDS_AHEAD = 5, BLOCK_BYTES = 1 << 19, ABREAST = 64 };
 
-/* A row's tag says where its episode's start is noted, and that says where its last tag is.
+/* A row's tag says where its episode's start is noted, and that says where its last tags are.
  * This must be inlined, since GCC drops a call to a function that only prefetches. */
 INLINE void ask_for_extents(const Index *index, const Pick *picks, i64 count) {
     for (const Pick *pick = picks; pick < picks + count; pick++) {
@@ -18,9 +18,11 @@ INLINE void ask_for_extents(const Index *index, const Pick *picks, i64 count) {
         __builtin_prefetch(start_of(index, pick->env, episode)),
             __builtin_prefetch(start_of(index, pick->env, episode + 1));
     }
-    for (const Pick *pick = picks; pick < picks + count; pick++)
-        __builtin_prefetch(
-            tag_of(index, pick->env, bounds_of(index, pick->env, pick->position).stop - 1));
+    for (const Pick *pick = picks; pick < picks + count; pick++) {
+        i64 stop = bounds_of(index, pick->env, pick->position).stop;
+        __builtin_prefetch(tag_of(index, pick->env, stop - 1));
+        __builtin_prefetch(tag_of(index, pick->env, stop - 2));
+    }
 }
 
 VECTORISED void locate_samples(const Batch *batch, const Index index, const i64 *edits, i64 from,
@@ -80,13 +82,11 @@ static void fill_returns(const Batch *batch, const Piece piece, i64 from, i64 to
     const Span *spans = batch->spans;
     char *outputs = batch->outputs[piece.output];
     double gamma = batch->settings[piece.gamma];
+    i64 steps_ahead = piece.operation == SUM ? least(piece.limit, REWARDS_AHEAD) : 0;
     for (i64 at = from - ROWS_AHEAD; at < to; at++) {
         const Span *coming = &spans[least(at + ROWS_AHEAD, to - 1)];
-        if (piece.operation == SUM) {
-            __builtin_prefetch(row_of(&index, &rewards, coming->env, coming->position));
-            __builtin_prefetch(row_of(&index, &rewards, coming->env,
-                                      coming->position + steps_taken(&piece, coming) - 1));
-        }
+        for (i64 step = 0; step < steps_ahead; step++)
+            __builtin_prefetch(row_of(&index, &rewards, coming->env, coming->position + step));
         if (at < from) continue;
         char *output =
             outputs + at * (piece.operation == SUM ? rewards.row_bytes : 4 << piece.is_double);

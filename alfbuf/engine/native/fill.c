@@ -5,20 +5,26 @@
 /* Outputs are filled a block of rows at a time, so that a frame which several need is read once. */
 enum { ROWS_AHEAD = 32, REWARDS_AHEAD = 5, BLOCK_BYTES = 1 << 19, ABREAST = 64 };
 
-/* A row's tag says where its episode's start is noted, and that says where its last tags are.
+/* A row's tag says where its episode's start is noted, and that says where its last tags are. For
+ * an env's newest episode, the cursors say it all.
  * This must be inlined, since GCC drops a call to a function that only prefetches. */
 INLINE void ask_for_extents(const Index *index, const Pick *picks, i64 count) {
+    Pick older[ABREAST], *end = older;
     for (const Pick *pick = picks; pick < picks + count; pick++) {
+        *end = (Pick){pick->env, pick->position};
+        end += pick->position < *cursor(index, OPENED_AT, pick->env);
+    }
+    for (const Pick *pick = older; pick < end; pick++)
         __builtin_prefetch(tag_of(index, pick->env, pick->position));
+    for (const Pick *pick = picks; pick < picks + count; pick++)
         for (int which = 0; which < CURSORS; which++)
             __builtin_prefetch(cursor(index, which, pick->env));
-    }
-    for (const Pick *pick = picks; pick < picks + count; pick++) {
+    for (const Pick *pick = older; pick < end; pick++) {
         i64 episode = episode_of(index, pick->env, pick->position);
-        __builtin_prefetch(start_of(index, pick->env, episode)),
-            __builtin_prefetch(start_of(index, pick->env, episode + 1));
+        __builtin_prefetch(start_of(index, pick->env, episode));
+        __builtin_prefetch(start_of(index, pick->env, episode + 1));
     }
-    for (const Pick *pick = picks; pick < picks + count; pick++) {
+    for (const Pick *pick = older; pick < end; pick++) {
         i64 stop = bounds_of(index, pick->env, pick->position).stop;
         __builtin_prefetch(tag_of(index, pick->env, stop - 1));
         __builtin_prefetch(tag_of(index, pick->env, stop - 2));

@@ -90,9 +90,8 @@ class ObjectSpec(ByteSpec):
 
     def replace(self, **changes: Any) -> Self:
         other = object.__new__(type(self))
-        vars(other).update(
-            vars(self), **vars(TensorSpec(self.shape, self.dtype).replace(**changes))
-        )
+        changed = TensorSpec(self.shape, self.dtype).replace(**changes)
+        vars(other).update(vars(self), **vars(changed))
         return other
 
     def constant(self, value: complex, outer_dims: OuterDims = None) -> torch.Tensor:

@@ -274,6 +274,7 @@ def spec_like(example: Nest) -> Nest:
         try:
             return TensorSpec.from_array(leaf)
         except DTypeError:
-            raise DTypeError(f"{describe_path(path)}: cannot store {leaf!r}") from None
+            hint = "; give such a field a TextSpec() yourself" if isinstance(leaf, str) else ""
+            raise DTypeError(f"{describe_path(path)}: cannot store {leaf!r}{hint}") from None
 
     return nest.map_structure_with_path(spec_of, as_nest(example))

@@ -222,10 +222,8 @@ class Reading:
                 flags = self._as_index(self.value(steps.terminated, self._from(start, ahead)))
                 flags = flags & (self.on_device(ahead) < count[:, None])
                 first = self.on_device(ahead)[0, 0] + (flags * 1).argmax(1)
-                count, terminated = (
-                    self._where(flags.any(1), first + 1, count),
-                    terminated | flags.any(1),
-                )
+                has_flag = flags.any(1)
+                count, terminated = self._where(has_flag, first + 1, count), terminated | has_flag
         if start is HERE:
             self._known[steps] = count, terminated
         return count, terminated

@@ -56,9 +56,7 @@ def copy_episodes(source: RingBuffer, target: RingBuffer, fetch: Fetch | None = 
         _require_same_fields(source.core_store.record, old, target.core_store.record, new)
     with contextlib.ExitStack() as stack:
         # In one order for everybody, so that two who copy from each other cannot hang.
-        for store in sorted(
-            [source.core_store, target.core_store], key=lambda store: store.identity
-        ):
+        for store in sorted([source.core_store, target.core_store], key=lambda it: it.identity):
             stack.enter_context(store.still())
         copier = _Copier(source, target, fetch or fetch_from(source, target.core_store.record))
         if old and new:
@@ -139,12 +137,8 @@ def _bits(values: Array) -> Any:
 
 class _Copier:
     def __init__(self, source: RingBuffer, target: RingBuffer, fetch: Fetch) -> None:
-        self._source, self._store, self._engine = (
-            source.core_store,
-            target.core_store,
-            target.core_engine,
-        )
-        self._fetch = fetch
+        self._source, self._fetch = source.core_store, fetch
+        self._store, self._engine = target.core_store, target.core_engine
         self._priorities = source.core_store.state.get("priorities")
         if "priorities" not in target.core_store.state:
             self._priorities = None

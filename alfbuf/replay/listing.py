@@ -88,9 +88,12 @@ def runs_of(store: Store, episodes: Any) -> tuple[Array, Array, Array]:
     """Under the lock: the env ids, first positions and ends of the episodes that a caller names."""
     if not store.schema.endings:
         raise needs_episodes("episodes=")
-    is_pair = isinstance(episodes, tuple | list) and len(episodes) == 2
+    # A list is refused, since one of two (env, position) pairs would name other episodes.
+    is_pair = isinstance(episodes, tuple) and len(episodes) == 2
     if not (is_pair or isinstance(episodes, EpisodeList)):
-        raise InvalidValueError(f"episodes: expected (env_ids, positions), got {episodes!r:.80}")
+        raise InvalidValueError(
+            f"episodes: expected the tuple (env_ids, positions), got {episodes!r:.80}"
+        )
     env_ids, positions = (each.ravel() for each in as_handles(episodes[0], episodes[1]))
     rows, is_there = rows_naming(store, env_ids, positions)
     found = Stored.holding(store, env_ids[is_there], rows[is_there])

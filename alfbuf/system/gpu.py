@@ -138,10 +138,8 @@ class Gpu:
         [event] = self._call(
             (driver.cuEventCreate, int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         )
-        record, wait = (
-            (driver.cuEventRecord, event, earlier),
-            (driver.cuStreamWaitEvent, later, event, 0),
-        )
+        record = driver.cuEventRecord, event, earlier
+        wait = driver.cuStreamWaitEvent, later, event, 0
         self._call(record, wait, (driver.cuEventDestroy, event))
 
     def _call(self, *calls: tuple[Any, ...]) -> list[Any]:

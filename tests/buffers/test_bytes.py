@@ -53,6 +53,18 @@ def story(**options):
     return buffer
 
 
+def test_lz4_packs_more_tightly_by_default_than_in_its_fast_mode():
+    words = np.random.default_rng(0).integers(256, size=(8, 5), dtype=np.uint8)
+    rows = words[np.random.default_rng(1).integers(8, size=(4, 500))]
+    sizes = []
+    for settings in ({"level": 0}, {}, {"level": 12}):
+        buffer = DataBuffer(CompressedSpec(TensorSpec((500, 5), "uint8"), "lz4", **settings), 4)
+        buffer.add_batch(rows)
+        assert np.array_equal(buffer.get_all(), rows)
+        sizes.append(buffer.bytes_in_use)
+    assert sizes[0] > sizes[1] > sizes[2]
+
+
 @pytest.mark.parametrize("codec", ["lz4", "zstd"])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.bfloat16, torch.complex64])
 def test_lossless_codecs_give_every_bit_back(twin, codec, dtype):
@@ -178,7 +190,8 @@ def test_step_spec_takes_text_and_sequence_spaces():
     ("call", "cause"),
     [
         (lambda: CompressedSpec(IMAGE, "zip"), "codec must be one of"),
-        (lambda: CompressedSpec(IMAGE, "lz4", level=3), "takes the settings"),
+        (lambda: CompressedSpec(IMAGE, "lz4", quality=3), "takes the settings"),
+        (lambda: CompressedSpec(IMAGE, "lz4", level=13), "from 0 to 12"),
         (lambda: CompressedSpec(IMAGE, "jpeg", quality=0), "from 1 to 100"),
         (lambda: CompressedSpec(TensorSpec((8, 8)), "jpeg"), "takes uint8"),
         (lambda: CompressedSpec(TensorSpec((4, 8, 8), "uint8"), "jpeg"), "1 or 3 channels"),

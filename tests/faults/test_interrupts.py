@@ -1,6 +1,7 @@
 """Ctrl-C leaves the whole of a call, or none of it."""
 
 import contextlib
+import gc
 import random
 import signal
 
@@ -29,6 +30,7 @@ def test_an_interrupted_add_episode_adds_and_closes_all_or_changes_nothing(layou
     step = nest.map_structure_up_to(spec, lambda leaf: leaf[0], episode) | {"observation": SINGLE}
 
     def run():
+        gc.disable()  # Python drops an interrupt that strikes in a finalizer, and the loop goes on
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         buffer = ReplayBuffer(spec, 1, 16, episodes=layout, selector=Prioritized())
         delays = random.Random(0)

@@ -49,8 +49,9 @@ def test_a_chunk_equals_slicing_with_edge_padding(twin):
 def test_a_pass_can_keep_to_some_episodes_and_drop_its_short_batch():
     buffer = three_episodes()
     assert seen_in_a_pass(buffer, episodes=([0, 1, 0], [4, 0, 6])) == [10, 11, 20, 21, 22, 23]
-    with pytest.raises(errors.InvalidValueError, match="env_ids, positions"):
-        buffer.batches(1, episodes=[*range(7)])
+    for wrong in ([*range(7)], [(0, 1), (1, 0)]):
+        with pytest.raises(errors.InvalidValueError, match="env_ids, positions"):
+            buffer.batches(1, episodes=wrong)
     assert seen_in_a_pass(buffer, episodes=buffer.list_episodes([1])) == [10, 11]
     assert len(seen_in_a_pass(buffer, drop_last=True)) == 8
 

@@ -145,8 +145,7 @@ INLINE void tag_rows(const Write *write, const Index *index, i64 at, Progress *p
     if (write->mode & WHOLE_EPISODE) progress->phase = CLOSED;
 }
 
-/* The new cursors go through a journal, which the next holder of the lock finishes after a death.
- */
+/* New cursors go through a journal, which the lock's next holder finishes after a death. */
 static void commit(const Write write) {
     const Store *store = write.store;
     const Index index = store->index;

@@ -1,5 +1,5 @@
-/* One call that makes a batch. draws.c picks its anchors, fill.c its rows, and sample.c conducts.
- */
+/* One call that makes a batch. draws.c picks its anchors, fill.c copies its rows, and sample.c
+ * calls both. */
 #pragma once
 
 #include "host.h"

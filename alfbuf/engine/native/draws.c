@@ -1,8 +1,7 @@
 /* Drawing anchors. array.py says the same. */
 #include "batch.h"
 
-/* So many draws go down the trees together, a level at a time, so that their cache misses overlap.
- */
+/* This many draws go down the trees together, so that their cache misses overlap. */
 enum { ABREAST = 64 };
 
 static i64 envs_per_group(const Batch *batch) {

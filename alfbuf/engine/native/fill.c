@@ -1,5 +1,4 @@
-/* Filling a batch's spans and outputs, and the plainer copies out of a ring. None takes the lock.
- */
+/* Filling a batch's spans and outputs, and gathering given rows. Nothing here takes the lock. */
 #include "batch.h"
 
 /* Outputs are filled a block of rows at a time, so that a frame which several need is read once. */

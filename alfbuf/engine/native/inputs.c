@@ -313,8 +313,7 @@ PyObject *const *items_for_each_env(Scratch *scratch, PyObject *items, PyObject 
     return items && Py_SIZE(items) == envs ? PySequence_Fast_ITEMS(items) : NULL;
 }
 
-/* The arrays below are made by our own Python code, which makes them contiguous and large enough.
- */
+/* The arrays below come from our own Python code, so they are contiguous and large enough. */
 
 void *array_data(PyObject *array) { return ((Array *)array)->data; }
 

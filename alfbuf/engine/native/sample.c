@@ -75,8 +75,7 @@ static i64 first_overrun(Batch batch, const Store store) {
     return at;
 }
 
-/* Under the lock: finds the rows of some samples again. One that is still a valid anchor is kept.
- */
+/* Under the lock: finds the rows of some samples again. An anchor that is still valid is kept. */
 static Status draw_again(Batch *batch, i64 *which, i64 count, bool may_redraw) {
     const Store *store = batch->store;
     Status status = find_anchors(batch);

@@ -72,8 +72,7 @@ INLINE void mark_slots(const View *view, i64 env, i64 first, i64 last, bool is_v
     }
 }
 
-/* Goes from a node to the child in whose share `target` falls, and makes `target` relative to it.
- */
+/* Gives the child in whose share `target` falls, and makes `target` relative to that child. */
 INLINE i64 descend(const View *view, i64 env, i64 level, i64 node, double *target) {
     double room[FANOUT], before[FANOUT] = {0};
     const double *each = children_of(view, env, level, node, room);

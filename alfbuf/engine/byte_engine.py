@@ -228,7 +228,7 @@ class ByteEngine(Engine):
     def _fetch(self, leaf: int, env_ids: Array, handles: Array) -> Fetched:
         """`leaf` is -1 for values that need no decoding."""
         field = self._fields.get(leaf) or ByteField(None, None)
-        return field.fetch(env_ids, handles, self._ring.get)
+        return field.fetch(env_ids, handles, functools.partial(self._ring.get, cut=self._fixed.cut))
 
     def _fetch_rows(
         self, leaves: Sequence[int], env_ids: Array, positions: Array, outputs: Any, edits: Any

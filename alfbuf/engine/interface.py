@@ -14,7 +14,7 @@ import numpy as np
 from alfbuf.engine.pace import Pace
 from alfbuf.engine.plan import Plan, Weighting
 from alfbuf.errors import BlockingError
-from alfbuf.store import byte_values
+from alfbuf.store import byte_ring, byte_values
 from alfbuf.store.live import SHUT, STOPS
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import blanks_for
@@ -102,6 +102,7 @@ class Engine(abc.ABC):
     Picks are ``[*groups, B, PICK_WORDS]``, and spans ``[*groups, B, *time, SPAN_WORDS]``.
     """
 
+    cut: Any = staticmethod(byte_ring.cut)
     spread: Any = staticmethod(byte_values.spread)
 
     def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:

@@ -10,7 +10,7 @@ too: what was read is intact if its row is still stored afterwards.
 
 import bisect
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,12 +94,12 @@ class ByteRing:
         memory[base + start : base + start + before_the_wrap] = data[:before_the_wrap]
         memory[base : base + len(data) - before_the_wrap] = data[before_the_wrap:]
 
-    def get(self, env_ids: Array, handles: Array) -> list[bytes]:
+    def get(self, env_ids: Array, handles: Array, cut: Callable[..., Any] = cut) -> list[bytes]:
         """Copies of the values of the handles ``[n, 2]``. Any handle is safe to read at."""
         bases, starts = env_ids * self.room, handles[:, ADDRESS] % self.room
         lengths = np.minimum(lengths_of(handles), self.room)
         beyond = np.maximum(starts + lengths - self.room, 0)
-        pieces = cut(self._memory, bases + starts, lengths - beyond)
+        pieces: list[bytes] = cut(self._memory, bases + starts, lengths - beyond)
         for at in beyond.nonzero()[0].tolist():
             pieces[at] += self._memory[bases[at] :][: beyond[at]].tobytes()
         return pieces

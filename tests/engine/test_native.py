@@ -13,8 +13,10 @@ import torch
 from alfbuf import ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.engine import native
 from alfbuf.engine.interface import DONE, REFUSED
+from alfbuf.engine.native import _host
 from alfbuf.errors import AlfbufError
 from alfbuf.replay import EpisodeReturn, FrameStack, NStep, Prioritized, Uniform
+from alfbuf.store import byte_ring
 from tests.conftest import use_twin
 from tests.replay.helpers import STEP
 
@@ -134,3 +136,11 @@ def test_a_header_of_rows_needs_no_library(header):
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     done = subprocess.run(command, input=source, text=True, capture_output=True, env=environment)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("cut", [_host.cut, byte_ring.cut], ids=["c", "numpy"])
+def test_a_run_of_bytes_stops_at_the_end_of_its_memory(cut):
+    memory = np.frombuffer(b"abcdefgh", np.uint8).copy()
+    starts, lengths = np.array([[5, 0, 3, 6, 8, 2**40], [2, 8, 0, 5000, 1, 1]])
+    assert cut(memory, starts, lengths) == [b"fg", b"abcdefgh", b"", b"gh", b"", b""]
+    assert cut(memory, starts[:0], lengths[:0]) == []

@@ -8,6 +8,7 @@ from alfbuf.system.memory import Array
 STORE_BYTES: int
 PROGRAM_BYTES: int
 
+def cut(memory: Array, starts: Array, lengths: Array, /) -> list[bytes]: ...
 def spread(
     rows: list[bytes], is_relative: Array, reference: Array | None, which: Array, output: Array, /
 ) -> None: ...

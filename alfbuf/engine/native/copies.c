@@ -123,6 +123,26 @@ VECTORISED static void copy_xored(char *restrict to, const char *restrict from,
     for (i64 at = 0; at < size; at++) to[at] = from[at] ^ reference[at];
 }
 
+/* As `cut` in store/byte_ring.py. The runs lie far apart, so each is asked for some way ahead. */
+PyObject *cut(PyObject *module, PyObject *arguments) {
+    enum { RUNS_AHEAD = 4, BYTES_AHEAD = 1024 };
+    PyObject *memory, *starts, *lengths;
+    if (!PyArg_ParseTuple(arguments, "OOO", &memory, &starts, &lengths)) return NULL;
+    const char *whole = array_data(memory);
+    const i64 *start = array_data(starts), *length = array_data(lengths);
+    const i64 count = array_size(starts), size = array_size(memory);
+    PyObject *runs = PyList_New(count);
+    for (i64 at = 0; runs && at < count; at++) {
+        i64 ahead = least(at + RUNS_AHEAD, count - 1), from = clamp(start[at], 0, size);
+        for (i64 byte = 0; byte < least(length[ahead], BYTES_AHEAD); byte += CACHE_LINE)
+            __builtin_prefetch(whole + start[ahead] + byte);
+        PyObject *run = PyBytes_FromStringAndSize(whole + from, clamp(length[at], 0, size - from));
+        if (run) PyList_SET_ITEM(runs, at, run);
+        else Py_CLEAR(runs);
+    }
+    return runs;
+}
+
 /* As `spread` in store/byte_values.py. Each row has the size of one in `output`. */
 PyObject *spread(PyObject *module, PyObject *arguments) {
     PyObject *rows, *is_relative, *reference, *which, *output;

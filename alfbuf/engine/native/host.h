@@ -155,6 +155,7 @@ enum { MOST_PLACES = 512 };
 void copy_in(Column column, const char *flat, const Place *places, int count);
 void stream_in(Column column, const char *flat, const Place *places, int count);
 void copy_out(Column column, char *flat, const Place *places, int count);
+PyObject *cut(PyObject *module, PyObject *arguments);
 PyObject *spread(PyObject *module, PyObject *arguments);
 void run_in_parts(void (*work)(const void *, int64_t, int64_t), const void *job, i64 count,
                   i64 bytes);

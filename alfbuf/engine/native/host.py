@@ -36,6 +36,7 @@ def _checked(words: Array, size: int) -> Array:
 
 
 class HostEngine(_host.Driver, Engine):
+    cut = staticmethod(_host.cut)
     spread = staticmethod(_host.spread)
 
     def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:

@@ -54,7 +54,8 @@ static PyTypeObject driver_type = {
     .tp_new = PyType_GenericNew,
 };
 
-static PyMethodDef functions[] = {{"spread", spread, METH_VARARGS}, {NULL}};
+static PyMethodDef functions[] = {
+    {"cut", cut, METH_VARARGS}, {"spread", spread, METH_VARARGS}, {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "alfbuf.engine.native._host", .m_size = -1,
                                  .m_methods = functions};
 

@@ -16,6 +16,7 @@ import torch
 from alfbuf import CompressedSpec, Queue, ReplayBuffer, RingBuffer, TensorSpec, engine
 from alfbuf.replay import Prioritized
 from alfbuf.system import choice, lock
+from tests import ctrl_c
 from tests.processes.children import PATIENCE, Child, shared_integers, until
 from tests.processes.traffic import move_numbered_items, wake_latencies
 
@@ -172,6 +173,8 @@ class Worker:
 
     def _play(self, rng):
         act = getattr(self.arena, self.role)
+        if self.role == "writer":  # it carries on where the killed one stopped
+            self.arena.replay.continue_episodes([self.index, self.index + EACH])
         while True:
             try:
                 while True:
@@ -331,6 +334,9 @@ def main():
     print(", ".join(f"{count:,} {name}" for name, count in counts.items()), flush=True)
     run(options.strikes // 2, options.strikes // 2, options.seed, codec="lz4")
     print(f"nor did {options.strikes // 2:,} kills and as many interrupts, with compressed rows")
+
+    count = ctrl_c.run(options.strikes // 2, options.seed)
+    print(f"nor did {count:,} interrupts, spread over every public call that takes the lock")
 
 
 if __name__ == "__main__":

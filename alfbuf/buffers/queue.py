@@ -1,18 +1,40 @@
 """Queue: typed items between processes, first in, first out."""
 
+import collections
+import contextlib
+import os
+import weakref
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from alfbuf.buffers import writes
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
-from alfbuf.engine.interface import BUSY, DONE, EMPTY, ENDED, FULL, NO_OVERWRITE, TIME_AXIS
+from alfbuf.engine.interface import (
+    BUSY,
+    DONE,
+    EMPTY,
+    ENDED,
+    FULL,
+    NO_OVERWRITE,
+    PATIENCE,
+    TIME_AXIS,
+)
 from alfbuf.errors import QueueClosedError, QueueEmptyError, QueueFullError
 from alfbuf.nest.structure import Nest
+from alfbuf.store import stalls
 from alfbuf.store.inputs import as_count, as_length, as_timeout
 from alfbuf.store.live import SHUT
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import Blanks
+from alfbuf.system.memory import Array
+
+_THE_ENV = np.zeros(1, np.int64)
+
+# One item, as a leaf ``[1, ...]`` for each field.
+Item = list[Array]
 
 
 @eager
@@ -24,6 +46,7 @@ class Queue(RingBuffer):
     """
 
     _KIND = "Queue"
+    _REBUILT = ("core_engine", "_set_aside")
 
     def __init__(
         self,
@@ -80,7 +103,12 @@ class Queue(RingBuffer):
     def get_batch(self, n: int, block: bool = True, timeout: float | None = None) -> Nest:
         """Removes and returns the oldest `n` items, as ``[n, ...]``.
 
-        Only a closed queue gives fewer: those that are left.
+        Only a closed queue gives fewer: those that are left. If a producer finds no room before
+        there are `n`, the call takes them in parts. Should it then time out, those that it took
+        stay with this object, whose next gets give them first.
+
+        Raises:
+            NoSpaceError: if `n` items do not fit a `max_bytes` that you gave.
         """
         n = as_count("n", n)
         writes.require_room(self.core_store, n)
@@ -88,11 +116,11 @@ class Queue(RingBuffer):
 
     def qsize(self) -> int:
         """How many items it holds."""
-        return self.total_size
+        return self.total_size + len(self._set_aside)
 
     def empty(self) -> bool:
         """Whether it holds none."""
-        return not self.has_data()
+        return not self.qsize()
 
     def full(self) -> bool:
         """Whether it has no room."""
@@ -116,6 +144,8 @@ class Queue(RingBuffer):
     def _attach(self, store: Store) -> None:
         super()._attach(store)
         self._blanks = Blanks(store.record.specs)
+        self._set_aside: collections.deque[Item] = collections.deque()
+        _in_this_process.add(self)
 
     def _write(
         self, batch: Nest, env_ids: Any, mode: int, blocking: bool, timeout: float | None
@@ -133,8 +163,22 @@ class Queue(RingBuffer):
         if engine.append(batch, env_ids, mode, None, None, None) == DONE:
             return
         attempt = writes.attempts(engine, writes.Write(batch, env_ids, mode), self._convert)
-        status, is_stopped = engine.persist(attempt, timeout, (FULL,))
+        is_waiting_batch = bool(mode & TIME_AXIS) and timeout != 0
+
+        def attempt_batch(is_stopped: bool) -> int:
+            store = self.core_store
+            before = stalls.stamps(store, _THE_ENV)
+            status = attempt(is_stopped)
+            if status == FULL and store.sizes(0) < store.max_length:
+                store.lock.call(lambda: stalls.note(store, _THE_ENV, before), PATIENCE, None)
+            return status
+
+        status, is_stopped = engine.persist(
+            attempt_batch if is_waiting_batch else attempt, timeout, (FULL,)
+        )
         if status != DONE:
+            if is_waiting_batch:
+                stalls.forget(self.core_store, _THE_ENV)
             self._require_open(is_stopped)
             reason = engine.describe_obstacle() if status == BUSY else "the queue is too full"
             raise QueueFullError(f"no room came in time: {reason}")
@@ -142,26 +186,81 @@ class Queue(RingBuffer):
     def _get(self, outer: tuple[int, ...], count: int, timeout: float | None) -> Nest:
         engine, store, timeout = self.core_engine, self.core_store, as_timeout(timeout)
         arrays, leaves = self._blanks.make(outer, self._pins)
-        if engine.take(count, arrays) == DONE:
+        if not self._set_aside and engine.take(count, arrays) == DONE:
             return self._deliver(store.record, leaves)
+        taken: list[Item] = []
 
         def attempt(_: bool) -> int:
             is_shut = store.live.signals[SHUT]  # read first, since no item can come after it
-            status = engine.take(count, arrays)
-            return ENDED if is_shut and status == EMPTY else status
+            self._take_set_aside(taken, count)
+            if taken:
+                status = self._take_into(taken, count - len(taken))
+            else:
+                status = engine.take(count, arrays)
+            if status != EMPTY:
+                return status
+            if outer and (is_shut or store.live.arrays["stalls"][0]):
+                status = store.lock.call(lambda: self._take_part(taken, count), PATIENCE, BUSY)
+            if status == EMPTY and is_shut:
+                return DONE if taken else ENDED
+            return status
 
-        status, is_stopped = engine.persist(attempt, timeout, (EMPTY,))
-        while status == ENDED and outer and (count := min(int(store.sizes(0)), outer[0])) > 0:
-            arrays, leaves = self._blanks.make((count,), self._pins)
-            status, is_stopped = engine.persist(attempt, timeout)
-        if status != DONE:
-            if status != BUSY:
-                self._require_open(is_stopped)
-            shortage = f"the queue has fewer than {count} items" if outer else "the queue is empty"
-            reason = engine.describe_obstacle() if status == BUSY else shortage
-            raise QueueEmptyError(f"no item came in time: {reason}")
+        try:
+            status, is_stopped = engine.persist(attempt, timeout, (EMPTY,))
+            if status != DONE:
+                if status != BUSY:
+                    self._require_open(is_stopped)
+                shortage = f"has fewer than {count} items" if outer else "is empty"
+                reason = engine.describe_obstacle() if status == BUSY else f"the queue {shortage}"
+                raise QueueEmptyError(f"no item came in time: {reason}")
+            if taken:
+                arrays, leaves = self._blanks.make((len(taken),) if outer else (), self._pins)
+                for array, parts in zip(arrays, zip(*taken, strict=True), strict=True):
+                    array[...] = np.concatenate(parts).reshape(array.shape)
+        except BaseException:
+            self._set_aside.extendleft(reversed(taken))
+            raise
         return self._deliver(store.record, leaves)
+
+    def _take_set_aside(self, taken: list[Item], count: int) -> None:
+        with contextlib.suppress(IndexError):  # another thread may take the last one
+            while self._set_aside and len(taken) < count:
+                taken.append(self._set_aside.popleft())
+
+    def _take_into(self, taken: list[Item], count: int) -> int:
+        """Moves that many items from the ring to `taken`, or none."""
+        if not count:
+            return DONE
+        arrays, _ = self._blanks.make((count,), False)
+        status = self.core_engine.take(count, arrays)
+        if status == DONE:
+            taken.extend([array[at : at + 1] for array in arrays] for at in range(count))
+        return status
+
+    def _take_part(self, taken: list[Item], count: int) -> int:
+        """Under the lock: takes what the ring holds, if it will get no more before that."""
+        store = self.core_store
+        there = min(int(store.sizes(0)), count - len(taken))
+        if not store.live.signals[SHUT]:
+            if not stalls.are_stalled(store, _THE_ENV).any():
+                return EMPTY
+            if store.schema.is_room_given and len(taken) + there < count:
+                raise writes.too_few_bytes(store, count)
+        status = self._take_into(taken, there)
+        return EMPTY if status == DONE and len(taken) < count else status
 
     def _require_open(self, is_stopped: bool) -> None:
         if (is_shut := self.core_store.live.signals[SHUT]) or is_stopped:
             raise QueueClosedError(f"the queue is {'closed' if is_shut else 'stopped'}")
+
+
+_in_this_process: weakref.WeakSet[Queue] = weakref.WeakSet()
+
+
+def _leave_items_to_parent() -> None:
+    for queue in _in_this_process:
+        queue._set_aside.clear()  # noqa: SLF001
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_items_to_parent)

@@ -21,6 +21,7 @@ from alfbuf.engine.interface import (
     EMPTY,
     ENDED,
     FULL,
+    MUST_FIT,
     NO_OVERWRITE,
     PATIENCE,
     TIME_AXIS,
@@ -32,7 +33,7 @@ from alfbuf.formats import file as archive
 from alfbuf.formats import folder
 from alfbuf.formats.description import encode_spec
 from alfbuf.nest.structure import Nest
-from alfbuf.store import inputs
+from alfbuf.store import inputs, stalls
 from alfbuf.store.index import OLDEST
 from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_handles, as_timeout
 from alfbuf.store.live import SHUT, STOPS
@@ -46,6 +47,13 @@ from alfbuf.system.memory import Array
 
 Device = torch.device | str
 PathLike = str | os.PathLike[str]
+
+
+class _NotChosen(int):
+    """Tells a default from the same number given by the caller."""
+
+
+DEFAULT_LENGTH: int = _NotChosen(1024)
 
 
 @eager
@@ -69,7 +77,7 @@ class RingBuffer(Described):
         path: a folder to store the steps in, or that holds them already. Implies sharing.
         persistent: whether the contents are a part of `state_dict`.
         max_bytes: the room for compressed, ragged and text fields, divided evenly among the envs.
-            When an env's is full, its oldest steps go.
+            When an env's is full, its oldest steps go. When the default is full, a write raises.
     """
 
     _KIND: ClassVar[str] = "RingBuffer"
@@ -79,7 +87,7 @@ class RingBuffer(Described):
         self,
         data_spec: Nest,
         num_environments: int,
-        max_length: int = 1024,
+        max_length: int = DEFAULT_LENGTH,
         device: Device = "cpu",
         allow_multiprocess: bool = False,
         name: str = "RingBuffer",
@@ -92,6 +100,7 @@ class RingBuffer(Described):
     ) -> None:
         super().__init__()
         self.name, self._persistent = name, persistent
+        self._extend_mode = TIME_AXIS | (MUST_FIT if max_length is DEFAULT_LENGTH else 0)
         home, self._output = inputs.as_device("device", device), None
         if output_device is not None:
             self._output = inputs.as_device("output_device", output_device)
@@ -128,9 +137,10 @@ class RingBuffer(Described):
     ) -> bool:
         """As `enqueue`, with leaves ``[len(env_ids), time, ...]``.
 
-        Of more than `max_length` steps the last are kept; a blocking call refuses them.
+        Of more steps than a `max_length` that you chose, the last are kept. More than the default
+        `max_length` are refused, and a blocking call refuses more than any.
         """
-        return self._write(batch, with_env_axis(env_ids), TIME_AXIS, blocking, timeout)
+        return self._write(batch, with_env_axis(env_ids), self._extend_mode, blocking, timeout)
 
     def dequeue(
         self,
@@ -150,13 +160,18 @@ class RingBuffer(Described):
             NotEnoughDataError: if an env has fewer steps and the call is not blocking.
         """
         writes.check_waiting(blocking, timeout)
+        self.core_store.live.refuse_if_inherited()
         store, chosen = self.core_store, select(self.core_store.record, fields)
         leaves: list[torch.Tensor] = []
         ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n)
 
         def remove() -> int:
-            if (store.sizes(ids) < n).any():
-                return ENDED if store.live.signals[SHUT] else EMPTY
+            if (is_short := store.sizes(ids) < n).any():
+                if store.live.signals[SHUT]:
+                    return ENDED
+                if blocking and store.bytes and stalls.are_stalled(store, ids[is_short]).any():
+                    raise writes.too_few_bytes(store, n)
+                return EMPTY
             oldest = store.oldest[ids]
             store.refuse_dropped(ids[:, None], oldest[:, None] + np.arange(n))
             leaves[:] = self._read(ids, oldest[:, None] + np.arange(n), chosen.leaves)
@@ -174,9 +189,16 @@ class RingBuffer(Described):
             raise NotEnoughDataError(f"{n} steps are needed, and env {env} has {store.sizes(env)}")
 
     def has_space(self, env_ids: Any = None) -> bool:
-        """Whether each of the envs can take a step without overwriting one."""
-        with self.core_store.lock:
-            return bool((self.core_store.sizes(self._some_envs(env_ids)) < self.max_length).all())
+        """Whether each of the envs can take a step without overwriting one.
+
+        With fields of no fixed size, an env also has none once a blocking write has found it so.
+        """
+        store = self.core_store
+        ids = self._some_envs(env_ids)
+        with store.lock:
+            if store.bytes and stalls.are_stalled(store, ids).any():
+                return False
+            return bool((store.sizes(ids) < self.max_length).all())
 
     def has_data(self, env_ids: Any = None, n: int = 1) -> bool:
         """Whether each of the envs holds at least `n` steps."""
@@ -189,6 +211,7 @@ class RingBuffer(Described):
         """Removes the oldest `n` steps of each of the envs, or all that it has."""
         store = self.core_store
         ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n, 0)
+        store.live.refuse_if_inherited()
         with store.lock:
             store.set_cursor(OLDEST, ids, store.oldest[ids] + np.minimum(store.sizes(ids), n))
 
@@ -244,6 +267,7 @@ class RingBuffer(Described):
         store = self.core_store
         part, handles = store.record.part(path), as_handles(env_ids, positions)
         refuse_capture()
+        store.live.refuse_if_inherited()
         if any(isinstance(spec, ByteSpec) for spec in part.specs):
             raise UnsupportedError(
                 f"cannot set {path!r}: a compressed, ragged or text value has no room to grow"

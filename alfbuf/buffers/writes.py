@@ -3,8 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from alfbuf.engine.interface import CONVERTED, LIMITED, NO_OVERWRITE, REFUSED, TIME_AXIS, Engine
-from alfbuf.errors import InvalidValueError, StateError
+from alfbuf.engine.interface import (
+    CONVERTED,
+    LIMITED,
+    MUST_FIT,
+    NO_OVERWRITE,
+    REFUSED,
+    TIME_AXIS,
+    Engine,
+)
+from alfbuf.errors import InvalidValueError, NoSpaceError, StateError
 from alfbuf.store.inputs import as_distinct_env_ids
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import refuse_capture
@@ -30,6 +38,8 @@ def convert_steps(store: Store, write: Write) -> Write:
     steps = leaves[0].shape[len(outer) - 1] if has_time_axis else 1
     if write.mode & NO_OVERWRITE:
         require_room(store, steps)
+    if write.mode & MUST_FIT:
+        require_fit(store, steps)
     shapes = [(len(ids), steps, *spec.shape) for spec in store.record.specs]
     leaves = [leaf.reshape(shape) for leaf, shape in zip(leaves, shapes, strict=True)]
     return write._replace(record=leaves, env_ids=ids, mode=write.mode | CONVERTED)
@@ -39,6 +49,23 @@ def require_room(store: Store, steps: int) -> None:
     if steps > store.max_length:
         raise InvalidValueError(
             f"{steps} steps at once would wait for ever: there is room for {store.max_length}"
+        )
+
+
+def too_few_bytes(store: Store, count: int) -> NoSpaceError:
+    """For a reader of `count` rows, when a writer has found no room for them."""
+    return NoSpaceError(
+        f"{count} rows at once would wait for ever: a writer has found no room for them in "
+        f"max_bytes={store.schema.max_bytes:,}. Pass a larger max_bytes, or take fewer at once"
+    )
+
+
+def require_fit(store: Store, rows: int) -> None:
+    """Raises if that many rows for one env would overwrite their own first ones."""
+    if rows > store.max_length:
+        raise InvalidValueError(
+            f"{rows:,} rows do not fit an env that holds {store.max_length:,}, so the first would "
+            f"be lost: pass a max_length of at least {rows:,}"
         )
 
 
@@ -53,6 +80,8 @@ def attempts(engine: Engine, write: Write, convert: Callable[[Write], Write]) ->
             status = engine.append(*_unlimited_if(is_stopped, write))
         if status != REFUSED:
             return status
+        with engine.store.lock:
+            engine.check_writer(write.env_ids, write.mode)
         if engine.pace and write.mode & LIMITED:
             engine.pace.require_slack(rows=len(write.env_ids) * write.record[0].shape[1])
         raise StateError("the inputs changed while they were being written")

@@ -75,6 +75,7 @@ class ArrayEngine(Engine):
         if not mode & words.CONVERTED:
             return REFUSED
         store = self.store
+        store.live.refuse_if_inherited()
 
         def locked() -> int:
             is_stored = store.find_stored(env_ids, positions, may_be_gone=True)

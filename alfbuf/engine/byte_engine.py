@@ -4,7 +4,6 @@ Values are encoded before the lock is taken, and decoded once their bytes are co
 """
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +14,9 @@ from alfbuf.engine import interface as words
 from alfbuf.engine import plan, writing
 from alfbuf.engine.interface import BUSY, DONE, Engine, Program
 from alfbuf.engine.reading import OverrunError, Reading
-from alfbuf.errors import InvalidValueError
+from alfbuf.errors import InvalidValueError, NoSpaceError
 from alfbuf.specs import TensorSpec
+from alfbuf.store import stalls
 from alfbuf.store.byte_ring import ADDRESS, WORD, lengths_of
 from alfbuf.store.byte_values import ByteField, Fetched
 from alfbuf.store.index import OLDEST
@@ -132,13 +132,14 @@ class ByteEngine(Engine):
         leaves, priorities, lengths = writing.with_final_rows(
             store, record, final, priorities, extents[words.LENGTHS], is_whole
         )
-        leaves, loads = [*leaves], store.live.signals[LOADS]
+        leaves = [*leaves]
         is_written = np.arange(leaves[0].shape[1]) < lengths[:, None]
-        if not self._set_references(leaves, is_written):
+        loads = self._fix_references(leaves, is_written)
+        if loads is None:
             return BUSY
         handles, pieces = self._encode(leaves, is_written)
         sizes = lengths_of(handles).sum(axis=2)
-        self._require_room(sizes, mode)
+        self._require_room(sizes, keeps_all=bool(mode & (words.NO_OVERWRITE | words.WHOLE_EPISODE)))
         # Of a write that is larger than the room, the newest rows are kept.
         fits = sizes[:, ::-1].cumsum(axis=1)[:, ::-1] <= self._ring.room
         own = words.extents_of(store, lengths)
@@ -152,11 +153,15 @@ class ByteEngine(Engine):
             low, high = self._ring.extent(env_ids)
             ends = high + sizes.sum(axis=1)
             lowest_kept = ends - self._ring.room
-            is_full = mode & words.NO_OVERWRITE and (lowest_kept > low).any()
-            if status := self.admit_write(env_ids, lengths, steps, mode) or is_full * words.FULL:
-                return int(status)
+            if status := self.admit_write(env_ids, lengths, steps, mode):
+                return status
             if (is_short := lowest_kept > low).any():
-                self._retire(env_ids[is_short], lowest_kept[is_short], lengths[is_short])
+                short = env_ids[is_short]
+                if mode & words.NO_OVERWRITE:
+                    stalls.note(store, short, stalls.stamps(store, short))
+                    return words.FULL
+                self.refuse_early_eviction(env_ids, lengths, self._bytes_kept(sizes, lengths))
+                self._retire(short, lowest_kept[is_short])
             each = lengths_of(handles).reshape(len(env_ids), -1)
             addresses = high[:, None] + each.cumsum(axis=1) - each
             handles[..., ADDRESS] = addresses.reshape(handles.shape[:3])
@@ -171,16 +176,19 @@ class ByteEngine(Engine):
 
         return store.lock.call(locked, words.PATIENCE, BUSY) if is_written.any() else DONE
 
-    def _set_references(self, leaves: list[Any], is_written: Array) -> bool:
-        """A field's first value becomes its reference. False if the lock is not to be had."""
-        lacking = [leaf for leaf, field in self._fields.items() if field.lacks_reference]
+    def _fix_references(self, leaves: list[Any], is_written: Array) -> int | None:
+        """A field's first value becomes its reference, which only a load changes after that.
 
-        def locked() -> bool:
-            for leaf in lacking:
-                self._fields[leaf].set_reference(leaves[leaf][is_written][:1])
-            return True
+        Gives the count of loads, read while none is under way; None if the lock is not to be had.
+        """
 
-        return not lacking or self.store.lock.call(locked, words.PATIENCE, False)
+        def locked() -> int | None:
+            for leaf, field in self._fields.items():
+                if field.lacks_reference:
+                    field.set_reference(leaves[leaf][is_written][:1])
+            return int(self.store.live.signals[LOADS])
+
+        return self.store.lock.call(locked, words.PATIENCE, None)
 
     def _encode(self, leaves: list[Any], is_written: Array) -> tuple[Array, Array]:
         """The handles ``[envs, time, fields, 2]``, with no addresses yet, and their bytes."""
@@ -194,30 +202,57 @@ class ByteEngine(Engine):
             pieces[is_written, at], handles[is_written, at, WORD] = encoded, found
         return handles, pieces
 
-    def require_room_for(self, leaves: list[Any]) -> None:
-        """Raises as a converted write would, if one of its rows could never fit."""
+    def measure(self, leaves: list[Any]) -> Array:
+        """The bytes ``[envs, time]`` of a converted write's rows. Raises if one could never fit."""
         is_written = np.ones(leaves[0].shape[:2], bool)
-        self._set_references(leaves, is_written)
+        self._fix_references(leaves, is_written)
         handles, _ = self._encode(leaves, is_written)
-        self._require_room(lengths_of(handles).sum(axis=2), 0)
+        sizes: Array = lengths_of(handles).sum(axis=2)
+        self._require_room(sizes, keeps_all=False)
+        return sizes
 
-    def _require_room(self, sizes: Array, mode: int) -> None:
-        keeps_all, room = mode & words.NO_OVERWRITE, self._ring.room
+    def refuse_early_eviction(self, env_ids: Array, rows: Array, new_bytes: Array) -> None:
+        """Under the lock: raises if the default room is too small for the envs' newest rows.
+
+        Args:
+            rows: how many each env is about to get.
+            new_bytes: of those among them that `max_length` keeps.
+        """
+        store = self.store
+        if store.schema.is_room_given:
+            return
+        end = store.next[env_ids]
+        first_kept = np.maximum(store.oldest[env_ids], end + rows - store.max_length)
+        old_bytes = self._ring.end_of(env_ids, end - 1) - self._ring.start_of(env_ids, first_kept)
+        needed = np.where(first_kept < end, old_bytes, 0) + new_bytes
+        if (needed > self._ring.room).any():
+            worst = needed.argmax()
+            rows_kept = min(end[worst] + rows[worst] - first_kept[worst], store.max_length)
+            estimate = int(needed[worst]) * store.max_length // int(rows_kept) * store.envs
+            raise NoSpaceError(
+                f"the default max_bytes, {store.schema.max_bytes:,}, is used up by {rows_kept:,} "
+                f"rows of env {env_ids[worst]}. To keep all {store.max_length:,}, pass a max_bytes "
+                f"above {estimate:,}; with any that you pass, the oldest rows go when it runs out. "
+                "alfbuf.load(file, max_bytes=) takes over the rows of a saved buffer"
+            )
+
+    def _bytes_kept(self, sizes: Array, lengths: Array) -> Array:
+        """Of each env's rows ``[envs, time]``, the bytes of the last `max_length`."""
+        is_kept = np.arange(sizes.shape[1]) >= (lengths - self.store.max_length)[:, None]
+        return (sizes * is_kept).sum(axis=1)  # type: ignore[no-any-return]
+
+    def _require_room(self, sizes: Array, keeps_all: bool) -> None:
+        room = self._ring.room
         if (needed := int((sizes.sum(axis=1) if keeps_all else sizes).max(initial=0))) > room:
             raise InvalidValueError(
                 f"{'this write' if keeps_all else 'a row'} needs {needed:,} bytes, and so can "
                 f"never fit: max_bytes={self.store.schema.max_bytes:,} leaves an env {room:,}"
             )
 
-    def _retire(self, ids: Array, lowest_kept: Array, lengths: Array) -> None:
+    def _retire(self, ids: Array, lowest_kept: Array) -> None:
         """Moves the envs `ids` on to their first row whose bytes stay."""
         store = self.store
         firsts = np.array([*map(self._ring.first_from, ids.tolist(), lowest_kept.tolist())])
-        is_early = store.next[ids] + lengths - firsts < store.max_length
-        if is_early.any() and not store.schema.is_room_given:
-            given = store.schema.max_bytes
-            message = f"old rows go early, for want of bytes: pass a max_bytes above {given:,}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
         store.lock.notify()
         store.oldest[ids] = firsts
         lock.fence()

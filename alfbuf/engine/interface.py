@@ -35,6 +35,8 @@ LIMITED, COUNTED = 1, 2
 TIME_AXIS, NO_OVERWRITE, CONVERTED, WHOLE_EPISODE = 4, 8, 16, 32
 # For `read`: picks that are no longer valid are drawn anew, and not REFUSED.
 REDRAW = 64
+# For `append`: a write of more than `max_length` steps is REFUSED, and does not keep its last ones.
+MUST_FIT = 128
 
 # A *pick* is an anchor as int64 words. CHANCE and WEIGHT, the importance weight, hold the bits of
 # float64s. SEED keys the sample's own random numbers.
@@ -166,11 +168,18 @@ class Engine(abc.ABC):
     def is_limited(self, mode: int) -> bool:
         return bool(mode & LIMITED) and not self.store.live.signals[STOPS] & 1
 
+    def check_writer(self, env_ids: Array, mode: int) -> None:
+        """Under the lock: raises if this process may not write to the envs."""
+        self.store.live.refuse_if_inherited()
+        if self.store.schema.endings and not mode & WHOLE_EPISODE:
+            self.store.live.writers.refuse_turns(env_ids)
+
     def admit_write(self, env_ids: Array, lengths: Array, steps: int, mode: int) -> int:
         """Under the lock: DONE if the envs may get `lengths` rows for `steps` steps each."""
         store, pace = self.store, self.pace if self.is_limited(mode) else None
         if not store.live.cancel_claims(PATIENCE):
             return BUSY
+        self.check_writer(env_ids, mode)
         if mode & NO_OVERWRITE and store.live.signals[SHUT]:
             return ENDED
         if mode & NO_OVERWRITE and (store.sizes(env_ids) + lengths > store.max_length).any():

@@ -9,6 +9,7 @@ import torch
 from alfbuf.store import checksums, index
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array, to_device
+from alfbuf.store.writers import THIS_WRITER
 from alfbuf.system import lock
 from alfbuf.system.memory import Array
 
@@ -50,6 +51,12 @@ def write(
     is_whole_episode: bool,
 ) -> None:
     """Under the lock: appends the first `lengths` of each env's rows ``[len(ids), time, ...]``."""
+    writers = store.live.writers
+    written = ids[lengths > 0]
+    if store.schema.endings:
+        store.restart_episodes(written[writers.are_others(written)])
+        writers.last[written] = THIS_WRITER
+    doubts = writers.doubts[ids] != 0
     cursors, offsets = store.cursors[:, ids], np.arange(leaves[0].shape[1])
     positions = cursors[index.NEXT, :, None] + offsets
     is_kept = (offsets < lengths[:, None]) & (offsets >= (lengths - most_kept)[:, None])
@@ -71,7 +78,11 @@ def write(
         store.state["priorities"][rows] = largest if priorities is None else priorities[is_kept]
     place = []
     if store.schema.endings and chosen.size:
-        tags, episodes, opened = _tag(store, leaves, cursors, lengths, positions, is_whole_episode)
+        tags, episodes, opened = _tag(
+            store, leaves, cursors, doubts, lengths, positions, is_whole_episode
+        )
+        writers.doubts[ids] |= doubts
+        writers.left_open[written] = cursors[index.PHASE, lengths > 0] != index.CLOSED
         store.index.tags[rows] = tags[is_kept]
         starts, where = store.index.starts, (rows[0], episodes[is_kept] % store.max_length)
         goes_on = (opened < positions[:, :1])[is_kept]
@@ -85,6 +96,7 @@ def write(
     cursors[index.OLDEST] = oldest
     cursors[index.NEXT] += lengths
     store.commit(np.arange(index.CURSORS)[:, None] * store.envs + ids, cursors)
+    writers.doubts[ids] = doubts  # a doubt ends last, so a death can only make it cost one more row
 
 
 def scatter(
@@ -107,20 +119,32 @@ def _tag(
     store: Store,
     leaves: Sequence[Any],
     cursors: Array,
+    doubts: Array,
     lengths: Array,
     positions: Array,
     is_whole_episode: bool,
 ) -> tuple[Array, Array, Array]:
-    """Each new row's tag, episode and its start. Also moves the episode `cursors` on."""
+    """Each new row's tag, episode and its start. Also moves `cursors` and `doubts` on."""
+    assert store.schema.endings
     terminated, ends = flags_of(store, leaves)
     phase = cursors[index.PHASE] * (not is_whole_episode)
+    is_doubted = np.zeros_like(ends)
+    if is_whole_episode:
+        was_ending = cursors[index.PHASE] & index.ENDING != 0
+        doubts |= was_ending & store.schema.endings.takes_final_rows
+    elif doubts.any():
+        # If a flagged row in doubt was a step after all, a final row follows it.
+        lasts = np.logical_and.accumulate(np.column_stack([doubts, ends]), axis=1)
+        is_doubted = lasts[:, :-1]
+        doubts[:] = lasts[np.arange(len(lasts)), lengths]
+        ends = ends & ~is_doubted
     is_final, closes = np.zeros_like(ends), ends
     if store.index.final_rows:
         # A final row's own flags mean nothing, so in a run of flags every other one counts.
         ends = np.column_stack([phase == index.ENDING, ends])
         steps = np.arange(ends.shape[1])
         ends &= (steps - np.maximum.accumulate(np.where(ends, -1, steps), axis=1)) % 2 == 1
-        is_final = closes = ends[:, :-1]
+        is_final = closes = ends[:, :-1] | is_doubted
         ends = ends[:, 1:]
     opens = np.column_stack([(phase != index.OPEN) & (phase != index.ENDING), closes[:, :-1]])
     episodes = cursors[index.EPISODE, :, None] + opens.cumsum(axis=1)

@@ -16,6 +16,7 @@ from alfbuf.envs.rewards import reward_shape
 from alfbuf.errors import DTypeError, InvalidValueError
 from alfbuf.nest.fields import without_fields
 from alfbuf.nest.structure import Nest, join_path
+from alfbuf.replay.layouts import FlagSpec, autoreset_mode_of
 from alfbuf.specs import BoundedTensorSpec, TensorSpec, as_dtype
 
 
@@ -36,6 +37,8 @@ def step_spec(
     env: gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any],
     float_dtype: Any = None,
     exclude: Iterable[str] = (),
+    *,
+    check_layout: bool = True,
 ) -> dict[str, Nest]:
     """The spec of one step of a single env, or of one of a vector env's envs.
 
@@ -45,6 +48,8 @@ def step_spec(
     Args:
         float_dtype: the dtype of every floating field, in place of its own.
         exclude: the paths of fields to leave out, such as ``"observation.mission"``.
+        check_layout: a `ReplayBuffer` with this spec refuses a layout that does not fit a vector
+            env's autoreset mode. Pass False if you rearrange its steps before you add them.
     """
     if isinstance(env, VectorEnv):
         observation, action = env.single_observation_space, env.single_action_space
@@ -53,7 +58,11 @@ def step_spec(
     else:
         raise InvalidValueError(f"expected a gymnasium Env or VectorEnv, got {env!r}")
     spec = _step_spec(observation, action, reward_shape(env), exclude)
-    return spec if float_dtype is None else _with_floats(spec, as_dtype(float_dtype))
+    if float_dtype is not None:
+        spec = _with_floats(spec, as_dtype(float_dtype))
+    if check_layout and isinstance(env, VectorEnv) and (mode := autoreset_mode_of(env)):
+        spec |= {name: FlagSpec(mode) for name in ("terminated", "truncated") if name in spec}
+    return spec
 
 
 def step_spec_of(*spaces_and_reward_shape: Any) -> dict[str, Nest]:

@@ -1,6 +1,5 @@
 """Copying one buffer's episodes into another, whatever their layouts and numbers of envs."""
 
-import contextlib
 import heapq
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from alfbuf.buffers.ring_buffer import RingBuffer
+from alfbuf.buffers.writes import require_fit
 from alfbuf.engine.byte_engine import ByteEngine
 from alfbuf.engine.interface import CONVERTED
 from alfbuf.engine.reading import read_as_written
@@ -41,12 +41,16 @@ class Route(NamedTuple):
     ends: Array
 
 
-def copy_episodes(source: RingBuffer, target: RingBuffer, fetch: Fetch | None = None) -> None:
+def copy_episodes(
+    source: RingBuffer, target: RingBuffer, fetch: Fetch | None = None, must_fit: bool = False
+) -> None:
     """All that can be refused is refused before the first write.
 
     Args:
         fetch: for a target whose fields differ from the source's.
+        must_fit: refuse rows that would overwrite one another. Otherwise the newest are kept.
     """
+    target.core_store.live.refuse_if_inherited()
     old, new = (getattr(buffer, "episodes", None) for buffer in (source, target))
     if source.core_store.identity == target.core_store.identity:
         raise InvalidValueError("a buffer cannot copy from itself")
@@ -54,11 +58,11 @@ def copy_episodes(source: RingBuffer, target: RingBuffer, fetch: Fetch | None = 
         raise InvalidValueError("to copy rows, both buffers need episodes=, or neither")
     if fetch is None:
         _require_same_fields(source.core_store.record, old, target.core_store.record, new)
-    with contextlib.ExitStack() as stack:
-        # In one order for everybody, so that two who copy from each other cannot hang.
-        for store in sorted([source.core_store, target.core_store], key=lambda it: it.identity):
-            stack.enter_context(store.still())
-        copier = _Copier(source, target, fetch or fetch_from(source, target.core_store.record))
+    fetch = fetch or fetch_from(source, target.core_store.record)
+    # In one order for everybody, so that two who copy from each other cannot hang.
+    first, second = sorted([source.core_store, target.core_store], key=lambda it: it.identity)
+    with first.still(), second.still():
+        copier = _Copier(source, target, fetch, must_fit)
         if old and new:
             copier.copy_episodes(old, new)
         else:
@@ -136,7 +140,10 @@ def _bits(values: Array) -> Any:
 
 
 class _Copier:
-    def __init__(self, source: RingBuffer, target: RingBuffer, fetch: Fetch) -> None:
+    def __init__(
+        self, source: RingBuffer, target: RingBuffer, fetch: Fetch, must_fit: bool
+    ) -> None:
+        self._must_fit = must_fit
         self._source, self._fetch = source.core_store, fetch
         self._store, self._engine = target.core_store, target.core_engine
         self._priorities = source.core_store.state.get("priorities")
@@ -160,18 +167,41 @@ class _Copier:
                     leaves = [self._fetch(p, env_ids, positions) for p in self._store.record.paths]
                     yield env, leaves, env_ids, positions
 
-        self._require_room(piece[1] for piece in pieces())
+        rows = np.bincount(np.arange(source.envs), source.sizes(), self._store.envs)
+        self._require_room(
+            rows, ((np.full(len(ids), env), leaves) for env, leaves, ids, _ in pieces())
+        )
         for piece in pieces():
             self._append(*piece)
 
     def copy_episodes(self, old: Episodes, new: Episodes) -> None:
-        found, targets, counts, ends = route(self._source, old, new, self._store.envs)
+        store = self._store
+        way = route(self._source, old, new, store.envs)
+        found = way.episodes
         if old.stores_next and not new.stores_next:
             self._require_chained(old, found)
-        self._require_room(
-            self._rows(old, new, found.env_ids[which], positions, found.extent.stop[which] - 1)
-            for which, positions in self._chunks(found.firsts, found.firsts + counts)
-        )
+
+        def pieces() -> Iterator[tuple[Array, list[Any]]]:
+            for which, positions in self._chunks(found.firsts, found.firsts + way.counts):
+                last = found.extent.stop[which] - 1
+                leaves = self._rows(old, new, found.env_ids[which], positions, last)
+                yield way.targets[which], leaves
+
+        self._require_room(np.bincount(way.targets, way.counts, store.envs), pieces())
+        env_ids = np.unique(way.targets)
+        writers = store.live.writers
+        store.restart_episodes(env_ids)
+        doubts = writers.doubts[env_ids]
+        try:
+            writers.release(env_ids)
+            self._write_episodes(old, new, way)
+        finally:
+            # The envs' own next rows follow neither the copied ones, nor a part of them.
+            store.restart_episodes(env_ids)
+            writers.doubts[env_ids] |= doubts
+
+    def _write_episodes(self, old: Episodes, new: Episodes, way: Route) -> None:
+        found, targets, counts, ends = way
         # Episodes that their own flags close are written together. After any other comes a break.
         last_steps = found.firsts + counts - 1 - new.has_final_rows
         is_flagged = last_steps >= found.firsts
@@ -229,15 +259,37 @@ class _Copier:
                         "only the layout 'transitions' can hold these rows"
                     )
 
-    def _require_room(self, pieces: Iterator[list[Any]]) -> None:
-        """Encodes the rows on trial, unless the target has ample room for any of them."""
-        source, target = self._source, self._store
-        if isinstance(self._engine, ByteEngine):
-            plain = target.row_bytes + _HEADER_BYTES * len(target.schema.byte_leaves)
-            # A codec can make a value larger, and a row can gain a next observation.
-            if 4 * (plain + (source.bytes.row_bound() if source.bytes else 0)) > target.schema.room:
-                for leaves in pieces:
-                    self._engine.require_room_for([leaf[None] for leaf in leaves])
+    def _require_room(self, rows: Array, pieces: Iterator[tuple[Array, list[Any]]]) -> None:
+        """Encodes the rows on trial, unless the target has ample room for them.
+
+        Args:
+            rows: how many each of the target's envs gets.
+            pieces: some rows at a time: the env that each goes to, and their leaves.
+        """
+        target = self._store
+        rows = rows.astype(np.int64)
+        if self._must_fit:
+            require_fit(target, int(rows.max()))
+        if not (isinstance(self._engine, ByteEngine) and target.bytes):
+            return
+        plain = target.row_bytes + _HEADER_BYTES * len(target.schema.byte_leaves)
+        # A codec can make a value larger, and a row can gain a next observation.
+        largest_row = 4 * (plain + (self._source.bytes.row_bound() if self._source.bytes else 0))
+        largest_copy = largest_row * (int(rows.max()) if self._must_fit else 1)
+        if largest_copy + target.bytes.in_use() <= target.schema.room:
+            return
+        needed = np.zeros(target.envs, np.int64)
+        for env_ids, leaves in pieces:
+            np.add.at(needed, env_ids, self._engine.measure([leaf[None] for leaf in leaves])[0])
+        if not self._must_fit:
+            return
+        if needed.max() > target.schema.room:
+            raise InvalidValueError(
+                f"the rows for env {needed.argmax()} take {needed.max():,} bytes, and it has "
+                f"{target.schema.room:,}: pass a max_bytes of at least "
+                f"{needed.max() * target.envs:,}"
+            )
+        self._engine.refuse_early_eviction(np.arange(target.envs), rows, needed)
 
     def _chunks(self, low: Array, high: Array) -> Iterator[tuple[Array, Array]]:
         source = self._source

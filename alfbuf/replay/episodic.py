@@ -111,6 +111,7 @@ class EpisodicBuffer(RingBuffer):
         their slots until they are overwritten. Episodes that are gone are skipped.
         """
         self._require_episodes("drop_episodes")
+        self.core_store.live.refuse_if_inherited()
         ids, positions = (each.ravel() for each in as_handles(env_ids, positions))
         with self.core_store.still():
             rows, is_there = rows_naming(self.core_store, ids, positions)
@@ -123,14 +124,18 @@ class EpisodicBuffer(RingBuffer):
         A terminated row stays an anchor. A row whose next observation never came does not.
         """
         ids = as_distinct_env_ids(env_ids, self.num_environments)
+        self.core_store.live.refuse_if_inherited()
         with self.core_store.lock:
             self.core_store.set_cursor(PHASE, ids, CLOSED)
+            self.core_store.live.writers.release(ids)
 
-    def continue_episodes(self) -> None:
-        """After a load: says that the envs were restored too, so their episodes go on."""
+    def continue_episodes(self, env_ids: Any = None) -> None:
+        """Says that the envs go on from their last rows, after a load or in a new process."""
         store = self.core_store
+        ids = as_distinct_env_ids(env_ids, store.envs)
         with store.lock:
-            store.set_cursor(PHASE, np.arange(store.envs), store.cursors[PHASE] & ~RESTART)
+            store.live.writers.release(ids)
+            store.set_cursor(PHASE, ids, store.cursors[PHASE, ids] & ~RESTART)
 
     def get_episode_begin_position(self, pos: Any, env_ids: Any) -> torch.Tensor:
         """Where the episodes of stored rows began, even if that row is gone."""

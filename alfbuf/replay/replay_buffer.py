@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from alfbuf.buffers.eager import eager
-from alfbuf.buffers.ring_buffer import Device, PathLike
+from alfbuf.buffers.ring_buffer import DEFAULT_LENGTH, Device, PathLike
 from alfbuf.buffers.writes import Write, attempts
 from alfbuf.engine.batches import reshaped
 from alfbuf.engine.interface import (
@@ -31,6 +31,7 @@ from alfbuf.replay.batch_info import BatchInfo, info_of
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.episodic import EpisodicBuffer
 from alfbuf.replay.gpu_sampler import GpuSampler
+from alfbuf.replay.layouts import Env, checked_spec
 from alfbuf.replay.limiter import SamplesPerInsert
 from alfbuf.replay.listing import runs_of
 from alfbuf.replay.part import State, describe
@@ -52,7 +53,8 @@ class ReplayBuffer(EpisodicBuffer):
     """A `RingBuffer` to sample from. A sample starts at an *anchor*: an env and a position.
 
     Args:
-        episodes: an `Episodes`, or the name of its layout. Without it, rows are just rows.
+        episodes: the gymnasium env or vector env whose steps are added, which picks the layout; or
+            the name of a layout, or an `Episodes`. Without it, rows are just rows.
         selector: how anchors are drawn; by default `Uniform`.
         transforms: what is read at an anchor, innermost first.
         limiter: a `SamplesPerInsert`.
@@ -69,9 +71,9 @@ class ReplayBuffer(EpisodicBuffer):
         self,
         data_spec: Nest,
         num_environments: int,
-        max_length: int = 1024,
+        max_length: int = DEFAULT_LENGTH,
         *,
-        episodes: Episodes | str | None = None,
+        episodes: Episodes | str | Env | None = None,
         selector: Selector | None = None,
         transforms: Sequence[Transform] = (),
         limiter: SamplesPerInsert | None = None,
@@ -93,7 +95,7 @@ class ReplayBuffer(EpisodicBuffer):
         self._parts = wiring.checked_parts(episodes, selector, transforms, limiter)
         self._episodes, self._selector, self._transforms, self._limiter = self._parts
         super().__init__(
-            data_spec,
+            checked_spec(data_spec, self._episodes),
             num_environments,
             max_length,
             device,
@@ -187,7 +189,7 @@ class ReplayBuffer(EpisodicBuffer):
 
         The env's open episode, if any, is closed first. Only the last step may have a flag set.
         `final_observation` is the one after it. ``"same_step"`` needs it, and in ``"next_step"``
-        a final row may hold it.
+        a final row may hold it. An episode that does not fit its env whole is refused.
         """
         env_id = as_count("env_id", env_id, 0)
         self._require_episodes("add_episode")
@@ -200,10 +202,11 @@ class ReplayBuffer(EpisodicBuffer):
     def copy_from(self, other: "ReplayBuffer") -> None:
         """Adds the episodes of a buffer with the same fields, with their priorities.
 
-        The layouts and the numbers of envs may differ. Users of both wait until it is done.
+        The layouts and the numbers of envs may differ. Users of both wait until it is done. If
+        the rows do not all fit, it raises and adds none.
         """
         wiring.require_kind("other", other, ReplayBuffer, "a ReplayBuffer")
-        copying.copy_episodes(other, self)
+        copying.copy_episodes(other, self, must_fit=True)
 
     def get_batch(
         self,

@@ -9,6 +9,7 @@ from alfbuf.errors import InvalidValueError, UnsupportedError
 from alfbuf.nest.records import from_config
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.gpu_sampler import why_not_driven
+from alfbuf.replay.layouts import Env, layout_for
 from alfbuf.replay.limiter import SamplesPerInsert
 from alfbuf.replay.part import Part
 from alfbuf.replay.pipeline import Pipeline
@@ -38,9 +39,10 @@ def require_kind(name: str, value: Any, kind: Any, hint: str) -> None:
 
 
 def checked_parts(episodes: Any, selector: Any, transforms: Any, limiter: Any) -> Parts:
+    episodes = layout_for(episodes) if isinstance(episodes, Env) else episodes
     episodes = Episodes(episodes) if isinstance(episodes, str) else episodes
     selector = Uniform() if selector is None else selector
-    require_kind("episodes", episodes, Episodes | None, "a layout or Episodes(...)")
+    require_kind("episodes", episodes, Episodes | None, "an env, a layout or Episodes(...)")
     require_kind("selector", selector, Selector, "a selector, such as Prioritized()")
     require_kind("transforms", transforms, list | tuple, "a list")
     require_kind("limiter", limiter, SamplesPerInsert | None, "SamplesPerInsert(...)")

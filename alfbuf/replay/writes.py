@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from alfbuf.buffers.writes import Write, convert_steps
+from alfbuf.buffers.writes import Write, convert_steps, require_fit
 from alfbuf.byte_specs import carrier_of
 from alfbuf.engine.interface import WHOLE_EPISODE
 from alfbuf.engine.writing import flags_of
@@ -42,6 +42,8 @@ def convert(store: Store, episodes: Episodes | None, selector: Selector, given: 
         if ending.any() and (layout == "same_step" or given.final is not None):
             observation = store.record.part(episodes.observation)
             final = _final_leaves(observation, given.final, ids, ending, has_env_axis)
+        if is_whole:
+            require_fit(store, steps + (final is not None))
     if given.priorities is not None:
         shape = (steps,) if is_whole else (len(ids),) if has_env_axis else ()
         priorities = as_values("priorities", given.priorities, PRIORITY, shape, None)
@@ -63,6 +65,7 @@ def convert_update(
 
 def refuse_update(store: Store, env_ids: Array, positions: Array) -> NoReturn:
     """Says why the engine refused an update that was converted."""
+    store.live.refuse_if_inherited()
     with store.lock:
         store.find_stored(env_ids, positions, may_be_gone=True)
     raise StateError("the inputs changed while they were being written")

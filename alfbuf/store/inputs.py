@@ -145,12 +145,27 @@ def as_values(
         if value.dtype == spec.dtype or (
             not spec.is_discrete and torch.can_cast(value.dtype, spec.dtype)
         ):
-            return value.detach().to(spec.dtype).resolve_conj().resolve_neg()
+            result = value.detach().to(spec.dtype).resolve_conj().resolve_neg()
+            if not (may_overflow(value.dtype, spec.dtype) and has_overflowed(value, result)):
+                return result
     array = with_shape(name, _as_numbers(name, value), spec, outer)
     may_be_rounded = array.dtype.kind == "f" and spec.is_discrete and is_sequence(value)
     if may_be_rounded and (np.abs(array, dtype=float) >= 2**53).any():
         raise DTypeError(f"{name}: a list with numbers this large is read as floats; pass an array")
     return _packed(_cast(name, array, spec.dtype))
+
+
+def may_overflow(given: torch.dtype, wanted: torch.dtype) -> bool:
+    """Whether the floating dtype `wanted` lacks room for some finite value of `given`."""
+    if given is torch.bool:
+        return False
+    limits = torch.finfo if given.is_floating_point or given.is_complex else torch.iinfo
+    return limits(given).max > torch.finfo(wanted).max
+
+
+def has_overflowed(given: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """One bool, on their device: whether converting made a finite value infinite."""
+    return (result.isinf() & given.isfinite()).any()
 
 
 def _refuse_mask(name: str, value: Any) -> None:
@@ -205,8 +220,9 @@ def _as_numbers(name: str, value: Any) -> Array:
 
 
 def _cast(name: str, array: Array, dtype: torch.dtype) -> Array:
-    if dtype is torch.float64 and array.dtype.kind == "f":  # priorities, which need no checks
+    if dtype is torch.float64 and array.dtype.char in "efd":  # priorities, which need no checks
         return array.astype(np.float64, copy=False)
+    given = array
     target: Any = np.dtype(np.float32) if dtype is torch.bfloat16 else CARRIERS[dtype]
     if array.dtype != target:
         if array.size and _RANKS[array.dtype.kind] > _RANKS[target.kind]:
@@ -218,7 +234,22 @@ def _cast(name: str, array: Array, dtype: torch.dtype) -> Array:
                     raise DTypeError(f"{name}: {extreme} does not fit {target}")
         with np.errstate(over="ignore"):
             array = array.astype(target)
-    return _round_to_bfloat16(array) if dtype is torch.bfloat16 else array
+    if dtype is torch.bfloat16:
+        array = _round_to_bfloat16(array)
+        _require_finite(name, given, widen_bfloat16(array), dtype)
+    elif array is not given and target.kind in "fc":
+        _require_finite(name, given, array, dtype)
+    return array
+
+
+def _require_finite(name: str, given: Array, result: Array, dtype: torch.dtype) -> None:
+    """Raises if converting made a finite value infinite."""
+    is_infinite = np.isinf(result)
+    if is_infinite.any() and (is_lost := is_infinite & np.isfinite(given)).any():
+        raise DTypeError(
+            f"{name}: {given[is_lost][0]} does not fit {dtype_name(dtype)}, which ends at "
+            f"{torch.finfo(dtype).max:.6g}: give the field a wider dtype, or clip the values"
+        )
 
 
 def _require_unchanged(name: str, array: Array, dtype: torch.dtype) -> None:

@@ -7,18 +7,25 @@ from typing import Any
 
 import numpy as np
 
+from alfbuf.errors import StateError
 from alfbuf.store.schema import ALIGNMENT, Schema
+from alfbuf.store.writers import Writers
 from alfbuf.system import lock
 from alfbuf.system.memory import Array
 
 # Processes can share a buffer only if they agree on this. Raise it with any change to this file.
-LIVE_VERSION = 1
+LIVE_VERSION = 2
 
-# The signals: a count of stops and revivals, odd while stopped; whether a queue is closed; a count
-# of the loads and drops, after which no cache holds; a bit for each ticket that is in use; the
-# serial number of the newest claim; how many of the next long copies get no ticket; and whether any
-# episode may be dropped.
-STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM, TICKETS_WITHHELD, HAS_DROPS, SIGNALS = range(8)
+# The signals, by their indices.
+STOPS = 0  # counts stops and revivals, so it is odd while the buffer is stopped
+SHUT = 1  # whether a queue is closed
+LOADS = 2  # counts loads and drops, after which no cache holds
+TICKETS_IN_USE = 3  # a bit for each
+NEWEST_CLAIM = 4  # its serial number
+TICKETS_WITHHELD = 5  # how many of the next long copies get no ticket
+HAS_DROPS = 6  # whether any episode may be dropped
+IS_INHERITED = 7  # whether this is a child's copy of a buffer that its parent did not share
+SIGNALS = 8
 
 # A ticket stands for one copy outside the lock: a mutex that the copier holds, then these words.
 TICKETS, _TICKET_BYTES = 32, 128
@@ -55,6 +62,7 @@ def _sizes(schema: Schema) -> dict[str, int]:
     sizes = {"lock": lock.LOCK_BYTES // 8, "signals": SIGNALS, "limiter": 3}
     sizes["tickets"] = TICKETS * _TICKET_BYTES // 8
     sizes |= dict.fromkeys(["horizon", "edits", "claims", "reserved"], schema.envs)
+    sizes |= dict.fromkeys(["writers", "doubts", "stalls"], schema.envs)
     if schema.is_weighted:
         sizes |= {"weighting": 3, "views": WEIGHTED_VIEWS * view_words(schema)}
         sizes["weights"] = schema.envs * (schema.max_length + -schema.max_length % FANOUT)
@@ -72,6 +80,7 @@ class Live:
         arrays: int64, by name. For each env, "horizon" is the furthest position that it reached
             before a load, "edits" counts changes to stored rows, "claims" has a bit for each ticket
             that writes to it, and "reserved" is the position after the last of those claims.
+        writers: who wrote to each env last.
     """
 
     def __init__(self, schema: Schema, memory: Array) -> None:
@@ -83,6 +92,9 @@ class Live:
         self.signals = self.arrays["signals"].data
         self.edits = self.arrays["edits"][: schema.envs]
         self.horizon = self.arrays["horizon"][: schema.envs]
+        self.writers = Writers(
+            self.arrays["writers"][: schema.envs], self.arrays["doubts"][: schema.envs]
+        )
         self._tickets = self.arrays["tickets"].view(np.uint8).reshape(TICKETS, _TICKET_BYTES)
 
     def initialize(self) -> None:
@@ -91,6 +103,15 @@ class Live:
         self._forget_claims()
         for ticket in self._tickets:
             lock.reset_mutex(ticket, is_recursive=False)
+
+    def refuse_if_inherited(self) -> None:
+        """Call it before any change that the buffer's first process is meant to see."""
+        if self.signals[IS_INHERITED]:
+            raise StateError(
+                "this process has only a copy of the buffer, so its parent would never see the "
+                "change. Call buffer.share_memory() before the process starts, or take "
+                "copy.deepcopy(buffer) here for a buffer of its own"
+            )
 
     def note_edits(self, env_ids: Any = slice(None)) -> None:
         """Under the lock, before stored rows change: tells those who read them without it."""

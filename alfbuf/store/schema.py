@@ -76,6 +76,11 @@ class Endings(NamedTuple):
     observation: str | None
     adds_final_rows: bool
 
+    @property
+    def takes_final_rows(self) -> bool:
+        """Whether the caller's row after a flagged one is a final row."""
+        return self.final_rows and not self.adds_final_rows
+
 
 class Place(NamedTuple):
     """Where an array lies in a block.
@@ -112,6 +117,7 @@ class Schema:
         byte_leaves: the indices of those that have no fixed size.
         stored: the record, with a handle in the place of each of those.
         room: the bytes that each env has for them.
+        is_room_given: whether the user chose that. Only then may rows go for want of bytes.
     """
 
     def __init__(
@@ -138,7 +144,9 @@ class Schema:
         self.entries = {STATE + name: entry for name, entry in (own | (state or {})).items()}
         specs = record.specs
         self.byte_leaves = [leaf for leaf, spec in enumerate(specs) if isinstance(spec, ByteSpec)]
-        self.stored, self.room, self.is_room_given = record, 0, max_bytes is not None
+        self.stored = record
+        self.room = 0
+        self.is_room_given = False
         if self.byte_leaves:
             self._add_bytes(max_bytes)
         elif max_bytes is not None:
@@ -152,9 +160,11 @@ class Schema:
         specs = {leaf: self.record.specs[leaf] for leaf in self.byte_leaves}
         if any(is_object(spec) and spec.shape for spec in specs.values()):
             raise StructureError("data_spec has a text or ragged field with a transform's axes")
-        if max_bytes is None:
-            max_bytes = _usual_bytes([*specs.values()], self.envs * self.max_length) + self.envs
+        default = _usual_bytes([*specs.values()], self.envs * self.max_length) + self.envs
+        max_bytes = default if max_bytes is None else max_bytes
         self.room = as_count("max_bytes", max_bytes, self.envs, 2**60) // self.envs
+        # By its value, since a file does not say whether its max_bytes was the default.
+        self.is_room_given = self.room != default // self.envs
         stored = [HANDLE if leaf in specs else spec for leaf, spec in enumerate(self.record.specs)]
         self.stored = Record(self.record.pack(stored))
         kinds = zlib.crc32(ascii([*map(_reading_of, specs.values())]).encode())

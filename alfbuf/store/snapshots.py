@@ -45,6 +45,7 @@ def replace_contents(store: Store, cursors: Array, fill: Callable[[], None]) -> 
         store.live.cancel_claims()
         store.live.signals[LOADS] += 1
         store.live.note_edits()
+        store.doubt_final_rows(np.arange(store.envs))
         np.maximum(store.live.horizon, store.next, out=store.live.horizon)
         store.set_cursor(OLDEST, np.arange(store.envs), store.next)
         fill()
@@ -74,6 +75,7 @@ def copy_of(store: Store, device: torch.device, shared: bool) -> Store:
             other.state["generator"][...] = store.state["generator"]
         else:
             restore(other, {key: store.alias(key) for key in store.schema.entries})
+            other.live.writers.copy_from(store.live.writers)
     return other
 
 

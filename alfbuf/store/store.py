@@ -13,9 +13,9 @@ from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.gpu_lock import GpuLock
-from alfbuf.store.index import CLOSED, DROPPED, NEXT, OLDEST, PHASE, RESTART, EpisodeIndex
+from alfbuf.store.index import CLOSED, DROPPED, ENDING, NEXT, OLDEST, PHASE, RESTART, EpisodeIndex
 from alfbuf.store.inputs import as_env_ids
-from alfbuf.store.live import HAS_DROPS, LOADS, TICKETS_WITHHELD, Live, live_bytes
+from alfbuf.store.live import HAS_DROPS, IS_INHERITED, LOADS, TICKETS_WITHHELD, Live, live_bytes
 from alfbuf.store.schema import CHECKSUMS_KEY, CURSORS_KEY, JOURNAL_KEYS, STATE, Kind, Place, Schema
 from alfbuf.system import gpu, lock
 from alfbuf.system.memory import Array, SharedMemory, private_memory, require_memory
@@ -184,11 +184,19 @@ class Store:
         """Sets one cursor of distinct envs, as one step."""
         self.commit(which * self.envs + ids, np.full(len(ids), values, np.int64))
 
-    def restart_episodes(self) -> None:
+    def restart_episodes(self, env_ids: Array | None = None) -> None:
         """Makes each env's next row begin a new episode, and changes nothing until it comes."""
-        phases = self.cursors[PHASE]
-        restarting = np.where(phases == CLOSED, CLOSED, phases | RESTART)
-        self.set_cursor(PHASE, np.arange(self.envs), restarting)
+        env_ids = np.arange(self.envs) if env_ids is None else env_ids
+        if not env_ids.size:
+            return
+        self.doubt_final_rows(env_ids)
+        phases = self.cursors[PHASE, env_ids]
+        self.set_cursor(PHASE, env_ids, np.where(phases == CLOSED, CLOSED, phases | RESTART))
+
+    def doubt_final_rows(self, env_ids: Array) -> None:
+        """Before the envs' episodes are cut off: notes those whose final row may still come."""
+        if self.schema.endings and self.schema.endings.takes_final_rows:
+            self.live.writers.doubts[env_ids] |= self.cursors[PHASE, env_ids] & ENDING != 0
 
     def look_for_drops(self) -> None:
         """After the index was filled by other means than writes."""
@@ -315,6 +323,7 @@ def _detach_from_parent() -> None:
         store.initialize_live()
         store.live.lock_memory[lock.SEAL_AT :] = seals  # a broken seal stays broken
         store.reseed(_forks)
+        store.live.signals[IS_INHERITED] = True
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,8 +1,11 @@
 """Compressed, ragged and text fields, through every kind of buffer and transform."""
 
+import concurrent.futures
+import copy
 import pickle
 import queue
 import sys
+import threading
 
 import cv2
 import gymnasium
@@ -161,12 +164,57 @@ def test_a_queue_is_full_when_its_bytes_are(twin):
     assert line.get_batch(3) == ["", "five!", "wraps"]
 
 
-def test_the_usual_room_warns_when_it_costs_rows():
+@pytest.mark.parametrize("how", ["one by one", "at once", "after a load"])
+def test_the_default_room_never_costs_rows(how, tmp_path):
     buffer = DataBuffer(TextSpec(), 100)
-    with pytest.warns(RuntimeWarning, match="pass a max_bytes above 16,777,217"):
-        for _ in range(3):
-            buffer.add_batch(["x" * 6_000_000])
-    assert len(buffer) == 2
+    texts = [letter * 6_000_000 for letter in "abc"]
+    count = 0 if how == "at once" else 2
+    buffer.add_batch(texts[:count])
+    if how == "after a load":
+        buffer.save(tmp_path / "saved")
+        buffer = alfbuf.load(tmp_path / "saved")
+    with pytest.raises(errors.NoSpaceError, match="pass a max_bytes above 600,000,000"):
+        buffer.add_batch(texts[count:])
+    assert buffer.get_all() == texts[:count]
+
+
+def test_a_ring_that_wraps_within_the_default_room_goes_on():
+    buffer = DataBuffer(TextSpec(), 2)
+    texts = [letter * 8_000_000 for letter in "abcdefg"]
+    for text in texts[:4]:
+        buffer.add_batch([text])
+    buffer.add_batch(texts[4:])
+    assert buffer.get_all() == texts[-2:]
+
+
+@pytest.mark.parametrize("codec", ["lz4", "zstd"])
+def test_a_frame_that_is_added_during_a_load_is_right_or_absent(codec):
+    """The load replaces the reference that frames are XORed with."""
+    size = 2**20
+    backgrounds = np.random.default_rng(0).integers(0, 256, (2, size), np.uint8)
+    spec = {"frame": CompressedSpec(TensorSpec((size,), "uint8"), codec), "kind": TensorSpec(())}
+    states = []
+    for kind in range(2):
+        buffer = DataBuffer(spec, 4)
+        buffer.add_batch({"frame": backgrounds[kind, None], "kind": [kind]})
+        states.append(copy.deepcopy(buffer.state_dict()))
+    for attempt in range(20):
+        kind = attempt % 2
+        buffer.load_state_dict(states[kind])
+        started = threading.Event()
+
+        def add(kind=kind, started=started):
+            started.set()
+            for _ in range(3):
+                buffer.add_batch({"frame": backgrounds[kind, None], "kind": [kind]})
+
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            adding = pool.submit(add)
+            started.wait()
+            buffer.load_state_dict(states[1 - kind])
+            adding.result()
+        stored = buffer.get_all()
+        assert np.array_equal(stored["frame"], backgrounds[stored["kind"].long()].reshape(-1, size))
 
 
 def test_step_spec_takes_text_and_sequence_spaces():

@@ -305,14 +305,46 @@ def test_conversions_give_what_torch_gives(stored):
     for given in [torch.bool, *WHOLE, *(REAL if stored.is_floating_point else [])]:
         values = torch.tensor([0, 1, 100.3, 127]).to(given)
         if given.is_floating_point:
-            values = torch.cat(
-                [values, torch.tensor([-0.1, 1e30, math.nan], dtype=float).to(given)]
-            )
+            large = 6e4 if stored is torch.float16 else 1e30
+            extremes = torch.tensor([-0.1, large, math.nan, -math.inf], dtype=float)
+            values = torch.cat([values, extremes.to(given)])
         buffer = DataBuffer(TensorSpec((), stored), 16)
         buffer.add_batch(values)
         buffer.add_batch(values if given is torch.bfloat16 else values.numpy())
         wanted = values.to(stored).repeat(2)
         torch.testing.assert_close(buffer.get_all(), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "too_large", "largest"),
+    [
+        ("float16", "float32", 1e5, 65504),
+        ("float16", "float64", -65520, -65504),
+        ("float16", "int32", 70_000, 65504),
+        ("bfloat16", "float32", 3.4e38, 2.0**127),
+        ("float32", "float64", 1e39, 2.0**127),
+        ("complex64", "complex128", 1e39j, 2.0**127 * 1j),
+    ],
+)
+@pytest.mark.parametrize("container", [np.asarray, torch.from_numpy, np.ndarray.tolist])
+def test_a_number_that_would_become_infinite_is_refused(
+    stored, given, too_large, largest, container
+):
+    buffer = DataBuffer({"speed": TensorSpec((), stored)}, 64)
+    buffer.add_batch({"speed": container(np.array([largest], given))})
+    values = container(np.array([1] * 40 + [too_large], given))
+    with pytest.raises(DTypeError, match=f"'speed'.* does not fit {stored}"):
+        buffer.add_batch({"speed": values})
+    with pytest.raises(DTypeError, match=f"does not fit {stored}"):
+        buffer.set_field("speed", 0, [0], values[-1:])
+    assert buffer.get_all()["speed"].tolist() == [largest]
+
+
+def test_so_is_one_in_a_tensor_on_a_device(storage_on_tensors):
+    buffer = DataBuffer(TensorSpec((), "float16"), 4)
+    with pytest.raises(DTypeError, match="does not fit float16"):
+        buffer.add_batch(torch.tensor([1e5]))
+    assert not len(buffer)
 
 
 GRID = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -123,13 +123,15 @@ def test_a_closed_queue_refuses_items_and_drains():
 
 @pytest.mark.parametrize("ending", ["close", "stop"])
 def test_ending_wakes_both_sides(ending):
+    crowded = queue_of([1], 2)
     items = queue_of([1], 2)
     with (
-        Child(items.put_batch, [2, 3]) as producer,
+        Child(crowded.put_batch, [2, 3]) as producer,
         Child(lambda: items.get_batch(2).tolist()) as consumer,
     ):
         producer.await_sleep()
         consumer.await_sleep()
+        getattr(crowded, ending)()
         getattr(items, ending)()
         with pytest.raises(QueueClosedError):
             producer.result()

@@ -1,11 +1,14 @@
+import contextlib
 import time
 
 import numpy as np
 import pytest
+import torch
 
+from alfbuf import DataBuffer, Queue, ReplayBuffer
 from alfbuf.engine import writing
 from alfbuf.engine.array import ArrayEngine
-from tests import crash
+from tests import crash, ctrl_c
 from tests.conftest import use_twin
 
 
@@ -26,6 +29,22 @@ def test_a_process_struck_between_its_claim_and_its_commit_costs_only_that_call(
     with use_twin("c"):
         counts = crash.run(kills=30, interrupts=0, seed=0, roles=roles, stops=30)
     assert counts["strikes during a copy outside the lock"] > 0
+
+
+@pytest.mark.parametrize("storage", ctrl_c.STORAGES)
+def test_ctrl_c_in_any_call_leaves_the_lock_free_and_the_rows_right(storage):
+    assert ctrl_c.run(8, seed=0, storages=[storage]) == 8 * len(ctrl_c.CALLS)
+
+
+def test_ctrl_c_in_copy_from_frees_both_locks():
+    assert ctrl_c.run(600, seed=0, storages=["shared"], names=["ReplayBuffer.copy_from"]) == 600
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, DataBuffer, Queue])
+def test_every_public_call_is_interrupted_or_known_to_take_no_lock(kind):
+    public = {name for name in dir(kind) if not name.startswith(("_", "core_", "check_core"))}
+    calls = {name.rpartition(".")[2] for name in ctrl_c.CALLS}
+    assert public - {*dir(torch.nn.Module)} - calls - ctrl_c.WITHOUT_LOCK == set()
 
 
 # Each of these breaks one rule of the protocol, and lingers there so that a strike soon finds it.
@@ -70,3 +89,14 @@ def test_it_fails_if_ctrl_c_leaks_the_lock(monkeypatch):
     monkeypatch.setattr(crash.Arena, "sampler", sample_unguarded)
     with pytest.raises(AssertionError, match="hangs"):
         crash.run(kills=0, interrupts=500, seed=0, roles=["sampler"], patience=1)
+
+
+def test_it_fails_if_a_call_enters_the_lock_through_python(monkeypatch):
+    def enter_with_a_stack(scene):
+        for _ in range(20):
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(scene.replay.frozen())
+
+    monkeypatch.setitem(ctrl_c.CALLS, "frozen", enter_with_a_stack)
+    with pytest.raises(AssertionError, match="frozen left a lock held"):
+        ctrl_c.run(2000, seed=0, storages=["shared"], names=["frozen"])

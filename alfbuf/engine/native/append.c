@@ -5,11 +5,26 @@
 
 enum { PARTS_AHEAD = 16, LARGE_ROW = 1 << 11, LARGER_THAN_CACHES = 1 << 26 };
 
+static bool has_other_writer(const Writers *writers, i64 env) {
+    return writers->last[env] != *writers->this_writer && writers->last[env] != ANYONE;
+}
+
+/* Whether another process has written into an episode that this one left open. */
+static bool takes_turns(const Write *write) {
+    const Writers writers = write->store->writers;
+    if (!write->store->index.tags.base || !write->store->is_shared) return false;
+    if (write->mode & WHOLE_EPISODE) return false;
+    for (const Part *part = write->parts, *end = part + write->count; part < end; part++)
+        if (has_other_writer(&writers, part->env) && writers.left_open[part->env]) return true;
+    return false;
+}
+
 static Status claim_positions(Write *write, Claim *claim) {
     const Store *store = write->store;
     const Index copy = store->index, *index = &copy;
     bool keeps_all = write->mode & NO_OVERWRITE;
     if (keeps_all && store->signals[SHUT]) return ENDED;
+    if (store->signals[IS_INHERITED] || takes_turns(write)) return REFUSED;
     InFlight others = survey_tickets(store);
     bool has_claims = store->signals[TICKETS_IN_USE], is_behind = false, is_blocked = false;
     for (Part *part = write->parts, *end = part + write->count; part < end; part++) {
@@ -133,7 +148,8 @@ INLINE void tag_rows(const Write *write, const Index *index, i64 at, Progress *p
     const Part part = write->parts[at];
     const Column *checksums = &write->store->checksums;
     bool was_empty = *cursor(index, OLDEST, part.env) == part.base;
-    if (write->mode & WHOLE_EPISODE) progress->phase = CLOSED;
+    bool is_whole = write->mode & WHOLE_EPISODE;
+    bool remains_in_doubt = is_whole && begin_whole_episode(index, progress);
     for (i64 row = 0, step = at * write->steps; row < part.length; row++, step++) {
         i64 position = part.base + row, is_step = row < write->steps;
         int tag = tag_row(index, part.env, position, is_step && write->terminated[step],
@@ -142,13 +158,29 @@ INLINE void tag_rows(const Write *write, const Index *index, i64 at, Progress *p
             *(u64 *)row_of(index, checksums, part.env, position) +=
                 place_term(position, tag, progress->opened_at);
     }
-    if (write->mode & WHOLE_EPISODE) progress->phase = CLOSED;
+    if (is_whole) end_whole_episode(progress, remains_in_doubt);
+}
+
+/* Makes this process the env's writer, and has its first row begin a new episode. Each store here
+ * is safe by itself, so a death between them needs no journal. */
+static void take_over(const Store *store, i64 env) {
+    const Index *index = &store->index;
+    i64 *phase = cursor(index, PHASE, env);
+    if (has_other_writer(&store->writers, env) && *phase != CLOSED) {
+        if (index->doubts && *phase & ENDING) index->doubts[env] = true;
+        atomic_signal_fence(memory_order_seq_cst);
+        set_cursor(phase, *phase | RESTART);
+    }
+    store->writers.last[env] = *store->writers.this_writer;
 }
 
 /* New cursors go through a journal, which the lock's next holder finishes after a death. */
 static void commit(const Write write) {
     const Store *store = write.store;
     const Index index = store->index;
+    const Writers writers = store->writers;
+    const i64 this_writer = *writers.this_writer;
+    bool ends_doubts = false;
     i64 *words = store->journal_words, *values = store->journal_values, length = 0;
 #define STAGE(which, value)                                                                        \
     (words[length] = which * index.envs + part.env, values[length++] = value)
@@ -158,10 +190,15 @@ static void commit(const Write write) {
                    *later = &write.parts[least(at + PARTS_AHEAD, write.count - 1)];
         STAGE(NEXT, part.base + part.length);
         if (first_kept(&part)) STAGE(OLDEST, part.base + first_kept(&part));
-        if (!index.tags.base) continue;
+        if (!index.tags.base || !part.length) continue;
         __builtin_prefetch(tag_of(&index, later->env, later->base));
+        if (writers.last[part.env] != this_writer) take_over(store, part.env);
         Progress old = progress_of(&index, part.env), new = old;
         tag_rows(&write, &index, at, &new);
+        writers.left_open[part.env] = new.phase != CLOSED;
+        if (new.is_in_doubt) index.doubts[part.env] = true;
+        write.parts[at].ends_doubt = old.is_in_doubt && !new.is_in_doubt;
+        ends_doubts |= write.parts[at].ends_doubt;
         if (new.episode != old.episode)
             STAGE(EPISODE, new.episode), STAGE(OPENED_AT, new.opened_at);
         if (new.phase != old.phase) STAGE(PHASE, new.phase);
@@ -175,6 +212,9 @@ static void commit(const Write write) {
     atomic_signal_fence(memory_order_seq_cst);
     *store->journal_length = 0;
     atomic_store_explicit(&store->lock->unsettled, false, memory_order_release);
+    /* A doubt ends last, so a death can only make it cost one more row. */
+    for (const Part *part = write.parts; ends_doubts && part < write.parts + write.count; part++)
+        if (part->length && part->ends_doubt) index.doubts[part->env] = false;
 }
 
 /* DONE if all claims before this one are committed, BUSY if some are not, REFUSED after a gap. */
@@ -201,6 +241,7 @@ static Status commit_in_turn(const Write *write, Claim claim) {
         lock_release(store->lock);
         lock_wait(store->lock, seen);
     }
+    if (turn == DONE && takes_turns(write)) turn = REFUSED;
     bool is_shut = write->mode & NO_OVERWRITE && store->signals[SHUT];
     if (turn == DONE && !is_shut) {
         lock_notify(store->lock);

@@ -8,7 +8,7 @@
 
 typedef enum { DONE, REFUSED, BUSY, FULL, EMPTY, HELD_BACK, ENDED } Status;
 enum { LIMITED = 1, COUNTED = 2, TIME_AXIS = 4, NO_OVERWRITE = 8, CONVERTED = 16 };
-enum { WHOLE_EPISODE = 32, REDRAW = 64 };
+enum { WHOLE_EPISODE = 32, REDRAW = 64, MUST_FIT = 128 };
 
 /* As in store/live.py. */
 enum { TICKETS = 32, WEIGHTED_VIEWS = 4, COUNTING_VIEWS = 8, VIEW_HEADER = 16 };
@@ -57,6 +57,13 @@ typedef struct {
     double is_whole, alpha, eps;
 } Weighing;
 
+/* As in store/writers.py. */
+enum { ANYONE = 0 };
+typedef struct {
+    const i64 *this_writer;
+    i64 *last, *left_open;
+} Writers;
+
 /* A store's arrays, as host.py binds them. */
 typedef struct {
     Index index;
@@ -73,6 +80,7 @@ typedef struct {
     Lock *lock;
     i64 *signals, *horizon, *edits, *claims, *reserved;
     Ticket *tickets;
+    Writers writers;
     Pace pace;
     Levels levels;
     i64 view_words, *weighted_views, *counting_views;

@@ -239,6 +239,18 @@ static bool shape_fits(const Format *given, const Format *wanted, Outer *outer) 
     return true;
 }
 
+/* False if a finite number became infinite. */
+VECTORISED static bool narrow(float *to, const double *from, i64 count) {
+    int has_infinity = false;
+    for (i64 at = 0; at < count; at++) {
+        to[at] = from[at];
+        has_infinity |= fabsf(to[at]) == INFINITY;
+    }
+    for (i64 at = 0; has_infinity && at < count; at++)
+        if (isinf(to[at]) && !isinf(from[at])) return false;
+    return true;
+}
+
 /* The values of a leaf in the format that is wanted, or NULL if Python has to look at it. */
 const char *open_leaf(Scratch *scratch, PyObject *leaf, const Format *wanted, Outer *outer) {
     Values values = {0};
@@ -252,9 +264,10 @@ const char *open_leaf(Scratch *scratch, PyObject *leaf, const Format *wanted, Ou
         return NULL;
     i64 count = product(given->shape, given->ndim);
     char *converted = scratch_take(scratch, count, wanted->itemsize);
-    bool widens = wanted->itemsize == 8;
-    for (i64 at = 0; converted && at < count; at++)
-        store_real(converted, at, widens, load_real(values.data, at, !widens));
+    if (!converted) return NULL;
+    if (wanted->itemsize == 4)
+        return narrow((float *)converted, (const double *)values.data, count) ? converted : NULL;
+    for (i64 at = 0; at < count; at++) ((double *)converted)[at] = ((const float *)values.data)[at];
     return converted;
 }
 

@@ -182,7 +182,7 @@ int update(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     is_open = is_open && (update.weights = scratch_take(scratch, update.count, sizeof(double))) &&
               check_priorities(self, scratch, update.priorities, update.count,
                                PyLong_AsLong(arguments[3]), &largest);
-    if (!is_open) return PyErr_Occurred() ? -1 : REFUSED;
+    if (!is_open || store->signals[IS_INHERITED]) return PyErr_Occurred() ? -1 : REFUSED;
     if (alpha_and_eps) weigh_update(update, alpha_and_eps[0], alpha_and_eps[1]);
     if (!lock_take(store->lock)) return BUSY;
     bool is_sound = keep_stored(store, &update);

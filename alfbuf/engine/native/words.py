@@ -66,6 +66,7 @@ def index_words(store: Store) -> tuple[Any, ...]:
         *rings[0],
         *rings[1],
         endings and endings.final_rows,
+        store.live.writers.doubts if endings and endings.takes_final_rows else None,
     )
 
 

@@ -97,7 +97,8 @@ bool open_write(Engine *self, Scratch *scratch, PyObject *const *arguments, Writ
                                        store->leaves, &all, write->leaves))
         return false;
     write->steps = has_time ? all.sizes[all.count - 1] : 1;
-    if (write->mode & NO_OVERWRITE && write->steps > store->index.max_length) return false;
+    bool must_fit = write->mode & (NO_OVERWRITE | MUST_FIT);
+    if (must_fit && write->steps > store->index.max_length) return false;
     if (!open_extents(scratch, extents, write)) return false;
     if (store->index.tags.base) {
         write->terminated = write->leaves[store->terminated];

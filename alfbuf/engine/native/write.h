@@ -11,6 +11,7 @@ typedef struct {
     i64 most_kept;      /* of more rows than this, only the last are written */
     i64 base;           /* the position of the first, once that is claimed */
     const char **final; /* the leaves of the final observation */
+    bool ends_doubt;    /* set at the commit: whether the rows settle their env's doubt */
 } Part;
 
 typedef struct {

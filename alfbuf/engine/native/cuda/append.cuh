@@ -84,7 +84,7 @@ KERNEL(commit_write, Write) {
         i64 base = *cursor(index, NEXT, env);
         i64 oldest = most(*cursor(index, OLDEST, env), base + length - index->max_length);
         Progress at = progress_of(index, env);
-        if (call.is_whole_episode) at.phase = CLOSED;
+        bool remains_in_doubt = call.is_whole_episode && begin_whole_episode(index, &at);
         for (i64 row = 0; row < length; row++) {
             i64 step = part * call.steps + least(row, call.steps - 1);
             if (buffer->priorities.base)
@@ -98,6 +98,8 @@ KERNEL(commit_write, Write) {
         }
         *cursor(index, OLDEST, env) = oldest, *cursor(index, NEXT, env) = base + length;
         *cursor(index, EPISODE, env) = at.episode, *cursor(index, OPENED_AT, env) = at.opened_at;
-        *cursor(index, PHASE, env) = call.is_whole_episode ? CLOSED : at.phase;
+        if (call.is_whole_episode) end_whole_episode(&at, remains_in_doubt);
+        *cursor(index, PHASE, env) = at.phase;
+        if (index->doubts) index->doubts[env] = at.is_in_doubt;
     }
 }

@@ -177,6 +177,8 @@ class CudaEngine(ArrayEngine):
             ids, count, steps, leaves, values = opened(
                 inputs, record, env_ids, mode, final, priorities
             )
+            if mode & words.MUST_FIT and steps > store.max_length:
+                return REFUSED
             if not count * steps:
                 return DONE
             has_finals, needs_finals = final is not None, may_end and final is None

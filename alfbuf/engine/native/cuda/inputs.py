@@ -7,7 +7,14 @@ import torch
 
 from alfbuf.errors import UnsupportedError
 from alfbuf.specs import TensorSpec
-from alfbuf.store.inputs import as_handles, as_integers, as_values, with_shape
+from alfbuf.store.inputs import (
+    as_handles,
+    as_integers,
+    as_values,
+    has_overflowed,
+    may_overflow,
+    with_shape,
+)
 from alfbuf.store.tensors import as_tensor, has_memory, to_device
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -30,7 +37,10 @@ class Inputs:
             if tensor.dtype is spec.dtype:
                 return tensor.resolve_conj().resolve_neg().contiguous()
             if not spec.is_discrete and torch.can_cast(tensor.dtype, spec.dtype):
-                return tensor.detach().to(spec.dtype).resolve_conj().contiguous()
+                result = tensor.detach().to(spec.dtype).resolve_conj().contiguous()
+                if may_overflow(tensor.dtype, spec.dtype):
+                    self._note_loss(has_overflowed(tensor, result))
+                return result
             if self._is_deferred and not tensor.is_complex():
                 return self._narrowed(tensor.detach(), spec.dtype).contiguous()
         return self.upload(name, as_values(name, value, spec, outer, None), spec.dtype)
@@ -54,8 +64,11 @@ class Inputs:
     def _narrowed(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         result = tensor.to(dtype)
         differs = ((result.to(tensor.dtype) != tensor) | (result.double() != tensor.double())).any()
-        self.is_lossy = differs if self.is_lossy is None else self.is_lossy | differs
+        self._note_loss(differs)
         return result
+
+    def _note_loss(self, is_lossy: torch.Tensor) -> None:
+        self.is_lossy = is_lossy if self.is_lossy is None else self.is_lossy | is_lossy
 
 
 def broadcast(env_ids: torch.Tensor, positions: torch.Tensor) -> list[torch.Tensor]:

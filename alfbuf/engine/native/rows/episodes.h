@@ -11,6 +11,7 @@ typedef struct {
 /* An env's episode cursors, while rows are added. */
 typedef struct {
     i64 episode, opened_at, phase;
+    bool is_in_doubt; /* whether the next row may be the final row of an episode that was cut off */
 } Progress;
 
 INLINE int *tag_of(const Index *index, i64 env, i64 position) {
@@ -23,8 +24,14 @@ INLINE i64 *start_of(const Index *index, i64 env, i64 episode) {
 
 INLINE Progress progress_of(const Index *index, i64 env) {
     Progress found = {*cursor(index, EPISODE, env), *cursor(index, OPENED_AT, env),
-                      *cursor(index, PHASE, env)};
+                      *cursor(index, PHASE, env), index->doubts && index->doubts[env]};
     return found;
+}
+
+/* Closes the episode early. If it awaited its final row, that row may still come. */
+INLINE void cut_episode(const Index *index, Progress *at) {
+    at->is_in_doubt |= index->doubts && at->phase & ENDING;
+    at->phase = CLOSED;
 }
 
 /* Moves on by one row, writes its tag and its episode's start, and gives the tag. A final row's own
@@ -32,13 +39,29 @@ INLINE Progress progress_of(const Index *index, i64 env) {
 INLINE int tag_row(const Index *index, i64 env, i64 position, bool terminated, bool truncated,
                    bool was_empty, Progress *at) {
     if (at->phase != OPEN && at->phase != ENDING) at->episode++, at->opened_at = position;
-    bool is_final = at->phase == ENDING, ends = terminated || truncated;
+    bool is_final = at->phase == ENDING || at->is_in_doubt;
+    bool ends = terminated || truncated;
+    at->is_in_doubt &= ends; /* if this row was a step after all, a final row follows it */
     at->phase = is_final || (ends && !index->final_rows) ? CLOSED : ends ? ENDING : OPEN;
     if (at->opened_at == position ||
         (was_empty && (*start_of(index, env, at->episode) & ~DROPPED) != at->opened_at))
         *start_of(index, env, at->episode) = at->opened_at;
     return *tag_of(index, env, position) =
                (at->episode & EPISODE_MASK) << 1 | (terminated && !is_final);
+}
+
+/* A whole episode starts after a cut, and none of its own rows is in doubt. Gives the doubt that
+ * remains for the row after it. */
+INLINE bool begin_whole_episode(const Index *index, Progress *at) {
+    cut_episode(index, at);
+    bool is_in_doubt = at->is_in_doubt;
+    at->is_in_doubt = false;
+    return is_in_doubt;
+}
+
+INLINE void end_whole_episode(Progress *at, bool is_in_doubt) {
+    at->phase = CLOSED;
+    at->is_in_doubt = is_in_doubt;
 }
 
 INLINE i64 episode_of(const Index *index, i64 env, i64 position) {

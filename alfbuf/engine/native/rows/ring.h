@@ -19,7 +19,16 @@ enum { CLOSED = 0, OPEN = 1, ENDING = 2, RESTART = 4, EPISODE_MASK = (1 << 30) -
 #define DROPPED (1ll << 62)
 
 /* The signals, as in store/live.py. */
-enum { STOPS, SHUT, LOADS, TICKETS_IN_USE, NEWEST_CLAIM, TICKETS_WITHHELD, HAS_DROPS };
+enum {
+    STOPS,
+    SHUT,
+    LOADS,
+    TICKETS_IN_USE,
+    NEWEST_CLAIM,
+    TICKETS_WITHHELD,
+    HAS_DROPS,
+    IS_INHERITED
+};
 
 /* An array [envs, max_length, ...], with its strides in bytes. `base` is 0 if there is none. */
 typedef struct {
@@ -32,6 +41,7 @@ typedef struct {
     i64 *cursors; /* [CURSORS, envs] */
     Column tags, starts;
     i64 final_rows;
+    i64 *doubts; /* [envs], as in store/writers.py; 0 unless the caller gives the final rows */
 } Index;
 
 INLINE i64 least(i64 one, i64 other) { return one < other ? one : other; }

@@ -1,0 +1,77 @@
+"""Who writes to each env, so that no episode joins the steps of two processes.
+
+A *writer* is a process. append.c applies the same rules.
+"""
+
+import os
+import weakref
+
+import numpy as np
+
+from alfbuf.errors import StateError
+from alfbuf.system.memory import Array
+
+# An env with this writer goes on with its open episode, whoever writes next.
+ANYONE = 0
+
+# The id of this process. It holds the pid under random bits, since pids are used again.
+THIS_WRITER = np.zeros(1, np.int64)
+_PID_BITS = 32
+
+
+class Writers:
+    """Use it under the store's lock. Each array has one int64 for each env.
+
+    Attributes:
+        last: shared: the id of the env's last writer, or `ANYONE`.
+        doubts: shared: whether the env's next row may be a final row whose episode was cut off.
+            Such a row is stored as an episode with no steps, so no transition touches it.
+        left_open: private: whether this process's last write left the env's episode open.
+    """
+
+    def __init__(self, last: Array, doubts: Array) -> None:
+        self.last = last
+        self.doubts = doubts
+        self.left_open = np.zeros(len(last), np.int64)
+        _in_this_process.add(self)
+
+    def are_others(self, env_ids: Array) -> Array:
+        """Which of the envs another process wrote to last."""
+        last = self.last[env_ids]
+        return np.asarray((last != ANYONE) & (last != THIS_WRITER))
+
+    def refuse_turns(self, env_ids: Array) -> None:
+        """Raises if another process has written into an episode that this one left open."""
+        taken = env_ids[self.are_others(env_ids) & (self.left_open[env_ids] != 0)]
+        if taken.size:
+            env = taken[0]
+            raise StateError(
+                f"process {self.last[env] % 2**_PID_BITS} wrote to env {env} in the middle of "
+                "this process's episode. Give each process its own env_ids, or write with "
+                f"add_episode. If this step begins a new episode, call end_episodes([{env}]) first"
+            )
+
+    def release(self, env_ids: Array) -> None:
+        """For a caller who has said how the envs go on: their next rows are taken as they come."""
+        self.last[env_ids] = ANYONE
+        self.doubts[env_ids] = False
+        self.left_open[env_ids] = False
+
+    def copy_from(self, other: "Writers") -> None:
+        self.last[:] = other.last
+        self.doubts[:] = other.doubts
+        self.left_open[:] = other.left_open
+
+
+_in_this_process: weakref.WeakSet[Writers] = weakref.WeakSet()
+
+
+def _become_a_new_writer() -> None:
+    THIS_WRITER[0] = int.from_bytes(os.urandom(3)) << _PID_BITS | os.getpid()
+    for writers in _in_this_process:
+        writers.left_open[:] = False
+
+
+_become_a_new_writer()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_become_a_new_writer)

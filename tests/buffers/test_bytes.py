@@ -5,7 +5,6 @@ import copy
 import pickle
 import queue
 import sys
-import threading
 
 import cv2
 import gymnasium
@@ -30,7 +29,9 @@ from alfbuf.data import compilable, mix, prefetch
 from alfbuf.envs import step_spec
 from alfbuf.replay import Chunk, FrameStack, Map, NStep, Prioritized
 from alfbuf.store.codecs import Codec
+from alfbuf.store.live import LOADS
 from tests.overrun import Unchanged
+from tests.processes.children import until
 from tests.replay.helpers import STEP
 
 IMAGE = TensorSpec((24, 32, 3), torch.uint8)
@@ -190,31 +191,31 @@ def test_a_ring_that_wraps_within_the_default_room_goes_on():
 @pytest.mark.parametrize("codec", ["lz4", "zstd"])
 def test_a_frame_that_is_added_during_a_load_is_right_or_absent(codec):
     """The load replaces the reference that frames are XORed with."""
-    size = 2**20
+    size = 2**12
     backgrounds = np.random.default_rng(0).integers(0, 256, (2, size), np.uint8)
     spec = {"frame": CompressedSpec(TensorSpec((size,), "uint8"), codec), "kind": TensorSpec(())}
+    spec["ballast"] = [TensorSpec((2**21,), "uint8")] * 12  # so that a load takes a while
+    ballast = [np.zeros((1, 2**21), np.uint8)] * 12
+    items = [{"frame": backgrounds[k, None], "kind": [k], "ballast": ballast} for k in range(2)]
     states = []
-    for kind in range(2):
-        buffer = DataBuffer(spec, 4)
-        buffer.add_batch({"frame": backgrounds[kind, None], "kind": [kind]})
+    for item in items:
+        buffer = DataBuffer(spec, 2, max_bytes=2**20)
+        buffer.add_batch(item)
         states.append(copy.deepcopy(buffer.state_dict()))
-    for attempt in range(20):
-        kind = attempt % 2
-        buffer.load_state_dict(states[kind])
-        started = threading.Event()
+    signals = buffer.core_store.live.signals
 
-        def add(kind=kind, started=started):
-            started.set()
-            for _ in range(3):
-                buffer.add_batch({"frame": backgrounds[kind, None], "kind": [kind]})
+    def add_once_it_loads(item, loads):
+        until(lambda: signals[LOADS] != loads)
+        buffer.add_batch(item)
 
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            adding = pool.submit(add)
-            started.wait()
-            buffer.load_state_dict(states[1 - kind])
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for kind in [0, 1] * 10:
+            adding = pool.submit(add_once_it_loads, items[1 - kind], signals[LOADS])
+            buffer.load_state_dict(states[kind])
             adding.result()
-        stored = buffer.get_all()
-        assert np.array_equal(stored["frame"], backgrounds[stored["kind"].long()].reshape(-1, size))
+            stored = buffer.get_all(fields=["frame", "kind"])
+            assert stored["kind"].tolist() == [kind, 1 - kind]
+            assert np.array_equal(stored["frame"], backgrounds[[kind, 1 - kind]])
 
 
 def test_step_spec_takes_text_and_sequence_spaces():

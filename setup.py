@@ -82,7 +82,7 @@ class BuildWithZig(build_ext):
 
 setup(
     name="alfbuf",
-    version="0.1.0",
+    version="0.2.0",
     description="Reinforcement-learning experience for PyTorch: fast, shared, saved with the model",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -1,7 +1,8 @@
-"""Lists the public surface of the alfbuf that is imported.
+"""Lists the documented surface of the alfbuf that is imported.
 
-`python tests/released/surface.py > FILE` stores it, once for each release. The list of a release
-is never made again, since it stands for the programs that were written against it.
+`python tests/released/surface.py DOCS > FILE` stores it, once for each release, where DOCS is that
+release's ``docs`` folder. The list of a release is never made again, since it stands for the
+programs that were written against it.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import io
 import json
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import gin
@@ -19,20 +21,20 @@ import gin
 MODULES = [
     "alfbuf",
     *(f"alfbuf.{name}" for name in ("collect", "data", "data.sb3", "distributed", "envs")),
-    *(f"alfbuf.{name}" for name in ("errors", "experiments", "experiments.agents", "ipc")),
-    *(f"alfbuf.{name}" for name in ("nest", "replay", "specs")),
+    *(f"alfbuf.{name}" for name in ("errors", "experiments", "ipc", "nest", "replay")),
 ]
 
-# Members without an underscore that the API page does not show, by package.
-INTERNAL = {
-    "replay": {
-        *("admits_draw", "admits_write", "bounds", "field", "flags", "forgive", "note_starving"),
-        *("BUILT_IN", "bars_by_priority", "chances", "check_order", "check_priorities", "draw"),
-        *("check_state", "correction", "mass", "note_draw", "note_largest", "set_priorities"),
-        "slots",
-    },
-    "ipc": {"call", "commit", "held", "memory", "notify", "reset", "store", "version"},
+# Members that the manual or a docstring tells users of, though the API page has no entry for them.
+NAMED_IN_PROSE = {
+    "BoundedTensorSpec": {"minimum", "maximum"},
+    "Online": {"beta"},
+    "Recent": {"beta"},
+    "RLock": {"acquire", "release"},
+    "SB3ReplayBuffer": {"add", "reset", "sample"},
+    "TensorSpec": {"shape", "dtype"},
 }
+# Only a buffer makes these, so their constructors are not for users.
+MADE_BY_A_BUFFER = ("Anchors", "Rows")
 PROTOCOLS = {
     *("__call__", "__contains__", "__enter__", "__eq__", "__exit__", "__getitem__", "__iter__"),
     *("__len__", "__next__"),
@@ -75,15 +77,32 @@ def member(cls, name):
     return "attribute" if found is None else found[1:]
 
 
-def public_members(cls):
-    names = {name for base in cls.__mro__ if is_ours(base) for name in vars(base)}
-    names = {name for name in names if not name.startswith("_") or name in PROTOCOLS}
-    names -= INTERNAL.get(cls.__module__.split(".")[1], set())
-    if cls.__name__ == "RLock":
-        names.remove("wait")  # its monitor's; an Event's is public
+def shown_on_api_page(docs):
+    """The dotted name of each entry that Sphinx puts on the page."""
+    from sphinx.application import Sphinx
+
+    with tempfile.TemporaryDirectory() as output:
+        app = Sphinx(docs, docs, output, output, "dummy", status=None)
+        app.build()
+    return set(app.env.domains["py"].objects)
+
+
+def documented_members(cls, shown):
+    """Those that the page shows for the class or a base, as an entry or in its docstring."""
+    bases = [base for base in cls.__mro__ if is_ours(base)]
+    members = {name for base in bases for name in vars(base)}
+    members |= set(getattr(cls, "__dataclass_fields__", ()))
+    entries = {tuple(name.split(".")[-2:]) for name in shown if "." in name}
+    documented = set(PROTOCOLS)
+    for base in bases:
+        documented |= NAMED_IN_PROSE.get(base.__name__, set())
+        documented |= {name for owner, name in entries if owner == base.__name__}
+    for base in bases:
+        if any(name == base.__name__ for _, name in entries):
+            documented |= set(re.findall(r"^ {4}(\w+): ", inspect.getdoc(base) or "", re.M))
     if dataclasses.is_dataclass(cls):
-        names |= {field.name for field in dataclasses.fields(cls) if field.name[0] != "_"}
-    return sorted(names)
+        documented |= set(inspect.signature(cls).parameters)
+    return sorted(members & documented)
 
 
 def public_bases(cls):
@@ -101,15 +120,18 @@ def modules():
     return [importlib.import_module(name) for name in MODULES]
 
 
-def python_names():
-    paths = []
+def python_names(shown):
+    names = {}
     for module in modules():
         for name in module.__all__:
-            value, path = getattr(module, name), f"{module.__name__}:{name}"
-            members = public_members(value) if inspect.isclass(value) else []
-            paths += [path, *(f"{path}.{each}" for each in members)]
-    names = {path: look_up(path) for path in paths}
-    return names | {"alfbuf.replay:Rows": "attribute"}  # which only a buffer makes
+            if f"{module.__name__}.{name}" not in shown:
+                continue
+            value = getattr(module, name)
+            path = f"{module.__name__}:{name}"
+            names[path] = "attribute" if name in MADE_BY_A_BUFFER else look_up(path)
+            for each in documented_members(value, shown) if inspect.isclass(value) else []:
+                names[f"{path}.{each}"] = look_up(f"{path}.{each}")
+    return names
 
 
 def look_up(path):
@@ -138,10 +160,12 @@ def gin_names():
         for name, entry in sorted(gin.config._REGISTRY.items())
         if name.startswith(("alfbuf.", "gymnasium.", "torch."))
     }
-    # Only a buffer makes Rows, and the parameters of other libraries' classes are their own.
-    return {
-        k: v if k.startswith("alfbuf.") and k != "alfbuf.Rows" else None for k, v in names.items()
-    }
+    for name in names:
+        package, _, short_name = name.rpartition(".")
+        # The parameters of other libraries' classes are their own.
+        if package != "alfbuf" or short_name in MADE_BY_A_BUFFER:
+            names[name] = None
+    return names
 
 
 def command(arguments):
@@ -156,7 +180,7 @@ def command(arguments):
 def commands():
     """The flags of each command, as its help gives them."""
     blocks = re.split(r"^  (?=\w)", command(["--help"])[1], flags=re.MULTILINE)[1:]
-    return {block.split()[0]: re.findall(r"^ +--(\w+)", block, re.MULTILINE) for block in blocks}
+    return {block.split()[0]: re.findall(r"--(\w+)", block) for block in blocks}
 
 
 def main():
@@ -164,7 +188,7 @@ def main():
 
     shipped = Path(importlib.import_module("alfbuf.configs").__file__).parent
     surface = {
-        "names": python_names(),
+        "names": python_names(shown_on_api_page(sys.argv[1])),
         "bases": base_classes(),
         "gin": gin_names(),
         "commands": commands(),

@@ -1,22 +1,24 @@
 """Batches drawn from several buffers in fixed shares."""
 
-from collections.abc import Callable, Sequence
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import torch
 
-from alfbuf import nest
 from alfbuf.buffers.eager import eager
 from alfbuf.byte_specs import Ragged
-from alfbuf.errors import InvalidValueError, StructureError
+from alfbuf.data.mixable import require_mixable, require_same_settings
+from alfbuf.errors import InvalidValueError, UnsupportedError
 from alfbuf.nest.structure import Nest, children, is_nested, with_children
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.replay.writes import PRIORITY
 from alfbuf.store.inputs import as_count, as_env_ids, as_handles, as_number, as_values
 from alfbuf.store.objects import is_text
-from alfbuf.store.record import Record
 from alfbuf.store.tensors import as_array, concatenate, is_host
 
 Batch = tuple[Nest, BatchInfo]
@@ -26,7 +28,8 @@ def mix(buffers: Sequence[ReplayBuffer], shares: Sequence[float] | None = None) 
     """Several buffers as one source, with `get_batch`, `can_sample` and `update_priority`.
 
     Args:
-        buffers: their batches must have the same fields, shapes, dtypes and device.
+        buffers: their batches must have the same fields, shapes, dtypes and device. None may have
+            `Normalize`, and they must agree on each gamma and on the offsets of each `Chunk`.
         shares: a positive number for each buffer, on any scale; by default equal ones.
     """
     return Mixture(buffers, shares)
@@ -37,27 +40,34 @@ class Mixture:
     """What `mix` gives. The buffers' envs are numbered on, from one buffer to the next."""
 
     def __init__(self, buffers: Sequence[ReplayBuffer], shares: Sequence[float] | None) -> None:
-        if not (isinstance(buffers, list | tuple) and buffers):
-            raise InvalidValueError("buffers: expected a list of at least one ReplayBuffer")
-        for index, buffer in enumerate(buffers):
-            if not isinstance(buffer, ReplayBuffer):
-                kind = type(buffer).__name__
-                raise InvalidValueError(f"buffers: expected a ReplayBuffer, got a {kind}")
-            _require_alike(buffers[0], buffer, index)
-        given = [1.0] * len(buffers) if shares is None else shares
-        weights = np.array([as_number("a share", share) for share in given])
-        if len(weights) != len(buffers) or not weights.all():
-            raise InvalidValueError(
-                f"shares: expected {len(buffers)} positive numbers, got {weights.tolist()}"
-            )
-        self.buffers, self._shares = tuple(buffers), weights / weights.sum()
+        require_mixable(buffers)
+        self._buffers = tuple(buffers)
+        self._shares = _as_shares(shares, len(buffers))
         self._first_envs = np.cumsum([0, *(buffer.num_environments for buffer in buffers)]).tolist()
+
+    @property
+    def buffers(self) -> tuple[ReplayBuffer, ...]:
+        """The buffers, in the order of their samples in a batch."""
+        return self._buffers
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """Each buffer's share of a batch. They add up to 1, and cannot be assigned."""
+        return tuple(map(float, _fractions(self._shares)))
+
+    @shares.setter
+    def shares(self, shares: Sequence[float]) -> None:
+        # A DataLoader's workers hold copies of the mix, which an assignment would not reach.
+        raise UnsupportedError(
+            "the shares of a mix are fixed: make another with mix(old.buffers, shares), "
+            "which copies no data"
+        )
 
     def get_batch(self, batch_size: int, batch_length: int | None = None, **options: Any) -> Batch:
         """As `ReplayBuffer.get_batch`: each buffer's share of the batch, one after another.
 
-        `BatchInfo.probabilities` include the share. Importance weights are each buffer's own, and
-        so is the `timeout`.
+        `BatchInfo.probabilities` include the share. Importance weights are scaled so that each
+        buffer also has its share of their sum. The `timeout` applies to each buffer in turn.
         """
         return self.join(
             batch_size, lambda buffer, size: buffer.get_batch(size, batch_length, **options)
@@ -94,28 +104,71 @@ class Mixture:
         for buffer, handles, own_values in updates:
             buffer.update_priority(*handles, own_values)
 
-    def _sizes(self, batch_size: int) -> list[int]:
-        """Whole numbers that add up to `batch_size`: the largest remainders are rounded up."""
-        exact = self._shares * as_count("batch_size", batch_size)
-        sizes = exact.astype(np.int64)
-        sizes[np.argsort(sizes - exact, kind="stable")[: batch_size - sizes.sum()]] += 1
-        if not sizes.all():
-            raise InvalidValueError(
-                f"a batch of {batch_size} is too small to hold buffer {sizes.argmin()}'s share, "
-                f"{self._shares[sizes.argmin()]:.3g}"
-            )
-        return [*map(int, sizes)]
+    def _sizes(self, batch_size: int) -> tuple[int, ...]:
+        return _split(as_count("batch_size", batch_size), self._shares)
 
     def join(self, batch_size: int, draw: Callable[[ReplayBuffer, int], Batch]) -> Batch:
+        """One batch of what ``draw(buffer, size)`` gives for each buffer."""
         sizes = self._sizes(batch_size)
+        require_same_settings(self.buffers)  # a gamma can be assigned at any time
         batches, infos = zip(*map(draw, self.buffers, sizes), strict=True)
         for info, size, first in zip(infos, sizes, self._first_envs, strict=False):
             _editable(info.env_ids)[...] += first
-            _editable(info.probabilities)[...] *= size / batch_size
+            _editable(info.probabilities)[...] *= size / sum(sizes)
+        _balance([info.importance_weights for info in infos])
         axis = infos[0].env_ids.ndim - 1
         fields = [concatenate([getattr(i, name) for i in infos], axis) for name in INFO_FIELDS]
         batch = _joined(batches, axis)
         return batch, BatchInfo(*fields)
+
+
+def _as_shares(shares: Sequence[float] | None, count: int) -> tuple[float, ...]:
+    if shares is None:
+        return (1.0,) * count
+    refusal = InvalidValueError(f"shares: expected {count} positive numbers, got {shares!r:.200}")
+    if isinstance(shares, Mapping | set | frozenset) or not np.iterable(shares):
+        raise refusal
+    numbers = tuple(as_number("a share", share) for share in shares)
+    if len(numbers) != count or not all(numbers):
+        raise refusal
+    return numbers
+
+
+def _fractions(shares: Sequence[float]) -> list[Fraction]:
+    """Each share's part of the whole. Fractions neither overflow nor round, as floats would."""
+    total = sum(map(Fraction, shares))
+    return [Fraction(share) / total for share in shares]
+
+
+@functools.lru_cache
+def _split(batch_size: int, shares: tuple[float, ...]) -> tuple[int, ...]:
+    """Whole numbers that add up to `batch_size`: the largest remainders are rounded up."""
+    exact = [fraction * batch_size for fraction in _fractions(shares)]
+    sizes = [math.floor(size) for size in exact]
+    by_remainder = sorted(range(len(sizes)), key=lambda index: sizes[index] - exact[index])
+    for index in by_remainder[: batch_size - sum(sizes)]:
+        sizes[index] += 1
+    if 0 in sizes:
+        index = sizes.index(0)
+        raise InvalidValueError(
+            f"a batch of {batch_size} is too small to hold buffer {index}'s share, "
+            f"{float(exact[index] / batch_size):.3g}"
+        )
+    return tuple(sizes)
+
+
+def _balance(weights: Sequence[torch.Tensor]) -> None:
+    """Scales each buffer's importance weights ``[..., size]``, in place, to the same mean.
+
+    A prioritized buffer's are divided by their largest, so most are far below a uniform buffer's
+    ones. Every buffer is scaled down to the smallest mean, which keeps the largest weight at 1.
+    """
+    parts = [_editable(part) for part in weights]
+    # A draw that found no anchor, as one with sync=False may, must not divide by zero.
+    means = [part.mean(-1)[..., None].clip(min=1e-30) for part in parts]
+    smallest = functools.reduce(lambda least, mean: least.clip(max=mean), means)
+    for part, mean in zip(parts, means, strict=True):
+        part *= smallest / mean
 
 
 def _joined(parts: Sequence[Nest], axis: int) -> Nest:
@@ -132,20 +185,6 @@ def _joined(parts: Sequence[Nest], axis: int) -> Nest:
         items = {key: [children(part)[key] for part in parts] for key in children(first)}
         return with_children(first, {key: _joined(each, axis) for key, each in items.items()})
     return None if first is None else concatenate([*parts], axis)
-
-
-def _require_alike(first: ReplayBuffer, other: ReplayBuffer, index: int) -> None:
-    names = "buffer 0", f"buffer {index}"
-    nest.assert_same_structure(first.output_spec, other.output_spec)
-    ours, theirs = Record(first.output_spec), Record(other.output_spec)
-    for path, one, two in zip(ours.paths, ours.specs, theirs.specs, strict=True):
-        if (one.shape, one.dtype) != (two.shape, two.dtype):
-            raise StructureError(f"field {path!r} is {one} in {names[0]} and {two} in {names[1]}")
-    if first.output_device != other.output_device:
-        raise InvalidValueError(
-            f"{names[0]} gives batches on {first.output_device} and {names[1]} on "
-            f"{other.output_device}: give them the same output_device"
-        )
 
 
 # On the host this uses NumPy, since torch's parallel operations can hang in a forked child.

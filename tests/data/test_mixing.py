@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 from alfbuf import DataBuffer, ReplayBuffer, TensorSpec, errors
-from alfbuf.data import mix
-from alfbuf.replay import Prioritized, Recent
+from alfbuf.data import from_arrays, mix, prefetch
+from alfbuf.replay import Chunk, EpisodeReturn, Map, Normalize, NStep, Prioritized, Recent, Scaler
 from tests.data.steps import SPEC, counting
 
 
@@ -24,6 +25,9 @@ def chances(buffer):
         ([1, 2, 5], 16, [2, 4, 10]),
         ([0.1, 0.2, 0.7], 10, [1, 2, 7]),
         ([0.26, 0.29, 0.45], 10, [3, 3, 4]),
+        ([1e308, 1e308, 5e307], 10, [4, 4, 2]),
+        ([5e-324, 5e-324, 1e-323], 8, [2, 2, 4]),
+        (torch.tensor([1, 2, 5]), np.int8(16), [2, 4, 10]),
     ],
 )
 def test_every_batch_has_the_same_shares(shares, size, expected):
@@ -103,6 +107,9 @@ def test_an_empty_buffer_is_not_made_up_for():
         (lambda: counting(1), [1], "2 positive numbers"),
         (lambda: counting(1), [1, 0], "2 positive numbers"),
         (lambda: counting(1), [1, float("nan")], "finite"),
+        (lambda: counting(1), [1, float("inf")], "finite"),
+        (lambda: counting(1), 0.5, "2 positive numbers"),
+        (lambda: counting(1), {1: 0.9, 2: 0.1}, "2 positive numbers"),
     ],
 )
 def test_what_cannot_be_mixed_is_refused(other, shares, message):
@@ -113,3 +120,75 @@ def test_what_cannot_be_mixed_is_refused(other, shares, message):
 def test_a_share_is_never_rounded_away_in_silence():
     with pytest.raises(errors.InvalidValueError, match="too small to hold buffer 1"):
         mix([counting(1), counting(1)], [99, 1]).get_batch(8)
+
+
+def test_shares_can_be_read_and_not_assigned():
+    mixture = mix([counting(1), counting(1, base=1)], [1, 3])
+    with pytest.raises(errors.UnsupportedError, match=r"mix\(old.buffers, shares\)"):
+        mixture.shares = [3, 1]
+    assert mixture.shares == (0.25, 0.75)
+    assert mixture.get_batch(8)[0]["x"].sum() == 6
+    assert mix(mixture.buffers, [3, 1]).get_batch(8)[0]["x"].sum() == 2
+
+
+@pytest.mark.parametrize("groups", [None, 2])
+@pytest.mark.parametrize("share", [0.5, 0.25])
+def test_each_buffer_has_its_share_of_the_weighted_loss(groups, share):
+    skewed = counting(4, 2, selector=Prioritized(alpha=1, beta=1, eps=0), seed=0)
+    priorities = torch.tensor([[1.0, 10, 20, 50], [1, 2, 3, 4]])
+    skewed.update_priority([[0], [1]], [range(4)], priorities)
+    mixture = mix([skewed, counting(4, 2)], [share, 1 - share])
+    with prefetch(mixture, 400, groups=groups) as batches:
+        infos = [next(batches)[1], mixture.get_batch(400, groups=groups)[1]]
+    size = int(400 * share)
+    for info in infos:
+        weights = info.importance_weights
+        np.testing.assert_allclose(weights[..., :size].sum(-1) / weights.sum(-1), share, rtol=1e-5)
+        np.testing.assert_allclose(weights.amax(-1), 1)
+        # Within the prioritized part, a weight still undoes its step's priority.
+        undone = (
+            weights[..., :size] * priorities[info.env_ids[..., :size], info.positions[..., :size]]
+        )
+        np.testing.assert_allclose(undone / undone[..., :1], 1, rtol=1e-5)
+
+
+def episode(observations, *transforms):
+    arrays = {"observation": np.float32(observations), "reward": np.ones(len(observations))}
+    return from_arrays(
+        arrays, episodes="no_final", episode_ends=[len(observations)], transforms=transforms
+    )
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ([Normalize()], [Normalize()], r"buffer 0 has Normalize.*Map\(scaler\)"),
+        ([], [Normalize()], "buffer 1 has Normalize"),
+        ([NStep(1, 0.9)], [NStep(1, 0.5)], "gamma of NStep is 0.9 in buffer 0 and 0.5 in buffer 1"),
+        ([EpisodeReturn(0.9)], [EpisodeReturn(0.5)], "gamma of EpisodeReturn"),
+        (
+            [Chunk("reward", [0, 1])],
+            [Chunk("reward", [-1, 0])],
+            r"'reward' is \[0, 1\] in buffer 0",
+        ),
+    ],
+)
+def test_a_field_cannot_have_two_meanings(first, second, message):
+    with pytest.raises(errors.InvalidValueError, match=message):
+        mix([episode([0, 2], *first), episode([2, 8], *second)])
+
+
+def test_one_scaler_gives_a_value_one_scaling_in_every_buffer():
+    scaler = Scaler(episode([0, 4], Normalize()))
+    batch, _ = mix([episode([6], Map(scaler)), episode([6, 6], Map(scaler))]).get_batch(4)
+    assert batch["observation"].tolist() == [2] * 4
+
+
+def test_n_may_differ_and_gamma_may_not_come_to():
+    second = NStep(2, 0.5)
+    mixture = mix([episode([0, 1], NStep(1, 0.5)), episode([0, 1, 2], second)])
+    batch, info = mixture.get_batch(200)
+    assert set(batch["discount"][info.positions == 0].tolist()) == {0.5, 0.25}
+    second.gamma = 0.9
+    with pytest.raises(errors.InvalidValueError, match="gamma of NStep"):
+        mixture.get_batch(2)

@@ -112,7 +112,9 @@ def test_samples_are_the_datasets_transitions_and_mix_with_online_ones():
     batch, _ = offline.get_batch(2000)
     columns = [batch[key] for key in ("observation", "action", "next_observation", "discount")]
     assert set(map(tuple, torch.column_stack(columns).tolist())) == expected
-    online = ReplayBuffer(step_spec(cartpole()), 1, episodes="same_step", transforms=[NStep(1, 1)])
+    online = ReplayBuffer(
+        step_spec(cartpole()), 1, episodes="same_step", transforms=[NStep(1, 0.5)]
+    )
     assert not mix([offline, online]).can_sample()
 
 

@@ -19,6 +19,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
 from alfbuf import nest
 from alfbuf.buffers.data_buffer import DataBuffer
@@ -33,6 +34,7 @@ from alfbuf.store.selection import Fields, as_fields, select
 
 _buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_autograd = ModuleTracker()  # only for its `is_bw`, which says whether a backward pass is running
 with torch.inference_mode(False):
     _ORDER = torch.empty(1, dtype=torch.int64, device="cpu")
 
@@ -42,7 +44,8 @@ def compilable(buffer: ReplayBuffer | DataBuffer, *, fields: Fields = None) -> "
 
     Make it outside the compiled function, once the buffer is on its device. Every call runs each
     time the graph does, in the order written, even if its result is not used. Batches hold only
-    `fields`. A `Map` is compiled with the caller's code.
+    `fields`. A `Map` is compiled with the caller's code. Calls under `torch.vmap` raise, and so
+    does the backward pass if activation checkpointing would draw or add a second time.
     """
     if not isinstance(buffer, ReplayBuffer | DataBuffer):
         kind = type(buffer).__name__
@@ -124,6 +127,10 @@ class Compilable:
         groups: int | None = None,
     ) -> Any:
         """As the buffer's: a new draw each time that the graph runs."""
+        if not torch.compiler.is_compiling():
+            # The operator's own errors for a wrong type or size would name none of these.
+            batch_size = as_count("batch_size", batch_size)
+            _check_window(self.buffer, batch_length, boundary, burn_in, groups)
         tensors = self._get_batch(
             self._order,
             self._handle,
@@ -144,6 +151,19 @@ class Compilable:
         self._update_priority(
             self._order, self._handle, _tensor(env_ids), _tensor(positions), _tensor(priorities)
         )
+
+
+def _check_window(
+    buffer: ReplayBuffer | DataBuffer,
+    length: int | None,
+    boundary: str,
+    burn_in: int,
+    groups: int | None,
+) -> None:
+    if isinstance(buffer, ReplayBuffer):
+        buffer.core_sampler.kind(length, boundary, burn_in, groups)
+    elif (length, boundary, burn_in, groups) != (None, "cross", 0, None):
+        raise InvalidValueError("a DataBuffer's get_batch takes only a batch_size")
 
 
 def _numbered(spec: Nest) -> Nest:
@@ -208,10 +228,9 @@ def _get_batch(buffer: Any, outline: str, size: int, *window: Any) -> Any:
         kind = buffer.core_sampler.kind(length, boundary, burn_in, groups, fields)
         tensors, info = buffer.core_sampler.sample(kind, as_count("batch_size", size), None)
         tensors += [getattr(info, name) for name in INFO_FIELDS]
-    elif window == (None, "cross", 0, None):
-        tensors = [x for x in nest.flatten(buffer.get_batch(size, fields=fields)) if x is not None]
     else:
-        raise InvalidValueError("a DataBuffer's get_batch takes only a batch_size")
+        _check_window(buffer, *window)
+        tensors = [x for x in nest.flatten(buffer.get_batch(size, fields=fields)) if x is not None]
     return _returned([tensor.to(device).contiguous() for tensor in tensors])
 
 
@@ -244,7 +263,21 @@ _ARGUMENTS: dict[Callable[..., Any], str] = {
 
 
 def _run(function: Callable[..., Any], order: Any, handle: Any, *arguments: Any) -> Any:
+    # Setting the same priorities twice does no harm.
+    if function is not _update_priority and _autograd.is_bw:
+        raise UnsupportedError(
+            f"{function.__name__.removeprefix('_')} was called in a backward pass. Activation "
+            "checkpointing repeats it there, which would add the rows twice, or take the gradient "
+            "of another batch: call it outside the checkpointed function"
+        )
     return function(_buffers[int(handle)], *arguments)
+
+
+def _refuse_vmap(*arguments: Any) -> None:
+    raise UnsupportedError(
+        "a buffer cannot be used under vmap, where one call would stand for all of them: "
+        "call it outside. get_batch(groups=) gives a batch for each member of a population"
+    )
 
 
 @functools.cache
@@ -259,5 +292,7 @@ def _operator(function: Callable[..., Any], can_replay: bool, outputs: int = 0) 
     tags = [] if can_replay or unsafe is None else [unsafe]
     torch.library.define(f"alfbuf::{name}", schema, tags=tags)
     torch.library.impl(f"alfbuf::{name}", "default", functools.partial(_run, function))
+    # This key is set under vmap even if no argument is batched, as for torch's random operators.
+    torch.library.impl(f"alfbuf::{name}", "FuncTorchVmapMode", _refuse_vmap)
     torch.library.register_fake(f"alfbuf::{name}", _trace_get_batch if outputs else lambda *_: None)
     return getattr(torch.ops.alfbuf, name).default

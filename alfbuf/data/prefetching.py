@@ -1,6 +1,7 @@
 """Drawing batches ahead of the learner, in a thread."""
 
 import contextlib
+import os
 import queue
 import threading
 import weakref
@@ -12,7 +13,7 @@ from alfbuf import nest
 from alfbuf.data.dataset import Source, buffers_of
 from alfbuf.data.mixing import Mixture
 from alfbuf.engine.interface import interruptible
-from alfbuf.errors import BlockingError
+from alfbuf.errors import BlockingError, StateError
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
 from alfbuf.replay.transforms.map import Map
 from alfbuf.store.inputs import as_count, as_timeout
@@ -37,6 +38,7 @@ class Prefetcher:
 
     def __init__(self, drawer: "_Drawer") -> None:
         self._drawer = drawer
+        self._pid = os.getpid()
         drawer.start()
         self._close = weakref.finalize(self, drawer.stop)
 
@@ -44,6 +46,11 @@ class Prefetcher:
         return self
 
     def __next__(self) -> Any:
+        if os.getpid() != self._pid:
+            raise StateError(
+                "this prefetch was made in another process, and its thread stayed there: "
+                "call prefetch in the process that takes the batches"
+            )
         drawer = self._drawer
         if drawer.is_stopped or (not drawer.is_alive() and drawer.ready.empty()):
             raise StopIteration

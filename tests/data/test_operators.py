@@ -8,6 +8,7 @@ import os
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 from alfbuf import DataBuffer, Queue, ReplayBuffer, TensorSpec, errors, nest
 from alfbuf.data import compilable
@@ -177,3 +178,56 @@ def test_errors_of_the_buffer_come_through():
         compilable(DataBuffer(SPEC, 2)).get_batch(1, 2)
     with pytest.raises(errors.InvalidValueError, match="got a Queue"):
         compilable(Queue(SPEC, 2))
+
+
+def weighted_draw(view):
+    """A loss whose value and gradient at a weight of 1 are both the number that was drawn."""
+    return lambda weight: (weight * view.get_batch(1)[0]["x"]).sum()
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_checkpointing_cannot_take_the_gradient_of_another_batch(wrap, use_reentrant):
+    loss_of = weighted_draw(compilable(counting(99, seed=0)))
+    weight = torch.ones(1, requires_grad=True)
+    loss = wrap(lambda weight: checkpoint(loss_of, weight, use_reentrant=use_reentrant))(weight)
+    with pytest.raises(errors.UnsupportedError, match="outside the checkpointed function"):
+        loss.backward()
+    assert weight.grad is None
+
+
+def test_checkpointing_cannot_add_a_row_twice():
+    def loss_of(weight):
+        view.add_batch({"x": torch.tensor([7])})
+        return (weight * weight).sum()
+
+    view = compilable(counting(0))
+    loss = checkpoint(loss_of, torch.ones(1, requires_grad=True), use_reentrant=False)
+    with pytest.raises(errors.UnsupportedError, match="add_batch was called in a backward pass"):
+        loss.backward()
+    assert len(view.buffer) == 1
+
+
+def test_vmap_is_refused_and_grad_works():
+    loss_of = weighted_draw(compilable(counting(99, base=1, seed=0)))
+    mapped = torch.vmap(loss_of, randomness="different")
+    with pytest.raises(errors.UnsupportedError, match="under vmap"):
+        mapped(torch.ones(3))
+    with pytest.raises(RuntimeError, match="under vmap"):  # the compiler wraps our error
+        compiled(mapped)(torch.ones(3))
+    gradient, loss = torch.func.grad_and_value(loss_of)(torch.ones(1))
+    assert gradient.item() == loss.item() > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ({"batch_size": 2**70}, "batch_size"),
+        ({"batch_size": float("nan")}, "batch_size"),
+        ({"batch_size": 2, "batch_length": 2**70}, "batch_length"),
+        ({"batch_size": 2, "groups": 1.5}, "groups"),
+    ],
+)
+def test_a_bad_size_is_named(arguments, name):
+    with pytest.raises(errors.InvalidValueError, match=name):
+        compilable(counting(4)).get_batch(**arguments)

@@ -1,3 +1,4 @@
+import multiprocessing
 import subprocess
 import sys
 import threading
@@ -132,3 +133,18 @@ batches = prefetch(buffer, 1, timeout=1000)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="it forks")
+def test_a_forked_child_gets_an_error_and_not_its_parents_batches():
+    def take():
+        with pytest.raises(errors.StateError, match="another process"):
+            next(batches)
+
+    with prefetch(counting(8), 4) as batches:
+        next(batches)
+        child = multiprocessing.get_context("fork").Process(target=take, daemon=True)
+        child.start()
+        child.join(60)
+        assert child.exitcode == 0
+        assert len(next(batches)[0]["x"]) == 4

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 from typing import Any
 
@@ -24,6 +25,7 @@ from alfbuf.system.memory import Array
 
 with needs_extra("sb3"):
     from stable_baselines3.common import buffers
+    from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
     from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 __all__ = ["SB3ReplayBuffer"]
@@ -34,8 +36,9 @@ _BOOL = CARRIERS[torch.bool]
 class SB3ReplayBuffer(buffers.ReplayBuffer):
     """For ``replay_buffer_class=``, with plain or Dict observations.
 
-    The arguments are those of SB3's own buffers. Pass `handle_timeout_termination`, `n_steps` and
-    `gamma` in ``replay_buffer_kwargs``. With `n_steps` above 1, `gamma` must be the model's.
+    The arguments are those of SB3's own buffers. A buffer that a model makes takes that model's
+    `n_steps` and `gamma`. They can be given in ``replay_buffer_kwargs`` too, as can
+    `handle_timeout_termination`, and values that contradict the model's are refused.
 
     Attributes:
         buffer: the `alfbuf.ReplayBuffer` that holds the steps, in the layout "transitions".
@@ -66,9 +69,11 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         )
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
+        if (model := _model_being_set_up()) is not None:
+            n_steps, gamma = _return_settings_of(model, n_steps, gamma)
         self.n_steps = as_count("n_steps", n_steps)
         if gamma is None and n_steps > 1:
-            raise InvalidValueError("n_steps needs the model's gamma in replay_buffer_kwargs too")
+            raise InvalidValueError("n_steps above 1 needs gamma=, which must be the model's")
         shape: Any = self.obs_shape
         observation = (
             {key: TensorSpec(shape[key], observation_space[key].dtype) for key in shape}
@@ -219,6 +224,40 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
     def _moved(self, values: Any) -> torch.Tensor:
         # Not `output_device`, since SB3 assigns `device` after a load.
         return to_device(values, self.device)
+
+
+def _model_being_set_up() -> OffPolicyAlgorithm | None:
+    """The model whose ``_setup_model`` is making the buffer, if one is.
+
+    SB3 gives a buffer class neither the model nor its `n_steps` and `gamma`. The call stack is the
+    only place to find them.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_qualname == "OffPolicyAlgorithm._setup_model":
+            model: OffPolicyAlgorithm = frame.f_locals["self"]
+            return model
+        frame = frame.f_back
+    return None
+
+
+def _return_settings_of(
+    model: OffPolicyAlgorithm, n_steps: int, gamma: float | None
+) -> tuple[int, float]:
+    """The `n_steps` and `gamma` to use, given the model and the buffer's own arguments."""
+    if n_steps == 1 and "n_steps" not in model.replay_buffer_kwargs:
+        n_steps = model.n_steps
+    if model.n_steps not in (1, n_steps):
+        raise InvalidValueError(
+            f"n_steps is {model.n_steps} for the model and {n_steps} in replay_buffer_kwargs: "
+            "pass only one of them"
+        )
+    if n_steps != 1 and gamma not in (None, model.gamma):
+        raise InvalidValueError(
+            f"gamma is {model.gamma} for the model and {gamma} in replay_buffer_kwargs: "
+            "pass it only to the model"
+        )
+    return n_steps, model.gamma
 
 
 class _Row:

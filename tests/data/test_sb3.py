@@ -191,9 +191,34 @@ def test_a_seed_gives_the_same_network_as_with_sb3s_own_buffer():
     torch.testing.assert_close(*(model.policy.state_dict() for model in pair))
 
 
-def test_n_steps_without_gamma_is_refused():
-    with pytest.raises(ValueError, match="the model's gamma"):
-        model_of(DQN, Choice(True), gamma=0.5, replay_buffer_kwargs={"n_steps": 3})
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize("options", [{"n_steps": 3}, {"replay_buffer_kwargs": {"n_steps": 3}}])
+def test_the_models_n_steps_and_gamma_are_used(options, tmp_path):
+    env = gymnasium.make("CartPole-v1")
+    model_of(DQN, env, gamma=0.5, **options).save(tmp_path / "model")
+    model = DQN.load(tmp_path / "model", env, device="cpu").learn(16)
+    samples = model.replay_buffer.sample(200)
+    goes_on = samples.dones == 0
+    assert set(samples.discounts[goes_on].tolist()) == {0.5**3}
+    assert set(samples.rewards[goes_on].tolist()) == {1 + 0.5 + 0.25}
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ({"n_steps": 3, "gamma": 0.99}, "gamma is 0.5 for the model and 0.99"),
+        ({"n_steps": 1}, "n_steps is 3 for the model and 1"),
+    ],
+)
+def test_settings_that_contradict_the_models_are_refused(own, message):
+    with pytest.raises(errors.InvalidValueError, match=message):
+        model_of(DQN, Choice(True), gamma=0.5, n_steps=3, replay_buffer_kwargs=own)
+
+
+def test_without_a_model_n_steps_needs_gamma():
+    with pytest.raises(errors.InvalidValueError, match="needs gamma="):
+        SB3ReplayBuffer(16, BOX, BOX, "cpu", n_steps=3)
 
 
 def test_optimize_memory_usage_is_refused():

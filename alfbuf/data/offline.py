@@ -1,52 +1,62 @@
 """Minari datasets, in and out."""
 
+import functools
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from alfbuf import nest
-from alfbuf.data.importers.minari import source_of, spec_of
-from alfbuf.data.importers.writer import fill
-from alfbuf.engine.interface import Engine
-from alfbuf.engine.reading import read_rows
+from alfbuf.data.importers.minari import INFOS, holds_exactly, source_of, spec_of
+from alfbuf.data.importers.source import nested
+from alfbuf.data.importers.writer import write
+from alfbuf.data.minari_export import EpisodeReader, episode_runs
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.extras import needs_extra
+from alfbuf.nest.fields import has_field
 from alfbuf.nest.structure import Nest, children
-from alfbuf.replay.episodes import Episodes, needs_episodes
+from alfbuf.replay.episodes import needs_episodes
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.record import Record
-from alfbuf.store.store import Store
-from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
 
-def from_minari(dataset: Any, *, progress: bool = True, **options: Any) -> ReplayBuffer:
+def from_minari(
+    dataset: Any,
+    *,
+    exclude: Sequence[str] = (),
+    reward_dtype: torch.dtype | str | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> ReplayBuffer:
     """A `ReplayBuffer` with one env that holds a dataset's episodes, in the layout "next_step".
 
-    Its fields are those of `alfbuf.envs.step_spec`. Infos are left out.
+    Its fields are those of `alfbuf.envs.step_spec`, and ``infos`` if the dataset has any. An info
+    lies in the row of the observation that it came with.
 
     Args:
         dataset: a ``MinariDataset``, or the id of one that is on this machine.
+        exclude: ``["infos"]``, or the paths of some of its fields, to leave out.
+        reward_dtype: by default float32, or float64 if float32 would round a reward.
         progress: show a progress bar.
-        **options: for `ReplayBuffer`, such as `transforms`. By default `max_length` just fits; a
-            smaller one keeps the newest rows. `data_spec` can choose other dtypes.
+        **options: for `ReplayBuffer`, such as `transforms`. By default `max_length` just fits, and
+            a smaller one is refused. `data_spec` can choose other dtypes, and leave out ``infos``.
     """
     with needs_extra("minari"):
         import minari
-
-        from alfbuf.data.minari_episodes import read_episodes
 
         if isinstance(dataset, str):
             dataset = minari.load_dataset(dataset)
     if not isinstance(dataset, minari.MinariDataset):
         raise InvalidValueError(f"expected a MinariDataset or its id, got {dataset!r:.80}")
-    source = source_of(
-        dataset, lambda: _with_bar(read_episodes(dataset), len(dataset), dataset.id, progress)
-    )
-    return fill(source, progress=False, **options)
+    if "data_spec" in options:
+        if reward_dtype is not None:
+            raise InvalidValueError("pass reward_dtype or data_spec, which has one too, not both")
+        if not has_field(options["data_spec"], INFOS):
+            exclude = [INFOS]
+    watch = functools.partial(_with_bar, total=len(dataset), name=dataset.id, progress=progress)
+    return write(source_of(dataset, exclude, reward_dtype, watch), progress=False, **options)
 
 
 def to_minari(
@@ -54,18 +64,22 @@ def to_minari(
     dataset_id: str,
     *,
     action: str = "action",
+    exclude: Sequence[str] = (),
     progress: bool = True,
     **options: Any,
 ) -> Any:
     """Writes a buffer's episodes, env by env, as a new local dataset, and returns that.
 
     Every stored transition is written. An episode that is open, or was closed without a flag,
-    ends as truncated. Others wait while it runs. If it fails, no dataset is left.
+    ends as truncated. Fields that Minari has no place for go into the episodes' infos. Others wait
+    while it runs. If it fails, no dataset is left.
 
     Args:
         buffer: one with `episodes`, in any layout. Transforms are not applied.
         dataset_id: such as ``"cartpole/random-v0"``.
         action: the path of that field.
+        exclude: the paths of fields to leave out of the infos. In "transitions", naming the next
+            observation has each taken from the row after it, even if the stored one differs.
         progress: show a progress bar.
         **options: for ``minari.create_dataset_from_buffers``. It needs `env`, or both
             `observation_space` and `action_space`. `jpeg_encoding` is off unless you set it.
@@ -86,9 +100,9 @@ def to_minari(
     folder = get_dataset_path(dataset_id)
     if folder.exists():
         raise InvalidValueError(f"the dataset {dataset_id} exists already, in {folder}")
+    reader = EpisodeReader(buffer.core_engine, episodes, action, exclude)
     with buffer.frozen():
-        runs = list(_runs(store))
-        found = (_episode(buffer.core_engine, episodes, action, *run) for run in runs)
+        runs = list(episode_runs(store))
         try:
             with needs_extra("minari"):
                 options = {"jpeg_encoding": False} | options
@@ -101,6 +115,10 @@ def to_minari(
                     ("actions", action, dataset.action_space),
                 ]
             }
+            shaped["infos"] = _as_minari_infos
+            if is_hdf5:
+                _require_hdf5_names(nested(reader.info_paths))
+            found = (reader.read(run) for run in runs)
             dataset.storage.update_episodes(
                 EpisodeBuffer(**fields | {key: fit(fields[key]) for key, fit in shaped.items()})
                 for fields in _with_bar(found, len(runs), dataset_id, progress)
@@ -131,7 +149,25 @@ def _fitted(record: Record, path: str, space: Any, is_hdf5: bool) -> Callable[[N
             raise ShapeError(f"field {leaf!r} has shape {stored.shape}, and its space {spec.shape}")
         if spec.is_discrete and not stored.is_discrete:
             raise DTypeError(f"field {leaf!r} is {stored.dtype}, and its space {spec.dtype}")
-    return lambda values: wanted.pack(wanted.flatten(values))
+
+    def fit(values: Nest) -> Nest:
+        leaves = wanted.flatten(values)
+        for leaf, array, spec in zip(wanted.paths, leaves, wanted.specs, strict=True):
+            # HDF5 keeps a field's own dtype, and the other formats take that of its space.
+            if not is_hdf5 and not holds_exactly(spec.dtype, array):
+                raise DTypeError(
+                    f"field {leaf!r} has values that its space's {spec.dtype} would change: "
+                    f"give the space the dtype {array.dtype}, or pass data_format='hdf5'"
+                )
+        return wanted.pack(leaves)
+
+    return fit
+
+
+def _as_minari_infos(columns: dict[str, Array]) -> Nest:
+    """Minari reads single values back from arrow and parquet only if it was given them as lists."""
+    infos = {key: list(values) if values.ndim == 1 else values for key, values in columns.items()}
+    return nested(infos) or None
 
 
 def _require_hdf5_names(spec: Nest) -> None:
@@ -142,55 +178,3 @@ def _require_hdf5_names(spec: Nest) -> None:
                 f"HDF5 cannot hold the key {key!r}: rename it, or pass data_format='arrow'"
             )
         _require_hdf5_names(part)
-
-
-def _runs(store: Store) -> Iterator[tuple[int, int, int, bool]]:
-    """Of each episode: its env, its stored positions, and whether its last row is a step."""
-    for env in range(store.envs):
-        first = int(store.oldest[env])
-        while first < store.next[env]:
-            episode = store.index.extent(np.array(env), np.array(first))
-            if not episode.is_dropped:
-                yield env, first, int(episode.stop), not episode.has_final_row
-            first = int(episode.stop)
-
-
-def _episode(
-    engine: Engine,
-    episodes: Episodes,
-    action: str,
-    env: int,
-    first: int,
-    stop: int,
-    ends_in_step: bool,
-) -> dict[str, Any]:
-    """The arguments of Minari's EpisodeBuffer: n steps, and n + 1 observations."""
-
-    def read(path: str, rows: Array) -> Nest:
-        part = engine.store.record.part(path)
-        leaves = read_rows(
-            engine, [engine.store.record.indices[leaf] for leaf in part.paths], np.array(env), rows
-        )
-        # NumPy has no bfloat16.
-        return part.pack([as_array(x.float() if x.dtype is torch.bfloat16 else x) for x in leaves])
-
-    steps = rows = np.arange(first, stop)
-    terminated = read(episodes.terminated, rows)
-    observations = read(episodes.observation, rows)
-    if not episodes.stores_next and not (ends_in_step and terminated[-1]):
-        steps = rows[:-1]
-    else:
-        # If the observation after a termination never came, the one before it stands in.
-        path = episodes.next_observation if episodes.stores_next else episodes.observation
-        final = read(path, rows[-1:])
-        observations = nest.map_structure(lambda *pair: np.concatenate(pair), observations, final)
-    terminated = terminated[: len(steps)]
-    truncated = read(episodes.truncated, steps) if episodes.truncated else np.zeros_like(terminated)
-    truncated[-1:] |= ~terminated[-1:]
-    return {
-        "observations": observations,
-        "actions": read(action, steps),
-        "rewards": read(episodes.reward, steps),
-        "terminations": terminated,
-        "truncations": truncated,
-    }

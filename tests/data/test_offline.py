@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
-from alfbuf import ReplayBuffer, TensorSpec, errors, load, nest, spec_like
+from alfbuf import RaggedSpec, ReplayBuffer, TensorSpec, TextSpec, errors, nest, spec_like
 from alfbuf.data import from_minari, mix, to_minari
 from alfbuf.envs import step_spec
 from alfbuf.replay import NStep
@@ -134,9 +134,9 @@ def test_a_load_that_fails_leaves_no_part_of_the_dataset_in_the_folder(home):
     spec = buffer.data_spec | {"observation": TensorSpec((), torch.uint8)}
     with pytest.raises(errors.DTypeError, match="episode 1"):
         from_minari(dataset, progress=False, path=home / "folder", data_spec=spec)
-    assert len(load(home / "folder")) == 0
+    assert not list((home / "folder").iterdir())
     first = dataset.filter_episodes(lambda episode: episode.id == 0)
-    options = {"path": home / "folder", "data_spec": spec, "max_length": 4}
+    options = {"path": home / "folder", "data_spec": spec}
     assert len(from_minari(first, progress=False, **options)) == 2
 
 
@@ -252,3 +252,61 @@ def test_a_record_is_written_in_the_containers_of_the_space():
     (episode,) = to_minari(buffer, "out-v0", **options)
     expected = {"arm": {"angle": [7, 7]}, "pair": ([1, 1], [2, 2])}
     np.testing.assert_equal(episode.observations, expected)
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow", "parquet"])
+@pytest.mark.parametrize("layout", ["next_step", "transitions"])
+def test_other_fields_become_infos_and_come_back(layout, data_format):
+    more = {"arm": {"pose": TensorSpec((2,))}, "task": TextSpec(), "weight": TensorSpec(())}
+    buffer = ReplayBuffer(numbers(layout).data_spec | more, 1, episodes=layout, max_bytes=1000)
+    is_final_a_row = layout == "next_step"
+    for value in (1, 2, 3) if is_final_a_row else (1, 2):
+        step = row(value, "terminated" * (value == 2))
+        step |= {"arm": {"pose": [value, -value]}, "task": "é" * value, "weight": value / 2}
+        buffer.add(step if is_final_a_row else step | {"next_observation": value + 1})
+    last = 3 if is_final_a_row else 0
+    expected = {"arm": {"pose": [[1, -1], [2, -2], [last, -last]]}, "weight": [0.5, 1, last / 2]}
+    options = NUMBERS | {"data_format": data_format, "progress": False}
+
+    dataset = to_minari(buffer, "out-v0", **options)
+    infos = dict(dataset[0].infos)
+    del infos["task"]
+    np.testing.assert_equal(infos, expected)
+
+    again = from_minari(dataset, progress=False)
+    assert again.get_field("infos.task", 0, range(3)) == ["é", "éé", "é" * last]
+    assert again.data_spec["infos"]["weight"].dtype is torch.float32
+    (episode,) = to_minari(again, "again-v0", exclude=["infos.task"], **options)
+    np.testing.assert_equal(episode.infos, expected)
+
+
+def test_a_field_that_minari_cannot_hold_has_to_be_excluded(home):
+    spec = numbers("next_step").data_spec | {"points": RaggedSpec(())}
+    buffer = ReplayBuffer(spec, 1, episodes="next_step", max_bytes=1000)
+    buffer.add(row(1, "terminated", points=[1.0, 2.0]))
+    with pytest.raises(errors.InvalidValueError, match=r"exclude=\['points'\]"):
+        written(buffer)
+    with pytest.raises(errors.InvalidValueError, match="needs 'reward'"):
+        to_minari(buffer, "out-v0", exclude=["points", "reward"], **NUMBERS)
+    assert not list(home.iterdir())
+    (episode,) = to_minari(buffer, "out-v0", exclude=["points"], progress=False, **NUMBERS)
+    assert not episode.infos
+
+
+def test_transitions_that_do_not_follow_on_are_not_joined_unasked(home):
+    buffer = numbers("transitions")
+    for value in (1, 2, 10):
+        buffer.add(row(value, next_observation=value + 1))
+    with pytest.raises(errors.InvalidValueError, match="'next_observation' at position 1 of env 0"):
+        written(buffer)
+    assert not list(home.iterdir())
+    options = NUMBERS | {"exclude": ["next_observation"], "progress": False}
+    assert to_minari(buffer, "out-v0", **options)[0].observations.tolist() == [1, 2, 10, 11]
+
+
+def test_a_space_does_not_round_a_field_in_silence():
+    buffer = one_step_of({"observation": np.array([0.1])})
+    options = NUMBERS | {"observation_space": spaces.Box(0, 1, (1,)), "progress": False}
+    with pytest.raises(errors.DTypeError, match=r"'observation'.*float64"):
+        to_minari(buffer, "out-v0", data_format="arrow", **options)
+    assert to_minari(buffer, "out-v0", **options)[0].observations.tolist() == [[0.1], [0.1]]

@@ -29,7 +29,8 @@ def convert(source: PathLike, target: PathLike, compress: str | None = None, **c
         **choices: for the format's reader. Those that are None are not made.
     """
     choice.require_folders()
-    source, target = Path(source), Path(target)
+    source = Path(source).expanduser()
+    target = Path(target).expanduser()
     _require_new(target)
     with opened(_reader_for(source), source, **choices) as dataset:
         draft = target.with_name(target.name + _DRAFT_SUFFIX)

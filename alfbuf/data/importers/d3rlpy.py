@@ -15,6 +15,7 @@ from alfbuf.data.importers.source import (
     from_final_rows,
     from_steps,
     read_flags,
+    require_readable,
     without,
 )
 from alfbuf.errors import FormatError
@@ -51,6 +52,7 @@ def read_episodes(file: Any, *, exclude: Sequence[str] = ()) -> Source:
             for part, array in enumerate(itertools.takewhile(lambda x: x is not None, parts)):
                 arrays[f"{key}.{part}"] = array
         columns = without(columns_of(arrays, name, _REQUIRED, left_out), exclude, left_out)
+        require_readable(columns)
         for path in [path for path in columns if "." in path]:
             head = path.partition(".")[0]
             tuples[head] = (*tuples.get(head, ()), columns.pop(path))

@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from alfbuf.data.importers.source import (
+    Columns,
     Scalars,
     Source,
+    Unreadable,
     checked_ends,
     count_rows,
     from_steps,
+    require_readable,
     terminations,
     without,
 )
@@ -71,17 +74,16 @@ def read(
                 )
         return opened
 
-    keys = {}
+    keys: Columns = {}
     for key, metadata in found.items():
         name = key.removeprefix("data/").replace("/", ".")
         if not key.startswith("data/"):
             left_out[key] = "not one for each row"
-        elif not _holds_numbers(metadata):
-            left_out[key] = "not numbers"
         else:
-            keys[name if name in ("action", "reward") else f"observation.{name}"] = key
+            field = name if name in ("action", "reward") else f"observation.{name}"
+            keys[field] = key if _holds_numbers(metadata) else Unreadable("does not hold numbers")
     del left_out[_ENDS]
-    kept = without(keys, exclude, left_out)
+    kept = require_readable(without(keys, exclude, left_out))
     columns = {name: array(key) for name, key in keys.items() if name in kept or name == terminated}
     if "reward" in columns:
         columns["reward"] = Scalars(columns["reward"])

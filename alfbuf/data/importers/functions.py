@@ -34,8 +34,8 @@ def from_arrays(
             step without a flag becomes truncated. By default the flags say where episodes end.
         compress: a codec of `CompressedSpec`, for the images.
         progress: show a progress bar.
-        **settings: for `ReplayBuffer`. By default `max_length` and `max_bytes` just fit; smaller
-            ones keep the newest rows. `data_spec` can choose other dtypes.
+        **settings: for `ReplayBuffer`. By default `max_length` and `max_bytes` just fit, and
+            smaller ones are refused. `data_spec` can choose other dtypes.
     """
     dataset = flat_arrays.read(arrays, episodes, episode_ends)
     return write(dataset, compress=compress, progress=progress, **settings)
@@ -47,6 +47,7 @@ def from_hdf5(
     exclude: Sequence[str] = (),
     max_episode_steps: int | None = None,
     split_on_terminals: bool | None = None,
+    terminals_are_truncations: bool | None = None,
     split: str | None = None,
     terminated: str | None = None,
     compress: str | None = None,
@@ -60,6 +61,8 @@ def from_hdf5(
         max_episode_steps: D4RL: the env's time limit, for a file without ``timeouts``.
         split_on_terminals: D4RL: whether each row that ``terminals`` marks ends an episode, for a
             file that marks several in a row.
+        terminals_are_truncations: D4RL: whether ``terminals`` marks only where a recording
+            stopped, as in the kitchen files. No episode has then terminated.
         split: robomimic: the name of a mask, or ``"all"``.
         terminated: robomimic: a field, such as ``"dones"``, that is set on the last row of the
             episodes that terminated. By default all are truncated.
@@ -68,10 +71,11 @@ def from_hdf5(
     """
     with opened(
         hdf5.read,
-        Path(source),
+        Path(source).expanduser(),
         exclude=exclude,
         max_episode_steps=max_episode_steps,
         split_on_terminals=split_on_terminals,
+        terminals_are_truncations=terminals_are_truncations,
         split=split,
         terminated=terminated,
     ) as dataset:
@@ -97,7 +101,7 @@ def from_zarr(
     """
     with opened(
         diffusion_policy.read,
-        Path(source),
+        Path(source).expanduser(),
         exclude=exclude,
         terminated=terminated,
         allow_missing_chunks=allow_missing_chunks,
@@ -118,6 +122,8 @@ def from_lerobot(
     """A `ReplayBuffer` from the folder of a LeRobot dataset, v2.1 or v3.0.
 
     Frames are uint8 ``[height, width, channels]``, and the field ``task`` holds the task's text.
+    A language column becomes text, with each row's messages as JSON. A depth video is an error
+    unless `exclude` names it.
 
     Args:
         tolerance_s: the most seconds between a row's time and its frame's.
@@ -126,7 +132,7 @@ def from_lerobot(
     """
     with opened(
         lerobot_reader(),
-        Path(source),
+        Path(source).expanduser(),
         exclude=exclude,
         terminated=terminated,
         tolerance_s=tolerance_s,

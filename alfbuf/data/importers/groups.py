@@ -3,8 +3,18 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from alfbuf.data.importers.source import Columns, Scalars, count_rows, is_numeric
+import numpy as np
+
+from alfbuf.data.importers.source import (
+    Columns,
+    Scalars,
+    Unreadable,
+    as_texts,
+    count_rows,
+    is_numeric,
+)
 from alfbuf.errors import FormatError
+from alfbuf.system.memory import Array
 
 _NAMES = {
     "observations": "observation",
@@ -32,24 +42,50 @@ def arrays_in(group: Mapping[str, Any]) -> Columns:
 def columns_of(
     arrays: Columns, origin: str, required: Collection[str], left_out: dict[str, str]
 ) -> Columns:
-    """The arrays that have numbers for each row. Those that a step is made of must have."""
+    """The arrays by their fields' names. Single values and ``metadata`` go to `left_out`."""
     heads = {key: key.partition(".")[0] for key in arrays}
     if missing := [name for name in required if name not in heads.values()]:
         raise FormatError(f"{origin} has no {missing[0]!r}: it holds {[*arrays]!r:.200}")
     essential = {key: arrays[key] for key, head in heads.items() if head in (*_NAMES, *_ENDS)}
-    rows, columns = count_rows(essential, origin), {}
+    rows = count_rows(essential, origin)
+    columns: Columns = {}
     for key, array in arrays.items():
         name = _NAMES.get(heads[key], heads[key]) + key.removeprefix(heads[key])
+        if name in _OURS:
+            name = f"source_{name}"
         if name in columns:
             raise FormatError(f"{origin} has two arrays for the field {name!r}")
-        if heads[key] == "metadata" or array.shape[:1] != (rows,):
-            left_out[heads[key] if heads[key] == "metadata" else key] = "not one for each row"
-        elif not is_numeric(array):
-            if name in (*_NAMES.values(), *_ENDS):
-                raise FormatError(f"{origin}: {key!r} holds {array.dtype}, and not numbers")
-            left_out[key] = "not numbers"
-        elif name in _OURS:
-            left_out[key] = "the buffer has its own flag of that name"
-        else:
+        if heads[key] == "metadata":
+            left_out["metadata"] = "not one for each row"
+        elif not array.shape:
+            left_out[key] = "not one for each row"
+        elif array.shape[0] != rows:
+            columns[name] = Unreadable(f"has {array.shape[0]:,} rows, and there are {rows:,} steps")
+        elif is_numeric(array):
             columns[name] = Scalars(array) if name == "reward" else array
+        elif name in (*_NAMES.values(), *_ENDS):
+            raise FormatError(f"{origin}: {key!r} holds {array.dtype}, and not numbers")
+        elif _holds_text(array):
+            columns[name] = _Texts(array)
+        else:
+            columns[name] = Unreadable("holds neither numbers nor one text for each row")
     return columns
+
+
+def _holds_text(array: Any) -> bool:
+    """h5py marks the dtype of strings that have no fixed length."""
+    is_marked = (array.dtype.metadata or {}).get("vlen") in (str, bytes)
+    return len(array.shape) == 1 and (array.dtype.kind in "SU" or is_marked)
+
+
+class _Texts:
+    """A column of strings, read as `str`."""
+
+    dtype = np.dtype(object)
+
+    def __init__(self, column: Any) -> None:
+        self._column = column
+        self.shape = column.shape
+
+    def __getitem__(self, rows: slice) -> Array:
+        return as_texts(self._column[rows])

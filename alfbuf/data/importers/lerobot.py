@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,10 +21,12 @@ from alfbuf.data.importers.source import (
     Piece,
     Scalars,
     Source,
+    Unreadable,
     ends_at,
     flags_at,
     nested,
     reading,
+    require_readable,
     rows_in_a_piece,
     terminations,
     without,
@@ -36,7 +39,10 @@ from alfbuf.system.memory import Array
 
 _NUMBERS = ("bool", "int", "uint", "float")
 _PICTURES = ("image", "video")
+_TEXTS = ("string", "language")
 _PLACES = ("episode_index", "timestamp", "task_index")
+# Columns that say only where a row lies. The last is the index that pandas writes.
+_BOOKKEEPING = (*_PLACES, "frame_index", "index", "__index_level_0__")
 
 
 def read(
@@ -48,15 +54,15 @@ def read(
     tolerance_s: float = 1e-4,
 ) -> Source:
     tolerance, meta, left_out = as_number("tolerance_s", tolerance_s), Meta(root), dict[str, str]()
-    keys = _keys(meta, left_out)
+    files = meta.data_files()
+    keys = _keys(meta, files)
     if terminated is not None and terminated not in keys:
         raise FieldError(f"terminated: there is no field {terminated!r}; there are {sorted(keys)}")
-    files = meta.data_files()
     ends = _episode_ends(meta, _whole_column(files, "episode_index"))
     marks = {} if terminated is None else {terminated: _whole_column(files, keys[terminated])}
     rows = int(ends[-1]) if ends.size else 0
     flags = flags_at(rows, ends - 1, terminations(marks, terminated, ends))
-    keys = without(keys, exclude, left_out)
+    keys = require_readable(without(keys, exclude, left_out))
     kinds = {key: meta.features[key]["dtype"] for key in keys.values() if key in meta.features}
     cameras = {key: Camera() for key, kind in kinds.items() if kind == "video"}
     for key, camera in cameras.items():
@@ -75,6 +81,9 @@ def read(
             return _tasks(meta, batch)
         if kinds[key] == "image":
             return np.stack([_image(meta, image) for image in batch[key].to_pylist()])
+        if kinds[key] == "language":
+            cells = batch[key].to_pylist()
+            return np.array([json.dumps(cell, ensure_ascii=False) for cell in cells], object)
         return _array(batch[key], key)
 
     def pieces(keys: Columns = keys) -> Iterator[Piece]:
@@ -91,28 +100,32 @@ def read(
                     done += len(batch)
                     yield Piece(nested(piece), str(file))
 
-    texts = {name: key for name, key in keys.items() if kinds.get(key, "string") == "string"}
+    texts = {name: key for name, key in keys.items() if kinds.get(key, "string") in _TEXTS}
     leaves = (nest.get_field(piece.rows, name) for piece in pieces(texts) for name in texts)
     text_bytes = sum(len("".join(leaf.flat).encode(errors="surrogatepass")) for leaf in leaves)
     kind = f"LeRobot {meta.version}"
     return Source(kind, Episodes("no_final"), rows, pieces, left_out, text_bytes=text_bytes)
 
 
-def _keys(meta: Meta, left_out: dict[str, str]) -> Columns:
+def _keys(meta: Meta, files: Sequence[Path]) -> Columns:
     """For each of our fields, the feature that it is read from."""
-    keys = {"task": "task"}
+    keys: Columns = {"task": "task"}
     for key, feature in meta.features.items():
         info = feature.get("info") or feature.get("video_info") or {}
         is_depth = info.get("is_depth_map") or info.get("video.is_depth_map")
         if feature["dtype"] == "video" and is_depth:
-            left_out[key] = "a depth video, whose values are quantised"
-        elif not feature["dtype"].startswith((*_NUMBERS, *_PICTURES, "string")):
-            left_out[key] = f"of the dtype {feature['dtype']!r}"
+            keys[key] = Unreadable("is a depth video, which cannot be read")
+        elif not feature["dtype"].startswith((*_NUMBERS, *_PICTURES, *_TEXTS)):
+            keys[key] = Unreadable(f"has the dtype {feature['dtype']!r}, which cannot be read")
         elif key in ("terminated", "truncated"):
             keys[f"source_{key}"] = key
         else:
             is_reward = key == "next.reward" and "reward" not in meta.features
             keys["reward" if is_reward else key] = key
+    for file in files[:1]:
+        with reading(file), _open(file, []) as table:
+            unlisted = set(table.schema_arrow.names) - {*meta.features, *keys, *_BOOKKEEPING}
+        keys |= dict.fromkeys(sorted(unlisted), Unreadable("is not listed in meta/info.json"))
     return keys
 
 

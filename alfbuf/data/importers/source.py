@@ -31,6 +31,17 @@ _DAMAGE = (
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class Unreadable:
+    """Stands for a column that cannot become a field, and so has to be named in ``exclude=``.
+
+    Attributes:
+        reason: completes a sentence that begins with the column's name.
+    """
+
+    reason: str
+
+
 class Piece(NamedTuple):
     """Some rows, in memory.
 
@@ -187,6 +198,15 @@ def without(columns: Columns, exclude: Sequence[str], left_out: dict[str, str]) 
     return {path: column for path, column in columns.items() if path not in dropped}
 
 
+def require_readable(columns: Columns) -> Columns:
+    """`columns`, if none is `Unreadable`. Nothing that a step holds is left out unasked."""
+    reasons = {path: x.reason for path, x in columns.items() if isinstance(x, Unreadable)}
+    if reasons:
+        faults = "; ".join(f"{path!r} {reason}" for path, reason in reasons.items())
+        raise InvalidValueError(f"{faults}. Pass exclude={[*reasons]} to import the rest")
+    return columns
+
+
 def layout_of(paths: Iterable[str]) -> Episodes:
     """For a dataset in which every row is a step."""
     has_next = any(is_within(path, "next_observation") for path in paths)
@@ -195,6 +215,12 @@ def layout_of(paths: Iterable[str]) -> Episodes:
 
 def is_numeric(column: Any) -> bool:
     return bool(column.dtype.kind in "biufc")
+
+
+def as_texts(values: Iterable[str | bytes]) -> Array:
+    """An array of `str`. Bytes that are not UTF-8 become surrogates, and so are not lost."""
+    texts = [x.decode(errors="surrogateescape") if isinstance(x, bytes) else str(x) for x in values]
+    return np.array(texts, object)
 
 
 class Scalars:
@@ -269,6 +295,7 @@ def from_steps(
     kind: str, columns: Columns, ends: Array, terminated: Array, left_out: dict[str, str]
 ) -> Source:
     """The source for flat columns in which every row is a step."""
+    require_readable(columns)
     rows = int(ends[-1]) if ends.size else 0
     tree = nested(columns | flags_at(rows, ends - 1, terminated))
     return Source(kind, layout_of(columns), rows, lambda: pieces_of(tree, kind, 0, rows), left_out)
@@ -278,6 +305,7 @@ def from_final_rows(
     kind: str, columns: Columns, ends: Array, terminated: Array, left_out: dict[str, str]
 ) -> Source:
     """The source for flat columns in which each episode's last row is its final observation."""
+    require_readable(columns)
     rows, has_step = int(ends[-1]) if ends.size else 0, np.diff(ends, prepend=0) > 1
     tree = nested(columns | flags_at(rows, ends[has_step] - 2, terminated[has_step]))
     skipped = ends[~has_step].tolist()
@@ -304,6 +332,8 @@ def from_episodes(
     lengths, paths = {}, None
     for name in names:
         columns, _ = read(name)
+        with naming(name):
+            require_readable(columns)
         lengths[name], paths = count_rows(columns, name), paths or columns.keys()
         if odd := sorted(paths ^ columns.keys()):
             raise FormatError(

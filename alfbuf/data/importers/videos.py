@@ -41,6 +41,12 @@ class Camera:
                     f"{path} has no frame at {time:.5f} s; the nearest is {nearest}. It is "
                     "truncated, or out of step with the rows: tolerance_s= says what is near enough"
                 )
+            pixels = self._current.format
+            if len(pixels.components) == 1 and pixels.components[0].bits > 8:
+                raise FormatError(
+                    f"{path} holds {pixels.name}, as a depth video does, and uint8 would lose "
+                    "most of it: exclude= can leave its camera out"
+                )
             image: Array = self._converter.reformat(self._current, format="rgb24").to_ndarray()
         return image
 

@@ -13,16 +13,17 @@ from alfbuf.store.inputs import as_length
 
 
 def write(source: Source, **settings: Any) -> ReplayBuffer:
-    """As `fill`, but a new folder gets its buffer only once that is whole, even after a kill."""
-    path = settings.get("path")
-    if not path or Path(path, folder.MANIFEST).exists():
-        return fill(source, **settings)
-    with folder.filling(Path(path)) as draft:
-        settings["path"] = draft
-        return fill(source, **settings)
+    """As `_fill`, but a new folder gets its buffer only once that is whole, even after a kill."""
+    if not settings.get("path"):
+        return _fill(source, **settings)
+    path = Path(settings.pop("path")).expanduser()
+    if (path / folder.MANIFEST).exists():
+        return _fill(source, path=path, **settings)
+    with folder.filling(path) as draft:
+        return _fill(source, path=draft, **settings)
 
 
-def fill(
+def _fill(
     source: Source, *, progress: bool, compress: str | None = None, **settings: Any
 ) -> ReplayBuffer:
     """A buffer with one env that holds `source`. `settings` are for `ReplayBuffer`."""
@@ -33,16 +34,29 @@ def fill(
         spec = fields.with_compressed_images(spec, compress)
     rows = max(source.rows, 1)
     length = as_length("max_length", settings.pop("max_length", rows))
+    if length < rows:
+        raise InvalidValueError(
+            f"max_length={length:,} cannot hold the dataset's {rows:,} rows: "
+            "leave it out, or pass at least that many"
+        )
     if settings.get("max_bytes") is None:
         # Rows beyond the dataset's get as many bytes as its own have, on average.
         needed = fields.bytes_needed(source, spec, progress)
-        settings["max_bytes"] = max(needed * max(length, rows) // rows, 1)
+        settings["max_bytes"] = max(needed * length // rows, 1)
     buffer = ReplayBuffer(spec, 1, length, episodes=source.episodes, **settings)
     if len(buffer):
         raise InvalidValueError(f"{settings['path']} holds steps already: open it with alfbuf.load")
     try:
+        added = 0
         for piece in source.read(source.kind if progress else None):
             _add(buffer, piece)
+            added += piece.length
+            # Rows beyond those that the source counted are damage, which its reader reports.
+            if len(buffer) < added <= rows:
+                raise InvalidValueError(
+                    f"max_bytes={settings['max_bytes']:,} cannot hold the dataset's text, ragged "
+                    "and compressed fields: leave it out, and they get the room that they need"
+                )
     except BaseException:
         buffer.clear()  # or a folder with a part of the dataset would pass for the whole
         raise

@@ -100,9 +100,21 @@ def test_compressed_images_and_text_get_just_the_room_that_they_need(codec):
     assert codecs == [codec, None if codec == "jpeg" else codec]
 
 
-def test_a_smaller_buffer_keeps_the_newest_rows():
-    buffer = from_arrays({"x": np.arange(9)}, episodes="no_final", episode_ends=[9], max_length=2)
-    assert column(buffer, "x") == [7, 8]
+@pytest.mark.parametrize(("name", "size"), [("max_length", 8), ("max_bytes", 5000)])
+def test_a_buffer_that_is_too_small_is_refused(name, size, tmp_path):
+    arrays = {"note": ["a" * 1000] * 9}
+    settings = {"episodes": "no_final", "episode_ends": [9], "path": tmp_path, name: size}
+    with pytest.raises(errors.InvalidValueError, match=f"{name}={size:,} cannot hold"):
+        from_arrays(arrays, **settings)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    from_arrays({"x": [4, 5]}, episodes="no_final", episode_ends=[2], path="~/steps")
+    assert column(load(tmp_path / "steps"), "x") == [4, 5]
 
 
 @pytest.mark.parametrize(

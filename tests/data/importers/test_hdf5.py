@@ -56,6 +56,41 @@ def test_antmaze_must_be_told_what_its_terminals_mean(saved):
     assert rows_with(whole, "terminals") == [3, 4, 5]
 
 
+def test_a_terminal_beside_a_stored_timeout_is_a_termination(saved):
+    buffer = from_hdf5(saved(flat(terminals=marks(2), timeouts=marks(2, 5))), max_episode_steps=3)
+    assert rows_with(buffer, "terminated") == [2]
+    assert rows_with(buffer, "truncated") == [5, 7]
+
+
+def kitchen(**more):
+    observations = np.arange(8.0)[:, None].repeat(60, 1)
+    steps = {"observations": observations, "actions": np.zeros((8, 9)), "terminals": marks(4, 7)}
+    return flat(**steps | {"timeouts": None} | more)
+
+
+@pytest.mark.parametrize("timeouts", [None, marks()])
+def test_kitchens_terminals_end_demonstrations_and_terminate_nothing(saved, timeouts):
+    file = saved(kitchen(timeouts=timeouts))
+    for choices in ({}, {"max_episode_steps": 3}):
+        with pytest.raises(errors.InvalidValueError, match="terminals_are_truncations=True"):
+            from_hdf5(file, **choices)
+    with pytest.raises(errors.InvalidValueError, match="leave out max_episode_steps="):
+        from_hdf5(file, terminals_are_truncations=True, max_episode_steps=3)
+    buffer = from_hdf5(file, terminals_are_truncations=True, **ONE_STEP)
+    assert transitions(buffer) == {0: 1, 1: 2, 2: 3, 3: 4, 5: 6, 6: 7}
+    assert rows_with(buffer, "truncated") == [4, 7]
+    buffer = from_hdf5(file, terminals_are_truncations=False, max_episode_steps=9)
+    assert rows_with(buffer, "terminated") == [4, 7]
+
+
+def test_text_and_a_files_own_flags_are_kept(saved):
+    more = {"task": [*"abcdefgé"], "code": np.array([b"x"] * 8), "truncated": marks(1)}
+    buffer = from_hdf5(saved(flat(**more)))
+    assert column(buffer, "task") == [*"abcdefgé"]
+    assert column(buffer, "code") == ["x"] * 8
+    assert rows_with(buffer, "source_truncated") == [1]
+
+
 def d3rlpy_flat(**more):
     ends = {"terminals": marks(1, 2), "episode_terminals": marks(2, 5, 7), "timeouts": None}
     return flat(discrete_action=False, **ends, **more)
@@ -136,6 +171,21 @@ def test_robomimic_never_mixes_its_splits_unasked(saved):
 def test_bad_input_is_named(saved, arrays, choices, message):
     with pytest.raises(errors.InvalidValueError, match=message):
         from_hdf5(saved(arrays), **choices)
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        flat(odd=np.zeros(9)),
+        flat(odd=np.zeros(8, "i4,f4")),
+        d3rlpy_flat(odd=np.zeros(3)),
+        demos() | {"data/demo_10/odd": np.zeros(4)},
+    ],
+)
+def test_an_array_that_cannot_be_a_field_has_to_be_excluded(saved, arrays):
+    with pytest.raises(errors.InvalidValueError, match=r"exclude=\['odd'\]"):
+        from_hdf5(saved(arrays))
+    assert "odd" not in paths(from_hdf5(saved(arrays), exclude=["odd"]))
 
 
 def test_an_array_that_is_stored_in_another_file_is_not_read(saved, tmp_path):

@@ -1,4 +1,5 @@
 import codecs
+import json
 
 import av
 import numpy as np
@@ -124,3 +125,49 @@ def test_the_benchmark_seeks_the_frames_that_were_converted(tmp_path):
         frames = benchmark.seek(video, [150, 3, 199, 0])
     converted = from_lerobot(tmp_path).get_field(benchmark.CAMERA, 0, [150, 3, 199, 0])
     assert frames.equal(converted) and len(frames.unique(dim=0)) == 4
+
+
+def features_with(more):
+    usual = {
+        key: {"dtype": dtype, "shape": shape} for key, (dtype, shape) in files.FEATURES.items()
+    }
+    return usual | more
+
+
+def test_language_columns_become_json_text(tmp_path):
+    said = [[{"role": "user", "content": f"öffne {row}", "camera": None}] for row in range(32)]
+    said[1:3] = [], None
+    table = files.rows_table().append_column("language_events", pa.array(said))
+    features = features_with({"language_events": {"dtype": "language", "shape": [1]}})
+    buffer = from_lerobot(files.write(tmp_path, "v3.0", table, features=features))
+    assert [json.loads(text) for text in column(buffer, "language_events")] == said
+
+
+@pytest.mark.parametrize(
+    ("feature", "reason"),
+    [
+        ({"dtype": "video", "shape": [4, 4, 1], "info": {"is_depth_map": True}}, "a depth video"),
+        ({"dtype": "audio", "shape": [1]}, "the dtype 'audio'"),
+        (None, "not listed"),
+    ],
+)
+def test_what_cannot_be_read_has_to_be_excluded(tmp_path, feature, reason):
+    table = None if feature else files.rows_table().append_column("odd", pa.array(range(32)))
+    files.write(
+        tmp_path, "v3.0", table, features=features_with({"odd": feature} if feature else {})
+    )
+    with pytest.raises(errors.InvalidValueError, match=rf"{reason}.*exclude=\['odd'\]"):
+        from_lerobot(tmp_path)
+    assert len(from_lerobot(tmp_path, exclude=["odd"])) == 32
+
+
+def test_a_depth_video_that_is_not_marked_is_not_cut_to_8_bits(tmp_path):
+    file = min(files.write(tmp_path, "v2.1").rglob("*.mp4"))
+    with av.open(str(file), "w") as video:
+        stream = video.add_stream("libx265", files.FPS, width=32, height=16, pix_fmt="gray12le")
+        for _ in range(4):
+            depths = np.full((16, 32), 1000, np.uint16)
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(depths, "gray12le")))
+        video.mux(stream.encode())
+    with pytest.raises(errors.FormatError, match=r"gray12le.*exclude="):
+        from_lerobot(tmp_path)

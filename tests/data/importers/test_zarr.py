@@ -105,3 +105,10 @@ def test_a_zip_that_is_refused_before_any_array_is_read_says_why(tmp_path):
         from_zarr(shutil.make_archive(path, "zip", path), exclude=["img"])
     with pytest.raises(errors.FormatError, match="no meta/episode_ends"):
         from_zarr(shutil.make_archive(path, "zip", path / "data"))
+
+
+def test_an_array_that_is_not_numbers_has_to_be_excluded(tmp_path):
+    path = store(tmp_path, note=np.array([*"abcdefg"]))
+    with pytest.raises(errors.InvalidValueError, match=r"exclude=\['observation.note'\]"):
+        from_zarr(path)
+    assert len(from_zarr(path, exclude=["observation.note"])) == 7

@@ -41,7 +41,7 @@ usage: alfbuf COMMAND
     --exclude=A,B        fields to leave out
     --terminated=FIELD   what marks the last row of an episode that terminated
     --split=NAME, --max_episode_steps=N, --split_on_terminals=BOOL, --tolerance_s=SECONDS,
-    --allow_missing_chunks   for when an error asks for one
+    --terminals_are_truncations=BOOL, --allow_missing_chunks   for when an error asks for one
   info                 show the kernels in use, and the versions of what is installed
 """
 
@@ -57,6 +57,7 @@ _CONVERT_FLAGS: dict[str, Callable[..., object]] = {
     "split": flags.DEFINE_string,
     "max_episode_steps": flags.DEFINE_integer,
     "split_on_terminals": flags.DEFINE_boolean,
+    "terminals_are_truncations": flags.DEFINE_boolean,
     "tolerance_s": flags.DEFINE_float,
     "allow_missing_chunks": flags.DEFINE_boolean,
 }

@@ -14,7 +14,7 @@ from alfbuf.data import from_lerobot
 from alfbuf.experiments.cli import main
 from tests.data.importers import lerobot_files
 from tests.data.importers.oracle import begins, column, rows_with
-from tests.data.importers.test_hdf5 import flat, marks
+from tests.data.importers.test_hdf5 import flat, kitchen, marks
 from tests.data.importers.test_zarr import store
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
@@ -63,6 +63,12 @@ def test_flags_settle_what_is_ambiguous(convert, saved):
     convert(file, "a", "--max_episode_steps=6", "--split_on_terminals=False")
     assert (begins(load("a")), rows_with(load("a"), "terminated")) == ([0, 6], [])
     assert "split= is not for this format" in convert(file, "b", "--split=train", status=1)
+
+
+def test_a_flag_says_that_kitchens_terminals_are_truncations(convert, saved):
+    file = saved(kitchen())
+    assert "terminals_are_truncations=True" in convert(file, "a", status=1)
+    assert "2 episodes, of which 0 terminated" in convert(file, "a", "--terminals_are_truncations")
 
 
 def test_a_format_is_known_by_what_it_holds(convert, tmp_path):

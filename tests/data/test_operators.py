@@ -231,3 +231,17 @@ def test_vmap_is_refused_and_grad_works():
 def test_a_bad_size_is_named(arguments, name):
     with pytest.raises(errors.InvalidValueError, match=name):
         compilable(counting(4)).get_batch(**arguments)
+
+
+def test_a_compiled_loss_draws_and_adds_once_and_has_its_own_batchs_gradient():
+    def loss_of(weight):
+        loss = weighted_draw(view)(weight)
+        view.add_batch({"x": torch.tensor([7])})
+        return loss
+
+    view = compilable(counting(99, base=1, seed=0, max_length=200))
+    weight = torch.ones(1, requires_grad=True)
+    loss = compiled(loss_of)(weight)
+    loss.backward()
+    assert weight.grad.item() == loss.item() > 0
+    assert len(view.buffer) == 100

@@ -16,7 +16,11 @@ HERE = Path(__file__).parent
 PAGES = {file.stem: file.read_text() for file in sorted(HERE.glob("manual_2d45546/*.py"))}
 
 # For each page, its (old text, new text) pairs. CHANGELOG.md gives users the same steps.
-UPGRADES = {}
+UPGRADES = {
+    # A buffer refuses a layout that contradicts the vector env whose spec it has. The actors here
+    # fill theirs from other envs, so its spec comes from one of those.
+    "online": [("step_spec(envs), 8, 10_000", "step_spec(make_env()), 8, 10_000")],
+}
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the programs run as forks")
 

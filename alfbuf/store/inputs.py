@@ -157,7 +157,7 @@ def as_values(
 
 def may_overflow(given: torch.dtype, wanted: torch.dtype) -> bool:
     """Whether the floating dtype `wanted` lacks room for some finite value of `given`."""
-    if given is torch.bool:
+    if given in (wanted, torch.bool):
         return False
     limits = torch.finfo if given.is_floating_point or given.is_complex else torch.iinfo
     return limits(given).max > torch.finfo(wanted).max

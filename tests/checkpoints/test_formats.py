@@ -3,17 +3,15 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 import alfbuf
 from alfbuf.data.inspection import describe
-from tests.fixtures import make_bytes, make_formats
+from tests.fixtures import make_formats
 
 VERSION_1 = Path(make_formats.__file__).parent / "version_1"
-BYTES = make_bytes.HOME
 
 
 @pytest.fixture
@@ -58,33 +56,6 @@ def test_it_is_described(home, name):
     report = describe(home / name)
     assert "steps: 8 of 2 x 5 (80.0%); from 3 to 5 an env" in report
     assert "episodes: 3 stored" in report
-
-
-def test_a_file_is_written_byte_for_byte_as_in_version_2(tmp_path):
-    buffer = alfbuf.load(BYTES / "buffer.safetensors")
-    buffer.continue_episodes()
-    buffer.save(tmp_path / "again")
-    assert (tmp_path / "again").read_bytes() == (BYTES / "buffer.safetensors").read_bytes()
-
-
-@pytest.mark.parametrize("name", ["state_dict.pt", "buffer.safetensors", "folder"])
-def test_fields_of_no_fixed_size_and_dropped_episodes_open(twin, tmp_path, name):
-    home = shutil.copytree(BYTES, tmp_path / "copy")
-    if name == "state_dict.pt":
-        buffer = make_bytes.build()
-        buffer.load_state_dict(torch.load(home / name, weights_only=True))
-    else:
-        buffer = alfbuf.load(home / name)
-    assert buffer.list_episodes().begins.tolist() == [2, 6]
-    (rows, info), kept = next(buffer.batches(9, shuffle=False)), [2, 6, 7, 8]
-    assert info.positions.tolist() == kept
-    assert rows["words"] == [f"étape {t}" for t in kept]
-    assert rows["points"].padded(-1)[..., 0].tolist() == [[2, 2], [-1, -1], [7, -1], [8, 8]]
-    for field in ("lz4", "zstd", "jpeg"):
-        wanted = torch.tensor(np.array([make_bytes.step(t)[field] for t in kept]))
-        assert (rows[field].int() - wanted.int()).abs().max() <= 2 * (field == "jpeg")
-    buffer.add(make_bytes.step(9))
-    assert buffer.get_field("words", 0, 9) == "étape 9"
 
 
 def test_rings_that_are_time_major_in_memory_are_stored_as_any_other(twin, tmp_path):

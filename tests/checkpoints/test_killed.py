@@ -18,7 +18,7 @@ from tests.released import stories
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-RELEASED = Path(stories.__file__).parent / "0.1.0"
+RELEASED = Path(stories.__file__).parent / "version_1"
 FILES = ["alfbuf.bin", "alfbuf.edits", "alfbuf.json", "alfbuf.live"]
 
 

@@ -20,13 +20,14 @@ from tests.fuzz.mutations import in_bytes, in_json, in_state, in_words
 from tests.released import stories
 
 TESTS = Path(__file__).parents[1]
-RELEASED = TESTS / "released" / "0.1.0"
-BUILDERS = stories.PLAIN | {"bytes": make_bytes.build}
-NAMES = [*BUILDERS, *stories.LAYOUTS, "bytes"]
+RELEASED = TESTS / "released" / "version_1"
+WITH_BYTES = {f"bytes {version}": make_bytes.home_of(version) for version in make_bytes.VERSIONS}
+BUILDERS = stories.PLAIN | dict.fromkeys(WITH_BYTES, make_bytes.build)
+NAMES = [*BUILDERS, *stories.LAYOUTS]
 
 
 def sample_of(name):
-    return make_bytes.HOME if name == "bytes" else RELEASED / name
+    return WITH_BYTES.get(name, RELEASED / name)
 
 
 def use(buffer):

@@ -10,4 +10,4 @@ from tests.experiments.conftest import alfbuf, isolated  # noqa: F401
 @pytest.fixture
 def copy_of(tmp_path):
     """Copies a fixture, since opening a folder writes to it."""
-    return lambda name: shutil.copytree(Path(__file__).parent / "0.1.0" / name, tmp_path / name)
+    return lambda name: shutil.copytree(Path(__file__).parent / "version_1" / name, tmp_path / name)

@@ -1,6 +1,6 @@
-"""Writes a release's fixtures: `python -m tests.released.make_fixtures FOLDER`.
+"""Writes the fixtures of version 1: `python -m tests.released.make_fixtures FOLDER`.
 
-Run it once for each release that changes a format, with that release's alfbuf. The files are never
+It was run with the release that wrote that version, commit d01336d. The files are never
 made again, since they stand for what users have on their disks.
 """
 

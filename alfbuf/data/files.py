@@ -118,7 +118,8 @@ def _copied(source: Path, description: dict[str, Any], arguments: dict[str, Any]
             stacklevel=4,
         )
     with buffer.core_store.lock:
-        buffer.core_store.state["generator"][...] = old.core_store.state["generator"]
+        for name in old.core_store.state.keys() & {"generator", "settings"}:
+            buffer.core_store.state[name][...] = old.core_store.state[name]
         buffer.core_store.restart_episodes()
     return _seeded(buffer, arguments)
 

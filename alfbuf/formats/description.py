@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from alfbuf.byte_specs import CompressedSpec, RaggedSpec, TextSpec
 from alfbuf.errors import FormatError, UnsupportedError
 from alfbuf.nest.records import make_namedtuple
@@ -12,6 +14,7 @@ from alfbuf.nest.structure import Nest
 from alfbuf.specs import BoundedTensorSpec, TensorSpec, dtype_name
 from alfbuf.store.record import Record
 from alfbuf.store.schema import Schema
+from alfbuf.store.tensors import has_memory
 
 MAX_HEADER_BYTES = 10**8  # of a file's header, as in safetensors, and of a folder's manifest
 
@@ -41,6 +44,17 @@ def check_version(version: Any, newest: int, what: str) -> None:
         raise FormatError(
             f"{what} has format version {version}, and this alfbuf reads up to "
             f"{newest}: it was written by a newer release"
+        )
+
+
+def check_tensor(key: str, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+    if not is_dense or tensor.is_meta or tensor.is_nested or not has_memory(tensor):
+        raise FormatError(f"{key!r}: expected a dense tensor with values, got {tensor!r:.80}")
+    if (tensor.shape, tensor.dtype) != (shape, dtype):
+        raise FormatError(
+            f"{key!r}: expected {dtype} of shape {shape}, "
+            f"got {tensor.dtype} of shape {tuple(tensor.shape)}"
         )
 
 

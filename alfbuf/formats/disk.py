@@ -11,6 +11,14 @@ from typing import BinaryIO
 from alfbuf.errors import NoSpaceError
 from alfbuf.system import files
 
+# The files of a buffer's folder, and those that it has only while it is being made.
+MANIFEST = "alfbuf.json"
+BLOCK = "alfbuf.bin"
+LOG = "alfbuf.edits"
+LIVE = "alfbuf.live"
+MANIFEST_DRAFT = "alfbuf.json.partial"
+FILLING = "alfbuf.partial"
+
 
 @contextlib.contextmanager
 def opened(path: Path, flags: int) -> Iterator[int]:
@@ -43,7 +51,7 @@ def reserve(descriptor: int, size: int, folder: Path) -> None:
 @contextlib.contextmanager
 def replacing(file: Path) -> Iterator[BinaryIO]:
     """A stream to a draft, which takes the place of `file` once all of it is on the disk."""
-    _remove_dead_drafts(file)
+    _remove_dead_drafts(file.parent)
     with contextlib.ExitStack() as stack:
         while True:
             draft = file.with_name(f"{file.name}.alfbuf-{os.urandom(4).hex()}.partial")
@@ -62,11 +70,10 @@ def replacing(file: Path) -> Iterator[BinaryIO]:
     files.sync_folder(file.parent)
 
 
-def _remove_dead_drafts(file: Path) -> None:
-    """Those of killed saves to any file in the folder, and of release 0.1's to this one."""
-    pattern = re.compile(rf"(.*\.alfbuf-|{re.escape(file.name)}\.)[0-9a-f]{{8}}\.partial")
-    for draft in file.parent.glob("*.partial"):
-        if not pattern.fullmatch(draft.name):
+def _remove_dead_drafts(folder: Path) -> None:
+    """Those of killed saves to any file in the folder."""
+    for draft in folder.glob("*.partial"):
+        if not re.fullmatch(r".*\.alfbuf-[0-9a-f]{8}\.partial", draft.name):
             continue
         with contextlib.suppress(OSError):  # it is in use, gone already, or another user's
             files.remove_unused(draft)

@@ -77,6 +77,12 @@ def own_array(store: Store, key: str) -> Array:
     return store.schema.view(store.home.block.array, entry, store.home.places[key])
 
 
+def limiter_settings(description: dict[str, Any]) -> list[float]:
+    """What the array `LIMITER` holds for the buffer that is described."""
+    settings = (description.get("limiter") or {}).get("with", {})
+    return [settings.get(name, 0) for name in ("ratio", "min_size", "tolerance")]
+
+
 def is_on_disk(store: Store) -> bool:
     return store.checksums is not None
 

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from alfbuf.errors import FormatError, InvalidValueError, UnsupportedError
-from alfbuf.formats import durability
+from alfbuf.formats import durability, migrations
 from alfbuf.formats.description import MAX_HEADER_BYTES, bare_schema, check_version, reading
 from alfbuf.formats.disk import replacing
 from alfbuf.formats.state_dict import (
@@ -82,7 +82,8 @@ class Archive:
             metadata = self.entries.pop("__metadata__", {})
             if metadata.get("format") != "alfbuf":
                 raise FormatError(f"{self._name} is not a file that alfbuf saved")
-            check_version(int(metadata["version"]), VERSION, self._name)
+            self._version = int(metadata["version"])
+            check_version(self._version, VERSION, self._name)
             expected = self.data_start + self.entries.pop("crc32")["data_offsets"][1]
             if size != expected:
                 raise self._damaged(f"it has {size:,} of {expected:,} bytes")
@@ -108,8 +109,9 @@ class Archive:
         bounds, wanted = self._bounds.copy(), store.schema.entries
         cursors = bounds[:CURSORS]
         cursors[OLDEST] = np.maximum(cursors[OLDEST], cursors[NEXT] - store.max_length)
-        # The state of a selector or limiter that is new to this buffer starts afresh.
+        # The state of a part that is new to this buffer starts afresh, as do later arrays.
         fresh = {key for key in wanted if key.startswith(STATE) and key not in self.entries}
+        fresh.difference_update(migrations.required_in(self._version))
         self.check_entries({key: wanted[key] for key in wanted if key not in fresh})
 
         def chunks() -> Iterator[Array]:
@@ -134,12 +136,13 @@ class Archive:
 
     def extent(self, kind: Kind) -> tuple[Array, Array]:
         """For each env, the numbers from and up to which a ring's items are saved."""
-        return _extent(kind, self._bounds)
+        return _extent(kind, self._bounds, self._version)
 
     def check_entries(self, wanted: dict[str, Entry]) -> None:
         for key, entry in wanted.items():
             there = self.entries.get(key, {})
-            here = _entry(entry, self._bounds, there.get("data_offsets", [0])[0])
+            offset = there.get("data_offsets", [0])[0]
+            here = _entry(entry, self.extent(entry.kind), offset)
             if there != here:
                 raise FormatError(
                     f"{self._name} does not fit the spec: {key!r} is {there or None} there, "
@@ -179,7 +182,8 @@ class Archive:
             yield self._read(store.arrays[key])
             return
         saved_low, high = self.extent(entry.kind)
-        low, dtype = _extent(entry.kind, bounds)[0], entry.spec.dtype
+        low = _extent(entry.kind, bounds, self._version)[0]
+        dtype = entry.spec.dtype
         whole: Any = store.arrays[key] if key in store.arrays else store.alias(key)
         for env in range(store.envs):
             yield from self._skip(
@@ -224,20 +228,24 @@ def _bounds(store: Store) -> Array:
     return np.concatenate([store.cursors, addresses])
 
 
-def _extent(kind: Kind, bounds: Array) -> tuple[Array, Array]:
+def _extent(kind: Kind, bounds: Array, version: int = VERSION) -> tuple[Array, Array]:
     """For each env, the numbers from and up to which a ring's items are saved."""
     if kind is Kind.BY_ADDRESS:
         return bounds[CURSORS], bounds[CURSORS + 1]
-    if kind is Kind.BY_EPISODE:  # there are no more stored episodes than rows
+    if kind is Kind.BY_EPISODE:
+        # There are no more stored episodes than rows. The newest is saved even if its rows are
+        # gone, since it may go on, and may be dropped.
+        fewest = migrations.fewest_episodes_in_file(version)
+        count = np.maximum(bounds[NEXT] - bounds[OLDEST], fewest)
         high = bounds[EPISODE] + 1
-        return np.maximum(high - (bounds[NEXT] - bounds[OLDEST]), 0), high
+        return np.maximum(high - count, 0), high
     return bounds[OLDEST], bounds[NEXT]
 
 
-def _entry(entry: Entry, bounds: Array, offset: int) -> dict[str, Any]:
+def _entry(entry: Entry, extent: tuple[Array, Array], offset: int) -> dict[str, Any]:
     shape, dtype = list(entry.spec.shape), entry.spec.dtype
     if entry.is_ring:
-        low, high = _extent(entry.kind, bounds)
+        low, high = extent
         shape.insert(0, int((high - low).sum()))
     if dtype.is_complex:
         shape, dtype = [*shape, 2], dtype.to_real()
@@ -259,7 +267,7 @@ def _header(saved: dict[str, Entry], bounds: Array, description: dict[str, Any])
     entries: dict[str, Any] = {"__metadata__": metadata}
     offset = 0
     for key, entry in saved.items():
-        entries[key] = _entry(entry, bounds, offset)
+        entries[key] = _entry(entry, _extent(entry.kind, bounds), offset)
         offset = entries[key]["data_offsets"][1]
     size = _CHECKSUMS.size
     entries["crc32"] = {"dtype": "U8", "shape": [size], "data_offsets": [offset, offset + size]}

@@ -7,18 +7,19 @@ import numpy as np
 import torch
 
 from alfbuf.errors import FormatError, UnsupportedError
-from alfbuf.formats.description import check_version
+from alfbuf.formats import migrations
+from alfbuf.formats.description import check_tensor, check_version
 from alfbuf.store.byte_ring import ByteRing
-from alfbuf.store.index import CLOSED, CURSORS, ENDING, NEXT, OLDEST, OPEN, RESTART
-from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, DATA, STATE, Entry, Kind, Schema, integers
+from alfbuf.store.index import CLOSED, ENDING, OPEN, RESTART
+from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, STATE, Entry, Kind, Schema, integers
 from alfbuf.store.snapshots import snapshot
 from alfbuf.store.store import Store
-from alfbuf.store.tensors import as_array, has_memory
+from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
-VERSION, VERSION_KEY = 2, STATE + "version"  # of the state_dict and of the file
+VERSION = 3  # of the state_dict, the file and the folder
+VERSION_KEY = STATE + "version"
 
-_ALF_CURSORS = ("_current_size", "_current_pos")
 _PHASES = (CLOSED, OPEN, ENDING, OPEN | RESTART, ENDING | RESTART)
 
 
@@ -65,26 +66,14 @@ def check_constants(schema: Schema, arrays: Mapping[str, Array], what: str) -> N
 
 
 def own_entries(store: Store, entries: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """The buffer's part of a state_dict, ours or ALF's, under our keys; and the keys it had."""
-    if not any(key in entries for key in _ALF_CURSORS):
-        own = {key: entries[key] for key in entries if key.startswith((DATA, STATE))}
-        return own, set(own)
-    renamed = {
-        path.replace(".", "|") or "_buffer0": key
-        for path, key in zip(store.record.paths, store.schema.data_keys, strict=True)
-    }
-    used = {key for key in entries if "." not in key}  # the others are a submodule's
-    own = {renamed.get(key, key): entries[key] for key in used.difference(_ALF_CURSORS)}
-    own[CURSORS_KEY] = _alf_cursors(store.schema, entries)
-    own[VERSION_KEY] = torch.tensor(VERSION, device="cpu")
-    own[STATE + "generator"] = torch.tensor(store.state["generator"], device="cpu")
-    return own, used
+    """The buffer's part of a state_dict of any version, under today's keys; and the keys it had."""
+    return migrations.upgrade_state_dict(store, entries)
 
 
 def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array]:
     """Checks that `tensors` fit `schema`, and gives all but the data as `Store.state` has it."""
     if VERSION_KEY in tensors:
-        _check_tensor(VERSION_KEY, tensors[VERSION_KEY], (), torch.int64)
+        check_tensor(VERSION_KEY, tensors[VERSION_KEY], (), torch.int64)
         check_version(tensors[VERSION_KEY].item(), VERSION, "the state_dict")
     saved = saved_entries(schema)
     missing, extra = sorted(saved.keys() - tensors.keys()), sorted(tensors.keys() - saved.keys())
@@ -100,7 +89,7 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
             f"the state_dict has {[*room]} bytes for each env, and max_bytes gives {schema.room}"
         )
     for key, entry in schema.entries.items():
-        _check_tensor(key, tensors[key], schema.shape(entry), entry.spec.dtype)
+        check_tensor(key, tensors[key], schema.shape(entry), entry.spec.dtype)
     arrays = {key: as_array(tensors[key]) for key in schema.entries if key.startswith(STATE)}
     check_constants(schema, arrays, "the state_dict")
     check_cursors(arrays[CURSORS_KEY], schema.max_length)
@@ -109,25 +98,3 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
         handles = {key: as_array(tensors[key]) for key in keys}
         ByteRing(schema, arrays | handles).check()
     return {key.removeprefix(STATE): array for key, array in arrays.items()}
-
-
-def _check_tensor(key: str, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
-    if not is_dense or tensor.is_meta or tensor.is_nested or not has_memory(tensor):
-        raise FormatError(f"{key!r}: expected a dense tensor with values, got {tensor!r:.80}")
-    if (tensor.shape, tensor.dtype) != (shape, dtype):
-        raise FormatError(
-            f"{key!r}: expected {dtype} of shape {shape}, "
-            f"got {tensor.dtype} of shape {tuple(tensor.shape)}"
-        )
-
-
-def _alf_cursors(schema: Schema, entries: Mapping[str, Any]) -> torch.Tensor:
-    for key in _ALF_CURSORS:
-        _check_tensor(key, entries.get(key), (schema.envs,), torch.int64)
-    size, end = (as_array(entries[key]) for key in _ALF_CURSORS)
-    cursors = np.zeros((CURSORS, schema.envs), np.int64)
-    # ALF's DataBuffer wraps its position.
-    cursors[NEXT] = np.where((end >= 0) & (end < size), end + schema.max_length, end)
-    cursors[OLDEST] = cursors[NEXT] - size
-    return torch.from_numpy(cursors)

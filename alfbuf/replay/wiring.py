@@ -16,6 +16,7 @@ from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.replay.selectors.uniform import Uniform
 from alfbuf.replay.transforms.transform import Transform
+from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count
 from alfbuf.store.record import Record
 from alfbuf.store.schema import Entry, Schema
@@ -56,7 +57,8 @@ def schema_of(
     endings = parts.episodes.endings(record) if parts.episodes else None
     pipeline = Pipeline(record, parts.episodes, parts.transforms)
     envs = as_count("num_environments", envs)
-    state: dict[str, Entry] = {}
+    # The settings that were assigned after the parts were made. -1 means that one was not.
+    state = {"settings": Entry(TensorSpec((16,), "float64"), initial=-1)}
     for part in parts.each():
         state |= part.entries() | part.entries_for(record, parts.episodes, envs)
     is_weighted = parts.selector.weighting() is not None

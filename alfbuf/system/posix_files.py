@@ -64,6 +64,11 @@ def remove_unused(file: Path) -> None:
         file.unlink()
 
 
+def replace(draft: Path, file: Path) -> None:
+    """Gives `draft` the name of `file`, in one step."""
+    draft.replace(file)
+
+
 def replace_with_open(file: Path, draft: Path, stream: BinaryIO) -> None:
     """Renames `draft`, which is open as `stream`. That keeps its mark until it has the new name."""
     draft.replace(file)

@@ -67,6 +67,10 @@ def remove_unused(file: Path) -> None:
     file.unlink()  # which fails while it is open
 
 
+def replace(draft: Path, file: Path) -> None:
+    draft.replace(file)
+
+
 def replace_with_open(file: Path, draft: Path, stream: BinaryIO) -> None:
     stream.close()
     draft.replace(file)

@@ -97,7 +97,7 @@ def test_a_foreign_file(file, save, read):
 
 
 NONSENSE = {
-    "newer": (entry("__metadata__", version="3"), "version 3.*newer release"),
+    "newer": (entry("__metadata__", version="99"), "version 99.*newer release"),
     "cursors": (overwrite("state|cursors", [7, 6, 2, 3, 0]), "cursors of env 0"),
     "more rows than there are": (overwrite("state|cursors", [3, 6, 2, 3, 0]), "does not fit"),
     "priorities": (overwrite("state|priorities", [1, -1.0, 1, 1]), "priorities must be"),

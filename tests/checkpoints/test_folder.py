@@ -219,7 +219,7 @@ def overwrite_start(folder):
 
 
 DAMAGE = {
-    "newer release": lambda folder: edit_manifest(folder, lambda found: found.update(version=3)),
+    "newer release": lambda folder: edit_manifest(folder, lambda found: found.update(version=99)),
     "no 'arrays'": lambda folder: edit_manifest(folder, lambda found: found.pop("arrays")),
     "json is damaged": lambda folder: os.truncate(folder / "alfbuf.json", 50),
     r"alfbuf\.json": lambda folder: os.remove(folder / "alfbuf.json"),

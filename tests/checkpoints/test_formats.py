@@ -1,5 +1,6 @@
 """Files of each stored format, as earlier releases wrote them."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,11 @@ import torch
 
 import alfbuf
 from alfbuf.data.inspection import describe
-from tests.fixtures import make_formats
+from alfbuf.errors import FormatError
+from alfbuf.formats import migrations
+from alfbuf.replay import Map
+from tests.checkpoints.test_damage import rewrite
+from tests.fixtures import make_bytes, make_formats
 
 VERSION_1 = Path(make_formats.__file__).parent / "version_1"
 
@@ -56,6 +61,51 @@ def test_it_is_described(home, name):
     report = describe(home / name)
     assert "steps: 8 of 2 x 5 (80.0%); from 3 to 5 an env" in report
     assert "episodes: 3 stored" in report
+
+
+def test_a_file_is_written_byte_for_byte_as_its_sample(tmp_path):
+    sample = make_bytes.home_of(make_bytes.VERSIONS[-1]) / "buffer.safetensors"
+    buffer = alfbuf.load(sample)
+    buffer.continue_episodes()
+    buffer.save(tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == sample.read_bytes()
+
+
+def test_each_format_keeps_the_settings(tmp_path):
+    buffer = make_formats.build(path=tmp_path / "folder")
+    buffer.core_store.state["settings"][15] = 0.75
+    buffer.save(tmp_path / "file")
+    restored = make_formats.build()
+    restored.load_state_dict(buffer.state_dict())
+    del buffer
+    reshaped = alfbuf.load(tmp_path / "file", num_environments=1)
+    for found in (restored, reshaped, *map(alfbuf.load, [tmp_path / "file", tmp_path / "folder"])):
+        assert found.state_dict()["state|settings"].tolist() == [-1] * 15 + [0.75]
+
+
+def test_only_older_versions_may_lack_the_settings(tmp_path):
+    home = shutil.copytree(make_bytes.home_of(2), tmp_path / "copy")
+    state = torch.load(home / "state_dict.pt", weights_only=True)
+    with pytest.raises(FormatError, match="settings"):
+        make_bytes.build().load_state_dict(state | {"state|version": torch.tensor(3)})
+
+    file = home / "buffer.safetensors"
+    rewrite(file, lambda entries, *_: entries["__metadata__"].update(version="3"))
+    manifest = home / "folder" / "alfbuf.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    for path in (file, manifest.parent):
+        with pytest.raises(FormatError, match="settings"):
+            alfbuf.load(path)
+
+
+@pytest.mark.filterwarnings("ignore:the state_dict lacks")
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_only_version_1_may_lack_the_parameters_of_a_transform(version):
+    spec = alfbuf.TensorSpec((2,))
+    buffer = alfbuf.ReplayBuffer(spec, 1, transforms=[Map(torch.nn.Linear(2, 2))])
+    state = {"replay.state|version": torch.tensor(version)}
+    migrations.keep_unsaved_transforms(buffer, state, "replay.")
+    assert ("replay.transform0.weight" in state) == (version == 1)
 
 
 def test_rings_that_are_time_major_in_memory_are_stored_as_any_other(twin, tmp_path):

@@ -14,28 +14,37 @@ from alfbuf import ReplayBuffer, RingBuffer
 from alfbuf.errors import FormatError, StateError
 from tests.checkpoints.disks import killed_at_each_line
 from tests.checkpoints.samples import contents, make
+from tests.fixtures import make_bytes
 from tests.released import stories
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 RELEASED = Path(stories.__file__).parent / "version_1"
+# Each has a journal that is pending.
+every_old_folder = pytest.mark.parametrize(
+    "old", [RELEASED / "killed", make_bytes.home_of(2) / "killed"], ids=["version 1", "version 2"]
+)
 FILES = ["alfbuf.bin", "alfbuf.edits", "alfbuf.json", "alfbuf.live"]
 
 
-def test_a_killed_migration_loses_nothing(tmp_path):
+@every_old_folder
+def test_a_killed_migration_loses_nothing(tmp_path, old):
     def prepare(name):
-        return shutil.copytree(RELEASED / "killed", tmp_path / str(name))  # its journal is pending
+        return shutil.copytree(old, tmp_path / str(name))
 
     whole = alfbuf.load(prepare("whole")).state_dict()
-    names = {"_reopen", "_map_alone", "_migrate", "_draft", "_publish", "flush", "recover"}
+    names = {"_reopen", "_migrate", "fill_added_arrays", "publish_draft", "recover"}
     for folder in killed_at_each_line(prepare, alfbuf.load, names):
-        torch.testing.assert_close(alfbuf.load(folder).state_dict(), whole, rtol=0, atol=0)
-        assert json.loads((folder / "alfbuf.json").read_text())["version"] == 2
+        found = alfbuf.load(folder).state_dict()
+        assert found["state|settings"].tolist() == [-1] * 16
+        torch.testing.assert_close(found, whole, rtol=0, atol=0)
+        assert json.loads((folder / "alfbuf.json").read_text())["version"] == 3
         assert sorted(os.listdir(folder)) == FILES
 
 
-def test_a_folder_that_an_older_release_has_open_is_not_migrated(tmp_path):
-    folder = shutil.copytree(RELEASED / "killed", tmp_path / "folder")
+@every_old_folder
+def test_a_folder_that_an_older_release_has_open_is_not_migrated(tmp_path, old):
+    folder = shutil.copytree(old, tmp_path / "folder")
     before = {file: file.read_bytes() for file in folder.iterdir()}
     with (folder / "alfbuf.bin").open("rb") as block:
         fcntl.flock(block, fcntl.LOCK_SH)
@@ -49,7 +58,7 @@ def test_a_killed_load_leaves_no_buffer_or_a_whole_one(tmp_path):
         return alfbuf.load(tmp_path / "file", path=folder)
 
     make(ReplayBuffer, range(6)).save(tmp_path / "file")
-    names = {"filling", "_create", "fill", "fill_on_disk", "_publish"}
+    names = {"filling", "_create", "fill", "fill_on_disk", "publish_draft"}
     for folder in killed_at_each_line(lambda number: tmp_path / str(number), load, names):
         try:
             buffer = alfbuf.load(folder)
@@ -63,7 +72,6 @@ def test_the_next_save_removes_what_killed_ones_left(tmp_path):
     def prepare(number):
         (tmp_path / str(number)).mkdir()
         (tmp_path / str(number) / "notes.0123abcd.partial").touch()  # the user's own
-        (tmp_path / str(number) / "next.0123abcd.partial").touch()  # release 0.1 left this
         return tmp_path / str(number)
 
     buffer = make(RingBuffer, [1])

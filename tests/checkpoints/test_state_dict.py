@@ -18,7 +18,7 @@ def cursors(*values):
 
 
 DAMAGE = {
-    "newer": ("state|version", torch.tensor(3), "newer release"),
+    "newer": ("state|version", torch.tensor(99), "newer release"),
     "no version": ("state|version", torch.tensor(0), "no valid format version"),
     "missing": ("data|type", None, r"lacks \['data\|type'\]"),
     "extra": ("data|more", torch.zeros(1, 4), r"extra \['data\|more'\]"),

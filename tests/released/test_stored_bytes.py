@@ -53,6 +53,7 @@ def test_a_buffer(twin, home, name):
         buffer.load_state_dict(torch.load(home / name, weights_only=True))
     else:
         buffer = load(home / name)
+    assert buffer.state_dict()["state|settings"].tolist() == [-1] * 16
     assert buffer.list_episodes().begins.tolist() == [2, 6, 0]
     rows, steps = assert_draws(buffer, KEPT)
     scaled = [(t - statistics.mean(COUNTED)) / statistics.pstdev(COUNTED) for t in steps]

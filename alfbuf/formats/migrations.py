@@ -1,0 +1,178 @@
+"""Reading what older releases, and ALF, stored. No other module knows an older layout.
+
+The state_dict, the file and the folder share their version numbers. Each leniency here applies
+only to the versions that need it, so that a newer format that lacks something counts as damaged.
+"""
+
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from alfbuf.formats import durability
+from alfbuf.formats.description import check_tensor
+from alfbuf.store.index import CURSORS, NEXT, OLDEST
+from alfbuf.store.schema import CHECKSUMS_KEY, CURSORS_KEY, DATA, JOURNAL_KEYS, STATE, Schema
+from alfbuf.store.store import Store
+from alfbuf.store.tensors import as_array
+
+# The arrays that came after version 1, each with the first version that has it. What was stored
+# before that gets the array with its initial value. To add an array, raise `state_dict.VERSION`,
+# list the array here, and write the new version's fixtures.
+_FIRST_VERSIONS = {
+    CHECKSUMS_KEY: 2,
+    durability.FLUSHED: 2,
+    durability.APPLIED: 2,
+    durability.LIMITER: 2,
+    STATE + "settings": 3,
+}
+
+_VERSION_KEY = STATE + "version"
+_ALF_CURSORS = ("_current_size", "_current_pos")
+
+# A folder of version 1 kept these among its arrays, with others whose names begin "state|tree".
+_VERSION_1_CACHES = {STATE + name for name in ("version", "signals", "horizon", "limiter")}
+
+
+def added_after(version: int, keys: Iterable[str]) -> list[str]:
+    """Those of `keys` whose arrays `version` did not have yet."""
+    return [key for key in keys if _FIRST_VERSIONS.get(key, 1) > version]
+
+
+def required_in(version: int) -> list[str]:
+    """The later arrays that `version` had. Unlike a part's state, they may not be missing."""
+    return [key for key, first in _FIRST_VERSIONS.items() if first <= version]
+
+
+# The state_dict
+
+
+def upgrade_state_dict(store: Store, entries: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """The buffer's part of a state_dict, with today's keys; and the keys that it had.
+
+    Args:
+        entries: the state_dict's entries under the buffer's prefix, without that prefix.
+    """
+    if _is_alfs(entries):
+        used = {key for key in entries if "." not in key}  # the others are a submodule's
+        own = _from_alf(store, {key: entries[key] for key in used})
+    else:
+        own = {key: entries[key] for key in entries if key.startswith((DATA, STATE))}
+        used = set(own)
+    if (version := _version_of(own)) is not None:
+        schema = store.schema
+        for key in added_after(version, schema.entries):
+            entry = schema.entries[key]
+            initial = torch.full(
+                schema.shape(entry), entry.initial, dtype=entry.spec.dtype, device="cpu"
+            )
+            own.setdefault(key, initial)
+    return own, used
+
+
+def keep_unsaved_transforms(
+    buffer: torch.nn.Module, state_dict: dict[str, Any], prefix: str
+) -> None:
+    """Version 1 saved nothing of transforms that are modules, so those keep their parameters.
+
+    It adds their present values to `state_dict`. Call it while that still has the buffer's keys.
+    """
+    entries = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+    if not (_is_alfs(entries) or _version_of(entries) == 1):
+        return
+    for name, child in buffer.named_children():
+        is_saved = any(key.startswith(f"{name}.") for key in entries)
+        if is_saved or not re.fullmatch(r"transform\d+", name):
+            continue
+        if current := child.state_dict(prefix=f"{prefix}{name}."):
+            warnings.warn(
+                f"the state_dict lacks {[*current]}, which stay as they are", stacklevel=2
+            )
+            state_dict.update(current)
+
+
+def _version_of(entries: Mapping[str, Any]) -> int | None:
+    if _VERSION_KEY not in entries:
+        return None
+    check_tensor(_VERSION_KEY, entries[_VERSION_KEY], (), torch.int64)
+    return int(entries[_VERSION_KEY])
+
+
+def _is_alfs(entries: Mapping[str, Any]) -> bool:
+    return any(key in entries for key in _ALF_CURSORS)
+
+
+def _from_alf(store: Store, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """ALF's state_dict as one of version 1. It has no generator, so the buffer keeps its own."""
+    renamed = {
+        path.replace(".", "|") or "_buffer0": key
+        for path, key in zip(store.record.paths, store.schema.data_keys, strict=True)
+    }
+    own = {renamed.get(key, key): entries[key] for key in entries if key not in _ALF_CURSORS}
+    own[CURSORS_KEY] = _alf_cursors(store.schema, entries)
+    own[_VERSION_KEY] = torch.tensor(1, device="cpu")
+    own[STATE + "generator"] = torch.tensor(store.state["generator"], device="cpu")
+    return own
+
+
+def _alf_cursors(schema: Schema, entries: Mapping[str, Any]) -> torch.Tensor:
+    for key in _ALF_CURSORS:
+        check_tensor(key, entries.get(key), (schema.envs,), torch.int64)
+    size, end = (as_array(entries[key]) for key in _ALF_CURSORS)
+    cursors = np.zeros((CURSORS, schema.envs), np.int64)
+    # ALF's DataBuffer wraps its position.
+    cursors[NEXT] = np.where((end >= 0) & (end < size), end + schema.max_length, end)
+    cursors[OLDEST] = cursors[NEXT] - size
+    return torch.from_numpy(cursors)
+
+
+# The file
+
+
+def fewest_episodes_in_file(version: int) -> int:
+    """How many episode starts a file has for an env without rows. Before version 3 it had none."""
+    return 1 if version >= 3 else 0
+
+
+# The folder
+
+
+def has_checksums(version: int) -> bool:
+    """Whether a folder's rows have checksums, and its live file a stamp."""
+    return version >= _FIRST_VERSIONS[CHECKSUMS_KEY]
+
+
+def folder_arrays(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays that a folder has, listed as a manifest of today lists them."""
+    arrays = dict(manifest["arrays"])
+    if manifest["version"] > 1:
+        return arrays
+    arrays = {
+        key: listing
+        for key, listing in arrays.items()
+        if key not in _VERSION_1_CACHES and not key.startswith(STATE + "tree")
+    }
+    # Version 1 did not list its journal, which lay in and after the block's header.
+    words = CURSORS * manifest["buffer"]["num_environments"]
+    offsets = (72, 128 + 8 * words, 128 + 16 * words)
+    for key, offset, length in zip(JOURNAL_KEYS, offsets, (1, words, words), strict=True):
+        arrays[key] = {"offset": offset, "dtype": "int64", "shape": [length]}
+    return arrays
+
+
+def fill_added_arrays(store: Store, manifest: Mapping[str, Any]) -> None:
+    """Under the lock: gives values to the arrays that a folder with this manifest lacked.
+
+    Those lie after all that the manifest lists. So the folder stays whole at its old version until
+    a new manifest has its name, and a kill before that loses nothing.
+    """
+    version = manifest["version"]
+    for key in added_after(version, store.schema.entries):
+        store.arrays[key][...] = store.schema.entries[key].initial
+    if not has_checksums(version):
+        durability.write_checksums(store, store.cursors)
+        limiter = durability.limiter_settings(manifest["buffer"])
+        durability.own_array(store, durability.LIMITER)[:] = limiter

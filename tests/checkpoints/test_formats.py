@@ -1,19 +1,22 @@
 """Files of each stored format, as earlier releases wrote them."""
 
+import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 import alfbuf
 from alfbuf.data.inspection import describe
+from alfbuf.errors import FormatError
+from alfbuf.formats import migrations
+from alfbuf.replay import Map
+from tests.checkpoints.test_damage import rewrite
 from tests.fixtures import make_bytes, make_formats
 
 VERSION_1 = Path(make_formats.__file__).parent / "version_1"
-BYTES = make_bytes.HOME
 
 
 @pytest.fixture
@@ -60,31 +63,49 @@ def test_it_is_described(home, name):
     assert "episodes: 3 stored" in report
 
 
-def test_a_file_is_written_byte_for_byte_as_in_version_2(tmp_path):
-    buffer = alfbuf.load(BYTES / "buffer.safetensors")
+def test_a_file_is_written_byte_for_byte_as_its_sample(tmp_path):
+    sample = make_bytes.home_of(make_bytes.VERSIONS[-1]) / "buffer.safetensors"
+    buffer = alfbuf.load(sample)
     buffer.continue_episodes()
     buffer.save(tmp_path / "again")
-    assert (tmp_path / "again").read_bytes() == (BYTES / "buffer.safetensors").read_bytes()
+    assert (tmp_path / "again").read_bytes() == sample.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["state_dict.pt", "buffer.safetensors", "folder"])
-def test_fields_of_no_fixed_size_and_dropped_episodes_open(twin, tmp_path, name):
-    home = shutil.copytree(BYTES, tmp_path / "copy")
-    if name == "state_dict.pt":
-        buffer = make_bytes.build()
-        buffer.load_state_dict(torch.load(home / name, weights_only=True))
-    else:
-        buffer = alfbuf.load(home / name)
-    assert buffer.list_episodes().begins.tolist() == [2, 6]
-    (rows, info), kept = next(buffer.batches(9, shuffle=False)), [2, 6, 7, 8]
-    assert info.positions.tolist() == kept
-    assert rows["words"] == [f"étape {t}" for t in kept]
-    assert rows["points"].padded(-1)[..., 0].tolist() == [[2, 2], [-1, -1], [7, -1], [8, 8]]
-    for field in ("lz4", "zstd", "jpeg"):
-        wanted = torch.tensor(np.array([make_bytes.step(t)[field] for t in kept]))
-        assert (rows[field].int() - wanted.int()).abs().max() <= 2 * (field == "jpeg")
-    buffer.add(make_bytes.step(9))
-    assert buffer.get_field("words", 0, 9) == "étape 9"
+def test_each_format_keeps_the_settings(tmp_path):
+    buffer = make_formats.build(path=tmp_path / "folder")
+    buffer.core_store.state["settings"][15] = 0.75
+    buffer.save(tmp_path / "file")
+    restored = make_formats.build()
+    restored.load_state_dict(buffer.state_dict())
+    del buffer
+    reshaped = alfbuf.load(tmp_path / "file", num_environments=1)
+    for found in (restored, reshaped, *map(alfbuf.load, [tmp_path / "file", tmp_path / "folder"])):
+        assert found.state_dict()["state|settings"].tolist() == [-1] * 15 + [0.75]
+
+
+def test_only_older_versions_may_lack_the_settings(tmp_path):
+    home = shutil.copytree(make_bytes.home_of(2), tmp_path / "copy")
+    state = torch.load(home / "state_dict.pt", weights_only=True)
+    with pytest.raises(FormatError, match="settings"):
+        make_bytes.build().load_state_dict(state | {"state|version": torch.tensor(3)})
+
+    file = home / "buffer.safetensors"
+    rewrite(file, lambda entries, *_: entries["__metadata__"].update(version="3"))
+    manifest = home / "folder" / "alfbuf.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    for path in (file, manifest.parent):
+        with pytest.raises(FormatError, match="settings"):
+            alfbuf.load(path)
+
+
+@pytest.mark.filterwarnings("ignore:the state_dict lacks")
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_only_version_1_may_lack_the_parameters_of_a_transform(version):
+    spec = alfbuf.TensorSpec((2,))
+    buffer = alfbuf.ReplayBuffer(spec, 1, transforms=[Map(torch.nn.Linear(2, 2))])
+    state = {"replay.state|version": torch.tensor(version)}
+    migrations.keep_unsaved_transforms(buffer, state, "replay.")
+    assert ("replay.transform0.weight" in state) == (version == 1)
 
 
 def test_rings_that_are_time_major_in_memory_are_stored_as_any_other(twin, tmp_path):

@@ -18,6 +18,7 @@ from alfbuf.replay.episodes import Episodes, needs_episodes
 from alfbuf.replay.listing import EpisodeList, Stored, returns_of, rows_naming, stored_episodes
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.sampler import Sampler
+from alfbuf.replay.settings import SharedSettings
 from alfbuf.store.index import CLOSED, PHASE, RESTART, Extent
 from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_handles
 from alfbuf.store.selection import Fields
@@ -32,6 +33,7 @@ class EpisodicBuffer(RingBuffer):
     _episodes: Episodes | None
     core_pipeline: Pipeline
     core_sampler: Sampler
+    core_settings: SharedSettings
 
     def list_episodes(self, env_ids: Any = None) -> EpisodeList:
         """The episodes of some envs, by default all, that have a stored step."""
@@ -151,6 +153,7 @@ class EpisodicBuffer(RingBuffer):
     ) -> tuple[Batches, Outcome]:
         """Under the lock: each as a padded window from its first stored row, valid or not."""
         refuse_capture()
+        self.core_settings.refresh()
         store, longest = self.core_store, int((found.extent.stop - found.firsts).max())
         plan = pipeline.plan(store.envs, store.max_length, longest, "pad", fields=fields)
         kind = self.core_sampler.batches(

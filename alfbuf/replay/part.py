@@ -27,6 +27,9 @@ class Part:
     _CHECKS: ClassVar[dict[str, Callable[[str, Any], Any]]] = {}
     ADJUSTABLE: ClassVar[tuple[str, ...]] = ()
 
+    # Whether `load` made it from a description, so that no caller chose its settings.
+    is_rebuilt = False
+
     def __setattr__(self, name: str, value: Any) -> None:
         is_setting = name in getattr(self, "__dataclass_fields__", ())
         is_sealed = name in self._CHECKS or (is_built_in(type(self)) and not name.startswith("_"))
@@ -34,10 +37,25 @@ class Part:
             raise UnsupportedError(
                 f"cannot assign {name!r}: a {type(self).__name__} allows only {[*self.ADJUSTABLE]}"
             )
+        super().__setattr__(name, self.checked(name, value))
+        if name in self.ADJUSTABLE:
+            self._announce(name)
+
+    def checked(self, name: str, value: Any) -> Any:
+        """`value` as the setting `name` keeps it. Raises if that cannot take it."""
         check = self._CHECKS.get(name)
-        super().__setattr__(name, check(name, value) if check else value)
-        for watcher in [*setting_watchers] if name in self.ADJUSTABLE else ():
-            watcher.assigned(Setting(self, name))
+        return check(name, value) if check else value
+
+    def adopt(self, name: str, value: float, source: object) -> None:
+        """Takes a setting's value from a buffer's storage, through the watcher `source`."""
+        if getattr(self, name) != value:
+            vars(self)[name] = value
+            self._announce(name, source)
+
+    def _announce(self, name: str, source: object = None) -> None:
+        for watcher in [*setting_watchers]:
+            if watcher is not source:
+                watcher.assigned(Setting(self, name))
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -92,4 +110,6 @@ def rebuild(description: Any) -> Any:
     if not isinstance(description, dict):
         return description
     arguments = {name: rebuild(value) for name, value in description["with"].items()}
-    return Part.BUILT_IN[description["part"]](**arguments)
+    part = Part.BUILT_IN[description["part"]](**arguments)
+    vars(part)["is_rebuilt"] = True
+    return part

@@ -24,6 +24,7 @@ from alfbuf.engine.interface import (
 from alfbuf.engine.passes import Pass
 from alfbuf.engine.spans import spans_of_all_rows
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError, WaitTimeoutError
+from alfbuf.formats import folder
 from alfbuf.nest.records import from_config
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import copying, wiring, writes
@@ -38,6 +39,7 @@ from alfbuf.replay.part import State, describe
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.sampler import Sampler
 from alfbuf.replay.selectors.selector import Selector
+from alfbuf.replay.settings import SharedSettings
 from alfbuf.replay.transforms.map import Map
 from alfbuf.replay.transforms.transform import Transform
 from alfbuf.store.inputs import as_count, as_handles, as_timeout
@@ -65,7 +67,7 @@ class ReplayBuffer(EpisodicBuffer):
     """
 
     _KIND = "ReplayBuffer"
-    _REBUILT = ("core_engine", "core_sampler", "core_pipeline")
+    _REBUILT = ("core_engine", "core_sampler", "core_pipeline", "core_settings")
 
     def __init__(
         self,
@@ -120,11 +122,13 @@ class ReplayBuffer(EpisodicBuffer):
     @property
     def selector(self) -> Selector:
         """The selector. Anneal a `Prioritized` one with ``buffer.selector.beta = ...``."""
+        self.core_settings.refresh()
         return self._selector
 
     @property
     def transforms(self) -> tuple[Transform, ...]:
         """The transforms, innermost first."""
+        self.core_settings.refresh()
         return self._transforms
 
     @property
@@ -237,6 +241,7 @@ class ReplayBuffer(EpisodicBuffer):
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = as_count("batch_size", batch_size)
+        self.core_settings.refresh()
         kind = self.core_sampler.kind(batch_length, boundary, burn_in, groups, fields)
         timeout = None if timeout is None else as_timeout(timeout)
         leaves, info = self.core_sampler.sample(kind, batch_size, timeout)
@@ -261,6 +266,7 @@ class ReplayBuffer(EpisodicBuffer):
         """
         kind = self.core_sampler.kind(batch_length, boundary, burn_in, None, fields, is_drawn=False)
         handles = as_handles(env_ids, positions)
+        self.core_settings.refresh()
         outcome = self.core_sampler.read(kind, *(each.ravel() for each in handles))
         return self._hand_over(kind, reshaped(outcome, handles[0].shape))
 
@@ -293,6 +299,7 @@ class ReplayBuffer(EpisodicBuffer):
             )
         store, size = self.core_store, as_count("batch_size", batch_size)
         kind = self.core_sampler.kind(batch_length, boundary, burn_in, None, fields, is_drawn=False)
+        self.core_settings.refresh()
         with store.still():
             runs = None if episodes is None else runs_of(store, episodes)
             outcomes = Pass(store, kind.plan.rule, shuffle, runs).batches(kind, size, drop_last)
@@ -308,6 +315,7 @@ class ReplayBuffer(EpisodicBuffer):
         groups: int | None = None,
     ) -> bool:
         """Whether `get_batch` with these arguments would give a batch now, without waiting."""
+        self.core_settings.refresh()
         try:
             kind = self.core_sampler.kind(batch_length, boundary, burn_in, groups)
         except NotEnoughDataError:  # a window that is longer than the ring
@@ -319,6 +327,7 @@ class ReplayBuffer(EpisodicBuffer):
 
         Positions that are gone are skipped. Of duplicates, the last wins.
         """
+        self.core_settings.refresh()
         if self.core_engine.update(env_ids, positions, priorities, 0):
             update = writes.convert_update(self._selector, env_ids, positions, priorities)
             if self.core_engine.persist(
@@ -357,11 +366,19 @@ class ReplayBuffer(EpisodicBuffer):
     def check_core_state(self, state: State) -> None:
         for part in self._parts.each():
             part.check_state(state)
+        self.core_settings.check(state["settings"])
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*arguments, **options)
+        self.core_settings.refresh()
 
     def _schema(self, record: Record, envs: int, max_length: int, max_bytes: int | None) -> Schema:
         return wiring.schema_of(record, envs, max_length, max_bytes, self._parts, self._sync)
 
     def _attach(self, store: Store) -> None:
+        self.core_settings = SharedSettings(store, self._selector, self._transforms)
+        if folder.is_on_disk(store):
+            self.core_settings.agree_with_others(self._limiter)
         super()._attach(store)
         self.core_pipeline = Pipeline(store.record, self._episodes, self._transforms)
         kind = GpuSampler if store.gpu else Sampler

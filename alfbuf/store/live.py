@@ -31,6 +31,8 @@ SIGNALS = 8
 TICKETS, _TICKET_BYTES = 32, 128
 _SERIAL, _IS_COPYING = range(2)
 
+_AGREED = 8  # how many settings the users of a folder can agree on
+
 FANOUT = 8  # of the sum trees
 WEIGHTED_VIEWS = 4  # how many windows keep their tree under priorities
 VIEW_HEADER = 16  # int64 words
@@ -60,6 +62,7 @@ def view_words(schema: Schema) -> int:
 def _sizes(schema: Schema) -> dict[str, int]:
     """The int64 words of each array."""
     sizes = {"lock": lock.LOCK_BYTES // 8, "signals": SIGNALS, "limiter": 3}
+    sizes["agreed"] = 2 * _AGREED
     sizes["tickets"] = TICKETS * _TICKET_BYTES // 8
     sizes |= dict.fromkeys(["horizon", "edits", "claims", "reserved"], schema.envs)
     sizes |= dict.fromkeys(["writers", "doubts", "stalls"], schema.envs)
@@ -81,6 +84,7 @@ class Live:
             before a load, "edits" counts changes to stored rows, "claims" has a bit for each ticket
             that writes to it, and "reserved" is the position after the last of those claims.
         writers: who wrote to each env last.
+        agreed: float64 ``[2, n]``: whether each setting is agreed on, and its value.
     """
 
     def __init__(self, schema: Schema, memory: Array) -> None:
@@ -95,6 +99,7 @@ class Live:
         self.writers = Writers(
             self.arrays["writers"][: schema.envs], self.arrays["doubts"][: schema.envs]
         )
+        self.agreed = self.arrays["agreed"].view(np.float64).reshape(2, _AGREED)
         self._tickets = self.arrays["tickets"].view(np.uint8).reshape(TICKETS, _TICKET_BYTES)
 
     def initialize(self) -> None:

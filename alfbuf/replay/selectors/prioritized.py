@@ -16,11 +16,12 @@ class Prioritized(EngineSelector):
     """Anchors in proportion to ``(priority + eps) ** alpha``.
 
     A new step gets the writer's priority, or else the largest seen so far, at first 1. Importance
-    weights are ``(N * probability) ** -beta``, over the batch's largest.
+    weights are ``(N * probability) ** -beta``, over the batch's largest. Each argument can be
+    assigned at any time, which holds in every process and is saved with the buffer.
 
     Args:
         alpha: from 0, which draws uniformly, to 1,000.
-        beta: can be assigned at any time. It belongs to this process, and is in no state_dict.
+        beta: from 0, which corrects nothing, to 1, which corrects the bias in full.
         eps: with 0, a step of priority 0 is never drawn.
     """
 

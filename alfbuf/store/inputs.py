@@ -146,7 +146,8 @@ def as_values(
             not spec.is_discrete and torch.can_cast(value.dtype, spec.dtype)
         ):
             result = value.detach().to(spec.dtype).resolve_conj().resolve_neg()
-            if not (may_overflow(value.dtype, spec.dtype) and has_overflowed(value, result)):
+            is_narrowed = may_overflow(value.dtype, spec.dtype) and not value.is_meta
+            if not (is_narrowed and has_overflowed(value, result)):
                 return result
     array = with_shape(name, _as_numbers(name, value), spec, outer)
     may_be_rounded = array.dtype.kind == "f" and spec.is_discrete and is_sequence(value)

@@ -94,7 +94,8 @@ def filled(layout, features, inputs="cpu", flags_device=None, **options):
 
     def random(spec):
         def leaf(one):
-            return torch.from_numpy(rng.integers(3, size=(2, *one.shape)).astype(float)).to(inputs)
+            values = rng.integers(3, size=(2, *one.shape))
+            return torch.from_numpy(values.astype(np.float32)).to(inputs)
 
         return nest.map_structure(leaf, spec)
 

@@ -2,7 +2,6 @@
 
 from alfbuf import nest
 from alfbuf.buffers.data_buffer import DataBuffer
-from alfbuf.buffers.module import exclude_from_ddp
 from alfbuf.buffers.queue import Queue
 from alfbuf.buffers.ring_buffer import RingBuffer
 from alfbuf.byte_specs import CompressedSpec, Ragged, RaggedSpec, TextSpec
@@ -23,7 +22,6 @@ __all__ = [
     "RingBuffer",
     "TensorSpec",
     "TextSpec",
-    "exclude_from_ddp",
     "load",
     "nest",
     "spec_like",

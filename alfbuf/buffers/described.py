@@ -11,7 +11,6 @@ from alfbuf.nest.structure import Nest
 @eager
 class Described(StoreModule):
     name: str
-    _output: torch.device | None
 
     @property
     def data_spec(self) -> Nest:
@@ -25,7 +24,7 @@ class Described(StoreModule):
 
     @property
     def output_device(self) -> torch.device:
-        """Where outputs go."""
+        """Where outputs go. It follows `to` if the steps have to stay on the host."""
         return self._output or self.core_store.device
 
     @property

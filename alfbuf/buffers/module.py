@@ -3,24 +3,34 @@
 import copy
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import torch
 
 from alfbuf.buffers.eager import eager
-from alfbuf.formats import durability
-from alfbuf.formats.state_dict import checked_state, own_entries, saved_entries, saved_tensors
-from alfbuf.store import snapshots
-from alfbuf.store.schema import CURSORS_KEY, STATE
-from alfbuf.store.store import Store, require_host
+from alfbuf.formats import durability, model_state
+from alfbuf.formats.state_dict import checked_state, own_entries
+from alfbuf.store import pickling, snapshots
+from alfbuf.store.schema import CURSORS_KEY, DATA, STATE
+from alfbuf.store.store import ROWS_CHECKSUM, Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
+from alfbuf.system.signals import run_uninterrupted
+
+pickling.register()
+
+_HOST = torch.device("cpu")
+_OWN_HOOK = -1  # torch numbers its hooks from 0
+_PLACEHOLDER = torch.zeros((), device=_HOST)
 
 
 @eager
 class StoreModule(torch.nn.Module):
-    """A module whose registered buffers are views of a store.
+    """A module that holds a store.
+
+    The store's tensors are not among a model's ``buffers()``, because torch and its users
+    broadcast, average and cast whatever is there. ``get_buffer`` gives a leaf's storage by its key.
 
     What other packages use of it is named ``core_...``, to keep clear of a subclass's own names.
     """
@@ -30,6 +40,7 @@ class StoreModule(torch.nn.Module):
 
     core_store: Store
     _persistent: bool
+    _output: torch.device | None
 
     def check_core_state(self, state: dict[str, Array]) -> None:
         """Raises a `FormatError` if the state that is about to be loaded makes no sense."""
@@ -37,48 +48,82 @@ class StoreModule(torch.nn.Module):
     def _attach(self, store: Store) -> None:
         """Makes `store` the storage. Subclasses rebuild here what they keep of it."""
         self.core_store = store
-        self._register(store)
+        self._pins = self._output is not None and self._output.type == "cuda"
+        self._leaf_tensors = store.registered_tensors()
+        for key in self._leaf_tensors:
+            self._buffers[key] = None  # `get_buffer` wants the name there, and `buffers` skips it
+        store.follow_rank()
 
-    def _register(self, store: Store) -> None:
-        # Not persistent, since torch would save and load them one by one, without the lock.
-        for key, tensor in store.registered_tensors().items():
-            self.register_buffer(key, tensor, persistent=False)
+    def __getattr__(self, name: str) -> torch.Tensor | torch.nn.Module:
         # torch's get_model_state_dict looks up each key of a state_dict as an attribute.
-        for key in saved_entries(store.schema).keys() - set(store.schema.data_keys):
-            self.register_buffer(key, None, persistent=False)
+        _, key = model_state.split_rank(name)
+        if key.startswith(STATE):
+            return _PLACEHOLDER
+        if key.startswith(DATA) and key in self._leaf_tensors:
+            return self._leaf_tensors[key]
+        return super().__getattr__(name)
 
-    def _other_buffers(self) -> dict[str, torch.Tensor | None]:
-        own = {*saved_entries(self.core_store.schema), STATE + "seal"}
-        return {key: tensor for key, tensor in self._buffers.items() if key not in own}
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+        # Under a wrapper such as DistributedDataParallel, torch's set_model_state_dict passes on
+        # only the keys that it finds by this call.
+        if self._persistent and not recurse:
+            for key in model_state.saved_keys(self.core_store.schema):
+                yield f"{prefix}.{key}" if prefix else key, _PLACEHOLDER
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        # A parent passes only `fn`, so a probe has to show what it asks for.
         store = self.core_store
-        device = fn(torch.zeros(1, dtype=torch.uint8, device=store.device)).device
-        probe: Any = fn(torch.zeros(1, dtype=torch.uint8, device="cpu"))
-        shared = bool(store.home) or (probe.is_cpu and probe.is_shared())
-        if shared:
-            require_host(device)
-        if (device, shared) != (store.device, bool(store.home)):
-            store = snapshots.copy_of(store, device, shared)
-        self._buffers = self._other_buffers()
-        try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            # A store that stays keeps its engine, whose addresses a CUDA graph may hold.
-            (self._register if store is self.core_store else self._attach)(store)
+        device, asks_to_share = _request_of(fn)
+        is_shared = asks_to_share or bool(store.home)
+        if not (is_shared or store.schema.byte_leaves):
+            self._move(device or store.device, is_shared, self._output)
+        else:
+            output = device or self._output or store.device
+            self._move(_HOST, is_shared, None if output == _HOST else output)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
+
+    def _move(self, device: torch.device, is_shared: bool, output: torch.device | None) -> None:
+        old_store = self.core_store
+        old_output = self._output
+        stays = device == old_store.device and is_shared == bool(old_store.home)
+        if stays and output == old_output:
+            return  # and so keeps its engine, whose addresses a CUDA graph may hold
+
+        def switch_to(store: Store) -> None:
+            try:
+                self._output = output
+                self._attach(store)
+            except BaseException:
+                self._output = old_output
+                self._attach(old_store)
+                raise
+            if store is not old_store:
+                old_store.retire()
+
+        # With the lock held throughout, another thread's write is either in the copy or refused.
+        with old_store.lock:
+            store = old_store if stays else snapshots.copy_of(old_store, device, is_shared)
+            run_uninterrupted(lambda: switch_to(store))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._persistent:
-            for key, tensor in saved_tensors(self.core_store).items():
+            for key, tensor in model_state.saved_tensors(self.core_store).items():
                 destination[prefix + key] = tensor
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
-        # As the last pre-hook, the load sees what the user's hooks have made of the keys.
-        with self.register_load_state_dict_pre_hook(StoreModule._take_own_keys):  # type: ignore[no-untyped-call]
+        # As the last pre-hook, the load sees what the user's hooks have made of the keys. Its id is
+        # fixed, so that one which Ctrl-C left behind is replaced.
+        hooks = self._load_state_dict_pre_hooks
+        try:
+            hooks.pop(_OWN_HOOK, None)
+            hooks[_OWN_HOOK] = self._take_own_keys
             super()._load_from_state_dict(*arguments, **options)
+        finally:
+            hooks.pop(_OWN_HOOK, None)
 
     def _take_own_keys(
         self,
@@ -90,20 +135,36 @@ class StoreModule(torch.nn.Module):
         *other_lists: list[str],
     ) -> None:
         if self._persistent:
-            store = self.core_store
-            entries = {
-                k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)
-            }
-            tensors, used = own_entries(store, entries)
+            for key in [key for key, value in state_dict.items() if value is _PLACEHOLDER]:
+                del state_dict[key]
+            names = model_state.names_to_load(state_dict, prefix)
+            entries = {key: state_dict[name] for key, name in names.items()}
+            tensors, used = own_entries(self.core_store, entries)
             if not tensors:
-                missing_keys.extend(prefix + key for key in saved_entries(store.schema))
+                keys = model_state.saved_keys(self.core_store.schema)
+                missing_keys.extend(prefix + key for key in keys)
                 return
-            self.check_core_state(checked_state(store.schema, tensors))
-            cursors = as_array(tensors[CURSORS_KEY])
-            durability.load(store, cursors, lambda: snapshots.copy_arrays(store, tensors))
+            self._load(tensors)
             for key in used:
-                del state_dict[prefix + key]
+                del state_dict[names[key]]
         self._keep_unsaved_transforms(state_dict, prefix)
+
+    def _load(self, tensors: dict[str, torch.Tensor]) -> None:
+        store = self.core_store
+        model_state.refuse_averaged_cursors(tensors)
+        self.check_core_state(checked_state(store.schema, tensors))
+        # A pre-hook of the buffer's own is there to change what it loads.
+        if self._load_state_dict_pre_hooks.keys() == {_OWN_HOOK}:
+            model_state.refuse_changed_rows(store.schema, tensors)
+
+        def fill() -> None:
+            snapshots.copy_arrays(store, tensors)
+            store.state["generator"][ROWS_CHECKSUM] = 0
+
+        cursors = as_array(tensors[CURSORS_KEY])
+        with store.lock:
+            store.live.cancel_claims()  # the last wait, which Ctrl-C must still be able to end
+            run_uninterrupted(lambda: durability.load(store, cursors, fill))
 
     def _keep_unsaved_transforms(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Release 0.1 saved nothing of transforms that are modules."""
@@ -120,8 +181,8 @@ class StoreModule(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        kept = {name: value for name, value in state.items() if name not in self._REBUILT}
-        return kept | {"_buffers": self._other_buffers()}
+        rebuilt = {"_leaf_tensors", *self._REBUILT}
+        return {name: value for name, value in state.items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -129,21 +190,27 @@ class StoreModule(torch.nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         store = self.core_store
-        memo[id(store)] = snapshots.copy_of(store, store.device, bool(store.home))
+        copied = snapshots.copy_of(store, store.device, bool(store.home))
+        with copied.lock:
+            copied.restart_episodes()  # the copy's next rows may come from any env
+        memo[id(store)] = copied
         other = memo[id(self)] = object.__new__(type(self))
         other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return other
 
 
-def exclude_from_ddp(model: torch.nn.Module) -> torch.nn.Module:
-    """Makes ``DistributedDataParallel(model)`` leave each rank's buffers their own data.
+def _request_of(fn: Callable[[torch.Tensor], torch.Tensor]) -> tuple[torch.device | None, bool]:
+    """The device that `fn` moves tensors to, if any, and whether it shares them.
 
-    Call it on the very module that you wrap, before you wrap it. Returns `model`.
+    A parent module passes only `fn`, so probes have to show what it asks for.
     """
-    ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, StoreModule):
-            own = [*module.core_store.schema.data_keys, STATE + "seal"]
-            ignored.update(f"{prefix}.{key}" if prefix else key for key in own)
-    model._ddp_params_and_buffers_to_ignore = sorted(ignored)  # type: ignore[assignment]  # noqa: SLF001
-    return model
+    from_host = fn(torch.zeros(1, dtype=torch.uint8, device=_HOST))
+    if not from_host.is_cpu:
+        return from_host.device, False
+    if from_host.is_shared():  # type: ignore[no-untyped-call]
+        return None, True
+    try:
+        from_elsewhere = fn(torch.zeros(1, dtype=torch.uint8, device="meta"))
+    except NotImplementedError:  # it tried to copy values to the host, and there are none
+        return _HOST, False
+    return None if from_elsewhere.is_meta else _HOST, False

@@ -1,18 +1,17 @@
 """The state_dict: every array whole. It is checked before any of it is taken over."""
 
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 
-from alfbuf.errors import FormatError, UnsupportedError
+from alfbuf.errors import FormatError
 from alfbuf.formats import migrations
 from alfbuf.formats.description import check_tensor, check_version
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CLOSED, ENDING, OPEN, RESTART
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, STATE, Entry, Kind, Schema, integers
-from alfbuf.store.snapshots import snapshot
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
@@ -27,23 +26,6 @@ def saved_entries(schema: Schema) -> dict[str, Entry]:
     """What a state_dict or a file holds, in its order."""
     version = Entry(integers(), Kind.CONSTANT, VERSION)
     return {CURSORS_KEY: schema.entries[CURSORS_KEY], VERSION_KEY: version} | schema.entries
-
-
-def saved_tensors(store: Store) -> dict[str, torch.Tensor]:
-    tensors = snapshot(store) | {VERSION_KEY: torch.tensor(VERSION, device="cpu")}
-    group = torch.distributed
-    if group.is_available() and group.is_initialized() and group.get_world_size() > 1:
-        # torch.distributed.checkpoint asks each tensor for this method before it writes anything.
-        # The empty state keeps the method out of what torch.save writes.
-        vars(tensors[VERSION_KEY]).update(__create_write_items__=_refuse_ranks, __getstate__=dict)
-    return {key: tensors[key] for key in saved_entries(store.schema)}
-
-
-def _refuse_ranks(key: str, tensor: torch.Tensor) -> NoReturn:
-    raise UnsupportedError(
-        f"{key!r} belongs to a buffer, and torch.distributed.checkpoint would mix the ranks' rows: "
-        "pass persistent=False, and let each rank call buffer.save with a file of its own"
-    )
 
 
 def check_cursors(cursors: Array, max_length: int) -> None:

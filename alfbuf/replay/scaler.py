@@ -1,7 +1,12 @@
 """A buffer's normalisation as a module, for policies."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from alfbuf import nest
 from alfbuf.errors import FieldError, InvalidValueError, ShapeError
@@ -16,7 +21,8 @@ class Scaler(nn.Module):
     """Does to any input what a buffer's `Normalize` does to its batches.
 
     It holds a copy of the statistics, and not the buffer. So it stays as it is until `refresh`, and
-    inside a policy it reaches actors and checkpoints with the weights.
+    inside a policy it reaches actors and checkpoints with the weights. The statistics stay float64
+    when the policy is cast, and under ``DistributedDataParallel`` each rank keeps its own.
     """
 
     mean: torch.Tensor
@@ -64,6 +70,33 @@ class Scaler(nn.Module):
                 )
             leaves[path] = scale(values, mean, std, self._clip)
         return nest.pack_sequence_as(steps, [*leaves.values()])
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        def sparing_statistics(tensor: torch.Tensor) -> torch.Tensor:
+            result = fn(tensor)
+            is_statistic = tensor is self.mean or tensor is self.std
+            is_cast = result.dtype != tensor.dtype
+            return tensor.to(result.device) if is_statistic and is_cast else result
+
+        super()._apply(sparing_statistics, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+
+def _exempt_from_broadcasts(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Each rank's batches are scaled by its own buffer's statistics, so its policy must be too.
+
+    They stay registered buffers, so that they reach an averaged copy of the policy.
+    """
+    if not isinstance(parent, DistributedDataParallel) or name != "module" or child is None:
+        return
+    for path, module in child.named_modules(remove_duplicate=False):
+        if isinstance(module, Scaler):
+            prefix = f"{path}." if path else ""
+            parent.parameters_to_ignore.update([prefix + "mean", prefix + "std"])
+
+
+# The wrapper takes its module after it has read that module's exemptions, and before it broadcasts.
+register_module_module_registration_hook(_exempt_from_broadcasts)
 
 
 def _scaling_of(buffer: ReplayBuffer) -> tuple[Moments, dict[str, Place], float | None]:

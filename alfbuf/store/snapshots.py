@@ -1,41 +1,61 @@
-"""A store's whole contents, out and in: for state_dicts, pickles, and moves to other memory."""
+"""A store's contents, out and in: for state_dicts, copies, and moves to other memory.
 
-import copyreg
-import threading
+Each of these touches only the slots that are in use.
+"""
+
 from collections.abc import Callable, Mapping
-from multiprocessing import reduction
-from typing import Any
 
 import numpy as np
 import torch
 
 from alfbuf.errors import NoSpaceError
+from alfbuf.store import erasing
 from alfbuf.store.index import OLDEST
 from alfbuf.store.live import LOADS
-from alfbuf.store.schema import CURSORS_KEY, Schema
-from alfbuf.store.store import Store
-from alfbuf.store.tensors import as_array, as_tensor, dense_copy
+from alfbuf.store.occupancy import (
+    Contents,
+    Occupancy,
+    as_contents,
+    as_tensors,
+    copy_into,
+    zeros_like,
+)
+from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, Schema
+from alfbuf.store.store import LONGEST_COPY, Store
 from alfbuf.system.memory import Array, require_memory
 
 
 def snapshot(store: Store) -> dict[str, torch.Tensor]:
-    """Every entry of the schema, at one moment.
+    """Every entry of the schema at one moment, with zeros in place of all that was removed.
 
-    An array is copied if someone else could change it, or to make it contiguous.
+    The tensors are copies. But if the caller holds the lock, the data may be the store's own.
     """
-    is_still = store.lock.held() or not (store.home or threading.active_count() > 1)
-    tensors = {key: store.alias(key) for key in store.schema.entries}
-    copied = [key for key, tensor in tensors.items() if not (is_still and tensor.is_contiguous())]
-    try:
-        require_memory(sum(tensors[key].nbytes for key in copied if key in store.arrays))
-    except NoSpaceError as error:
-        if not is_still:
-            raise NoSpaceError(
-                f"cannot copy the buffer: {error}. Inside `with buffer.frozen():` no copy is needed"
-            ) from None
-        copied = []
+    schema = store.schema
+    is_frozen = store.lock.held()
     with store.still():
-        return tensors | {key: dense_copy(tensors[key]) for key in copied}
+        own = contents_of(store)
+        occupancy = Occupancy(schema, own)
+        dropped = erasing.find_dropped(store)
+        # A write that is under way fills slots that are not in use yet, and so would be erased.
+        may_lend = is_frozen and not dropped and store.live.cancel_claims(LONGEST_COPY)
+        lent = _keys_to_lend(store, occupancy) if may_lend else set()
+        try:
+            contents = _copies(schema, own, occupancy, own.keys() - lent)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            other_way = "" if is_frozen else ", and nor does state_dict inside `buffer.frozen()`"
+            raise NoSpaceError(
+                f"cannot copy the buffer: {error}. `buffer.save` needs no copy{other_way}"
+            ) from None
+        if lent and store.checksums is not None and store.home:
+            store.home.block.sync()  # or after a power cut, old cursors could count erased rows
+        for key in lent:
+            erasing.erase_unused(own[key], occupancy, key)
+            contents[key] = own[key]
+    for env, is_dropped in dropped.items():
+        oldest = int(contents[CURSORS_KEY][OLDEST, env])
+        erasing.erase_dropped(schema, contents, env, oldest, is_dropped)
+    erasing.erase_idle_references(schema, contents)
+    return as_tensors(schema, contents)
 
 
 def replace_contents(store: Store, cursors: Array, fill: Callable[[], None]) -> None:
@@ -49,63 +69,77 @@ def replace_contents(store: Store, cursors: Array, fill: Callable[[], None]) -> 
         np.maximum(store.live.horizon, store.next, out=store.live.horizon)
         store.set_cursor(OLDEST, np.arange(store.envs), store.next)
         fill()
+        store.follow_rank()
         store.look_for_drops()
         store.commit(np.arange(len(cursors)), cursors)
 
 
 def copy_arrays(store: Store, tensors: Mapping[str, torch.Tensor]) -> None:
     """Writes all of a snapshot that is known to fit, but for its cursors."""
-    for key in store.schema.entries.keys() - {CURSORS_KEY}:
-        if key in store.arrays:
-            store.arrays[key][...] = as_array(tensors[key])
-        else:
-            store.alias(key).copy_(tensors[key].detach())
-
-
-def restore(store: Store, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Takes over a snapshot that is known to fit."""
-    replace_contents(store, as_array(tensors[CURSORS_KEY]), lambda: copy_arrays(store, tensors))
+    schema = store.schema
+    source = as_contents(schema, tensors)
+    occupancy = Occupancy(schema, source)
+    for key, target in contents_of(store).items():
+        if key != CURSORS_KEY:
+            _copy_used(schema, key, target, source[key], occupancy)
+        if schema.entries[key].is_ring and key not in _data_and_bytes(schema):
+            erasing.erase_unused(target, occupancy, key)
 
 
 def copy_of(store: Store, device: torch.device, shared: bool) -> Store:
-    """An independent store with the same contents."""
-    other = Store.new(store.schema, device, shared)
+    """An independent store with the same contents, in which open episodes go on."""
+    other = Store.new(store.schema, device, shared, is_copy=True)
     with store.still():
         if store.device.type == "meta":  # which has no rows
             other.state["generator"][...] = store.state["generator"]
         else:
-            restore(other, {key: store.alias(key) for key in store.schema.entries})
+            tensors = {key: store.alias(key) for key in store.schema.entries}
+            replace_contents(other, store.cursors, lambda: copy_arrays(other, tensors))
             other.live.writers.copy_from(store.live.writers)
     return other
 
 
-def _pickle(store: Store) -> tuple[Any, ...]:
-    return _unpickle, (store.schema, bool(store.home), snapshot(store))
+def contents_of(store: Store) -> Contents:
+    return {
+        key: store.arrays[key] if key in store.arrays else store.alias(key)
+        for key in store.schema.entries
+    }
 
 
-def _send(store: Store) -> tuple[Any, ...]:
-    if store.home:
-        return Store, (store.schema, store.device, store.home)
-    # As arrays, since multiprocessing would move each tensor to a shared file of its own.
-    arrays = {key: as_array(tensor) for key, tensor in snapshot(store).items()}
-    return _receive_copy, (store.schema, store.device, arrays)
+def _data_and_bytes(schema: Schema) -> set[str]:
+    return {*schema.data_keys, BYTES_KEY} & schema.entries.keys()
 
 
-def _receive_copy(schema: Schema, device: torch.device, arrays: dict[str, Array]) -> Store:
-    tensors = {key: as_tensor(arrays[key], schema.entries[key].spec.dtype) for key in arrays}
-    return _unpickle(schema, False, tensors, device)
+def _keys_to_lend(store: Store, occupancy: Occupancy) -> set[str]:
+    """The large arrays, but for those that are not contiguous, if a copy of them can be had."""
+    large = _data_and_bytes(store.schema)
+    scattered = {key for key in large if not store.alias(key).is_contiguous()}
+    try:
+        require_memory(sum(map(occupancy.nbytes, scattered)))
+    except NoSpaceError:
+        return large
+    return large - scattered
 
 
-def _unpickle(
-    schema: Schema, shared: bool, tensors: dict[str, torch.Tensor], device: Any = None
-) -> Store:
-    loaded_to = tensors[schema.data_keys[0]].device  # so that map_location has its say
-    store = Store.new(schema, torch.device("cpu") if shared else device or loaded_to, shared)
-    with store.lock:
-        restore(store, tensors)
-        store.restart_episodes()
-    return store
+def _copies(schema: Schema, source: Contents, occupancy: Occupancy, keys: set[str]) -> Contents:
+    """Contiguous copies. The host takes no memory for their zeros."""
+    require_memory(sum(occupancy.nbytes(k) for k in keys if isinstance(source[k], np.ndarray)))
+    copies: Contents = {}
+    for key in keys:
+        copies[key] = zeros_like(source[key], source[key].shape)
+        _copy_used(schema, key, copies[key], source[key], occupancy)
+    return copies
 
 
-copyreg.pickle(Store, _pickle)
-reduction.register(Store, _send)
+def _copy_used(
+    schema: Schema,
+    key: str,
+    target: Array | torch.Tensor,
+    source: Array | torch.Tensor,
+    occupancy: Occupancy,
+) -> None:
+    if not schema.entries[key].is_ring:
+        copy_into(target, source)
+        return
+    for region in occupancy.used(key):
+        copy_into(target[region], source[region])

@@ -10,20 +10,24 @@ import torch
 
 from alfbuf.errors import NoSpaceError, OutOfRangeError, StateError, UnsupportedError
 from alfbuf.specs import TensorSpec
-from alfbuf.store import tensors
+from alfbuf.store import budget, tensors
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.gpu_lock import GpuLock
 from alfbuf.store.index import CLOSED, DROPPED, ENDING, NEXT, OLDEST, PHASE, RESTART, EpisodeIndex
 from alfbuf.store.inputs import as_env_ids
 from alfbuf.store.live import HAS_DROPS, IS_INHERITED, LOADS, TICKETS_WITHHELD, Live, live_bytes
 from alfbuf.store.schema import CHECKSUMS_KEY, CURSORS_KEY, JOURNAL_KEYS, STATE, Kind, Place, Schema
-from alfbuf.system import gpu, lock
+from alfbuf.system import gpu, lock, ranks
 from alfbuf.system.memory import Array, SharedMemory, private_memory, require_memory
 
-# Of the words of the array "generator", one counts calls, and two are the key.
-CALLS, KEY = 2, slice(4, 6)
+# The words of the array "generator": a checksum of the rows, which is set only in a state_dict; the
+# rank that the key belongs to; a count of calls; and the key.
+ROWS_CHECKSUM, RANK, CALLS, KEY = 0, 1, 2, slice(4, 6)
 
-_LONGEST_COPY = 0.5  # seconds; a writer that takes longer is stuck, and is not waited for
+# Why a copy's generator moves away from that of its original, so that no two reasons give one key.
+FORKED_COPY, SENT_COPY, OTHER_RANK, LOADER_WORKER = range(4)
+
+LONGEST_COPY = 0.5  # seconds; a writer that takes longer is stuck, and is not waited for
 _WITHHELD_TICKETS = 64  # so that busy writers leave a gap. It is a count, so a death does no harm.
 
 
@@ -102,8 +106,20 @@ class Store:
         )
 
     @classmethod
-    def new(cls, schema: Schema, device: torch.device, shared: bool, seed: int = 0) -> "Store":
+    def new(
+        cls,
+        schema: Schema,
+        device: torch.device,
+        shared: bool,
+        seed: int = 0,
+        *,
+        is_copy: bool = False,
+    ) -> "Store":
+        """An empty store. A copy may never get more rows, so no room is held for those."""
         home = None
+        takes_host_memory = tensors.is_host(device)
+        if takes_host_memory and not is_copy:
+            budget.require_room(schema)
         if shared:
             require_host(device)
             places, size = schema.lay_out(schema.block_entries())
@@ -111,6 +127,8 @@ class Store:
             home = Home(block, places, block, size)
         store = cls(schema, device, home)
         store.initialize(seed)
+        if takes_host_memory and not (shared or is_copy):
+            budget.hold_room(schema, store.cursors)
         return store
 
     @property
@@ -151,11 +169,29 @@ class Store:
 
     def seed(self, seed: int | list[int]) -> None:
         words = self.state["generator"].view(np.uint64)
-        words[:], words[KEY] = 0, np.random.SeedSequence(seed).generate_state(2, np.uint64)
+        words[:] = 0
+        words[KEY] = np.random.SeedSequence(seed).generate_state(2, np.uint64)
+        self.follow_rank()
 
-    def reseed(self, salt: int) -> None:
-        """Moves a copy's generator away from that of its original."""
-        self.seed([*self.state["generator"].view(np.uint64).tolist(), salt])
+    def reseed(self, reason: int, number: int) -> None:
+        """Moves a copy's generator away from that of its original, and of other such copies."""
+        words = self.state["generator"].view(np.uint64)
+        entropy = [*words[KEY].tolist(), int(words[CALLS]), reason, number]
+        words[KEY] = np.random.SeedSequence(entropy).generate_state(2, np.uint64)
+        words[CALLS] = 0
+
+    def follow_rank(self) -> None:
+        """Gives this rank draws of its own, unless the generator is this rank's already."""
+        rank = ranks.rank_in_job()
+        words = self.state["generator"].view(np.uint64)
+        if rank is not None and rank != words[RANK]:
+            self.reseed(OTHER_RANK, rank)
+            words[RANK] = rank
+
+    def retire(self) -> None:
+        """Under the lock, once the rows have moved: makes every later use of the lock raise."""
+        self.live.lock_memory[lock.SEAL_AT] ^= 1
+        budget.release_room(self.cursors)
 
     def still(self) -> lock.WhenReady:
         """The lock, at a moment when no rows are missing because a write is half done."""
@@ -165,7 +201,7 @@ class Store:
                 self.live.signals[TICKETS_WITHHELD] = _WITHHELD_TICKETS
             return not is_overwriting
 
-        return lock.WhenReady(self.lock, is_whole, _LONGEST_COPY)
+        return lock.WhenReady(self.lock, is_whole, LONGEST_COPY)
 
     def sizes(self, env_ids: Any = slice(None)) -> Array:
         return self.next[env_ids] - self.oldest[env_ids]  # type: ignore[no-any-return]
@@ -252,15 +288,12 @@ class Store:
             return tensors.as_tensor(self.arrays[key], entry.spec.dtype)
 
     def registered_tensors(self) -> dict[str, torch.Tensor]:
-        """The data, and the seal: if that is overwritten, every later use of the lock raises."""
-        seal = self.live.lock_memory[lock.SEAL_AT :][:8]
+        """Each leaf's storage, ``[envs, max_length, *shape]``, by its key."""
+        if not self.home:
+            return {key: self.alias(key) for key in self.schema.data_keys}
+        leaves = zip(self.schema.data_keys, self.schema.stored.specs, strict=True)
         with torch.inference_mode(False):
-            if not self.home:
-                found = {key: self.alias(key) for key in self.schema.data_keys}
-                return found | {STATE + "seal": torch.from_numpy(seal)}
-            leaves = zip(self.schema.data_keys, self.schema.stored.specs, strict=True)
-            found = {key: _share(self.home.block, self.arrays[key], spec) for key, spec in leaves}
-            return found | {STATE + "seal": _share(self.home.live, seal, TensorSpec((), "uint8"))}
+            return {key: _share(self.home.block, self.arrays[key], spec) for key, spec in leaves}
 
     def _allocate(self, key: str) -> torch.Tensor:
         entry = self.schema.entries[key]
@@ -276,8 +309,8 @@ class Store:
 def require_host(device: torch.device) -> None:
     if not tensors.is_host(device):
         raise UnsupportedError(
-            f"a buffer that is shared or on disk lives in host memory, not on {device}. Keep it "
-            "out of the modules that you move, and pass output_device= to get batches there"
+            f"a buffer that is shared or on disk lives in host memory, not on {device}. Pass "
+            "output_device= to get batches there"
         )
 
 
@@ -301,9 +334,9 @@ def _repair(lock_memory: Array, cursors: Array, *journal: Array) -> None:
     seal, copy = lock_memory[lock.SEAL_AT :][:16].view(np.int64)
     if seal != copy:
         raise StateError(
-            "this buffer's tensors were overwritten with another buffer's. DistributedDataParallel "
-            "does that when it broadcasts: call alfbuf.exclude_from_ddp(model) before wrapping it. "
-            "So does code that copies or averages a model's buffers: give it only the networks"
+            "the buffer was moved or shared while this call or iterator was using it, and the call "
+            "changed nothing. Make it again, or call to(), share_memory() and BatchDataset before "
+            "other threads start"
         )
 
 
@@ -321,8 +354,8 @@ def _detach_from_parent() -> None:
     for store in _private:
         seals = store.live.lock_memory[lock.SEAL_AT :].copy()
         store.initialize_live()
-        store.live.lock_memory[lock.SEAL_AT :] = seals  # a broken seal stays broken
-        store.reseed(_forks)
+        store.live.lock_memory[lock.SEAL_AT :] = seals  # a retired store stays retired
+        store.reseed(FORKED_COPY, _forks)
         store.live.signals[IS_INHERITED] = True
 
 

@@ -2,13 +2,13 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import safetensors.torch
 import torch
 
 from alfbuf import Queue, ReplayBuffer, RingBuffer
-from alfbuf.errors import UnsupportedError
 from tests.checkpoints.samples import Agent, contents, every_class, make, state_of, write
 from tests.processes.children import in_child
 
@@ -21,12 +21,13 @@ def through_torch_save(value, **arguments):
     return torch.load(io.BytesIO(file.getvalue()), **arguments)
 
 
-def test_each_leaf_is_a_live_registered_buffer(kind):
+def test_get_buffer_gives_each_leafs_storage_and_buffers_leaves_it_out(kind):
     agent = Agent(make(kind))
-    leaves = dict(agent.named_buffers())
+    leaf = agent.get_buffer("memory.replay.data|type")
     write(agent.buffer, *range(6))
-    assert leaves["memory.replay.data|type"].tolist() == [[4, 5, 2, 3]]
-    assert leaves["memory.replay.data|device|a%7Cb"].shape == (1, 4, 2)
+    assert leaf.tolist() == [[4, 5, 2, 3]]
+    assert agent.get_buffer("memory.replay.data|device|a%7Cb").shape == (1, 4, 2)
+    assert [*agent.buffers()] == [*agent.buffer.buffers()] == []
     assert len([*agent.parameters()]) == 2
 
 
@@ -49,13 +50,20 @@ def test_to_a_device_moves_private_storage(kind):
 
 
 @pytest.mark.parametrize("home", ["shared", "disk"])
-def test_to_a_device_refuses_other_storage(kind, home, tmp_path):
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_to_a_device_leaves_other_storage_and_moves_its_outputs(kind, home, device, tmp_path):
     options = {"path": tmp_path} if home == "disk" else {"allow_multiprocess": True}
-    agent = Agent(make(kind, [1], **options)).cpu()
-    with pytest.raises(UnsupportedError, match="output_device"):
-        agent.to("meta")
-    in_child(write, agent.buffer, 2)
-    assert contents(agent.buffer) == [1, 2]
+    agent = Agent(make(kind, [1], **options)).to(device).half()
+    buffer = agent.buffer
+    assert buffer.is_shared and buffer.device.type == "cpu"
+    assert buffer.output_device == agent.net.weight.device
+    assert buffer.get_field("type", 0, 0).device.type == device
+    if kind is ReplayBuffer:
+        batch, info = buffer.get_batch(2)
+        assert batch["type"].device.type == info.positions.device.type == device
+    buffer.cpu()
+    in_child(write, buffer, 2)
+    assert contents(buffer) == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -92,8 +100,9 @@ def test_a_buffer_loads_its_own_uncopied_state(kind):
     assert contents(agent.buffer) == [2, 3, 4, 5]
 
 
-def test_a_shared_state_dict_is_a_copy_unless_frozen(kind):
-    agent, key = Agent(make(kind, [1], allow_multiprocess=True)), "memory.replay.data|type"
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_state_dict_is_a_copy_unless_frozen(kind, shared):
+    agent, key = Agent(make(kind, [1], allow_multiprocess=shared)), "memory.replay.data|type"
     copied = agent.state_dict()[key]
     with agent.buffer.frozen():
         view = agent.state_dict()[key]
@@ -145,7 +154,7 @@ def test_built_under_inference_mode(kind):
     assert agent.net.weight.grad.tolist() == [[0.5, -1]]
     agent.load_state_dict(Agent(make(kind, [5])).state_dict())
     assert contents(buffer) == [5]
-    assert not any(tensor.is_inference() for tensor in agent.buffers())
+    assert not buffer.get_buffer("data|type").is_inference()
 
 
 def test_a_buffer_that_is_not_persistent_is_left_out(kind):
@@ -187,3 +196,23 @@ def test_repr_shows_spec_fill_and_size(kind):
     for text in [kind.__name__, "3 of 1 x 4 steps", f"{agent.buffer.nbytes:,} bytes", *parts]:
         assert text in repr(agent)
     assert repr(agent.buffer.data_spec) in repr(agent)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+@pytest.mark.parametrize("continues", [False, True])
+def test_a_copy_starts_a_new_episode_unless_it_is_told_to_continue(kind, duplicate, continues):
+    if kind is not ReplayBuffer:
+        pytest.skip("it has no episodes")
+    other = duplicate(make(kind, [0, 1]))
+    if continues:
+        other.continue_episodes()
+    write(other, 3)
+    assert other.list_episodes().lengths.tolist() == ([3] if continues else [2, 1])
+
+
+def test_an_episode_goes_on_after_a_move(kind):
+    if kind is not ReplayBuffer:
+        pytest.skip("it has no episodes")
+    buffer = make(kind, [0, 1]).share_memory()
+    write(buffer, 3)
+    assert buffer.list_episodes().lengths.tolist() == [3]

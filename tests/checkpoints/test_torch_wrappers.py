@@ -1,16 +1,18 @@
-"""Parents that torch compiles, or wraps in DistributedDataParallel."""
+"""Parents that torch compiles, averages, casts, or wraps in DistributedDataParallel."""
 
-import datetime
-import os
+import itertools
 
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
 
-from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer, exclude_from_ddp
-from alfbuf.errors import StateError
+from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer
+from alfbuf.errors import FormatError
+from alfbuf.replay import Normalize, Scaler
 from tests.checkpoints.samples import Agent, contents, make, state_of
-from tests.processes.children import PATIENCE, Child
+from tests.faults.helpers import REAL, STEP, each, steps
+from tests.processes.ranks import on_two_ranks
 
 KINDS = (RingBuffer, DataBuffer, Queue, ReplayBuffer)
 
@@ -45,33 +47,125 @@ def test_a_compiled_parent_does_what_the_plain_one_does(twin, kind):
     assert 0 < warm == len(graphs)
 
 
-def train(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.distributed.init_process_group(
-        "gloo", store.as_uri(), datetime.timedelta(seconds=PATIENCE), world_size=2, rank=rank
-    )
-    results = []
-    for kind in KINDS:
-        agent = Agent(make(kind, [rank + 1]))
-        wrapped = DistributedDataParallel(exclude_from_ddp(agent))
-        for _ in range(2):
-            wrapped(torch.full((2,), float(rank))).backward()
+def test_each_rank_keeps_its_rows(twin, tmp_path):
+    def train(rank):
+        results = []
+        for kind, on_disk in itertools.product(KINDS, [False, True]):
+            path = tmp_path / f"{kind.__name__}{rank}" if on_disk else None
+            agent = Agent(make(kind, [rank + 1], path=path))
+            wrapped = DistributedDataParallel(agent)
+            for _ in range(2):
+                wrapped(torch.full((2,), float(rank))).backward()
+            results.append((contents(agent.buffer), agent.net.weight.grad.tolist()))
+        return results
 
-        careless = Agent(make(kind, [rank + 1]))
-        DistributedDataParallel(careless)
-        try:
-            outcome = contents(careless.buffer)
-        except StateError as error:
-            outcome = "exclude_from_ddp" in str(error)
-        results.append((contents(agent.buffer), agent.net.weight.grad.tolist(), outcome))
-    torch.distributed.barrier()
-    return results
+    first, second = on_two_ranks(train, tmp_path)
+    assert first == [([1], [[1, 1]])] * 8
+    assert second == [([2], [[1, 1]])] * 8
 
 
-def test_each_rank_keeps_its_data_or_is_told_why_not(twin, tmp_path):
-    with (
-        Child(train, 0, tmp_path / "store") as first,
-        Child(train, 1, tmp_path / "store") as second,
-    ):
-        assert first.result() == [([1], [[1, 1]], [1])] * 4
-        assert second.result() == [([2], [[1, 1]], True)] * 4
+def scaler_of(observations):
+    buffer = ReplayBuffer(STEP, 1, 8, episodes="no_final", transforms=[Normalize()])
+    buffer.add_episode(steps(observations, terminated=True))
+    return Scaler(buffer)
+
+
+class Policy(torch.nn.Module):
+    def __init__(self, scaler):
+        super().__init__()
+        self.scaler = scaler
+        self.net = torch.nn.Linear(1, 1)
+        self.register_buffer("epsilon", torch.zeros(()))
+
+    def forward(self, observation):
+        return self.net(self.scaler({"observation": observation})["observation"])
+
+
+def statistics(policy):
+    return [each.item() for each in policy.scaler.statistics("observation")]
+
+
+def test_each_rank_keeps_its_scaler_and_other_buffers_are_still_broadcast(tmp_path):
+    def train(rank):
+        policy = Policy(scaler_of([0.0, 2.0 + 2 * rank]))
+        policy.epsilon.fill_(5 + rank)
+        DistributedDataParallel(policy)(torch.ones(1)).backward()
+        return statistics(policy), policy.epsilon.item()
+
+    assert on_two_ranks(train, tmp_path) == [([1, 1], 5), ([2, 2], 5)]
+
+
+def test_a_scalers_statistics_reach_an_averaged_policy():
+    averaged = AveragedModel(Policy(scaler_of([0.0, 2.0])))
+    averaged.update_parameters(Policy(scaler_of([0.0, 4.0])))
+    assert statistics(averaged.module) == [2, 2]
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_scaler_moves_with_its_policy_and_is_not_cast(device):
+    policy = Policy(scaler_of([100_000.0, 100_002.0])).half()
+    assert statistics(policy) == [100_001, 1]
+    policy.to(device, torch.bfloat16)
+    assert policy.net.weight.dtype == torch.bfloat16
+    assert (policy.scaler.std.dtype, policy.scaler.std.device.type) == (torch.float64, device)
+
+
+def halfway(own, other):
+    return (own + other) / 2
+
+
+def average_in_place(target, source):
+    state = target.state_dict()
+    for own, other in zip(state.values(), source.state_dict().values(), strict=True):
+        own.copy_(halfway(own, other))
+    return state
+
+
+def average_buffers(target, source):
+    for own, other in zip(target.buffers(), source.buffers(), strict=True):
+        own.copy_(halfway(own, other))
+
+
+def average_model(target, source, use_buffers):
+    averaged = AveragedModel(target, use_buffers=use_buffers)
+    averaged.update_parameters(target)
+    averaged.update_parameters(source)
+    return averaged.module
+
+
+def agent_holding(value):
+    buffer = DataBuffer(REAL, 4)
+    buffer.add_batch([value])
+    return Agent(buffer)
+
+
+@pytest.mark.parametrize("average", [average_in_place, average_buffers])
+def test_a_loop_that_averages_in_place_leaves_the_rows(average):
+    target = agent_holding(1.0)
+    average(target, agent_holding(3.0))
+    assert target.buffer.get_batch(2).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_an_averaged_model_keeps_its_rows(use_buffers):
+    target, source = agent_holding(1.0), agent_holding(3.0)
+    averaged = average_model(target, source, use_buffers)
+    assert averaged.buffer.get_batch(2).tolist() == [1, 1]
+    torch.testing.assert_close(averaged.net.bias, halfway(target.net.bias, source.net.bias))
+
+
+AVERAGES = {
+    "everything": halfway,
+    "everything, in its own dtype": lambda own, other: halfway(own, other).to(own.dtype),
+    "floats, with own integers": lambda a, b: halfway(a, b) if a.is_floating_point() else a,
+    "floats, with other integers": lambda a, b: halfway(a, b) if a.is_floating_point() else b,
+}
+
+
+@each("average", AVERAGES)
+def test_an_averaged_state_dict_is_refused(average):
+    target, source = agent_holding(1.0), agent_holding(3.0).state_dict()
+    state = {key: average(own, source[key]) for key, own in target.state_dict().items()}
+    with pytest.raises(FormatError, match=r"average only their parameters"):
+        target.load_state_dict(state)
+    assert target.buffer.get_batch(2).tolist() == [1, 1]

@@ -2,14 +2,21 @@
 
 import copy
 import multiprocessing
+import os
+import random
+import signal
+import threading
+import time
 
+import numpy as np
 import pytest
 import torch
 
-from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer, TensorSpec
+from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer, TensorSpec, TextSpec
+from alfbuf.errors import StateError
 from alfbuf.replay import NStep, Transform
-from tests.faults.helpers import REAL, STEP, contents, each, outcome, steps
-from tests.processes.children import Child
+from tests.faults.helpers import REAL, STEP, contents, each, isolated, outcome, steps
+from tests.processes.children import Child, shared_integers, until
 
 pytestmark = pytest.mark.usefixtures("twin")
 
@@ -26,8 +33,10 @@ SHARED = {
 
 @each("make", SHARED)
 def test_the_tensors_of_a_shared_buffer_say_that_they_are_shared(make, tmp_path):
-    assert {tensor.is_shared() for tensor in make(tmp_path).buffers()} == {True}
-    assert {tensor.is_shared() for tensor in RingBuffer(SPEC, 1, 2).buffers()} == {False}
+    shared, private = make(tmp_path), RingBuffer(SPEC, 1, 2)
+    for key in ("data|a", "data|x"):
+        assert shared.get_buffer(key).is_shared()
+        assert not private.get_buffer(key).is_shared()
 
 
 @each("make", SHARED)
@@ -145,3 +154,95 @@ def test_a_load_pre_hook_that_raises_leaves_the_buffer_as_it_was():
     with pytest.raises(LookupError, match="not this"):
         items.load_state_dict(DataBuffer(REAL, 2).state_dict())
     assert contents(items) == before
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_text_stays_on_the_host_and_its_batches_follow_the_model(device):
+    items = DataBuffer({"x": REAL, "task": TextSpec()}, 2)
+    items.add_batch({"x": [1.0], "task": ["stack"]})
+    torch.nn.Sequential(items).to(device).half()
+    batch = items.get_batch(1)
+    assert (items.device.type, batch["x"].device.type, batch["task"]) == ("cpu", device, ["stack"])
+    assert items.cpu().get_batch(1)["x"].tolist() == [1]
+
+
+def test_a_thread_that_writes_during_a_move_is_refused_or_its_row_is_kept():
+    def run():
+        items = DataBuffer(TensorSpec((2**12,), "int64"), 4000)
+        items.add_batch(np.full((2000, 2**12), -1))
+        accepted = []
+
+        def write():
+            for number in range(2000):
+                try:
+                    items.add_batch(np.full((1, 2**12), number))
+                    accepted.append(number)
+                except StateError as error:
+                    assert "moved or shared" in str(error)
+                time.sleep(1e-5)
+
+        writer = threading.Thread(target=write)
+        writer.start()
+        until(lambda: accepted)
+        items.share_memory()
+        writer.join()
+        assert items.get_all()[2000:, 0].tolist() == accepted
+
+    for _ in range(3):
+        isolated(run)
+
+
+def test_a_pass_that_began_before_a_move_does_not_go_on_over_the_old_rows():
+    items = DataBuffer(REAL, 4)
+    items.add_batch([1.0, 2.0])
+    batches = items.batches(1)
+    items.share_memory().clear()
+    with pytest.raises(StateError, match="moved or shared"):
+        next(batches)
+
+
+def episode_of(value, **options):
+    """A buffer with an open episode of `value` rows, each full of that number."""
+    spec = STEP | {"observation": TensorSpec((2**14,))}
+    buffer = ReplayBuffer(spec, 1, 8, episodes="next_step", **options)
+    episode = steps(np.full((value, 2**14), value, np.float32))
+    buffer.extend({name: leaf[None] for name, leaf in episode.items()})
+    return buffer
+
+
+@pytest.mark.parametrize("home", ["private", "shared", "disk"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+def test_an_interrupted_load_leaves_the_old_rows_or_the_new(home, number, tmp_path):
+    options = {"shared": {"allow_multiprocess": True}, "disk": {"path": tmp_path}}.get(home, {})
+    interrupts = 30
+    started = shared_integers(1)
+
+    def run():
+        signal.signal(number, signal.default_int_handler)
+        states = [episode_of(value).state_dict() for value in (3, 5)]
+        buffer = episode_of(3, **options)
+        buffer.load_state_dict(states[0])
+        for turn in range(interrupts):
+            try:
+                started[0] = turn + 1
+                while True:
+                    for state in states:
+                        buffer.load_state_dict(state)
+            except KeyboardInterrupt:
+                pass
+            size = len(buffer)
+            assert size in (3, 5)
+            assert (buffer.gather_all()[0]["observation"].numpy() == size).all()
+            buffer.add({name: leaf.zeros() for name, leaf in buffer.data_spec.items()})
+            assert buffer.get_episode_begin_position(size, 0) == size
+            buffer.load_state_dict(states[0])
+
+    delays = random.Random(0)
+    with Child(run) as child:
+        for turn in range(interrupts):
+            until(lambda turn=turn: started[0] > turn or child.is_done())
+            if child.is_done():
+                break
+            time.sleep(delays.uniform(0, 0.003))
+            os.kill(child.pid, number)
+        outcome(child)

@@ -1,24 +1,39 @@
-"""torch.distributed.checkpoint takes a plain tensor for the same on all ranks, and keeps one."""
+"""Several ranks: their checkpoints, and their draws."""
 
 import io
+import itertools
 import os
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
-from alfbuf import ReplayBuffer
-from alfbuf.errors import AlfbufError
+import alfbuf
+from alfbuf import DataBuffer, ReplayBuffer
 from alfbuf.replay import Prioritized
-from tests.faults.helpers import REAL, contents, each, outcome
-from tests.processes.children import Child
+from tests.faults.helpers import REAL, contents, each, isolated
+from tests.processes.ranks import on_two_ranks
 
 pytestmark = [
     pytest.mark.usefixtures("twin"),
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
 ]
+
+
+class Agent(torch.nn.Module):
+    def __init__(self, buffer):
+        super().__init__()
+        self.network = torch.nn.Linear(2, 2)
+        self.buffer = buffer
 
 
 def agent(rows=0, **options):
@@ -27,19 +42,7 @@ def agent(rows=0, **options):
     buffer = ReplayBuffer(spec, 1, 8, selector=Prioritized(), seed=rows, **options)
     for _ in range(rows):
         buffer.add({"observation": {"position": rows}, "action": rows}, priorities=rows)
-    return torch.nn.ModuleDict({"network": torch.nn.Linear(1, 1), "buffer": buffer})
-
-
-def on_two_ranks(function, folder):
-    def run(rank):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-        result = function(rank)
-        dist.barrier()
-        return result
-
-    with Child(run, 0) as first, Child(run, 1) as second:
-        return [outcome(first), outcome(second)]
+    return Agent(buffer)
 
 
 ROUTES = {
@@ -48,9 +51,9 @@ ROUTES = {
 }
 
 
-def round_trip(model, other, route, folder):
+def round_trip(model, other, route, folder, save=dcp.save):
     get_state, set_state = route
-    dcp.save(get_state(model), checkpoint_id=folder)
+    save(get_state(model), checkpoint_id=folder)
     state = get_state(other)
     dcp.load(state, checkpoint_id=folder)
     set_state(other, state)
@@ -64,23 +67,86 @@ def test_one_process_saves_and_loads(route, shared, tmp_path):
     assert contents(other) == contents(model)
 
 
-@each("route", ROUTES)
-def test_each_rank_gets_its_own_rows_back_or_the_save_is_refused(route, tmp_path):
-    def run(rank):
-        model, other = agent(rank + 1), agent()
-        try:
-            round_trip(model, other, route, tmp_path / "saved")
-        except dcp.CheckpointException as failure:
-            assert all(isinstance(error, AlfbufError) for error, _ in failure.failures.values())
-        except AlfbufError:
-            pass
-        else:
-            assert contents(other["buffer"]) == contents(model["buffer"])
-            return "loaded"
-        assert not (tmp_path / "saved" / ".metadata").exists(), "it was refused only at the load"
-        return "refused"
+def rows_of(model):
+    return model.buffer.gather_all()[0]["action"][0].tolist()
 
-    assert on_two_ranks(run, tmp_path) in (["loaded"] * 2, ["refused"] * 2)
+
+SAVES = {
+    "save": dcp.save,
+    "async_save": lambda state, checkpoint_id: dcp.async_save(
+        state, checkpoint_id=checkpoint_id
+    ).result(),
+    # The writer copies the tensors in another way than the default does.
+    "async_save with a writer": lambda state, checkpoint_id: dcp.async_save(
+        state, storage_writer=dcp.FileSystemWriter(checkpoint_id)
+    ).result(),
+}
+WRAPPERS = {
+    "bare": lambda model: model,
+    "DistributedDataParallel": DistributedDataParallel,
+    "fully_shard": lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (2,))),
+}
+
+
+@each("wrap", WRAPPERS)
+def test_each_rank_gets_its_own_rows_back(wrap, tmp_path):
+    def run(rank):
+        for number, (route, save) in enumerate(itertools.product(ROUTES, SAVES)):
+            model = agent(rank + 1)
+            other = agent(allow_multiprocess=True)
+            folder = tmp_path / f"saved{number}"
+            round_trip(wrap(model), wrap(other), ROUTES[route], folder, SAVES[save])
+            assert rows_of(other) == [rank + 1] * (rank + 1), (route, save)
+            assert contents(other.buffer) == contents(model.buffer)
+            assert other.buffer.is_shared
+
+    on_two_ranks(run, tmp_path)
+
+
+def test_fully_shard_finds_no_rows_to_move(tmp_path):
+    def run(rank):
+        model = agent(rank + 1)
+        storage = model.buffer.get_buffer("data|action")
+        # What fully_shard does on a GPU, here with a copy in place of the move.
+        for module in model.modules():
+            for tensor in module.buffers(recurse=False):
+                tensor.data = tensor.clone()
+        model.buffer.set_field("action", 0, 0, 9)
+        return storage[0, 0].item()
+
+    assert on_two_ranks(run, tmp_path) == [9, 9]
+
+
+def test_one_ranks_state_dict_loads_on_any_rank_and_in_one_process(tmp_path):
+    def save(rank):
+        torch.save(agent(rank + 1).state_dict(), tmp_path / f"{rank}.pt")
+
+    def load(rank):
+        plain, full = agent(), agent()
+        plain.load_state_dict(torch.load(tmp_path / f"{1 - rank}.pt"))
+        options = StateDictOptions(full_state_dict=True)
+        set_model_state_dict(full, torch.load(tmp_path / f"{1 - rank}.pt"), options=options)
+        return rows_of(plain), rows_of(full)
+
+    on_two_ranks(save, tmp_path)
+    assert on_two_ranks(load, tmp_path) == [([2, 2], [2, 2]), ([1], [1])]
+    alone = agent()
+    alone.load_state_dict(torch.load(tmp_path / "1.pt"))
+    assert rows_of(alone) == [2, 2]
+
+
+def test_of_a_merged_checkpoint_the_other_ranks_rows_are_not_lost_in_silence(tmp_path):
+    def save(rank):
+        dcp.save(agent(rank + 1).state_dict(), checkpoint_id=tmp_path / "saved")
+
+    def load(rank):
+        model = agent()
+        result = model.load_state_dict(torch.load(tmp_path / "merged.pt"), strict=False)
+        return rows_of(model), bool(result.unexpected_keys)
+
+    on_two_ranks(save, tmp_path)
+    dcp_to_torch_save(tmp_path / "saved", tmp_path / "merged.pt")
+    assert on_two_ranks(load, tmp_path) == [([1], True), ([2, 2], True)]
 
 
 def test_ranks_still_save_files_of_their_own_and_models_without_their_buffers(tmp_path):
@@ -90,8 +156,64 @@ def test_ranks_still_save_files_of_their_own_and_models_without_their_buffers(tm
         other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
         assert contents(other) == contents(model)
         model, other = agent(rank + 1, persistent=False), agent(persistent=False)
-        torch.nn.init.constant_(model["network"].weight, 5)
+        torch.nn.init.constant_(model.network.weight, 5)
         round_trip(model, other, ROUTES["get_model_state_dict"], tmp_path / "saved")
-        return other["network"].weight.item(), len(other["buffer"])
+        return other.network.weight[0, 0].item(), len(other.buffer)
 
     assert on_two_ranks(run, tmp_path) == [(5, 0), (5, 0)]
+
+
+def numbers(**options):
+    buffer = DataBuffer(REAL, 1000, seed=7, **options)
+    buffer.add_batch(torch.arange(1000.0))
+    return buffer
+
+
+def from_state_dict(file):
+    buffer = DataBuffer(REAL, 1000)
+    buffer.load_state_dict(torch.load(file))
+    return buffer
+
+
+STARTS = {
+    "one file": lambda folder, rank: alfbuf.load(folder / "file"),
+    "one file and one seed": lambda folder, rank: alfbuf.load(folder / "file", seed=7),
+    "one state_dict": lambda folder, rank: from_state_dict(folder / "state.pt"),
+    "copies of one folder": lambda folder, rank: alfbuf.load(folder / f"folder{rank}"),
+    "one seed": lambda folder, rank: numbers(),
+}
+
+
+@each("start", STARTS)
+def test_ranks_that_start_alike_draw_different_batches_and_each_resumes(start, tmp_path):
+    numbers().save(tmp_path / "file")
+    torch.save(numbers().state_dict(), tmp_path / "state.pt")
+    for rank in range(2):
+        isolated(lambda path=tmp_path / f"folder{rank}": numbers(path=path).flush())
+
+    def run(rank):
+        buffer = start(tmp_path, rank)
+        first = buffer.get_batch(8).tolist()
+        buffer.save(tmp_path / f"file{rank}")
+        torch.save(buffer.state_dict(), tmp_path / f"state{rank}.pt")
+        return first, buffer.get_batch(8).tolist()
+
+    def resume(rank):
+        buffers = (
+            alfbuf.load(tmp_path / f"file{rank}"),
+            from_state_dict(tmp_path / f"state{rank}.pt"),
+        )
+        return [buffer.get_batch(8).tolist() for buffer in buffers]
+
+    (first_of_0, next_of_0), (first_of_1, next_of_1) = on_two_ranks(run, tmp_path)
+    assert first_of_0 == numbers().get_batch(8).tolist() != first_of_1
+    assert on_two_ranks(resume, tmp_path) == [[next_of_0] * 2, [next_of_1] * 2]
+    assert resume(1) == [next_of_1] * 2
+
+
+def test_ranks_that_torchrun_announced_differ_before_they_form_a_group():
+    def run(rank):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+        return numbers().get_batch(8).tolist()
+
+    assert isolated(run, 0) == numbers().get_batch(8).tolist() != isolated(run, 1)

@@ -5,8 +5,10 @@ import copy
 import gc
 import mmap
 import os
+import pickle
 import resource
 import tracemalloc
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ import alfbuf
 from alfbuf import DataBuffer, Queue, ReplayBuffer, TensorSpec
 from alfbuf.errors import NoSpaceError
 from alfbuf.replay import EpisodeReturn, NStep, Prioritized
+from alfbuf.system.available import available_memory
 from tests.faults.helpers import REAL, STEP, each, isolated, steps
 
 pytestmark = pytest.mark.usefixtures("twin")
@@ -110,3 +113,49 @@ def test_nothing_is_kept_of_long_sums_once_their_buffer_is_gone(make):
         return tracemalloc.get_traced_memory()[0]
 
     assert isolated(kept_bytes) < 10**5
+
+
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def loaded(items):
+    other = DataBuffer(ROW, items.max_length)
+    other.load_state_dict(items.state_dict())
+    return other
+
+
+SPARSE_COPIES = {
+    "deepcopy": copy.deepcopy,
+    "share_memory": lambda items: items.share_memory(),
+    "pickle": lambda items: pickle.loads(pickle.dumps(items)),
+    "sending": lambda items: pickle.loads(ForkingPickler.dumps(items)),
+    "state_dict": loaded,
+}
+
+
+@each("make", SPARSE_COPIES)
+def test_a_copy_touches_only_the_rows_in_use(make):
+    def run():
+        items = DataBuffer(ROW, 128)
+        items.add_batch(np.ones((1, ROW.numel), np.uint8))
+        before = peak_bytes()
+        other = make(items)
+        assert peak_bytes() - before < 32 * ROW.numel
+        assert other.get_all().numpy().sum() == ROW.numel
+
+    isolated(run)
+
+
+def test_a_buffer_is_refused_if_it_cannot_fill_up_beside_the_others():
+    def run():
+        capacity = available_memory() * 2 // 3 // ROW.numel
+        first = DataBuffer(ROW, capacity)
+        with pytest.raises(NoSpaceError, match="other buffers of this process"):
+            DataBuffer(ROW, capacity)
+        assert len(copy.deepcopy(first)) == 0  # as of a target network, which never fills
+        first.cycle = [first]
+        del first
+        assert len(DataBuffer(ROW, capacity)) == 0
+
+    isolated(run)

@@ -128,3 +128,23 @@ def test_pickles_are_copies(pickler, tmp_path):
         other = pickler.loads(pickler.dumps(buffer))
         other.enqueue([2])
         assert (len(buffer), other.dequeue(n=2).tolist()) == (1, [[1, 2]])
+
+
+def numbers(seed=0):
+    buffer = DataBuffer(NUMBER, 1000, seed=seed)
+    buffer.add_batch(torch.arange(1000))
+    return buffer
+
+
+def draw(buffer):
+    return tuple(buffer.get_batch(8).tolist())
+
+
+def test_tasks_that_get_one_private_buffer_draw_different_batches():
+    buffer = numbers()
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        drawn = pool.map_async(draw, [buffer] * 4, chunksize=1).get(PATIENCE)
+        returned = pool.apply_async(numbers).get(PATIENCE)
+    own = draw(buffer)
+    assert len({own, *drawn}) == 5
+    assert own == draw(returned) == draw(numbers())

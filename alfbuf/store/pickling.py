@@ -1,0 +1,124 @@
+"""How a store is pickled, and how multiprocessing sends it. Only the slots in use travel."""
+
+import copyreg
+import itertools
+import multiprocessing
+import os
+from collections.abc import Iterator
+from multiprocessing import reduction
+from typing import Any, NamedTuple
+
+import torch
+
+from alfbuf.store.occupancy import Occupancy, as_contents, as_tensors, copy_into, zeros_like
+from alfbuf.store.schema import CURSORS_KEY, Schema
+from alfbuf.store.snapshots import contents_of, replace_contents, snapshot
+from alfbuf.store.store import SENT_COPY, Store
+from alfbuf.store.tensors import as_array
+from alfbuf.system.memory import Array
+
+_HOST = torch.device("cpu")
+_sends = itertools.count()
+
+
+class _Packed(NamedTuple):
+    """What a pickle holds of a store.
+
+    Attributes:
+        tensors: each entry. A ring is ``[slots in use, *shape]``, in the order of `occupancy`.
+    """
+
+    schema: Schema
+    occupancy: Occupancy
+    tensors: dict[str, torch.Tensor]
+
+
+def _pack(store: Store) -> _Packed:
+    schema = store.schema
+    contents = as_contents(schema, snapshot(store))
+    occupancy = Occupancy(schema, contents)
+    for key, entry in schema.entries.items():
+        if not entry.is_ring:
+            continue
+        ring = contents[key]
+        shape = (occupancy.count(key), *entry.spec.shape)
+        if occupancy.count(key) == ring.shape[0] * ring.shape[1]:
+            contents[key] = ring.reshape(shape)
+            continue
+        contents[key] = zeros_like(ring, shape)
+        for piece, rows in _pair_up(ring, contents[key], occupancy, key):
+            copy_into(rows, piece)
+    return _Packed(schema, occupancy, as_tensors(schema, contents))
+
+
+def _unpack(packed: _Packed, device: torch.device, shared: bool) -> Store:
+    schema, occupancy, tensors = packed
+    store = Store.new(schema, device, shared, is_copy=True)
+    source = as_contents(schema, tensors)
+
+    def fill() -> None:
+        for key, target in contents_of(store).items():
+            if schema.entries[key].is_ring:
+                for piece, rows in _pair_up(target, source[key], occupancy, key):
+                    copy_into(piece, rows)
+            elif key != CURSORS_KEY:
+                copy_into(target, source[key])
+
+    with store.lock:
+        replace_contents(store, as_array(tensors[CURSORS_KEY]), fill)
+        store.restart_episodes()
+    return store
+
+
+def _pair_up(
+    ring: Array | torch.Tensor, packed: Array | torch.Tensor, occupancy: Occupancy, key: str
+) -> Iterator[tuple[Array | torch.Tensor, Array | torch.Tensor]]:
+    """Each piece in use of a ring, with its rows in the packed form."""
+    first = 0
+    for region in occupancy.used(key):
+        piece = ring[region]
+        stop = first + piece.shape[0] * piece.shape[1]
+        yield piece, packed[first:stop].reshape(piece.shape)
+        first = stop
+
+
+def _pickle(store: Store) -> tuple[Any, ...]:
+    return _unpickle, (_pack(store), bool(store.home))
+
+
+def _unpickle(packed: _Packed, shared: bool) -> Store:
+    schema = packed.schema
+    loaded_to = packed.tensors[schema.data_keys[0]].device  # so that map_location has its say
+    return _unpack(packed, _HOST if shared or schema.byte_leaves else loaded_to, shared)
+
+
+def _send(store: Store) -> tuple[Any, ...]:
+    if store.home:
+        return Store, (store.schema, store.device, store.home)
+    schema, occupancy, tensors = _pack(store)
+    # As arrays, since multiprocessing would move each tensor to a shared file of its own.
+    arrays = {key: as_array(tensor) for key, tensor in tensors.items()}
+    parent = multiprocessing.parent_process()
+    senders_parent = parent.pid if parent else None
+    return _receive_copy, (schema, occupancy, arrays, store.device, senders_parent, next(_sends))
+
+
+def _receive_copy(
+    schema: Schema,
+    occupancy: Occupancy,
+    arrays: dict[str, Array],
+    device: torch.device,
+    senders_parent: int | None,
+    send_number: int,
+) -> Store:
+    store = _unpack(_Packed(schema, occupancy, as_tensors(schema, dict(arrays))), device, False)
+    # A worker's result is handed over. In any other case the sender keeps the original.
+    if senders_parent != os.getpid():
+        with store.lock:
+            store.reseed(SENT_COPY, send_number)
+    return store
+
+
+def register() -> None:
+    copyreg.pickle(Store, _pickle)
+    reduction.register(Store, _send)

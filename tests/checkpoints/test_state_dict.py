@@ -75,8 +75,8 @@ def test_a_killed_load_leaves_the_buffer_empty_and_usable():
     state = make(ReplayBuffer, range(10, 13)).state_dict()
 
     def load():
-        as_array, calls = snapshots.as_array, iter(range(5, -1, -1))
-        snapshots.as_array = lambda tensor: as_array(tensor) if next(calls) else die()
+        copy_into, calls = snapshots.copy_into, iter(range(5, -1, -1))
+        snapshots.copy_into = lambda *arrays: copy_into(*arrays) if next(calls) else die()
         buffer.load_state_dict(state)
 
     with pytest.raises(EOFError):

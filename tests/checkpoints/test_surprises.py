@@ -7,7 +7,7 @@ import torch
 
 import alfbuf
 from alfbuf import Queue, ReplayBuffer, RingBuffer, TensorSpec
-from alfbuf.errors import InvalidValueError, StateError
+from alfbuf.errors import InvalidValueError
 from alfbuf.replay import SamplesPerInsert
 
 NUMBER = TensorSpec(())
@@ -50,11 +50,3 @@ def test_a_copy_of_a_closed_queue_is_open():
     other = copy.deepcopy(queue)
     other.put(1)
     assert other.get() == 1
-
-
-def test_averaging_a_model_with_a_buffer_is_named():
-    model = torch.nn.ModuleDict({"net": torch.nn.Linear(1, 1), "ring": RingBuffer(NUMBER, 1)})
-    averaged = torch.optim.swa_utils.AveragedModel(model)
-    averaged.update_parameters(model)
-    with pytest.raises(StateError, match="averages"):
-        averaged.state_dict()

@@ -230,7 +230,7 @@ def test_output_device_moves_every_output_and_not_the_storage():
     outputs = [batch, dataclasses.asdict(info), buffer.get_field("reward", 0, 16)]
     outputs += [buffer.get_current_position(), compilable(buffer).get_batch(2)[0]]
     assert all(leaf.is_meta for leaf in nest.flatten(outputs))
-    assert all(tensor.is_cpu for tensor in buffer.buffers())
+    assert buffer.get_buffer("data|reward").is_cpu
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -43,7 +43,9 @@ def test_a_slice_of_memoryless_zeros_loads_as_zeros():
     def run():
         ring = RingBuffer({"x": REAL}, 1, 2)
         ring.extend({"x": [[1.0, 2.0]]})
-        ring.load_state_dict(ring.state_dict() | {"data|x": memoryless_zeros(3, 2)[1:2]})
+        zeros = RingBuffer({"x": REAL}, 1, 2)
+        zeros.extend({"x": [[0.0, 0.0]]})
+        ring.load_state_dict(zeros.state_dict() | {"data|x": memoryless_zeros(3, 2)[1:2]})
         assert ring.dequeue(n=2)["x"].tolist() == [[0, 0]]
 
     isolated(run)

@@ -12,6 +12,7 @@ from alfbuf.buffers.eager import eager
 from alfbuf.formats import durability, model_state
 from alfbuf.formats.state_dict import checked_state, own_entries
 from alfbuf.store import pickling, snapshots
+from alfbuf.store.live import IS_INHERITED
 from alfbuf.store.schema import CURSORS_KEY, DATA, STATE
 from alfbuf.store.store import ROWS_CHECKSUM, Store
 from alfbuf.store.tensors import as_array
@@ -48,11 +49,15 @@ class StoreModule(torch.nn.Module):
     def _attach(self, store: Store) -> None:
         """Makes `store` the storage. Subclasses rebuild here what they keep of it."""
         self.core_store = store
-        self._pins = self._output is not None and self._output.type == "cuda"
         self._leaf_tensors = store.registered_tensors()
         for key in self._leaf_tensors:
             self._buffers[key] = None  # `get_buffer` wants the name there, and `buffers` skips it
         store.follow_rank()
+
+    def _send_outputs_to(self, device: torch.device | None) -> None:
+        """None stands for the storage's device. Subclasses rebuild here what they keep of it."""
+        self._output = device
+        self._pins = device is not None and device.type == "cuda"
 
     def __getattr__(self, name: str) -> torch.Tensor | torch.nn.Module:
         # torch's get_model_state_dict looks up each key of a state_dict as an attribute.
@@ -77,36 +82,34 @@ class StoreModule(torch.nn.Module):
         store = self.core_store
         device, asks_to_share = _request_of(fn)
         is_shared = asks_to_share or bool(store.home)
-        if not (is_shared or store.schema.byte_leaves):
-            self._move(device or store.device, is_shared, self._output)
-        else:
+        if is_shared or store.schema.byte_leaves:
             output = device or self._output or store.device
-            self._move(_HOST, is_shared, None if output == _HOST else output)
+            self._move(_HOST, is_shared)
+            if output != (self._output or _HOST):
+                self._send_outputs_to(None if output == _HOST else output)
+        else:
+            self._move(device or store.device, is_shared)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
-    def _move(self, device: torch.device, is_shared: bool, output: torch.device | None) -> None:
-        old_store = self.core_store
-        old_output = self._output
-        stays = device == old_store.device and is_shared == bool(old_store.home)
-        if stays and output == old_output:
+    def _move(self, device: torch.device, is_shared: bool) -> None:
+        old = self.core_store
+        if device == old.device and is_shared == bool(old.home):
             return  # and so keeps its engine, whose addresses a CUDA graph may hold
 
-        def switch_to(store: Store) -> None:
+        def switch_to(new: Store) -> None:
             try:
-                self._output = output
-                self._attach(store)
+                self._attach(new)
             except BaseException:
-                self._output = old_output
-                self._attach(old_store)
+                self._attach(old)
                 raise
-            if store is not old_store:
-                old_store.retire()
+            old.retire()
 
         # With the lock held throughout, another thread's write is either in the copy or refused.
-        with old_store.lock:
-            store = old_store if stays else snapshots.copy_of(old_store, device, is_shared)
-            run_uninterrupted(lambda: switch_to(store))
+        with old.lock:
+            new = snapshots.copy_of(old, device, is_shared)
+            new.live.signals[IS_INHERITED] = old.live.signals[IS_INHERITED]
+            run_uninterrupted(lambda: switch_to(new))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -139,6 +142,7 @@ class StoreModule(torch.nn.Module):
                 del state_dict[key]
             names = model_state.names_to_load(state_dict, prefix)
             entries = {key: state_dict[name] for key, name in names.items()}
+            model_state.refuse_averaged_cursors(entries)
             tensors, used = own_entries(self.core_store, entries)
             if not tensors:
                 keys = model_state.saved_keys(self.core_store.schema)
@@ -151,7 +155,6 @@ class StoreModule(torch.nn.Module):
 
     def _load(self, tensors: dict[str, torch.Tensor]) -> None:
         store = self.core_store
-        model_state.refuse_averaged_cursors(tensors)
         self.check_core_state(checked_state(store.schema, tensors))
         # A pre-hook of the buffer's own is there to change what it loads.
         if self._load_state_dict_pre_hooks.keys() == {_OWN_HOOK}:

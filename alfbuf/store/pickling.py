@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from alfbuf.store.live import IS_INHERITED
 from alfbuf.store.occupancy import Occupancy, as_contents, as_tensors, copy_into, zeros_like
 from alfbuf.store.schema import CURSORS_KEY, Schema
 from alfbuf.store.snapshots import contents_of, replace_contents, snapshot
@@ -116,6 +117,7 @@ def _receive_copy(
     if senders_parent != os.getpid():
         with store.lock:
             store.reseed(SENT_COPY, send_number)
+            store.live.signals[IS_INHERITED] = True
     return store
 
 

@@ -11,7 +11,7 @@ from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer
 from alfbuf.errors import FormatError
 from alfbuf.replay import Normalize, Scaler
 from tests.checkpoints.samples import Agent, contents, make, state_of
-from tests.faults.helpers import REAL, STEP, each, steps
+from tests.faults.helpers import REAL, STEP, each, isolated, steps
 from tests.processes.ranks import on_two_ranks
 
 KINDS = (RingBuffer, DataBuffer, Queue, ReplayBuffer)
@@ -115,10 +115,8 @@ def halfway(own, other):
 
 
 def average_in_place(target, source):
-    state = target.state_dict()
-    for own, other in zip(state.values(), source.state_dict().values(), strict=True):
+    for own, other in zip(target.state_dict().values(), source.state_dict().values(), strict=True):
         own.copy_(halfway(own, other))
-    return state
 
 
 def average_buffers(target, source):
@@ -141,9 +139,12 @@ def agent_holding(value):
 
 @pytest.mark.parametrize("average", [average_in_place, average_buffers])
 def test_a_loop_that_averages_in_place_leaves_the_rows(average):
-    target = agent_holding(1.0)
-    average(target, agent_holding(3.0))
-    assert target.buffer.get_batch(2).tolist() == [1, 1]
+    def run():
+        target = agent_holding(1.0)
+        average(target, agent_holding(3.0))
+        return target.buffer.get_batch(2).tolist()
+
+    assert isolated(run) == [1, 1]  # in a process with no other thread
 
 
 @pytest.mark.parametrize("use_buffers", [False, True])

@@ -1,6 +1,7 @@
 """A fork may come at any moment, whatever the other threads are doing with a buffer."""
 
 import contextlib
+import copy
 import itertools
 import threading
 import time
@@ -116,8 +117,9 @@ def test_a_child_finds_whole_rows_and_writes_although_a_thread_was_writing_at_it
 
     def use():
         before = buffer.gather_all()[0][0].numpy()
-        buffer.add(next(rows))
-        found = np.concatenate([before, buffer.get_batch(8)[0].numpy()])
+        own = buffer if shared else copy.deepcopy(buffer)
+        own.add(next(rows))
+        found = np.concatenate([before, own.get_batch(8)[0].numpy()])
         assert (found == found[:, :1]).all()
 
     with repeated(lambda: buffer.add(next(rows))):

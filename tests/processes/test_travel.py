@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer, TensorSpec
+from alfbuf.errors import StateError
 from alfbuf.ipc import Event, RLock
 from alfbuf.replay import Prioritized
 from alfbuf.system.memory import SharedMemory
@@ -47,7 +48,9 @@ class Cargo:
         assert multiprocessing.get_start_method(allow_none=True) == before
 
     def visit(self):
-        assert self.private.dequeue().item() == 7
+        assert self.private.get_field("", 0, 0).item() == 7
+        with pytest.raises(StateError, match="share_memory"):
+            self.private.enqueue([8])
         for buffer in self.buffers:
             buffer.enqueue([42])
         self.memory.array[0] = 42
@@ -148,3 +151,27 @@ def test_tasks_that_get_one_private_buffer_draw_different_batches():
     own = draw(buffer)
     assert len({own, *drawn}) == 5
     assert own == draw(returned) == draw(numbers())
+
+
+def add_one(buffer):
+    buffer.add_batch([5])
+    return buffer
+
+
+def add_after_sharing(buffer):
+    add_one(buffer.share_memory())
+
+
+def add_to_own_copy(buffer):
+    return add_one(copy.deepcopy(buffer))
+
+
+def test_a_task_writes_only_to_a_buffer_of_its_own_and_may_hand_that_back():
+    buffer = DataBuffer(NUMBER, 4)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        for task in (add_one, add_after_sharing):
+            with pytest.raises(StateError, match="deepcopy"):
+                pool.apply_async(task, (buffer,)).get(PATIENCE)
+        returned = pool.apply_async(add_to_own_copy, (buffer,)).get(PATIENCE)
+    assert add_one(returned).get_all().tolist() == [5, 5]
+    assert len(buffer) == 0

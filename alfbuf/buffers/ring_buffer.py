@@ -65,7 +65,7 @@ class RingBuffer(Described):
     is checked whole before anything changes. Outputs are new tensors. Every method is thread-safe.
 
     Args:
-        data_spec: a nest of `TensorSpec` for one step. Each leaf becomes a registered buffer
+        data_spec: a nest of `TensorSpec` for one step. Each leaf is stored as
             ``[num_environments, max_length, *shape]``.
         num_environments: the number of rings.
         max_length: the steps in each, at most 2**30.

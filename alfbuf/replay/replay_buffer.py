@@ -381,10 +381,15 @@ class ReplayBuffer(EpisodicBuffer):
             self.core_settings.agree_with_others(self._limiter)
         super()._attach(store)
         self.core_pipeline = Pipeline(store.record, self._episodes, self._transforms)
-        kind = GpuSampler if store.gpu else Sampler
-        self.core_sampler = kind(
-            self.core_engine, self.core_pipeline, self._selector, self.output_device
-        )
+        self.core_sampler = self._sampler_for_outputs()
+
+    def _send_outputs_to(self, device: torch.device | None) -> None:
+        super()._send_outputs_to(device)
+        self.core_sampler = self._sampler_for_outputs()
+
+    def _sampler_for_outputs(self) -> Sampler:
+        kind = GpuSampler if self.core_store.gpu else Sampler
+        return kind(self.core_engine, self.core_pipeline, self._selector, self.output_device)
 
     def _engine(self) -> Engine:
         return wiring.engine_of(self.core_store, self._parts, self._sync)

@@ -16,7 +16,7 @@ from tests.released import surface
 RELEASED = json.loads((Path(__file__).parent / "surface_2d45546.json").read_text())
 
 # Deliberate breaks, each with what `breaks` says of it. CHANGELOG.md has their upgrade steps.
-CHANGED_NAMES = {}
+CHANGED_NAMES = {"alfbuf:exclude_from_ddp": "is gone"}
 CHANGED_GIN_NAMES = {}
 
 

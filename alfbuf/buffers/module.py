@@ -30,8 +30,9 @@ _PLACEHOLDER = torch.zeros((), device=_HOST)
 class StoreModule(torch.nn.Module):
     """A module that holds a store.
 
-    The store's tensors are not among a model's ``buffers()``, because torch and its users
-    broadcast, average and cast whatever is there. ``get_buffer`` gives a leaf's storage by its key.
+    The leaves' tensors are among its own ``buffers()``, and ``get_buffer`` gives one by its key.
+    They are not among those of a model that holds it, because torch and its users broadcast,
+    average and cast whatever is there.
 
     What other packages use of it is named ``core_...``, to keep clear of a subclass's own names.
     """
@@ -72,6 +73,9 @@ class StoreModule(torch.nn.Module):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, torch.Tensor]]:
         yield from super().named_buffers(prefix, recurse, remove_duplicate)
+        if recurse:  # A model does not call this, but reads its modules' `_buffers`.
+            for key, tensor in self._leaf_tensors.items():
+                yield f"{prefix}.{key}" if prefix else key, tensor
         # Under a wrapper such as DistributedDataParallel, torch's set_model_state_dict passes on
         # only the keys that it finds by this call.
         if self._persistent and not recurse:

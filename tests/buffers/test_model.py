@@ -154,7 +154,7 @@ class RingMachine(RuleBasedStateMachine):
             angle = self.buffer.get_field("pose.angle", env, position)
             assert angle.tolist() == self.lists[env][offset] / 2
             slot = self.buffer.circular(position)
-            assert self.buffer.get_buffer("data|id")[env, slot] == self.lists[env][offset]
+            assert next(self.buffer.buffers())[env, slot] == self.lists[env][offset]
         else:
             with pytest.raises(OutOfRangeError, match=f"position {position} of env {env}"):
                 self.buffer.get_field("pose.angle", env, position)

@@ -21,13 +21,15 @@ def through_torch_save(value, **arguments):
     return torch.load(io.BytesIO(file.getvalue()), **arguments)
 
 
-def test_get_buffer_gives_each_leafs_storage_and_buffers_leaves_it_out(kind):
+def test_get_buffer_gives_each_leafs_storage_and_only_a_models_buffers_leave_it_out(kind):
     agent = Agent(make(kind))
     leaf = agent.get_buffer("memory.replay.data|type")
     write(agent.buffer, *range(6))
     assert leaf.tolist() == [[4, 5, 2, 3]]
     assert agent.get_buffer("memory.replay.data|device|a%7Cb").shape == (1, 4, 2)
-    assert [*agent.buffers()] == [*agent.buffer.buffers()] == []
+    assert [*agent.buffers()] == []
+    own = dict(agent.buffer.named_buffers())
+    assert own and all(tensor is agent.buffer.get_buffer(key) for key, tensor in own.items())
     assert len([*agent.parameters()]) == 2
 
 

@@ -1,8 +1,5 @@
 """Collecting experience: on-policy rollouts, and actors that fill a shared buffer."""
 
-import sys
-
-from alfbuf.collect import episode_stats, rollout_sampler
 from alfbuf.collect.actors import Actors
 from alfbuf.collect.episode_stats import EpisodeStats
 from alfbuf.collect.rollout import Rollout
@@ -13,7 +10,3 @@ from alfbuf.system import forking
 __all__ = ["Actors", "EpisodeStats", "Rollout", "RolloutSampler", "SharedWeights"]
 
 forking.free_generators_after_forks()
-
-# The modules' earlier names, which pickled rollouts and users' imports may hold.
-episodes = sys.modules[f"{__name__}.episodes"] = episode_stats
-sampler = sys.modules[f"{__name__}.sampler"] = rollout_sampler

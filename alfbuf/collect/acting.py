@@ -12,7 +12,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from torch import nn
 
 from alfbuf import nest
+from alfbuf.envs.actions import clip_in_place
 from alfbuf.envs.rewards import require_scalar_reward, reward_shape
+from alfbuf.envs.sending import is_shared_buffer, shared_objects_in
 from alfbuf.errors import InvalidValueError
 from alfbuf.nest.structure import Nest
 from alfbuf.system.memory import Array
@@ -38,7 +40,16 @@ def add_totals(one: Totals, other: Totals) -> Totals:
 
 
 def policy_copy(policy: nn.Module) -> nn.Module:
-    return copy.deepcopy(policy).cpu().eval()
+    """A copy on the CPU in eval mode, with weights of its own. All else that is shared stays so."""
+    weights = {id(tensor) for tensor in (*policy.parameters(), *policy.buffers())}
+    kept: dict[int, object] = {}
+    for shared in shared_objects_in(policy):
+        if is_shared_buffer(shared):
+            # Another module on the same rows, so that `cpu` and `eval` leave the caller's alone.
+            kept[id(shared)] = copy.copy(shared)
+        elif id(shared) not in weights:
+            kept[id(shared)] = shared
+    return copy.deepcopy(policy, kept).cpu().eval()
 
 
 def for_policy(array: Array) -> torch.Tensor:
@@ -71,6 +82,17 @@ def _checked_choice(result: Any) -> tuple[Nest, dict[str, Nest]]:
     return action, extras
 
 
+class _ActorEnvs(SyncVectorEnv):  # type: ignore[type-arg]
+    """Batches only the info that an actor reads. gymnasium fails on some infos that differ."""
+
+    def _add_info(
+        self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int
+    ) -> dict[str, Any]:
+        if OWN_RETURN not in env_info:
+            return vector_infos
+        return super()._add_info(vector_infos, {OWN_RETURN: env_info[OWN_RETURN]}, env_num)
+
+
 class Actor:
     """One actor's envs and policy, in the current process. `seconds` is the time in `step`."""
 
@@ -79,7 +101,7 @@ class Actor:
     ) -> None:
         self.policy, self.totals, self.seconds = policy, Totals(), 0.0
         # Gymnasium's own autoreset loses the final observation of an env that reuses one array.
-        self._envs = SyncVectorEnv(
+        self._envs = _ActorEnvs(
             [lambda: _single(env_fn())] * len(env_ids), autoreset_mode=AutoresetMode.DISABLED
         )
         self._observation: Nest = self._envs.reset(seed=seed)[0]
@@ -95,8 +117,10 @@ class Actor:
             choice = self.policy(seen, for_policy(self._is_first), for_policy(self._env_ids))
         action, extras = _checked_choice(choice)
         action = nest.map_structure(for_env, action)
-        # An env may clip its action in place.
-        outcome = self._envs.step(nest.map_structure(np.copy, action))
+        # The buffer gets the action as the policy chose it.
+        clipped = nest.map_structure(np.copy, action)
+        clip_in_place(clipped, self._envs.single_action_space)
+        outcome = self._envs.step(clipped)
         reached, reward, terminated, truncated, infos = outcome
         ended = terminated | truncated
         self._count(reward, ended, infos)

@@ -11,15 +11,15 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from gymnasium.vector.utils import CloudpickleWrapper
 from torch import nn
 
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, policy_copy
 from alfbuf.collect.hangs import HANG_SECONDS, Heartbeat, Watchdog, as_hang_timeout
-from alfbuf.collect.seeds import derive_seed, given_or_drawn, seed_process
 from alfbuf.collect.weights import SharedWeights
 from alfbuf.data.waiting import slices
 from alfbuf.envs.processes import as_context
+from alfbuf.envs.seeds import derive_seed, given_or_drawn, seed_of_this_rank, seed_process
+from alfbuf.envs.sending import Parcel
 from alfbuf.envs.worker import GRACE_SECONDS, set_up_process
 from alfbuf.errors import InvalidValueError, StateError, WaitTimeoutError, WorkerError
 from alfbuf.nest.structure import Nest
@@ -43,11 +43,13 @@ class Actors:
     Args:
         env_fn: makes one gymnasium env.
         policy: ``policy(observation, is_first, env_ids) -> (action, extras)``, on batches.
-            `extras` is a dict of further fields of the buffer, or ``{}``.
+            `extras` is a dict of further fields of the buffer, or ``{}``. The env gets the action
+            clipped to the bounds of its space, and the buffer gets it as it was chosen.
         buffer: shared, with ``episodes="same_step"``. If it has an integer field ``version``,
             each step gets the version of the weights that chose its action.
         num_actors: the number of processes.
         seed: fixes each actor's envs and random draws. None follows ``torch.manual_seed``.
+            Each rank of torch.distributed derives its own.
         version: the number of the first weights.
         max_restarts: how often each actor is started again after a death or a hang.
         context: multiprocessing's start method. None is the platform's.
@@ -79,8 +81,9 @@ class Actors:
         self._max_restarts = as_count("max_restarts", max_restarts, 0)
         self._hang_timeout, self._owner = as_hang_timeout(hang_timeout), os.getpid()
         self._weights = SharedWeights(policy, version)
-        self._recipe = CloudpickleWrapper((env_fn, policy_copy(policy)))  # type: ignore[arg-type]
-        self._seed = given_or_drawn(seed)
+        self._env_fn = env_fn
+        self._actors_policy = policy_copy(policy)
+        self._seed = seed_of_this_rank(given_or_drawn(seed))
         self._context: Any = as_context(context)
         shares = np.array_split(np.arange(buffer.num_environments), num_actors)
         self._env_ids = [share.tolist() for share in shares]
@@ -176,7 +179,8 @@ class Actors:
     def _start(self, index: int) -> None:
         reports, reporter = self._context.Pipe(duplex=False)
         job = _Job(
-            recipe=self._recipe,
+            env_fn=self._env_fn,
+            policy=self._actors_policy,
             number=index,
             env_ids=self._env_ids[index],
             seed=derive_seed(self._seed, index, self._deaths[index]),
@@ -188,7 +192,7 @@ class Actors:
         )
         process = self._context.Process(
             target=_run,
-            args=(job,),
+            args=(Parcel(job),),
             name=f"alfbuf-actor-{index}",
             daemon=True,
         )
@@ -213,9 +217,10 @@ class _Board:
 
 
 class _Job(NamedTuple):
-    """All that an actor's process is given. `recipe` wraps the env factory and the policy."""
+    """All that an actor's process is given."""
 
-    recipe: Any
+    env_fn: EnvFactory
+    policy: nn.Module
     number: int
     env_ids: list[int]
     seed: int
@@ -255,14 +260,14 @@ def _cause(child: _Child) -> str:
     return f"exited with code {child.process.exitcode}"
 
 
-def _run(job: _Job) -> None:
+def _run(parcel: Parcel[_Job]) -> None:
+    job = parcel.content
     set_up_process()
     seed_process(job.seed)
-    env_fn, policy = job.recipe.fn
     # The envs are closed after the report is sent, since a broken env may hang in `close`.
     with contextlib.ExitStack() as closing:
         try:
-            actor = Actor(env_fn, policy, job.env_ids, job.seed)
+            actor = Actor(job.env_fn, job.policy, job.env_ids, job.seed)
             closing.callback(actor.close)
             _collect(actor, job)
         except Exception:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.distributed
 
+from alfbuf.envs.seeds import is_distributed
 from alfbuf.system.memory import Array
 
 
@@ -37,10 +38,6 @@ class EpisodeStats:
         ranks: list[Any] = [None] * torch.distributed.get_world_size(group)
         torch.distributed.all_gather_object(ranks, list(vars(self).values()), group)
         return EpisodeStats(*map(torch.cat, zip(*ranks, strict=True)))
-
-
-def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 class EpisodeTracker:

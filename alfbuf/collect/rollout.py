@@ -1,5 +1,6 @@
 """One batch of on-policy experience, and the filling of it."""
 
+from collections.abc import Mapping
 from multiprocessing import reduction
 from typing import Any
 
@@ -10,7 +11,7 @@ from alfbuf import nest
 from alfbuf.collect.episode_stats import EpisodeStats, EpisodeTracker
 from alfbuf.envs.arrays import SharedArrays, batched, map_arrays, write
 from alfbuf.envs.pool import EnvInfos, EnvPool
-from alfbuf.errors import DTypeError, InvalidValueError, ShapeError
+from alfbuf.errors import DTypeError, InvalidValueError, ShapeError, StructureError
 from alfbuf.nest.structure import Nest, join_path
 from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.system.memory import Array
@@ -99,10 +100,13 @@ class RolloutWriter:
         self._rewards = np.zeros((pool.num_envs, horizon))  # float64, for the statistics
         self._finals: dict[tuple[int, int], Nest] = {}
 
-    def add_choice(self, ids: Array, time: int, is_first: Array, extras: Nest) -> None:
+    def add_choice(
+        self, ids: Array, time: int, is_first: Array, action: Nest, extras: Nest
+    ) -> None:
         """Call it before the envs are sent their actions, which overwrites the observations."""
         self._steps["is_first"][ids, time] = is_first
         _copy_rows(self._steps["observation"], self._pool.arrays["observation"], ids, time)
+        write(self._steps["action"], (ids, time), action, "action")
         leaves, rows = nest.flatten_up_to(self._extras_spec, extras), torch.from_numpy(ids)
         for (path, stored), leaf in zip(self._extras, leaves, strict=True):
             given, shape = torch.as_tensor(leaf, device="cpu"), (len(ids), *stored.shape[2:])
@@ -115,7 +119,7 @@ class RolloutWriter:
 
     def add_outcome(self, ids: Array, time: int, infos: EnvInfos) -> None:
         arrays = self._pool.arrays
-        for name in ("action", "terminated", "truncated"):
+        for name in ("terminated", "truncated"):
             _copy_rows(self._steps[name], arrays[name], ids, time)
         self._rewards[ids, time] = arrays["reward"][ids]
         for env_id, info in infos:
@@ -161,6 +165,8 @@ def _copy_rows(steps: Nest, current: Nest, ids: Array, time: int) -> None:
 
 def _copy_info(chosen: dict[str, Nest], info: Any, place: tuple[int, int], path: str) -> None:
     """Keys that `info` lacks stay zero."""
+    if not isinstance(info, Mapping):
+        raise StructureError(f"field {path!r}: info_spec has a dict there, and the info {info!r}")
     for key, arrays in chosen.items():
         if key in info and type(arrays) is dict:
             _copy_info(arrays, info[key], place, f"{path}.{key}")

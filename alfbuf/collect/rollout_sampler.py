@@ -11,13 +11,13 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from alfbuf import nest
-from alfbuf.collect.episode_stats import EpisodeStats, EpisodeTracker, is_distributed
+from alfbuf.collect.episode_stats import EpisodeStats, EpisodeTracker
 from alfbuf.collect.rollout import Rollout, RolloutWriter
-from alfbuf.collect.seeds import given_or_drawn
 from alfbuf.envs.arrays import map_arrays, take
 from alfbuf.envs.pool import EnvPool, Group, as_factories
 from alfbuf.envs.processes import Reply
 from alfbuf.envs.rewards import require_scalar_reward
+from alfbuf.envs.seeds import current_rank, given_or_drawn
 from alfbuf.errors import InvalidValueError, StateError
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import TensorSpec
@@ -39,7 +39,8 @@ class RolloutSampler:
         policy: ``policy(observation, is_first, env_ids) -> (action, extras)``, called without
             gradients on CPU tensors ``[B, ...]``. `is_first` is true where recurrent state starts
             afresh, and `env_ids` say whose state it is. `extras` is any nest of ``[B, ...]``, or
-            ``{}``. It may be None at first, and assigned to `policy` later.
+            ``{}``. It may be None at first, and assigned to `policy` later. The env gets the
+            action clipped to the bounds of its space, and the rollout has it as it was chosen.
         horizon: the steps of each env in a rollout.
         num_workers: by default one for each usable core but the policy's. 0 steps the envs here.
         num_groups: the groups that take turns. With 1, the policy and the envs wait for each other.
@@ -79,11 +80,8 @@ class RolloutSampler:
         if type(self._info_spec) is not dict or not all(isinstance(x, TensorSpec) for x in leaves):
             raise InvalidValueError(f"info_spec must be a dict of specs, got {info_spec!r}")
 
-        seed = given_or_drawn(seed)
-        rank = torch.distributed.get_rank() if is_distributed() else 0
-        self._rng = np.random.default_rng([as_count("seed", seed, 0, 2**128), rank])
-        self._generator = torch.Generator().manual_seed(self._new_seed())
-        self._eval_seed = self._new_seed()
+        self._seed = as_count("seed", given_or_drawn(seed), 0, 2**128)
+        self._seed_as(current_rank() or 0)
 
         if num_workers is None and cpu_affinity is None:
             num_workers = max(usable_cores() - 1, 1)
@@ -108,7 +106,6 @@ class RolloutSampler:
         self._groups = [
             self._pool.group(np.flatnonzero(turns == turn)) for turn in np.unique(turns)
         ]
-        self._needs_restart = True
 
     def __enter__(self) -> Self:
         return self
@@ -126,6 +123,7 @@ class RolloutSampler:
         After an exception from the policy, or Ctrl-C, the next call starts new episodes.
         """
         self._pool.processes.require_open()
+        self._follow_rank()
         if self._needs_restart:
             self._restart()
         self._needs_restart = True
@@ -143,20 +141,27 @@ class RolloutSampler:
                         writer = writer or RolloutWriter(
                             pool, self.horizon, self._info_spec, extras
                         )
-                        writer.add_choice(ids, time, self._is_first[ids], extras)
-                        in_flight[turn] = pool.send(action, group)
+                        writer.add_choice(ids, time, self._is_first[ids], action, extras)
+                        in_flight[turn] = pool.send(action, group, clip=True)
         assert writer is not None
         rollout = writer.finish(self._tracker)
         self._needs_restart = False
         return rollout
 
-    def evaluate(self, num_episodes: int, policy: Policy | None = None) -> EpisodeStats:
+    def evaluate(
+        self, num_episodes: int, policy: Policy | None = None, *, max_episode_steps: int = 100_000
+    ) -> EpisodeStats:
         """Plays `num_episodes` on the evaluation envs, from the same seeds each time.
 
-        Each env plays a fixed share of them, so that short episodes are not favoured. The envs must
-        end their episodes. Training's envs and random draws are left as they are.
+        Each env plays a fixed share of them, so that short episodes are not favoured. Training's
+        envs and random draws are left as they are.
+
+        Raises:
+            StateError: if an episode has not ended after `max_episode_steps`.
         """
         num_episodes = as_count("num_episodes", num_episodes)
+        max_episode_steps = as_count("max_episode_steps", max_episode_steps)
+        self._follow_rank()
         pool = self._eval_pool
         if pool is None:
             raise StateError("evaluate needs eval_env_fns")
@@ -164,14 +169,35 @@ class RolloutSampler:
         tracker, is_first = EpisodeTracker(pool.num_envs, self._gamma), np.ones(pool.num_envs, bool)
         left = np.bincount(np.arange(num_episodes) % pool.num_envs, minlength=pool.num_envs)
         group, acting = pool.everyone, self.policy if policy is None else policy
+        lengths = np.zeros(pool.num_envs, np.int64)
         with _drawing_from(torch.Generator().manual_seed(self._eval_seed)):
             while (counted := np.flatnonzero(left)).size:
                 action, _ = _act(acting, pool, group, is_first, group.env_ids + self.num_envs)
-                pool.wait(pool.send(action, group))
+                pool.wait(pool.send(action, group, clip=True))
                 is_first = _ended(pool, group.env_ids)
                 tracker.add(counted, pool.arrays["reward"][counted], is_first[counted])
                 left[counted] -= is_first[counted]
+                lengths = np.where(is_first | (left == 0), 0, lengths + 1)
+                if lengths.max() >= max_episode_steps:
+                    raise StateError(
+                        f"an episode of eval env {lengths.argmax()} has not ended after "
+                        f"{max_episode_steps} steps: wrap the env in gymnasium's TimeLimit, or "
+                        "pass a larger max_episode_steps"
+                    )
         return tracker.take()
+
+    def _seed_as(self, rank: int) -> None:
+        self._rank = rank
+        self._rng = np.random.default_rng([self._seed, rank])
+        self._generator = torch.Generator().manual_seed(self._new_seed())
+        self._eval_seed = self._new_seed()
+        self._needs_restart = True
+
+    def _follow_rank(self) -> None:
+        """The sampler may have been made before ``init_process_group``."""
+        rank = current_rank()
+        if rank is not None and rank != self._rank:
+            self._seed_as(rank)
 
     def _new_seed(self) -> int:
         return int(self._rng.integers(2**30))  # some simulators take only 32-bit seeds

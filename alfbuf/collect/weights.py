@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from alfbuf.envs.arrays import SharedArrays, batched
+from alfbuf.envs.sending import is_shared_buffer
 from alfbuf.errors import InvalidValueError
 from alfbuf.ipc import RLock
 from alfbuf.specs import TensorSpec
@@ -15,7 +16,8 @@ class SharedWeights:
     """Carries the tensors of a module's ``state_dict`` from one process to others.
 
     A reader always gets one whole version, even if a publisher was killed part-way. It travels
-    through `multiprocessing` under every start method.
+    through `multiprocessing` under every start method. The rows of a shared buffer within the
+    module are no weights, and are left out.
 
     Args:
         module: gives the names, shapes and dtypes, and the first weights.
@@ -88,4 +90,10 @@ class SharedWeights:
 def _tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     if not isinstance(module, nn.Module):
         raise InvalidValueError(f"expected a torch.nn.Module, got {module!r}")
-    return {name: value for name, value in module.state_dict().items() if torch.is_tensor(value)}
+    parts = module.named_modules(remove_duplicate=False)
+    left_out = tuple(f"{name}." for name, part in parts if is_shared_buffer(part))
+    return {
+        name: value
+        for name, value in module.state_dict().items()
+        if torch.is_tensor(value) and not name.startswith(left_out)
+    }

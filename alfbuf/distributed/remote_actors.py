@@ -12,13 +12,13 @@ from torch import nn
 
 from alfbuf.collect import hangs
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, add_totals, policy_copy
-from alfbuf.collect.seeds import derive_seed, given_or_drawn, seed_process
 from alfbuf.data.waiting import deadline_of
 from alfbuf.distributed import cluster
 from alfbuf.distributed.cluster import AwayError
 from alfbuf.distributed.links import LONG_SECONDS, Link, divide, logger
 from alfbuf.distributed.outbox import Outbox
 from alfbuf.distributed.sharded_replay import POLL_SECONDS, ShardedReplay
+from alfbuf.envs.seeds import derive_seed, given_or_drawn, seed_process
 from alfbuf.envs.worker import GRACE_SECONDS
 from alfbuf.errors import AlfbufError, InvalidValueError, StateError, WaitTimeoutError, WorkerError
 from alfbuf.nest.structure import Nest

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from alfbuf.buffers.ring_buffer import PathLike
-from alfbuf.collect.seeds import derive_seed, given_or_drawn
 from alfbuf.data.waiting import deadline_of
 from alfbuf.distributed.checkpoints import MANIFEST, Checkpoints, Manifest
 from alfbuf.distributed.links import BACKLOG, Links, divide
@@ -19,6 +18,7 @@ from alfbuf.distributed.outbox import Outbox
 from alfbuf.distributed.pace import Pace
 from alfbuf.distributed.rounds import Rounds
 from alfbuf.distributed.shard import Ask
+from alfbuf.envs.seeds import derive_seed, given_or_drawn
 from alfbuf.errors import (
     AlfbufError,
     NotEnoughDataError,

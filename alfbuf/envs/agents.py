@@ -8,6 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array, iterate
 
 from alfbuf.envs.arrays import take, write
+from alfbuf.envs.infos import batch_infos
 from alfbuf.envs.spaces import step_spec_of
 from alfbuf.errors import InvalidValueError
 
@@ -105,7 +106,5 @@ class AgentsAsEnvs(VectorEnv[Any, Any, Any]):
         return take(self._observations, slice(None))
 
     def _batch_infos(self, infos: dict[Any, Any]) -> dict[str, Any]:
-        batch: dict[str, Any] = {}
-        for agent, row in self._rows.items():
-            batch = self._add_info(batch, infos.get(agent, {}), row)
-        return batch
+        by_row = [(row, infos.get(agent, {})) for agent, row in self._rows.items()]
+        return batch_infos(by_row, self.num_envs)

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from alfbuf.envs.errors import EnvsClosedError
 from alfbuf.envs.processes import Reply
 from alfbuf.envs.worker import IDLE, Host
-from alfbuf.errors import StateError, WorkerError
+from alfbuf.errors import WorkerError
 
 
 class InProcess:
@@ -23,7 +24,7 @@ class InProcess:
 
     def require_open(self) -> None:
         if not self._is_open:
-            raise StateError("the envs are closed")
+            raise EnvsClosedError("the envs are closed")
 
     def close(self, grace: float = 0.0) -> None:
         self._is_open = False
@@ -32,13 +33,16 @@ class InProcess:
     def submit(self, requests: Iterable[tuple[int, bytes]]) -> list[Reply]:
         return [Reply(True, True, self._answer(*pickle.loads(request))) for _, request in requests]
 
-    def broadcast(self, dumps: Any, *request: Any, is_vital: bool = True) -> list[Any]:
-        return [self._answer(*request, is_vital=is_vital)]
+    def broadcast(self, dumps: Any, *request: Any, is_vital: bool = True) -> list[Reply]:
+        return [Reply(is_vital, True, self._answer(*request, is_vital=is_vital))]
+
+    def arrive_within(self, replies: Sequence[Reply], seconds: float) -> bool:
+        return True
 
     def wait(self, replies: Sequence[Reply]) -> list[Any]:
         return [reply.value for reply in replies]
 
-    def receive(self, block: bool = True) -> bool:
+    def receive(self, seconds: float = 0.0) -> bool:
         self.require_open()
         return False
 

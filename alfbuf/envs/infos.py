@@ -1,17 +1,21 @@
 """Splits a vector env's infos into one for each env, and batches them again."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
+from alfbuf.system.memory import Array
+
 # (env id, pickled info). An info is pickled as soon as it is made, since its env may reuse it.
 PickledInfos: TypeAlias = list[tuple[int, bytes]]
 EnvInfos: TypeAlias = list[tuple[int, dict[str, Any]]]
+EnvValues: TypeAlias = list[tuple[int, Any]]
 
 FINAL_KEYS = "final_obs", "final_info"
+_NUMPY_VALUES = np.number, np.bool_, np.ndarray
 
 
 def unpickle(infos: PickledInfos) -> EnvInfos:
@@ -44,25 +48,67 @@ def as_numpy(values: Any) -> np.ndarray[Any, Any]:
     return array
 
 
-def batch_numbers(infos: EnvInfos, num_envs: int) -> dict[str, Any] | None:
-    """What gymnasium's batching gives, but sooner, if all infos hold numbers under the same keys.
+def batch_infos(infos: EnvInfos, num_envs: int) -> dict[str, Any]:
+    """The infos in gymnasium's form: ``key`` is ``[num_envs, ...]``, and ``_key`` says who has it.
 
-    Returns None for any other infos.
+    gymnasium casts every env's value to the type of the first env's. Here values that differ get a
+    dtype that holds them all, and go into an array of objects if there is no such dtype or shape.
     """
-    env_ids, dicts = zip(*infos, strict=True)
-    first = dicts[0]
-    if "final_obs" in first or not all(map(_is_number, first.values())):
-        return None
-    if not all(info.keys() == first.keys() for info in dicts):
-        return None
-    rows, mask = np.array(env_ids), np.zeros(num_envs, bool)
-    mask[rows] = True
-    batch = {}
-    for key, value in first.items():
-        batch[key] = column = np.zeros(num_envs, type(value))
-        column[rows] = [info[key] for info in dicts]
-        batch[f"_{key}"] = mask.copy()
+    by_key: dict[Any, EnvValues] = {}
+    for env_id, info in infos:
+        for key, value in info.items():
+            by_key.setdefault(key, []).append((env_id, value))
+    batch: dict[str, Any] = {}
+    for key, entries in by_key.items():
+        env_ids, values = zip(*entries, strict=True)
+        rows = np.array(env_ids)
+        if key == "final_obs":
+            batch[key] = _object_column(entries, num_envs)
+        elif all(isinstance(value, dict) for value in values):
+            batch[key] = batch_infos(entries, num_envs)
+        elif (stacked := _stack_exactly(values)) is not None:
+            batch[key] = np.zeros((num_envs, *stacked.shape[1:]), stacked.dtype)
+            batch[key][rows] = stacked
+        else:
+            batch[key] = _object_column(entries, num_envs)
+        batch[f"_{key}"] = np.zeros(num_envs, bool)
+        batch[f"_{key}"][rows] = True
     return batch
+
+
+def _object_column(entries: EnvValues, num_envs: int) -> Array:
+    column = np.full(num_envs, None, object)
+    for env_id, value in entries:
+        column[env_id] = value
+    return column
+
+
+def _stack_exactly(values: Sequence[Any]) -> Array | None:
+    """Numbers, or arrays of one shape, as one array. None if that would change any of them."""
+    kinds = set(map(type, values))
+    if kinds in ({float}, {bool}):  # the usual cases, for speed
+        return np.array(values)
+    if kinds == {int}:
+        stacked = np.array(values)
+        return stacked if stacked.dtype.kind == "i" else None
+    if kinds == {np.bool_}:  # which gymnasium keeps as objects
+        return None
+    if not all(kind in (int, float, bool) or issubclass(kind, _NUMPY_VALUES) for kind in kinds):
+        return None
+    arrays = [np.asarray(value) for value in values]
+    if len({array.shape for array in arrays}) > 1:
+        return None
+    dtypes = {array.dtype for array in arrays}
+    if len(dtypes) == 1:
+        return np.array(arrays, arrays[0].dtype)
+    if any(dtype.kind not in "biufc" for dtype in dtypes):
+        return None
+    stacked = np.array(arrays, np.result_type(*dtypes))
+    for array, row in zip(arrays, stacked, strict=True):
+        # A float rounds a large integer. Python compares the two exactly, and NumPy does not.
+        if array.dtype.kind in "iu" and array.tolist() != row.tolist():
+            return None
+    return stacked
 
 
 def _split_mapping(batch: Mapping[Any, Any], size: int) -> list[dict[Any, Any]]:
@@ -85,7 +131,3 @@ def _is_batch(values: Any, size: int) -> bool:
     if isinstance(values, tuple):
         return bool(values) and all(_is_batch(part, size) for part in values)
     return tuple(getattr(values, "shape", ()))[:1] == (size,)
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float, bool) or isinstance(value, np.number)

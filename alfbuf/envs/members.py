@@ -49,6 +49,7 @@ class Member:
 
     def attach(self, arrays: Nest, first: int) -> None:
         self._first, self._rows = first, slice(first, first + self.size)
+        self.env_ids = range(first, first + self.size)
         self._observation, self._action = arrays["observation"], arrays["action"]
         self._reward = arrays["reward"]
         self._terminated, self._truncated = arrays["terminated"], arrays["truncated"]

@@ -4,15 +4,15 @@ import os
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.context import BaseContext
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 
-from alfbuf.envs.arrays import ALL, SharedArrays, batched, write
+from alfbuf.envs import sending
+from alfbuf.envs.actions import clip_in_place
+from alfbuf.envs.arrays import ALL, SharedArrays, batched, take, write
 from alfbuf.envs.in_process import InProcess
 from alfbuf.envs.infos import FINAL_KEYS, EnvInfos, unpickle
 from alfbuf.envs.members import Description, Options
@@ -107,10 +107,17 @@ class EnvPool:
             parts.append(part)
         return Group(ids, requests, parts)
 
-    def send(self, actions: Nest, group: Group) -> list[Reply]:
-        """Starts a step. There is one reply for each of ``group.parts``."""
+    def send(self, actions: Nest, group: Group, *, clip: bool = False) -> list[Reply]:
+        """Starts a step. There is one reply for each of ``group.parts``.
+
+        With `clip`, the envs get the actions clipped to the bounds of their space.
+        """
         rows = ALL if group is self.everyone else group.env_ids
         write(self.arrays["action"], rows, actions, "action")
+        if clip:
+            clipped = take(self.arrays["action"], rows)
+            clip_in_place(clipped, self.description.action_space)
+            write(self.arrays["action"], rows, clipped, "action")
         return self.processes.submit(group.requests)
 
     def wait(self, replies: Sequence[Reply]) -> EnvInfos:
@@ -129,16 +136,23 @@ class EnvPool:
                 info["final_info"] = {key: info[key] for key in info if key not in FINAL_KEYS}
         return list(infos.items())
 
-    def reset(self, seeds: list[int | None], mask: Array, options: Options = None) -> EnvInfos:
-        answers = self.processes.broadcast(cloudpickle.dumps, "reset", seeds, mask, options)
-        return [info for answer in answers for info in unpickle(answer)]
+    def reset(self, seeds: list[int | None], mask: Array) -> None:
+        self.processes.wait(self.start_reset(seeds, mask, None))
+
+    def start_reset(self, seeds: list[int | None], mask: Array, options: Options) -> list[Reply]:
+        """Each reply brings the pickled infos of a worker's envs."""
+        return self.processes.broadcast(sending.dumps, "reset", seeds, mask, options)
 
     def each(self, method: str, *arguments: Any) -> tuple[Any, ...]:
         """One result for each env, from a method of the members. An error leaves the pool open."""
-        answers = self.processes.broadcast(
-            cloudpickle.dumps, "each", method, *arguments, is_vital=False
-        )
-        return tuple(result for answer in answers for result in answer)
+        return self.results_of(self.start_each(method, *arguments))
+
+    def start_each(self, method: str, *arguments: Any) -> list[Reply]:
+        return self.processes.broadcast(sending.dumps, "each", method, *arguments, is_vital=False)
+
+    def results_of(self, replies: Sequence[Reply]) -> tuple[Any, ...]:
+        """Waits for the replies to `start_each`."""
+        return tuple(result for answer in self.processes.wait(replies) for result in answer)
 
     def _attach(self, members: list[Description]) -> None:
         self.description = first = members[0]
@@ -157,7 +171,7 @@ class EnvPool:
         spec = self.spec | {"reward": TensorSpec(first.reward_shape, torch.float64)}
         shared = SharedArrays(batched(spec, self.num_envs), is_private=not self.num_workers)
         self.arrays: dict[str, Nest] = shared.arrays
-        self.processes.broadcast(ForkingPickler.dumps, "attach", shared, firsts)
+        self.processes.wait(self.processes.broadcast(sending.dumps, "attach", shared, firsts))
         self.processes.is_starting = False
         for index, (start, size) in enumerate(zip(firsts, self._sizes, strict=True)):
             name = f"env {start}" if size == 1 else f"envs {start} to {start + size - 1}"

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.context import BaseContext
 from typing import Any, NoReturn
 
-from gymnasium.vector.utils import CloudpickleWrapper
-
 from alfbuf.envs.channel import CHANNEL_BYTES, CHECK_SECONDS, MAX_UNREAD, Channel
+from alfbuf.envs.errors import EnvsClosedError, EnvTimeoutError
+from alfbuf.envs.sending import Parcel
 from alfbuf.envs.worker import GRACE_SECONDS, IDLE, SPIN_SECONDS, Link, serve
-from alfbuf.errors import InvalidValueError, StateError, WaitTimeoutError, WorkerError
+from alfbuf.errors import InvalidValueError, StateError, WorkerError
 from alfbuf.system.memory import SharedMemory
 from alfbuf.system.processes import usable_cores
 from alfbuf.system.semaphore import SEMAPHORE_BYTES, Semaphore
@@ -89,7 +89,7 @@ class Processes:
             return
         if os.getpid() != self._owner:
             raise StateError("the envs can be used only in the process that made them")
-        raise StateError("the envs are closed")
+        raise EnvsClosedError("the envs are closed")
 
     def close(self, grace: float = GRACE_SECONDS) -> None:
         if os.getpid() == self._owner:  # a forked child's hang-up would end its parent's workers
@@ -119,14 +119,25 @@ class Processes:
             raise
         return replies
 
-    def broadcast(self, dumps: Any, *request: Any, is_vital: bool = True) -> list[Any]:
-        """Every worker's answer to one request.
+    def broadcast(self, dumps: Any, *request: Any, is_vital: bool = True) -> list[Reply]:
+        """Sends one request to every worker, once all have answered those before it.
 
         `dumps` runs once for each worker, since a pickled file descriptor can be opened only once.
         """
         self.drain()
         messages = [(index, bytes(dumps(request))) for index in range(len(self._workers))]
-        return self.wait(self.submit(messages, is_vital))
+        return self.submit(messages, is_vital)
+
+    def arrive_within(self, replies: Sequence[Reply], seconds: float) -> bool:
+        """Whether all of `replies` come in that time. If they do not, they may still come later."""
+        deadline = time.monotonic() + seconds
+        self.receive(seconds=0)
+        while not all(reply.arrived for reply in replies):
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return False
+            self.receive(seconds=min(left, CHECK_SECONDS))
+        return True
 
     def wait(self, replies: Sequence[Reply]) -> list[Any]:
         for reply in replies:
@@ -141,14 +152,14 @@ class Processes:
         while any(worker.awaited for worker in self._workers):
             self.receive()
 
-    def receive(self, block: bool = True) -> bool:
+    def receive(self, seconds: float = CHECK_SECONDS) -> bool:
         """Takes in the replies that have come. Returns whether there were any.
 
-        With `block`, it first waits for a reply, but not for longer than `CHECK_SECONDS`.
+        It first waits for a reply, but not for longer than `seconds`.
         """
         self.require_open()
-        if block:
-            self._bell.wait(self._spin, CHECK_SECONDS)  # Ctrl-C here leaves the pool usable
+        if seconds:
+            self._bell.wait(self._spin, seconds)  # Ctrl-C here leaves the pool usable
         # The bell is cleared before the replies are read, so no later reply is slept through.
         while self._bell.take():
             pass
@@ -174,7 +185,7 @@ class Processes:
         busy_with[0] = IDLE
         process = context.Process(
             target=serve,
-            args=(link, CloudpickleWrapper(env_fns), may_spin),  # type: ignore[arg-type]
+            args=(link, Parcel(env_fns), may_spin),
             name="alfbuf-env",
             daemon=False,  # so that an env can start processes of its own
         )
@@ -230,7 +241,7 @@ class Processes:
         raise WorkerError(f"{self._culprit(worker)}: the process ended with exit code {code}")
 
     def _report_hang(self, worker: _Worker, limit: float) -> NoReturn:
-        error = WaitTimeoutError(f"{self._culprit(worker)}: no answer within {limit:g} s (timeout)")
+        error = EnvTimeoutError(f"{self._culprit(worker)}: no answer within {limit:g} s (timeout)")
         worker.process.terminate()
         _join([worker], 1.0)
         worker.process.kill()

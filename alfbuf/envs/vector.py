@@ -1,9 +1,10 @@
 """gymnasium's vector interface on a pool of worker processes."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.context import BaseContext
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -11,21 +12,30 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from alfbuf.envs.arrays import map_arrays, take
-from alfbuf.envs.infos import EnvInfos, batch_numbers, unpickle
-from alfbuf.envs.pool import EnvPool, Group
+from alfbuf.envs.errors import AlreadyPendingError, EnvTimeoutError, NothingPendingError
+from alfbuf.envs.infos import EnvInfos, batch_infos, unpickle
+from alfbuf.envs.pool import EnvPool, Group, as_factories
 from alfbuf.envs.processes import Reply
 from alfbuf.envs.worker import GRACE_SECONDS
 from alfbuf.errors import InvalidValueError, StateError
 from alfbuf.nest.structure import Nest
+from alfbuf.store.inputs import as_timeout
 from alfbuf.system.memory import Array
+
+
+class _Pending(NamedTuple):
+    """A "reset" or a "call" that was started, and whose results have not been taken."""
+
+    name: str
+    replies: list[Reply]
 
 
 class SharedVectorEnv(VectorEnv[Any, Any, Any]):
     """A vector env whose envs step in worker processes, several in each, through shared memory.
 
-    It gives the same values as gymnasium's ``SyncVectorEnv``. An env that raises in `step` or
-    `reset`, or whose process ends, gives a `WorkerError`; one that hangs, a `WaitTimeoutError`.
-    Both name the env and close the vector env.
+    It gives the same values as gymnasium's ``SyncVectorEnv``, and has the methods of its
+    ``AsyncVectorEnv``. An env that raises in `step` or `reset`, or whose process ends, gives a
+    `WorkerError`; one that hangs, a `WaitTimeoutError`. Both name the env and close the vector env.
 
     Args:
         env_fns: functions that each return an env, a vector env with the same autoreset mode, or
@@ -55,7 +65,10 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
                 f"autoreset_mode must be a gymnasium.vector.AutoresetMode, got {autoreset_mode!r}"
             )
         self.autoreset_mode, self.copy = AutoresetMode(autoreset_mode), copy
-        pool = EnvPool(env_fns, num_workers, self.autoreset_mode, context, timeout, cpu_affinity)
+        self.env_fns = as_factories("env_fns", env_fns)
+        pool = EnvPool(
+            self.env_fns, num_workers, self.autoreset_mode, context, timeout, cpu_affinity
+        )
         self._pool, first = pool, pool.description
         self.num_envs, self.num_workers = pool.num_envs, pool.num_workers
         self.single_observation_space = first.observation_space
@@ -67,6 +80,7 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
         self._in_flight: list[tuple[Array, Reply]] = []
+        self._pending: _Pending | None = None
         self._never_reset: set[int] = set(range(self.num_envs))
 
     def __enter__(self) -> Self:
@@ -86,19 +100,20 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
         An int seed gives env ``i`` the seed ``seed + i``. Steps in flight of the envs that are
         reset are dropped.
         """
-        seeds, mask = self._seeds(seed), np.ones(self.num_envs, bool)
-        if options is not None and "reset_mask" in options:
-            options = dict(options)
-            mask = np.asarray(options.pop("reset_mask"))
-            if mask.shape != (self.num_envs,) or mask.dtype != bool or not mask.any():
-                raise InvalidValueError(
-                    f"reset_mask must be {self.num_envs} bools, at least one true; got {mask!r}"
-                )
-        infos = self._pool.reset(seeds, mask, options)
-        self._never_reset -= set(np.flatnonzero(mask).tolist())
-        self._in_flight = [(ids[~mask[ids]], reply) for ids, reply in self._in_flight]
-        self._in_flight = [(ids, reply) for ids, reply in self._in_flight if ids.size]
-        return self._observations(), self._batch_infos(infos)
+        return self._finish_reset(self._start_reset(seed, options))
+
+    def reset_async(
+        self,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        """Starts a `reset`."""
+        self._require_idle("reset_async")
+        self._pending = _Pending("reset", self._start_reset(seed, options))
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Nest, dict[str, Any]]:
+        """The results of `reset_async`. `timeout` is as in `step_wait`."""
+        return self._finish_reset(self._take_pending("reset", timeout))
 
     def step(self, actions: Nest) -> tuple[Nest, Array, Array, Array, dict[str, Any]]:
         """Steps every env. Actions are converted to the dtypes of the action space."""
@@ -109,18 +124,32 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
         """Starts a step of every env."""
         self._send(actions, self._pool.everyone)
 
-    def step_wait(self) -> tuple[Nest, Array, Array, Array, dict[str, Any]]:
-        """The results of `step_async`."""
+    def step_wait(
+        self, timeout: float | None = None
+    ) -> tuple[Nest, Array, Array, Array, dict[str, Any]]:
+        """The results of `step_async`.
+
+        Raises:
+            WaitTimeoutError: if they do not come in `timeout` seconds. It is also a
+                ``multiprocessing.TimeoutError``. The step stays in flight, so you can wait again.
+        """
+        self._pool.processes.require_open()
         if sum([len(ids) for ids, _ in self._in_flight]) != self.num_envs:
-            raise StateError("step_wait needs a step of every env in flight; call step_async")
-        answers = self._pool.processes.wait([reply for _, reply in self._in_flight])
-        self._in_flight, arrays = [], self._pool.arrays
+            raise NothingPendingError(
+                "step_wait needs a step of every env in flight; call step_async"
+            )
+        replies = [reply for _, reply in self._in_flight]
+        self._require_arrival("step", replies, timeout)
+        answers = self._pool.processes.wait(replies)
+        self._in_flight = []
+        arrays = self._pool.arrays
+        infos = [info for answer in answers if answer for info in unpickle(answer)]
         return (
             self._observations(),
             arrays["reward"].copy(),
             arrays["terminated"].copy(),
             arrays["truncated"].copy(),
-            self._batch_infos([info for answer in answers if answer for info in unpickle(answer)]),
+            batch_infos(infos, self.num_envs),
         )
 
     def send(self, actions: Nest, env_ids: Any = None) -> None:
@@ -136,8 +165,8 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
             What `step` returns, for these envs only and always copied, and then their ids.
         """
         if not self._in_flight:
-            raise StateError("recv needs a step in flight; call send")
-        while self._pool.processes.receive(block=False):
+            raise NothingPendingError("recv needs a step in flight; call send")
+        while self._pool.processes.receive(seconds=0):
             pass
         while not any(reply.arrived for _, reply in self._in_flight):
             self._pool.processes.receive()
@@ -151,13 +180,22 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
             arrays["reward"][env_ids],
             arrays["terminated"][env_ids],
             arrays["truncated"][env_ids],
-            map_arrays(lambda values: values[env_ids], self._batch_infos(infos)),
+            map_arrays(lambda values: values[env_ids], batch_infos(infos, self.num_envs)),
             env_ids,
         )
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """For each env, the result of its method `name`, or the attribute if it is no method."""
         return self._pool.each("call", name, args, kwargs)
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Starts a `call`."""
+        self._require_idle("call_async")
+        self._pending = _Pending("call", self._pool.start_each("call", name, args, kwargs))
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """The results of `call_async`. `timeout` is as in `step_wait`."""
+        return self._pool.results_of(self._take_pending("call", timeout))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """``call(name)``, as in gymnasium."""
@@ -189,16 +227,75 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
         """A copy of each env's generator."""
         return self.get_attr("np_random")
 
-    def close_extras(self, timeout: float = GRACE_SECONDS) -> None:
-        """`close` closes every env, and ends by force the workers that take over `timeout` s."""
-        self._pool.processes.close(timeout)
+    def close_extras(self, timeout: float | None = GRACE_SECONDS, terminate: bool = False) -> None:
+        """`close` closes every env, and ends by force the workers that take over `timeout` s.
+
+        With a `timeout` of None it waits as long as they take, and with `terminate` not at all.
+        """
+        seconds = 0.0 if terminate else as_timeout(timeout)
+        self._pool.processes.close(math.inf if seconds is None else seconds)
+
+    def _start_reset(
+        self, seed: int | Sequence[int | None] | None, options: dict[str, Any] | None
+    ) -> list[Reply]:
+        seeds = self._seeds(seed)
+        mask = np.ones(self.num_envs, bool)
+        if options is not None and "reset_mask" in options:
+            options = dict(options)
+            mask = np.asarray(options.pop("reset_mask"))
+            if mask.shape != (self.num_envs,) or mask.dtype != bool or not mask.any():
+                raise InvalidValueError(
+                    f"reset_mask must be {self.num_envs} bools, at least one true; got {mask!r}"
+                )
+        replies = self._pool.start_reset(seeds, mask, options)
+        self._pending = None
+        self._never_reset -= set(np.flatnonzero(mask).tolist())
+        self._in_flight = [(ids[~mask[ids]], reply) for ids, reply in self._in_flight]
+        self._in_flight = [(ids, reply) for ids, reply in self._in_flight if ids.size]
+        return replies
+
+    def _finish_reset(self, replies: list[Reply]) -> tuple[Nest, dict[str, Any]]:
+        answers = self._pool.processes.wait(replies)
+        infos = [info for answer in answers for info in unpickle(answer)]
+        return self._observations(), batch_infos(infos, self.num_envs)
+
+    def _require_idle(self, caller: str) -> None:
+        self._pool.processes.require_open()
+        if self._pending or self._in_flight:
+            name = self._pending.name if self._pending else "step"
+            raise AlreadyPendingError(
+                f"a {name} is in flight: call {name}_wait before {caller}", name
+            )
+
+    def _take_pending(self, name: str, timeout: float | None) -> list[Reply]:
+        """Waits for the request that ``<name>_async`` started, and gives its replies."""
+        self._pool.processes.require_open()
+        if self._pending is None or self._pending.name != name:
+            raise NothingPendingError(
+                f"{name}_wait needs a {name} in flight; call {name}_async", name
+            )
+        replies = self._pending.replies
+        self._require_arrival(name, replies, timeout)
+        self._pool.processes.arrive_within(replies, math.inf)  # so Ctrl-C leaves it pending
+        self._pending = None
+        return replies
+
+    def _require_arrival(self, name: str, replies: list[Reply], timeout: float | None) -> None:
+        seconds = as_timeout(timeout)
+        if seconds is not None and not self._pool.processes.arrive_within(replies, seconds):
+            raise EnvTimeoutError(
+                f"the {name} did not finish in {seconds:g} s: call {name}_wait again, or close"
+            )
 
     def _send(self, actions: Nest, group: Group) -> None:
         ids, arrays = group.env_ids, self._pool.arrays
         self._pool.processes.require_open()
+        if self._pending:
+            self._require_idle("the next step")
         if self._in_flight:
             in_flight = np.concatenate([own for own, _ in self._in_flight])
-            _refuse(set(in_flight.tolist()) & set(ids.tolist()), "already have a step in flight")
+            if busy := set(in_flight.tolist()) & set(ids.tolist()):
+                raise AlreadyPendingError(f"envs {sorted(busy)} already have a step in flight")
         if self._never_reset:
             _refuse(self._never_reset & set(ids.tolist()), "need a reset before their first step")
         if self.autoreset_mode is AutoresetMode.DISABLED:
@@ -228,14 +325,6 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
         """The infos of `env_ids` in `reply`. It may also hold those of envs reset since then."""
         wanted = set(env_ids.tolist())
         return [(env_id, info) for env_id, info in unpickle(reply.value) if env_id in wanted]
-
-    def _batch_infos(self, infos: EnvInfos) -> dict[str, Any]:
-        if infos and (numbers := batch_numbers(infos, self.num_envs)) is not None:
-            return numbers
-        batch: dict[str, Any] = {}
-        for env_id, info in infos:
-            batch = self._add_info(batch, info, env_id)
-        return batch
 
 
 def _refuse(env_ids: set[int], reason: str) -> None:

@@ -17,16 +17,17 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 
+from alfbuf.envs import sending
 from alfbuf.envs.arrays import SharedArrays
 from alfbuf.envs.channel import CHANNEL_BYTES, Channel
 from alfbuf.envs.infos import PickledInfos
-from alfbuf.envs.members import Batch, Description, Single, as_member
-from alfbuf.system.memory import SharedMemory
+from alfbuf.envs.members import Batch, Description, Options, Single, as_member
+from alfbuf.envs.seeds import derive_seed, seed_process
+from alfbuf.system.memory import Array, SharedMemory
 from alfbuf.system.processes import pin_to
 from alfbuf.system.semaphore import Semaphore
 
@@ -79,10 +80,10 @@ class Host:
         for index, member in self._members.items():
             member.attach(shared.arrays, firsts[index])
 
-    def reset(self, *arguments: Any) -> PickledInfos:
+    def reset(self, seeds: list[int | None], mask: Array, options: Options) -> PickledInfos:
         infos: PickledInfos = []
         for member in self._visit():
-            member.reset(infos, *arguments)
+            member.reset(infos, seeds, mask, options)
         return infos
 
     def step(self, indices: Sequence[int]) -> PickledInfos:
@@ -103,11 +104,25 @@ class Host:
             yield member
 
 
-def serve(link: Link, env_fns: Any, may_spin: bool) -> None:
+class WorkerHost(Host):
+    """A host that has its process to itself, and so may seed the global generators."""
+
+    def reset(self, seeds: list[int | None], mask: Array, options: Options) -> PickledInfos:
+        own = [env_id for member in self._members.values() for env_id in member.env_ids]
+        given = [seed for env_id in own if mask[env_id] and (seed := seeds[env_id]) is not None]
+        # After a reset of only some envs, the others would draw the same numbers again.
+        if len(given) == len(own):
+            seed_process(derive_seed(*given))
+        return super().reset(seeds, mask, options)
+
+
+def serve(
+    link: Link, env_fns: sending.Parcel[dict[int, Callable[[], Any]]], may_spin: bool
+) -> None:
     """A worker's main function. It returns when the parent hangs up."""
     set_up_process(patience=1.0)  # a worker that was hung up on may still be closing its envs
     busy_with = link.busy_with()
-    host = Host(env_fns.fn, busy_with)
+    host = WorkerHost(env_fns.content, busy_with)
     channel = Channel(link.end, link.memory, is_parent=False)
     bell, spin = Semaphore(link.bell.array, is_new=False), 0.0
     with host.closing, contextlib.suppress(ConnectionError):
@@ -118,7 +133,7 @@ def serve(link: Link, env_fns: Any, may_spin: bool) -> None:
             try:
                 command, *arguments = pickle.loads(request)
                 value = getattr(host, command)(*arguments)
-                dumps = pickle.dumps if command == "step" else cloudpickle.dumps
+                dumps = pickle.dumps if command == "step" else sending.dumps
                 reply = dumps((True, value)) if value else b""
             except Exception:
                 reply = pickle.dumps((False, (busy_with[0], traceback.format_exc())))

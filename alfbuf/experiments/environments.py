@@ -11,6 +11,7 @@ from torch import nn
 
 from alfbuf import nest
 from alfbuf.collect.acting import for_env, for_policy
+from alfbuf.envs.actions import clip_in_place
 from alfbuf.errors import ConfigError, MissingExtraError
 from alfbuf.experiments.config import configurable, first_line, suggest
 from alfbuf.experiments.returns import TALLY, OwnReturn, RewardTally
@@ -95,7 +96,9 @@ class Evaluator:
         for step in range(MAX_EPISODE_STEPS):
             inputs = nest.map_structure(for_policy, concatenate(space, observations, batch))
             action, _ = policy(inputs, torch.full((count,), step == 0), torch.arange(count))
-            actions = list(iterate(action_space, nest.map_structure(for_env, action)))
+            action = nest.map_structure(for_env, action)
+            clip_in_place(action, envs[0].action_space)
+            actions = list(iterate(action_space, action))
             for index in sorted(playing):
                 outcome = envs[index].step(actions[index])
                 observations[index], _, terminated, truncated, info = outcome

@@ -15,8 +15,8 @@ from alfbuf import nest
 from alfbuf.byte_specs import CompressedSpec
 from alfbuf.collect import Rollout, RolloutSampler
 from alfbuf.collect.acting import OWN_RETURN, EnvFactory, Totals, add_totals, policy_copy
-from alfbuf.collect.seeds import derive_seed
 from alfbuf.envs import step_spec
+from alfbuf.envs.seeds import derive_seed
 from alfbuf.envs.spaces import require_fixed
 from alfbuf.errors import ConfigError
 from alfbuf.experiments.agents import DQN, PPO

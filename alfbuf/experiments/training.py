@@ -18,7 +18,7 @@ from torch import nn
 from tqdm import tqdm
 
 from alfbuf import engine
-from alfbuf.collect.seeds import derive_seed, seed_process
+from alfbuf.envs.seeds import derive_seed, seed_process
 from alfbuf.errors import ConfigError, WorkerError
 from alfbuf.experiments.agents.agent import require_finite
 from alfbuf.experiments.bindings import config_text, operative_config_text, unwritable, was_called

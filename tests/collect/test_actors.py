@@ -231,3 +231,19 @@ def test_actors_end_with_a_killed_parent():
 def test_bad_arguments_are_named(buffer_options, options, named):
     with pytest.raises(InvalidValueError, match=named):
         Actors(Counter, OneWeight(), make_buffer(**buffer_options), **options)
+
+
+def test_ranks_with_the_same_seed_play_different_episodes(monkeypatch):
+    def first_episode(rank):
+        monkeypatch.setenv("RANK", str(rank))  # as torchrun sets it
+        limiter = SamplesPerInsert(1, 1, 1)  # which stops the actor within its first episode
+        spec = step_spec(Counter())
+        buffer = ReplayBuffer(spec, 1, episodes="same_step", limiter=limiter).share_memory()
+        with Actors(Counter, Constant(), buffer, seed=0) as actors:
+            return actors.get_batch(1, timeout=60)[0]["observation"][0, 0].item()
+
+    class Constant(nn.Module):
+        def forward(self, observation, is_first, env_ids):
+            return torch.ones(len(env_ids)), {}
+
+    assert first_episode(0) != first_episode(1) == first_episode(1)

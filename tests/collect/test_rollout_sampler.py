@@ -13,7 +13,7 @@ import torch.distributed
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from alfbuf import TensorSpec, errors, nest
-from alfbuf.collect import EpisodeStats, RolloutSampler
+from alfbuf.collect import RolloutSampler
 from tests.envs.toys import Counter, Duel, Echo, assert_same, nested_space, wait_for
 
 
@@ -311,9 +311,18 @@ def test_an_envs_error_reaches_the_caller():
         sampler.collect()
 
 
+def test_an_evaluation_that_would_never_end_raises():
+    eval_env_fns = [lambda: Counter(length=5), lambda: Counter(length=-1)]
+    with RolloutSampler([Counter], ones, 1, num_workers=0, eval_env_fns=eval_env_fns) as sampler:
+        assert sampler.evaluate(1, max_episode_steps=5).lengths.tolist() == [5]
+        with pytest.raises(errors.StateError, match=r"eval env 1 .* 5 steps.*TimeLimit"):
+            sampler.evaluate(2, max_episode_steps=5)
+
+
 def learn(rank, folder):
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     with RolloutSampler([cartpole] * (2 + rank), coin, 30, seed=0, context="fork") as sampler:
+        store = f"file://{folder}/store"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
         rollout = sampler.collect()
     results = rollout.steps, vars(rollout.episodes), vars(rollout.episodes.merged())
     torch.save(results, folder / f"{rank}.pt")
@@ -328,8 +337,3 @@ def test_learners_have_distinct_seeds_and_merged_statistics(tmp_path, monkeypatc
     assert not np.isin(*(one["extras"]["noise"][:, 0] for one in steps)).any()
     assert 0 < len(own[0]["lengths"]) < len(own[1]["lengths"])
     assert_equal(merged, (nest.map_structure(lambda *parts: torch.cat(parts), *own),) * 2)
-
-
-def test_pickles_that_name_the_earlier_modules_load():
-    assert pickle.loads(b"calfbuf.collect.episodes\nEpisodeStats\n.") is EpisodeStats
-    assert pickle.loads(b"calfbuf.collect.sampler\nRolloutSampler\n.") is RolloutSampler

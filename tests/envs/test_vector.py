@@ -15,11 +15,20 @@ from alfbuf.envs import SharedVectorEnv, step_spec
 from alfbuf.envs.channel import SLOT_BYTES
 from tests.envs.toys import Counter, Echo, assert_same, nested_space
 
+
+class FloatProb(gymnasium.Wrapper):
+    """FrozenLake's reset gives `prob` as an int, to which gymnasium rounds the other envs'."""
+
+    def reset(self, **arguments):
+        observation, info = super().reset(**arguments)
+        return observation, {"prob": float(info["prob"])}
+
+
 TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi"))
 FACTORIES = {
     "CartPole": lambda: gymnasium.make("CartPole-v1", max_episode_steps=15),
     "Pendulum": lambda: gymnasium.make("Pendulum-v1", max_episode_steps=7),
-    "FrozenLake": lambda: gymnasium.make("FrozenLake-v1"),
+    "FrozenLake": lambda: FloatProb(gymnasium.make("FrozenLake-v1")),
     "Blackjack": lambda: gymnasium.make("Blackjack-v1"),
     "Taxi": lambda: gymnasium.make(TAXI, max_episode_steps=9),
     "nested": lambda: Echo(nested_space()),
@@ -192,7 +201,7 @@ def test_calls_attributes_and_wrappers():
 
 
 def test_render():
-    env_fns = [lambda: gymnasium.make("FrozenLake-v1", render_mode="ansi")] * 3
+    env_fns = [lambda: FloatProb(gymnasium.make("FrozenLake-v1", render_mode="ansi"))] * 3
     with SharedVectorEnv(env_fns, 2) as envs:
         oracle = SyncVectorEnv(env_fns)
         play_both(envs, oracle, AutoresetMode.NEXT_STEP, steps=11)

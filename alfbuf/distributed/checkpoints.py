@@ -10,9 +10,11 @@ import errno
 import json
 import os
 import re
+import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from alfbuf.errors import FormatError, InvalidValueError, NoSpaceError, StateError
 from alfbuf.formats.description import reading
@@ -21,6 +23,7 @@ from alfbuf.system import files
 
 MANIFEST, VERSION = "shards.json", 1
 
+_LOCK = ".lock"
 _MANIFEST_DRAFT = f"{MANIFEST}.partial"
 _SHARD_FILE = re.compile(r"shard-([0-9]+)\.([0-9]+)\.safetensors(\..*partial)?")
 _MAX_MANIFEST_BYTES = 2**20
@@ -43,22 +46,57 @@ class Manifest(NamedTuple):
     largest_priority: float = 1.0
 
 
+class _Claim:
+    """Holds a folder against every other `ShardedReplay`, until `release` or its own end."""
+
+    # The lock on the file keeps out only other processes, so this one's claims are listed too.
+    _held: ClassVar[weakref.WeakValueDictionary[Path, "_Claim"]] = weakref.WeakValueDictionary()
+    _held_lock: ClassVar = threading.Lock()
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        in_use = StateError(
+            f"{folder} is in use by another ShardedReplay, whose checkpoints this one would "
+            "delete: close() that one, or pass another checkpoint_dir"
+        )
+        with self._held_lock:
+            if folder in self._held:
+                raise in_use
+            descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+            self._close = weakref.finalize(self, os.close, descriptor)
+            if not files.claim(descriptor):
+                self._close()
+                raise in_use
+            self._held[folder] = self
+
+    def release(self) -> None:
+        with self._held_lock:
+            if self._close.alive:
+                self._close()
+                del self._held[self._folder]
+
+
 class Checkpoints:
-    """The folder `path`, and the manifest that it holds; if it has none, an empty one."""
+    """The folder `path`, and the manifest that it holds; if it has none, an empty one.
+
+    Nobody else can use the folder until `close`.
+    """
 
     def __init__(self, path: Path, num_environments: int, num_shards: int) -> None:
         self.path = path.expanduser().resolve()
-        self.manifest = Manifest(num_environments, [0] * num_shards)
-        if os.path.lexists(self.path / MANIFEST):
-            self.manifest = _read(self.path / MANIFEST)
-        held = self.manifest.num_environments, len(self.manifest.saves)
-        if held != (num_environments, num_shards):
-            raise FormatError(
-                f"{self.path} holds {held[0]} envs in {held[1]} shards, "
-                f"and not {num_environments} in {num_shards}"
-            )
         with _writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
+            # A folder that cannot be written can still be loaded, and no reader can harm it.
+            self._claim = _Claim(self.path) if os.access(self.path, os.W_OK) else None
+        try:
+            self.manifest = self._load_manifest(num_environments, num_shards)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._claim:
+            self._claim.release()
 
     def last_file(self, shard: int) -> Path | None:
         number = self.manifest.saves[shard]
@@ -96,6 +134,29 @@ class Checkpoints:
             for file in leftovers:
                 with contextlib.suppress(OSError):
                     file.unlink()
+
+    def _load_manifest(self, num_environments: int, num_shards: int) -> Manifest:
+        if not os.path.lexists(self.path / MANIFEST):
+            self._require_no_lost_manifest()
+            return Manifest(num_environments, [0] * num_shards)
+        manifest = _read(self.path / MANIFEST)
+        held = manifest.num_environments, len(manifest.saves)
+        if held != (num_environments, num_shards):
+            raise FormatError(
+                f"{self.path} holds {held[0]} envs in {held[1]} shards, "
+                f"and not {num_environments} in {num_shards}"
+            )
+        return manifest
+
+    def _require_no_lost_manifest(self) -> None:
+        """A first save that was cut short leaves files with the number 1, and no later ones."""
+        for file in self.path.iterdir():
+            match = _SHARD_FILE.fullmatch(file.name)
+            if match and int(match[2]) > 1:
+                raise FormatError(
+                    f"{self.path} has {file.name} but no {MANIFEST}, so its rows would be lost: "
+                    "restore that file, or pass an empty checkpoint_dir"
+                )
 
     def _is_leftover(self, name: str) -> bool:
         if not (match := _SHARD_FILE.fullmatch(name)):

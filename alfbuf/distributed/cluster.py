@@ -1,7 +1,9 @@
 """All that alfbuf asks of Ray: objects in processes on chosen nodes, and the object store."""
 
 import functools
+import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,7 +11,8 @@ from typing import Any
 
 import torch
 
-from alfbuf.errors import AlfbufError, StateError, WorkerError
+from alfbuf.envs.sending import shared_objects_in
+from alfbuf.errors import AlfbufError, StateError, UnsupportedError, WorkerError
 from alfbuf.extras import needs_extra
 
 
@@ -25,6 +28,48 @@ def import_ray() -> Any:
     with needs_extra("ray"):
         import ray
     return ray
+
+
+def start_on_this_machine() -> None:
+    """Starts a Ray that listens only on loopback, and answers only clients that have its token."""
+    ray = import_ray()
+    from ray._private import ray_constants
+    from ray._private.authentication.authentication_utils import is_token_auth_enabled
+
+    if not is_token_auth_enabled():  # type: ignore[no-untyped-call, unused-ignore]
+        raise StateError(
+            "Ray's token authentication is off, so every user of this machine could run code as "
+            "you: set RAY_AUTH_MODE=token, or start Ray yourself and give its address"
+        )
+    # Ray replaces a loopback address that it is given, unless clusters are switched off, as they
+    # are on macOS and Windows. This process has read the switch already; Ray's own will read it.
+    switch = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    variable_before = os.environ.get(switch)
+    constant_before = ray_constants.ENABLE_RAY_CLUSTER
+    os.environ[switch] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    try:
+        ray.init("local", include_dashboard=False)
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = constant_before
+        if variable_before is None:
+            del os.environ[switch]
+        else:
+            os.environ[switch] = variable_before
+
+
+def is_rays_thread(thread: threading.Thread) -> bool:
+    return thread.name.startswith("ray_") or type(thread).__module__.startswith("ray.")
+
+
+def require_nothing_shared(name: str, value: object) -> None:
+    """Raises if `value` holds what only the processes of one machine can share."""
+    if found := shared_objects_in(value):
+        raise UnsupportedError(
+            f"{name} holds a shared {type(found[0]).__name__}, and a Ray actor would get only a "
+            "copy of it. Leave it out, or make it where it is used. If a copy of a tensor is what "
+            "you mean, pass tensor.clone()"
+        )
 
 
 def nodes() -> list[str]:
@@ -58,15 +103,29 @@ class Remote:
         place = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
         host = _host_class().options(num_cpus=0, scheduling_strategy=place)
         self._handle = host.remote(sys.path, put((make, arguments)))
+        self._session = _session()
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         """Returns at once. Read the future with `result`."""
+        if self._session != _session():
+            raise StateError(
+                "Ray was shut down, and the shards and actors ended with it: make new ones"
+            )
         future: Future[Any] = self._handle.call.remote(method, arguments).future()
         return future
 
     def kill(self) -> None:
-        if (ray := import_ray()).is_initialized():
-            ray.kill(self._handle)
+        if self._session == _session():
+            import_ray().kill(self._handle)
+
+
+def _session() -> tuple[str, str] | None:
+    """Names the time from one ``ray.init`` to its ``ray.shutdown``, within which a handle works."""
+    ray = import_ray()
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_session_name(), context.get_job_id()
 
 
 def result(future: Future[Any], timeout: float) -> Any:

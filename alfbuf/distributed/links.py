@@ -122,8 +122,6 @@ class Links:
                 errors.append(error)
         if errors:
             raise errors[0]
-        if left := [link.index for link in self.all if link.index not in done]:
-            logger.warning("saving without shards %s, which keep their last checkpoint", left)
         return done
 
     def close(self) -> None:

@@ -68,6 +68,11 @@ class Outbox:
         if value > self.largest_priority and self.buffer.selector.takes_priorities:
             self._store.state["largest_priority"][...] = value
 
+    def has_rows(self, envs: range) -> bool:
+        """Whether `take` would give a chunk."""
+        ids = np.arange(envs.start, envs.stop) - self._first
+        return bool((self._store.next[ids] > self._taken[ids]).any())
+
     def take(self, envs: range) -> Chunk | None:
         """The rows of `envs` that were not taken yet."""
         store, episodes = self._store, self.buffer.episodes

@@ -18,7 +18,7 @@ from alfbuf.distributed.cluster import AwayError
 from alfbuf.distributed.links import LONG_SECONDS, Link, divide, logger
 from alfbuf.distributed.outbox import Outbox
 from alfbuf.distributed.sharded_replay import POLL_SECONDS, ShardedReplay
-from alfbuf.envs.seeds import derive_seed, given_or_drawn, seed_process
+from alfbuf.envs.seeds import derive_seed, given_or_drawn, seed_of_this_rank, seed_process
 from alfbuf.envs.worker import GRACE_SECONDS
 from alfbuf.errors import AlfbufError, InvalidValueError, StateError, WaitTimeoutError, WorkerError
 from alfbuf.nest.structure import Nest
@@ -78,7 +78,8 @@ class RemoteActors:
         fewest = min(len(link.envs) for link in links)
         count = as_count("actors_per_shard", actors_per_shard, maximum=fewest)
         seed = given_or_drawn(seed)
-        self._seed, self._version = as_count("seed", seed, 0), as_count("version", version, 0)
+        self._seed = seed_of_this_rank(as_count("seed", seed, 0))
+        self._version = as_count("version", version, 0)
         self._max_restarts = as_count("max_restarts", max_restarts, 0)
         self._policy, self._replay, self.totals = policy, replay, Totals()
         self.env_seconds = 0.0
@@ -90,6 +91,8 @@ class RemoteActors:
             steps=self._intake.write_steps,
             seconds=self._hang_timeout * _CHUNK_SHARE,
         )
+        cluster.require_nothing_shared("env_fn", env_fn)
+        cluster.require_nothing_shared("policy", self._recipe.policy)
         self._weights = self._put_weights()
         self._posts = collections.deque(
             _Post(link, envs) for link in links for envs in divide(link.envs, count)
@@ -153,7 +156,9 @@ class RemoteActors:
     def close(self) -> None:
         """Ends the actors and closes their open episodes. The replay stays usable."""
         posts, self._posts = self._posts, collections.deque()
-        last = [post.order(0, "close") for post in posts if post.is_ready and post.link.is_up]
+        last = []
+        with contextlib.suppress(StateError):  # Ray was shut down, and the actors with it
+            last = [post.order(0, "close") for post in posts if post.is_ready and post.link.is_up]
         concurrent.futures.wait(last, GRACE_SECONDS)
         with self._intake.lock:
             for post in posts:

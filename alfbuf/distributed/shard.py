@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from alfbuf.data.files import load
+from alfbuf.distributed.attributes import Attributes, apply_attributes
 from alfbuf.distributed.outbox import Chunk
 from alfbuf.engine.interface import CONVERTED, extents_of
 from alfbuf.errors import FormatError, StateError
@@ -25,6 +26,7 @@ class Ask(NamedTuple):
 
     Attributes:
         settings: the numbers that can be assigned, for the selector and then each transform.
+        attributes: those of the user's own transforms that have changed.
     """
 
     size: int
@@ -33,6 +35,7 @@ class Ask(NamedTuple):
     burn_in: int
     settings: list[dict[str, Any]]
     fields: tuple[str, ...] | None
+    attributes: Attributes
 
 
 class Answer(NamedTuple):
@@ -78,6 +81,7 @@ class Shard:
             self._buffer = _load(file, arguments, len(envs))
         self._first, self._offset = envs.start, life * LIFE_SPAN
         self._serials = np.full(len(envs), -1)
+        self._attributes: Attributes = {}
 
     def exchange(
         self,
@@ -126,7 +130,10 @@ class Shard:
             raise StateError("a chunk of rows does not fit the shard's buffer")
 
     def _answer(self, ask: Ask) -> Answer:
-        buffer, (size, length, boundary, burn_in, settings, fields) = self._buffer, ask
+        buffer = self._buffer
+        size, length, boundary, burn_in, settings, fields, attributes = ask
+        apply_attributes(buffer.transforms, attributes, self._attributes)
+        self._attributes = attributes
         for part, values in zip((buffer.selector, *buffer.transforms), settings, strict=True):
             for name, value in values.items():
                 setattr(part, name, value)

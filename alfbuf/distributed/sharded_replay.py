@@ -1,5 +1,7 @@
 """ShardedReplay: one buffer in the memory of many machines."""
 
+import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -9,11 +11,14 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import torch
+from tqdm import TMonitor
 
 from alfbuf.buffers.ring_buffer import PathLike
 from alfbuf.data.waiting import deadline_of
+from alfbuf.distributed import cluster
+from alfbuf.distributed.attributes import AttributeWatcher
 from alfbuf.distributed.checkpoints import MANIFEST, Checkpoints, Manifest
-from alfbuf.distributed.links import BACKLOG, Links, divide
+from alfbuf.distributed.links import BACKLOG, LONG_SECONDS, Link, Links, divide, logger
 from alfbuf.distributed.outbox import Outbox
 from alfbuf.distributed.pace import Pace
 from alfbuf.distributed.rounds import Rounds
@@ -21,11 +26,13 @@ from alfbuf.distributed.shard import Ask
 from alfbuf.envs.seeds import derive_seed, given_or_drawn
 from alfbuf.errors import (
     AlfbufError,
+    BlockingError,
     NotEnoughDataError,
     OutOfRangeError,
     StateError,
     UnsupportedError,
     WaitTimeoutError,
+    WorkerError,
 )
 from alfbuf.formats.description import reading
 from alfbuf.nest.structure import Nest
@@ -65,18 +72,20 @@ class ShardedReplay:
     """A `ReplayBuffer` whose envs are divided among Ray actors, which are spread over the nodes.
 
     Call ``ray.init`` first. The object belongs to this process, and is thread-safe. When a shard
-    does not answer, a warning is logged, its envs' steps are dropped, and batches come from the
-    others. If it has died, it is started again from its last checkpoint.
+    does not answer, a warning is logged, batches come from the others, and writes to its envs
+    wait for it. If it has died, it is started again from its last checkpoint.
 
     Args:
         num_shards: each holds a run of envs.
         selector: `Uniform` or `Prioritized`.
         checkpoint_dir: the folder for `save`, which every node must see at this path. If it holds
-            a checkpoint, the shards start from that.
+            a checkpoint, the shards start from that. It is this object's alone until `close`.
         write_steps: the calls of `add_batch` that are sent together.
         prefetch: the batches that are drawn together, while those before them are used. So a batch
             can be ``2 * prefetch`` batches old. With 0 it sees every earlier write and update.
         patience: the seconds to wait for a shard before going on without it.
+        skip_missing_shards: if true, nothing waits for a shard that does not answer: its envs'
+            steps are dropped, and `save` keeps its last file.
 
     The other arguments are `ReplayBuffer`'s.
     """
@@ -98,6 +107,7 @@ class ShardedReplay:
         prefetch: int = 8,
         patience: float = 5.0,
         max_bytes: int | None = None,
+        skip_missing_shards: bool = False,
     ) -> None:
         # This checks the parts, before any process is started.
         parts: Any = {"episodes": episodes, "selector": selector, "transforms": transforms}
@@ -111,9 +121,12 @@ class ShardedReplay:
             raise UnsupportedError(
                 "Normalize cannot be sharded: each shard would scale differently"
             )
+        cluster.require_nothing_shared("a transform", transforms)
         self.data_spec, self.output_spec = model.data_spec, model.output_spec
         self.episodes, self.selector = model.episodes, model.selector
         self.transforms = model.transforms
+        self._attributes = AttributeWatcher(self.transforms)
+        self._skips_missing = skip_missing_shards
         self.num_environments = envs = as_count("num_environments", num_environments)
         self.max_length = inputs.as_length("max_length", max_length)
         num_shards = as_count("num_shards", num_shards, maximum=envs)
@@ -122,25 +135,31 @@ class ShardedReplay:
         patience = inputs.as_number("patience", patience, 0.001)
         seed = given_or_drawn(seed)
 
-        self._checkpoints, saved = None, Manifest(envs, [])
-        if checkpoint_dir is not None:
-            self._checkpoints = Checkpoints(Path(checkpoint_dir), envs, num_shards)
-            saved = self._checkpoints.manifest
         self._arguments = {name: getattr(self, name) for name in (*parts, "max_length")}
         room = max_bytes if max_bytes is None else as_count("max_bytes", max_bytes, envs) // envs
         self._arguments |= {"data_spec": data_spec, "max_bytes": room}
         self._outbox = Outbox(self._arguments, range(envs), self._write_steps)
-        if checkpoint_dir is not None and isinstance(self.selector, Prioritized):
-            with reading(Path(checkpoint_dir, MANIFEST)):
-                largest = np.array([saved.largest_priority])
-                self._outbox.largest_priority = self.selector.check_priorities(largest)
-        self._pace = Pace(limiter, saved.added, saved.drawn)
         self._pipeline = model.core_pipeline
         self._updates: list[tuple[Array, Array, Array]] = []
+        self._unsent: set[Link] = set()  # the missing shards whose rows wait in the outbox
         self._writes, self._is_closed, self._lock = 0, False, threading.Condition()
         seeds = [derive_seed(seed, 1 + shard) for shard in range(num_shards)]
         shares = divide(range(envs), num_shards)
-        self._links = Links(self._arguments, shares, seeds, self._checkpoints, patience)
+
+        self._checkpoints: Checkpoints | None = None
+        saved = Manifest(envs, [])
+        with contextlib.ExitStack() as on_failure:
+            if checkpoint_dir is not None:
+                self._checkpoints = Checkpoints(Path(checkpoint_dir), envs, num_shards)
+                on_failure.callback(self._checkpoints.close)
+                saved = self._checkpoints.manifest
+                if isinstance(self.selector, Prioritized):
+                    with reading(Path(checkpoint_dir, MANIFEST)):
+                        largest = np.array([saved.largest_priority])
+                        self._outbox.largest_priority = self.selector.check_priorities(largest)
+            self._links = Links(self._arguments, shares, seeds, self._checkpoints, patience)
+            on_failure.pop_all()
+        self._pace = Pace(limiter, saved.added, saved.drawn)
         rng = np.random.default_rng([seed, saved.added, *saved.saves])
         self._rounds = Rounds(self._links, prefetch, rng)
         if self._checkpoints:
@@ -193,15 +212,18 @@ class ShardedReplay:
         priorities: Any = None,
         timeout: float | None = None,
     ) -> None:
-        """As in `ReplayBuffer`. The write is checked and copied now, and sent later."""
+        """As in `ReplayBuffer`. The write is checked and copied now, and sent later.
+
+        `timeout` bounds the wait for the limiter, and for a missing shard of these envs.
+        """
+        deadline = deadline_of(timeout)
         with self._lock:
             self._require_open()
-            if self._pace.limiter:
-                rows, deadline = len(self._ids(env_ids)), deadline_of(timeout)
-                while not self._pace.admits_write(rows):
-                    self._wait(deadline, f"the limiter held the write back for {timeout} s")
-            if self._writes >= self._write_steps:
-                self._send()
+            self._make_room(env_ids, deadline)
+            while self._pace.limiter and not self._pace.admits_write(len(self._ids(env_ids))):
+                _refuse_endless_wait(deadline, "the limiter holds the write back", "draw a batch")
+                self._wait(deadline, f"the limiter held the write back for {timeout} s")
+                self._make_room(env_ids, deadline)
             self._writes += 1
             before = self._outbox.added if self._pace.limiter else 0
             self._outbox.buffer.add_batch(
@@ -215,6 +237,7 @@ class ShardedReplay:
         """As in `ReplayBuffer`."""
         with self._lock:
             ids = self._ids(env_ids)
+            self._send_fully(self._links_of(ids))
             self._send(ended=ids)
             self._outbox.end_episodes(ids)
 
@@ -241,6 +264,8 @@ class ShardedReplay:
             while (drawn := self._try_batch(ask)) is None:
                 if timeout is None and not (self._pace.limiter or self.missing_shards):
                     raise NotEnoughDataError(f"no valid anchor among {len(self)} stored rows")
+                if not self.missing_shards:
+                    _refuse_endless_wait(deadline, "the batch needs more rows", "add them")
                 self._wait(deadline, f"no batch in {timeout} s: too little data, or the limiter")
         return self._pipeline.finish(drawn[0]), drawn[1]
 
@@ -285,17 +310,20 @@ class ShardedReplay:
         """Returns when the shards have every write and update. The next batch sees them all."""
         with self._lock:
             self._rounds.forget()
+            self._send_fully(self._links.all)
             self._sync()
 
     def save(self) -> None:
-        """Has all shards write to `checkpoint_dir` at once. A missing one keeps its last file."""
+        """Has all shards write to `checkpoint_dir` at once, and waits for any that is missing."""
         if (checkpoints := self._checkpoints) is None:
             raise StateError("save() needs ShardedReplay(..., checkpoint_dir=)")
         with self._lock:
+            if not self._skips_missing:
+                self._wait_for_all_shards()
             self._send()
             pace, largest = self._pace, self._outbox.largest_priority
             try:
-                checkpoints.commit(self._links.save(checkpoints), pace.added, pace.drawn, largest)
+                checkpoints.commit(self._save_shards(checkpoints), pace.added, pace.drawn, largest)
             except AlfbufError:  # not after Ctrl-C, when the shards are still writing
                 checkpoints.remove_leftovers()
                 raise
@@ -306,6 +334,8 @@ class ShardedReplay:
         with self._lock:
             self._is_closed = True
             self._links.close()
+            if self._checkpoints:
+                self._checkpoints.close()
             self._lock.notify_all()
 
     def _ask(
@@ -325,7 +355,8 @@ class ShardedReplay:
             for part in (self.selector, *self.transforms)
         ]
         size = as_count("batch_size", size)
-        return Ask(size, length, boundary, window.burn_in, settings, as_fields(fields))
+        attributes = self._attributes.changed()
+        return Ask(size, length, boundary, window.burn_in, settings, as_fields(fields), attributes)
 
     def _try_batch(self, ask: Ask) -> tuple[Nest, BatchInfo] | None:
         if not self._pace.admits_draw(ask.size):
@@ -354,12 +385,21 @@ class ShardedReplay:
     def _send(
         self, asks: list[Ask] | None = None, ended: Array | None = None
     ) -> dict[int, Future[Any]]:
-        """Sends the writes and updates that have gathered. Those of a missing shard are dropped."""
+        """Sends the writes and updates that have gathered.
+
+        The updates of a missing shard are dropped. Its rows stay in the outbox, unless it is to be
+        skipped.
+        """
         self._require_open()
         self._links.settle(BACKLOG - 1)
         updates = [np.concatenate(column) for column in zip(*self._updates, strict=True)]
         calls = {}
         for link in self._links.all:
+            if not (link.is_up or self._skips_missing):
+                if self._outbox.has_rows(link.envs):
+                    self._unsent.add(link)
+                continue
+            self._unsent.discard(link)
             chunk = self._outbox.take(link.envs)
             own = _within(link.envs, [] if ended is None else [ended])
             own_ended, own_updates = own[0] if own else None, _within(link.envs, updates)
@@ -368,6 +408,44 @@ class ShardedReplay:
                 calls[link.index] = link.call("exchange", chunk, own_ended, own_updates, ask)
         self._writes, self._updates = 0, []
         return calls
+
+    def _send_fully(self, links: list[Link], deadline: float = math.inf) -> None:
+        """As `_send`, but it waits for those of `links` that are missing and have rows to get."""
+        deadline = min(deadline, time.monotonic() + LONG_SECONDS)
+        self._send()
+        while late := [link for link in links if link in self._unsent]:
+            self._wait(deadline, _still_missing(late[0]))
+            self._send()
+
+    def _make_room(self, env_ids: Any, deadline: float) -> None:
+        """The outbox holds only `write_steps` writes of an env, so the earlier ones must leave."""
+        if self._writes >= self._write_steps:
+            self._send()
+        if self._unsent:
+            links = self._links_of(self._ids(env_ids))
+            if self._unsent.intersection(links):
+                self._send_fully(links, deadline)
+
+    def _wait_for_all_shards(self) -> None:
+        deadline = time.monotonic() + LONG_SECONDS
+        self._sync()
+        while missing := self.missing_shards:
+            self._wait(deadline, _still_missing(self._links.all[missing[0]]))
+
+    def _save_shards(self, checkpoints: Checkpoints) -> list[int]:
+        """Returns the shards that have written their next file."""
+        done = self._links.save(checkpoints)
+        if left := [link.index for link in self._links.all if link.index not in done]:
+            if not self._skips_missing:
+                raise WorkerError(
+                    f"shards {left} failed during the save, so the last checkpoint stays: "
+                    "call save() again"
+                )
+            logger.warning("saving without shards %s, which keep their last checkpoint", left)
+        return done
+
+    def _links_of(self, env_ids: Array) -> list[Link]:
+        return [link for link in self._links.all if _within(link.envs, [env_ids])]
 
     def _sync(self) -> None:
         self._send()
@@ -388,6 +466,27 @@ class ShardedReplay:
     def _require_open(self) -> None:
         if self._is_closed:
             raise StateError("the ShardedReplay is closed")
+
+
+def _still_missing(link: Link) -> str:
+    return (
+        f"{link} still does not answer. Try again, or pass skip_missing_shards=True to drop its "
+        "steps and to save without it"
+    )
+
+
+def _refuse_endless_wait(deadline: float, cause: str, remedy: str) -> None:
+    """Only another thread of this process can end a wait for the limiter."""
+    if deadline < math.inf:
+        return
+    for thread in threading.enumerate():
+        is_a_librarys = cluster.is_rays_thread(thread) or isinstance(thread, TMonitor)
+        if thread is not threading.current_thread() and not is_a_librarys:
+            return
+    raise BlockingError(
+        f"{cause}, and there is no other thread to {remedy}: pass a timeout, or ask can_sample() "
+        "first. With RemoteActors, use their get_batch"
+    )
 
 
 def _within(envs: range, columns: list[Array]) -> list[Array] | None:

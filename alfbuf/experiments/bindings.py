@@ -1,6 +1,5 @@
 """Gin's bindings as text, for a run folder and for processes that were not forked."""
 
-import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +8,6 @@ import gin
 import numpy as np
 
 from alfbuf.experiments.config import binding_name, configurable
-
-_logger = logging.getLogger("alfbuf")
 
 # Values by parameter, for each scope and selector. gin has no public view of these.
 _Table = dict[tuple[str, str], dict[str, Any]]
@@ -81,31 +78,62 @@ def _spelled(value: Any) -> Any:
     return _Infinity(value) if isinstance(value, float) and math.isinf(value) else value
 
 
+class _ReferenceText(str):
+    """A ``@reference`` or ``%macro`` on its way to another process, whose gin looks it up."""
+
+
+def _unlinked(leaf: object) -> object:
+    return (
+        _ReferenceText(repr(leaf)) if isinstance(leaf, gin.config.ConfigurableReference) else leaf
+    )
+
+
+def _linked(leaf: object) -> object:
+    return gin.config.parse_value(leaf) if isinstance(leaf, _ReferenceText) else leaf
+
+
+def _map_leaves(function: Callable[[object], object], value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _map_leaves(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_leaves(function, item) for item in value)
+    return function(value)
+
+
 @configurable
 class WithBindings:
     """A factory for workers. A process that unpickles it gets the gin bindings of its maker.
 
-    A value that a gin file could not hold, such as a lambda, is left behind with a warning.
+    A value that a gin file could not hold, such as a lambda, is pickled beside the others.
 
     Args:
         name: the gin name of what to call, such as ``"make_env"`` or ``"scope/MyEnv"``.
     """
 
     def __init__(self, name: str) -> None:
-        self._name, self._config, self._left_out = name, config_text(), unwritable()
+        self._name = name
+        self._config = config_text()
+        self._from_python = {
+            (scope, selector, parameter): value
+            for (scope, selector), values in gin.config._CONFIG.items()
+            for parameter, value in values.items()
+            if not _is_writable(value)
+        }
 
     def __call__(self) -> Any:
         return gin.get_configurable(self._name)()
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._left_out:
-            _logger.warning("other processes do not get the value of %s", ", ".join(self._left_out))
-        return {"_name": self._name, "_config": self._config}
+        return vars(self) | {"_from_python": _map_leaves(_unlinked, self._from_python)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _left_out=[])
+        self.__dict__.update(state)
         if config_text() != self._config:
             gin.parse_config(self._config)
+        self._from_python = _map_leaves(_linked, self._from_python)
+        for (scope, selector, parameter), value in self._from_python.items():
+            # Not `bind_parameter`, which refuses an owner that this process has not imported.
+            gin.config._CONFIG.setdefault((scope, selector), {})[parameter] = value
 
     def __deepcopy__(self, memo: Any) -> "WithBindings":
         return self  # gin copies bound values, which must not bind anything again

@@ -44,7 +44,8 @@ class Experience(Protocol):
     """A buffer and the actors that fill it, made as ``experience(job)``.
 
     It is also an `nn.Module`, whose ``state_dict`` is its part of the checkpoint. If its actors
-    run in other processes, it has their ``env_seconds``.
+    run in other processes, it has their ``env_seconds``. If it holds something that must
+    outlast `close` for the last checkpoint, it has a ``release()``, which is called after that.
     """
 
     @property

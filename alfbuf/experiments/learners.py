@@ -90,6 +90,9 @@ class Learner(nn.Module):
     def prepare(self, root_dir: Path, single_process: bool) -> None:
         """Allocates what training needs, and scoring does not."""
 
+    def release(self) -> None:
+        """Frees what `start` took and the last checkpoint still needed."""
+
     def gauges(self) -> Metrics:
         """Metrics that describe this moment, rather than an update."""
         return {"replay_ratio": self.samples / max(self.totals.steps, 1)}
@@ -266,6 +269,10 @@ class OffPolicy(Learner):
 
     def close(self) -> None:
         self.experience.close()
+
+    def release(self) -> None:
+        if release := getattr(self.experience, "release", None):
+            release()
 
 
 @configurable

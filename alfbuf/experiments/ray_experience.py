@@ -1,7 +1,6 @@
 """An off-policy learner's buffer and actors on a Ray cluster."""
 
 import contextlib
-import logging
 import signal
 import threading
 from collections.abc import Iterator
@@ -14,15 +13,13 @@ from alfbuf import nest
 from alfbuf.collect.acting import Totals
 from alfbuf.collect.hangs import HANG_SECONDS
 from alfbuf.distributed import RemoteActors, ShardedReplay
-from alfbuf.distributed.cluster import import_ray
-from alfbuf.errors import ConfigError
+from alfbuf.distributed.cluster import import_ray, start_on_this_machine
+from alfbuf.errors import ConfigError, FormatError
 from alfbuf.experiments.config import configurable, require_positive
 from alfbuf.experiments.experience import Job, batch_from
 from alfbuf.experiments.run_folder import SHARDS
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
-
-_logger = logging.getLogger("alfbuf")
 
 
 @configurable
@@ -32,8 +29,11 @@ class RayExperience(nn.Module):
     The shards save to ``shards/`` in the run folder, which every node must see at the same path.
 
     Args:
-        address: of the cluster's head, as ``"host:port"``. None starts Ray on this machine, for as
-            long as this process lives. If this process has joined a cluster, that one is used.
+        address: of the cluster's head, as ``"host:port"``. None starts Ray on this machine, on
+            loopback and with a token, for as long as this process lives. If this process has
+            joined a cluster, that one is used.
+        resume_empty: whether a run that has learned may go on with an empty buffer, if its shards'
+            files are gone.
     """
 
     _replay: ShardedReplay
@@ -49,6 +49,7 @@ class RayExperience(nn.Module):
         patience: float = 5.0,
         max_restarts: int = 3,
         hang_timeout: float | None = HANG_SECONDS,
+        resume_empty: bool = False,
     ) -> None:
         super().__init__()
         import_ray()
@@ -65,6 +66,7 @@ class RayExperience(nn.Module):
             "write_steps": write_steps,
             "prefetch": prefetch,
             "patience": patience,
+            "skip_missing_shards": True,  # the learner goes on, and saves, while a node is away
         }
         self._actor_options: Any = {
             "actors_per_shard": actors_per_shard,
@@ -72,6 +74,8 @@ class RayExperience(nn.Module):
             "hang_timeout": hang_timeout,
         }
         self._actors: Any = None
+        self._resume_empty = resume_empty
+        self._releasing = contextlib.ExitStack()
 
     @property
     def totals(self) -> Totals:
@@ -91,10 +95,14 @@ class RayExperience(nn.Module):
         self._replay = ShardedReplay(
             **self._arguments, **self._replay_options, seed=seed, checkpoint_dir=folder
         )
+        self._releasing.enter_context(self._replay)
         if not len(self._replay):
+            if version and not self._resume_empty:
+                raise FormatError(
+                    f"{folder} holds no steps, though the run has learned from some: restore it, "
+                    "or bind RayExperience.resume_empty = True to go on with an empty buffer"
+                )
             self._replay.save()  # to find out now if the nodes do not share the folder
-            if version:
-                _logger.warning("%s holds no steps, so the buffer starts empty", folder)
         parts = job.env_fn, job.policy, self._replay
         self._actors = RemoteActors(*parts, seed=seed, version=version, **self._actor_options)
 
@@ -125,13 +133,17 @@ class RayExperience(nn.Module):
         if self._actors:
             self._actors.close()
 
+    def release(self) -> None:
+        """Ends the shards, which frees their folder for the next run."""
+        self._releasing.close()
+
 
 def _join(address: str | None) -> None:
     ray, handler = import_ray(), signal.getsignal(signal.SIGTERM)
     if ray.is_initialized():
         return
     if address is None:
-        ray.init("local", include_dashboard=False)
+        start_on_this_machine()
     else:
         ray.init(address)
     if threading.current_thread() is threading.main_thread():

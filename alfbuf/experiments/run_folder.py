@@ -36,8 +36,10 @@ MAY_CHANGE = {
     *("OnPolicy.num_workers", "OnPolicy.context", "train.device", "train.target_success"),
     *("RayExperience.address", "RayExperience.actors_per_shard", "RayExperience.max_restarts"),
     *("RayExperience.write_steps", "RayExperience.prefetch", "RayExperience.patience"),
-    *("LocalExperience.hang_timeout", "RayExperience.hang_timeout"),
+    *("LocalExperience.hang_timeout", "RayExperience.hang_timeout", "RayExperience.resume_empty"),
 }
+# `Hindsight` asks for this only when it meets a termination, which may be after a checkpoint.
+_MAY_BE_ADDED = {"Hindsight.terminated_fn"}
 
 _FROM_PYTHON = "a value bound from Python"
 
@@ -224,7 +226,7 @@ def _difference(
     """One binding that differs and may not, in words."""
     for name in sorted((held.keys() | given.keys()) - MAY_CHANGE):
         old, new = held.get(name, "not set"), given.get(name, "not set")
-        if old != new:
+        if old != new and (name in held or name not in _MAY_BE_ADDED):
             return printable(f"{name} is {old} {there}, and {new} {here}")
     return None
 

@@ -8,7 +8,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,7 +24,7 @@ from alfbuf.experiments.agents.agent import require_finite
 from alfbuf.experiments.bindings import config_text, operative_config_text, unwritable, was_called
 from alfbuf.experiments.clock import PARTS
 from alfbuf.experiments.config import bindings_of, configurable, first_line, require_positive
-from alfbuf.experiments.environments import Evaluator, make_env
+from alfbuf.experiments.environments import Env, Evaluator, make_env
 from alfbuf.experiments.learners import OffPolicy
 from alfbuf.experiments.recording import record
 from alfbuf.experiments.run_folder import (
@@ -38,6 +38,7 @@ from alfbuf.experiments.run_folder import (
     reading,
     writing,
 )
+from alfbuf.experiments.wrappers import why_evaluation_differs
 from alfbuf.system.choice import why_not_shared
 from alfbuf.system.processes import STOP_SIGNALS
 
@@ -130,7 +131,7 @@ def train(
     with (
         _catching_signals() as is_stopped,
         closing(make_env()) as env,
-        folder.claim(config),
+        _claiming(folder, config, env),
         closing(Evaluator()) as evaluator,
     ):
         model = learner(env)
@@ -226,6 +227,16 @@ def score(
     return {**scores, "episodes": episodes, "env_steps": env_steps}
 
 
+def _claiming(folder: RunFolder, config: str, env: Env) -> AbstractContextManager[None]:
+    """`RunFolder.claim`, unless a new run would be scored on other numbers than it trains on."""
+    if reason := why_evaluation_differs(env):
+        if not (folder / CHECKPOINT).exists():
+            raise ConfigError(reason)
+        # A stored run cannot change its env, and must still resume.
+        _logger.warning("this run goes on as it began, but a new one would be refused: %s", reason)
+    return folder.claim(config)
+
+
 def _usable_device(name: str) -> torch.device:
     try:
         probe = torch.zeros((), device=name)
@@ -272,8 +283,11 @@ class _Session:
         self._model.close()
         is_lost = isinstance(error, WorkerError)  # any other error may have cut an update short
         is_signalled = is_lost and self._is_stopped()  # the signal hit the workers too
-        if error is None or is_signalled or (is_lost and self._model.updates):
-            self._save()
+        try:
+            if error is None or is_signalled or (is_lost and self._model.updates):
+                self._save()
+        finally:
+            self._model.release()
         return is_signalled
 
     def step(self) -> int:

@@ -4,11 +4,14 @@ import collections
 
 import gymnasium
 import numpy as np
+import pytest
 import torch
 from scipy import stats
 from torch import nn
 
-from alfbuf import TensorSpec
+from alfbuf import TensorSpec, errors
+from alfbuf.distributed import ShardedReplay
+from alfbuf.replay import SamplesPerInsert
 
 SPEC = {
     "observation": TensorSpec((), torch.int64),
@@ -76,6 +79,17 @@ def assert_frequencies(sharded, probabilities, batches=100, size=200):
     expected = np.array([*probabilities.values()])
     expected *= batches * size / expected.sum()
     assert stats.chisquare([counts[anchor] for anchor in probabilities], expected).pvalue > 1e-4
+
+
+def assert_no_endless_wait():
+    with ShardedReplay(SPEC, 1, limiter=SamplesPerInsert(1, 2, 4), num_shards=1) as replay:
+        with pytest.raises(errors.BlockingError, match=r"needs more rows.*timeout"):
+            replay.get_batch(2)
+        fill(replay, range(6))
+        replay.get_batch(2)
+        with pytest.raises(errors.BlockingError, match=r"holds the write back.*timeout"):
+            fill(replay, range(6, 100))
+        assert len(replay) == 8
 
 
 class Counting(gymnasium.Env):

@@ -23,8 +23,9 @@ HEAD, WORKER = "10.77.0.1", "10.77.0.2"
 ADDRESS = f"{HEAD}:6379"
 
 _OUTSIDE = "ALFBUF_OUTER_NETWORK"
+_OUTER_NAMES = "ALFBUF_OUTER_HOST_NAMES"
 MANY_NODES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-_UNSHARE = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
+_UNSHARE = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child"]
 _PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"])
 
 
@@ -53,6 +54,7 @@ def run(arguments, timeout, **options):
         kept = {k: v for k, v in os.environ.items() if k.startswith(("ALFBUF_", "LD_", "LANG"))}
         environment = kept | {
             _OUTSIDE: os.readlink("/proc/self/ns/net"),
+            _OUTER_NAMES: os.readlink("/proc/self/ns/uts"),
             "PATH": _PATH,
             "HOME": home,
             "TMPDIR": home,
@@ -88,6 +90,17 @@ def _ip(command, within=None):
     entering = ["nsenter", f"--net=/proc/{within}/ns/net"] if within else []
     arguments = [*entering, "ip", *command.split()]
     return subprocess.run(arguments, check=True, capture_output=True, text=True).stdout
+
+
+def give_this_machine_an_address():
+    """Gives this process an address that is not loopback, and makes that its host's name.
+
+    With no route out, Ray takes the address that the name stands for.
+    """
+    require_closed()
+    assert os.readlink("/proc/self/ns/uts") != os.environ[_OUTER_NAMES]
+    _ip(f"address add {HEAD}/32 dev lo")
+    socket.sethostname(HEAD)
 
 
 def wait_until(condition, seconds=90):

@@ -155,7 +155,6 @@ def test_without_an_address_the_run_resumes_on_a_local_ray(run):
     with training(run, f"train.max_steps={steps + 3000}") as (process, log):
         assert process.wait(200) == 0
         assert "Started a local Ray instance" in log()
-        assert "starts empty" not in log()
     assert manifest(run)["added"] > before["added"]
     assert manifest(run)["saves"] == [number + 1 for number in before["saves"]]
     assert json.loads((run / "summary.json").read_text())["env_steps"] >= steps + 3000

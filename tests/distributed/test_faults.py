@@ -7,6 +7,8 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -29,7 +31,15 @@ def prioritized(folder, **options):
 
 
 def names_in(folder):
-    return sorted(file.name for file in folder.iterdir())
+    return sorted(file.name for file in folder.iterdir() if file.name != ".lock")
+
+
+def saved_observations(folder):
+    """From a copy of the folder, since a replay may still be using it."""
+    with tempfile.TemporaryDirectory() as copy:
+        shutil.copytree(folder, copy, dirs_exist_ok=True)
+        with prioritized(copy) as replay:
+            return observations(replay)
 
 
 def chances(replay):
@@ -46,6 +56,7 @@ def write_fixture(folder):
     replay.add_batch(step([1], 0), [1], priorities=[10])
     replay.get_batch(5000)
     replay.save()
+    replay.close()
 
 
 @pytest.mark.parametrize("source", ["version 1", "with a BOM and CRLF", "saved now"])
@@ -133,6 +144,7 @@ def test_a_save_killed_at_any_point_leaves_one_whole_checkpoint_and_no_more(remo
         )
         saver.start()
         saver.join()
+        replay.close()
         saves = {(0, 1000): 1, (0, 1, 1000, 1001): 2}[*sorted(observations(prioritized(folder)))]
         files = [f"shard-{shard}.{saves}.safetensors" for shard in (0, 1)]
         assert names_in(folder) == ["notes.partial", *files, "shards.json"]
@@ -143,7 +155,7 @@ def test_a_save_killed_at_any_point_leaves_one_whole_checkpoint_and_no_more(remo
 
 
 def test_the_draft_of_a_missing_shard_goes_at_the_next_save(remotes, tmp_path):
-    replay = prioritized(tmp_path, patience=0.01)
+    replay = prioritized(tmp_path, patience=0.01, skip_missing_shards=True)
     replay.save()
     (tmp_path / "shard-1.2.safetensors.0123abcd.partial").touch()
     remotes[1].become("cut off")
@@ -179,10 +191,10 @@ def test_a_failed_save_leaves_the_last_checkpoint(remotes, tmp_path):
     with pytest.raises(errors.InvalidValueError, match=r"cannot save to .*shard-1\.2"):
         replay.save()
     assert not (tmp_path / "shard-0.2.safetensors").exists()
-    assert observations(prioritized(tmp_path)) == {0, 1000}
+    assert saved_observations(tmp_path) == {0, 1000}
     (tmp_path / "shard-1.2.safetensors").rmdir()
     replay.save()
-    assert observations(prioritized(tmp_path)) == {0, 1, 1000, 1001}
+    assert saved_observations(tmp_path) == {0, 1, 1000, 1001}
     assert names_in(tmp_path) == ["shard-0.2.safetensors", "shard-1.2.safetensors", "shards.json"]
 
 
@@ -242,7 +254,7 @@ def test_a_shard_that_fails_within_a_round_leaves_right_probabilities(remotes):
 
 
 def test_a_stalled_shard_has_a_bounded_backlog_and_keeps_its_rows(remotes, tmp_path, caplog):
-    replay = prioritized(tmp_path, write_steps=1, patience=0.01)
+    replay = prioritized(tmp_path, write_steps=1, patience=0.01, skip_missing_shards=True)
     fill(replay, [0])
     replay.save()
     remotes[1].become("paused")
@@ -252,7 +264,7 @@ def test_a_stalled_shard_has_a_bounded_backlog_and_keeps_its_rows(remotes, tmp_p
     assert caplog.text.count("going on without it") == 1
     assert observations(replay) == {96, 97, 98, 99}
     replay.save()
-    assert observations(prioritized(tmp_path)) == {96, 97, 98, 99, 1000}
+    assert saved_observations(tmp_path) == {96, 97, 98, 99, 1000}
     remotes[1].become("up")
     assert replay.missing_shards == []
     assert len(replay) == 8
@@ -270,7 +282,7 @@ def test_with_every_shard_away_a_batch_times_out(remotes):
 def test_no_transition_crosses_lost_steps(remotes, lost):
     """Rows 0 to 2 are an episode, 3 is its final row, and 4 to 7 begin the next."""
     parts = {"episodes": "next_step", "transforms": [NStep(1, 0.5)]}
-    replay = ShardedReplay(SPEC, 1, **parts, num_shards=1)
+    replay = ShardedReplay(SPEC, 1, **parts, num_shards=1, skip_missing_shards=True)
     for time in range(8):
         remotes[0].become("cut off" if time in lost else "up")
         while time not in lost and replay.missing_shards:
@@ -308,3 +320,97 @@ def test_an_error_in_a_draw_is_that_batchs_alone(remotes, monkeypatch):
         with pytest.raises(errors.WorkerError, match=r"(?s)shard 0.*ZeroDivisionError"):
             replay.get_batch(1)
     assert observations(replay) == {0, 1000}
+
+
+def stalled_replay(remotes, folder=None):
+    """Shard 1 is missing, and env 1 has written all that can wait for it. Also gives how much."""
+    options = {"episodes": "next_step", "write_steps": 2, "patience": 0.01, "prefetch": 0}
+    replay = ShardedReplay(SPEC, 2, num_shards=2, checkpoint_dir=folder, **options)
+    remotes[1].become("paused")
+    with pytest.raises(errors.WaitTimeoutError, match=r"shard 1.*skip_missing_shards"):
+        for written in range(100):
+            replay.add_batch(step([0, 1], written), timeout=0)
+    return replay, written
+
+
+@pytest.mark.parametrize("call", ["add_batch", "end_episodes", "flush", "save"])
+def test_no_step_is_dropped_while_a_shard_is_slow(remotes, tmp_path, call):
+    replay, written = stalled_replay(remotes, tmp_path)
+    fill(replay, range(written, 30), [0])  # the other shard's envs go on
+    arguments = {"add_batch": [step([1], written), [1]], "end_episodes": [[1]]}.get(call, [])
+    caller = threading.Thread(target=getattr(replay, call), args=arguments, daemon=True)
+    caller.start()
+    caller.join(0.1)
+    assert caller.is_alive()
+    with replay.intake.lock:
+        remotes[1].become("up")
+    caller.join(60)
+    assert not caller.is_alive()
+    fill(replay, range(written + (call == "add_batch"), 30), [1])
+    batch, info = replay.get_batch(3000, 1)
+    seen = batch["observation"][:, 0]
+    final_rows = {999 + written} if call == "end_episodes" else set()  # which are no anchors
+    assert set(seen.tolist()) == {*range(30), *range(1000, 1030)} - final_rows
+    firsts = set(seen[info.is_first[:, 0]].tolist())
+    assert firsts == ({0, 1000, 1000 + written} if call == "end_episodes" else {0, 1000})
+
+
+def test_a_save_during_which_a_shard_dies_raises_and_keeps_the_last(remotes, tmp_path):
+    replay = prioritized(tmp_path)
+    fill(replay, [0])
+    replay.save()
+    fill(replay, [1])
+    victim, call = remotes[1], remotes[1].call
+
+    def die_in_save(method, *arguments):
+        victim.state = "dead" if method == "save" else victim.state
+        return call(method, *arguments)
+
+    victim.call = die_in_save
+    with pytest.raises(errors.WorkerError, match=r"shards \[1\] failed during the save"):
+        replay.save()
+    assert saved_observations(tmp_path) == {0, 1000}
+
+
+def test_a_folder_serves_one_replay_of_this_process_at_a_time(remotes, tmp_path):
+    with prioritized(tmp_path) as first:
+        fill(first, [0])
+        with pytest.raises(errors.StateError, match="in use by another ShardedReplay"):
+            prioritized(tmp_path / ".." / tmp_path.name)
+        first.save()
+    second = prioritized(tmp_path)
+    first.close()  # again, which must not free the folder
+    with pytest.raises(errors.StateError, match="in use"):
+        prioritized(tmp_path)
+    assert observations(second) == {0, 1000}
+
+
+def test_a_folder_is_held_until_the_process_that_has_it_is_killed(remotes, tmp_path):
+    context = multiprocessing.get_context("fork")
+    has_it = context.Event()
+
+    def hold():
+        with prioritized(tmp_path):
+            has_it.set()
+            signal.pause()
+
+    holder = context.Process(target=hold, daemon=True)
+    holder.start()
+    try:
+        assert has_it.wait(60)
+        with pytest.raises(errors.StateError, match="in use by another ShardedReplay"):
+            prioritized(tmp_path)
+    finally:
+        holder.kill()
+        holder.join()
+    prioritized(tmp_path).save()
+
+
+def test_later_files_without_their_manifest_are_refused(remotes, tmp_path):
+    with prioritized(tmp_path) as replay:
+        replay.save()
+        replay.save()
+    (tmp_path / "shards.json").unlink()
+    with pytest.raises(errors.FormatError, match=r"but no shards\.json"):
+        prioritized(tmp_path)
+    assert names_in(tmp_path) == ["shard-0.2.safetensors", "shard-1.2.safetensors"]

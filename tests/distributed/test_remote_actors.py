@@ -3,7 +3,7 @@ import time
 import pytest
 import torch
 
-from alfbuf import ReplayBuffer, errors
+from alfbuf import Queue, ReplayBuffer, TensorSpec, errors, ipc
 from alfbuf.collect import hangs
 from alfbuf.distributed import RemoteActors, ShardedReplay, cluster
 from alfbuf.replay import NStep, Prioritized, SamplesPerInsert
@@ -196,3 +196,19 @@ def test_a_users_error_leaves_its_process_as_text(remotes, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     with pytest.raises(errors.WorkerError, match=r"(?s)in step.*ValueError: boom"):
         cluster._Host([], (Counting, ())).call("step", (13,))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: Queue(TensorSpec(()), 4), ipc.Event, lambda: torch.zeros(1).share_memory_()],
+    ids=["queue", "event", "tensor"],
+)
+def test_what_is_shared_on_this_machine_is_not_copied_in_silence(remotes, make):
+    replay, shared, policy = make_replay(), make(), Constant(1)
+    with pytest.raises(errors.UnsupportedError, match="env_fn holds a shared"):
+        RemoteActors(lambda: (Counting(), shared)[0], policy, replay)
+    policy.held = shared
+    with pytest.raises(errors.UnsupportedError, match="policy holds a shared"):
+        RemoteActors(Counting, policy, replay)
+    assert len(remotes) == 2  # the shards
+    RemoteActors(Counting, Constant(1).share_memory(), replay).close()

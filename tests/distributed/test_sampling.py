@@ -1,5 +1,6 @@
 """A ShardedReplay against one ReplayBuffer that got the same calls."""
 
+import multiprocessing
 import pickle
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from alfbuf.replay import (
     Prioritized,
     Recent,
     SamplesPerInsert,
+    Transform,
     Uniform,
 )
 from tests.distributed import data
@@ -260,3 +262,39 @@ def test_fields_of_no_fixed_size_chunks_and_maps_are_sharded(remotes, tmp_path):
     assert batch["items"].lengths.equal(times * (ids == 0))
     assert batch["lz4"][:, 1, 0, 0].tolist() == (times + 1).clamp(max=4).tolist()
     assert batch["mapped"][:, 0, 0].tolist() == (times + 1).tolist()
+
+
+def test_a_wait_for_the_limiter_that_no_thread_could_end_raises(remotes):
+    child = multiprocessing.get_context("fork").Process(target=data.assert_no_endless_wait)
+    child.start()  # it has only one thread, whatever other tests have left running here
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
+
+
+class Shifted(Transform):
+    def __init__(self):
+        self.shift, self.more = 0, torch.zeros((), dtype=torch.int64)
+
+    def bind(self, read, rows, rng):
+        def shifted(path, offsets):
+            values = read(path, offsets)
+            return values + self.shift + self.more if path == "observation" else values
+
+        return shifted
+
+
+def test_a_change_to_an_own_transform_holds_from_the_next_batch(remotes):
+    transform = Shifted()
+    replay = ShardedReplay(SPEC, 2, episodes="next_step", transforms=[transform], num_shards=2)
+    fill(replay, [0])
+    assert data.observations(replay) == {0, 1000}
+    transform.shift = 5
+    assert data.observations(replay) == {5, 1005}
+    transform.more.add_(20)
+    assert data.observations(replay) == {25, 1025}
+    transform.shift = 0
+    assert data.observations(replay) == {20, 1020}
+    ahead = replay._rounds._round
+    replay.get_batch(2000)
+    assert replay._rounds._round is ahead

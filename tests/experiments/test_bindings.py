@@ -6,12 +6,16 @@ import math
 import pickle
 from pathlib import Path
 
+import cloudpickle
 import gin
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.wrappers import ClipReward
 from torch import nn
 
+from alfbuf import configs
+from alfbuf.envs import SharedVectorEnv
 from alfbuf.errors import ConfigError, StateError
 from alfbuf.experiments import WithBindings, load_config, make_env, score, train
 from alfbuf.experiments.toy_envs import BitFlip
@@ -86,12 +90,23 @@ def test_workers_get_any_value_that_a_file_can_hold(value):
 
 
 @pytest.mark.parametrize("value", [math.nan, np.ones(2), lambda: 0])
-def test_a_value_that_no_file_can_hold_is_not_lost_in_silence(value, caplog):
-    load_config("dqn_cartpole", bindings=["make_env.env = @Wage", "train.max_steps = 1"])
+def test_workers_also_get_a_value_that_no_file_can_hold(value):
     gin.bind_parameter("make_env.options", {"cap": value})
-    with caplog.at_level(logging.WARNING):
-        pickle.dumps(WithBindings("make_env"))
-    assert "do not get the value of make_env.options" in caplog.text
+    sent = cloudpickle.dumps(WithBindings("make_env"))
+    gin.clear_config()
+    pickle.loads(sent)
+    got = gin.get_bindings("make_env")["options"]["cap"]
+    np.testing.assert_equal(*((got(), value()) if callable(value) else (got, value)))
+
+
+def test_a_spawned_worker_makes_the_env_that_python_bound():
+    load_config(bindings=["make_env.env = 'CartPole-v1'", "TimeLimit.max_episode_steps = 1"])
+    limit = gin.config.parse_value("@TimeLimit")
+    gin.bind_parameter("make_env.wrappers", [limit, lambda env: ClipReward(env, 0, 0.25)])
+    with SharedVectorEnv([WithBindings("make_env")], context="spawn") as envs:
+        envs.reset()
+        _, reward, _, truncated, _ = envs.step([0])
+    assert (reward.item(), truncated.item()) == (0.25, True)
 
 
 def bind_from_python(name=None, value=None, steps=16):
@@ -193,3 +208,14 @@ def test_the_hang_timeout_reaches_the_actors(alfbuf):
     result = alfbuf("train", *brief("LocalExperience.hang_timeout = 0"))
     assert "hang_timeout" in result.err.splitlines()[-1]
     assert alfbuf("train", *brief("LocalExperience.hang_timeout = None")).status == 0
+
+
+def test_a_run_that_had_no_terminated_fn_may_be_given_one_but_not_lose_it(alfbuf):
+    text = (Path(configs.__file__).parent / "her_bitflip.gin").read_text()
+    Path("mine.gin").write_text(text.replace("Hindsight.terminated_fn", "# "))
+    flags = ["--root_dir=run", *brief("train.single_process=True", "train.eval_every=32")]
+    assert alfbuf("train", "mine.gin", *flags, *params("train.max_steps=32")).status == 0
+    resumed = alfbuf("train", "her_bitflip", *flags, *params("train.max_steps=64"))
+    assert json.loads(resumed.out)["env_steps"] == 64
+    assert alfbuf("eval", "run", "--episodes=1").status == 0
+    assert_refused(alfbuf("train", "mine.gin", *flags), "Hindsight.terminated_fn")

@@ -82,7 +82,7 @@ def _checked_choice(result: Any) -> tuple[Nest, dict[str, Nest]]:
     return action, extras
 
 
-class _ActorEnvs(SyncVectorEnv):  # type: ignore[type-arg]
+class _ActorEnvs(SyncVectorEnv):
     """Batches only the info that an actor reads. gymnasium fails on some infos that differ."""
 
     def _add_info(

@@ -53,6 +53,8 @@ class RolloutSampler:
         context: this, `timeout` and `cpu_affinity` are as for `SharedVectorEnv`.
     """
 
+    _needs_restart: bool
+
     def __init__(
         self,
         env_fns: Iterable[Callable[[], Any]],

@@ -24,4 +24,4 @@ def clip_in_place(actions: Nest, space: gymnasium.Space[Any]) -> None:
 def _is_float_batch(actions: Nest, space: spaces.Box) -> bool:
     if not isinstance(actions, np.ndarray):
         return False
-    return actions.dtype.kind == "f" and actions.shape[1:] == space.shape
+    return bool(actions.dtype.kind == "f" and actions.shape[1:] == space.shape)

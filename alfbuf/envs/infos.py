@@ -12,7 +12,6 @@ from alfbuf.system.memory import Array
 # (env id, pickled info). An info is pickled as soon as it is made, since its env may reuse it.
 PickledInfos: TypeAlias = list[tuple[int, bytes]]
 EnvInfos: TypeAlias = list[tuple[int, dict[str, Any]]]
-EnvValues: TypeAlias = list[tuple[int, Any]]
 
 FINAL_KEYS = "final_obs", "final_info"
 _NUMPY_VALUES = np.number, np.bool_, np.ndarray
@@ -54,31 +53,28 @@ def batch_infos(infos: EnvInfos, num_envs: int) -> dict[str, Any]:
     gymnasium casts every env's value to the type of the first env's. Here values that differ get a
     dtype that holds them all, and go into an array of objects if there is no such dtype or shape.
     """
-    by_key: dict[Any, EnvValues] = {}
-    for env_id, info in infos:
-        for key, value in info.items():
-            by_key.setdefault(key, []).append((env_id, value))
     batch: dict[str, Any] = {}
-    for key, entries in by_key.items():
-        env_ids, values = zip(*entries, strict=True)
+    for key in {key: None for _, info in infos for key in info}:
+        env_ids = [env_id for env_id, info in infos if key in info]
+        values = [info[key] for _, info in infos if key in info]
         rows = np.array(env_ids)
         if key == "final_obs":
-            batch[key] = _object_column(entries, num_envs)
+            batch[key] = _object_column(env_ids, values, num_envs)
         elif all(isinstance(value, dict) for value in values):
-            batch[key] = batch_infos(entries, num_envs)
+            batch[key] = batch_infos(list(zip(env_ids, values, strict=True)), num_envs)
         elif (stacked := _stack_exactly(values)) is not None:
             batch[key] = np.zeros((num_envs, *stacked.shape[1:]), stacked.dtype)
             batch[key][rows] = stacked
         else:
-            batch[key] = _object_column(entries, num_envs)
+            batch[key] = _object_column(env_ids, values, num_envs)
         batch[f"_{key}"] = np.zeros(num_envs, bool)
         batch[f"_{key}"][rows] = True
     return batch
 
 
-def _object_column(entries: EnvValues, num_envs: int) -> Array:
+def _object_column(env_ids: list[int], values: list[Any], num_envs: int) -> Array:
     column = np.full(num_envs, None, object)
-    for env_id, value in entries:
+    for env_id, value in zip(env_ids, values, strict=True):
         column[env_id] = value
     return column
 
@@ -86,8 +82,8 @@ def _object_column(entries: EnvValues, num_envs: int) -> Array:
 def _stack_exactly(values: Sequence[Any]) -> Array | None:
     """Numbers, or arrays of one shape, as one array. None if that would change any of them."""
     kinds = set(map(type, values))
-    if kinds in ({float}, {bool}):  # the usual cases, for speed
-        return np.array(values)
+    if len(kinds) == 1 and (kinds <= {float, bool} or isinstance(values[0], np.number)):
+        return np.array(values)  # the usual case, for speed
     if kinds == {int}:
         stacked = np.array(values)
         return stacked if stacked.dtype.kind == "i" else None

@@ -78,7 +78,7 @@ def is_shared_buffer(value: object) -> bool:
 def _is_shared_tensor(value: object) -> bool:
     if not isinstance(value, torch.Tensor):
         return False
-    return value.is_cpu and value.layout is torch.strided and value.is_shared()
+    return value.is_cpu and value.layout is torch.strided and value.untyped_storage().is_shared()
 
 
 class _SharingPickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -117,8 +117,10 @@ def test_a_checkpoint_dir_that_is_a_file_is_refused(remotes, tmp_path):
         prioritized(tmp_path / "file")
 
 
-def save_until_killed(replay, call):
+def save_until_killed(folder, call):
     """SIGKILL comes just before the save's nth call that syncs, renames or deletes."""
+    replay = prioritized(folder)
+    fill(replay, [1])
     calls = itertools.count()
 
     def watch(frame, event, function):
@@ -137,14 +139,13 @@ def test_a_save_killed_at_any_point_leaves_one_whole_checkpoint_and_no_more(remo
         replay = prioritized(folder)
         fill(replay, [0])
         replay.save()
-        fill(replay, [1])
+        replay.close()
         (folder / "notes.partial").touch()  # the user's own
         saver = multiprocessing.get_context("fork").Process(
-            target=save_until_killed, args=(replay, call)
+            target=save_until_killed, args=(folder, call)
         )
         saver.start()
         saver.join()
-        replay.close()
         saves = {(0, 1000): 1, (0, 1, 1000, 1001): 2}[*sorted(observations(prioritized(folder)))]
         files = [f"shard-{shard}.{saves}.safetensors" for shard in (0, 1)]
         assert names_in(folder) == ["notes.partial", *files, "shards.json"]

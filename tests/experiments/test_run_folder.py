@@ -27,7 +27,7 @@ from alfbuf.replay import Prioritized, SamplesPerInsert
 from alfbuf.specs import TensorSpec
 from tests.experiments.runs import FIXTURE, assert_refused, brief, checkpoint, params
 
-RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
+RELEASED = Path(__file__).parents[1] / "released" / "version_1"
 RESUME = ("train", FIXTURE / "config.gin", "--root_dir=run", *params("train.max_steps=300"))
 
 

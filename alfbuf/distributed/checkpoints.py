@@ -21,7 +21,7 @@ from alfbuf.formats.description import reading
 from alfbuf.store.inputs import as_count, as_number
 from alfbuf.system import files
 
-MANIFEST, VERSION = "shards.json", 1
+MANIFEST, VERSION = "shards.json", 2
 
 _LOCK = ".lock"
 _MANIFEST_DRAFT = f"{MANIFEST}.partial"
@@ -37,6 +37,7 @@ class Manifest(NamedTuple):
         saves: for each shard, the number of its file; 0 if it has none.
         added: the rows added so far, for the limiter.
         drawn: the anchors drawn so far, for the limiter.
+        settings: the parts' assigned settings, as a buffer stores them; or none.
     """
 
     num_environments: int
@@ -44,6 +45,7 @@ class Manifest(NamedTuple):
     added: int = 0
     drawn: int = 0
     largest_priority: float = 1.0
+    settings: tuple[float, ...] = ()
 
 
 class _Claim:
@@ -105,13 +107,21 @@ class Checkpoints:
     def next_file(self, shard: int) -> Path:
         return self._file(shard, self.manifest.saves[shard] + 1)
 
-    def commit(self, shards: list[int], added: int, drawn: int, largest_priority: float) -> None:
+    def commit(
+        self,
+        shards: list[int],
+        added: int,
+        drawn: int,
+        largest_priority: float,
+        settings: tuple[float, ...],
+    ) -> None:
         """Makes the `next_file` of each of `shards` its last. The others keep theirs."""
         for file in map(self.next_file, shards):
             if not file.exists():
                 raise StateError(f"a shard wrote {file} on its own disk: use a shared folder")
         saves = [number + (shard in shards) for shard, number in enumerate(self.manifest.saves)]
-        manifest = Manifest(self.manifest.num_environments, saves, added, drawn, largest_priority)
+        envs = self.manifest.num_environments
+        manifest = Manifest(envs, saves, added, drawn, largest_priority, settings)
         text = json.dumps({"version": VERSION, **manifest._asdict()})
         draft = self.path / _MANIFEST_DRAFT
         with _writing(self.path):
@@ -209,10 +219,12 @@ def _read(file: Path) -> Manifest:
         saves, largest = fields["saves"], fields["largest_priority"]
         if not isinstance(saves, list) or isinstance(largest, bool):
             raise FormatError(f"{file} is damaged: saves or largest_priority has the wrong type")
+        settings = fields["settings"] if fields["version"] > 1 else ()
         return Manifest(
             as_count("num_environments", fields["num_environments"]),
             [as_count("saves", number, 0, _MAX_COUNT) for number in saves],
             as_count("added", fields["added"], 0, _MAX_COUNT),
             as_count("drawn", fields["drawn"], 0, _MAX_COUNT),
             as_number("largest_priority", largest),
+            tuple(as_number("settings", value, -1) for value in settings),
         )

@@ -38,6 +38,7 @@ from alfbuf.formats.description import reading
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import Episodes, Prioritized, SamplesPerInsert, Transform, Uniform
 from alfbuf.replay.batch_info import BatchInfo
+from alfbuf.replay.layouts import Env
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.replay.transforms.normalize import Normalize
 from alfbuf.replay.writes import PRIORITY
@@ -97,7 +98,7 @@ class ShardedReplay:
         max_length: int = 1024,
         *,
         num_shards: int,
-        episodes: Episodes | str | None = None,
+        episodes: Episodes | str | Env | None = None,
         selector: Uniform | Prioritized | None = None,
         transforms: Sequence[Transform] = (),
         limiter: SamplesPerInsert | None = None,
@@ -137,9 +138,10 @@ class ShardedReplay:
 
         self._arguments = {name: getattr(self, name) for name in (*parts, "max_length")}
         room = max_bytes if max_bytes is None else as_count("max_bytes", max_bytes, envs) // envs
-        self._arguments |= {"data_spec": data_spec, "max_bytes": room}
+        self._arguments |= {"data_spec": self.data_spec, "max_bytes": room}
         self._outbox = Outbox(self._arguments, range(envs), self._write_steps)
         self._pipeline = model.core_pipeline
+        self._settings = model.core_settings
         self._updates: list[tuple[Array, Array, Array]] = []
         self._unsent: set[Link] = set()  # the missing shards whose rows wait in the outbox
         self._writes, self._is_closed, self._lock = 0, False, threading.Condition()
@@ -153,6 +155,9 @@ class ShardedReplay:
                 self._checkpoints = Checkpoints(Path(checkpoint_dir), envs, num_shards)
                 on_failure.callback(self._checkpoints.close)
                 saved = self._checkpoints.manifest
+                if saved.settings:
+                    with reading(Path(checkpoint_dir, MANIFEST)):
+                        self._settings.restore(saved.settings)
                 if isinstance(self.selector, Prioritized):
                     with reading(Path(checkpoint_dir, MANIFEST)):
                         largest = np.array([saved.largest_priority])
@@ -323,7 +328,9 @@ class ShardedReplay:
             self._send()
             pace, largest = self._pace, self._outbox.largest_priority
             try:
-                checkpoints.commit(self._save_shards(checkpoints), pace.added, pace.drawn, largest)
+                shards = self._save_shards(checkpoints)
+                settings = self._settings.stored()
+                checkpoints.commit(shards, pace.added, pace.drawn, largest, settings)
             except AlfbufError:  # not after Ctrl-C, when the shards are still writing
                 checkpoints.remove_leftovers()
                 raise

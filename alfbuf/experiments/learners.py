@@ -245,7 +245,8 @@ class OffPolicy(Learner):
             if self._demonstrations:
                 self._refresh_scaler()
                 batch = self._demonstrations.after(batch, self._shown_size, self.scaler)
-                weights = torch.cat([weights, weights.new_ones(self._shown_size)])
+                # With the mean weight, demonstrations have their share of the loss, and no more.
+                weights = torch.cat([weights, weights.mean().expand(self._shown_size)])
         metrics, priorities = self.agent.update(batch, weights)
         if self._is_prioritized:
             with self.clock.timing("buffer"):

@@ -99,6 +99,17 @@ class SharedSettings:
             except AlfbufError as error:
                 raise FormatError(f"a stored setting makes no sense: {error}") from None
 
+    def stored(self) -> tuple[float, ...]:
+        """Each setting's assigned value, or `NOT_ASSIGNED`, by its index."""
+        return tuple(self._values.tolist())
+
+    def restore(self, stored: Sequence[float]) -> None:
+        """Takes up what `stored` gave, for this buffer or another."""
+        values = np.reshape(stored, self._values.shape)
+        self.check(values)
+        self._values[:] = values
+        self.refresh()
+
     def overrule(self, values: dict[int, float]) -> None:
         """Puts a caller's values, by their indices, in the place of those that were stored."""
         for index, value in values.items():

@@ -49,24 +49,27 @@ def chances(replay):
 
 
 def write_fixture(folder):
-    """What made fixtures/version_1. Observations 2 to 5 of env 0 and 1000 of env 1 are left."""
+    """What made the fixtures. Observations 2 to 5 of env 0 and 1000 of env 1 are left."""
     replay = prioritized(folder, limiter=SamplesPerInsert(1000, 0, 10_000))
     for time in range(6):
         replay.add_batch(step([0], time), [0], priorities=[max(time - 1, 1)])
     replay.add_batch(step([1], 0), [1], priorities=[10])
     replay.get_batch(5000)
+    replay.selector.beta = 0.75  # which version 1 did not keep
     replay.save()
     replay.close()
 
 
-@pytest.mark.parametrize("source", ["version 1", "with a BOM and CRLF", "saved now"])
+@pytest.mark.parametrize("source", ["version 1", "version 2", "with a BOM and CRLF", "saved now"])
 def test_a_checkpoint_brings_back_rows_priorities_and_counts(remotes, tmp_path, source):
     folder = tmp_path / "shards"
-    write_fixture(folder) if source == "saved now" else shutil.copytree(FIXTURE, folder)
+    fixture = FIXTURE.with_name("version_2") if source == "version 2" else FIXTURE
+    write_fixture(folder) if source == "saved now" else shutil.copytree(fixture, folder)
     if "BOM" in source:
         text = (folder / "shards.json").read_text()
         (folder / "shards.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
     replay = prioritized(folder, limiter=SamplesPerInsert(1000, 0, 10_000))
+    assert replay.selector.beta == (0.75 if source in ("version 2", "saved now") else 0.4)
     assert replay.can_sample(12_000)  # 7,000 were due, and 5,000 drawn
     assert not replay.can_sample(12_001)
     assert chances(replay) == pytest.approx({2: 0.05, 3: 0.1, 4: 0.15, 5: 0.2, 1000: 0.5})
@@ -78,7 +81,10 @@ def test_a_checkpoint_brings_back_rows_priorities_and_counts(remotes, tmp_path, 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "newer release"),
+        ({"version": 3}, "newer release"),
+        ({"version": 2}, "settings"),
+        ({"version": 2, "settings": [0.5]}, "damaged"),
+        ({"version": 2, "settings": [2000] * 16}, "alpha"),
         ({"saves": ["../x", 1]}, "damaged"),
         ({"largest_priority": -1}, "damaged"),
         ({"largest_priority": True}, "damaged"),

@@ -59,7 +59,7 @@ def test_half_of_each_batch_is_demonstrations(alfbuf, updates, form):
         assert torch.equal(batch["observation"][4:, 0], row)
         assert torch.equal(batch["next_observation"][4:, 0], row + 1)
         assert batch["discount"][4:].tolist() == pytest.approx((0.98 * (row != 29)).tolist())
-        assert weights[4:].tolist() == [1] * 4
+        assert weights[4:].tolist() == [weights[:4].mean()] * 4  # so half of the loss is theirs
         rows.update(row.tolist())
     assert len(rows) > 20
 

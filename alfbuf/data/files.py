@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.buffers.queue import Queue
@@ -14,12 +13,14 @@ from alfbuf.data.adapting import adapted, length_that_fits, rows_for
 from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.formats import folder
 from alfbuf.formats.description import bare_schema, reading
+from alfbuf.formats.disk import user_path
 from alfbuf.formats.file import Archive
 from alfbuf.replay.copying import copy_episodes
 from alfbuf.replay.part import code_in, describe, rebuild
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.inputs import as_count
 from alfbuf.store.record import Record
+from alfbuf.store.schema import Schema
 
 _OPTIONS = ("data_spec", "fill", "max_bytes", "seed", "output_device", "path", "persistent")
 _PARTS = ("selector", "transforms", "limiter")
@@ -37,13 +38,16 @@ _CLASSES: dict[str, tuple[type[RingBuffer], Sequence[str]]] = {
 }
 
 
-def load(file: PathLike, **arguments: Any) -> Any:
+def load(file: PathLike, *, repair: bool | Literal["keep_values"] = False, **arguments: Any) -> Any:
     """The buffer that `save` wrote to `file`, or that lives in the folder `file`.
 
     Loading runs no code from the file. Each env's next row starts a new episode, unless
     `continue_episodes` is called.
 
     Args:
+        repair: for a folder. True checks every row, and drops the episodes of those that are
+            damaged. Without episodes, each env keeps its longest run of whole rows.
+            ``"keep_values"`` takes flushed rows as they are, whatever their checksums say.
         **arguments: for the buffer's constructor, in place of the saved ones. A smaller
             `max_length` or `capacity` keeps the newest steps. `transforms` that hold your own code
             must be given again. `data_spec` brings back your own namedtuple classes. `seed`
@@ -54,17 +58,30 @@ def load(file: PathLike, **arguments: Any) -> Any:
 
     Raises:
         FormatError: if the file is damaged, foreign or too new, or has another spec.
+        InvalidValueError: if rows would be lost, and no smaller size was asked for.
     """
-    source, home = Path(file), arguments.get("path")
-    if home == "":
+    source = user_path(file)
+    if arguments.get("path") == "":
         raise InvalidValueError("path is empty: name a folder, or pass None")
+    if repair not in (False, True, "keep_values"):
+        raise InvalidValueError(f'repair must be True, False or "keep_values", got {repair!r:.80}')
     if source.is_dir():
         description = folder.read_manifest(source)["buffer"]
-        if _needs_copy(source, description, arguments):
-            return _at_home(arguments, functools.partial(_copied, source, description))
-        if "path" in arguments:
+        needs_copy = _needs_copy(source, description, arguments)
+        if "path" in arguments and not needs_copy:
             raise InvalidValueError(f"{source} is a folder, which is opened where it is")
-        return _seeded(_build(source, description, arguments | {"path": file}), arguments)
+        if repair:
+            _constructor_call(source, description, arguments)  # which refuses bad arguments first
+            schema = _schema_of_rows(source, description)
+            folder.repair_rows(source, schema, keep_values=repair == "keep_values")
+        if needs_copy:
+            return _at_home(arguments, functools.partial(_copied, source, description))
+        return _seeded(_build(source, description, arguments | {"path": source}), arguments)
+    if repair and source.exists():
+        raise InvalidValueError(
+            f"{source} is a file, whose one checksum cannot tell which rows are whole: "
+            "only a folder takes repair="
+        )
     with source.open("rb") as stream:
         archive = Archive(stream)
         if _needs_copy(source, archive.description, arguments):
@@ -79,6 +96,23 @@ def _at_home(arguments: dict[str, Any], make: Callable[[dict[str, Any]], RingBuf
         buffer = make(arguments | {"path": draft})
         buffer.flush()
     return buffer
+
+
+def _schema_of_rows(source: Path, description: dict[str, Any]) -> Schema:
+    """The arrays of the described buffer's data and episodes, without those of other parts."""
+    with reading(source):
+        bare = bare_schema(description)
+        episodes = rebuild(description.get("episodes"))
+        if episodes is None:
+            return bare
+        return Schema(
+            bare.record,
+            bare.envs,
+            bare.max_length,
+            episodes.entries(),
+            episodes.endings(bare.record),
+            max_bytes=description.get("max_bytes"),
+        )
 
 
 def _needs_copy(source: Path, description: dict[str, Any], arguments: dict[str, Any]) -> bool:
@@ -103,25 +137,32 @@ def _copied(source: Path, description: dict[str, Any], arguments: dict[str, Any]
     old = load(source, **(parts if description["class"] == "ReplayBuffer" else {}))
     record = Record(arguments.get("data_spec", old.data_spec))
     fetch = adapted(source, old, record, arguments.get("fill"))
+    has_length = "max_length" in arguments or "capacity" in arguments
     with old.frozen():
-        if "num_environments" in arguments and "max_length" not in arguments:
+        if "num_environments" in arguments and not has_length:
             envs = as_count("num_environments", arguments["num_environments"])
             arguments = arguments | {"max_length": length_that_fits(old, envs)}
         buffer = _build(source, description, arguments)
-        copy_episodes(old, buffer, fetch)
+        asks_fewer_bytes = (arguments.get("max_bytes") or old.max_bytes) < old.max_bytes
+        asks_fewer_rows = has_length and _is_shorter(buffer, old)
+        copy_episodes(old, buffer, fetch, must_fit=not (asks_fewer_bytes or asks_fewer_rows))
         rows = rows_for(old, buffer.num_environments).clip(max=buffer.max_length).sum()
-    if len(buffer) < rows and arguments.get("max_bytes") is None:
-        warnings.warn(
+    if len(buffer) < rows and not asks_fewer_bytes:
+        raise InvalidValueError(
             f"only {len(buffer):,} of {rows:,} rows fit their envs' bytes: pass a max_bytes above "
-            f"{buffer.max_bytes:,}",
-            RuntimeWarning,
-            stacklevel=4,
+            f"{buffer.max_bytes:,}"
         )
     with buffer.core_store.lock:
         for name in old.core_store.state.keys() & {"generator", "settings"}:
             buffer.core_store.state[name][...] = old.core_store.state[name]
         buffer.core_store.restart_episodes()
     return _seeded(buffer, arguments)
+
+
+def _is_shorter(new: RingBuffer, old: RingBuffer) -> bool:
+    """Whether `new` has room for fewer rows, in each env or in all together."""
+    in_all = new.num_environments * new.max_length < old.num_environments * old.max_length
+    return in_all or new.max_length < old.max_length
 
 
 def _read(source: Path, archive: Archive, arguments: dict[str, Any]) -> RingBuffer:
@@ -141,6 +182,17 @@ def _seeded(buffer: RingBuffer, arguments: dict[str, Any]) -> RingBuffer:
 
 
 def _build(source: Path, description: dict[str, Any], arguments: dict[str, Any]) -> RingBuffer:
+    construct = _constructor_call(source, description, arguments)
+    # With none of the caller's values in play, whatever the constructor refuses is the file's.
+    given = {name for name, value in arguments.items() if value is not None} - {"path", "fill"}
+    with contextlib.nullcontext() if given else reading(source):
+        return construct()
+
+
+def _constructor_call(
+    source: Path, description: dict[str, Any], arguments: dict[str, Any]
+) -> Callable[[], RingBuffer]:
+    """The call that makes the described buffer, with `arguments` in place of the saved ones."""
     with reading(source):
         kind, names = _CLASSES[description["class"]]
         schema = bare_schema(description)
@@ -169,6 +221,4 @@ def _build(source: Path, description: dict[str, Any], arguments: dict[str, Any])
     arguments = {name: value for name, value in arguments.items() if name != "fill"}
     if arguments.get("max_bytes", 0) is None:
         del arguments["max_bytes"]
-    # With none of the caller's values in play, whatever the constructor refuses is the file's.
-    with reading(source) if arguments.keys() <= {"path"} else contextlib.nullcontext():
-        return kind(**saved | arguments)
+    return functools.partial(kind, **saved | arguments)

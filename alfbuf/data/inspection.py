@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from alfbuf.buffers.ring_buffer import PathLike
 from alfbuf.byte_specs import CompressedSpec, RaggedSpec, TextSpec
 from alfbuf.data.saved import Saved, open_saved
 from alfbuf.formats.description import reading
+from alfbuf.formats.disk import user_path
 from alfbuf.replay.listing import returns_of
 from alfbuf.specs import CARRIERS, TensorSpec, dtype_name
 from alfbuf.store.index import Runs
@@ -59,7 +59,7 @@ class Summary(NamedTuple):
 
 def describe(path: PathLike) -> str:
     """The report on a saved file or a folder, as lines of text."""
-    source = Path(path)
+    source = user_path(path)
     with reading(source):
         saved = open_saved(source)
         names = {

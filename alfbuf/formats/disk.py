@@ -11,13 +11,35 @@ from typing import BinaryIO
 from alfbuf.errors import NoSpaceError
 from alfbuf.system import files
 
-# The files of a buffer's folder, and those that it has only while it is being made.
+# The files of a buffer's folder, and those that it has only while it is made or repaired.
 MANIFEST = "alfbuf.json"
 BLOCK = "alfbuf.bin"
 LOG = "alfbuf.edits"
 LIVE = "alfbuf.live"
 MANIFEST_DRAFT = "alfbuf.json.partial"
+BLOCK_DRAFT = "alfbuf.bin.partial"
 FILLING = "alfbuf.partial"
+_FOLDER_FILES = (MANIFEST, BLOCK, LOG, LIVE, MANIFEST_DRAFT, BLOCK_DRAFT, FILLING)
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """The path that a user means: a leading ``~`` is their home folder."""
+    return Path(os.path.expanduser(path))
+
+
+def is_of_a_folder(file: Path) -> bool:
+    """Whether `file` is one of a buffer's folder, or leads to or through one by symbolic links."""
+    seen = set()
+    while file not in seen:
+        seen.add(file)
+        folder = file.parent.resolve()
+        # Some file systems ignore case. One such name alone makes no buffer's folder.
+        has_the_name = file.name.casefold() in _FOLDER_FILES
+        if has_the_name and sum((folder / name).exists() for name in _FOLDER_FILES) > 1:
+            return True
+        if file.is_symlink():
+            file = folder / file.readlink()
+    return False
 
 
 @contextlib.contextmanager

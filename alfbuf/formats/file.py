@@ -19,9 +19,9 @@ import numpy as np
 import torch
 
 from alfbuf.errors import FormatError, InvalidValueError, UnsupportedError
-from alfbuf.formats import durability, migrations
+from alfbuf.formats import disk, durability, migrations
 from alfbuf.formats.description import MAX_HEADER_BYTES, bare_schema, check_version, reading
-from alfbuf.formats.disk import replacing
+from alfbuf.formats.saved_rows import CHUNK_BYTES, SavedRows, slices
 from alfbuf.formats.state_dict import (
     VERSION,
     VERSION_KEY,
@@ -32,26 +32,25 @@ from alfbuf.formats.state_dict import (
 from alfbuf.specs import CARRIERS
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CURSORS, EPISODE, NEXT, OLDEST
-from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, STATE, Entry, Kind
+from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, DATA, STATE, Entry, Kind
 from alfbuf.store.store import Store
-from alfbuf.store.tensors import as_array, as_tensor
+from alfbuf.store.tensors import as_tensor
 from alfbuf.system.memory import Array
 
-_CHUNK_BYTES = 2**22
 _CHECKSUMS = struct.Struct("<II")  # CRC-32 of the header, and of all the tensors before this one
 
 
 def write(file: Path, store: Store, description: dict[str, Any]) -> None:
     """Replaces `file` in one step, once the new one is on the disk."""
-    file = file.resolve()
-    if file.is_dir() or not file.parent.is_dir():
-        raise InvalidValueError(f"cannot save to {file}: expected a file in a folder that exists")
+    file = _checked_target(file, store)
     entries = dict(sorted(saved_entries(store.schema).items(), key=_widest_first))
-    with replacing(file) as stream, store.still():
-        bounds = _bounds(store)
+    with disk.replacing(file) as stream, store.still():
+        rows = SavedRows(store)
+        bounds = np.concatenate([store.cursors, rows.addresses])
         header = _header(entries, bounds, description)
         stream.write(header)
-        chunks = (_as_bytes(piece) for key in entries for piece in _pieces(store, key, bounds))
+        pieces = (piece for key in entries for piece in _pieces(store, rows, key, bounds))
+        chunks = (_as_bytes(piece) for piece in pieces)
         checksum = _checksum(_through(stream.write, chunks))
         stream.write(_CHECKSUMS.pack(zlib.crc32(header), checksum))
 
@@ -189,7 +188,7 @@ class Archive:
             yield from self._skip(
                 int(low[env] - saved_low[env]) * entry.spec.numel * dtype.itemsize
             )
-            for piece in runs(whole[env], int(low[env]), int(high[env])):
+            for piece in slices(whole[env], int(low[env]), int(high[env])):
                 if isinstance(piece, np.ndarray) and piece.flags.c_contiguous:
                     yield self._read(piece)
                     continue
@@ -204,8 +203,8 @@ class Archive:
         return chunk
 
     def _skip(self, length: int) -> Iterator[Array]:
-        for done in range(0, length, _CHUNK_BYTES):
-            yield self._read(np.empty(min(_CHUNK_BYTES, length - done), np.uint8))
+        for done in range(0, length, CHUNK_BYTES):
+            yield self._read(np.empty(min(CHUNK_BYTES, length - done), np.uint8))
 
     def _compare(self, checksum: int) -> None:
         if checksum != self._checksum:
@@ -215,21 +214,31 @@ class Archive:
         return FormatError(f"{self._name} is truncated or damaged: {reason}")
 
 
+def _checked_target(given: Path, store: Store) -> Path:
+    """The file that a save to `given` replaces."""
+    given = disk.user_path(given)
+    file = given.resolve()
+    if file.is_dir() or not file.parent.is_dir():
+        raise InvalidValueError(f"cannot save to {file}: expected a file in a folder that exists")
+    if disk.is_of_a_folder(given) or durability.is_own_file(store, file):
+        raise InvalidValueError(
+            f"cannot save to {given}: it is a file of a buffer's folder, which that would ruin. "
+            "Pass another name. To put a folder's rows on the disk, call flush()"
+        )
+    return file
+
+
 def _widest_first(item: tuple[str, Entry]) -> int:
     """The format allows no gaps, so only this order keeps every tensor aligned."""
     return -item[1].spec.dtype.itemsize
 
 
-def _bounds(store: Store) -> Array:
-    """The cursors, and then the addresses from and up to which each env holds bytes."""
-    addresses = np.zeros((2, store.envs), np.int64)
-    if store.bytes:
-        addresses = store.bytes.extent(np.arange(store.envs))
-    return np.concatenate([store.cursors, addresses])
-
-
 def _extent(kind: Kind, bounds: Array, version: int = VERSION) -> tuple[Array, Array]:
-    """For each env, the numbers from and up to which a ring's items are saved."""
+    """For each env, the numbers from and up to which a ring's items are saved.
+
+    Args:
+        bounds: the cursors, and then the addresses from and up to which each env holds bytes.
+    """
     if kind is Kind.BY_ADDRESS:
         return bounds[CURSORS], bounds[CURSORS + 1]
     if kind is Kind.BY_EPISODE:
@@ -278,32 +287,23 @@ def _header(saved: dict[str, Entry], bounds: Array, description: dict[str, Any])
     return len(text).to_bytes(8, "little") + text
 
 
-def _pieces(store: Store, key: str, bounds: Array) -> Iterator[Array]:
+def _pieces(store: Store, rows: SavedRows, key: str, bounds: Array) -> Iterable[Array]:
     if key == VERSION_KEY:
-        yield np.array(VERSION, np.int64)
-    elif not store.schema.entries[key].is_ring:
-        yield store.arrays[key]
-    else:
-        for piece in _rings(store, key, bounds):
-            yield np.ascontiguousarray(piece if isinstance(piece, np.ndarray) else as_array(piece))
+        return [np.array(VERSION, np.int64)]
+    if key == BYTES_KEY:
+        return rows.bytes()
+    if key.startswith(DATA):
+        return rows.data(store.schema.data_keys.index(key))
+    if store.schema.entries[key].is_ring:
+        return map(np.ascontiguousarray, _rings(store, key, bounds))
+    return [rows.whole(key)]
 
 
-def _rings(store: Store, key: str, bounds: Array) -> Iterator[Any]:
-    """Slices of a ring that cover what is saved of it, env after env."""
+def _rings(store: Store, key: str, bounds: Array) -> Iterator[Array]:
+    """Slices of a ring of the parts' state that cover what is saved of it, env after env."""
     low, high = _extent(store.schema.entries[key].kind, bounds)
-    whole: Any = store.arrays[key] if key in store.arrays else store.alias(key)
     for env in range(store.envs):
-        yield from runs(whole[env], int(low[env]), int(high[env]))
-
-
-def runs(rows: Any, low: int, high: int) -> Iterator[Any]:
-    """Slices of one env's `rows` that cover the numbers from `low` to `high`, in order."""
-    longest = max(_CHUNK_BYTES // max(rows[:1].nbytes, 1), 1)
-    while low < high:
-        slot = low % len(rows)
-        length = min(high - low, len(rows) - slot, longest)
-        yield rows[slot : slot + length]
-        low += length
+        yield from slices(store.arrays[key][env], int(low[env]), int(high[env]))
 
 
 def _as_bytes(array: Array) -> Array:
@@ -322,7 +322,7 @@ def _checksum(chunks: Iterable[Array]) -> int:
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         for chunk in chunks:
             checksum, pending = pending.result() if pending else checksum, None
-            if len(chunk) < _CHUNK_BYTES // 16:
+            if len(chunk) < CHUNK_BYTES // 16:
                 checksum = zlib.crc32(chunk.data, checksum)
             else:
                 pending = pool.submit(zlib.crc32, chunk.data, checksum)

@@ -1,9 +1,10 @@
 """A store whose memory is a file in a folder, mapped by every process that opens it."""
 
 import contextlib
+import copy
 import os
 import shutil
-import warnings
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,9 @@ import torch
 
 from alfbuf.engine.pace import Pace
 from alfbuf.errors import FormatError, InvalidValueError, StateError, UnsupportedError
-from alfbuf.formats import disk, durability, migrations
+from alfbuf.formats import disk, durability, migrations, recovery, repair
 from alfbuf.formats.description import reading
-from alfbuf.formats.disk import BLOCK, FILLING, LIVE, LOG, MANIFEST, MANIFEST_DRAFT
+from alfbuf.formats.disk import BLOCK, BLOCK_DRAFT, FILLING, LIVE, LOG, MANIFEST, MANIFEST_DRAFT
 from alfbuf.formats.durability import Block, edit_rows, flush, is_on_disk
 from alfbuf.formats.manifest import (
     Layout,
@@ -41,6 +42,7 @@ __all__ = [
     "is_on_disk",
     "open_store",
     "read_manifest",
+    "repair_rows",
 ]
 
 # The live file starts with its version and then the stamp, each padded with zeros.
@@ -54,6 +56,7 @@ def open_store(
     """Opens the store in `folder`, or makes one there. Other processes may be doing the same."""
     choice.require_folders()
     require_host(device)
+    folder = disk.user_path(folder)
     with disk.locked(folder):
         if not (folder / MANIFEST).exists():
             store = _create(folder, schema, description, seed)
@@ -62,9 +65,7 @@ def open_store(
             with reading(folder / MANIFEST):
                 require_same_buffer(folder, manifest, schema, description)
                 layout = stored_layout(folder, manifest, schema)
-            with disk.opened(folder / BLOCK, os.O_RDWR) as block:
-                is_alone = files.is_unused(block)
-            if is_alone:
+            if _is_unused(folder):
                 store = _reopen(folder, schema, manifest, layout)
                 _take_up_limiter(store, description)
             else:
@@ -78,16 +79,67 @@ def open_store(
 def filling(folder: Path) -> Iterator[Path]:
     """A place to make a buffer in. Only if the block ends well does it become that of `folder`."""
     choice.require_folders()
+    folder = disk.user_path(folder)
     with disk.locked(folder):
         if (folder / MANIFEST).exists():
             raise InvalidValueError(f"{folder} holds a buffer already: load into a new folder")
         with _creating(folder):
             yield folder / FILLING
-            (folder / FILLING / MANIFEST).rename(folder / MANIFEST_DRAFT)
+            files.replace(folder / FILLING / MANIFEST, folder / MANIFEST_DRAFT)
             files.sync_folder(folder)
             for name in (BLOCK, LOG, LIVE):
-                (folder / FILLING / name).rename(folder / name)
+                files.replace(folder / FILLING / name, folder / name)
             shutil.rmtree(folder / FILLING)
+
+
+def repair_rows(folder: Path, schema: Schema, keep_values: bool) -> None:
+    """Checks every row, and mends the folder if any is broken. A kill leaves it as it was.
+
+    Args:
+        schema: it needs the data and the episodes' arrays, and not those of other parts.
+        keep_values: take flushed rows as they are, whatever their checksums say.
+    """
+    choice.require_folders()
+    with disk.locked(folder), reading(folder):
+        manifest = read_manifest(folder)
+        layout = stored_layout(folder, manifest, schema)
+        if not _is_unused(folder):
+            raise StateError(f"{folder} is in use: repair it when every buffer on it is gone")
+        if not migrations.has_checksums(manifest["version"]) or _is_whole(folder, schema, layout):
+            return
+        try:
+            _mend_a_copy(folder, schema, layout, keep_values)
+            files.remove(folder / LIVE)
+            files.replace(folder / BLOCK_DRAFT, folder / BLOCK)
+        finally:
+            with contextlib.suppress(OSError):
+                (folder / BLOCK_DRAFT).unlink()
+        files.sync_folder(folder)
+
+
+def _is_whole(folder: Path, schema: Schema, layout: Layout) -> bool:
+    """It also empties the log, whose edits would not fit the rows once those are mended."""
+    store = _map_to_check(folder, BLOCK, schema, layout)
+    recovery.replay_log(store)
+    durability.empty_log(store)
+    return repair.is_whole(store)
+
+
+def _mend_a_copy(folder: Path, schema: Schema, layout: Layout, keep_values: bool) -> None:
+    with (folder / BLOCK).open("rb") as block, (folder / BLOCK_DRAFT).open("wb") as draft:
+        disk.reserve(draft.fileno(), os.fstat(block.fileno()).st_size, folder)
+        shutil.copyfileobj(block, draft)
+    shutil.copymode(folder / BLOCK, folder / BLOCK_DRAFT)
+    store = _map_to_check(folder, BLOCK_DRAFT, schema, layout)
+    store.arrays[JOURNAL_KEYS[0]][0] = 0
+    store.initialize_live()
+    with store.lock:
+        repair.mend(store, keep_values)
+
+
+def _is_unused(folder: Path) -> bool:
+    with disk.opened(folder / BLOCK, os.O_RDWR) as block:
+        return files.is_unused(block)
 
 
 @contextlib.contextmanager
@@ -97,7 +149,7 @@ def _creating(folder: Path) -> Iterator[None]:
     def clear() -> None:
         shutil.rmtree(folder / FILLING, ignore_errors=True)
         for name in (BLOCK, LOG, LIVE, MANIFEST_DRAFT):
-            (folder / name).unlink(missing_ok=True)
+            files.remove(folder / name)
 
     if (folder / BLOCK).exists() and not (folder / MANIFEST_DRAFT).exists():
         raise FormatError(f"{folder} has {BLOCK}, but its {MANIFEST} is missing")
@@ -130,25 +182,28 @@ def _reopen(folder: Path, schema: Schema, manifest: dict[str, Any], stored: Layo
     has_checksums = migrations.has_checksums(manifest["version"])
     stamp = _stamp(folder)
     is_trusted = has_checksums and _live_header(folder)[_STAMP_AT:] == stamp
+    needs_recovery = has_checksums and not is_trusted
+    if needs_recovery:
+        with reading(folder):
+            kept = recovery.runs_to_keep(_map_to_check(folder, BLOCK, schema, stored), folder)
     layout = complete_layout(schema, stored)
     store = _map_alone(folder, schema, layout)
     if is_trusted:
         _set_stamp(folder, stamp)
-    elif has_checksums:
+    if needs_recovery:
         store.arrays[JOURNAL_KEYS[0]][0] = 0  # its pages may be of different times
     store.initialize_live()
     with store.lock, reading(folder):
         check_constants(schema, store.arrays, str(folder))
         if is_trusted:
             durability.apply_log(store)
-        elif has_checksums and (lost := durability.recover(store)):
-            message = f"{folder}: dropped {lost:,} rows, since not all were whole on the disk"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if needs_recovery:
+            recovery.recover(store, kept)
         check_cursors(store.cursors, store.max_length)
         if manifest["version"] < VERSION:
             _migrate(folder, store, manifest, layout)
-        if not has_checksums:
-            durability.recover(store)
+        if not has_checksums:  # it has them now, and its index is still to be checked
+            recovery.recover(store, recovery.runs_to_keep(store, folder))
         store.look_for_drops()
         store.restart_episodes()
     _set_stamp(folder, stamp)
@@ -163,6 +218,12 @@ def _join(folder: Path, schema: Schema, manifest: dict[str, Any], layout: Layout
             f"{folder} is open in another release of alfbuf or under another ALFBUF_SYSTEM, or its "
             f"{LIVE} was removed while in use: it can be opened when those processes have closed it"
         )
+    boot = files.boot_id()
+    if boot and not _live_header(folder)[_STAMP_AT:].startswith(boot.encode()):
+        raise StateError(
+            f"{folder} is open on another machine, whose memory this one cannot share. Use a "
+            "folder for each machine, or alfbuf.distributed.ShardedReplay"
+        )
     return _map(folder, schema, layout)
 
 
@@ -174,22 +235,43 @@ def _migrate(folder: Path, store: Store, manifest: dict[str, Any], layout: Layou
 
 
 def _map_alone(folder: Path, schema: Schema, layout: Layout) -> Store:
-    """Maps the block with a new live file. A copy of a folder may have holes, which get space."""
-    (folder / LIVE).unlink(missing_ok=True)
-    for name, length in {BLOCK: layout.size, LIVE: _LIVE_AT + live_bytes(schema)}.items():
-        with disk.opened(folder / name, os.O_RDWR | os.O_CREAT) as descriptor:
-            disk.reserve(descriptor, length, folder)
-    if not (folder / LOG).exists():
-        (folder / LOG).touch()
-        files.sync_folder(folder)
+    """Maps the block with a new live file."""
+    files.remove(folder / LIVE)
+    _reserve(folder / BLOCK, layout.size)
+    _reserve(folder / LIVE, _LIVE_AT + live_bytes(schema))
     return _map(folder, schema, layout)
 
 
 def _map(folder: Path, schema: Schema, layout: Layout) -> Store:
-    block = Block.over(files.open_file(folder / BLOCK, os.O_RDWR))
-    block.with_log(files.open_file(folder / LOG, os.O_RDWR))
+    block = _map_block(folder, BLOCK)
     live = SharedMemory.over(files.open_file(folder / LIVE, os.O_RDWR))
     return Store(schema, torch.device("cpu"), Home(block, layout.places, live, _LIVE_AT))
+
+
+def _map_to_check(folder: Path, block_name: str, schema: Schema, stored: Layout) -> Store:
+    """A store of only the arrays that the folder has now, which leaves the live file alone."""
+    schema = copy.copy(schema)
+    schema.entries = {key: entry for key, entry in schema.entries.items() if key in stored.places}
+    _reserve(folder / block_name, stored.size)
+    with tempfile.TemporaryFile() as scratch:
+        scratch.truncate(live_bytes(schema))
+        live = SharedMemory.over(os.dup(scratch.fileno()))
+    home = Home(_map_block(folder, block_name), stored.places, live, 0)
+    return Store(schema, torch.device("cpu"), home)
+
+
+def _map_block(folder: Path, name: str) -> Block:
+    if not (folder / LOG).exists():
+        (folder / LOG).touch()
+        files.sync_folder(folder)
+    block = Block.over(files.open_file(folder / name, os.O_RDWR))
+    return block.with_log(files.open_file(folder / LOG, os.O_RDWR))
+
+
+def _reserve(file: Path, size: int) -> None:
+    """A copy of a folder may have holes, which get their space here."""
+    with disk.opened(file, os.O_RDWR | os.O_CREAT) as descriptor:
+        disk.reserve(descriptor, size, file.parent)
 
 
 def _live_version() -> bytes:

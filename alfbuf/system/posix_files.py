@@ -69,6 +69,11 @@ def replace(draft: Path, file: Path) -> None:
     draft.replace(file)
 
 
+def remove(file: Path) -> None:
+    """It need not be there."""
+    file.unlink(missing_ok=True)
+
+
 def replace_with_open(file: Path, draft: Path, stream: BinaryIO) -> None:
     """Renames `draft`, which is open as `stream`. That keeps its mark until it has the new name."""
     draft.replace(file)

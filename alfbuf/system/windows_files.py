@@ -5,11 +5,13 @@ import mmap
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+
+from alfbuf.errors import StateError
 
 assert sys.platform == "win32"  # so that mypy skips the rest elsewhere
 
@@ -20,6 +22,8 @@ _SHARE_READ_WRITE_AND_DELETE, _OPEN_EXISTING, _OPEN_ALWAYS = 7, 3, 4
 
 # A locked byte cannot be read or written by others, so it lies beyond the end of any file.
 _LOCKED_BYTE = 2**43
+
+_SCAN_SECONDS = 30.0  # how long a virus scanner or an indexer is waited for
 
 
 def open_file(path: Path, flags: int) -> int:
@@ -68,12 +72,16 @@ def remove_unused(file: Path) -> None:
 
 
 def replace(draft: Path, file: Path) -> None:
-    draft.replace(file)
+    _when_closed(file, lambda: draft.replace(file))
+
+
+def remove(file: Path) -> None:
+    _when_closed(file, lambda: file.unlink(missing_ok=True))
 
 
 def replace_with_open(file: Path, draft: Path, stream: BinaryIO) -> None:
     stream.close()
-    draft.replace(file)
+    replace(draft, file)
 
 
 def allocated_bytes(descriptor: int) -> int:
@@ -99,6 +107,22 @@ def boot_id() -> str | None:
 
 def map_shared(descriptor: int, size: int) -> Any:
     return np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+
+
+def _when_closed(file: Path, change: Callable[[], object]) -> None:
+    """Windows refuses to rename or remove a file that is open, and scanners open every new one."""
+    deadline = time.monotonic() + _SCAN_SECONDS
+    while True:
+        try:
+            change()
+            return
+        except PermissionError as error:
+            if time.monotonic() > deadline:
+                raise StateError(
+                    f"cannot replace {file}: it is read-only, or another program has kept it open "
+                    f"for {_SCAN_SECONDS} s. Close that program, or pass another name"
+                ) from error
+        time.sleep(0.02)
 
 
 def _lock(descriptor: int, action: int) -> None:

@@ -12,14 +12,15 @@ import torch
 
 import alfbuf
 from alfbuf import ReplayBuffer, RingBuffer, TensorSpec
-from alfbuf.formats import durability
+from alfbuf.errors import FormatError
+from alfbuf.formats import durability, recovery
 from alfbuf.replay import NStep, Prioritized
 from alfbuf.store.index import NEXT, OPEN, PHASE
 from alfbuf.store.schema import Kind
 from tests.checkpoints.disks import Disk, PowerCut, killed_at_each_line
 from tests.checkpoints.samples import FLAG, NUMBER, contents, make, write
 
-pytestmark = [pytest.mark.usefixtures("twin"), pytest.mark.filterwarnings("ignore:.*dropped")]
+pytestmark = [pytest.mark.usefixtures("twin"), pytest.mark.filterwarnings("error::RuntimeWarning")]
 
 ENVS, LENGTH, STEPS = 3, 24, 3
 WIDE = TensorSpec((75,), torch.int64)  # so that rows lie across sectors and pages
@@ -115,6 +116,7 @@ class Story:
                 assert buffer.get_episode_begin_position(position, env) == row.begin
         self.flushed, self.restarts = highs, set(range(ENVS))
         self.check_samples()
+        buffer.end_episodes()  # no final row from before the cut will come
         return sum(map(len, due))
 
     def check_samples(self):
@@ -182,13 +184,12 @@ def test_no_row_from_before_a_load_comes_back(tmp_path):
     assert contents(copy_of(tmp_path / "live")) == [7]
 
 
-def test_no_dropped_row_comes_back_and_a_warning_counts_them(tmp_path):
+def test_no_row_that_was_given_up_comes_back(tmp_path):
     buffer = make(RingBuffer, [1], path=tmp_path / "live")
     buffer.flush()
     with writes_lost(buffer, 1):
         write(buffer, 2, 3)
-    with pytest.warns(RuntimeWarning, match="dropped 2 rows"):
-        buffer = copy_of(tmp_path / "live")
+    buffer = copy_of(tmp_path / "live")
     with writes_lost(buffer, 2):
         write(buffer, 8, 9)
     assert contents(copy_of(tmp_path / "live-copy")) == [1, 8]
@@ -198,8 +199,9 @@ def test_flushed_rows_behind_a_damaged_cursor_are_not_lost_in_silence(tmp_path):
     buffer = make(RingBuffer, [1, 2, 3], path=tmp_path / "live")
     buffer.flush()
     buffer.core_store.next[0] = 1
-    with pytest.warns(RuntimeWarning, match="dropped 2 rows"):
-        assert contents(copy_of(tmp_path / "live")) == [1]
+    with pytest.raises(FormatError, match="ends at 1, and was flushed up to 3"):
+        copy_of(tmp_path / "live")
+    assert contents(alfbuf.load(tmp_path / "live-copy", repair=True)) == [1, 2, 3]
 
 
 def test_a_row_that_a_killed_writer_left_joins_no_later_episode(tmp_path):
@@ -243,7 +245,7 @@ def test_a_copy_that_was_never_flushed_is_whole(envs, tmp_path):
 def test_rows_are_checked_only_if_pages_may_be_lost(tmp_path, monkeypatch):
     checked = []
     make(RingBuffer, [1], path=tmp_path)
-    monkeypatch.setattr(durability, "recover", checked.append)
+    monkeypatch.setattr(recovery, "recover", lambda store, kept: checked.append(kept))
     assert contents(alfbuf.load(tmp_path)) == [1] and not checked
     os.remove(tmp_path / "alfbuf.live")
     assert contents(alfbuf.load(tmp_path)) == [1] and len(checked) == 1

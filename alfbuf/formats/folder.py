@@ -302,6 +302,8 @@ def _take_up_limiter(store: Store, description: dict[str, Any]) -> None:
     settings = durability.limiter_settings(description)
     if any(settings) and (last != settings).any():
         ratio, min_size, tolerance = settings
-        pace = Pace(ratio, min_size, tolerance, store.state["drawn"], store.live.arrays["limiter"])
+        pace = Pace(
+            ratio, int(min_size), tolerance, store.state["drawn"], store.live.arrays["limiter"]
+        )
         pace.forgive(int(store.next.sum()))
     last[:] = settings

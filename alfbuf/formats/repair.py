@@ -95,7 +95,7 @@ def _join_episodes(store: Store, env: int, before: Run, after: Run) -> None:
     earlier = int(episodes_of(store, store.cursors, env, before.stop - 1).number)
     later = episodes_of(store, store.cursors, env, after.first)
     # Only the later episode's start is known to be right. Those between get the rows before it.
-    numbers = np.arange(earlier + 1, later.number + 1)
+    numbers = np.arange(earlier + 1, int(later.number) + 1)
     starts = later.start - (later.number - numbers)
     if len(numbers) > 1 and _ends_episode(store, env, before):
         starts[0] = before.stop

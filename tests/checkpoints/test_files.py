@@ -192,6 +192,20 @@ def test_arguments_of_load(file, tmp_path):
     assert contents(alfbuf.load(tmp_path / "folder")) == [0, 1, 2, 3]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_load_loses_rows_only_if_a_smaller_size_is_asked_for(file, tmp_path):
+    buffer = ReplayBuffer(alfbuf.TextSpec(), 1, 8, max_bytes=40)
+    buffer.extend([["ten bytes."] * 4])
+    buffer.save(file)
+    for sizes in ({}, {"max_bytes": 60}, {"max_length": 3}, {"max_length": 100}):
+        with pytest.raises(InvalidValueError, match="pass a max_bytes"):
+            alfbuf.load(file, num_environments=2, path=tmp_path / "folder", **sizes)
+        assert not os.listdir(tmp_path / "folder")
+    assert len(alfbuf.load(file, num_environments=2, max_bytes=80)) == 4
+    assert len(alfbuf.load(file, num_environments=2, max_length=2)) == 2
+    assert len(alfbuf.load(file, max_bytes=30)) == 3
+
+
 def test_only_stored_rows_are_written_and_they_are_streamed(file):
     buffer = DataBuffer(TensorSpec((2**20,), torch.uint8), 100)
     rows = np.arange(40, dtype=np.uint8)[:, None].repeat(2**20, 1)

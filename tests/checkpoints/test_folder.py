@@ -1,5 +1,6 @@
 """Buffers with `path`."""
 
+import collections
 import contextlib
 import errno
 import gc
@@ -22,6 +23,7 @@ from alfbuf import Queue, ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.errors import FormatError, InvalidValueError, NoSpaceError, StateError, UnsupportedError
 from alfbuf.replay import SamplesPerInsert, Uniform
 from alfbuf.store.store import Store
+from alfbuf.system import files
 from tests.checkpoints.samples import NUMBER, SPEC, contents, every_class, make, write
 from tests.conftest import use_twin
 from tests.processes.children import Child, die, holder, in_child, shared_integers, until
@@ -55,7 +57,8 @@ def test_processes_that_share_nothing_create_and_fill_it_together(tmp_path):
     def open_and_write(first, twin):
         until(lambda: go[0])
         with use_twin(twin):
-            make(ReplayBuffer, range(first, first + 50), capacity=200, path=tmp_path)
+            numbers = range(first, first + 50)
+            make(ReplayBuffer, numbers, capacity=200, episodes=None, path=tmp_path)
 
     with contextlib.ExitStack() as stack:
         jobs = zip(range(0, 200, 50), ["plain", os.environ["ALFBUF_KERNELS"]] * 2, strict=True)
@@ -205,6 +208,37 @@ def test_another_buffer_is_refused_and_changes_nothing(cause, tmp_path):
     with pytest.raises(OTHERS[cause][1], match=cause):
         OTHERS[cause][0](tmp_path)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+OTHER_SPECS = {
+    "added": (SPEC | {"more": NUMBER}, r"no field 'more'.*data_spec=, path=.*fill="),
+    "removed": (SPEC | {"device": {}}, r"fields \['device.a\|b'\], which data_spec lacks"),
+    "dtype": (SPEC | {"type": TensorSpec((), "int32")}, r"field 'type' is .*int64.*another dtype"),
+    "codec": (SPEC | {"type": alfbuf.CompressedSpec(NUMBER)}, r"field 'type' is .*or codec"),
+}
+
+
+@pytest.mark.parametrize(("spec", "cause"), OTHER_SPECS.values(), ids=OTHER_SPECS)
+def test_another_spec_names_the_field_and_a_call_that_works(tmp_path, spec, cause):
+    make(RingBuffer, [1, 2], path=tmp_path / "old")
+    with pytest.raises(FormatError, match=cause):
+        RingBuffer(spec, 1, 4, path=tmp_path / "old")
+    alfbuf.load(tmp_path / "old", data_spec=spec, fill=0, path=tmp_path / "new")
+    assert RingBuffer(spec, 1, 4, path=tmp_path / "new").dequeue(n=2)["type"].tolist() == [[1, 2]]
+
+
+def test_fields_in_another_order_are_refused_since_checksums_depend_on_it(tmp_path):
+    RingBuffer(collections.namedtuple("Step", "a b")(NUMBER, NUMBER), 1, path=tmp_path)
+    with pytest.raises(FormatError, match=r"order \['a', 'b'\]"):
+        RingBuffer(collections.namedtuple("Step", "b a")(NUMBER, NUMBER), 1, path=tmp_path)
+
+
+def test_a_folder_that_is_open_on_another_machine_is_refused(tmp_path, monkeypatch):
+    buffer = make(RingBuffer, [1], path=tmp_path)
+    monkeypatch.setattr(files, "boot_id", lambda: "the boot of another machine")
+    with pytest.raises((StateError, UnsupportedError), match=r"another machine|on Windows"):
+        alfbuf.load(tmp_path)
+    assert contents(buffer) == [1]
 
 
 def edit_manifest(folder, edit):

@@ -38,10 +38,10 @@ def use(buffer):
         buffer.get_field(None, env, position)
 
 
-def readers(path, name):
+def readers(path, name, **options):
     own_code = name == "transitions"
     arguments = {"transforms": stories.replay_arguments(name)["transforms"]} if own_code else {}
-    return [lambda: describe(path), lambda: use(alfbuf.load(path, **arguments))]
+    return [lambda: describe(path), lambda: use(alfbuf.load(path, **arguments, **options))]
 
 
 def file(home, rng):
@@ -76,7 +76,7 @@ def folder(home, rng):
     else:
         victim = rng.choice(sorted(path.iterdir()))
         victim.write_bytes(in_bytes(victim.read_bytes(), rng))
-    return readers(path, name)
+    return [*readers(path, name), *readers(path, name, repair=True)[1:]]
 
 
 @functools.cache

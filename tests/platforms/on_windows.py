@@ -1,7 +1,10 @@
 """Tests that test_windows.py runs on the simulated system."""
 
+import contextlib
 import json
 import multiprocessing
+import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,6 +19,7 @@ from alfbuf.errors import StateError, UnsupportedError, WorkerError
 from alfbuf.experiments.cli import main
 from alfbuf.replay import Prioritized
 from tests.envs.toys import Counter
+from tests.fixtures import make_bytes
 
 NUMBER = TensorSpec((), "int64")
 
@@ -50,6 +54,41 @@ def test_a_file_is_saved_over_and_loaded(tmp_path):
         buffer.add(value)
         buffer.save(tmp_path / "file")
     assert contents(alfbuf.load(tmp_path / "file")) == [[1, 2, 3, 10, 26]]
+    assert [file.name for file in tmp_path.iterdir()] == ["file"]
+
+
+@contextlib.contextmanager
+def scanned(file):
+    """Another thread has the file open for a moment, as a virus scanner would."""
+    closer = threading.Timer(0.5, file.open("rb").close)
+    closer.start()
+    yield
+    closer.join()
+
+
+def test_a_file_that_a_scanner_has_open_is_replaced(tmp_path):
+    buffer = filled()
+    buffer.save(tmp_path / "file")
+    buffer.add(4)
+    with scanned(tmp_path / "file"):
+        buffer.save(tmp_path / "file")
+    assert contents(alfbuf.load(tmp_path / "file")) == [[1, 2, 3, 4]]
+
+
+def test_a_folder_is_migrated_while_a_scanner_has_its_manifest_open(tmp_path):
+    path = shutil.copytree(make_bytes.home_of(2) / "folder", tmp_path / "folder")
+    with scanned(path / "alfbuf.json"):
+        assert len(alfbuf.load(path)) == 9
+
+
+def test_a_file_that_stays_open_is_named_and_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("alfbuf.system.windows_files._SCAN_SECONDS", 0.1)
+    buffer = filled()
+    buffer.save(tmp_path / "file")
+    buffer.add(4)
+    with (tmp_path / "file").open("rb"), pytest.raises(StateError, match="kept it open"):
+        buffer.save(tmp_path / "file")
+    assert contents(alfbuf.load(tmp_path / "file")) == [[1, 2, 3]]
     assert [file.name for file in tmp_path.iterdir()] == ["file"]
 
 

@@ -19,7 +19,7 @@ LINUX_ONLY = {
     "test_a_thread_that_ends_passes_the_lock_on": "only the end of a process is noticed",
 }
 POSIX_ONLY = {
-    "test_a_folder_that_an_older_release_has_open": "release 0.1 had no folders there",
+    "test_a_folder_that_an_older_release_has_open": "the test locks the block as POSIX does",
     "test_prefetching.*test_a_script_exits_without_close": "its script needs sharing",
 }
 

@@ -1,0 +1,56 @@
+"""Paths mean what their users mean, and a save ruins no folder."""
+
+import os
+
+import pytest
+
+import alfbuf
+from alfbuf import RingBuffer
+from alfbuf.data.inspection import describe
+from alfbuf.errors import InvalidValueError
+from tests.checkpoints.samples import contents, make
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for name in ("home", "current"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path / "current")
+    make(RingBuffer, [1], path="~/replay").save("~/file")
+    alfbuf.load("~/file", path="~/loaded")
+    alfbuf.load("~/replay", num_environments=2, path="~/wider")
+    for path in ("~/replay", "~/file", "~/loaded"):
+        assert contents(alfbuf.load(path)) == [1]
+        assert "steps: 1 of" in describe(path)
+    assert sorted(os.listdir(tmp_path / "home")) == ["file", "loaded", "replay", "wider"]
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize("name", ["alfbuf.bin", "alfbuf.json", "alfbuf.edits", "alfbuf.live"])
+def test_a_save_onto_a_file_of_a_folder_is_refused(tmp_path, name):
+    own = make(RingBuffer, [1], path=tmp_path / "own")
+    make(RingBuffer, [2], path=tmp_path / "other")
+    (tmp_path / "to a folder").symlink_to("other")
+    (tmp_path / "to a file").symlink_to(f"to a folder/{name}")
+    before = {file: file.read_bytes() for file in tmp_path.glob("o*/*")}
+    for target in (f"own/{name}", f"other/{name}", f"to a folder/{name}", "to a file"):
+        with pytest.raises(InvalidValueError, match="a file of a buffer's folder"):
+            own.save(tmp_path / target)
+    assert {file: file.read_bytes() for file in tmp_path.glob("o*/*")} == before
+
+
+def test_a_save_onto_a_block_that_lies_elsewhere_is_refused(tmp_path):
+    make(RingBuffer, [1], path=tmp_path / "own")
+    (tmp_path / "own" / "alfbuf.bin").rename(tmp_path / "block")
+    (tmp_path / "own" / "alfbuf.bin").symlink_to(tmp_path / "block")
+    with pytest.raises(InvalidValueError, match="a file of a buffer's folder"):
+        make(RingBuffer).save(tmp_path / "own" / "alfbuf.bin")
+    with pytest.raises(InvalidValueError, match="a file of a buffer's folder"):
+        alfbuf.load(tmp_path / "own").save(tmp_path / "block")
+
+
+def test_other_saves_in_or_like_a_folder_pass(tmp_path):
+    buffer = make(RingBuffer, [1], path=tmp_path / "own")
+    for target in ("own/backup", "alfbuf.bin", "alfbuf.bin"):
+        buffer.save(tmp_path / target)
+        assert contents(alfbuf.load(tmp_path / target)) == [1]

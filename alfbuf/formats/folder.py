@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ from alfbuf.store.live import LIVE_VERSION, live_bytes
 from alfbuf.store.schema import JOURNAL_KEYS, Schema
 from alfbuf.store.store import Home, Store, require_host
 from alfbuf.system import choice, files
-from alfbuf.system.memory import SharedMemory
+from alfbuf.system.memory import SharedMemory, private_memory
 
 __all__ = [
     "BLOCK",
@@ -248,15 +247,19 @@ def _map(folder: Path, schema: Schema, layout: Layout) -> Store:
     return Store(schema, torch.device("cpu"), Home(block, layout.places, live, _LIVE_AT))
 
 
+class _UnsharedLive(SharedMemory):
+    """Stands in for the live file, in a store that no other process will see."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.array = private_memory(live_bytes(schema))
+
+
 def _map_to_check(folder: Path, block_name: str, schema: Schema, stored: Layout) -> Store:
     """A store of only the arrays that the folder has now, which leaves the live file alone."""
     schema = copy.copy(schema)
     schema.entries = {key: entry for key, entry in schema.entries.items() if key in stored.places}
     _reserve(folder / block_name, stored.size)
-    with tempfile.TemporaryFile() as scratch:
-        scratch.truncate(live_bytes(schema))
-        live = SharedMemory.over(os.dup(scratch.fileno()))
-    home = Home(_map_block(folder, block_name), stored.places, live, 0)
+    home = Home(_map_block(folder, block_name), stored.places, _UnsharedLive(schema), 0)
     return Store(schema, torch.device("cpu"), home)
 
 

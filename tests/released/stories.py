@@ -107,6 +107,8 @@ class Story:
                     self.add(env, ".", has_priorities)
 
     def add(self, env, mark, has_priority):
+        if self.layout == "next_step" and env in self.model.was_loaded and self.awaits_final(env):
+            self.call("end_episodes", [env])  # or the buffer would take this step for that row
         number = 100 * env + len(self.model.history[env])
         step = {
             "observation": {"achieved_goal": number, "desired_goal": 1000 + env},
@@ -126,6 +128,10 @@ class Story:
             self.model.append(env, final, priority)
             options["final_observation"] = nest.map_structure(lambda x: np.array([x]), following)
         self.call("add_batch", nest.map_structure(lambda x: np.array([x]), step), [env], **options)
+
+    def awaits_final(self, env):
+        rows = self.model.history[env]
+        return bool(rows) and not rows[-1].is_final and model.is_flagged(rows[-1].fields)
 
     def call(self, method, *arguments, **options):
         if self.buffer is not None:

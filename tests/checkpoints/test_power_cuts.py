@@ -17,6 +17,7 @@ from alfbuf.formats import durability, recovery
 from alfbuf.replay import NStep, Prioritized
 from alfbuf.store.index import NEXT, OPEN, PHASE
 from alfbuf.store.schema import Kind
+from alfbuf.store.store import ROWS_CHECKSUM
 from tests.checkpoints.disks import Disk, PowerCut, killed_at_each_line
 from tests.checkpoints.samples import FLAG, NUMBER, contents, make, write
 
@@ -177,6 +178,7 @@ def test_no_row_from_before_a_load_comes_back(tmp_path):
     buffer = make(RingBuffer, [1, 2, 3], path=tmp_path / "live")
     state = make(RingBuffer, [7, 2, 3]).state_dict()
     state["state|cursors"][NEXT] = 1  # its unused slots hold what this buffer's did
+    state["state|generator"][ROWS_CHECKSUM] = 0  # as in a state_dict of version 2
     buffer.load_state_dict(state)
     buffer.flush()
     with writes_lost(buffer, 1):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from alfbuf.specs import TensorSpec
 from alfbuf.store.selection import Selection
 from alfbuf.system.memory import Array
 
@@ -242,6 +243,37 @@ class Plan(NamedTuple):
     choice: Choice = Choice()
     relabelling: Relabelling | None = None
     groups: int = 1
+
+
+def spec_of(node: Node, stored: Sequence[TensorSpec]) -> TensorSpec | None:
+    """The shape and dtype of `node` at one row, given the stored leaves'. None if code decides."""
+
+    def with_axis(source: Node, size: int) -> TensorSpec | None:
+        inner = spec_of(source, stored)
+        return None if inner is None else TensorSpec((size, *inner.shape), inner.dtype)
+
+    match node:
+        case Column():
+            return stored[node.leaf]
+        case Frames():
+            return with_axis(node.source, len(node.offsets) + (node.newest is not None))
+        case Chunked():
+            if node.source is None:
+                return TensorSpec((len(node.offsets),), torch.bool)
+            return with_axis(node.source, len(node.offsets))
+        case Sum():
+            if (rewards := spec_of(node.rewards, stored)) is None:
+                return None
+            is_wide = rewards.dtype is torch.float64
+            return TensorSpec(rewards.shape, torch.float64 if is_wide else torch.float32)
+        case Discount():
+            return TensorSpec((), node.dtype)
+        case AfterSteps() | AtGoal():
+            return spec_of(node.source, stored)
+        case Relabelled():
+            return spec_of(node.stored, stored)
+        case Computed():
+            return None
 
 
 def leaves_copied_by(node: Node | None) -> set[int]:

@@ -45,11 +45,9 @@ def get_field(nest: Nest, path: str | None) -> Nest:
     """The leaf or sub-nest at `path`. An empty path gives `nest` itself.
 
     Dotted keys count as the paths that they spell: ``"a"`` of ``{"a.b": 1}`` is ``{"b": 1}``.
+    A path that a leaf has names only that leaf: ``"a"`` of ``{"a": 0, "a.b": 1}`` is 0.
     """
-    for key in _keys_to(nest, path):
-        items = children(nest)
-        nest = key.take(items) if isinstance(key, _Group) else items[key]
-    return nest
+    return _follow(nest, _keys_to(nest, path))
 
 
 @also_takes(nested="nest", field="path", new_value="value")
@@ -130,16 +128,21 @@ def without_fields(nest: Nest, paths: list[str]) -> Nest:
     for path in paths:
         if not _keys_to(nest, path):
             raise FieldError(f"expected the path of a field, got {path!r}")
-    unwanted = set(map(str, paths))
+    leaves = set(map(str, paths)) & {path for path, _ in flatten_with_path(nest)}
+    branches = set(map(str, paths)) - leaves
 
-    def is_unwanted(path: str) -> bool:
-        return any(f"{path}.".startswith(f"{field}.") for field in unwanted)
+    def is_unwanted(path: str, node: Nest) -> bool:
+        if path in leaves and not is_nested(node):
+            return True
+        return any(f"{path}.".startswith(f"{branch}.") for branch in branches)
 
     def rest(node: Nest, path: str) -> Nest:
         if not is_nested(node):
             return node
         items = ((key, join_path(path, key), item) for key, item in children(node).items())
-        kept = {key: rest(item, inner) for key, inner, item in items if not is_unwanted(inner)}
+        kept = {
+            key: rest(item, inner) for key, inner, item in items if not is_unwanted(inner, item)
+        }
         return with_children(node, kept)
 
     return rest(nest, "")
@@ -179,15 +182,30 @@ def _key_like(nest: Nest, key: Any) -> list[Any]:
 
 
 def _search(node: Nest, path: str, depth: int) -> list[Any] | None:
-    """Matches keys against the path, rather than splitting it, since a key may hold a dot."""
+    """Matches keys against the path, rather than splitting it, since a key may hold a dot.
+
+    So a path can match in several places. If one of them is a leaf, that is the one.
+    """
     if not is_nested(node):
         return None
     if depth > MAX_DEPTH:
         raise too_deep()
+    matches = []
     for key, item in children(node).items():
-        if path == str(key):
-            return [key]
         prefix = f"{key}."
-        if path.startswith(prefix) and (keys := _search(item, path[len(prefix) :], depth + 1)):
-            return [key, *keys]
+        if path == str(key):
+            matches.append([key])
+        elif path.startswith(prefix) and (keys := _search(item, path[len(prefix) :], depth + 1)):
+            matches.append([key, *keys])
+    if len(matches) > 1:
+        return min(matches, key=lambda keys: is_nested(_follow(node, keys)))
+    if matches:
+        return matches[0]
     return [_Group(path)] if isinstance(node, dict) and _Group(path).take(dict(node)) else None
+
+
+def _follow(nest: Nest, keys: list[Any]) -> Nest:
+    for key in keys:
+        items = children(nest)
+        nest = key.take(items) if isinstance(key, _Group) else items[key]
+    return nest

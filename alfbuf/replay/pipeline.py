@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import Ragged, RaggedSpec, TextSpec, uncompressed
-from alfbuf.engine.plan import UNBOUNDED, Column, Plan, Rule, Window
-from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError
+from alfbuf.engine.plan import UNBOUNDED, Column, Plan, Rule, Window, spec_of
+from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.nest.structure import Nest, children, is_nested, with_children
 from alfbuf.replay.episodes import Episodes, needs_episodes
 from alfbuf.replay.transforms import own
 from alfbuf.replay.transforms.map import Map
-from alfbuf.replay.transforms.transform import PlannedTransform, Stage, Transform, source_of
+from alfbuf.replay.transforms.overlaps import check_overlap
+from alfbuf.replay.transforms.transform import PlannedTransform, Source, Stage, Transform, source_of
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count, as_length
 from alfbuf.store.objects import is_text, present
@@ -39,6 +40,7 @@ class Pipeline:
     ) -> None:
         source = source_of({path: Column(leaf) for path, leaf in record.indices.items()})
         record = Record(record.pack(map(uncompressed, record.specs)))
+        stored = record.specs
         self._episodes, self._relabelling = episodes, None
         self._last: list[Map] = []
         self.needs_host = next(
@@ -55,6 +57,8 @@ class Pipeline:
                 raise needs_episodes(type(transform).__name__)
             transform.check_order(transforms[:index], episodes)
             stage = Stage(record, episodes, keeps_flags)
+            for earlier in transforms[:index]:
+                check_overlap(earlier, transform, stage)
             record = Record(transform.output_spec(record.spec, episodes))
             if isinstance(transform, PlannedTransform) and transform.is_as_planned():
                 source = transform.lower(source, stage)
@@ -62,6 +66,7 @@ class Pipeline:
             else:
                 record, source = own.lower(transform, source, stage, record)
             source = source_of({path: source(path) for path in record.paths})
+            _check_promise(transform, record, source, stored)
             behind, ahead = transform.reach(episodes)
             if not (behind >= 0 and ahead >= 0):
                 raise InvalidValueError(f"{transform!r} has a negative reach: {behind, ahead}")
@@ -121,6 +126,19 @@ class Pipeline:
         rule, chosen = Rule.of(window, self.before, self.after), select(self.output, fields)
         nodes = [self._nodes[leaf] for leaf in chosen.leaves]
         return Plan(chosen, nodes, window, rule, relabelling=self._relabelling, groups=count)
+
+
+def _check_promise(
+    transform: Transform, promised: Record, source: Source, stored: list[TensorSpec]
+) -> None:
+    """Outputs are allocated by `output_spec` and filled by the nodes, so the two must agree."""
+    for path, spec in zip(promised.paths, promised.specs, strict=True):
+        made = spec_of(source(path), stored)
+        if made is not None and (made.shape, made.dtype) != (spec.shape, spec.dtype):
+            raise ShapeError(
+                f"field {path!r}: the output_spec of {type(transform).__name__} promises {spec}, "
+                f"and it gives {made}"
+            )
 
 
 def _spec_of_a_row(batch: Nest) -> Nest:

@@ -23,7 +23,10 @@ from alfbuf.store.objects import as_objects
 
 
 def is_within(path: str, field: str) -> bool:
-    """Whether the leaf at `path` is `field` or a part of it."""
+    """Whether `path` is `field`, or begins with it and a dot.
+
+    That does not make it a part of `field`, which may be a leaf beside it. `Record.paths_in` knows.
+    """
     return not field or path == field or path.startswith(f"{field}.")
 
 
@@ -86,25 +89,42 @@ class Record:
             path = "" if path is None else str(path)
         if path not in self._parts:
             part = Record(nest.get_field(self.spec, path), path)
-            if part.paths and part.paths != [path]:
+            if part.paths != [path]:
                 self._require_together(path, part.paths)
             self._parts[path] = part
         return self._parts[path]
 
     def _require_together(self, field: str, paths: list[str]) -> None:
         """The engine takes a part for a run of leaves, and transforms for all that lie within."""
-        within, first = [p for p in self.paths if is_within(p, field)], self.indices[paths[0]]
+        within = [path for path in self.paths if is_within(path, field)]
+        first = self.indices[paths[0]] if paths else 0
         if not paths == within == self.paths[first : first + len(paths)]:
             raise FieldError(
                 f"field {field!r} is spread over {within}: nest them all, or give all dotted keys"
             )
 
+    def paths_in(self, field: str) -> list[str]:
+        """The paths of the leaves that `field` names, if any.
+
+        A leaf's path names that leaf alone: ``action.joint`` is no part of a leaf ``action``.
+        """
+        within = [path for path in self.paths if is_within(path, field)]
+        return self.part(field).paths if len(within) > 1 and field in self.indices else within
+
+    def spec_at(self, path: str) -> TensorSpec:
+        """The spec of the leaf at `path`."""
+        return self.specs[self.indices[path]]
+
+    def with_specs(self, changed: dict[str, TensorSpec]) -> Nest:
+        """The nested spec, with other specs for the leaves at some paths."""
+        return self.pack(map(changed.get, self.paths, self.specs))
+
     def shapes(self, field: str) -> list[Any]:
         """The path within `field`, the shape and the dtype of each of its leaves, if it has any."""
+        specs = {path: self.spec_at(path) for path in self.paths_in(field)}
         return [
             (path.removeprefix(field), spec.shape, spec if is_object(spec) else spec.dtype)
-            for path, spec in zip(self.paths, self.specs, strict=True)
-            if is_within(path, field)
+            for path, spec in specs.items()
         ]
 
     def are_alike(self, path: str, other: str) -> bool:
@@ -112,10 +132,11 @@ class Record:
         return [] != self.shapes(path) == self.shapes(other)
 
     def require_alike(self, path: str, other: str) -> None:
-        if self.part(path).shapes(path) != self.part(other).shapes(other):
+        one, another = self.part(path), self.part(other)
+        if self.shapes(path) != self.shapes(other):
             raise StructureError(
                 f"fields {path!r} and {other!r} must have the same spec, "
-                f"got {self.part(path).spec} and {self.part(other).spec}"
+                f"got {one.spec} and {another.spec}"
             )
 
     def flatten(self, values: Any) -> list[Any]:

@@ -21,4 +21,5 @@ Status find_anchors(Batch *batch);
 void draw_anchors(const Batch *batch, i64 from, i64 to, bool keeps_valid);
 void set_importance_weights(const Batch *batch);
 void locate_samples(const Batch *batch, Index index, const i64 *edits, i64 from, i64 to);
+bool pieces_fit(const Batch *batch, PyObject *arrays);
 void fill_samples(const void *batch, int64_t from, int64_t to);

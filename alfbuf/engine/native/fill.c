@@ -54,6 +54,43 @@ VECTORISED void locate_samples(const Batch *batch, const Index index, const i64 
     END_RECHECKED_READS;
 }
 
+/* Sets a ShapeError, and gives false. */
+static bool refuse_output(i64 output) {
+    PyObject *errors = PyImport_ImportModule("alfbuf.errors");
+    PyObject *kind = errors ? PyObject_GetAttrString(errors, "ShapeError") : NULL;
+    if (kind) PyErr_Format(kind, "output %lld does not have the size of what is read for it", output);
+    Py_XDECREF(kind);
+    Py_XDECREF(errors);
+    return false;
+}
+
+/* Whether one of `arrays` is exactly `count` items of `item_bytes`. If not, an exception is set. */
+static bool output_fits(PyObject *arrays, i64 output, i64 count, i64 item_bytes) {
+    static PyObject *nbytes;
+    if (!nbytes && !(nbytes = PyUnicode_InternFromString("nbytes"))) return false;
+    if (output >= Py_SIZE(arrays)) return refuse_output(output);
+    PyObject *number = PyObject_GetAttr(PySequence_Fast_GET_ITEM(arrays, output), nbytes);
+    if (!number) return false;
+    i64 bytes = PyLong_AsLongLong(number);
+    Py_DECREF(number);
+    i64 needed;
+    if (__builtin_mul_overflow(count, item_bytes, &needed)) return refuse_output(output);
+    return bytes == needed || refuse_output(output);
+}
+
+/* The fills below trust the pieces, so each is held against its output before anything is drawn. */
+bool pieces_fit(const Batch *batch, PyObject *arrays) {
+    const Program *program = batch->program;
+    for (i64 at = 0; at < program->piece_count; at++) {
+        const Piece *piece = &program->pieces[at];
+        if (piece->first_frame + piece->count > piece->frames) return refuse_output(piece->output);
+        i64 row_bytes = piece->frames * frame_bytes(piece, &batch->store->columns[piece->leaf]);
+        if (!output_fits(arrays, piece->output, batch->count * batch->width, row_bytes))
+            return false;
+    }
+    return true;
+}
+
 static void copy_pieces(const Batch *batch, const Piece *pieces, const Place *places, int count) {
     for (const Piece *piece = pieces; piece < pieces + pieces->alike; piece++)
         copy_out(batch->store->columns[piece->leaf], batch->outputs[piece->output], places, count);
@@ -93,8 +130,7 @@ static void fill_returns(const Batch *batch, const Piece piece, i64 from, i64 to
         for (i64 step = 0; step < steps_ahead; step++)
             __builtin_prefetch(row_of(&index, &rewards, coming->env, coming->position + step));
         if (at < from) continue;
-        char *output =
-            outputs + at * (piece.operation == SUM ? rewards.row_bytes : 4 << piece.is_double);
+        char *output = outputs + at * frame_bytes(&piece, &rewards);
         if (piece.operation == SUM)
             sum_rewards(&index, &rewards, &piece, &spans[at], gamma, output);
         else store_real(output, 0, piece.is_double, discount_of(&piece, &spans[at], gamma));
@@ -162,8 +198,11 @@ int gather(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     for (i64 at = 0; at < count; at++)
         if ((u64)envs[at] >= (u64)store->index.envs)
             return PyErr_SetString(PyExc_IndexError, "no such env"), -1;
-    for (i64 leaf = 0; leaf < job.leaf_count; leaf++)
-        bytes += rows * store->columns[job.leaves[leaf]].row_bytes;
+    for (i64 at = 0; at < job.leaf_count; at++) {
+        i64 row_bytes = store->columns[job.leaves[at]].row_bytes;
+        if (!output_fits(arguments[3], at, rows, row_bytes)) return -1;
+        bytes += rows * row_bytes;
+    }
     run_in_parts(gather_rows, &job, rows, bytes);
     if (arguments[4] == Py_None) return true;
     const i64 *edits = array_data(arguments[4]), *position = job.positions;

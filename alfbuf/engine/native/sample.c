@@ -121,6 +121,7 @@ static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments
     Batch batch;
     if (!open_batch(self, scratch, arguments[0], arguments[1], &batch)) return -1;
     if (!(batch.outputs = open_outputs(scratch, arguments[3]))) return -1;
+    if (!pieces_fit(&batch, arguments[3])) return -1;
     batch.spans = array_data(arguments[2]);
 
     if (!lock_take(store->lock)) return BUSY;

@@ -20,11 +20,12 @@ from alfbuf.replay.transforms.transform import (
     Stage,
     Transform,
     refuse_order,
+    with_axis,
     with_fields,
 )
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_integers
-from alfbuf.store.record import Record, is_within
+from alfbuf.store.record import Record
 
 IS_PAD = "is_pad"
 FURTHEST_OFFSET = 2**30
@@ -68,50 +69,42 @@ class Chunk(PlannedTransform):
         return max(-min(self.offsets), int(episodes.has_final_rows)), max(*self.offsets, 0)
 
     def output_spec(self, spec: Nest, episodes: Episodes) -> Nest:
-        Record(spec).part(self.field)
+        record = Record(spec)
         size = len(self.offsets)
-
-        def chunked(leaf: TensorSpec) -> TensorSpec:
-            return leaf.replace(shape=(size, *leaf.shape))
-
-        spec = nest.transform_nest(spec, self.field, lambda part: nest.map_structure(chunked, part))
+        spec = with_axis(record, record.part(self.field).paths, size)
         if not has_field(spec, IS_PAD):
             spec = with_fields(self, spec, {IS_PAD: {}})
         mask = TensorSpec((size,), torch.bool)
         return nest.transform_nest(spec, IS_PAD, lambda masks: _with(masks, self.field, mask))
 
     def lower(self, source: Source, stage: Stage) -> Source:
-        offsets, takes_last = tuple(self.offsets), not stage.episodes.has_final_rows
+        offsets = tuple(self.offsets)
+        takes_last = not stage.episodes.has_final_rows
+        own = set(stage.record.part(self.field).paths)
 
         def chunked(path: str) -> Node:
             if path == f"{IS_PAD}.{self.field}":
                 return Chunked(None, offsets, takes_last)
-            is_own = is_within(path, self.field)
-            return Chunked(source(path), offsets, takes_last) if is_own else source(path)
+            return Chunked(source(path), offsets, takes_last) if path in own else source(path)
 
         return chunked
 
     def check_followed_by(self, later: Transform, episodes: Episodes) -> None:
-        if isinstance(later, Chunk):
-            if self._overlaps(later.field):
-                raise InvalidValueError(f"{self.field!r} and {later.field!r} overlap: chunk one")
-        elif isinstance(later, NStep):
-            _, *roles = dataclasses.astuple(episodes)
-            if any(map(self._overlaps, roles)):
-                raise InvalidValueError(
-                    f"NStep needs {self.field!r} as it is, so it cannot be chunked. For a history "
-                    "of observations that reaches the next one, use FrameStack"
-                )
-        elif isinstance(later, PlannedTransform):
+        if isinstance(later, PlannedTransform) and not isinstance(later, Chunk | NStep):
             raise refuse_order(self, later, "it works on single steps")
-
-    def _overlaps(self, path: str | None) -> bool:
-        return path is not None and (is_within(path, self.field) or is_within(self.field, path))
 
 
 def _with(masks: Nest, path: str, mask: TensorSpec) -> Nest:
-    """Nested dicts, with `mask` at `path`."""
-    key, _, rest = path.partition(".")
-    if not isinstance(masks, dict) or (key in masks and not rest):
+    """Nested dicts, with `mask` at `path`.
+
+    A mask cannot be a dict too. So those of ``action`` and ``action.joint`` lie side by side.
+    """
+    if not isinstance(masks, dict) or isinstance(masks.get(path), TensorSpec):
         raise FieldError(f"Chunk adds to {IS_PAD!r}, which the record has already")
-    return masks | {key: _with(masks.get(key, {}), rest, mask) if rest else mask}
+    key, _, rest = path.partition(".")
+    inner = masks.get(key, {})
+    if not isinstance(inner, dict):
+        return masks | {path: mask}
+    if rest:
+        return masks | {key: _with(inner, rest, mask)}
+    return masks | {key: mask} | {f"{key}.{name}": item for name, item in inner.items()}

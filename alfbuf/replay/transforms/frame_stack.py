@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from typing import ClassVar
 
-from alfbuf import nest
 from alfbuf.engine.plan import Frames, Node
 from alfbuf.errors import InvalidValueError
 from alfbuf.limits import MAX_FRAMES
@@ -15,10 +14,11 @@ from alfbuf.replay.transforms.transform import (
     Source,
     Stage,
     check_next_observation,
+    next_paths,
+    with_axis,
 )
-from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count
-from alfbuf.store.record import Record, is_within
+from alfbuf.store.record import Record
 
 
 @dataclasses.dataclass
@@ -40,52 +40,47 @@ class FrameStack(PlannedTransform):
 
     def output_spec(self, spec: Nest, episodes: Episodes) -> Nest:
         record = Record(spec)
-        twin = episodes.next_path(self.field) if episodes.stores_next else None
-        for path in record.part(self.field).paths:
+        own = record.part(self.field).paths
+        twins = next_paths(record, episodes)
+        following = record.paths_in(episodes.next_observation)
+        for path in own:
             if path in (episodes.terminated, episodes.truncated):
                 raise InvalidValueError(f"FrameStack cannot stack the flag {path!r}")
-            successor = episodes.next_path(path) or path
-            is_stored = (
-                is_within(successor, episodes.next_observation) and successor in record.paths
-            )
-            if not episodes.stores_next and is_stored:
+            successor = twins.get(path, path)
+            if not episodes.stores_next and successor in following:
                 raise InvalidValueError(
                     f"FrameStack cannot stack the stored {successor!r} in this layout: "
                     "pass episodes='transitions', or leave the next observation to NStep"
                 )
-            if is_within(path, episodes.next_observation):
+            if path in following:
                 raise InvalidValueError(
                     f"FrameStack stacks {path!r} along with the observation: name that instead"
                 )
-            if episodes.stores_next and not twin and is_within(path, episodes.observation):
+            if episodes.stores_next and path in twins and not episodes.next_path(self.field):
                 raise InvalidValueError(
                     f"FrameStack({self.field!r}) would leave the next observation unstacked: "
                     f"list one for {episodes.observation!r}, and one for each other field"
                 )
-
-        def stacked(leaf: TensorSpec) -> TensorSpec:
-            return leaf.replace(shape=(self.size, *leaf.shape))
-
-        fields = [self.field]
-        if twin and any(is_within(path, twin) for path in record.paths):
+        if stored_twins := self._stored_twins(record, episodes):
             check_next_observation(record, episodes, self.field)
-            fields.append(twin)
-        for field in fields:
-            spec = nest.transform_nest(spec, field, lambda part: nest.map_structure(stacked, part))
-        return spec
+        return with_axis(record, [*own, *stored_twins], self.size)
 
     def lower(self, source: Source, stage: Stage) -> Source:
-        twin = stage.episodes.next_path(self.field) if stage.episodes.stores_next else None
         own = set(stage.record.part(self.field).paths)
+        stored_twins = self._stored_twins(stage.record, stage.episodes)
 
         def stacked(path: str) -> Node:
             if path in own:
                 return Frames(source(path), range(1 - self.size, 1))
-            if twin is None or not is_within(path, twin):
-                return source(path)
-            if self.field + path.removeprefix(twin) not in own:
-                return source(path)
-            earlier = source(self.field + path.removeprefix(twin))
-            return Frames(earlier, range(2 - self.size, 1), newest=source(path))
+            if path in stored_twins:
+                earlier = source(stored_twins[path])
+                return Frames(earlier, range(2 - self.size, 1), newest=source(path))
+            return source(path)
 
         return stacked
+
+    def _stored_twins(self, record: Record, episodes: Episodes) -> dict[str, str]:
+        """The leaves of a stored next observation to stack, each with that of the observation."""
+        twins = next_paths(record, episodes)
+        own = record.part(self.field).paths
+        return {twins[path]: path for path in own if twins.get(path) in record.indices}

@@ -11,7 +11,7 @@ from alfbuf.engine import interface as words
 from alfbuf.engine.plan import AtGoal, Computed, Node, Relabelled
 from alfbuf.engine.reading import HERE, Reading
 from alfbuf.errors import StructureError
-from alfbuf.replay.transforms.transform import Source, Stage
+from alfbuf.replay.transforms.transform import Source, Stage, next_paths
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_values
 from alfbuf.store.tensors import as_tensor, assign, is_host, repeat, take, to_device
@@ -36,6 +36,7 @@ class Goals:
     ) -> None:
         self._hindsight, self._fields, self._samplers = hindsight, fields, samplers
         self._source, self._record, self._episodes = source, stage.record, stage.episodes
+        self._twins = next_paths(stage.record, stage.episodes)
         self._shift = int(not stage.episodes.stores_next)
         self._desired, self._achieved = map(stage.record.part, next(iter(fields.items())))
         self._outcomes = [*map(self._following, self._achieved.paths)]
@@ -49,7 +50,7 @@ class Goals:
                     goal = Computed(functools.partial(self._with_sampled, leaf, goal))
                 self._goals[leaf] = goal
                 if not self._shift:
-                    self._goals[stage.episodes.next_path(leaf) or leaf] = goal
+                    self._goals[self._twins.get(leaf, leaf)] = goal
 
     def node(self, path: str) -> Node:
         if path in self._goals:
@@ -61,7 +62,7 @@ class Goals:
 
     def _following(self, path: str) -> Node:
         """The node that gives a leaf of a step's next observation, when read `_shift` rows on."""
-        return self._source(path if self._shift else self._episodes.next_path(path) or path)
+        return self._source(path if self._shift else self._twins[path])
 
     def _reached(self, reading: Reading, offsets: Array) -> list[torch.Tensor]:
         """The leaves of what the steps at `offsets` achieved, ``[N * k, *shape]``."""

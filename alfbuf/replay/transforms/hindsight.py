@@ -12,7 +12,6 @@ from alfbuf.engine import plan
 from alfbuf.errors import InvalidValueError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
-from alfbuf.replay.transforms.frame_stack import FrameStack
 from alfbuf.replay.transforms.goals import Goals
 from alfbuf.replay.transforms.returns import EpisodeReturn
 from alfbuf.replay.transforms.transform import (
@@ -21,11 +20,12 @@ from alfbuf.replay.transforms.transform import (
     Stage,
     Transform,
     check_next_observation,
+    next_paths,
     refuse_order,
 )
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_fraction, as_number
-from alfbuf.store.record import Record, is_within
+from alfbuf.store.record import Record
 
 GoalFunction: TypeAlias = Callable[[Any, Any], Any]
 Strategy: TypeAlias = str | Callable[[Any, Any, np.random.Generator], Any]
@@ -105,19 +105,21 @@ class Hindsight(PlannedTransform):
         record = Record(spec)
         if not isinstance(episodes.field(record, "reward").spec, TensorSpec):
             raise InvalidValueError(f"field {episodes.reward!r} must be one tensor")
+        twins = next_paths(record, episodes)
         for desired, achieved in self._fields.items():
             record.require_alike(desired, achieved)
             if desired == achieved:
                 raise InvalidValueError(f"{desired!r} cannot be both desired and achieved")
-            if not is_within(achieved, episodes.observation):
+            if not twins.keys() >= {*record.paths_in(achieved)}:
                 raise InvalidValueError(
                     f"the achieved goal {achieved!r} must be in the observation, "
                     f"{episodes.observation!r}, since its next value is needed"
                 )
             check_next_observation(record, episodes, achieved)
             check_next_observation(record, episodes, desired)
-            twin = None if episodes.stores_next else episodes.next_path(desired)
-            if twin and any(is_within(path, twin) for path in record.paths):
+            is_stored = any(twins.get(path) in record.indices for path in record.paths_in(desired))
+            if is_stored and not episodes.stores_next:
+                twin = episodes.next_path(desired)
                 raise InvalidValueError(
                     f"the stored {twin!r} would keep the old goal: pass episodes='transitions', "
                     "or leave the next observation to NStep"
@@ -126,16 +128,15 @@ class Hindsight(PlannedTransform):
 
     def check_order(self, before: Sequence[Transform], episodes: Episodes) -> None:
         super().check_order(before, episodes)
-        touched = [*self._fields, *self._fields.values(), episodes.reward]
         for earlier in before:
             if isinstance(earlier, Hindsight):
                 raise InvalidValueError("list Hindsight once: its strategy can be a weighted mix")
             if isinstance(earlier, EpisodeReturn):
                 raise refuse_order(earlier, self, "or the return would be that of the old goal")
-            if isinstance(earlier, FrameStack) and any(
-                is_within(path, earlier.field) or is_within(earlier.field, path) for path in touched
-            ):
-                raise refuse_order(earlier, self, "or reward_fn would get stacks of goals")
+
+    def fields_used(self, episodes: Episodes) -> list[str]:
+        """The fields that its functions get, or that it replaces."""
+        return [*self._fields, *self._fields.values(), episodes.reward]
 
     def check_followed_by(self, later: Transform, episodes: Episodes) -> None:
         if isinstance(later, EpisodeReturn) and episodes.layout == "no_final":

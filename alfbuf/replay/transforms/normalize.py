@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from alfbuf import nest
 from alfbuf.byte_specs import is_object
 from alfbuf.engine.plan import Computed, Node
 from alfbuf.engine.reading import Reading
@@ -27,6 +26,7 @@ from alfbuf.replay.transforms.transform import (
     Stage,
     Transform,
     check_next_observation,
+    next_paths,
     refuse_order,
 )
 from alfbuf.specs import TensorSpec
@@ -97,7 +97,7 @@ class Normalize(PlannedTransform):
                 raise DTypeError(f"Normalize cannot scale {path!r}, which is text or ragged")
             if dtype.is_complex or path in (episodes.terminated, episodes.truncated):
                 raise DTypeError(f"Normalize cannot scale {path!r}, a flag or a complex number")
-            if episodes.stores_next and is_within(path, episodes.next_observation):
+            if episodes.stores_next and path in record.paths_in(episodes.next_observation):
                 raise InvalidValueError(
                     f"Normalize scales {path!r} along with the observation: name only that"
                 )
@@ -114,8 +114,8 @@ class Normalize(PlannedTransform):
     def scaled_paths(self, record: Record, episodes: Episodes) -> dict[str, Place]:
         """The part of the statistics for each leaf, and for its next value, stored or not."""
         places = self.moments(record, episodes).places
-        twins = {episodes.next_path(path): place for path, place in places.items()}
-        return {path: place for path, place in (twins | places).items() if path}
+        twins = next_paths(record, episodes)
+        return {twins[path]: place for path, place in places.items() if path in twins} | places
 
     def entries_for(self, record: Record, episodes: Episodes, envs: int) -> dict[str, Entry]:
         return self.moments(record, episodes).entries(envs)
@@ -137,10 +137,11 @@ class Normalize(PlannedTransform):
 
     def output_spec(self, spec: Nest, episodes: Episodes) -> Nest:
         record = Record(spec)
+        scaled = {}
         for path in self.scaled_paths(record, episodes).keys() & record.indices.keys():
-            leaf = record.specs[record.indices[path]]
-            spec = nest.set_field(spec, path, TensorSpec(leaf.shape, scaled_dtype(leaf.dtype)))
-        return spec
+            leaf = record.spec_at(path)
+            scaled[path] = TensorSpec(leaf.shape, scaled_dtype(leaf.dtype))
+        return record.with_specs(scaled)
 
     def lower(self, source: Source, stage: Stage) -> Source:
         kept = self.moments(stage.record, stage.episodes)

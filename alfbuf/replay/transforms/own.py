@@ -14,10 +14,10 @@ from alfbuf import nest
 from alfbuf.engine.plan import Computed
 from alfbuf.engine.reading import HERE, Reading
 from alfbuf.errors import DTypeError, ShapeError
-from alfbuf.replay.transforms.transform import Rows, Source, Stage, Transform
+from alfbuf.replay.transforms.transform import Rows, Source, Stage, Transform, next_paths
 from alfbuf.store import tensors
 from alfbuf.store.inputs import as_integers
-from alfbuf.store.record import Record, is_within
+from alfbuf.store.record import Record
 from alfbuf.system.memory import Array
 
 
@@ -32,10 +32,13 @@ def lower(
         record = Record(nest.set_field(given.spec, following, given.part(observation).spec))
     has_twins = has_twins and record.are_alike(observation, following)
 
+    twins = next_paths(record, episodes) if has_twins else {}
+    originals = {twin: path for path, twin in twins.items()}
+
     def value(path: str, reading: Reading, offsets: Array) -> torch.Tensor:
         bound = reading.once(value, lambda: _Bound(transform, source, stage, reading))
-        if has_twins and is_within(path, following):
-            return bound.read_following(path, offsets, may_be_changed=record is given)
+        if path in originals:
+            return bound.read_following(path, originals[path], offsets, record is given)
         return bound.read(path, offsets)
 
     return record, lambda path: Computed(functools.partial(value, path))
@@ -58,6 +61,7 @@ class _Bound:
         self._last_read: Any = None
         self._newest: Array | None = None  # beyond these offsets, observations are next ones
         self._transform = transform
+        self._twins = next_paths(stage.record, stage.episodes)
 
     def _read(self, path: str, offsets: Array) -> torch.Tensor:
         reading, bind = self._reading, self._transform.bind
@@ -68,19 +72,21 @@ class _Bound:
         """A copy, since later steps write in place, which a tensor that is kept would not bear."""
         return _own_copy(path, self._read(path, offsets))
 
-    def read_following(self, path: str, offsets: Array, may_be_changed: bool) -> torch.Tensor:
-        rows, episodes = self._rows, self._rows.episodes
+    def read_following(
+        self, path: str, original: str, offsets: Array, may_be_changed: bool
+    ) -> torch.Tensor:
+        """A leaf of the stored next observation, whose path in the observation is `original`."""
+        rows = self._rows
         if may_be_changed:
             values = self._read(path, offsets)
             is_passed_on = values is self._last_read
             if not (is_passed_on and _have_same_bits(values, self._read_source(path, offsets))):
                 return _own_copy(path, values)
-        path = episodes.observation + path.removeprefix(episodes.next_observation)
         columns, last, parts = rows.clip(offsets).T[..., None], rows.last, []
         try:
             rows.last = last + 1
             for self._newest in columns:
-                parts.append(self.read(path, self._newest + 1))
+                parts.append(self.read(original, self._newest + 1))
         finally:
             rows.last, self._newest = last, None
         return tensors.concatenate(parts, 1)
@@ -92,7 +98,7 @@ class _Bound:
             if offsets.ndim != 2 or len(offsets) not in (1, count):
                 raise ShapeError(f"offsets are [{count}, k] or [1, k], got {offsets.shape}")
         values = reading.value(self._source(path), offsets)
-        if self._newest is not None and (twin := self._rows.episodes.next_path(path)):
+        if self._newest is not None and (twin := self._twins.get(path)):
             following = reading.value(self._source(twin), offsets - 1)
             values = tensors.assign(values, offsets > self._newest, following)
         self._last_read = values

@@ -19,6 +19,7 @@ from alfbuf.replay.transforms.transform import (
     Stage,
     Transform,
     check_next_observation,
+    next_paths,
     refuse_order,
     with_fields,
 )
@@ -63,18 +64,22 @@ class NStep(PlannedTransform):
         return nest.set_field(with_fields(self, spec, added), episodes.reward, total)
 
     def lower(self, source: Source, stage: Stage) -> Source:
-        episodes, steps = stage.episodes, _steps(self, self.n, source, stage)
+        episodes = stage.episodes
+        steps = _steps(self, self.n, source, stage)
+        if episodes.stores_next:
+            following = {path: path for path in stage.record.paths_in(episodes.next_observation)}
+        else:
+            following = {twin: path for path, twin in next_paths(stage.record, episodes).items()}
 
         def transition(path: str) -> Node:
             if path == episodes.reward:
                 return Sum(source(path), steps)
             if path == "discount":
                 return Discount(steps, _sum_spec(stage.record, episodes).dtype)
-            if not is_within(path, episodes.next_observation):
-                return source(path)
-            if not episodes.stores_next:
-                path = episodes.observation + path.removeprefix(episodes.next_observation)
-            return AfterSteps(source(path), steps, shift=int(not episodes.stores_next))
+            if path in following:
+                shift = int(not episodes.stores_next)
+                return AfterSteps(source(following[path]), steps, shift)
+            return source(path)
 
         return transition
 

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -69,7 +69,7 @@ class Rows:
             if not self.reading.window.final_rows:
                 raise InvalidValueError("in 'no_final', set reads_next = True on the transform")
             return read(path, offsets + 1)
-        return read(self.episodes.next_path(path) or path, offsets)
+        return read(next_paths(self.stage.record, self.episodes).get(path, path), offsets)
 
 
 class Transform(Part, abc.ABC):
@@ -164,11 +164,27 @@ def with_fields(transform: Transform, spec: Nest, fields: dict[str, Any]) -> Nes
     name = type(transform).__name__
     if not has_names(spec):
         raise StructureError(f"{name} adds {[*fields]}, so data_spec must be a dict or namedtuple")
+    if taken := [path for path in fields if has_field(spec, path)]:
+        raise FieldError(f"{name} adds {taken}, which the record has already")
     for path, field in fields.items():
-        if has_field(spec, path):
-            raise FieldError(f"{name} adds {[path]}, which the record has already")
         spec = add_field(spec, path, field)
     return spec
+
+
+def with_axis(record: Record, paths: Iterable[str], size: int) -> Nest:
+    """The record's spec, in which the leaves at `paths` have a new first axis."""
+    specs = {path: record.spec_at(path) for path in paths}
+    return record.with_specs(
+        {path: spec.replace(shape=(size, *spec.shape)) for path, spec in specs.items()}
+    )
+
+
+def next_paths(record: Record, episodes: Episodes) -> dict[str, str]:
+    """For each leaf of the observation, its path in the next observation, stored or not."""
+    return {
+        path: episodes.next_observation + path.removeprefix(episodes.observation)
+        for path in record.paths_in(episodes.observation)
+    }
 
 
 def check_next_observation(record: Record, episodes: Episodes, field: str) -> None:
@@ -176,5 +192,6 @@ def check_next_observation(record: Record, episodes: Episodes, field: str) -> No
     twin = episodes.next_path(field)
     if not episodes.stores_next or twin is None:
         return
-    episodes.field(record, "next_observation")
-    record.require_alike(field, twin)
+    if next_paths(record, episodes).keys() >= {*record.paths_in(field)}:
+        episodes.field(record, "next_observation")
+        record.require_alike(field, twin)

@@ -20,6 +20,12 @@ typedef struct {
     i64 limit, takes_last, gamma; /* As in Steps; `gamma` is the index of a setting. */
 } Piece;
 
+/* The size of one frame of the piece's output, given the column of its leaf. */
+INLINE i64 frame_bytes(const Piece *piece, const Column *column) {
+    if (piece->operation == IS_PAD) return 1;
+    return piece->operation == DISCOUNT ? 4 << piece->is_double : column->row_bytes;
+}
+
 INLINE i64 steps_taken(const Piece *piece, const Span *span) {
     return least(piece->takes_last ? span->to_last + 1 : span->steps_left, piece->limit);
 }

@@ -166,7 +166,9 @@ def hindsight_rows(bench: Bench) -> Iterator[Row]:
     )
     steps["observation"] = {k: steps.pop(k) for k in ("achieved_goal", "desired_goal", "state")}
     steps["truncated"][:, 3::50] = True
-    hindsight = Hindsight(lambda achieved, desired: -(achieved - desired).square().sum(-1))
+    hindsight = Hindsight(
+        lambda achieved, desired: -(achieved - desired).square().sum(-1), terminated_fn="keep"
+    )
     buffer = bench.filled(steps, episodes="next_step", transforms=[hindsight, NStep(1, GAMMA)])
     size = bench.batches[-1] // 4
     times = bench.time({OURS: lambda: buffer.get_batch(size)})

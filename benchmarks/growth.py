@@ -38,7 +38,7 @@ CASES: dict[str, tuple[Any, dict[str, Any]]] = {
     },
     "FrameStack": (lambda: {"transforms": [FrameStack("observation", 4)]}, {}),
     "NStep": (lambda: {"transforms": [NStep(3, GAMMA)]}, {}),
-    "Hindsight": (lambda: {"transforms": [Hindsight(goal_reward)]}, {}),
+    "Hindsight": (lambda: {"transforms": [Hindsight(goal_reward, terminated_fn="keep")]}, {}),
     "EpisodeReturn": (lambda: {"transforms": [EpisodeReturn(GAMMA)]}, {}),
 }
 

@@ -1,6 +1,7 @@
 """One kind of batch, from its plan to its tensors."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -22,15 +23,18 @@ from alfbuf.engine.interface import (
 )
 from alfbuf.engine.plan import Plan
 from alfbuf.engine.reading import HERE, OverrunError, Reading
-from alfbuf.errors import ShapeError
-from alfbuf.store.tensors import Blanks, as_array, assign, move_all
-from alfbuf.system.memory import Array
+from alfbuf.errors import NoSpaceError, ShapeError
+from alfbuf.store.inputs import as_count
+from alfbuf.store.tensors import Blanks, as_array, assign, dense_copy, move_all
+from alfbuf.system.forks import call_without_lost_threads
+from alfbuf.system.memory import Array, require_memory
 
 # A status; the leaves, if that is DONE; the picks; and the spans.
 Outcome: TypeAlias = tuple[int, list[torch.Tensor], Array, Array]
 
 _INT64 = np.dtype(np.int64)
 _TRIES_WITHOUT_LOCK = 2
+_UNCHECKED_BYTES = 2**26  # a smaller batch is made without asking how much memory is left
 
 
 def reshaped(outcome: Outcome, shape: tuple[int, ...]) -> Outcome:
@@ -57,7 +61,14 @@ class Batches:
         self.time = (plan.window.burn_in + plan.window.length,) if is_timed else ()
         self._blanks = Blanks([self.program.plan.record.specs[at] for at in self.program.filled])
         self._resolved = Blanks([plan.record.specs[at] for at in self.program.handles])
-        self._is_filled = len(self.program.filled) == len(plan.outputs) and not self.program.handles
+        self._needs_reading = (
+            len(self.program.filled) < len(plan.outputs)
+            or plan.terminated is not None
+            or plan.refuses_terminated
+        )
+        self._is_filled = not (self._needs_reading or self.program.handles)
+        self._sample_bytes = self._host_bytes_of_a_sample()
+        self._size_that_fits = _UNCHECKED_BYTES // self._sample_bytes
         self._pinned = pinned
 
     def make(self, size: int, mode: int, call: Callable[..., int], mend: int = REDRAW) -> Outcome:
@@ -65,6 +76,8 @@ class Batches:
 
         `mend` is the mode in which samples that a writer overran are read again.
         """
+        if size > self._size_that_fits:
+            self._require_memory(size)
         outer = (*self.groups, size, *self.time)
         picks = np.empty((*self.groups, size, PICK_WORDS), _INT64)
         spans = np.empty((*outer, SPAN_WORDS), _INT64)
@@ -91,6 +104,29 @@ class Batches:
         if attempt(False) == BUSY:
             self.engine.persist(attempt, None)
         return outcomes[0]
+
+    def _host_bytes_of_a_sample(self) -> int:
+        """For one anchor in each group: its picks, its spans and the outputs on the host."""
+        specs = [*self.program.plan.record.specs] if self.engine.store.on_host else []
+        specs += [self.plan.record.specs[at] for at in self.program.handles]
+        row_bytes = 8 * SPAN_WORDS + sum(spec.numel * spec.dtype.itemsize for spec in specs)
+        return self.plan.groups * (8 * PICK_WORDS + math.prod(self.time) * row_bytes)
+
+    def _require_memory(self, size: int) -> None:
+        """Reading the system's limits is slow, so a size that fitted once is not checked again."""
+        try:
+            require_memory(as_count("batch_size", size) * self._sample_bytes)
+        except NoSpaceError as error:
+            raise self._too_large(size, error) from None
+        self._size_that_fits = size
+
+    def _too_large(self, size: int, cause: Exception) -> NoSpaceError:
+        each = f"windows of {self.time[0]:,} rows" if self.time else "steps"
+        less = "batch_size, batch_length or burn_in" if self.time else "batch_size"
+        return NoSpaceError(
+            f"a batch of {self.plan.groups * size:,} {each} does not fit: {cause}. "
+            f"Pass a smaller {less}, or fewer fields"
+        )
 
     def _empty(self) -> Outcome:
         outer = (0, *self.time)
@@ -119,10 +155,12 @@ class Batches:
         self, picks: Array, spans: Array, filled: list[torch.Tensor]
     ) -> list[torch.Tensor]:
         leaves, program = filled, self.program
-        if len(filled) < len(self.plan.outputs):
+        if self._needs_reading:
             reading = Reading(self.engine, self.plan.window, picks, spans, self._pinned)
             with contextlib.closing(reading):
-                leaves = self._work_out(reading, spans.shape[:-1], filled)
+                leaves = call_without_lost_threads(
+                    self._work_out, reading, spans.shape[:-1], filled
+                )
         if not isinstance(self.engine, ByteEngine) or not program.handles:
             return leaves
         arrays, values = self._resolved.make(spans.shape[:-1], self._pinned)
@@ -139,12 +177,18 @@ class Batches:
         is_padded: bool = False,
     ) -> list[torch.Tensor]:
         plan = self.program.plan
+        if plan.refuses_terminated:
+            reading.refuse_terminated()
+        if plan.terminated is not None:
+            reading.end_episodes_at(plan.terminated)
         leaves = dict(zip(self.program.filled, filled, strict=True))
         for index, spec in enumerate(plan.record.specs):
             if index in leaves:
                 continue
             reading.reads_handles = self.program.handles.get(index, -1) >= 0
-            leaf = reading.value(plan.outputs[index], HERE)
+            node = plan.outputs[index]
+            is_known = node is plan.terminated
+            leaf = dense_copy(reading.kept(node)) if is_known else reading.value(node, HERE)
             wanted = (len(reading.spans), 1, *spec.shape)
             if leaf.shape != wanted or leaf.dtype is not spec.dtype:
                 raise ShapeError(

@@ -122,11 +122,13 @@ class Relabelling(NamedTuple):
 
     Attributes:
         thresholds: the running sum of the strategies' chances.
+        refuses_terminated: whether it is an error if an episode that terminated gets a goal.
     """
 
     fraction: Setting
     strategies: tuple[int, ...]
     thresholds: tuple[float, ...]
+    refuses_terminated: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -192,7 +194,7 @@ class Discount:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AfterSteps:
-    """`source`, `shift` rows on from the last of `steps`."""
+    """`source`, `shift` rows on from the last of `steps`. On a final row, at that row."""
 
     source: "Node"
     steps: Steps
@@ -234,6 +236,7 @@ class Plan(NamedTuple):
         record: the fields of one row of the batch.
         outputs: a node for each of its leaves.
         groups: into how many equal runs the envs are split, to draw a batch from each.
+        terminated: each row's flag, if a transform may change it. Episodes then end where it says.
     """
 
     record: Selection
@@ -243,6 +246,11 @@ class Plan(NamedTuple):
     choice: Choice = Choice()
     relabelling: Relabelling | None = None
     groups: int = 1
+    terminated: Node | None = None
+
+    @property
+    def refuses_terminated(self) -> bool:
+        return self.relabelling is not None and self.relabelling.refuses_terminated
 
 
 def spec_of(node: Node, stored: Sequence[TensorSpec]) -> TensorSpec | None:

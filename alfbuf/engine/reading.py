@@ -14,6 +14,7 @@ from alfbuf.byte_specs import is_object
 from alfbuf.engine import interface as words
 from alfbuf.engine import plan, randomness
 from alfbuf.engine.spans import choose_goals
+from alfbuf.errors import InvalidValueError
 from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
 from alfbuf.store.inputs import widen_bfloat16
@@ -24,6 +25,10 @@ T = TypeVar("T")
 HERE = np.zeros((1, 1), np.int64)
 HERE.flags.writeable = False
 _CHUNK = 2**18  # the most rewards to read at once
+SAY_WHAT_TERMINATES = (
+    "Pass terminated_fn(achieved, desired) if reaching a goal ends an episode, or "
+    'terminated_fn="keep" if endings have nothing to do with goals'
+)
 
 
 class OverrunError(BaseException):
@@ -140,6 +145,43 @@ class Reading:
         windows = self.spans.reshape(len(self.picks), -1, words.SPAN_WORDS)
         choose_goals(rule, self.picks[:, words.SEED], windows, self.window)
         self._marks, self._to_goal = self.spans.T[[words.MARKS, words.TO_GOAL]]
+        if rule.refuses_terminated:
+            self.refuse_terminated()
+
+    def refuse_terminated(self) -> None:
+        """Raises if an episode that terminated got a new goal."""
+        both = words.IS_RELABELLED | words.ENDS_TERMINATED
+        if (is_refused := self._marks & both == both).any():
+            row = int((is_refused * 1).argmax())
+            raise InvalidValueError(
+                f"Hindsight gave a new goal to the episode at position {int(self.positions[row])} "
+                f"of env {int(self.env_ids[row])}, which terminated, perhaps by reaching its old "
+                f"goal. {SAY_WHAT_TERMINATES}"
+            )
+
+    def end_episodes_at(self, terminated: plan.Node) -> None:
+        """Where this flag is set before an episode's last step, ends it there in `spans`.
+
+        That row is marked as the last, and the episode's later rows in its window as neither last
+        nor to be learned from.
+        """
+        was_last_step = (self.steps == 1) & self.marked(words.IS_CLOSED | words.ENDS_TERMINATED)
+        is_step = self.marked(words.IS_REAL) & (self.steps > 0)
+        ends = self._as_index(self.kept(terminated))[:, 0] & is_step & ~was_last_step
+        marks = self._marks | ends * words.IS_LAST
+        if (width := self.window.burn_in + self.window.length) > 1:
+            rows = self.numbers(range(len(ends)))
+            episode_starts = rows - self._least(-self.first, rows % width)
+            ends_before = (ends * 1).cumsum(0) - ends * 1
+            is_over = ends_before > ends_before[episode_starts]
+            marks = marks & ~(is_over * (words.IS_LEARNED | words.IS_LAST))
+        self.spans[:, words.MARKS] = marks
+
+    def objects(self, leaf: int, offsets: Array) -> Array:
+        """The bytes of a stored text or ragged leaf, as an array of objects ``[N, k]``."""
+        positions = self._here + self.clip(offsets)
+        found = read_rows(self.engine, [leaf], self.env_ids, positions, edits=self._edits)
+        return tensors.as_array(found[0])
 
     def once(self, key: Any, make: Callable[[], T]) -> T:
         """What `make` gave the first time that this batch was asked for `key`."""
@@ -182,8 +224,8 @@ class Reading:
                 discount = self._where(terminated | (count == 0), 0, powers)[:, None]
                 return self._as_real(discount, node.dtype)
             case plan.AfterSteps():
-                count = self._follow(node.steps, HERE)[0]
-                return self.value(node.source, count[:, None] + (node.shift - 1))
+                count = self._follow(node.steps, HERE)[0][:, None]
+                return self.value(node.source, (count + (node.shift - 1)) * (count > 0))
             case plan.AtGoal():
                 return self.value(node.source, self._to_goal[:, None] + node.shift)
             case plan.Relabelled():
@@ -219,8 +261,11 @@ class Reading:
         else:
             terminated = count < 0
             for ahead in self._chunks(count, steps):
-                flags = self._as_index(self.value(steps.terminated, self._from(start, ahead)))
-                flags = flags & (self.on_device(ahead) < count[:, None])
+                at = self._from(start, ahead)
+                read = (
+                    self.kept(steps.terminated) if at is HERE else self.value(steps.terminated, at)
+                )
+                flags = self._as_index(read) & (self.on_device(ahead) < count[:, None])
                 first = self.on_device(ahead)[0, 0] + (flags * 1).argmax(1)
                 has_flag = flags.any(1)
                 count, terminated = self._where(has_flag, first + 1, count), terminated | has_flag

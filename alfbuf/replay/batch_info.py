@@ -27,6 +27,9 @@ class BatchInfo:
         mask: true on the rows to learn from: not padding, burn-in or final rows.
         is_first: true on an episode's first row.
         is_last: true on a closed episode's last row, which is its final row if it has one.
+
+    If a transform terminates an episode early, as `Hindsight` can, `is_last` is true on that step,
+    and the mask is false on the episode's later rows in the window.
     """
 
     env_ids: torch.Tensor

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import Ragged, RaggedSpec, TextSpec, uncompressed
-from alfbuf.engine.plan import UNBOUNDED, Column, Plan, Rule, Window, spec_of
+from alfbuf.engine.plan import UNBOUNDED, Column, Node, Plan, Rule, Window, spec_of
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.nest.structure import Nest, children, is_nested, with_children
 from alfbuf.replay.episodes import Episodes, needs_episodes
 from alfbuf.replay.transforms import own
 from alfbuf.replay.transforms.map import Map
 from alfbuf.replay.transforms.overlaps import check_overlap
+from alfbuf.replay.transforms.returns import NStep
 from alfbuf.replay.transforms.transform import PlannedTransform, Source, Stage, Transform, source_of
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count, as_length
@@ -43,6 +44,7 @@ class Pipeline:
         stored = record.specs
         self._episodes, self._relabelling = episodes, None
         self._last: list[Map] = []
+        self._terminated: Node | None = None
         self.needs_host = next(
             (each for each in transforms if getattr(each, "needs_host", 0)), None
         )
@@ -60,11 +62,13 @@ class Pipeline:
             for earlier in transforms[:index]:
                 check_overlap(earlier, transform, stage)
             record = Record(transform.output_spec(record.spec, episodes))
+            may_end = not transform.keeps_flags
             if isinstance(transform, PlannedTransform) and transform.is_as_planned():
                 source = transform.lower(source, stage)
                 self._relabelling = transform.relabelling() or self._relabelling
             else:
                 record, source = own.lower(transform, source, stage, record)
+                may_end = True  # reading its flag in every batch also checks its `keeps_flags`
             source = source_of({path: source(path) for path in record.paths})
             _check_promise(transform, record, source, stored)
             behind, ahead = transform.reach(episodes)
@@ -72,6 +76,9 @@ class Pipeline:
                 raise InvalidValueError(f"{transform!r} has a negative reach: {behind, ahead}")
             before, after = before + behind, after + ahead
             keeps_flags = keeps_flags and transform.keeps_flags
+            # The flag that NStep gives is that of a later row, so it ends no episode at this one.
+            if may_end and not isinstance(transform, NStep) and own.has_flag(record, episodes):
+                self._terminated = source(episodes.terminated)
         self._final_rows = episodes is not None and (
             episodes.has_final_rows
             or (not episodes.stores_next and any(each.reads_next for each in transforms))
@@ -125,7 +132,15 @@ class Pipeline:
             raise InvalidValueError(f"groups={count} does not divide {envs} envs evenly")
         rule, chosen = Rule.of(window, self.before, self.after), select(self.output, fields)
         nodes = [self._nodes[leaf] for leaf in chosen.leaves]
-        return Plan(chosen, nodes, window, rule, relabelling=self._relabelling, groups=count)
+        return Plan(
+            chosen,
+            nodes,
+            window,
+            rule,
+            relabelling=self._relabelling,
+            groups=count,
+            terminated=self._terminated,
+        )
 
 
 def _check_promise(

@@ -25,6 +25,7 @@ from alfbuf.store.tensors import is_host, refuse_capture
 from alfbuf.system.memory import Array
 
 _KEPT_KINDS = 256
+_NEARBY = 4096  # how many rows to either side an error looks at for a valid anchor
 _NO_PICKS = np.empty((0, words.PICK_WORDS), np.int64)
 
 
@@ -105,11 +106,8 @@ class Sampler:
                 store.find_stored(env_ids, positions, may_be_gone=False)
                 store.refuse_dropped(env_ids, positions)
                 is_valid = are_valid(store, kind.plan.rule, env_ids, positions)
-            if not is_valid.all():
-                raise OutOfRangeError(
-                    f"position {positions[~is_valid][0]} of env {env_ids[~is_valid][0]} is not a "
-                    f"valid anchor: {self.needs(kind)}"
-                )
+                if not is_valid.all():
+                    raise self._no_anchor(kind, env_ids[~is_valid][0], positions[~is_valid][0])
         return outcome
 
     def masses(self, kind: Batches) -> Array:
@@ -161,6 +159,25 @@ class Sampler:
         return InvalidValueError(
             "every (priority + eps) ** alpha is too near 0 to draw by: lower alpha, or raise eps"
         )
+
+    def _no_anchor(self, kind: Batches, env: int, position: int) -> OutOfRangeError:
+        """Under the lock: why a stored row is not a valid anchor, and which one near it is."""
+        store, rule = self._engine.store, kind.plan.rule
+        reason = self.needs(kind)
+        if rule.must_be_step:
+            episode = store.index.extent(np.array([env]), np.array([position]), True)
+            if episode.has_final_row[0] and position == episode.stop[0] - 1:
+                reason = (
+                    "it is its episode's final row, which holds only an observation. Only a "
+                    "'cross' window of more than one row can begin there"
+                )
+        nearby = position + np.arange(-_NEARBY, _NEARBY)
+        valid = nearby[are_valid(store, rule, np.full_like(nearby, env), nearby)]
+        if len(valid):
+            reason += (
+                f". The nearest valid anchor is position {valid[abs(valid - position).argmin()]}"
+            )
+        return OutOfRangeError(f"position {position} of env {env} is not a valid anchor: {reason}")
 
     def _shortage(self, kind: Batches) -> NotEnoughDataError:
         store, plan = self._engine.store, kind.plan

@@ -109,7 +109,11 @@ def test_a_draw_with_no_anchor_is_masked_and_the_next_call_that_reads_back_raise
 
 FEATURES = {
     "frames": lambda: [FrameStack("observation", 3), Chunk("action", [-1, 0, 3]), NStep(3, 0.9)],
-    "returns": lambda: [Hindsight(closeness), EpisodeReturn(0.9), Chunk("reward", [0, 2])],
+    "returns": lambda: [
+        Hindsight(closeness, terminated_fn="keep"),
+        EpisodeReturn(0.9),
+        Chunk("reward", [0, 2]),
+    ],
     "hindsight": lambda: [Hindsight(closeness, terminated_fn=reached), NStep(2, 0.9)],
 }
 
@@ -161,6 +165,31 @@ def test_each_replay_of_a_graph_does_what_the_calls_would(place, features):
             wanted = learn(eager)
         torch.testing.assert_close(found, wanted)
     assert contents(graphed) == contents(eager)
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_hindsight_needs_to_know_what_terminates(place, sync):
+    buffer = ReplayBuffer(
+        *(STEP | {"observation": GOALS}, 1, 16),
+        episodes="same_step",
+        transforms=[Hindsight(closeness, fraction=1)],
+        device=place.device,
+        sync=sync,
+    )
+    step = nest.map_structure(lambda leaf: leaf.zeros(), buffer.data_spec)
+    buffer.add(step | {"terminated": True}, final_observation=step["observation"])
+    with pytest.raises(errors.InvalidValueError, match='terminated_fn="keep"'):
+        buffer.get_batch(4)
+
+
+def test_a_huge_batch_is_refused(place):
+    buffer = prioritized(place)
+    buffer.add_batch(step(place))
+    with pytest.raises(errors.InvalidValueError, match="batch_size must be at most"):
+        buffer.get_batch(2**70)
+    for size in (2**50, 2**62):
+        with pytest.raises(errors.NoSpaceError, match="smaller batch_size"):
+            buffer.get_batch(size)
 
 
 def test_what_cannot_be_captured_raises_during_the_capture(place):

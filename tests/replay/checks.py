@@ -184,7 +184,16 @@ class Pair(Operations):
         rows = self.model.window_at(*handle, window)
         zeros = None in rows and {path: np.zeros_like(v) for path, v in read(anchor).items()}
         values = stacked([read(row) if row else zeros for row in rows])
-        return values | self.marks(rows, window.burn_in)
+        marks, endings = (
+            self.marks(rows, window.burn_in),
+            self.model.early_endings(anchor.episode, goal),
+        )
+        if end := next((row for row in rows if row in endings), None):
+            for at, row in enumerate(rows):
+                if row and row.episode is end.episode and row.index >= end.index:
+                    marks["mask"][at] &= row is end
+                    marks["is_last"][at] = row is end
+        return values | marks
 
 
 def anchors_of(info):

@@ -162,6 +162,16 @@ class Model:
                 return transform.goals(anchor)
         return [None]
 
+    def early_endings(self, episode, goal):
+        """The steps on which an episode terminates under `goal`, before it was known to end."""
+        if goal is None:
+            return []
+        hindsight = next(each for each in self.transforms if isinstance(each, Hindsight))
+        rows = hindsight.apply(episode, [row.fields for row in episode.rows], goal)
+        has_ended = episode.is_closed or episode.steps[-1].fields["terminated"]
+        steps = episode.steps[:-1] if has_ended else episode.steps
+        return [step for step in steps if rows[step.index]["terminated"]]
+
     def transformed(self, episode, goal):
         rows = [dict(row.fields) for row in episode.rows]
         for transform in self.transforms:

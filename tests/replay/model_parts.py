@@ -133,6 +133,8 @@ class NStep:
         for first, row in enumerate(rows):
             total, count, discount = discounted(episode, rows, first, self.n, self.gamma)
             result.append(row | {"reward": total, "discount": discount if count else 0})
+            last = rows[first + max(count - 1, 0)]
+            result[-1] |= {flag: last[flag] for flag in ("terminated", "truncated")}
             for path in under("observation", row):
                 if not episode.has_final_rows:
                     following = rows[first + count - 1][f"next_{path}"]

@@ -35,7 +35,7 @@ def with_negative(batch):
 def real_part(part):
     if isinstance(part, model.Hindsight):
         mix = {model.goal_sampler if name == "sampler" else name: 1 for name in part.strategies}
-        ends = model.goal_ends if part.relabels_terminated else None
+        ends = model.goal_ends if part.relabels_terminated else "keep"
         return replay.Hindsight(model.goal_reward, mix, part.fraction, ends)
     if isinstance(part, model.Online):
         return replay.Online(real_part(part.base))

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from alfbuf import ReplayBuffer, nest, spec_like
+from alfbuf import RaggedSpec, ReplayBuffer, TensorSpec, TextSpec, nest, spec_like
 from alfbuf.envs import step_spec
 from alfbuf.errors import InvalidValueError
-from alfbuf.replay import EpisodeReturn, GoalEnvReward, Hindsight, NStep
-from tests.replay.helpers import assert_frequencies, distinct, episode
+from alfbuf.replay import EpisodeReturn, FrameStack, GoalEnvReward, Hindsight, NStep
+from tests.replay.helpers import NUMBER, STEP, assert_frequencies, distinct, episode
 
 STORED_GOAL, STORED_REWARD = -1, -5
 
@@ -92,10 +92,10 @@ def test_reaching_the_new_goal_ends_the_sum_and_the_bootstrap(layout):
     columns = [batch[name] for name in ("terminated", "reward", "discount", "discounted_return")]
     assert distinct(*goals_of(batch), following["achieved_goal"], *columns) == {
         (0, 1, 1, True, 1, 0, 1),
-        (0, 2, 2, False, 0.5, 0, 0.5),
+        (0, 2, 2, True, 0.5, 0, 0.5),
         (0, 3, 2, False, 0, 0.25, 0.25),
         (1, 2, 2, True, 1, 0, 1),
-        (1, 3, 3, False, 0.5, 0, 0.5),
+        (1, 3, 3, True, 0.5, 0, 0.5),
         (2, 3, 3, True, 1, 0, 1),
     }
 
@@ -118,6 +118,62 @@ def test_a_window_has_one_goal_and_another_episode_in_it_keeps_its_own():
         ((0, 1, 10), (2, 2, STORED_GOAL), (-1, 0, STORED_REWARD)),
         ((1, 10, 11), (STORED_GOAL, 12, 12), (STORED_REWARD, -1, 0)),
     }
+
+
+def first_goal(achieved, desired, rng):
+    return achieved
+
+
+@pytest.mark.parametrize("fields", [None, ["observation.achieved_goal"]])
+@pytest.mark.parametrize("later", [[], [NStep(2, 0.5)]], ids=repr)
+def test_a_window_ends_where_it_reaches_its_new_goal(twin, layout, later, fields):
+    hindsight = Hindsight(torch.eq, first_goal, 1, terminated_fn=torch.eq)
+    buffer = holding(layout, hindsight, *later, firsts=(0, 10))
+    _, info = buffer.read(0, 0, 6, fields=fields)
+    its_own = 3 if layout == "transitions" else 4  # the rows of the first episode
+    assert info.mask.tolist() == [True] + [False] * (its_own - 1) + [True] * (6 - its_own)
+    assert info.is_last.tolist() == [True, False, False, False, False, layout == "transitions"]
+    _, info = buffer.read(0, 1, 3, boundary="pad", burn_in=2, fields=fields)
+    assert info.mask.tolist() == info.is_last.tolist() == [False, False, True, False, False]
+    assert buffer.get_episode(0, 0, fields=fields)[1].mask.sum() == 1
+    assert buffer.read(0, 0, fields=fields)[1].is_last
+
+
+def ending_in_a_termination(hindsight):
+    buffer = holding("same_step", hindsight, NStep(1, 0.5))
+    steps = episode([7, 8], [0, 1]) | {"observation": plain_goals(np.array([7, 8]))}
+    buffer.add_episode(steps, final_observation=plain_goals(9))
+    return buffer
+
+
+class OwnBind(Hindsight):
+    def bind(self, read, rows, rng):
+        return super().bind(read, rows, rng)
+
+
+@pytest.mark.parametrize("fields", [None, ["terminated"]])
+@pytest.mark.parametrize("kind", [Hindsight, OwnBind])
+def test_a_termination_gets_no_new_goal_unless_its_cause_is_known(twin, kind, fields):
+    buffer = ending_in_a_termination(kind(torch.eq, fraction=1))
+    with pytest.raises(InvalidValueError, match=r'position 5 of env 0.*terminated_fn="keep"'):
+        buffer.read(0, 5, fields=fields)
+    with pytest.raises(InvalidValueError, match="terminated_fn"):
+        buffer.get_batch(100, fields=fields)
+    assert not buffer.read(0, [0, 1, 2], fields=fields)[0]["terminated"].any()
+    buffer.transforms[0].fraction = 0
+    assert buffer.read(0, 5, fields=fields)[0]["terminated"]
+
+
+def test_endings_that_have_nothing_to_do_with_goals_are_kept():
+    buffer = ending_in_a_termination(Hindsight(torch.eq, far_goal, 1, terminated_fn="keep"))
+    batch, _ = buffer.read(0, [4, 5])
+    assert goals_of(batch)[1].tolist() == [799, 899]
+    assert (batch["terminated"].tolist(), batch["discount"].tolist()) == ([False, True], [0.5, 0])
+
+
+def test_a_subclass_reads_its_anchors_goal_from_every_row_of_a_window(layout):
+    buffer = holding(layout, OwnBind(torch.eq, first_goal, 1))
+    assert goals_of(buffer.read(0, 1, 2, burn_in=1)[0])[1].tolist() == [2, 2, 2]
 
 
 def nested_goals(achieved):
@@ -219,3 +275,51 @@ def test_an_envs_compute_reward_is_found_through_its_wrappers():
     assert (batch["reward"] == 0).float().mean() == pytest.approx(0.228, abs=0.08)
     with pytest.raises(InvalidValueError, match="compute_reward"):
         GoalEnvReward(gymnasium.make("CartPole-v1"))
+
+
+class Costly(gymnasium.Env):
+    def compute_reward(self, achieved_goal, desired_goal, infos):
+        self.infos = infos
+        return (achieved_goal == desired_goal) - np.array([info.get("cost", 0) for info in infos])
+
+
+def with_infos(reward_fn, spec, infos, earlier=(), later=()):
+    """Two steps, of which the second reaches the final goal."""
+    spec = STEP | {"observation": {"achieved_goal": NUMBER, "desired_goal": NUMBER}} | spec
+    transforms = [*earlier, Hindsight(reward_fn, "final", 1), *later]
+    buffer = ReplayBuffer(spec, 1, episodes="same_step", transforms=transforms)
+    steps = episode([0, 1], ending="truncated") | {"observation": plain_goals(np.arange(2))}
+    buffer.add_episode(steps | infos, final_observation=plain_goals(2))
+    return buffer
+
+
+COST, COSTS = TensorSpec(()), [0.25, 0.5]
+
+
+@pytest.mark.parametrize("spec", [{"info": {"cost": COST}}, {"info.cost": COST}])
+def test_an_envs_compute_reward_gets_the_stored_infos(twin, spec):
+    parts = GoalEnvReward(Costly()), spec, {"info.cost": COSTS}
+    assert with_infos(*parts).read(0, [0, 1])[0]["reward"].tolist() == [-0.25, 0.5]
+    summed = with_infos(*parts, later=[NStep(2, 1)])
+    assert summed.read(0, [0, 1])[0]["reward"].tolist() == [0.25, 0.5]
+    with pytest.raises(InvalidValueError, match="Hindsight before FrameStack"):
+        with_infos(*parts, earlier=[FrameStack("info", 2)])
+
+
+def test_infos_may_have_another_path_and_hold_any_kind_of_field():
+    kinds = {"cost": TensorSpec((), "bfloat16"), "at": {"room": TextSpec()}, "hits": RaggedSpec(())}
+    infos = {"cost": COSTS, "at": {"room": ["hall", "attic"]}, "hits": [[1, 2], []]}
+    env = Costly()
+    buffer = with_infos(GoalEnvReward(env, "more"), {"more": kinds}, {"more": infos})
+    assert buffer.read(0, [1, 0])[0]["reward"].tolist() == [0.5, -0.25]
+    found = [(info["at"], info["hits"].tolist()) for info in env.infos]
+    assert found == [({"room": "attic"}, []), ({"room": "hall"}, [1, 2])]
+
+
+@pytest.mark.parametrize("path", ["cost", "info.time"])
+def test_an_info_that_the_reward_asks_for_must_be_stored(path):
+    stored = {path: COST}, {path: COSTS}
+    with pytest.raises(InvalidValueError, match=r"asks for 'cost'.*info=None"):
+        with_infos(GoalEnvReward(Costly()), *stored).get_batch(2)
+    buffer = with_infos(GoalEnvReward(Costly(), info=None), *stored)
+    assert buffer.read(0, [0, 1])[0]["reward"].tolist() == [0, 1]

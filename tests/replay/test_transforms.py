@@ -1,11 +1,13 @@
 """FrameStack, the returns and a user's transform, worked by hand; and what is refused."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 
 from alfbuf import ReplayBuffer, TensorSpec
-from alfbuf.errors import InvalidValueError, NotEnoughDataError
+from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError, ShapeError
 from alfbuf.replay import EpisodeReturn, Episodes, FrameStack, Hindsight, NStep, Transform
 from tests.conftest import use_tensor_storage
 from tests.replay.helpers import NUMBER, STEP, distinct, episode
@@ -90,6 +92,33 @@ def test_n_steps_shorten_at_an_end_but_never_in_an_open_episode(ending, last):
     }
 
 
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+@pytest.mark.parametrize("layout", ["next_step", "same_step", "transitions", "no_final"])
+def test_n_steps_have_the_flags_of_the_last_step_that_was_summed(twin, layout, ending):
+    spec, steps, final = STEP, episode([1, 2, 3, 4], ending=ending), None
+    if layout == "transitions":
+        spec = spec | {"next_observation": NUMBER}
+        steps["next_observation"] = [2, 3, 4, 5]
+    elif layout != "no_final":
+        final = 5
+    buffer = replay(NStep(3, 0.5), spec=spec, episodes=layout)
+    buffer.add_episode(steps, final_observation=final)
+    wanted = {
+        "terminated": [False] * 4,
+        "truncated": [False] * 4,
+        ending: [False, True, True, True],
+    }
+    if (layout, ending) == ("no_final", "truncated"):  # the last row serves as a final row
+        wanted[ending] = [False, False, False, True]
+    else:
+        singles, _ = buffer.read(0, [0, 1, 2, 3])
+        assert {flag: singles[flag].tolist() for flag in wanted} == wanted
+    window, _ = buffer.read(0, 0, 6, boundary="pad")
+    assert {flag: window[flag].tolist() for flag in wanted} == {
+        flag: [*values, False, False] for flag, values in wanted.items()
+    }
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.int8, torch.float16, torch.bfloat16, torch.float32, torch.float64]
 )
@@ -147,6 +176,65 @@ def test_n_steps_stop_where_a_users_transform_terminates():
         (2, -2, 3, 0),
         (3, 8, 4, 0.5),
     }
+
+
+def test_a_window_ends_where_a_users_transform_terminates():
+    buffer = replay(EndsOnLoss())
+    buffer.add_episode(episode([1, 2, 3], [4, -2, 8], "truncated"), final_observation=4)
+    _, info = buffer.read(0, 0, 4)
+    assert info.mask.tolist() == [True, True, False, False]
+    assert info.is_last.tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize("fields", [None, ["discount"]])
+def test_a_transform_that_changes_the_flag_that_it_says_it_keeps_is_named(fields):
+    class Careless(EndsOnLoss):
+        keeps_flags = True
+
+    buffer = replay(Careless(), NStep(3, 0.5))
+    buffer.add_episode(episode([1, 2, 3], [4, -2, 8], "truncated"), final_observation=4)
+    with pytest.raises(InvalidValueError, match=r"Careless changed 'terminated'.*keeps_flags"):
+        buffer.get_batch(100, fields=fields)
+
+
+class Shifted(Transform):
+    def __init__(self, shift, reach):
+        self.shift, self.declared = shift, reach
+
+    def reach(self, episodes):
+        return self.declared
+
+    def bind(self, read, rows, rng):
+        return lambda path, at: read(path, at + self.shift * (path == "reward"))
+
+
+@pytest.mark.parametrize("later", [[], [NStep(2, 1)], [FrameStack("reward", 2)]], ids=repr)
+@pytest.mark.parametrize(
+    ("shift", "declared", "needed"),
+    [(1, (0, 0), (0, 1)), (3, (5, 2), (5, 3)), (-2, (1, 9), (2, 9))],
+)
+def test_a_read_beyond_the_reach_raises_and_names_the_reach_that_works(
+    later, shift, declared, needed
+):
+    short, enough = (replay(Shifted(shift, reach), *later) for reach in (declared, needed))
+    unshifted = replay(*later)
+    for buffer in (short, enough, unshifted):
+        leave_open(buffer, episode(range(15), [2.0**at for at in range(15)], None))
+    with pytest.raises(OutOfRangeError, match=re.escape(f"must give at least {needed}")):
+        short.read(0, 3)
+    assert enough.read(0, 3)[0]["reward"].equal(unshifted.read(0, 3 + shift)[0]["reward"])
+
+
+@pytest.mark.parametrize("spoil", [torch.Tensor.half, lambda values: values[:1]])
+def test_a_transform_that_breaks_its_spec_is_named_though_a_later_one_would_hide_it(spoil):
+    class Spoiled(Transform):
+        def bind(self, read, rows, rng):
+            return lambda path, at: spoil(read(path, at)) if path == "reward" else read(path, at)
+
+    buffer = replay(Spoiled(), NStep(1, 1))
+    buffer.add_episode(episode([1, 2], [2049, 1]), final_observation=3)
+    with pytest.raises(ShapeError, match=r"'reward'.*Spoiled promises"):
+        buffer.get_batch(8)
 
 
 def test_a_users_transform_may_give_expanded_tensors():
@@ -257,6 +345,7 @@ def test_a_refused_combination_says_why_at_construction(transforms, options, mes
         (lambda: FrameStack("observation", 0), "size"),
         (lambda: Hindsight(None), "reward_fn"),
         (lambda: Hindsight(torch.eq, terminated_fn=True), "terminated_fn"),
+        (lambda: Hindsight(torch.eq, terminated_fn="drop"), "terminated_fn.*keep"),
         (lambda: Hindsight(torch.eq, "past"), "future.*past"),
         (lambda: Hindsight(torch.eq, {"future": 0}), "more than 0"),
         (lambda: Hindsight(torch.eq, {"future": -1}), "weight"),

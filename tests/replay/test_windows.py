@@ -2,9 +2,10 @@
 
 import pytest
 
-from alfbuf import ReplayBuffer
-from alfbuf.errors import InvalidValueError, NotEnoughDataError
+from alfbuf import ReplayBuffer, TensorSpec
+from alfbuf.errors import InvalidValueError, NoSpaceError, NotEnoughDataError, OutOfRangeError
 from alfbuf.replay import Prioritized, Recent, Uniform
+from alfbuf.system.available import installed_memory
 from tests.replay.helpers import NUMBER, STEP, distinct, episode, numbers
 
 pytestmark = pytest.mark.usefixtures("twin")
@@ -100,3 +101,58 @@ def test_a_refused_request_says_why(options, error, message):
     buffer.get_batch(1, 2)  # so that a request that is merely equal to this one is not let through
     with pytest.raises(error, match=message):
         buffer.get_batch(**{"batch_size": 1} | options)
+
+
+def one_episode(**options):
+    buffer = ReplayBuffer(STEP, 1, episodes="next_step", **options)
+    buffer.add_episode(episode([1, 2]), final_observation=3)
+    return buffer
+
+
+@pytest.mark.parametrize("window", [{}, {"batch_length": 4, "boundary": "pad"}])
+def test_a_read_at_a_final_row_says_so_and_names_an_anchor_that_works(window):
+    message = r"position 2 of env 0.*final row.*'cross' window.*nearest valid anchor is position 1"
+    with pytest.raises(OutOfRangeError, match=message):
+        one_episode().read(0, [0, 2], **window)
+
+
+def test_a_window_that_does_not_fit_names_an_anchor_that_works():
+    with pytest.raises(OutOfRangeError, match=r"of 3 rows.*nearest valid anchor is position 0"):
+        one_episode().read(0, 1, 3, boundary="within")
+
+
+PADDED = {"boundary": "pad", "batch_size": 2**10}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"batch_size": 2**70}, InvalidValueError, "batch_size must be at most"),
+        ({"batch_size": 2**62}, NoSpaceError, "smaller batch_size"),
+        ({"batch_size": 2**40, "groups": 1}, NoSpaceError, "smaller batch_size"),
+        (PADDED | {"batch_length": 2**30}, NoSpaceError, "1,073,741,824 rows.*batch_length"),
+        (PADDED | {"batch_length": 1, "burn_in": 2**30}, NoSpaceError, "burn_in"),
+        (PADDED | {"batch_length": 2**70}, InvalidValueError, "batch_length must be at most"),
+        (PADDED | {"batch_length": 1, "burn_in": 2**70}, InvalidValueError, "burn_in must be at"),
+        ({"batch_size": 1, "groups": 2**70}, InvalidValueError, "groups must be at most"),
+    ],
+)
+def test_a_huge_request_is_refused_and_draws_nothing(options, error, message):
+    buffer, untouched = one_episode(seed=0), one_episode(seed=0)
+    with pytest.raises(error, match=message):
+        buffer.get_batch(**options)
+    assert buffer.get_batch(50)[1].positions.equal(untouched.get_batch(50)[1].positions)
+
+
+def test_a_pass_takes_any_size_but_no_batch_that_memory_cannot_hold():
+    buffer = one_episode()
+    assert [len(info.mask) for _, info in buffer.batches(2**62)] == [2]
+    with pytest.raises(NoSpaceError, match="batch_length"):
+        buffer.read(0, [0] * 2**10, 2**30, boundary="pad")
+
+
+def test_outputs_that_fit_one_by_one_but_not_together_are_refused():
+    wide = TensorSpec((2**20,), "uint8")
+    buffer = ReplayBuffer([wide] * 8, 1, 1)
+    with pytest.raises(NoSpaceError, match="fewer fields"):
+        buffer.get_batch(installed_memory() // 2**22)

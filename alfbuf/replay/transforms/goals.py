@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from alfbuf.byte_specs import Ragged, is_object
 from alfbuf.engine import interface as words
 from alfbuf.engine.plan import AtGoal, Computed, Node, Relabelled
 from alfbuf.engine.reading import HERE, Reading
 from alfbuf.errors import StructureError
+from alfbuf.nest.structure import Nest
 from alfbuf.replay.transforms.transform import Source, Stage, next_paths
 from alfbuf.specs import TensorSpec
-from alfbuf.store.inputs import as_values
-from alfbuf.store.tensors import as_tensor, assign, is_host, repeat, take, to_device
+from alfbuf.store.inputs import as_values, widen_bfloat16
+from alfbuf.store.objects import present
+from alfbuf.store.record import Record
+from alfbuf.store.tensors import as_array, as_tensor, assign, is_host, repeat, take, to_device
 from alfbuf.system.memory import Array
 
 
@@ -23,6 +27,7 @@ class Goals:
 
     Args:
         fields: the achieved path for each desired one. The first is the goal itself.
+        info: the field whose rows `reward_fn` gets as a third argument, if the record has it.
         samplers: the user's functions among the strategies, by their indices there.
     """
 
@@ -30,6 +35,7 @@ class Goals:
         self,
         hindsight: Any,
         fields: dict[str, str],
+        info: str | None,
         samplers: dict[int, Any],
         source: Source,
         stage: Stage,
@@ -40,6 +46,8 @@ class Goals:
         self._shift = int(not stage.episodes.stores_next)
         self._desired, self._achieved = map(stage.record.part, next(iter(fields.items())))
         self._outcomes = [*map(self._following, self._achieved.paths)]
+        has_info = info is not None and stage.record.paths_in(info) not in ([], [info])
+        self._info = stage.record.part(info) if has_info else None
         self._goals: dict[str, Node] = {}
         for desired, achieved in fields.items():
             for leaf in stage.record.part(desired).paths:
@@ -55,7 +63,7 @@ class Goals:
     def node(self, path: str) -> Node:
         if path in self._goals:
             return Relabelled(self._source(path), self._goals[path])
-        is_flag = path == self._episodes.terminated and self._hindsight.terminated_fn is not None
+        is_flag = path == self._episodes.terminated and callable(self._hindsight.terminated_fn)
         if is_flag or path == self._episodes.reward:
             return Computed(functools.partial(self._judged, self._source(path), is_flag))
         return self._source(path)
@@ -69,6 +77,21 @@ class Goals:
         following = reading.on_device(offsets) + self._shift
         return [reading.value(node, following).flatten(0, 1) for node in self._outcomes]
 
+    def _infos(self, info: Record, reading: Reading, offsets: Array) -> list[Nest]:
+        """For each of the ``N * k`` steps at `offsets`, its info, with NumPy's values or text."""
+        columns: list[Any] = []
+        for path, spec in zip(info.paths, info.specs, strict=True):
+            if is_object(spec):
+                rows = reading.objects(reading.engine.store.record.indices[path], offsets).ravel()
+                values = present(spec, rows)
+            else:
+                values = reading.value(self._source(path), offsets).flatten(0, 1)
+            if isinstance(values, Ragged):
+                ends = as_array(values.lengths).cumsum()
+                values = np.split(_as_numbers(values.values), ends[:-1])
+            columns.append(_as_numbers(values) if isinstance(values, torch.Tensor) else values)
+        return [info.pack(leaves) for leaves in zip(*columns, strict=True)]
+
     def _judged(
         self, stored: Node, is_flag: bool, reading: Reading, offsets: Array
     ) -> torch.Tensor:
@@ -79,7 +102,10 @@ class Goals:
 
         def judge(goals: list[torch.Tensor]) -> torch.Tensor:
             reached = self._achieved.pack(self._reached(reading, offsets))
-            result = getattr(self._hindsight, name)(reached, self._desired.pack(goals))
+            arguments = [reached, self._desired.pack(goals)]
+            if self._info and not is_flag:
+                arguments.append(self._infos(self._info, reading, offsets))
+            result = getattr(self._hindsight, name)(*arguments)
             return _like(f"the result of {name}", result, values, values.shape[:2])
 
         paths, width = self._desired.paths, offsets.shape[1]
@@ -121,6 +147,11 @@ class Goals:
             for part in [self._record.part(field)]
             for leaf, values in zip(part.paths, part.flatten(result[field]), strict=True)
         }
+
+
+def _as_numbers(values: torch.Tensor) -> Array:
+    array = as_array(values)
+    return widen_bfloat16(array) if values.dtype is torch.bfloat16 else array
 
 
 def _like(name: str, result: Any, model: torch.Tensor, outer: tuple[int, ...]) -> torch.Tensor:

@@ -3,13 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
 from alfbuf import nest
 from alfbuf.engine import plan
-from alfbuf.errors import InvalidValueError
+from alfbuf.errors import FieldError, InvalidValueError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.transforms.goals import Goals
@@ -47,8 +47,10 @@ class Hindsight(PlannedTransform):
             ``sampler(achieved, desired, rng)`` that gives new goals from the anchors' own; or a
             dict from those to weights. With `extra_goals`, a sampler gives a dict by path.
         fraction: the share of anchors to relabel.
-        terminated_fn: like `reward_fn`, for the flag. Needed if reaching the goal ends an episode.
-            A stored termination that it does not give for the stored goal is kept.
+        terminated_fn: like `reward_fn`, for the flag, if reaching the goal ends an episode. A
+            stored termination that it does not give for the stored goal is kept. ``"keep"`` says
+            that endings have nothing to do with goals. With None, giving a new goal to an episode
+            that terminated raises.
         achieved_goal: the path of a field in the observation.
         desired_goal: the path of a field with the same spec.
         extra_goals: more fields to relabel from the same step: achieved paths by desired path.
@@ -57,7 +59,7 @@ class Hindsight(PlannedTransform):
     reward_fn: GoalFunction
     strategy: Strategy | Mapping[Strategy, float] = "future"
     fraction: float = 0.8
-    terminated_fn: GoalFunction | None = None
+    terminated_fn: GoalFunction | Literal["keep"] | None = None
     _: dataclasses.KW_ONLY
     achieved_goal: str = "observation.achieved_goal"
     desired_goal: str = "observation.desired_goal"
@@ -68,9 +70,12 @@ class Hindsight(PlannedTransform):
     ADJUSTABLE = ("fraction",)
 
     def __post_init__(self) -> None:
-        for name in ("reward_fn", "terminated_fn")[: 1 + (self.terminated_fn is not None)]:
-            if not callable(getattr(self, name)):
-                raise InvalidValueError(f"{name} must be callable, got {getattr(self, name)!r}")
+        if not callable(self.reward_fn):
+            raise InvalidValueError(f"reward_fn must be callable, got {self.reward_fn!r}")
+        if not (callable(self.terminated_fn) or self.terminated_fn in [None, "keep"]):
+            raise InvalidValueError(
+                f"terminated_fn must be callable, 'keep' or None, got {self.terminated_fn!r}"
+            )
         if not isinstance(self.extra_goals, Mapping | None):
             raise InvalidValueError(f"extra_goals must be a dict, got {self.extra_goals!r}")
         self._fields = {self.desired_goal: self.achieved_goal, **(self.extra_goals or {})}
@@ -89,7 +94,7 @@ class Hindsight(PlannedTransform):
 
     @property
     def keeps_flags(self) -> bool:  # type: ignore[override]
-        return self.terminated_fn is None
+        return not callable(self.terminated_fn)
 
     @property
     def needs_host(self) -> bool:
@@ -136,7 +141,13 @@ class Hindsight(PlannedTransform):
 
     def fields_used(self, episodes: Episodes) -> list[str]:
         """The fields that its functions get, or that it replaces."""
-        return [*self._fields, *self._fields.values(), episodes.reward]
+        fields = [*self._fields, *self._fields.values(), episodes.reward]
+        return fields if self._info is None else [*fields, self._info]
+
+    @property
+    def _info(self) -> str | None:
+        """The field that `reward_fn` takes beside the goals, if it is stored."""
+        return self.reward_fn.info if isinstance(self.reward_fn, GoalEnvReward) else None
 
     def check_followed_by(self, later: Transform, episodes: Episodes) -> None:
         if isinstance(later, EpisodeReturn) and episodes.layout == "no_final":
@@ -147,20 +158,33 @@ class Hindsight(PlannedTransform):
 
     def relabelling(self) -> plan.Relabelling:
         codes = [plan.BY_USER if callable(each) else _STRATEGIES[each] for each in self._strategies]
-        return plan.Relabelling(plan.Setting(self, "fraction"), (*codes,), (*self._thresholds,))
+        return plan.Relabelling(
+            plan.Setting(self, "fraction"),
+            (*codes,),
+            (*self._thresholds,),
+            refuses_terminated=self.terminated_fn is None,
+        )
 
     def lower(self, source: Source, stage: Stage) -> Source:
         samplers = {at: each for at, each in enumerate(self._strategies) if callable(each)}
-        return Goals(self, self._fields, samplers, source, stage).node
+        return Goals(self, self._fields, self._info, samplers, source, stage).node
 
 
 class GoalEnvReward:
     """A `reward_fn` for `Hindsight` that calls a gymnasium goal env's ``compute_reward``.
 
-    That gets batches of goals as NumPy arrays, and an array of empty infos.
+    That gets batches of goals as NumPy arrays, and an array of infos, with a dict for each step.
+
+    Args:
+        info: the path of the dict in which each row holds the info that came with its reward. If
+            ``compute_reward`` asks for a key that is not stored there, that raises. None says that
+            the rewards need no info, and gives empty dicts.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, info: str | None = "info") -> None:
+        if not (info is None or (isinstance(info, str) and info)):
+            raise FieldError(f"info: expected a path such as 'info', or None, got {info!r:.80}")
+        self.info = info
         try:
             self._compute_reward = env.get_wrapper_attr("compute_reward")
         except AttributeError:
@@ -168,7 +192,28 @@ class GoalEnvReward:
                 f"expected a single gymnasium env with compute_reward, got {env!r}"
             ) from None
 
-    def __call__(self, achieved: Nest, desired: Nest) -> Any:
+    def __call__(
+        self, achieved: Nest, desired: Nest, infos: Sequence[Mapping[str, Any]] | None = None
+    ) -> Any:
         goals = nest.map_structure(lambda leaf: leaf.numpy(force=True), (achieved, desired))
-        infos = np.array([{} for _ in range(nest.get_nest_batch_size(achieved))])
-        return self._compute_reward(*goals, infos)
+        if infos is None:
+            infos = [{}] * nest.get_nest_batch_size(achieved)
+        kind = dict if self.info is None else _StoredInfo
+        return self._compute_reward(*goals, np.array([kind(info) for info in infos]))
+
+
+class _StoredInfo(dict[str, Any]):
+    """An info that raises for a key that it lacks, since the env may have given one that counts."""
+
+    def __missing__(self, key: object) -> NoReturn:
+        raise InvalidValueError(
+            f"the env's compute_reward asks for {key!r} in a step's info, of which the buffer "
+            f"holds {[*self]}. Store it in each row, under the path that GoalEnvReward(env, "
+            "info=) names, by default 'info'. Or pass info=None if the rewards need none"
+        )
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or self.__missing__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key]

@@ -10,6 +10,7 @@ from alfbuf.errors import InvalidValueError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.transforms.transform import Read, Rows, Transform, refuse_order
+from alfbuf.system.forks import call_without_lost_threads
 
 
 def _as_function(name: str, value: Any) -> Any:
@@ -32,7 +33,7 @@ class Map(Transform):
     _CHECKS: ClassVar = {"fn": _as_function}
 
     def apply(self, batch: Nest) -> Nest:
-        result = self.fn(batch)
+        result = call_without_lost_threads(self.fn, batch)
         if result is None:
             raise InvalidValueError("Map's function gave None: it must return the batch")
         return result

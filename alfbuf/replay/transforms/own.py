@@ -6,19 +6,38 @@ itself, it is asked for the observation one row on, and is shown the stored next
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from alfbuf import nest
+from alfbuf.byte_specs import is_object
 from alfbuf.engine.plan import Computed
 from alfbuf.engine.reading import HERE, Reading
-from alfbuf.errors import DTypeError, ShapeError
-from alfbuf.replay.transforms.transform import Rows, Source, Stage, Transform, next_paths
+from alfbuf.errors import DTypeError, InvalidValueError, OutOfRangeError, ShapeError
+from alfbuf.replay.episodes import Episodes
+from alfbuf.replay.transforms.transform import (
+    PlannedTransform,
+    Rows,
+    Source,
+    Stage,
+    Transform,
+    next_paths,
+)
 from alfbuf.store import tensors
 from alfbuf.store.inputs import as_integers
 from alfbuf.store.record import Record
+from alfbuf.store.schema import HANDLE
 from alfbuf.system.memory import Array
+
+
+class _Promise(NamedTuple):
+    """What a transform has declared: its `output_spec`, its `reach` and `keeps_flags`."""
+
+    record: Record
+    behind: float
+    ahead: float
+    keeps_flag: bool
 
 
 def lower(
@@ -35,13 +54,25 @@ def lower(
     twins = next_paths(record, episodes) if has_twins else {}
     originals = {twin: path for path, twin in twins.items()}
 
+    promise = _Promise(record, *transform.reach(episodes), _keeps_flag(transform, stage, record))
+
     def value(path: str, reading: Reading, offsets: Array) -> torch.Tensor:
-        bound = reading.once(value, lambda: _Bound(transform, source, stage, reading))
+        bound = reading.once(value, lambda: _Bound(transform, source, stage, promise, reading))
         if path in originals:
             return bound.read_following(path, originals[path], offsets, record is given)
         return bound.read(path, offsets)
 
     return record, lambda path: Computed(functools.partial(value, path))
+
+
+def has_flag(record: Record, episodes: Episodes) -> bool:
+    """Whether `terminated` is still there, as one bool."""
+    return record.shapes(episodes.terminated) == [("", (), torch.bool)]
+
+
+def _keeps_flag(transform: Transform, stage: Stage, after: Record) -> bool:
+    episodes = stage.episodes
+    return transform.keeps_flags and has_flag(stage.record, episodes) and has_flag(after, episodes)
 
 
 def _lacks_change(before: Record, after: Record, observation: str, following: str) -> bool:
@@ -51,26 +82,58 @@ def _lacks_change(before: Record, after: Record, observation: str, following: st
 
 
 class _Bound:
-    """A transform that is bound to one batch."""
+    """A transform that is bound to one batch, and held to its promise."""
 
     def __init__(
-        self, transform: Transform, source: Source, stage: Stage, reading: Reading
+        self,
+        transform: Transform,
+        source: Source,
+        stage: Stage,
+        promise: _Promise,
+        reading: Reading,
     ) -> None:
         stage = stage._replace(keeps_flags=stage.keeps_flags and transform.keeps_flags)
-        self._source, self._reading, self._rows = source, reading, Rows(reading, stage)
+        self._source = source
+        self._reading = reading
+        self._rows = Rows(reading, stage)
+        self._promise = promise
+        self._name = type(transform).__name__
+        self._twins = next_paths(stage.record, stage.episodes)
         self._last_read: Any = None
         self._newest: Array | None = None  # beyond these offsets, observations are next ones
+        self._asked = HERE  # the offsets at which the transform is being read
+        # A window's rows all read the goal of its anchor.
+        has_goals = isinstance(transform, PlannedTransform) and transform.relabelling() is not None
+        self._to_anchor = self._rows.width - 1 if has_goals else 0
         self._transform = transform
-        self._twins = next_paths(stage.record, stage.episodes)
 
     def _read(self, path: str, offsets: Array) -> torch.Tensor:
         reading, bind = self._reading, self._transform.bind
-        read = reading.once(self, lambda: bind(self._read_source, self._rows, reading.rng))
-        return read(path, offsets)
+        # The reading keeps it. Here it would make a cycle, which would keep the store open.
+        read = reading.once(self, lambda: bind(self._read_in_reach, self._rows, reading.rng))
+        self._asked = offsets
+        values = read(path, offsets)
+        if not isinstance(values, torch.Tensor):
+            raise DTypeError(f"field {path!r}: {self._name} gave {type(values)}, not a tensor")
+        spec = self._promise.record.spec_at(path)
+        shape, dtype = (len(self._rows.positions), offsets.shape[1], *spec.shape), spec.dtype
+        if is_object(spec):  # which passes through as a handle
+            shape, dtype = shape + HANDLE.shape, HANDLE.dtype
+        if values.shape != shape or values.dtype is not dtype:
+            raise ShapeError(
+                f"field {path!r}: the output_spec of {self._name} promises {dtype} of shape "
+                f"{shape}, and it gave {values.dtype} of shape {tuple(values.shape)}"
+            )
+        is_kept = self._promise.keeps_flag and path == self._rows.episodes.terminated
+        if is_kept and not _have_same_bits(values, reading.value(self._source(path), offsets)):
+            raise InvalidValueError(
+                f"{self._name} changed {path!r}, so it must have keeps_flags = False"
+            )
+        return values
 
     def read(self, path: str, offsets: Array) -> torch.Tensor:
         """A copy, since later steps write in place, which a tensor that is kept would not bear."""
-        return _own_copy(path, self._read(path, offsets))
+        return tensors.dense_copy(self._read(path, offsets))
 
     def read_following(
         self, path: str, original: str, offsets: Array, may_be_changed: bool
@@ -81,7 +144,7 @@ class _Bound:
             values = self._read(path, offsets)
             is_passed_on = values is self._last_read
             if not (is_passed_on and _have_same_bits(values, self._read_source(path, offsets))):
-                return _own_copy(path, values)
+                return tensors.dense_copy(values)
         columns, last, parts = rows.clip(offsets).T[..., None], rows.last, []
         try:
             rows.last = last + 1
@@ -91,12 +154,31 @@ class _Bound:
             rows.last, self._newest = last, None
         return tensors.concatenate(parts, 1)
 
-    def _read_source(self, path: str, offsets: Array) -> torch.Tensor:
-        reading, count = self._reading, len(self._rows.positions)
+    def _read_in_reach(self, path: str, offsets: Array) -> torch.Tensor:
+        """The `read` that the transform gets."""
         if offsets is not HERE:
-            offsets = as_integers("offsets", offsets)
+            offsets, count = as_integers("offsets", offsets), len(self._rows.positions)
             if offsets.ndim != 2 or len(offsets) not in (1, count):
                 raise ShapeError(f"offsets are [{count}, k] or [1, k], got {offsets.shape}")
+            if offsets is not self._asked:
+                self._check_reach(path, offsets)
+        return self._read_source(path, offsets)
+
+    def _check_reach(self, path: str, offsets: Array) -> None:
+        """A row that is out of reach may not be stored yet, or any more."""
+        (lowest, highest), (low, high) = _range_of(offsets), _range_of(self._asked)
+        behind = low - lowest - self._to_anchor
+        ahead = highest - high - self._to_anchor
+        declared = self._promise.behind, self._promise.ahead
+        if behind > declared[0] or ahead > declared[1]:
+            needed = max(behind, declared[0]), max(ahead, declared[1])
+            raise OutOfRangeError(
+                f"{self._name} read {path!r} beyond its reach of {declared} rows behind and ahead: "
+                f"its reach() must give at least {needed}"
+            )
+
+    def _read_source(self, path: str, offsets: Array) -> torch.Tensor:
+        reading = self._reading
         values = reading.value(self._source(path), offsets)
         if self._newest is not None and (twin := self._twins.get(path)):
             following = reading.value(self._source(twin), offsets - 1)
@@ -105,10 +187,12 @@ class _Bound:
         return values
 
 
-def _own_copy(path: str, values: Any) -> torch.Tensor:
-    if not isinstance(values, torch.Tensor):
-        raise DTypeError(f"field {path!r}: a transform gave {type(values)}, not a tensor")
-    return tensors.dense_copy(values)
+def _range_of(offsets: Array) -> tuple[int, int]:
+    """The lowest and the highest of some offsets and 0."""
+    if offsets is HERE or not offsets.size:
+        return 0, 0
+    # These take a third of the time of `min` and `max`.
+    return min(offsets.item(offsets.argmin()), 0), max(offsets.item(offsets.argmax()), 0)
 
 
 def _have_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -33,14 +33,14 @@ class NStep(PlannedTransform):
     """Transitions over up to `n` steps, fewer at an episode's end. Only `Map` may follow it.
 
     It replaces the reward with the discounted sum, and adds the next observation and
-    ``discount``: ``gamma ** steps``, or 0 after a termination. The flags stay those of the first
-    step, so bootstrap with ``discount``. Both numbers are float32, or float64 if the reward is.
+    ``discount``: ``gamma ** steps``, or 0 after a termination. Both numbers are float32, or float64
+    if the reward is. ``terminated`` and ``truncated`` are those of the last step that was summed.
     """
 
     n: int
     gamma: float
 
-    keeps_flags = reads_next = True
+    reads_next = True
     _CHECKS: ClassVar = {"n": as_length, "gamma": as_fraction}
     ADJUSTABLE = ("gamma",)
 
@@ -76,6 +76,8 @@ class NStep(PlannedTransform):
                 return Sum(source(path), steps)
             if path == "discount":
                 return Discount(steps, _sum_spec(stage.record, episodes).dtype)
+            if path in (episodes.terminated, episodes.truncated) and self.n > 1:
+                return AfterSteps(source(path), steps, shift=0)
             if path in following:
                 shift = int(not episodes.stores_next)
                 return AfterSteps(source(following[path]), steps, shift)

@@ -77,7 +77,7 @@ class Transform(Part, abc.ABC):
 
     Attributes:
         keeps_flags: set it to True if the transform never changes `terminated`. Later ones then
-            need not read that field.
+            need not read that field. A batch in which it does change raises.
         reads_next: set it to True if it needs a step's next observation. In ``"no_final"``, rows
             that lack one are then no anchors.
     """
@@ -94,7 +94,7 @@ class Transform(Part, abc.ABC):
         """The most rows behind and ahead of a row that it reads; `math.inf` for a whole episode.
 
         An anchor is valid only if that much is stored, or its episode's edge is. The reaches of
-        a buffer's transforms add up.
+        a buffer's transforms add up. A read beyond it raises.
         """
         return 0, 0
 

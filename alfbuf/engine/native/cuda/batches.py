@@ -10,8 +10,9 @@ from alfbuf.engine import interface as words
 from alfbuf.engine.batches import Batches, Outcome
 from alfbuf.engine.native.cuda.driver import CudaEngine, Turn
 from alfbuf.engine.plan import Plan, Setting
-from alfbuf.engine.reading import HERE, Reading
-from alfbuf.errors import AlfbufError
+from alfbuf.engine.reading import HERE, SAY_WHAT_TERMINATES, Reading
+from alfbuf.errors import AlfbufError, InvalidValueError
+from alfbuf.store.inputs import as_count
 from alfbuf.store.tensors import as_array, to_device
 from alfbuf.system.memory import Array
 
@@ -49,7 +50,13 @@ class GpuBatches(Batches):
     def _make(
         self, turn: Turn, size: int, given: torch.Tensor | None
     ) -> tuple[AlfbufError | None, list[torch.Tensor], list[torch.Tensor]]:
-        device, anchors = self.engine.store.device, (*self.groups, size)
+        if turn.is_deferred and self.plan.refuses_terminated:
+            raise InvalidValueError(
+                "a call that reads nothing back from the GPU cannot check that Hindsight meets no "
+                f"termination. {SAY_WHAT_TERMINATES}"
+            )
+        device = self.engine.store.device
+        anchors = (*self.groups, as_count("batch_size", size))
         rows = anchors + self.time
         shapes = [
             (*anchors, words.PICK_WORDS),
@@ -58,8 +65,17 @@ class GpuBatches(Batches):
             *[rows] * 3,
         ]
         dtypes = [torch.int64, torch.int64, *_INFO_DTYPES]
-        own = [torch.empty(s, dtype=d, device=device) for s, d in zip(shapes, dtypes, strict=True)]
-        leaves = [torch.empty(rows + s.shape, dtype=s.dtype, device=device) for s in self._specs]
+        try:
+            own = [
+                torch.empty(shape, dtype=dtype, device=device)
+                for shape, dtype in zip(shapes, dtypes, strict=True)
+            ]
+            leaves = [
+                torch.empty(rows + spec.shape, dtype=spec.dtype, device=device)
+                for spec in self._specs
+            ]
+        except RuntimeError as error:
+            raise self._too_large(size, error) from None
         fault = self.engine.make_batch(turn, self.program, size, given, own + leaves)
         if not (fault or self._is_filled):
             kind = Reading if self._needs_host else GpuReading
@@ -68,7 +84,17 @@ class GpuBatches(Batches):
                 kind(self.engine, self.plan.window, found[0], found[1], False)
             ) as reading:
                 leaves = self._work_out(reading, rows, leaves, is_padded=turn.is_deferred)
+                if self.plan.terminated is not None:
+                    _set_marks(own, to_device(reading.spans[:, words.MARKS], device).view(rows))
         return fault, leaves, own
+
+
+def _set_marks(own: list[torch.Tensor], marks: torch.Tensor) -> None:
+    """Replaces the marks in the spans, and what the kernel made of them."""
+    _, spans, *_, mask, _, is_last = own
+    spans[..., words.MARKS] = marks
+    mask.copy_(marks & words.IS_LEARNED != 0)
+    is_last.copy_(marks & words.IS_LAST != 0)
 
 
 class GpuReading(Reading):

@@ -42,10 +42,11 @@ INLINE void mark_padding(const Piece *piece, const Span *span, char *row) {
 
 /* Offsets stop at the edges of the row's episode. */
 INLINE i64 position_of_frame(const Piece *piece, const Span *span, i64 frame) {
-    i64 origin = piece->origin == FROM_STEPS  ? steps_taken(piece, span) - 1
-                 : piece->origin == FROM_GOAL ? span->to_goal
-                                              : 0;
-    i64 start = clamp(origin + piece->shift, span->to_first, span->to_last);
+    i64 start = piece->shift;
+    if (piece->origin == FROM_GOAL) start += span->to_goal;
+    /* A final row has no last step, and stands in for it. */
+    if (piece->origin == FROM_STEPS) start = most(start + steps_taken(piece, span) - 1, 0);
+    start = clamp(start, span->to_first, span->to_last);
     i64 offset = start + piece->first + frame * piece->stride;
     return span->position + most(least(offset, last_offset(piece, span)), span->to_first);
 }

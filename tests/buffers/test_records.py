@@ -187,7 +187,7 @@ def test_hindsight_relabels_flat_keys():
         return flat_step(time, **{"observation.goal": -1.0})
 
     paths = {"achieved_goal": "observation.state", "desired_goal": "observation.goal"}
-    transforms = [Hindsight(lambda got, goal: got - goal, "final", 1, **paths), NStep(1, 1)]
+    transforms = [Hindsight(lambda got, goal: got - goal, "final", 1, "keep", **paths), NStep(1, 1)]
     buffer = ReplayBuffer(
         spec_like(row(0)), 1, episodes=flat_episodes("next_step"), transforms=transforms
     )

@@ -52,7 +52,10 @@ def resume(request, tmp_path):
 GOAL = TensorSpec((2,))
 SPEC = {"observation": {"achieved_goal": GOAL, "desired_goal": GOAL}, "reward": TensorSpec(())}
 SPEC |= {"terminated": FLAG, "truncated": FLAG}
-GOALS = [Hindsight(lambda achieved, desired: -(achieved - desired).abs().sum(-1)), NStep(2, 0.9)]
+GOALS = [
+    Hindsight(lambda achieved, desired: -(achieved - desired).abs().sum(-1), terminated_fn="keep"),
+    NStep(2, 0.9),
+]
 SETUPS = {
     "uniform windows": ({}, {"batch_length": 3, "boundary": "within"}),
     "prioritized": (

@@ -36,7 +36,9 @@ FEATURES = {
     "prioritized n-step": lambda: {"selector": Prioritized(), "transforms": [NStep(3, 0.9)]},
     "frames": lambda: {"transforms": [FrameStack("observation", 3), NStep(2, 0.9)]},
     "returns": lambda: {"transforms": [EpisodeReturn(0.9)]},
-    "hindsight": lambda: {"transforms": [Hindsight(closeness), NStep(2, 0.9)]},
+    "hindsight": lambda: {
+        "transforms": [Hindsight(closeness, terminated_fn="keep"), NStep(2, 0.9)]
+    },
     "hindsight that terminates": lambda: {
         "transforms": [Hindsight(closeness, terminated_fn=reached), NStep(2, 0.9)]
     },

@@ -48,7 +48,7 @@ def parts(layout):
         transforms = [EpisodeReturn(0.75), NStep(1, 0.5)]
         twins = [model_parts.EpisodeReturn(0.75), model_parts.NStep(1, 0.5)]
     else:
-        transforms = [Hindsight(model_parts.goal_reward, "final", fraction=1), NStep(2, 0.5)]
+        transforms = [Hindsight(model_parts.goal_reward, "final", 1, "keep"), NStep(2, 0.5)]
         twins = [model_parts.Hindsight(("final",), 1, False), model_parts.NStep(2, 0.5)]
     return {"selector": selector, "transforms": transforms}, (twin, twins)
 

@@ -77,7 +77,7 @@ class Batches:
         `mend` is the mode in which samples that a writer overran are read again.
         """
         if size > self._size_that_fits:
-            self._require_memory(size)
+            self.require_memory(size)
         outer = (*self.groups, size, *self.time)
         picks = np.empty((*self.groups, size, PICK_WORDS), _INT64)
         spans = np.empty((*outer, SPAN_WORDS), _INT64)
@@ -112,13 +112,16 @@ class Batches:
         row_bytes = 8 * SPAN_WORDS + sum(spec.numel * spec.dtype.itemsize for spec in specs)
         return self.plan.groups * (8 * PICK_WORDS + math.prod(self.time) * row_bytes)
 
-    def _require_memory(self, size: int) -> None:
-        """Reading the system's limits is slow, so a size that fitted once is not checked again."""
+    def require_memory(self, size: int) -> None:
+        """Raises unless memory can hold a batch of `size`.
+
+        Reading the system's limits is slow, so `make` does not ask again for a size that fitted.
+        """
         try:
             require_memory(as_count("batch_size", size) * self._sample_bytes)
         except NoSpaceError as error:
             raise self._too_large(size, error) from None
-        self._size_that_fits = size
+        self._size_that_fits = max(self._size_that_fits, size)
 
     def _too_large(self, size: int, cause: Exception) -> NoSpaceError:
         each = f"windows of {self.time[0]:,} rows" if self.time else "steps"

@@ -224,13 +224,22 @@ class Reading:
                 discount = self._where(terminated | (count == 0), 0, powers)[:, None]
                 return self._as_real(discount, node.dtype)
             case plan.AfterSteps():
-                count = self._follow(node.steps, HERE)[0][:, None]
-                return self.value(node.source, (count + (node.shift - 1)) * (count > 0))
+                return self._after_steps(node)
             case plan.AtGoal():
                 return self.value(node.source, self._to_goal[:, None] + node.shift)
             case plan.Relabelled():
                 goals, stored = self.kept(node.goal), self.value(node.stored, offsets)
                 return tensors.assign(stored, self.marked(words.IS_RELABELLED), goals)
+
+    def _after_steps(self, node: plan.AfterSteps) -> torch.Tensor:
+        count, terminated = self._follow(node.steps, HERE)
+        if node.source is node.steps.terminated:  # known by now, and a user's code is slow
+            own = self._as_index(self.kept(node.source))[:, 0]
+            flags = self._where(count > 0, terminated, own)
+            return tensors.to_device(flags[:, None], self.engine.store.device)
+        if node.shift:
+            return self.value(node.source, count[:, None] + (node.shift - 1))
+        return self.value(node.source, (count - (count > 0) * 1)[:, None])
 
     def _frames(self, node: plan.Frames, offsets: Array) -> torch.Tensor:
         parts = [self.value(node.newest, offsets)[:, :, None]] if node.newest else []

@@ -102,7 +102,7 @@ class Goals:
 
         def judge(goals: list[torch.Tensor]) -> torch.Tensor:
             reached = self._achieved.pack(self._reached(reading, offsets))
-            arguments = [reached, self._desired.pack(goals)]
+            arguments: list[Nest] = [reached, self._desired.pack(goals)]
             if self._info and not is_flag:
                 arguments.append(self._infos(self._info, reading, offsets))
             result = getattr(self._hindsight, name)(*arguments)

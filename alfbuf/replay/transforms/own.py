@@ -124,7 +124,10 @@ class _Bound:
                 f"field {path!r}: the output_spec of {self._name} promises {dtype} of shape "
                 f"{shape}, and it gave {values.dtype} of shape {tuple(values.shape)}"
             )
-        is_kept = self._promise.keeps_flag and path == self._rows.episodes.terminated
+        is_kept = (
+            self._promise.keeps_flag and offsets is HERE and path == self._rows.episodes.terminated
+        )
+        # Every batch reads the flag at its own rows, so those are enough to check.
         if is_kept and not _have_same_bits(values, reading.value(self._source(path), offsets)):
             raise InvalidValueError(
                 f"{self._name} changed {path!r}, so it must have keeps_flags = False"

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from alfbuf.specs import TensorSpec
 from alfbuf.store.selection import Selection
 from alfbuf.system.memory import Array
 
@@ -121,11 +122,13 @@ class Relabelling(NamedTuple):
 
     Attributes:
         thresholds: the running sum of the strategies' chances.
+        refuses_terminated: whether it is an error if an episode that terminated gets a goal.
     """
 
     fraction: Setting
     strategies: tuple[int, ...]
     thresholds: tuple[float, ...]
+    refuses_terminated: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -191,7 +194,7 @@ class Discount:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AfterSteps:
-    """`source`, `shift` rows on from the last of `steps`."""
+    """`source`, `shift` rows on from the last of `steps`. On a final row, at that row."""
 
     source: "Node"
     steps: Steps
@@ -233,6 +236,7 @@ class Plan(NamedTuple):
         record: the fields of one row of the batch.
         outputs: a node for each of its leaves.
         groups: into how many equal runs the envs are split, to draw a batch from each.
+        terminated: each row's flag, if a transform may change it. Episodes then end where it says.
     """
 
     record: Selection
@@ -242,6 +246,42 @@ class Plan(NamedTuple):
     choice: Choice = Choice()
     relabelling: Relabelling | None = None
     groups: int = 1
+    terminated: Node | None = None
+
+    @property
+    def refuses_terminated(self) -> bool:
+        return self.relabelling is not None and self.relabelling.refuses_terminated
+
+
+def spec_of(node: Node, stored: Sequence[TensorSpec]) -> TensorSpec | None:
+    """The shape and dtype of `node` at one row, given the stored leaves'. None if code decides."""
+
+    def with_axis(source: Node, size: int) -> TensorSpec | None:
+        inner = spec_of(source, stored)
+        return None if inner is None else TensorSpec((size, *inner.shape), inner.dtype)
+
+    match node:
+        case Column():
+            return stored[node.leaf]
+        case Frames():
+            return with_axis(node.source, len(node.offsets) + (node.newest is not None))
+        case Chunked():
+            if node.source is None:
+                return TensorSpec((len(node.offsets),), torch.bool)
+            return with_axis(node.source, len(node.offsets))
+        case Sum():
+            if (rewards := spec_of(node.rewards, stored)) is None:
+                return None
+            is_wide = rewards.dtype is torch.float64
+            return TensorSpec(rewards.shape, torch.float64 if is_wide else torch.float32)
+        case Discount():
+            return TensorSpec((), node.dtype)
+        case AfterSteps() | AtGoal():
+            return spec_of(node.source, stored)
+        case Relabelled():
+            return spec_of(node.stored, stored)
+        case Computed():
+            return None
 
 
 def leaves_copied_by(node: Node | None) -> set[int]:

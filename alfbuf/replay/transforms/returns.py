@@ -19,6 +19,7 @@ from alfbuf.replay.transforms.transform import (
     Stage,
     Transform,
     check_next_observation,
+    next_paths,
     refuse_order,
     with_fields,
 )
@@ -32,14 +33,14 @@ class NStep(PlannedTransform):
     """Transitions over up to `n` steps, fewer at an episode's end. Only `Map` may follow it.
 
     It replaces the reward with the discounted sum, and adds the next observation and
-    ``discount``: ``gamma ** steps``, or 0 after a termination. The flags stay those of the first
-    step, so bootstrap with ``discount``. Both numbers are float32, or float64 if the reward is.
+    ``discount``: ``gamma ** steps``, or 0 after a termination. Both numbers are float32, or float64
+    if the reward is. ``terminated`` and ``truncated`` are those of the last step that was summed.
     """
 
     n: int
     gamma: float
 
-    keeps_flags = reads_next = True
+    reads_next = True
     _CHECKS: ClassVar = {"n": as_length, "gamma": as_fraction}
     ADJUSTABLE = ("gamma",)
 
@@ -63,18 +64,24 @@ class NStep(PlannedTransform):
         return nest.set_field(with_fields(self, spec, added), episodes.reward, total)
 
     def lower(self, source: Source, stage: Stage) -> Source:
-        episodes, steps = stage.episodes, _steps(self, self.n, source, stage)
+        episodes = stage.episodes
+        steps = _steps(self, self.n, source, stage)
+        if episodes.stores_next:
+            following = {path: path for path in stage.record.paths_in(episodes.next_observation)}
+        else:
+            following = {twin: path for path, twin in next_paths(stage.record, episodes).items()}
 
         def transition(path: str) -> Node:
             if path == episodes.reward:
                 return Sum(source(path), steps)
             if path == "discount":
                 return Discount(steps, _sum_spec(stage.record, episodes).dtype)
-            if not is_within(path, episodes.next_observation):
-                return source(path)
-            if not episodes.stores_next:
-                path = episodes.observation + path.removeprefix(episodes.next_observation)
-            return AfterSteps(source(path), steps, shift=int(not episodes.stores_next))
+            if path in (episodes.terminated, episodes.truncated) and self.n > 1:
+                return AfterSteps(source(path), steps, shift=0)
+            if path in following:
+                shift = int(not episodes.stores_next)
+                return AfterSteps(source(following[path]), steps, shift)
+            return source(path)
 
         return transition
 

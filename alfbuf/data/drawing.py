@@ -20,7 +20,6 @@ from alfbuf.extras import needs_extra
 from alfbuf.replay.episodes import needs_episodes
 from alfbuf.specs import TensorSpec
 from alfbuf.store.index import Runs
-from alfbuf.store.record import is_within
 from alfbuf.system.memory import Array
 
 MOST_PANELS, MOST_LINES, MOST_POINTS = 36, 16, 10_000
@@ -49,7 +48,9 @@ def draw_episode(saved: Saved, number: int, stem: Path) -> list[Path]:
     files, leaves = [stem.with_name(f"{stem.name}.png")], range(len(record.paths))[:MOST_PANELS]
 
     def rows(leaf: int, stride: int = 1) -> Iterator[Array]:
-        is_seen = saved.episodes and is_within(record.paths[leaf], saved.episodes.observation)
+        is_seen = saved.episodes and record.paths[leaf] in record.paths_in(
+            saved.episodes.observation
+        )
         runs = Runs(found.firsts, found.extent.stop if is_seen else found.firsts + found.lengths)
         for _, positions in runs.in_chunks(record.specs[leaf].numel * 8):
             positions = positions[(positions - found.firsts) % stride == 0]

@@ -16,7 +16,6 @@ from alfbuf.replay.listing import returns_of
 from alfbuf.specs import CARRIERS, TensorSpec, dtype_name
 from alfbuf.store.index import Runs
 from alfbuf.store.inputs import widen_bfloat16
-from alfbuf.store.record import is_within
 from alfbuf.system.memory import Array
 
 
@@ -121,7 +120,8 @@ def numbers_of(saved: Saved, leaf: int) -> Iterator[Array]:
     env_ids, low, high = np.arange(saved.schema.envs), saved.oldest, saved.oldest + saved.sizes()
     if saved.episodes:
         env_ids, low, extent = saved.listed
-        is_seen = is_within(saved.schema.record.paths[leaf], saved.episodes.observation)
+        record = saved.schema.record
+        is_seen = record.paths[leaf] in record.paths_in(saved.episodes.observation)
         high = extent.stop if is_seen else low + saved.listed.lengths
     spec = saved.schema.record.specs[leaf]
     row_bytes = spec.numel * spec.dtype.itemsize + saved.schema.room // saved.schema.max_length

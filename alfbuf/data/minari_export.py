@@ -16,7 +16,6 @@ from alfbuf.errors import InvalidValueError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.store.objects import present
-from alfbuf.store.record import is_within
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
@@ -90,13 +89,15 @@ class EpisodeReader:
         episodes = self._episodes
         needed = [episodes.observation, self._action, episodes.reward, episodes.terminated]
         needed += [episodes.truncated] if episodes.truncated else []
+        needed_paths = {path for field in needed for path in self._record.paths_in(field)}
+        following = self._record.paths_in(episodes.next_observation)
         info_paths: dict[str, str] = {}
         for path, spec in zip(self._record.paths, self._record.specs, strict=True):
-            if any(is_within(path, field) for field in needed):
+            if path in needed_paths:
                 if path not in self._kept:
                     raise InvalidValueError(f"exclude: every Minari episode needs {path!r}")
                 continue
-            is_next = episodes.stores_next and is_within(path, episodes.next_observation)
+            is_next = episodes.stores_next and path in following
             if is_next or path not in self._kept:
                 continue
             if isinstance(spec, RaggedSpec):

@@ -14,9 +14,10 @@ from alfbuf.engine.reading import read_as_written
 from alfbuf.errors import InvalidValueError, StateError, StructureError
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.listing import Stored, stored_episodes
+from alfbuf.replay.transforms.transform import next_paths
 from alfbuf.store import index
 from alfbuf.store.index import Runs
-from alfbuf.store.record import Record, is_within
+from alfbuf.store.record import Record
 from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
 
@@ -122,7 +123,8 @@ def _require_same_fields(
         """Without a next observation that can be made from the observation."""
         if episodes and episodes.stores_next and is_converted:
             record.require_alike(episodes.observation, episodes.next_observation)
-            return {f for f in record.shapes("") if not is_within(f[0], episodes.next_observation)}
+            following = record.paths_in(episodes.next_observation)
+            return {field for field in record.shapes("") if field[0] not in following}
         return set(record.shapes(""))
 
     if differ := sorted({path for path, *_ in fields(source, old) ^ fields(target, new)}):
@@ -231,14 +233,16 @@ class _Copier:
     ) -> list[Any]:
         """The target's leaves. A position after its episode's `last` is a new final row."""
         leaves, here, is_new = [], np.minimum(positions, last), positions > last
+        following = self._store.record.paths_in(new.next_observation)
+        twins = next_paths(self._source.record, old)
         for path in self._store.record.paths:
-            if new.stores_next and not old.stores_next and is_within(path, new.next_observation):
+            if new.stores_next and not old.stores_next and path in following:
                 # After a termination with no final row, the observation before it stands in.
                 path = old.observation + path.removeprefix(new.next_observation)
                 leaves.append(self._fetch(path, env_ids, np.minimum(positions + 1, last)))
                 continue
             leaves.append(self._fetch(path, env_ids, here))
-            if is_new.any() and (twin := old.next_path(path)):
+            if is_new.any() and (twin := twins.get(path)):
                 leaves[-1][is_new] = self._fetch(twin, env_ids[is_new], here[is_new])
             elif is_new.any():
                 leaves[-1][is_new] = 0

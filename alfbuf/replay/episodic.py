@@ -90,7 +90,9 @@ class EpisodicBuffer(RingBuffer):
         """
         self._require_episodes("get_episodes")
         store, size = self.core_store, as_count("batch_size", batch_size)
-        count = self.core_pipeline.plan(store.envs, store.max_length, groups=groups).groups
+        first_steps = self.core_sampler.kind(None, "cross", 0, groups, fields, is_drawn=False)
+        first_steps.require_memory(size)
+        count = first_steps.plan.groups
         with store.still():
             found = stored_episodes(store, np.arange(store.envs))
             found = found.only(found.is_whole & found.extent.is_closed)

@@ -292,3 +292,19 @@ def test_the_c_core_writes_to_no_output_of_the_wrong_size(fault):
     outputs = spoiled([np.empty((4, 7), "f4")], 0)
     with pytest.raises(ShapeError, match="does not have the size"):
         buffer.core_engine.gather([0], np.zeros(4, int), np.arange(4), outputs, None)
+
+
+def test_a_copy_between_layouts_leaves_the_siblings_of_both_observations_alone():
+    spec = STEP | {"observation.age": TensorSpec(()), "next_observation.age": TensorSpec(())}
+    rows = ReplayBuffer(spec, 1, episodes="next_step")
+    ages = {"observation.age": [5, 6], "next_observation.age": [7, 8]}
+    rows.add_episode(episode([1, 2]) | ages, final_observation=3)
+    pairs = ReplayBuffer(
+        spec | {"next_observation": STEP["observation"]}, 1, episodes="transitions"
+    )
+    pairs.copy_from(rows)
+    found = {path: leaf[0].tolist() for path, leaf in pairs.gather_all()[0].items()}
+    assert found == found | ages | {"next_observation": [2, 3]}
+    back = ReplayBuffer(spec, 1, episodes="next_step")
+    back.copy_from(pairs)
+    assert back.gather_all()[0]["observation.age"].tolist() == [[5, 6, 0]]

@@ -156,3 +156,9 @@ def test_outputs_that_fit_one_by_one_but_not_together_are_refused():
     buffer = ReplayBuffer([wide] * 8, 1, 1)
     with pytest.raises(NoSpaceError, match="fewer fields"):
         buffer.get_batch(installed_memory() // 2**22)
+
+
+@pytest.mark.parametrize("size", [2**40, 2**62])
+def test_more_episodes_than_memory_can_hold_are_refused(size):
+    with pytest.raises(NoSpaceError, match="smaller batch_size"):
+        one_episode().get_episodes(size)

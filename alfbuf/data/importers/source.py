@@ -193,7 +193,8 @@ def without(columns: Columns, exclude: Sequence[str], left_out: dict[str, str]) 
         if not field or not any(is_within(path, field) for path in columns):
             raise FieldError(f"exclude: there is no field {field!r}; there are {sorted(columns)}")
         twin = f"next_{field}" if is_within(field, "observation") else field
-        dropped |= {path for path in columns if is_within(path, field) or is_within(path, twin)}
+        for name in (field, twin):  # a leaf's path names that leaf alone
+            dropped |= {name} if name in columns else {p for p in columns if is_within(p, name)}
         left_out[field] = "excluded"
     return {path: column for path, column in columns.items() if path not in dropped}
 

@@ -1,15 +1,13 @@
 """What makes a store behave as a part of a model: its tensors, its state_dict, moves and copies."""
 
 import copy
-import re
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import torch
 
 from alfbuf.buffers.eager import eager
-from alfbuf.formats import durability, model_state
+from alfbuf.formats import durability, migrations, model_state
 from alfbuf.formats.state_dict import checked_state, own_entries
 from alfbuf.store import pickling, snapshots
 from alfbuf.store.live import IS_INHERITED
@@ -141,6 +139,7 @@ class StoreModule(torch.nn.Module):
         missing_keys: list[str],
         *other_lists: list[str],
     ) -> None:
+        migrations.keep_unsaved_transforms(self, state_dict, prefix)
         if self._persistent:
             for key in [key for key, value in state_dict.items() if value is _PLACEHOLDER]:
                 del state_dict[key]
@@ -155,7 +154,6 @@ class StoreModule(torch.nn.Module):
             self._load(tensors)
             for key in used:
                 del state_dict[names[key]]
-        self._keep_unsaved_transforms(state_dict, prefix)
 
     def _load(self, tensors: dict[str, torch.Tensor]) -> None:
         store = self.core_store
@@ -172,19 +170,6 @@ class StoreModule(torch.nn.Module):
         with store.lock:
             store.live.cancel_claims()  # the last wait, which Ctrl-C must still be able to end
             run_uninterrupted(lambda: durability.load(store, cursors, fill))
-
-    def _keep_unsaved_transforms(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """Release 0.1 saved nothing of transforms that are modules."""
-        for name, child in self.named_children():
-            start = f"{prefix}{name}."
-            is_saved = any(key.startswith(start) for key in state_dict)
-            if is_saved or not re.fullmatch(r"transform\d+", name):
-                continue
-            if current := child.state_dict(prefix=start):
-                warnings.warn(
-                    f"the state_dict lacks {[*current]}, which stay as they are", stacklevel=2
-                )
-                state_dict.update(current)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]

@@ -29,8 +29,8 @@ from alfbuf.engine.interface import (
 )
 from alfbuf.engine.reading import read_rows
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError
+from alfbuf.formats import durability, folder
 from alfbuf.formats import file as archive
-from alfbuf.formats import folder
 from alfbuf.formats.description import encode_spec
 from alfbuf.nest.structure import Nest
 from alfbuf.store import inputs, stalls
@@ -55,6 +55,9 @@ class _NotChosen(int):
 
 DEFAULT_LENGTH: int = _NotChosen(1024)
 
+# For `load`: it draws nothing from torch's generator, and leaves a folder's own as it is.
+SAVED_SEED: int = _NotChosen(0)
+
 
 @eager
 class RingBuffer(Described):
@@ -72,7 +75,8 @@ class RingBuffer(Described):
         device: where the steps are stored.
         allow_multiprocess: store them in shared memory. Only a shared buffer can wait.
         name: shown in `repr`.
-        seed: of the buffer's own generator. By default it is drawn from torch's.
+        seed: of the buffer's own generator. By default it is drawn from torch's. A folder that
+            is opened with the seed that it has, or with none, goes on with its draws.
         output_device: where outputs go; by default `device`.
         path: a folder to store the steps in, or that holds them already. Implies sharing.
         persistent: whether the contents are a part of `state_dict`.
@@ -106,6 +110,7 @@ class RingBuffer(Described):
             self._output = inputs.as_device("output_device", output_device)
         self._pins = self._output is not None and self._output.type == "cuda"
         schema = self._schema(Record(data_spec), num_environments, max_length, max_bytes)
+        is_seeded = seed is not None and seed is not SAVED_SEED
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
         seed = as_count("seed", seed, 0, 2**64 - 1)
@@ -115,6 +120,8 @@ class RingBuffer(Described):
             self._attach(Store.new(schema, home, allow_multiprocess, seed))
         else:
             self._attach(folder.open_store(Path(path), schema, home, self._describe(schema), seed))
+            if is_seeded:
+                self.core_store.change_seed(seed)
 
     def enqueue(
         self, batch: Nest, env_ids: Any = None, blocking: bool = False, timeout: float | None = None
@@ -217,7 +224,9 @@ class RingBuffer(Described):
 
     def clear(self, env_ids: Any = None) -> None:
         """Removes every step of the envs. Positions, and episodes, go on from where they were."""
-        self.remove_up_to(self.max_length, env_ids)
+        with self.core_store.lock:
+            self.remove_up_to(self.max_length, env_ids)
+            durability.forget_references(self.core_store)
 
     def stop(self) -> None:
         """Ends every wait, in every process, and makes later ones end at once."""

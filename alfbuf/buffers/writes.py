@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from alfbuf.engine.interface import (
+    BUSY,
     CONVERTED,
     LIMITED,
     MUST_FIT,
     NO_OVERWRITE,
+    PATIENCE,
     REFUSED,
     TIME_AXIS,
     Engine,
@@ -72,16 +74,20 @@ def require_fit(store: Store, rows: int) -> None:
 def attempts(engine: Engine, write: Write, convert: Callable[[Write], Write]) -> Callable[..., int]:
     """What `Engine.persist` calls to make `write`, which is converted if the engine refuses it."""
 
+    def prepare_and_append(is_stopped: bool) -> int:
+        engine.prepare_write(write.env_ids, write.mode)
+        return engine.append(*_unlimited_if(is_stopped, write))
+
     def attempt(is_stopped: bool) -> int:
         nonlocal write
         status = engine.append(*_unlimited_if(is_stopped, write))
         if status == REFUSED and not write.mode & CONVERTED:
             write = convert(write)
             status = engine.append(*_unlimited_if(is_stopped, write))
+        if status == REFUSED:
+            status = engine.store.lock.call(lambda: prepare_and_append(is_stopped), PATIENCE, BUSY)
         if status != REFUSED:
             return status
-        with engine.store.lock:
-            engine.check_writer(write.env_ids, write.mode)
         if engine.pace and write.mode & LIMITED:
             engine.pace.require_slack(rows=len(write.env_ids) * write.record[0].shape[1])
         raise StateError("the inputs changed while they were being written")

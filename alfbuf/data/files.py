@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.buffers.queue import Queue
-from alfbuf.buffers.ring_buffer import PathLike, RingBuffer
+from alfbuf.buffers.ring_buffer import SAVED_SEED, PathLike, RingBuffer
 from alfbuf.data.adapting import adapted, length_that_fits, rows_for
 from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.formats import folder
@@ -18,6 +18,7 @@ from alfbuf.formats.file import Archive
 from alfbuf.replay.copying import copy_episodes
 from alfbuf.replay.part import code_in, describe, rebuild
 from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.replay.settings import values_of
 from alfbuf.store.inputs import as_count
 from alfbuf.store.record import Record
 from alfbuf.store.schema import Schema
@@ -60,7 +61,15 @@ def load(file: PathLike, *, repair: bool | Literal["keep_values"] = False, **arg
         FormatError: if the file is damaged, foreign or too new, or has another spec.
         InvalidValueError: if rows would be lost, and no smaller size was asked for.
     """
-    source = user_path(file)
+    # Read first, since a part takes up the stored values as soon as it serves the buffer.
+    given = values_of(arguments.get("selector"), arguments.get("transforms"))
+    buffer = _load(user_path(file), repair, arguments)
+    if isinstance(buffer, ReplayBuffer):
+        buffer.core_settings.overrule(given)
+    return buffer
+
+
+def _load(source: Path, repair: bool | str, arguments: dict[str, Any]) -> RingBuffer:
     if arguments.get("path") == "":
         raise InvalidValueError("path is empty: name a folder, or pass None")
     if repair not in (False, True, "keep_values"):
@@ -134,7 +143,7 @@ def _kinds(record: Record) -> list[Any]:
 def _copied(source: Path, description: dict[str, Any], arguments: dict[str, Any]) -> RingBuffer:
     """A buffer of another shape, filled from the saved one."""
     parts = {"transforms": (), **{k: arguments[k] for k in ("selector",) if k in arguments}}
-    old = load(source, **(parts if description["class"] == "ReplayBuffer" else {}))
+    old = _load(source, False, parts if description["class"] == "ReplayBuffer" else {})
     record = Record(arguments.get("data_spec", old.data_spec))
     fetch = adapted(source, old, record, arguments.get("fill"))
     has_length = "max_length" in arguments or "capacity" in arguments
@@ -197,7 +206,7 @@ def _constructor_call(
         kind, names = _CLASSES[description["class"]]
         schema = bare_schema(description)
         stored = schema.record
-        saved = {"data_spec": stored.spec, "seed": 0, names[0]: schema.max_length}
+        saved = {"data_spec": stored.spec, "seed": SAVED_SEED, names[0]: schema.max_length}
         if schema.byte_leaves:
             saved["max_bytes"] = schema.max_bytes
         if "name" in names:
@@ -219,6 +228,7 @@ def _constructor_call(
                 f"pass {name}= to load"
             )
     arguments = {name: value for name, value in arguments.items() if name != "fill"}
-    if arguments.get("max_bytes", 0) is None:
-        del arguments["max_bytes"]
+    for name in ("max_bytes", "seed"):
+        if arguments.get(name, 0) is None:
+            del arguments[name]
     return functools.partial(kind, **saved | arguments)

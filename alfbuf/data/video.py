@@ -12,6 +12,7 @@ import numpy as np
 from alfbuf.errors import InvalidValueError, ShapeError
 from alfbuf.extras import needs_extra
 from alfbuf.store.inputs import as_number
+from alfbuf.system import files
 from alfbuf.system.memory import Array
 
 # The container, codec and pixel format for each suffix.
@@ -48,7 +49,7 @@ def write_video(path: str | Path, frames: Iterable[Any], fps: float) -> None:
                     raise ShapeError(f"frames differ in size: {first.shape} and {image.shape}")
                 video.mux(stream.encode(av.VideoFrame.from_ndarray(image, "rgb24")))
             video.mux(stream.encode())
-        draft.replace(file)
+        files.replace(draft, file)
     finally:
         draft.unlink(missing_ok=True)
 

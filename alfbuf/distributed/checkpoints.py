@@ -128,7 +128,7 @@ class Checkpoints:
             with draft.open("w", encoding="utf-8") as stream:
                 print(text, file=stream, flush=True)
                 files.sync(stream.fileno())
-            draft.replace(self.path / MANIFEST)
+            files.replace(draft, self.path / MANIFEST)
         self.manifest = manifest
 
     def remove_leftovers(self) -> None:

@@ -168,18 +168,19 @@ class Engine(abc.ABC):
     def is_limited(self, mode: int) -> bool:
         return bool(mode & LIMITED) and not self.store.live.signals[STOPS] & 1
 
-    def check_writer(self, env_ids: Array, mode: int) -> None:
-        """Under the lock: raises if this process may not write to the envs."""
+    def prepare_write(self, env_ids: Array, mode: int) -> None:
+        """Under the lock: raises if this process may not write to the envs, or else lets it."""
         self.store.live.refuse_if_inherited()
         if self.store.schema.endings and not mode & WHOLE_EPISODE:
             self.store.live.writers.refuse_turns(env_ids)
+        self.store.touch()
 
     def admit_write(self, env_ids: Array, lengths: Array, steps: int, mode: int) -> int:
         """Under the lock: DONE if the envs may get `lengths` rows for `steps` steps each."""
         store, pace = self.store, self.pace if self.is_limited(mode) else None
         if not store.live.cancel_claims(PATIENCE):
             return BUSY
-        self.check_writer(env_ids, mode)
+        self.prepare_write(env_ids, mode)
         if mode & NO_OVERWRITE and store.live.signals[SHUT]:
             return ENDED
         if mode & NO_OVERWRITE and (store.sizes(env_ids) + lengths > store.max_length).any():

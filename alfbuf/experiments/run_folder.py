@@ -215,7 +215,7 @@ class RunFolder:
                     yield file
                     file.flush()
                     files.sync(file.fileno())
-                draft.replace(self / name)
+                files.replace(draft, self / name)
             finally:
                 draft.unlink(missing_ok=True)
 

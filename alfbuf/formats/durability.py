@@ -27,7 +27,8 @@ from alfbuf.store.index import (
     OLDEST,
     Runs,
 )
-from alfbuf.store.schema import Entry, Schema, integers
+from alfbuf.store.live import LOADS, TICKETS_IN_USE
+from alfbuf.store.schema import UNTOUCHED_KEY, Entry, Schema, integers
 from alfbuf.store.snapshots import replace_contents
 from alfbuf.store.store import Store
 from alfbuf.system import files
@@ -75,7 +76,12 @@ reduction.register(Block, _send)
 def own_entries(schema: Schema) -> dict[str, Entry]:
     """The arrays of a folder that its store does not know."""
     limiter = Entry(TensorSpec((3,), "float64"))
-    return {FLUSHED: Entry(integers(schema.envs)), APPLIED: Entry(integers()), LIMITER: limiter}
+    return {
+        FLUSHED: Entry(integers(schema.envs)),
+        APPLIED: Entry(integers()),
+        LIMITER: limiter,
+        UNTOUCHED_KEY: Entry(integers()),
+    }
 
 
 def own_array(store: Store, key: str) -> Array:
@@ -109,12 +115,26 @@ def flush(store: Store) -> None:
         with store.lock:
             empty_log(store)
             own_array(store, FLUSHED)[:] = store.next  # only now, when it is true
+            store.untouched[...] = not store.live.signals[TICKETS_IN_USE]
             sync(store)
 
 
 def sync(store: Store) -> None:
     """Puts a folder's arrays on the disk, and promises nothing of them."""
     _block(store).sync()
+
+
+def forget_references(store: Store) -> None:
+    """Under the lock: once no row is stored, erases the first values of lossless fields."""
+    references = [store.bytes.reference(leaf) for leaf in store.schema.byte_leaves if store.bytes]
+    kept = [reference for reference in references if reference is not None and reference[-1]]
+    if not kept or store.sizes().any():
+        return
+    flush(store)  # or a power cut could bring back rows that need them
+    store.live.signals[LOADS] += 1  # a writer that has encoded against one begins again
+    for reference in kept:
+        reference[-1] = False
+        reference[:-1] = 0
 
 
 def load(store: Store, cursors: Array, fill: Callable[[], None]) -> None:
@@ -125,6 +145,7 @@ def load(store: Store, cursors: Array, fill: Callable[[], None]) -> None:
         assert store.checksums is not None
         # First, or after a power cut the old rows would count as flushed and damaged.
         own_array(store, FLUSHED)[...] = 0
+        store.untouched[...] = False
         empty_log(store)
         # Positions may go back, so no old row must ever pass for a new one.
         store.checksums[...] = 0

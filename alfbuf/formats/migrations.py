@@ -15,7 +15,15 @@ import torch
 from alfbuf.formats import durability
 from alfbuf.formats.description import check_tensor
 from alfbuf.store.index import CURSORS, NEXT, OLDEST
-from alfbuf.store.schema import CHECKSUMS_KEY, CURSORS_KEY, DATA, JOURNAL_KEYS, STATE, Schema
+from alfbuf.store.schema import (
+    CHECKSUMS_KEY,
+    CURSORS_KEY,
+    DATA,
+    JOURNAL_KEYS,
+    STATE,
+    UNTOUCHED_KEY,
+    Schema,
+)
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 
@@ -28,6 +36,7 @@ _FIRST_VERSIONS = {
     durability.APPLIED: 2,
     durability.LIMITER: 2,
     STATE + "settings": 3,
+    UNTOUCHED_KEY: 3,
 }
 
 _VERSION_KEY = STATE + "version"

@@ -121,6 +121,8 @@ def _damaged(folder: Path, reason: str) -> FormatError:
 
 def _may_be_overwritten(store: Store, env: int, position: int, runs: list[Run]) -> bool:
     """Whether the writes since the flush can have come round to the row at `position`."""
+    if store.untouched:
+        return False
     capacity = store.max_length
     if store.bytes and runs:  # rows also go when their bytes are needed
         ring = store.bytes

@@ -307,5 +307,6 @@ class _Copier:
         if self._priorities is not None:
             priorities = self._priorities[env_ids, positions % self._source.max_length][None]
         write = [leaf[None] for leaf in leaves], np.array([env]), CONVERTED, None, priorities
+        self._store.touch()
         if self._engine.persist(lambda _: self._engine.append(*write, None), None)[0]:
             raise StateError("the rows changed while they were being copied")

@@ -121,6 +121,7 @@ class EpisodicBuffer(RingBuffer):
             rows, is_there = rows_naming(self.core_store, ids, positions)
             if is_there.any():
                 self.core_store.drop_episodes(ids[is_there], rows[is_there])
+            self.core_store.drop_emptied_episodes(ids, positions)
 
     def end_episodes(self, env_ids: Any = None) -> None:
         """Closes episodes that will not go on, so that each env's next row starts a new one.

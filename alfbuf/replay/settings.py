@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from alfbuf.engine.plan import Setting, setting_watchers
 from alfbuf.errors import AlfbufError, FormatError, StateError
+from alfbuf.nest.records import from_config
 from alfbuf.replay.limiter import SamplesPerInsert
 from alfbuf.replay.selectors.prioritized import Prioritized
 from alfbuf.replay.selectors.recent import Recent
@@ -47,6 +49,14 @@ def settings_of(selector: Selector | None, transforms: Sequence[Transform]) -> d
             if isinstance(transform, kind):
                 found[index] = Setting(transform, name)
     return found
+
+
+def values_of(selector: Any, transforms: Any) -> dict[int, float]:
+    """The values of `settings_of` now, for a caller's arguments that are still to be checked."""
+    transforms = from_config(transforms)
+    listed = map(from_config, transforms) if isinstance(transforms, list | tuple) else ()
+    settings = settings_of(from_config(selector), [*listed])
+    return {index: setting.value for index, setting in settings.items()}
 
 
 class SharedSettings:
@@ -112,6 +122,7 @@ class SharedSettings:
 
     def overrule(self, values: dict[int, float]) -> None:
         """Puts a caller's values, by their indices, in the place of those that were stored."""
+        self.refresh()
         for index, value in values.items():
             if self._values[index] != NOT_ASSIGNED:
                 setting = self._settings[index]
@@ -131,19 +142,19 @@ class SharedSettings:
             names = ("ratio", "min_size", "tolerance")
             wanted |= {at: Setting(limiter, name) for at, name in enumerate(names, start=2)}
         is_known, known = self._store.live.agreed
-        with self._store.lock:
-            for at, setting in wanted.items():
-                if not is_known[at]:
-                    known[at] = setting.value
+        for at, setting in wanted.items():
+            if not is_known[at]:  # so a newcomer never waits for the lock
+                with self._store.lock:
+                    known[at] = known[at] if is_known[at] else setting.value
                     is_known[at] = True
-                elif setting.owner.is_rebuilt:
-                    setting.owner.adopt(setting.name, _typed(setting, known[at]), source=self)
-                elif setting.value != known[at]:
-                    raise StateError(
-                        f"the folder is in use with {setting.name}={known[at]:g}, so it cannot "
-                        f"be opened with {setting.name}={setting.value:g}: pass the same, or "
-                        "open it with alfbuf.load(folder), which takes the value in use"
-                    )
+            if setting.owner.is_rebuilt:
+                setting.owner.adopt(setting.name, _typed(setting, known[at]), source=self)
+            elif setting.value != known[at]:
+                raise StateError(
+                    f"the folder is in use with {setting.name}={known[at]:g}, so it cannot be "
+                    f"opened with {setting.name}={setting.value:g}: pass the same, or open it "
+                    "with alfbuf.load(folder), which takes the value in use"
+                )
 
 
 def _typed(setting: Setting, value: float) -> float:

@@ -19,6 +19,7 @@ from alfbuf.system.memory import Array
 DATA, STATE = "data|", "state|"
 CURSORS_KEY, CHECKSUMS_KEY = STATE + "cursors", "folder|checksums"
 BYTES_KEY, HANDLE = STATE + "bytes", TensorSpec((2,), torch.int64)  # see byte_ring.py
+UNTOUCHED_KEY = "folder|untouched"
 JOURNAL_KEYS = ("journal|length", "journal|indices", "journal|values")
 ALIGNMENT = 64
 

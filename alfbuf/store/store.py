@@ -13,10 +13,32 @@ from alfbuf.specs import TensorSpec
 from alfbuf.store import budget, tensors
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.gpu_lock import GpuLock
-from alfbuf.store.index import CLOSED, DROPPED, ENDING, NEXT, OLDEST, PHASE, RESTART, EpisodeIndex
+from alfbuf.store.index import (
+    CLOSED,
+    DROPPED,
+    ENDING,
+    EPISODE,
+    NEXT,
+    OLDEST,
+    OPENED_AT,
+    PHASE,
+    RESTART,
+    EpisodeIndex,
+)
 from alfbuf.store.inputs import as_env_ids
 from alfbuf.store.live import HAS_DROPS, IS_INHERITED, LOADS, TICKETS_WITHHELD, Live, live_bytes
-from alfbuf.store.schema import CHECKSUMS_KEY, CURSORS_KEY, JOURNAL_KEYS, STATE, Kind, Place, Schema
+from alfbuf.store.schema import (
+    CHECKSUMS_KEY,
+    CURSORS_KEY,
+    JOURNAL_KEYS,
+    STATE,
+    UNTOUCHED_KEY,
+    Entry,
+    Kind,
+    Place,
+    Schema,
+    integers,
+)
 from alfbuf.system import gpu, lock, ranks
 from alfbuf.system.memory import Array, SharedMemory, private_memory, require_memory
 
@@ -61,6 +83,7 @@ class Store:
         next: for each env, the position that its next row gets.
         bytes: the column of bytes, if any field has no fixed size.
         checksums: uint64 ``[envs, max_length]`` in a folder, else None.
+        untouched: one int64: whether this is a folder that got no row since its last flush.
     """
 
     def __init__(self, schema: Schema, device: torch.device, home: Home | None = None) -> None:
@@ -95,6 +118,9 @@ class Store:
         sizes = map(schema.nbytes, (schema.entries | entries).values())
         self.nbytes = sum(sizes) + live_bytes(schema)
         self.cursors, self.checksums = self.arrays[CURSORS_KEY], self.arrays.get(CHECKSUMS_KEY)
+        self.untouched = np.zeros((), np.int64)
+        if home and UNTOUCHED_KEY in home.places:
+            self.untouched = schema.view(block, Entry(integers()), home.places[UNTOUCHED_KEY])
         self.oldest, self.next = self.cursors[OLDEST], self.cursors[NEXT]
         self.bytes = ByteRing(schema, self.arrays) if schema.byte_leaves else None
         self.live = Live(schema, live)
@@ -170,14 +196,24 @@ class Store:
     def seed(self, seed: int | list[int]) -> None:
         words = self.state["generator"].view(np.uint64)
         words[:] = 0
-        words[KEY] = np.random.SeedSequence(seed).generate_state(2, np.uint64)
+        words[KEY] = _key_of(seed)
         self.follow_rank()
+
+    def change_seed(self, seed: int) -> None:
+        """As `seed`, but the count of calls goes on. So the seed that it has changes nothing.
+
+        It needs no lock: a draw that sees half of the new key is as random as any.
+        """
+        words = self.state["generator"].view(np.uint64)
+        key = _key_of(seed)
+        if (rank := int(words[RANK])) != 0:
+            key = _key_of([*key.tolist(), 0, OTHER_RANK, rank])
+        words[KEY] = key
 
     def reseed(self, reason: int, number: int) -> None:
         """Moves a copy's generator away from that of its original, and of other such copies."""
         words = self.state["generator"].view(np.uint64)
-        entropy = [*words[KEY].tolist(), int(words[CALLS]), reason, number]
-        words[KEY] = np.random.SeedSequence(entropy).generate_state(2, np.uint64)
+        words[KEY] = _key_of([*words[KEY].tolist(), int(words[CALLS]), reason, number])
         words[CALLS] = 0
 
     def follow_rank(self) -> None:
@@ -205,6 +241,15 @@ class Store:
 
     def sizes(self, env_ids: Any = slice(None)) -> Array:
         return self.next[env_ids] - self.oldest[env_ids]  # type: ignore[no-any-return]
+
+    def touch(self) -> None:
+        """Under the lock, before a write: a folder notes on the disk that rows may be overwritten.
+
+        Until then, recovery knows that a broken row is damaged, and no trace of a power cut.
+        """
+        if self.untouched and self.home:
+            self.untouched[...] = False
+            self.home.block.sync()
 
     def commit(self, words: Array, values: Array) -> None:
         """Sets cursors, by their flat indices. If the caller dies, all are set or none."""
@@ -240,13 +285,27 @@ class Store:
         self.live.signals[HAS_DROPS] = bool(has_drops)
 
     def drop_episodes(self, env_ids: Array, positions: Array) -> None:
-        """Under the lock, for stored rows. Every cache and reader is told before the bit is set."""
+        """Under the lock, for stored rows."""
+        self._announce_drops(env_ids)
+        numbers = self.index.extent(env_ids, positions).number
+        self.index.starts[env_ids, numbers % self.max_length] |= DROPPED
+
+    def drop_emptied_episodes(self, env_ids: Array, positions: Array) -> None:
+        """Under the lock: drops the open episodes of empty envs, so their later rows go too."""
+        began = self.cursors[OPENED_AT, env_ids]
+        is_open = (self.sizes(env_ids) == 0) & (self.cursors[PHASE, env_ids] != CLOSED)
+        is_named = is_open & (began <= positions) & (positions < self.next[env_ids])
+        if is_named.any():
+            self._announce_drops(env_ids[is_named])
+            slots = self.cursors[EPISODE, env_ids[is_named]] % self.max_length
+            self.index.starts[env_ids[is_named], slots] = began[is_named] | DROPPED
+
+    def _announce_drops(self, env_ids: Array) -> None:
+        """Every cache and reader is told before a drop's bit is set."""
         self.lock.notify()
         self.live.signals[HAS_DROPS] = True
         self.live.signals[LOADS] += 1
         self.live.note_edits(env_ids)
-        numbers = self.index.extent(env_ids, positions).number
-        self.index.starts[env_ids, numbers % self.max_length] |= DROPPED
 
     def refuse_dropped(self, env_ids: Array, positions: Array) -> None:
         if (is_dropped := self.are_dropped(env_ids, positions)).any():
@@ -304,6 +363,10 @@ class Store:
         except torch.OutOfMemoryError as error:
             needed = sum(self.schema.nbytes(self.schema.entries[k]) for k in self.schema.data_keys)
             raise NoSpaceError(f"{needed:,} bytes are needed on {self.device}: {error}") from None
+
+
+def _key_of(entropy: int | list[int]) -> Array:
+    return np.random.SeedSequence(entropy).generate_state(2, np.uint64)
 
 
 def require_host(device: torch.device) -> None:

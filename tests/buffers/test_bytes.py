@@ -295,12 +295,26 @@ def test_a_copy_with_a_row_that_can_never_fit_changes_nothing(episodes):
     assert target.gather_all()[0]["task"] == [["short"], ["long" * 50]]
 
 
-def test_a_load_into_more_envs_warns_if_the_saved_room_costs_rows(tmp_path, recwarn):
+def test_a_load_into_more_envs_raises_if_the_saved_room_would_cost_rows(tmp_path):
     buffer = ReplayBuffer(TextSpec(), 1, 8, max_bytes=40)
     buffer.extend([["ten bytes."] * 4])
     buffer.save(file := tmp_path / "saved")
-    with pytest.warns(RuntimeWarning, match="only 2 of 4 rows .* max_bytes above 40"):
-        assert len(alfbuf.load(file, num_environments=2)) == 2
+    with pytest.raises(errors.InvalidValueError, match="max_bytes of at least 80"):
+        alfbuf.load(file, num_environments=2)
     assert len(alfbuf.load(file, num_environments=2, max_bytes=80)) == 4
     assert len(alfbuf.load(file, num_environments=2, max_length=2)) == 2
-    assert not recwarn
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_cleared_first_frame_is_in_no_later_checkpoint(on_disk, tmp_path):
+    secret = np.random.default_rng(0).integers(1, 256, 64, np.uint8)
+    similar = np.concatenate([np.zeros(8, np.uint8), secret[8:]])
+    spec = CompressedSpec(TensorSpec((64,), "uint8"), "lz4")
+    buffer = DataBuffer(spec, 4, max_bytes=1000, path=tmp_path / "folder" if on_disk else None)
+    buffer.add_batch(secret[None])
+    buffer.clear()
+    buffer.add_batch(similar[None])
+    buffer.save(tmp_path / "file")
+    assert buffer.get_all().tolist() == [similar.tolist()]
+    for checkpoint in ((tmp_path / "file").read_bytes(), pickle.dumps(buffer.state_dict())):
+        assert secret[:8].tobytes() not in checkpoint

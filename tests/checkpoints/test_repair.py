@@ -61,7 +61,8 @@ def files_of(path):
 
 
 @pytest.mark.parametrize(
-    ("max_length", "row"), [(1024, 0), (1024, 50), (1024, 97), (100, 32), (100, 97), (100, 99)]
+    ("max_length", "row"),
+    [(1024, 0), (1024, 50), (1024, 97), (100, 0), (100, 2), (100, 32), (100, 97), (100, 99)],
 )
 def test_one_damaged_row_raises_and_a_repair_keeps_the_other_episodes(tmp_path, max_length, row):
     write_folder(tmp_path, max_length=max_length)

@@ -65,6 +65,7 @@ class Model:
         self.selector, self.transforms = selector, transforms
         self.history = [[] for _ in range(envs)]
         self.was_loaded = set()
+        self.in_doubt = set()  # the envs whose next row may be a final row that lost its episode
         self.largest_priority, self.first_undrawn = 1, [0] * envs
 
     def stored(self, env):
@@ -86,11 +87,26 @@ class Model:
         row = Row(dict(fields), len(history), priority, episode, len(episode.rows))
         if episode.has_final_rows and episode.rows and is_flagged(episode.rows[-1].fields):
             row.is_final = True
+        if env in self.in_doubt:
+            row.is_final = True
+            if not is_flagged(fields):
+                self.in_doubt.discard(env)
         history.append(row)
         episode.rows.append(row)
         if row.is_final or (self.layout in ("transitions", "no_final") and is_flagged(fields)):
             episode.close()
         self.remove(env, len(self.stored(env)) - self.max_length)
+
+    def awaiting_final_rows(self):
+        """The envs whose last row is a flagged step, in the layout where a final row follows."""
+        return {
+            env
+            for env, history in enumerate(self.history)
+            if self.layout == "next_step"
+            and history
+            and not history[-1].episode.is_closed
+            and is_flagged(history[-1].fields)
+        }
 
     def end_episode(self, env):
         self.was_loaded.discard(env)

@@ -11,7 +11,7 @@ import torch
 
 import alfbuf
 from alfbuf import ReplayBuffer, TensorSpec, nest
-from alfbuf.errors import NotEnoughDataError, OutOfRangeError
+from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError
 from tests.replay import model
 from tests.replay.model import Model
 from tests.replay.model_parts import ACHIEVED, ANY, DESIRED
@@ -194,9 +194,14 @@ class Operations:
         priorities, given = self.some_priorities(random, len(steps))
         observation = final and nested(final)["observation"]
         batch = nested(stacked(steps))
-        first = self.call(
-            "add_episode", batch, env, final_observation=observation, priorities=given
-        )
+        options = {"final_observation": observation, "priorities": given}
+        if len(steps) + bool(final) > self.max_length:
+            with pytest.raises(InvalidValueError, match="do not fit"):
+                self.call("add_episode", batch, env, **options)
+            return
+        first = self.call("add_episode", batch, env, **options)
+        doubts = self.model.in_doubt | ({env} & self.model.awaiting_final_rows())
+        self.model.in_doubt = set()
         assert first == len(self.model.history[env])
         self.model.end_episode(env)
         for step, priority in zip(steps, priorities, strict=True):
@@ -204,12 +209,14 @@ class Operations:
         if final:
             self.append_final_row(env, final, priorities[-1])
         self.model.end_episode(env)
+        self.model.in_doubt = doubts
 
     def end_episodes(self, random):
         ids, given_ids = self.some_envs(random)
         self.call("end_episodes", given_ids)
         for env in ids:
             self.model.end_episode(env)
+            self.model.in_doubt.discard(env)
 
     def remove(self, random):
         (ids, given_ids), count = self.some_envs(random), random.randint(1, 2)
@@ -252,7 +259,7 @@ class Operations:
             self.call("drop_episodes", *zip(*handles, strict=True))
             for env, position in handles:
                 episode = self.model.history[env][position].episode
-                episode.is_dropped |= episode in self.model.episodes(env)
+                episode.is_dropped |= episode in self.model.episodes(env) or not episode.is_closed
 
     def take_checkpoint(self, random):
         stream = io.BytesIO()
@@ -264,18 +271,21 @@ class Operations:
         if self.checkpoint:
             state = torch.load(io.BytesIO(self.checkpoint[0]), weights_only=True)
             self.call("load_state_dict", state, assign=random.random() < 0.5)
+            doubts = self.model.in_doubt | self.model.awaiting_final_rows()
             self.model = copy.deepcopy(self.checkpoint[1])
+            self.model.in_doubt = doubts
             self.after_load(random)
 
     def resume(self, random, folder):
         """Goes on with another buffer, made from this one."""
         how = "folder" if "path" in self.options else random.choice(["state", "file", "copy"])
+        if how != "copy":  # only the buffer that saw a cut remembers it
+            self.model.in_doubt = set()
         if how == "state":
             state, self.buffer = self.buffer.state_dict(), self.new_buffer()
             self.buffer.load_state_dict(state)
         elif how == "copy":
             self.buffer = copy.deepcopy(self.buffer)
-            return  # a copy is not a load: its episodes go on
         elif how == "file":
             self.buffer.save(folder / "saved")
             places = {k: v for k, v in self.options.items() if k in ("device", "sync")}
@@ -288,6 +298,8 @@ class Operations:
 
     def after_load(self, random):
         self.model.was_loaded = set(range(self.envs))
+        self.model.in_doubt |= self.model.awaiting_final_rows()
         if random.random() < 0.5:
             self.call("continue_episodes")
             self.model.was_loaded.clear()
+            self.model.in_doubt.clear()

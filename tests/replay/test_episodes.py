@@ -15,6 +15,7 @@ from alfbuf import ReplayBuffer, TensorSpec, errors
 from alfbuf.engine.passes import shuffled
 from alfbuf.replay import Chunk, FrameStack, Map, NStep, Online, Prioritized, Recent
 from alfbuf.replay.episodes import LAYOUTS
+from tests.faults import helpers
 from tests.processes.children import Child
 from tests.replay import model_parts
 from tests.replay.checks import Pair
@@ -264,3 +265,27 @@ def test_a_map_that_is_a_module_is_saved_and_changes_the_output_spec():
 def test_what_cannot_work_is_refused(call, cause):
     with pytest.raises(errors.AlfbufError, match=cause):
         call()
+
+
+@pytest.mark.parametrize("route", ["in memory", "state_dict", "file"])
+def test_an_open_episode_can_be_dropped_after_its_rows_were_cleared(route, tmp_path):
+    def add(buffer, *observations, terminated=False):
+        rows = helpers.steps(observations, terminated)
+        buffer.extend({name: [leaf] for name, leaf in rows.items()})
+
+    buffer = ReplayBuffer(helpers.STEP, 1, 16, episodes="no_final")
+    add(buffer, 1, 2, terminated=True)
+    add(buffer, 10, 11)
+    buffer.clear()
+    buffer.drop_episodes(0, [0, 3])
+    if route == "state_dict":
+        state = buffer.state_dict()
+        buffer = ReplayBuffer(helpers.STEP, 1, 16, episodes="no_final")
+        buffer.load_state_dict(state)
+    elif route == "file":
+        buffer.save(tmp_path / "file")
+        buffer = alfbuf.load(tmp_path / "file")
+    buffer.continue_episodes()
+    add(buffer, 12, 13, terminated=True)
+    add(buffer, 20, 21)
+    assert set(buffer.get_batch(100)[0]["observation"].tolist()) == {20, 21}

@@ -24,7 +24,7 @@ static Status claim_positions(Write *write, Claim *claim) {
     const Index copy = store->index, *index = &copy;
     bool keeps_all = write->mode & NO_OVERWRITE;
     if (keeps_all && store->signals[SHUT]) return ENDED;
-    if (store->signals[IS_INHERITED] || takes_turns(write)) return REFUSED;
+    if (store->signals[IS_INHERITED] || *store->untouched || takes_turns(write)) return REFUSED;
     InFlight others = survey_tickets(store);
     bool has_claims = store->signals[TICKETS_IN_USE], is_behind = false, is_blocked = false;
     for (Part *part = write->parts, *end = part + write->count; part < end; part++) {

@@ -81,6 +81,7 @@ typedef struct {
     i64 *signals, *horizon, *edits, *claims, *reserved;
     Ticket *tickets;
     Writers writers;
+    const i64 *untouched; /* while it is set, a write is left to Python: see Store.touch */
     Pace pace;
     Levels levels;
     i64 view_words, *weighted_views, *counting_views;

@@ -73,6 +73,7 @@ class HostEngine(_host.Driver, Engine):
                 live.get, ["lock", "signals", "horizon", "edits", "claims", "reserved", "tickets"]
             ),
             *(THIS_WRITER, store.live.writers.last, store.live.writers.left_open),
+            store.untouched,
             *(
                 (float(pace.ratio), float(pace.tolerance), pace.min_size, pace.drawn, pace.notes)
                 if pace

@@ -16,7 +16,7 @@ from alfbuf.nest.structure import Nest
 from alfbuf.store.inputs import as_count, as_integers, as_length
 from alfbuf.store.selection import Fields, as_fields, select
 from alfbuf.store.store import Store
-from alfbuf.store.tensors import refuse_capture
+from alfbuf.store.tensors import refuse_backward_pass, refuse_capture
 from alfbuf.system.memory import Array
 
 
@@ -77,6 +77,7 @@ class DataBuffer(RingBuffer):
     def get_batch(self, batch_size: int, *, fields: Fields = None) -> Nest:
         """Items drawn uniformly, with replacement, as ``[batch_size, ...]``."""
         refuse_capture()
+        refuse_backward_pass("get_batch")
         batch_size, kind = as_count("batch_size", batch_size), self._kind(as_fields(fields))
         status, leaves, _, _ = kind.make(batch_size, 0, self.core_engine.sample)
         while status == BUSY:

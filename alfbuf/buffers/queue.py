@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from alfbuf.buffers import writes
 from alfbuf.buffers.eager import eager
@@ -22,11 +23,12 @@ from alfbuf.engine.interface import (
     PATIENCE,
     TIME_AXIS,
 )
-from alfbuf.errors import QueueClosedError, QueueEmptyError, QueueFullError
+from alfbuf.errors import QueueClosedError, QueueEmptyError, QueueFullError, StateError
 from alfbuf.nest.structure import Nest
 from alfbuf.store import stalls
-from alfbuf.store.inputs import as_count, as_length, as_timeout
+from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_length, as_timeout
 from alfbuf.store.live import SHUT
+from alfbuf.store.selection import Fields
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import Blanks
 from alfbuf.system.memory import Array
@@ -114,9 +116,43 @@ class Queue(RingBuffer):
         writes.require_room(self.core_store, n)
         return self._get((n,), n, timeout if block else 0)
 
+    def dequeue(
+        self,
+        env_ids: Any = None,
+        n: int = 1,
+        blocking: bool = False,
+        timeout: float | None = None,
+        *,
+        fields: Fields = None,
+    ) -> Nest:
+        """As in `RingBuffer`."""
+        if self._set_aside:
+            raise StateError(
+                f"a get_batch that timed out has taken the oldest {len(self._set_aside)} items: "
+                "use get or get_batch, which give those first"
+            )
+        return super().dequeue(env_ids, n, blocking, timeout, fields=fields)
+
+    def remove_up_to(self, n: int, env_ids: Any = None) -> None:
+        """As in `RingBuffer`."""
+        removed: list[Item] = []
+        if as_distinct_env_ids(env_ids, 1).size:
+            self._take_set_aside(removed, as_count("n", n, 0))
+        super().remove_up_to(n - len(removed), env_ids)
+
+    def clear(self, env_ids: Any = None) -> None:
+        """Removes every item."""
+        self.remove_up_to(len(self._set_aside), env_ids)
+        super().clear(env_ids)
+
+    @property
+    def total_size(self) -> int:
+        """How many items it holds. The same as `len`."""
+        return super().total_size + len(self._set_aside)
+
     def qsize(self) -> int:
         """How many items it holds."""
-        return self.total_size + len(self._set_aside)
+        return self.total_size
 
     def empty(self) -> bool:
         """Whether it holds none."""
@@ -146,6 +182,10 @@ class Queue(RingBuffer):
         self._blanks = Blanks(store.record.specs)
         self._set_aside: collections.deque[Item] = collections.deque()
         _in_this_process.add(self)
+
+    def _load(self, tensors: dict[str, torch.Tensor]) -> None:
+        super()._load(tensors)
+        self._set_aside.clear()
 
     def _write(
         self, batch: Nest, env_ids: Any, mode: int, blocking: bool, timeout: float | None

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.buffers.queue import Queue
-from alfbuf.buffers.ring_buffer import SAVED_SEED, PathLike, RingBuffer
+from alfbuf.buffers.ring_buffer import DEFAULT_LENGTH, SAVED_SEED, PathLike, RingBuffer
 from alfbuf.data.adapting import adapted, length_that_fits, rows_for
 from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.formats import folder
@@ -207,6 +207,8 @@ def _constructor_call(
         schema = bare_schema(description)
         stored = schema.record
         saved = {"data_spec": stored.spec, "seed": SAVED_SEED, names[0]: schema.max_length}
+        if saved.get("max_length") == DEFAULT_LENGTH:  # a file does not say who chose it
+            saved["max_length"] = DEFAULT_LENGTH
         if schema.byte_leaves:
             saved["max_bytes"] = schema.max_bytes
         if "name" in names:

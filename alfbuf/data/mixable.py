@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from alfbuf import nest
 from alfbuf.errors import InvalidValueError, StructureError
-from alfbuf.replay import Chunk, EpisodeReturn, Normalize, NStep
+from alfbuf.replay import Chunk, EpisodeReturn, Map, Normalize, NStep, Scaler
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.record import Record
 
@@ -62,6 +62,16 @@ def _require_one_scaling(buffers: Sequence[ReplayBuffer]) -> None:
                 "would be scaled differently in the other buffers. Mix buffers without "
                 "Normalize, and give each of them Map(scaler), with one Scaler for all"
             )
+        if _scalers_of(buffer) != _scalers_of(buffers[0]):
+            raise InvalidValueError(
+                f"buffers 0 and {index} do not have the same Scaler, so one value would be scaled "
+                "in two ways. Give each of them Map(scaler), with one Scaler for all"
+            )
+
+
+def _scalers_of(buffer: ReplayBuffer) -> list[Scaler]:
+    functions = [transform.fn for transform in buffer.transforms if isinstance(transform, Map)]
+    return [function for function in functions if isinstance(function, Scaler)]
 
 
 def _require_same_outputs(first: ReplayBuffer, other: ReplayBuffer, index: int) -> None:

@@ -19,7 +19,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.module_tracker import ModuleTracker
 
 from alfbuf import nest
 from alfbuf.buffers.data_buffer import DataBuffer
@@ -31,10 +30,10 @@ from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import dtype_name
 from alfbuf.store.inputs import as_count
 from alfbuf.store.selection import Fields, as_fields, select
+from alfbuf.store.tensors import refuse_backward_pass
 
 _buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-_autograd = ModuleTracker()  # only for its `is_bw`, which says whether a backward pass is running
 with torch.inference_mode(False):
     _ORDER = torch.empty(1, dtype=torch.int64, device="cpu")
 
@@ -264,12 +263,8 @@ _ARGUMENTS: dict[Callable[..., Any], str] = {
 
 def _run(function: Callable[..., Any], order: Any, handle: Any, *arguments: Any) -> Any:
     # Setting the same priorities twice does no harm.
-    if function is not _update_priority and _autograd.is_bw:
-        raise UnsupportedError(
-            f"{function.__name__.removeprefix('_')} was called in a backward pass. Activation "
-            "checkpointing repeats it there, which would add the rows twice, or take the gradient "
-            "of another batch: call it outside the checkpointed function"
-        )
+    if function is not _update_priority:
+        refuse_backward_pass(function.__name__.removeprefix("_"))
     return function(_buffers[int(handle)], *arguments)
 
 

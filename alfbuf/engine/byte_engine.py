@@ -246,7 +246,7 @@ class ByteEngine(Engine):
         if (needed := int((sizes.sum(axis=1) if keeps_all else sizes).max(initial=0))) > room:
             raise InvalidValueError(
                 f"{'this write' if keeps_all else 'a row'} needs {needed:,} bytes, and so can "
-                f"never fit: max_bytes={self.store.schema.max_bytes:,} leaves an env {room:,}"
+                f"never fit in {room:,}: pass a max_bytes of at least {needed * self.store.envs:,}"
             )
 
     def _retire(self, ids: Array, lowest_kept: Array) -> None:

@@ -9,7 +9,6 @@ import torch
 from alfbuf.store import checksums, index
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array, to_device
-from alfbuf.store.writers import THIS_WRITER
 from alfbuf.system import lock
 from alfbuf.system.memory import Array
 
@@ -55,7 +54,7 @@ def write(
     written = ids[lengths > 0]
     if store.schema.endings:
         store.restart_episodes(written[writers.are_others(written)])
-        writers.last[written] = THIS_WRITER
+        writers.last[written] = writers.own_id
     doubts = writers.doubts[ids] != 0
     cursors, offsets = store.cursors[:, ids], np.arange(leaves[0].shape[1])
     positions = cursors[index.NEXT, :, None] + offsets

@@ -48,7 +48,7 @@ def step_spec(
     Args:
         float_dtype: the dtype of every floating field, in place of its own.
         exclude: the paths of fields to leave out, such as ``"observation.mission"``.
-        check_layout: a `ReplayBuffer` with this spec refuses a layout that does not fit a vector
+        check_layout: a `ReplayBuffer` with this spec refuses a layout that does not fit the
             env's autoreset mode. Pass False if you rearrange its steps before you add them.
     """
     if isinstance(env, VectorEnv):
@@ -60,7 +60,7 @@ def step_spec(
     spec = _step_spec(observation, action, reward_shape(env), exclude)
     if float_dtype is not None:
         spec = _with_floats(spec, as_dtype(float_dtype))
-    if check_layout and isinstance(env, VectorEnv) and (mode := autoreset_mode_of(env)):
+    if check_layout and (mode := autoreset_mode_of(env)):
         spec |= {name: FlagSpec(mode) for name in ("terminated", "truncated") if name in spec}
     return spec
 

@@ -43,13 +43,18 @@ class Route(NamedTuple):
 
 
 def copy_episodes(
-    source: RingBuffer, target: RingBuffer, fetch: Fetch | None = None, must_fit: bool = False
+    source: RingBuffer,
+    target: RingBuffer,
+    fetch: Fetch | None = None,
+    must_fit: bool = False,
+    keeps_own_rows: bool = False,
 ) -> None:
     """All that can be refused is refused before the first write.
 
     Args:
         fetch: for a target whose fields differ from the source's.
         must_fit: refuse rows that would overwrite one another. Otherwise the newest are kept.
+        keeps_own_rows: with `must_fit`, also refuse to overwrite the target's rows.
     """
     target.core_store.live.refuse_if_inherited()
     old, new = (getattr(buffer, "episodes", None) for buffer in (source, target))
@@ -63,7 +68,7 @@ def copy_episodes(
     # In one order for everybody, so that two who copy from each other cannot hang.
     first, second = sorted([source.core_store, target.core_store], key=lambda it: it.identity)
     with first.still(), second.still():
-        copier = _Copier(source, target, fetch, must_fit)
+        copier = _Copier(source, target, fetch, must_fit, keeps_own_rows)
         if old and new:
             copier.copy_episodes(old, new)
         else:
@@ -143,9 +148,15 @@ def _bits(values: Array) -> Any:
 
 class _Copier:
     def __init__(
-        self, source: RingBuffer, target: RingBuffer, fetch: Fetch, must_fit: bool
+        self,
+        source: RingBuffer,
+        target: RingBuffer,
+        fetch: Fetch,
+        must_fit: bool,
+        keeps_own_rows: bool,
     ) -> None:
         self._must_fit = must_fit
+        self._keeps_own_rows = keeps_own_rows
         self._source, self._fetch = source.core_store, fetch
         self._store, self._engine = target.core_store, target.core_engine
         self._priorities = source.core_store.state.get("priorities")
@@ -273,7 +284,8 @@ class _Copier:
         target = self._store
         rows = rows.astype(np.int64)
         if self._must_fit:
-            require_fit(target, int(rows.max()))
+            own_rows = target.sizes() * (rows > 0) if self._keeps_own_rows else 0
+            require_fit(target, int((own_rows + rows).max()))
         if not (isinstance(self._engine, ByteEngine) and target.bytes):
             return
         plain = target.row_bytes + _HEADER_BYTES * len(target.schema.byte_leaves)

@@ -22,7 +22,7 @@ from alfbuf.replay.settings import SharedSettings
 from alfbuf.store.index import CLOSED, PHASE, RESTART, Extent
 from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_handles
 from alfbuf.store.selection import Fields
-from alfbuf.store.tensors import refuse_capture
+from alfbuf.store.tensors import refuse_backward_pass, refuse_capture
 from alfbuf.system.memory import Array
 
 
@@ -89,6 +89,7 @@ class EpisodicBuffer(RingBuffer):
             NotEnoughDataError: if there is no such episode.
         """
         self._require_episodes("get_episodes")
+        refuse_backward_pass("get_episodes")
         store, size = self.core_store, as_count("batch_size", batch_size)
         first_steps = self.core_sampler.kind(None, "cross", 0, groups, fields, is_drawn=False)
         first_steps.require_memory(size)

@@ -30,7 +30,7 @@ class Env(Protocol):
 
 
 class FlagSpec(TensorSpec):
-    """The spec of a vector env's flag. It equals a bool's, and remembers the env's autoreset mode.
+    """The spec of an env's flag. It equals a bool's, and remembers the env's autoreset mode.
 
     The mode is kept in a leaf, so that it outlives any change to the nest round it.
     """
@@ -52,7 +52,9 @@ class FlagSpec(TensorSpec):
 
 
 def autoreset_mode_of(envs: Any) -> str | None:
-    """The value of a vector env's AutoresetMode, if it states one."""
+    """The value of an env's AutoresetMode, if it has one that is known."""
+    if not _is_vector(envs):
+        return "NextStep" if _has_autoreset_wrapper(envs) else None
     # gymnasium's own vector envs write their mode into a `metadata` that all envs of a class
     # share, so that has the mode of the vector env that was made last. Their attribute is right.
     mode = getattr(envs.unwrapped, "autoreset_mode", None)
@@ -62,12 +64,24 @@ def autoreset_mode_of(envs: Any) -> str | None:
     return mode if mode in _LAYOUTS_BY_MODE else None
 
 
+def _is_vector(env: Any) -> bool:
+    return hasattr(env.unwrapped, "num_envs")
+
+
+def _has_autoreset_wrapper(env: Any) -> bool:
+    while env is not None:
+        if any(kind.__name__ == "Autoreset" for kind in type(env).__mro__):
+            return True
+        env = vars(env).get("env")
+    return False
+
+
 def layout_for(env: Env) -> str:
     """The layout that takes an env's steps as they come."""
-    if not hasattr(env.unwrapped, "num_envs"):
-        return "same_step"
     if mode := autoreset_mode_of(env):
         return _LAYOUTS_BY_MODE[mode][0]
+    if not _is_vector(env):
+        return "same_step"
     raise InvalidValueError(
         f"episodes: {env} does not state its autoreset_mode in its metadata. Pass 'next_step' if "
         "it resets on the step after an ending, or else 'same_step' or 'no_final'"
@@ -84,7 +98,7 @@ def checked_spec(data_spec: Nest, episodes: Episodes | None) -> Nest:
     for mode in modes:
         if episodes and episodes.layout not in _LAYOUTS_BY_MODE[mode]:
             raise InvalidValueError(
-                f"the spec is of a vector env with the autoreset mode {mode}, whose steps would "
+                f"the spec is of an env with the autoreset mode {mode}, whose steps would "
                 f"give false transitions in the layout {episodes.layout!r}. Pass "
                 f"episodes={_LAYOUTS_BY_MODE[mode][0]!r}, or episodes=envs. If you rearrange the "
                 "steps, or add those of other envs, use step_spec(envs, check_layout=False)"

@@ -16,6 +16,7 @@ from alfbuf.engine.interface import (
     FIRSTS,
     HELD_BACK,
     LIMITED,
+    MUST_FIT,
     TIME_AXIS,
     WHOLE_EPISODE,
     Engine,
@@ -47,7 +48,7 @@ from alfbuf.store.record import Record
 from alfbuf.store.schema import Schema
 from alfbuf.store.selection import Fields, select
 from alfbuf.store.store import Store
-from alfbuf.store.tensors import assign
+from alfbuf.store.tensors import assign, refuse_backward_pass
 
 
 @eager
@@ -207,10 +208,12 @@ class ReplayBuffer(EpisodicBuffer):
         """Adds the episodes of a buffer with the same fields, with their priorities.
 
         The layouts and the numbers of envs may differ. Users of both wait until it is done. If
-        the rows do not all fit, it raises and adds none.
+        an env cannot hold all the rows that go to it, it raises and adds none. The env's own oldest
+        rows make room, but only under a `max_length` that you chose.
         """
         wiring.require_kind("other", other, ReplayBuffer, "a ReplayBuffer")
-        copying.copy_episodes(other, self, must_fit=True)
+        keeps_own_rows = bool(self._extend_mode & MUST_FIT)
+        copying.copy_episodes(other, self, must_fit=True, keeps_own_rows=keeps_own_rows)
 
     def get_batch(
         self,
@@ -241,6 +244,7 @@ class ReplayBuffer(EpisodicBuffer):
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = as_count("batch_size", batch_size)
+        refuse_backward_pass("get_batch")
         self.core_settings.refresh()
         kind = self.core_sampler.kind(batch_length, boundary, burn_in, groups, fields)
         timeout = None if timeout is None else as_timeout(timeout)

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
 from alfbuf.byte_specs import carrier_of, is_object
 from alfbuf.errors import ShapeError, UnsupportedError
 from alfbuf.specs import AXES, TensorSpec
 from alfbuf.system.memory import Array
 
+_autograd = ModuleTracker()  # only for its `is_bw`, which says whether a backward pass is running
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
@@ -43,6 +45,16 @@ def refuse_capture() -> None:
         raise UnsupportedError(
             "a buffer cannot be used while a CUDA graph is captured, since a replay would not move "
             "its cursors: call it outside the graph, and copy to or from the graph's tensors"
+        )
+
+
+def refuse_backward_pass(call: str) -> None:
+    """Raises if this thread is in a backward pass."""
+    if _autograd.is_bw:
+        raise UnsupportedError(
+            f"{call} was called in a backward pass. Activation checkpointing repeats it there, "
+            "which would add the rows twice, or take the gradient of another batch: call it "
+            "outside the checkpointed function"
         )
 
 

@@ -1,4 +1,4 @@
-"""Finishing a change before Ctrl-C, or a handler of SIGTERM, can raise in the middle of it."""
+"""Finishing a change before Ctrl-C, or another signal, can raise in the middle of it."""
 
 import functools
 import signal
@@ -12,14 +12,15 @@ def run_uninterrupted(work: Callable[[], None]) -> None:
     if threading.current_thread() is not threading.main_thread():  # where no handler runs
         work()
         return
-    _postpone(signal.SIGINT, functools.partial(_postpone, signal.SIGTERM, work))
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            work = functools.partial(_postpone, number, work)
+    work()
 
 
 def _postpone(number: int, work: Callable[[], None]) -> None:
     handler = signal.getsignal(number)
-    if not callable(handler):
-        work()
-        return
+    assert callable(handler)
     arrivals: list[FrameType | None] = []
     try:
         signal.signal(number, lambda _, frame: arrivals.append(frame))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from alfbuf import Queue, RaggedSpec, RingBuffer, TensorSpec
-from alfbuf.errors import NoSpaceError
+from alfbuf.errors import NoSpaceError, StateError
 from tests.faults.helpers import PATIENCE
 from tests.processes.children import Child, in_child, until
 
@@ -58,6 +58,23 @@ def test_a_get_that_times_out_between_its_parts_loses_nothing():
     assert items.get().values[0] == 0
     items.close()
     assert numbers_in(items.get_batch(32)) == [*range(1, 30)]
+    assert items.empty()
+
+
+@pytest.mark.parametrize("how", ["clear", "load"])
+def test_items_that_were_set_aside_are_removed_with_the_others(how):
+    items = Queue(BYTES, 64)
+    empty = items.state_dict()
+    with Child(produce, items, range(30)) as producer:
+        until(items.full)
+        with pytest.raises(queue.Empty):
+            items.get_batch(32, block=False)
+        producer.result()
+    with pytest.raises(StateError, match="use get"):
+        items.dequeue()
+    items.remove_up_to(2)
+    assert (items.get().values[0], len(items)) == (2, 27)
+    items.clear() if how == "clear" else items.load_state_dict(empty)
     assert items.empty()
 
 

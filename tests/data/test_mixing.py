@@ -184,6 +184,13 @@ def test_one_scaler_gives_a_value_one_scaling_in_every_buffer():
     assert batch["observation"].tolist() == [2] * 4
 
 
+def test_two_scalers_or_one_on_a_single_buffer_are_refused():
+    first, second = (Scaler(episode([0, top], Normalize())) for top in (4, 400))
+    for other in ([Map(second)], []):
+        with pytest.raises(errors.InvalidValueError, match="one Scaler for all"):
+            mix([episode([6], Map(first)), episode([6], *other)])
+
+
 def test_n_may_differ_and_gamma_may_not_come_to():
     second = NStep(2, 0.5)
     mixture = mix([episode([0, 1], NStep(1, 0.5)), episode([0, 1, 2], second)])

@@ -83,6 +83,13 @@ def test_a_single_env_picks_same_step():
     assert ReplayBuffer(step_spec(Counter()), 1, episodes=Counter()).episodes.layout == "same_step"
 
 
+def test_a_single_env_that_resets_itself_picks_next_step():
+    env = gymnasium.Wrapper(gymnasium.wrappers.Autoreset(Counter()))
+    assert ReplayBuffer(step_spec(env), 1, episodes=env).episodes.layout == "next_step"
+    with pytest.raises(InvalidValueError, match="episodes='next_step'"):
+        ReplayBuffer(step_spec(env), 1, episodes="same_step")
+
+
 def test_the_spec_is_otherwise_a_plain_one_and_a_buffers_own_fits_any_layout():
     spec = step_spec(vector(NEXT))
     assert spec == step_spec(Counter()) == spec

@@ -120,7 +120,9 @@ def test_waits_that_could_never_end_are_refused():
 def waits():
     """A buffer of each kind with a call that must wait, and what its timeout gives or raises."""
     ring, items = ring_of(1), Queue(NUMBER, 2)
+    crowded = Queue(NUMBER, 2)
     items.put(1)
+    crowded.put(1)
     empty = ReplayBuffer(NUMBER, 1, allow_multiprocess=True)
     limited = ReplayBuffer(NUMBER, 1, limiter=SamplesPerInsert(1, 0, 1), allow_multiprocess=True)
     limited.add(1)
@@ -128,7 +130,7 @@ def waits():
         (ring, lambda timeout: take(ring, n=2, timeout=timeout), None),
         (ring, lambda timeout: ring.extend([[1, 2]], [0], True, timeout), False),
         (items, lambda timeout: items.get_batch(2, timeout=timeout), queue.Empty),
-        (items, lambda timeout: items.put_batch([1, 2], timeout=timeout), queue.Full),
+        (crowded, lambda timeout: crowded.put_batch([1, 2], timeout=timeout), queue.Full),
         (empty, lambda timeout: empty.get_batch(1, timeout=timeout or 1e9), TimeoutError),
         (limited, lambda timeout: limited.add(1, timeout=timeout), TimeoutError),
     ]

@@ -15,6 +15,7 @@ from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
 from alfbuf.store import schema
+from alfbuf.store.writers import ANYONE
 from tests.conftest import use_tensor_storage
 from tests.replay.checks import Pair
 from tests.replay.model import Window
@@ -203,6 +204,7 @@ def calls_from_two_processes(pair, random):
     far.close()
 
     def call(method, *args, **kwargs):
+        pair.buffer.core_store.live.writers.last[:] = ANYONE  # the two act for the same envs
         if random.random() < 0.5:
             return call_here(method, *args, **kwargs)
         near.send_bytes(pickle.dumps((method, args, kwargs)))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import alfbuf
 from alfbuf import ReplayBuffer, RingBuffer, TensorSpec, TextSpec
 from alfbuf.errors import InvalidValueError, NoSpaceError
 from tests.faults.helpers import STEP, contents, steps
@@ -70,3 +71,18 @@ def test_a_copy_that_would_cost_rows_for_want_of_the_default_room_adds_none():
     with pytest.raises(NoSpaceError, match="max_bytes"):
         buffer.copy_from(with_text(None, "small", large, large))
     assert len(buffer) == 1
+
+
+def test_a_merge_into_the_default_length_keeps_both_buffers_rows_or_raises():
+    first, second = (ReplayBuffer(STEP, 1, episodes="no_final") for _ in range(2))
+    for buffer in (first, second):
+        buffer.add_episode(steps(np.arange(800.0)))
+    with pytest.raises(InvalidValueError, match="max_length of at least 1,600"):
+        first.copy_from(second)
+    assert len(first) == 800
+
+
+def test_a_loaded_buffer_still_has_the_default_length(tmp_path):
+    RingBuffer(TensorSpec(()), 1).save(tmp_path / "file")
+    with pytest.raises(InvalidValueError, match="max_length of at least 3,000"):
+        alfbuf.load(tmp_path / "file").extend(np.zeros((1, 3000)))

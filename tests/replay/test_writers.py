@@ -55,6 +55,13 @@ def test_so_does_one_that_opens_the_folder(tmp_path):
     assert transitions(buffer) == [(10, 11), (50, 51)]
 
 
+def test_so_does_a_second_opening_in_the_same_process(tmp_path):
+    first = replay(path=tmp_path)
+    add(first, 10, 11)
+    add(replay(path=tmp_path), 50, 51)
+    assert transitions(first) == [(10, 11), (50, 51)]
+
+
 def test_a_new_writer_may_say_that_it_has_the_same_envs():
     buffer = replay(allow_multiprocess=True)
     add(buffer, 10, 11)

@@ -6,10 +6,10 @@
 enum { PARTS_AHEAD = 16, LARGE_ROW = 1 << 11, LARGER_THAN_CACHES = 1 << 26 };
 
 static bool has_other_writer(const Writers *writers, i64 env) {
-    return writers->last[env] != *writers->this_writer && writers->last[env] != ANYONE;
+    return writers->last[env] != *writers->own_id && writers->last[env] != ANYONE;
 }
 
-/* Whether another process has written into an episode that this one left open. */
+/* Whether another writer has written into an episode that this one left open. */
 static bool takes_turns(const Write *write) {
     const Writers writers = write->store->writers;
     if (!write->store->index.tags.base || !write->store->is_shared) return false;
@@ -161,7 +161,7 @@ INLINE void tag_rows(const Write *write, const Index *index, i64 at, Progress *p
     if (is_whole) end_whole_episode(progress, remains_in_doubt);
 }
 
-/* Makes this process the env's writer, and has its first row begin a new episode. Each store here
+/* Makes this the env's writer, and has its first row begin a new episode. Each store here
  * is safe by itself, so a death between them needs no journal. */
 static void take_over(const Store *store, i64 env) {
     const Index *index = &store->index;
@@ -171,7 +171,7 @@ static void take_over(const Store *store, i64 env) {
         atomic_signal_fence(memory_order_seq_cst);
         set_cursor(phase, *phase | RESTART);
     }
-    store->writers.last[env] = *store->writers.this_writer;
+    store->writers.last[env] = *store->writers.own_id;
 }
 
 /* New cursors go through a journal, which the lock's next holder finishes after a death. */
@@ -179,7 +179,7 @@ static void commit(const Write write) {
     const Store *store = write.store;
     const Index index = store->index;
     const Writers writers = store->writers;
-    const i64 this_writer = *writers.this_writer;
+    const i64 own_id = *writers.own_id;
     bool ends_doubts = false;
     i64 *words = store->journal_words, *values = store->journal_values, length = 0;
 #define STAGE(which, value)                                                                        \
@@ -192,7 +192,7 @@ static void commit(const Write write) {
         if (first_kept(&part)) STAGE(OLDEST, part.base + first_kept(&part));
         if (!index.tags.base || !part.length) continue;
         __builtin_prefetch(tag_of(&index, later->env, later->base));
-        if (writers.last[part.env] != this_writer) take_over(store, part.env);
+        if (writers.last[part.env] != own_id) take_over(store, part.env);
         Progress old = progress_of(&index, part.env), new = old;
         tag_rows(&write, &index, at, &new);
         writers.left_open[part.env] = new.phase != CLOSED;

@@ -60,7 +60,7 @@ typedef struct {
 /* As in store/writers.py. */
 enum { ANYONE = 0 };
 typedef struct {
-    const i64 *this_writer;
+    const i64 *own_id;
     i64 *last, *left_open;
 } Writers;
 

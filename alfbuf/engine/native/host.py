@@ -26,7 +26,6 @@ from alfbuf.store.index import CURSORS
 from alfbuf.store.live import view_words
 from alfbuf.store.schema import JOURNAL_KEYS
 from alfbuf.store.store import Store
-from alfbuf.store.writers import THIS_WRITER
 from alfbuf.system.memory import Array, private_memory
 
 
@@ -72,7 +71,7 @@ class HostEngine(_host.Driver, Engine):
             *map(
                 live.get, ["lock", "signals", "horizon", "edits", "claims", "reserved", "tickets"]
             ),
-            *(THIS_WRITER, store.live.writers.last, store.live.writers.left_open),
+            *(store.live.writers.own_id, store.live.writers.last, store.live.writers.left_open),
             store.untouched,
             *(
                 (float(pace.ratio), float(pace.tolerance), pace.min_size, pace.drawn, pace.notes)

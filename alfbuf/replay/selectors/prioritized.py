@@ -21,7 +21,7 @@ class Prioritized(EngineSelector):
 
     Args:
         alpha: from 0, which draws uniformly, to 1,000.
-        beta: from 0, which corrects nothing, to 1, which corrects the bias in full.
+        beta: at least 0, which corrects nothing; 1 corrects the bias in full.
         eps: with 0, a step of priority 0 is never drawn.
     """
 

@@ -217,3 +217,9 @@ class _StoredInfo(dict[str, Any]):
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key]
+
+    def __bool__(self) -> bool:
+        return True  # so that ``if info`` goes on to ask for its key
+
+    def copy(self) -> "_StoredInfo":
+        return _StoredInfo(self)

@@ -323,3 +323,13 @@ def test_an_info_that_the_reward_asks_for_must_be_stored(path):
         with_infos(GoalEnvReward(Costly()), *stored).get_batch(2)
     buffer = with_infos(GoalEnvReward(Costly(), info=None), *stored)
     assert buffer.read(0, [0, 1])[0]["reward"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "cost_in", [lambda info: info["cost"] if info else 0, lambda info: info.copy().get("cost", 0)]
+)
+def test_so_must_one_that_it_tests_or_copies_first(cost_in):
+    env = gymnasium.Env()
+    env.compute_reward = lambda achieved, desired, infos: -np.array([*map(cost_in, infos)])
+    with pytest.raises(InvalidValueError, match="asks for 'cost'"):
+        with_infos(GoalEnvReward(env), {}, {}).get_batch(2)

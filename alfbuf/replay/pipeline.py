@@ -62,13 +62,11 @@ class Pipeline:
             for earlier in transforms[:index]:
                 check_overlap(earlier, transform, stage)
             record = Record(transform.output_spec(record.spec, episodes))
-            may_end = not transform.keeps_flags
             if isinstance(transform, PlannedTransform) and transform.is_as_planned():
                 source = transform.lower(source, stage)
                 self._relabelling = transform.relabelling() or self._relabelling
             else:
                 record, source = own.lower(transform, source, stage, record)
-                may_end = True  # reading its flag in every batch also checks its `keeps_flags`
             source = source_of({path: source(path) for path in record.paths})
             _check_promise(transform, record, source, stored)
             behind, ahead = transform.reach(episodes)
@@ -77,7 +75,8 @@ class Pipeline:
             before, after = before + behind, after + ahead
             keeps_flags = keeps_flags and transform.keeps_flags
             # The flag that NStep gives is that of a later row, so it ends no episode at this one.
-            if may_end and not isinstance(transform, NStep) and own.has_flag(record, episodes):
+            may_end = not (transform.keeps_flags or isinstance(transform, NStep))
+            if may_end and own.has_flag(record, episodes):
                 self._terminated = source(episodes.terminated)
         self._final_rows = episodes is not None and (
             episodes.has_final_rows

@@ -68,6 +68,7 @@ class SharedSettings:
     def __init__(self, store: Store, selector: Selector, transforms: Sequence[Transform]) -> None:
         self._store = store
         self._values = store.state["settings"]
+        self._bytes = self._values.view(np.uint8).data  # which is the quickest to compare
         self._settings = settings_of(selector, transforms)
         self._indices = {(id(it.owner), it.name): at for at, it in self._settings.items()}
         self._assigned: set[int] = set()
@@ -85,9 +86,9 @@ class SharedSettings:
 
     def refresh(self) -> None:
         """Takes up what another process has assigned, or a load has brought."""
-        now = self._values.tobytes()
-        if now == self._seen:
+        if self._seen == self._bytes:
             return
+        now = bytes(self._bytes)
         values = np.frombuffer(now)
         self.check(values)
         seen = bytearray(now)

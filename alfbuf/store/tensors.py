@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.module_tracker import ModuleTracker
 
 from alfbuf.byte_specs import carrier_of, is_object
 from alfbuf.errors import ShapeError, UnsupportedError
 from alfbuf.specs import AXES, TensorSpec
 from alfbuf.system.memory import Array
 
-_autograd = ModuleTracker()  # only for its `is_bw`, which says whether a backward pass is running
+# It gives -1 outside a backward pass. `ModuleTracker.is_bw` says the same, in thrice the time.
+_backward_pass = torch._C._current_graph_task_id
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
@@ -50,7 +50,7 @@ def refuse_capture() -> None:
 
 def refuse_backward_pass(call: str) -> None:
     """Raises if this thread is in a backward pass."""
-    if _autograd.is_bw:
+    if _backward_pass() != -1:
         raise UnsupportedError(
             f"{call} was called in a backward pass. Activation checkpointing repeats it there, "
             "which would add the rows twice, or take the gradient of another batch: call it "

@@ -3,6 +3,9 @@
 #include "rows/checksums.h"
 #include "write.h"
 
+/* A doubt is 0 or 1, but for this value while the write that ends it is being committed. */
+enum { DOUBT_ENDS = 2 };
+
 enum { PARTS_AHEAD = 16, LARGE_ROW = 1 << 11, LARGER_THAN_CACHES = 1 << 26 };
 
 static bool has_other_writer(const Writers *writers, i64 env) {
@@ -12,8 +15,7 @@ static bool has_other_writer(const Writers *writers, i64 env) {
 /* Whether another writer has written into an episode that this one left open. */
 static bool takes_turns(const Write *write) {
     const Writers writers = write->store->writers;
-    if (!write->store->index.tags.base || !write->store->is_shared) return false;
-    if (write->mode & WHOLE_EPISODE) return false;
+    if (!write->store->index.tags.base || write->mode & WHOLE_EPISODE) return false;
     for (const Part *part = write->parts, *end = part + write->count; part < end; part++)
         if (has_other_writer(&writers, part->env) && writers.left_open[part->env]) return true;
     return false;
@@ -24,7 +26,9 @@ static Status claim_positions(Write *write, Claim *claim) {
     const Index copy = store->index, *index = &copy;
     bool keeps_all = write->mode & NO_OVERWRITE;
     if (keeps_all && store->signals[SHUT]) return ENDED;
-    if (store->signals[IS_INHERITED] || *store->untouched || takes_turns(write)) return REFUSED;
+    if (store->signals[IS_INHERITED] || *store->untouched) return REFUSED;
+    const i64 *last_writers = store->writers.last, own_id = *store->writers.own_id;
+    i64 is_new_writer = false;
     InFlight others = survey_tickets(store);
     bool has_claims = store->signals[TICKETS_IN_USE], is_behind = false, is_blocked = false;
     for (Part *part = write->parts, *end = part + write->count; part < end; part++) {
@@ -36,7 +40,10 @@ static Status claim_positions(Write *write, Claim *claim) {
         i64 lowest_kept = part->base + part->length - index->max_length;
         if (keeps_all && lowest_kept > *cursor(index, OLDEST, part->env)) return FULL;
         is_blocked |= lowest_kept > others.pin;
+        is_new_writer |= last_writers[part->env] ^ own_id;
     }
+    write->is_new_writer = is_new_writer;
+    if (is_new_writer && takes_turns(write)) return REFUSED;
     if (is_blocked) return BUSY;
     if (is_limited(store, write->mode)) {
         i64 added = rows_added(index) + others.rows;
@@ -172,19 +179,20 @@ static void take_over(const Store *store, i64 env) {
         set_cursor(phase, *phase | RESTART);
     }
     store->writers.last[env] = *store->writers.own_id;
+    store->writers.left_open[env] = *phase != CLOSED;
 }
 
 /* New cursors go through a journal, which the lock's next holder finishes after a death. */
 static void commit(const Write write) {
     const Store *store = write.store;
     const Index index = store->index;
-    const Writers writers = store->writers;
-    const i64 own_id = *writers.own_id;
     bool ends_doubts = false;
     i64 *words = store->journal_words, *values = store->journal_values, length = 0;
 #define STAGE(which, value)                                                                        \
     (words[length] = which * index.envs + part.env, values[length++] = value)
     if (store->priorities.base) set_priorities(write);
+    for (i64 at = 0; write.is_new_writer && index.tags.base && at < write.count; at++)
+        if (write.parts[at].length) take_over(store, write.parts[at].env);
     for (i64 at = 0; at < write.count; at++) {
         const Part part = write.parts[at],
                    *later = &write.parts[least(at + PARTS_AHEAD, write.count - 1)];
@@ -192,16 +200,18 @@ static void commit(const Write write) {
         if (first_kept(&part)) STAGE(OLDEST, part.base + first_kept(&part));
         if (!index.tags.base || !part.length) continue;
         __builtin_prefetch(tag_of(&index, later->env, later->base));
-        if (writers.last[part.env] != own_id) take_over(store, part.env);
         Progress old = progress_of(&index, part.env), new = old;
         tag_rows(&write, &index, at, &new);
-        writers.left_open[part.env] = new.phase != CLOSED;
-        if (new.is_in_doubt) index.doubts[part.env] = true;
-        write.parts[at].ends_doubt = old.is_in_doubt && !new.is_in_doubt;
-        ends_doubts |= write.parts[at].ends_doubt;
+        if (__builtin_expect(old.is_in_doubt | new.is_in_doubt, false)) {
+            index.doubts[part.env] = new.is_in_doubt ? true : DOUBT_ENDS;
+            ends_doubts = true;
+        }
         if (new.episode != old.episode)
             STAGE(EPISODE, new.episode), STAGE(OPENED_AT, new.opened_at);
-        if (new.phase != old.phase) STAGE(PHASE, new.phase);
+        if (new.phase != old.phase) {
+            STAGE(PHASE, new.phase);
+            store->writers.left_open[part.env] = new.phase != CLOSED;
+        }
     }
 #undef STAGE
     atomic_store_explicit(&store->lock->unsettled, true, memory_order_relaxed);
@@ -214,7 +224,7 @@ static void commit(const Write write) {
     atomic_store_explicit(&store->lock->unsettled, false, memory_order_release);
     /* A doubt ends last, so a death can only make it cost one more row. */
     for (const Part *part = write.parts; ends_doubts && part < write.parts + write.count; part++)
-        if (part->length && part->ends_doubt) index.doubts[part->env] = false;
+        if (part->length && index.doubts[part->env] == DOUBT_ENDS) index.doubts[part->env] = false;
 }
 
 /* DONE if all claims before this one are committed, BUSY if some are not, REFUSED after a gap. */
@@ -229,7 +239,7 @@ static Status check_turn(const Write *write) {
     return status;
 }
 
-static Status commit_in_turn(const Write *write, Claim claim) {
+static Status commit_in_turn(Write *write, Claim claim) {
     const Store *store = write->store;
     Status turn;
     for (double began = 0;;) {
@@ -241,6 +251,7 @@ static Status commit_in_turn(const Write *write, Claim claim) {
         lock_release(store->lock);
         lock_wait(store->lock, seen);
     }
+    write->is_new_writer = true; /* another may have come while the lock was left */
     if (turn == DONE && takes_turns(write)) turn = REFUSED;
     bool is_shut = write->mode & NO_OVERWRITE && store->signals[SHUT];
     if (turn == DONE && !is_shut) {

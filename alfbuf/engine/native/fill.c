@@ -58,7 +58,8 @@ VECTORISED void locate_samples(const Batch *batch, const Index index, const i64 
 static bool refuse_output(i64 output) {
     PyObject *errors = PyImport_ImportModule("alfbuf.errors");
     PyObject *kind = errors ? PyObject_GetAttrString(errors, "ShapeError") : NULL;
-    if (kind) PyErr_Format(kind, "output %lld does not have the size of what is read for it", output);
+    if (kind)
+        PyErr_Format(kind, "output %lld does not have the size of what is read for it", output);
     Py_XDECREF(kind);
     Py_XDECREF(errors);
     return false;
@@ -66,13 +67,8 @@ static bool refuse_output(i64 output) {
 
 /* Whether one of `arrays` is exactly `count` items of `item_bytes`. If not, an exception is set. */
 static bool output_fits(PyObject *arrays, i64 output, i64 count, i64 item_bytes) {
-    static PyObject *nbytes;
-    if (!nbytes && !(nbytes = PyUnicode_InternFromString("nbytes"))) return false;
     if (output >= Py_SIZE(arrays)) return refuse_output(output);
-    PyObject *number = PyObject_GetAttr(PySequence_Fast_GET_ITEM(arrays, output), nbytes);
-    if (!number) return false;
-    i64 bytes = PyLong_AsLongLong(number);
-    Py_DECREF(number);
+    i64 bytes = array_bytes(PySequence_Fast_GET_ITEM(arrays, output));
     i64 needed;
     if (__builtin_mul_overflow(count, item_bytes, &needed)) return refuse_output(output);
     return bytes == needed || refuse_output(output);

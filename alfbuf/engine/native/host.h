@@ -149,6 +149,7 @@ bool open_record(Scratch *scratch, PyObject *record, PyObject *outline, const Fo
 PyObject *const *items_for_each_env(Scratch *scratch, PyObject *items, PyObject *outline, i64 envs);
 void *array_data(PyObject *array);
 i64 array_size(PyObject *array);
+i64 array_bytes(PyObject *array);
 char **open_outputs(Scratch *scratch, PyObject *arrays);
 double *read_settings(Scratch *scratch, PyObject *settings);
 

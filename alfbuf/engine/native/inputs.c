@@ -332,6 +332,13 @@ void *array_data(PyObject *array) { return ((Array *)array)->data; }
 
 i64 array_size(PyObject *array) { return product(((Array *)array)->shape, ((Array *)array)->ndim); }
 
+/* -1 for anything but a contiguous array of numbers. */
+i64 array_bytes(PyObject *array) {
+    Values values;
+    bool is_plain = Py_TYPE(array) == array_type && open_array((Array *)array, &values);
+    return is_plain ? (i64)bytes_of(&values.format) : -1;
+}
+
 char **open_outputs(Scratch *scratch, PyObject *arrays) {
     char **outputs = scratch_take(scratch, Py_SIZE(arrays), sizeof(char *));
     for (i64 at = 0; outputs && at < Py_SIZE(arrays); at++)

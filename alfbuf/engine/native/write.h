@@ -11,7 +11,6 @@ typedef struct {
     i64 most_kept;      /* of more rows than this, only the last are written */
     i64 base;           /* the position of the first, once that is claimed */
     const char **final; /* the leaves of the final observation */
-    bool ends_doubt;    /* set at the commit: whether the rows settle their env's doubt */
 } Part;
 
 typedef struct {
@@ -23,6 +22,7 @@ typedef struct {
     const char *terminated, *truncated; /* two of the leaves, or one twice */
     const double *priorities;           /* [count, steps], or NULL */
     double largest_priority;
+    bool is_new_writer; /* false if it is known to be the last writer of all its envs */
 } Write;
 
 bool open_write(Engine *self, Scratch *scratch, PyObject *const *arguments, Write *write);

@@ -6,6 +6,7 @@ itself, it is asked for the observation one row on, and is shown the stored next
 """
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,9 @@ from alfbuf.store.inputs import as_integers
 from alfbuf.store.record import Record
 from alfbuf.store.schema import HANDLE
 from alfbuf.system.memory import Array
+
+# Checking `keeps_flags` takes a fifth of a batch's time, so it is done once in so many batches.
+_FLAG_CHECK_PERIOD = 16
 
 
 class _Promise(NamedTuple):
@@ -56,8 +60,16 @@ def lower(
 
     promise = _Promise(record, *transform.reach(episodes), _keeps_flag(transform, stage, record))
 
+    batches = itertools.count()
+
+    def bind(reading: Reading) -> _Bound:
+        bound = _Bound(transform, source, stage, promise, reading)
+        if promise.keeps_flag and next(batches) % _FLAG_CHECK_PERIOD == 0:
+            bound.check_flag()
+        return bound
+
     def value(path: str, reading: Reading, offsets: Array) -> torch.Tensor:
-        bound = reading.once(value, lambda: _Bound(transform, source, stage, promise, reading))
+        bound = reading.once(value, lambda: bind(reading))
         if path in originals:
             return bound.read_following(path, originals[path], offsets, record is given)
         return bound.read(path, offsets)
@@ -124,15 +136,16 @@ class _Bound:
                 f"field {path!r}: the output_spec of {self._name} promises {dtype} of shape "
                 f"{shape}, and it gave {values.dtype} of shape {tuple(values.shape)}"
             )
-        is_kept = (
-            self._promise.keeps_flag and offsets is HERE and path == self._rows.episodes.terminated
-        )
-        # Every batch reads the flag at its own rows, so those are enough to check.
-        if is_kept and not _have_same_bits(values, reading.value(self._source(path), offsets)):
+        return values
+
+    def check_flag(self) -> None:
+        """Raises if the transform changes `terminated` at the batch's own rows."""
+        path = self._rows.episodes.terminated
+        stored = self._reading.value(self._source(path), HERE)
+        if not _have_same_bits(self._read(path, HERE), stored):
             raise InvalidValueError(
                 f"{self._name} changed {path!r}, so it must have keeps_flags = False"
             )
-        return values
 
     def read(self, path: str, offsets: Array) -> torch.Tensor:
         """A copy, since later steps write in place, which a tensor that is kept would not bear."""

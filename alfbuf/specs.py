@@ -262,8 +262,8 @@ class BoundedTensorSpec(TensorSpec):
 def spec_like(example: Nest) -> Nest:
     """The nested spec of one example record.
 
-    Leaves are tensors, arrays or Python numbers; a Python float gives float32. Any mapping,
-    such as a TensorDict, and any dataclass gives a dict.
+    Leaves are tensors, arrays or Python numbers; a Python float gives float32, and an int int64.
+    Any mapping, such as a TensorDict, and any dataclass gives a dict.
     """
 
     def spec_of(path: str, leaf: Any) -> TensorSpec:
@@ -271,6 +271,8 @@ def spec_like(example: Nest) -> Nest:
             return TensorSpec.from_tensor(leaf)
         if type(leaf) is float:
             return TensorSpec((), torch.float32)
+        if type(leaf) is int and -(2**63) <= leaf < 2**63:
+            return TensorSpec((), torch.int64)
         try:
             return TensorSpec.from_array(leaf)
         except DTypeError:

@@ -102,7 +102,8 @@ class DataBuffer(RingBuffer):
         """The stored items, oldest first, as ``[current_size, ...]``."""
         with self.core_store.still():
             return self._items_at(
-                np.arange(self.core_store.oldest[0], self.core_store.next[0]), fields
+                np.arange(self.core_store.oldest[0], self.core_store.next[0], dtype=np.int64),
+                fields,
             )
 
     def batches(

@@ -180,8 +180,9 @@ class RingBuffer(Described):
                     raise writes.too_few_bytes(store, n)
                 return EMPTY
             oldest = store.oldest[ids]
-            store.refuse_dropped(ids[:, None], oldest[:, None] + np.arange(n))
-            leaves[:] = self._read(ids, oldest[:, None] + np.arange(n), chosen.leaves)
+            positions = oldest[:, None] + np.arange(n, dtype=np.int64)
+            store.refuse_dropped(ids[:, None], positions)
+            leaves[:] = self._read(ids, positions, chosen.leaves)
             store.set_cursor(OLDEST, ids, oldest + n)
             return DONE
 

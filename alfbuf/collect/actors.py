@@ -85,7 +85,7 @@ class Actors:
         self._actors_policy = policy_copy(policy)
         self._seed = seed_of_this_rank(given_or_drawn(seed))
         self._context: Any = as_context(context)
-        shares = np.array_split(np.arange(buffer.num_environments), num_actors)
+        shares = np.array_split(np.arange(buffer.num_environments, dtype=np.int64), num_actors)
         self._env_ids = [share.tolist() for share in shares]
         self._board = _Board(num_actors)
         self._deaths = [0] * num_actors

@@ -169,7 +169,8 @@ class RolloutSampler:
             raise StateError("evaluate needs eval_env_fns")
         _reset(pool, self._eval_seed)
         tracker, is_first = EpisodeTracker(pool.num_envs, self._gamma), np.ones(pool.num_envs, bool)
-        left = np.bincount(np.arange(num_episodes) % pool.num_envs, minlength=pool.num_envs)
+        env_of_episode = np.arange(num_episodes, dtype=np.int64) % pool.num_envs
+        left = np.bincount(env_of_episode, minlength=pool.num_envs)
         group, acting = pool.everyone, self.policy if policy is None else policy
         lengths = np.zeros(pool.num_envs, np.int64)
         with _drawing_from(torch.Generator().manual_seed(self._eval_seed)):

@@ -69,7 +69,11 @@ def draw_episode(saved: Saved, number: int, stem: Path) -> list[Path]:
             write_video(files[-1], itertools.chain([first], frames), _FRAMES_A_SECOND)
             continue
         lines = np.concatenate([_as_lines(chunk, spec) for chunk in rows(leaf, stride)])
-        axes.plot(np.arange(len(lines)) * stride, lines, marker="." if len(lines) < 50 else None)
+        axes.plot(
+            np.arange(len(lines), dtype=np.int64) * stride,
+            lines,
+            marker="." if len(lines) < 50 else None,
+        )
         shown = f"the first {MOST_LINES} of {spec.numel:,}" * (spec.numel > MOST_LINES)
         axes.set(xlabel="step", ylabel="bytes" if is_object(spec) else shown)
     figure.suptitle(f"Episode {number}: env {found.env_ids[0]}, from position {found.firsts[0]:,}")

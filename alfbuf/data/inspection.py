@@ -117,7 +117,8 @@ def complete_episodes(saved: Saved) -> dict[str, Array]:
 
 def numbers_of(saved: Saved, leaf: int) -> Iterator[Array]:
     """A leaf's values, in pieces. Dropped rows are left out, and so is what a final row lacks."""
-    env_ids, low, high = np.arange(saved.schema.envs), saved.oldest, saved.oldest + saved.sizes()
+    env_ids = np.arange(saved.schema.envs, dtype=np.int64)
+    low, high = saved.oldest, saved.oldest + saved.sizes()
     if saved.episodes:
         env_ids, low, extent = saved.listed
         record = saved.schema.record

@@ -35,7 +35,7 @@ def episode_runs(store: Store) -> Iterator[Run]:
     for env in range(store.envs):
         first = int(store.oldest[env])
         while first < store.next[env]:
-            episode = store.index.extent(np.array(env), np.array(first))
+            episode = store.index.extent(np.array(env, np.int64), np.array(first, np.int64))
             if not episode.is_dropped:
                 yield Run(env, first, int(episode.stop), bool(episode.has_final_row))
             first = int(episode.stop)
@@ -62,7 +62,7 @@ class EpisodeReader:
     def read(self, run: Run) -> dict[str, Any]:
         """Hold the lock. The infos are flat, by their dotted keys."""
         episodes = self._episodes
-        rows = np.arange(run.first, run.stop)
+        rows = np.arange(run.first, run.stop, dtype=np.int64)
         terminated = self._field(episodes.terminated, run.env, rows)
         observations = self._field(episodes.observation, run.env, rows)
         infos = {key: self._leaf(path, run.env, rows) for key, path in self.info_paths.items()}
@@ -149,7 +149,7 @@ class EpisodeReader:
     def _leaf(self, path: str, env: int, rows: Array) -> Array:
         index = self._record.indices[path]
         spec = self._record.specs[index]
-        (values,) = read_rows(self._engine, [index], np.array(env), rows)
+        (values,) = read_rows(self._engine, [index], np.array(env, np.int64), rows)
         if isinstance(spec, TextSpec):
             return np.array(present(spec, values), object)
         # NumPy has no bfloat16.

@@ -65,7 +65,7 @@ class Saved(abc.ABC):
     @functools.cached_property
     def listed(self) -> Stored:
         """Its episodes. Those that a live writer or damage has garbled are left out."""
-        found = stored_episodes(self, np.arange(self.schema.envs))  # type: ignore[arg-type]
+        found = stored_episodes(self, np.arange(self.schema.envs, dtype=np.int64))  # type: ignore[arg-type]
         follows = np.append(True, found.firsts[1:] >= found.extent.stop[:-1])[: len(found.firsts)]
         follows |= np.diff(found.env_ids, prepend=-1) != 0
         return found.only(follows & (found.extent.stop <= self.cursors[NEXT, found.env_ids]))

@@ -27,7 +27,7 @@ def interval(store: Store, rule: Rule) -> tuple[Array, Array]:
     """Only an env's oldest episode can lack its start, and only its newest can be open."""
     low, high = store.oldest, store.next
     if rule.before:
-        oldest = store.index.extent(np.arange(store.envs), low)
+        oldest = store.index.extent(np.arange(store.envs, dtype=np.int64), low)
         is_cut = (oldest.begin < low) & (low < high)
         low = np.where(is_cut, np.minimum(low + rule.before, oldest.stop), low)
     if rule.after:
@@ -132,7 +132,7 @@ class View:
         low = self.low[env_ids]
         if not self._has_tree:
             return env_ids, np.minimum(low + targets.astype(np.int64), self.high[env_ids] - 1)
-        nodes, each = np.zeros_like(env_ids), np.arange(len(env_ids))
+        nodes, each = np.zeros_like(env_ids), np.arange(len(env_ids), dtype=np.int64)
         for level in reversed(range(len(self._levels) - 1)):
             children = self._children(level, env_ids, nodes)
             running = children.cumsum(axis=1)

@@ -99,7 +99,7 @@ class ArrayEngine(Engine):
         def locked() -> int:
             if store.sizes(0) < count:
                 return EMPTY
-            positions = store.oldest[0] + np.arange(count)[None]
+            positions = store.oldest[0] + np.arange(count, dtype=np.int64)[None]
             self.gather(range(len(outputs)), env, positions, outputs, None)
             store.set_cursor(OLDEST, env, store.oldest + count)
             return DONE
@@ -141,7 +141,7 @@ class ArrayEngine(Engine):
             if is_wanted.any() and not mode & words.REDRAW:
                 return REFUSED
         key = randomness.next_call(store)
-        seeds = randomness.subkey(key, np.arange(count)).reshape(is_wanted.shape)
+        seeds = randomness.subkey(key, np.arange(count, dtype=np.int64)).reshape(is_wanted.shape)
         picks[..., words.SEED] = seeds.view(np.int64)
         for group, own in enumerate(picks):
             self._draw_group(plan, views, masses[:, group], group, key, own, is_wanted[group])
@@ -171,7 +171,8 @@ class ArrayEngine(Engine):
             # Evenly spread from a random start, so the share is exact but for its rounding.
             start = randomness.uniform(randomness.subkey(~key, group), randomness.ROUNDING + at)
             left = np.flatnonzero(source == 0)
-            source[left[np.diff(np.floor(np.arange(len(left) + 1) * ratio + start)) > 0]] = at
+            counts = np.floor(np.arange(len(left) + 1, dtype=np.int64) * ratio + start)
+            source[left[np.diff(counts) > 0]] = at
         for at in {0, *dict(shares)}:
             where = is_wanted & (source == at)
             found = views[at].draw(slice(group * size, (group + 1) * size), seeds[where])

@@ -112,7 +112,7 @@ class ByteEngine(Engine):
         def locked() -> int:
             if store.sizes(0) < count:
                 return words.EMPTY
-            positions = store.oldest[0] + np.arange(count)[None]
+            positions = store.oldest[0] + np.arange(count, dtype=np.int64)[None]
             jobs[:] = self._fetch_rows(range(len(outputs)), env, positions, outputs, None) or []
             store.set_cursor(OLDEST, env, store.oldest + count)
             return DONE
@@ -133,7 +133,7 @@ class ByteEngine(Engine):
             store, record, final, priorities, extents[words.LENGTHS], is_whole
         )
         leaves = [*leaves]
-        is_written = np.arange(leaves[0].shape[1]) < lengths[:, None]
+        is_written = np.arange(leaves[0].shape[1], dtype=np.int64) < lengths[:, None]
         loads = self._fix_references(leaves, is_written)
         if loads is None:
             return BUSY
@@ -238,7 +238,8 @@ class ByteEngine(Engine):
 
     def _bytes_kept(self, sizes: Array, lengths: Array) -> Array:
         """Of each env's rows ``[envs, time]``, the bytes of the last `max_length`."""
-        is_kept = np.arange(sizes.shape[1]) >= (lengths - self.store.max_length)[:, None]
+        steps = np.arange(sizes.shape[1], dtype=np.int64)
+        is_kept = steps >= (lengths - self.store.max_length)[:, None]
         return (sizes * is_kept).sum(axis=1)  # type: ignore[no-any-return]
 
     def _require_room(self, sizes: Array, keeps_all: bool) -> None:

@@ -25,7 +25,7 @@ def shuffled(count: int, key: Array) -> Iterator[Array]:
     bits = max((count - 1).bit_length(), _FEWEST_BITS)
     for first in range(0, 2**bits, _BLOCK):
         numbers = np.arange(first, min(first + _BLOCK, 2**bits), dtype=np.uint64)
-        for turn, salt in enumerate(randomness.subkey(key, np.arange(_ROUNDS))):
+        for turn, salt in enumerate(randomness.subkey(key, np.arange(_ROUNDS, dtype=np.int64))):
             width = (bits + turn % 2) // 2
             low, high = numbers & np.uint64(2**width - 1), numbers >> np.uint64(width)
             high ^= scramble(low + salt) >> np.uint64(64 - bits + width)
@@ -46,12 +46,14 @@ class Pass:
         self, store: Store, rule: Rule, shuffle: bool, runs: tuple[Array, ...] | None = None
     ) -> None:
         self._store, self._rule = store, rule
-        runs = runs or (np.arange(store.envs), store.oldest, store.next)
+        runs = runs or (np.arange(store.envs, dtype=np.int64), store.oldest, store.next)
         self._env_ids: Array = runs[0]
         low, high = (bound[self._env_ids] for bound in anchors.interval(store, rule))
         self._runs = Runs(np.maximum(low, runs[1]), np.minimum(high, runs[2]))
         size = self._runs.size
-        self._blocks = (np.arange(at, min(at + _BLOCK, size)) for at in range(0, size, _BLOCK))
+        self._blocks = (
+            np.arange(at, min(at + _BLOCK, size), dtype=np.int64) for at in range(0, size, _BLOCK)
+        )
         if shuffle:
             self._blocks = shuffled(size, randomness.next_call(store))  # type: ignore[assignment]
         self._waiting = np.empty((2, 0), np.int64)

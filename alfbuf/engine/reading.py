@@ -116,7 +116,7 @@ class Reading:
 
     def numbers(self, values: Sequence[int]) -> Array:
         if isinstance(values, range):
-            return np.arange(values.start, values.stop, values.step)
+            return np.arange(values.start, values.stop, values.step, dtype=np.int64)
         return np.array(values, np.int64)
 
     def _rows(self, leaf: int, positions: Array) -> torch.Tensor:

@@ -11,7 +11,7 @@ from alfbuf.system.memory import Array
 
 def locate(store: Store, window: Window, env_ids: Array, anchors: Array, spans: Array) -> None:
     """Fills `spans`, ``[B, burn_in + length, SPAN_WORDS]``, for the windows at valid anchors."""
-    offsets = np.arange(-window.burn_in, window.length)
+    offsets = np.arange(-window.burn_in, window.length, dtype=np.int64)
     env_ids, anchors = env_ids[:, None], anchors[:, None]
     positions, is_real = anchors + offsets, np.ones(spans.shape[:2], bool)
     if window.boundary == "pad":
@@ -23,7 +23,8 @@ def locate(store: Store, window: Window, env_ids: Array, anchors: Array, spans: 
 
 def spans_of_all_rows(store: Store) -> tuple[Array, Array, Array, Array]:
     """Each env's rows as one padded window: its picks, spans, positions and which are real."""
-    env_ids, offsets = np.arange(store.envs), np.arange(store.sizes().max())
+    env_ids = np.arange(store.envs, dtype=np.int64)
+    offsets = np.arange(store.sizes().max(), dtype=np.int64)
     is_real = offsets < store.sizes()[:, None]
     positions = store.oldest[:, None] + offsets * is_real
     is_real &= ~store.are_dropped(env_ids[:, None], positions)

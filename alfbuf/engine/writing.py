@@ -56,7 +56,7 @@ def write(
         store.restart_episodes(written[writers.are_others(written)])
         writers.last[written] = writers.own_id
     doubts = writers.doubts[ids] != 0
-    cursors, offsets = store.cursors[:, ids], np.arange(leaves[0].shape[1])
+    cursors, offsets = store.cursors[:, ids], np.arange(leaves[0].shape[1], dtype=np.int64)
     positions = cursors[index.NEXT, :, None] + offsets
     is_kept = (offsets < lengths[:, None]) & (offsets >= (lengths - most_kept)[:, None])
     chosen = np.flatnonzero(is_kept)
@@ -94,7 +94,7 @@ def write(
 
     cursors[index.OLDEST] = oldest
     cursors[index.NEXT] += lengths
-    store.commit(np.arange(index.CURSORS)[:, None] * store.envs + ids, cursors)
+    store.commit(np.arange(index.CURSORS, dtype=np.int64)[:, None] * store.envs + ids, cursors)
     writers.doubts[ids] = doubts  # a doubt ends last, so a death can only make it cost one more row
 
 
@@ -135,13 +135,13 @@ def _tag(
         # If a flagged row in doubt was a step after all, a final row follows it.
         lasts = np.logical_and.accumulate(np.column_stack([doubts, ends]), axis=1)
         is_doubted = lasts[:, :-1]
-        doubts[:] = lasts[np.arange(len(lasts)), lengths]
+        doubts[:] = lasts[np.arange(len(lasts), dtype=np.int64), lengths]
         ends = ends & ~is_doubted
     is_final, closes = np.zeros_like(ends), ends
     if store.index.final_rows:
         # A final row's own flags mean nothing, so in a run of flags every other one counts.
         ends = np.column_stack([phase == index.ENDING, ends])
-        steps = np.arange(ends.shape[1])
+        steps = np.arange(ends.shape[1], dtype=np.int64)
         ends &= (steps - np.maximum.accumulate(np.where(ends, -1, steps), axis=1)) % 2 == 1
         is_final = closes = ends[:, :-1] | is_doubted
         ends = ends[:, 1:]

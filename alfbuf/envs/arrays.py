@@ -40,7 +40,9 @@ class SharedArrays:
     ) -> None:
         leaves = nest.flatten(spec)
         sizes = [leaf.numel * leaf.dtype.itemsize for leaf in leaves]
-        starts = np.cumsum([0, *(math.ceil(size / _CACHE_LINE) * _CACHE_LINE for size in sizes)])
+        starts = np.cumsum(
+            [0, *(math.ceil(size / _CACHE_LINE) * _CACHE_LINE for size in sizes)], dtype=np.int64
+        )
         self._spec, self.is_private, size = spec, is_private, int(starts[-1])
         self._memory = None if is_private else memory or SharedMemory(size)
         block = self._memory.array if self._memory else private_memory(size)

@@ -89,7 +89,7 @@ class EnvPool:
             self.processes.close()
             raise
         self._worker_of = np.repeat(range(hosts), list(map(len, runs)))[self.member_of]
-        self.everyone = self.group(np.arange(self.num_envs))
+        self.everyone = self.group(np.arange(self.num_envs, dtype=np.int64))
 
     def group(self, env_ids: Any) -> Group:
         ids = as_distinct_env_ids(env_ids, self.num_envs)

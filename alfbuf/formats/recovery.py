@@ -72,7 +72,7 @@ def recover(store: Store, kept: list[Run]) -> None:
     flushed = own_array(store, FLUSHED)
     np.minimum(flushed, cursors[NEXT], out=flushed)
     durability.sync(store)
-    store.commit(np.arange(cursors.size), cursors)
+    store.commit(np.arange(cursors.size, dtype=np.int64), cursors)
     durability.sync(store)
     # Positions may go back, so no row that was given up must ever pass for a new one.
     unused = Runs(cursors[NEXT], cursors[OLDEST] + store.max_length)
@@ -140,8 +140,9 @@ def _whole_runs(store: Store, env: int, first: int, stop: int) -> list[Run]:
     assert store.checksums is not None
     is_whole = np.zeros(max(stop - first, 0) + 1, bool)  # one more, so that no run wraps round
     joins = np.zeros_like(is_whole)
-    for _, positions in Runs(np.array([first]), np.array([stop])).in_chunks(store.row_bytes):
-        env_ids = np.full(len(positions), env)
+    runs = Runs(np.array([first], np.int64), np.array([stop], np.int64))
+    for _, positions in runs.in_chunks(store.row_bytes):
+        env_ids = np.full(len(positions), env, np.int64)
         sums = durability.checksums_of(store, store.cursors, env_ids, positions, {})
         is_sound = sums == store.checksums[env, positions % store.max_length]
         follows = np.ones(len(positions), bool)
@@ -169,7 +170,7 @@ def _within_room(store: Store, env: int, run: Run) -> Run:
     """Without the rows whose bytes were overwritten with their like, and so pass for whole."""
     if not store.bytes:
         return run
-    starts = store.bytes.start_of(env, np.arange(*run))
+    starts = store.bytes.start_of(env, np.arange(*run, dtype=np.int64))
     lowest = store.bytes.end_of(env, run.stop - 1) - store.bytes.room
     return Run(run.first + int(np.searchsorted(starts, lowest)), run.stop)
 

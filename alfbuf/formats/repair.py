@@ -95,14 +95,14 @@ def _join_episodes(store: Store, env: int, before: Run, after: Run) -> None:
     earlier = int(episodes_of(store, store.cursors, env, before.stop - 1).number)
     later = episodes_of(store, store.cursors, env, after.first)
     # Only the later episode's start is known to be right. Those between get the rows before it.
-    numbers = np.arange(earlier + 1, int(later.number) + 1)
+    numbers = np.arange(earlier + 1, int(later.number) + 1, dtype=np.int64)
     starts = later.start - (later.number - numbers)
     if len(numbers) > 1 and _ends_episode(store, env, before):
         starts[0] = before.stop
     elif len(numbers) != 1:
         _drop(store, env, earlier)
     index.starts[env, numbers[:-1] % store.max_length] = starts[:-1]
-    broken = np.arange(before.stop, after.first)
+    broken = np.arange(before.stop, after.first, dtype=np.int64)
     episodes = earlier + np.searchsorted(starts, broken, "right")
     index.tags[env, broken % store.max_length] = (episodes & EPISODE_MASK) << 1
     for number in np.unique(episodes).tolist():
@@ -112,7 +112,7 @@ def _join_episodes(store: Store, env: int, before: Run, after: Run) -> None:
 def _ends_episode(store: Store, env: int, run: Run) -> bool:
     """Whether the last row of `run` is the last of its episode, by its flags or by the index."""
     number = episodes_of(store, store.cursors, env, run.stop - 1).number
-    next_start = store.index.start_of(np.array(env), number + 1)
+    next_start = store.index.start_of(np.array(env, np.int64), number + 1)
     return bool(next_start == run.stop) or recovery.has_ended(store, env, run)
 
 
@@ -122,7 +122,7 @@ def _drop(store: Store, env: int, episode: int) -> None:
 
 def _blank_rows(store: Store, env: int, broken: Run) -> None:
     for column in store.columns:
-        column[env, np.arange(*broken) % store.max_length] = 0
+        column[env, np.arange(*broken, dtype=np.int64) % store.max_length] = 0
 
 
 def _join_bytes(store: Store, env: int, before: Run, after: Run) -> None:
@@ -135,9 +135,10 @@ def _join_bytes(store: Store, env: int, before: Run, after: Run) -> None:
     high = int(ring.end_of(env, after.stop - 1))
     shift = low - target
     for first in range(low, high, _BYTES_AT_ONCE):
-        addresses = np.arange(first, min(first + _BYTES_AT_ONCE, high))
+        addresses = np.arange(first, min(first + _BYTES_AT_ONCE, high), dtype=np.int64)
         memory[(addresses - shift) % ring.room] = memory[addresses % ring.room]
     for leaf in store.schema.byte_leaves:
         handles = store.columns[leaf][env]
-        handles[np.arange(before.stop, after.first) % store.max_length, ADDRESS] = target
-        handles[np.arange(*after) % store.max_length, ADDRESS] -= shift
+        broken = np.arange(before.stop, after.first, dtype=np.int64)
+        handles[broken % store.max_length, ADDRESS] = target
+        handles[np.arange(*after, dtype=np.int64) % store.max_length, ADDRESS] -= shift

@@ -51,7 +51,7 @@ class SavedRows:
         self._stretches: list[Stretch] = []
         self.addresses = np.zeros((2, store.envs), np.int64)
         if store.bytes:
-            self.addresses[:] = store.bytes.extent(np.arange(store.envs))[0]
+            self.addresses[:] = store.bytes.extent(np.arange(store.envs, dtype=np.int64))[0]
         for env in np.flatnonzero(store.sizes()).tolist():
             self._add_stretches(env)
 
@@ -117,8 +117,8 @@ def _kept_and_dropped(store: Store, env: int) -> Iterator[tuple[int, int, bool]]
     if not store.live.signals[HAS_DROPS]:
         yield oldest, end, False
         return
-    for _, positions in Runs(np.array([oldest]), np.array([end])).in_chunks(0):
-        is_dropped = store.are_dropped(np.full(len(positions), env), positions)
+    for _, positions in Runs(np.array([oldest], np.int64), np.array([end], np.int64)).in_chunks(0):
+        is_dropped = store.are_dropped(np.full(len(positions), env, np.int64), positions)
         cuts = [0, *(np.flatnonzero(np.diff(is_dropped)) + 1).tolist(), len(positions)]
         for first, stop in itertools.pairwise(cuts):
             yield int(positions[first]), int(positions[stop - 1]) + 1, bool(is_dropped[first])

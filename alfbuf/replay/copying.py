@@ -88,7 +88,7 @@ def fetch_from(buffer: RingBuffer, target: Record) -> Fetch:
 
 def route(store: Store, old: Episodes, new: Episodes, envs: int) -> Route:
     """Under the lock: the way of a store's episodes into `envs` envs of the layout `new`."""
-    found = stored_episodes(store, np.arange(store.envs))
+    found = stored_episodes(store, np.arange(store.envs, dtype=np.int64))
     targets = found.env_ids
     if envs != store.envs:
         # Those that lack their start come first, and open ones last, since only there can an env
@@ -176,13 +176,13 @@ class _Copier:
         def pieces() -> Iterator[tuple[int, list[Any], Array, Array]]:
             for env in range(source.envs):
                 for _, positions in self._chunks(source.oldest[env, None], source.next[env, None]):
-                    env_ids = np.full(len(positions), env)
+                    env_ids = np.full(len(positions), env, np.int64)
                     leaves = [self._fetch(p, env_ids, positions) for p in self._store.record.paths]
                     yield env, leaves, env_ids, positions
 
-        rows = np.bincount(np.arange(source.envs), source.sizes(), self._store.envs)
+        rows = np.bincount(np.arange(source.envs, dtype=np.int64), source.sizes(), self._store.envs)
         self._require_room(
-            rows, ((np.full(len(ids), env), leaves) for env, leaves, ids, _ in pieces())
+            rows, ((np.full(len(ids), env, np.int64), leaves) for env, leaves, ids, _ in pieces())
         )
         for piece in pieces():
             self._append(*piece)
@@ -228,7 +228,7 @@ class _Copier:
                 leaves = self._rows(old, new, some.env_ids[which], positions, last)
                 self._append(env, leaves, some.env_ids[which], np.minimum(positions, last))
             if ends[stop - 1]:
-                self._store.set_cursor(index.PHASE, np.array([env]), index.CLOSED)
+                self._store.set_cursor(index.PHASE, np.array([env], np.int64), index.CLOSED)
 
     def _begin(self, env: int, is_whole: bool) -> None:
         """Closes the env's episode. An empty env can also say that the next began earlier."""
@@ -237,7 +237,7 @@ class _Copier:
         cursors[index.PHASE] = index.CLOSED
         if not (is_whole or store.sizes(env)):
             cursors[:] = end + 1, end + 1, episode + 1, end, index.OPEN
-        store.commit(np.arange(index.CURSORS) * store.envs + env, cursors)
+        store.commit(np.arange(index.CURSORS, dtype=np.int64) * store.envs + env, cursors)
 
     def _rows(
         self, old: Episodes, new: Episodes, env_ids: Array, positions: Array, last: Array
@@ -305,7 +305,7 @@ class _Copier:
                 f"{target.schema.room:,}: pass a max_bytes of at least "
                 f"{needed.max() * target.envs:,}"
             )
-        self._engine.refuse_early_eviction(np.arange(target.envs), rows, needed)
+        self._engine.refuse_early_eviction(np.arange(target.envs, dtype=np.int64), rows, needed)
 
     def _chunks(self, low: Array, high: Array) -> Iterator[tuple[Array, Array]]:
         source = self._source
@@ -318,7 +318,8 @@ class _Copier:
         priorities = None
         if self._priorities is not None:
             priorities = self._priorities[env_ids, positions % self._source.max_length][None]
-        write = [leaf[None] for leaf in leaves], np.array([env]), CONVERTED, None, priorities
+        target = np.array([env], np.int64)
+        write = [leaf[None] for leaf in leaves], target, CONVERTED, None, priorities
         self._store.touch()
         if self._engine.persist(lambda _: self._engine.append(*write, None), None)[0]:
             raise StateError("the rows changed while they were being copied")

@@ -95,7 +95,7 @@ class EpisodicBuffer(RingBuffer):
         first_steps.require_memory(size)
         count = first_steps.plan.groups
         with store.still():
-            found = stored_episodes(store, np.arange(store.envs))
+            found = stored_episodes(store, np.arange(store.envs, dtype=np.int64))
             found = found.only(found.is_whole & found.extent.is_closed)
             counts = np.bincount(found.env_ids // (store.envs // count), minlength=count)[:, None]
             if not counts.all():

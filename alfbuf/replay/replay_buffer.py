@@ -352,7 +352,8 @@ class ReplayBuffer(EpisodicBuffer):
         chosen = select(self.core_store.record, fields)
         with self.core_store.still():
             picks, spans, positions, is_real = spans_of_all_rows(self.core_store)
-            leaves = self._read(np.arange(self.core_store.envs), positions, chosen.leaves)
+            env_ids = np.arange(self.core_store.envs, dtype=np.int64)
+            leaves = self._read(env_ids, positions, chosen.leaves)
         leaves = [assign(leaf, ~is_real, None) for leaf in leaves]
         return self._deliver(chosen, leaves), info_of(picks, spans, self.core_sampler.info_device)
 

@@ -165,13 +165,15 @@ class Sampler:
         store, rule = self._engine.store, kind.plan.rule
         reason = self.needs(kind)
         if rule.must_be_step:
-            episode = store.index.extent(np.array([env]), np.array([position]), True)
+            episode = store.index.extent(
+                np.array([env], np.int64), np.array([position], np.int64), True
+            )
             if episode.has_final_row[0] and position == episode.stop[0] - 1:
                 reason = (
                     "it is its episode's final row, which holds only an observation. Only a "
                     "'cross' window of more than one row can begin there"
                 )
-        nearby = position + np.arange(-_NEARBY, _NEARBY)
+        nearby = position + np.arange(-_NEARBY, _NEARBY, dtype=np.int64)
         valid = nearby[are_valid(store, rule, np.full_like(nearby, env), nearby)]
         if len(valid):
             reason += (

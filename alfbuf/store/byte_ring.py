@@ -125,7 +125,7 @@ class ByteRing:
     def check(self) -> None:
         """Raises a `FormatError` unless every stored row is sound."""
         oldest, end = self._cursors[: NEXT + 1]
-        low, high = self.extent(np.arange(len(end)))
+        low, high = self.extent(np.arange(len(end), dtype=np.int64))
         for env_ids, positions in Runs(oldest, end).in_chunks(0):
             is_sound = (high - low)[env_ids] <= self.room
             joins = self.start_of(env_ids, positions) == self.end_of(env_ids, positions - 1)
@@ -137,7 +137,7 @@ class ByteRing:
                 )
 
     def in_use(self) -> int:
-        low, high = self.extent(np.arange(self._schema.envs))
+        low, high = self.extent(np.arange(self._schema.envs, dtype=np.int64))
         return int((high - low).sum())
 
     def row_bound(self) -> int:

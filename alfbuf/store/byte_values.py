@@ -92,7 +92,7 @@ class ByteField:
 
     def fetch(self, env_ids: Array, handles: Array, get: Callable[[Array, Array], Any]) -> Fetched:
         """Copies each distinct value of the handles ``[n, 2]`` once, through `get`."""
-        addresses, which = handles[:, ADDRESS], np.full(len(env_ids), -1)
+        addresses, which = handles[:, ADDRESS], np.full(len(env_ids), -1, np.int64)
         wanted = np.lexsort((addresses, env_ids))
         wanted = wanted[handles[wanted, WORD] != 0]
         ids, addresses, is_new = env_ids[wanted], addresses[wanted], np.ones(len(wanted), bool)

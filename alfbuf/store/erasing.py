@@ -22,8 +22,8 @@ def find_dropped(store: Store) -> dict[int, Array]:
     """Under the lock: for each env that stores dropped rows, a mask over its rows, oldest first."""
     masks = {}
     for env in range(store.envs if store.live.signals[HAS_DROPS] else 0):
-        positions = np.arange(store.oldest[env], store.next[env])
-        is_dropped = store.are_dropped(np.array(env), positions)
+        positions = np.arange(store.oldest[env], store.next[env], dtype=np.int64)
+        is_dropped = store.are_dropped(np.array(env, np.int64), positions)
         if is_dropped.any():
             masks[env] = is_dropped
     return masks
@@ -38,7 +38,7 @@ def erase_dropped(schema: Schema, copy: Contents, env: int, oldest: int, is_drop
                 copy[key][env, slots] = 0
     if handle_keys:
         arrays = host_arrays(copy)
-        stored = (oldest + np.arange(len(is_dropped))) % schema.max_length
+        stored = (oldest + np.arange(len(is_dropped), dtype=np.int64)) % schema.max_length
         handles = np.stack([arrays[key][env, stored] for key in handle_keys], axis=1)
         _close_gaps(arrays[BYTES_KEY][env], handles, is_dropped)
         for index, key in enumerate(handle_keys):

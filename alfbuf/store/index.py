@@ -90,8 +90,9 @@ class EpisodeIndex(NamedTuple):
 def positions_between(low: Array, high: Array) -> tuple[Array, Array]:
     """Every env id and position with ``low[env] <= position < high[env]``, env by env."""
     sizes = np.maximum(high - low, 0)
-    env_ids = np.arange(len(low)).repeat(sizes)
-    return env_ids, np.arange(len(env_ids)) + (low + sizes - sizes.cumsum())[env_ids]
+    env_ids = np.arange(len(low), dtype=np.int64).repeat(sizes)
+    shifts = low + sizes - sizes.cumsum()
+    return env_ids, np.arange(len(env_ids), dtype=np.int64) + shifts[env_ids]
 
 
 class Runs:
@@ -115,4 +116,4 @@ class Runs:
         """All of them in order, for a few megabytes of rows at a time."""
         step = max(2**22 // (64 + row_bytes), 1)
         for first in range(0, self.size, step):
-            yield self.at(np.arange(first, min(first + step, self.size)))
+            yield self.at(np.arange(first, min(first + step, self.size), dtype=np.int64))

@@ -109,7 +109,7 @@ def as_env_ids(values: Any, envs: int) -> Array:
 def as_distinct_env_ids(values: Any, envs: int) -> Array:
     """A list of env ids in which none repeats. None means all."""
     if values is None:
-        return np.arange(envs)
+        return np.arange(envs, dtype=np.int64)
     ids = np.atleast_1d(as_env_ids(values, envs)).copy()
     if ids.ndim != 1:
         raise ShapeError(f"env_ids: expected one axis, got shape {ids.shape}")

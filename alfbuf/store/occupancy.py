@@ -88,7 +88,8 @@ class Occupancy:
             Kind.BY_EPISODE: np.stack([np.maximum(next_episode - episodes, 0), next_episode]),
         }
         if schema.byte_leaves:
-            self._bounds[Kind.BY_ADDRESS] = ByteRing(schema, arrays).extent(np.arange(schema.envs))
+            env_ids = np.arange(schema.envs, dtype=np.int64)
+            self._bounds[Kind.BY_ADDRESS] = ByteRing(schema, arrays).extent(env_ids)
         self._regions: dict[tuple[Kind, bool], list[Region]] = {}
 
     def used(self, key: str) -> Iterator[Region]:

@@ -65,13 +65,13 @@ def replace_contents(store: Store, cursors: Array, fill: Callable[[], None]) -> 
         store.live.cancel_claims()
         store.live.signals[LOADS] += 1
         store.live.note_edits()
-        store.doubt_final_rows(np.arange(store.envs))
+        store.doubt_final_rows(np.arange(store.envs, dtype=np.int64))
         np.maximum(store.live.horizon, store.next, out=store.live.horizon)
-        store.set_cursor(OLDEST, np.arange(store.envs), store.next)
+        store.set_cursor(OLDEST, np.arange(store.envs, dtype=np.int64), store.next)
         fill()
         store.follow_rank()
         store.look_for_drops()
-        store.commit(np.arange(len(cursors)), cursors)
+        store.commit(np.arange(len(cursors), dtype=np.int64), cursors)
 
 
 def copy_arrays(store: Store, tensors: Mapping[str, torch.Tensor]) -> None:

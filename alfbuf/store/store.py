@@ -267,7 +267,7 @@ class Store:
 
     def restart_episodes(self, env_ids: Array | None = None) -> None:
         """Makes each env's next row begin a new episode, and changes nothing until it comes."""
-        env_ids = np.arange(self.envs) if env_ids is None else env_ids
+        env_ids = np.arange(self.envs, dtype=np.int64) if env_ids is None else env_ids
         if not env_ids.size:
             return
         self.doubt_final_rows(env_ids)

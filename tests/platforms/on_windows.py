@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 import alfbuf
-from alfbuf import Queue, ReplayBuffer, TensorSpec, engine, ipc
+from alfbuf import CompressedSpec, Queue, ReplayBuffer, TensorSpec, TextSpec, engine, ipc
 from alfbuf.collect import RolloutSampler
 from alfbuf.envs import SharedVectorEnv
 from alfbuf.errors import StateError, UnsupportedError, WorkerError
@@ -46,6 +47,42 @@ def test_the_c_engine_serves_threads():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write_and_read, range(4)))
     assert engine.NAME == "c" and buffer.get_current_position().tolist() == [10] * 4
+
+
+def test_alfbuf_sees_a_numpy_whose_default_integer_has_32_bits():
+    seen = alfbuf.specs.np
+    narrow = [seen.arange(2), seen.array([1]), seen.full(2, 1), seen.zeros(2, int)]
+    narrow += [seen.where([True], 1, 0), seen.cumsum([True])]
+    wide = [seen.arange(2, dtype=np.int64), seen.array([2**31]), seen.asarray(np.ones(2, np.int64))]
+    assert {array.dtype.name for array in narrow} == {"int32"}
+    assert {array.dtype.name for array in wide} == {"int64"}
+
+
+def test_steps_that_need_converting_are_added_to_all_envs_and_copied():
+    buffer, copy = (ReplayBuffer(NUMBER, 3, 4) for _ in range(2))
+    buffer.add_batch(np.array([1, 2, 3], np.int32))
+    buffer.add_batch(np.array([4, 5, 6], np.int32), np.array([2, 0, 1], np.int32))
+    copy.copy_from(buffer)
+    assert copy.gather_all()[0].tolist() == [[1, 5], [2, 6], [3, 4]]
+
+
+def test_compressed_rows_come_back_in_the_order_asked_for():
+    buffer = ReplayBuffer(CompressedSpec(TensorSpec((64,), "uint8")), 3, 4)
+    rows = np.arange(3 * 64, dtype=np.uint8).reshape(3, 64)
+    buffer.add_batch(rows, [0, 1, 2])
+    assert np.array_equal(buffer.get_field(None, [2, 0, 1, 0], 0), rows[[2, 0, 1, 0]])
+
+
+def test_an_env_whose_bytes_lie_beyond_two_gigabytes_is_read():
+    envs = 17
+    buffer = ReplayBuffer(TextSpec(), envs, 2, max_bytes=envs * 2**27)  # of which little is touched
+    words = [f"word {env}" for env in range(envs)]
+    buffer.add_batch(words, list(range(envs)))
+    assert buffer.gather_all()[0] == [[word] for word in words]
+
+
+def test_a_python_integer_gets_the_spec_that_it_gets_elsewhere():
+    assert alfbuf.spec_like(3).dtype == torch.int64
 
 
 def test_a_file_is_saved_over_and_loaded(tmp_path):

@@ -1,7 +1,7 @@
 """Makes Linux look like macOS or Windows.
 
 The kernel refuses Linux's own calls to everyone. Only alfbuf's modules see the other system's
-standard library and miss /proc, so that torch and the tests themselves still run.
+standard library and NumPy, and miss /proc, so that torch and the tests themselves still run.
 """
 
 import builtins
@@ -68,9 +68,10 @@ def start(system):
     methods = ["spawn", "fork", "forkserver"] if system == "macos" else ["spawn"]
     views["multiprocessing"] = View("multiprocessing", get_all_start_methods=methods.copy)
     if system == "windows":
-        from tests.platforms import windows
+        from tests.platforms import narrow_numpy, windows
 
         views["multiprocessing"].reduction = views["multiprocessing.reduction"]
+        views["numpy"] = View("numpy", **narrow_numpy.CHANGES)
         views |= dict.fromkeys(POSIX_MODULES) | windows.MODULES
         vars(views["os"]).update(windows.OS)
         sys.addaudithook(windows.refuse_what_windows_does)

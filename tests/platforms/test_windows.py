@@ -1,5 +1,6 @@
 """One process, with only what Windows offers. `make windows` runs far more."""
 
+import ast
 import re
 import shutil
 import subprocess
@@ -18,6 +19,21 @@ def test_single_process_tests_pass():
         "windows", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/platforms/on_windows.py"
     )
     assert re.search(r"\d+ passed in", report), report
+
+
+def test_every_range_of_indices_names_its_dtype():
+    """With NumPy 1.26 on Windows it would have 32 bits, and overflow only in a large buffer."""
+    root = Path(alfbuf.__file__).parent
+    bare = [
+        f"{file.relative_to(root)}:{node.lineno}"
+        for file in root.rglob("*.py")
+        if file.parent.name not in ("distributed", "ipc")  # which do not run there
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Call)
+        and ast.unparse(node.func) == "np.arange"
+        and "dtype" not in [keyword.arg for keyword in node.keywords]
+    ]
+    assert not bare
 
 
 WITHOUT_C = """

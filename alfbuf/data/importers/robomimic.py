@@ -34,7 +34,7 @@ def read(
 
     def read_demo(demo: str) -> tuple[Columns, bool]:
         columns = columns_in(demo)
-        ends = np.array(file["data"][demo]["actions"].shape[:1])
+        ends = np.array(file["data"][demo]["actions"].shape[:1], np.int64)
         is_terminated = bool(terminations(columns, terminated, ends[ends > 0]).any())
         return {path: columns[path] for path in columns if path not in dropped}, is_terminated
 

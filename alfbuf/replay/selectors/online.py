@@ -68,7 +68,7 @@ def _new_windows(store: Store, plan: Plan, group: int, size: int) -> Array:
     """The env ids, anchors and ends of a group's oldest `size` windows that were not given yet."""
     low, high = anchors.interval(store, plan.rule)
     low, envs = np.maximum(low, store.state[_UNDRAWN]), store.envs // plan.groups
-    is_waiting = (low < high) & (np.arange(store.envs) // envs == group)
+    is_waiting = (low < high) & (np.arange(store.envs, dtype=np.int64) // envs == group)
     found, length = [np.empty((3, 0), np.int64)], plan.window.length
     while is_waiting.any():
         # Each turn looks at the rows whose age lies in one stretch, beginning with the oldest.

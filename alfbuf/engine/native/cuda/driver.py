@@ -101,7 +101,8 @@ class CudaEngine(ArrayEngine):
         )
         self._buffer = self._struct.ctypes.data
         # Every kernel takes the call's struct, and a level of the trees.
-        self._call_words, self._each_level = np.zeros(16 + MOST_POINTERS, np.int64), np.arange(16)
+        self._call_words = np.zeros(16 + MOST_POINTERS, np.int64)
+        self._each_level = np.arange(16, dtype=np.int64)
         levels = self._each_level.ctypes.data + 8 * self._each_level
         self._parameters = np.column_stack(
             np.broadcast_arrays(self._call_words.ctypes.data, levels)

@@ -70,13 +70,13 @@ class Outbox:
 
     def has_rows(self, envs: range) -> bool:
         """Whether `take` would give a chunk."""
-        ids = np.arange(envs.start, envs.stop) - self._first
+        ids = np.arange(envs.start, envs.stop, dtype=np.int64) - self._first
         return bool((self._store.next[ids] > self._taken[ids]).any())
 
     def take(self, envs: range) -> Chunk | None:
         """The rows of `envs` that were not taken yet."""
         store, episodes = self._store, self.buffer.episodes
-        ids = np.arange(envs.start, envs.stop) - self._first
+        ids = np.arange(envs.start, envs.stop, dtype=np.int64) - self._first
         ids = ids[store.next[ids] > self._taken[ids]]
         if not ids.size:
             return None
@@ -84,7 +84,7 @@ class Outbox:
         self._serials[ids] += starts > self._taken[ids]  # a gap, where rows went for want of bytes
         serials = self._serials[ids]
         lengths = store.next[ids] - starts
-        positions = starts[:, None] + np.arange(lengths.max())
+        positions = starts[:, None] + np.arange(lengths.max(), dtype=np.int64)
         leaves = [
             read_as_written(self.buffer.core_engine, leaf, ids, positions, spec)
             for leaf, spec in enumerate(store.record.specs)

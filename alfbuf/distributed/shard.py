@@ -80,7 +80,7 @@ class Shard:
         else:
             self._buffer = _load(file, arguments, len(envs))
         self._first, self._offset = envs.start, life * LIFE_SPAN
-        self._serials = np.full(len(envs), -1)
+        self._serials = np.full(len(envs), -1, np.int64)
         self._attributes: Attributes = {}
 
     def exchange(

@@ -27,7 +27,6 @@ def test_every_range_of_indices_names_its_dtype():
     bare = [
         f"{file.relative_to(root)}:{node.lineno}"
         for file in root.rglob("*.py")
-        if file.parent.name not in ("distributed", "ipc")  # which do not run there
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Call)
         and ast.unparse(node.func) == "np.arange"

@@ -66,6 +66,7 @@ class Batches:
             len(self.program.filled) < len(plan.outputs)
             or plan.terminated is not None
             or plan.refuses_terminated
+            or bool(plan.checks)
         )
         self._is_filled = not (self._needs_reading or self.program.handles)
         self._sample_bytes = self._host_bytes_of_a_sample()
@@ -183,6 +184,8 @@ class Batches:
         plan = self.program.plan
         if plan.refuses_terminated:
             reading.refuse_terminated()
+        for check in plan.checks:
+            check(reading)
         if plan.terminated is not None:
             reading.end_episodes_at(plan.terminated)
         leaves = dict(zip(self.program.filled, filled, strict=True))

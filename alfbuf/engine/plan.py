@@ -229,6 +229,10 @@ Node: TypeAlias = (
 )
 
 
+# Gets the `Reading` of a batch, and raises if a user's code has broken its word there.
+Check: TypeAlias = Callable[[Any], None]
+
+
 class Plan(NamedTuple):
     """All that an engine needs to make one kind of batch.
 
@@ -237,6 +241,7 @@ class Plan(NamedTuple):
         outputs: a node for each of its leaves.
         groups: into how many equal runs the envs are split, to draw a batch from each.
         terminated: each row's flag, if a transform may change it. Episodes then end where it says.
+        checks: each is called for every batch.
     """
 
     record: Selection
@@ -247,6 +252,7 @@ class Plan(NamedTuple):
     relabelling: Relabelling | None = None
     groups: int = 1
     terminated: Node | None = None
+    checks: tuple[Check, ...] = ()
 
     @property
     def refuses_terminated(self) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import Ragged, RaggedSpec, TextSpec, uncompressed
-from alfbuf.engine.plan import UNBOUNDED, Column, Node, Plan, Rule, Window, spec_of
+from alfbuf.engine.plan import UNBOUNDED, Check, Column, Node, Plan, Rule, Window, spec_of
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.nest.structure import Nest, children, is_nested, with_children
 from alfbuf.replay.episodes import Episodes, needs_episodes
@@ -45,6 +45,7 @@ class Pipeline:
         self._episodes, self._relabelling = episodes, None
         self._last: list[Map] = []
         self._terminated: Node | None = None
+        self._checks: list[Check] = []
         self.needs_host = next(
             (each for each in transforms if getattr(each, "needs_host", 0)), None
         )
@@ -66,7 +67,8 @@ class Pipeline:
                 source = transform.lower(source, stage)
                 self._relabelling = transform.relabelling() or self._relabelling
             else:
-                record, source = own.lower(transform, source, stage, record)
+                record, source, checks = own.lower(transform, source, stage, record)
+                self._checks += checks
             source = source_of({path: source(path) for path in record.paths})
             _check_promise(transform, record, source, stored)
             behind, ahead = transform.reach(episodes)
@@ -139,6 +141,7 @@ class Pipeline:
             relabelling=self._relabelling,
             groups=count,
             terminated=self._terminated,
+            checks=tuple(self._checks),
         )
 
 

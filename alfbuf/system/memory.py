@@ -29,7 +29,9 @@ def require_memory(size: int) -> None:
         return
     if (available := available_memory()) is None:
         available = installed_memory()
-    if available is not None and size > available:
+    if available is None:
+        private_memory(size)  # Windows gives no figure, but refuses what it cannot provide
+    elif size > available:
         raise NoSpaceError(f"{size:,} bytes of memory are needed, and {available:,} are available")
 
 

@@ -1,11 +1,11 @@
 """Windows, worked by hand."""
 
+import psutil
 import pytest
 
 from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.errors import InvalidValueError, NoSpaceError, NotEnoughDataError, OutOfRangeError
 from alfbuf.replay import Prioritized, Recent, Uniform
-from alfbuf.system.available import installed_memory
 from tests.replay.helpers import NUMBER, STEP, distinct, episode, numbers
 
 pytestmark = pytest.mark.usefixtures("twin")
@@ -155,7 +155,7 @@ def test_outputs_that_fit_one_by_one_but_not_together_are_refused():
     wide = TensorSpec((2**20,), "uint8")
     buffer = ReplayBuffer([wide] * 8, 1, 1)
     with pytest.raises(NoSpaceError, match="fewer fields"):
-        buffer.get_batch(installed_memory() // 2**22)
+        buffer.get_batch(psutil.virtual_memory().total // 2**22)
 
 
 @pytest.mark.parametrize("size", [2**40, 2**62])

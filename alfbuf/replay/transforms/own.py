@@ -13,7 +13,7 @@ import torch
 
 from alfbuf import nest
 from alfbuf.byte_specs import is_object
-from alfbuf.engine.plan import Computed
+from alfbuf.engine.plan import Check, Computed
 from alfbuf.engine.reading import HERE, Reading
 from alfbuf.errors import DTypeError, InvalidValueError, OutOfRangeError, ShapeError
 from alfbuf.replay.episodes import Episodes
@@ -46,7 +46,7 @@ class _Promise(NamedTuple):
 
 def lower(
     transform: Transform, source: Source, stage: Stage, given: Record
-) -> tuple[Record, Source]:
+) -> tuple[Record, Source, list[Check]]:
     """The record after `transform`, whose `output_spec` gave the record `given`; and its nodes."""
     episodes, record = stage.episodes, given
     observation, following = episodes.observation, episodes.next_observation
@@ -63,18 +63,20 @@ def lower(
     batches = itertools.count()
 
     def bind(reading: Reading) -> _Bound:
-        bound = _Bound(transform, source, stage, promise, reading)
-        if promise.keeps_flag and next(batches) % _FLAG_CHECK_PERIOD == 0:
-            bound.check_flag()
-        return bound
+        return reading.once(value, lambda: _Bound(transform, source, stage, promise, reading))
+
+    def check_flag(reading: Reading) -> None:
+        if next(batches) % _FLAG_CHECK_PERIOD == 0:
+            bind(reading).check_flag()
 
     def value(path: str, reading: Reading, offsets: Array) -> torch.Tensor:
-        bound = reading.once(value, lambda: bind(reading))
+        bound = bind(reading)
         if path in originals:
             return bound.read_following(path, originals[path], offsets, record is given)
         return bound.read(path, offsets)
 
-    return record, lambda path: Computed(functools.partial(value, path))
+    checks: list[Check] = [check_flag] if promise.keeps_flag else []
+    return record, lambda path: Computed(functools.partial(value, path)), checks
 
 
 def has_flag(record: Record, episodes: Episodes) -> bool:

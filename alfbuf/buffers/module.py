@@ -139,13 +139,15 @@ class StoreModule(torch.nn.Module):
         missing_keys: list[str],
         *other_lists: list[str],
     ) -> None:
-        migrations.keep_unsaved_transforms(self, state_dict, prefix)
-        if self._persistent:
-            for key in [key for key, value in state_dict.items() if value is _PLACEHOLDER]:
-                del state_dict[key]
+        for key in [key for key, value in state_dict.items() if value is _PLACEHOLDER]:
+            del state_dict[key]
+        if not self._persistent:
+            migrations.keep_unsaved_transforms(self, state_dict, prefix)
+        else:
             names = model_state.names_to_load(state_dict, prefix)
             entries = {key: state_dict[name] for key, name in names.items()}
             model_state.refuse_averaged_cursors(entries)
+            migrations.keep_unsaved_transforms(self, state_dict, prefix)
             tensors, used = own_entries(self.core_store, entries)
             if not tensors:
                 keys = model_state.saved_keys(self.core_store.schema)

@@ -115,6 +115,10 @@ def test_a_state_dict_from_before_transforms_were_saved_loads_with_a_warning(kin
     model, other = (torch.nn.Sequential(centring(kind, mean)) for mean in (3.0, 1.0))
     model[0].add_episode(steps([10.0, 10.0]))
     state = {key: value for key, value in model.state_dict().items() if "transform0" not in key}
+    with pytest.raises(RuntimeError, match=r"Missing key.*0\.transform0\.mean"):
+        other.load_state_dict(state)
+    state["0.state|version"] = torch.tensor(1)
+    del state["0.state|settings"]
     with pytest.warns(UserWarning, match=r"0\.transform0\.mean"):
         other.load_state_dict(state)
     assert other[0].get_batch(2)[0]["observation"].tolist() == [9, 9]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from alfbuf.buffers.eager import eager
-from alfbuf.formats import durability, migrations, model_state
+from alfbuf.formats import durability, in_place, migrations, model_state
 from alfbuf.formats.state_dict import checked_state, own_entries
 from alfbuf.store import pickling, snapshots
 from alfbuf.store.live import IS_INHERITED
@@ -116,17 +116,28 @@ class StoreModule(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._persistent:
-            for key, tensor in model_state.saved_tensors(self.core_store).items():
+            tensors = model_state.saved_tensors(self.core_store)
+            for key, tensor in in_place.watched(tensors, self._take_loaded_in_place).items():
                 destination[prefix + key] = tensor
 
-    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+    def _take_loaded_in_place(self, state_dict: dict[str, torch.Tensor]) -> None:
+        entries = model_state.entries_to_load(state_dict, "")
+        self._load(own_entries(self.core_store, entries)[0], checks_rows=True)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
+    ) -> None:
+        for key in [key for key, value in state_dict.items() if value is _PLACEHOLDER]:
+            del state_dict[key]
         # As the last pre-hook, the load sees what the user's hooks have made of the keys. Its id is
         # fixed, so that one which Ctrl-C left behind is replaced.
         hooks = self._load_state_dict_pre_hooks
         try:
             hooks.pop(_OWN_HOOK, None)
+            if hooks and self._persistent:
+                model_state.check_before_hooks(self.core_store, state_dict, prefix)
             hooks[_OWN_HOOK] = self._take_own_keys
-            super()._load_from_state_dict(*arguments, **options)
+            super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
         finally:
             hooks.pop(_OWN_HOOK, None)
 
@@ -139,29 +150,27 @@ class StoreModule(torch.nn.Module):
         missing_keys: list[str],
         *other_lists: list[str],
     ) -> None:
-        for key in [key for key, value in state_dict.items() if value is _PLACEHOLDER]:
-            del state_dict[key]
         if not self._persistent:
             migrations.keep_unsaved_transforms(self, state_dict, prefix)
-        else:
-            names = model_state.names_to_load(state_dict, prefix)
-            entries = {key: state_dict[name] for key, name in names.items()}
-            model_state.refuse_averaged_cursors(entries)
-            migrations.keep_unsaved_transforms(self, state_dict, prefix)
-            tensors, used = own_entries(self.core_store, entries)
-            if not tensors:
-                keys = model_state.saved_keys(self.core_store.schema)
-                missing_keys.extend(prefix + key for key in keys)
-                return
-            self._load(tensors)
-            for key in used:
-                del state_dict[names[key]]
+            return
+        entries = model_state.entries_to_load(state_dict, prefix)
+        model_state.refuse_averaged_cursors(entries)
+        migrations.keep_unsaved_transforms(self, state_dict, prefix)
+        tensors, used = own_entries(self.core_store, entries)
+        if not tensors:
+            keys = model_state.saved_keys(self.core_store.schema)
+            missing_keys.extend(prefix + key for key in keys)
+            return
+        # A user's hook may change the rows, so they were checked before it ran.
+        self._load(tensors, checks_rows=self._load_state_dict_pre_hooks.keys() == {_OWN_HOOK})
+        for name in [name for name in state_dict if name.startswith(prefix)]:
+            if model_state.split_rank(name.removeprefix(prefix))[1] in used:
+                del state_dict[name]
 
-    def _load(self, tensors: dict[str, torch.Tensor]) -> None:
+    def _load(self, tensors: dict[str, torch.Tensor], checks_rows: bool) -> None:
         store = self.core_store
         self.check_core_state(checked_state(store.schema, tensors))
-        # A pre-hook of the buffer's own is there to change what it loads.
-        if self._load_state_dict_pre_hooks.keys() == {_OWN_HOOK}:
+        if checks_rows:
             model_state.refuse_changed_rows(store.schema, tensors)
 
         def fill() -> None:

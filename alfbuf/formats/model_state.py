@@ -2,13 +2,20 @@
 
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
 from alfbuf.errors import FormatError
-from alfbuf.formats.state_dict import VERSION, VERSION_KEY, saved_entries
+from alfbuf.formats.state_dict import (
+    VERSION,
+    VERSION_KEY,
+    checked_state,
+    own_entries,
+    saved_entries,
+)
 from alfbuf.store.occupancy import Occupancy, as_contents
 from alfbuf.store.schema import CURSORS_KEY, DATA, STATE, Schema
 from alfbuf.store.snapshots import snapshot
@@ -49,19 +56,38 @@ def saved_tensors(store: Store) -> dict[str, torch.Tensor]:
     return {name: tensors[key] for name, key in keys}
 
 
-def names_to_load(names: Iterable[str], prefix: str) -> dict[str, str]:
-    """The names under `prefix`, by their keys. Of several ranks' buffers, it takes this rank's."""
-    by_rank: dict[int, dict[str, str]] = {}
+def entries_to_load(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The entries under `prefix`, by their keys. Of several ranks' buffers, it takes this one's."""
+    by_rank: dict[int, dict[str, Any]] = {}
     others = {}
-    for name in names:
+    for name, value in state_dict.items():
         if name.startswith(prefix):
             rank, key = split_rank(name.removeprefix(prefix))
             if key.startswith((DATA, STATE)):
-                by_rank.setdefault(rank, {})[key] = name
+                by_rank.setdefault(rank, {})[key] = value
             else:
-                others[name.removeprefix(prefix)] = name
-    rank = next(iter(by_rank)) if len(by_rank) == 1 else rank_in_group() or 0
-    return others | by_rank.get(rank, {})
+                others[name.removeprefix(prefix)] = value
+    if len(by_rank) <= 1:
+        return others | next(iter(by_rank.values()), {})
+    own_rank = rank_in_group()
+    if own_rank is None or max(by_rank) >= torch.distributed.get_world_size():
+        raise FormatError(
+            f"the state_dict holds the buffers of ranks {sorted(by_rank)}, and not all of those "
+            "ranks are here to take them. Keep one rank's keys: those of rank 1 begin with "
+            f"{prefix + 'rank1|'!r}, and so on, and those of rank 0 with {prefix + DATA!r} or "
+            f"{prefix + STATE!r}"
+        )
+    return others | by_rank.get(own_rank, {})
+
+
+def check_before_hooks(store: Store, state_dict: Mapping[str, Any], prefix: str) -> None:
+    """Refuses changed rows. What does not fit the buffer yet is left for the hooks to convert."""
+    try:
+        tensors, _ = own_entries(store, entries_to_load(state_dict, prefix))
+        checked_state(store.schema, tensors)
+    except FormatError:
+        return
+    refuse_changed_rows(store.schema, tensors)
 
 
 def refuse_averaged_cursors(tensors: Mapping[str, object]) -> None:
@@ -74,7 +100,10 @@ def refuse_changed_rows(schema: Schema, tensors: Mapping[str, torch.Tensor]) -> 
     """For a state_dict that fits `schema`. Older ones have 0 in place of a checksum."""
     saved = int(as_array(tensors[_GENERATOR_KEY])[ROWS_CHECKSUM])
     if saved and saved != _checksum(schema, tensors):
-        raise FormatError(f"the state_dict's rows have changed since it was taken. {_ADVICE}")
+        raise FormatError(
+            "the state_dict's rows have changed since it was taken. One from inside `frozen()` "
+            f"changes with its buffer, so save it before that block ends. {_ADVICE}"
+        )
 
 
 def _checksum(schema: Schema, tensors: Mapping[str, torch.Tensor]) -> int:

@@ -64,6 +64,7 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
             "the state_dict is of a buffer with another spec or other parts: "
             f"it lacks {missing} and has extra {extra}"
         )
+    _require_same_length(schema, tensors)
     if schema.byte_leaves and (room := getattr(tensors[BYTES_KEY], "shape", ())[1:]) != (
         schema.room,
     ):
@@ -80,3 +81,15 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
         handles = {key: as_array(tensors[key]) for key in keys}
         ByteRing(schema, arrays | handles).check()
     return {key.removeprefix(STATE): array for key, array in arrays.items()}
+
+
+def _require_same_length(schema: Schema, tensors: Mapping[str, Any]) -> None:
+    """Raises if every leaf has one `max_length`, and it is not the buffer's."""
+    sizes = {tuple(getattr(tensors[key], "shape", ())[:2]) for key in schema.data_keys}
+    match [*sizes]:
+        case [(schema.envs, length)] if length != schema.max_length:
+            raise FormatError(
+                f"the state_dict is of a buffer whose max_length or capacity is {length}, and this "
+                f"one's is {schema.max_length}. Load it into a buffer of that size. To resize it, "
+                "`save` that to a file, and give the new size to `alfbuf.load`"
+            )

@@ -164,9 +164,36 @@ AVERAGES = {
 
 
 @each("average", AVERAGES)
-def test_an_averaged_state_dict_is_refused(average):
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_an_averaged_state_dict_is_refused(average, has_hook):
     target, source = agent_holding(1.0), agent_holding(3.0).state_dict()
+    if has_hook:
+        target.buffer.register_load_state_dict_pre_hook(lambda *arguments: None)
     state = {key: average(own, source[key]) for key, own in target.state_dict().items()}
     with pytest.raises(FormatError, match=r"average only their parameters"):
         target.load_state_dict(state)
     assert target.buffer.get_batch(2).tolist() == [1, 1]
+
+
+def test_a_pre_hook_may_change_rows_that_came_unchanged():
+    def double(module, state, prefix, *rest):
+        state[f"{prefix}data|"] = state[f"{prefix}data|"] * 2
+
+    target = agent_holding(1.0)
+    target.buffer.register_load_state_dict_pre_hook(double)
+    target.load_state_dict(agent_holding(3.0).state_dict())
+    assert target.buffer.get_batch(2).tolist() == [6, 6]
+
+
+def test_a_state_dict_that_outlived_its_frozen_block_is_told_so():
+    buffer = agent_holding(1.0).buffer
+    with buffer.frozen():
+        state = buffer.state_dict()
+    buffer.add_batch([2.0] * 4)
+    with pytest.raises(FormatError, match="before that block ends"):
+        buffer.load_state_dict(state)
+
+
+def test_a_state_dict_of_another_length_is_told_so():
+    with pytest.raises(FormatError, match="capacity is 4, and this one's is 8"):
+        DataBuffer(REAL, 8).load_state_dict(DataBuffer(REAL, 4).state_dict())

@@ -1,8 +1,10 @@
 """Several ranks: their checkpoints, and their draws."""
 
+import copy
 import io
 import itertools
 import os
+import pickle
 
 import pytest
 import torch
@@ -19,8 +21,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import alfbuf
 from alfbuf import DataBuffer, ReplayBuffer
+from alfbuf.errors import FormatError
 from alfbuf.replay import Prioritized
 from tests.faults.helpers import REAL, contents, each, isolated
+from tests.fixtures import make_bytes
 from tests.processes.ranks import on_two_ranks
 
 pytestmark = [
@@ -65,6 +69,40 @@ def test_one_process_saves_and_loads(route, shared, tmp_path):
     model, other = agent(3, allow_multiprocess=shared), agent(allow_multiprocess=shared)
     round_trip(model, other, route, tmp_path)
     assert contents(other) == contents(model)
+
+
+@pytest.mark.parametrize("get_state", [torch.nn.Module.state_dict, get_model_state_dict])
+def test_a_load_in_place_restores_the_rows(get_state, tmp_path):
+    model, other = agent(3), agent(1)
+    dcp.save(get_state(model), checkpoint_id=tmp_path)
+    dcp.load(get_state(other), checkpoint_id=tmp_path)
+    assert rows_of(other) == [3, 3, 3]
+    assert contents(other) == contents(model)
+
+
+def test_neither_a_save_nor_a_refused_load_changes_the_buffer(tmp_path):
+    model = agent(1)
+    state = model.state_dict()
+    model.buffer.add({"observation": {"position": 5}, "action": 5})
+    dcp.save(state, checkpoint_id=tmp_path)
+    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+        dcp.load(state | {"more": torch.zeros(1)}, checkpoint_id=tmp_path)
+    assert rows_of(model) == [1, 5]
+
+
+def test_copies_and_pickles_of_a_state_dict_hold_plain_tensors():
+    state = agent(1).state_dict()
+    for other in (copy.deepcopy(state), pickle.loads(pickle.dumps(state))):
+        assert {type(tensor) for tensor in other.values()} == {torch.Tensor}
+        assert other["buffer.data|action"][0, 0] == 1
+
+
+def test_a_checkpoint_of_version_2_loads_with_a_partial_planner(tmp_path):
+    dcp.save(torch.load(make_bytes.home_of(2) / "state_dict.pt"), checkpoint_id=tmp_path)
+    buffer = make_bytes.build()
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(buffer.state_dict(), checkpoint_id=tmp_path, planner=planner)
+    assert buffer.get_field("words", 0, [6, 8]) == ["étape 6", "étape 8"]
 
 
 def rows_of(model):
@@ -141,12 +179,21 @@ def test_of_a_merged_checkpoint_the_other_ranks_rows_are_not_lost_in_silence(tmp
 
     def load(rank):
         model = agent()
-        result = model.load_state_dict(torch.load(tmp_path / "merged.pt"), strict=False)
-        return rows_of(model), bool(result.unexpected_keys)
+        model.load_state_dict(torch.load(tmp_path / "merged.pt"))
+        in_place = agent()
+        dcp.load(in_place.state_dict(), checkpoint_id=tmp_path / "saved")
+        return rows_of(model), rows_of(in_place)
 
     on_two_ranks(save, tmp_path)
     dcp_to_torch_save(tmp_path / "saved", tmp_path / "merged.pt")
-    assert on_two_ranks(load, tmp_path) == [([1], True), ([2, 2], True)]
+    assert on_two_ranks(load, tmp_path) == [([1], [1]), ([2, 2], [2, 2])]
+    alone = agent(3)
+    merged = torch.load(tmp_path / "merged.pt")
+    with pytest.raises(FormatError, match=r"ranks \[0, 1\].*'buffer.rank1\|'"):
+        alone.load_state_dict(merged)
+    assert rows_of(alone) == [3, 3, 3]
+    alone.load_state_dict({key: merged[key] for key in merged if "rank1|" not in key})
+    assert rows_of(alone) == [1]
 
 
 def test_ranks_still_save_files_of_their_own_and_models_without_their_buffers(tmp_path):

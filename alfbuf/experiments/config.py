@@ -317,10 +317,11 @@ def _checked_value(selector: str, parameter: str, value: Any) -> Any:
     if parameter not in parameters:
         return value
     annotation = parameters[parameter].annotation
-    kinds = typing.get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+    is_union = typing.get_origin(annotation) in (UnionType, typing.Union)
+    kinds = typing.get_args(annotation) if is_union else (annotation,)
     origins = [typing.get_origin(kind) or kind for kind in kinds]
     if isinstance(value, gin.config.ConfigurableReference):
-        if {*origins} - {NoneType} == {Callable}:
+        if {*origins} - {NoneType, typing.Literal} == {Callable}:
             _check_brackets(selector, parameter, value)
         return value
     if type(value) in kinds or (type(value) is int and float in kinds):

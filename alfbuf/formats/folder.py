@@ -184,7 +184,7 @@ def _reopen(folder: Path, schema: Schema, manifest: dict[str, Any], stored: Layo
     needs_recovery = has_checksums and not is_trusted
     if needs_recovery:
         with reading(folder):
-            kept = recovery.runs_to_keep(_map_to_check(folder, BLOCK, schema, stored), folder)
+            kept = _check_rows(_map_to_check(folder, BLOCK, schema, stored), folder)
     layout = complete_layout(schema, stored)
     store = _map_alone(folder, schema, layout)
     if is_trusted:
@@ -202,11 +202,17 @@ def _reopen(folder: Path, schema: Schema, manifest: dict[str, Any], stored: Layo
         if manifest["version"] < VERSION:
             _migrate(folder, store, manifest, layout)
         if not has_checksums:  # it has them now, and its index is still to be checked
-            recovery.recover(store, recovery.runs_to_keep(store, folder))
+            recovery.recover(store, _check_rows(store, folder))
         store.look_for_drops()
         store.restart_episodes()
     _set_stamp(folder, stamp)
     return store
+
+
+def _check_rows(store: Store, folder: Path) -> list[recovery.Run]:
+    kept = recovery.runs_to_keep(store, folder)
+    recovery.report_losses(store, kept, folder)
+    return kept
 
 
 def _join(folder: Path, schema: Schema, manifest: dict[str, Any], layout: Layout) -> Store:

@@ -5,6 +5,7 @@ was flushed, and a later write was overwriting it. Or it is damaged. The first t
 cut costs, and recovery gives them up. Damage raises.
 """
 
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from alfbuf.errors import FormatError
 from alfbuf.formats import durability
 from alfbuf.formats.durability import APPLIED, FLUSHED, episodes_of, own_array
 from alfbuf.store.index import CLOSED, EPISODE, NEXT, OLDEST, OPENED_AT, PHASE, Runs
+from alfbuf.store.schema import UNTOUCHED_KEY
 from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
 
@@ -21,6 +23,8 @@ from alfbuf.system.memory import Array
 # overwrote look just like damaged ones. So a writer may have been this many rows beyond the last
 # that is known, or as many as it is known to have written since the flush, if those are more.
 UNSEEN_ROWS = 32
+
+_logger = logging.getLogger("alfbuf")
 
 
 class Run(NamedTuple):
@@ -58,6 +62,28 @@ def runs_to_keep(store: Store, folder: Path) -> list[Run]:
             raise _damaged(folder, f"the flushed row {last_lost} of env {env} fails its checksum")
         kept.append(run)
     return kept
+
+
+def report_losses(store: Store, kept: list[Run], folder: Path) -> None:
+    """Before `recover`: logs how many rows it will give up, if any."""
+    flushed_lost = 0
+    unflushed_lost = 0
+    for env, run in enumerate(kept):
+        end = int(store.next[env])
+        first = min(max(int(store.oldest[env]), end - store.max_length), end)
+        flushed = max(int(own_array(store, FLUSHED)[env]), first)
+        flushed_kept = max(min(run.stop, flushed) - run.first, 0)
+        flushed_lost += flushed - first - flushed_kept
+        unflushed_lost += end - flushed - (run.length - flushed_kept)
+        unflushed_lost += _rows_beyond_cursor(store, env)
+    if flushed_lost or unflushed_lost:
+        _logger.warning(
+            "%s: rows were given up after a power cut or a copy in mid-write: %d that were not "
+            "flushed, and %d flushed ones that later writes seem to have overwritten",
+            folder,
+            unflushed_lost,
+            flushed_lost,
+        )
 
 
 def recover(store: Store, kept: list[Run]) -> None:
@@ -131,8 +157,28 @@ def _may_be_overwritten(store: Store, env: int, position: int, runs: list[Run]) 
     end = int(store.next[env])
     unpublished = _whole_runs(store, env, end, end + store.max_length)
     known = unpublished[-1].stop if unpublished else end
-    unseen = max(UNSEEN_ROWS, known - int(own_array(store, FLUSHED)[env]))
+    flushed = own_array(store, FLUSHED)
+    shows_a_write = bool(unpublished) or (store.next > flushed).any()
+    assert store.home
+    if UNTOUCHED_KEY not in store.home.places and not shows_a_write:
+        return False  # the folder is too old to say whether it was flushed last
+    unseen = max(UNSEEN_ROWS, known - int(flushed[env]))
     return position + capacity < known + unseen
+
+
+def _rows_beyond_cursor(store: Store, env: int) -> int:
+    """The whole rows whose cursors missed the disk. It looks only as far as it finds some."""
+    end = int(store.next[env])
+    count = 0
+    first = end
+    while first < end + store.max_length:
+        stop = min(first + max(UNSEEN_ROWS, count), end + store.max_length)
+        found = sum(run.length for run in _whole_runs(store, env, first, stop))
+        if not found:
+            break
+        count += found
+        first = stop
+    return count
 
 
 def _whole_runs(store: Store, env: int, first: int, stop: int) -> list[Run]:

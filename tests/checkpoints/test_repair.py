@@ -198,3 +198,51 @@ def test_a_repair_that_cannot_be_made_changes_nothing(tmp_path):
     with pytest.raises(InvalidValueError, match="only a folder"):
         alfbuf.load(tmp_path / "file", repair=True)
     assert files_of(path)["alfbuf.bin"] == before["alfbuf.bin"]
+
+
+def as_version_2(path):
+    """Takes from the manifest what version 2 did not have."""
+    manifest = json.loads((path / "alfbuf.json").read_text())
+    del manifest["arrays"]["state|settings"], manifest["arrays"]["folder|untouched"]
+    (path / "alfbuf.json").write_text(json.dumps(manifest | {"version": 2}))
+
+
+def add_unflushed(path, rows):
+    buffer = alfbuf.load(path)
+    for x in rows:
+        buffer.add({"x": x, "terminated": False, "truncated": False})
+    del buffer
+    (path / "alfbuf.live").unlink()
+
+
+def test_damage_to_a_folder_of_version_2_that_was_flushed_last_raises(tmp_path):
+    as_version_2(write_folder(tmp_path))
+    damage(tmp_path, "data|x", 25)
+    with pytest.raises(FormatError, match="row 25 of env 0"):
+        alfbuf.load(tmp_path)
+    assert episodes_in(alfbuf.load(tmp_path, repair=True)) == TENS[:2] + TENS[3:]
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_rows_that_are_given_up_are_counted_in_a_warning(tmp_path, caplog, is_old):
+    add_unflushed(write_folder(tmp_path), range(100, 105))
+    assert not caplog.records
+    if is_old:
+        as_version_2(tmp_path)
+    damage(tmp_path, "data|x", 25)  # so rows 5 to 25 go
+    damage(tmp_path, "data|x", 3)  # so rows 103 and 104 go
+    assert len(alfbuf.load(tmp_path)) == 77
+    [record] = caplog.records
+    assert (record.name, record.levelname) == ("alfbuf", "WARNING")
+    assert "2 that were not flushed, and 21 flushed ones" in record.message
+
+
+def test_rows_whose_cursors_missed_the_disk_are_counted_too(tmp_path, caplog):
+    write_folder(tmp_path, max_length=1000)
+    listed = json.loads((tmp_path / "alfbuf.json").read_text())["arrays"]["state|cursors"]
+    cursors = np.memmap(tmp_path / "alfbuf.bin", np.int64, "r+", listed["offset"], 5)
+    flushed_cursors = cursors.copy()
+    add_unflushed(tmp_path, range(100, 190))
+    cursors[:] = flushed_cursors
+    assert len(alfbuf.load(tmp_path)) == 100
+    assert "90 that were not flushed, and 0 flushed ones" in caplog.text

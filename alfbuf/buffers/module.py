@@ -11,13 +11,15 @@ from alfbuf.formats import durability, in_place, migrations, model_state
 from alfbuf.formats.state_dict import checked_state, own_entries
 from alfbuf.store import pickling, snapshots
 from alfbuf.store.live import IS_INHERITED
-from alfbuf.store.schema import CURSORS_KEY, DATA, STATE
+from alfbuf.store.record import Record
+from alfbuf.store.schema import CURSORS_KEY, DATA, STATE, Schema
 from alfbuf.store.store import ROWS_CHECKSUM, Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 from alfbuf.system.signals import run_uninterrupted
 
 pickling.register()
+migrations.register_old_pickles()
 
 _HOST = torch.device("cpu")
 _OWN_HOOK = -1  # torch numbers its hooks from 0
@@ -44,6 +46,10 @@ class StoreModule(torch.nn.Module):
 
     def check_core_state(self, state: dict[str, Array]) -> None:
         """Raises a `FormatError` if the state that is about to be loaded makes no sense."""
+
+    def _schema(self, record: Record, envs: int, max_length: int, max_bytes: int | None) -> Schema:
+        """The arrays that this kind of buffer has."""
+        raise NotImplementedError
 
     def _attach(self, store: Store) -> None:
         """Makes `store` the storage. Subclasses rebuild here what they keep of it."""
@@ -189,6 +195,10 @@ class StoreModule(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if isinstance(old := state["core_store"], migrations.PickledStore):
+            sizes = old.schema.envs, old.schema.max_length, old.schema.max_bytes
+            schema = self._schema(old.schema.record, *sizes)
+            vars(self).update(migrations.upgrade_pickle(old, schema))
         self._attach(self.core_store)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

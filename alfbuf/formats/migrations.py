@@ -7,13 +7,15 @@ only to the versions that need it, so that a newer format that lacks something c
 import re
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from alfbuf.engine.interface import TIME_AXIS
 from alfbuf.formats import durability
 from alfbuf.formats.description import check_tensor
+from alfbuf.store import snapshots
 from alfbuf.store.index import CURSORS, NEXT, OLDEST
 from alfbuf.store.schema import (
     CHECKSUMS_KEY,
@@ -136,6 +138,34 @@ def _alf_cursors(schema: Schema, entries: Mapping[str, Any]) -> torch.Tensor:
     cursors[NEXT] = np.where((end >= 0) & (end < size), end + schema.max_length, end)
     cursors[OLDEST] = cursors[NEXT] - size
     return torch.from_numpy(cursors)
+
+
+# The pickle
+
+
+class PickledStore(NamedTuple):
+    """What a pickle of version 2 has in the place of a store. Only its buffer can rebuild that."""
+
+    schema: Schema
+    is_shared: bool
+    tensors: dict[str, torch.Tensor]
+
+
+def register_old_pickles() -> None:
+    """Such a pickle names the function that makes its store, so that name has to be there."""
+    vars(snapshots)["_unpickle"] = PickledStore
+
+
+def upgrade_pickle(old: PickledStore, schema: Schema) -> dict[str, Any]:
+    """The attributes that a buffer from such a pickle needs. `schema` is the buffer's of today."""
+    loaded_to = old.tensors[schema.data_keys[0]].device  # so that map_location has its say
+    device = torch.device("cpu") if old.is_shared or schema.byte_leaves else loaded_to
+    store = Store.new(schema, device, old.is_shared, is_copy=True)
+    version = {_VERSION_KEY: torch.tensor(2, device="cpu")}
+    tensors, _ = upgrade_state_dict(store, old.tensors | version)
+    cursors = as_array(tensors[CURSORS_KEY])
+    durability.load(store, cursors, lambda: snapshots.copy_arrays(store, tensors))
+    return {"core_store": store, "_extend_mode": TIME_AXIS}
 
 
 # The file

@@ -52,7 +52,8 @@ def load(file: PathLike, *, repair: bool | Literal["keep_values"] = False, **arg
         **arguments: for the buffer's constructor, in place of the saved ones. A smaller
             `max_length` or `capacity` keeps the newest steps. `transforms` that hold your own code
             must be given again. `data_spec` brings back your own namedtuple classes. `seed`
-            replaces the saved generator. `path` names a new folder to load the file into.
+            replaces a file's generator, and is for a folder what it is in the constructor.
+            `path` names a new folder to load the file into.
             Another `num_environments`, or a `data_spec` that adds, drops or retypes fields, gives a
             new buffer that has copied the saved one's episodes. `fill` is the value of added
             fields, or a dict of those by path.
@@ -85,7 +86,7 @@ def _load(source: Path, repair: bool | str, arguments: dict[str, Any]) -> RingBu
             folder.repair_rows(source, schema, keep_values=repair == "keep_values")
         if needs_copy:
             return _at_home(arguments, functools.partial(_copied, source, description))
-        return _seeded(_build(source, description, arguments | {"path": source}), arguments)
+        return _build(source, description, arguments | {"path": source})
     if repair and source.exists():
         raise InvalidValueError(
             f"{source} is a file, whose one checksum cannot tell which rows are whole: "

@@ -54,3 +54,26 @@ def test_other_saves_in_or_like_a_folder_pass(tmp_path):
     for target in ("own/backup", "alfbuf.bin", "alfbuf.bin"):
         buffer.save(tmp_path / target)
         assert contents(alfbuf.load(tmp_path / target)) == [1]
+
+
+def test_an_absolute_path_reaches_a_folder_named_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    make(RingBuffer, [1], path=tmp_path / "~" / "replay")
+    assert contents(alfbuf.load(os.path.abspath("~/replay"))) == [1]
+    assert os.listdir() == ["~"]
+
+
+def test_loading_a_folder_with_its_own_seed_continues_its_draws(tmp_path):
+    def numbers(**options):
+        buffer = alfbuf.DataBuffer(alfbuf.TensorSpec(()), 100, seed=7, **options)
+        buffer.add_batch([*range(100)])
+        return buffer
+
+    in_memory = numbers()
+    on_disk = numbers(path=tmp_path)
+    for _ in range(2):
+        assert on_disk.get_batch(8).tolist() == in_memory.get_batch(8).tolist()
+        loaded = alfbuf.load(tmp_path, seed=7)
+        assert loaded.get_batch(8).tolist() == in_memory.get_batch(8).tolist()
+    assert alfbuf.load(tmp_path, seed=8).get_batch(8).tolist() != in_memory.get_batch(8).tolist()

@@ -226,7 +226,8 @@ def _difference(
     """One binding that differs and may not, in words."""
     for name in sorted((held.keys() | given.keys()) - MAY_CHANGE):
         old, new = held.get(name, "not set"), given.get(name, "not set")
-        if old != new and (name in held or name not in _MAY_BE_ADDED):
+        is_added = name in _MAY_BE_ADDED and held.get(name, "None") == "None"
+        if old != new and not is_added:
             return printable(f"{name} is {old} {there}, and {new} {here}")
     return None
 

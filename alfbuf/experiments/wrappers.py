@@ -19,8 +19,9 @@ def why_evaluation_differs(env: Env) -> str | None:
         if _keeps_statistics(env, wrappers.NormalizeObservation, "obs_rms"):
             return (
                 f"{name} keeps running statistics in each env, so evaluation would see other "
-                "numbers than training. Put @Normalize() in OffPolicy.transforms in its place, "
-                "or scale by fixed numbers, as gymnasium's TransformObservation can"
+                "numbers than training. With OffPolicy, put @Normalize() in its transforms "
+                "instead. OnPolicy has no transforms, so there scale by fixed numbers, as "
+                "gymnasium's TransformObservation can"
             )
         if is_scored and _keeps_statistics(env, wrappers.NormalizeReward, "return_rms"):
             return (

@@ -210,9 +210,10 @@ def test_the_hang_timeout_reaches_the_actors(alfbuf):
     assert alfbuf("train", *brief("LocalExperience.hang_timeout = None")).status == 0
 
 
-def test_a_run_that_had_no_terminated_fn_may_be_given_one_but_not_lose_it(alfbuf):
+@pytest.mark.parametrize("start", ["# ", "Hindsight.terminated_fn = None  # "])
+def test_a_run_that_had_no_terminated_fn_may_be_given_one_but_not_lose_it(alfbuf, start):
     text = (Path(configs.__file__).parent / "her_bitflip.gin").read_text()
-    Path("mine.gin").write_text(text.replace("Hindsight.terminated_fn", "# "))
+    Path("mine.gin").write_text(text.replace("Hindsight.terminated_fn", start))
     flags = ["--root_dir=run", *brief("train.single_process=True", "train.eval_every=32")]
     assert alfbuf("train", "mine.gin", *flags, *params("train.max_steps=32")).status == 0
     resumed = alfbuf("train", "her_bitflip", *flags, *params("train.max_steps=64"))

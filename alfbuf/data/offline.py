@@ -47,7 +47,13 @@ def from_minari(
         import minari
 
         if isinstance(dataset, str):
-            dataset = minari.load_dataset(dataset)
+            try:
+                dataset = minari.load_dataset(dataset)
+            except FileNotFoundError:
+                raise FileNotFoundError(
+                    f"there is no local dataset {dataset!r}, and from_minari downloads nothing: "
+                    f"call minari.download_dataset({dataset!r}) first"
+                ) from None
     if not isinstance(dataset, minari.MinariDataset):
         raise InvalidValueError(f"expected a MinariDataset or its id, got {dataset!r:.80}")
     if "data_spec" in options:
@@ -95,8 +101,16 @@ def to_minari(
     store = buffer.core_store
     try:
         parse_dataset_id(dataset_id)
-    except TypeError:  # Minari's answer to a missing version
-        raise InvalidValueError(f"expected an id such as 'name-v0', got {dataset_id!r}") from None
+    except (TypeError, ValueError):  # the first is Minari's answer to a missing version
+        raise InvalidValueError(
+            "expected an id such as 'name-v0' or 'namespace/name-v0', with no spaces and a "
+            f"namespace of two or more characters, got {dataset_id!r}"
+        ) from None
+    has_spaces = all(options.get(key) is not None for key in ("observation_space", "action_space"))
+    if options.get("env") is None and not has_spaces:
+        raise InvalidValueError(
+            "Minari needs the spaces: pass env=, or both observation_space= and action_space="
+        )
     folder = get_dataset_path(dataset_id)
     if folder.exists():
         raise InvalidValueError(f"the dataset {dataset_id} exists already, in {folder}")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from alfbuf.errors import NoSpaceError
+from alfbuf.errors import InvalidValueError, NoSpaceError
 from alfbuf.system import files
 
 # The files of a buffer's folder, and those that it has only while it is made or repaired.
@@ -54,7 +54,13 @@ def opened(path: Path, flags: int) -> Iterator[int]:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Makes the folder if need be, and lets one process at a time into the block."""
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        raise InvalidValueError(
+            f"path must name a folder, and {folder} is a file or lies under one. To read a file "
+            "that `save` wrote, use alfbuf.load(file)"
+        ) from None
     with files.locked(folder):
         yield
 

@@ -15,7 +15,7 @@ from alfbuf.errors import FormatError, InvalidValueError, StateError, Unsupporte
 from alfbuf.formats import disk, durability, migrations, recovery, repair
 from alfbuf.formats.description import reading
 from alfbuf.formats.disk import BLOCK, BLOCK_DRAFT, FILLING, LIVE, LOG, MANIFEST, MANIFEST_DRAFT
-from alfbuf.formats.durability import Block, edit_rows, flush, is_on_disk
+from alfbuf.formats.durability import Block, edit_rows, is_on_disk
 from alfbuf.formats.manifest import (
     Layout,
     complete_layout,
@@ -89,6 +89,16 @@ def filling(folder: Path) -> Iterator[Path]:
             for name in (BLOCK, LOG, LIVE):
                 files.replace(folder / FILLING / name, folder / name)
             shutil.rmtree(folder / FILLING)
+
+
+def flush(store: Store) -> None:
+    """As `durability.flush`, and it raises if the rows lie in a file that has no name left."""
+    durability.flush(store)
+    if store.home and is_on_disk(store) and not os.fstat(store.home.block.descriptor).st_nlink:
+        raise StateError(
+            f"the buffer's folder or its {BLOCK} was deleted or replaced, so the rows will be gone "
+            "when the buffer is. `save` them to a file"
+        )
 
 
 def repair_rows(folder: Path, schema: Schema, keep_values: bool) -> None:

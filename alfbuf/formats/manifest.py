@@ -97,7 +97,9 @@ def stored_layout(folder: Path, manifest: dict[str, Any], schema: Schema) -> Lay
         if type(offset) is not int or offset < size or offset % alignment:
             raise FormatError(f"{folder / MANIFEST} is damaged: {key!r} cannot lie at {offset}")
         size = offset + schema.nbytes(entries[key])
-    actual = (folder / BLOCK).stat().st_size if (folder / BLOCK).is_file() else 0
+    if not (folder / BLOCK).is_file():
+        raise FormatError(f"{folder} is damaged: its {BLOCK}, which holds the rows, is missing")
+    actual = (folder / BLOCK).stat().st_size
     if actual < size:
         raise FormatError(f"{folder / BLOCK} is damaged: it has {actual:,} of {size:,} bytes")
     return Layout(places, size)

@@ -1,13 +1,14 @@
 """Paths mean what their users mean, and a save ruins no folder."""
 
 import os
+import shutil
 
 import pytest
 
 import alfbuf
 from alfbuf import RingBuffer
 from alfbuf.data.inspection import describe
-from alfbuf.errors import InvalidValueError
+from alfbuf.errors import FormatError, InvalidValueError, StateError
 from tests.checkpoints.samples import contents, make
 
 
@@ -77,3 +78,30 @@ def test_loading_a_folder_with_its_own_seed_continues_its_draws(tmp_path):
         loaded = alfbuf.load(tmp_path, seed=7)
         assert loaded.get_batch(8).tolist() == in_memory.get_batch(8).tolist()
     assert alfbuf.load(tmp_path, seed=8).get_batch(8).tolist() != in_memory.get_batch(8).tolist()
+
+
+@pytest.mark.parametrize("name", ["file", "file/folder"])
+def test_a_path_that_names_a_file_is_refused(tmp_path, name):
+    make(RingBuffer, [1]).save(tmp_path / "file")
+    with pytest.raises(InvalidValueError, match=r"must name a folder.*alfbuf\.load"):
+        make(RingBuffer, path=tmp_path / name)
+    assert contents(alfbuf.load(tmp_path / "file")) == [1]
+
+
+def test_a_folder_without_its_block_says_so(tmp_path):
+    make(RingBuffer, [1], path=tmp_path)
+    (tmp_path / "alfbuf.bin").unlink()
+    with pytest.raises(FormatError, match=r"alfbuf\.bin, which holds the rows, is missing"):
+        alfbuf.load(tmp_path)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows keeps a mapped file")
+def test_a_flush_raises_once_the_folder_is_deleted_and_the_rows_can_still_be_saved(tmp_path):
+    buffer = make(RingBuffer, [1], path=tmp_path / "folder")
+    (tmp_path / "folder").rename(tmp_path / "moved")
+    buffer.flush()
+    shutil.rmtree(tmp_path / "moved")
+    with pytest.raises(StateError, match="was deleted"):
+        buffer.flush()
+    buffer.save(tmp_path / "file")
+    assert contents(alfbuf.load(tmp_path / "file")) == [1]

@@ -184,7 +184,7 @@ def test_a_failed_write_leaves_no_dataset_and_spares_an_old_one(home):
     with pytest.raises(errors.NotEnoughDataError):
         written(buffer)
     buffer.add_episode(nest.stack_nests([row(1), row(2)]))
-    with pytest.raises(ValueError, match="must be provided"):
+    with pytest.raises(errors.InvalidValueError, match="pass env="):
         to_minari(buffer, "out-v0")
     with pytest.raises(errors.ShapeError, match="'observation'"):
         to_minari(buffer, "out-v0", env=cartpole())
@@ -194,8 +194,10 @@ def test_a_failed_write_leaves_no_dataset_and_spares_an_old_one(home):
         to_minari(buffer, "out-v0", action="reward", **NUMBERS)
     with pytest.raises(errors.InvalidValueError, match="name-v0"):
         to_minari(buffer, "unversioned", **NUMBERS)
-    with pytest.raises(ValueError, match="Malformed"):
+    with pytest.raises(errors.InvalidValueError, match="no spaces and"):
         to_minari(buffer, "no spaces-v0", **NUMBERS)
+    with pytest.raises(errors.InvalidValueError, match="two or more characters"):
+        to_minari(buffer, "x/out-v0", **NUMBERS)
     with pytest.raises(errors.InvalidValueError, match="episodes="):
         to_minari(counting(2), "out-v0")
     assert not list(home.iterdir())
@@ -212,7 +214,7 @@ def test_what_cannot_be_loaded_is_named():
     spec = step_spec(cartpole()) | {"action": TensorSpec((2,))}
     with pytest.raises(errors.ShapeError, match="episode 0 of test/in-v0: field 'action'"):
         from_minari(record(cartpole(), 1), progress=False, data_spec=spec)
-    with pytest.raises(FileNotFoundError, match="absent-v0"):
+    with pytest.raises(FileNotFoundError, match=r"download_dataset\('absent-v0'\)"):
         from_minari("absent-v0")
 
 

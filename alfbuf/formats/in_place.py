@@ -33,13 +33,13 @@ class _Group:
 
 
 # Not an attribute of the tensors, since async_save would copy that.
-_groups: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_groups: Any = WeakIdKeyDictionary()
 
 
 class StateTensor(torch.Tensor):
     """A tensor of a buffer's state_dict. Its results, copies and pickles are plain tensors."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # noqa: SLF001
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
 
     def __create_chunk_list__(self) -> list[object]:
         """torch asks for this as it plans a load, before it fills any tensor, and in no save."""

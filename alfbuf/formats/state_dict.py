@@ -85,7 +85,10 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
 
 def _require_same_length(schema: Schema, tensors: Mapping[str, Any]) -> None:
     """Raises if every leaf has one `max_length`, and it is not the buffer's."""
-    sizes = {tuple(getattr(tensors[key], "shape", ())[:2]) for key in schema.data_keys}
+    leaves = [tensors[key] for key in schema.data_keys]
+    if not all(torch.is_tensor(leaf) and not leaf.is_nested for leaf in leaves):
+        return
+    sizes = {tuple(leaf.shape[:2]) for leaf in leaves}
     match [*sizes]:
         case [(schema.envs, length)] if length != schema.max_length:
             raise FormatError(

@@ -258,7 +258,7 @@ DAMAGE = {
     "json is damaged": lambda folder: os.truncate(folder / "alfbuf.json", 50),
     r"alfbuf\.json": lambda folder: os.remove(folder / "alfbuf.json"),
     "has 100 of": lambda folder: os.truncate(folder / "alfbuf.bin", 100),
-    "has 0 of": lambda folder: os.remove(folder / "alfbuf.bin"),
+    "holds the rows, is missing": lambda folder: os.remove(folder / "alfbuf.bin"),
     "cursors of env 0": overwrite_start,
 }
 

@@ -128,7 +128,13 @@ class StoreModule(torch.nn.Module):
 
     def _take_loaded_in_place(self, state_dict: dict[str, torch.Tensor]) -> None:
         entries = model_state.entries_to_load(state_dict, "")
-        self._load(own_entries(self.core_store, entries)[0], checks_rows=True)
+        if self._has_load_hooks():
+            model_state.check_before_hooks(self.core_store, state_dict, "")
+        self._load(own_entries(self.core_store, entries)[0])
+
+    def _has_load_hooks(self) -> bool:
+        """Whether the user has registered a load pre-hook on the buffer."""
+        return bool(self._load_state_dict_pre_hooks.keys() - {_OWN_HOOK})
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
@@ -140,7 +146,7 @@ class StoreModule(torch.nn.Module):
         hooks = self._load_state_dict_pre_hooks
         try:
             hooks.pop(_OWN_HOOK, None)
-            if hooks and self._persistent:
+            if self._persistent and self._has_load_hooks():
                 model_state.check_before_hooks(self.core_store, state_dict, prefix)
             hooks[_OWN_HOOK] = self._take_own_keys
             super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
@@ -167,16 +173,16 @@ class StoreModule(torch.nn.Module):
             keys = model_state.saved_keys(self.core_store.schema)
             missing_keys.extend(prefix + key for key in keys)
             return
-        # A user's hook may change the rows, so they were checked before it ran.
-        self._load(tensors, checks_rows=self._load_state_dict_pre_hooks.keys() == {_OWN_HOOK})
+        self._load(tensors)
         for name in [name for name in state_dict if name.startswith(prefix)]:
             if model_state.split_rank(name.removeprefix(prefix))[1] in used:
                 del state_dict[name]
 
-    def _load(self, tensors: dict[str, torch.Tensor], checks_rows: bool) -> None:
+    def _load(self, tensors: dict[str, torch.Tensor]) -> None:
         store = self.core_store
         self.check_core_state(checked_state(store.schema, tensors))
-        if checks_rows:
+        # A user's hook may change the rows, so then they were checked before it ran.
+        if not self._has_load_hooks():
             model_state.refuse_changed_rows(store.schema, tensors)
 
         def fill() -> None:

@@ -181,6 +181,8 @@ class GoalEnvReward:
             the rewards need no info, and gives empty dicts.
     """
 
+    info: str | None = None  # which a pickle of format version 2 does not hold
+
     def __init__(self, env: Any, info: str | None = "info") -> None:
         if not (info is None or (isinstance(info, str) and info)):
             raise FieldError(f"info: expected a path such as 'info', or None, got {info!r:.80}")

@@ -11,6 +11,7 @@ import pickle
 import queue
 import random
 import signal
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -205,8 +206,15 @@ def interrupt(call, scene, delay):
     return not has_returned
 
 
+def report_unless_interrupt(unraisable):
+    """Python drops an interrupt that strikes in a finalizer. It then does not count as a hit."""
+    if unraisable.exc_type is not KeyboardInterrupt:
+        sys.__unraisablehook__(unraisable)
+
+
 def strike(storage, names, strikes, seed):
-    gc.disable()  # Python drops an interrupt that strikes in a finalizer
+    gc.disable()  # so that the signals strike in the calls, and not in the collector
+    sys.unraisablehook = report_unless_interrupt
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     rng = random.Random(seed)
     hits = 0

@@ -47,8 +47,8 @@ def is_ours(value):
 
 
 def as_text(default):
-    """Classes and functions go by their name, as their module may change."""
-    return default.__name__ if callable(default) else repr(default)
+    """Classes, functions and modules go by their name, as the place that they are in may change."""
+    return default.__name__ if callable(default) or inspect.ismodule(default) else repr(default)
 
 
 def parameters(function):

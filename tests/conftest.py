@@ -10,6 +10,7 @@ import torch
 
 from alfbuf import engine
 from alfbuf.store import tensors
+from alfbuf.system import choice
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
@@ -44,6 +45,7 @@ def use_twin(name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ALFBUF_KERNELS", name)
         patch.setattr(engine, "NAME", name)
+        patch.setattr(choice, "KERNELS", name)
         yield name
 
 

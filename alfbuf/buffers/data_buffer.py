@@ -7,7 +7,9 @@ import numpy as np
 
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
+from alfbuf.engine import batches_for
 from alfbuf.engine.batches import Batches
+from alfbuf.engine.device.batches import DeviceBatches
 from alfbuf.engine.interface import BUSY, TIME_AXIS
 from alfbuf.engine.passes import Pass
 from alfbuf.engine.plan import Column, Plan
@@ -63,7 +65,7 @@ class DataBuffer(RingBuffer):
     @property
     def current_pos(self) -> int:
         """The position of the next item, which is how many have ever been added."""
-        with self.core_store.lock:
+        with self.core_store.cursor_lock:
             return int(self.core_store.next[0])
 
     def is_full(self) -> bool:
@@ -76,9 +78,11 @@ class DataBuffer(RingBuffer):
 
     def get_batch(self, batch_size: int, *, fields: Fields = None) -> Nest:
         """Items drawn uniformly, with replacement, as ``[batch_size, ...]``."""
-        refuse_capture()
         refuse_backward_pass("get_batch")
         batch_size, kind = as_count("batch_size", batch_size), self._kind(as_fields(fields))
+        if isinstance(kind, DeviceBatches) and (drawn := kind.draw(batch_size)):
+            return self._deliver(kind.plan.record, drawn[0])
+        refuse_capture()
         status, leaves, _, _ = kind.make(batch_size, 0, self.core_engine.sample)
         while status == BUSY:
             with self.core_store.still():  # waits for it, and repairs what a killed holder left
@@ -127,7 +131,7 @@ class DataBuffer(RingBuffer):
         if fields not in self._batches:
             chosen = select(self.core_store.record, fields)
             plan = Plan(chosen, [*map(Column, chosen.leaves)])
-            self._batches[fields] = Batches(
+            self._batches[fields] = batches_for(
                 self.core_engine, plan, is_grouped=False, is_timed=False, pinned=self._pins
             )
         return self._batches[fields]

@@ -4,6 +4,7 @@ import torch
 
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.module import StoreModule
+from alfbuf.engine.interface import Engine
 from alfbuf.formats import folder
 from alfbuf.nest.structure import Nest
 
@@ -11,6 +12,7 @@ from alfbuf.nest.structure import Nest
 @eager
 class Described(StoreModule):
     name: str
+    core_engine: Engine
 
     @property
     def data_spec(self) -> Nest:
@@ -45,13 +47,15 @@ class Described(StoreModule):
     @property
     def total_size(self) -> int:
         """How many steps are stored, in all envs together. The same as `len`."""
-        with self.core_store.lock:
+        if self.core_engine.is_surely_full():
+            return self.num_environments * self.max_length
+        with self.core_store.cursor_lock:
             return int(self.core_store.sizes().sum())
 
     @property
     def nbytes(self) -> int:
         """The size of the storage, with the episode index and the priorities."""
-        return self.core_store.nbytes
+        return self.core_store.nbytes + self.core_engine.own_bytes
 
     @property
     def max_bytes(self) -> int:
@@ -75,7 +79,8 @@ class Described(StoreModule):
 
     def extra_repr(self) -> str:
         envs, max_length = self.num_environments, self.max_length
-        stored = int(self.core_store.sizes().sum())
+        # On the host it takes no lock, so that a buffer can be shown while its holder is stuck.
+        stored = int(self.core_store.sizes().sum()) if self.core_store.on_host else len(self)
         home = "shared" if self.is_shared else f"on {self.device}"
         return (
             f"{self.name!r}: {stored:,} of {envs:,} x {max_length:,} steps, "

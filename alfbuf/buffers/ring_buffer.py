@@ -27,6 +27,7 @@ from alfbuf.engine.interface import (
     TIME_AXIS,
     Engine,
 )
+from alfbuf.engine.plan import Needs
 from alfbuf.engine.reading import read_rows
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError
 from alfbuf.formats import durability, folder
@@ -42,7 +43,7 @@ from alfbuf.store.record import Record
 from alfbuf.store.schema import Schema
 from alfbuf.store.selection import Fields, Selection, select
 from alfbuf.store.store import Store
-from alfbuf.store.tensors import move_all, refuse_capture, to_device
+from alfbuf.store.tensors import move_all, refuse_capture, to_device, upload, widest_float
 from alfbuf.system.memory import Array
 
 Device = torch.device | str
@@ -190,7 +191,7 @@ class RingBuffer(Described):
             writes.require_room(store, n)
             is_done = self._block(lambda _: store.lock.call(remove, PATIENCE, BUSY), timeout, EMPTY)
             return self._deliver(chosen, leaves) if is_done else None
-        with store.lock:
+        with store.cursor_lock:
             if remove() == DONE:
                 return self._deliver(chosen, leaves)
             env = ids[store.sizes(ids).argmin()]
@@ -203,14 +204,14 @@ class RingBuffer(Described):
         """
         store = self.core_store
         ids = self._some_envs(env_ids)
-        with store.lock:
+        with store.cursor_lock:
             if store.bytes and stalls.are_stalled(store, ids).any():
                 return False
             return bool((store.sizes(ids) < self.max_length).all())
 
     def has_data(self, env_ids: Any = None, n: int = 1) -> bool:
         """Whether each of the envs holds at least `n` steps."""
-        with self.core_store.lock:
+        with self.core_store.cursor_lock:
             return bool(
                 (self.core_store.sizes(self._some_envs(env_ids)) >= as_count("n", n, 0)).all()
             )
@@ -220,24 +221,24 @@ class RingBuffer(Described):
         store = self.core_store
         ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n, 0)
         store.live.refuse_if_inherited()
-        with store.lock:
+        with store.cursor_lock:
             store.set_cursor(OLDEST, ids, store.oldest[ids] + np.minimum(store.sizes(ids), n))
 
     def clear(self, env_ids: Any = None) -> None:
         """Removes every step of the envs. Positions, and episodes, go on from where they were."""
-        with self.core_store.lock:
+        with self.core_store.cursor_lock:
             self.remove_up_to(self.max_length, env_ids)
             durability.forget_references(self.core_store)
 
     def stop(self) -> None:
         """Ends every wait, in every process, and makes later ones end at once."""
-        with self.core_store.lock:
+        with self.core_store.cursor_lock:
             self.core_store.lock.notify()
             self.core_store.live.signals[STOPS] |= 1
 
     def revive(self) -> None:
         """Undoes `stop`."""
-        with self.core_store.lock:
+        with self.core_store.cursor_lock:
             self.core_store.live.signals[STOPS] += self.core_store.live.signals[STOPS] & 1
 
     def circular(self, pos: Any) -> Any:
@@ -246,12 +247,12 @@ class RingBuffer(Described):
 
     def get_earliest_position(self, env_ids: Any = None) -> torch.Tensor:
         """The position of the oldest stored step of each of the envs."""
-        with self.core_store.lock:
+        with self.core_store.cursor_lock:
             return self._as_output(np.array(self.core_store.oldest[self._some_envs(env_ids)]))
 
     def get_current_position(self) -> torch.Tensor:
         """The position that each env's next step will get, ``[num_environments]``."""
-        with self.core_store.lock:
+        with self.core_store.cursor_lock:
             return self._as_output(self.core_store.next.copy())
 
     def get_field(self, path: str | None, env_ids: Any, positions: Any) -> Nest:
@@ -262,7 +263,7 @@ class RingBuffer(Described):
         """
         store = self.core_store
         part, handles = store.record.part(path), as_handles(env_ids, positions)
-        with store.lock:
+        with store.cursor_lock:
             store.find_stored(*handles, may_be_gone=False)
             store.refuse_dropped(*handles)
             leaves = self._read(*handles, [store.record.indices[leaf] for leaf in part.paths])
@@ -285,7 +286,7 @@ class RingBuffer(Described):
         leaves = part.convert(values, handles[0].shape, store.device)
         indices = [store.record.indices[leaf] for leaf in part.paths]
         ids, positions = (each.ravel() for each in handles)
-        with store.lock:
+        with store.cursor_lock:
             stored = np.flatnonzero(store.find_stored(ids, positions, may_be_gone=True))[::-1]
             rows = ids[stored] * store.max_length + positions[stored] % store.max_length
             kept = stored[np.unique(rows, return_index=True)[1]]
@@ -324,7 +325,7 @@ class RingBuffer(Described):
         self.core_engine = self._engine()
 
     def _engine(self) -> Engine:
-        return engine_for(self.core_store)
+        return engine_for(self.core_store, Needs())
 
     def _describe(self, schema: Schema) -> dict[str, Any]:
         return {
@@ -378,4 +379,6 @@ class RingBuffer(Described):
         return fields.pack(leaves if self._output is None else move_all(leaves, self._output))
 
     def _as_output(self, array: Array) -> torch.Tensor:
+        if array.dtype == np.float64:
+            return upload(array, widest_float(self.output_device), self.output_device)
         return to_device(array, self.output_device)

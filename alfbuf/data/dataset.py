@@ -58,7 +58,7 @@ class BatchDataset(IterableDataset[Any]):
         self._count = None if num_batches is None else as_count("num_batches", num_batches, 0)
         # Workers are forked with no word to their dataset, so this is the last moment to share.
         for buffer in buffers:
-            if not (static or buffer.is_shared) and buffer.core_store.on_host:
+            if not (static or buffer.is_shared) and buffer.device.type == "cpu":
                 with contextlib.suppress(NoSpaceError, UnsupportedError):  # only workers need it
                     buffer.share_memory()
 

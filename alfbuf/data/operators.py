@@ -23,6 +23,7 @@ import torch
 from alfbuf import nest
 from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.byte_specs import is_object
+from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.errors import InvalidValueError, StructureError, UnsupportedError
 from alfbuf.nest.structure import Nest, describe_path, join_path
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
@@ -59,9 +60,7 @@ class Compilable:
         number = next(_numbers)
         self.buffer = _buffers[number] = buffer
         self._order, self._handle = _ORDER, torch.tensor(number, device="cpu")
-        can_replay = bool(buffer.core_store.gpu) and not getattr(
-            buffer.core_engine, "reads_back", True
-        )
+        can_replay = isinstance(buffer.core_engine, DeviceEngine) and not buffer.core_engine.sync
         if can_replay:
             with torch.inference_mode(False):
                 self._order = torch.empty(1, dtype=torch.int64, device=buffer.device)

@@ -1,41 +1,47 @@
-"""Plans, and what runs them: the native engine in C, or the array engine in NumPy."""
+"""Plans, and what runs them: C on the host, torch on a device, and NumPy without a compiler."""
 
 import importlib.util
-import os
 
 from alfbuf.engine.array import ArrayEngine
+from alfbuf.engine.batches import Batches
 from alfbuf.engine.byte_engine import ByteEngine
+from alfbuf.engine.device.batches import DeviceBatches
+from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.interface import Engine
-from alfbuf.engine.native.cuda.driver import CudaEngine
-from alfbuf.engine.pace import Pace
-from alfbuf.engine.plan import Weighting
-from alfbuf.errors import InvalidValueError, UnsupportedError
+from alfbuf.engine.plan import Needs, Plan
+from alfbuf.errors import UnsupportedError
 from alfbuf.store.store import Store
+from alfbuf.system import choice
 
 
-def _choose() -> tuple[str, bool]:
-    """The engine for the host, and whether the CUDA driver serves every buffer that it can."""
+def _choose() -> str:
+    """The engine for buffers whose rows are arrays on the host."""
     is_built = importlib.util.find_spec("alfbuf.engine.native._host") is not None
-    wanted = os.environ.get("ALFBUF_KERNELS") or None
-    if wanted not in (None, "c", "plain", "cuda"):
-        raise InvalidValueError(f"ALFBUF_KERNELS must be 'c', 'plain' or 'cuda', got {wanted!r}")
-    if wanted == "c" and not is_built:
+    if choice.KERNELS == "c" and not is_built:
         raise UnsupportedError("ALFBUF_KERNELS is 'c', but the C core was not built at install")
-    return "c" if is_built and wanted != "plain" else "plain", wanted == "cuda"
+    return "c" if is_built and choice.KERNELS != "plain" else "plain"
 
 
-NAME, PREFERS_DRIVER = _choose()
+NAME = _choose()
 
 
-def engine_for(
-    store: Store, weighting: Weighting | None = None, pace: Pace | None = None
-) -> Engine:
-    if store.gpu:
-        return CudaEngine(store, weighting, pace)
-    if NAME == "plain" or not store.on_host:
-        engine: Engine = ArrayEngine(store, weighting, pace)
+def engine_for(store: Store, needs: Needs) -> Engine:
+    if store.link:
+        if isinstance(running := store.link.engine, DeviceEngine):  # as for a shallow copy
+            return running
+        return DeviceEngine(store, needs)
+    if NAME == "plain":
+        engine: Engine = ArrayEngine(store, needs.weighting, needs.pace)
     else:
         from alfbuf.engine.native.host import HostEngine  # which needs the compiled module
 
-        engine = HostEngine(store, weighting, pace)
+        engine = HostEngine(store, needs.weighting, needs.pace)
     return ByteEngine(engine) if store.schema.byte_leaves else engine
+
+
+def batches_for(
+    engine: Engine, plan: Plan, *, is_grouped: bool, is_timed: bool, pinned: bool
+) -> Batches:
+    if isinstance(engine, DeviceEngine) and not plan.needs_host:
+        return DeviceBatches(engine, plan, is_grouped=is_grouped, is_timed=is_timed)
+    return Batches(engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=pinned)

@@ -20,14 +20,6 @@ from alfbuf.store.index import OLDEST
 from alfbuf.system.memory import Array
 
 
-def set_importance_weights(picks: Array, beta: float) -> None:
-    """N cancels out, and the largest weight of a group is that of its least likely anchor."""
-    reals = picks.view(np.float64)
-    chances = reals[..., words.CHANCE]
-    with np.errstate(invalid="ignore"):  # a given anchor may have no chance
-        reals[..., words.WEIGHT] = (chances.min(axis=-1, keepdims=True) / chances) ** beta
-
-
 class ArrayEngine(Engine):
     def prepare(self, plan: Plan) -> Program:
         return Program(plan, [], np.zeros(plan.groups), None)
@@ -145,7 +137,7 @@ class ArrayEngine(Engine):
         picks[..., words.SEED] = seeds.view(np.int64)
         for group, own in enumerate(picks):
             self._draw_group(plan, views, masses[:, group], group, key, own, is_wanted[group])
-        set_importance_weights(picks, plan.choice.beta.value if plan.choice.beta else 0)
+        words.set_importance_weights(picks, plan.choice.beta.value if plan.choice.beta else 0)
         if self.pace and mode & words.COUNTED:
             store.lock.notify()
             self.pace.note_draw(count)

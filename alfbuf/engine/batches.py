@@ -25,7 +25,7 @@ from alfbuf.engine.plan import Plan
 from alfbuf.engine.reading import HERE, OverrunError, Reading
 from alfbuf.errors import NoSpaceError, ShapeError
 from alfbuf.store.inputs import as_count
-from alfbuf.store.tensors import Blanks, as_array, assign, dense_copy, move_all
+from alfbuf.store.tensors import Blanks, as_array, assign, dense_copy, is_host, move_all
 from alfbuf.system.forks import call_without_lost_threads
 from alfbuf.system.memory import Array, require_memory
 
@@ -109,7 +109,7 @@ class Batches:
 
     def _host_bytes_of_a_sample(self) -> int:
         """For one anchor in each group: its picks, its spans and the outputs on the host."""
-        specs = [*self.program.plan.record.specs] if self.engine.store.on_host else []
+        specs = [*self.program.plan.record.specs] if is_host(self.engine.store.device) else []
         specs += [self.plan.record.specs[at] for at in self.program.handles]
         row_bytes = 8 * SPAN_WORDS + sum(spec.numel * spec.dtype.itemsize for spec in specs)
         return self.plan.groups * (8 * PICK_WORDS + math.prod(self.time) * row_bytes)

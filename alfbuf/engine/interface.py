@@ -80,6 +80,14 @@ def extents_of(store: Store, lengths: Any) -> Array:
     return np.stack(np.broadcast_arrays(lengths, store.max_length, 0)).astype(np.int64)
 
 
+def set_importance_weights(picks: Array, beta: float) -> None:
+    """N cancels out, and the largest weight of a group is that of its least likely anchor."""
+    reals = picks.view(np.float64)
+    chances = reals[..., CHANCE]
+    with np.errstate(invalid="ignore"):  # a given anchor may have no chance
+        reals[..., WEIGHT] = (chances.min(axis=-1, keepdims=True) / chances) ** beta
+
+
 class Program(NamedTuple):
     """A plan as one engine has prepared it.
 
@@ -115,6 +123,15 @@ class Engine(abc.ABC):
     def fixed(self) -> "Engine":
         """The engine that reads fields of no fixed size as their handles."""
         return self
+
+    @property
+    def own_bytes(self) -> int:
+        """The memory that it takes beside the store's."""
+        return 0
+
+    def is_surely_full(self) -> bool:
+        """True only if every ring is full, and saying so saves waiting for a device."""
+        return False
 
     @abc.abstractmethod
     def prepare(self, plan: Plan) -> Program: ...

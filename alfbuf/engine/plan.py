@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from alfbuf.engine.pace import Pace
 from alfbuf.specs import TensorSpec
 from alfbuf.store.selection import Selection
-from alfbuf.system.memory import Array
 
 UNBOUNDED = 2**40  # a reach that only an episode's edge stops
 MOST_SHARES = 4
@@ -96,6 +96,37 @@ class Weighting(NamedTuple):
         """Whether its weight is small enough."""
         base = priority + self.eps.value
         return base <= 1 or self.alpha.value * math.log(base) <= math.log(LARGEST_WEIGHT)
+
+
+class Statistics(NamedTuple):
+    """The running mean and variance that a buffer keeps of some leaves.
+
+    Attributes:
+        leaves: their indices in the record.
+        numbers: for each, where its numbers lie among all `size`. Leaves that agree are pooled.
+        state_names: of the arrays that `Moments` in replay/moments.py describes.
+    """
+
+    leaves: Sequence[int]
+    numbers: Sequence[slice]
+    size: int
+    min_std: float
+    state_names: Sequence[str]
+
+
+class Needs(NamedTuple):
+    """What a buffer's parts ask of its engine, for all kinds of batch.
+
+    Attributes:
+        final_rows: as in `Window`.
+        sync: whether a call on a device reads back what it has to check.
+    """
+
+    weighting: Weighting | None = None
+    pace: Pace | None = None
+    final_rows: bool = False
+    statistics: Statistics | None = None
+    sync: bool = True
 
 
 class Share(NamedTuple):
@@ -221,7 +252,7 @@ class Relabelled:
 class Computed:
     """What a Python function gives: ``function(reading, offsets)``, as `Reading.value` does."""
 
-    function: Callable[[Any, Array], torch.Tensor]
+    function: Callable[[Any, Any], torch.Tensor]
 
 
 Node: TypeAlias = (
@@ -242,6 +273,8 @@ class Plan(NamedTuple):
         groups: into how many equal runs the envs are split, to draw a batch from each.
         terminated: each row's flag, if a transform may change it. Episodes then end where it says.
         checks: each is called for every batch.
+        needs_host: whether some node has to know the batch's rows on the host.
+        sums_whole_episodes: whether some node reads from a row to its episode's end.
     """
 
     record: Selection
@@ -253,6 +286,8 @@ class Plan(NamedTuple):
     groups: int = 1
     terminated: Node | None = None
     checks: tuple[Check, ...] = ()
+    needs_host: bool = False
+    sums_whole_episodes: bool = False
 
     @property
     def refuses_terminated(self) -> bool:

@@ -1,6 +1,6 @@
-"""Working out the nodes of a plan in NumPy, or in torch on an accelerator. pieces.h says the same.
+"""Working out the nodes of a plan with offsets in NumPy, for outputs that pass through users' code.
 
-It serves the array engine, and every output that passes through a user's code.
+It also serves the array engine. device/reading.py and pieces.h say the same.
 """
 
 import functools
@@ -17,7 +17,7 @@ from alfbuf.engine.spans import choose_goals
 from alfbuf.errors import InvalidValueError
 from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
-from alfbuf.store.inputs import widen_bfloat16
+from alfbuf.store.inputs import as_values, widen_bfloat16
 from alfbuf.system.memory import Array
 
 T = TypeVar("T")
@@ -95,24 +95,26 @@ class Reading:
         self.engine, self.window, self._pinned = engine, window, pinned
         self.picks = picks.reshape(-1, words.PICK_WORDS)
         self.spans = spans.reshape(-1, words.SPAN_WORDS)
-        columns = self._columns(self.spans)
+        columns = self.spans.T.copy()
         self.env_ids, self.positions, self.first, self.last, self.steps = columns[: words.MARKS]
         self._marks, self._to_goal, self._edits = columns[words.MARKS :]
         self._here, self._first, self._last = columns[words.POSITION : words.STEPS_LEFT, :, None]
         self._known: dict[Any, Any] = {}
         self.reads_handles = False
 
-    # What a subclass whose offsets are tensors does differently.
-    _least: Any = staticmethod(np.minimum)
-    _where: Any = staticmethod(np.where)
+    @property
+    def is_relabelled(self) -> Array:
+        return self.marked(words.IS_RELABELLED)
 
-    @staticmethod
-    def _columns(spans: Array) -> Array:
-        return spans.T.copy()
-
-    def on_device(self, offsets: Array) -> Array:
-        """`offsets`, which may be `HERE`, as something to compute with."""
-        return offsets
+    def checked(self, name: str, result: Any, spec: TensorSpec, count: int) -> torch.Tensor:
+        """What a user's function gave, as a tensor ``[count, *spec.shape]`` beside the rows."""
+        device = self.engine.store.device
+        values = as_values(name, result, spec, (count,), device)
+        if isinstance(values, np.ndarray):
+            values = tensors.as_tensor(
+                values if values.flags.writeable else values.copy(), spec.dtype
+            )
+        return values if tensors.is_host(device) else tensors.to_device(values, device)
 
     def numbers(self, values: Sequence[int]) -> Array:
         if isinstance(values, range):
@@ -123,15 +125,6 @@ class Reading:
         is_handle = self.reads_handles or is_object(self.engine.store.record.specs[leaf])
         engine = self.engine.fixed if is_handle else self.engine
         return read_rows(engine, [leaf], self.env_ids, positions, self._pinned, self._edits)[0]
-
-    def _setting(self, setting: plan.Setting) -> Any:
-        return setting.value
-
-    def _longest(self, counts: Array, limit: int) -> int:
-        return max(int(counts.item(counts.argmax())), 1)
-
-    def _as_index(self, values: torch.Tensor) -> Array:
-        return tensors.as_array(values)
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:
@@ -167,11 +160,11 @@ class Reading:
         """
         was_last_step = (self.steps == 1) & self.marked(words.IS_CLOSED | words.ENDS_TERMINATED)
         is_step = self.marked(words.IS_REAL) & (self.steps > 0)
-        ends = self._as_index(self.kept(terminated))[:, 0] & is_step & ~was_last_step
+        ends = tensors.as_array(self.kept(terminated))[:, 0] & is_step & ~was_last_step
         marks = self._marks | ends * words.IS_LAST
         if (width := self.window.burn_in + self.window.length) > 1:
             rows = self.numbers(range(len(ends)))
-            episode_starts = rows - self._least(-self.first, rows % width)
+            episode_starts = rows - np.minimum(-self.first, rows % width)
             ends_before = (ends * 1).cumsum(0) - ends * 1
             is_over = ends_before > ends_before[episode_starts]
             marks = marks & ~(is_over * (words.IS_LEARNED | words.IS_LAST))
@@ -220,8 +213,8 @@ class Reading:
                 return tensors.concatenate([self._sum(node, start) for start in starts], 1)
             case plan.Discount():
                 count, terminated = self._follow(node.steps, HERE)
-                powers = self._setting(node.steps.gamma) ** count
-                discount = self._where(terminated | (count == 0), 0, powers)[:, None]
+                powers = node.steps.gamma.value**count
+                discount = np.where(terminated | (count == 0), 0, powers)[:, None]
                 return self._as_real(discount, node.dtype)
             case plan.AfterSteps():
                 return self._after_steps(node)
@@ -234,8 +227,8 @@ class Reading:
     def _after_steps(self, node: plan.AfterSteps) -> torch.Tensor:
         count, terminated = self._follow(node.steps, HERE)
         if node.source is node.steps.terminated:  # known by now, and a user's code is slow
-            own = self._as_index(self.kept(node.source))[:, 0]
-            flags = self._where(count > 0, terminated, own)
+            own = tensors.as_array(self.kept(node.source))[:, 0]
+            flags = np.where(count > 0, terminated, own)
             return tensors.to_device(flags[:, None], self.engine.store.device)
         if node.shift:
             return self.value(node.source, count[:, None] + (node.shift - 1))
@@ -255,7 +248,7 @@ class Reading:
         if node.source is None:
             is_clamped = (wanted < first[:, None, None]) | (wanted > last[:, None, None])
             return tensors.to_device(is_clamped, self.engine.store.device)
-        values = self.value(node.source, self._least(wanted.reshape(len(last), -1), last[:, None]))
+        values = self.value(node.source, np.minimum(wanted.reshape(len(last), -1), last[:, None]))
         return torch.unflatten(values, 1, (-1, len(node.offsets)))
 
     def _follow(self, steps: plan.Steps, start: Array) -> tuple[Array, Array]:
@@ -264,20 +257,20 @@ class Reading:
             return self._known[steps]  # type: ignore[no-any-return]
         left = self.last + 1 if steps.takes_last else self.steps
         left = left if start is HERE else left - start[:, 0]
-        count = self._least(left, steps.limit)
+        count = np.minimum(left, steps.limit)
         if steps.terminated is None:
             terminated = self.marked(words.ENDS_TERMINATED) & (count == left)
         else:
             terminated = count < 0
-            for ahead in self._chunks(count, steps):
+            for ahead in self._chunks(count):
                 at = self._from(start, ahead)
                 read = (
                     self.kept(steps.terminated) if at is HERE else self.value(steps.terminated, at)
                 )
-                flags = self._as_index(read) & (self.on_device(ahead) < count[:, None])
-                first = self.on_device(ahead)[0, 0] + (flags * 1).argmax(1)
+                flags = tensors.as_array(read) & (ahead < count[:, None])
+                first = ahead[0, 0] + (flags * 1).argmax(1)
                 has_flag = flags.any(1)
-                count, terminated = self._where(has_flag, first + 1, count), terminated | has_flag
+                count, terminated = np.where(has_flag, first + 1, count), terminated | has_flag
         if start is HERE:
             self._known[steps] = count, terminated
         return count, terminated
@@ -286,11 +279,10 @@ class Reading:
         """Unused rewards are replaced and not scaled, since a final row's may be NaN."""
         count = self._follow(node.steps, start)[0][:, None]
         total: Any = 0
-        for chunk in self._chunks(count, node.steps):
+        for chunk in self._chunks(count):
             rewards = self.value(node.rewards, self._from(start, chunk))
-            ahead = self.on_device(chunk)
-            rewards = tensors.assign(rewards, ahead >= count, None)
-            weights = self._setting(node.steps.gamma) ** ahead[0]
+            rewards = tensors.assign(rewards, chunk >= count, None)
+            weights = node.steps.gamma.value ** chunk[0]
             if tensors.is_host(rewards.device):
                 values = tensors.as_array(rewards)
                 values = widen_bfloat16(values) if rewards.dtype is torch.bfloat16 else values
@@ -304,9 +296,10 @@ class Reading:
     def _from(start: Array, ahead: Array) -> Array:
         return start if ahead is HERE else ahead if start is HERE else start + ahead
 
-    def _chunks(self, counts: Array, steps: plan.Steps) -> list[Array]:
+    def _chunks(self, counts: Array) -> list[Array]:
         """The numbers below the largest of `counts`, and at least 0, as runs ``[1, k]``."""
-        longest, width = self._longest(counts, steps.limit), max(_CHUNK // len(counts), 1)
+        longest = max(int(counts.item(counts.argmax())), 1)
+        width = max(_CHUNK // len(counts), 1)
         runs = (range(at, min(at + width, longest)) for at in range(0, longest, width))
         return [HERE] if longest == 1 else [self.numbers(run)[None] for run in runs]
 

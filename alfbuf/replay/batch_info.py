@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from alfbuf.engine import interface as words
+from alfbuf.engine.device.windows import Info
 from alfbuf.store.tensors import to_device
 from alfbuf.system.memory import Array
 
@@ -51,8 +52,17 @@ def info_of(picks: Array, spans: Array, device: torch.device | None) -> BatchInf
     return info
 
 
+def info_on_device(origin: Info, device: torch.device) -> BatchInfo:
+    """The info of a batch that the device engine made, for a caller who wants it on `device`."""
+    if device != origin.anchors.rows.device:
+        return BatchInfo(*(getattr(origin, name).to(device) for name in INFO_FIELDS))
+    info = object.__new__(BatchInfo)
+    info.__dict__["_origin"] = origin
+    return info
+
+
 class _MadeWhenRead:
-    """A field of an info from `info_of`. Once it is made, the instance's own value hides this."""
+    """A field of an info from those two. Once it is made, the instance's own value hides this."""
 
     def __init__(self, name: str, make: Callable[[Array, Array], Array]) -> None:
         self._name, self._make = name, make
@@ -60,9 +70,13 @@ class _MadeWhenRead:
     def __get__(self, info: BatchInfo | None, owner: type) -> Any:
         if info is None:
             return self
-        picks, spans, device = info.__dict__["_origin"]
-        array = self._make(picks, spans)
-        tensor = torch.from_numpy(array) if device is None else to_device(array, device)
+        origin = info.__dict__["_origin"]
+        if type(origin) is tuple:
+            picks, spans, device = origin
+            array = self._make(picks, spans)
+            tensor = torch.from_numpy(array) if device is None else to_device(array, device)
+        else:
+            tensor = getattr(origin, self._name)
         info.__dict__[self._name] = tensor
         return tensor
 

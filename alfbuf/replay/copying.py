@@ -212,6 +212,7 @@ class _Copier:
             # The envs' own next rows follow neither the copied ones, nor a part of them.
             store.restart_episodes(env_ids)
             writers.doubts[env_ids] |= doubts
+            store.publish()
 
     def _write_episodes(self, old: Episodes, new: Episodes, way: Route) -> None:
         found, targets, counts, ends = way

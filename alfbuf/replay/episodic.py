@@ -131,9 +131,10 @@ class EpisodicBuffer(RingBuffer):
         """
         ids = as_distinct_env_ids(env_ids, self.num_environments)
         self.core_store.live.refuse_if_inherited()
-        with self.core_store.lock:
+        with self.core_store.cursor_lock:
             self.core_store.set_cursor(PHASE, ids, CLOSED)
             self.core_store.live.writers.release(ids)
+            self.core_store.publish()
 
     def continue_episodes(self, env_ids: Any = None) -> None:
         """Says that the envs go on from their last rows, after a load or in a new process."""

@@ -7,7 +7,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.interface import Engine
+from alfbuf.engine.plan import Statistics
 from alfbuf.engine.reading import read_rows
 from alfbuf.replay.part import State
 from alfbuf.specs import TensorSpec
@@ -66,9 +68,22 @@ class Moments:
         self._leaves = [record.indices[path] for path in self.places]
         self._names = [f"{name}_{part}" for part in ("slot", "sums", "counted")]
 
+    @property
+    def statistics(self) -> Statistics:
+        """The same, for an engine that counts steps as it writes them."""
+        numbers = [place.run for place in self.places.values()]
+        return Statistics(self._leaves, numbers, self.size, self._min_std, self._names)
+
     def entries(self, envs: int) -> dict[str, Entry]:
         specs = integers(), TensorSpec((2, 3, self.size), torch.float64), integers(2, envs)
         return dict(zip(self._names, map(Entry, specs), strict=True))
+
+    def as_tensors(self, engine: Engine) -> tuple[torch.Tensor, torch.Tensor]:
+        """As `current`. From a buffer on a device, they come without waiting for it."""
+        if isinstance(engine, DeviceEngine) and (moments := engine.state.moments):
+            return engine.run(lambda _: moments.mean_and_std())
+        mean, std = self.current(engine)
+        return torch.from_numpy(mean), torch.from_numpy(std)
 
     def current(self, engine: Engine) -> tuple[Array, Array]:
         """The mean and standard deviation ``[size]`` of all so far; 0 and 1 before any step."""

@@ -14,7 +14,7 @@ from alfbuf.replay.episodes import Episodes, needs_episodes
 from alfbuf.replay.transforms import own
 from alfbuf.replay.transforms.map import Map
 from alfbuf.replay.transforms.overlaps import check_overlap
-from alfbuf.replay.transforms.returns import NStep
+from alfbuf.replay.transforms.returns import EpisodeReturn, NStep
 from alfbuf.replay.transforms.transform import PlannedTransform, Source, Stage, Transform, source_of
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count, as_length
@@ -33,6 +33,7 @@ class Pipeline:
         output: the record that a batch is made of, before `finish`.
         before: how far the transforms reach behind a row, together.
         after: and ahead.
+        final_rows: as in `Window`.
         needs_host: the first transform, if any, that has to know a batch's rows on the host.
     """
 
@@ -49,6 +50,7 @@ class Pipeline:
         self.needs_host = next(
             (each for each in transforms if getattr(each, "needs_host", 0)), None
         )
+        self._sums_whole_episodes = any(isinstance(each, EpisodeReturn) for each in transforms)
         before, after, keeps_flags = 0.0, 0.0, True
         for index, transform in enumerate(transforms):
             if not isinstance(transform, Transform):
@@ -80,7 +82,7 @@ class Pipeline:
             may_end = not (transform.keeps_flags or isinstance(transform, NStep))
             if may_end and own.has_flag(record, episodes):
                 self._terminated = source(episodes.terminated)
-        self._final_rows = episodes is not None and (
+        self.final_rows = episodes is not None and (
             episodes.has_final_rows
             or (not episodes.stores_next and any(each.reads_next for each in transforms))
         )
@@ -117,7 +119,7 @@ class Pipeline:
     ) -> Plan:
         """Checks the arguments of `get_batch`. The plan draws uniformly."""
         rows = 1 if length is None else as_length("batch_length", length)
-        window = Window(rows, as_count("burn_in", burn_in, 0, 2**30), boundary, self._final_rows)
+        window = Window(rows, as_count("burn_in", burn_in, 0, 2**30), boundary, self.final_rows)
         if boundary not in BOUNDARIES:
             raise InvalidValueError(f"boundary must be one of {BOUNDARIES}, got {boundary!r}")
         if boundary != "cross" and self._episodes is None:
@@ -142,6 +144,8 @@ class Pipeline:
             groups=count,
             terminated=self._terminated,
             checks=tuple(self._checks),
+            needs_host=self.needs_host is not None,
+            sums_whole_episodes=self._sums_whole_episodes,
         )
 
 

@@ -32,7 +32,6 @@ from alfbuf.replay import copying, wiring, writes
 from alfbuf.replay.batch_info import BatchInfo, info_of
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.episodic import EpisodicBuffer
-from alfbuf.replay.gpu_sampler import GpuSampler
 from alfbuf.replay.layouts import Env, checked_spec
 from alfbuf.replay.limiter import SamplesPerInsert
 from alfbuf.replay.listing import runs_of
@@ -61,8 +60,8 @@ class ReplayBuffer(EpisodicBuffer):
         selector: how anchors are drawn; by default `Uniform`.
         transforms: what is read at an anchor, innermost first.
         limiter: a `SamplesPerInsert`.
-        sync: False has the CUDA driver serve the buffer on a GPU, and read nothing back. A bad
-            write or update is then skipped, and a draw with no anchor masked, and `check` raises.
+        sync: False has a buffer on a GPU read nothing back. A bad write or update is then skipped,
+            a draw with no anchor is masked, and `check` raises.
 
     The other arguments are `RingBuffer`'s.
     """
@@ -340,8 +339,8 @@ class ReplayBuffer(EpisodicBuffer):
                 writes.refuse_update(self.core_store, *update[:2])
 
     def check(self) -> None:
-        """Waits for the GPU, and raises for the first bad call that read nothing back, if any."""
-        with self.core_store.lock:
+        """Waits for the GPU, and raises if a call that read nothing back was bad."""
+        with self.core_store.cursor_lock:
             pass
 
     def gather_all(self, *, fields: Fields = None) -> tuple[Nest, BatchInfo]:
@@ -384,8 +383,8 @@ class ReplayBuffer(EpisodicBuffer):
         self.core_settings = SharedSettings(store, self._selector, self._transforms)
         if folder.is_on_disk(store):
             self.core_settings.agree_with_others(self._limiter)
-        super()._attach(store)
         self.core_pipeline = Pipeline(store.record, self._episodes, self._transforms)
+        super()._attach(store)
         self.core_sampler = self._sampler_for_outputs()
 
     def _send_outputs_to(self, device: torch.device | None) -> None:
@@ -393,11 +392,10 @@ class ReplayBuffer(EpisodicBuffer):
         self.core_sampler = self._sampler_for_outputs()
 
     def _sampler_for_outputs(self) -> Sampler:
-        kind = GpuSampler if self.core_store.gpu else Sampler
-        return kind(self.core_engine, self.core_pipeline, self._selector, self.output_device)
+        return Sampler(self.core_engine, self.core_pipeline, self._selector, self.output_device)
 
     def _engine(self) -> Engine:
-        return wiring.engine_of(self.core_store, self._parts, self._sync)
+        return wiring.engine_of(self.core_store, self._parts, self.core_pipeline, self._sync)
 
     def _describe(self, schema: Schema) -> dict[str, Any]:
         parts = {name: describe(part) for name, part in self._parts._asdict().items()}

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from alfbuf.engine import batches_for
 from alfbuf.engine import interface as words
 from alfbuf.engine.anchors import are_valid
 from alfbuf.engine.batches import Batches, Outcome
+from alfbuf.engine.device.batches import DeviceBatches
 from alfbuf.engine.interface import BUSY, COUNTED, DONE, EMPTY, HELD_BACK, LIMITED, REFUSED, Engine
 from alfbuf.engine.plan import UNBOUNDED, Choice, Plan
 from alfbuf.engine.transfers import FrameTransfers, frames_of
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError, WaitTimeoutError
-from alfbuf.replay.batch_info import BatchInfo, info_of
+from alfbuf.replay.batch_info import BatchInfo, info_of, info_on_device
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.selectors.online import Online, sample_online
 from alfbuf.replay.selectors.own import OwnDraws
@@ -43,6 +45,7 @@ class Sampler:
         self._mode = LIMITED | COUNTED if engine.pace else 0
         self._pins = output.type == "cuda"
         self._uses_gpu = self._pins or not engine.store.on_host
+        self._draws_on_host = bool(self._own or engine.pace) or isinstance(selector, Online)
         self._output = output
         self.info_device = None if is_host(output) else output
         self._kinds: dict[Any, Batches] = {}
@@ -85,12 +88,15 @@ class Sampler:
             and (frames := frames_of(self._engine, plan))
         ):
             return FrameTransfers(self._engine, plan, frames, self._output, **shape)
-        return Batches(self._engine, plan, **shape)
+        return batches_for(self._engine, plan, **shape)
 
     def sample(
         self, kind: Batches, size: int, timeout: float | None
     ) -> tuple[list[torch.Tensor], BatchInfo]:
         if self._uses_gpu:
+            is_plain = not self._draws_on_host
+            if is_plain and isinstance(kind, DeviceBatches) and (drawn := kind.draw(size)):
+                return drawn[0], info_on_device(drawn[1], self._output)
             refuse_capture()
         status, leaves, picks, spans = kind.make(size, self._mode, self._sample)
         if status:
@@ -112,7 +118,8 @@ class Sampler:
 
     def masses(self, kind: Batches) -> Array:
         """For each group, the sum of its anchors' weights."""
-        with self._engine.store.lock:
+        store = self._engine.store
+        with store.lock if self._own else store.cursor_lock:
             if self._own:
                 return self._own.masses(kind.plan)
             if self._engine.draw(kind.program, _NO_PICKS, 0) == REFUSED:
@@ -121,7 +128,7 @@ class Sampler:
 
     def can_sample(self, kind: Batches, size: int) -> bool:
         store, pace = self._engine.store, self._engine.pace
-        with store.lock:
+        with store.cursor_lock:
             is_limited = not store.live.signals[STOPS] & 1
             count, added = size * kind.plan.groups, int(store.next.sum())
             if pace and is_limited and not pace.would_admit_draw(added, count):
@@ -155,7 +162,8 @@ class Sampler:
         engine = self._engine
         if engine.pace and size:
             engine.pace.require_slack(anchors=size * kind.plan.groups)
-        self._selector.check_priorities(engine.store.state["largest_priority"])
+        with engine.store.lock:
+            self._selector.check_priorities(engine.store.state["largest_priority"])
         return InvalidValueError(
             "every (priority + eps) ** alpha is too near 0 to draw by: lower alpha, or raise eps"
         )

@@ -15,6 +15,7 @@ from alfbuf.nest.structure import Nest
 from alfbuf.replay.moments import Moments, Place
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.replay.transforms.normalize import Normalize, scale
+from alfbuf.store.tensors import widest_float
 
 
 class Scaler(nn.Module):
@@ -22,7 +23,8 @@ class Scaler(nn.Module):
 
     It holds a copy of the statistics, and not the buffer. So it stays as it is until `refresh`, and
     inside a policy it reaches actors and checkpoints with the weights. The statistics stay float64
-    when the policy is cast, and under ``DistributedDataParallel`` each rank keeps its own.
+    when the policy is cast, if its device has that dtype. Under ``DistributedDataParallel`` each
+    rank keeps its own.
     """
 
     mean: torch.Tensor
@@ -40,10 +42,9 @@ class Scaler(nn.Module):
         moments, places, _ = _scaling_of(buffer)
         if places != self._places:
             raise InvalidValueError("that buffer normalises other fields than this Scaler")
-        for own, values in zip(
-            (self.mean, self.std), moments.current(buffer.core_engine), strict=True
-        ):
-            own.copy_(torch.from_numpy(values))
+        mean, std = moments.as_tensors(buffer.core_engine)
+        self.mean.copy_(mean.to(self.mean.dtype) if mean.is_cpu else mean)
+        self.std.copy_(std.to(self.std.dtype) if std.is_cpu else std)
 
     def statistics(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
         """The mean and the standard deviation that a leaf is scaled by, in its shape."""
@@ -73,10 +74,14 @@ class Scaler(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         def sparing_statistics(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor is not self.mean and tensor is not self.std:
+                return fn(tensor)
+            device = fn(torch.zeros(1, device=tensor.device)).device
+            dtype = widest_float(device)
+            if dtype is not tensor.dtype:  # It is cast on the host, which has both dtypes.
+                tensor = tensor.cpu().to(dtype)
             result = fn(tensor)
-            is_statistic = tensor is self.mean or tensor is self.std
-            is_cast = result.dtype != tensor.dtype
-            return tensor.to(result.device) if is_statistic and is_cast else result
+            return result if result.dtype is dtype else tensor.to(device)
 
         super()._apply(sparing_statistics, recurse)  # type: ignore[no-untyped-call]
         return self

@@ -4,17 +4,18 @@ from typing import Any, NamedTuple
 
 from alfbuf import engine
 from alfbuf.engine.interface import Engine
-from alfbuf.engine.native.cuda.driver import CudaEngine
+from alfbuf.engine.plan import Needs
 from alfbuf.errors import InvalidValueError, UnsupportedError
 from alfbuf.nest.records import from_config
 from alfbuf.replay.episodes import Episodes
-from alfbuf.replay.gpu_sampler import why_not_driven
 from alfbuf.replay.layouts import Env, layout_for
 from alfbuf.replay.limiter import SamplesPerInsert
 from alfbuf.replay.part import Part
 from alfbuf.replay.pipeline import Pipeline
+from alfbuf.replay.selectors.online import Online
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.replay.selectors.uniform import Uniform
+from alfbuf.replay.transforms.normalize import Normalize
 from alfbuf.replay.transforms.transform import Transform
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count
@@ -62,19 +63,27 @@ def schema_of(
     for part in parts.each():
         state |= part.entries() | part.entries_for(record, parts.episodes, envs)
     is_weighted = parts.selector.weighting() is not None
-    schema = Schema(record, envs, max_length, state, endings, is_weighted, max_bytes)
-    obstacle = why_not_driven(pipeline, parts.selector, parts.limiter is not None)
-    if not sync and (obstacle or pipeline.needs_host):
-        obstacle = obstacle or f"{type(pipeline.needs_host).__name__} works on the host here"
+    if not sync and (obstacle := _why_host_is_needed(parts, pipeline)):
         raise UnsupportedError(f"sync=False reads nothing back from a GPU, but {obstacle}")
-    schema.uses_driver = not obstacle and (engine.PREFERS_DRIVER or not sync)
-    return schema
+    return Schema(record, envs, max_length, state, endings, is_weighted, max_bytes)
 
 
-def engine_of(store: Store, parts: Parts, sync: bool) -> Engine:
+def _why_host_is_needed(parts: Parts, pipeline: Pipeline) -> str | None:
+    if parts.limiter:
+        return "a limiter has to know on the host how many rows were added"
+    if isinstance(parts.selector, Online) or not parts.selector.choice():
+        return f"{type(parts.selector).__name__} draws on the host"
+    if pipeline.needs_host:
+        return f"{type(pipeline.needs_host).__name__} works on the host here"
+    return None
+
+
+def engine_of(store: Store, parts: Parts, pipeline: Pipeline, sync: bool) -> Engine:
     limiter = parts.limiter
     pace = limiter.pace(store.state["drawn"], store.live.arrays["limiter"]) if limiter else None
-    found = engine.engine_for(store, parts.selector.weighting(), pace)
-    if isinstance(found, CudaEngine):
-        found.reads_back = sync
-    return found
+    statistics = None
+    for transform in parts.transforms:
+        if isinstance(transform, Normalize) and parts.episodes:
+            statistics = transform.moments(store.record, parts.episodes).statistics
+    needs = Needs(parts.selector.weighting(), pace, pipeline.final_rows, statistics, sync)
+    return engine.engine_for(store, needs)

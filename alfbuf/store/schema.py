@@ -113,7 +113,6 @@ class Schema:
 
     Attributes:
         entries: all that a checkpoint holds, by its key in a state_dict.
-        uses_driver: whether the CUDA driver serves the buffer, when it is on a GPU.
         data_keys: the keys of the record's leaves.
         byte_leaves: the indices of those that have no fixed size.
         stored: the record, with a handle in the place of each of those.
@@ -134,7 +133,6 @@ class Schema:
         if not record.paths:
             raise StructureError("data_spec has no fields")
         self.record, self.endings, self.is_weighted = record, endings, is_weighted
-        self.uses_driver = False
         self.envs = as_count("num_environments", envs, maximum=2**40)
         self.max_length = as_length("max_length", max_length)
         self.data_keys = [

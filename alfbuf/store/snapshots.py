@@ -71,6 +71,7 @@ def replace_contents(store: Store, cursors: Array, fill: Callable[[], None]) -> 
         fill()
         store.follow_rank()
         store.look_for_drops()
+        store.live.signals[LOADS] += 1  # again, since a device has been told of the empty store
         store.commit(np.arange(len(cursors), dtype=np.int64), cursors)
 
 

@@ -1,5 +1,6 @@
 """A schema's arrays over real memory, with their lock."""
 
+import contextlib
 import functools
 import os
 import weakref
@@ -8,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from alfbuf.errors import NoSpaceError, OutOfRangeError, StateError, UnsupportedError
+from alfbuf.errors import OutOfRangeError, StateError, UnsupportedError
 from alfbuf.specs import TensorSpec
 from alfbuf.store import budget, tensors
 from alfbuf.store.byte_ring import ByteRing
-from alfbuf.store.gpu_lock import GpuLock
+from alfbuf.store.device_link import DeviceLink
 from alfbuf.store.index import (
     CLOSED,
     DROPPED,
@@ -39,7 +40,7 @@ from alfbuf.store.schema import (
     Schema,
     integers,
 )
-from alfbuf.system import gpu, lock, ranks
+from alfbuf.system import choice, lock, ranks
 from alfbuf.system.memory import Array, SharedMemory, private_memory, require_memory
 
 # The words of the array "generator": a checksum of the rows, which is set only in a state_dict; the
@@ -70,14 +71,18 @@ class Home(NamedTuple):
 class Store:
     """One ring of rows for each env. A row lies at ``[env, position % max_length]``.
 
-    Without a `home` it takes private memory. If its memory is new, call `initialize` next. The data
-    may lie on an accelerator; all else is on the host. Hold `lock` round any use of the arrays.
+    Without a `home` it takes private memory. If its memory is new, call `initialize` next. Hold
+    `lock` round any use of the arrays. If the data are tensors, the device engine keeps the index
+    beside them, and the arrays are a copy that taking the lock brings up to date.
 
     Attributes:
         arrays: every array on the host, by its key; bfloat16 is carried as int16.
         state: the cursors, the generator and the parts' arrays, by name.
-        columns: for each leaf, ``[envs, max_length, *shape]``; a tensor on an accelerator.
-        gpu: if the CUDA driver serves the store. `arrays` then lie in its managed memory.
+        on_host: whether the data are arrays, and not tensors.
+        columns: for each leaf, ``[envs, max_length, *shape]``.
+        flat_columns: if those are tensors, each as ``[envs * max_length + SPARE_ROWS, *shape]``.
+        link: if they are tensors, the way to the index beside them.
+        cursor_lock: `lock`, for a holder who needs only the cursors, the generator and the data.
         row_bytes: of all the leaves of one row, as they are read.
         oldest: for each env, the first position that is stored.
         next: for each env, the position that its next row gets.
@@ -89,8 +94,8 @@ class Store:
     def __init__(self, schema: Schema, device: torch.device, home: Home | None = None) -> None:
         self.schema, self.device, self.home = schema, device, home
         self.record, self.envs, self.max_length = schema.record, schema.envs, schema.max_length
-        self.on_host = tensors.is_host(device)
-        self.gpu = gpu.gpu_of(device) if schema.uses_driver else None
+        asks_for_torch = choice.KERNELS == "plain" and not (home or schema.byte_leaves)
+        self.on_host = tensors.is_host(device) and not asks_for_torch
         if schema.byte_leaves and not self.on_host:
             raise UnsupportedError(
                 f"field {self.record.paths[schema.byte_leaves[0]]!r} has no fixed size, so it is "
@@ -103,15 +108,16 @@ class Store:
         else:
             places, size = schema.lay_out(entries)
             require_memory(size + live_bytes(schema))
-            block = (self.gpu.allocate if self.gpu else private_memory)(size + live_bytes(schema))
+            block = private_memory(size + live_bytes(schema))
             live = block[size:]
         self.arrays = {key: schema.view(block, entries[key], places[key]) for key in entries}
         self.state = {
             k.removeprefix(STATE): v for k, v in self.arrays.items() if k.startswith(STATE)
         }
         self._on_device = {key: self._allocate(key) for key in schema.entries if key not in entries}
+        self.flat_columns = [tensors.as_signed(column) for column in self._on_device.values()]
         self.columns: list[Any] = [
-            self.arrays[key] if self.on_host else tensors.as_signed(self._on_device[key])
+            self.arrays[key] if self.on_host else tensors.as_signed(self.alias(key))
             for key in schema.data_keys
         ]
         self.row_bytes = sum(spec.numel * spec.dtype.itemsize for spec in self.record.specs)
@@ -127,9 +133,9 @@ class Store:
         self._journal = [self.arrays[key] for key in JOURNAL_KEYS]
         repair = functools.partial(_repair, self.live.lock_memory, self.cursors, *self._journal)
         memory = self.live.lock_memory
-        self.lock = (
-            GpuLock(memory, repair, self.gpu) if self.gpu else lock.make_lock(memory, repair)
-        )
+        self.link = None if self.on_host else DeviceLink(memory, repair, device)
+        self.lock = self.link.whole_lock if self.link else lock.make_lock(memory, repair)
+        self.cursor_lock = self.link.cursor_lock if self.link else self.lock
 
     @classmethod
     def new(
@@ -184,16 +190,17 @@ class Store:
         self.seed(seed)
         self.initialize_live()
         self.lock.set_unsettled(False)
-        if not (self.home or self.gpu):  # A forked child has none of a GPU's memory.
+        if not self.home and self.device.type == "cpu":  # A forked child cannot use a GPU.
             _private.add(self)
 
     def initialize_live(self) -> None:
         """For the only user. The new lock's first holder finishes a commit that was cut off."""
         self.live.initialize()
-        self.lock.reset()
+        (self.link or self.lock).reset()
         self.lock.set_unsettled(True)
 
     def seed(self, seed: int | list[int]) -> None:
+        """Under the lock, unless nobody else has the store yet."""
         words = self.state["generator"].view(np.uint64)
         words[:] = 0
         words[KEY] = _key_of(seed)
@@ -213,8 +220,10 @@ class Store:
     def reseed(self, reason: int, number: int) -> None:
         """Moves a copy's generator away from that of its original, and of other such copies."""
         words = self.state["generator"].view(np.uint64)
-        words[KEY] = _key_of([*words[KEY].tolist(), int(words[CALLS]), reason, number])
-        words[CALLS] = 0
+        with self.cursor_lock if self.link and self.link.engine else contextlib.nullcontext():
+            words[KEY] = _key_of([*words[KEY].tolist(), int(words[CALLS]), reason, number])
+            words[CALLS] = 0
+            self.publish()
 
     def follow_rank(self) -> None:
         """Gives this rank draws of its own, unless the generator is this rank's already."""
@@ -260,6 +269,12 @@ class Store:
         length[0] = words.size
         _apply_journal(self.cursors, *self._journal)
         self.lock.set_unsettled(False)
+        self.publish()
+
+    def publish(self) -> None:
+        """Under the lock, after the host has changed the index: tells the device, if it has one."""
+        if self.link:
+            self.link.push()
 
     def set_cursor(self, which: int, ids: Array, values: Any) -> None:
         """Sets one cursor of distinct envs, as one step."""
@@ -289,6 +304,7 @@ class Store:
         self._announce_drops(env_ids)
         numbers = self.index.extent(env_ids, positions).number
         self.index.starts[env_ids, numbers % self.max_length] |= DROPPED
+        self.publish()
 
     def drop_emptied_episodes(self, env_ids: Array, positions: Array) -> None:
         """Under the lock: drops the open episodes of empty envs, so their later rows go too."""
@@ -299,6 +315,7 @@ class Store:
             self._announce_drops(env_ids[is_named])
             slots = self.cursors[EPISODE, env_ids[is_named]] % self.max_length
             self.index.starts[env_ids[is_named], slots] = began[is_named] | DROPPED
+            self.publish()
 
     def _announce_drops(self, env_ids: Array) -> None:
         """Every cache and reader is told before a drop's bit is set."""
@@ -318,7 +335,8 @@ class Store:
         """Which of some stored rows are in dropped episodes."""
         if not self.live.signals[HAS_DROPS]:
             return np.zeros(np.broadcast_shapes(env_ids.shape, positions.shape), bool)
-        return self.index.extent(env_ids, positions).is_dropped
+        with self.lock:  # The caller may hold only `cursor_lock`.
+            return self.index.extent(env_ids, positions).is_dropped
 
     def find_stored(self, env_ids: Array, positions: Array, may_be_gone: bool) -> Array:
         """A mask of the positions that are stored. Raises for others, unless they may be gone."""
@@ -341,7 +359,8 @@ class Store:
         entry = self.schema.entries[key]
         with torch.inference_mode(False):
             if key in self._on_device:
-                return self._on_device[key].detach()
+                rows = self._on_device[key][: -tensors.SPARE_ROWS]
+                return rows.view(self.schema.shape(entry)).detach()
             if not entry.spec.numel:  # torch.save would find the next array at its address
                 return torch.empty(self.schema.shape(entry), dtype=entry.spec.dtype, device="cpu")
             return tensors.as_tensor(self.arrays[key], entry.spec.dtype)
@@ -355,14 +374,9 @@ class Store:
             return {key: _share(self.home.block, self.arrays[key], spec) for key, spec in leaves}
 
     def _allocate(self, key: str) -> torch.Tensor:
-        entry = self.schema.entries[key]
-        shape, dtype = self.schema.shape(entry), entry.spec.dtype
-        try:
-            with torch.inference_mode(False):
-                return torch.zeros(shape, dtype=dtype, device=self.device)
-        except torch.OutOfMemoryError as error:
-            needed = sum(self.schema.nbytes(self.schema.entries[k]) for k in self.schema.data_keys)
-            raise NoSpaceError(f"{needed:,} bytes are needed on {self.device}: {error}") from None
+        spec = self.schema.entries[key].spec
+        rows = self.envs * self.max_length + tensors.SPARE_ROWS
+        return tensors.zeros_on(self.device, (rows, *spec.shape), spec.dtype)
 
 
 def _key_of(entropy: int | list[int]) -> Array:

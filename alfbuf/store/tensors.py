@@ -5,6 +5,7 @@ once its parent has used them.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,18 +13,43 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import carrier_of, is_object
-from alfbuf.errors import ShapeError, UnsupportedError
-from alfbuf.specs import AXES, TensorSpec
-from alfbuf.system.memory import Array
+from alfbuf.errors import NoSpaceError, ShapeError, UnsupportedError
+from alfbuf.specs import AXES, CARRIERS, TensorSpec
+from alfbuf.system.memory import Array, private_memory, require_memory
 
 # It gives -1 outside a backward pass. `ModuleTracker.is_bw` says the same, in thrice the time.
 _backward_pass = torch._C._current_graph_task_id
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
+# On a device, each column has a row of zeros to read, and a row to write to in vain.
+SPARE_ROWS = 2
+
 
 def is_host(device: torch.device) -> bool:
     """Whether work on this device's memory is done in C and NumPy, and not by torch."""
     return device.type == "cpu"
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, unless the device lacks it, as Apple's do."""
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return torch.float32
+    return torch.float64
+
+
+def zeros_on(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Zeros that can be changed in any mode. On the host, pages are taken at first use."""
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        with torch.inference_mode(False):
+            if device.type != "cpu" or not size:
+                return torch.zeros(shape, dtype=dtype, device=device)
+            require_memory(size)
+            return torch.from_numpy(private_memory(size)).view(dtype).view(shape)
+    except torch.OutOfMemoryError as error:
+        raise NoSpaceError(f"{size:,} more bytes are needed on {device}: {error}") from None
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
@@ -139,17 +165,27 @@ def to_device(values: Any, device: torch.device) -> torch.Tensor:
     return result
 
 
-def assign(target: torch.Tensor, where: Array, source: torch.Tensor | None) -> torch.Tensor:
+def upload(values: Array, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A new tensor of `dtype` on `device`. For bfloat16, `values` are its carrier."""
+    with np.errstate(over="ignore"):
+        array = np.asarray(values, CARRIERS[dtype])
+    tensor = to_device(array.copy() if device.type == "cpu" else array, device)
+    return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
+
+
+def assign(
+    target: torch.Tensor, where: Array | torch.Tensor, source: torch.Tensor | None
+) -> torch.Tensor:
     """`target` with the values of `source`, or zeros, where a mask over its first axes is true.
 
-    `source` broadcasts against `target`. On the host, `target` is changed in place.
+    `source` broadcasts against `target`. With a NumPy mask, a `target` on the host is changed.
     """
     if isinstance(where, np.ndarray) and not np.count_nonzero(where):
         return target
     where = where.reshape(where.shape + (1,) * (target.ndim - where.ndim))
     if isinstance(target, np.ndarray):  # of objects, each of which is bytes
         return np.where(where, np.array(b"", object), target)
-    if is_host(target.device):
+    if isinstance(where, np.ndarray) and is_host(target.device):
         np.copyto(as_array(target), False if source is None else as_array(source), where=where)
         return target
     mask = to_device(where, target.device)

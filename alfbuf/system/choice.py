@@ -1,6 +1,7 @@
 """Which back end this process uses: linux.py or portable.py, which offer the same names.
 
 Attributes:
+    KERNELS: the value of ALFBUF_KERNELS, which picks the engines, or None.
     NAME: "linux" or "portable".
     backend: its module. None where the portable one lacks the C core, and only threads can lock.
 """
@@ -22,6 +23,14 @@ def _choose() -> str:
     return wanted
 
 
+def _kernels() -> str | None:
+    wanted = os.environ.get("ALFBUF_KERNELS") or None
+    if wanted not in (None, "c", "plain", "cuda"):
+        raise InvalidValueError(f"ALFBUF_KERNELS must be 'c', 'plain' or 'cuda', got {wanted!r}")
+    return wanted
+
+
+KERNELS = _kernels()
 NAME = _choose()
 backend: Any = (
     importlib.import_module(f"alfbuf.system.{NAME}") if NAME == "linux" or C_CORE else None

@@ -4,13 +4,13 @@ from alfbuf.replay import NStep
 from benchmarks import cuda
 from benchmarks.gpu_peer import ByHand
 from benchmarks.records import GAMMA
-from tests.gpu.emulator import use_driver
+from tests.gpu.places import use_place
 
 SMALL = {"envs": 4, "length": 8, "batches": (4,), "frames": 16, "frame_batch": 2}
 
 
 def test_every_row_runs_on_the_emulated_driver():
-    with use_driver("emulated") as place:
+    with use_place("emulated") as place:
 
         def capture(call):
             with place.capture() as graph:

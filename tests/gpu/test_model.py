@@ -1,4 +1,4 @@
-"""The CUDA driver against the brute-force model."""
+"""The device engine against the brute-force model."""
 
 import dataclasses
 import tempfile
@@ -10,7 +10,7 @@ import torch
 
 from alfbuf import BatchInfo, nest
 from alfbuf.errors import NotEnoughDataError
-from tests.gpu.emulator import KINDS, use_driver
+from tests.gpu.places import KINDS, use_place
 from tests.replay.checks import Pair
 from tests.replay.model_parts import Neighbours, Online
 from tests.replay.test_combinations import (
@@ -28,7 +28,7 @@ class DrivenPair(Pair):
     """Tensors go to the device and come back, and a fault that was deferred is raised at once."""
 
     def call(self, method, *args, **kwargs):
-        assert self.buffer.core_store.gpu
+        assert not self.buffer.core_store.on_host
 
         def to(device, value):
             if isinstance(value, BatchInfo):
@@ -56,7 +56,7 @@ def test_every_sample_is_right_and_every_valid_anchor_is_drawn(kind, layout, see
     selector = selector.base if isinstance(selector, Online) else selector
     needs_host = any(isinstance(t, Neighbours) or "sampler" in repr(t) for t in transforms)
     sizes = random.choice([1, 2, 3, 4, 10]), random.choice([1, 2, 5, 8, 9, 18])
-    with use_driver(kind) as place, tempfile.TemporaryDirectory() as folder:
+    with use_place(kind) as place, tempfile.TemporaryDirectory() as folder:
         options = {"device": place.device, "sync": needs_host or random.random() < 0.4}
         pair = DrivenPair(
             *sizes, layout, selector, transforms, random.choice([0.1, 0.4]), **options

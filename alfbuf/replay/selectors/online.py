@@ -7,8 +7,7 @@ import numpy as np
 
 from alfbuf.engine import anchors
 from alfbuf.engine import interface as words
-from alfbuf.engine.array import set_importance_weights
-from alfbuf.engine.interface import Engine, Program
+from alfbuf.engine.interface import Engine, Program, set_importance_weights
 from alfbuf.engine.plan import Plan
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.replay.selectors.uniform import Uniform

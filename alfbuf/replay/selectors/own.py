@@ -6,8 +6,7 @@ import numpy as np
 
 from alfbuf.engine import anchors, randomness
 from alfbuf.engine import interface as words
-from alfbuf.engine.array import set_importance_weights
-from alfbuf.engine.interface import Engine, Program
+from alfbuf.engine.interface import Engine, Program, set_importance_weights
 from alfbuf.engine.plan import Plan
 from alfbuf.errors import InvalidValueError
 from alfbuf.replay.selectors.selector import Anchors, Selector

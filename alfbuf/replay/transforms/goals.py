@@ -15,10 +15,10 @@ from alfbuf.errors import StructureError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.transforms.transform import Source, Stage, next_paths
 from alfbuf.specs import TensorSpec
-from alfbuf.store.inputs import as_values, widen_bfloat16
+from alfbuf.store.inputs import widen_bfloat16
 from alfbuf.store.objects import present
 from alfbuf.store.record import Record
-from alfbuf.store.tensors import as_array, as_tensor, assign, is_host, repeat, take, to_device
+from alfbuf.store.tensors import as_array, assign, repeat, take
 from alfbuf.system.memory import Array
 
 
@@ -74,7 +74,7 @@ class Goals:
 
     def _reached(self, reading: Reading, offsets: Array) -> list[torch.Tensor]:
         """The leaves of what the steps at `offsets` achieved, ``[N * k, *shape]``."""
-        following = reading.on_device(offsets) + self._shift
+        following = offsets + self._shift
         return [reading.value(node, following).flatten(0, 1) for node in self._outcomes]
 
     def _infos(self, info: Record, reading: Reading, offsets: Array) -> list[Nest]:
@@ -106,7 +106,7 @@ class Goals:
             if self._info and not is_flag:
                 arguments.append(self._infos(self._info, reading, offsets))
             result = getattr(self._hindsight, name)(*arguments)
-            return _like(f"the result of {name}", result, values, values.shape[:2])
+            return _like(reading, f"the result of {name}", result, values, values.shape[:2])
 
         paths, width = self._desired.paths, offsets.shape[1]
         # These are copies, since the user's function may change them.
@@ -114,8 +114,8 @@ class Goals:
         if is_flag:  # a termination that the old goal does not explain, such as a fall, stays
             old = [reading.value(self._source(leaf), offsets).flatten(0, 1) for leaf in paths]
             new = new | (values & ~judge(old))
-        is_step = reading.on_device(offsets) < reading.steps[:, None]
-        return assign(values, reading.marked(words.IS_RELABELLED)[:, None] & is_step, new)
+        is_step = offsets < reading.steps[:, None]
+        return assign(values, reading.is_relabelled[:, None] & is_step, new)
 
     def _with_sampled(self, leaf: str, drawn: Node, reading: Reading, _: Array) -> torch.Tensor:
         """The goals `drawn` from steps, with the user's in the windows whose strategy that is."""
@@ -126,7 +126,7 @@ class Goals:
                 anchors = np.flatnonzero(where)[reading.window.burn_in :: width]
                 sample = functools.partial(self._sample, sampler, reading, anchors)
                 values = reading.once((self, index), sample)[leaf]
-                new = _like(f"the sampler's {leaf!r}", values, goals, anchors.shape)
+                new = _like(reading, f"the sampler's {leaf!r}", values, goals, anchors.shape)
                 own = np.maximum(where.cumsum() - 1, 0) // width
                 goals = assign(goals, where, take(new, own)[:, None])
         return goals
@@ -154,14 +154,12 @@ def _as_numbers(values: torch.Tensor) -> Array:
     return widen_bfloat16(array) if values.dtype is torch.bfloat16 else array
 
 
-def _like(name: str, result: Any, model: torch.Tensor, outer: tuple[int, ...]) -> torch.Tensor:
+def _like(
+    reading: Reading, name: str, result: Any, model: torch.Tensor, outer: tuple[int, ...]
+) -> torch.Tensor:
     """A user's flat `result` as ``[*outer, *shape]``, for a `model` that is ``[N, k, *shape]``."""
-    spec, device = _spec(model.shape[2:], model.dtype), model.device
-    values = as_values(name, result, spec, (math.prod(outer),), device)
-    values = values.reshape(*outer, *spec.shape)
-    if isinstance(values, np.ndarray):
-        values = as_tensor(values if values.flags.writeable else values.copy(), spec.dtype)
-    return values if is_host(device) else to_device(values, device)
+    spec = _spec(model.shape[2:], model.dtype)
+    return reading.checked(name, result, spec, math.prod(outer)).reshape(*outer, *spec.shape)
 
 
 _spec = functools.lru_cache(64)(TensorSpec)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import is_object
+from alfbuf.engine.device import reading as on_device
 from alfbuf.engine.plan import Computed, Node
 from alfbuf.engine.reading import Reading
 from alfbuf.errors import DTypeError, FormatError, InvalidValueError
@@ -30,11 +31,9 @@ from alfbuf.replay.transforms.transform import (
     refuse_order,
 )
 from alfbuf.specs import TensorSpec
-from alfbuf.store import tensors
 from alfbuf.store.inputs import as_number
 from alfbuf.store.record import Record, is_within
 from alfbuf.store.schema import Entry
-from alfbuf.system.memory import Array
 
 _STATE = "normalize_"
 
@@ -75,7 +74,7 @@ class Normalize(PlannedTransform):
     achieved_goal: str = "observation.achieved_goal"
     desired_goal: str = "observation.desired_goal"
 
-    keeps_flags = needs_host = True
+    keeps_flags = True
     _CHECKS: ClassVar = {
         "fields": _as_paths,
         "clip": lambda name, value: None if value is None else _as_positive(name, value),
@@ -147,13 +146,19 @@ class Normalize(PlannedTransform):
         kept = self.moments(stage.record, stage.episodes)
         places = self.scaled_paths(stage.record, stage.episodes)
 
-        def value(node: Node, place: Place, reading: Reading, offsets: Array) -> torch.Tensor:
+        def value(
+            node: Node, place: Place, reading: Reading | on_device.Reading, offsets: Any
+        ) -> torch.Tensor:
             values = reading.value(node, offsets)
+            if isinstance(reading, on_device.Reading):
+                assert reading.moments
+                center, spread = reading.once(kept, reading.moments.mean_and_std)
+                return scale(values, place.of(center), place.of(spread), self.clip)
+            if not reading.engine.store.on_host:
+                center, spread = reading.once(kept, lambda: kept.as_tensors(reading.engine))
+                return scale(values, place.of(center), place.of(spread), self.clip)
             now = reading.once(kept, lambda: kept.current(reading.engine))
             mean, std = map(place.of, now)
-            if not tensors.is_host(values.device):
-                center, spread = (tensors.to_device(each, values.device) for each in (mean, std))
-                return scale(values, center, spread, self.clip)
             scaled = (moments.as_doubles(values) - mean) / std
             if self.clip is not None:
                 scaled.clip(-self.clip, self.clip, out=scaled)
@@ -175,5 +180,5 @@ def scaled_dtype(dtype: torch.dtype) -> torch.dtype:
 def scale(
     values: torch.Tensor, mean: torch.Tensor, std: torch.Tensor, clip: float | None
 ) -> torch.Tensor:
-    scaled = (values.double() - mean) / std
+    scaled = (values.to(mean.dtype) - mean) / std
     return (scaled if clip is None else scaled.clamp(-clip, clip)).to(scaled_dtype(values.dtype))

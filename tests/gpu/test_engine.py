@@ -1,4 +1,4 @@
-"""What is particular to the CUDA driver: faults, graphs, streams and compiling."""
+"""What is particular to buffers on a GPU: faults, graphs, streams and compiling."""
 
 import copy
 
@@ -8,7 +8,6 @@ import torch
 
 from alfbuf import ReplayBuffer, TensorSpec, errors, nest
 from alfbuf.data import compilable
-from alfbuf.engine.native.cuda.driver import KERNELS, SOURCE
 from alfbuf.replay import (
     Chunk,
     EpisodeReturn,
@@ -20,16 +19,17 @@ from alfbuf.replay import (
     Prioritized,
     Recent,
     SamplesPerInsert,
+    Transform,
 )
-from alfbuf.system import gpu
+from alfbuf.replay.batch_info import INFO_FIELDS
 from tests.data.test_devices import GOALS, closeness, reached
-from tests.gpu.emulator import KINDS, use_driver
+from tests.gpu.places import KINDS, use_place
 from tests.replay.helpers import NUMBER, STEP, assert_frequencies
 
 
 @pytest.fixture(params=KINDS)
 def place(request):
-    with use_driver(request.param) as found:
+    with use_place(request.param) as found:
         yield found
 
 
@@ -44,29 +44,22 @@ def step(place, **changes):
     return {name: torch.tensor(each, device=place.device) for name, each in values.items()}
 
 
+class Unchanged(Transform):
+    def bind(self, read, rows, rng):
+        return read
+
+
 def contents(buffer):
     return {key: tensor.tolist() for key, tensor in buffer.state_dict().items()}
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_nvrtc_compiles_every_kernel_once(architecture, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    cubin = gpu.cached_kernels(SOURCE, architecture)
-    assert all(f".text.{name}\0".encode() in cubin for name in KERNELS)
-    monkeypatch.setattr(gpu, "compile_kernels", lambda *_: b"again")
-    assert gpu.cached_kernels(SOURCE, architecture) == cubin
-    [file] = tmp_path.rglob("*.cubin")
-    file.write_bytes(file.read_bytes()[:-1])
-    assert gpu.cached_kernels(SOURCE, architecture) == b"again"
-
-
 BAD_CALLS = {
-    "is not one of": lambda add, update, on: add(env_ids=on([0, 2])),
+    "is not one of|expected ids": lambda add, update, on: add(env_ids=on([0, 2])),
     "more than once": lambda add, update, on: add(env_ids=on([1, 1])),
-    "finite, at least 0": lambda add, update, on: add(priorities=on([1, torch.nan])),
+    "finite and at least 0": lambda add, update, on: add(priorities=on([1, torch.nan])),
     "pass its final_observation": lambda add, update, on: add(truncated=[False, True]),
     "does not fit|not whole": lambda add, update, on: add(observation=[1, 0.5]),
-    "never was": lambda add, update, on: update(on([0, 1]), on([0, 1]), on([5.0, 5.0])),
+    "is not stored": lambda add, update, on: update(on([0, 1]), on([0, 1]), on([5.0, 5.0])),
     "priorities must be": lambda add, update, on: update(on([0, 1]), on(0), on([5.0, -1.0])),
 }
 
@@ -114,6 +107,7 @@ FEATURES = {
         EpisodeReturn(0.9),
         Chunk("reward", [0, 2]),
     ],
+    "normalize": lambda: [Normalize(), NStep(1, 0.9)],
     "hindsight": lambda: [Hindsight(closeness, terminated_fn=reached), NStep(2, 0.9)],
 }
 
@@ -145,7 +139,7 @@ def test_each_replay_of_a_graph_does_what_the_calls_would(place, features):
         buffer.add_batch(inputs, final_observation=final)
         batch, info = buffer.get_batch(12)
         buffer.update_priority(info.env_ids, info.positions, info.positions % 3)
-        return [batch, [*vars(info).values()]]
+        return [batch, [getattr(info, name) for name in INFO_FIELDS]]
 
     for time in range(6):
         renew(time)
@@ -228,16 +222,6 @@ def test_rows_of_any_width_are_copied_from_any_address(place, dtype, width):
     assert buffer.read([0, 1, 2], 0)[0].tolist() == values[1:].view(3, width).tolist()
 
 
-def test_a_call_waits_for_the_stream_of_the_one_before_it():
-    with use_driver("emulated") as place:
-        buffer = prioritized(place, sync=False)
-        for place.gpu.current in (0, 5, 5, 7):
-            buffer.add_batch(step(place))
-        place.gpu.current = 5
-        buffer.selector.beta, buffer.selector.alpha = 0.5, 0.5
-        assert place.gpu.orderings == [(0, 5), (5, 7), (7, 5)]
-
-
 @pytest.mark.cuda
 def test_calls_on_different_streams_happen_in_their_order():
     buffer = ReplayBuffer(NUMBER, 1, 1, device="cuda", sync=False)
@@ -266,11 +250,11 @@ def test_compiled_code_adds_and_draws_afresh(place):
 
 
 @pytest.mark.cuda
-def test_it_moves_between_the_host_and_the_driver():
+def test_it_moves_between_the_host_and_the_gpu():
     buffer = ReplayBuffer(NUMBER, 1, 4, selector=Prioritized(1, 1, 0), sync=False)
     buffer.add(1, priorities=0)
     buffer.cuda().add_batch(torch.tensor([2], device="cuda"))
-    assert buffer.core_store.gpu and buffer.get_batch(3)[0].tolist() == [2] * 3
+    assert buffer.device.type == "cuda" and buffer.get_batch(3)[0].tolist() == [2] * 3
     assert buffer.cpu().get_batch(3)[0].tolist() == [2] * 3
 
 
@@ -279,7 +263,7 @@ def test_it_moves_between_the_host_and_the_driver():
     [
         ({"limiter": SamplesPerInsert(1, 1, 9)}, "a limiter"),
         ({"selector": Online()}, "Online draws on the host"),
-        ({"transforms": [Normalize("reward")]}, "Normalize works on the host"),
+        ({"transforms": [Unchanged()]}, "Unchanged works on the host"),
     ],
 )
 def test_parts_that_need_the_host_are_refused_without_sync_and_work_with_it(place, parts, cause):

@@ -1,0 +1,83 @@
+"""One kind of batch, on the device."""
+
+import numpy as np
+import torch
+
+from alfbuf.engine import interface as words
+from alfbuf.engine.batches import Batches, Outcome
+from alfbuf.engine.device.calls import Call
+from alfbuf.engine.device.engine import DeviceEngine
+from alfbuf.engine.device.windows import INFO_FIELDS, Info
+from alfbuf.engine.plan import Plan
+from alfbuf.engine.reading import SAY_WHAT_TERMINATES
+from alfbuf.errors import InvalidValueError
+from alfbuf.system.memory import Array
+
+Drawn = tuple[list[torch.Tensor], Info]
+
+
+class DeviceBatches(Batches):
+    """Makes batches in torch alone. What it inherits serves users' parts, and words the errors."""
+
+    engine: DeviceEngine
+
+    def __init__(
+        self, engine: DeviceEngine, plan: Plan, *, is_grouped: bool, is_timed: bool
+    ) -> None:
+        super().__init__(engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=False)
+
+    def draw(self, size: int) -> Drawn | None:
+        """The leaves and the info of a new batch. None if the call read back a fault."""
+        if size > self._size_that_fits:
+            self.require_memory(size)
+        try:
+            drawn = self.engine.run(self._draw, size)
+        except torch.OutOfMemoryError as error:
+            raise self._too_large(size, error) from None
+        if drawn is None:
+            self.engine.undo_draw()
+        return drawn
+
+    def at(self, env_ids: Array, positions: Array) -> Outcome:
+        if not len(env_ids):
+            return self._empty()
+        if len(env_ids) > self._size_that_fits:
+            self.require_memory(len(env_ids))
+        outcome = self.engine.run(self._read, env_ids, positions, may_defer=False)
+        return outcome or super().at(env_ids, positions)
+
+    def _draw(self, call: Call, size: int) -> Drawn | None:
+        self._refuse_unchecked_goals(call)
+        sample = self.engine.begin_sample(call, self.plan, size)
+        info = sample.info((*self.groups, size), self.time)
+        leaves = sample.read(info, (*self.groups, size, *self.time))
+        if leaves is None:
+            return None
+        if call.is_captured:  # What is made later would be no part of the graph.
+            for name in INFO_FIELDS:
+                getattr(info, name)
+        if self.plan.choice.beta:
+            self.engine.remember(info)
+        return leaves, info
+
+    def _read(self, call: Call, env_ids: Array, positions: Array) -> Outcome | None:
+        size = len(env_ids)
+        sample = self.engine.begin_sample(
+            call, self.plan, size, self.engine.given(env_ids, positions, 1)
+        )
+        sample.require_all_given()
+        info = sample.info((size,), self.time)
+        leaves = sample.read(info, (size, *self.time))
+        if leaves is None:
+            return None
+        picks = np.empty((size, words.PICK_WORDS), np.int64)
+        spans = np.empty((size, *self.time, words.SPAN_WORDS), np.int64)
+        sample.copy_to_host(picks, spans, info)
+        return words.DONE, leaves, picks, spans
+
+    def _refuse_unchecked_goals(self, call: Call) -> None:
+        if call.is_deferred and self.plan.refuses_terminated:
+            raise InvalidValueError(
+                "a call that reads nothing back from the GPU cannot check that Hindsight meets no "
+                f"termination. {SAY_WHAT_TERMINATES}"
+            )

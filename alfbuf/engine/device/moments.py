@@ -1,0 +1,61 @@
+"""The running mean and variance that `Normalize` scales by."""
+
+from collections.abc import Sequence
+
+import torch
+
+from alfbuf.engine.plan import Statistics
+
+_NUMBERS_AT_ONCE = 2**24
+
+# Larger numbers are left out, so that sums of squares stay finite.
+_TOO_LARGE = {torch.float64: 1e100, torch.float32: 1e13}
+
+
+class Moments:
+    """Counts each step as it is written, since a draw cannot know how many are new.
+
+    Attributes:
+        sums: ``[3, numbers]``: the count, the mean and the sum of squared deviations of each.
+    """
+
+    def __init__(self, statistics: Statistics, device: torch.device, real: torch.dtype) -> None:
+        self.statistics = statistics
+        self.sums = torch.zeros(3, statistics.size, dtype=real, device=device)
+
+    def mean_and_std(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """New tensors ``[numbers]``. Before any step they are 0 and 1."""
+        count, mean, squares = self.sums
+        std = (squares / count).sqrt_().clamp_(min=self.statistics.min_std)
+        return mean.clone(), std.masked_fill_(count == 0, 1)
+
+    def with_more(self, leaves: Sequence[torch.Tensor], is_step: torch.Tensor) -> torch.Tensor:
+        """`sums` with some rows counted too.
+
+        Args:
+            leaves: ``[rows, ...]``, one for each of the statistics' leaves.
+            is_step: ``[rows]``, whether each row counts.
+        """
+        sums = self.sums.clone()
+        for leaf, numbers in zip(leaves, self.statistics.numbers, strict=True):
+            values = leaf.reshape(len(is_step), numbers.stop - numbers.start)
+            stride = max(_NUMBERS_AT_ONCE // max(values.shape[1], 1), 1)
+            for first in range(0, len(values), stride):
+                some = slice(first, first + stride)
+                _merge(sums[:, numbers], values[some].to(sums.dtype), is_step[some])
+        return sums
+
+
+def _merge(sums: torch.Tensor, values: torch.Tensor, is_step: torch.Tensor) -> None:
+    """Counts `values`, ``[rows, numbers]``, by the rule of Chan, Golub and LeVeque."""
+    count, mean, squares = sums
+    is_counted = (values.abs() < _TOO_LARGE[sums.dtype]) & is_step[:, None]
+    is_left_out = ~is_counted
+    more = is_counted.sum(0, dtype=sums.dtype)
+    deviations = (values - mean).masked_fill_(is_left_out, 0)
+    shift = deviations.sum(0) / more.clamp(min=1)
+    share = more / (count + more).clamp_(min=1)
+    squares += deviations.sub_(shift).masked_fill_(is_left_out, 0).square_().sum(0)
+    squares.addcmul_(shift.square(), count * share)
+    mean.addcmul_(shift, share)
+    count += more

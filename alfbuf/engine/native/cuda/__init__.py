@@ -1,1 +1,0 @@
-"""The native engine on a GPU: kernels over the headers of rows/, and their launches."""

@@ -1,4 +1,0 @@
-/* All the kernels. */
-#include "append.cuh"
-#include "sample.cuh"
-#include "update.cuh"

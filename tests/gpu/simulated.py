@@ -120,6 +120,10 @@ class DeviceTensor(torch.Tensor):
     def tolist(self):
         return self.detach().cpu().tolist()
 
+    # Code that asks for the size or the address of the memory gets that of the values.
+    def untyped_storage(self):
+        return self.on_host.untyped_storage()
+
     def data_ptr(self):
         return self.on_host.data_ptr()
 

@@ -45,10 +45,13 @@ class Demonstrations:
             raise ConfigError(f"{named}, which does not exist: `alfbuf convert` makes one")
         # The run's own statistics must scale both halves of a batch.
         transforms = [each for each in own["transforms"] if not isinstance(each, Normalize)]
-        parts: Any = {"transforms": transforms, "output_device": own.get("output_device")}
-        self._buffer: ReplayBuffer = load(self._path, selector=None, limiter=None, **parts)
-        ours = ReplayBuffer(own["data_spec"], 1, 1, episodes=own["episodes"], **parts).output_spec
-        theirs = self._buffer.output_spec
+        self._buffer: ReplayBuffer = load(
+            self._path, selector=None, limiter=None, transforms=transforms
+        )
+        like_ours = ReplayBuffer(
+            own["data_spec"], 1, 1, episodes=own["episodes"], transforms=transforms
+        )
+        ours, theirs = like_ours.output_spec, self._buffer.output_spec
         self._fields = [key for key in ours if _shapes(ours, key) == _shapes(theirs, key)]
         for key in _NEEDED:
             if key not in self._fields:

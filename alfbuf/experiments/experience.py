@@ -27,7 +27,8 @@ class Job:
 
     Attributes:
         env_fn: makes one env. It can be pickled, and brings gin's bindings along.
-        policy: the exploring policy. It shares the learner's weights.
+        policy: the exploring policy. It shares the learner's weights, which may be on a device, so
+            actors run a copy of it on the host.
         buffer_arguments: keyword arguments for `ReplayBuffer`, all but where it lives.
         root_dir: the run folder, for what is saved outside the ``state_dict``.
         clock: the learner's. `get_batch` counts as "buffer", but for what is timed inside it.
@@ -60,7 +61,7 @@ class Experience(Protocol):
         """Starts the actors, with the policy's current weights as `version`. Follows any load."""
 
     def get_batch(self, batch_size: int) -> tuple[Nest, BatchInfo] | None:
-        """A batch, or None after a short wait, so that the learner can answer signals."""
+        """A batch on the host, or None after a short wait, so that signals can be answered."""
 
     def update_priority(self, info: BatchInfo, priorities: torch.Tensor) -> None:
         """Sets the priorities of a batch. Called only if the selector takes them."""

@@ -25,6 +25,7 @@ from alfbuf.experiments.bindings import WithBindings
 from alfbuf.experiments.clock import Clock
 from alfbuf.experiments.config import configurable, require_positive
 from alfbuf.experiments.demonstrations import Demonstrations, share_of
+from alfbuf.experiments.devices import HOST, Uploader
 from alfbuf.experiments.experience import Experience, Job, LocalExperience, SerialExperience
 from alfbuf.experiments.policies import Scaling, Stacking
 from alfbuf.experiments.returns import OwnReturn
@@ -33,8 +34,6 @@ from alfbuf.replay import Episodes, FrameStack, Normalize, NStep, Scaler
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import TensorSpec
 from alfbuf.store.record import is_within
-
-_HOST = torch.device("cpu")
 
 
 def _env_factory() -> EnvFactory:
@@ -61,7 +60,8 @@ class Learner(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.updates, self.samples = 0, 0
-        self.clock, self.device = Clock(), _HOST
+        self.clock, self.device = Clock(), HOST
+        self._upload = Uploader(HOST)
         self._earlier = Totals()
 
     @property
@@ -76,14 +76,14 @@ class Learner(nn.Module):
 
     def move_to(self, device: torch.device) -> None:
         """Comes before `prepare`. The buffer and the actors stay on the host."""
-        self.device = device
-        if device != _HOST:  # an agent that chose a device for itself keeps it
+        self.device, self._upload = device, Uploader(device)
+        if device != HOST:  # an agent that chose a device for itself keeps it
             self.to(device)
 
     def host_policy(self, greedy: bool) -> nn.Module:
         """``policy(greedy)``; or a copy of it on the host, if the agent is not there."""
         policy: nn.Module = self.policy(greedy)
-        if self.device == _HOST:
+        if self.device == HOST:
             return policy
         return policy_copy(policy).train(policy.training)
 
@@ -204,10 +204,14 @@ class OffPolicy(Learner):
         }
         self._make_experience = experience
 
+    def move_to(self, device: torch.device) -> None:
+        """The scaler stays on the host too, where the policies and the demonstrations use it."""
+        scaler, self.scaler = self.scaler, None
+        super().move_to(device)
+        self.scaler = scaler
+
     def prepare(self, root_dir: Path, single_process: bool) -> None:
         env_fn, policy = _env_factory(), self.policy(greedy=False)
-        if self.device != _HOST:
-            self._buffer_arguments["output_device"] = self.device
         if self._demonstrations:
             self._demonstrations.open(self._buffer_arguments)
         job = Job(env_fn, policy, self._buffer_arguments, root_dir, self.clock)
@@ -247,6 +251,7 @@ class OffPolicy(Learner):
                 batch = self._demonstrations.after(batch, self._shown_size, self.scaler)
                 # With the mean weight, demonstrations have their share of the loss, and no more.
                 weights = torch.cat([weights, weights.mean().expand(self._shown_size)])
+            batch, weights = self._upload((batch, weights))
         metrics, priorities = self.agent.update(batch, weights)
         if self._is_prioritized:
             with self.clock.timing("buffer"):
@@ -329,10 +334,8 @@ class OnPolicy(Learner):
             rollout = self._sampler.collect()
         steps, returns = len(self._env_fns) * self._horizon, rollout.steps["info"][OWN_RETURN]
         more = Totals(steps, len(rollout.episodes), float(returns.sum()))
-        if self.device == _HOST:
-            metrics = self.agent.update(rollout)
-        else:
-            metrics = self.agent.update(_moved(rollout, self.device))
+        metrics = self.agent.update(self._uploaded(rollout))
+        if self.device != HOST:  # the sampler then has a copy of the policy
             self._sampler.policy.load_state_dict(self.policy(greedy=False).state_dict())
         self._earlier = add_totals(self._earlier, more)
         self.updates += 1
@@ -343,10 +346,10 @@ class OnPolicy(Learner):
         if self._sampler:
             self._sampler.close()
 
-
-def _moved(rollout: Rollout, device: torch.device) -> Rollout:
-    moved = copy.copy(rollout)
-    for name in ("steps", "bootstrap_observation", "final_observation"):
-        leaves = nest.map_structure(lambda leaf: leaf.to(device), getattr(rollout, name))
-        setattr(moved, name, leaves)
-    return moved
+    def _uploaded(self, rollout: Rollout) -> Rollout:
+        if self.device == HOST:
+            return rollout
+        moved = copy.copy(rollout)
+        for name in ("steps", "bootstrap_observation", "final_observation"):
+            setattr(moved, name, self._upload(getattr(rollout, name)))
+        return moved

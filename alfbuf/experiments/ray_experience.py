@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from alfbuf import nest
 from alfbuf.collect.acting import Totals
 from alfbuf.collect.hangs import HANG_SECONDS
 from alfbuf.distributed import RemoteActors, ShardedReplay
@@ -19,7 +18,7 @@ from alfbuf.experiments.config import configurable, require_positive
 from alfbuf.experiments.experience import Job, batch_from
 from alfbuf.experiments.run_folder import SHARDS
 from alfbuf.nest.structure import Nest
-from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
+from alfbuf.replay.batch_info import BatchInfo
 
 
 @configurable
@@ -59,8 +58,7 @@ class RayExperience(nn.Module):
                 f"{num_shards} shards with {actors_per_shard} actors each need an env for each "
                 f"actor, but OffPolicy.num_envs is {envs}"
             )
-        self._job, self._address, self._arguments = job, address, dict(job.buffer_arguments)
-        self._device = self._arguments.pop("output_device", None)  # the shards have no such device
+        self._job, self._address = job, address
         self._replay_options: Any = {
             "num_shards": num_shards,
             "write_steps": write_steps,
@@ -93,7 +91,7 @@ class RayExperience(nn.Module):
         job, folder = self._job, self._job.root_dir / SHARDS
         _join(self._address)
         self._replay = ShardedReplay(
-            **self._arguments, **self._replay_options, seed=seed, checkpoint_dir=folder
+            **job.buffer_arguments, **self._replay_options, seed=seed, checkpoint_dir=folder
         )
         self._releasing.enter_context(self._replay)
         if not len(self._replay):
@@ -107,12 +105,7 @@ class RayExperience(nn.Module):
         self._actors = RemoteActors(*parts, seed=seed, version=version, **self._actor_options)
 
     def get_batch(self, batch_size: int) -> tuple[Nest, BatchInfo] | None:
-        drawn = batch_from(self._actors, batch_size, self._job.clock)
-        if drawn is None or self._device is None:
-            return drawn
-        batch, info = drawn
-        moved = BatchInfo(*(getattr(info, name).to(self._device) for name in INFO_FIELDS))
-        return nest.map_structure(lambda leaf: leaf.to(self._device), batch), moved
+        return batch_from(self._actors, batch_size, self._job.clock)
 
     def update_priority(self, info: BatchInfo, priorities: torch.Tensor) -> None:
         self._replay.update_priority(info.env_ids, info.positions, priorities)

@@ -23,7 +23,8 @@ from alfbuf.errors import ConfigError, WorkerError
 from alfbuf.experiments.agents.agent import require_finite
 from alfbuf.experiments.bindings import config_text, operative_config_text, unwritable, was_called
 from alfbuf.experiments.clock import PARTS
-from alfbuf.experiments.config import bindings_of, configurable, first_line, require_positive
+from alfbuf.experiments.config import bindings_of, configurable, require_positive
+from alfbuf.experiments.devices import on_host, usable_device
 from alfbuf.experiments.environments import Env, Evaluator, make_env
 from alfbuf.experiments.learners import OffPolicy
 from alfbuf.experiments.recording import record
@@ -104,7 +105,8 @@ def train(
         single_process: act and learn in turn, so that a seed always gives the same metrics.
         threads: for torch in this process.
         tensorboard: whether to log there too, if it is installed.
-        device: of the agent and its batches. The buffer, actors and evaluations use the host.
+        device: of the agent and its batches. The buffer, actors and evaluations use the host,
+            and a checkpoint opens on any machine.
         target_success: stops training when this share of an evaluation's episodes end with
             ``info["is_success"]``.
 
@@ -115,7 +117,7 @@ def train(
     require_positive("train", eval_every=eval_every, eval_episodes=eval_episodes)
     if seed < 0:
         raise ConfigError(f"train.seed must be at least 0, got {seed}")
-    place = _usable_device(device)
+    place = usable_device(device)
     if names := unwritable():
         _logger.warning(
             "config.gin cannot hold the value of %s: bind a literal, a @reference or a "
@@ -237,16 +239,6 @@ def _claiming(folder: RunFolder, config: str, env: Env) -> AbstractContextManage
     return folder.claim(config)
 
 
-def _usable_device(name: str) -> torch.device:
-    try:
-        probe = torch.zeros((), device=name)
-        probe.item()
-    except (AssertionError, ImportError, RuntimeError) as error:  # it depends on the backend
-        cause = first_line(error).partition(". ")[0]
-        raise ConfigError(f"train.device is {name!r}, which cannot be used: {cause}") from None
-    return probe.device
-
-
 def _score_seeds(episodes: int) -> range:
     return range(SCORE_SEEDS_FROM, SCORE_SEEDS_FROM + episodes)
 
@@ -335,7 +327,7 @@ class _Session:
         spent = self._model.seconds
         self._progress.time = {part: self._earlier_time[part] + spent[part] for part in PARTS}
         with self._model.clock.timing("checkpoints"), self._model.frozen():
-            self._folder.write_checkpoint(self._model.state_dict())
+            self._folder.write_checkpoint(on_host(self._model.state_dict()))
         self._saved_at = time.monotonic()
 
 

@@ -13,6 +13,7 @@ from alfbuf import errors
 from alfbuf.distributed import RemoteActors, ShardedReplay
 from alfbuf.experiments import load_config, train
 from tests.distributed import data, network
+from tests.gpu.simulated import accelerator
 
 CLIENT = """
 import sys
@@ -64,6 +65,12 @@ def test_a_client_needs_the_token(tmp_path):
     refused = connect(HOME=str(tmp_path), RAY_AUTH_MODE="disabled")
     assert refused.returncode != 0
     assert "AuthenticationError" in refused.stderr, refused.stderr
+
+
+def test_the_agent_may_be_on_a_device(tmp_path):
+    with accelerator(float64=False) as gpu:
+        summary = train_until(600, tmp_path, f"train.device='{gpu.device}'")
+    assert gpu.uploads > summary["updates"] > 10  # so that weights were published
 
 
 def test_a_run_whose_shards_are_gone_resumes_only_when_told_to(run):

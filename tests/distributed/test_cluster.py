@@ -7,7 +7,7 @@ from tests.distributed import network
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("name", "count"), [("on_cluster", 4), ("on_one_machine", 6)])
+@pytest.mark.parametrize(("name", "count"), [("on_cluster", 4), ("on_one_machine", 7)])
 def test_on_real_ray(name, count):
     """Runs a file whose tests start Ray, in a network with no route out."""
     pytest.importorskip("ray")

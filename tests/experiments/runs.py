@@ -3,7 +3,6 @@
 import csv
 from pathlib import Path
 
-import h5py
 import numpy as np
 import torch
 
@@ -42,6 +41,8 @@ def assert_refused(result, *words):
 
 def converted(observation_size, action_size, **settings):
     """Three episodes in D4RL's format. Row i observes i, gets 1000 + i, and then observes i + 1."""
+    import h5py  # here, since a machine that runs only the GPU's tests may lack it
+
     rows = np.arange(30, dtype=np.float32)
     observations = rows[:, None].repeat(observation_size, 1)
     with h5py.File("d4rl.hdf5", "w") as file:

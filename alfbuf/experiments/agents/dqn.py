@@ -1,5 +1,8 @@
 """Double DQN."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
 from torch import nn
 
@@ -85,8 +88,18 @@ class DQN(Agent):
             target = batch["reward"] + batch["discount"] * next_value
         value = self.q(batch["observation"]).gather(1, batch["action"].long()[:, None])[:, 0]
         loss = (weights * (value - target).square()).mean()
+        metrics = {"loss": loss.item()}  # later, this would wait for a device to finish the step
         self.descend(loss)
         self.target.follow(self._target_rate)
         epsilon = max(self.epsilon.item() - self._epsilon_step, self._final_epsilon)
         self.epsilon.fill_(epsilon)
-        return {"loss": loss.item(), "epsilon": epsilon}, (value.detach() - target).abs()
+        return metrics | {"epsilon": epsilon}, (value.detach() - target).abs()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Epsilon stays on the host, which reads it at each update. Some devices lack its dtype."""
+
+        def sparing_epsilon(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor if tensor is self.epsilon else fn(tensor)
+
+        super()._apply(sparing_epsilon, recurse)  # type: ignore[no-untyped-call]
+        return self

@@ -84,8 +84,8 @@ class PPO(Agent):
         buffer.add_batch(items)
         for _ in range(self.epochs):
             for batch in buffer.batches(self._batch_size):
-                metrics = self._learn(batch)
-        return metrics
+                loss, entropy = self._learn(batch)
+        return {"loss": loss.item(), "entropy": entropy.item()}
 
     @torch.no_grad()
     def advantages(self, rollout: Rollout) -> tuple[torch.Tensor, torch.Tensor]:
@@ -102,7 +102,8 @@ class PPO(Agent):
             advantage[:, time] += carried[:, time] * advantage[:, time + 1]
         return advantage.flatten(), value.flatten()
 
-    def _learn(self, batch: Nest) -> Metrics:
+    def _learn(self, batch: Nest) -> tuple[torch.Tensor, torch.Tensor]:
+        """One gradient step. Returns the critic's loss and the policy's entropy."""
         log_probs = self.actor(batch["observation"]).log_softmax(1)
         log_prob = log_probs.gather(1, batch["action"].long()[:, None])[:, 0]
         ratio = torch.exp(log_prob - batch["log_prob"])
@@ -111,4 +112,4 @@ class PPO(Agent):
         entropy = -(log_probs.exp() * log_probs).sum(1).mean()
         loss = (self.critic(batch["observation"])[:, 0] - batch["return"]).square().mean()
         self.descend(loss - gain - self._entropy_weight * entropy)
-        return {"loss": loss.item(), "entropy": entropy.item()}
+        return loss, entropy

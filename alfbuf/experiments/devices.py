@@ -9,7 +9,7 @@ from alfbuf import nest
 from alfbuf.errors import ConfigError
 from alfbuf.experiments.config import first_line
 from alfbuf.nest.structure import Nest
-from alfbuf.store.tensors import to_device
+from alfbuf.store.tensors import to_device, widest_float
 
 HOST = torch.device("cpu")
 
@@ -30,12 +30,7 @@ class Uploader:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        try:
-            torch.zeros((), dtype=torch.float64, device=device)
-        except (RuntimeError, TypeError):
-            self._widest = torch.float32
-        else:
-            self._widest = torch.float64
+        self._widest = widest_float(device)
 
     def __call__(self, values: Nest) -> Nest:
         if self._device == HOST:

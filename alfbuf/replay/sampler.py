@@ -23,7 +23,7 @@ from alfbuf.replay.selectors.own import OwnDraws
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.store.live import STOPS
 from alfbuf.store.selection import as_fields
-from alfbuf.store.tensors import is_host, refuse_capture
+from alfbuf.store.tensors import is_host, refuse_capture, widest_float
 from alfbuf.system.memory import Array
 
 _KEPT_KINDS = 256
@@ -164,8 +164,11 @@ class Sampler:
             engine.pace.require_slack(anchors=size * kind.plan.groups)
         with engine.store.lock:
             self._selector.check_priorities(engine.store.state["largest_priority"])
+        has_float64 = widest_float(engine.store.device) is torch.float64
         return InvalidValueError(
-            "every (priority + eps) ** alpha is too near 0 to draw by: lower alpha, or raise eps"
+            "every (priority + eps) ** alpha is too near 0 to draw by"
+            + ("" if has_float64 else ", or one is too large for this device's float32")
+            + ": lower alpha, or raise eps"
         )
 
     def _no_anchor(self, kind: Batches, env: int, position: int) -> OutOfRangeError:

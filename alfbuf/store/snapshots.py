@@ -22,6 +22,7 @@ from alfbuf.store.occupancy import (
 )
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, Schema
 from alfbuf.store.store import LONGEST_COPY, Store
+from alfbuf.store.tensors import as_array, is_host
 from alfbuf.system.memory import Array, require_memory
 
 
@@ -101,10 +102,12 @@ def copy_of(store: Store, device: torch.device, shared: bool) -> Store:
 
 
 def contents_of(store: Store) -> Contents:
-    return {
-        key: store.arrays[key] if key in store.arrays else store.alias(key)
-        for key in store.schema.entries
-    }
+    def content(key: str) -> Array | torch.Tensor:
+        if key in store.arrays:
+            return store.arrays[key]
+        return as_array(store.alias(key)) if is_host(store.device) else store.alias(key)
+
+    return {key: content(key) for key in store.schema.entries}
 
 
 def _data_and_bytes(schema: Schema) -> set[str]:

@@ -421,14 +421,30 @@ _private: weakref.WeakSet[Store] = weakref.WeakSet()
 _forks = 0
 
 
-def _count_fork() -> None:
+_held_for_fork: list[lock.Lock] = []
+
+
+def _prepare_fork() -> None:
+    """torch's operations let other threads run, so a write in them would be copied half done."""
     global _forks
     _forks += 1
+    for store in [*_private]:
+        if store.link and store.link.launch_lock.__enter__(LONGEST_COPY):
+            _held_for_fork.append(store.link.launch_lock)
+
+
+def _go_on_after_fork() -> None:
+    for held in [each for each in _held_for_fork if each.held()]:
+        _held_for_fork.remove(held)
+        held.unlock(None, None, None)
 
 
 def _detach_from_parent() -> None:
     """A forked child's copy gets a free lock, and draws that are not its siblings'."""
+    _held_for_fork.clear()
     for store in _private:
+        if store.link:  # A fork leaves torch's threads behind, and it would wait for them for ever.
+            torch.set_num_threads(1)
         seals = store.live.lock_memory[lock.SEAL_AT :].copy()
         store.initialize_live()
         store.live.lock_memory[lock.SEAL_AT :] = seals  # a retired store stays retired
@@ -437,4 +453,6 @@ def _detach_from_parent() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_count_fork, after_in_child=_detach_from_parent)
+    os.register_at_fork(
+        before=_prepare_fork, after_in_parent=_go_on_after_fork, after_in_child=_detach_from_parent
+    )

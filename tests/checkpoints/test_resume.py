@@ -97,14 +97,15 @@ def test_the_next_100_batches_are_bit_identical(resume, setup, expected):
     def build(**options):
         return ReplayBuffer(SPEC, 3, 23, episodes="next_step", **parts, **options)
 
-    if setup not in expected:  # the same for every route, and for both twins
-        never_saved = build(seed=1)
-        train(never_saved, window, 0, 30)
-        expected[setup] = train(never_saved, window, 1, 100)
     code = {"transforms": GOALS} if parts.get("transforms") is GOALS else {}
     resumed = resume(build, lambda buffer: train(buffer, window, 0, 30), **code)
     resumed.continue_episodes()
-    assert train(resumed, window, 1, 100) == expected[setup]
+    key = setup, resumed.core_store.on_host  # The device engine has a generator of its own.
+    if key not in expected:  # It is the same for every route.
+        never_saved = build(seed=1, allow_multiprocess=resumed.is_shared)
+        train(never_saved, window, 0, 30)
+        expected[key] = train(never_saved, window, 1, 100)
+    assert train(resumed, window, 1, 100) == expected[key]
 
 
 def test_a_data_buffer_goes_on_with_the_same_draws(resume):
@@ -112,9 +113,9 @@ def test_a_data_buffer_goes_on_with_the_same_draws(resume):
         write(buffer, *range(6))
         buffer.get_batch(3)
 
-    never_saved = make(DataBuffer, seed=1)
-    prepare(never_saved)
     resumed = resume(lambda **options: make(DataBuffer, **options), prepare)
+    never_saved = make(DataBuffer, seed=1, allow_multiprocess=resumed.is_shared)
+    prepare(never_saved)
     assert torch.equal(resumed.get_batch(50)["type"], never_saved.get_batch(50)["type"])
 
 

@@ -1,4 +1,4 @@
-"""The code for accelerators. Host storage is the oracle; "tensors" runs that code on the CPU."""
+"""The code for accelerators. The host engine is the oracle."""
 
 import contextlib
 import copy
@@ -12,10 +12,21 @@ import torch
 import alfbuf
 from alfbuf import DataBuffer, ReplayBuffer, TensorSpec, errors, nest
 from alfbuf.data import compilable, mix, prefetch
-from alfbuf.replay import EpisodeReturn, FrameStack, Hindsight, NStep, Prioritized, Recent
+from alfbuf.replay import (
+    Chunk,
+    EpisodeReturn,
+    FrameStack,
+    Hindsight,
+    Normalize,
+    NStep,
+    Prioritized,
+    Recent,
+    Scaler,
+)
 from alfbuf.store.tensors import Blanks
-from tests.conftest import use_tensor_storage
+from tests.conftest import use_twin
 from tests.data.steps import SPEC, STEP, counting
+from tests.gpu.simulated import accelerator
 
 CUDA = pytest.mark.cuda
 GOALS = dict.fromkeys(["achieved_goal", "desired_goal"], TensorSpec((2,)))
@@ -37,15 +48,17 @@ FEATURES = {
     "frames": lambda: {"transforms": [FrameStack("observation", 3), NStep(2, 0.9)]},
     "returns": lambda: {"transforms": [EpisodeReturn(0.9)]},
     "hindsight": lambda: {
-        "transforms": [Hindsight(closeness, terminated_fn="keep"), NStep(2, 0.9)]
+        "transforms": [Hindsight(closeness, "final", 1, terminated_fn="keep"), NStep(2, 0.9)]
     },
     "hindsight that terminates": lambda: {
-        "transforms": [Hindsight(closeness, terminated_fn=reached), NStep(2, 0.9)]
+        "transforms": [Hindsight(closeness, "final", 1, terminated_fn=reached), NStep(2, 0.9)]
     },
+    "chunks": lambda: {"transforms": [Chunk("reward", [-2, 0, 1])]},
+    "normalized": lambda: {"transforms": [Normalize(["observation", "reward"]), NStep(2, 0.9)]},
 }
 WINDOWS = [
     {},
-    {"batch_length": 2, "boundary": "within", "groups": 2},
+    {"batch_length": 2, "boundary": "within"},
     {"batch_length": 3, "boundary": "pad", "burn_in": 1},
 ]
 
@@ -53,8 +66,11 @@ WINDOWS = [
 @contextlib.contextmanager
 def placed(place):
     """Gives the arguments for a buffer, and the device of its inputs and outputs."""
-    if place == "tensors":
-        with use_tensor_storage():
+    if place == "simulated":
+        with accelerator() as gpu:
+            yield {"device": gpu.device}, gpu.device.type
+    elif place == "plain":
+        with use_twin("plain"):
             yield {}, "cpu"
     elif place == "pinned":
         with pinning_on_any_machine():
@@ -81,7 +97,7 @@ def pinning_on_any_machine():
 
 
 PLACES = [
-    "tensors",
+    "simulated",
     "pinned",
     pytest.param("device=cuda", marks=CUDA),
     pytest.param("output_device=cuda", marks=CUDA),
@@ -106,31 +122,61 @@ def filled(layout, features, inputs="cpu", flags_device=None, **options):
         flags = {key: torch.tensor(flags[key], device=flags_device or inputs) for key in flags}
         final = random(GOALS) if layout == "same_step" else None
         buffer.add_batch(random(spec) | flags, final_observation=final)
+        if features == "normalized":  # The host counts steps only when it is asked to.
+            Scaler(buffer)
     return buffer
 
 
-def draws(buffer):
+def reads(buffer):
+    """All that does not depend on a generator, since the device engine has one of its own."""
     results = []
+    if isinstance(buffer.selector, Prioritized):
+        positions = buffer.get_earliest_position()[:, None] + torch.arange(12).to(
+            buffer.output_device
+        )
+        buffer.update_priority([[0], [1]], positions, positions / 4)
     for window in WINDOWS:
-        batch, info = buffer.get_batch(16, **window)
-        if isinstance(buffer.selector, Prioritized):
-            buffer.update_priority(info.env_ids, info.positions, info.positions / 4)
+        for batch, info in buffer.batches(7, shuffle=False, **window):
+            results.append([batch, dataclasses.asdict(info)])
+    results.append([*buffer.list_episodes()])
+    for env, position in zip(*(each.tolist() for each in results[-1][:2]), strict=True):
+        batch, info = buffer.get_episode(env, position)
         results.append([batch, dataclasses.asdict(info)])
     return [*results, buffer.gather_all()[0]]
 
 
+def chances(buffer):
+    """Those of all anchors, by env and position, from a batch that is large enough to have all."""
+    _, info = buffer.get_batch(4000)
+    handles = zip(info.env_ids.tolist(), info.positions.tolist(), strict=True)
+    values = zip(info.probabilities.tolist(), info.importance_weights.tolist(), strict=True)
+    return dict(zip(handles, values, strict=True))
+
+
+def stored(buffer):
+    """Its state_dict, but for the generator's count and for how far steps have been counted."""
+    state = buffer.state_dict()
+    return {k: v.cpu() for k, v in state.items() if "generator" not in k and "normalize" not in k}
+
+
 def assert_same(found, expected, device):
     assert {leaf.device.type for leaf in nest.flatten(found)} == {device}
-    torch.testing.assert_close(found, expected, check_device=False)
+    torch.testing.assert_close(*nest.map_structure(lambda leaf: leaf.cpu(), (found, expected)))
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("place", ["plain", *PLACES[1:]])  # which is quicker than "simulated"
 @pytest.mark.parametrize("features", FEATURES)
-@pytest.mark.parametrize("layout", ["next_step", "same_step", "transitions"])
-def test_every_replay_feature_gives_what_host_storage_gives(layout, features, place):
-    expected = draws(filled(layout, features))
+@pytest.mark.parametrize("layout", ["next_step", "same_step", "transitions", "no_final"])
+def test_every_replay_feature_gives_what_the_host_gives_at_the_same_anchors(
+    layout, features, place
+):
+    host = filled(layout, features)
+    expected = reads(host), chances(host), stored(host)
     with placed(place) as (options, device):
-        assert_same(draws(filled(layout, features, device, **options)), expected, device)
+        buffer = filled(layout, features, device, **options)
+        assert_same(reads(buffer), expected[0], device)
+        torch.testing.assert_close(chances(buffer), expected[1], rtol=1e-6, atol=0)
+        torch.testing.assert_close(stored(buffer), expected[2], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -142,7 +188,11 @@ def test_every_dtype_through_writes_edits_and_padding(dtype, place):
         buffer.extend(values.to(device))
         buffer.enqueue(values[:1, 1], [1])
         buffer.set_field(None, 0, [0, 4, 4], values[1, :3].to(device))
-        return [buffer.dequeue([1], 2), buffer.gather_all()[0], buffer.get_batch(4)[0]]
+        return [
+            buffer.dequeue([1], 2),
+            buffer.gather_all()[0],
+            next(buffer.batches(9, 2, shuffle=False))[0],
+        ]
 
     expected = run({}, "cpu")
     with placed(place) as (options, device):
@@ -164,7 +214,7 @@ def test_full_batches_in_and_out_of_step(place):
             with pytest.raises(errors.ShapeError, match="'y'"):
                 buffer.add_batch(batch | {"y": batch["y"][:1]})
             buffer.add_batch(batch)
-            drawn, info = buffer.get_batch(8)
+            drawn, info = next(buffer.batches(8, shuffle=False))
             buffer.update_priority(info.env_ids, info.positions, info.positions)
             results.append([drawn, info.probabilities, buffer.gather_all()[0]])
         assert not any(leaf.requires_grad for leaf in nest.flatten(results))
@@ -197,33 +247,15 @@ def test_checkpoints_files_copies_mixing_and_prefetching(place, tmp_path):
         restored = filled("same_step", "prioritized n-step", **options)
         restored.clear()
         restored.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
-        source = mix([restored, copy.deepcopy(buffer), alfbuf.load(tmp_path / "steps", **options)])
-        with prefetch(source, 12) as batches:
-            return [[b, dataclasses.asdict(info)] for b, info in (next(batches), next(batches))]
+        copies = [restored, copy.deepcopy(buffer), alfbuf.load(tmp_path / "steps", **options)]
+        with prefetch(mix(copies), 12) as batches:
+            batch, info = next(batches)
+        assert_same(batch, buffer.read(info.env_ids % 2, info.positions)[0], device)
+        return [*map(reads, copies)]
 
     expected = run({}, "cpu")
     with placed(place) as (options, device):
         assert_same(run(options, device), expected, device)
-
-
-# A tensor on "meta" has no values, so a call that read any back to the host would raise.
-@pytest.mark.parametrize("features", [name for name in FEATURES if "terminates" not in name])
-@pytest.mark.parametrize("layout", ["next_step", "transitions"])
-def test_adds_with_flags_on_the_host_and_draws_read_nothing_back(layout, features):
-    buffer, host = filled(layout, features, "meta", "cpu", device="meta"), filled(layout, features)
-    for window in WINDOWS:
-        (batch, info), (expected, _) = buffer.get_batch(4, **window), host.get_batch(4, **window)
-        assert all(leaf.is_meta for leaf in nest.flatten([batch, dataclasses.asdict(info)]))
-        assert [x.shape for x in nest.flatten(batch)] == [x.shape for x in nest.flatten(expected)]
-
-
-def test_without_episodes_flags_are_not_read_back_either():
-    batch = nest.map_structure(lambda spec: spec.zeros((2,)).to("meta"), STEP)
-    buffer = ReplayBuffer(STEP, 2, 4, device="meta")
-    buffer.add_batch(batch)
-    assert (len(buffer), buffer.get_batch(3)[0]["terminated"].shape) == (2, (3,))
-    with pytest.raises(NotImplementedError, match="meta"):
-        ReplayBuffer(STEP, 2, 4, device="meta", episodes="next_step").add_batch(batch)
 
 
 def test_output_device_moves_every_output_and_not_the_storage():
@@ -295,8 +327,8 @@ def test_storage_moves_with_the_model():
     model = torch.nn.ModuleList([counting(3)]).cuda()
     assert model[0].gather_all()[0]["x"].is_cuda
     assert model.cpu()[0].gather_all()[0]["x"].tolist() == [[0, 1, 2]]
-    with pytest.raises(errors.UnsupportedError, match="output_device"):
-        counting(3, allow_multiprocess=True).cuda()
+    shared = counting(3, allow_multiprocess=True).cuda()
+    assert (shared.device.type, shared.output_device.type) == ("cpu", "cuda")
 
 
 @CUDA

@@ -78,9 +78,8 @@ def run(name, layout, selector, seed):
     rng, seen = np.random.default_rng(seed), []
     with use_twin(name):
         transforms = [FrameStack("observation", 2), NStep(3, 0.9)]
-        buffer = ReplayBuffer(
-            spec, 3, 20, episodes=layout, selector=selector, transforms=transforms, seed=seed
-        )
+        parts = {"episodes": layout, "selector": selector, "transforms": transforms}
+        buffer = ReplayBuffer(spec, 3, 20, seed=seed, allow_multiprocess=True, **parts)
         for window in itertools.islice(itertools.cycle([None] * 5 + [3]), 60):
             ids = rng.permutation(3)[: rng.integers(1, 4)]
             step = {key: rng.random((len(ids), *leaf.shape)) for key, leaf in spec.items()}

@@ -1,4 +1,4 @@
-"""A replayed graph runs no host code, so a captured call would repeat one batch or one write."""
+"""A replayed graph runs no host code, so a call that needs the host would repeat itself."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 from alfbuf import DataBuffer, ReplayBuffer
 from alfbuf.errors import UnsupportedError
 from alfbuf.replay import Prioritized
-from tests.faults.helpers import REAL, contents, each
+from tests.faults.helpers import REAL, contents
 
 pytestmark = pytest.mark.cuda
 
@@ -22,7 +22,7 @@ CALLS = {
     "set_field": lambda buffer, values, ids: buffer.set_field("", ids, 0, values),
     "update_priority": lambda buffer, values, ids: buffer.update_priority(ids, [0, 0], values),
 }
-placements = pytest.mark.parametrize("option", ["device", "output_device"])
+ON_THE_DEVICE = ("get_batch", "add_batch", "add", "enqueue", "extend")
 
 
 def check_refusal(buffer, call):
@@ -33,17 +33,20 @@ def check_refusal(buffer, call):
     call()
 
 
-@placements
-@each("call", CALLS)
-def test_a_call_during_a_capture_is_refused(call, option):
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [(name, "output_device") for name in CALLS]
+    + [(name, "device") for name in CALLS if name not in ON_THE_DEVICE],
+)
+def test_a_call_that_needs_the_host_is_refused_during_a_capture(name, option):
+    call = CALLS[name]
     buffer = ReplayBuffer(REAL, 2, 8, selector=Prioritized(), **{option: "cuda"})
     values = torch.ones(2, device="cuda")
     buffer.add_batch(values)
     check_refusal(buffer, lambda: call(buffer, values, [0, 1]))
 
 
-@placements
-def test_a_data_buffer_refuses_a_capture(option):
-    items, values = DataBuffer(REAL, 8, **{option: "cuda"}), torch.ones(2, device="cuda")
+def test_a_data_buffer_on_the_host_refuses_a_capture():
+    items, values = DataBuffer(REAL, 8, output_device="cuda"), torch.ones(2, device="cuda")
     check_refusal(items, lambda: items.add_batch(values))
     check_refusal(items, lambda: items.get_batch(4))

@@ -250,10 +250,13 @@ def test_ranks_that_start_alike_draw_different_batches_and_each_resumes(start, t
             alfbuf.load(tmp_path / f"file{rank}"),
             from_state_dict(tmp_path / f"state{rank}.pt"),
         )
+        buffers = [buffer.share_memory() if is_folder else buffer for buffer in buffers]
         return [buffer.get_batch(8).tolist() for buffer in buffers]
 
     (first_of_0, next_of_0), (first_of_1, next_of_1) = on_two_ranks(run, tmp_path)
-    assert first_of_0 == numbers().get_batch(8).tolist() != first_of_1
+    is_folder = start is STARTS["copies of one folder"]  # and so is served by a host engine
+    alone = numbers(allow_multiprocess=is_folder)
+    assert first_of_0 == alone.get_batch(8).tolist() != first_of_1
     assert on_two_ranks(resume, tmp_path) == [[next_of_0] * 2, [next_of_1] * 2]
     assert resume(1) == [next_of_1] * 2
 

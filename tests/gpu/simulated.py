@@ -127,6 +127,10 @@ class DeviceTensor(torch.Tensor):
     def data_ptr(self):
         return self.on_host.data_ptr()
 
+    def as_subclass(self, kind):
+        """A tensor has only one class, and this one is needed."""
+        return self.detach()
+
     def __deepcopy__(self, memo):
         copied = self.detach().clone().requires_grad_(self.requires_grad)
         is_parameter = isinstance(self, torch.nn.Parameter)

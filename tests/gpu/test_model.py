@@ -1,4 +1,4 @@
-"""The device engine against the brute-force model."""
+"""The device engine against the brute-force model, with inputs and outputs on the device."""
 
 import dataclasses
 import tempfile
@@ -11,6 +11,7 @@ import torch
 from alfbuf import BatchInfo, nest
 from alfbuf.errors import NotEnoughDataError
 from tests.gpu.places import KINDS, use_place
+from tests.gpu.simulated import accelerator
 from tests.replay.checks import Pair
 from tests.replay.model_parts import Neighbours, Online
 from tests.replay.test_combinations import (
@@ -47,18 +48,28 @@ class DrivenPair(Pair):
         return nest.map_structure(lambda value: to("cpu", value), result)
 
 
+def play_on(device, random, layout, **options):
+    selector = some_selector(random)
+    transforms = some_transforms(random, layout) if layout else []
+    needs_host = any(isinstance(t, Neighbours) or "sampler" in repr(t) for t in transforms)
+    needs_host |= isinstance(selector, Online)
+    sizes = random.choice([1, 2, 3, 4, 10]), random.choice([1, 2, 5, 8, 9, 18])
+    options |= {"device": device, "sync": needs_host or random.random() < 0.4}
+    pair = DrivenPair(*sizes, layout, selector, transforms, random.choice([0.1, 0.4]), **options)
+    with tempfile.TemporaryDirectory() as folder:
+        play(random, pair, OPERATIONS | CHECKPOINTS | {"resume": 1}, Path(folder))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("layout", [*LAYOUTS, None])
 @stories(0.15)
 def test_every_sample_is_right_and_every_valid_anchor_is_drawn(kind, layout, seed):
-    random = Random(f"driver {layout} {seed}")
-    selector, transforms = some_selector(random), some_transforms(random, layout) if layout else []
-    selector = selector.base if isinstance(selector, Online) else selector
-    needs_host = any(isinstance(t, Neighbours) or "sampler" in repr(t) for t in transforms)
-    sizes = random.choice([1, 2, 3, 4, 10]), random.choice([1, 2, 5, 8, 9, 18])
-    with use_place(kind) as place, tempfile.TemporaryDirectory() as folder:
-        options = {"device": place.device, "sync": needs_host or random.random() < 0.4}
-        pair = DrivenPair(
-            *sizes, layout, selector, transforms, random.choice([0.1, 0.4]), **options
-        )
-        play(random, pair, OPERATIONS | CHECKPOINTS | {"resume": 1}, Path(folder))
+    with use_place(kind) as place:
+        play_on(place.device, Random(f"driver {layout} {seed}"), layout)
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, None])
+@stories(0.04)
+def test_on_a_device_without_float64(layout, seed):
+    with accelerator(float64=False) as gpu:
+        play_on(gpu.device, Random(f"narrow {layout} {seed}"), layout, goal_dtype=torch.float32)

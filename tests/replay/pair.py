@@ -56,6 +56,7 @@ class Operations:
 
     def __init__(self, envs, max_length, layout, selector, transforms, end_rate=0.25, **options):
         self.codec = options.pop("codec", None)
+        self.goal_dtype = options.pop("goal_dtype", torch.float64)
         self.model = Model(envs, max_length, layout, selector, transforms)
         self.envs, self.max_length, self.layout = envs, max_length, layout
         self.end_rate, self.options = end_rate, options
@@ -64,7 +65,7 @@ class Operations:
         self.buffer = self.new_buffer()
 
     def new_buffer(self):
-        goal, flag = TensorSpec((), torch.float64), TensorSpec((), torch.bool)
+        goal, flag = TensorSpec((), self.goal_dtype), TensorSpec((), torch.bool)
         seen = {"achieved_goal": goal, "desired_goal": goal, "frame": TensorSpec((2,), torch.int32)}
         if self.codec:
             seen = {name: alfbuf.CompressedSpec(leaf, self.codec) for name, leaf in seen.items()}

@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 
 from alfbuf.store import schema
 from alfbuf.store.writers import ANYONE
-from tests.conftest import use_tensor_storage
 from tests.replay.checks import Pair
 from tests.replay.model import Window
 from tests.replay.model_parts import (
@@ -144,13 +143,6 @@ def test_every_sample_is_right_and_every_valid_anchor_is_drawn(twin, layout, see
 def test_without_episodes(twin, seed):
     random = Random(f"{twin} {seed}")
     play(random, some_pair(random, None), OPERATIONS)
-
-
-@stories(0.4)
-def test_on_the_path_for_accelerators(seed):
-    random = Random(f"tensors {seed}")
-    with use_tensor_storage():
-        play(random, some_pair(random, random.choice(LAYOUTS)), OPERATIONS | CHECKPOINTS)
 
 
 @stories(0.2)

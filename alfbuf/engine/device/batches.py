@@ -27,16 +27,13 @@ class DeviceBatches(Batches):
         super().__init__(engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=False)
 
     def draw(self, size: int) -> Drawn | None:
-        """The leaves and the info of a new batch. None if the call read back a fault."""
+        """The leaves and the info of a new batch. None if it has to be made the slow way."""
         if size > self._size_that_fits:
             self.require_memory(size)
         try:
-            drawn = self.engine.run(self._draw, size)
+            return self.engine.run_unless_busy(None, self._draw, size)
         except torch.OutOfMemoryError as error:
             raise self._too_large(size, error) from None
-        if drawn is None:
-            self.engine.undo_draw()
-        return drawn
 
     def at(self, env_ids: Array, positions: Array) -> Outcome:
         if not len(env_ids):
@@ -52,6 +49,7 @@ class DeviceBatches(Batches):
         info = sample.info((*self.groups, size), self.time)
         leaves = sample.read(info, (*self.groups, size, *self.time))
         if leaves is None:
+            self.engine.undo_draw()
             return None
         if call.is_captured:  # What is made later would be no part of the graph.
             for name in INFO_FIELDS:

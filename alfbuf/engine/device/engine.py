@@ -1,5 +1,6 @@
 """The device engine's calls: their lock, their inputs, and when they read back."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
@@ -15,7 +16,7 @@ from alfbuf.engine.device.selection import Given, Selection
 from alfbuf.engine.device.state import DeviceState
 from alfbuf.engine.device.windows import Info
 from alfbuf.engine.device.writing import Write
-from alfbuf.engine.interface import DONE, REFUSED, Engine, Program
+from alfbuf.engine.interface import BUSY, DONE, PATIENCE, REFUSED, Engine, Program
 from alfbuf.engine.plan import Needs, Plan, Setting, setting_watchers
 from alfbuf.errors import InvalidValueError, ShapeError
 from alfbuf.nest.structure import describe_path
@@ -24,7 +25,6 @@ from alfbuf.store import tensors
 from alfbuf.store.inputs import as_distinct_env_ids
 from alfbuf.store.live import HAS_DROPS
 from alfbuf.store.store import CALLS, Store
-from alfbuf.system.forks import call_without_lost_threads
 from alfbuf.system.memory import Array
 from alfbuf.system.signals import run_uninterrupted
 
@@ -91,15 +91,34 @@ class DeviceEngine(Engine):
         lock = self._link.launch_lock
         is_held = lock.held()
         with lock:
-            is_captured = self._link.streams.take_turn()
-            self.host_copy.push_if_changed(is_captured, is_held)
-            self.host_copy.was_captured |= is_captured
-            is_deferred = is_captured or (may_defer and not self.sync)
-            call = Call(self._all_clear, is_deferred, is_captured)
-            result = call_without_lost_threads(function, call, *arguments)
-            if is_held and not is_captured:  # Its holder goes on to use the host's arrays.
-                self.host_copy.pull(wants_rows=True, is_outermost=False)
-            return result
+            return self._run_locked(is_held, may_defer, function, arguments)
+
+    def run_unless_busy(
+        self,
+        if_busy: Result,
+        function: Callable[[Call, *Arguments], Result],
+        *arguments: *Arguments,
+    ) -> Result:
+        """As `run`, for a caller who has a timeout to keep if another thread holds the lock."""
+        lock = self._link.launch_lock
+        locked = functools.partial(self._run_locked, lock.held(), True, function, arguments)
+        return lock.call(locked, PATIENCE, if_busy)
+
+    def _run_locked(
+        self,
+        was_held: bool,
+        may_defer: bool,
+        function: Callable[[Call, *Arguments], Result],
+        arguments: tuple[*Arguments],
+    ) -> Result:
+        is_captured = self._link.streams.take_turn()
+        self.host_copy.push_if_changed(is_captured, was_held)
+        self.host_copy.was_captured |= is_captured
+        is_deferred = is_captured or (may_defer and not self.sync)
+        result = function(Call(self._all_clear, is_deferred, is_captured), *arguments)
+        if was_held and not is_captured:  # Its holder goes on to use the host's arrays.
+            self.host_copy.pull(wants_rows=True, is_outermost=False)
+        return result
 
     def may_have_drops(self, call: Call) -> bool:
         """A graph has to be ready for episodes that are dropped after its capture."""
@@ -111,11 +130,13 @@ class DeviceEngine(Engine):
     ) -> int:
         self.store.live.refuse_if_inherited()
         if mode & words.CONVERTED:
-            with self.store.cursor_lock:
-                return self._append_converted(record, env_ids, mode, final, priorities, extents)
+            write = record, env_ids, mode, final, priorities, extents
+            return self.store.cursor_lock.call(
+                lambda: self._append_converted(*write), PATIENCE, BUSY
+            )
         if self.pace or not self._is_usual(final, priorities):
             return REFUSED
-        return self.run(self._append, record, env_ids, mode, final, priorities)
+        return self.run_unless_busy(BUSY, self._append, record, env_ids, mode, final, priorities)
 
     def update(self, env_ids: Any, positions: Any, priorities: Any, mode: int) -> int:
         self.store.live.refuse_if_inherited()
@@ -156,6 +177,7 @@ class DeviceEngine(Engine):
         """Takes the generator back, so that a draw that failed has changed nothing."""
         with self.store.cursor_lock:
             self.store.state["generator"][CALLS] -= 1
+            self.store.publish()
 
     def draw(self, program: Program, picks: Array, mode: int) -> int:
         return self._draw_for_host(program, picks, None, mode, are_given=False)
@@ -384,7 +406,8 @@ class DeviceEngine(Engine):
         def draw(call: Call) -> int:
             selection = self.select(call, plan)
             program.masses[:] = tensors.as_array(selection.candidates.masses)[:, 0]
-            if program.masses.all() and not tensors.as_array(selection.has_anchors()).all():
+            lacks_weight = plan.choice.beta and not selection.has_anchors().all()
+            if lacks_weight and selection.has_priorities().all():
                 return REFUSED
             status = self.admit_draw(count, bool(program.masses.all()), mode)
             if status or not count:
@@ -400,8 +423,7 @@ class DeviceEngine(Engine):
                 self.pace.note_draw(count)
             return DONE
 
-        with self.store.cursor_lock:
-            return self.run(draw, may_defer=False)
+        return self.store.cursor_lock.call(lambda: self.run(draw, may_defer=False), PATIENCE, BUSY)
 
 
 def _with_one_axis(leaf: torch.Tensor, outer_axes: int) -> torch.Tensor:

@@ -28,7 +28,7 @@ def choose_goals(
     def of_anchors(values: torch.Tensor) -> torch.Tensor:
         return values.view(-1, width)[:, window.burn_in, None]
 
-    position = of_anchors(reading.here.positions())
+    position = of_anchors(reading.here.positions)
     steps_stop = of_anchors(reading.episode.steps_stop)
     is_chosen = (for_choice < constants.setting(rule.fraction)) & (position < steps_stop)
     if window.final_rows:  # An episode that closed on a step lacks the goal that this achieved.
@@ -77,6 +77,6 @@ def early_ends(
         return ends, None
     by_window = ends.view(-1, width).long()
     ends_before = by_window.cumsum(1) - by_window
-    into_episode = (reading.here.positions() - reading.episode.begin).view(-1, width)
+    into_episode = (reading.here.positions - reading.episode.begin).view(-1, width)
     episode_starts = (constants.counting(width) - into_episode).clamp_(min=0)
     return ends, (ends_before > ends_before.gather(1, episode_starts)).view(-1, 1)

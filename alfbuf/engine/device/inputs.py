@@ -41,7 +41,9 @@ class Inputs:
         if not isinstance(value, torch.Tensor) or value.device != self._device:
             return False
         is_dense = value.layout is torch.strided and not value.is_nested
-        return is_dense and (value.is_meta or tensors.has_memory(value))
+        if not is_dense or value._is_zerotensor():
+            return False
+        return value.is_meta or tensors.has_memory(value)
 
     def values(
         self, name: str, value: Any, spec: TensorSpec, outer: tuple[int, ...]

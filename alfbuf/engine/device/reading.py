@@ -1,6 +1,5 @@
 """The values of a plan's nodes at the rows of a batch. plan.py says what each node means."""
 
-import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +9,7 @@ from alfbuf.engine import plan
 from alfbuf.engine.device.constants import Constants
 from alfbuf.engine.device.index import EpisodeEntries, Index
 from alfbuf.engine.device.inputs import Inputs
+from alfbuf.engine.device.lazily import lazily
 from alfbuf.engine.device.moments import Moments
 from alfbuf.engine.device.windows import Located
 from alfbuf.specs import TensorSpec
@@ -36,19 +36,27 @@ class Places:
         rows: Callable[[], torch.Tensor],
     ) -> None:
         self.shape = tuple(shape)
-        self.positions = functools.cache(positions)
-        self.rows = functools.cache(rows)
+        self._positions = positions
+        self._rows = rows
+
+    @lazily
+    def positions(self) -> torch.Tensor:
+        return self._positions()
+
+    @lazily
+    def rows(self) -> torch.Tensor:
+        return self._rows()
 
     def columns(self, which: slice) -> "Places":
         shape = self.shape[0], len(range(self.shape[1])[which])
-        return Places(shape, lambda: self.positions()[:, which], lambda: self.rows()[:, which])
+        return Places(shape, lambda: self.positions[:, which], lambda: self.rows[:, which])
 
     def pick(self, columns: torch.Tensor) -> "Places":
         """One of each row's places, by its column ``[N, 1]``."""
         return Places(
             columns.shape,
-            lambda: self.positions().gather(1, columns),
-            lambda: self.rows().gather(1, columns),
+            lambda: self.positions.gather(1, columns),
+            lambda: self.rows.gather(1, columns),
         )
 
 
@@ -106,18 +114,18 @@ class Reading:
         assert self._located.episode
         return self._located.episode
 
-    @functools.cached_property
+    @lazily
     def env_ids(self) -> torch.Tensor:
         """``[N, 1]``. Padding is in the first spare env, whose position 0 is the null row."""
         return self._located.rows // self._index.max_length
 
-    @functools.cached_property
+    @lazily
     def first_stored(self) -> torch.Tensor:
         """``[N, 1]``, the position of the first stored row of each row's episode."""
         oldest = self._index.oldest(self._index.all_cursors)
         return torch.maximum(self.episode.begin, oldest[self.env_ids, 0])
 
-    @functools.cached_property
+    @lazily
     def steps(self) -> torch.Tensor:
         """``[N]``, the stored steps from each row on."""
         return (self.episode.steps_stop - self._located.positions)[:, 0]
@@ -144,7 +152,7 @@ class Reading:
 
     def clip(self, places: Places) -> torch.Tensor:
         """The offsets ``[N, k]`` of places from the batch's rows."""
-        return places.positions() - self._located.positions
+        return places.positions - self._located.positions
 
     def checked(self, name: str, result: Any, spec: TensorSpec, count: int) -> torch.Tensor:
         """What a user's function gave, as a tensor ``[count, *spec.shape]``."""
@@ -196,7 +204,7 @@ class Reading:
     def _column(self, leaf: int, places: Places) -> torch.Tensor:
         spec = self._store.record.specs[leaf]
         column = self._store.flat_columns[leaf]
-        rows = places.rows()
+        rows = places.rows
         if rows.is_contiguous():  # which has the faster kernel for wide rows
             values = column.index_select(0, rows.view(-1)).view(places.shape + spec.shape)
         else:
@@ -205,7 +213,7 @@ class Reading:
 
     def _around(self, places: Places, offsets: Sequence[int]) -> torch.Tensor:
         """The positions ``[N, k * len(offsets)]`` at those offsets from each place."""
-        return (places.positions()[..., None] + self._constants.integers(offsets)).flatten(1)
+        return (places.positions[..., None] + self._constants.integers(offsets)).flatten(1)
 
     def _frames(self, node: plan.Frames, places: Places) -> torch.Tensor:
         parts = []
@@ -248,7 +256,7 @@ class Reading:
         stride = max(_REWARDS_AT_ONCE // (places.shape[0] * places.shape[1]), 1)
         for first in range(0, self.most_steps, stride):
             numbers = range(first, min(first + stride, self.most_steps))
-            ahead = places.positions()[..., None] + self._constants.integers(numbers)
+            ahead = places.positions[..., None] + self._constants.integers(numbers)
             yield numbers, self.at(ahead.flatten(1), are_ahead=True)
 
     def _taken(self, steps: plan.Steps, places: Places) -> _Taken:
@@ -256,7 +264,7 @@ class Reading:
 
     def _take(self, steps: plan.Steps, places: Places) -> _Taken:
         stop = self.episode.last + 1 if steps.takes_last else self.episode.steps_stop
-        count = stop - places.positions()
+        count = stop - places.positions
         if steps.limit < plan.UNBOUNDED:
             count.clamp_(max=steps.limit)
         if steps.terminated is None:

@@ -1,12 +1,12 @@
 """A selector's draw: which anchors a batch gets, and with what chance."""
 
-import functools
 from typing import NamedTuple
 
 import torch
 
 from alfbuf.engine.device import anchors
 from alfbuf.engine.device.drawing import Candidates, Found, WeightedRows, WholeIntervals
+from alfbuf.engine.device.lazily import lazily
 from alfbuf.engine.device.state import DeviceState
 from alfbuf.engine.plan import Plan
 
@@ -46,7 +46,7 @@ class Selection:
         self._plan = plan
         self._may_have_drops = may_have_drops
 
-    @functools.cached_property
+    @lazily
     def candidates(self) -> Candidates:
         """All valid anchors, with the selector's weights."""
         return self._candidates(self._priorities.weights if self._priorities else None, None)
@@ -55,6 +55,12 @@ class Selection:
         """bool ``[groups, 1]``."""
         masses = self.candidates.masses
         return masses >= self._priorities.smallest_mass if self._priorities else masses > 0
+
+    def has_priorities(self) -> torch.Tensor:
+        """bool ``[groups, 1]``: whether an anchor would weigh more than 0, but for rounding."""
+        assert self._priorities
+        bases = self._priorities.table[0] + self._priorities.shifts[1]
+        return self._candidates(bases.sign_(), None).masses > 0
 
     def draw(
         self, size: int, more_numbers: int, given: Given | None = None

@@ -1,28 +1,20 @@
-"""Plans, and what runs them: C on the host, torch on a device, and NumPy without a compiler."""
+"""Plans, and what runs them: C on the host, and plain torch on a device."""
 
 import importlib.util
 
-from alfbuf.engine.array import ArrayEngine
 from alfbuf.engine.batches import Batches
 from alfbuf.engine.byte_engine import ByteEngine
 from alfbuf.engine.device.batches import DeviceBatches
 from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.interface import Engine
+from alfbuf.engine.native.host import HostEngine
 from alfbuf.engine.plan import Needs, Plan
 from alfbuf.errors import UnsupportedError
 from alfbuf.store.store import Store
 from alfbuf.system import choice
 
-
-def _choose() -> str:
-    """The engine for buffers whose rows are arrays on the host."""
-    is_built = importlib.util.find_spec("alfbuf.engine.native._host") is not None
-    if choice.KERNELS == "c" and not is_built:
-        raise UnsupportedError("ALFBUF_KERNELS is 'c', but the C core was not built at install")
-    return "c" if is_built and choice.KERNELS != "plain" else "plain"
-
-
-NAME = _choose()
+# Which engine serves private buffers on the host.
+NAME = "plain" if choice.KERNELS == "plain" else "c"
 
 
 def engine_for(store: Store, needs: Needs) -> Engine:
@@ -30,12 +22,7 @@ def engine_for(store: Store, needs: Needs) -> Engine:
         if isinstance(running := store.link.engine, DeviceEngine):  # as for a shallow copy
             return running
         return DeviceEngine(store, needs)
-    if NAME == "plain":
-        engine: Engine = ArrayEngine(store, needs.weighting, needs.pace)
-    else:
-        from alfbuf.engine.native.host import HostEngine  # which needs the compiled module
-
-        engine = HostEngine(store, needs.weighting, needs.pace)
+    engine = HostEngine(store, needs.weighting, needs.pace)
     return ByteEngine(engine) if store.schema.byte_leaves else engine
 
 

@@ -9,18 +9,6 @@ from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
 
 
-def locate(store: Store, window: Window, env_ids: Array, anchors: Array, spans: Array) -> None:
-    """Fills `spans`, ``[B, burn_in + length, SPAN_WORDS]``, for the windows at valid anchors."""
-    offsets = np.arange(-window.burn_in, window.length, dtype=np.int64)
-    env_ids, anchors = env_ids[:, None], anchors[:, None]
-    positions, is_real = anchors + offsets, np.ones(spans.shape[:2], bool)
-    if window.boundary == "pad":
-        own = store.index.extent(env_ids, anchors)
-        is_real = (own.begin <= positions) & (positions < own.stop)
-        positions = np.where(is_real, positions, anchors)
-    describe_rows(store, env_ids, positions, is_real, offsets >= 0, spans, window.final_rows)
-
-
 def spans_of_all_rows(store: Store) -> tuple[Array, Array, Array, Array]:
     """Each env's rows as one padded window: its picks, spans, positions and which are real."""
     env_ids = np.arange(store.envs, dtype=np.int64)

@@ -1,6 +1,5 @@
 import contextlib
 import gc
-import importlib.util
 import os
 import sys
 
@@ -39,9 +38,10 @@ def pytest_runtest_setup(item):
 
 @contextlib.contextmanager
 def use_twin(name):
-    """Buffers that are made inside the block, or by its children, run on that engine."""
-    if name == "c" and not importlib.util.find_spec("alfbuf.engine.native._host"):
-        pytest.skip("the C core is not built")
+    """Buffers that are made inside the block, or by its children, run on that engine.
+
+    Shared buffers, and those with fields of no fixed size, always run on "c".
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ALFBUF_KERNELS", name)
         patch.setattr(engine, "NAME", name)

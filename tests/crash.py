@@ -1,6 +1,6 @@
 """Kills, stops and interrupts processes that share buffers, and audits those after each strike.
 
-`python -m tests.crash` is the long form. ALFBUF_KERNELS=plain runs it on the other twin.
+`python -m tests.crash` is the long form.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import time
 import numpy as np
 import torch
 
-from alfbuf import CompressedSpec, Queue, ReplayBuffer, RingBuffer, TensorSpec, engine
+from alfbuf import CompressedSpec, Queue, ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.replay import Prioritized
 from alfbuf.system import choice, lock
 from tests import ctrl_c
@@ -315,7 +315,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print(f"kernels: {engine.NAME}, back end: {choice.NAME}", flush=True)
+    print(f"back end: {choice.NAME}", flush=True)
 
     median, slow = np.percentile(wake_latencies(500), [50, 99]) * 1000
     print(f"a waiter wakes in {median:.3f} ms (median), {slow:.3f} ms (99th percentile)")
@@ -326,9 +326,7 @@ def main():
     print(f"4 x 4: {options.items:,} items, each once and in order, in {took:.0f} s", flush=True)
 
     began = time.monotonic()
-    counts = run(
-        options.strikes, options.strikes, options.seed, stops=options.strikes * (engine.NAME == "c")
-    )
+    counts = run(options.strikes, options.strikes, options.seed, stops=options.strikes)
     took = time.monotonic() - began
     print(f"{options.strikes:,} strikes of each kind broke nothing, in {took:.0f} s")
     print(", ".join(f"{count:,} {name}" for name, count in counts.items()), flush=True)

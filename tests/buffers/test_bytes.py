@@ -71,7 +71,7 @@ def test_lz4_packs_more_tightly_by_default_than_in_its_fast_mode():
 
 @pytest.mark.parametrize("codec", ["lz4", "zstd"])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.bfloat16, torch.complex64])
-def test_lossless_codecs_give_every_bit_back(twin, codec, dtype):
+def test_lossless_codecs_give_every_bit_back(codec, dtype):
     values = torch.from_numpy(images(9)).to(dtype)
     buffer = DataBuffer(CompressedSpec(IMAGE.replace(dtype=dtype), codec), 8)
     buffer.add_batch(values)
@@ -106,7 +106,7 @@ def test_jpeg_gives_what_opencv_gives_and_is_not_encoded_twice(shape):
     assert all(np.array_equal(each.get_batch(1)[0][0], wanted) for each in (one, other))
 
 
-def test_a_frame_is_decoded_once_a_batch(twin, monkeypatch):
+def test_a_frame_is_decoded_once_a_batch(monkeypatch):
     counts, decode = [], Codec.decode
     monkeypatch.setattr(
         Codec, "decode", lambda *given: counts.append(len(given[1])) or decode(*given)
@@ -120,7 +120,7 @@ def test_a_frame_is_decoded_once_a_batch(twin, monkeypatch):
 
 
 @pytest.mark.parametrize("through_python", [False, True])
-def test_text_and_ragged_fields_are_stacked_and_followed(twin, through_python):
+def test_text_and_ragged_fields_are_stacked_and_followed(through_python):
     transforms = [*[Unchanged()] * through_python, FrameStack("observation", 2), NStep(2, 1)]
     buffer = story(transforms=transforms, selector=Prioritized(), output_device="cpu")
     batch, _ = buffer.read(0, [0, 2])
@@ -131,7 +131,7 @@ def test_text_and_ragged_fields_are_stacked_and_followed(twin, through_python):
     assert buffer.output_spec["observation"]["word"] == TextSpec().replace(shape=(2,))
 
 
-def test_padding_is_empty_and_chunks_stop_at_the_last_step(twin):
+def test_padding_is_empty_and_chunks_stop_at_the_last_step():
     buffer = story(transforms=[Chunk("observation.word", [0, 1])])
     batch, _ = buffer.read(0, 1, 4, boundary="pad")
     assert batch["observation"]["word"] == [["w1", "w2"], ["w2", "w2"], ["w2", "w2"], ["", ""]]
@@ -155,7 +155,7 @@ def test_they_are_mixed_mapped_and_prefetched(groups):
     assert batch["count"].equal(info.positions)
 
 
-def test_a_queue_is_full_when_its_bytes_are(twin):
+def test_a_queue_is_full_when_its_bytes_are():
     line = Queue(TextSpec(), 100, max_bytes=10)
     line.put_batch(["four", "", "five!"])
     with pytest.raises(queue.Full):

@@ -115,7 +115,7 @@ class BytesMachine(RuleBasedStateMachine):
         assert self.buffer.bytes_in_use == sum(size_of(row) for own in self.rows for row in own)
 
 
-def test_it_agrees_with_plain_lists(twin):
+def test_it_agrees_with_plain_lists():
     examples = settings.default.max_examples // 5
     run_state_machine_as_test(
         BytesMachine, settings=settings(max_examples=examples, stateful_step_count=25)

@@ -12,8 +12,6 @@ from alfbuf.errors import DTypeError, InvalidValueError, QueueClosedError, Shape
 from tests.processes.children import Child
 from tests.processes.traffic import move_numbered_items
 
-pytestmark = pytest.mark.usefixtures("twin")
-
 NUMBER = TensorSpec((), torch.int64)
 
 

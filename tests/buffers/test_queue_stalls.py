@@ -10,8 +10,6 @@ from alfbuf.errors import NoSpaceError, StateError
 from tests.faults.helpers import PATIENCE
 from tests.processes.children import Child, in_child, until
 
-pytestmark = pytest.mark.usefixtures("twin")
-
 BYTES = RaggedSpec((), "uint8")
 
 

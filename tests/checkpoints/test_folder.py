@@ -25,12 +25,9 @@ from alfbuf.replay import SamplesPerInsert, Uniform
 from alfbuf.store.store import Store
 from alfbuf.system import files
 from tests.checkpoints.samples import NUMBER, SPEC, contents, every_class, make, write
-from tests.conftest import use_twin
 from tests.processes.children import Child, die, holder, in_child, shared_integers, until
 from tests.replay.helpers import STEP, episode
 from tests.replay.parts import Neighbours
-
-pytestmark = pytest.mark.usefixtures("twin")
 
 
 @every_class
@@ -54,15 +51,12 @@ def test_it_reopens_by_the_constructor_and_by_load(kind, tmp_path):
 def test_processes_that_share_nothing_create_and_fill_it_together(tmp_path):
     go = shared_integers(1)
 
-    def open_and_write(first, twin):
+    def open_and_write(first):
         until(lambda: go[0])
-        with use_twin(twin):
-            numbers = range(first, first + 50)
-            make(ReplayBuffer, numbers, capacity=200, episodes=None, path=tmp_path)
+        make(ReplayBuffer, range(first, first + 50), capacity=200, episodes=None, path=tmp_path)
 
     with contextlib.ExitStack() as stack:
-        jobs = zip(range(0, 200, 50), ["plain", os.environ["ALFBUF_KERNELS"]] * 2, strict=True)
-        children = [stack.enter_context(Child(open_and_write, *job)) for job in jobs]
+        children = [stack.enter_context(Child(open_and_write, at)) for at in range(0, 200, 50)]
         go[0] = 1
         for child in children:
             child.result()

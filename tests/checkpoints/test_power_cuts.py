@@ -21,7 +21,7 @@ from alfbuf.store.store import ROWS_CHECKSUM
 from tests.checkpoints.disks import Disk, PowerCut, killed_at_each_line
 from tests.checkpoints.samples import FLAG, NUMBER, contents, make, write
 
-pytestmark = [pytest.mark.usefixtures("twin"), pytest.mark.filterwarnings("error::RuntimeWarning")]
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 ENVS, LENGTH, STEPS = 3, 24, 3
 WIDE = TensorSpec((75,), torch.int64)  # so that rows lie across sectors and pages

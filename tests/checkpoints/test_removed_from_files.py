@@ -10,8 +10,6 @@ import alfbuf
 from alfbuf import CompressedSpec, ReplayBuffer, TensorSpec, TextSpec
 from tests.checkpoints.samples import FLAG, NUMBER
 
-pytestmark = pytest.mark.usefixtures("twin")
-
 SPEC = {
     "number": NUMBER,
     "words": TextSpec(),

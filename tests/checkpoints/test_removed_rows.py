@@ -13,8 +13,6 @@ from hypothesis import strategies as st
 from alfbuf import CompressedSpec, ReplayBuffer, TensorSpec, TextSpec
 from tests.faults.helpers import FLAG, each
 
-pytestmark = pytest.mark.usefixtures("twin")
-
 WORD = TensorSpec((8,), "uint8")
 SPEC = {
     "plain": WORD,

@@ -83,7 +83,7 @@ def test_one_damaged_row_raises_and_a_repair_keeps_the_other_episodes(tmp_path, 
 
 @pytest.mark.parametrize("layout", ["no_final", "next_step"])
 @pytest.mark.parametrize("seed", range(15))
-def test_after_any_damage_a_repair_keeps_just_the_whole_episodes(twin, tmp_path, layout, seed):
+def test_after_any_damage_a_repair_keeps_just_the_whole_episodes(tmp_path, layout, seed):
     rng = random.Random(seed)
     stops = np.cumsum([rng.randint(2, 5) for _ in range(30)]).tolist()
     episodes = [[*range(first, stop)] for first, stop in zip([0, *stops], stops, strict=False)]

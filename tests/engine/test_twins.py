@@ -1,17 +1,12 @@
-"""The two engines against hand-worked values, and against each other."""
-
-import itertools
+"""The two engines against hand-worked values. test_pieces.py holds them to each other."""
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from alfbuf import ReplayBuffer, RingBuffer, TensorSpec, nest
+from alfbuf import ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.engine import randomness
-from alfbuf.replay import FrameStack, NStep, Prioritized, Recent, Uniform
-from tests.conftest import use_twin
+from alfbuf.replay import Prioritized
 
 
 def test_the_generator_is_splitmix64():
@@ -67,43 +62,6 @@ def test_a_step_of_many_envs_lies_side_by_side():
     ring = RingBuffer({"reward": TensorSpec(())}, 4096, 8)
     tensor = ring.get_buffer("data|reward")
     assert tensor.shape == (4096, 8) and tensor[:, 3].is_contiguous()
-
-
-def run(name, layout, selector, seed):
-    flag = TensorSpec((), torch.bool)
-    spec = {"observation": TensorSpec((3,)), "reward": TensorSpec(())}
-    spec |= {"terminated": flag, "truncated": flag}
-    if layout == "transitions":
-        spec["next_observation"] = spec["observation"]
-    rng, seen = np.random.default_rng(seed), []
-    with use_twin(name):
-        transforms = [FrameStack("observation", 2), NStep(3, 0.9)]
-        parts = {"episodes": layout, "selector": selector, "transforms": transforms}
-        buffer = ReplayBuffer(spec, 3, 20, seed=seed, allow_multiprocess=True, **parts)
-        for window in itertools.islice(itertools.cycle([None] * 5 + [3]), 60):
-            ids = rng.permutation(3)[: rng.integers(1, 4)]
-            step = {key: rng.random((len(ids), *leaf.shape)) for key, leaf in spec.items()}
-            step |= {key: step[key] < 0.1 for key in ("terminated", "truncated")}
-            final = rng.random((len(ids), 3)) if layout == "same_step" else None
-            buffer.add_batch(step, ids, final_observation=final)
-            if buffer.can_sample(7, window, boundary="within"):
-                batch, info = buffer.get_batch(7, window, boundary="within")
-                seen += [*nest.flatten(batch), info.positions, info.probabilities, info.mask]
-                if selector != Uniform():
-                    buffer.update_priority(info.env_ids, info.positions, rng.random(7) * 5)
-        return seen + list(buffer.state_dict().values())
-
-
-@settings(max_examples=4)
-@given(seed=st.integers(0, 2**32))
-@pytest.mark.parametrize("layout", ["next_step", "same_step", "transitions"])
-@pytest.mark.parametrize(
-    "selector", [Uniform(), Prioritized(), Recent(5, 0.5, Recent(9, 0.3, Prioritized()))]
-)
-def test_the_twins_draw_and_store_the_same(layout, selector, seed):
-    in_c, in_plain = (run(name, layout, selector, seed) for name in ("c", "plain"))
-    assert len(in_c) == len(in_plain) > 100
-    torch.testing.assert_close(in_c, in_plain, rtol=2e-7, atol=0)
 
 
 @pytest.mark.parametrize("width", [2048, 7056, 2111])

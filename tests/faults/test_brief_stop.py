@@ -13,8 +13,6 @@ from alfbuf.replay import SamplesPerInsert
 from tests.faults.helpers import REAL, STEP, each, outcome, steps, suspend, thread_states
 from tests.processes.children import Child, until
 
-pytestmark = pytest.mark.usefixtures("twin")
-
 LONG = 1000  # seconds
 
 

@@ -8,8 +8,6 @@ from alfbuf import ReplayBuffer
 from alfbuf.replay import Prioritized, SamplesPerInsert, Uniform
 from tests.faults.helpers import REAL, contents, each
 
-pytestmark = pytest.mark.usefixtures("twin")
-
 QUESTIONS = {
     "a window that is not stored yet": lambda buffer: buffer.can_sample(1, 500),
     "a group that has no rows": lambda buffer: buffer.can_sample(1, groups=4),

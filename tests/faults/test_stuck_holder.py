@@ -14,8 +14,6 @@ from tests.faults import helpers
 from tests.faults.helpers import REAL, STEP, contents, each, outcome, steps, suspend
 from tests.processes.children import Child, holder
 
-pytestmark = pytest.mark.usefixtures("twin")
-
 ONE = {"observation": 1.0, "reward": 0.0, "terminated": False, "truncated": False}
 
 
@@ -103,7 +101,7 @@ def test_a_rings_blocking_calls_give_up():
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["private", "shared"])
-def test_a_write_times_out_while_another_thread_has_the_lock(shared):
+def test_a_write_times_out_while_another_thread_has_the_lock(twin, shared):
     buffer = ReplayBuffer(REAL, 1, allow_multiprocess=shared)
     with concurrent.futures.ThreadPoolExecutor(1) as pool, buffer.frozen():
         error = pool.submit(buffer.add, 1.0, timeout=0.1).exception(helpers.PATIENCE)

@@ -1,6 +1,7 @@
 """Forked children for tests: quick to start, and never left behind."""
 
 import ctypes
+import mmap
 import multiprocessing
 import os
 import signal
@@ -14,6 +15,7 @@ from alfbuf.system.memory import SharedMemory
 
 PATIENCE = 60  # seconds; only a failing test waits this long
 _PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
 
 
 class Child:
@@ -115,3 +117,12 @@ def shared_integers(*shape, dtype=np.int64):
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_on_writing_to(array):
+    """Makes the page where `array` starts read-only, so that a signal kills a writer just there."""
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_DUMPABLE, 0)
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+    page = array.ctypes.data // mmap.PAGESIZE * mmap.PAGESIZE
+    assert libc.mprotect(ctypes.c_void_p(page), mmap.PAGESIZE, mmap.PROT_READ) == 0

@@ -10,8 +10,6 @@ from alfbuf.errors import BlockingError, InvalidValueError
 from alfbuf.replay import SamplesPerInsert
 from tests.processes.children import Child, holder, in_child
 
-pytestmark = pytest.mark.usefixtures("twin")
-
 NUMBER = TensorSpec((), torch.int64)
 
 

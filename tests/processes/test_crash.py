@@ -6,13 +6,10 @@ import pytest
 import torch
 
 from alfbuf import DataBuffer, Queue, ReplayBuffer
-from alfbuf.engine import writing
-from alfbuf.engine.array import ArrayEngine
 from tests import crash, ctrl_c
-from tests.conftest import use_twin
 
 
-def test_kills_and_interrupts_break_nothing(twin):
+def test_kills_and_interrupts_break_nothing():
     counts = crash.run(kills=25, interrupts=25, seed=0)
     assert counts["rows written"] > crash.ENVS * crash.LENGTH
     assert counts["items moved"] > 0
@@ -26,8 +23,7 @@ def test_nor_do_they_with_compressed_rows_that_run_out_of_bytes():
 
 @pytest.mark.parametrize("roles", [["writer"], ["producer", "consumer"]], ids=str)
 def test_a_process_struck_between_its_claim_and_its_commit_costs_only_that_call(roles):
-    with use_twin("c"):
-        counts = crash.run(kills=30, interrupts=0, seed=0, roles=roles, stops=30)
+    counts = crash.run(kills=30, interrupts=0, seed=0, roles=roles, stops=30)
     assert counts["strikes during a copy outside the lock"] > 0
 
 
@@ -51,31 +47,33 @@ def test_every_public_call_is_interrupted_or_known_to_take_no_lock(kind):
 
 
 def test_it_fails_if_slots_are_not_retired_before_the_copy(monkeypatch):
-    write = writing.write
+    write = crash.Arena.writer
 
-    def write_over_live_rows(store, leaves, ids, *others):
-        store.columns[0][ids, store.next[ids] % crash.LENGTH] = leaves[0][:, 0]
+    def write_over_a_live_row(arena, index, rng):
+        store = arena.replay.core_store
+        position = store.next[index]
+        new_row = crash.steps_at(np.array(index), position)["observation"]
+        store.columns[store.record.indices["observation"]][index, position % crash.LENGTH] = new_row
         time.sleep(0.002)
-        write(store, leaves, ids, *others)
+        write(arena, index, rng)
 
-    monkeypatch.setattr(writing, "write", write_over_live_rows)
-    with use_twin("plain"), pytest.raises(AssertionError, match="a torn record"):
+    monkeypatch.setattr(crash.Arena, "writer", write_over_a_live_row)
+    with pytest.raises(AssertionError, match="a torn record"):
         crash.run(kills=500, interrupts=0, seed=0, roles=["writer"])
 
 
 def test_it_fails_if_the_tree_is_not_marked_while_it_changes(monkeypatch):
-    update = ArrayEngine.update
-
-    def set_before_marking(engine, env_ids, positions, priorities, mode):
-        with engine.store.lock:
-            engine.store.state["priorities"][env_ids, positions % crash.LENGTH] = np.array(
-                priorities
-            )
+    def set_before_marking(arena, index, rng):
+        store = arena.replay.core_store
+        position = store.next[index] - 1
+        priority = rng.uniform(0.1, 9)
+        with store.lock:
+            store.state["priorities"][index, position % crash.LENGTH] = priority
             time.sleep(0.002)
-            return update(engine, env_ids, positions, priorities, mode)
+            arena.replay.update_priority(index, position, priority)
 
-    monkeypatch.setattr(ArrayEngine, "update", set_before_marking)
-    with use_twin("plain"), pytest.raises(AssertionError, match="probabilities are stale"):
+    monkeypatch.setattr(crash.Arena, "updater", set_before_marking)
+    with pytest.raises(AssertionError, match="probabilities are stale"):
         crash.run(kills=0, interrupts=500, seed=0, roles=["updater"])
 
 

@@ -8,8 +8,6 @@ from alfbuf.errors import InvalidValueError, NotEnoughDataError
 from alfbuf.replay import SamplesPerInsert
 from tests.processes.children import Child, in_child
 
-pytestmark = pytest.mark.usefixtures("twin")
-
 
 def limited(ratio, min_size, tolerance):
     limiter = SamplesPerInsert(ratio, min_size, tolerance)

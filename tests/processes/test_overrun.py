@@ -32,11 +32,9 @@ from tests.processes.children import in_child
     ],
     ids=["uniform", "prioritized", "claimed", "through Python", "lz4", "zstd through Python"],
 )
-def test_no_sample_is_torn(twin, case):
-    assert (
-        overrun.run((2000 if len(case) < 4 else 600) if twin == "c" else 100, *case)
-        > overrun.LENGTH
-    )
+def test_no_sample_is_torn(case):
+    batches = 2000 if len(case) < 4 else 600
+    assert overrun.run(batches, *case) > overrun.LENGTH
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="there is no compiler")
@@ -51,7 +49,6 @@ def test_it_fails_without_the_recheck(tmp_path):
     subprocess.run([*compiler, *package.rglob("*.c"), "-o", native / "_host.so"], check=True)
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(Path(overrun.__file__).parents[1]), *sys.path]),
-        "ALFBUF_KERNELS": "c",
     }
     command = [sys.executable, "-m", "tests.overrun"]
     done = subprocess.run(
@@ -94,7 +91,7 @@ def test_threads_that_write_and_gather_large_rows_see_whole_ones(twin, two_threa
         assert [writer.result() for writer in writers] == [None, None]
 
 
-def test_threads_move_large_items_through_a_queue_once_and_in_order(twin):
+def test_threads_move_large_items_through_a_queue_once_and_in_order():
     items = Queue(ROW, 3)
 
     def produce(first):

@@ -43,7 +43,7 @@ def use_everything(leaves=1, **options):
     return replay, items, lock, event
 
 
-def test_dropping_a_buffer_frees_its_descriptors_and_mappings(twin, tmp_path):
+def test_dropping_a_buffer_frees_its_descriptors_and_mappings(tmp_path):
     def compare():
         gc.freeze()  # so that a collection is quick, and frees only what is made here
         before = held_by_this_process()
@@ -57,7 +57,7 @@ def test_dropping_a_buffer_frees_its_descriptors_and_mappings(twin, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["return", "exception", "kill"])
-def test_nothing_is_left_when_everyone_has_ended(twin, ending, tmp_path):
+def test_nothing_is_left_when_everyone_has_ended(ending, tmp_path):
     """The kernel frees nameless memory with its last user, so all of it must be nameless."""
     is_ready = shared_integers(1)
 
@@ -83,7 +83,7 @@ def test_nothing_is_left_when_everyone_has_ended(twin, ending, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_500_leaves_work_with_256_descriptors(twin):
+def test_500_leaves_work_with_256_descriptors():
     def live():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         replay, items, *_ = use_everything(500)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,13 +10,18 @@ import pytest
 import torch
 
 from alfbuf import DataBuffer, ReplayBuffer, RingBuffer, TensorSpec
-from alfbuf.engine import writing
 from alfbuf.replay import FrameStack, NStep, Prioritized
-from alfbuf.store import store
-from tests.conftest import use_twin
-from tests.processes.children import Child, die, holder, in_child, shared_integers
+from tests.processes.children import Child, die_on_writing_to, holder, in_child
 
 NUMBER, FLAG = TensorSpec((), torch.int64), TensorSpec((), torch.bool)
+
+
+# Processes share a buffer, which is always on the C engine.
+every_runner = pytest.mark.parametrize(
+    ("twin", "runner"),
+    [("c", "processes"), ("c", "threads"), ("plain", "threads")],
+    indirect=["twin"],
+)
 
 
 def run_together(runner, jobs):
@@ -27,7 +33,7 @@ def run_together(runner, jobs):
         return [job.result() for job in running]
 
 
-@pytest.mark.parametrize("runner", ["processes", "threads"])
+@every_runner
 def test_no_record_is_torn(twin, runner):
     # Over a megabyte, so that the copies give up the GIL.
     spec = {"first": TensorSpec((2**17,), torch.int64), "second": TensorSpec((9,), torch.int64)}
@@ -47,7 +53,7 @@ def test_no_record_is_torn(twin, runner):
     assert buffer.current_pos == 121
 
 
-@pytest.mark.parametrize("runner", ["processes", "threads"])
+@every_runner
 def test_writers_and_learners_each_use_every_feature(twin, runner):
     """An observation is 10 * episode + t. Episodes have 4 steps, each with a reward of 1."""
     buffer = ReplayBuffer(
@@ -86,7 +92,7 @@ def test_writers_and_learners_each_use_every_feature(twin, runner):
     assert torch.allclose(info.probabilities, (1 + info.positions % 5) / 120)
 
 
-def test_a_priority_set_in_one_process_steers_another(twin):
+def test_a_priority_set_in_one_process_steers_another():
     buffer = ReplayBuffer(NUMBER, 1, selector=Prioritized(eps=0), allow_multiprocess=True)
     buffer.extend([[10, 11, 12]])
     buffer.get_batch(1)
@@ -114,7 +120,7 @@ def test_a_private_buffer_stays_private_and_unlocked_in_a_child(twin):
     assert len(ring) == 0
 
 
-def test_others_go_on_when_a_process_dies_in_frozen(twin):
+def test_others_go_on_when_a_process_dies_in_frozen():
     ring = RingBuffer(NUMBER, 1, allow_multiprocess=True)
     with holder(ring.frozen()) as frozen, Child(ring.enqueue, [1]) as writer:
         writer.await_sleep()
@@ -123,34 +129,20 @@ def test_others_go_on_when_a_process_dies_in_frozen(twin):
     assert len(ring) == 1
 
 
-@pytest.mark.parametrize(
-    ("moment", "left"), [("in the copy", [[2], [2]]), ("in the commit", [[2, 3], [2, 3]])]
-)
-def test_a_writer_killed_at_a_chosen_moment(twin, moment, left):
-    """The writer is on the plain twin, where it can be stopped; the survivor is on either."""
-    ring = RingBuffer([NUMBER, NUMBER], 2, 2, allow_multiprocess=True)
-    ring.extend([[[1, 2]] * 2] * 2)
-    arrived = shared_integers(1)
-
-    def half_copy(rows, columns, inputs, chosen):
-        columns[0][rows], arrived[0] = 3, 1
-        die()
-
-    def half_commit(*journal):
-        ring.core_store.next[0], arrived[0] = 3, 1
-        die()
+@pytest.mark.parametrize(("moment", "left"), [("in the copy", [2]), ("in the commit", [2, 3])])
+def test_a_writer_killed_at_a_chosen_moment(moment, left):
+    envs = mmap.PAGESIZE // 2  # so that a number for each env takes four pages
+    ring = RingBuffer([NUMBER, NUMBER], envs, 2, allow_multiprocess=True)
+    ring.extend([np.tile([1, 2], (envs, 1))] * 2)
+    store = ring.core_store
+    half_written = {"in the copy": store.columns[1][:, 0], "in the commit": store.next}[moment]
 
     def write():
-        with use_twin("plain"):
-            ring._attach(ring.core_store)
-            if moment == "in the copy":
-                writing.scatter = half_copy
-            else:
-                store._apply_journal = half_commit
-            ring.enqueue([[3, 3], [3, 3]])
+        die_on_writing_to(half_written[envs // 2 :])
+        ring.enqueue([np.full(envs, 3)] * 2)
 
     with pytest.raises(EOFError):
         in_child(write)
-    assert arrived[0]
-    assert [leaf.tolist() for leaf in ring.dequeue(n=len(left[0]))] == [left, left]
+    assert half_written[0] == 3 != half_written[-1]
+    assert [leaf.tolist() for leaf in ring.dequeue(n=len(left))] == [[left] * envs] * 2
     assert len(ring) == 0

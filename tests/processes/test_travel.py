@@ -1,7 +1,6 @@
 """Buffers, locks and events on their way to other processes.
 
-A process that is not forked takes seconds to start, so each test sends all kinds at once. The
-parent is on the default twin and those children are on the plain one.
+A process that is not forked takes seconds to start, so each test sends all kinds at once.
 """
 
 import copy
@@ -23,9 +22,7 @@ NUMBER = TensorSpec((), torch.int64)
 
 
 @pytest.fixture(params=["fork", "spawn", "forkserver"])
-def context(request, monkeypatch):
-    if request.param == "spawn":  # a fork server would keep the setting for later tests
-        monkeypatch.setenv("ALFBUF_KERNELS", "plain")
+def context(request):
     before = multiprocessing.get_start_method(allow_none=True)
     yield multiprocessing.get_context(request.param)
     multiprocessing.set_start_method(before, force=True)  # spawning settles it

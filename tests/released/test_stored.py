@@ -99,7 +99,7 @@ def test_a_replay_buffer(twin, copy_of, layout, form, continues):
 
 
 @every_layout
-def test_a_folder_opens_through_the_constructor_and_again_later(twin, copy_of, layout):
+def test_a_folder_opens_through_the_constructor_and_again_later(copy_of, layout):
     folder = copy_of(layout) / "folder"
     story = stories.Story(layout).tell()
     for _ in range(2):
@@ -109,7 +109,7 @@ def test_a_folder_opens_through_the_constructor_and_again_later(twin, copy_of, l
         story.buffer = None
 
 
-def test_a_folder_whose_writer_was_killed_has_its_last_write(twin, copy_of):
+def test_a_folder_whose_writer_was_killed_has_its_last_write(copy_of):
     folder = copy_of("killed")
     assert np.fromfile(folder / "alfbuf.bin", np.int64, 1, offset=72) > 0  # the journal is pending
     story = reopened(folder, "next_step")

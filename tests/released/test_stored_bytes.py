@@ -47,7 +47,7 @@ def assert_draws(buffer, kept):
 
 
 @pytest.mark.parametrize("name", ["state_dict.pt", "buffer.safetensors", "folder"])
-def test_a_buffer(twin, home, name):
+def test_a_buffer(home, name):
     if name == "state_dict.pt":
         buffer = make_bytes.build()
         buffer.load_state_dict(torch.load(home / name, weights_only=True))
@@ -63,7 +63,7 @@ def test_a_buffer(twin, home, name):
 
 
 @pytest.mark.parametrize("has_restarted", [False, True])
-def test_a_folder_whose_writer_was_killed(twin, home, has_restarted):
+def test_a_folder_whose_writer_was_killed(home, has_restarted):
     """The write that was being published counts only if the kernel has lost no page since."""
     path = home / "killed"
     if not has_restarted:

@@ -126,6 +126,4 @@ def test_alfbuf_kernels(value):
     command = [sys.executable, "-m", "alfbuf", "info"]
     environment = os.environ | {"ALFBUF_KERNELS": value}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if "not built" in done.stderr:
-        pytest.skip("the C core is not built")
     assert done.stdout.split()[:2] == ["kernels", value], done.stderr

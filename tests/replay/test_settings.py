@@ -148,7 +148,7 @@ def test_an_assigned_setting_is_saved(route, tmp_path):
     assert_assigned(buffer)
 
 
-def test_an_assigned_setting_holds_in_every_process(twin):
+def test_an_assigned_setting_holds_in_every_process():
     buffer = assignable(allow_multiprocess=True)
     go = Event()
     with Child(lambda: (go.wait(), assert_assigned(buffer))) as worker:

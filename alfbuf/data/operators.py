@@ -23,6 +23,8 @@ import torch
 from alfbuf import nest
 from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.byte_specs import is_object
+from alfbuf.engine.device.batches import DeviceBatches
+from alfbuf.engine.device.constants import IN_COMPILED_GRAPH
 from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.errors import InvalidValueError, StructureError, UnsupportedError
 from alfbuf.nest.structure import Nest, describe_path, join_path
@@ -65,6 +67,10 @@ class Compilable:
             with torch.inference_mode(False):
                 self._order = torch.empty(1, dtype=torch.int64, device=buffer.device)
             torch._dynamo.mark_static_address(self._order)
+            assert isinstance(buffer, ReplayBuffer)
+            kind = buffer.core_sampler.kind(None, "cross", 0, None, fields)
+            assert isinstance(kind, DeviceBatches)
+            kind.rehearse()
             self._handle = number  # type: ignore[assignment]
         self._has_info = isinstance(buffer, ReplayBuffer)
         self._pipeline = buffer.core_pipeline if isinstance(buffer, ReplayBuffer) else None
@@ -264,7 +270,11 @@ def _run(function: Callable[..., Any], order: Any, handle: Any, *arguments: Any)
     # Setting the same priorities twice does no harm.
     if function is not _update_priority:
         refuse_backward_pass(function.__name__.removeprefix("_"))
-    return function(_buffers[int(handle)], *arguments)
+    token = IN_COMPILED_GRAPH.set(isinstance(handle, int))
+    try:
+        return function(_buffers[int(handle)], *arguments)
+    finally:
+        IN_COMPILED_GRAPH.reset(token)
 
 
 def _refuse_vmap(*arguments: Any) -> None:

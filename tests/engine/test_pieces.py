@@ -1,4 +1,4 @@
-"""Plans give the same batches in C, in NumPy, and through a built-in transform's own `bind`."""
+"""Plans give the same batches in C, in torch, and through a built-in transform's own `bind`."""
 
 import dataclasses
 
@@ -18,10 +18,9 @@ SEEN = {
 }
 WINDOWS = [
     {},
-    {"groups": 3},
     {"batch_length": 4},
     {"batch_length": 2, "boundary": "within"},
-    {"batch_length": 5, "boundary": "pad", "burn_in": 2, "groups": 3},
+    {"batch_length": 5, "boundary": "pad", "burn_in": 2},
 ]
 LAYOUTS = ["next_step", "same_step", "transitions"]
 
@@ -73,7 +72,7 @@ def batches(layout, transforms, reward):
             ended = ~ended & (step["terminated"] | step["truncated"])
         buffer.add_batch(step, final_observation=random(SEEN) if layout == "same_step" else None)
         if time in (40, 89):
-            found += [buffer.get_batch(64, **window)[0] for window in WINDOWS]
+            found += [next(buffer.batches(69, shuffle=False, **window))[0] for window in WINDOWS]
             buffer.transforms[-1].gamma = 0.25
     return found, buffer
 

@@ -1,13 +1,16 @@
 """What is particular to buffers on a GPU: faults, graphs, streams and compiling."""
 
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from alfbuf import ReplayBuffer, TensorSpec, errors, nest
-from alfbuf.data import compilable
+from alfbuf import DataBuffer, ReplayBuffer, TensorSpec, errors, nest
+from alfbuf.data import compilable, operators
 from alfbuf.replay import (
     Chunk,
     EpisodeReturn,
@@ -272,6 +275,101 @@ def test_parts_that_need_the_host_are_refused_without_sync_and_work_with_it(plac
     buffer = prioritized(place, **parts)
     buffer.add_batch(step(place))
     assert {*buffer.get_batch(2)[0]["observation"].tolist()} <= {1, 2}
+
+
+def test_a_graph_that_was_captured_before_a_load_starts_new_episodes_after_it(place):
+    buffer = prioritized(place, episodes="next_step", sync=False, transforms=[NStep(2, 1)])
+    record = step(place)
+    buffer.add_batch(record)
+    with place.capture() as graph:
+        buffer.add_batch(record)
+    graph.replay()
+    state = buffer.state_dict()
+    for goes_on, begins in ((False, [0, 2]), (True, [0])):
+        buffer.load_state_dict(state)
+        if goes_on:
+            buffer.continue_episodes()
+        graph.replay()
+        graph.replay()
+        assert buffer.list_episodes([0]).begins.tolist() == begins
+        anchors = {*buffer.get_batch(50)[1].positions.tolist()}
+        assert anchors == ({0, 1} if goes_on else {0})
+
+
+def test_a_data_buffer_is_captured_too(place):
+    items = DataBuffer(NUMBER, 4, place.device)
+    values = torch.arange(2, device=place.device)
+    with place.capture() as graph:
+        items.add_batch(values)
+        drawn = items.get_batch(100)
+    assert len(items) == 0
+    for replay in range(1, 4):
+        graph.replay()
+        values += 2
+        assert {*drawn.tolist()} == {*range(max(2 * replay - 4, 0), 2 * replay)}
+
+
+def test_an_info_that_is_read_late_describes_its_own_batch(place):
+    early, late = (prioritized(place, episodes="no_final") for _ in range(2))
+    infos = []
+    for buffer in (early, late):
+        buffer.add_batch(step(place), priorities=[1, 3])
+        infos.append(buffer.get_batch(20)[1])
+    wanted = dataclasses.asdict(infos[0])
+    late.selector.beta = 0
+    late.end_episodes()
+    for _ in range(9):
+        late.add_batch(step(place, terminated=[True, True]))
+    late.get_batch(20)
+    torch.testing.assert_close(dataclasses.asdict(infos[1]), wanted)
+
+
+@pytest.mark.parametrize("change", ["overwritten", "edited handles", "removed"])
+def test_an_update_of_the_last_batch_looks_again_if_anything_changed(place, change):
+    buffer = ReplayBuffer(NUMBER, 1, 2, selector=Prioritized(1, 1, 0), device=place.device)
+    buffer.add(0, priorities=1)
+    buffer.add(1, priorities=0)
+    _, info = buffer.get_batch(1)
+    if change == "overwritten":
+        buffer.add(2, priorities=1)
+    elif change == "removed":
+        buffer.remove_up_to(1)
+    else:
+        info.positions.add_(1)
+    buffer.update_priority(info.env_ids, info.positions, [7])
+    wanted = {"overwritten": [1, 0], "edited handles": [1, 7], "removed": [0, 0]}[change]
+    state = buffer.state_dict()
+    assert state["state|priorities"].tolist() == [wanted]
+    assert state["state|largest_priority"] == max(*wanted, 1)
+
+
+def test_a_shallow_copy_shares_the_index(place):
+    buffer = prioritized(place)
+    copy.copy(buffer).add_batch(step(place))
+    assert {*buffer.get_batch(50)[0]["observation"].tolist()} == {1, 2}
+
+
+def test_no_tensor_outlives_a_compiled_call():
+    """Before it captures a graph, torch.compile runs it with memory that it then takes back."""
+
+    class Results(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if torch.is_tensor(result) and not (function.is_view or function._schema.is_mutable):
+                made.append(StorageWeakRef(result.untyped_storage()))
+            return result
+
+    made = []
+    with use_place("emulated") as place:
+        transforms = [FrameStack("observation", 2), NStep(2, 0.9)]
+        parts = {"selector": Recent(2, 0.5, Prioritized()), "transforms": transforms}
+        buffer, record = prioritized(place, episodes="no_final", sync=False, **parts), step(place)
+        view = compilable(buffer)
+        run = operators._run
+        with Results():
+            run(operators._add_batch, None, view._handle, nest.flatten(record), None, [], None)
+            run(operators._get_batch, None, view._handle, view._outline, 5, 2, "pad", 1, 2)
+    assert len(made) > 50 and all(storage.expired() for storage in made)
 
 
 def test_a_graph_outlives_a_move_that_moves_nothing(place):

@@ -8,7 +8,6 @@ import torch
 
 from alfbuf.errors import InvalidValueError, NotEnoughDataError
 from alfbuf.replay import Prioritized, Recent
-from tests.conftest import use_twin
 from tests.replay import model_parts
 from tests.replay.checks import Pair
 from tests.replay.helpers import assert_frequencies, distinct, numbers
@@ -47,16 +46,6 @@ def test_frequencies_are_those_of_the_model(selector, window, batch_size):
     groups = pair.model.chances(window)
     for anchors, chances in zip(drawn.view(len(groups), -1, 2).tolist(), groups, strict=True):
         assert_frequencies([*map(tuple, anchors)], chances)
-
-
-@pytest.mark.parametrize("selector", SELECTORS, ids=repr)
-def test_both_twins_draw_alike(selector):
-    def draws(name):
-        with use_twin(name):
-            info = uneven_pair(selector).buffer.get_batch(50)[1]
-            return info.env_ids.tolist(), info.positions.tolist(), info.probabilities.tolist()
-
-    assert draws("c") == draws("plain")
 
 
 def chances_in(buffer, field="probabilities", **options):

@@ -35,6 +35,19 @@ class DeviceBatches(Batches):
         except torch.OutOfMemoryError as error:
             raise self._too_large(size, error) from None
 
+    def rehearse(self) -> None:
+        """Makes the constants that follow settings, by a draw that changes nothing."""
+
+        def draw(_: Call) -> None:
+            state = self.engine.state
+            unheard = Call(state.all_clear.clone().unbind(), is_deferred=True, is_captured=False)
+            generator = state.generator.words.clone()
+            sample = self.engine.begin_sample(unheard, self.plan, 1)
+            state.generator.words.copy_(generator)
+            sample.read(sample.info((1,), self.time), (1, *self.time))
+
+        self.engine.run(draw)
+
     def at(self, env_ids: Array, positions: Array) -> Outcome:
         if not len(env_ids):
             return self._empty()

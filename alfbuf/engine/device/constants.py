@@ -1,5 +1,6 @@
 """Small tensors that calls need again and again, so that no call has to make them."""
 
+import contextvars
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -9,6 +10,9 @@ from alfbuf.engine.plan import Setting
 from alfbuf.errors import UnsupportedError
 from alfbuf.store import tensors
 from alfbuf.system.streams import Streams
+
+# Before torch.compile captures a graph, it runs it once with memory that no tensor may outlive.
+IN_COMPILED_GRAPH = contextvars.ContextVar("in_compiled_graph", default=False)
 
 
 class Constants:
@@ -103,6 +107,10 @@ class Constants:
     def followers_of(self, setting: Setting) -> list[Callable[[], object]]:
         return self._followers.get((id(setting.owner), setting.name), [])
 
+    def may_keep(self) -> bool:
+        """Whether a tensor that this call makes can serve later calls."""
+        return not (self._streams.is_capturing() or IN_COMPILED_GRAPH.get())
+
     def _following(
         self, setting: Setting, name: Hashable, current: Callable[[], torch.Tensor]
     ) -> torch.Tensor:
@@ -119,7 +127,7 @@ class Constants:
         if key in self._tensors:
             return self._tensors[key]
         tensor = make()
-        if not self._streams.is_capturing():  # or it would get its values only from a replay
+        if self.may_keep():
             self._tensors[key] = tensor
         return tensor
 

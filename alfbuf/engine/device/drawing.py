@@ -66,6 +66,9 @@ class WholeIntervals:
     def draw(self, numbers: torch.Tensor) -> Found:
         groups, envs = self._running.shape
         ranks = randomness.below(numbers[0], self._limits)
+        if envs == 1:
+            positions = ranks + self._to_position
+            return Found(self._index.rows_in(self._index.cursors, positions), positions)
         env_ids = torch.searchsorted(self._all_but_last, ranks, right=True)
         positions = ranks + self._to_position.gather(1, env_ids)
         if groups > 1:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, TypeVarTuple
+from typing import Any, Generic, NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 import torch
@@ -30,12 +30,13 @@ from alfbuf.system.signals import run_uninterrupted
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 
-class _Kept(NamedTuple):
+class _Kept(NamedTuple, Generic[Value]):
     """Something that holds until the index changes, or the stream does."""
 
-    value: Any
+    value: Value
     changes: int
     stream: int
 
@@ -59,8 +60,8 @@ class DeviceEngine(Engine):
         self._names = [describe_path(path) for path in store.record.paths]
         self._own_memory = {column.untyped_storage().data_ptr() for column in store.flat_columns}
         self._own_memory.discard(0)  # as on "meta"
-        self._last_selection: _Kept | None = None
-        self._last_info: _Kept | None = None
+        self._last_selection: _Kept[tuple[Plan, Selection]] | None = None
+        self._last_info: _Kept[Info] | None = None
         if self.state.priorities:
             for setting in needs.weighting or ():
                 self.state.constants.follow(setting, self.state.priorities.weigh_all)
@@ -150,7 +151,7 @@ class DeviceEngine(Engine):
 
     def select(self, call: Call, plan: Plan) -> Selection:
         """The valid anchors now. Those of a buffer that only serves samples are found once."""
-        last: tuple[Plan, Selection] | None = self._recall(self._last_selection)
+        last = self._recall(self._last_selection)
         if last and last[0] is plan:
             return last[1]
         state = self.state
@@ -206,12 +207,16 @@ class DeviceEngine(Engine):
         handles = np.stack([env_ids, positions]).reshape(2, groups, -1)
         return Given(*tensors.upload(handles, torch.int64, self.store.device))
 
-    def _keep(self, value: Any) -> _Kept:
+    def _keep(self, value: Value) -> _Kept[Value] | None:
+        if not self.state.constants.may_keep():
+            return None
         return _Kept(value, self.host_copy.changes, self._link.streams.current)
 
-    def _recall(self, kept: _Kept | None) -> Any:
-        is_current = kept is not None and kept[1:] == self._keep(None)[1:]
-        return kept.value if kept and is_current and not self.host_copy.was_captured else None
+    def _recall(self, kept: _Kept[Value] | None) -> Value | None:
+        if kept is None or self.host_copy.was_captured:  # A replay may have changed the index.
+            return None
+        is_same_stream = kept.stream == self._link.streams.current
+        return kept.value if kept.changes == self.host_copy.changes and is_same_stream else None
 
     def _is_usual(self, final: Any, priorities: Any) -> bool:
         """False if the host has to refuse these, or to pick final observations out of a list."""
@@ -376,7 +381,7 @@ class DeviceEngine(Engine):
         table = self.state.priorities
         assert table
         inputs = Inputs(call, self.store.device)
-        info: Info | None = self._recall(self._last_info)
+        info = self._recall(self._last_info)
         is_stored = None
         if info and info.gave(env_ids, positions):
             values = inputs.priorities(priorities, tuple(env_ids.shape))

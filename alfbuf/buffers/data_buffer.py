@@ -119,7 +119,7 @@ class DataBuffer(RingBuffer):
         """
         batch_size, kind = as_count("batch_size", batch_size), self._kind(as_fields(fields))
         with self.core_store.still():
-            outcomes = Pass(self.core_store, kind.plan.rule, shuffle).batches(kind, batch_size)
+            outcomes = Pass(kind, shuffle).batches(batch_size)
         return (self._deliver(kind.plan.record, outcome[1]) for outcome in outcomes)
 
     def _items_at(self, positions: Array, fields: Fields) -> Nest:

@@ -13,6 +13,7 @@ from alfbuf.byte_specs import is_object
 from alfbuf.engine import interface as words
 from alfbuf.engine import plan, writing
 from alfbuf.engine.interface import BUSY, DONE, Engine, Program
+from alfbuf.engine.native.host import HostEngine
 from alfbuf.engine.reading import OverrunError, Reading
 from alfbuf.errors import InvalidValueError, NoSpaceError
 from alfbuf.specs import TensorSpec
@@ -44,6 +45,10 @@ class ByteEngine(Engine):
     @property
     def fixed(self) -> Engine:
         return self._fixed
+
+    @property
+    def driver(self) -> HostEngine:
+        return self._fixed.driver
 
     def draw(self, program: Program, picks: Array, mode: int) -> int:
         return self._fixed.draw(program, picks, mode)

@@ -7,7 +7,7 @@ import math
 import time
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from alfbuf.store.store import Store
 from alfbuf.store.tensors import blanks_for
 from alfbuf.system import lock
 from alfbuf.system.memory import Array
+
+if TYPE_CHECKING:
+    from alfbuf.engine.native.host import HostEngine
 
 # What a call returns; with any but DONE, it has stored nothing. REFUSED: Python has to convert the
 # inputs, or to say what is wrong. BUSY: the lock, or a copy by someone else, is in the way. FULL
@@ -123,6 +126,11 @@ class Engine(abc.ABC):
     def fixed(self) -> "Engine":
         """The engine that reads fields of no fixed size as their handles."""
         return self
+
+    @property
+    @abc.abstractmethod
+    def driver(self) -> "HostEngine":
+        """The C over the store's index on the host, which taking the lock brings up to date."""
 
     @property
     def own_bytes(self) -> int:

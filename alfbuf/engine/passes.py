@@ -1,36 +1,14 @@
-"""One pass over the valid anchors, in an order that takes no memory to remember."""
+"""One pass over the valid anchors. passes.c says in which order they come."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from alfbuf.engine import anchors, randomness
+from alfbuf.engine import randomness
+from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.batches import Batches, Outcome
-from alfbuf.engine.plan import Rule
-from alfbuf.store.checksums import scramble
-from alfbuf.store.index import Runs
-from alfbuf.store.store import Store
+from alfbuf.engine.native.words import Words
 from alfbuf.system.memory import Array
-
-_BLOCK = 2**14
-_ROUNDS, _FEWEST_BITS = 4, 10
-
-
-def shuffled(count: int, key: Array) -> Iterator[Array]:
-    """The numbers below `count`, each once, a block at a time.
-
-    A Feistel network permutes all numbers of so many bits, and those that are too large are
-    left out.
-    """
-    bits = max((count - 1).bit_length(), _FEWEST_BITS)
-    for first in range(0, 2**bits, _BLOCK):
-        numbers = np.arange(first, min(first + _BLOCK, 2**bits), dtype=np.uint64)
-        for turn, salt in enumerate(randomness.subkey(key, np.arange(_ROUNDS, dtype=np.int64))):
-            width = (bits + turn % 2) // 2
-            low, high = numbers & np.uint64(2**width - 1), numbers >> np.uint64(width)
-            high ^= scramble(low + salt) >> np.uint64(64 - bits + width)
-            numbers = low << np.uint64(bits - width) | high
-        yield numbers[numbers < count].view(np.int64)
 
 
 class Pass:
@@ -43,39 +21,50 @@ class Pass:
     """
 
     def __init__(
-        self, store: Store, rule: Rule, shuffle: bool, runs: tuple[Array, ...] | None = None
+        self, kind: Batches, shuffle: bool, runs: tuple[Array, Array, Array] | None = None
     ) -> None:
-        self._store, self._rule = store, rule
-        runs = runs or (np.arange(store.envs, dtype=np.int64), store.oldest, store.next)
-        self._env_ids: Array = runs[0]
-        low, high = (bound[self._env_ids] for bound in anchors.interval(store, rule))
-        self._runs = Runs(np.maximum(low, runs[1]), np.minimum(high, runs[2]))
-        size = self._runs.size
-        self._blocks = (
-            np.arange(at, min(at + _BLOCK, size), dtype=np.int64) for at in range(0, size, _BLOCK)
-        )
-        if shuffle:
-            self._blocks = shuffled(size, randomness.next_call(store))  # type: ignore[assignment]
-        self._waiting = np.empty((2, 0), np.int64)
+        store = kind.engine.store
+        self._kind = kind
+        self._lock = store.lock
+        self._driver = kind.engine.driver
+        self._anchors = ValidAnchors(kind.engine, kind.plan.rule)
 
-    def batches(self, kind: Batches, size: int, drop_last: bool = False) -> Iterator[Outcome]:
+        env_ids, firsts, stops = runs or (np.arange(store.envs), store.oldest, store.next)
+        low, high = self._anchors.intervals()
+        firsts = np.maximum(low[env_ids], firsts)
+        lengths = np.maximum(np.minimum(high[env_ids], stops) - firsts, 0)
+        self._rows = int(lengths.sum())
+        key = randomness.next_key(kind.engine) if shuffle else 0
+        first_numbers = np.append(0, lengths.cumsum())
+        arrays = [np.array(each, np.int64) for each in (env_ids, firsts, first_numbers)]
+        self._words = Words()
+        self._state = self._words.pack(bool(shuffle), key, len(env_ids), *arrays, 0)
+
+    def batches(self, size: int, drop_last: bool = False) -> Iterator[Outcome]:
         """Only the last batch can be short."""
-        while (handles := self._coming(size)).shape[1] >= (size if drop_last else 1):
-            outcome = kind.at(handles[0], handles[1])
+        env_ids, positions = self._next(size)
+        while len(env_ids) >= (size if drop_last else 1):
+            outcome = self._kind.at(env_ids, positions)
             if outcome[0]:
-                self._waiting = self._valid(self._waiting)
+                env_ids, positions = self._replace_invalid(env_ids, positions)
                 continue
-            self._waiting = self._waiting[:, size:]
             yield outcome
+            env_ids, positions = self._next(size)
 
-    def _coming(self, count: int) -> Array:
-        """The env ids and positions of the next anchors, ``[2, at most count]``."""
-        while self._waiting.shape[1] < count and (numbers := next(self._blocks, None)) is not None:
-            runs, positions = self._runs.at(numbers)
-            block = self._valid(np.stack([self._env_ids[runs], positions]))
-            self._waiting = np.concatenate([self._waiting, block], 1)
-        return self._waiting[:, :count]
+    def _next(self, wanted: int) -> tuple[Array, Array]:
+        """The env ids and positions of the next anchors. There are fewer only at the end."""
+        room = min(wanted, self._rows)
+        env_ids = np.empty(room, np.int64)
+        positions = np.empty(room, np.int64)
+        with self._lock:
+            count = self._driver.continue_pass(
+                self._anchors.rule_words, self._state, env_ids, positions
+            )
+        return env_ids[:count], positions[:count]
 
-    def _valid(self, handles: Array) -> Array:
-        with self._store.lock:
-            return handles[:, anchors.are_valid(self._store, self._rule, handles[0], handles[1])]
+    def _replace_invalid(self, env_ids: Array, positions: Array) -> tuple[Array, Array]:
+        with self._lock:
+            is_valid = self._anchors.holds(env_ids, positions)
+        more_ids, more_positions = self._next(int((~is_valid).sum()))
+        env_ids = np.concatenate([env_ids[is_valid], more_ids])
+        return env_ids, np.concatenate([positions[is_valid], more_positions])

@@ -66,6 +66,7 @@ class Rule(NamedTuple):
         is_within: whether the rows `behind` and `ahead` must be in one episode.
         must_be_step: whether a final row is barred.
         newest: if not 0, only that many of each env's newest rows count.
+        must_be_first: whether only the first row of an episode counts. No plan sets it.
     """
 
     behind: int = 0
@@ -75,6 +76,7 @@ class Rule(NamedTuple):
     is_within: bool = False
     must_be_step: bool = False
     newest: int = 0
+    must_be_first: bool = False
 
     @classmethod
     def of(cls, window: Window, before: int, after: int) -> "Rule":
@@ -142,10 +144,13 @@ class Choice(NamedTuple):
     Attributes:
         beta: the exponent of the importance weights. With it, draws go by the engine's weighting.
         shares: taken out of the batch one after another.
+        first_undrawn: if new rows come first, the name of the state's array that holds each env's
+            first position that was not given yet.
     """
 
     beta: Setting | None = None
     shares: tuple[Share, ...] = ()
+    first_undrawn: str | None = None
 
 
 class Relabelling(NamedTuple):

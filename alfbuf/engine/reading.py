@@ -1,6 +1,6 @@
 """Working out the nodes of a plan with offsets in NumPy, for outputs that pass through users' code.
 
-It also serves the array engine. device/reading.py and pieces.h say the same.
+device/reading.py and pieces.h say the same.
 """
 
 import functools
@@ -13,11 +13,11 @@ import torch
 from alfbuf.byte_specs import is_object
 from alfbuf.engine import interface as words
 from alfbuf.engine import plan, randomness
-from alfbuf.engine.spans import choose_goals
 from alfbuf.errors import InvalidValueError
 from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
 from alfbuf.store.inputs import as_values, widen_bfloat16
+from alfbuf.store.selection import select
 from alfbuf.system.memory import Array
 
 T = TypeVar("T")
@@ -135,8 +135,9 @@ class Reading:
 
     def choose_goals(self, rule: plan.Relabelling) -> None:
         """For a relabelling that is not in the plan."""
-        windows = self.spans.reshape(len(self.picks), -1, words.SPAN_WORDS)
-        choose_goals(rule, self.picks[:, words.SEED], windows, self.window)
+        driver = self.engine.driver
+        goals_only = plan.Plan(select(driver.store.record), [], self.window, relabelling=rule)
+        driver.choose_goals(driver.prepare(goals_only), self.picks, self.spans)
         self._marks, self._to_goal = self.spans.T[[words.MARKS, words.TO_GOAL]]
         if rule.refuses_terminated:
             self.refuse_terminated()

@@ -7,10 +7,11 @@ import torch
 
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.ring_buffer import RingBuffer
-from alfbuf.engine import anchors, randomness
 from alfbuf.engine import interface as words
+from alfbuf.engine import randomness
+from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.batches import Batches, Outcome, reshaped
-from alfbuf.engine.plan import Rule
+from alfbuf.engine.plan import UNBOUNDED, Rule
 from alfbuf.errors import NotEnoughDataError, OutOfRangeError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo, info_of
@@ -94,18 +95,23 @@ class EpisodicBuffer(RingBuffer):
         first_steps = self.core_sampler.kind(None, "cross", 0, groups, fields, is_drawn=False)
         first_steps.require_memory(size)
         count = first_steps.plan.groups
+        # The first step of each episode that is closed, and stored from its start.
+        rule = Rule(
+            before=UNBOUNDED,
+            after=UNBOUNDED,
+            must_be_step=store.index.final_rows,
+            must_be_first=True,
+        )
         with store.still():
-            found = stored_episodes(store, np.arange(store.envs, dtype=np.int64))
-            found = found.only(found.is_whole & found.extent.is_closed)
-            counts = np.bincount(found.env_ids // (store.envs // count), minlength=count)[:, None]
+            firsts = ValidAnchors(self.core_engine, rule)
+            counts = firsts.counts().reshape(count, -1).sum(1, keepdims=True)
             if not counts.all():
                 where = "" if groups is None else f" in group {counts.argmin()}"
                 raise NotEnoughDataError(f"no episode{where} is both closed and stored whole")
-            rng = randomness.numpy_generator(randomness.next_call(store)[0])
+            rng = randomness.numpy_generator(randomness.next_key(self.core_engine))
             drawn = counts.cumsum(0) - counts + rng.integers(counts, size=(count, size))
-            kind, outcome = self._read_episodes(
-                self.core_pipeline, found.only(drawn.ravel()), fields
-            )
+            found = Stored.holding(store, *firsts.at(drawn.ravel()))
+            kind, outcome = self._read_episodes(self.core_pipeline, found, fields)
         outcome[2].view(np.float64)[:, words.CHANCE] = 1 / counts.repeat(size)
         return self._hand_over(kind, reshaped(outcome, (size,) if groups is None else drawn.shape))
 
@@ -166,7 +172,8 @@ class EpisodicBuffer(RingBuffer):
         )
         status, leaves, picks, spans = kind.at(found.env_ids, found.firsts)
         picks.view(np.float64)[:, words.CHANCE] = 1
-        low, high = anchors.interval(store, pipeline.plan(store.envs, store.max_length).rule)
+        rule_of_steps = pipeline.plan(store.envs, store.max_length).rule
+        low, high = ValidAnchors(self.core_engine, rule_of_steps).intervals()
         env_ids, positions = spans[..., words.ENV], spans[..., words.POSITION]
         lacks_reach = (positions < low[env_ids]) | (positions >= high[env_ids])
         spans[..., words.MARKS] &= ~(lacks_reach * words.IS_LEARNED)

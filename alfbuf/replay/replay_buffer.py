@@ -9,6 +9,7 @@ import torch
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.ring_buffer import DEFAULT_LENGTH, Device, PathLike
 from alfbuf.buffers.writes import Write, attempts
+from alfbuf.engine.anchors import spans_of_all_rows
 from alfbuf.engine.batches import reshaped
 from alfbuf.engine.interface import (
     BUSY,
@@ -23,7 +24,6 @@ from alfbuf.engine.interface import (
     extents_of,
 )
 from alfbuf.engine.passes import Pass
-from alfbuf.engine.spans import spans_of_all_rows
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError, WaitTimeoutError
 from alfbuf.formats import folder
 from alfbuf.nest.records import from_config
@@ -305,7 +305,7 @@ class ReplayBuffer(EpisodicBuffer):
         self.core_settings.refresh()
         with store.still():
             runs = None if episodes is None else runs_of(store, episodes)
-            outcomes = Pass(store, kind.plan.rule, shuffle, runs).batches(kind, size, drop_last)
+            outcomes = Pass(kind, shuffle, runs).batches(size, drop_last)
         return (self._hand_over(kind, outcome) for outcome in outcomes)
 
     def can_sample(
@@ -350,7 +350,7 @@ class ReplayBuffer(EpisodicBuffer):
         """
         chosen = select(self.core_store.record, fields)
         with self.core_store.still():
-            picks, spans, positions, is_real = spans_of_all_rows(self.core_store)
+            picks, spans, positions, is_real = spans_of_all_rows(self.core_engine)
             env_ids = np.arange(self.core_store.envs, dtype=np.int64)
             leaves = self._read(env_ids, positions, chosen.leaves)
         leaves = [assign(leaf, ~is_real, None) for leaf in leaves]

@@ -1,6 +1,5 @@
 """One process's way of drawing batches from a replay buffer."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 
 from alfbuf.engine import batches_for
 from alfbuf.engine import interface as words
-from alfbuf.engine.anchors import are_valid
+from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.batches import Batches, Outcome
 from alfbuf.engine.device.batches import DeviceBatches
 from alfbuf.engine.interface import BUSY, COUNTED, DONE, EMPTY, HELD_BACK, LIMITED, REFUSED, Engine
@@ -18,7 +17,7 @@ from alfbuf.engine.transfers import FrameTransfers, frames_of
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError, WaitTimeoutError
 from alfbuf.replay.batch_info import BatchInfo, info_of, info_on_device
 from alfbuf.replay.pipeline import Pipeline
-from alfbuf.replay.selectors.online import Online, sample_online
+from alfbuf.replay.selectors.online import Online
 from alfbuf.replay.selectors.own import OwnDraws
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.store.live import STOPS
@@ -40,8 +39,6 @@ class Sampler:
         self._engine, self._pipeline, self._selector = engine, pipeline, selector
         self._own = None if selector.choice() else OwnDraws(engine, selector)
         self._sample: Callable[..., int] = self._own.sample if self._own else engine.sample
-        if isinstance(selector, Online):
-            self._sample = functools.partial(sample_online, engine)
         self._mode = LIMITED | COUNTED if engine.pace else 0
         self._pins = output.type == "cuda"
         self._uses_gpu = self._pins or not engine.store.on_host
@@ -111,7 +108,7 @@ class Sampler:
             with store.lock:
                 store.find_stored(env_ids, positions, may_be_gone=False)
                 store.refuse_dropped(env_ids, positions)
-                is_valid = are_valid(store, kind.plan.rule, env_ids, positions)
+                is_valid = ValidAnchors(self._engine, kind.plan.rule).holds(env_ids, positions)
                 if not is_valid.all():
                     raise self._no_anchor(kind, env_ids[~is_valid][0], positions[~is_valid][0])
         return outcome
@@ -185,7 +182,7 @@ class Sampler:
                     "'cross' window of more than one row can begin there"
                 )
         nearby = position + np.arange(-_NEARBY, _NEARBY, dtype=np.int64)
-        valid = nearby[are_valid(store, rule, np.full_like(nearby, env), nearby)]
+        valid = nearby[ValidAnchors(self._engine, rule).holds(np.full_like(nearby, env), nearby)]
         if len(valid):
             reason += (
                 f". The nearest valid anchor is position {valid[abs(valid - position).argmin()]}"

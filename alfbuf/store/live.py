@@ -14,12 +14,12 @@ from alfbuf.system import lock
 from alfbuf.system.memory import Array
 
 # Processes can share a buffer only if they agree on this. Raise it with any change to this file.
-LIVE_VERSION = 2
+LIVE_VERSION = 3
 
 # The signals, by their indices.
 STOPS = 0  # counts stops and revivals, so it is odd while the buffer is stopped
 SHUT = 1  # whether a queue is closed
-LOADS = 2  # counts loads and drops, after which no cache holds
+LOADS = 2  # counts loads, after which no cache holds
 TICKETS_IN_USE = 3  # a bit for each
 NEWEST_CLAIM = 4  # its serial number
 TICKETS_WITHHELD = 5  # how many of the next long copies get no ticket
@@ -35,7 +35,9 @@ _AGREED = 8  # how many settings the users of a folder can agree on
 
 FANOUT = 8  # of the sum trees
 WEIGHTED_VIEWS = 4  # how many windows keep their tree under priorities
+COUNTING_VIEWS = 8  # how many views each process keeps for draws that need no priorities
 VIEW_HEADER = 16  # int64 words
+LOGGED_DROPS = 256  # a view that has missed more of them is built anew
 
 
 def tree_levels(max_length: int) -> list[int]:
@@ -66,6 +68,8 @@ def _sizes(schema: Schema) -> dict[str, int]:
     sizes["tickets"] = TICKETS * _TICKET_BYTES // 8
     sizes |= dict.fromkeys(["horizon", "edits", "claims", "reserved"], schema.envs)
     sizes |= dict.fromkeys(["writers", "doubts", "stalls"], schema.envs)
+    if schema.endings:
+        sizes["drop_log"] = 1 + 3 * LOGGED_DROPS
     if schema.is_weighted:
         sizes |= {"weighting": 3, "views": WEIGHTED_VIEWS * view_words(schema)}
         sizes["weights"] = schema.envs * (schema.max_length + -schema.max_length % FANOUT)
@@ -122,6 +126,15 @@ class Live:
         """Under the lock, before stored rows change: tells those who read them without it."""
         self.edits[env_ids] += 1
         lock.fence()
+
+    def log_drops(self, env_ids: Array, begins: Array, stops: Array) -> None:
+        """Under the lock, before episodes are dropped: tells the views where to look."""
+        log = self.arrays["drop_log"]
+        entries = log[1:][: 3 * LOGGED_DROPS].reshape(LOGGED_DROPS, 3)
+        numbers = log[0] + np.arange(len(env_ids), dtype=np.int64)
+        # The count comes first. If the caller dies, a stale entry bars only what is dropped.
+        log[0] += len(env_ids)
+        entries[numbers % LOGGED_DROPS] = np.stack([env_ids, begins, stops], axis=1)
 
     def copiers(self) -> list[int]:
         """The ids of the living threads that are copying outside the lock."""

@@ -302,8 +302,9 @@ class Store:
     def drop_episodes(self, env_ids: Array, positions: Array) -> None:
         """Under the lock, for stored rows."""
         self._announce_drops(env_ids)
-        numbers = self.index.extent(env_ids, positions).number
-        self.index.starts[env_ids, numbers % self.max_length] |= DROPPED
+        episodes = self.index.extent(env_ids, positions)
+        self.live.log_drops(env_ids, episodes.begin, episodes.stop)
+        self.index.starts[env_ids, episodes.number % self.max_length] |= DROPPED
         self.publish()
 
     def drop_emptied_episodes(self, env_ids: Array, positions: Array) -> None:
@@ -321,7 +322,8 @@ class Store:
         """Every cache and reader is told before a drop's bit is set."""
         self.lock.notify()
         self.live.signals[HAS_DROPS] = True
-        self.live.signals[LOADS] += 1
+        if self.link:  # which then sends the whole index to the device
+            self.live.signals[LOADS] += 1
         self.live.note_edits(env_ids)
 
     def refuse_dropped(self, env_ids: Array, positions: Array) -> None:

@@ -7,12 +7,23 @@ import torch
 from alfbuf import ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.engine import randomness
 from alfbuf.replay import Prioritized
+from alfbuf.store.store import KEY
+
+
+def splitmix64(state, number):
+    word = (state + (number + 1) * 0x9E3779B97F4A7C15) % 2**64
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64
+    return word ^ word >> 31
 
 
 def test_the_generator_is_splitmix64():
     # The first outputs of the reference implementation, from the state 1234567.
-    found = randomness.subkey(np.uint64(1234567), np.arange(3)).tolist()
-    assert found == [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    outputs = [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    buffer = ReplayBuffer(TensorSpec(()), 1, 1)
+    buffer.core_store.state["generator"][KEY] = 1234567, 0
+    keys = [randomness.next_key(buffer.core_engine) % 2**64 for _ in outputs]
+    assert keys == [splitmix64(output, -1) for output in outputs]
 
 
 @pytest.mark.parametrize("alpha", [0, 0.01, 0.6, 1, 2.5, 40])

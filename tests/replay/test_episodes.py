@@ -12,7 +12,6 @@ import torch
 
 import alfbuf
 from alfbuf import ReplayBuffer, TensorSpec, errors
-from alfbuf.engine.passes import shuffled
 from alfbuf.replay import Chunk, FrameStack, Map, NStep, Online, Prioritized, Recent
 from alfbuf.replay.episodes import LAYOUTS
 from tests.faults import helpers
@@ -57,11 +56,17 @@ def test_a_pass_can_keep_to_some_episodes_and_drop_its_short_batch():
     assert len(seen_in_a_pass(buffer, drop_last=True)) == 8
 
 
+def order_of_a_pass(buffer):
+    return next(buffer.batches(len(buffer)))[1].positions.numpy()
+
+
 def test_every_order_of_a_pass_is_equally_likely():
-    keys = np.arange(3000, dtype=np.uint64)[:, None] * np.uint64(77_777_777)
-    orders = [tuple(np.concatenate([*shuffled(4, key)]).tolist()) for key in keys]
+    buffer = ReplayBuffer(NUMBER, 1, 70_001, seed=0)
+    buffer.extend(np.zeros((1, 4), np.int64))
+    orders = [tuple(order_of_a_pass(buffer).tolist()) for _ in range(2000)]
     assert_frequencies(orders, dict.fromkeys(itertools.permutations(range(4)), 1))
-    large = np.concatenate([*shuffled(70_001, keys[1])])
+    buffer.extend(np.zeros((1, 69_997), np.int64))
+    large = order_of_a_pass(buffer)
     assert np.array_equal(np.sort(large), np.arange(70_001))
     assert max(abs(np.corrcoef(large[1:], x)[0, 1]) for x in (large[:-1], range(70_000))) < 0.02
 

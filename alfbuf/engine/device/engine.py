@@ -11,13 +11,15 @@ from alfbuf.engine import interface as words
 from alfbuf.engine.device.calls import Call, Fault, error_for
 from alfbuf.engine.device.host_copy import HostCopy
 from alfbuf.engine.device.inputs import Inputs
+from alfbuf.engine.device.online import sample_online
 from alfbuf.engine.device.sampling import Sample
 from alfbuf.engine.device.selection import Given, Selection
 from alfbuf.engine.device.state import DeviceState
 from alfbuf.engine.device.windows import Info
 from alfbuf.engine.device.writing import Write
 from alfbuf.engine.interface import BUSY, DONE, PATIENCE, REFUSED, Engine, Program
-from alfbuf.engine.plan import Needs, Plan, Setting, setting_watchers
+from alfbuf.engine.native.host import HostEngine
+from alfbuf.engine.plan import Choice, Needs, Plan, Setting, setting_watchers
 from alfbuf.errors import InvalidValueError, ShapeError
 from alfbuf.nest.structure import describe_path
 from alfbuf.store import index as stored
@@ -67,6 +69,10 @@ class DeviceEngine(Engine):
                 self.state.constants.follow(setting, self.state.priorities.weigh_all)
         store.link.attach(self, self.host_copy)
         setting_watchers.add(self)
+
+    @functools.cached_property
+    def driver(self) -> HostEngine:
+        return HostEngine(self.store, None, None)
 
     @property
     def own_bytes(self) -> int:
@@ -147,7 +153,11 @@ class DeviceEngine(Engine):
         return self.run(self._update, env_ids, positions, priorities, is_converted)
 
     def prepare(self, plan: Plan) -> Program:
-        return Program(plan, [], np.zeros(plan.groups), None)
+        on_host = None
+        if plan.choice.first_undrawn:
+            choice = Choice(first_undrawn=plan.choice.first_undrawn)
+            on_host = self.driver.prepare(plan._replace(outputs=[], choice=choice))
+        return Program(plan, [], np.zeros(plan.groups), on_host)
 
     def select(self, call: Call, plan: Plan) -> Selection:
         """The valid anchors now. Those of a buffer that only serves samples are found once."""
@@ -187,6 +197,9 @@ class DeviceEngine(Engine):
         return self._draw_for_host(program, picks, spans, mode, are_given=True)
 
     def sample(self, program: Program, picks: Array, spans: Array, outputs: Any, mode: int) -> int:
+        if program.plan.choice.first_undrawn:
+            locked = functools.partial(sample_online, self, program, picks, spans, mode)
+            return self.store.lock.call(locked, PATIENCE, BUSY)
         return self._draw_for_host(program, picks, spans, mode, are_given=False)
 
     def take(self, count: int, outputs: Sequence[Array]) -> int:

@@ -4,6 +4,11 @@
 
 #include "host.h"
 
+/* An env's oldest anchor that Online has not given yet, `age` rows before the env's next. */
+typedef struct {
+    i64 age, env;
+} Waiting;
+
 typedef struct {
     const Store *store;
     const Program *program;
@@ -15,11 +20,26 @@ typedef struct {
     u64 key;
     View views[1 + MOST_SHARES]; /* that of all valid anchors, and then one for each share */
     double *running_masses;      /* for each view and group: a sum before each env, and the total */
+    Waiting *waiting;            /* room for one of each env, if the selector is Online */
 } Batch;
 
+bool open_batch(Engine *self, Scratch *scratch, PyObject *program, PyObject *picks, Batch *batch);
 Status find_anchors(Batch *batch);
 void draw_anchors(const Batch *batch, i64 from, i64 to, bool keeps_valid);
+void draw_online(const Batch *batch);
 void set_importance_weights(const Batch *batch);
 void locate_samples(const Batch *batch, Index index, const i64 *edits, i64 from, i64 to);
 bool pieces_fit(const Batch *batch, PyObject *arrays);
 void fill_samples(const void *batch, int64_t from, int64_t to);
+
+/* The calls of anchors.c, passes.c and online.c. */
+
+int find_intervals(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int count_anchors(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int test_anchors(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int find_ranks(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int locate_rows(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int choose_goals(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int take_key(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int continue_pass(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int take_new(Engine *self, Scratch *scratch, PyObject *const *arguments);

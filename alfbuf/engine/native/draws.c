@@ -1,4 +1,4 @@
-/* Drawing anchors. array.py says the same. */
+/* Drawing anchors. */
 #include "batch.h"
 
 /* This many draws go down the trees together, so that their cache misses overlap. */
@@ -129,7 +129,8 @@ void draw_anchors(const Batch *batch, i64 from, i64 to, bool keeps_valid) {
     }
 }
 
-/* N cancels out, and the largest weight of a group is that of its least likely anchor. */
+/* N cancels out, and the largest weight of a group is that of its least likely anchor. An anchor
+ * that was certain to come, as Online's new ones are, needs no correction. */
 VECTORISED void set_importance_weights(const Batch *batch) {
     double beta = batch->program->beta < 0 ? 0 : batch->settings[batch->program->beta];
     for (Pick *picks = batch->picks; beta && picks < batch->picks + batch->count;
@@ -141,7 +142,8 @@ VECTORISED void set_importance_weights(const Batch *batch) {
             i64 count = least(ABREAST, batch->size - from);
             for (i64 at = 0; at < count; at++) ratios[at] = picks[from + at].chance;
             for (i64 at = 0; at < count; at++) ratios[at] = power(least_chance / ratios[at], beta);
-            for (i64 at = 0; at < count; at++) picks[from + at].weight = ratios[at];
+            for (i64 at = 0; at < count; at++)
+                picks[from + at].weight = picks[from + at].chance < 1 ? ratios[at] : 1;
         }
     }
 }

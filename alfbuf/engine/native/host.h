@@ -64,6 +64,17 @@ typedef struct {
     i64 *last, *left_open;
 } Writers;
 
+/* The episodes that were dropped last, as in store/live.py. */
+enum { LOGGED_DROPS = 256 };
+typedef struct {
+    i64 env, begin, stop;
+} Drop;
+
+typedef struct {
+    i64 count;
+    Drop newest[LOGGED_DROPS];
+} DropLog;
+
 /* A store's arrays, as host.py binds them. */
 typedef struct {
     Index index;
@@ -87,6 +98,7 @@ typedef struct {
     i64 view_words, *weighted_views, *counting_views;
     double *weights;
     Weighing *weighing;
+    const DropLog *drop_log; /* NULL without episodes */
     i64 *snapshot; /* this process's copy of the cursors, and then of the edits */
 } Store;
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.engine.anchors import COUNTING_VIEWS
 from alfbuf.engine.interface import Engine, Program
 from alfbuf.engine.native import _host
 from alfbuf.engine.native.words import (
@@ -23,7 +22,7 @@ from alfbuf.engine.plan import Plan, Setting, Weighting
 from alfbuf.errors import UnsupportedError
 from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store.index import CURSORS
-from alfbuf.store.live import view_words
+from alfbuf.store.live import COUNTING_VIEWS, view_words
 from alfbuf.store.schema import JOURNAL_KEYS
 from alfbuf.store.store import Store
 from alfbuf.system.memory import Array, private_memory
@@ -36,6 +35,8 @@ def _checked(words: Array, size: int) -> Array:
 
 
 class HostEngine(_host.Driver, Engine):
+    """For a store whose rows lie on a device, it has the host's copy of the index and no rows."""
+
     cut = staticmethod(_host.cut)
     spread = staticmethod(_host.spread)
 
@@ -54,11 +55,12 @@ class HostEngine(_host.Driver, Engine):
         )
         state, live, extras = store.state, store.live.arrays, store.initial_rows()
         pack = self._words.pack
+        columns = store.columns if store.on_host else [None] * len(store.columns)
         formats = [self._format(spec) for spec in record.specs]
         words = pack(
             *index_words(store),
             *(len(record.specs), sum(map(row_bytes, record.specs)), bool(store.home)),
-            self._words.pack_each([*map(column_words, [*store.columns, *map(state.get, extras)])]),
+            self._words.pack_each([*map(column_words, [*columns, *map(state.get, extras)])]),
             self._words.pack_each(formats),
             *(len(extras), pack(*extras.values())),
             *ending_words(store),
@@ -84,10 +86,15 @@ class HostEngine(_host.Driver, Engine):
             *(
                 live.get("weights"),
                 live.get("weighting"),
+                live.get("drop_log"),
                 np.empty((CURSORS + 1, store.envs), np.int64),
             ),
         )
         self.bind(_checked(words, _host.STORE_BYTES).tobytes(), *self._objects)
+
+    @property
+    def driver(self) -> "HostEngine":
+        return self
 
     def _format(self, spec: TensorSpec) -> tuple[Any, ...]:
         kind = "x" if spec.dtype is torch.bfloat16 else CARRIERS[spec.dtype].kind
@@ -100,9 +107,7 @@ class HostEngine(_host.Driver, Engine):
             settings.extend([setting] if setting else [])
             return len(settings) - 1 if setting else -1
 
-        program, filled, _ = program_words(
-            words, plan, self.store.schema.stored.specs, index_of, masses
-        )
+        program, filled = program_words(words, plan, self.store, index_of, masses)
         address = _checked(program, _host.PROGRAM_BYTES).ctypes.data
         return Program(plan, filled, masses, (address, (*settings,), program, words))
 

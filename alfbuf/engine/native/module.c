@@ -1,4 +1,4 @@
-/* The Python type whose methods are the engine's calls. Only host.py may use it. */
+/* The Python type whose methods are the engine's calls. */
 #include "batch.h"
 
 typedef int (*Call)(Engine *, Scratch *, PyObject *const *);
@@ -18,6 +18,15 @@ static inline PyObject *run(Call call, Py_ssize_t wanted, PyObject *self,
     static PyObject *call##_method(PyObject *self, PyObject *const *arguments, Py_ssize_t count) { \
         return run(call, wanted, self, arguments, count);                                          \
     }
+DEFINE_METHOD(find_intervals, 3)
+DEFINE_METHOD(count_anchors, 2)
+DEFINE_METHOD(test_anchors, 4)
+DEFINE_METHOD(find_ranks, 4)
+DEFINE_METHOD(locate_rows, 3)
+DEFINE_METHOD(choose_goals, 3)
+DEFINE_METHOD(take_key, 1)
+DEFINE_METHOD(continue_pass, 4)
+DEFINE_METHOD(take_new, 2)
 DEFINE_METHOD(append, 6)
 DEFINE_METHOD(draw, 3)
 DEFINE_METHOD(read_at, 5)
@@ -41,6 +50,15 @@ static PyObject *bind(PyObject *object, PyObject *arguments) {
 
 #define METHOD(name, call) {name, (PyCFunction)(void (*)(void))call##_method, METH_FASTCALL}
 static PyMethodDef methods[] = {
+    METHOD("find_intervals", find_intervals),
+    METHOD("count_anchors", count_anchors),
+    METHOD("test_anchors", test_anchors),
+    METHOD("find_ranks", find_ranks),
+    METHOD("locate_rows", locate_rows),
+    METHOD("choose_goals", choose_goals),
+    METHOD("take_key", take_key),
+    METHOD("continue_pass", continue_pass),
+    METHOD("take_new", take_new),
     {"bind", bind, METH_VARARGS}, METHOD("append", append),    METHOD("draw", draw),
     METHOD("read", read_at),      METHOD("sample", sample),    METHOD("update", update),
     METHOD("take", take),         METHOD("copy_rows", gather), {NULL},

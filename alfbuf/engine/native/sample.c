@@ -6,16 +6,21 @@
 
 enum { TRIES_WITHOUT_LOCK = 2 };
 
-static bool open_batch(Engine *self, Scratch *scratch, PyObject *program, PyObject *picks,
-                       Batch *batch) {
+static const Program *program_of(PyObject *program) {
+    return PyLong_AsVoidPtr(PyTuple_GET_ITEM(PyTuple_GET_ITEM(program, 3), 0));
+}
+
+bool open_batch(Engine *self, Scratch *scratch, PyObject *program, PyObject *picks, Batch *batch) {
     PyObject *code = PyTuple_GET_ITEM(program, 3);
-    const Program *plan = PyLong_AsVoidPtr(PyTuple_GET_ITEM(code, 0));
+    const Program *plan = program_of(program);
     i64 count = array_size(picks) / (sizeof(Pick) / 8), envs = self->store.index.envs;
     *batch = (Batch){&self->store, plan, .count = count, .size = count / plan->groups,
                      .picks = array_data(picks)};
     batch->width = plan->window.burn_in + plan->window.length;
     batch->running_masses =
         scratch_take(scratch, (1 + plan->shares) * (envs + plan->groups), sizeof(double));
+    if (plan->first_undrawn && !(batch->waiting = scratch_take(scratch, envs, sizeof(Waiting))))
+        return false;
     return batch->running_masses &&
            (batch->settings = read_settings(scratch, PyTuple_GET_ITEM(code, 1))) &&
            (plan->beta < 0 || (batch->alpha_and_eps = read_settings(scratch, self->weighting)));
@@ -129,10 +134,12 @@ static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments
     if (status != DONE || !batch.count) return lock_release(store->lock), status;
     Index snapshot = take_snapshot(self);
     bool is_view_shared = batch.alpha_and_eps;
-    if (is_view_shared) draw_anchors(&batch, 0, batch.count, are_given);
+    bool is_online = batch.program->first_undrawn && !are_given;
+    if (is_online) draw_online(&batch);
+    else if (is_view_shared) draw_anchors(&batch, 0, batch.count, are_given);
     lock_release(store->lock);
 
-    if (!is_view_shared) draw_anchors(&batch, 0, batch.count, are_given);
+    if (!is_online && !is_view_shared) draw_anchors(&batch, 0, batch.count, are_given);
     locate_samples(&batch, snapshot, snapshot.cursors + CURSORS * snapshot.envs, 0, batch.count);
     run_in_parts(fill_samples, &batch, batch.count,
                  batch.count * batch.width * batch.program->row_bytes);
@@ -145,7 +152,12 @@ static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments
 }
 
 int sample(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    return make_batch(self, scratch, arguments, false);
+    /* Online holds the lock throughout, so that no new row is lost to a writer. */
+    bool holds_lock = program_of(arguments[0])->first_undrawn;
+    if (holds_lock && !lock_take(self->store.lock)) return BUSY;
+    int status = make_batch(self, scratch, arguments, false);
+    if (holds_lock) lock_release(self->store.lock);
+    return status;
 }
 
 int read_at(Engine *self, Scratch *scratch, PyObject *const *arguments) {

@@ -1,4 +1,4 @@
-/* Keeping views, and priorities. anchors.py and array.py say the same.
+/* Keeping views, and priorities.
  *
  * The stored priorities are the truth. A view is marked unsound while it changes, and so are the
  * weights, so whoever finds them so, after a kill, builds them anew. */
@@ -6,11 +6,16 @@
 
 typedef struct {
     i64 is_sound, version, last_used, loads;
+    i64 has_drops, drops; /* the signal, and the count of the log's entries that it has seen */
     Rule rule;
 } Header;
 
+_Static_assert(sizeof(Header) <= VIEW_HEADER * sizeof(i64), "a view's header has room");
+
 /* An update leaves out, and drops, a view that this many draws did not use. */
 enum { LONGEST_REST = 256, ENVS_AHEAD = 8 };
+
+static i64 count_drops(const Store *store) { return store->drop_log ? store->drop_log->count : 0; }
 
 static Header *header_of(const Store *store, bool is_weighted, int at) {
     i64 *views = is_weighted ? store->weighted_views : store->counting_views;
@@ -29,8 +34,7 @@ static View view_under(const Store *store, Header *header, bool is_weighted) {
         .weights = is_weighted ? store->weights : NULL,
         .weights_per_env = (store->index.max_length + FANOUT - 1) & -FANOUT,
         .has_drops = store->signals[HAS_DROPS],
-        .has_tree = is_weighted || store->signals[HAS_DROPS] || header->rule.is_within ||
-                    header->rule.must_be_step,
+        .has_tree = is_weighted || store->signals[HAS_DROPS] || has_test(&header->rule),
     };
 }
 
@@ -66,35 +70,58 @@ VECTORISED static void catch_up_all(const Store *store, View view, Rule rule, We
     }
 }
 
+/* Bars the anchors of the episodes that were dropped after the first `seen`. */
+static void bar_logged_drops(const Store *store, const View *view, const Rule *rule, i64 seen) {
+    for (; seen < count_drops(store); seen++) {
+        Drop drop = store->drop_log->newest[seen % LOGGED_DROPS];
+        Interval touched = {
+            .low = most(drop.begin - rule->ahead, view->low[drop.env]),
+            .high = least(drop.stop + rule->behind, view->high[drop.env]),
+        };
+        bar_dropped(view, &store->index, rule, drop.env, touched);
+    }
+}
+
+/* Whether a view can be brought up to date, and need not be built anew. */
+static bool can_catch_up(const Store *store, const Header *header) {
+    return header->is_sound && header->loads == store->signals[LOADS] &&
+           header->has_drops == store->signals[HAS_DROPS] &&
+           count_drops(store) - header->drops <= LOGGED_DROPS;
+}
+
 /* The view with this rule, or else the least recently used, brought up to date. */
 View current_view(const Store *store, const Rule *rule, const double *alpha_and_eps) {
     bool is_weighted = alpha_and_eps;
     Header *found = NULL, *oldest = header_of(store, is_weighted, 0);
-    i64 latest = 0, loads = store->signals[LOADS];
+    i64 latest = 0;
     for (int at = 0; at < (is_weighted ? WEIGHTED_VIEWS : COUNTING_VIEWS); at++) {
         Header *each = header_of(store, is_weighted, at);
         if (!each->last_used) { /* nor are those after it, whose pages need not be touched */
             oldest = each;
             break;
         }
-        if (each->is_sound && each->loads == loads && !memcmp(&each->rule, rule, sizeof *rule))
-            found = each;
+        if (!memcmp(&each->rule, rule, sizeof *rule)) found = each;
         if (each->last_used < oldest->last_used) oldest = each;
         latest = most(latest, each->last_used);
     }
     Header *header = found ? found : oldest;
     header->last_used = latest + 1;
-    if (found && header->version == store->lock->version)
+    bool is_kept = found && can_catch_up(store, header);
+    if (is_kept && header->version == store->lock->version)
         return view_under(store, header, is_weighted);
     set_soundness(&header->is_sound, false);
-    header->loads = loads, header->rule = *rule;
+    header->loads = store->signals[LOADS];
+    header->has_drops = store->signals[HAS_DROPS];
+    header->rule = *rule;
     View view = view_under(store, header, is_weighted);
-    if (!found)
+    if (!is_kept)
         memset(view.low, 0,
                8 * (view.has_tree ? store->view_words - VIEW_HEADER : 2 * store->index.envs));
     Weighting by = {store->priorities};
     if (is_weighted) by.alpha = alpha_and_eps[0], by.eps = alpha_and_eps[1];
     catch_up_all(store, view, *rule, by);
+    if (is_kept) bar_logged_drops(store, &view, rule, header->drops);
+    header->drops = count_drops(store);
     header->version = store->lock->version;
     set_soundness(&header->is_sound, true);
     return view;

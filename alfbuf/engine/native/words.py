@@ -86,14 +86,14 @@ def level_words(length: int) -> list[int]:
 
 
 def program_words(
-    words: Words, plan: Plan, specs: list[TensorSpec], index_of: Callable[[Any], int], masses: Any
-) -> tuple[Array, list[int], list[Piece]]:
-    """The struct of program.h, the outputs that it fills, and its pieces.
+    words: Words, plan: Plan, store: Store, index_of: Callable[[Any], int], masses: Array
+) -> tuple[Array, list[int]]:
+    """The struct of program.h, and the outputs that it fills.
 
     Args:
-        specs: of the stored leaves.
         index_of: gives a setting its place among those that the driver looks up, and None -1.
     """
+    specs = store.schema.stored.specs
     filled: list[int] = []
     pieces: list[Piece] = []
     for index, node in enumerate(plan.outputs):
@@ -121,5 +121,6 @@ def program_words(
         *(index_of(goals.fraction if goals else None), len(pieces)),
         sum(row_bytes(plan.record.specs[index]) for index in filled),
         *(words.pack_each(in_runs(pieces)), masses),
+        store.state[plan.choice.first_undrawn] if plan.choice.first_undrawn else None,
     )
-    return program, filled, pieces
+    return program, filled

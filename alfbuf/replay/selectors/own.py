@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from alfbuf.engine import anchors, randomness
 from alfbuf.engine import interface as words
+from alfbuf.engine import randomness
+from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.interface import Engine, Program, set_importance_weights
 from alfbuf.engine.plan import Plan
 from alfbuf.errors import InvalidValueError
@@ -20,7 +21,6 @@ _PARTS_OF_A_DRAW = {"env ids": "int64", "positions": "int64", "probabilities": "
 class OwnDraws:
     def __init__(self, engine: Engine, selector: Selector) -> None:
         self._engine, self._selector = engine, selector
-        self._views = anchors.counting_views(engine.store)
 
     def masses(self, plan: Plan) -> Array:
         """Under the lock: the selector's mass for each group."""
@@ -35,7 +35,7 @@ class OwnDraws:
             status = engine.admit_draw(count, all(map(self._mass, groups)), mode)
             if status:
                 return status
-            rng = randomness.numpy_generator(randomness.next_call(store)[0])
+            rng = randomness.numpy_generator(randomness.next_key(engine))
             drawn = [self._draw(group, picks.shape[-2], rng) for group in groups]
             ids, positions, chances = (
                 np.reshape(x, picks.shape[:-1]) for x in zip(*drawn, strict=True)
@@ -51,8 +51,11 @@ class OwnDraws:
 
     def _groups(self, plan: Plan) -> list[Anchors]:
         store = self._engine.store
-        view, size = anchors.view_for(self._views, plan.rule), store.envs // plan.groups
-        return [Anchors(store, view, range(at, at + size)) for at in range(0, store.envs, size)]
+        valid = ValidAnchors(self._engine, plan.rule)
+        counts = valid.counts()
+        size = store.envs // plan.groups
+        groups = [range(first, first + size) for first in range(0, store.envs, size)]
+        return [Anchors(store, valid, counts, envs) for envs in groups]
 
     def _mass(self, group: Anchors) -> float:
         return as_number("a selector's mass", self._selector.mass(group)) if group.count else 0

@@ -40,5 +40,6 @@ class Recent(Wrapper):
     ADJUSTABLE = ("steps", "ratio", "beta")
 
     def choice(self) -> Choice:
-        beta, shares = self.base.choice() or Choice()
-        return Choice(beta, (Share(Setting(self, "steps"), Setting(self, "ratio")), *shares))
+        base = self.base.choice() or Choice()
+        share = Share(Setting(self, "steps"), Setting(self, "ratio"))
+        return base._replace(shares=(share, *base.shares))

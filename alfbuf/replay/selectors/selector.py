@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from alfbuf.engine.anchors import View
+from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.plan import Choice, Weighting
 from alfbuf.errors import FormatError, InvalidValueError, UnsupportedError
 from alfbuf.replay.part import Part, State
@@ -55,10 +55,12 @@ class Anchors:
             `takes_priorities`, it may also read "priorities", which has one for each row.
     """
 
-    def __init__(self, store: Store, view: View, envs: range) -> None:
+    def __init__(self, store: Store, valid: ValidAnchors, counts: Array, envs: range) -> None:
         self.envs, self.max_length = envs, store.max_length
-        self._view, self._group = view, slice(envs.start, envs.stop)
-        self.count = int(view.masses[self._group].sum())
+        self._valid = valid
+        self._lock = store.lock
+        self._first_rank = int(counts[: envs.start].sum())
+        self.count = int(counts[envs.start : envs.stop].sum())
         arrays = {
             name.removeprefix(_OWN): array
             for name, array in store.state.items()
@@ -77,15 +79,18 @@ class Anchors:
         ranks = as_integers("ranks", ranks).ravel()
         if len(outside := ranks[(ranks < 0) | (ranks >= self.count)]):
             raise InvalidValueError(f"ranks must be from 0 to {self.count - 1}, got {outside[0]}")
-        return self._view.find(self._group, (ranks + 0.5) / self.count)
+        with self._lock:
+            return self._valid.at(self._first_rank + ranks)
 
     def all(self) -> tuple[Array, Array]:
         """The env ids and positions of all of them, env by env, oldest first."""
-        env_ids, positions = positions_between(
-            self._view.low[self._group], self._view.high[self._group]
-        )
-        is_valid = self._view.holds(env_ids + self.envs.start, positions)
-        return env_ids[is_valid] + self.envs.start, positions[is_valid]
+        group = slice(self.envs.start, self.envs.stop)
+        with self._lock:
+            low, high = self._valid.intervals()
+            env_ids, positions = positions_between(low[group], high[group])
+            env_ids += self.envs.start
+            is_valid = self._valid.holds(env_ids, positions)
+        return env_ids[is_valid], positions[is_valid]
 
 
 class Selector(Part, abc.ABC):

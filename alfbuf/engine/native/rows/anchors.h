@@ -1,4 +1,6 @@
-/* Which rows are valid anchors. anchors.py says the same, and plan.py explains a rule. */
+/* Which rows are valid anchors. plan.py explains a rule.
+ *
+ * An env's valid anchors are an interval of positions, less the rows that a test bars. */
 #pragma once
 
 #include "episodes.h"
@@ -6,7 +8,7 @@
 #include "trees.h"
 
 typedef struct {
-    i64 behind, ahead, before, after, is_within, must_be_step, newest;
+    i64 behind, ahead, before, after, is_within, must_be_step, newest, must_be_first;
 } Rule;
 
 typedef struct {
@@ -42,6 +44,10 @@ INLINE Interval interval_of(const Index *index, const Rule *rule, i64 env) {
     return found;
 }
 
+INLINE bool has_test(const Rule *rule) {
+    return rule->is_within || rule->must_be_step || rule->must_be_first;
+}
+
 /* The rows of an episode that pass the rule's test. */
 INLINE Interval passing_rows(const Rule *rule, Extent episode) {
     Interval found = {episode.begin, episode.stop - (rule->must_be_step && episode.has_final_row)};
@@ -49,6 +55,7 @@ INLINE Interval passing_rows(const Rule *rule, Extent episode) {
         found.low += rule->behind;
         found.high = least(found.high, episode.stop - rule->ahead);
     }
+    if (rule->must_be_first) found.high = least(found.high, episode.begin + 1);
     return found;
 }
 
@@ -95,7 +102,7 @@ INLINE void catch_up(const View *view, const Index *index, const Rule *rule, Wei
     Interval fresh = {most(now.low, old.high - rule->must_be_step), now.high};
     for (i64 from = fresh.low, to; from < now.high; from = to) {
         Interval valid = {from, to = now.high};
-        if (rule->is_within || rule->must_be_step) {
+        if (has_test(rule)) {
             Extent episode = extent_of(index, env, from, rule->must_be_step);
             valid = passing_rows(rule, episode), to = clamp(episode.stop, from + 1, now.high);
         }
@@ -120,4 +127,16 @@ INLINE i64 guess_anchor(const View *view, i64 env, double fraction) {
 INLINE i64 position_at(const View *view, const Index *index, i64 env, i64 slot) {
     i64 ahead = slot - slot_of(index, view->low[env]);
     return view->low[env] + ahead + (ahead < 0 ? index->max_length : 0);
+}
+
+/* An env's first valid anchor from `position` on, or the end of its interval. Each must weigh 1. */
+INLINE i64 next_anchor(const View *view, const Index *index, i64 env, i64 position) {
+    i64 high = view->high[env];
+    position = clamp(position, view->low[env], high);
+    if (!view->has_tree || position == high) return position;
+    i64 slot = next_marked_slot(view, env, slot_of(index, position));
+    if (slot < 0) slot = next_marked_slot(view, env, 0);
+    if (slot < 0) return high;
+    i64 found = position_at(view, index, env, slot);
+    return found < position ? high : found; /* the search may have come round to older rows */
 }

@@ -15,6 +15,7 @@ typedef struct {
     i64 fraction, piece_count, row_bytes;
     const Piece *pieces;
     double *masses;
+    i64 *first_undrawn; /* for each env, if the selector is Online */
 } Program;
 
 /* Which share a group's sample comes from, counted from 1; or 0 for none. A share is spread evenly

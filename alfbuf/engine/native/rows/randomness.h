@@ -1,4 +1,4 @@
-/* Counter-based random numbers, keyed by seed, call and sample. randomness.py says the same. */
+/* Counter-based random numbers, keyed by seed, call and sample. */
 #pragma once
 
 #include "ring.h"

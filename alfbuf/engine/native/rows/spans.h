@@ -1,4 +1,4 @@
-/* From an anchor to the rows of its sample, and their goal. spans.py says the same. */
+/* From an anchor to the rows of its sample, and their goal. */
 #pragma once
 
 #include "episodes.h"

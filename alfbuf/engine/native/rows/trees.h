@@ -1,4 +1,5 @@
-/* A view: for each env an interval, a bit for each row, and a sum tree. anchors.py explains it. */
+/* A view is a cache of the valid anchors for one rule: for each env an interval of positions, a bit
+ * for each row, and a sum tree over the weights of the rows whose bits are set. */
 #pragma once
 
 #include "ring.h"
@@ -87,7 +88,25 @@ INLINE i64 descend(const View *view, i64 env, i64 level, i64 node, double *targe
     return node * FANOUT + child;
 }
 
-/* The same among `count` envs, for which `before` has the running sums, and then the total. */
+/* The slot in whose share `target` falls, among those below a node. */
+INLINE i64 slot_below(const View *view, i64 env, i64 level, i64 node, double target) {
+    for (; level >= 0; level--) node = descend(view, env, level, node, &target);
+    return node;
+}
+
+/* The first slot from `slot` on whose bit is set, or -1. For a view in which each anchor weighs 1. */
+INLINE i64 next_marked_slot(const View *view, i64 env, i64 slot) {
+    i64 node = slot / FANOUT;
+    for (; slot / FANOUT == node; slot++)
+        if (*bits_of(view, env, node) >> slot % FANOUT & 1) return slot;
+    for (i64 level = 0; level < view->levels->count; level++, node /= FANOUT)
+        for (i64 sibling = node + 1; sibling % FANOUT; sibling++)
+            if (*node_of(view, env, level, sibling) > 0)
+                return slot_below(view, env, level, sibling, 0);
+    return -1;
+}
+
+/* As `descend`, among `count` envs, for which `before` has the running sums and the total. */
 INLINE i64 choose_env(const double *before, i64 count, double fraction, double *target) {
     *target = fraction * before[count];
     i64 env = fraction * count; /* which is right if the envs are filled evenly */

@@ -46,9 +46,11 @@ fuzz: $(VENV)/installed-dev
 define sanitized
 	rm -rf build/$@ && mkdir -p build/$@
 	cp -r alfbuf tests pyproject.toml build/$@
-	cd build/$@/alfbuf/engine/native && rm -f *.so && gcc -shared -fPIC -g -O1 -Wall -Wno-tsan \
-	  -ffp-contract=off -fsanitize=$1 -fno-sanitize-recover=all *.c ../../system/*.c -o _host.so \
-	  -I"$$($(abspath $(BIN))/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+	cd build/$@/alfbuf && for module in system/_native engine/native/_host; do \
+	  rm -f $$module*.so && gcc -shared -fPIC -g -O1 -Wall -Wno-tsan -fvisibility=hidden \
+	    -ffp-contract=off -fsanitize=$1 -fno-sanitize-recover=all $$(dirname $$module)/*.c -o $$module.so \
+	    -I"$$($(abspath $(BIN))/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" || exit; \
+	done
 	cd build/$@ && ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
 	  PYTHONMALLOC=malloc ALFBUF_KERNELS=c \
 	  LD_PRELOAD="$$(gcc -print-file-name=$2) $$(gcc -print-file-name=libstdc++.so)" \

@@ -1,4 +1,4 @@
-"""The package's metadata and its optional C core."""
+"""The package's metadata and its C core."""
 
 import sys
 import sysconfig
@@ -66,6 +66,21 @@ EXTRAS["bench"] = [
 ]
 
 
+def c_module(name: str) -> Extension:
+    """An extension module, made of all the C files in its package's folder."""
+    folder = Path(*name.split(".")[:-1])
+    return Extension(
+        name,
+        sources=sorted(path.as_posix() for path in folder.rglob("*.c")),
+        depends=sorted(path.as_posix() for path in PACKAGE.rglob("*.h")),
+        extra_compile_args=[
+            *("-O3", "-Wall", "-fvisibility=hidden"),
+            "-fno-trapping-math",  # or loops that compare floats are not vectorised
+            "-ffp-contract=off",  # so that a seed gives the same batches on every processor
+        ],
+    )
+
+
 class BuildWithZig(build_ext):
     """For Windows: the C is GNU C, which Microsoft's compiler does not take."""
 
@@ -93,6 +108,7 @@ setup(
         "alfbuf": [
             "py.typed",
             "engine/native/*.pyi",
+            "system/*.pyi",
             "engine/native/cuda/*.cuh",
             "engine/native/rows/*.h",
         ],
@@ -111,18 +127,5 @@ setup(
     extras_require=EXTRAS,
     entry_points={"console_scripts": ["alfbuf = alfbuf.experiments.cli:main"]},
     cmdclass={"build_ext": BuildWithZig} if sys.platform == "win32" else {},
-    ext_modules=[
-        Extension(
-            "alfbuf.engine.native._host",
-            sources=sorted(path.as_posix() for path in PACKAGE.rglob("*.c")),
-            depends=sorted(path.as_posix() for path in PACKAGE.rglob("*.h")),
-            extra_compile_args=[
-                *("-O3", "-Wall", "-fvisibility=hidden"),
-                "-fno-trapping-math",  # or loops that compare floats are not vectorised
-                "-ffp-contract=off",  # so that a seed gives the same batches on every processor
-            ],
-            # Where it cannot be built, the array engine serves.
-            optional=True,
-        )
-    ],
+    ext_modules=[c_module("alfbuf.system._native"), c_module("alfbuf.engine.native._host")],
 )

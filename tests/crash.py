@@ -126,8 +126,8 @@ class Arena:
 
     def audit(self, patience):
         for buffer in (self.queue, self.mailbox, self.replay):
-            assert buffer.frozen().acquire(timeout=patience), "a lock hangs"
-            buffer.frozen().release()
+            assert buffer.core_store.lock.acquire(timeout=patience), "a lock hangs"
+            buffer.core_store.lock.release()
         with self.replay.frozen():
             self._audit_replay()
 

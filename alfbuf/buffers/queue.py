@@ -164,9 +164,7 @@ class Queue(RingBuffer):
 
     def close(self) -> None:
         """Refuses new items, in every process. Readers can still drain it. A copy is open."""
-        with self.core_store.lock:
-            self.core_store.lock.notify()
-            self.core_store.live.signals[SHUT] = True
+        self.core_store.closed.set()
 
     def __iter__(self) -> Iterator[Nest]:
         """Gets items until the queue is closed and drained."""

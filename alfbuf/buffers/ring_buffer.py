@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -33,11 +32,12 @@ from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedErro
 from alfbuf.formats import durability, folder
 from alfbuf.formats import file as archive
 from alfbuf.formats.description import encode_spec
+from alfbuf.ipc import RLock
 from alfbuf.nest.structure import Nest
 from alfbuf.store import inputs, stalls
 from alfbuf.store.index import OLDEST
 from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_handles, as_timeout
-from alfbuf.store.live import SHUT, STOPS
+from alfbuf.store.live import SHUT
 from alfbuf.store.objects import present
 from alfbuf.store.record import Record
 from alfbuf.store.schema import Schema
@@ -232,14 +232,11 @@ class RingBuffer(Described):
 
     def stop(self) -> None:
         """Ends every wait, in every process, and makes later ones end at once."""
-        with self.core_store.cursor_lock:
-            self.core_store.lock.notify()
-            self.core_store.live.signals[STOPS] |= 1
+        self.core_store.stopped.set()
 
     def revive(self) -> None:
         """Undoes `stop`."""
-        with self.core_store.cursor_lock:
-            self.core_store.live.signals[STOPS] += self.core_store.live.signals[STOPS] & 1
+        self.core_store.stopped.clear()
 
     def circular(self, pos: Any) -> Any:
         """The slot of a position."""
@@ -298,13 +295,12 @@ class RingBuffer(Described):
             store.live.note_edits(ids[kept])
             folder.edit_rows(store, indices, ids[kept], positions[kept], leaves)
 
-    def frozen(self) -> AbstractContextManager[Any]:
-        """For a ``with`` block in which other threads and processes wait.
+    def frozen(self) -> RLock:
+        """The buffer's lock, for a ``with`` block in which other threads and processes wait.
 
         Inside it `state_dict` copies nothing, so save the result before the block ends.
         """
-        lock: Any = self.core_store.still()
-        return lock  # type: ignore[no-any-return]
+        return self.core_store.still()
 
     def save(self, file: PathLike) -> None:
         """Writes the spec, the parts and the stored steps to one file, for `alfbuf.load`.

@@ -29,8 +29,8 @@ CHANNEL_BYTES = 2 * _MAILBOX_BYTES
 class _Mailbox:
     """The messages that go one way. `unread` is posted once for each, and once for a hang-up."""
 
-    def __init__(self, memory: Array, *, is_new: bool) -> None:
-        self.unread = Semaphore(memory[:SEMAPHORE_BYTES], is_new=is_new)
+    def __init__(self, memory: Array) -> None:
+        self.unread = Semaphore(memory[:SEMAPHORE_BYTES])
         self.header = memory[SEMAPHORE_BYTES:_SLOTS_START].data.cast("q")
         self.slots = [slot.data for slot in memory[_SLOTS_START:].reshape(MAX_UNREAD, SLOT_BYTES)]
 
@@ -59,7 +59,7 @@ class Channel:
         is_peer_alive: Callable[[], bool] = lambda: True,
     ) -> None:
         halves = memory.array[:CHANNEL_BYTES].reshape(2, _MAILBOX_BYTES)
-        requests, replies = (_Mailbox(half, is_new=is_parent) for half in halves)
+        requests, replies = (_Mailbox(half) for half in halves)
         self._outbox, self._inbox = (requests, replies) if is_parent else (replies, requests)
         self.unread = self._inbox.unread
         self._end, self._timeout, self._is_peer_alive = end, timeout, is_peer_alive

@@ -69,7 +69,7 @@ class Processes:
         self.is_starting = True
         self._workers: list[_Worker] = []
         self._bell_memory = SharedMemory(SEMAPHORE_BYTES)
-        self._bell = Semaphore(self._bell_memory.array, is_new=True)
+        self._bell = Semaphore(self._bell_memory.array)
         self._next_check, self._owner = 0.0, os.getpid()
         # Unlike atexit's handlers, this runs before multiprocessing joins its children.
         self._finalize = multiprocessing.util.Finalize(self, _end, (self._workers,), exitpriority=1)

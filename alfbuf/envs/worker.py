@@ -124,7 +124,7 @@ def serve(
     busy_with = link.busy_with()
     host = WorkerHost(env_fns.content, busy_with)
     channel = Channel(link.end, link.memory, is_parent=False)
-    bell, spin = Semaphore(link.bell.array, is_new=False), 0.0
+    bell, spin = Semaphore(link.bell.array), 0.0
     with host.closing, contextlib.suppress(ConnectionError):
         while True:
             while not channel.unread.wait(spin, sleep=1.0):

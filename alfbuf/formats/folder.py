@@ -53,7 +53,6 @@ def open_store(
     folder: Path, schema: Schema, device: torch.device, description: dict[str, Any], seed: int
 ) -> Store:
     """Opens the store in `folder`, or makes one there. Other processes may be doing the same."""
-    choice.require_folders()
     require_host(device)
     folder = disk.user_path(folder)
     with disk.locked(folder):
@@ -77,7 +76,6 @@ def open_store(
 @contextlib.contextmanager
 def filling(folder: Path) -> Iterator[Path]:
     """A place to make a buffer in. Only if the block ends well does it become that of `folder`."""
-    choice.require_folders()
     folder = disk.user_path(folder)
     with disk.locked(folder):
         if (folder / MANIFEST).exists():
@@ -108,7 +106,6 @@ def repair_rows(folder: Path, schema: Schema, keep_values: bool) -> None:
         schema: it needs the data and the episodes' arrays, and not those of other parts.
         keep_values: take flushed rows as they are, whatever their checksums say.
     """
-    choice.require_folders()
     with disk.locked(folder), reading(folder):
         manifest = read_manifest(folder)
         layout = stored_layout(folder, manifest, schema)

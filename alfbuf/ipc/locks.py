@@ -1,73 +1,82 @@
-"""A lock and an event with the interface of multiprocessing's, which a death cannot jam."""
+"""A lock and an event with the interface of multiprocessing's, which a death cannot jam.
 
-import math
-import time
-from typing import Any
+Their methods are C. These classes give them memory of their own, or a place in a buffer's.
+"""
 
-import numpy as np
+from collections.abc import Callable
+from typing import Self
 
-from alfbuf.system.lock import LOCK_BYTES, Lock
-from alfbuf.system.memory import SharedMemory
+from alfbuf.errors import UnsupportedError
+from alfbuf.system import _native
+from alfbuf.system.lock import LOCK_BYTES, reset_mutex
+from alfbuf.system.memory import Array, SharedMemory
 
 
-class RLock(Lock):
+class RLock(_native.Lock):
     """A recursive lock for processes and threads, used like `multiprocessing.RLock`.
 
     When its holder dies, it passes to the next in line. Ctrl-C ends a wait for it, and never
     leaves it held after a ``with`` block.
     """
 
+    _shared: SharedMemory | None = None
+
     def __init__(self) -> None:
-        self.__setstate__(SharedMemory(LOCK_BYTES + 8))  # with room for an Event's count
-        self.reset()
+        self.__setstate__(_memory_with_a_lock(LOCK_BYTES))
+
+    @classmethod
+    def over(
+        cls,
+        memory: Array,
+        repair: Callable[[], None] | None = None,
+        refresh: Callable[[bool], None] | None = None,
+    ) -> Self:
+        """The lock that lies in a buffer's memory. _native.pyi describes the arguments."""
+        lock = cls.__new__(cls)
+        _native.Lock.__init__(lock, memory, repair, refresh)
+        return lock
 
     def __getstate__(self) -> SharedMemory:
-        return self._shared
+        return _require_own(self._shared)
 
-    def __setstate__(self, shared: Any) -> None:
+    def __setstate__(self, shared: SharedMemory) -> None:
         super().__init__(shared.array)
-        self._shared: SharedMemory = shared
+        self._shared = shared
 
 
-class Event:
+class Event(_native.Flag):
     """A flag that processes and threads can wait for, used like `multiprocessing.Event`.
 
     Any of them may be killed at any moment without holding up the others.
     """
 
+    _shared: SharedMemory | None = None
+
     def __init__(self) -> None:
-        self._lock = RLock()
+        self.__setstate__(_memory_with_a_lock(LOCK_BYTES + 8))
 
-    def is_set(self) -> bool:
-        """Whether the flag is set."""
-        return self._changes() % 2 == 1
+    @classmethod
+    def over(cls, lock: RLock, word: Array) -> Self:
+        """The event that is one int64 of a buffer's memory, under that buffer's lock."""
+        event = cls.__new__(cls)
+        _native.Flag.__init__(event, lock, word)
+        return event
 
-    def set(self) -> None:
-        """Sets the flag and wakes all waiters."""
-        with self._lock:
-            self._lock.notify()
-            self._counter()[0] |= 1
+    def __getstate__(self) -> SharedMemory:
+        return _require_own(self._shared)
 
-    def clear(self) -> None:
-        """Clears the flag."""
-        with self._lock:
-            self._counter()[0] += self.is_set()
+    def __setstate__(self, shared: SharedMemory) -> None:
+        super().__init__(RLock.over(shared.array), shared.array[LOCK_BYTES:])
+        self._shared = shared
 
-    def wait(self, timeout: float | None = None) -> bool:
-        """Waits until the flag is set, however briefly. False after `timeout` seconds."""
-        wanted = self._changes() | 1
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while True:
-            seen = self._lock.version
-            self._lock.call(self._changes, 0.02, 0)  # lets a `set` that has notified finish
-            left = deadline - time.monotonic()
-            if self._changes() >= wanted or not left > 0:
-                return self._changes() >= wanted
-            self._lock.wait(seen, left)
 
-    def _counter(self) -> Any:
-        """Counts sets and clears, so it is odd while the flag is set."""
-        return self._lock.memory[LOCK_BYTES:].view(np.int64)
+def _memory_with_a_lock(size: int) -> SharedMemory:
+    shared = SharedMemory(size)
+    reset_mutex(shared.array, is_recursive=True)
+    return shared
 
-    def _changes(self) -> int:
-        return int(self._counter()[0])
+
+def _require_own(shared: SharedMemory | None) -> SharedMemory:
+    if shared is None:
+        raise UnsupportedError("a buffer's lock or event cannot be sent alone: send the buffer")
+    return shared

@@ -16,7 +16,7 @@ from alfbuf.system.memory import Array
 # Processes can share a buffer only if they agree on this. Raise it with any change to this file.
 LIVE_VERSION = 2
 
-# The signals, by their indices.
+# The signals, by their indices. The first two are the words of events.
 STOPS = 0  # counts stops and revivals, so it is odd while the buffer is stopped
 SHUT = 1  # whether a queue is closed
 LOADS = 2  # counts loads and drops, after which no cache holds
@@ -103,8 +103,9 @@ class Live:
         self._tickets = self.arrays["tickets"].view(np.uint8).reshape(TICKETS, _TICKET_BYTES)
 
     def initialize(self) -> None:
-        """Makes the seal and free tickets. Nobody may be using the old ones."""
+        """Makes the seal, a free lock and free tickets. Nobody may be using the old ones."""
         self.lock_memory[lock.SEAL_AT :][:16] = np.frombuffer(os.urandom(8) * 2, np.uint8)
+        lock.reset_mutex(self.lock_memory, is_recursive=True)
         self._forget_claims()
         for ticket in self._tickets:
             lock.reset_mutex(ticket, is_recursive=False)

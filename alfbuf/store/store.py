@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from alfbuf.errors import OutOfRangeError, StateError, UnsupportedError
+from alfbuf.ipc import Event, RLock
 from alfbuf.specs import TensorSpec
 from alfbuf.store import budget, tensors
 from alfbuf.store.byte_ring import ByteRing
@@ -27,7 +28,16 @@ from alfbuf.store.index import (
     EpisodeIndex,
 )
 from alfbuf.store.inputs import as_env_ids
-from alfbuf.store.live import HAS_DROPS, IS_INHERITED, LOADS, TICKETS_WITHHELD, Live, live_bytes
+from alfbuf.store.live import (
+    HAS_DROPS,
+    IS_INHERITED,
+    LOADS,
+    SHUT,
+    STOPS,
+    TICKETS_WITHHELD,
+    Live,
+    live_bytes,
+)
 from alfbuf.store.schema import (
     CHECKSUMS_KEY,
     CURSORS_KEY,
@@ -83,6 +93,8 @@ class Store:
         flat_columns: if those are tensors, each as ``[envs * max_length + SPARE_ROWS, *shape]``.
         link: if they are tensors, the way to the index beside them.
         cursor_lock: `lock`, for a holder who needs only the cursors, the generator and the data.
+        stopped: set from `stop` until `revive`.
+        closed: set once a queue is closed.
         row_bytes: of all the leaves of one row, as they are read.
         oldest: for each env, the first position that is stored.
         next: for each env, the position that its next row gets.
@@ -134,8 +146,10 @@ class Store:
         repair = functools.partial(_repair, self.live.lock_memory, self.cursors, *self._journal)
         memory = self.live.lock_memory
         self.link = None if self.on_host else DeviceLink(memory, repair, device)
-        self.lock = self.link.whole_lock if self.link else lock.make_lock(memory, repair)
+        self.lock = self.link.whole_lock if self.link else RLock.over(memory, repair)
         self.cursor_lock = self.link.cursor_lock if self.link else self.lock
+        self.stopped = Event.over(self.cursor_lock, self.live.arrays["signals"][STOPS:])
+        self.closed = Event.over(self.cursor_lock, self.live.arrays["signals"][SHUT:])
 
     @classmethod
     def new(
@@ -196,7 +210,6 @@ class Store:
     def initialize_live(self) -> None:
         """For the only user. The new lock's first holder finishes a commit that was cut off."""
         self.live.initialize()
-        (self.link or self.lock).reset()
         self.lock.set_unsettled(True)
 
     def seed(self, seed: int | list[int]) -> None:
@@ -238,7 +251,7 @@ class Store:
         self.live.lock_memory[lock.SEAL_AT] ^= 1
         budget.release_room(self.cursors)
 
-    def still(self) -> lock.WhenReady:
+    def still(self) -> RLock:
         """The lock, at a moment when no rows are missing because a write is half done."""
 
         def is_whole() -> bool:
@@ -246,7 +259,7 @@ class Store:
                 self.live.signals[TICKETS_WITHHELD] = _WITHHELD_TICKETS
             return not is_overwriting
 
-        return lock.WhenReady(self.lock, is_whole, LONGEST_COPY)
+        return self.lock.when(is_whole, LONGEST_COPY)
 
     def sizes(self, env_ids: Any = slice(None)) -> Array:
         return self.next[env_ids] - self.oldest[env_ids]  # type: ignore[no-any-return]
@@ -421,7 +434,7 @@ _private: weakref.WeakSet[Store] = weakref.WeakSet()
 _forks = 0
 
 
-_held_for_fork: list[lock.Lock] = []
+_held_for_fork: list[RLock] = []
 
 
 def _prepare_fork() -> None:
@@ -436,7 +449,7 @@ def _prepare_fork() -> None:
 def _go_on_after_fork() -> None:
     for held in [each for each in _held_for_fork if each.held()]:
         _held_for_fork.remove(held)
-        held.unlock(None, None, None)
+        held.__exit__()
 
 
 def _detach_from_parent() -> None:

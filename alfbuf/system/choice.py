@@ -3,7 +3,8 @@
 Attributes:
     KERNELS: the value of ALFBUF_KERNELS, which picks the engines, or None.
     NAME: "linux" or "portable".
-    backend: its module. None where the portable one lacks the C core, and only threads can lock.
+    backend: its module.
+    C_BACKEND: its C functions, in a capsule that the engine's module imports.
 """
 
 import importlib
@@ -12,11 +13,12 @@ import sys
 from typing import Any
 
 from alfbuf.errors import InvalidValueError, UnsupportedError
-from alfbuf.system.probe import C_CORE, HAS_FUTEX
+from alfbuf.system import _native
 
 
 def _choose() -> str:
-    offered = ["linux", "portable"] if HAS_FUTEX else ["portable"]
+    is_linux = sys.platform == "linux" and _native.HAS_LINUX_BACKEND
+    offered = ["linux", "portable"] if is_linux else ["portable"]
     wanted = os.environ.get("ALFBUF_SYSTEM") or offered[0]
     if wanted not in offered:
         raise InvalidValueError(f"ALFBUF_SYSTEM must be one of {offered} here, got {wanted!r}")
@@ -32,25 +34,17 @@ def _kernels() -> str | None:
 
 KERNELS = _kernels()
 NAME = _choose()
-backend: Any = (
-    importlib.import_module(f"alfbuf.system.{NAME}") if NAME == "linux" or C_CORE else None
-)
+backend: Any = importlib.import_module(f"alfbuf.system.{NAME}")
+C_BACKEND = _native.choose_backend(NAME)
 
 
 def why_not_shared() -> str | None:
     """Why processes cannot share memory here. None if they can."""
     if sys.platform == "win32":
         return "sharing between processes is not supported on Windows"
-    if not backend:
-        return "sharing between processes needs the C core here, which was not built at install"
     return None
 
 
 def require_sharing() -> None:
     if reason := why_not_shared():
         raise UnsupportedError(f"{reason}; unshared buffers, and envs with num_workers=0, work")
-
-
-def require_folders() -> None:
-    if not backend:
-        raise UnsupportedError("path= needs the C core here, which was not built at install")

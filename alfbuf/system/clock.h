@@ -1,6 +1,7 @@
 /* Clocks and pauses. */
 #pragma once
 
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdbool.h>
 

@@ -1,4 +1,4 @@
-/* A mutex, sleeps and a semaphore from atomic words and naps, for systems without a futex.
+/* The portable back end: a mutex and sleeps from atomic words and naps, with no futex.
  *
  * A mutex holds the mark of the process that has it. Whoever finds a dead process's mark there puts
  * its own in its place. To tell the dead from the living, each process that shares memory locks one
@@ -6,7 +6,7 @@
  * death. A process id alone would not do: it lives on until the parent has waited for it, and may
  * then be given to another.
  */
-#include "portable.h"
+#include "native.h"
 
 #ifdef _WIN32
 #include <process.h>
@@ -14,7 +14,6 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #endif
 
@@ -23,7 +22,12 @@ enum { PID_BITS = 23, IDENTITY_BITS = 38, ROLL_BITS = 24 };
 
 static const double SHORTEST_NAP = 20e-6, LONGEST_NAP = 2e-3;
 
-bool is_portable;
+typedef struct {
+    _Atomic uint64_t holder;          /* the mark of a process, or 0 */
+    _Atomic uint64_t process, thread; /* which the holder fills in once it has the mutex */
+    uint32_t depth, is_recursive;
+} PortableMutex;
+
 static _Atomic uint64_t own_mark;
 
 static uint64_t low_bits(uint64_t word, int count) { return word & ((1ull << count) - 1); }
@@ -55,7 +59,7 @@ static bool is_alive(uint64_t mark) {
 }
 
 /* `descriptor` is the roll. Closing any descriptor of that file would drop this process's lock. */
-Py_EXPORTED_SYMBOL void portable_enrol(int descriptor) {
+void portable_enrol(int descriptor) {
     struct stat file;
     if (fstat(roll = descriptor, &file) < 0) return;
     uint64_t hash = (file.st_ino ^ (uint64_t)file.st_dev << 32) * 0x9E3779B97F4A7C15ull;
@@ -68,16 +72,10 @@ static void after_fork(void) {
     choose_identity();
     if (roll >= 0) portable_enrol(roll);
 }
-
-/* 0, or an errno. It is here because MS_SYNC differs between systems. */
-Py_EXPORTED_SYMBOL int portable_write_back(void *address, size_t size) {
-    return msync(address, size, MS_SYNC) < 0 ? errno : 0;
-}
 #endif
 
 /* Called once, before any mutex is used. */
-Py_EXPORTED_SYMBOL void portable_start(void) {
-    is_portable = true;
+void portable_start(void) {
     choose_identity();
 #ifndef _WIN32
     pthread_atfork(NULL, NULL, after_fork);
@@ -90,18 +88,23 @@ static bool nap_within(double began, double seconds) {
     return waited < seconds && nap(length < LONGEST_NAP ? length : LONGEST_NAP);
 }
 
-Py_EXPORTED_SYMBOL void portable_reset(PortableMutex *self, bool is_recursive) {
-    *self = (PortableMutex){.is_recursive = is_recursive};
+static PortableMutex *as_portable(Mutex *mutex) { return (PortableMutex *)mutex; }
+
+static int reset(Mutex *mutex, bool is_recursive) {
+    *as_portable(mutex) = (PortableMutex){.is_recursive = is_recursive};
+    return 0;
 }
 
-bool portable_is_mine(PortableMutex *self) {
+static bool is_mine(Mutex *mutex) {
+    PortableMutex *self = as_portable(mutex);
     return self->process == identity(own_mark) && self->thread == PyThread_get_thread_ident();
 }
 
-bool portable_try(PortableMutex *self) {
+static bool try_take(Mutex *mutex) {
+    PortableMutex *self = as_portable(mutex);
     uint64_t found = 0;
     while (!atomic_compare_exchange_strong(&self->holder, &found, own_mark)) {
-        if (portable_is_mine(self)) return self->is_recursive && ++self->depth;
+        if (is_mine(mutex)) return self->is_recursive && ++self->depth;
         if (found && is_alive(found)) return false;
     }
     self->depth = 1;
@@ -110,32 +113,43 @@ bool portable_try(PortableMutex *self) {
     return true;
 }
 
-bool portable_await(PortableMutex *self, double seconds) {
-    for (double began = now(); !portable_try(self);)
+static bool take_within(Mutex *mutex, double seconds) {
+    for (double began = now(); !try_take(mutex);)
         if (!nap_within(began, seconds)) return false;
     return true;
 }
 
-/* It does nothing for another thread, as for a child that was forked inside a `with` block. */
-void portable_release(PortableMutex *self) {
-    if (!portable_is_mine(self) || --self->depth) return;
+static void release(Mutex *mutex) {
+    PortableMutex *self = as_portable(mutex);
+    if (!is_mine(mutex) || --self->depth) return;
     atomic_store_explicit(&self->process, 0, memory_order_relaxed);
     atomic_store_explicit(&self->holder, 0, memory_order_release);
 }
 
-int portable_holder(PortableMutex *self) {
-    uint64_t mark = self->holder;
+static int holder(Mutex *mutex) {
+    uint64_t mark = as_portable(mutex)->holder;
     return mark && is_alive(mark) ? low_bits(mark, PID_BITS) : 0;
 }
 
-void portable_sleep(_Atomic uint32_t *word, uint32_t seen, double seconds) {
+static bool seems_free(Mutex *mutex) { return !as_portable(mutex)->holder; }
+
+static unsigned depth(Mutex *mutex) { return as_portable(mutex)->depth; }
+
+static void sleep_on(_Atomic uint32_t *word, uint32_t seen, double seconds) {
     for (double began = now(); *word == seen && nap_within(began, seconds);) continue;
 }
 
-Py_EXPORTED_SYMBOL void portable_post(_Atomic uint32_t *posts) { ++*posts; }
+static void wake_all(_Atomic uint32_t *word) { /* sleepers poll */ }
 
-Py_EXPORTED_SYMBOL bool portable_take(_Atomic uint32_t *posts) {
-    uint32_t found = *posts;
-    while (found && !atomic_compare_exchange_weak(posts, &found, found - 1)) continue;
-    return found;
-}
+const Backend portable_backend = {
+    .reset = reset,
+    .try_take = try_take,
+    .take_within = take_within,
+    .release = release,
+    .holder = holder,
+    .seems_free = seems_free,
+    .is_mine = is_mine,
+    .depth = depth,
+    .sleep = sleep_on,
+    .wake_all = wake_all,
+};

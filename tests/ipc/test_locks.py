@@ -1,11 +1,15 @@
 import gc
+import pickle
 import random
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from alfbuf import Queue, RingBuffer, TensorSpec
+from alfbuf.errors import UnsupportedError
 from alfbuf.ipc import locks
 from tests.processes.children import PATIENCE, Child, holder, in_child, shared_integers, until
 
@@ -146,3 +150,62 @@ def test_ctrl_c_ends_a_wait_for_an_event():
         waiter.interrupt()
         with pytest.raises(KeyboardInterrupt):
             waiter.result()
+
+
+def test_a_buffer_locks_and_waits_on_these_classes():
+    items = Queue(TensorSpec(()), 1)
+    stopped, closed = items.core_store.stopped, items.core_store.closed
+    assert (type(items.frozen()), type(stopped)) == (locks.RLock, locks.Event)
+    with Child(stopped.wait) as first, Child(closed.wait) as second:
+        first.await_sleep()
+        items.stop()
+        items.revive()
+        assert first.result() and not stopped.is_set()
+        second.await_sleep()
+        items.close()
+        assert second.result()
+
+
+def test_a_buffers_lock_is_not_sent_alone():
+    with pytest.raises(UnsupportedError, match="send the buffer"):
+        pickle.dumps(RingBuffer(TensorSpec(()), 1).frozen())
+
+
+def test_a_lock_that_was_acquired_and_released_is_freed():
+    lock = locks.RLock()
+    assert lock.when(lambda: True, 1).acquire()
+    lock.release()
+    reference = weakref.ref(lock)
+    del lock
+    assert reference() is None
+
+
+def test_a_lock_that_waits_for_its_moment_is_free_meanwhile():
+    lock, is_ready = locks.RLock(), shared_integers(1)
+    with Child(lock.when(lambda: is_ready[0], PATIENCE).acquire) as choosy:
+        choosy.await_sleep()
+        with lock:
+            is_ready[0] = True
+        assert choosy.result(PATIENCE / 2)
+    with lock.when(lambda: False, 0.01):
+        assert lock.held()
+
+
+def test_an_error_in_a_hook_leaves_the_lock_free_and_the_repair_still_due():
+    def fail(*arguments):
+        raise ZeroDivisionError
+
+    lock = locks.RLock()
+    lock.set_unsettled(True)
+    repairing = locks.RLock.over(lock.memory, repair=fail)
+    refreshing = locks.RLock.over(lock.memory, refresh=fail)
+    for failing in (repairing, repairing, refreshing, lock.when(fail, 1)):
+        with pytest.raises(ZeroDivisionError), failing:
+            pass
+        assert not lock.held()
+
+
+@pytest.mark.parametrize(("kind", "method"), [(locks.RLock, "acquire"), (locks.Event, "set")])
+def test_a_subclass_that_skips_init_gets_an_error(kind, method):
+    with pytest.raises(RuntimeError, match="__init__ was not called"):
+        getattr(kind.__new__(kind), method)()

@@ -38,24 +38,31 @@ TARGETS = {
 
 
 @pytest.fixture
-def extension(monkeypatch):
+def extensions(monkeypatch):
     arguments = {}
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(setuptools, "setup", arguments.update)
     runpy.run_path("setup.py")
-    return arguments["ext_modules"][0]
+    return arguments["ext_modules"]
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_c_compiles(target, extension, tmp_path):
+def test_the_c_compiles(target, extensions, tmp_path):
     """Without optimising or linking, which would take minutes."""
     headers = shutil.copytree(sysconfig.get_path("include"), tmp_path / "include")
     if "windows" in target:
         (headers / "pyconfig.h").write_text(WINDOWS_CONFIG)
     compiler = [sys.executable, "-m", "ziglang", "cc", f"--target={target}", "-isystem", headers]
-    options = [*extension.extra_compile_args, "-O0", "-g0", "-fno-sanitize=all", "-Werror", "-c"]
+    options = [
+        *extensions[0].extra_compile_args,
+        "-O0",
+        "-g0",
+        "-fno-sanitize=all",
+        "-Werror",
+        "-c",
+    ]
     options.append("-Wno-unused-command-line-argument")  # of those that zig adds
-    for source in extension.sources:
+    for source in [source for extension in extensions for source in extension.sources]:
         output = tmp_path / "object"
         output.unlink(missing_ok=True)
         subprocess.run([*compiler, *options, source, "-o", output], check=True)

@@ -39,14 +39,14 @@ def test_no_sample_is_torn(case):
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="there is no compiler")
 def test_it_fails_without_the_recheck(tmp_path):
-    ignored = shutil.ignore_patterns("*.so")
+    ignored = shutil.ignore_patterns("_host*.so")
     package = shutil.copytree(Path(alfbuf.__file__).parent, tmp_path / "alfbuf", ignore=ignored)
     native, check = package / "engine/native", "return atomic_load_explicit(oldest"
     source = (native / "host.h").read_text()
     assert check in source
     (native / "host.h").write_text(source.replace(check, check.replace("return", "return true ||")))
     compiler = ["gcc", "-shared", "-fPIC", "-w", f"-I{sysconfig.get_path('include')}"]
-    subprocess.run([*compiler, *package.rglob("*.c"), "-o", native / "_host.so"], check=True)
+    subprocess.run([*compiler, *native.rglob("*.c"), "-o", native / "_host.so"], check=True)
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(Path(overrun.__file__).parents[1]), *sys.path]),
     }

@@ -15,7 +15,7 @@ from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.formats import disk
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import dtype_name
-from alfbuf.system import choice, files
+from alfbuf.system import files
 
 _FILE_SUFFIX, _DRAFT_SUFFIX = ".safetensors", ".alfbuf-partial"
 _HDF5, _ZIP = b"\x89HDF", b"PK"
@@ -28,7 +28,6 @@ def convert(source: PathLike, target: PathLike, compress: str | None = None, **c
         target: a new folder, or a new file if it ends in ``.safetensors``.
         **choices: for the format's reader. Those that are None are not made.
     """
-    choice.require_folders()
     source = Path(source).expanduser()
     target = Path(target).expanduser()
     _require_new(target)

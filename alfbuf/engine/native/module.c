@@ -1,6 +1,8 @@
 /* The Python type whose methods are the engine's calls. Only host.py may use it. */
 #include "batch.h"
 
+const Backend *backend;
+
 typedef int (*Call)(Engine *, Scratch *, PyObject *const *);
 
 static inline PyObject *run(Call call, Py_ssize_t wanted, PyObject *self,
@@ -60,6 +62,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "alfbuf.engine.native._h
                                  .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__host(void) {
+    if (import_backend() < 0) return NULL;
     PyObject *module = inputs_init() < 0 ? NULL : PyModule_Create(&definition);
     bool is_ready = module && PyModule_AddType(module, &driver_type) == 0 &&
                     PyModule_AddIntConstant(module, "STORE_BYTES", sizeof(Store)) == 0 &&

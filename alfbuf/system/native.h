@@ -1,0 +1,31 @@
+/* What the files of the module _native share. _native.pyi describes the module. */
+#pragma once
+
+#include "lock.h"
+
+/* linux.c */
+
+extern const Backend linux_backend;
+int linux_nameless_file(void);
+
+/* portable.c */
+
+extern const Backend portable_backend;
+void portable_start(void);
+void portable_enrol(int descriptor);
+
+/* lock.c and event.c */
+
+typedef struct LockObject LockObject;
+extern PyTypeObject lock_type, event_type;
+
+Lock *shared_lock_of(LockObject *self);
+int take_lock(LockObject *self, double timeout);
+void wait_for_change(Lock *lock, uint32_t seen, double timeout);
+
+/* module.c */
+
+bool borrow_words(PyObject *memory, size_t size, Py_buffer *view);
+int as_timeout(PyObject *seconds, void *timeout);
+
+#define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))

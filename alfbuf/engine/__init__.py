@@ -1,7 +1,5 @@
 """Plans, and what runs them: C on the host, and plain torch on a device."""
 
-import importlib.util
-
 from alfbuf.engine.batches import Batches
 from alfbuf.engine.byte_engine import ByteEngine
 from alfbuf.engine.device.batches import DeviceBatches
@@ -9,7 +7,6 @@ from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.native.host import HostEngine
 from alfbuf.engine.plan import Needs, Plan
-from alfbuf.errors import UnsupportedError
 from alfbuf.store.store import Store
 from alfbuf.system import choice
 

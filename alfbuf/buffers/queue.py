@@ -21,8 +21,10 @@ from alfbuf.engine.interface import (
     FULL,
     NO_OVERWRITE,
     PATIENCE,
+    REFUSED,
     TIME_AXIS,
 )
+from alfbuf.engine.outputs import Blanks
 from alfbuf.errors import QueueClosedError, QueueEmptyError, QueueFullError, StateError
 from alfbuf.nest.structure import Nest
 from alfbuf.store import stalls
@@ -30,7 +32,6 @@ from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_length, as_tim
 from alfbuf.store.live import SHUT
 from alfbuf.store.selection import Fields
 from alfbuf.store.store import Store
-from alfbuf.store.tensors import Blanks
 from alfbuf.system.memory import Array
 
 _THE_ENV = np.zeros(1, np.int64)
@@ -200,9 +201,11 @@ class Queue(RingBuffer):
 
     def _put(self, batch: Nest, env_ids: Any, mode: int, timeout: float | None) -> None:
         engine, mode, timeout = self.core_engine, mode | NO_OVERWRITE, as_timeout(timeout)
-        if engine.append(batch, env_ids, mode, None, None, None) == DONE:
+        status = engine.append(batch, env_ids, mode, None, None, None)
+        if status == DONE:
             return
-        attempt = writes.attempts(engine, writes.Write(batch, env_ids, mode), self._convert)
+        write = writes.Write(batch, env_ids, mode)
+        attempt = writes.attempts(engine, write, self._convert, is_refused=status == REFUSED)
         is_waiting_batch = bool(mode & TIME_AXIS) and timeout != 0
 
         def attempt_batch(is_stopped: bool) -> int:

@@ -71,8 +71,15 @@ def require_fit(store: Store, rows: int) -> None:
         )
 
 
-def attempts(engine: Engine, write: Write, convert: Callable[[Write], Write]) -> Callable[..., int]:
-    """What `Engine.persist` calls to make `write`, which is converted if the engine refuses it."""
+def attempts(
+    engine: Engine, write: Write, convert: Callable[[Write], Write], is_refused: bool = False
+) -> Callable[[bool], int]:
+    """What `Engine.persist` calls to make `write`, which is converted if the engine refuses it.
+
+    One that `is_refused` already is converted at once, and not offered again as it is.
+    """
+    if is_refused:
+        write = convert(write)
 
     def prepare_and_append(is_stopped: bool) -> int:
         engine.prepare_write(write.env_ids, write.mode)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import ByteSpec
+from alfbuf.engine.outputs import Blanks
 from alfbuf.errors import FormatError
 from alfbuf.formats import folder
 from alfbuf.formats.description import bare_schema
@@ -23,7 +24,7 @@ from alfbuf.store.byte_ring import ADDRESS, ByteRing, cut, lengths_of
 from alfbuf.store.byte_values import ByteField
 from alfbuf.store.index import CURSORS, NEXT, OLDEST, EpisodeIndex
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, STATE, Entry, Place, Schema, reference_key
-from alfbuf.store.tensors import Blanks, as_array
+from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
 

@@ -21,11 +21,13 @@ from alfbuf.engine.interface import (
     Engine,
     Program,
 )
+from alfbuf.engine.native._host import new_array
+from alfbuf.engine.outputs import Blanks
 from alfbuf.engine.plan import Plan
 from alfbuf.engine.reading import HERE, OverrunError, Reading
 from alfbuf.errors import NoSpaceError, ShapeError
 from alfbuf.store.inputs import as_count
-from alfbuf.store.tensors import Blanks, as_array, assign, dense_copy, is_host, move_all
+from alfbuf.store.tensors import as_array, assign, dense_copy, is_host, move_all
 from alfbuf.system.forks import call_without_lost_threads
 from alfbuf.system.memory import Array, require_memory
 
@@ -81,8 +83,8 @@ class Batches:
         if size > self._size_that_fits:
             self.require_memory(size)
         outer = (*self.groups, size, *self.time)
-        picks = np.empty((*self.groups, size, PICK_WORDS), _INT64)
-        spans = np.empty((*outer, SPAN_WORDS), _INT64)
+        picks = new_array((*self.groups, size, PICK_WORDS), _INT64)
+        spans = new_array((*outer, SPAN_WORDS), _INT64)
         arrays, leaves = self._blanks.make(outer, self._pinned)
         status = call(self.program, picks, spans, arrays, mode)
         if not (status or self._is_filled):

@@ -13,6 +13,7 @@ from alfbuf.byte_specs import is_object
 from alfbuf.engine import interface as words
 from alfbuf.engine import plan, writing
 from alfbuf.engine.interface import BUSY, DONE, Engine, Program
+from alfbuf.engine.outputs import blanks_for
 from alfbuf.engine.reading import OverrunError, Reading
 from alfbuf.errors import InvalidValueError, NoSpaceError
 from alfbuf.specs import TensorSpec
@@ -22,7 +23,6 @@ from alfbuf.store.byte_values import ByteField, Fetched
 from alfbuf.store.index import OLDEST
 from alfbuf.store.live import LOADS
 from alfbuf.store.schema import HANDLE
-from alfbuf.store.tensors import blanks_for
 from alfbuf.system import lock
 from alfbuf.system.memory import Array
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from alfbuf.engine.outputs import blanks_for
 from alfbuf.engine.pace import Pace
 from alfbuf.engine.plan import Plan, Weighting
 from alfbuf.errors import BlockingError
 from alfbuf.store import byte_ring, byte_values
 from alfbuf.store.live import SHUT, STOPS
 from alfbuf.store.store import Store
-from alfbuf.store.tensors import blanks_for
 from alfbuf.system import lock
 from alfbuf.system.memory import Array
 

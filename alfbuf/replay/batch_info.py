@@ -2,15 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from alfbuf.engine import interface as words
 from alfbuf.engine.device.windows import Info
+from alfbuf.engine.native._host import copy_mark, copy_real, copy_word
 from alfbuf.store.tensors import to_device
 from alfbuf.system.memory import Array
+
+# It makes a field from picks and spans.
+_Maker: TypeAlias = Callable[[Array, Array], torch.Tensor]
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,8 +68,9 @@ def info_on_device(origin: Info, device: torch.device) -> BatchInfo:
 class _MadeWhenRead:
     """A field of an info from those two. Once it is made, the instance's own value hides this."""
 
-    def __init__(self, name: str, make: Callable[[Array, Array], Array]) -> None:
-        self._name, self._make = name, make
+    def __init__(self, name: str, make: _Maker) -> None:
+        self._name = name
+        self._make = make
 
     def __get__(self, info: BatchInfo | None, owner: type) -> Any:
         if info is None:
@@ -73,26 +78,23 @@ class _MadeWhenRead:
         origin = info.__dict__["_origin"]
         if type(origin) is tuple:
             picks, spans, device = origin
-            array = self._make(picks, spans)
-            tensor = torch.from_numpy(array) if device is None else to_device(array, device)
+            tensor = self._make(np.ascontiguousarray(picks), np.ascontiguousarray(spans))
+            if device is not None:
+                tensor = to_device(tensor, device)
         else:
             tensor = getattr(origin, self._name)
         info.__dict__[self._name] = tensor
         return tensor
 
 
-def _marked(spans: Array, bit: int) -> Array:
-    return np.asarray(spans[..., words.MARKS] & bit != 0)
-
-
-_MAKERS: dict[str, Callable[[Array, Array], Array]] = {
-    "env_ids": lambda picks, _: picks[..., words.ENV].copy(),
-    "positions": lambda picks, _: picks[..., words.POSITION].copy(),
-    "probabilities": lambda picks, _: picks.view(float)[..., words.CHANCE].astype(np.float32),
-    "importance_weights": lambda picks, _: picks.view(float)[..., words.WEIGHT].astype(np.float32),
-    "mask": lambda _, spans: _marked(spans, words.IS_LEARNED),
-    "is_first": lambda _, spans: _marked(spans, words.IS_FIRST),
-    "is_last": lambda _, spans: _marked(spans, words.IS_LAST),
+_MAKERS: dict[str, _Maker] = {
+    "env_ids": lambda picks, _: copy_word(picks, words.ENV),
+    "positions": lambda picks, _: copy_word(picks, words.POSITION),
+    "probabilities": lambda picks, _: copy_real(picks, words.CHANCE),
+    "importance_weights": lambda picks, _: copy_real(picks, words.WEIGHT),
+    "mask": lambda _, spans: copy_mark(spans, words.MARKS, words.IS_LEARNED),
+    "is_first": lambda _, spans: copy_mark(spans, words.MARKS, words.IS_FIRST),
+    "is_last": lambda _, spans: copy_mark(spans, words.MARKS, words.IS_LAST),
 }
 for _name, _make in _MAKERS.items():
     setattr(BatchInfo, _name, _MadeWhenRead(_name, _make))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import Ragged, RaggedSpec, TextSpec, uncompressed
+from alfbuf.engine.outputs import Blanks
 from alfbuf.engine.plan import UNBOUNDED, Check, Column, Node, Plan, Rule, Window, spec_of
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.nest.structure import Nest, children, is_nested, with_children
@@ -21,7 +22,7 @@ from alfbuf.store.inputs import as_count, as_length
 from alfbuf.store.objects import is_text, present
 from alfbuf.store.record import Record
 from alfbuf.store.selection import select
-from alfbuf.store.tensors import Blanks, move_all
+from alfbuf.store.tensors import move_all
 
 BOUNDARIES = ("cross", "within", "pad")
 

@@ -17,6 +17,7 @@ from alfbuf.engine.interface import (
     HELD_BACK,
     LIMITED,
     MUST_FIT,
+    REFUSED,
     TIME_AXIS,
     WHOLE_EPISODE,
     Engine,
@@ -162,8 +163,12 @@ class ReplayBuffer(EpisodicBuffer):
         """
         if type(env_ids) is int:
             env_ids = [env_ids]
-        if self.core_engine.append(batch, env_ids, LIMITED, final_observation, priorities, None):
-            self._add(Write(batch, env_ids, LIMITED, final_observation, priorities), timeout)
+        status = self.core_engine.append(
+            batch, env_ids, LIMITED, final_observation, priorities, None
+        )
+        if status:
+            write = Write(batch, env_ids, LIMITED, final_observation, priorities)
+            self._add(write, timeout, is_refused=status == REFUSED)
 
     def add(
         self,
@@ -177,8 +182,10 @@ class ReplayBuffer(EpisodicBuffer):
         """As `add_batch`, for one env and with no batch axis."""
         if type(env_id) is not int:
             env_id = as_count("env_id", env_id, 0)
-        if self.core_engine.append(step, env_id, LIMITED, final_observation, priorities, None):
-            self._add(Write(step, env_id, LIMITED, final_observation, priorities), timeout)
+        status = self.core_engine.append(step, env_id, LIMITED, final_observation, priorities, None)
+        if status:
+            write = Write(step, env_id, LIMITED, final_observation, priorities)
+            self._add(write, timeout, is_refused=status == REFUSED)
 
     def add_episode(
         self,
@@ -404,8 +411,8 @@ class ReplayBuffer(EpisodicBuffer):
     def _convert(self, write: Write) -> Write:
         return writes.convert(self.core_store, self._episodes, self._selector, write)
 
-    def _add(self, write: Write, timeout: Any) -> None:
-        attempt = attempts(self.core_engine, write, self._convert)
+    def _add(self, write: Write, timeout: Any, is_refused: bool = False) -> None:
+        attempt = attempts(self.core_engine, write, self._convert, is_refused)
         status, _ = self.core_engine.persist(attempt, as_timeout(timeout), (HELD_BACK,))
         if status == BUSY:
             raise WaitTimeoutError(

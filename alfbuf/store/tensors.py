@@ -4,17 +4,14 @@ Work on host memory is done in NumPy, because a forked child hangs in torch's pa
 once its parent has used them.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import carrier_of, is_object
-from alfbuf.errors import NoSpaceError, ShapeError, UnsupportedError
-from alfbuf.specs import AXES, CARRIERS, TensorSpec
+from alfbuf.errors import NoSpaceError, UnsupportedError
+from alfbuf.specs import CARRIERS
 from alfbuf.system.memory import Array, private_memory, require_memory
 
 # It gives -1 outside a backward pass. `ModuleTracker.is_bw` says the same, in thrice the time.
@@ -59,7 +56,7 @@ def has_memory(tensor: torch.Tensor) -> bool:
     try:
         storage, steps = tensor.untyped_storage(), zip(tensor.shape, tensor.stride(), strict=True)
         last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps)
-        return storage.data_ptr() != 0 and last * tensor.itemsize < storage.nbytes()
+        return storage.data_ptr() != 0 and (last + 1) * tensor.itemsize <= storage.nbytes()
     except RuntimeError:
         return False
 
@@ -101,48 +98,6 @@ def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
         return array  # type: ignore[return-value]
     tensor = torch.from_numpy(array)
     return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
-
-
-class Blanks:
-    """Makes unfilled outputs on the host, one for each spec, as arrays and as tensors."""
-
-    def __init__(self, specs: Sequence[TensorSpec]) -> None:
-        self._specs = specs
-        self._carriers = [*map(carrier_of, specs)]
-        # Most calls ask for the same shapes as the last.
-        self._last: tuple[Any, list[tuple[int, ...]]] = (None, [])
-        self._are_plain = all(s.dtype is not torch.bfloat16 and not is_object(s) for s in specs)
-
-    def make(self, outer: tuple[int, ...], pinned: bool) -> tuple[list[Array], list[torch.Tensor]]:
-        """Each is ``[*outer, *shape]``. An array and its tensor share their memory.
-
-        An array of objects stands in for its own tensor.
-        """
-        if pinned:
-            tensors: list[Any] = [
-                np.empty(outer + spec.shape, object)
-                if is_object(spec)
-                else torch.empty(
-                    outer + spec.shape, dtype=spec.dtype, device="cpu", pin_memory=True
-                )
-                for spec in self._specs
-            ]
-            return [*map(as_array, tensors)], tensors
-        last_outer, shapes = self._last
-        if outer != last_outer:
-            shapes = [outer + spec.shape for spec in self._specs]
-            if max(map(len, shapes), default=0) > AXES:
-                raise ShapeError(f"a batch has at most {AXES} axes, with those that a buffer adds")
-            self._last = outer, shapes
-        arrays = [*map(np.empty, shapes, self._carriers)]
-        if not self._are_plain:
-            return arrays, [*map(as_tensor, arrays, [spec.dtype for spec in self._specs])]
-        return arrays, [*map(torch.from_numpy, arrays)]
-
-
-def blanks_for(specs: Sequence[TensorSpec]) -> Callable[..., Blanks]:
-    """Given the indices of some of `specs`, it gives their `Blanks`."""
-    return functools.lru_cache(1024)(lambda *leaves: Blanks([specs[at] for at in leaves]))
 
 
 def as_signed(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch
 import alfbuf
 from alfbuf import DataBuffer, ReplayBuffer, TensorSpec, errors, nest
 from alfbuf.data import compilable, mix, prefetch
+from alfbuf.engine.outputs import Blanks
 from alfbuf.replay import (
     Chunk,
     EpisodeReturn,
@@ -23,7 +24,6 @@ from alfbuf.replay import (
     Recent,
     Scaler,
 )
-from alfbuf.store.tensors import Blanks
 from tests.conftest import use_twin
 from tests.data.steps import SPEC, STEP, counting
 from tests.gpu.simulated import accelerator

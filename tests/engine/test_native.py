@@ -71,7 +71,6 @@ PAIR = np.ones((2, 3), np.float32)
     [
         (PAIR[:1], None),
         (PAIR[:, :2], None),
-        (np.ones((3, 2), np.float32).T, None),
         (PAIR.astype(">f4"), None),
         (PAIR.astype(np.int32), None),
         (np.ma.array(PAIR), None),

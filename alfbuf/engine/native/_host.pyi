@@ -1,6 +1,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch
+
 from alfbuf.engine.interface import Program
 from alfbuf.engine.plan import Setting
 from alfbuf.system.memory import Array
@@ -12,6 +15,13 @@ def cut(memory: Array, starts: Array, lengths: Array, /) -> list[bytes]: ...
 def spread(
     rows: list[bytes], is_relative: Array, reference: Array | None, which: Array, output: Array, /
 ) -> None: ...
+def new_array(shape: tuple[int, ...], dtype: np.dtype[Any], /) -> Array: ...
+def new_outputs(
+    outer: tuple[int, ...], layouts: tuple[tuple[tuple[int, ...], np.dtype[Any], bool], ...], /
+) -> tuple[list[Array], list[torch.Tensor]]: ...
+def copy_word(rows: Array, word: int, /) -> torch.Tensor: ...
+def copy_real(rows: Array, word: int, /) -> torch.Tensor: ...
+def copy_mark(rows: Array, word: int, mark: int, /) -> torch.Tensor: ...
 
 class Driver:
     def bind(

@@ -97,6 +97,78 @@ VECTORISED void copy_out(Column column, char *flat, const Place *places, int cou
     copy_rows(column, flat, places, count, false);
 }
 
+/* Values at any strides, as runs of `run_bytes` that lie side by side. Each axis is longer than 1,
+ * so no array that memory can hold has more than MOST_AXES. */
+enum { MOST_AXES = 64 };
+typedef struct {
+    char *to;
+    const char *from;
+    i64 run_bytes;
+    int ndim;
+    struct {
+        i64 size, from_stride, to_stride;
+    } axes[MOST_AXES]; /* innermost first */
+} Packing;
+
+/* This is compiled once for each `width`, which is 0 for large runs. */
+INLINE void pack_runs(char *to, const char *from, i64 stride, i64 count, size_t size,
+                      size_t width) {
+    for (i64 at = 0; at < count; at++) {
+        if (width) copy_ends(to + at * size, from + at * stride, size, width);
+        else memcpy(to + at * size, from + at * stride, size);
+    }
+}
+
+static void pack_axis(const Packing *job, int axis, char *to, const char *from, i64 count) {
+    const i64 stride = job->axes[axis].from_stride;
+    const i64 size = job->run_bytes;
+    if (axis) {
+        for (i64 at = 0; at < count; at++)
+            pack_axis(job, axis - 1, to + at * job->axes[axis].to_stride, from + at * stride,
+                      job->axes[axis - 1].size);
+    } else if (size == 1) pack_runs(to, from, stride, count, 1, 1);
+    else if (size == 4) pack_runs(to, from, stride, count, 4, 4);
+    else if (size < 4) pack_runs(to, from, stride, count, size, 2);
+    else if (size < 8) pack_runs(to, from, stride, count, size, 4);
+    else if (size < 16) pack_runs(to, from, stride, count, size, 8);
+    else if (size <= 32) pack_runs(to, from, stride, count, size, 16);
+    else pack_runs(to, from, stride, count, size, 0);
+}
+
+static void pack_part(const void *packing, int64_t first, int64_t stop) {
+    const Packing *job = packing;
+    const int axis = job->ndim - 1;
+    pack_axis(job, axis, job->to + first * job->axes[axis].to_stride,
+              job->from + first * job->axes[axis].from_stride, stop - first);
+}
+
+/* Puts values side by side. Their `strides` count bytes, and may be negative or 0. */
+void pack(char *to, const char *from, const Format *format, const i64 *strides) {
+    for (int axis = 0; axis < format->ndim; axis++)
+        if (!format->shape[axis]) return;
+    Packing job;
+    job.to = to;
+    job.from = from;
+    job.run_bytes = format->itemsize;
+    job.ndim = 0;
+    i64 bytes = format->itemsize;
+    for (int axis = format->ndim - 1; axis >= 0; axis--) {
+        const i64 size = format->shape[axis];
+        if (size == 1) continue;
+        if (!job.ndim && strides[axis] == bytes) {
+            job.run_bytes *= size;
+        } else {
+            job.axes[job.ndim].size = size;
+            job.axes[job.ndim].from_stride = strides[axis];
+            job.axes[job.ndim].to_stride = bytes;
+            job.ndim++;
+        }
+        bytes *= size;
+    }
+    if (job.ndim) run_in_parts(pack_part, &job, job.axes[job.ndim - 1].size, bytes);
+    else memcpy(to, from, bytes);
+}
+
 static long threads_allowed(void) {
     PyObject *torch = PyImport_ImportModule("torch");
     PyObject *number = torch ? PyObject_CallMethod(torch, "get_num_threads", NULL) : NULL;

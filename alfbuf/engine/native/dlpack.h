@@ -1,4 +1,4 @@
-/* The part of DLPack's C exchange API, version 1, through which the core looks into a tensor. */
+/* The part of DLPack's C exchange API, version 1, with which the core reads and makes tensors. */
 #pragma once
 
 #include <stdint.h>
@@ -17,8 +17,21 @@ typedef struct {
     uint64_t byte_offset;
 } TensorView;
 
+/* A view whose taker calls `release` once it needs the memory no more, in any thread. */
+typedef struct OwnedView {
+    uint32_t major, minor;
+    void *owner;
+    void (*release)(struct OwnedView *self);
+    uint64_t flags;
+    TensorView view;
+} OwnedView;
+
+/* Each function gives 0, or -1 with an exception set. */
 typedef struct {
     uint32_t major, minor;
-    void *older, *allocate, *export_owned, *import_owned;
-    int (*view)(void *tensor, TensorView *out); /* 0, or -1 with an exception set; may be NULL */
+    void *older, *allocate, *export_owned;
+    int (*import_owned)(OwnedView *view, void **tensor);
+    int (*view)(void *tensor, TensorView *out); /* may be NULL */
 } Exchange;
+
+extern const Exchange *exchange; /* NULL in a torch that does not have it */

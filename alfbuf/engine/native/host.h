@@ -120,6 +120,21 @@ static inline bool is_intact(const Store *store, i64 env, i64 lowest_position, i
            atomic_load_explicit((_Atomic i64 *)&store->edits[env], memory_order_relaxed) == edits;
 }
 
+/* blocks.c: memory for outputs and long inputs. A large block is kept for its next user. */
+
+typedef struct Block Block;
+
+#define MOST_BYTES (1ull << 60)
+
+Block *take_block(size_t size);
+void *block_data(Block *block);
+void share_block(Block *block);
+void release_block(Block *block);
+
+/* outputs.c: new arrays and tensors. */
+
+int outputs_init(PyObject *module);
+
 /* inputs.c: what a call borrows, and recognising the inputs that need no help from Python. */
 
 typedef struct Loan Loan;
@@ -139,6 +154,7 @@ typedef struct {
 extern const Format INTEGER, DOUBLE;
 
 int inputs_init(void);
+PyObject *import_attribute(const char *module_name, const char *name);
 void scratch_open(Scratch *scratch);
 void scratch_close(Scratch *scratch);
 void *scratch_take(Scratch *scratch, i64 count, size_t size);
@@ -163,6 +179,7 @@ typedef struct {
 enum { MOST_PLACES = 512 };
 
 void copy_in(Column column, const char *flat, const Place *places, int count);
+void pack(char *to, const char *from, const Format *format, const i64 *strides);
 void stream_in(Column column, const char *flat, const Place *places, int count);
 void copy_out(Column column, char *flat, const Place *places, int count);
 PyObject *cut(PyObject *module, PyObject *arguments);

@@ -1,53 +1,41 @@
-/* Recognising the inputs that can be copied as they are. Python converts or rejects the rest. */
+/* Reading the inputs that need no help from Python, which converts or rejects the rest. */
+#include "arrays.h"
 #include "dlpack.h"
-#include "host.h"
 
-/* The first fields of NumPy's dtype and array, which are the same in all its releases. */
-typedef struct {
-    PyObject_HEAD
-    PyTypeObject *scalar_type;
-    char kind, type, byte_order;
-} Dtype;
-
-typedef struct {
-    PyObject_HEAD
-    char *data;
-    int ndim;
-    i64 *shape, *strides;
-    PyObject *base;
-    Dtype *dtype;
-    int flags;
-} Array;
-
-enum { CONTIGUOUS_AND_ALIGNED = 0x101 };
-
-/* An input's values, side by side. */
+/* An input's values, where they lie. */
 typedef struct {
     const char *data;
     Format format;
+    const i64 *strides; /* in bytes; NULL if the values are aligned, and side by side */
 } Values;
 
 /* Memory or an object that a call holds until it ends. */
 struct Loan {
     Loan *next;
-    void *memory;
+    Block *block;
     PyObject *object;
 };
 
 const Format INTEGER = {'i', 8}, DOUBLE = {'f', 8};
 
 static PyTypeObject *tensor_type, *array_type, *scalar_type;
-static const Exchange *exchange; /* NULL in a torch that does not have it */
+const Exchange *exchange;
 static PyObject *dtype_name;
+
+/* Methods of torch's C types that take no arguments. */
 static struct {
     PyObject *is_neg, *numpy, *untyped_storage, *data_ptr, *nbytes;
 } methods;
 
-static PyTypeObject *import_type(const char *module_name, const char *name) {
+PyObject *import_attribute(const char *module_name, const char *name) {
     PyObject *module = PyImport_ImportModule(module_name);
     PyObject *value = module ? PyObject_GetAttrString(module, name) : NULL;
     Py_XDECREF(module);
-    return (PyTypeObject *)value;
+    return value;
+}
+
+static PyTypeObject *import_type(const char *module_name, const char *name) {
+    return (PyTypeObject *)import_attribute(module_name, name);
 }
 
 #define FIND(type, name) (methods.name = PyObject_GetAttrString((PyObject *)type, #name))
@@ -72,26 +60,38 @@ int inputs_init(void) {
     return 0;
 }
 
-void scratch_open(Scratch *scratch) { scratch->loans = NULL, scratch->used = 0; }
+void scratch_open(Scratch *scratch) {
+    scratch->loans = NULL;
+    scratch->used = 0;
+}
 
 void scratch_close(Scratch *scratch) {
     for (Loan *loan = scratch->loans, *next; loan; loan = next) {
         next = loan->next;
         Py_XDECREF(loan->object);
-        PyMem_Free(loan->memory);
+        if (loan->block) release_block(loan->block);
     }
+}
+
+/* The loan is noted at the start of the block itself. */
+static void *borrow_block(Scratch *scratch, size_t size) {
+    Block *block = take_block(sizeof(Loan) + size);
+    if (!block) return NULL;
+    Loan *loan = block_data(block);
+    *loan = (Loan){.next = scratch->loans, .block = block};
+    scratch->loans = loan;
+    return loan + 1;
 }
 
 /* NULL, with an exception set, if there is no memory. */
 void *scratch_take(Scratch *scratch, i64 count, size_t size) {
-    if ((double)count * size > 0x1p60) return PyErr_NoMemory();
-    size = (count * size + 7) & -8;
-    if (size <= sizeof scratch->room - scratch->used)
-        return scratch->room + (scratch->used += size) - size;
-    Loan *loan = PyMem_Malloc(sizeof(Loan) + size);
-    if (!loan) return PyErr_NoMemory();
-    *loan = (Loan){scratch->loans, .memory = loan};
-    return (scratch->loans = loan) + 1;
+    size_t bytes;
+    if (__builtin_mul_overflow(count, size, &bytes) || bytes > MOST_BYTES) return PyErr_NoMemory();
+    bytes = (bytes + 7) & -8;
+    if (bytes > sizeof scratch->room - scratch->used) return borrow_block(scratch, bytes);
+    char *start = scratch->room + scratch->used;
+    scratch->used += bytes;
+    return start;
 }
 
 /* Takes over a new reference, which may be NULL. */
@@ -101,18 +101,27 @@ static PyObject *hold(Scratch *scratch, PyObject *object) {
         Py_XDECREF(object);
         return NULL;
     }
-    *loan = (Loan){scratch->loans, .object = object};
+    *loan = (Loan){.next = scratch->loans, .object = object};
     scratch->loans = loan;
     return object;
 }
 
-static PyObject *call(Scratch *scratch, PyObject *object, PyObject *method) {
-    return hold(scratch, PyObject_CallOneArg(method, object));
+/* A tensor takes four of these calls, so they go straight to the method's C function. */
+static PyObject *call(PyObject *object, PyObject *method) {
+    if (Py_IS_TYPE(method, &PyMethodDescr_Type) &&
+        PyObject_TypeCheck(object, PyDescr_TYPE(method))) {
+        const PyMethodDef *definition = ((PyMethodDescrObject *)method)->d_method;
+        if (definition->ml_flags == METH_NOARGS) return definition->ml_meth(object, NULL);
+    }
+    return PyObject_CallOneArg(method, object);
 }
 
-static uintptr_t call_for_number(Scratch *scratch, PyObject *object, PyObject *method) {
-    PyObject *number = call(scratch, object, method);
-    return number && PyLong_Check(number) ? PyLong_AsSize_t(number) : 0;
+/* 0 if the call fails. */
+static uintptr_t call_for_number(PyObject *object, PyObject *method) {
+    PyObject *result = call(object, method);
+    uintptr_t number = result && PyLong_Check(result) ? PyLong_AsSize_t(result) : 0;
+    Py_XDECREF(result);
+    return number;
 }
 
 static i64 product(const i64 *sizes, i64 count) {
@@ -126,29 +135,18 @@ static uintptr_t bytes_of(const Format *format) {
 }
 
 static bool read_dtype(const Dtype *dtype, Format *format) {
-    static const char sizes[128] = {['?'] = 1,
-                                    ['b'] = 1,
-                                    ['B'] = 1,
-                                    ['h'] = 2,
-                                    ['H'] = 2,
-                                    ['e'] = 2,
-                                    ['i'] = 4,
-                                    ['I'] = 4,
-                                    ['f'] = 4,
-                                    ['l'] = sizeof(long),
-                                    ['L'] = sizeof(long),
-                                    ['q'] = 8,
-                                    ['Q'] = 8,
-                                    ['d'] = 8,
-                                    ['F'] = 8,
-                                    ['D'] = 16};
-    format->kind = dtype->kind, format->itemsize = sizes[dtype->type & 127];
+    format->kind = dtype->kind;
+    format->itemsize = itemsize_of(dtype);
     return format->itemsize && dtype->byte_order != (PY_LITTLE_ENDIAN ? '>' : '<');
 }
 
 static bool open_array(const Array *array, Values *values) {
-    *values = (Values){array->data, {.ndim = array->ndim, .shape = array->shape}};
-    return !(~array->flags & CONTIGUOUS_AND_ALIGNED) && read_dtype(array->dtype, &values->format);
+    *values = (Values){
+        .data = array->data,
+        .format = {.ndim = array->ndim, .shape = array->shape},
+        .strides = ~array->flags & CONTIGUOUS_AND_ALIGNED ? array->strides : NULL,
+    };
+    return read_dtype(array->dtype, &values->format);
 }
 
 static bool open_scalar(Scratch *scratch, PyObject *leaf, Values *values) {
@@ -183,36 +181,59 @@ static bool is_contiguous(const TensorView *view) {
     return true;
 }
 
-/* A tensor's memory is held through its storage, since another thread may assign its `data`. */
-static bool open_tensor(Scratch *scratch, PyObject *leaf, Values *values) {
-    /* A negated or complex tensor may be a lazy view whose memory holds other values. */
-    if (call(scratch, leaf, methods.is_neg) != Py_False) return false;
-    PyObject *storage = call(scratch, leaf, methods.untyped_storage);
-    TensorView view;
-    if (!storage || (exchange && exchange->view(leaf, &view) < 0)) return false;
-    /* Autograd's zeros have no memory, nor do freed tensors and the stand-ins of torch's tracers.
-     */
-    uintptr_t start = call_for_number(scratch, storage, methods.data_ptr);
-    uintptr_t size = start ? call_for_number(scratch, storage, methods.nbytes) : 0;
-    if (!size) return false;
-    bool is_large =
-        exchange && product((i64 *)view.shape, view.ndim) * view.bits / 8 >= VERY_LONG_COPY;
-    if (!exchange || is_large) { /* torch does not resize what NumPy has a view of */
-        PyObject *array = call(scratch, leaf, methods.numpy);
-        if (!array || Py_TYPE(array) != array_type || !open_array((Array *)array, values))
-            return false;
-    } else {
-        if (view.device_type != DLPACK_CPU || view.lanes != 1 ||
-            view.type_code >= sizeof DLPACK_KINDS)
-            return false;
-        values->data = view.data + view.byte_offset;
-        values->format =
-            (Format){DLPACK_KINDS[view.type_code], view.bits / 8, view.ndim, (i64 *)view.shape};
-        bool is_aligned = !((uintptr_t)values->data & (values->format.itemsize - 1));
-        if (values->format.kind == 'c' || !is_aligned || !is_contiguous(&view)) return false;
+static bool open_view(Scratch *scratch, const TensorView *view, Values *values) {
+    if (view->device_type != DLPACK_CPU || view->lanes != 1) return false;
+    if (view->type_code >= sizeof DLPACK_KINDS || view->bits < 8) return false;
+    const Format format = {
+        .kind = DLPACK_KINDS[view->type_code],
+        .itemsize = view->bits / 8,
+        .ndim = view->ndim,
+        .shape = (i64 *)view->shape,
+    };
+    if (format.kind == 'c') return false; /* it may be a lazy conjugate of what its memory holds */
+    *values = (Values){.data = view->data + view->byte_offset, .format = format};
+    bool is_aligned = !((uintptr_t)values->data & (format.itemsize - 1));
+    if (is_aligned && is_contiguous(view)) return true;
+    i64 *strides = view->strides ? scratch_take(scratch, view->ndim, sizeof(i64)) : NULL;
+    if (!strides) return false;
+    for (int axis = 0; axis < view->ndim; axis++)
+        strides[axis] = view->strides[axis] * (u64)format.itemsize;
+    values->strides = strides;
+    return true;
+}
+
+/* Whether all the values of a tensor, whose strides are never negative, lie in its storage. */
+static bool lies_within(const Values *values, uintptr_t start, uintptr_t size) {
+    const Format *format = &values->format;
+    uintptr_t extent = bytes_of(format);
+    if (extent && values->strides) {
+        extent = format->itemsize;
+        for (int axis = 0; axis < format->ndim; axis++)
+            extent += (format->shape[axis] - 1) * (uintptr_t)values->strides[axis];
     }
     uintptr_t offset = (uintptr_t)values->data - start;
-    return offset <= size && bytes_of(&values->format) <= size - offset;
+    return offset <= size && extent <= size - offset;
+}
+
+/* A tensor's memory is held through its storage, since another thread may assign its `data`. */
+static bool open_tensor(Scratch *scratch, PyObject *leaf, Values *values) {
+    /* A negated tensor is a lazy view whose memory holds other values. */
+    if (hold(scratch, call(leaf, methods.is_neg)) != Py_False) return false;
+    PyObject *storage = hold(scratch, call(leaf, methods.untyped_storage));
+    TensorView view;
+    if (!storage || (exchange && exchange->view(leaf, &view) < 0)) return false;
+    /* Autograd's zeros have no memory, nor do freed tensors and the stand-ins of tracers. */
+    uintptr_t start = call_for_number(storage, methods.data_ptr);
+    uintptr_t size = start ? call_for_number(storage, methods.nbytes) : 0;
+    if (!size) return false;
+    if (exchange && !open_view(scratch, &view, values)) return false;
+    /* A long copy gives up the GIL, and torch does not resize what NumPy has a view of. */
+    if (!exchange || bytes_of(&values->format) >= VERY_LONG_COPY) {
+        PyObject *array = hold(scratch, call(leaf, methods.numpy));
+        if (!array || Py_TYPE(array) != array_type) return false;
+        if (!open_array((Array *)array, values)) return false;
+    }
+    return lies_within(values, start, size);
 }
 
 static bool open_values(Scratch *scratch, PyObject *leaf, i64 kind, Values *values) {
@@ -251,24 +272,39 @@ VECTORISED static bool narrow(float *to, const double *from, i64 count) {
     return true;
 }
 
-/* The values of a leaf in the format that is wanted, or NULL if Python has to look at it. */
+/* Between float32 and float64, which gymnasium's rewards need on every step. */
+static const char *convert_floats(Scratch *scratch, const char *values, i64 count, i64 itemsize) {
+    char *converted = scratch_take(scratch, count, itemsize);
+    if (!converted) return NULL;
+    if (itemsize == sizeof(float))
+        return narrow((float *)converted, (const double *)values, count) ? converted : NULL;
+    for (i64 at = 0; at < count; at++) ((double *)converted)[at] = ((const float *)values)[at];
+    return converted;
+}
+
+/* A leaf's values side by side, in the format that is wanted, or NULL if Python has to look. */
 const char *open_leaf(Scratch *scratch, PyObject *leaf, const Format *wanted, Outer *outer) {
     Values values = {0};
-    Format *given = &values.format;
-    if (!open_values(scratch, leaf, wanted->kind, &values) || !shape_fits(given, wanted, outer))
-        return PyErr_Clear(), NULL;
-    bool is_same_kind = given->kind == wanted->kind || (outer->is_converted && wanted->kind == 'x');
-    if (is_same_kind && given->itemsize == wanted->itemsize) return values.data;
-    /* Floats are converted here, since gymnasium's rewards need it on every step. */
-    if (!is_same_kind || given->kind != 'f' || given->itemsize + wanted->itemsize != 12)
+    const Format *given = &values.format;
+    if (!open_values(scratch, leaf, wanted->kind, &values) || !shape_fits(given, wanted, outer)) {
+        PyErr_Clear();
         return NULL;
+    }
+    bool is_same_kind = given->kind == wanted->kind || (outer->is_converted && wanted->kind == 'x');
+    bool is_same_size = given->itemsize == wanted->itemsize;
+    bool is_other_float =
+        given->kind == 'f' && given->itemsize + wanted->itemsize == sizeof(float) + sizeof(double);
+    if (!is_same_kind || !(is_same_size || is_other_float)) return NULL;
+    if (is_same_size && !values.strides) return values.data;
     i64 count = product(given->shape, given->ndim);
-    char *converted = scratch_take(scratch, count, wanted->itemsize);
-    if (!converted) return NULL;
-    if (wanted->itemsize == 4)
-        return narrow((float *)converted, (const double *)values.data, count) ? converted : NULL;
-    for (i64 at = 0; at < count; at++) ((double *)converted)[at] = ((const float *)values.data)[at];
-    return converted;
+    if (values.strides) {
+        char *packed = scratch_take(scratch, count, given->itemsize);
+        if (!packed) return NULL;
+        pack(packed, values.data, given, values.strides);
+        values.data = packed;
+    }
+    if (is_same_size) return values.data;
+    return convert_floats(scratch, values.data, count, wanted->itemsize);
 }
 
 /* For 8-byte numbers that are checked before use, so that no other thread may change them. */
@@ -336,7 +372,7 @@ i64 array_size(PyObject *array) { return product(((Array *)array)->shape, ((Arra
 i64 array_bytes(PyObject *array) {
     Values values;
     bool is_plain = Py_TYPE(array) == array_type && open_array((Array *)array, &values);
-    return is_plain ? (i64)bytes_of(&values.format) : -1;
+    return is_plain && !values.strides ? (i64)bytes_of(&values.format) : -1;
 }
 
 char **open_outputs(Scratch *scratch, PyObject *arrays) {

@@ -62,6 +62,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "alfbuf.engine.native._h
 PyMODINIT_FUNC PyInit__host(void) {
     PyObject *module = inputs_init() < 0 ? NULL : PyModule_Create(&definition);
     bool is_ready = module && PyModule_AddType(module, &driver_type) == 0 &&
+                    outputs_init(module) == 0 &&
                     PyModule_AddIntConstant(module, "STORE_BYTES", sizeof(Store)) == 0 &&
                     PyModule_AddIntConstant(module, "PROGRAM_BYTES", sizeof(Program)) == 0;
     if (!is_ready) Py_CLEAR(module);

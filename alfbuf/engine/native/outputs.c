@@ -1,0 +1,239 @@
+/* New arrays and tensors. An output's array and its tensor are each a user of one block, which is
+ * therefore reused only when both are gone, with all their views. */
+#include "arrays.h"
+#include "dlpack.h"
+
+enum { MOST_AXES = 64 };
+
+typedef struct {
+    int ndim;
+    i64 sizes[MOST_AXES];
+} Shape;
+
+static void **numpy_functions;
+static PyObject *from_numpy, *bfloat16, *int64_dtype, *float32_dtype, *bool_dtype;
+
+static bool add_axes(Shape *shape, PyObject *sizes) {
+    if (!PyTuple_Check(sizes) || shape->ndim + PyTuple_GET_SIZE(sizes) > MOST_AXES) {
+        PyErr_Format(PyExc_ValueError, "a shape is a tuple of at most %d sizes", MOST_AXES);
+        return false;
+    }
+    for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(sizes); axis++) {
+        i64 size = PyLong_AsLongLong(PyTuple_GET_ITEM(sizes, axis));
+        if (size < 0) {
+            if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "a size is negative");
+            return false;
+        }
+        shape->sizes[shape->ndim++] = size;
+    }
+    return true;
+}
+
+static void release_capsule(PyObject *capsule) {
+    release_block(PyCapsule_GetPointer(capsule, NULL));
+}
+
+/* Its base is a capsule that holds its block. */
+static PyObject *make_array(const Shape *shape, PyObject *dtype) {
+    size_t bytes = itemsize_of((Dtype *)dtype);
+    if (!bytes) return PyErr_Format(PyExc_TypeError, "an output cannot be of %R", dtype);
+    for (int axis = 0; axis < shape->ndim; axis++)
+        if (__builtin_mul_overflow(bytes, shape->sizes[axis], &bytes)) return PyErr_NoMemory();
+    Block *block = take_block(bytes);
+    if (!block) return NULL;
+    PyObject *capsule = PyCapsule_New(block, NULL, release_capsule);
+    if (!capsule) {
+        release_block(block);
+        return NULL;
+    }
+    NewFromDescr *new_from_descr = numpy_functions[NEW_FROM_DESCR];
+    SetBaseObject *set_base = numpy_functions[SET_BASE_OBJECT];
+    PyObject *array = new_from_descr(numpy_functions[ARRAY_TYPE], Py_NewRef(dtype), shape->ndim,
+                                     shape->sizes, NULL, block_data(block), WRITEABLE, NULL);
+    if (!array) Py_DECREF(capsule);
+    else if (set_base(array, capsule) < 0) Py_CLEAR(array);
+    return array;
+}
+
+static void release_view(OwnedView *view) {
+    release_block(view->owner);
+    free(view);
+}
+
+static PyObject *tensor_through_python(PyObject *array, bool is_bfloat16) {
+    PyObject *tensor = PyObject_CallOneArg(from_numpy, array);
+    if (tensor && is_bfloat16)
+        Py_SETREF(tensor, PyObject_CallMethod(tensor, "view", "O", bfloat16));
+    return tensor;
+}
+
+/* Over an array that `make_array` made. That of a bfloat16 tensor holds int16s. */
+static PyObject *make_tensor(PyObject *object, bool is_bfloat16) {
+    if (!exchange) return tensor_through_python(object, is_bfloat16);
+    const Array *array = (Array *)object;
+    OwnedView *owned = malloc(sizeof(OwnedView) + 2 * array->ndim * sizeof(int64_t));
+    if (!owned) return PyErr_NoMemory();
+    int64_t *shape = (int64_t *)(owned + 1);
+    int64_t *strides = shape + array->ndim;
+    int64_t stride = 1;
+    for (int axis = array->ndim - 1; axis >= 0; axis--) {
+        shape[axis] = array->shape[axis];
+        strides[axis] = stride;
+        stride *= most(shape[axis], 1);
+    }
+    const char kind = is_bfloat16 ? 'x' : array->dtype->kind;
+    *owned = (OwnedView){
+        .major = 1,
+        .owner = PyCapsule_GetPointer(array->base, NULL),
+        .release = release_view,
+        .view = {.data = array->data,
+                 .device_type = DLPACK_CPU,
+                 .ndim = array->ndim,
+                 .type_code = strchr(DLPACK_KINDS, kind) - DLPACK_KINDS,
+                 .bits = 8 * itemsize_of(array->dtype),
+                 .lanes = 1,
+                 .shape = shape,
+                 .strides = strides},
+    };
+    share_block(owned->owner);
+    void *tensor;
+    return exchange->import_owned(owned, &tensor) < 0 ? NULL : tensor;
+}
+
+static bool has_arguments(Py_ssize_t count, Py_ssize_t wanted) {
+    if (count != wanted) PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);
+    return count == wanted;
+}
+
+/* new_array(shape, dtype): as numpy.empty. */
+static PyObject *new_array(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    Shape shape;
+    shape.ndim = 0;
+    if (!has_arguments(count, 2) || !add_axes(&shape, arguments[0])) return NULL;
+    return make_array(&shape, arguments[1]);
+}
+
+/* new_outputs(outer, layouts): a list of arrays and one of their tensors. Each layout is a tuple of
+ * the shape that follows `outer`, the array's dtype, and whether the tensor's is bfloat16. */
+static PyObject *new_outputs(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    Shape shape;
+    shape.ndim = 0;
+    if (!has_arguments(count, 2) || !add_axes(&shape, arguments[0])) return NULL;
+    const int outer_axes = shape.ndim;
+    PyObject *layouts = arguments[1];
+    PyObject *arrays = PyList_New(PyTuple_GET_SIZE(layouts));
+    PyObject *tensors = PyList_New(PyTuple_GET_SIZE(layouts));
+    bool is_made = arrays && tensors;
+    for (Py_ssize_t at = 0; is_made && at < PyTuple_GET_SIZE(layouts); at++) {
+        PyObject *layout = PyTuple_GET_ITEM(layouts, at);
+        PyObject *inner = PyTuple_GET_ITEM(layout, 0);
+        PyObject *dtype = PyTuple_GET_ITEM(layout, 1);
+        bool is_bfloat16 = PyTuple_GET_ITEM(layout, 2) == Py_True;
+        shape.ndim = outer_axes;
+        PyObject *array = add_axes(&shape, inner) ? make_array(&shape, dtype) : NULL;
+        PyObject *tensor = array ? make_tensor(array, is_bfloat16) : NULL;
+        PyList_SET_ITEM(arrays, at, array);
+        PyList_SET_ITEM(tensors, at, tensor);
+        is_made = tensor;
+    }
+    PyObject *both = is_made ? PyTuple_Pack(2, arrays, tensors) : NULL;
+    Py_XDECREF(arrays);
+    Py_XDECREF(tensors);
+    return both;
+}
+
+/* One word of each pick or span, and the new tensor that is to get them. */
+typedef struct {
+    const i64 *from;
+    i64 count, stride;
+    void *to;
+    PyObject *tensor;
+} WordCopy;
+
+/* The first two arguments are contiguous int64 `rows`, and an index into their last axis. */
+static bool open_word_copy(PyObject *const *arguments, PyObject *dtype, WordCopy *copy) {
+    const Array *rows = (Array *)arguments[0];
+    const i64 word = PyLong_AsLongLong(arguments[1]);
+    bool are_rows = array_bytes(arguments[0]) >= 0 && rows->ndim && itemsize_of(rows->dtype) == 8;
+    if (!are_rows || word < 0 || word >= rows->shape[rows->ndim - 1]) {
+        PyErr_SetString(PyExc_ValueError, "expected contiguous rows of words, and one's index");
+        return false;
+    }
+    Shape shape;
+    shape.ndim = rows->ndim - 1;
+    memcpy(shape.sizes, rows->shape, shape.ndim * sizeof(i64));
+    PyObject *array = make_array(&shape, dtype);
+    if (!array) return false;
+    *copy = (WordCopy){
+        .from = (const i64 *)rows->data + word,
+        .count = array_size(array),
+        .stride = rows->shape[shape.ndim],
+        .to = array_data(array),
+        .tensor = make_tensor(array, false),
+    };
+    Py_DECREF(array);
+    return copy->tensor;
+}
+
+/* copy_word(rows, word): rows[..., word], as a tensor. */
+static PyObject *copy_word(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    WordCopy copy;
+    if (!has_arguments(count, 2) || !open_word_copy(arguments, int64_dtype, &copy)) return NULL;
+    i64 *words = copy.to;
+    for (i64 at = 0; at < copy.count; at++) words[at] = copy.from[at * copy.stride];
+    return copy.tensor;
+}
+
+/* copy_real(rows, word): the same as float32s, for a word that holds the bits of a float64. */
+static PyObject *copy_real(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    WordCopy copy;
+    if (!has_arguments(count, 2) || !open_word_copy(arguments, float32_dtype, &copy)) return NULL;
+    float *reals = copy.to;
+    for (i64 at = 0; at < copy.count; at++)
+        reals[at] = ((const double *)copy.from)[at * copy.stride];
+    return copy.tensor;
+}
+
+/* copy_mark(rows, word, mark): whether that word has the bit `mark`, as a tensor. */
+static PyObject *copy_mark(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    if (!has_arguments(count, 3)) return NULL;
+    const i64 mark = PyLong_AsLongLong(arguments[2]);
+    WordCopy copy;
+    if (PyErr_Occurred() || !open_word_copy(arguments, bool_dtype, &copy)) return NULL;
+    bool *marks = copy.to;
+    for (i64 at = 0; at < copy.count; at++) marks[at] = copy.from[at * copy.stride] & mark;
+    return copy.tensor;
+}
+
+#define FUNCTION(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL}
+static PyMethodDef functions[] = {
+    FUNCTION(new_array), FUNCTION(new_outputs), FUNCTION(copy_word),
+    FUNCTION(copy_real), FUNCTION(copy_mark),   {NULL},
+};
+
+static bool find_numpy_functions(void) {
+    PyObject *table = import_attribute("numpy._core._multiarray_umath", "_ARRAY_API");
+    if (!table) { /* NumPy 1 */
+        PyErr_Clear();
+        table = import_attribute("numpy.core._multiarray_umath", "_ARRAY_API");
+    }
+    numpy_functions = table ? PyCapsule_GetPointer(table, NULL) : NULL;
+    Py_XDECREF(table);
+    return numpy_functions;
+}
+
+static PyObject *dtype_named(const char *name) {
+    PyObject *type = import_attribute("numpy", "dtype");
+    PyObject *dtype = type ? PyObject_CallFunction(type, "s", name) : NULL;
+    Py_XDECREF(type);
+    return dtype;
+}
+
+int outputs_init(PyObject *module) {
+    bool is_ready = find_numpy_functions() &&
+                    (from_numpy = import_attribute("torch", "from_numpy")) &&
+                    (bfloat16 = import_attribute("torch", "bfloat16")) &&
+                    (int64_dtype = dtype_named("int64")) &&
+                    (float32_dtype = dtype_named("float32")) && (bool_dtype = dtype_named("bool"));
+    return is_ready ? PyModule_AddFunctions(module, functions) : -1;
+}

@@ -6,7 +6,8 @@ TORCH := torch==2.13.0
 INPUTS := setup.py $(shell find alfbuf -name '*.[ch]')
 ROOT_DIR ?= runs/dqn_cartpole
 
-.PHONY: run test lint docs bench crash overrun fuzz sanitize tsan dist portable windows installs gpu
+.PHONY: run test lint docs bench crash overrun fuzz sanitize tsan dist portable windows installs
+.PHONY: gpu in-place gpu-tests gpu-training gpu-examples gpu-bench cores
 
 run: $(VENV)/installed
 	$(BIN)/alfbuf train --root_dir="$(ROOT_DIR)" $(ARGS)
@@ -26,12 +27,33 @@ docs: $(VENV)/installed-dev
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# With the Python that has a CUDA build of torch. It installs nothing, so it needs no network.
+# With the Python that has a CUDA build of torch. These install nothing, so they need no network.
+# A part that fails does not stop those after it.
 gpu:
+	$(MAKE) -k gpu-tests gpu-training gpu-examples gpu-bench
+
+in-place:
 	$(PYTHON) setup.py -q build_ext --inplace
+
+gpu-tests: in-place
 	$(PYTHON) -m pytest -q -m cuda tests/gpu tests/data/test_devices.py tests/faults/test_cuda_graphs.py
+
+gpu-training: in-place
+	if $(PYTHON) -c "import gin, gymnasium, tqdm" 2>/dev/null; then $(PYTHON) -m pytest -q -m cuda tests/experiments/test_device.py; fi
+
+gpu-examples: in-place
+	PYTHONPATH=. $(PYTHON) examples/resets_in_place.py
 	PYTHONPATH=. $(PYTHON) examples/one_graph.py
-	$(PYTHON) -m benchmarks.cuda
+	PYTHONPATH=. $(PYTHON) examples/gpu_simulator.py
+	PYTHONPATH=. $(PYTHON) examples/population.py
+
+gpu-bench: in-place
+	$(PYTHON) -m benchmarks.cuda $(ARGS)
+
+# The rows whose targets need 16 cores.
+cores: in-place
+	$(PYTHON) -m benchmarks scaling $(ARGS)
+	$(PYTHON) -m benchmarks vector_env
 
 crash: $(VENV)/installed-dev
 	$(BIN)/python -m tests.crash $(ARGS)

@@ -13,6 +13,7 @@ import platform
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ SUITES = [
     "vectors",
     "features",
     "cliffs",
+    "launches",
     "queues",
     "scaling",
     "growth",
@@ -84,9 +86,10 @@ def installed_versions() -> dict[str, str]:
     return versions
 
 
-def run_suite(name: str, run: Run, folder: Path) -> list[Row]:
+def record(name: str, measured: Iterable[Row], run: Run, folder: Path) -> list[Row]:
+    """Prints each row as it is measured, and then writes them all to a file in `folder`."""
     began, hardware, rows = time.perf_counter(), machine(), []
-    for row in importlib.import_module(f"benchmarks.{name}").rows(run):
+    for row in measured:
         show(row)
         rows.append(row)
     if not rows:
@@ -144,14 +147,16 @@ def main() -> None:
     rows = []
     for name in arguments.suites or (SUITES if is_partial else SUITES + SCRIPTS[:2]):
         if name in SUITES:
-            rows += run_suite(name, Run(arguments.quick, arguments.only), folder)
+            run = Run(arguments.quick, arguments.only)
+            suite = importlib.import_module(f"benchmarks.{name}")
+            rows += record(name, suite.rows(run), run, folder)
         else:
             subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
     if arguments.only and not rows:
         parser.error(f"no row or group has {' or '.join(map(repr, arguments.only))} in its name")
     for row in rows:
         if is_met(row) is False:
-            print(f"Missed its target: {row['name']}")
+            print(f"Missed its target: {row['name']}  [{row['unit']}]")
 
 
 if __name__ == "__main__":

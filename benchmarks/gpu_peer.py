@@ -46,12 +46,14 @@ class ByHand:
             ],
         }
 
-    def sample_and_update(self, errors: torch.Tensor, steps: int) -> Any:
+    def sample_by_priority(self, size: int, steps: int) -> tuple[Any, torch.Tensor, torch.Tensor]:
+        """A batch, its rows and their importance weights."""
         weights = self.weights.view(-1)
         sums = weights.cumsum(0)
-        targets = torch.rand(len(errors), device=self.device) * sums[-1]
+        targets = torch.rand(size, device=self.device) * sums[-1]
         rows = torch.searchsorted(sums, targets).clamp_(max=len(sums) - 1)
         importance = (weights[rows].min() / weights[rows]) ** BETA
-        batch = self.read(rows // self.length, rows % self.length, steps)
-        weights[rows] = (errors + 1e-6) ** ALPHA
-        return batch, importance
+        return self.read(rows // self.length, rows % self.length, steps), rows, importance
+
+    def update(self, rows: torch.Tensor, errors: torch.Tensor) -> None:
+        self.weights.view(-1)[rows] = (errors + 1e-6) ** ALPHA

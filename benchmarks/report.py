@@ -16,6 +16,7 @@ SUITES = [
     "vectors",
     "features",
     "cliffs",
+    "launches",
     "queues",
     "scaling",
     "growth",
@@ -24,9 +25,11 @@ SUITES = [
     "episodes",
     "compression",
     "sb3",
+    "cuda_torch",
+    "cuda_kernels",
 ]
 # The suites that give several tables. Any other gives one, under its own name.
-SPLIT = ["features", "scaling", "growth"]
+SPLIT = ["features", "launches", "scaling", "growth"]
 MOST_BUSY_PERCENT = 20
 
 # The chart's panels: each one's title, and the name of its row.

@@ -83,7 +83,10 @@ def part(samples: Mapping[str, Sequence[Any]], index: int) -> Samples:
 def spread(values: Iterable[float]) -> dict[str, float]:
     ordered = sorted(values)
     summary = {"median": statistics.median(ordered), "min": ordered[0], "max": ordered[-1]}
-    return {name: float(f"{value:.5g}") for name, value in summary.items()}
+    return {
+        name: value if isinstance(value, int) else float(f"{value:.5g}")
+        for name, value in summary.items()
+    }
 
 
 def row(
@@ -128,8 +131,9 @@ def is_met(row: Row) -> bool | None:
 
 
 def number(value: float) -> str:
-    """Three significant digits, with no exponent."""
-    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+    """Three significant digits, with no exponent. A count is given whole."""
+    is_whole = isinstance(value, int) or abs(value) >= 99.95
+    return f"{value:,.0f}" if is_whole else f"{value:#.3g}"
 
 
 def target_text(row: Row) -> str:

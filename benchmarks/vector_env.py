@@ -32,6 +32,14 @@ ROUNDS, SECONDS = 17, 0.15
 WORKERS, MANY_WORKERS, HORIZON = 2, 8, 16
 # The env, how many of it, and the share of the limit to reach.
 WORKLOADS = [("CartPole-v1", 64, 0.75), ("ALE/Pong-v5", 8, 0.85)]
+# The same for 14 workers. These rows need 16 cores.
+WIDE_CORES, WIDE_WORKERS = 16, 14
+WIDE_WORKLOADS = [
+    ("CartPole-v1", 14, 0.5),
+    ("CartPole-v1", 448, 0.85),
+    ("CartPole-v1", 3584, 0.9),
+    ("ALE/Pong-v5", 56, 0.9),
+]
 
 Measure = Callable[[], float]
 Loop = Callable[[str, int], Measure]
@@ -155,6 +163,21 @@ def vector_row(env_id: str, num_envs: int, share: float) -> dict[str, Any]:
     return {"name": f"{env_id}, {num_envs} envs, {WORKERS} workers", **row, "targets": targets}
 
 
+def wide_row(env_id: str, num_envs: int, share: float, workers: int) -> dict[str, Any]:
+    shared, unconnected = "SharedVectorEnv", "unconnected SyncVectorEnvs"
+    env_fns = [functools.partial(make, env_id)] * num_envs
+    with contextlib.ExitStack() as stack:
+        envs = stack.enter_context(contextlib.closing(SharedVectorEnv(env_fns, workers)))
+        contenders = {shared: stepping(envs)}
+        for name, loop in [("limit", bare_loop), (unconnected, sync_loop)]:
+            contenders[name] = stack.enter_context(
+                no_communication(loop, env_id, num_envs, workers)
+            )
+        row = compare(contenders, [(shared, "limit"), (shared, unconnected)])
+    name = f"{env_id}, {num_envs:,} envs, {workers} workers"
+    return {"name": name, **row, "targets": {f"{shared} / limit": share}}
+
+
 def alternating_row(env_id: str, num_envs: int) -> dict[str, Any]:
     """The policy keeps a core busy, for each env, for as long as a step of that env takes."""
     with no_communication(bare_loop, env_id, num_envs, 1) as measure:
@@ -203,6 +226,8 @@ def main() -> None:
     began, hardware = time.perf_counter(), machine()
     rows = [report(vector_row(*workload)) for workload in WORKLOADS]
     rows += [report(alternating_row(env_id, num_envs)) for env_id, num_envs, _ in WORKLOADS]
+    if hardware["cores"] >= WIDE_CORES:
+        rows += [report(wide_row(*workload, WIDE_WORKERS)) for workload in WIDE_WORKLOADS]
     setting = {
         "machine": hardware,
         "versions": {"gymnasium": gymnasium.__version__, "ale-py": ale_py.__version__},

@@ -20,6 +20,7 @@ from benchmarks import (
     features,
     frames,
     growth,
+    launches,
     report,
     scaling,
     scaling_chart,
@@ -225,6 +226,37 @@ def test_the_slower_of_a_pair_is_found_in_each_round():
     row = scaling.shares_row("name", samples)
     assert row["values"]["the slower"] == {"median": 0.3, "min": 0.2, "max": 0.4}
     assert timing.is_met(row) is False
+
+
+@pytest.mark.parametrize(
+    ("call", "operations", "read_backs"),
+    [
+        (lambda x: x[1:].view(3, 1).T, 0, 0),
+        (lambda x: (x + 1).mul_(2)[x.long()], 4, 0),
+        (lambda x: bool(x.any()), 2, 1),
+        (lambda x: x[x > 1], 2, 1),
+        (lambda x: x.nonzero(), 1, 1),
+        (lambda x: (x.tolist(), x.numpy()), 0, 2),
+    ],
+)
+def test_launches_and_read_backs_are_counted(call, operations, read_backs):
+    values = torch.arange(4.0)
+    assert launches.count(lambda: call(values)) == (operations, read_backs)
+
+
+@pytest.mark.parametrize("workload", launches.WORKLOADS, ids=lambda w: w.name)
+def test_counted_calls_run_in_torch_and_do_the_same_each_time(workload):
+    for build in filter(None, [workload.ours, workload.theirs]):
+        case = workload.case(build("meta"))
+        assert case.counts().operations == case.counts().operations > 0
+
+
+def test_a_call_that_reads_back_is_counted_too():
+    def reading_back(loop):
+        return launches.Case(lambda: loop.errors.sum().item())
+
+    workload = launches.Workload("name", reading_back, launches.Peer)
+    assert launches.counts_of(workload, launches.Peer) == (2, 1)
 
 
 def test_named_rows_run_on_another_checkout_and_spare_the_stored_results(tmp_path):

@@ -1,3 +1,7 @@
+import collections
+import functools
+
+import pytest
 import torch
 
 from alfbuf.replay import NStep
@@ -9,7 +13,8 @@ from tests.gpu.places import use_place
 SMALL = {"envs": 4, "length": 8, "batches": (4,), "frames": 16, "frame_batch": 2}
 
 
-def test_every_row_runs_on_the_emulated_driver():
+def targets_of_a_small_run(engine):
+    """How many rows of each table have each target."""
     with use_place("emulated") as place:
 
         def capture(call):
@@ -17,8 +22,22 @@ def test_every_row_runs_on_the_emulated_driver():
                 call()
             return graph.replay
 
-        rows = [*cuda.measure(cuda.Bench("cpu", **SMALL, calls=1, rounds=1, capture=capture))]
-    assert [row["table"] for row in rows] == ["eager", "graph"] * 7 + ["frames"] * 4
+        compile = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+        options = {"calls": 1, "rounds": 1, "capture": capture, "compile": compile}
+        rows = [*cuda.measure(cuda.Bench("cpu", engine, **SMALL, **options))]
+    return collections.Counter((row["table"], row.get("at_least")) for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("torch", {("eager", 1): 7, ("graph", 1): 7, ("compiled", 2): 3}),
+        ("kernels", {("eager", 3): 7, ("graph", 2): 4, ("graph", 5): 2, ("graph", 3): 1}),
+    ],
+)
+def test_every_row_runs_on_the_host_with_its_engines_target(name, targets):
+    engine = cuda.ENGINES[name]._replace(kernels=None)  # The kernels need a GPU.
+    assert targets_of_a_small_run(engine) == targets | {("frames", None): 4}
 
 
 def test_its_peer_gives_the_same_transitions():

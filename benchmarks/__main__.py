@@ -27,7 +27,9 @@ RESULTS = ROOT / "benchmarks" / "results"
 # Modules with `rows(run)`.
 SUITES = [
     "vectors",
+    "frames",
     "features",
+    "costs",
     "cliffs",
     "launches",
     "queues",
@@ -40,7 +42,16 @@ SUITES = [
 ]
 # Modules with a `main()`, which write their own results and have no quick form.
 SCRIPTS = ["vector_env", "sb3", "sharded", "learning", "cuda"]
-PACKAGES = ["alfbuf", "torch", "numpy", "cpprb", "stable-baselines3", "tianshou", "faster-fifo"]
+PACKAGES = [
+    "alfbuf",
+    "torch",
+    "numpy",
+    "cpprb",
+    "stable-baselines3",
+    "tianshou",
+    "faster-fifo",
+    "simplejpeg",
+]
 
 
 def measured_tree() -> Path:

@@ -1,4 +1,4 @@
-"""Replay's features beside the peers that have them: frames, n-step, hindsight and windows."""
+"""Replay's features beside the peers that have them: n-step, hindsight and windows."""
 
 import functools
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict
 
 from alfbuf.replay import Episodes, Hindsight, NStep
-from benchmarks import frames, torchrl_peer
+from benchmarks import torchrl_peer
 from benchmarks.contenders import AlfbufThreeStep, BareCopy, ByHand, Cpprb, Sb3, full_buffer
 from benchmarks.records import BATCH, GAMMA, WINDOW_LENGTH, WINDOWS, Setting, random_records
 from benchmarks.timing import BY_HAND, COPY, OURS, Call, Row, Run, against_fastest, timer
@@ -92,7 +92,7 @@ def sb3_hindsight(steps: int) -> Call:
 
 def hindsight_rows(run: Run) -> Iterator[Row]:
     # SB3's sample reads a flag for every stored step, so the size decides the ratio.
-    for steps, target in [(10**4, 2), (10**5 if run.quick else 10**6, 1)]:
+    for steps, target in [(10**4, 3), (10**5 if run.quick else 10**6, 1)]:
         if run.wants(name := f"hindsight: sample 256 of {steps:,} steps"):
             calls = {OURS: alfbuf_hindsight(steps), "SB3": sb3_hindsight(steps)}
             yield against_fastest("others", name, run.time(calls), target)
@@ -132,8 +132,6 @@ def window_rows(run: Run, steps: int) -> Iterator[Row]:
 
 
 def rows(run: Run) -> Iterator[Row]:
-    if run.wants("frames"):
-        yield from frames.rows(run)
     steps = QUICK_STEPS if run.quick else STEPS
     if run.wants("n-step"):
         yield from n_step_rows(run, steps)

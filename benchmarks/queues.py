@@ -60,7 +60,12 @@ def receive_times(queue: Any, count: int) -> float:
 
 
 def compare(
-    run: Run, record: Any, count: int, producer: Callable[..., None], consumer: Callable[..., float]
+    run: Run,
+    contenders: dict[str, Any],
+    record: Any,
+    count: int,
+    producer: Callable[..., None],
+    consumer: Callable[..., float],
 ) -> dict[str, list[float]]:
     def measure(queue: Any, pipe: Connection) -> float:
         pipe.send(count)
@@ -70,7 +75,7 @@ def compare(
 
     with contextlib.ExitStack() as stack:
         measures = {}
-        for name, queue in queues(record).items():
+        for name, queue in contenders.items():
             pipe = stack.enter_context(system.child(functools.partial(producer, queue, record)))
             measures[name] = functools.partial(measure, queue, pipe)
         return run.interleave(measures)
@@ -79,8 +84,10 @@ def compare(
 def rows(run: Run) -> Iterator[Row]:
     for fields, record in RECORDS.items():
         if run.wants(name := f"queue of {fields}"):
-            samples = compare(run, record, 1000 if run.quick else 4000, produce, consume)
+            count = 1000 if run.quick else 4000
+            samples = compare(run, queues(record), record, count, produce, consume)
             yield against_fastest("queues", name, samples, TARGET, "records a second")
     if run.wants(name := "from a put to the sleeping consumer's return"):
-        samples = compare(run, np.float64(0), 25, send_times, receive_times)
+        moment = np.float64(0)
+        samples = compare(run, queues(moment), moment, 25, send_times, receive_times)
         yield row("queues", name, "µs", samples, at_most=MOST_WAKE_MICROSECONDS)

@@ -14,7 +14,9 @@ from benchmarks.timing import BY_HAND, COPY, OURS, Row, is_met, number, target_t
 RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parent.parent / "docs"
 SUITES = [
     "vectors",
+    "frames",
     "features",
+    "costs",
     "cliffs",
     "launches",
     "queues",
@@ -29,7 +31,7 @@ SUITES = [
     "cuda_kernels",
 ]
 # The suites that give several tables. Any other gives one, under its own name.
-SPLIT = ["features", "launches", "scaling", "growth"]
+SPLIT = ["costs", "launches", "scaling", "growth"]
 MOST_BUSY_PERCENT = 20
 
 # The chart's panels: each one's title, and the name of its row.
@@ -166,7 +168,7 @@ def panel(axes: Axes, title: str, row: Row) -> None:
 
 
 def chart(results: dict[str, Any], file: Path) -> None:
-    shown = [results[suite] for suite in ("vectors", "features", "queues")]
+    shown = [results[suite] for suite in ("vectors", "frames", "queues")]
     rows = {row["name"]: row for result in shown for row in result["rows"]}
     figure = Figure((12, 5.8), dpi=130)
     grid = {

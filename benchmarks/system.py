@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 FORK = multiprocessing.get_context("fork")
+SPAWN = multiprocessing.get_context("spawn")
 
 
 def _status(field: str) -> int:
@@ -48,6 +49,34 @@ def child(work: Callable[[Any], Any]) -> Iterator[Connection]:
     theirs.close()
     try:
         yield ours
+    finally:
+        process.kill()
+        process.join()
+
+
+def _serve_calls(
+    pipe: Connection, build: Callable[..., Callable[[], Any]], *arguments: Any
+) -> None:
+    torch.set_num_threads(1)
+    call = build(*arguments)
+    while pipe.recv():
+        pipe.send(call())
+
+
+@contextlib.contextmanager
+def fresh(build: Callable[..., Callable[[], Any]], *arguments: Any) -> Iterator[Callable[[], Any]]:
+    """Makes the call ``build(*arguments)`` in a new interpreter, and runs it there on request."""
+    ours, theirs = SPAWN.Pipe()
+    process = SPAWN.Process(target=_serve_calls, args=(theirs, build, *arguments), daemon=True)
+    process.start()
+    theirs.close()
+
+    def ask() -> Any:
+        ours.send(True)
+        return ours.recv()
+
+    try:
+        yield ask
     finally:
         process.kill()
         process.join()

@@ -37,7 +37,7 @@ class Run:
         return 0.015 if self.quick else 0.04
 
     def wants(self, name: str) -> bool:
-        return not self.only or any(text in name for text in self.only)
+        return not self.only or any(text.lower() in name.lower() for text in self.only)
 
     def interleave(
         self, measures: Mapping[str, Call], rounds: int | None = None, warm_up: int = 1

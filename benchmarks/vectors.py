@@ -48,12 +48,12 @@ class Workload(NamedTuple):
 
 WORKLOADS = [
     Workload("add, 1 env", "add", 2, envs=1),
-    Workload("add, 16 envs", "add", 2),
-    Workload("add, 16 envs, alfbuf from tensors", "add", 1, ours=AlfbufFromTensors),
-    Workload("sample 256", "sample", 4),
+    Workload("add, 16 envs", "add", 2.5),
+    Workload("add, 16 envs, alfbuf from tensors", "add", 2, ours=AlfbufFromTensors),
+    Workload("sample 256", "sample", 6),
     Workload("prioritized: add, 16 envs", "add", 10, prioritized=True),
     Workload("prioritized: sample 256 and update", "sample", 4, prioritized=True),
-    Workload("learner's round", "round", 4, prioritized=True),
+    Workload("learner's round", "round", 6, prioritized=True),
     Workload(
         "learner's round, alfbuf with 3-step returns",
         "round",
@@ -75,7 +75,7 @@ WORKLOADS = [
     Workload(
         "add as a real run makes it", "add", 1, prioritized=True, shared=True, ours=AlfbufRealRun
     ),
-    Workload("same_step: add, 4,096 envs", "add", 0.7, envs=4096, ours=AlfbufSameStep, batch=8192),
+    Workload("same_step: add, 4,096 envs", "add", 1, envs=4096, ours=AlfbufSameStep, batch=8192),
     Workload(
         "same_step: add 4,096 envs, 3-step sample 8,192",
         "round",

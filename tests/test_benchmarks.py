@@ -1,5 +1,6 @@
 """The benchmarks' workloads do what their rows say. Nothing here depends on a time."""
 
+import functools
 import itertools
 import json
 import os
@@ -14,9 +15,11 @@ import torch
 
 import alfbuf
 from alfbuf import nest
+from alfbuf.replay import Online
 from benchmarks import (
     cliffs,
     contenders,
+    costs,
     features,
     frames,
     growth,
@@ -24,6 +27,7 @@ from benchmarks import (
     report,
     scaling,
     scaling_chart,
+    system,
     timing,
     vectors,
     workers,
@@ -122,6 +126,41 @@ def test_the_bare_copy_moves_as_many_bytes():
 @pytest.mark.parametrize("build", [frames.alfbuf, frames.sb3])
 def test_frames_are_two_stacks_of_four(build):
     assert shapes(build(frames.EPISODE)()).count((32, 4, 84, 84)) == 2
+
+
+def test_a_fresh_process_inherits_nothing_from_this_one(monkeypatch):
+    monkeypatch.setattr(sys, "is_inherited", True, raising=False)
+    code = "__import__('os').getpid(), hasattr(__import__('sys'), 'is_inherited')"
+    with system.fresh(functools.partial, eval, code) as call:
+        process, is_inherited = call()
+        assert call()[0] == process != os.getpid()
+    assert not is_inherited
+
+
+def test_the_steps_that_follow_a_full_buffer_keep_its_episodes_at_50_steps():
+    buffer = costs.filled(costs.random_steps(500))
+    for step in 3 * costs.following_steps(500):
+        buffer.add_batch(step)
+    assert buffer.get_episodes(256)[1].mask.sum(1).unique().tolist() == [50]
+
+
+def test_online_gives_only_the_added_rows_as_new():
+    call = costs.adding_and_sampling(500, Online())
+    assert [int((call()[1].probabilities == 1).sum()) for _ in range(3)] == [16] * 3
+
+
+def test_the_latents_on_disk_are_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(costs, "LATENT", 4)
+    call = costs.setting_latents(tmp_path / "buffer")
+    call()
+    latents = alfbuf.load(tmp_path / "buffer").gather_all()[0]["latent"]
+    assert (latents != 1).all(2).sum(1).tolist() == [65] * 16
+
+
+def test_a_rationed_call_is_made_no_more_often_than_allowed():
+    run, calls = timing.Run(), []
+    run.interleave({"only": costs.rationed(run, lambda: calls.append(1), 40)})
+    assert run.rounds < len(calls) <= 40
 
 
 def test_both_hindsight_buffers_relabel_four_rewards_in_five():

@@ -1,5 +1,6 @@
 """The benchmarks' workloads do what their rows say. Nothing here depends on a time."""
 
+import functools
 import itertools
 import json
 import os
@@ -14,15 +15,19 @@ import torch
 
 import alfbuf
 from alfbuf import nest
+from alfbuf.replay import Online
 from benchmarks import (
     cliffs,
     contenders,
+    costs,
     features,
     frames,
     growth,
+    launches,
     report,
     scaling,
     scaling_chart,
+    system,
     timing,
     vectors,
     workers,
@@ -121,6 +126,41 @@ def test_the_bare_copy_moves_as_many_bytes():
 @pytest.mark.parametrize("build", [frames.alfbuf, frames.sb3])
 def test_frames_are_two_stacks_of_four(build):
     assert shapes(build(frames.EPISODE)()).count((32, 4, 84, 84)) == 2
+
+
+def test_a_fresh_process_inherits_nothing_from_this_one(monkeypatch):
+    monkeypatch.setattr(sys, "is_inherited", True, raising=False)
+    code = "__import__('os').getpid(), hasattr(__import__('sys'), 'is_inherited')"
+    with system.fresh(functools.partial, eval, code) as call:
+        process, is_inherited = call()
+        assert call()[0] == process != os.getpid()
+    assert not is_inherited
+
+
+def test_the_steps_that_follow_a_full_buffer_keep_its_episodes_at_50_steps():
+    buffer = costs.filled(costs.random_steps(500))
+    for step in 3 * costs.following_steps(500):
+        buffer.add_batch(step)
+    assert buffer.get_episodes(256)[1].mask.sum(1).unique().tolist() == [50]
+
+
+def test_online_gives_only_the_added_rows_as_new():
+    call = costs.adding_and_sampling(500, Online())
+    assert [int((call()[1].probabilities == 1).sum()) for _ in range(3)] == [16] * 3
+
+
+def test_the_latents_on_disk_are_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(costs, "LATENT", 4)
+    call = costs.setting_latents(tmp_path / "buffer")
+    call()
+    latents = alfbuf.load(tmp_path / "buffer").gather_all()[0]["latent"]
+    assert (latents != 1).all(2).sum(1).tolist() == [65] * 16
+
+
+def test_a_rationed_call_is_made_no_more_often_than_allowed():
+    run, calls = timing.Run(), []
+    run.interleave({"only": costs.rationed(run, lambda: calls.append(1), 40)})
+    assert run.rounds < len(calls) <= 40
 
 
 def test_both_hindsight_buffers_relabel_four_rewards_in_five():
@@ -225,6 +265,37 @@ def test_the_slower_of_a_pair_is_found_in_each_round():
     row = scaling.shares_row("name", samples)
     assert row["values"]["the slower"] == {"median": 0.3, "min": 0.2, "max": 0.4}
     assert timing.is_met(row) is False
+
+
+@pytest.mark.parametrize(
+    ("call", "operations", "read_backs"),
+    [
+        (lambda x: x[1:].view(3, 1).T, 0, 0),
+        (lambda x: (x + 1).mul_(2)[x.long()], 4, 0),
+        (lambda x: bool(x.any()), 2, 1),
+        (lambda x: x[x > 1], 2, 1),
+        (lambda x: x.nonzero(), 1, 1),
+        (lambda x: (x.tolist(), x.numpy()), 0, 2),
+    ],
+)
+def test_launches_and_read_backs_are_counted(call, operations, read_backs):
+    values = torch.arange(4.0)
+    assert launches.count(lambda: call(values)) == (operations, read_backs)
+
+
+@pytest.mark.parametrize("workload", launches.WORKLOADS, ids=lambda w: w.name)
+def test_counted_calls_run_in_torch_and_do_the_same_each_time(workload):
+    for build in filter(None, [workload.ours, workload.theirs]):
+        case = workload.case(build("meta"))
+        assert case.counts().operations == case.counts().operations > 0
+
+
+def test_a_call_that_reads_back_is_counted_too():
+    def reading_back(loop):
+        return launches.Case(lambda: loop.errors.sum().item())
+
+    workload = launches.Workload("name", reading_back, launches.Peer)
+    assert launches.counts_of(workload, launches.Peer) == (2, 1)
 
 
 def test_named_rows_run_on_another_checkout_and_spare_the_stored_results(tmp_path):

@@ -15,7 +15,7 @@ EXTRAS = {
     "cuda": ["cuda-bindings>=12.9"],
     "hdf5": ["h5py>=3.11"],
     "lerobot": ["av>=14", "pillow", "pyarrow>=16"],
-    "jpeg": ["pillow>=10"],
+    "jpeg": ["simplejpeg>=1.8"],
     "lz4": ["lz4>=4.3"],
     "minari": ["minari[hdf5]>=0.5.4", "pillow"],
     "plot": ["matplotlib>=3.8"],

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import ByteSpec
+from alfbuf.engine.byte_fields import ByteField
 from alfbuf.errors import FormatError
 from alfbuf.formats import folder
 from alfbuf.formats.description import bare_schema
@@ -20,10 +21,9 @@ from alfbuf.replay.listing import Stored, stored_episodes
 from alfbuf.replay.part import rebuild
 from alfbuf.specs import CARRIERS
 from alfbuf.store.byte_ring import ADDRESS, ByteRing, cut, lengths_of
-from alfbuf.store.byte_values import ByteField
 from alfbuf.store.index import CURSORS, NEXT, OLDEST, EpisodeIndex
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, STATE, Entry, Place, Schema, reference_key
-from alfbuf.store.tensors import Blanks, as_array
+from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
 
@@ -80,9 +80,7 @@ class Saved(abc.ABC):
             return rows
         key = reference_key(leaf)
         field = ByteField(spec, self.array(key) if key in self._entries else None)
-        (values,), _ = Blanks([spec]).make((len(positions),), False)
-        field.fetch(env_ids, rows, self._bytes).fill([values])
-        return values
+        return field.decode(self._bytes(env_ids, rows), rows)
 
     def _bytes(self, env_ids: Array, handles: Array) -> list[bytes]:
         keys = [BYTES_KEY, *self.schema.data_keys]

@@ -125,7 +125,7 @@ class Shard:
         leaves = [np.require(leaf, requirements=["C", "A"]) for leaf in leaves]
         count = len(engine.store.columns)
         priorities, lengths = leaves[count] if leaves[count:] else None, chunk.lengths - is_stray
-        write = leaves[:count], ids, CONVERTED, None, priorities, extents_of(engine.store, lengths)
+        write = leaves[:count], ids, CONVERTED, None, priorities, extents_of(lengths)
         if engine.persist(lambda _: engine.append(*write), None)[0]:
             raise StateError("a chunk of rows does not fit the shard's buffer")
 

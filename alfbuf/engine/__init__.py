@@ -3,7 +3,6 @@
 import importlib.util
 
 from alfbuf.engine.batches import Batches
-from alfbuf.engine.byte_engine import ByteEngine
 from alfbuf.engine.device.batches import DeviceBatches
 from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.interface import Engine
@@ -22,8 +21,7 @@ def engine_for(store: Store, needs: Needs) -> Engine:
         if isinstance(running := store.link.engine, DeviceEngine):  # as for a shallow copy
             return running
         return DeviceEngine(store, needs)
-    engine = HostEngine(store, needs.weighting, needs.pace)
-    return ByteEngine(engine) if store.schema.byte_leaves else engine
+    return HostEngine(store, needs.weighting, needs.pace)
 
 
 def batches_for(

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from alfbuf.engine.byte_engine import ByteEngine
 from alfbuf.engine.interface import (
     BUSY,
+    EDITS,
     ENV,
     IS_REAL,
     PATIENCE,
@@ -18,6 +18,7 @@ from alfbuf.engine.interface import (
     POSITION,
     REDRAW,
     SPAN_WORDS,
+    TO_FIRST,
     Engine,
     Program,
 )
@@ -159,19 +160,26 @@ class Batches:
     def _read_the_rest(
         self, picks: Array, spans: Array, filled: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        leaves, program = filled, self.program
+        leaves = filled
         if self._needs_reading:
             reading = Reading(self.engine, self.plan.window, picks, spans, self._pinned)
             with contextlib.closing(reading):
                 leaves = call_without_lost_threads(
                     self._work_out, reading, spans.shape[:-1], filled
                 )
-        if not isinstance(self.engine, ByteEngine) or not program.handles:
-            return leaves
+        return self._resolve_handles(leaves, spans) if self.program.handles else leaves
+
+    def _resolve_handles(self, leaves: list[torch.Tensor], spans: Array) -> list[torch.Tensor]:
+        """The leaves, with the values of fields of no fixed size in place of their handles."""
+        stored_leaves = self.program.handles
         arrays, values = self._resolved.make(spans.shape[:-1], self._pinned)
-        handles = {index: as_array(leaves[index]) for index in program.handles}
-        self.engine.resolve(program, spans, handles, dict(zip(handles, arrays, strict=True)))
-        resolved = dict(zip(handles, values, strict=True))
+        handles = [as_array(leaves[index]) for index in stored_leaves]
+        spans = spans.reshape(-1, SPAN_WORDS)
+        lowest = spans[:, POSITION] + np.maximum(spans[:, TO_FIRST], -self.plan.rule.before)
+        rows = spans[:, ENV], lowest, spans[:, EDITS].copy()
+        if not self.engine.read_values([*stored_leaves.values()], handles, arrays, *rows):
+            raise OverrunError
+        resolved = dict(zip(stored_leaves, values, strict=True))
         return [resolved.get(index, leaf) for index, leaf in enumerate(leaves)]
 
     def _work_out(

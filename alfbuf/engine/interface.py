@@ -14,7 +14,6 @@ import numpy as np
 from alfbuf.engine.pace import Pace
 from alfbuf.engine.plan import Plan, Weighting
 from alfbuf.errors import BlockingError
-from alfbuf.store import byte_ring, byte_values
 from alfbuf.store.live import SHUT, STOPS
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import blanks_for
@@ -53,9 +52,9 @@ IS_REAL, IS_LEARNED, IS_FIRST, IS_LAST, ENDS_TERMINATED, IS_CLOSED, IS_RELABELLE
 )
 STRATEGY_SHIFT = 8
 
-# The *extents* of a write say, for each env: how many of its steps to write; the most rows of the
-# write to keep, the newest; and afterwards, the position that the first one got.
-LENGTHS, MOST_KEPT, FIRSTS = range(3)
+# The *extents* of a write say, for each env, how many of its steps to write; and afterwards, the
+# position that the first one got.
+LENGTHS, FIRSTS = range(2)
 
 PATIENCE = 0.1  # the seconds that one call waits for the lock before it is BUSY
 # Even a call that may not wait for data waits this long for the lock, which is held briefly.
@@ -75,9 +74,9 @@ def interruptible(is_given_up: Callable[[], bool]) -> Iterator[None]:
         _is_given_up.reset(token)
 
 
-def extents_of(store: Store, lengths: Any) -> Array:
-    """int64 ``[3, envs]``, for a write of that many steps to each env."""
-    return np.stack(np.broadcast_arrays(lengths, store.max_length, 0)).astype(np.int64)
+def extents_of(lengths: Any) -> Array:
+    """int64 ``[2, envs]``, for a write of that many steps to each env."""
+    return np.stack(np.broadcast_arrays(lengths, 0)).astype(np.int64)
 
 
 def set_importance_weights(picks: Array, beta: float) -> None:
@@ -109,20 +108,14 @@ class Engine(abc.ABC):
     """Binds a store's arrays once. Each call takes the lock as it needs it, and never waits long.
 
     `blanks`, given the indices of some leaves, gives what makes outputs of `gather` for them.
+    `value_blanks` does that for `read_values`.
     Picks are ``[*groups, B, PICK_WORDS]``, and spans ``[*groups, B, *time, SPAN_WORDS]``.
     """
-
-    cut: Any = staticmethod(byte_ring.cut)
-    spread: Any = staticmethod(byte_values.spread)
 
     def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:
         self.store, self.weighting, self.pace = store, weighting, pace
         self.blanks = blanks_for(store.schema.stored.specs)
-
-    @property
-    def fixed(self) -> "Engine":
-        """The engine that reads fields of no fixed size as their handles."""
-        return self
+        self.value_blanks = blanks_for(store.record.specs)
 
     @property
     def own_bytes(self) -> int:
@@ -180,7 +173,25 @@ class Engine(abc.ABC):
         """Copies the rows at `positions`, ``[N, k]``, of the envs ``[N]``, from host memory.
 
         With `edits`, as spans hold them, it needs no lock, and says whether the copies are intact.
+        Fields of no fixed size come as their handles.
         """
+
+    def read_values(
+        self,
+        leaves: list[int],
+        handles: list[Array],
+        outputs: list[Array],
+        env_ids: Array,
+        positions: Array,
+        edits: Array | None,
+    ) -> bool:
+        """Fills `outputs` with the values of the `handles` that were read for some leaves.
+
+        The last three arguments and the result are as in `gather`. Each position has as many of an
+        array's handles, and none of those belongs to an earlier row. An output that holds objects
+        gets the stored bytes. A position that is not stored reads as empty.
+        """
+        raise NotImplementedError
 
     def is_limited(self, mode: int) -> bool:
         return bool(mode & LIMITED) and not self.store.live.signals[STOPS] & 1

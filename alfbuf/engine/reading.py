@@ -47,6 +47,28 @@ def read_rows(
 
     Hold the lock, or give the `edits` of spans.
     """
+    found = read_columns(engine, leaves, env_ids, positions, pinned, edits)
+    byte_leaves = engine.store.schema.byte_leaves
+    if places := byte_leaves and [at for at, leaf in enumerate(leaves) if leaf in byte_leaves]:
+        wanted = [leaves[at] for at in places]
+        handles = [tensors.as_array(found[at]) for at in places]
+        arrays, values = engine.value_blanks(*wanted).make(positions.shape, pinned)
+        if not engine.read_values(wanted, handles, arrays, env_ids, positions, edits):
+            raise OverrunError
+        for at, value in zip(places, values, strict=True):
+            found[at] = value
+    return found
+
+
+def read_columns(
+    engine: words.Engine,
+    leaves: list[int],
+    env_ids: Array,
+    positions: Array,
+    pinned: bool = False,
+    edits: Array | None = None,
+) -> list[torch.Tensor]:
+    """As `read_rows`, but fields of no fixed size come as their handles."""
     store = engine.store
     if store.on_host:
         arrays, found = engine.blanks(*leaves).make(positions.shape, pinned)
@@ -74,7 +96,8 @@ def read_as_written(
     if getattr(spec, "codec", None) != "jpeg" or spec != engine.store.record.specs[leaf]:
         return tensors.as_array(read_rows(engine, [leaf], env_ids, positions)[0])
     pieces = np.empty(positions.shape, object)
-    engine.gather([leaf], env_ids, positions, [pieces], None)
+    handles = tensors.as_array(read_columns(engine, [leaf], env_ids, positions)[0])
+    engine.read_values([leaf], [handles], [pieces], env_ids, positions, None)
     return pieces
 
 
@@ -123,8 +146,8 @@ class Reading:
 
     def _rows(self, leaf: int, positions: Array) -> torch.Tensor:
         is_handle = self.reads_handles or is_object(self.engine.store.record.specs[leaf])
-        engine = self.engine.fixed if is_handle else self.engine
-        return read_rows(engine, [leaf], self.env_ids, positions, self._pinned, self._edits)[0]
+        read = read_columns if is_handle else read_rows
+        return read(self.engine, [leaf], self.env_ids, positions, self._pinned, self._edits)[0]
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:

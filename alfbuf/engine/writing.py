@@ -19,25 +19,6 @@ def flags_of(store: Store, leaves: Sequence[Any]) -> tuple[Array, Array]:
     return flags[0], flags[0] | flags[-1]
 
 
-def with_final_rows(
-    store: Store, leaves: Any, final: Any, priorities: Any, lengths: Array, is_whole_episode: bool
-) -> tuple[list[Any], Any, Array]:
-    """A write's leaves, priorities and lengths, with final rows that are zero but for `final`."""
-    if final is None:
-        return leaves, priorities, lengths
-    assert store.schema.endings
-    lengths = lengths + (flags_of(store, leaves)[1][:, -1] | is_whole_episode)
-    if priorities is not None:
-        priorities = np.column_stack([priorities, priorities[:, -1]])
-    longer = [
-        np.concatenate([leaf, np.zeros_like(leaf[:, :1])], 1) for leaf in map(_on_host, leaves)
-    ]
-    observation = store.record.part(store.schema.endings.observation)
-    for path, values in zip(observation.paths, final, strict=True):
-        longer[store.record.indices[path]][:, -1] = _on_host(values)
-    return longer, priorities, lengths
-
-
 def scatter(
     rows: tuple[Array, Array], columns: Sequence[Any], inputs: Sequence[Any], chosen: Array | None
 ) -> None:

@@ -130,6 +130,7 @@ def forget_references(store: Store) -> None:
     kept = [reference for reference in references if reference is not None and reference[-1]]
     if not kept or store.sizes().any():
         return
+    store.live.cancel_claims()  # rows that are being copied in may need them too
     flush(store)  # or a power cut could bring back rows that need them
     store.live.signals[LOADS] += 1  # a writer that has encoded against one begins again
     for reference in kept:

@@ -8,7 +8,7 @@ import numpy as np
 
 from alfbuf.buffers.ring_buffer import RingBuffer
 from alfbuf.buffers.writes import require_fit
-from alfbuf.engine.byte_engine import ByteEngine
+from alfbuf.engine.byte_fields import ByteField
 from alfbuf.engine.interface import CONVERTED
 from alfbuf.engine.reading import read_as_written
 from alfbuf.errors import InvalidValueError, StateError, StructureError
@@ -16,6 +16,7 @@ from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.listing import Stored, stored_episodes
 from alfbuf.replay.transforms.transform import next_paths
 from alfbuf.store import index
+from alfbuf.store.byte_ring import never_fits
 from alfbuf.store.index import Runs
 from alfbuf.store.record import Record
 from alfbuf.store.store import Store
@@ -287,7 +288,7 @@ class _Copier:
         if self._must_fit:
             own_rows = target.sizes() * (rows > 0) if self._keeps_own_rows else 0
             require_fit(target, int((own_rows + rows).max()))
-        if not (isinstance(self._engine, ByteEngine) and target.bytes):
+        if not target.bytes:
             return
         plain = target.row_bytes + _HEADER_BYTES * len(target.schema.byte_leaves)
         # A codec can make a value larger, and a row can gain a next observation.
@@ -296,8 +297,16 @@ class _Copier:
         if largest_copy + target.bytes.in_use() <= target.schema.room:
             return
         needed = np.zeros(target.envs, np.int64)
+        fields = {
+            leaf: ByteField(target.record.specs[leaf], target.bytes.reference(leaf))
+            for leaf in target.schema.byte_leaves
+        }
         for env_ids, leaves in pieces:
-            np.add.at(needed, env_ids, self._engine.measure([leaf[None] for leaf in leaves])[0])
+            each = [field.sizes(leaves[leaf]) for leaf, field in fields.items()]
+            sizes = np.sum(each, axis=0, dtype=np.int64)
+            if (largest := int(sizes.max(initial=0))) > target.schema.room:
+                raise never_fits(target.schema, largest, is_whole_write=False)
+            np.add.at(needed, env_ids, sizes)
         if not self._must_fit:
             return
         if needed.max() > target.schema.room:
@@ -306,7 +315,7 @@ class _Copier:
                 f"{target.schema.room:,}: pass a max_bytes of at least "
                 f"{needed.max() * target.envs:,}"
             )
-        self._engine.refuse_early_eviction(np.arange(target.envs, dtype=np.int64), rows, needed)
+        target.bytes.require_default_room(rows, needed)
 
     def _chunks(self, low: Array, high: Array) -> Iterator[tuple[Array, Array]]:
         source = self._source

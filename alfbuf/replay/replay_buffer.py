@@ -199,7 +199,7 @@ class ReplayBuffer(EpisodicBuffer):
         self._require_episodes("add_episode")
         mode = LIMITED | TIME_AXIS | WHOLE_EPISODE
         write = self._convert(Write(steps, env_id, mode, final_observation, priorities))
-        extents = extents_of(self.core_store, [write.record[0].shape[1]])
+        extents = extents_of([write.record[0].shape[1]])
         self._add(write._replace(extents=extents), timeout)
         return int(extents[FIRSTS, 0])
 

@@ -8,15 +8,14 @@ A writer that wants bytes moves its env's oldest position first. So the rule for
 too: what was read is intact if its row is still stored afterwards.
 """
 
-import bisect
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from alfbuf.byte_specs import CompressedSpec
-from alfbuf.errors import FormatError
+from alfbuf.errors import FormatError, InvalidValueError, NoSpaceError
 from alfbuf.store.index import NEXT, OLDEST, Runs
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, Schema, reference_key
 from alfbuf.system.memory import Array
@@ -50,6 +49,25 @@ def cut(memory: Array, starts: Array, lengths: Array) -> list[bytes]:
     return [whole[start:stop].tobytes() for start, stop in bounds]
 
 
+def never_fits(schema: Schema, needed: int, is_whole_write: bool) -> InvalidValueError:
+    """For one row, or a write that must be kept whole, with more bytes than an env has."""
+    return InvalidValueError(
+        f"{'this write' if is_whole_write else 'a row'} needs {needed:,} bytes, and so can never "
+        f"fit in {schema.room:,}: pass a max_bytes of at least {needed * schema.envs:,}"
+    )
+
+
+def default_used_up(schema: Schema, env: int, rows: int, needed: int) -> NoSpaceError:
+    """For an env whose newest `rows` would take more bytes than the default room has."""
+    estimate = needed * schema.max_length // rows * schema.envs
+    return NoSpaceError(
+        f"the default max_bytes, {schema.max_bytes:,}, is used up by {rows:,} rows of env {env}. "
+        f"To keep all {schema.max_length:,}, pass a max_bytes above {estimate:,}; with any that "
+        "you pass, the oldest rows go when it runs out. "
+        "alfbuf.load(file, max_bytes=) takes over the rows of a saved buffer"
+    )
+
+
 class ByteRing:
     """Over the arrays of a store, or of a state_dict."""
 
@@ -79,27 +97,12 @@ class ByteRing:
         bounds = [self.start_of(env_ids, oldest), self.end_of(env_ids, end - 1)]
         return np.where(oldest < end, bounds, 0)
 
-    def first_from(self, env: int, address: int) -> int:
-        """The env's first stored position whose bytes begin at `address` or later."""
-        oldest, end = self._cursors[: NEXT + 1, env].tolist()
-        starts, length, reach = self._first[env, :, ADDRESS], self._max_length, 4
-        while oldest + reach < end and starts[(oldest + reach) % length] < address:
-            reach *= 4
-        near = range(oldest, min(oldest + reach, end))
-        return int(oldest) + bisect.bisect_left(near, address, key=lambda at: starts[at % length])
-
-    def put(self, env: int, address: int, data: bytes) -> None:
-        start, base, memory = address % self.room, env * self.room, self._memory.data
-        before_the_wrap = min(len(data), self.room - start)
-        memory[base + start : base + start + before_the_wrap] = data[:before_the_wrap]
-        memory[base : base + len(data) - before_the_wrap] = data[before_the_wrap:]
-
-    def get(self, env_ids: Array, handles: Array, cut: Callable[..., Any] = cut) -> list[bytes]:
+    def get(self, env_ids: Array, handles: Array) -> list[bytes]:
         """Copies of the values of the handles ``[n, 2]``. Any handle is safe to read at."""
         bases, starts = env_ids * self.room, handles[:, ADDRESS] % self.room
         lengths = np.minimum(lengths_of(handles), self.room)
         beyond = np.maximum(starts + lengths - self.room, 0)
-        pieces: list[bytes] = cut(self._memory, bases + starts, lengths - beyond)
+        pieces = cut(self._memory, bases + starts, lengths - beyond)
         for at in beyond.nonzero()[0].tolist():
             pieces[at] += self._memory[bases[at] :][: beyond[at]].tobytes()
         return pieces
@@ -135,6 +138,19 @@ class ByteRing:
                     f"the stored bytes are damaged at position {positions[~is_sound][0]} "
                     f"of env {env_ids[~is_sound][0]}"
                 )
+
+    def require_default_room(self, rows: Array, new_bytes: Array) -> None:
+        """Raises if the default room cannot hold some more `rows` in each env, with those bytes."""
+        if self._schema.is_room_given:
+            return
+        env_ids = np.arange(self._schema.envs, dtype=np.int64)
+        oldest, end = self._cursors[: NEXT + 1]
+        first_kept = np.maximum(oldest, end + rows - self._max_length)
+        old_bytes = self.end_of(env_ids, end - 1) - self.start_of(env_ids, first_kept)
+        needed = np.where(first_kept < end, old_bytes, 0) + new_bytes
+        if needed[env := int(needed.argmax())] > self.room:
+            rows_kept = int((end + rows - first_kept)[env])
+            raise default_used_up(self._schema, env, rows_kept, int(needed[env]))
 
     def in_use(self) -> int:
         low, high = self.extent(np.arange(self._schema.envs, dtype=np.int64))

@@ -1,70 +1,125 @@
-"""The codecs of compressed fields. Each comes from a library, and works on one row at a time."""
+"""The codecs of compressed fields. Each comes from a library, and works on one value at a time."""
 
-import importlib
-import io
-import itertools
-from collections.abc import Sequence
-from typing import Any
+import abc
+import threading
+
+import numpy as np
 
 from alfbuf.byte_specs import CompressedSpec
 from alfbuf.errors import FormatError
 from alfbuf.extras import needs_extra
-from alfbuf.system.memory import Array
-
-_MODULES = {"lz4": "lz4.block", "zstd": "zstandard", "jpeg": "PIL.Image"}
 
 
-class Codec:
-    """Rows are uint8 ``[n, size]``: the bytes of a field's values."""
+class Codec(abc.ABC):
+    """Turns the `size` bytes of a field's value into fewer, and back. Any thread may call it."""
 
     def __init__(self, spec: CompressedSpec) -> None:
-        self._spec, self._settings = spec, dict(spec.settings)
+        self.name = spec.codec
         self.size = spec.numel * spec.dtype.itemsize
-        with needs_extra(spec.codec):
-            self._library: Any = importlib.import_module(_MODULES[spec.codec])
+        self._settings = dict(spec.settings)
 
-    def encode(self, rows: Array) -> list[bytes]:
-        library = self._library
-        if self._spec.codec == "lz4":
-            level = self._settings["level"]
-            mode = "high_compression" if level else "default"
-            return [library.compress(r, mode, compression=level, store_size=False) for r in rows]
-        if self._spec.codec == "zstd":
-            # A compressor serves one thread, so each call makes its own.
-            return [*map(library.ZstdCompressor(**self._settings).compress, rows)]
-        return [*map(self._to_jpeg, rows)]
+    @abc.abstractmethod
+    def encode(self, value: bytes) -> bytes: ...
 
-    def decode(self, pieces: Sequence[Any]) -> list[bytes]:
-        """Their rows. No damage makes a piece give more than one row."""
+    def decode(self, piece: bytes) -> bytes | bytearray:
+        """Exactly `size` bytes. No damage makes it take memory for more."""
         try:
-            rows = self._decode(pieces)
+            value = self._decode(piece)
         except MemoryError:
             raise
         except Exception as error:  # each library has its own
-            raise FormatError(f"a stored {self._spec.codec} value is damaged: {error}") from None
-        if {*map(len, rows)} - {self.size}:
-            raise FormatError(f"a stored {self._spec.codec} value is damaged: its size is wrong")
-        return rows
+            raise FormatError(f"a stored {self.name} value is damaged: {error}") from None
+        if len(value) != self.size:
+            raise FormatError(f"a stored {self.name} value is damaged: its size is wrong")
+        return value
 
-    def _decode(self, pieces: Sequence[Any]) -> list[bytes]:
-        library, size = self._library, self.size
-        if self._spec.codec == "lz4":
-            return [*map(library.decompress, pieces, itertools.repeat(size))]
-        if self._spec.codec == "zstd":
-            decompress, size_of = library.ZstdDecompressor().decompress, library.frame_content_size
-            return [decompress(piece) if size_of(piece) == size else b"" for piece in pieces]
-        return [*map(self._from_jpeg, pieces)]
+    @abc.abstractmethod
+    def _decode(self, piece: bytes) -> bytes | bytearray:
+        """At most `size` bytes."""
 
-    def _to_jpeg(self, row: Array) -> bytes:
-        image, stream = row.reshape((*self._spec.shape, 1)[:3]), io.BytesIO()
-        image = image.transpose(1, 2, 0) if self._spec.has_channels_first else image
-        pixels = image if image.shape[2] == 3 else image[..., 0]
-        self._library.fromarray(pixels).save(stream, "JPEG", **self._settings)
-        return stream.getvalue()
 
-    def _from_jpeg(self, piece: bytes) -> bytes:
-        image = self._library.open(io.BytesIO(piece), formats=["JPEG"])
-        if image.width * image.height * len(image.mode) != self.size:
+class _Lz4(Codec):
+    def __init__(self, spec: CompressedSpec) -> None:
+        import lz4.block
+
+        super().__init__(spec)
+        self._library = lz4.block
+        self._level = self._settings["level"]
+        self._mode = "high_compression" if self._level else "default"
+
+    def encode(self, value: bytes) -> bytes:
+        store_size, acceleration = False, 1
+        piece: bytes = self._library.compress(
+            value, self._mode, store_size, acceleration, self._level
+        )
+        return piece
+
+    def _decode(self, piece: bytes) -> bytes:
+        value: bytes = self._library.decompress(piece, self.size)
+        return value
+
+
+class _Zstd(Codec):
+    def __init__(self, spec: CompressedSpec) -> None:
+        import zstandard
+
+        super().__init__(spec)
+        level = self._settings["level"]
+
+        class Contexts(threading.local):
+            """Each serves one thread at a time."""
+
+            def __init__(self) -> None:
+                self.compressor = zstandard.ZstdCompressor(level)
+                self.decompressor = zstandard.ZstdDecompressor()
+
+        self._contexts = Contexts()
+        self._size_of = zstandard.frame_content_size
+
+    def encode(self, value: bytes) -> bytes:
+        return self._contexts.compressor.compress(value)
+
+    def _decode(self, piece: bytes) -> bytes:
+        if self._size_of(piece) != self.size:
             return b""
-        planes = image.split() if self._spec.has_channels_first else [image]
-        return b"".join(plane.tobytes() for plane in planes)
+        return self._contexts.decompressor.decompress(piece)
+
+
+class _Jpeg(Codec):
+    def __init__(self, spec: CompressedSpec) -> None:
+        import simplejpeg
+
+        super().__init__(spec)
+        self._library = simplejpeg
+        self._has_channels_first = spec.has_channels_first
+        self._shape = (*spec.shape, 1)[:3]
+        self._image_shape = (
+            (*spec.shape[1:], spec.shape[0]) if spec.has_channels_first else self._shape
+        )
+        has_colour = self._image_shape[2] == 3
+        self._colours = "RGB" if has_colour else "GRAY"
+        self._subsampling = "420" if has_colour else "Gray"
+
+    def encode(self, value: bytes) -> bytes:
+        image = np.frombuffer(value, np.uint8).reshape(self._shape)
+        if self._has_channels_first:
+            image = np.stack([*image], axis=-1)
+        piece: bytes = self._library.encode_jpeg(
+            image, self._settings["quality"], self._colours, self._subsampling, fastdct=False
+        )
+        return piece
+
+    def _decode(self, piece: bytes) -> bytes | bytearray:
+        value = bytearray(self.size)  # the library refuses an image that does not fit it
+        image = self._library.decode_jpeg(piece, self._colours, buffer=value)
+        if image.shape != self._image_shape:
+            return b""
+        return image.transpose(2, 0, 1).tobytes() if self._has_channels_first else value
+
+
+_CODECS: dict[str, type[_Lz4 | _Zstd | _Jpeg]] = {"lz4": _Lz4, "zstd": _Zstd, "jpeg": _Jpeg}
+
+
+def codec_for(spec: CompressedSpec) -> Codec:
+    with needs_extra(spec.codec):
+        return _CODECS[spec.codec](spec)

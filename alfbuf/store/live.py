@@ -14,7 +14,7 @@ from alfbuf.system import lock
 from alfbuf.system.memory import Array
 
 # Processes can share a buffer only if they agree on this. Raise it with any change to this file.
-LIVE_VERSION = 2
+LIVE_VERSION = 3
 
 # The signals, by their indices.
 STOPS = 0  # counts stops and revivals, so it is odd while the buffer is stopped
@@ -65,6 +65,7 @@ def _sizes(schema: Schema) -> dict[str, int]:
     sizes["agreed"] = 2 * _AGREED
     sizes["tickets"] = TICKETS * _TICKET_BYTES // 8
     sizes |= dict.fromkeys(["horizon", "edits", "claims", "reserved"], schema.envs)
+    sizes |= dict.fromkeys(["first_claimed_byte", "reserved_bytes"], schema.envs)
     sizes |= dict.fromkeys(["writers", "doubts", "stalls"], schema.envs)
     if schema.is_weighted:
         sizes |= {"weighting": 3, "views": WEIGHTED_VIEWS * view_words(schema)}
@@ -83,12 +84,14 @@ class Live:
         arrays: int64, by name. For each env, "horizon" is the furthest position that it reached
             before a load, "edits" counts changes to stored rows, "claims" has a bit for each ticket
             that writes to it, and "reserved" is the position after the last of those claims.
+            Their bytes lie from the address "first_claimed_byte" up to "reserved_bytes".
         writers: who wrote to each env last.
         agreed: float64 ``[2, n]``: whether each setting is agreed on, and its value.
     """
 
     def __init__(self, schema: Schema, memory: Array) -> None:
         self.arrays: dict[str, Array] = {}
+        self._room = schema.room
         words = memory.view(np.int64)
         for name, size in _sizes(schema).items():
             self.arrays[name], words = words[:size], words[size:]
@@ -134,7 +137,10 @@ class Live:
         """Under the lock: whether a living writer has retired rows, and not yet replaced them."""
         claimed = self.arrays["claims"] != 0
         is_alive = any(map(lock.holder_of, self._tickets if self.signals[TICKETS_IN_USE] else ()))
-        return is_alive and bool((self.arrays["reserved"][claimed] > max_length).any())
+        wraps = (self.arrays["reserved"] > max_length) | (
+            self.arrays["reserved_bytes"] > self._room
+        )
+        return is_alive and bool(wraps[claimed].any())
 
     def cancel_claims(self, timeout: float = math.inf) -> bool:
         """Under the lock: lets all copies end, and makes their writers begin again.

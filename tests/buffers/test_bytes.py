@@ -28,7 +28,7 @@ from alfbuf import (
 from alfbuf.data import compilable, mix, prefetch
 from alfbuf.envs import step_spec
 from alfbuf.replay import Chunk, FrameStack, Map, NStep, Prioritized
-from alfbuf.store.codecs import Codec
+from alfbuf.store.codecs import Codec, codec_for
 from alfbuf.store.live import LOADS
 from tests.overrun import Unchanged
 from tests.processes.children import until
@@ -93,30 +93,46 @@ def test_frames_that_share_a_background_take_little_room_and_a_file_holds_only_t
 
 @pytest.mark.parametrize("shape", [(24, 32, 3), (3, 24, 32), (24, 32), (24, 32, 1)])
 def test_jpeg_gives_what_opencv_gives_and_is_not_encoded_twice(shape):
+    """Encoders round differently, so OpenCV's own file only has to be as near to the frame."""
     frame = images(1, shape)[0]
     last = frame.transpose(1, 2, 0) if shape[0] == 3 else frame.squeeze()
     order = np.s_[..., :: -1 if last.ndim == 3 else 1]  # OpenCV has blue first
-    encoded = cv2.imencode(".jpg", last[order], [cv2.IMWRITE_JPEG_QUALITY, 80])[1]
-    wanted = cv2.imdecode(encoded, cv2.IMREAD_UNCHANGED)[order]
-    wanted = (wanted.transpose(2, 0, 1) if shape[0] == 3 else wanted).reshape(shape)
+
+    def decoded(file):
+        image = cv2.imdecode(file, cv2.IMREAD_UNCHANGED)[order]
+        return (image.transpose(2, 0, 1) if shape[0] == 3 else image).reshape(shape)
+
     spec = CompressedSpec(TensorSpec(shape, "uint8"), "jpeg", quality=80)
     one, other = (ReplayBuffer(spec, 1, 2) for _ in range(2))
     one.add(frame)
     other.copy_from(one)
-    assert all(np.array_equal(each.get_batch(1)[0][0], wanted) for each in (one, other))
+    ours = one.state_dict()["state|bytes"].numpy()[0, : one.bytes_in_use]
+    assert all(np.array_equal(each.get_batch(1)[0][0], decoded(ours)) for each in (one, other))
+    theirs = cv2.imencode(".jpg", last[order], [cv2.IMWRITE_JPEG_QUALITY, 80])[1]
+    our_error, their_error = (np.abs(decoded(f) - frame.astype(int)).mean() for f in (ours, theirs))
+    assert our_error == pytest.approx(their_error, rel=0.02)
+    assert len(ours) == pytest.approx(len(theirs), rel=0.02)
+
+
+@pytest.mark.parametrize("codec", ["lz4", "zstd", "jpeg"])
+@pytest.mark.parametrize("damage", ["cut short", "smaller", "larger"])
+def test_a_value_that_does_not_decode_to_its_field_is_refused(codec, damage):
+    height = {"cut short": 24, "smaller": 8, "larger": 200}[damage]
+    written = CompressedSpec(IMAGE.replace(shape=(height, 32, 3)), codec)
+    piece = codec_for(written).encode(images(1, written.shape).tobytes())
+    with pytest.raises(errors.FormatError, match=f"a stored {codec} value is damaged"):
+        codec_for(CompressedSpec(IMAGE, codec)).decode(piece[: -9 if height == 24 else None])
 
 
 def test_a_frame_is_decoded_once_a_batch(monkeypatch):
     counts, decode = [], Codec.decode
-    monkeypatch.setattr(
-        Codec, "decode", lambda *given: counts.append(len(given[1])) or decode(*given)
-    )
+    monkeypatch.setattr(Codec, "decode", lambda *given: counts.append(1) or decode(*given))
     parts = {"episodes": "next_step", "transforms": [FrameStack("observation", 4), NStep(3, 1)]}
     buffer = ReplayBuffer(STEP | {"observation": CompressedSpec(IMAGE)}, 1, 32, **parts)
     buffer.add_episode({k: np.zeros(20, int) for k in STEP} | {"observation": images(20)})
     batch, _ = buffer.read(0, [5, 6, 5])
     assert np.array_equal(batch["next_observation"][1], images(20)[6:10])
-    assert counts == [8]
+    assert len(counts) == 8
 
 
 @pytest.mark.parametrize("through_python", [False, True])

@@ -1,10 +1,10 @@
 """The C engine on what Python never gives it. `make sanitize` makes a stray access a fault."""
 
 import contextlib
-import importlib
 import os
 import shutil
 import subprocess
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from alfbuf import ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.engine import native
 from alfbuf.engine.interface import DONE, REFUSED
+from alfbuf.engine.native import _host
 from alfbuf.errors import AlfbufError
 from alfbuf.replay import EpisodeReturn, FrameStack, NStep, Prioritized, Uniform
 from tests.conftest import use_twin
@@ -137,10 +138,8 @@ def test_a_header_of_rows_needs_no_library(header):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("module", ["engine.native._host", "store.byte_ring"], ids=["c", "numpy"])
-def test_a_run_of_bytes_stops_at_the_end_of_its_memory(module):
-    cut = importlib.import_module(f"alfbuf.{module}").cut
-    memory = np.frombuffer(b"abcdefgh", np.uint8).copy()
-    starts, lengths = np.array([[5, 0, 3, 6, 8, 2**40], [2, 8, 0, 5000, 1, 1]])
-    assert cut(memory, starts, lengths) == [b"fg", b"abcdefgh", b"", b"gh", b"", b""]
-    assert cut(memory, starts[:0], lengths[:0]) == []
+def test_the_crc_is_that_of_zlib():
+    data = np.random.default_rng(0).bytes(2**20 + 300)
+    for size in [*range(300), len(data) - 7]:
+        piece = data[size % 7 :][:size]
+        assert _host.crc32(piece, size) == zlib.crc32(piece, size)

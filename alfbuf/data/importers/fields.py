@@ -9,10 +9,10 @@ import torch
 from alfbuf import nest
 from alfbuf.byte_specs import CODECS, ByteSpec, CompressedSpec, TextSpec
 from alfbuf.data.importers.source import Source, naming
+from alfbuf.engine.byte_fields import ByteField
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.nest.structure import Nest, describe_path
 from alfbuf.specs import TensorSpec
-from alfbuf.store.byte_values import ByteField
 from alfbuf.store.record import Record
 from alfbuf.store.schema import Schema, reference_key
 
@@ -69,6 +69,5 @@ def bytes_needed(source: Source, spec: Nest, progress: bool) -> int:
         with naming(piece.origin):
             leaves = record.convert(piece.rows, (piece.length,))
         for leaf, field in fields.items():
-            field.set_reference(leaves[leaf][:1])
-            total += sum(map(len, field.encode(leaves[leaf])[0]))
+            total += sum(field.sizes(leaves[leaf]))
     return total

@@ -3,19 +3,24 @@ from typing import Any
 
 from alfbuf.engine.interface import Program
 from alfbuf.engine.plan import Setting
+from alfbuf.store.codecs import Codec
 from alfbuf.system.memory import Array
 
 STORE_BYTES: int
 PROGRAM_BYTES: int
 
-def cut(memory: Array, starts: Array, lengths: Array, /) -> list[bytes]: ...
-def spread(
-    rows: list[bytes], is_relative: Array, reference: Array | None, which: Array, output: Array, /
-) -> None: ...
+def crc32(data: bytes | Array, value: int = 0, /) -> int: ...
+def plainer(value: Array, reference: Array, /) -> bytes: ...
 
 class Driver:
     def bind(
-        self, words: bytes, outline: Any, observation: Any, weighting: tuple[Setting, ...], /
+        self,
+        words: bytes,
+        outline: Any,
+        observation: Any,
+        weighting: tuple[Setting, ...],
+        codecs: tuple[Codec | None, ...],
+        /,
     ) -> None: ...
     def append(
         self, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any, extents: Any, /
@@ -29,6 +34,16 @@ class Driver:
     ) -> int: ...
     def update(self, env_ids: Any, positions: Any, priorities: Any, mode: int, /) -> int: ...
     def take(self, count: int, outputs: Sequence[Array], /) -> int: ...
+    def copy_values(
+        self,
+        leaves: list[int],
+        handles: list[Array],
+        outputs: list[Array],
+        env_ids: Array,
+        positions: Array,
+        edits: Array | None,
+        /,
+    ) -> int: ...
     def copy_rows(
         self, leaves: list[int], env_ids: Array, positions: Array, outputs: Any, edits: Any, /
     ) -> int: ...

@@ -1,5 +1,5 @@
-/* The write protocol: claim positions, retire the slots to reuse, copy, then commit. writing.py
- * says the same, all under the lock. A writer that dies at any point has added nothing. */
+/* The write protocol: claim positions, retire the slots to reuse, copy, then commit. A writer that
+ * dies at any point has added nothing. */
 #include "rows/checksums.h"
 #include "write.h"
 
@@ -45,12 +45,14 @@ static Status claim_positions(Write *write, Claim *claim) {
     write->is_new_writer = is_new_writer;
     if (is_new_writer && takes_turns(write)) return REFUSED;
     if (is_blocked) return BUSY;
+    Status room = write->byte_parts ? claim_addresses(write, others.pin) : DONE;
+    if (room != DONE) return room;
     if (is_limited(store, write->mode)) {
         i64 added = rows_added(index) + others.rows;
         Verdict verdict = admit_write(&store->pace, added, write->count * write->steps);
         if (verdict != ADMITTED) return verdict == TOO_EARLY ? HELD_BACK : REFUSED;
     }
-    if (is_behind || is_long_copy(store, write->rows * store->row_bytes))
+    if (is_behind || is_long_copy(store, write->bytes))
         *claim = take_ticket(store, write->rows, NO_PIN);
     return is_behind && !claim->ticket ? BUSY : DONE;
 }
@@ -59,20 +61,21 @@ static void retire(const Write *write, Claim claim) {
     const Store *store = write->store;
     const Index copy = store->index, *index = &copy;
     lock_notify(store->lock);
+    if (write->byte_parts) retire_bytes(write);
     for (const Part *part = write->parts, *end = part + write->count; part < end; part++) {
         i64 stop = part->base + part->length, *oldest = cursor(index, OLDEST, part->env);
         set_cursor(oldest,
                    clamp(stop - index->max_length, *oldest, *cursor(index, NEXT, part->env)));
         if (claim.ticket) store->claims[part->env] |= claim.bit, store->reserved[part->env] = stop;
     }
+    if (write->byte_parts) reserve_bytes(write);
     atomic_thread_fence(memory_order_release); /* whoever sees a new byte sees the retirement */
 }
-
-static i64 first_kept(const Part *part) { return most(part->length - part->most_kept, 0); }
 
 static void copy_steps(const Write *write, const Place *places, int count) {
     i64 rows = write->store->index.envs * write->store->index.max_length;
     for (i64 leaf = 0; leaf < write->store->leaves; leaf++) {
+        if (write->store->formats[leaf].packing != FIXED) continue;
         Column column = write->store->columns[leaf];
         bool is_read_soon = write->mode & NO_OVERWRITE || write->store->checksums.base ||
                             column.row_bytes * rows < LARGER_THAN_CACHES;
@@ -85,6 +88,7 @@ static void copy_steps(const Write *write, const Place *places, int count) {
 /* It is zero but for its observation. */
 static void copy_final_row(const Store *store, const Part *part) {
     for (i64 leaf = 0; leaf < store->leaves; leaf++) {
+        if (store->formats[leaf].packing != FIXED) continue;
         const Column *column = &store->columns[leaf];
         char *row = row_of(&store->index, column, part->env, part->base + part->length - 1);
         u64 observation = leaf - store->first_observation;
@@ -257,6 +261,7 @@ static Status commit_in_turn(Write *write, Claim claim) {
     if (turn == DONE && !is_shut) {
         lock_notify(store->lock);
         commit(*write);
+        if (write->byte_parts) commit_bytes(write);
         for (i64 at = 0; at < write->count; at++) store->claims[write->parts[at].env] &= ~claim.bit;
     } else {
         drop_claim(store, claim.bit);
@@ -274,9 +279,10 @@ static Status attempt_write(void *call) {
     if (status != DONE) return lock_release(store->lock), status;
     retire(write, claim);
     if (claim.ticket) lock_release(store->lock);
-    bool frees_python = claim.ticket && write->rows * store->row_bytes >= VERY_LONG_COPY;
+    bool frees_python = claim.ticket && write->bytes >= VERY_LONG_COPY;
     PyThreadState *thread = frees_python ? PyEval_SaveThread() : NULL;
     copy_rows(write);
+    if (write->byte_parts) copy_byte_rows(write);
     fill_extras(write);
     if (store->checksums.base) sum_up_rows(write);
     if (claim.ticket) claim.ticket->is_copying = false; /* a load need not wait for the GIL too */
@@ -286,10 +292,25 @@ static Status attempt_write(void *call) {
     return lock_release(store->lock), DONE;
 }
 
+/* Python words the error. */
+static int refuse_eviction(Engine *self, Demand demand) {
+    Py_XDECREF(PyObject_CallMethod((PyObject *)self, "refuse_eviction", "LLL", demand.env,
+                                   demand.rows, demand.bytes));
+    return -1;
+}
+
 int append(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     Write write = {&self->store, PyLong_AsLong(arguments[2])};
     if (!open_write(self, scratch, arguments, &write)) return PyErr_Occurred() ? -1 : REFUSED;
+    write.bytes = write.rows * self->store.row_bytes;
+    if (self->store.bytes.leaf_count) {
+        int encoding = encode_write(self, scratch, &write);
+        if (encoding != DONE) return encoding;
+        if (!measure_write(self, scratch, &write)) return -1;
+    }
     Status status = while_busy(&self->store, attempt_write, &write);
+    if (status == OUTDATED) return BUSY;
+    if (status == TOO_SMALL) return refuse_eviction(self, write.largest_demand);
     for (i64 at = 0; status == DONE && arguments[5] != Py_None && at < write.count; at++)
         ((i64 *)array_data(arguments[5]))[FIRSTS * write.count + at] = write.parts[at].base;
     return status;

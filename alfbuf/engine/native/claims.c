@@ -20,8 +20,11 @@ InFlight survey_tickets(const Store *store) {
 /* Whether a living writer has retired rows, and not yet replaced them. */
 bool is_overwriting(const Store *store) {
     survey_tickets(store);
-    for (i64 env = 0; env < store->index.envs; env++)
-        if (store->claims[env] && store->reserved[env] > store->index.max_length) return true;
+    for (i64 env = 0; env < store->index.envs; env++) {
+        if (!store->claims[env]) continue;
+        if (store->reserved[env] > store->index.max_length) return true;
+        if (store->bytes.reserved[env] > store->bytes.room) return true;
+    }
     return false;
 }
 

@@ -201,11 +201,5 @@ int gather(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     }
     run_in_parts(gather_rows, &job, rows, bytes);
     if (arguments[4] == Py_None) return true;
-    const i64 *edits = array_data(arguments[4]), *position = job.positions;
-    bool are_intact = true;
-    atomic_thread_fence(memory_order_acquire);
-    for (i64 at = 0; at < count; at++)
-        for (i64 each = 0; each < job.width; each++)
-            are_intact &= is_intact(store, envs[at], *position++, edits[at]);
-    return are_intact;
+    return are_intact(store, envs, job.positions, array_data(arguments[4]), count, job.width);
 }

@@ -6,7 +6,9 @@
 #include "rows/pace.h"
 #include "rows/program.h"
 
-typedef enum { DONE, REFUSED, BUSY, FULL, EMPTY, HELD_BACK, ENDED } Status;
+/* The last two never leave append.c. OUTDATED: values were encoded against references that a load
+ * may have replaced. TOO_SMALL: the default room for bytes would cost rows. */
+typedef enum { DONE, REFUSED, BUSY, FULL, EMPTY, HELD_BACK, ENDED, OUTDATED, TOO_SMALL } Status;
 enum { LIMITED = 1, COUNTED = 2, TIME_AXIS = 4, NO_OVERWRITE = 8, CONVERTED = 16 };
 enum { WHOLE_EPISODE = 32, REDRAW = 64, MUST_FIT = 128 };
 
@@ -35,10 +37,15 @@ void AnnotateIgnoreReadsEnd(const char *file, int line);
 #define END_RECHECKED_READS
 #endif
 
-/* What a leaf holds in one row. `kind` is NumPy's letter, or 'x' for bfloat16. */
+/* How a leaf is stored: in its column, or in the ring of bytes with a handle in its column. */
+enum { FIXED, COMPRESSED, RAGGED, TEXT };
+
+/* What a leaf takes in one row, or in one item if it is ragged. `kind` is NumPy's letter, or 'x'
+ * for bfloat16. */
 typedef struct {
     i64 kind, itemsize, ndim;
     const i64 *shape;
+    i64 packing;
 } Format;
 
 /* One copy outside the lock. It is dead once nobody holds its mutex. */
@@ -64,9 +71,20 @@ typedef struct {
     i64 *last, *left_open;
 } Writers;
 
+/* As in store/byte_ring.py. A store that has none has no `leaves`. */
+typedef struct {
+    char *memory; /* [envs, room] */
+    i64 room, is_room_given, leaf_count;
+    const i64 *leaves;
+    char *const *references; /* for each leaf of the record; NULL if it has none */
+    i64 *stalls;
+    i64 *first_claimed, *reserved; /* while an env has claims, the addresses that they span */
+} ByteRing;
+
 /* A store's arrays, as host.py binds them. */
 typedef struct {
     Index index;
+    ByteRing bytes;
     i64 leaves, row_bytes, is_shared;
     const Column *columns; /* the leaves, and then `extras` arrays of a selector */
     const Format *formats;
@@ -95,6 +113,7 @@ typedef struct {
     Store store;
     PyObject *outline, *observation_outline;
     PyObject *weighting; /* the settings alpha and eps, or no settings */
+    PyObject *codecs;    /* a tuple, with one for each compressed leaf at its index */
     i64 snapshot_version;
 } Engine;
 
@@ -118,6 +137,17 @@ static inline bool is_intact(const Store *store, i64 env, i64 lowest_position, i
     _Atomic i64 *oldest = (_Atomic i64 *)cursor(&store->index, OLDEST, env);
     return atomic_load_explicit(oldest, memory_order_relaxed) <= lowest_position &&
            atomic_load_explicit((_Atomic i64 *)&store->edits[env], memory_order_relaxed) == edits;
+}
+
+/* The recheck for `width` positions in each of `count` envs, with its fence. */
+static inline bool are_intact(const Store *store, const i64 *envs, const i64 *positions,
+                              const i64 *edits, i64 count, i64 width) {
+    bool are_all = true;
+    atomic_thread_fence(memory_order_acquire);
+    for (i64 at = 0; at < count; at++)
+        for (i64 each = 0; each < width; each++)
+            are_all &= is_intact(store, envs[at], *positions++, edits[at]);
+    return are_all;
 }
 
 /* inputs.c: what a call borrows, and recognising the inputs that need no help from Python. */
@@ -147,11 +177,17 @@ void *copy_of_leaf(Scratch *scratch, PyObject *leaf, const Format *format, Outer
 bool open_record(Scratch *scratch, PyObject *record, PyObject *outline, const Format *formats,
                  i64 count, Outer *outer, const char **leaves);
 PyObject *const *items_for_each_env(Scratch *scratch, PyObject *items, PyObject *outline, i64 envs);
+PyObject *hold(Scratch *scratch, PyObject *object);
+PyObject *const *open_objects(PyObject *leaf, Outer *outer);
 void *array_data(PyObject *array);
 i64 array_size(PyObject *array);
 i64 array_bytes(PyObject *array);
 char **open_outputs(Scratch *scratch, PyObject *arrays);
 double *read_settings(Scratch *scratch, PyObject *settings);
+
+/* encoding.c: as `open_leaf`, for a field of no fixed size. It gives a `ByteValue` for each row. */
+
+const char *open_byte_leaf(Scratch *scratch, PyObject *leaf, const Format *format, Outer *outer);
 
 /* copies.c: between a column and a flat array, many rows at a time. */
 
@@ -165,8 +201,6 @@ enum { MOST_PLACES = 512 };
 void copy_in(Column column, const char *flat, const Place *places, int count);
 void stream_in(Column column, const char *flat, const Place *places, int count);
 void copy_out(Column column, char *flat, const Place *places, int count);
-PyObject *cut(PyObject *module, PyObject *arguments);
-PyObject *spread(PyObject *module, PyObject *arguments);
 void run_in_parts(void (*work)(const void *, int64_t, int64_t), const void *job, i64 count,
                   i64 bytes);
 

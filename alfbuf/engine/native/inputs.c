@@ -95,7 +95,7 @@ void *scratch_take(Scratch *scratch, i64 count, size_t size) {
 }
 
 /* Takes over a new reference, which may be NULL. */
-static PyObject *hold(Scratch *scratch, PyObject *object) {
+PyObject *hold(Scratch *scratch, PyObject *object) {
     Loan *loan = object ? scratch_take(scratch, 1, sizeof(Loan)) : NULL;
     if (!loan) {
         Py_XDECREF(object);
@@ -310,9 +310,13 @@ bool open_record(Scratch *scratch, PyObject *record, PyObject *outline, const Fo
     } else if (!flatten(scratch, record, outline, &end)) {
         return PyErr_Clear(), false;
     }
-    for (i64 leaf = 0; leaf < count; leaf++)
-        if (!(leaves[leaf] = open_leaf(scratch, objects[leaf], &formats[leaf], outer)))
-            return false;
+    for (i64 leaf = 0; leaf < count; leaf++) {
+        const Format *format = &formats[leaf];
+        if (format->packing == FIXED)
+            leaves[leaf] = open_leaf(scratch, objects[leaf], format, outer);
+        else leaves[leaf] = open_byte_leaf(scratch, objects[leaf], format, outer);
+        if (!leaves[leaf]) return false;
+    }
     return true;
 }
 
@@ -324,6 +328,15 @@ PyObject *const *items_for_each_env(Scratch *scratch, PyObject *items, PyObject 
     if (!is_list && !(array && array->dtype->kind == 'O' && array->ndim == 1)) return NULL;
     items = hold(scratch, PySequence_Tuple(items));
     return items && Py_SIZE(items) == envs ? PySequence_Fast_ITEMS(items) : NULL;
+}
+
+/* The items of a contiguous array of objects with the axes `outer`, or with any if that is NULL. */
+PyObject *const *open_objects(PyObject *leaf, Outer *outer) {
+    const Array *array = (Array *)leaf;
+    if (Py_TYPE(leaf) != array_type || array->dtype->kind != 'O') return NULL;
+    if (~array->flags & CONTIGUOUS_AND_ALIGNED) return NULL;
+    Format given = {.ndim = array->ndim, .shape = array->shape};
+    return !outer || shape_fits(&given, &(Format){0}, outer) ? (PyObject **)array->data : NULL;
 }
 
 /* The arrays below come from our own Python code, so they are contiguous and large enough. */

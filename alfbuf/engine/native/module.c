@@ -1,5 +1,6 @@
 /* The Python type whose methods are the engine's calls. Only host.py may use it. */
 #include "batch.h"
+#include "bytes.h"
 
 typedef int (*Call)(Engine *, Scratch *, PyObject *const *);
 
@@ -25,14 +26,16 @@ DEFINE_METHOD(sample, 5)
 DEFINE_METHOD(update, 4)
 DEFINE_METHOD(take, 2)
 DEFINE_METHOD(gather, 5)
+DEFINE_METHOD(read_values, 6)
 
 /* The caller keeps alive the arrays that the words point to, and the objects. */
 static PyObject *bind(PyObject *object, PyObject *arguments) {
     Engine *self = (Engine *)object;
     const char *words;
     Py_ssize_t size;
-    if (!PyArg_ParseTuple(arguments, "y#OOO!", &words, &size, &self->outline,
-                          &self->observation_outline, &PyTuple_Type, &self->weighting))
+    if (!PyArg_ParseTuple(arguments, "y#OOO!O!", &words, &size, &self->outline,
+                          &self->observation_outline, &PyTuple_Type, &self->weighting,
+                          &PyTuple_Type, &self->codecs))
         return NULL;
     memcpy(&self->store, words, least(size, sizeof self->store));
     self->snapshot_version = -1;
@@ -41,9 +44,16 @@ static PyObject *bind(PyObject *object, PyObject *arguments) {
 
 #define METHOD(name, call) {name, (PyCFunction)(void (*)(void))call##_method, METH_FASTCALL}
 static PyMethodDef methods[] = {
-    {"bind", bind, METH_VARARGS}, METHOD("append", append),    METHOD("draw", draw),
-    METHOD("read", read_at),      METHOD("sample", sample),    METHOD("update", update),
-    METHOD("take", take),         METHOD("copy_rows", gather), {NULL},
+    {"bind", bind, METH_VARARGS},
+    METHOD("append", append),
+    METHOD("draw", draw),
+    METHOD("read", read_at),
+    METHOD("sample", sample),
+    METHOD("update", update),
+    METHOD("take", take),
+    METHOD("copy_rows", gather),
+    METHOD("copy_values", read_values),
+    {NULL},
 };
 
 static PyTypeObject driver_type = {
@@ -55,11 +65,12 @@ static PyTypeObject driver_type = {
 };
 
 static PyMethodDef functions[] = {
-    {"cut", cut, METH_VARARGS}, {"spread", spread, METH_VARARGS}, {NULL}};
+    {"crc32", crc32_of, METH_VARARGS}, {"plainer", plainer_of, METH_VARARGS}, {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "alfbuf.engine.native._host", .m_size = -1,
                                  .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__host(void) {
+    crc_init();
     PyObject *module = inputs_init() < 0 ? NULL : PyModule_Create(&definition);
     bool is_ready = module && PyModule_AddType(module, &driver_type) == 0 &&
                     PyModule_AddIntConstant(module, "STORE_BYTES", sizeof(Store)) == 0 &&

@@ -75,11 +75,10 @@ bool check_priorities(Engine *self, Scratch *scratch, const double *values, i64 
 static bool open_extents(Scratch *scratch, PyObject *given, Write *write) {
     Outer outer = {2, {EXTENTS, write->count}};
     const i64 *rows = given == Py_None ? NULL : copy_of_leaf(scratch, given, &INTEGER, &outer);
-    i64 room = write->store->index.max_length;
     for (i64 at = 0; at < write->count; at++) {
         Part *part = &write->parts[at];
         write->rows += part->length = rows ? clamp(rows[at], 0, write->steps) : write->steps;
-        part->most_kept = rows ? clamp(rows[MOST_KEPT * write->count + at], 1, room) : room;
+        part->most_kept = write->store->index.max_length;
     }
     return rows || given == Py_None;
 }

@@ -1,0 +1,90 @@
+"""What Python does for fields of no fixed size. native/bytes.h says what the C does."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from alfbuf.byte_specs import CompressedSpec, is_object
+from alfbuf.engine import plan
+from alfbuf.engine.native import _host
+from alfbuf.specs import CARRIERS, TensorSpec
+from alfbuf.store.byte_ring import are_relative
+from alfbuf.store.codecs import codec_for
+from alfbuf.store.objects import object_array
+from alfbuf.store.schema import HANDLE, Schema
+from alfbuf.system import lock
+from alfbuf.system.memory import Array
+
+
+def with_handles(schema: Schema, whole: plan.Plan) -> tuple[plan.Plan, dict[int, int]]:
+    """A plan in which the outputs that only copy one field of bytes give its handles.
+
+    Also gives the stored leaf for each such output, or -1 if its values need no decoding.
+    """
+    specs = [*whole.record.specs]
+    nodes = [*whole.outputs]
+    handles = {}
+    for index, node in enumerate(nodes):
+        leaves = plan.leaves_copied_by(node)
+        if is_object(specs[index]):
+            handles[index] = -1
+            axes = specs[index].shape
+        elif leaves.isdisjoint(schema.byte_leaves):
+            continue
+        elif len(leaves) == 1:
+            (handles[index],) = leaves
+            added = specs[index].ndim - schema.record.specs[handles[index]].ndim
+            axes = specs[index].shape[:added]
+        else:  # each field has to be decoded by itself
+            nodes[index] = plan.Computed(functools.partial(_value, node))
+            continue
+        specs[index] = TensorSpec(axes + HANDLE.shape, HANDLE.dtype)
+    return whole._replace(record=whole.record._replace(specs=specs), outputs=nodes), handles
+
+
+def _value(node: plan.Node, reading: Any, offsets: Array) -> Any:
+    return reading.value(node, offsets)
+
+
+class ByteField:
+    """One field, for those who measure values before a write, or read them with no engine.
+
+    Args:
+        reference: as `ByteRing.reference` gives it.
+    """
+
+    def __init__(self, spec: TensorSpec, reference: Array | None) -> None:
+        self._spec = spec
+        self._reference = reference
+        self._codec = codec_for(spec) if isinstance(spec, CompressedSpec) else None
+
+    def sizes(self, values: Array) -> list[int]:
+        """The bytes that each of some converted values ``[n, ...]`` would take.
+
+        As in a write, the first becomes the reference if there is none. So hold the lock.
+        """
+        if self._codec is None or values.dtype.hasobject:
+            return [len(value or b"") for value in values]  # a final row's other fields are 0
+        rows = np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(-1, self._codec.size)
+        reference = self._reference
+        if reference is None:
+            return [len(self._codec.encode(row.tobytes())) for row in rows]
+        if len(rows) and not reference[-1]:
+            reference[:-1] = rows[0]
+            lock.fence()
+            reference[-1] = True
+        return [len(self._codec.encode(_host.plainer(row, reference))) for row in rows]
+
+    def decode(self, pieces: Sequence[bytes], handles: Array) -> Array:
+        """The values ``[n, *shape]`` of the handles ``[n, 2]``, from their bytes."""
+        if self._codec is None:
+            return object_array(pieces, (-1,))
+        rows = np.zeros((len(pieces), self._codec.size), np.uint8)
+        for row, piece in zip(rows, pieces, strict=True):
+            if piece:
+                row[:] = np.frombuffer(self._codec.decode(piece), np.uint8)
+        if self._reference is not None:
+            rows[are_relative(handles)] ^= self._reference[:-1]
+        return rows.view(CARRIERS[self._spec.dtype]).reshape(-1, *self._spec.shape)

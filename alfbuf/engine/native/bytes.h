@@ -1,0 +1,104 @@
+/* Fields of no fixed size. store/byte_ring.py explains addresses and handles.
+ *
+ * encoding.c turns a write's inputs into bytes, before the lock is taken. placing.c finds room for
+ * them and stores them, as a part of append.c's protocol. fetching.c reads them back.
+ */
+#pragma once
+
+#include "host.h"
+
+enum { LARGEST_VALUE = 1 << 30 }; /* as in byte_specs.py */
+
+/* One value of a write. It has a handle's size, so a leaf of them is indexed as its column is. */
+typedef struct {
+    const char *data;
+    int32_t size;
+    bool is_encoded, is_relative;
+} ByteValue;
+
+typedef struct {
+    i64 address;
+    u64 word;
+} Handle;
+
+_Static_assert(sizeof(ByteValue) == sizeof(Handle), "write.c steps through values by row_bytes");
+
+static inline Handle handle_for(i64 address, const ByteValue *value, uint32_t crc) {
+    u64 word = (u64)crc << 32 | (u64)value->size << 1 | value->is_relative;
+    return (Handle){.address = address, .word = word};
+}
+
+static inline i64 length_of(Handle handle) { return (uint32_t)handle.word >> 1; }
+
+static inline bool is_relative(Handle handle) { return handle.word & 1; }
+
+/* Damage can give any address, so it is cut to a range in which no sum overflows. */
+static inline Handle handle_at(const Store *store, i64 leaf, i64 env, i64 position) {
+    Handle handle;
+    memcpy(&handle, row_of(&store->index, &store->columns[leaf], env, position), sizeof handle);
+    handle.address &= (1ll << 61) - 1;
+    return handle;
+}
+
+/* Where `size` bytes lie in an env's ring: `before_wrap` from `start`, and the rest from `ring`. */
+typedef struct {
+    char *ring, *start;
+    i64 before_wrap;
+} Location;
+
+static inline Location locate_bytes(const ByteRing *bytes, i64 env, i64 address, i64 size) {
+    char *ring = bytes->memory + env * bytes->room;
+    i64 offset = (u64)address % bytes->room;
+    return (Location){
+        .ring = ring, .start = ring + offset, .before_wrap = least(size, bytes->room - offset)};
+}
+
+/* The size of a compressed field's value before it is encoded, and so of its reference. */
+static inline i64 plain_size(const Format *format) {
+    i64 size = format->itemsize;
+    for (i64 axis = 0; axis < format->ndim; axis++) size *= format->shape[axis];
+    return size;
+}
+
+/* crc.c */
+
+void crc_init(void);
+uint32_t extend_crc(uint32_t crc, const char *data, size_t size);
+PyObject *crc32_of(PyObject *module, PyObject *arguments);
+
+/* encoding.c */
+
+void copy_xored(char *restrict to, const char *restrict from, const char *restrict reference,
+                i64 size);
+PyObject *plainer_of(PyObject *module, PyObject *arguments);
+
+/* fetching.c: a read says which values it wants, copies them, makes sure that no writer overran
+ * them, and only then delivers them. */
+
+typedef struct Wanted Wanted;
+
+/* What a read does with one output. */
+typedef struct {
+    i64 leaf;
+    bool is_decoded; /* else the output is an array of objects, which gets the bytes as they are */
+    char *next_place;
+    char *reference; /* room for a copy of it, once a value needs it */
+} Destination;
+
+typedef struct {
+    const Store *store;
+    Scratch *scratch;
+    Destination *destinations;
+    i64 destination_count;
+    Wanted *wanted;
+    i64 count, bytes;
+    Wanted **table; /* finds a value that was wanted before */
+    u64 table_mask;
+} Fetch;
+
+bool open_fetch(Fetch *fetch, i64 outputs, i64 values);
+Destination *add_destination(Fetch *fetch, i64 leaf, PyObject *output, i64 values);
+bool want_value(Fetch *fetch, Destination *destination, i64 env, Handle handle);
+void copy_values(const void *fetch, int64_t first, int64_t stop);
+bool deliver_values(const Fetch *fetch, PyObject *codecs);
+int read_values(Engine *self, Scratch *scratch, PyObject *const *arguments);

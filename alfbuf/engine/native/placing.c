@@ -1,0 +1,182 @@
+/* The steps of append.c's protocol that concern the ring of bytes. */
+#include "write.h"
+
+static i64 bytes_of_row(const Write *write, i64 part, i64 row) {
+    const ByteRing *bytes = &write->store->bytes;
+    i64 size = 0;
+    for (i64 at = 0; at < bytes->leaf_count; at++) {
+        const ByteValue *value = value_of(write, bytes->leaves[at], part, row);
+        size += value ? value->size : 0;
+    }
+    return size;
+}
+
+/* Sums up each part's bytes. Of more than the room holds, the newest rows are kept. False, with an
+ * exception set, if the write could never fit. */
+bool measure_write(Engine *self, Scratch *scratch, Write *write) {
+    const Store *store = write->store;
+    bool keeps_all = write->mode & (NO_OVERWRITE | WHOLE_EPISODE);
+    i64 needed = 0;
+    write->byte_parts = scratch_take(scratch, write->count, sizeof(BytePart));
+    write->reference_crcs = scratch_take(scratch, store->bytes.leaf_count, sizeof(uint32_t));
+    if (!write->byte_parts || !write->reference_crcs) return false;
+    for (i64 at = 0; at < write->count; at++) {
+        Part *part = &write->parts[at];
+        BytePart sum = {0};
+        for (i64 newer_rows = 0; newer_rows < part->length; newer_rows++) {
+            i64 size = bytes_of_row(write, at, part->length - 1 - newer_rows);
+            sum.size += size;
+            if (newer_rows < store->index.max_length) sum.size_within_length = sum.size;
+            if (sum.size > store->bytes.room) part->most_kept = least(part->most_kept, newer_rows);
+            needed = most(needed, keeps_all ? sum.size : size);
+        }
+        write->byte_parts[at] = sum;
+        write->bytes += sum.size;
+    }
+    if (needed <= store->bytes.room) return true;
+    Py_XDECREF(PyObject_CallMethod((PyObject *)self, "refuse_size", "Li", needed, keeps_all));
+    return false;
+}
+
+static i64 row_start(const Store *store, i64 env, i64 position) {
+    return handle_at(store, store->bytes.leaves[0], env, position).address;
+}
+
+static i64 row_end(const Store *store, i64 env, i64 position) {
+    i64 last_leaf = store->bytes.leaves[store->bytes.leaf_count - 1];
+    Handle handle = handle_at(store, last_leaf, env, position);
+    return handle.address + length_of(handle);
+}
+
+/* The address after an env's committed bytes. It is 0 again once nobody needs any of them. */
+static i64 committed_end(const Store *store, i64 env, i64 pin) {
+    if (store->claims[env]) return store->bytes.first_claimed[env];
+    i64 next = *cursor(&store->index, NEXT, env);
+    bool is_empty = least(*cursor(&store->index, OLDEST, env), pin) >= next;
+    return is_empty ? 0 : row_end(store, env, next - 1);
+}
+
+/* As `note` in store/stalls.py. */
+static void note_stall(const Store *store, i64 env) {
+    i64 stamp = *cursor(&store->index, OLDEST, env) + *cursor(&store->index, NEXT, env) + 1;
+    if (store->bytes.stalls[env] == stamp) return;
+    lock_notify(store->lock);
+    store->bytes.stalls[env] = stamp;
+}
+
+/* The rows that `max_length` would keep of a part's env after the write, and their bytes. */
+static Demand demand_of(const Store *store, const Part *part, const BytePart *own) {
+    i64 stop = part->base + part->length;
+    i64 first = most(*cursor(&store->index, OLDEST, part->env), stop - store->index.max_length);
+    Demand demand = {.env = part->env, .rows = stop - first, .bytes = own->size_within_length};
+    if (first < *cursor(&store->index, NEXT, part->env))
+        demand.bytes = own->address + own->size - row_start(store, part->env, first);
+    return demand;
+}
+
+/* Under the lock, once the parts have positions: gives them addresses. */
+Status claim_addresses(Write *write, i64 pin) {
+    const Store *store = write->store;
+    const ByteRing *bytes = &store->bytes;
+    bool is_full = false, is_blocked = false;
+    if (write->loads != ANY_LOADS && write->loads != store->signals[LOADS]) return OUTDATED;
+    write->largest_demand = (Demand){0};
+    for (i64 at = 0; at < write->count; at++) {
+        const Part *part = &write->parts[at];
+        BytePart *own = &write->byte_parts[at];
+        i64 env = part->env, committed = committed_end(store, env, pin);
+        bool is_behind = store->claims[env];
+        own->address = is_behind ? bytes->reserved[env] : committed;
+        i64 lowest_kept = own->address + own->size - bytes->room;
+        /* Bytes that someone is still copying, in or out, cannot be taken from them. */
+        is_blocked |= is_behind && lowest_kept > committed;
+        is_blocked |= pin != NO_PIN && lowest_kept > row_start(store, env, pin);
+        Demand demand = demand_of(store, part, own);
+        if (demand.bytes > write->largest_demand.bytes) write->largest_demand = demand;
+        if (!(write->mode & NO_OVERWRITE) || demand.bytes <= bytes->room) continue;
+        /* A stall tells readers that no more rows will come, so none may be on their way. */
+        if (!is_behind) note_stall(store, env);
+        is_full |= !is_behind;
+        is_blocked = true;
+    }
+    if (is_full) return FULL;
+    if (is_blocked) return BUSY;
+    return write->largest_demand.bytes > bytes->room && !bytes->is_room_given ? TOO_SMALL : DONE;
+}
+
+/* Under the lock, before the claim's bit is set: retires the rows whose bytes will be reused. */
+void retire_bytes(const Write *write) {
+    const Store *store = write->store;
+    for (i64 at = 0; at < write->count; at++) {
+        const BytePart *own = &write->byte_parts[at];
+        i64 env = write->parts[at].env, end = own->address + own->size;
+        i64 *oldest = cursor(&store->index, OLDEST, env), next = *cursor(&store->index, NEXT, env);
+        i64 first = *oldest;
+        while (first < next && row_start(store, env, first) < end - store->bytes.room) first++;
+        set_cursor(oldest, first);
+        if (!store->claims[env]) store->bytes.first_claimed[env] = own->address;
+    }
+}
+
+/* Under the lock, after the claim's bit is set, so that a death leaves no gap among addresses. */
+void reserve_bytes(const Write *write) {
+    atomic_signal_fence(memory_order_seq_cst);
+    for (i64 at = 0; at < write->count; at++) {
+        const BytePart *own = &write->byte_parts[at];
+        write->store->bytes.reserved[write->parts[at].env] = own->address + own->size;
+    }
+}
+
+/* Under the lock, after the commit of a claim. A death before it only makes others wait longer. */
+void commit_bytes(const Write *write) {
+    for (i64 at = 0; at < write->count; at++) {
+        const BytePart *own = &write->byte_parts[at];
+        write->store->bytes.first_claimed[write->parts[at].env] = own->address + own->size;
+    }
+}
+
+/* The CRC is that of the stored bytes, which the caller cannot change meanwhile. */
+static Handle put_value(const ByteRing *bytes, i64 env, i64 address, const ByteValue *value,
+                        uint32_t crc) {
+    enum { CACHED_BYTES = 1 << 16 };
+    for (i64 done = 0; done < value->size;) {
+        i64 most_bytes = least(value->size - done, CACHED_BYTES);
+        Location location = locate_bytes(bytes, env, address + done, most_bytes);
+        memcpy(location.start, value->data + done, location.before_wrap);
+        crc = extend_crc(crc, location.start, location.before_wrap);
+        done += location.before_wrap;
+    }
+    return handle_for(address, value, crc);
+}
+
+/* A relative value's CRC goes on from that of the reference, with its last byte. */
+static uint32_t crc_of_reference(const Store *store, i64 leaf) {
+    const char *reference = store->bytes.references[leaf];
+    return reference ? extend_crc(0, reference, plain_size(&store->formats[leaf]) + 1) : 0;
+}
+
+/* Writes the bytes of the rows that are kept, and their handles. */
+void copy_byte_rows(const Write *write) {
+    static const ByteValue empty = {0};
+    const Store *store = write->store;
+    const ByteRing *bytes = &store->bytes;
+    uint32_t *reference_crcs = write->reference_crcs;
+    for (i64 field = 0; field < bytes->leaf_count; field++)
+        reference_crcs[field] = crc_of_reference(store, bytes->leaves[field]);
+    for (i64 at = 0; at < write->count; at++) {
+        const Part *part = &write->parts[at];
+        i64 address = write->byte_parts[at].address;
+        for (i64 row = 0; row < first_kept(part); row++) address += bytes_of_row(write, at, row);
+        for (i64 row = first_kept(part); row < part->length; row++) {
+            for (i64 field = 0; field < bytes->leaf_count; field++) {
+                i64 leaf = bytes->leaves[field];
+                const ByteValue *value = value_of(write, leaf, at, row) ?: &empty;
+                uint32_t crc = value->is_relative ? reference_crcs[field] : 0;
+                Handle handle = put_value(bytes, part->env, address, value, crc);
+                memcpy(row_of(&store->index, &store->columns[leaf], part->env, part->base + row),
+                       &handle, sizeof handle);
+                address += value->size;
+            }
+        }
+    }
+}

@@ -1,6 +1,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch
+
 from alfbuf.engine.interface import Program
 from alfbuf.engine.plan import Setting
 from alfbuf.store.codecs import Codec
@@ -11,6 +14,13 @@ PROGRAM_BYTES: int
 
 def crc32(data: bytes | Array, value: int = 0, /) -> int: ...
 def plainer(value: Array, reference: Array, /) -> bytes: ...
+def new_array(shape: tuple[int, ...], dtype: np.dtype[Any], /) -> Array: ...
+def new_outputs(
+    outer: tuple[int, ...], layouts: tuple[tuple[tuple[int, ...], np.dtype[Any], bool], ...], /
+) -> tuple[list[Array], list[torch.Tensor]]: ...
+def copy_word(rows: Array, word: int, /) -> torch.Tensor: ...
+def copy_real(rows: Array, word: int, /) -> torch.Tensor: ...
+def copy_mark(rows: Array, word: int, mark: int, /) -> torch.Tensor: ...
 
 class Driver:
     def bind(

@@ -150,6 +150,21 @@ static inline bool are_intact(const Store *store, const i64 *envs, const i64 *po
     return are_all;
 }
 
+/* blocks.c: memory for outputs and long inputs. A large block is kept for its next user. */
+
+typedef struct Block Block;
+
+#define MOST_BYTES (1ull << 60)
+
+Block *take_block(size_t size);
+void *block_data(Block *block);
+void share_block(Block *block);
+void release_block(Block *block);
+
+/* outputs.c: new arrays and tensors. */
+
+int outputs_init(PyObject *module);
+
 /* inputs.c: what a call borrows, and recognising the inputs that need no help from Python. */
 
 typedef struct Loan Loan;
@@ -169,6 +184,7 @@ typedef struct {
 extern const Format INTEGER, DOUBLE;
 
 int inputs_init(void);
+PyObject *import_attribute(const char *module_name, const char *name);
 void scratch_open(Scratch *scratch);
 void scratch_close(Scratch *scratch);
 void *scratch_take(Scratch *scratch, i64 count, size_t size);
@@ -199,6 +215,7 @@ typedef struct {
 enum { MOST_PLACES = 512 };
 
 void copy_in(Column column, const char *flat, const Place *places, int count);
+void pack(char *to, const char *from, const Format *format, const i64 *strides);
 void stream_in(Column column, const char *flat, const Place *places, int count);
 void copy_out(Column column, char *flat, const Place *places, int count);
 void run_in_parts(void (*work)(const void *, int64_t, int64_t), const void *job, i64 count,

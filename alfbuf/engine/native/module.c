@@ -2,6 +2,8 @@
 #include "batch.h"
 #include "bytes.h"
 
+const Backend *backend;
+
 typedef int (*Call)(Engine *, Scratch *, PyObject *const *);
 
 static inline PyObject *run(Call call, Py_ssize_t wanted, PyObject *self,
@@ -71,8 +73,10 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "alfbuf.engine.native._h
 
 PyMODINIT_FUNC PyInit__host(void) {
     crc_init();
+    if (import_backend() < 0) return NULL;
     PyObject *module = inputs_init() < 0 ? NULL : PyModule_Create(&definition);
     bool is_ready = module && PyModule_AddType(module, &driver_type) == 0 &&
+                    outputs_init(module) == 0 &&
                     PyModule_AddIntConstant(module, "STORE_BYTES", sizeof(Store)) == 0 &&
                     PyModule_AddIntConstant(module, "PROGRAM_BYTES", sizeof(Program)) == 0;
     if (!is_ready) Py_CLEAR(module);

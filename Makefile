@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
-INPUTS := setup.py $(shell find alfbuf -name '*.[ch]')
+INPUTS := setup.py build_backend.py $(shell find alfbuf -name '*.[ch]')
 ROOT_DIR ?= runs/dqn_cartpole
 
 .PHONY: run test lint docs bench crash overrun fuzz sanitize tsan dist portable windows installs

@@ -1,11 +1,14 @@
 """The package's metadata and its C core."""
 
+import platform
 import sys
 import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+
+from build_backend import needs_zig
 
 PACKAGE = Path("alfbuf")
 
@@ -82,17 +85,31 @@ def c_module(name: str) -> Extension:
     )
 
 
+def zig_options() -> list[str]:
+    """For a module that this Python can load. With a target named, any such processor runs it."""
+    machine = platform.machine().lower()
+    machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    if sys.platform == "win32":
+        machine = "aarch64" if sysconfig.get_platform() == "win-arm64" else "x86_64"
+        library = Path(sys.base_prefix, "libs", f"python3{sys.version_info.minor}.lib")
+        return [f"--target={machine}-windows-gnu", "-DMS_WIN64", str(library)]
+    if sys.platform == "darwin":
+        return [f"--target={machine}-macos", "-undefined", "dynamic_lookup"]
+    libc, version = platform.libc_ver()
+    abi = f"gnu.{version}" if libc == "glibc" else "musl"
+    # Debian keeps a part of Python's headers among the system's.
+    return [f"--target={machine}-linux-{abi}", "-fPIC", "-idirafter", "/usr/include"]
+
+
 class BuildWithZig(build_ext):
-    """For Windows: the C is GNU C, which Microsoft's compiler does not take."""
+    """For a machine that has no compiler for GNU C. build_backend.py has fetched this one."""
 
     def build_extension(self, extension: Extension) -> None:
         output = Path(self.get_ext_fullpath(extension.name))
         output.parent.mkdir(parents=True, exist_ok=True)
-        machine = "aarch64" if sysconfig.get_platform() == "win-arm64" else "x86_64"
-        library = Path(sys.base_prefix, "libs", f"python3{sys.version_info.minor}.lib")
-        compiler = [sys.executable, "-m", "ziglang", "cc", f"--target={machine}-windows-gnu"]
-        options = ["-shared", "-s", "-DMS_WIN64", f"-I{sysconfig.get_path('include')}"]
-        inputs = [*extension.extra_compile_args, *extension.sources, str(library)]
+        compiler = [sys.executable, "-m", "ziglang", "cc"]
+        options = ["-shared", "-s", f"-I{sysconfig.get_path('include')}"]
+        inputs = [*extension.extra_compile_args, *extension.sources, *zig_options()]
         self.spawn([*compiler, *options, *inputs, "-o", str(output)])
 
 
@@ -127,6 +144,6 @@ setup(
     ],
     extras_require=EXTRAS,
     entry_points={"console_scripts": ["alfbuf = alfbuf.experiments.cli:main"]},
-    cmdclass={"build_ext": BuildWithZig} if sys.platform == "win32" else {},
+    cmdclass={"build_ext": BuildWithZig} if needs_zig() else {},
     ext_modules=[c_module("alfbuf.system._native"), c_module("alfbuf.engine.native._host")],
 )

@@ -5,8 +5,5 @@ from alfbuf.collect.episode_stats import EpisodeStats
 from alfbuf.collect.rollout import Rollout
 from alfbuf.collect.rollout_sampler import RolloutSampler
 from alfbuf.collect.weights import SharedWeights
-from alfbuf.system import forking
 
 __all__ = ["Actors", "EpisodeStats", "Rollout", "RolloutSampler", "SharedWeights"]
-
-forking.free_generators_after_forks()

@@ -26,6 +26,7 @@ from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.inputs import as_count
+from alfbuf.system.forking import start_process
 from alfbuf.system.memory import Array, SharedMemory
 
 _POLL_SECONDS = 0.25
@@ -190,14 +191,10 @@ class Actors:
             heartbeat=Heartbeat(self._hang_timeout),
             reporter=reporter,
         )
-        process = self._context.Process(
-            target=_run,
-            args=(Parcel(job),),
-            name=f"alfbuf-actor-{index}",
-            daemon=True,
-        )
         with reporter:
-            process.start()
+            process = start_process(
+                self._context, _run, (Parcel(job),), name=f"alfbuf-actor-{index}", daemon=True
+            )
         self._running[index] = _Child(process, reports, Watchdog(process, job.heartbeat))
 
 

@@ -18,6 +18,7 @@ from alfbuf.envs.errors import EnvsClosedError, EnvTimeoutError
 from alfbuf.envs.sending import Parcel
 from alfbuf.envs.worker import GRACE_SECONDS, IDLE, SPIN_SECONDS, Link, serve
 from alfbuf.errors import InvalidValueError, StateError, WorkerError
+from alfbuf.system.forking import start_process
 from alfbuf.system.memory import SharedMemory
 from alfbuf.system.processes import usable_cores
 from alfbuf.system.semaphore import SEMAPHORE_BYTES, Semaphore
@@ -183,12 +184,14 @@ class Processes:
         link = Link(workers_end, SharedMemory(CHANNEL_BYTES + 8), self._bell_memory)
         busy_with = link.busy_with()
         busy_with[0] = IDLE
-        process = context.Process(
-            target=serve,
-            args=(link, Parcel(env_fns), may_spin),
-            name="alfbuf-env",
-            daemon=False,  # so that an env can start processes of its own
-        )
+        with workers_end:
+            process = start_process(
+                context,
+                serve,
+                (link, Parcel(env_fns), may_spin),
+                name="alfbuf-env",
+                daemon=False,  # so that an env can start processes of its own
+            )
         channel = Channel(
             own_end,
             link.memory,
@@ -196,8 +199,6 @@ class Processes:
             timeout=self.timeout,
             is_peer_alive=process.is_alive,
         )
-        with workers_end:
-            process.start()
         self._workers.append(_Worker(process, channel, busy_with))
 
     def _finish_sending(self, worker: _Worker, request: bytes) -> None:

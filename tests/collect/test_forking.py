@@ -10,7 +10,9 @@ import torch
 
 from alfbuf.collect import Actors, RolloutSampler, SharedWeights
 from alfbuf.errors import StateError
+from alfbuf.system import forking
 from tests.collect.test_actors import Counter, OneWeight, draw_until, make_buffer
+from tests.processes.children import shared_integers
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -61,6 +63,29 @@ def test_a_rollout_sampler_starts_while_another_thread_draws(library):
         sampler = RolloutSampler([Counter] * 6, policy, 2, num_workers=6, seed=0, context="fork")
     with sampler:
         assert sampler.collect().steps["reward"].sum() == 6 * 2 * 2
+
+
+def test_a_child_that_finds_torchs_generator_locked_is_forked_again(monkeypatch):
+    fork, verdicts, runs = forking._fork, [], shared_integers(1)
+
+    def fork_in_a_draw_at_first(*arguments):
+        with monkeypatch.context() as patch:
+            if False not in verdicts:
+                patch.setattr(forking, "_GAP_PATIENCE", 0)
+            verdicts.append(fork(*arguments))
+        return verdicts[-1] and False in verdicts
+
+    def seed():
+        torch.manual_seed(0)
+        runs[0] += 1
+
+    monkeypatch.setattr(forking, "_fork", fork_in_a_draw_at_first)
+    with in_a_thread(DRAWS["torch"]):
+        context = multiprocessing.get_context("fork")
+        child = forking.start_process(context, seed, (), name="child", daemon=True)
+    child.join(20)
+    assert child.exitcode == 0
+    assert runs[0] == verdicts.count(True)
 
 
 def test_a_child_that_finds_the_generators_free_goes_on_with_their_streams():

@@ -11,7 +11,6 @@ SYSTEM = os.environ["SIMULATED_SYSTEM"]
 # By a pattern in the test's id.
 LINUX_ONLY = {
     "test_cpu_affinity": "processes cannot be pinned",
-    r"test_forking\.py.*torch": "a fork frees the lock of torch's generator only with glibc",
     "test_damage_is_named_each_time.*cursors": "cursors are recovered, as after a restart",
     "test_rows_are_checked_only_if_pages": "every row is checked, as after a restart",
     r"test_a_folder_whose_writer_was_killed.*False": "every row is checked, as after a restart",

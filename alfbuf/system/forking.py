@@ -34,9 +34,9 @@ def start_process(
     context: Any, target: Callable[..., None], args: tuple[Any, ...], *, name: str, daemon: bool
 ) -> BaseProcess:
     """Starts ``context.Process``. `target` must seed torch's generator, which may have moved on."""
-    process: BaseProcess
+    new_process: Callable[..., BaseProcess] = context.Process
     if context.get_start_method() != "fork" or threading.active_count() == 1:
-        process = context.Process(target=target, args=args, name=name, daemon=daemon)
+        process = new_process(target=target, args=args, name=name, daemon=daemon)
         process.start()
         return process
     deadline = time.monotonic() + _PATIENCE
@@ -44,7 +44,7 @@ def start_process(
     while time.monotonic() < deadline:
         verdicts, reporter = context.Pipe(duplex=False)
         guarded = (reporter, probe_seconds, target, args)
-        process = context.Process(target=_run_unless_locked, args=guarded, name=name, daemon=daemon)
+        process = new_process(target=_run_unless_locked, args=guarded, name=name, daemon=daemon)
         with verdicts, reporter:
             if _fork(process, verdicts):
                 return process

@@ -1,6 +1,8 @@
 /* Splitting one job among threads. They end with the job, so a fork never inherits a pool. */
 #pragma once
 
+#include "clock.h" /* for Python.h, which has to come before the system's headers */
+
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>

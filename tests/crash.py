@@ -13,7 +13,7 @@ import time
 import numpy as np
 import torch
 
-from alfbuf import CompressedSpec, Queue, ReplayBuffer, RingBuffer, TensorSpec
+from alfbuf import CompressedSpec, Queue, ReplayBuffer, RingBuffer, TensorSpec, TextSpec
 from alfbuf.replay import Prioritized
 from alfbuf.system import choice, lock
 from tests import ctrl_c
@@ -25,36 +25,55 @@ QUEUE_ROLES = ("producer", "consumer")
 EACH = 2  # processes in a role; each writer has two envs
 ENVS, LENGTH, WIDTH, BATCH, ALPHA = 2 * EACH, 24, 2048, 4, 0.7
 PERIOD = 7  # rows of an episode, with its final row
-ROW_BYTES = 90  # about what lz4 makes of a row
+# The kinds of wide field, each with about the bytes that a row takes if they are not fixed.
+ROW_BYTES = {"fixed": 0, "lz4": 90, "text": 8 * WIDTH + 32}
 MOST_ITEMS = 2**23  # of one producer
 
 INTEGER, FLAG = TensorSpec((), torch.int64), TensorSpec((), torch.bool)
 
 
-def steps_at(env_ids, positions):
+def wide_spec(kind):
+    fixed = TensorSpec((WIDTH,), torch.int64)
+    return {"fixed": fixed, "lz4": CompressedSpec(fixed, "lz4"), "text": TextSpec()}[kind]
+
+
+def wide_values(kind, stamps):
+    """Copies of each stamp. Texts differ in length, and are long enough to leave the lock."""
+    if kind != "text":
+        return stamps[..., None].repeat(WIDTH, -1)
+    if stamps.ndim:
+        return [wide_values(kind, each) for each in stamps]
+    return f"{stamps % 10**8:08}" * (WIDTH + int(stamps) % 5)
+
+
+def are_equal(found, wanted):
+    return found == wanted if isinstance(wanted, list | str) else np.array_equal(found, wanted)
+
+
+def steps_at(env_ids, positions, kind="fixed"):
     """Every field says where its row belongs, so a torn or misplaced row shows."""
     stamps = positions * ENVS + env_ids
     return {
-        "observation": stamps[..., None].repeat(WIDTH, -1),
+        "observation": wide_values(kind, stamps),
         "reward": stamps,
         "terminated": stamps // ENVS % PERIOD == PERIOD - 2,
         "truncated": np.zeros(stamps.shape, bool),
     }
 
 
-def check_steps(batch, env_ids, positions):
-    for name, wanted in steps_at(env_ids, positions).items():
-        assert np.array_equal(batch[name], wanted), f"a torn record, in {name!r}"
+def check_steps(batch, env_ids, positions, kind):
+    for name, wanted in steps_at(env_ids, positions, kind).items():
+        assert are_equal(batch[name], wanted), f"a torn record, in {name!r}"
 
 
 class Arena:
     """The buffers, what each role does with them, and a ledger of what was acknowledged."""
 
-    def __init__(self, codec=None):
-        wide, room = TensorSpec((WIDTH,), torch.int64), {}
-        if codec:  # with bytes for about half of the rows
-            wide, room = CompressedSpec(wide, codec), {"max_bytes": ENVS * LENGTH * ROW_BYTES // 2}
-        self.fewest_rows = LENGTH // 4 - BATCH if codec else LENGTH - BATCH
+    def __init__(self, kind):
+        self.kind, wide, row_bytes = kind, wide_spec(kind), ROW_BYTES[kind]
+        # There are bytes for about half of the rows.
+        room = {"max_bytes": ENVS * LENGTH * row_bytes // 2} if row_bytes else {}
+        self.fewest_rows = LENGTH // 4 - BATCH if room else LENGTH - BATCH
         spec = {"observation": wide, "reward": INTEGER}
         self.replay = ReplayBuffer(
             spec | {"terminated": FLAG, "truncated": FLAG},
@@ -64,8 +83,10 @@ class Arena:
             allow_multiprocess=True,
             **room,
         )
-        self.replay.extend(steps_at(np.arange(ENVS)[:, None], np.arange(LENGTH)))
-        self.queue = Queue({"number": INTEGER, "copies": wide}, 16, max_bytes=12 * ROW_BYTES)
+        self.replay.extend(steps_at(np.arange(ENVS)[:, None], np.arange(LENGTH), kind))
+        self.queue = Queue(
+            {"number": INTEGER, "copies": wide}, 16, max_bytes=12 * row_bytes or None
+        )
         self.mailbox = RingBuffer(INTEGER, EACH, 1, allow_multiprocess=True)
         self.written, self.numbered, self.taking = shared_integers(3, EACH)
         self.last_taken = shared_integers(EACH, EACH)
@@ -81,14 +102,15 @@ class Arena:
         end, count = int(self.replay.get_current_position()[index]), rng.randint(1, BATCH)
         if count == 1:
             priorities = [rng.uniform(0.1, 9)] * 2
-            self.replay.add_batch(steps_at(env_ids, end), env_ids, priorities=priorities)
+            self.replay.add_batch(steps_at(env_ids, end, self.kind), env_ids, priorities=priorities)
         else:
-            self.replay.extend(steps_at(env_ids[:, None], end + np.arange(count)), env_ids)
+            steps = steps_at(env_ids[:, None], end + np.arange(count), self.kind)
+            self.replay.extend(steps, env_ids)
         self.written[index] = end + count
 
     def sampler(self, index, rng):
         batch, info = self.replay.get_batch(BATCH)
-        check_steps(batch, info.env_ids.numpy(), info.positions.numpy())
+        check_steps(batch, info.env_ids.numpy(), info.positions.numpy(), self.kind)
 
     def updater(self, index, rng):
         # Only a few, or the next update would mend what a strike had left stale.
@@ -101,7 +123,7 @@ class Arena:
         first, count = int(self.numbered[index]), rng.randint(1, BATCH)
         self.numbered[index] += count
         numbers = (first + 1 + np.arange(count)) * EACH + index
-        items = {"number": numbers, "copies": numbers[:, None].repeat(WIDTH, 1)}
+        items = {"number": numbers, "copies": wide_values(self.kind, numbers)}
         if count == 1:
             self.queue.put({name: leaf[0] for name, leaf in items.items()})
         else:
@@ -117,9 +139,9 @@ class Arena:
         self.mailbox.dequeue([index], blocking=True)
 
     def receive(self, consumer, items):
-        numbers = items["number"].numpy().reshape(-1)
-        assert (items["copies"].numpy() == numbers[:, None]).all(), "a torn item"
-        for number in numbers.tolist():
+        numbers = items["number"].numpy()
+        assert are_equal(items["copies"], wide_values(self.kind, numbers)), "a torn item"
+        for number in numbers.reshape(-1).tolist():
             assert number > self.last_taken[consumer, number % EACH], "an item out of order"
             self.last_taken[consumer, number % EACH] = number
             self.received[number] += 1
@@ -139,7 +161,7 @@ class Arena:
         assert (end - start >= self.fewest_rows).all(), "a write cost more than it was overwriting"
         env_ids = np.arange(ENVS).repeat(end - start)
         positions = np.concatenate([*map(np.arange, start, end)])
-        check_steps(self.replay.get_field(None, env_ids, positions), env_ids, positions)
+        check_steps(self.replay.get_field(None, env_ids, positions), env_ids, positions, self.kind)
         begins = self.replay.get_episode_begin_position(positions, env_ids).numpy()
         assert (begins == positions - positions % PERIOD).all(), "the episode index is wrong"
 
@@ -260,9 +282,9 @@ def stop_and_check(victim, workers, arena, patience):
     return True
 
 
-def run(kills, interrupts, seed, roles=ROLES, patience=PATIENCE, stops=0, codec=None):
+def run(kills, interrupts, seed, roles=ROLES, patience=PATIENCE, stops=0, field="fixed"):
     """Raises AssertionError at the first broken guarantee. Returns what happened, as counts."""
-    rng, arena, on_holders, in_copies = random.Random(seed), Arena(codec), 0, 0
+    rng, arena, on_holders, in_copies = random.Random(seed), Arena(field), 0, 0
     workers = [Worker(arena, role, index, patience) for role in roles for index in range(EACH)]
     kinds = [signal.SIGKILL] * kills + [signal.SIGINT] * interrupts + [signal.SIGSTOP] * stops
     rng.shuffle(kinds)
@@ -325,16 +347,17 @@ def main():
     took = time.monotonic() - began
     print(f"4 x 4: {options.items:,} items, each once and in order, in {took:.0f} s", flush=True)
 
-    began = time.monotonic()
-    counts = run(options.strikes, options.strikes, options.seed, stops=options.strikes)
-    took = time.monotonic() - began
-    print(f"{options.strikes:,} strikes of each kind broke nothing, in {took:.0f} s")
-    print(", ".join(f"{count:,} {name}" for name, count in counts.items()), flush=True)
-    run(options.strikes // 2, options.strikes // 2, options.seed, codec="lz4")
-    print(f"nor did {options.strikes // 2:,} kills and as many interrupts, with compressed rows")
+    for field in ROW_BYTES:
+        began = time.monotonic()
+        strikes = options.strikes if field == "fixed" else options.strikes // 2
+        stops = 0 if field == "lz4" else strikes  # whose rows are too short to leave the lock
+        counts = run(strikes, strikes, options.seed, stops=stops, field=field)
+        took = time.monotonic() - began
+        print(f"{field} rows: {strikes:,} strikes of each kind broke nothing, in {took:.0f} s")
+        print(", ".join(f"{count:,} {name}" for name, count in counts.items()), flush=True)
 
     count = ctrl_c.run(options.strikes // 2, options.seed)
-    print(f"nor did {count:,} interrupts, spread over every public call that takes the lock")
+    print(f"{count:,} interrupts, over every public call that takes the lock, broke nothing")
 
 
 if __name__ == "__main__":

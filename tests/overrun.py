@@ -11,7 +11,7 @@ import time
 import numpy as np
 import torch
 
-from alfbuf import CompressedSpec, ReplayBuffer, TensorSpec
+from alfbuf import CompressedSpec, ReplayBuffer, TensorSpec, TextSpec
 from alfbuf.errors import NotEnoughDataError
 from alfbuf.replay import FrameStack, NStep, Prioritized, Transform, Uniform
 from tests.processes.children import Child
@@ -38,10 +38,17 @@ class Unchanged(Transform):
         return read_checked
 
 
+def text_of(stamp, width):
+    """As many bytes as `width` words take, and up to four words more."""
+    return f"{stamp % 10**8:08}" * (width + stamp % 5)
+
+
 def write(buffer, env, width):
     step = {"observation": np.empty(width, np.int64), "edited": np.zeros(width, np.int64)}
     for position in itertools.count():
         step["observation"][:] = position * ENVS + env
+        if "text" in buffer.data_spec:
+            step["text"] = text_of(position * ENVS + env, width)
         flags = {"terminated": position % PERIOD == PERIOD - 2, "truncated": False}
         buffer.add(step | flags | {"reward": float(position)}, env)
 
@@ -63,6 +70,11 @@ def check(batch, info):
         frames = np.maximum(newest[..., None] + [-1, 0], begins[..., None])
         stamps = frames * ENVS + info.env_ids.numpy()[:, None, None]
         assert (batch[name].numpy() == stamps[..., None]).all(), f"a torn sample, in {name!r}"
+    if "text" in batch:
+        stamps = (positions * ENVS + info.env_ids.numpy()[:, None]).tolist()
+        width = batch["edited"].shape[-1]
+        texts = [[text_of(stamp, width) for stamp in window] for window in stamps]
+        assert batch["text"] == texts, "a torn sample, in 'text'"
     rewards = (steps > 0) * positions + (steps > 1) * (positions + 1)
     assert (batch["reward"].numpy() == rewards).all(), "a torn sample, in 'reward'"
     assert (info.mask.numpy() == (steps > 0)).all(), "a torn sample, in the mask"
@@ -72,12 +84,14 @@ def check(batch, info):
     assert ((edited[..., 0] == newest) | (edited[..., 0] == 0)).all(), "a torn sample: half an edit"
 
 
-def run(batches, width, selector, through_python=False, codec=None):
+def run(batches, width, selector, through_python=False, codec=None, has_text=False):
     """Raises AssertionError at the first wrong batch. Returns how many rows were written."""
     row = TensorSpec((width,), torch.int64)
     spec = {"observation": row, "edited": row, "reward": TensorSpec((), torch.float64)}
     if codec:  # a decoder that saw torn bytes would raise, or give a wrong row
         spec["observation"] = CompressedSpec(row, codec)
+    if has_text:
+        spec["text"] = TextSpec()
     buffer = ReplayBuffer(
         spec | {"terminated": FLAG, "truncated": FLAG},
         ENVS,
@@ -86,7 +100,7 @@ def run(batches, width, selector, through_python=False, codec=None):
         selector=selector,
         transforms=[*[Unchanged()] * through_python, FrameStack("observation", 2), NStep(2, 1)],
         allow_multiprocess=True,
-        max_bytes=ENVS * LENGTH * 18,
+        max_bytes=ENVS * LENGTH * (6 * width if has_text else 18),  # too few for all the rows
     )
     with contextlib.ExitStack() as stack:
         jobs = [(write, buffer, env, width) for env in range(ENVS)] + [(edit, buffer, width)]
@@ -130,7 +144,9 @@ def main():
     torch.set_num_threads(1)
     # Rows of 1,024 words are written outside the lock, and narrow ones under it.
     cases = [(0.4, 32, Uniform()), (0.4, 32, Prioritized()), (0.1, 1024, Uniform())]
-    for share, *case in [*cases, (0.1, 32, Uniform(), True), (0.1, 32, Uniform(), False, "lz4")]:
+    cases += [(0.1, 32, Uniform(), True), (0.1, 32, Uniform(), False, "lz4")]
+    cases += [(0.02, 2048, Uniform(), False, None, True)]
+    for share, *case in cases:
         batches = round(share * options.batches)
         rows = run(batches, *case)
         print(f"{batches:,} batches were whole, beside {rows:,} rows written: {case}", flush=True)

@@ -1,19 +1,15 @@
 """The parts of a lock's memory, and calls on a bare mutex. `alfbuf.ipc.RLock` is the lock."""
 
-from alfbuf.system._native import MUTEX_BYTES, SEAL_AT, fence, holder_of, reset_mutex
+from alfbuf.system import _native
 from alfbuf.system.choice import backend
 
-__all__ = [
-    "LOCK_BYTES",
-    "MUTEX_BYTES",
-    "SEAL_AT",
-    "describe_thread",
-    "fence",
-    "holder_of",
-    "reset_mutex",
-]
-
 LOCK_BYTES = 128  # whole cache lines for the `Lock` of lock.h
+MUTEX_BYTES = _native.MUTEX_BYTES
+SEAL_AT = _native.SEAL_AT
+
+fence = _native.fence
+holder_of = _native.holder_of
+reset_mutex = _native.reset_mutex
 
 
 def describe_thread(holder: int) -> str:

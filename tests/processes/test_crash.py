@@ -15,8 +15,9 @@ def test_kills_and_interrupts_break_nothing():
     assert counts["items moved"] > 0
 
 
-def test_nor_do_they_with_compressed_rows_that_run_out_of_bytes():
-    counts = crash.run(kills=15, interrupts=5, seed=0, codec="lz4")
+@pytest.mark.parametrize("field", ["lz4", "text"])
+def test_nor_do_they_with_rows_that_run_out_of_bytes(field):
+    counts = crash.run(kills=15, interrupts=5, seed=0, field=field)
     assert counts["rows written"] > crash.ENVS * crash.LENGTH
     assert counts["items moved"] > 0
 

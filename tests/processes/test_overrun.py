@@ -23,18 +23,17 @@ from tests.processes.children import in_child
 @pytest.mark.parametrize(
     "case",
     [
-        (32, Uniform()),
-        (32, Prioritized()),
-        (1024, Uniform()),
-        (32, Uniform(), True),
-        (32, Uniform(), False, "lz4"),
-        (32, Uniform(), True, "zstd"),
+        pytest.param((2000, 32, Uniform()), id="uniform"),
+        pytest.param((2000, 32, Prioritized()), id="prioritized"),
+        pytest.param((2000, 1024, Uniform()), id="claimed"),
+        pytest.param((2000, 32, Uniform(), True), id="through Python"),
+        pytest.param((600, 32, Uniform(), False, "lz4"), id="lz4"),
+        pytest.param((600, 32, Uniform(), True, "zstd"), id="zstd through Python"),
+        pytest.param((150, 2048, Uniform(), False, None, True), id="text"),
     ],
-    ids=["uniform", "prioritized", "claimed", "through Python", "lz4", "zstd through Python"],
 )
 def test_no_sample_is_torn(case):
-    batches = 2000 if len(case) < 4 else 600
-    assert overrun.run(batches, *case) > overrun.LENGTH
+    assert overrun.run(*case) > overrun.LENGTH
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="there is no compiler")

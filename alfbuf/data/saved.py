@@ -11,7 +11,6 @@ import torch
 
 from alfbuf.byte_specs import ByteSpec
 from alfbuf.engine.byte_fields import ByteField
-from alfbuf.engine.outputs import Blanks
 from alfbuf.errors import FormatError
 from alfbuf.formats import folder
 from alfbuf.formats.description import bare_schema

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from alfbuf.engine.byte_engine import ByteEngine
 from alfbuf.engine.interface import (
     BUSY,
+    EDITS,
     ENV,
     IS_REAL,
     PATIENCE,
@@ -18,13 +18,14 @@ from alfbuf.engine.interface import (
     POSITION,
     REDRAW,
     SPAN_WORDS,
+    TO_FIRST,
     Engine,
     Program,
 )
 from alfbuf.engine.native._host import new_array
 from alfbuf.engine.outputs import Blanks
 from alfbuf.engine.plan import Plan
-from alfbuf.engine.reading import HERE, OverrunError, Reading
+from alfbuf.engine.reading import HERE, OverrunError, Reading, refuse_terminated
 from alfbuf.errors import NoSpaceError, ShapeError
 from alfbuf.store.inputs import as_count
 from alfbuf.store.tensors import as_array, assign, dense_copy, is_host, move_all
@@ -65,12 +66,12 @@ class Batches:
         self._blanks = Blanks([self.program.plan.record.specs[at] for at in self.program.filled])
         self._resolved = Blanks([plan.record.specs[at] for at in self.program.handles])
         self._needs_reading = (
-            len(self.program.filled) < len(plan.outputs)
+            len(self.program.filled) < len(self.program.plan.outputs)
             or plan.terminated is not None
-            or plan.refuses_terminated
             or bool(plan.checks)
         )
-        self._is_filled = not (self._needs_reading or self.program.handles)
+        has_goals = plan.relabelling is not None
+        self._is_filled = not (self._needs_reading or self.program.handles or has_goals)
         self._sample_bytes = self._host_bytes_of_a_sample()
         self._size_that_fits = _UNCHECKED_BYTES // self._sample_bytes
         self._pinned = pinned
@@ -161,19 +162,30 @@ class Batches:
     def _read_the_rest(
         self, picks: Array, spans: Array, filled: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        leaves, program = filled, self.program
+        leaves = filled
+        if self.plan.refuses_terminated:
+            refuse_terminated(self.engine, spans)
         if self._needs_reading:
             reading = Reading(self.engine, self.plan.window, picks, spans, self._pinned)
             with contextlib.closing(reading):
                 leaves = call_without_lost_threads(
                     self._work_out, reading, spans.shape[:-1], filled
                 )
-        if not isinstance(self.engine, ByteEngine) or not program.handles:
-            return leaves
+        if rewards := self.program.rewards:
+            leaves = rewards.finish(self.engine.driver, leaves, spans)
+        return self._resolve_handles(leaves, spans) if self.program.handles else leaves
+
+    def _resolve_handles(self, leaves: list[torch.Tensor], spans: Array) -> list[torch.Tensor]:
+        """The leaves, with the values of fields of no fixed size in place of their handles."""
+        stored_leaves = self.program.handles
         arrays, values = self._resolved.make(spans.shape[:-1], self._pinned)
-        handles = {index: as_array(leaves[index]) for index in program.handles}
-        self.engine.resolve(program, spans, handles, dict(zip(handles, arrays, strict=True)))
-        resolved = dict(zip(handles, values, strict=True))
+        handles = [as_array(leaves[index]) for index in stored_leaves]
+        spans = spans.reshape(-1, SPAN_WORDS)
+        lowest = spans[:, POSITION] + np.maximum(spans[:, TO_FIRST], -self.plan.rule.before)
+        rows = spans[:, ENV], lowest, spans[:, EDITS].copy()
+        if not self.engine.read_values([*stored_leaves.values()], handles, arrays, *rows):
+            raise OverrunError
+        resolved = dict(zip(stored_leaves, values, strict=True))
         return [resolved.get(index, leaf) for index, leaf in enumerate(leaves)]
 
     def _work_out(
@@ -184,8 +196,6 @@ class Batches:
         is_padded: bool = False,
     ) -> list[torch.Tensor]:
         plan = self.program.plan
-        if plan.refuses_terminated:
-            reading.refuse_terminated()
         for check in plan.checks:
             check(reading)
         if plan.terminated is not None:

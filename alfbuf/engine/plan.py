@@ -211,6 +211,11 @@ class Steps:
     terminated: "Node | None"
     takes_last: bool = False
 
+    @property
+    def may_end_early(self) -> bool:
+        """Whether `terminated` decides how many steps there are."""
+        return self.terminated is not None and self.limit > 1
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sum:
@@ -254,14 +259,55 @@ class Relabelled:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Scaled:
+    """``(source - mean) / std``, at most `clip` either way: float64 if `source` is, else float32.
+
+    Attributes:
+        numbers: where those of `source` lie among the numbers of `statistics`.
+    """
+
+    source: "Node"
+    statistics: Statistics
+    numbers: slice
+    clip: float | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Computed:
     """What a Python function gives: ``function(reading, offsets)``, as `Reading.value` does."""
 
     function: Callable[[Any, Any], torch.Tensor]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rewarded(Computed):
+    """A reward that `function` works out again for new goals. The rest lets an engine do the same.
+
+    Attributes:
+        stored: the reward of a step that keeps its goal.
+        achieved: the leaves of what a step achieved, when they are read `shift` rows on.
+        goals: the leaves of the new goal.
+        reward_fn: gives n rewards for the leaves of `achieved` and then `goals`, each ``[n, ...]``.
+    """
+
+    stored: "Node"
+    achieved: tuple["Node", ...]
+    shift: int
+    goals: tuple["Node", ...]
+    reward_fn: Callable[[list[torch.Tensor]], object]
+
+
 Node: TypeAlias = (
-    Column | Frames | Chunked | Sum | Discount | AfterSteps | AtGoal | Relabelled | Computed
+    Column
+    | Frames
+    | Chunked
+    | Sum
+    | Discount
+    | AfterSteps
+    | AtGoal
+    | Relabelled
+    | Scaled
+    | Computed
 )
 
 
@@ -299,12 +345,29 @@ class Plan(NamedTuple):
         return self.relabelling is not None and self.relabelling.refuses_terminated
 
 
+def real_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That of the numbers that are worked out from values of `dtype`."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def scaled_in(node: Node) -> Scaled | None:
+    """The first `Scaled` in the tree of `node`. A `Computed` hides what it reads."""
+    if isinstance(node, Scaled):
+        return node
+    parts = [part for part in vars(node).values() if isinstance(part, Node)]
+    return next(filter(None, map(scaled_in, parts)), None)
+
+
 def spec_of(node: Node, stored: Sequence[TensorSpec]) -> TensorSpec | None:
     """The shape and dtype of `node` at one row, given the stored leaves'. None if code decides."""
 
     def with_axis(source: Node, size: int) -> TensorSpec | None:
         inner = spec_of(source, stored)
         return None if inner is None else TensorSpec((size, *inner.shape), inner.dtype)
+
+    def as_real(source: Node) -> TensorSpec | None:
+        inner = spec_of(source, stored)
+        return None if inner is None else TensorSpec(inner.shape, real_dtype(inner.dtype))
 
     match node:
         case Column():
@@ -316,10 +379,9 @@ def spec_of(node: Node, stored: Sequence[TensorSpec]) -> TensorSpec | None:
                 return TensorSpec((len(node.offsets),), torch.bool)
             return with_axis(node.source, len(node.offsets))
         case Sum():
-            if (rewards := spec_of(node.rewards, stored)) is None:
-                return None
-            is_wide = rewards.dtype is torch.float64
-            return TensorSpec(rewards.shape, torch.float64 if is_wide else torch.float32)
+            return as_real(node.rewards)
+        case Scaled():
+            return as_real(node.source)
         case Discount():
             return TensorSpec((), node.dtype)
         case AfterSteps() | AtGoal():

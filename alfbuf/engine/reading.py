@@ -13,6 +13,7 @@ import torch
 from alfbuf.byte_specs import is_object
 from alfbuf.engine import interface as words
 from alfbuf.engine import plan, randomness
+from alfbuf.engine.device.moments import scale_node
 from alfbuf.errors import InvalidValueError
 from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
@@ -47,6 +48,28 @@ def read_rows(
 
     Hold the lock, or give the `edits` of spans.
     """
+    found = read_columns(engine, leaves, env_ids, positions, pinned, edits)
+    byte_leaves = engine.store.schema.byte_leaves
+    if places := byte_leaves and [at for at, leaf in enumerate(leaves) if leaf in byte_leaves]:
+        wanted = [leaves[at] for at in places]
+        handles = [tensors.as_array(found[at]) for at in places]
+        arrays, values = engine.value_blanks(*wanted).make(positions.shape, pinned)
+        if not engine.read_values(wanted, handles, arrays, env_ids, positions, edits):
+            raise OverrunError
+        for at, value in zip(places, values, strict=True):
+            found[at] = value
+    return found
+
+
+def read_columns(
+    engine: words.Engine,
+    leaves: list[int],
+    env_ids: Array,
+    positions: Array,
+    pinned: bool = False,
+    edits: Array | None = None,
+) -> list[torch.Tensor]:
+    """As `read_rows`, but fields of no fixed size come as their handles."""
     store = engine.store
     if store.on_host:
         arrays, found = engine.blanks(*leaves).make(positions.shape, pinned)
@@ -74,8 +97,21 @@ def read_as_written(
     if getattr(spec, "codec", None) != "jpeg" or spec != engine.store.record.specs[leaf]:
         return tensors.as_array(read_rows(engine, [leaf], env_ids, positions)[0])
     pieces = np.empty(positions.shape, object)
-    engine.gather([leaf], env_ids, positions, [pieces], None)
+    handles = tensors.as_array(read_columns(engine, [leaf], env_ids, positions)[0])
+    engine.read_values([leaf], [handles], [pieces], env_ids, positions, None)
     return pieces
+
+
+def refuse_terminated(engine: words.Engine, spans: Array) -> None:
+    """Raises if an episode that terminated got a new goal."""
+    if engine.driver.relabels_terminated(spans):
+        both = words.IS_RELABELLED | words.ENDS_TERMINATED
+        span = spans[spans[..., words.MARKS] & both == both][0]
+        raise InvalidValueError(
+            f"Hindsight gave a new goal to the episode at position {span[words.POSITION]} of env "
+            f"{span[words.ENV]}, which terminated, perhaps by reaching its old goal. "
+            + SAY_WHAT_TERMINATES
+        )
 
 
 class Reading:
@@ -123,8 +159,8 @@ class Reading:
 
     def _rows(self, leaf: int, positions: Array) -> torch.Tensor:
         is_handle = self.reads_handles or is_object(self.engine.store.record.specs[leaf])
-        engine = self.engine.fixed if is_handle else self.engine
-        return read_rows(engine, [leaf], self.env_ids, positions, self._pinned, self._edits)[0]
+        read = read_columns if is_handle else read_rows
+        return read(self.engine, [leaf], self.env_ids, positions, self._pinned, self._edits)[0]
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:
@@ -140,18 +176,7 @@ class Reading:
         driver.choose_goals(driver.prepare(goals_only), self.picks, self.spans)
         self._marks, self._to_goal = self.spans.T[[words.MARKS, words.TO_GOAL]]
         if rule.refuses_terminated:
-            self.refuse_terminated()
-
-    def refuse_terminated(self) -> None:
-        """Raises if an episode that terminated got a new goal."""
-        both = words.IS_RELABELLED | words.ENDS_TERMINATED
-        if (is_refused := self._marks & both == both).any():
-            row = int((is_refused * 1).argmax())
-            raise InvalidValueError(
-                f"Hindsight gave a new goal to the episode at position {int(self.positions[row])} "
-                f"of env {int(self.env_ids[row])}, which terminated, perhaps by reaching its old "
-                f"goal. {SAY_WHAT_TERMINATES}"
-            )
+            refuse_terminated(self.engine, self.spans)
 
     def end_episodes_at(self, terminated: plan.Node) -> None:
         """Where this flag is set before an episode's last step, ends it there in `spans`.
@@ -205,6 +230,8 @@ class Reading:
                 return self._rows(node.leaf, rows)
             case plan.Computed():
                 return node.function(self, offsets)
+            case plan.Scaled():
+                return self._scaled(node, self.value(node.source, offsets))
             case plan.Frames():
                 return self._frames(node, self.clip(offsets))
             case plan.Chunked():
@@ -224,6 +251,18 @@ class Reading:
             case plan.Relabelled():
                 goals, stored = self.kept(node.goal), self.value(node.stored, offsets)
                 return tensors.assign(stored, self.marked(words.IS_RELABELLED), goals)
+
+    def _scaled(self, node: plan.Scaled, values: torch.Tensor) -> torch.Tensor:
+        statistics = self.once(plan.Scaled, lambda: self.engine.mean_and_std(node.statistics))
+        if not self.engine.store.on_host:
+            return scale_node(node, values, statistics)
+        mean, std = (each.numpy()[node.numbers].reshape(values.shape[2:]) for each in statistics)
+        numbers = tensors.as_array(values)
+        scaled = widen_bfloat16(numbers) if values.dtype is torch.bfloat16 else numbers
+        scaled = (scaled - mean) / std
+        if node.clip is not None:
+            scaled.clip(-node.clip, node.clip, out=scaled)
+        return self._as_real(scaled, values.dtype)
 
     def _after_steps(self, node: plan.AfterSteps) -> torch.Tensor:
         count, terminated = self._follow(node.steps, HERE)

@@ -9,12 +9,13 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from alfbuf import nest
+from alfbuf.engine.device.moments import scale
 from alfbuf.errors import FieldError, InvalidValueError, ShapeError
 from alfbuf.nest.records import as_nest
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.moments import Moments, Place
 from alfbuf.replay.replay_buffer import ReplayBuffer
-from alfbuf.replay.transforms.normalize import Normalize, scale
+from alfbuf.replay.transforms.normalize import Normalize
 from alfbuf.store.tensors import widest_float
 
 
@@ -42,7 +43,7 @@ class Scaler(nn.Module):
         moments, places, _ = _scaling_of(buffer)
         if places != self._places:
             raise InvalidValueError("that buffer normalises other fields than this Scaler")
-        mean, std = moments.as_tensors(buffer.core_engine)
+        mean, std = buffer.core_engine.mean_and_std(moments.statistics)
         self.mean.copy_(mean.to(self.mean.dtype) if mean.is_cpu else mean)
         self.std.copy_(std.to(self.std.dtype) if std.is_cpu else std)
 

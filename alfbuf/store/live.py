@@ -67,6 +67,7 @@ def _sizes(schema: Schema) -> dict[str, int]:
     sizes["agreed"] = 2 * _AGREED
     sizes["tickets"] = TICKETS * _TICKET_BYTES // 8
     sizes |= dict.fromkeys(["horizon", "edits", "claims", "reserved"], schema.envs)
+    sizes |= dict.fromkeys(["first_claimed_byte", "reserved_bytes"], schema.envs)
     sizes |= dict.fromkeys(["writers", "doubts", "stalls"], schema.envs)
     if schema.endings:
         sizes["drop_log"] = 1 + 3 * LOGGED_DROPS
@@ -87,12 +88,14 @@ class Live:
         arrays: int64, by name. For each env, "horizon" is the furthest position that it reached
             before a load, "edits" counts changes to stored rows, "claims" has a bit for each ticket
             that writes to it, and "reserved" is the position after the last of those claims.
+            Their bytes lie from the address "first_claimed_byte" up to "reserved_bytes".
         writers: who wrote to each env last.
         agreed: float64 ``[2, n]``: whether each setting is agreed on, and its value.
     """
 
     def __init__(self, schema: Schema, memory: Array) -> None:
         self.arrays: dict[str, Array] = {}
+        self._room = schema.room
         words = memory.view(np.int64)
         for name, size in _sizes(schema).items():
             self.arrays[name], words = words[:size], words[size:]
@@ -148,7 +151,10 @@ class Live:
         """Under the lock: whether a living writer has retired rows, and not yet replaced them."""
         claimed = self.arrays["claims"] != 0
         is_alive = any(map(lock.holder_of, self._tickets if self.signals[TICKETS_IN_USE] else ()))
-        return is_alive and bool((self.arrays["reserved"][claimed] > max_length).any())
+        wraps = (self.arrays["reserved"] > max_length) | (
+            self.arrays["reserved_bytes"] > self._room
+        )
+        return is_alive and bool(wraps[claimed].any())
 
     def cancel_claims(self, timeout: float = math.inf) -> bool:
         """Under the lock: lets all copies end, and makes their writers begin again.

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 import alfbuf
-from alfbuf import ReplayBuffer, TensorSpec
+from alfbuf import CompressedSpec, ReplayBuffer, TensorSpec
 from alfbuf.errors import AlfbufError, FormatError
-from alfbuf.replay import FrameStack, Hindsight, Normalize, NStep, Scaler, moments
+from alfbuf.replay import FrameStack, Hindsight, Normalize, NStep, Scaler
 
 FLAG = TensorSpec((), torch.bool)
 REST = {"reward": TensorSpec(()), "terminated": FLAG, "truncated": FLAG}
@@ -135,6 +135,50 @@ def test_the_statistics_outlive_their_rows_in_every_stored_form(tmp_path):
     assert statistics(other)[0] == [2, 4]
 
 
+REAL_DTYPES = [
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("float16", "bfloat16", "float32", "float64"),
+]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "kind"),
+    [(dtype, 5, TensorSpec) for dtype in REAL_DTYPES]
+    + [("float32", size, TensorSpec) for size in (0, 1, 2, 3, 4, 17, 64, 65, 600)]
+    + [("uint8", 300, CompressedSpec)],
+)
+def test_every_dtype_and_size_is_counted_and_scaled(dtype, size, kind):
+    numbers = np.random.default_rng(0).normal(0, 40, (12, size))
+    numbers = numbers > 0 if dtype == "bool" else abs(numbers) if "uint" in dtype else numbers
+    values = torch.tensor(numbers).to(getattr(torch, dtype))
+    spec = SPEC | {"observation": kind((size,), dtype)}
+    buffer = make(Normalize(clip=1.2), spec=spec, layout="no_final")
+    write(buffer, torch.cat([values, values[:1]]))
+    exact = values.double().numpy()
+    wanted = ((exact - exact.mean(0)) / np.maximum(exact.std(0), 0.01)).clip(-1.2, 1.2)
+    batch, _ = buffer.read(0, 0, 14, boundary="pad")
+    np.testing.assert_allclose(batch["observation"][:12], wanted, rtol=1e-6, atol=1e-12)
+    assert not batch["observation"][12:].any()
+
+
+def test_every_float16_is_read_as_it_is():
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    spec = SPEC | {"observation": TensorSpec((2**16,), "float16")}
+    buffer = make(Normalize(), spec=spec, layout="no_final", size=2)
+    write(buffer, np.stack([values, values]))
+    assert statistics(buffer)[0] == np.where(np.isfinite(values), values, 0).tolist()
+
+
+def test_a_write_that_is_counted_in_several_turns_gives_the_same_statistics():
+    values = np.random.default_rng(0).normal(5, 3, (2, 301, 4000)).astype(np.float32)
+    buffer = make(spec=SPEC | {"observation": TensorSpec((4000,))}, envs=2, size=301)
+    for env in range(2):
+        write(buffer, values[env], env)
+    steps = values[:, :-1].reshape(-1, 4000).astype(float)
+    np.testing.assert_allclose(statistics(buffer), [steps.mean(0), steps.std(0)], rtol=1e-11)
+
+
 @pytest.mark.parametrize(("part", "value"), [("slot", 2), ("sums", np.nan), ("counted", -1)])
 def test_damaged_statistics_are_refused(part, value):
     state = make().state_dict()
@@ -147,13 +191,13 @@ def count_and_die(buffer):
     write(buffer, np.array([[0, 0], [0, 0], [9, 9]]))
     buffer.get_batch(1)
     write(buffer, np.array([[2, 4], [2, 4], [9, 9]]))
-    count = moments.Moments._count
-    moments.Moments._count = lambda *arguments: (count(*arguments), os._exit(7))
+    buffer.core_engine.decoded_rows = lambda *_: os._exit(7)  # The observation is counted by then.
     buffer.get_batch(1)
 
 
 def test_processes_share_the_statistics_and_one_may_die_while_it_counts():
-    buffer = make(size=3, allow_multiprocess=True)
+    spec = SPEC | {"reward": CompressedSpec((), torch.float32)}
+    buffer = make(Normalize(["observation", "reward"]), spec=spec, size=3, allow_multiprocess=True)
     process = multiprocessing.get_context("fork").Process(target=count_and_die, args=(buffer,))
     process.start()
     process.join(60)

@@ -19,7 +19,7 @@ from alfbuf.engine.device.windows import Info
 from alfbuf.engine.device.writing import Write
 from alfbuf.engine.interface import BUSY, DONE, PATIENCE, REFUSED, Engine, Program
 from alfbuf.engine.native.host import HostEngine
-from alfbuf.engine.plan import Choice, Needs, Plan, Setting, setting_watchers
+from alfbuf.engine.plan import Choice, Needs, Plan, Setting, Statistics, setting_watchers
 from alfbuf.errors import InvalidValueError, ShapeError
 from alfbuf.nest.structure import describe_path
 from alfbuf.store import index as stored
@@ -158,6 +158,11 @@ class DeviceEngine(Engine):
             choice = Choice(first_undrawn=plan.choice.first_undrawn)
             on_host = self.driver.prepare(plan._replace(outputs=[], choice=choice))
         return Program(plan, [], np.zeros(plan.groups), on_host)
+
+    def mean_and_std(self, statistics: Statistics) -> tuple[torch.Tensor, torch.Tensor]:
+        moments = self.state.moments
+        assert moments
+        return self.run(lambda _: moments.mean_and_std())
 
     def select(self, call: Call, plan: Plan) -> Selection:
         """The valid anchors now. Those of a buffer that only serves samples are found once."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from alfbuf.engine.plan import Statistics
+from alfbuf.engine.plan import Scaled, Statistics, real_dtype
 
 _NUMBERS_AT_ONCE = 2**24
 
@@ -44,6 +44,21 @@ class Moments:
                 some = slice(first, first + stride)
                 _merge(sums[:, numbers], values[some].to(sums.dtype), is_step[some])
         return sums
+
+
+def scale(
+    values: torch.Tensor, mean: torch.Tensor, std: torch.Tensor, clip: float | None
+) -> torch.Tensor:
+    scaled = (values.to(mean.dtype) - mean) / std
+    return (scaled if clip is None else scaled.clamp(-clip, clip)).to(real_dtype(values.dtype))
+
+
+def scale_node(
+    node: Scaled, values: torch.Tensor, mean_and_std: tuple[torch.Tensor, torch.Tensor]
+) -> torch.Tensor:
+    """`node`, given the `values` ``[N, k, *shape]`` of its source."""
+    mean, std = (each[node.numbers].reshape(values.shape[2:]) for each in mean_and_std)
+    return scale(values, mean, std, node.clip)
 
 
 def _merge(sums: torch.Tensor, values: torch.Tensor, is_step: torch.Tensor) -> None:

@@ -10,7 +10,7 @@ from alfbuf.engine.device.constants import Constants
 from alfbuf.engine.device.index import EpisodeEntries, Index
 from alfbuf.engine.device.inputs import Inputs
 from alfbuf.engine.device.lazily import lazily
-from alfbuf.engine.device.moments import Moments
+from alfbuf.engine.device.moments import Moments, scale_node
 from alfbuf.engine.device.windows import Located
 from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
@@ -167,6 +167,10 @@ class Reading:
                 return self._column(node.leaf, places)
             case plan.Computed():
                 return node.function(self, places)
+            case plan.Scaled():
+                assert self.moments
+                values = self.value(node.source, places)
+                return scale_node(node, values, self.once(plan.Scaled, self.moments.mean_and_std))
             case plan.Frames():
                 return self._frames(node, places)
             case plan.Chunked():

@@ -187,7 +187,8 @@ class Sample:
 
 def _may_fill_padding(node: nodes.Node) -> bool:
     """Whether `node` may be other than zero at the null row."""
-    if isinstance(node, nodes.Computed) or (isinstance(node, nodes.Chunked) and not node.source):
+    is_padding_mark = isinstance(node, nodes.Chunked) and not node.source
+    if is_padding_mark or isinstance(node, nodes.Computed | nodes.Scaled):
         return True
     parts = [getattr(node, field.name) for field in dataclasses.fields(node)]
     return any(_may_fill_padding(part) for part in parts if isinstance(part, nodes.Node))

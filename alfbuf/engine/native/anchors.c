@@ -69,18 +69,6 @@ int locate_rows(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     return DONE;
 }
 
-/* For a relabelling that was not in the plan by which the spans were filled. It needs no lock. */
-int choose_goals(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    Batch batch;
-    if (!open_batch(self, scratch, arguments[0], arguments[1], &batch)) return -1;
-    const Program *program = batch.program;
-    Span *spans = array_data(arguments[2]);
-    for (i64 at = 0; at < batch.count; at++)
-        choose_goal(program->relabelling, batch.settings[program->fraction], program->window,
-                    batch.picks[at].seed, spans + at * batch.width);
-    return DONE;
-}
-
 int take_key(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     *(u64 *)array_data(arguments[0]) = next_call(self->store.generator);
     return DONE;

@@ -9,6 +9,12 @@ typedef struct {
     i64 age, env;
 } Waiting;
 
+/* What one batch is scaled by. Each array has an entry for each number of the statistics. */
+typedef struct {
+    double *means, *stds, *inverses;
+    double clip;
+} Scale;
+
 typedef struct {
     const Store *store;
     const Program *program;
@@ -21,6 +27,7 @@ typedef struct {
     View views[1 + MOST_SHARES]; /* that of all valid anchors, and then one for each share */
     double *running_masses;      /* for each view and group: a sum before each env, and the total */
     Waiting *waiting;            /* room for one of each env, if the selector is Online */
+    Scale scale;
 } Batch;
 
 bool open_batch(Engine *self, Scratch *scratch, PyObject *program, PyObject *picks, Batch *batch);
@@ -29,10 +36,12 @@ void draw_anchors(const Batch *batch, i64 from, i64 to, bool keeps_valid);
 void draw_online(const Batch *batch);
 void set_importance_weights(const Batch *batch);
 void locate_samples(const Batch *batch, Index index, const i64 *edits, i64 from, i64 to);
+int find_scale(Engine *self, Scratch *scratch, const Moments *moments, Scale *scale);
+void scale_out(const Batch *batch, const Piece *piece, const Place *places, int count);
 bool pieces_fit(const Batch *batch, PyObject *arrays);
 void fill_samples(const void *batch, int64_t from, int64_t to);
 
-/* The calls of anchors.c, passes.c and online.c. */
+/* The calls of anchors.c, passes.c, online.c, moments.c and goals.c. */
 
 int find_intervals(Engine *self, Scratch *scratch, PyObject *const *arguments);
 int count_anchors(Engine *self, Scratch *scratch, PyObject *const *arguments);
@@ -43,3 +52,6 @@ int choose_goals(Engine *self, Scratch *scratch, PyObject *const *arguments);
 int take_key(Engine *self, Scratch *scratch, PyObject *const *arguments);
 int continue_pass(Engine *self, Scratch *scratch, PyObject *const *arguments);
 int take_new(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int find_statistics(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int relabels_terminated(Engine *self, Scratch *scratch, PyObject *const *arguments);
+int put_rewards(Engine *self, Scratch *scratch, PyObject *const *arguments);

@@ -88,8 +88,11 @@ bool pieces_fit(const Batch *batch, PyObject *arrays) {
 }
 
 static void copy_pieces(const Batch *batch, const Piece *pieces, const Place *places, int count) {
-    for (const Piece *piece = pieces; piece < pieces + pieces->alike; piece++)
-        copy_out(batch->store->columns[piece->leaf], batch->outputs[piece->output], places, count);
+    for (const Piece *piece = pieces; piece < pieces + pieces->alike; piece++) {
+        Column column = batch->store->columns[piece->leaf];
+        if (piece->operation == SCALE) scale_out(batch, piece, places, count);
+        else copy_out(column, batch->outputs[piece->output], places, count);
+    }
 }
 
 /* Fills some pieces that read at the same places. */
@@ -104,7 +107,7 @@ VECTORISED static void fill_copies(const Batch *batch, const Piece *pieces, i64 
         for (i64 frame = 0; frame < piece.count && (span.marks & piece.mask) == piece.wanted;
              frame++) {
             if (count == MOST_PLACES) copy_pieces(batch, pieces, places, count), count = 0;
-            i64 slot = span.marks & IS_REAL
+            i64 slot = span.marks & IS_REAL || piece.reads_padding
                            ? slot_of(&index, position_of_frame(&piece, &span, frame))
                            : -1;
             places[count++] =
@@ -142,7 +145,8 @@ void fill_samples(const void *job, int64_t first_sample, int64_t stop_sample) {
         to = least(from + block, stop_sample * batch->width);
         for (const Piece *piece = program->pieces; piece < program->pieces + program->piece_count;
              piece += piece->alike) {
-            if (piece->operation == COPY) fill_copies(batch, piece, from, to);
+            if (piece->operation == COPY || piece->operation == SCALE)
+                fill_copies(batch, piece, from, to);
             else if (piece->operation != IS_PAD) fill_returns(batch, *piece, from, to);
             else
                 for (i64 at = from; at < to; at++)
@@ -201,11 +205,5 @@ int gather(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     }
     run_in_parts(gather_rows, &job, rows, bytes);
     if (arguments[4] == Py_None) return true;
-    const i64 *edits = array_data(arguments[4]), *position = job.positions;
-    bool are_intact = true;
-    atomic_thread_fence(memory_order_acquire);
-    for (i64 at = 0; at < count; at++)
-        for (i64 each = 0; each < job.width; each++)
-            are_intact &= is_intact(store, envs[at], *position++, edits[at]);
-    return are_intact;
+    return are_intact(store, envs, job.positions, array_data(arguments[4]), count, job.width);
 }

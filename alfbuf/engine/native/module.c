@@ -1,5 +1,6 @@
 /* The Python type whose methods are the engine's calls. */
 #include "batch.h"
+#include "bytes.h"
 
 const Backend *backend;
 
@@ -29,6 +30,9 @@ DEFINE_METHOD(choose_goals, 3)
 DEFINE_METHOD(take_key, 1)
 DEFINE_METHOD(continue_pass, 4)
 DEFINE_METHOD(take_new, 2)
+DEFINE_METHOD(find_statistics, 3)
+DEFINE_METHOD(relabels_terminated, 1)
+DEFINE_METHOD(put_rewards, 5)
 DEFINE_METHOD(append, 6)
 DEFINE_METHOD(draw, 3)
 DEFINE_METHOD(read_at, 5)
@@ -36,14 +40,16 @@ DEFINE_METHOD(sample, 5)
 DEFINE_METHOD(update, 4)
 DEFINE_METHOD(take, 2)
 DEFINE_METHOD(gather, 5)
+DEFINE_METHOD(read_values, 6)
 
 /* The caller keeps alive the arrays that the words point to, and the objects. */
 static PyObject *bind(PyObject *object, PyObject *arguments) {
     Engine *self = (Engine *)object;
     const char *words;
     Py_ssize_t size;
-    if (!PyArg_ParseTuple(arguments, "y#OOO!", &words, &size, &self->outline,
-                          &self->observation_outline, &PyTuple_Type, &self->weighting))
+    if (!PyArg_ParseTuple(arguments, "y#OOO!O!", &words, &size, &self->outline,
+                          &self->observation_outline, &PyTuple_Type, &self->weighting,
+                          &PyTuple_Type, &self->codecs))
         return NULL;
     memcpy(&self->store, words, least(size, sizeof self->store));
     self->snapshot_version = -1;
@@ -61,9 +67,19 @@ static PyMethodDef methods[] = {
     METHOD("take_key", take_key),
     METHOD("continue_pass", continue_pass),
     METHOD("take_new", take_new),
-    {"bind", bind, METH_VARARGS}, METHOD("append", append),    METHOD("draw", draw),
-    METHOD("read", read_at),      METHOD("sample", sample),    METHOD("update", update),
-    METHOD("take", take),         METHOD("copy_rows", gather), {NULL},
+    METHOD("find_statistics", find_statistics),
+    METHOD("relabels_terminated", relabels_terminated),
+    METHOD("put_rewards", put_rewards),
+    {"bind", bind, METH_VARARGS},
+    METHOD("append", append),
+    METHOD("draw", draw),
+    METHOD("read", read_at),
+    METHOD("sample", sample),
+    METHOD("update", update),
+    METHOD("take", take),
+    METHOD("copy_rows", gather),
+    METHOD("copy_values", read_values),
+    {NULL},
 };
 
 static PyTypeObject driver_type = {
@@ -75,11 +91,12 @@ static PyTypeObject driver_type = {
 };
 
 static PyMethodDef functions[] = {
-    {"cut", cut, METH_VARARGS}, {"spread", spread, METH_VARARGS}, {NULL}};
+    {"crc32", crc32_of, METH_VARARGS}, {"plainer", plainer_of, METH_VARARGS}, {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "alfbuf.engine.native._host", .m_size = -1,
                                  .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__host(void) {
+    crc_init();
     if (import_backend() < 0) return NULL;
     PyObject *module = inputs_init() < 0 ? NULL : PyModule_Create(&definition);
     bool is_ready = module && PyModule_AddType(module, &driver_type) == 0 &&

@@ -8,9 +8,9 @@ import torch
 
 from alfbuf.engine import plan
 from alfbuf.engine.interface import IS_RELABELLED
-from alfbuf.specs import TensorSpec
+from alfbuf.store.schema import Schema
 
-COPY, SUM, DISCOUNT, IS_PAD = range(4)
+COPY, SUM, DISCOUNT, IS_PAD, SCALE = range(5)
 FROM_HERE, FROM_STEPS, FROM_GOAL = range(3)
 
 
@@ -19,9 +19,12 @@ class Piece(NamedTuple):
     output: int = 0
     leaf: int = 0
     is_double: bool = False
+    first_number: int = 0
+    number_count: int = 0
     alike: int = 1
     mask: int = 0
     wanted: int = 0
+    reads_padding: bool = False
     frames: int = 1
     first_frame: int = 0
     origin: int = FROM_HERE
@@ -43,9 +46,8 @@ def in_runs(pieces: list[Piece]) -> list[Piece]:
     """Puts copies that read at the same places side by side, so that those are worked out once."""
     runs = collections.defaultdict(list)
     for index, piece in enumerate(pieces):
-        runs[piece[Piece._fields.index("mask") :] if piece.operation == COPY else index].append(
-            piece
-        )
+        places = piece[Piece._fields.index("mask") :]
+        runs[places if piece.operation in (COPY, SCALE) else index].append(piece)
     return [piece._replace(alike=len(run)) for run in runs.values() for piece in run]
 
 
@@ -61,22 +63,24 @@ def _even_runs(offsets: tuple[int, ...]) -> Iterator[tuple[int, range]]:
 
 
 def flatten(
-    node: plan.Node, so_far: Piece, specs: list[TensorSpec], index_of: Callable[[plan.Setting], int]
+    node: plan.Node, so_far: Piece, schema: Schema, index_of: Callable[[plan.Setting], int]
 ) -> Iterator[Piece]:
     """The pieces of `node`.
 
     Args:
         so_far: what the nodes round it have settled.
-        specs: of the stored leaves.
         index_of: gives a setting its place among those that the engine looks up.
     """
 
+    specs = schema.stored.specs
+
     def inner(source: plan.Node, **settled: int) -> Iterator[Piece]:
-        return flatten(source, so_far._replace(**settled), specs, index_of)  # type: ignore[arg-type]
+        return flatten(source, so_far._replace(**settled), schema, index_of)  # type: ignore[arg-type]
 
     def over(steps: plan.Steps, operation: int, dtype: torch.dtype) -> Piece:
         is_moved = so_far.origin != FROM_HERE or so_far.stride or so_far.first_frame or so_far.mask
-        if is_moved or steps.terminated or dtype not in (torch.float32, torch.float64):
+        needs_flags = steps.terminated if operation == DISCOUNT else steps.may_end_early
+        if is_moved or needs_flags or dtype not in (torch.float32, torch.float64):
             raise NeedsPythonError
         gamma, is_double = index_of(steps.gamma), dtype is torch.float64
         return so_far._replace(
@@ -89,7 +93,18 @@ def flatten(
 
     match node:
         case plan.Column():
+            needs_values = so_far.operation == SCALE or so_far.reads_padding
+            if needs_values and node.leaf in schema.byte_leaves:
+                raise NeedsPythonError
             yield so_far._replace(leaf=node.leaf)
+        case plan.Scaled() if spec := plan.spec_of(node, specs):
+            yield from inner(
+                node.source,
+                operation=SCALE,
+                is_double=spec.dtype is torch.float64,
+                first_number=node.numbers.start,
+                number_count=node.numbers.stop - node.numbers.start,
+            )
         case plan.Frames() if not (so_far.stride or so_far.first_frame):
             count = len(node.offsets)
             frames = count + bool(node.newest)
@@ -109,18 +124,29 @@ def flatten(
                 if node.source is None:
                     yield part._replace(operation=IS_PAD)
                 else:
-                    yield from flatten(node.source, part, specs, index_of)
+                    yield from flatten(node.source, part, schema, index_of)
         case plan.Sum(rewards=plan.Column(leaf)):
             yield over(node.steps, SUM, specs[leaf].dtype)._replace(leaf=leaf)
         case plan.Discount():
             yield over(node.steps, DISCOUNT, node.dtype)
-        case plan.AfterSteps() if not node.steps.terminated:
+        case plan.AfterSteps() if not node.steps.may_end_early:
             yield from inner(
                 node.source, origin=FROM_STEPS, shift=node.shift, limit=node.steps.limit
             )
-        case plan.Relabelled(goal=plan.AtGoal(source=plan.Column(leaf), shift=shift)):
+        case plan.Relabelled():
             yield from inner(node.stored, mask=IS_RELABELLED, wanted=0)
-            goal = {"origin": FROM_GOAL, "shift": shift, "first": 0, "stride": 0, "skips_final": 0}
-            yield from inner(plan.Column(leaf), mask=IS_RELABELLED, wanted=IS_RELABELLED, **goal)
+            yield from inner(node.goal, mask=IS_RELABELLED, wanted=IS_RELABELLED)
+        case plan.AtGoal(source=plan.Column()):  # which is the same in each frame
+            yield from inner(
+                node.source, origin=FROM_GOAL, shift=node.shift, first=0, stride=0, skips_final=0
+            )
         case _:
             raise NeedsPythonError
+
+
+def can_flatten(node: plan.Node, schema: Schema, reads_padding: bool = False) -> bool:
+    try:
+        list(flatten(node, Piece(reads_padding=reads_padding), schema, lambda _: 0))
+    except NeedsPythonError:
+        return False
+    return True

@@ -141,6 +141,11 @@ static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments
 
     if (!is_online && !is_view_shared) draw_anchors(&batch, 0, batch.count, are_given);
     locate_samples(&batch, snapshot, snapshot.cursors + CURSORS * snapshot.envs, 0, batch.count);
+    batch.scale.clip = batch.program->clip;
+    if (batch.program->moments) {
+        status = find_scale(self, scratch, batch.program->moments, &batch.scale);
+        if (status != DONE) return status;
+    }
     run_in_parts(fill_samples, &batch, batch.count,
                  batch.count * batch.width * batch.program->row_bytes);
 

@@ -2,17 +2,19 @@
 is given here as its fields in order.
 """
 
-import contextlib
+import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
-from alfbuf.engine.native.pieces import NeedsPythonError, Piece, flatten, in_runs
-from alfbuf.engine.plan import MOST_SHARES, Plan
-from alfbuf.specs import TensorSpec
+from alfbuf.engine.native.pieces import Piece, can_flatten, flatten, in_runs
+from alfbuf.engine.plan import MOST_SHARES, Plan, Statistics, scaled_in
+from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store.live import tree_levels
+from alfbuf.store.schema import Schema
 from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
 
@@ -56,6 +58,11 @@ def row_bytes(spec: TensorSpec) -> int:
     return spec.numel * spec.dtype.itemsize
 
 
+def kind_of(dtype: torch.dtype) -> int:
+    """NumPy's letter, or 'x' for bfloat16."""
+    return ord("x" if dtype is torch.bfloat16 else CARRIERS[dtype].kind)
+
+
 def index_words(store: Store) -> tuple[Any, ...]:
     rings = [column_words(store.state.get(f"episode_{name}")) for name in ("tags", "starts")]
     endings = store.schema.endings
@@ -85,22 +92,48 @@ def level_words(length: int) -> list[int]:
     return [len(levels) - 1, *padded(levels, _MOST_LEVELS + 1)]
 
 
+def moments_words(words: Words, store: Store, statistics: Statistics) -> Array:
+    """The struct Moments of program.h."""
+    leaves = []
+    for leaf, numbers in zip(statistics.leaves, statistics.numbers, strict=True):
+        dtype = store.record.specs[leaf].dtype
+        is_compressed = leaf in store.schema.byte_leaves
+        count = numbers.stop - numbers.start
+        leaves.append((leaf, kind_of(dtype), dtype.itemsize, is_compressed, numbers.start, count))
+    arrays = [store.state[name] for name in statistics.state_names]
+    return words.pack(
+        statistics.size, len(leaves), words.pack_each(leaves), float(statistics.min_std), *arrays
+    )
+
+
+def _outputs_to_fill(plan: Plan, schema: Schema) -> list[int]:
+    """One batch is scaled by one set of statistics, so the C scales all of it or none."""
+    filled = [index for index, node in enumerate(plan.outputs) if can_flatten(node, schema)]
+    scaled = {index for index, node in enumerate(plan.outputs) if scaled_in(node)}
+    return filled if scaled.issubset(filled) else [at for at in filled if at not in scaled]
+
+
 def program_words(
-    words: Words, plan: Plan, store: Store, index_of: Callable[[Any], int], masses: Array
+    words: Words,
+    plan: Plan,
+    store: Store,
+    index_of: Callable[[Any], int],
+    masses: Array,
+    first_argument: int,
 ) -> tuple[Array, list[int]]:
     """The struct of program.h, and the outputs that it fills.
 
     Args:
         index_of: gives a setting its place among those that the driver looks up, and None -1.
+        first_argument: the outputs from this one on are for a user's function, and so get no zeros.
     """
-    specs = store.schema.stored.specs
-    filled: list[int] = []
+    filled = _outputs_to_fill(plan, store.schema)
     pieces: list[Piece] = []
-    for index, node in enumerate(plan.outputs):
-        whole = Piece(output=len(filled))
-        with contextlib.suppress(NeedsPythonError):
-            pieces += [*flatten(node, whole, specs, index_of)]
-            filled.append(index)
+    scaled = None
+    for output, index in enumerate(filled):
+        whole = Piece(output=output, reads_padding=index >= first_argument)
+        pieces += flatten(plan.outputs[index], whole, store.schema, index_of)
+        scaled = scaled or scaled_in(plan.outputs[index])
     shares, goals = plan.choice.shares, plan.relabelling
     program = words.pack(
         *(plan.window.length, plan.window.burn_in, plan.window.boundary == "pad"),
@@ -122,5 +155,7 @@ def program_words(
         sum(row_bytes(plan.record.specs[index]) for index in filled),
         *(words.pack_each(in_runs(pieces)), masses),
         store.state[plan.choice.first_undrawn] if plan.choice.first_undrawn else None,
+        moments_words(words, store, scaled.statistics) if scaled else None,
+        float(scaled.clip) if scaled and scaled.clip else math.inf,
     )
     return program, filled

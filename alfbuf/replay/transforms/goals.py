@@ -9,7 +9,7 @@ import torch
 
 from alfbuf.byte_specs import Ragged, is_object
 from alfbuf.engine import interface as words
-from alfbuf.engine.plan import AtGoal, Computed, Node, Relabelled
+from alfbuf.engine.plan import AtGoal, Computed, Node, Relabelled, Rewarded
 from alfbuf.engine.reading import HERE, Reading
 from alfbuf.errors import StructureError
 from alfbuf.nest.structure import Nest
@@ -64,9 +64,20 @@ class Goals:
         if path in self._goals:
             return Relabelled(self._source(path), self._goals[path])
         is_flag = path == self._episodes.terminated and callable(self._hindsight.terminated_fn)
-        if is_flag or path == self._episodes.reward:
-            return Computed(functools.partial(self._judged, self._source(path), is_flag))
-        return self._source(path)
+        stored = self._source(path)
+        if not (is_flag or path == self._episodes.reward):
+            return stored
+        function = functools.partial(self._judged, stored, is_flag)
+        if is_flag or self._info:
+            return Computed(function)
+        goals = tuple(self._goals[leaf] for leaf in self._desired.paths)
+        return Rewarded(function, stored, (*self._outcomes,), self._shift, goals, self._rewards)
+
+    def _rewards(self, leaves: list[torch.Tensor]) -> object:
+        """The user's rewards, for the leaves of the achieved goals and then of the new ones."""
+        count = len(self._outcomes)
+        achieved = self._achieved.pack(leaves[:count])
+        return self._hindsight.reward_fn(achieved, self._desired.pack(leaves[count:]))
 
     def _following(self, path: str) -> Node:
         """The node that gives a leaf of a step's next observation, when read `_shift` rows on."""

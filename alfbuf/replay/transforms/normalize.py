@@ -1,18 +1,12 @@
 """Fields in units of their running standard deviation."""
 
 import dataclasses
-import functools
 import zlib
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-import torch
-
 from alfbuf.byte_specs import is_object
-from alfbuf.engine.device import reading as on_device
-from alfbuf.engine.plan import Computed, Node
-from alfbuf.engine.reading import Reading
+from alfbuf.engine.plan import Node, Scaled, real_dtype
 from alfbuf.errors import DTypeError, FormatError, InvalidValueError
 from alfbuf.nest.records import is_sequence
 from alfbuf.nest.structure import Nest
@@ -139,46 +133,16 @@ class Normalize(PlannedTransform):
         scaled = {}
         for path in self.scaled_paths(record, episodes).keys() & record.indices.keys():
             leaf = record.spec_at(path)
-            scaled[path] = TensorSpec(leaf.shape, scaled_dtype(leaf.dtype))
+            scaled[path] = TensorSpec(leaf.shape, real_dtype(leaf.dtype))
         return record.with_specs(scaled)
 
     def lower(self, source: Source, stage: Stage) -> Source:
-        kept = self.moments(stage.record, stage.episodes)
+        statistics = self.moments(stage.record, stage.episodes).statistics
         places = self.scaled_paths(stage.record, stage.episodes)
-
-        def value(
-            node: Node, place: Place, reading: Reading | on_device.Reading, offsets: Any
-        ) -> torch.Tensor:
-            values = reading.value(node, offsets)
-            if isinstance(reading, on_device.Reading):
-                assert reading.moments
-                center, spread = reading.once(kept, reading.moments.mean_and_std)
-                return scale(values, place.of(center), place.of(spread), self.clip)
-            if not reading.engine.store.on_host:
-                center, spread = reading.once(kept, lambda: kept.as_tensors(reading.engine))
-                return scale(values, place.of(center), place.of(spread), self.clip)
-            now = reading.once(kept, lambda: kept.current(reading.engine))
-            mean, std = map(place.of, now)
-            scaled = (moments.as_doubles(values) - mean) / std
-            if self.clip is not None:
-                scaled.clip(-self.clip, self.clip, out=scaled)
-            is_wide = values.dtype is torch.float64
-            return torch.from_numpy(scaled if is_wide else scaled.astype(np.float32))
 
         def normalized(path: str) -> Node:
             if path not in places:
                 return source(path)
-            return Computed(functools.partial(value, source(path), places[path]))
+            return Scaled(source(path), statistics, places[path].run, self.clip)
 
         return normalized
-
-
-def scaled_dtype(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype is torch.float64 else torch.float32
-
-
-def scale(
-    values: torch.Tensor, mean: torch.Tensor, std: torch.Tensor, clip: float | None
-) -> torch.Tensor:
-    scaled = (values.to(mean.dtype) - mean) / std
-    return (scaled if clip is None else scaled.clamp(-clip, clip)).to(scaled_dtype(values.dtype))

@@ -5,14 +5,16 @@
 #include "power.h"
 #include "spans.h"
 
-enum { COPY, SUM, DISCOUNT, IS_PAD };
+enum { COPY, SUM, DISCOUNT, IS_PAD, SCALE };
 enum { FROM_HERE, FROM_STEPS, FROM_GOAL };
 
 /* A part of one output's row. It is on the spans whose marks, masked by `mask`, equal `wanted`. */
 typedef struct {
     i64 operation, output, leaf, is_double;
+    i64 first_number, number_count; /* SCALE is a COPY that these numbers of the statistics scale */
     i64 alike; /* how many pieces, from this one on, agree in all the fields below */
     i64 mask, wanted;
+    i64 reads_padding;        /* whether padding gets its anchor's values, and not zeros */
     i64 frames, first_frame;  /* how many the output has in a row, and where the piece's begin */
     i64 origin, shift;        /* COPY starts `shift` rows on from the origin, */
     i64 first, stride, count; /* and takes `count` frames, at offsets from there. */
@@ -23,6 +25,7 @@ typedef struct {
 /* The size of one frame of the piece's output, given the column of its leaf. */
 INLINE i64 frame_bytes(const Piece *piece, const Column *column) {
     if (piece->operation == IS_PAD) return 1;
+    if (piece->operation == SCALE) return piece->number_count * (4 << piece->is_double);
     return piece->operation == DISCOUNT ? 4 << piece->is_double : column->row_bytes;
 }
 

@@ -6,6 +6,22 @@
 
 enum { MOST_SHARES = 4 };
 
+/* A leaf that Normalize scales. `kind` is as in a Format. */
+typedef struct {
+    i64 leaf, kind, itemsize, is_compressed;
+    i64 first_number, number_count; /* where its numbers lie among those of all such leaves */
+} CountedLeaf;
+
+/* The running statistics of `size` numbers. replay/moments.py describes the three arrays. */
+typedef struct {
+    i64 size, leaf_count;
+    const CountedLeaf *leaves;
+    double min_std;
+    i64 *slot;
+    double *sums;
+    i64 *counted_to;
+} Moments;
+
 /* A plan, as words.py prepares it. A setting is given by its index, or -1 if there is none. */
 typedef struct {
     Window window;
@@ -16,6 +32,8 @@ typedef struct {
     const Piece *pieces;
     double *masses;
     i64 *first_undrawn; /* for each env, if the selector is Online */
+    const Moments *moments; /* if a piece is scaled */
+    double clip;
 } Program;
 
 /* Which share a group's sample comes from, counted from 1; or 0 for none. A share is spread evenly

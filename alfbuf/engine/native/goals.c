@@ -1,0 +1,52 @@
+/* What Hindsight needs after a batch is filled. None of it reads the store, or takes the lock. */
+#include "batch.h"
+
+static i64 count_spans(PyObject *spans) { return array_bytes(spans) / (i64)sizeof(Span); }
+
+/* For a relabelling that was not in the plan by which the spans were filled. */
+int choose_goals(Engine *self, Scratch *scratch, PyObject *const *arguments) {
+    Batch batch;
+    if (!open_batch(self, scratch, arguments[0], arguments[1], &batch)) return -1;
+    const Program *program = batch.program;
+    Span *spans = array_data(arguments[2]);
+    for (i64 at = 0; at < batch.count; at++)
+        choose_goal(program->relabelling, batch.settings[program->fraction], program->window,
+                    batch.picks[at].seed, spans + at * batch.width);
+    return DONE;
+}
+
+/* Whether an episode that terminated got a new goal. */
+int relabels_terminated(Engine *self, Scratch *scratch, PyObject *const *arguments) {
+    const Span *spans = array_data(arguments[0]);
+    i64 count = count_spans(arguments[0]);
+    i64 both = IS_RELABELLED | ENDS_TERMINATED;
+    bool is_found = false;
+    for (i64 at = 0; at < count; at++) is_found |= (spans[at].marks & both) == both;
+    return is_found;
+}
+
+/* Gives each relabelled step the discounted sum of its new rewards, of which it has `limit`.
+ * Those and the output are both float32, or both float64. */
+int put_rewards(Engine *self, Scratch *scratch, PyObject *const *arguments) {
+    const Span *spans = array_data(arguments[0]);
+    const char *rewards = array_data(arguments[1]);
+    char *output = array_data(arguments[2]);
+    i64 limit = PyLong_AsLongLong(arguments[3]);
+    double gamma = PyFloat_AsDouble(arguments[4]);
+    if (PyErr_Occurred()) return -1;
+    i64 count = count_spans(arguments[0]);
+    i64 numbers = array_size(arguments[2]) / most(count, 1);
+    bool is_double = array_bytes(arguments[2]) == array_size(arguments[2]) * (i64)sizeof(double);
+    i64 both = IS_RELABELLED | IS_REAL;
+    for (i64 row = 0; row < count; row++) {
+        i64 steps = (spans[row].marks & both) == both ? least(spans[row].steps_left, limit) : 0;
+        for (i64 at = 0; steps > 0 && at < numbers; at++) {
+            double sum = load_real(rewards, row * limit * numbers + at, is_double);
+            double weight = gamma;
+            for (i64 step = 1; step < steps; step++, weight *= gamma)
+                sum += weight * load_real(rewards, (row * limit + step) * numbers + at, is_double);
+            store_real(output, row * numbers + at, is_double, sum);
+        }
+    }
+    return DONE;
+}

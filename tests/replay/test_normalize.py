@@ -71,8 +71,7 @@ def test_batches_are_scaled_by_all_the_steps_written_so_far(layout, lengths, see
         torch.testing.assert_close(by_module, {key: batch[key] for key in by_module})
 
 
-def test_counting_in_pieces_leaves_out_what_is_not_finite(monkeypatch):
-    monkeypatch.setattr(moments, "_NUMBERS_AT_ONCE", 4)
+def test_counting_leaves_out_what_is_not_finite():
     buffer = make()
     assert statistics(buffer) == [[0, 0], [1, 1]]
     write(buffer, np.array([[1, 7], [np.nan, 7], [5, np.inf], [1, 1e300], [5, 7], [99, 99]]))

@@ -7,7 +7,7 @@
 enum { NUMBERS_AT_ONCE = 1 << 20 }; /* to count before writers get the lock back */
 enum { PART = 256, ROWS_AHEAD = 16, CACHE_LINE = 64, SMALL_ROW = 64 };
 
-static const double TOO_LARGE = 1e100; /* for sums of squares to stay finite */
+static const double LARGEST_COUNTED = 1e100; /* for sums of squares to stay finite */
 
 INLINE float float_of_bits(uint32_t bits) {
     float value;
@@ -76,7 +76,7 @@ VECTORISED static void count_row(Sums sums, const CountedLeaf *leaf, const char 
         double *restrict means = sums.means + leaf->first_number + first;
         double *restrict squares = sums.squares + leaf->first_number + first;
         for (i64 at = 0; at < size; at++) {
-            bool is_counted = fabs(values[at]) < TOO_LARGE;
+            bool is_counted = fabs(values[at]) < LARGEST_COUNTED;
             double value = is_counted ? values[at] : means[at];
             double deviation = value - means[at];
             counts[at] += is_counted ? 1.0 : 0.0;

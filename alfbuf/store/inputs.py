@@ -255,15 +255,18 @@ def _require_finite(name: str, given: Array, result: Array, dtype: torch.dtype) 
 
 def _require_unchanged(name: str, array: Array, dtype: torch.dtype) -> None:
     """Raises unless the values are 0 and 1 for a bool, or whole numbers for an integer."""
-    mismatch = f"{name}: expected {dtype_name(dtype)}, got {array.dtype}"
     if array.dtype.kind == "c":
-        raise DTypeError(mismatch)
-    if dtype is torch.bool:
-        fits, wanted = (array == 0) | (array == 1), "0 or 1"
+        cause = ""
     else:
-        fits, wanted = np.isfinite(array) & (np.trunc(array) == array), "whole"
-    if not fits.all():
-        raise DTypeError(f"{mismatch} with the value {array[~fits][0]}, which is not {wanted}")
+        if dtype is torch.bool:
+            fits = (array == 0) | (array == 1)
+        else:
+            fits = np.isfinite(array) & (np.trunc(array) == array)
+        if fits.all():
+            return
+        wanted = "0 or 1" if dtype is torch.bool else "whole"
+        cause = f" with the value {array[~fits][0]}, which is not {wanted}"
+    raise DTypeError(f"{name}: expected {dtype_name(dtype)}, got {array.dtype}{cause}")
 
 
 def widen_bfloat16(carrier: Array) -> Array:

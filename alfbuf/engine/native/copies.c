@@ -8,10 +8,20 @@
 
 enum { ROWS_AHEAD = 32, CACHE_LINE = 64, SMALL_ROW = 256, BYTES_PER_THREAD = 1 << 21 };
 
+/* GCC's own expansion of memcpy moves only 16 bytes at a time, even where it could move 32. */
+typedef char Vector __attribute__((vector_size(32), aligned(1), may_alias));
+
+/* For a `width` that is a constant, and a power of two. */
+INLINE void copy_fixed(char *to, const char *from, size_t width) {
+    if (width < sizeof(Vector)) memcpy(to, from, width);
+    for (size_t at = 0; at < width / sizeof(Vector); at++)
+        ((Vector *)to)[at] = ((const Vector *)from)[at];
+}
+
 /* Two copies of a fixed `width`, which may overlap, serve any size up to twice that. */
 INLINE void copy_ends(char *to, const char *from, size_t size, size_t width) {
-    memcpy(to, from, width);
-    memcpy(to + size - width, from + size - width, width);
+    copy_fixed(to, from, width);
+    copy_fixed(to + size - width, from + size - width, width);
 }
 
 /* A line of the next row is asked for with each line copied, so that memory is never idle. */
@@ -19,7 +29,7 @@ INLINE void copy_lines(char *to, const char *from, size_t size, const char *next
     size_t done = -(uintptr_t)to % CACHE_LINE; /* so that no store spans two lines */
     for (; done < size - CACHE_LINE; done += CACHE_LINE) {
         __builtin_prefetch(next_row + done, 0, 2);
-        memcpy(to + done, from + done, CACHE_LINE);
+        copy_fixed(to + done, from + done, CACHE_LINE);
     }
     copy_ends(to, from, size, CACHE_LINE);
 }
@@ -53,32 +63,63 @@ void stream_in(Column column, const char *flat, const Place *places, int count) 
     fence_streams();
 }
 
-/* This is compiled once for each direction and `width`, which is 0 for large rows. */
+/* A row of `width` to twice as many bytes. */
+INLINE void ask_for_row(const char *row, size_t size, size_t width) {
+    for (size_t line = 0; line < 2 * width; line += CACHE_LINE)
+        __builtin_prefetch(row + least(line, size - 1));
+    if (width > 4) __builtin_prefetch(row + size - 1);
+}
+
+INLINE char *row_at(const Column *column, const Place *place) {
+    return at_slot(column, place->env, place->slot);
+}
+
+INLINE void copy_large_rows(Column column, char *flat, const Place *places, int count, bool is_in) {
+    const size_t size = column.row_bytes;
+    for (int at = 0; at < count; at++) {
+        char *row = row_at(&column, &places[at]);
+        char *outside = flat + places[at].flat * size;
+        const char *next_row = row_at(&column, &places[least(at + 1, count - 1)]);
+        if (is_in) copy_lines(row, outside, size, next_row);
+        else if (places[at].slot >= 0) copy_lines(outside, row, size, next_row);
+        else memset(outside, 0, size);
+    }
+}
+
+/* A short write has no time to wait for its own rows, so it asks for those of later writes. */
+INLINE void write_few_rows(Column column, const char *flat, const Place *places, int count,
+                           size_t width) {
+    const size_t size = column.row_bytes;
+    for (const Place *place = places; place < places + count; place++) {
+        char *row = row_at(&column, place);
+        copy_ends(row, flat + place->flat * size, size, width);
+        const char *later_end = row + 2 * column.slot_stride + size;
+        for (size_t line = 0; width > 4 && line < size; line += CACHE_LINE)
+            __builtin_prefetch(later_end + line, 0, 2);
+    }
+}
+
+/* This is compiled once for each direction and `width`. */
 INLINE void copy_of_width(Column column, char *flat, const Place *places, int count, bool is_in,
                           size_t width) {
-    size_t size = column.row_bytes;
-    for (int at = width ? -ROWS_AHEAD : 0; at < count; at++) {
-        int ahead = width ? at + ROWS_AHEAD : least(at + 1, count - 1);
-        const char *later =
-            ahead < count ? at_slot(&column, places[ahead].env, places[ahead].slot) : NULL;
-        if (width && later) {
-            for (size_t line = 0; line < 2 * width; line += CACHE_LINE)
-                __builtin_prefetch(later + least(line, size - 1));
-            if (width > 4) __builtin_prefetch(later + size - 1);
-        }
-        if (at < 0) continue;
-        char *row = at_slot(&column, places[at].env, places[at].slot),
-             *outside = flat + places[at].flat * size;
-        char *to = is_in ? row : outside, *from = is_in ? outside : row;
-        if (!is_in && places[at].slot < 0) memset(to, 0, size);
-        else if (width) copy_ends(to, from, size, width);
-        else copy_lines(to, from, size, later);
+    if (is_in && count <= ROWS_AHEAD) return write_few_rows(column, flat, places, count, width);
+    const size_t size = column.row_bytes;
+    for (int at = 0; at < least(count, ROWS_AHEAD); at++)
+        ask_for_row(row_at(&column, &places[at]), size, width);
+    for (int at = 0; at < count; at++) {
+        if (at + ROWS_AHEAD < count)
+            ask_for_row(row_at(&column, &places[at + ROWS_AHEAD]), size, width);
+        char *row = row_at(&column, &places[at]);
+        char *outside = flat + places[at].flat * size;
+        if (is_in) copy_ends(row, outside, size, width);
+        else if (places[at].slot >= 0) copy_ends(outside, row, size, width);
+        else memset(outside, 0, size);
     }
 }
 
 INLINE void copy_rows(Column column, char *flat, const Place *places, int count, bool is_in) {
     i64 size = column.row_bytes;
-    if (size > SMALL_ROW) copy_of_width(column, flat, places, count, is_in, 0);
+    if (size > SMALL_ROW) copy_large_rows(column, flat, places, count, is_in);
     else if (size > 128) copy_of_width(column, flat, places, count, is_in, 128);
     else if (size > 64) copy_of_width(column, flat, places, count, is_in, 64);
     else if (size > 32) copy_of_width(column, flat, places, count, is_in, 32);

@@ -24,7 +24,7 @@ static PyObject *dtype_name;
 
 /* Methods of torch's C types that take no arguments. */
 static struct {
-    PyObject *is_neg, *numpy, *untyped_storage, *data_ptr, *nbytes;
+    PyObject *is_neg, *numpy, *untyped_storage, *data_ptr;
 } methods;
 
 PyObject *import_attribute(const char *module_name, const char *name) {
@@ -48,8 +48,7 @@ int inputs_init(void) {
                     (scalar_type = import_type("numpy", "generic")) &&
                     (dtype_name = PyUnicode_InternFromString("dtype")) &&
                     FIND(tensor_type, is_neg) && FIND(tensor_type, numpy) &&
-                    FIND(tensor_type, untyped_storage) && FIND(storage_type, data_ptr) &&
-                    FIND(storage_type, nbytes);
+                    FIND(tensor_type, untyped_storage) && FIND(storage_type, data_ptr);
     if (!is_ready) return -1;
     PyObject *capsule =
         PyObject_GetAttrString((PyObject *)tensor_type, "__dlpack_c_exchange_api__");
@@ -106,22 +105,27 @@ static PyObject *hold(Scratch *scratch, PyObject *object) {
     return object;
 }
 
-/* A tensor takes four of these calls, so they go straight to the method's C function. */
+/* A tensor takes three of these calls, so they go straight to the method's C function. */
 static PyObject *call(PyObject *object, PyObject *method) {
-    if (Py_IS_TYPE(method, &PyMethodDescr_Type) &&
-        PyObject_TypeCheck(object, PyDescr_TYPE(method))) {
+    if (Py_IS_TYPE(method, &PyMethodDescr_Type) && Py_TYPE(object)->tp_base == PyDescr_TYPE(method)) {
         const PyMethodDef *definition = ((PyMethodDescrObject *)method)->d_method;
         if (definition->ml_flags == METH_NOARGS) return definition->ml_meth(object, NULL);
     }
     return PyObject_CallOneArg(method, object);
 }
 
-/* 0 if the call fails. */
-static uintptr_t call_for_number(PyObject *object, PyObject *method) {
-    PyObject *result = call(object, method);
-    uintptr_t number = result && PyLong_Check(result) ? PyLong_AsSize_t(result) : 0;
+/* Takes over a new reference, which may be NULL. */
+static bool is_false(PyObject *result) {
     Py_XDECREF(result);
-    return number;
+    return result == Py_False;
+}
+
+/* NULL if the storage has no memory. */
+static const char *start_of_storage(PyObject *storage) {
+    PyObject *number = call(storage, methods.data_ptr);
+    const char *start = number && PyLong_Check(number) ? PyLong_AsVoidPtr(number) : NULL;
+    Py_XDECREF(number);
+    return start;
 }
 
 static i64 product(const i64 *sizes, i64 count) {
@@ -203,7 +207,7 @@ static bool open_view(Scratch *scratch, const TensorView *view, Values *values) 
 }
 
 /* Whether all the values of a tensor, whose strides are never negative, lie in its storage. */
-static bool lies_within(const Values *values, uintptr_t start, uintptr_t size) {
+static bool lies_within(const Values *values, const char *start, uintptr_t size) {
     const Format *format = &values->format;
     uintptr_t extent = bytes_of(format);
     if (extent && values->strides) {
@@ -211,21 +215,21 @@ static bool lies_within(const Values *values, uintptr_t start, uintptr_t size) {
         for (int axis = 0; axis < format->ndim; axis++)
             extent += (format->shape[axis] - 1) * (uintptr_t)values->strides[axis];
     }
-    uintptr_t offset = (uintptr_t)values->data - start;
+    uintptr_t offset = (uintptr_t)values->data - (uintptr_t)start;
     return offset <= size && extent <= size - offset;
 }
 
 /* A tensor's memory is held through its storage, since another thread may assign its `data`. */
 static bool open_tensor(Scratch *scratch, PyObject *leaf, Values *values) {
     /* A negated tensor is a lazy view whose memory holds other values. */
-    if (hold(scratch, call(leaf, methods.is_neg)) != Py_False) return false;
+    if (!is_false(call(leaf, methods.is_neg))) return false;
     PyObject *storage = hold(scratch, call(leaf, methods.untyped_storage));
     TensorView view;
     if (!storage || (exchange && exchange->view(leaf, &view) < 0)) return false;
     /* Autograd's zeros have no memory, nor do freed tensors and the stand-ins of tracers. */
-    uintptr_t start = call_for_number(storage, methods.data_ptr);
-    uintptr_t size = start ? call_for_number(storage, methods.nbytes) : 0;
-    if (!size) return false;
+    const char *start = start_of_storage(storage);
+    Py_ssize_t size = start ? PyObject_Size(storage) : 0;
+    if (size <= 0) return false;
     if (exchange && !open_view(scratch, &view, values)) return false;
     /* A long copy gives up the GIL, and torch does not resize what NumPy has a view of. */
     if (!exchange || bytes_of(&values->format) >= VERY_LONG_COPY) {
@@ -322,7 +326,7 @@ static bool flatten(Scratch *scratch, PyObject *record, PyObject *outline, PyObj
         bool fits = PyDict_Check(record) && PyDict_GET_SIZE(record) == PyDict_GET_SIZE(outline);
         PyObject *key, *inner;
         for (Py_ssize_t at = 0; fits && PyDict_Next(outline, &at, &key, &inner);)
-            fits = flatten(scratch, PyDict_GetItem(record, key), inner, leaves);
+            fits = flatten(scratch, PyDict_GetItemWithError(record, key), inner, leaves);
         return fits;
     }
     if (!PyTuple_Check(outline) && !PyList_Check(outline)) return (*(*leaves)++ = record);

@@ -36,20 +36,25 @@ Status find_anchors(Batch *batch) {
     return least_mass < SMALLEST_MASS ? REFUSED : DONE;
 }
 
-/* Takes the picks, whose envs are chosen, down those envs' trees. */
+INLINE void ask_for_children(const View *view, i64 env, i64 level, i64 node) {
+    if (level) __builtin_prefetch(node_of(view, env, level - 1, node * FANOUT));
+    else __builtin_prefetch(bits_of(view, env, node));
+    if (!level && view->weights) __builtin_prefetch(weight_of(view, env, node * FANOUT));
+}
+
+/* Takes the picks, whose envs are chosen, down those envs' trees. While one waits for its next
+ * level, the others take their steps. */
 INLINE void find_in_trees(const View *view, const Index *index, Pick **picks, double *targets,
                           int count) {
     i64 nodes[ABREAST] = {0};
-    for (i64 level = view->levels->count - 1; level >= 0; level--) {
+    const i64 top = view->levels->count - 1;
+    for (int at = 0; at < count; at++) ask_for_children(view, picks[at]->env, top, 0);
+    for (i64 level = top; level >= 0; level--) {
         for (int at = 0; at < count; at++) {
-            i64 env = picks[at]->env;
-            if (level) __builtin_prefetch(node_of(view, env, level - 1, nodes[at] * FANOUT));
-            else __builtin_prefetch(bits_of(view, env, nodes[at]));
-            if (!level && view->weights)
-                __builtin_prefetch(weight_of(view, env, nodes[at] * FANOUT));
+            const i64 env = picks[at]->env;
+            nodes[at] = descend(view, env, level, nodes[at], &targets[at]);
+            if (level) ask_for_children(view, env, level - 1, nodes[at]);
         }
-        for (int at = 0; at < count; at++)
-            nodes[at] = descend(view, picks[at]->env, level, nodes[at], &targets[at]);
     }
     for (int at = 0; at < count; at++)
         picks[at]->position = position_at(view, index, picks[at]->env, nodes[at]);

@@ -107,7 +107,8 @@ static PyObject *hold(Scratch *scratch, PyObject *object) {
 
 /* A tensor takes three of these calls, so they go straight to the method's C function. */
 static PyObject *call(PyObject *object, PyObject *method) {
-    if (Py_IS_TYPE(method, &PyMethodDescr_Type) && Py_TYPE(object)->tp_base == PyDescr_TYPE(method)) {
+    if (Py_IS_TYPE(method, &PyMethodDescr_Type) &&
+        Py_TYPE(object)->tp_base == PyDescr_TYPE(method)) {
         const PyMethodDef *definition = ((PyMethodDescrObject *)method)->d_method;
         if (definition->ml_flags == METH_NOARGS) return definition->ml_meth(object, NULL);
     }

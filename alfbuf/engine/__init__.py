@@ -1,7 +1,6 @@
 """Plans, and what runs them: C on the host, and plain torch on a device."""
 
 from alfbuf.engine.batches import Batches
-from alfbuf.engine.byte_engine import ByteEngine
 from alfbuf.engine.device.batches import DeviceBatches
 from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.interface import Engine
@@ -19,8 +18,7 @@ def engine_for(store: Store, needs: Needs) -> Engine:
         if isinstance(running := store.link.engine, DeviceEngine):  # as for a shallow copy
             return running
         return DeviceEngine(store, needs)
-    engine = HostEngine(store, needs.weighting, needs.pace)
-    return ByteEngine(engine) if store.schema.byte_leaves else engine
+    return HostEngine(store, needs.weighting, needs.pace)
 
 
 def batches_for(

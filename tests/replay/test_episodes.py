@@ -14,6 +14,7 @@ import alfbuf
 from alfbuf import ReplayBuffer, TensorSpec, errors
 from alfbuf.replay import Chunk, FrameStack, Map, NStep, Online, Prioritized, Recent
 from alfbuf.replay.episodes import LAYOUTS
+from alfbuf.store.live import LOGGED_DROPS
 from tests.faults import helpers
 from tests.processes.children import Child
 from tests.replay import model_parts
@@ -97,6 +98,62 @@ def test_episodes_are_drawn_evenly_whatever_their_length_and_by_group():
     batch, info = buffer.get_episodes(20, groups=2, fields=["observation"])
     assert [distinct(group[:, 0]) for group in batch["observation"]] == [{0, 20}, {10}]
     assert [distinct(group) for group in info.probabilities] == [{0.5}, {1}]
+
+
+def many_episodes(**options):
+    """Two rings that have wrapped, with trees of four levels. Also gives the whole episodes."""
+    rng = np.random.default_rng(0)
+    buffer = ReplayBuffer(STEP, 2, 1500, episodes="no_final", seed=0, **options)
+    whole = []
+    for env in range(2):
+        lengths = rng.choice([1, 2, 3, 12], 1100, p=[0.4, 0.3, 0.28, 0.02])
+        stops = lengths.cumsum()
+        steps = episode(range(stops[-1]))
+        steps["terminated"][stops - 1] = True
+        for rows in np.array_split(np.arange(stops[-1]), 2):
+            buffer.extend({name: np.array(leaf)[None, rows] for name, leaf in steps.items()}, [env])
+        whole += [
+            (env, stop - length, stop)
+            for length, stop in zip(lengths.tolist(), stops.tolist(), strict=True)
+            if stop - length >= stops[-1] - 1500
+        ]
+    return buffer, whole
+
+
+def test_online_finds_windows_that_lie_far_apart(twin):
+    buffer, whole = many_episodes(selector=Online())
+    ends = {env: stop for env, _, stop in whole}
+    wanted = sorted(
+        (first - ends[env], env, first)
+        for env, begin, stop in whole
+        for first in range(begin, stop - 4, 5)
+    )
+    infos = [buffer.get_batch(7, 5, boundary="within")[1] for _ in range(len(wanted) // 7 + 2)]
+    given = [
+        (env, position)
+        for info in infos
+        for env, position, chance in zip(
+            info.env_ids.tolist(), info.positions.tolist(), info.probabilities, strict=True
+        )
+        if chance == 1
+    ]
+    assert given == [(env, first) for _, env, first in wanted]
+
+
+@pytest.mark.parametrize("selector", [None, Prioritized()])
+def test_any_number_of_drops_between_two_samples_holds(twin, selector):
+    buffer, whole = many_episodes(selector=selector)
+    kept = [whole[at] for at in np.random.default_rng(1).permutation(len(whole))]
+    anchors = round(1 / buffer.get_batch(1)[1].probabilities.item())
+    for count in (1, 3, LOGGED_DROPS, LOGGED_DROPS + 1, 2):
+        env_ids, begins, stops = np.array(kept[:count]).T
+        del kept[:count]
+        buffer.drop_episodes(env_ids, stops - 1)
+        anchors -= (stops - begins).sum()
+        assert buffer.get_batch(1)[1].probabilities.item() == pytest.approx(1 / anchors)
+        _, info = buffer.get_episodes(200)
+        assert distinct(info.env_ids, info.positions) <= {(env, begin) for env, begin, _ in kept}
+        assert info.probabilities[0].item() == pytest.approx(1 / len(kept))
 
 
 def test_rows_of_an_open_episode_that_lack_their_reach_are_masked():

@@ -142,16 +142,17 @@ REAL_DTYPES = [
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size", "kind"),
-    [(dtype, 5, TensorSpec) for dtype in REAL_DTYPES]
-    + [("float32", size, TensorSpec) for size in (0, 1, 2, 3, 4, 17, 64, 65, 600)]
-    + [("uint8", 300, CompressedSpec)],
+    ("dtype", "size", "is_compressed"),
+    [(dtype, 5, False) for dtype in REAL_DTYPES]
+    + [("float32", size, False) for size in (0, 1, 2, 3, 4, 17, 64, 65, 600)]
+    + [("uint8", 300, True)],
 )
-def test_every_dtype_and_size_is_counted_and_scaled(dtype, size, kind):
+def test_every_dtype_and_size_is_counted_and_scaled(dtype, size, is_compressed):
     numbers = np.random.default_rng(0).normal(0, 40, (12, size))
     numbers = numbers > 0 if dtype == "bool" else abs(numbers) if "uint" in dtype else numbers
     values = torch.tensor(numbers).to(getattr(torch, dtype))
-    spec = SPEC | {"observation": kind((size,), dtype)}
+    leaf = TensorSpec((size,), dtype)
+    spec = SPEC | {"observation": CompressedSpec(leaf) if is_compressed else leaf}
     buffer = make(Normalize(clip=1.2), spec=spec, layout="no_final")
     write(buffer, torch.cat([values, values[:1]]))
     exact = values.double().numpy()
@@ -195,7 +196,7 @@ def count_and_die(buffer):
 
 
 def test_processes_share_the_statistics_and_one_may_die_while_it_counts():
-    spec = SPEC | {"reward": CompressedSpec((), torch.float32)}
+    spec = SPEC | {"reward": CompressedSpec(TensorSpec(()))}
     buffer = make(Normalize(["observation", "reward"]), spec=spec, size=3, allow_multiprocess=True)
     process = multiprocessing.get_context("fork").Process(target=count_and_die, args=(buffer,))
     process.start()

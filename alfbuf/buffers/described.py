@@ -1,5 +1,7 @@
 """What every buffer can say of itself."""
 
+import contextlib
+
 import torch
 
 from alfbuf.buffers.eager import eager
@@ -80,7 +82,8 @@ class Described(StoreModule):
     def extra_repr(self) -> str:
         envs, max_length = self.num_environments, self.max_length
         # On the host it takes no lock, so that a buffer can be shown while its holder is stuck.
-        stored = int(self.core_store.sizes().sum()) if self.core_store.on_host else len(self)
+        with contextlib.nullcontext() if self.core_store.on_host else self.core_store.lock:
+            stored = int(self.core_store.sizes().sum())
         home = "shared" if self.is_shared else f"on {self.device}"
         return (
             f"{self.name!r}: {stored:,} of {envs:,} x {max_length:,} steps, "

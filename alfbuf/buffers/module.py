@@ -1,12 +1,14 @@
 """What makes a store behave as a part of a model: its tensors, its state_dict, moves and copies."""
 
 import copy
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import torch
 
 from alfbuf.buffers.eager import eager
+from alfbuf.errors import InvalidValueError, NotEnoughDataError
 from alfbuf.formats import durability, in_place, migrations, model_state
 from alfbuf.formats.state_dict import checked_state, own_entries
 from alfbuf.store import pickling, snapshots
@@ -20,6 +22,8 @@ from alfbuf.system.signals import run_uninterrupted
 
 pickling.register()
 migrations.register_old_pickles()
+
+_log = logging.getLogger(__name__)
 
 _HOST = torch.device("cpu")
 _OWN_HOOK = -1  # torch numbers its hooks from 0
@@ -112,6 +116,12 @@ class StoreModule(torch.nn.Module):
                 self._attach(old)
                 raise
             old.retire()
+
+        try:
+            with old.cursor_lock:  # which raises for calls that did not wait for a GPU
+                pass
+        except (InvalidValueError, NotEnoughDataError) as error:
+            _log.error("The buffer moves, though %s", error)  # or its model would be half moved
 
         # With the lock held throughout, another thread's write is either in the copy or refused.
         with old.lock:

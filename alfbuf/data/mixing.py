@@ -164,8 +164,9 @@ def _balance(weights: Sequence[torch.Tensor]) -> None:
     ones. Every buffer is scaled down to the smallest mean, which keeps the largest weight at 1.
     """
     parts = [_editable(part) for part in weights]
-    # A draw that found no anchor, as one with sync=False may, must not divide by zero.
-    means = [part.mean(-1)[..., None].clip(min=1e-30) for part in parts]
+    means = [part.mean(-1)[..., None] for part in parts]
+    # A draw with sync=False may find no anchor. Its zeros must not scale the others down.
+    means = [mean + (mean == 0) for mean in means]
     smallest = functools.reduce(lambda least, mean: least.clip(max=mean), means)
     for part, mean in zip(parts, means, strict=True):
         part *= smallest / mean

@@ -129,6 +129,10 @@ class Engine(abc.ABC):
         """The memory that it takes beside the store's."""
         return 0
 
+    def check(self) -> None:
+        """Raises for the faults of calls that did not wait for a device."""
+        return
+
     def is_surely_full(self) -> bool:
         """True only if every ring is full, and saying so saves waiting for a device."""
         return False

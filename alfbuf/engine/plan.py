@@ -37,7 +37,7 @@ class Setting(NamedTuple):
 
 
 # A replayed CUDA graph runs no Python. So those who keep settings on a GPU are told of each
-# assignment, through their method ``assigned(setting)``.
+# assignment, through their methods ``before_assignment(setting)`` and ``assigned(setting)``.
 setting_watchers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 

@@ -37,7 +37,10 @@ class Part:
             raise UnsupportedError(
                 f"cannot assign {name!r}: a {type(self).__name__} allows only {[*self.ADJUSTABLE]}"
             )
-        super().__setattr__(name, self.checked(name, value))
+        value = self.checked(name, value)
+        for watcher in [*setting_watchers] if name in self.ADJUSTABLE else ():
+            watcher.before_assignment(Setting(self, name))
+        super().__setattr__(name, value)
         if name in self.ADJUSTABLE:
             self._announce(name)
 

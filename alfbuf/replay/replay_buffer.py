@@ -340,8 +340,7 @@ class ReplayBuffer(EpisodicBuffer):
 
     def check(self) -> None:
         """Waits for the GPU, and raises if a call that read nothing back was bad."""
-        with self.core_store.cursor_lock:
-            pass
+        self.core_engine.check()
 
     def gather_all(self, *, fields: Fields = None) -> tuple[Nest, BatchInfo]:
         """Every row as it is stored, oldest first, as ``[num_environments, T, ...]``.

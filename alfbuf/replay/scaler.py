@@ -21,10 +21,10 @@ from alfbuf.store.tensors import widest_float
 class Scaler(nn.Module):
     """Does to any input what a buffer's `Normalize` does to its batches.
 
-    It holds a copy of the statistics, and not the buffer. So it stays as it is until `refresh`, and
-    inside a policy it reaches actors and checkpoints with the weights. The statistics stay float64
-    when the policy is cast, if its device has that dtype. Under ``DistributedDataParallel`` each
-    rank keeps its own.
+    It starts on the buffer's device, with a copy of the statistics, and does not hold the buffer.
+    So it stays as it is until `refresh`, and inside a policy it reaches actors and checkpoints with
+    the weights. The statistics stay float64 when the policy is cast, if its device has that dtype.
+    Under ``DistributedDataParallel`` each rank keeps its own.
     """
 
     mean: torch.Tensor
@@ -34,7 +34,10 @@ class Scaler(nn.Module):
         super().__init__()
         moments, self._places, self._clip = _scaling_of(buffer)
         for name in ("mean", "std"):
-            self.register_buffer(name, torch.zeros(moments.size, dtype=torch.float64))
+            zeros = torch.zeros(
+                moments.size, dtype=widest_float(buffer.device), device=buffer.device
+            )
+            self.register_buffer(name, zeros)
         self.refresh(buffer)
 
     def refresh(self, buffer: ReplayBuffer) -> None:

@@ -76,6 +76,9 @@ class SharedSettings:
         self.refresh()
         setting_watchers.add(self)
 
+    def before_assignment(self, setting: Setting) -> None:
+        """Any assignment is welcome."""
+
     def assigned(self, setting: Setting) -> None:
         """Called after each assignment to any part."""
         index = self._indices.get((id(setting.owner), setting.name))

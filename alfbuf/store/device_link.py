@@ -21,14 +21,16 @@ class HostCopy(Protocol):
 
     def push(self) -> None: ...
 
+    def raise_faults(self) -> None: ...
+
 
 class DeviceLink:
     """One mutex, as three locks that differ in what they fetch from the device when taken.
 
     Attributes:
         launch_lock: nothing. It never waits for the device.
-        cursor_lock: the cursors and the generator.
-        whole_lock: every array.
+        cursor_lock: the cursors and the generator. It raises for the faults that were deferred.
+        whole_lock: every array. It does not, so that no fault stops a save or a load.
     """
 
     def __init__(self, memory: Array, repair: Callable[[], None], device: torch.device) -> None:
@@ -105,3 +107,5 @@ class _PullingLock(_Lock):
             )
         if host_copy := self._shared.host_copy():
             host_copy.pull(self._wants_rows, is_outermost)
+            if is_outermost and not self._wants_rows:
+                host_copy.raise_faults()

@@ -175,7 +175,7 @@ def test_a_scaler_on_the_device_is_refreshed_without_reading_back():
     with accelerator(float64=False) as gpu:
         parts = {"episodes": "no_final", "transforms": [Normalize("reward")]}
         buffer = ReplayBuffer(FIVE_FIELDS, 2, 4, device=gpu.device, **parts)
-        scaler = Scaler(buffer).to(gpu.device)
+        scaler = Scaler(buffer)
         rewards = torch.tensor([1.0, 5.0]).to(gpu.device)
         gpu.reads = 0
         buffer.add_batch(zeros(FIVE_FIELDS, 2, device=gpu.device) | {"reward": rewards})

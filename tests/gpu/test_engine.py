@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from alfbuf import DataBuffer, ReplayBuffer, TensorSpec, errors, nest
-from alfbuf.data import compilable, operators
+from alfbuf.data import compilable, mix, operators
 from alfbuf.replay import (
     Chunk,
     EpisodeReturn,
@@ -25,9 +27,10 @@ from alfbuf.replay import (
     Transform,
 )
 from alfbuf.replay.batch_info import INFO_FIELDS
+from alfbuf.store.index import PHASE
 from tests.data.test_devices import GOALS, closeness, reached
 from tests.gpu.places import KINDS, use_place
-from tests.replay.helpers import NUMBER, STEP, assert_frequencies
+from tests.replay.helpers import NUMBER, STEP, assert_frequencies, distinct
 
 
 @pytest.fixture(params=KINDS)
@@ -85,13 +88,76 @@ def test_a_bad_call_changes_nothing_and_is_raised_once(place, cause, sync):
         buffer.update_priority(on(7), on(0), on(1.0))  # a later fault does not hide the first
     with pytest.raises(errors.InvalidValueError, match=cause):
         BAD_CALLS[cause](add, buffer.update_priority, on) if sync else buffer.check()
+    if not sync:  # A write that is skipped closes the episodes, which the next test looks at.
+        before["state|cursors"][PHASE] = contents(buffer)["state|cursors"][PHASE]
     assert contents(buffer) == before
+    buffer.end_episodes()
+    add()
     add(terminated=[0.0, 0.0], env_ids=on([1, 0]))
-    buffer.update_priority(on([0, 0, 1]), on(0), on([9.0, 3.0, 0.0]))
+    buffer.update_priority(on([0, 0, 1]), on(1), on([9.0, 3.0, 0.0]))
     assert {*buffer.get_batch(50)[1].probabilities.double().round(decimals=3).tolist()} == {
         0.6,
         0.2,
     }
+
+
+@pytest.mark.parametrize("layout", ["no_final", "same_step", "next_step"])
+@pytest.mark.parametrize("is_looked_at", [False, True])
+def test_no_transition_spans_a_write_that_was_skipped(place, layout, is_looked_at):
+    buffer = prioritized(place, episodes=layout, sync=False, transforms=[NStep(1, 1)])
+
+    def add(observation, priority=1.0, **flags):
+        record = step(place, observation=[observation] * 2, **flags)
+        final = record["observation"] if layout == "same_step" else None
+        priorities = torch.tensor([1.0, priority], device=place.device)
+        buffer.add_batch(record, final_observation=final, priorities=priorities)
+
+    add(0)
+    add(1)
+    add(2, torch.nan, terminated=[True, True])
+    if is_looked_at:
+        assert buffer.list_episodes().is_closed.all()
+    for observation in [3] * (layout == "next_step") + [50, 51]:
+        add(observation)
+    batch, _ = buffer.get_batch(100)
+    assert distinct(batch["observation"], batch["next_observation"]) == {(0, 1), (50, 51)}
+    with pytest.raises(errors.InvalidValueError, match="priorities"):
+        buffer.check()
+
+
+def test_a_fault_stops_no_rollback_and_is_still_raised(place, tmp_path):
+    buffer = prioritized(place, sync=False)
+    buffer.add_batch(step(place))
+    good = buffer.state_dict()
+    buffer.update_priority(0, 0, torch.tensor(torch.nan, device=place.device))
+    assert "2 of 2 x 8" in repr(buffer)
+    buffer.save(tmp_path / "file")
+    buffer.load_state_dict(good)
+    assert len(copy.deepcopy(buffer)) == 2
+    with buffer.frozen(), pytest.raises(errors.InvalidValueError, match="priorities"):
+        buffer.check()
+    buffer.check()
+
+
+def test_a_buffer_with_no_anchor_leaves_the_weights_of_a_mix_alone(place):
+    empty, filled = (prioritized(place, sync=False) for _ in range(2))
+    filled.add_batch(step(place))
+    assert mix([empty, filled]).get_batch(4)[1].importance_weights.tolist() == [0, 0, 1, 1]
+
+
+def test_a_buffer_frees_its_tensors_without_the_garbage_collector(place):
+    buffer = prioritized(place, transforms=[Normalize(), NStep(1, 1)])
+    for _ in range(2):
+        buffer.add_batch(step(place))
+    buffer.get_batch(2)
+    state = buffer.core_engine.state
+    parts = [*map(weakref.ref, [state.constants, state.index, state.priorities, buffer.core_store])]
+    gc.disable()
+    try:
+        del buffer, state
+        assert [part() for part in parts] == [None] * 4
+    finally:
+        gc.enable()
 
 
 def test_a_draw_with_no_anchor_is_masked_and_the_next_call_that_reads_back_raises(place):
@@ -198,10 +264,11 @@ def test_what_cannot_be_captured_raises_during_the_capture(place):
         lambda: buffer.get_batch(2, 1),  # for the first time
         lambda: buffer.add_batch(values | {"reward": [1, 2]}),
         lambda: buffer.update_priority([0], [0], [1]),
+        lambda: setattr(buffer.selector, "alpha", 0.5),
     ):
         with place.capture(), pytest.raises(errors.UnsupportedError, match="CUDA graph"):
             call()
-    assert len(buffer) == 2
+    assert (len(buffer), buffer.selector.alpha) == (2, 1)
 
 
 def test_many_envs_and_long_rings_are_drawn_from_by_priority(place):

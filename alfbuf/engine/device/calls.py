@@ -105,6 +105,12 @@ class Call:
             return values
         return torch.where(self._is_sound, values, otherwise)
 
+    def unconditionally(self) -> "Call":
+        """A call whose changes are made with this one's, even if this one is refused."""
+        other = Call(self._all_clear, self.is_deferred, self.is_captured)
+        other._changes = self._changes
+        return other
+
     def faults(self) -> list[Fault]:
         """Reads back the checks that were made since it was last asked, if there are any."""
         return self.read_back()[0]

@@ -1,6 +1,7 @@
 """Small tensors that calls need again and again, so that no call has to make them."""
 
 import contextvars
+import functools
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -76,29 +77,17 @@ class Constants:
     def setting(self, setting: Setting, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Its value, ``[1]``; by default as `real`."""
 
-        def current() -> torch.Tensor:
-            value = getattr(setting.owner, setting.name)
-            return torch.full((1,), value, dtype=dtype or self.real, device=self.device)
-
-        return self._following(setting, dtype, current)
+        return self._following(setting, _value_of, dtype or self.real)
 
     def discounts(self, gamma: Setting, most: int, dtype: torch.dtype) -> torch.Tensor:
         """``gamma ** steps`` for 0 to `most` steps, but 0 for no steps."""
 
-        def current() -> torch.Tensor:
-            powers = gamma.value ** torch.arange(most + 1, dtype=self.real, device=self.device)
-            powers[0] = 0
-            return powers.to(dtype)
-
-        return self._following(gamma, ("discounts", most, dtype), current)
+        return self._following(gamma, _discounts_of, most, self.real, dtype)
 
     def powers(self, gamma: Setting, count: int) -> torch.Tensor:
         """``gamma ** k`` for the first `count` numbers k, as `real`."""
 
-        def current() -> torch.Tensor:
-            return gamma.value ** torch.arange(count, dtype=self.real, device=self.device)
-
-        return self._following(gamma, ("powers", count), current)
+        return self._following(gamma, _powers_of, count, self.real)
 
     def follow(self, setting: Setting, refresh: Callable[[], object]) -> None:
         """Has `refresh` called after each assignment to `setting`."""
@@ -112,11 +101,13 @@ class Constants:
         return not (self._streams.is_capturing() or IN_COMPILED_GRAPH.get())
 
     def _following(
-        self, setting: Setting, name: Hashable, current: Callable[[], torch.Tensor]
+        self, setting: Setting, make: Callable[..., torch.Tensor], *arguments: Hashable
     ) -> torch.Tensor:
-        key = id(setting.owner), setting.name, name
+        """What ``make(setting, device, *arguments)`` gives, as of the last assignment."""
+        key = id(setting.owner), setting.name, make, arguments
         if key not in self._tensors:
             self._refuse_capture()
+            current = functools.partial(make, setting, self.device, *arguments)
             with torch.inference_mode(False):
                 tensor = current()
             self.follow(setting, lambda: tensor.copy_(current()))
@@ -137,3 +128,19 @@ class Constants:
                 "a CUDA graph can capture only a kind of batch that was drawn once before: "
                 "make the same call outside the graph first"
             )
+
+
+def _value_of(setting: Setting, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    return torch.full((1,), getattr(setting.owner, setting.name), dtype=dtype, device=device)
+
+
+def _powers_of(gamma: Setting, device: torch.device, count: int, real: torch.dtype) -> torch.Tensor:
+    return torch.pow(gamma.value, torch.arange(count, dtype=real, device=device))
+
+
+def _discounts_of(
+    gamma: Setting, device: torch.device, most: int, real: torch.dtype, dtype: torch.dtype
+) -> torch.Tensor:
+    discounts = _powers_of(gamma, device, most + 1, real)
+    discounts[:1].zero_()
+    return discounts.to(dtype)

@@ -18,7 +18,7 @@ from alfbuf.engine.device.windows import Info
 from alfbuf.engine.device.writing import Write
 from alfbuf.engine.interface import BUSY, DONE, PATIENCE, REFUSED, Engine, Program
 from alfbuf.engine.plan import Needs, Plan, Setting, setting_watchers
-from alfbuf.errors import InvalidValueError, ShapeError
+from alfbuf.errors import InvalidValueError, ShapeError, UnsupportedError
 from alfbuf.nest.structure import describe_path
 from alfbuf.store import index as stored
 from alfbuf.store import tensors
@@ -74,6 +74,19 @@ class DeviceEngine(Engine):
 
     def is_surely_full(self) -> bool:
         return self.host_copy.fewest_rows >= self.store.max_length
+
+    def check(self) -> None:
+        with self.store.cursor_lock:
+            self.host_copy.raise_faults()
+
+    def before_assignment(self, setting: Setting) -> None:
+        if self.state.constants.followers_of(setting):
+            with self._link.launch_lock:
+                if self._link.streams.take_turn():
+                    raise UnsupportedError(
+                        f"{setting.name} cannot be assigned while a CUDA graph is captured, since "
+                        "each replay would assign it again: assign it between replays"
+                    )
 
     def assigned(self, setting: Setting) -> None:
         """Called after each assignment to any part."""
@@ -392,7 +405,8 @@ class DeviceEngine(Engine):
             rows, is_stored = table.find_rows(call, ids.reshape(-1), places.reshape(-1))
         if not len(rows):
             return DONE
-        table.update(call, rows, values.reshape(-1), is_stored)
+        order = self.state.constants.counting(len(rows), torch.int32)
+        table.update(call, rows, values.reshape(-1), is_stored, order)
         faults = call.faults()
         if is_converted and faults == [Fault.BAD_PRIORITY]:  # too large only for this device
             raise error_for(faults)

@@ -48,6 +48,8 @@ class HostCopy:
         self._store = store
         self._state = state
         self._index = state.index
+        self._faults: set[Fault] = set()
+        # Whether the host may be ahead of the device, and in what the device may be ahead.
         self._may_have_changed = True
         self._lacks_cursors = False
         self._lacks_rows = False
@@ -74,7 +76,13 @@ class HostCopy:
         self._lacks_priorities = True
 
     def pull(self, wants_rows: bool, is_outermost: bool) -> None:
-        """Waits for the device if it is ahead, and raises for the faults that were deferred."""
+        """Waits for the device if it is ahead.
+
+        Args:
+            wants_rows: False fetches only the cursors and the generator.
+            is_outermost: whether this thread has only now taken the lock. Under it, no graph
+                should be replayed, and the host may be in the middle of a load.
+        """
         self._may_have_changed = True
         if self._store.device.type == "meta":  # which has no values
             return
@@ -91,6 +99,12 @@ class HostCopy:
                 self._store.state["priorities"][...] = tensors.as_array(priorities)
                 self._pull_largest_priority()
             self._lacks_priorities = False
+
+    def raise_faults(self) -> None:
+        """After a pull: raises, once, for the faults of the calls that were deferred."""
+        if faults := sorted(self._faults):
+            self._faults.clear()
+            raise error_for(faults, "an earlier call that read nothing back was skipped, since ")
 
     def push_if_changed(self, is_captured: bool, is_held: bool) -> None:
         """Before a call on the device. `is_held` says that the caller goes on using the host's."""
@@ -127,8 +141,9 @@ class HostCopy:
         is_closed = store.cursors[stored.PHASE] == stored.CLOSED
         if self.was_captured:  # A graph's add may lack the operations for a restart.
             is_closed |= restarts
-        goes_on = self._is_closed & ~is_closed & (store.next == self._cursors[stored.NEXT])
-        is_whole = store.live.signals[LOADS] != self._loads or goes_on.any()
+        # `continue_episodes` may reopen such an episode, and the device cannot undo a closing.
+        is_reopened = self._is_closed & ~is_closed & (store.next == self._cursors[stored.NEXT])
+        is_whole = store.live.signals[LOADS] != self._loads or is_reopened.any()
         self.changes += 1
 
         if not is_whole:
@@ -227,7 +242,8 @@ class HostCopy:
         for table, values in zip(index.by_slot(index.episode_table), entries, strict=True):
             table.copy_(values)
 
-        episode_slots = (newest - (newest - (tags >> 1) & stored.EPISODE_MASK)) % length
+        episodes_since = (newest - (tags >> 1)) & stored.EPISODE_MASK
+        episode_slots = (newest - episodes_since) % length
         is_final = positions == entries.steps_stop.gather(1, episode_slots)
         is_barred |= starts.gather(1, episode_slots) >= stored.DROPPED
         marked = positions | is_final * FINAL | is_barred * BARRED
@@ -268,26 +284,29 @@ class HostCopy:
         self.fewest_rows = int(store.sizes().min())
         self._lacks_cursors = False
         if not all_clear.all():
+            self._faults |= {fault for fault in Fault if not all_clear[fault]}
             state.all_clear.fill_(True)
-            faults = [fault for fault in Fault if not all_clear[fault]]
-            raise error_for(faults, "an earlier call that read nothing back did nothing, since ")
 
     def _take_cursors(self, found: dict[str, Array], opened_at: Array) -> None:
-        """Only for the envs that got rows, since the host knows more of the others' restarts."""
+        """Only for envs that have changed, since the host knows more of the others' restarts."""
         store, writers = self._store, self._store.live.writers
-        moved = found["next"] != self._cursors[stored.NEXT]
+        got_rows = found["next"] != self._cursors[stored.NEXT]
+        is_closed = found["open_from"] == found["next"]
+        is_in_doubt = found["phase"] == Phase.IN_DOUBT
+        # A write that is skipped closes episodes, and adds no row.
+        was_cut = is_closed & (~self._is_closed | (is_in_doubt != self._doubts))
+        moved = got_rows | (was_cut & self._index.has_episodes)
         if not moved.any():
             return
         cursors = store.cursors.copy()
         cursors[stored.NEXT] = found["next"]
         cursors[stored.OLDEST] = np.maximum(found["removed_to"], found["next"] - store.max_length)
         if self._index.has_episodes:
-            is_closed = found["open_from"] == found["next"]
             cursors[stored.EPISODE] = found["episode"] - is_closed
-            cursors[stored.OPENED_AT] = opened_at
+            cursors[stored.OPENED_AT, got_rows] = opened_at[got_rows]
             cursors[stored.PHASE] = np.where(is_closed, stored.CLOSED, found["phase"])
             self._is_closed[moved] = is_closed[moved]
-            self._doubts[moved] = found["phase"][moved] == Phase.IN_DOUBT
+            self._doubts[moved] = is_in_doubt[moved]
             writers.doubts[moved] = self._doubts[moved]
             writers.last[moved] = writers.own_id
             writers.left_open[moved] = ~is_closed[moved]

@@ -97,6 +97,8 @@ class Inputs:
         if not spec.is_discrete:
             if may_overflow(tensor.dtype, spec.dtype):
                 self._call.require(~has_overflowed(tensor, result), Fault.LOSSY_VALUE)
+        elif spec.dtype is torch.bool:
+            self._call.require((result == tensor).all(), Fault.LOSSY_VALUE)
         elif not _holds_all(spec.dtype, tensor.dtype):
             # The way back alone would miss a number that wraps round, as -1 does in a uint8.
             is_same = result.to(tensor.dtype) == tensor
@@ -113,10 +115,10 @@ class Inputs:
 
 
 def _holds_all(wanted: torch.dtype, given: torch.dtype) -> bool:
-    """Whether the discrete dtype `wanted` has every value of `given`."""
+    """Whether the integer dtype `wanted` has every value of `given`."""
     if given is torch.bool:
         return True
-    if wanted is torch.bool or given.is_floating_point:
+    if given.is_floating_point:
         return False
     outer, inner = torch.iinfo(wanted), torch.iinfo(given)
     return outer.min <= inner.min and inner.max <= outer.max

@@ -41,7 +41,6 @@ class Priorities:
         self._index = index
         self._weighting = weighting
         self._range = _RANGES[real]
-        self._counting = constants.counting
         self.table = zeros_on(device, (2, index.size + SPARE_ROWS), real)
         self.largest = torch.ones(2, 1, dtype=real, device=device)
         self.smallest_mass = torch.zeros(1, dtype=real, device=device)
@@ -90,11 +89,13 @@ class Priorities:
         rows: torch.Tensor,
         priorities: torch.Tensor,
         is_stored: torch.Tensor | None,
+        order: torch.Tensor,
     ) -> None:
         """Prepares to set the priorities of `rows`, ``[n]``. Of duplicates, the last wins.
 
         Args:
             is_stored: which of the rows count; None for all.
+            order: the numbers from 0 up to n, as int32.
         """
         trash_row = self._index.trash_row
         values, largest = self.weigh(call, priorities)
@@ -103,7 +104,6 @@ class Priorities:
             largest = (values * is_stored).amax(1, keepdim=True)
         rows = call.unless_refused(rows, trash_row)
         # A GPU writes duplicates in any order, so all of them get the values of the last.
-        order = self._counting(len(rows), torch.int32)
         self.last_writers.scatter_reduce_(0, rows, order, "amax", include_self=False)
         values = values.index_select(1, self.last_writers.index_select(0, rows))
         call.change(self.table.index_copy_, 1, rows, values)

@@ -1,7 +1,5 @@
 """One batch, from its draw to its tensors."""
 
-import dataclasses
-
 import numpy as np
 import torch
 
@@ -185,9 +183,17 @@ class Sample:
         return torch.cat([*columns.values()], 1)
 
 
-def _may_fill_padding(node: nodes.Node) -> bool:
-    """Whether `node` may be other than zero at the null row."""
-    if isinstance(node, nodes.Computed) or (isinstance(node, nodes.Chunked) and not node.source):
-        return True
-    parts = [getattr(node, field.name) for field in dataclasses.fields(node)]
-    return any(_may_fill_padding(part) for part in parts if isinstance(part, nodes.Node))
+def _may_fill_padding(node: nodes.Node | None) -> bool:
+    """Whether `node` may be other than zero at the null row, where no step is taken."""
+    match node:
+        case nodes.Computed() | nodes.Chunked(source=None):
+            return True
+        case nodes.Frames():
+            return _may_fill_padding(node.source) or _may_fill_padding(node.newest)
+        case nodes.Chunked() | nodes.AfterSteps() | nodes.AtGoal():
+            return _may_fill_padding(node.source)
+        case nodes.Sum():
+            return node.steps.takes_last and _may_fill_padding(node.rewards)
+        case nodes.Relabelled():
+            return _may_fill_padding(node.stored)
+    return False

@@ -11,7 +11,7 @@ from alfbuf.engine.device.calls import Call, Fault
 from alfbuf.engine.device.constants import Constants
 from alfbuf.engine.device.index import BARRED, FINAL, Cursors, EpisodeEntries, Index, RowEntries
 from alfbuf.engine.device.moments import Moments
-from alfbuf.engine.device.phases import INCREMENTS, Effects, Layout
+from alfbuf.engine.device.phases import INCREMENTS, Effects, Layout, Phase
 from alfbuf.engine.device.priorities import Priorities
 from alfbuf.store import tensors
 from alfbuf.store.schema import Endings
@@ -105,6 +105,9 @@ class Writer:
             priorities, largest = self._priorities.weigh(call, write.priorities)
             self._priorities.note_largest(call, largest)
 
+        if self._endings and call.may_be_refused:
+            self._close_episodes_if_refused(call)
+
         # The cursors are moved in a copy, unless nothing can keep them from moving.
         env_ids = write.env_ids
         if env_ids is None and (call.may_be_refused or may_restart):
@@ -185,6 +188,23 @@ class Writer:
         cursors.open_from.copy_(torch.where(is_named, cursors.next, cursors.open_from))
         cursors.phase.copy_(torch.where(is_named, new_phase, cursors.phase))
         cursors.phase_on_restart.masked_fill_(is_named, -1)
+
+    def _close_episodes_if_refused(self, call: Call) -> None:
+        """The envs go on after a write that was skipped, and no transition may span the gap.
+
+        The env ids may be what was wrong, so this holds for all envs. In "next_step", the skipped
+        row may have been an ending, whose final row comes next.
+        """
+        assert self._endings
+        index = self._index
+        phase = Phase.IN_DOUBT if self._endings.takes_final_rows else Phase.CLOSED
+        new_phase = call.unless_refused(
+            self._constants.scalar(-1, torch.int64), self._constants.scalar(int(phase), torch.int64)
+        )
+        table = index.cursor_table[:, : index.envs].clone()
+        closing = call.unconditionally()
+        self.close_episodes(closing, Cursors(*table), new_phase)
+        closing.change(index.cursor_table[:, : index.envs].copy_, table)
 
     def _flags(self, write: Write) -> tuple[torch.Tensor, torch.Tensor | None]:
         """`terminated` and `truncated`, ``[envs, time]``."""

@@ -93,8 +93,7 @@ setup(
         "alfbuf": [
             "py.typed",
             "engine/native/*.pyi",
-            "engine/native/cuda/*.cuh",
-            "engine/native/rows/*.h",
+            "engine/cuda/*.cuh",
         ],
         "alfbuf.configs": ["*.gin"],
     },

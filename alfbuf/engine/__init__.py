@@ -5,13 +5,16 @@ import importlib.util
 from alfbuf.engine.array import ArrayEngine
 from alfbuf.engine.batches import Batches
 from alfbuf.engine.byte_engine import ByteEngine
+from alfbuf.engine.cuda.batches import CudaBatches
+from alfbuf.engine.cuda.engine import CudaEngine
+from alfbuf.engine.cuda.structs import SOURCE
 from alfbuf.engine.device.batches import DeviceBatches
 from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.plan import Needs, Plan
 from alfbuf.errors import UnsupportedError
 from alfbuf.store.store import Store
-from alfbuf.system import choice
+from alfbuf.system import choice, gpu
 
 
 def _choose() -> str:
@@ -29,6 +32,8 @@ def engine_for(store: Store, needs: Needs) -> Engine:
     if store.link:
         if isinstance(running := store.link.engine, DeviceEngine):  # as for a shallow copy
             return running
+        if choice.KERNELS == "cuda" and (kernels := gpu.load(store.device, SOURCE)):
+            return CudaEngine(store, needs, kernels)
         return DeviceEngine(store, needs)
     if NAME == "plain":
         engine: Engine = ArrayEngine(store, needs.weighting, needs.pace)
@@ -43,5 +48,6 @@ def batches_for(
     engine: Engine, plan: Plan, *, is_grouped: bool, is_timed: bool, pinned: bool
 ) -> Batches:
     if isinstance(engine, DeviceEngine) and not plan.needs_host:
-        return DeviceBatches(engine, plan, is_grouped=is_grouped, is_timed=is_timed)
+        kind = CudaBatches if isinstance(engine, CudaEngine) else DeviceBatches
+        return kind(engine, plan, is_grouped=is_grouped, is_timed=is_timed)
     return Batches(engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=pinned)

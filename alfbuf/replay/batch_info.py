@@ -54,7 +54,7 @@ def info_of(picks: Array, spans: Array, device: torch.device | None) -> BatchInf
 
 def info_on_device(origin: Info, device: torch.device) -> BatchInfo:
     """The info of a batch that the device engine made, for a caller who wants it on `device`."""
-    if device != origin.anchors.rows.device:
+    if device != origin.device:
         return BatchInfo(*(getattr(origin, name).to(device) for name in INFO_FIELDS))
     info = object.__new__(BatchInfo)
     info.__dict__["_origin"] = origin

@@ -8,8 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from alfbuf.system import choice, gpu
 from alfbuf.system.streams import Streams
 from tests.conftest import use_tensor_storage
+from tests.gpu import emulator
 
 
 class Graph(TorchDispatchMode):
@@ -104,14 +106,23 @@ class Real:
 @contextlib.contextmanager
 def use_place(kind):
     """Gives a place, on whose `device` buffers are to be made."""
-    if kind == "cuda":
-        yield Real()
-        return
-    place = Emulated()
-    with pytest.MonkeyPatch.context() as patch, use_tensor_storage():
+    with pytest.MonkeyPatch.context() as patch:
+        if kind.endswith("kernels"):
+            patch.setattr(choice, "KERNELS", "cuda")
+        elif choice.KERNELS == "cuda":
+            patch.setattr(choice, "KERNELS", None)
+        if kind.startswith("cuda"):
+            yield Real()
+            return
+        place = Emulated()
         patch.setattr(Streams, "take_turn", lambda _: place.graph is not None)
         patch.setattr(Streams, "is_capturing", lambda _: place.graph is not None)
-        yield place
+        if kind.endswith("kernels"):
+            kernels = emulator.gpu_in(place)
+            patch.setattr(gpu, "load", lambda device, source: kernels)
+        with use_tensor_storage():
+            yield place
 
 
-KINDS = ["emulated", pytest.param("cuda", marks=pytest.mark.cuda)]
+KERNEL_KINDS = ["emulated kernels", pytest.param("cuda kernels", marks=pytest.mark.cuda)]
+KINDS = ["emulated", pytest.param("cuda", marks=pytest.mark.cuda), *KERNEL_KINDS]

@@ -92,6 +92,11 @@ class Call:
         """Whether the host cannot know if this call's changes will count."""
         return self._is_sound is not None
 
+    @property
+    def has_checks(self) -> bool:
+        """Whether some check may yet keep this call's changes from counting."""
+        return self.may_be_refused or bool(self._checks)
+
     def require(self, is_sound: torch.Tensor, fault: Fault) -> None:
         """The call has that fault unless `is_sound`, which is one bool."""
         if not self.is_deferred:

@@ -141,12 +141,14 @@ class DeviceEngine(Engine):
         """Draws `size` anchors for each group, or takes the given ones that are valid."""
         self.host_copy.note_draw()
         selection = self.select(call, plan)
+        is_sure = self.surely_has_anchors(call, plan)
+        return Sample(self.store, self.state, call, plan, selection, size, given, is_sure)
+
+    def surely_has_anchors(self, call: Call, plan: Plan) -> bool:
+        """Whether the host knows that every group has a valid anchor."""
         rule, index = plan.rule, self.state.index
         has_enough_rows = self.host_copy.fewest_rows > rule.behind + rule.ahead
-        is_sure = has_enough_rows and not (
-            index.has_episodes or plan.choice.beta or call.is_captured
-        )
-        return Sample(self.store, self.state, call, plan, selection, size, given, is_sure)
+        return has_enough_rows and not (index.has_episodes or plan.choice.beta or call.is_captured)
 
     def remember(self, info: Info) -> None:
         """So that an update of this batch's own anchors need not check them, or look them up."""

@@ -12,7 +12,7 @@ import torch
 from alfbuf.engine.device.constants import Constants
 from alfbuf.store import tensors
 
-_NEXT_CALL = 0xD1342543DE82EF95
+NEXT_CALL = 0xD1342543DE82EF95
 _NEXT_NUMBER = 0xF1357AEA2E62A9C5
 
 
@@ -31,12 +31,12 @@ class Generator:
         self._constants = constants
         self.words = torch.zeros(2, dtype=torch.int64, device=constants.device)
         self._seed = self.words[:1]
-        self._factors = constants.integers((_signed(_NEXT_CALL), 1))
+        self._factors = constants.integers((_signed(NEXT_CALL), 1))
         self._terms = constants.integers((0, 1))
 
     def go_to(self, key: int, calls: int) -> None:
         """Takes the state that `key` leads to after that many calls."""
-        seed = (key | 1) * pow(_NEXT_CALL, calls, 2**64)
+        seed = (key | 1) * pow(NEXT_CALL, calls, 2**64)
         words = np.array([_signed(seed), _signed(calls)], np.int64)
         self.words.copy_(tensors.upload(words, torch.int64, self._constants.device))
 

@@ -98,6 +98,7 @@ class Info:
         beta: torch.Tensor | float | None,
     ) -> None:
         self.anchors = anchors
+        self.device = anchors.rows.device
         self.early_ends: torch.Tensor | None = None
         self.is_over: torch.Tensor | None = None
         self._null_row = index.size

@@ -1,0 +1,232 @@
+/* Drawing anchors, by the rules of device/anchors.py and device/selection.py.
+ *
+ * A *pool* is what an anchor is drawn from: pool 0 has all valid anchors, and each share has one
+ * more. A draw narrows a group down to a bucket, a chunk, a strand and a row:
+ *
+ * - A chunk is up to CHUNK_ROWS slots of one env, and a strand is every 32nd of those. `survey`
+ *   sums the weights of both. If whole intervals are valid and weigh the same, there is no survey,
+ *   and a chunk is an env's interval.
+ * - A bucket is every THREADS-th chunk of a group. Each block sums those for itself.
+ */
+
+struct Share {
+    const i64 *steps;
+    const double *ratio;
+};
+
+struct Piece;
+
+struct Sample {
+    i64 groups;
+    i64 behind;
+    i64 ahead;
+    i64 before;
+    i64 after;
+    i64 is_within;
+    i64 must_be_step;
+    i64 burn_in;
+    i64 width;
+    i64 pads;
+    i64 has_final_rows;
+    const double *beta; /* null if all anchors weigh the same */
+    const Share *shares;
+    i64 share_count;
+    const Piece *pieces;
+    i64 narrow_pieces;
+    i64 piece_count;
+    i64 size;
+    i64 is_deferred;
+    i64 may_have_drops;
+    i64 chunks_per_env;
+    double *chunk_masses;  /* [pools, chunks]; null without a survey */
+    double *strand_masses; /* [pools, chunks, LANES] */
+    double *chances;       /* [groups, size] */
+    double *least_chances; /* [groups] */
+    i64 *env_ids;
+    i64 *positions;
+    float *probabilities;
+    float *importance_weights;
+    bool *mask;
+    bool *is_first;
+    bool *is_last;
+    char *outputs[MOST_TENSORS];
+};
+
+constexpr int MOST_POOLS = 1 + MOST_SHARES;
+
+struct Interval {
+    i64 low, high;
+};
+
+/* A group's masses, in the memory of one block. */
+struct Masses {
+    double of_bucket[MOST_POOLS][THREADS];
+    double of_pool[MOST_POOLS];
+};
+
+DEVICE Interval interval_of(const Buffer &buffer, const Sample &call, int pool, i64 env) {
+    const i64 next = cursor(buffer, NEXT, env);
+    i64 high = call.after ? larger(next - call.after, cursor(buffer, OPEN_FROM, env)) : next;
+    i64 low = oldest(buffer, env);
+    if (call.before && low < next) {
+        const Episode episode = episode_of(buffer, row_of(buffer, env, low));
+        if (episode.begin < low) low = smaller(low + call.before, episode.last + 1);
+    }
+    low += call.behind;
+    if (pool) low = larger(low, next - *call.shares[pool - 1].steps);
+    return {low, larger(high - call.ahead, low)};
+}
+
+/* For a place whose whole window is stored. Rows are dropped only with all of their episode. */
+DEVICE bool has_sound_window(const Buffer &buffer, const Sample &call, Place place) {
+    const i64 first = place.position - call.behind;
+    const i64 last = place.position + call.ahead;
+    if (call.is_within)
+        return buffer.episode_rows[row_near(buffer, place, first)] ==
+               buffer.episode_rows[row_near(buffer, place, last)];
+    for (i64 position = first; call.may_have_drops && position <= last;) {
+        const i64 row = row_near(buffer, place, position);
+        if (buffer.marked_positions[row] >= BARRED) return false;
+        position = larger(episode_entry(buffer, LAST, buffer.episode_rows[row]), position) + 1;
+    }
+    return true;
+}
+
+DEVICE bool is_anchor(const Buffer &buffer, const Sample &call, Interval interval, i64 env,
+                      i64 slot, i64 marked) {
+    const i64 position = call.must_be_step ? marked : marked & ~FINAL;
+    if (position < interval.low || position >= interval.high) return false;
+    return call.behind + call.ahead == 0 || has_sound_window(buffer, call, {env, position, slot});
+}
+
+DEVICE double weight_of(const Buffer &buffer, const Sample &call, int pool, i64 row) {
+    return call.beta && pool == 0 ? buffer.weights[row] : 1;
+}
+
+DEVICE i64 chunk_in_pool(const Buffer &buffer, const Sample &call, int pool, i64 chunk) {
+    return pool * buffer.envs * call.chunks_per_env + chunk;
+}
+
+/* A warp has one chunk, and a lane one strand. */
+KERNEL(survey, Sample) {
+    constexpr int AT_ONCE = 8; /* loads that are under way before the first is needed */
+    if (call.beta && thread_in_grid() < call.groups) call.least_chances[thread_in_grid()] = 1e308;
+    const i64 chunk = warp_in_grid();
+    const i64 env = chunk / call.chunks_per_env;
+    if (env >= buffer.envs) return;
+    const i64 first_slot = chunk % call.chunks_per_env * CHUNK_ROWS;
+    const i64 stop = smaller(first_slot + CHUNK_ROWS, buffer.max_length);
+    for (int pool = 0; pool <= call.share_count; pool++) {
+        const Interval interval = interval_of(buffer, call, pool, env);
+        double mass = 0;
+        for (i64 slot = first_slot + lane(); slot < stop; slot += AT_ONCE * LANES) {
+            i64 marked[AT_ONCE];
+            double weights[AT_ONCE];
+#pragma unroll
+            for (int each = 0; each < AT_ONCE; each++) {
+                const i64 row = env * buffer.max_length + smaller(slot + each * LANES, stop - 1);
+                marked[each] = buffer.marked_positions[row];
+                weights[each] = weight_of(buffer, call, pool, row);
+            }
+#pragma unroll
+            for (int each = 0; each < AT_ONCE; each++) {
+                const i64 own = slot + each * LANES;
+                if (own < stop && is_anchor(buffer, call, interval, env, own, marked[each]))
+                    mass += weights[each];
+            }
+        }
+        const i64 at = chunk_in_pool(buffer, call, pool, chunk);
+        call.strand_masses[at * LANES + lane()] = mass;
+        mass = running_sum(mass);
+        if (lane() == LANES - 1) call.chunk_masses[at] = mass;
+    }
+}
+
+DEVICE double mass_of_chunk(const Buffer &buffer, const Sample &call, int pool, i64 chunk) {
+    if (call.chunk_masses) return call.chunk_masses[chunk_in_pool(buffer, call, pool, chunk)];
+    const Interval interval = interval_of(buffer, call, pool, chunk);
+    return interval.high - interval.low;
+}
+
+DEVICE Interval chunks_of(const Buffer &buffer, const Sample &call, i64 group) {
+    const i64 count = buffer.envs / call.groups * call.chunks_per_env;
+    return {group * count, (group + 1) * count};
+}
+
+/* For all the threads of a block. */
+DEVICE void sum_masses(const Buffer &buffer, const Sample &call, Interval chunks, Masses &masses) {
+    for (int pool = 0; pool <= call.share_count; pool++) {
+        double mass = 0;
+#pragma unroll 4
+        for (i64 chunk = chunks.low + threadIdx.x; chunk < chunks.high; chunk += THREADS)
+            mass += mass_of_chunk(buffer, call, pool, chunk);
+        masses.of_bucket[pool][threadIdx.x] = mass;
+    }
+    __syncthreads();
+    for (int pool = threadIdx.x / LANES; pool <= call.share_count; pool += WARPS) {
+        double mass = 0;
+        for (int bucket = lane(); bucket < THREADS; bucket += LANES)
+            mass += masses.of_bucket[pool][bucket];
+        mass = running_sum(mass);
+        if (lane() == LANES - 1) masses.of_pool[pool] = mass;
+    }
+    __syncthreads();
+}
+
+DEVICE double ratio_of(const Sample &call, const Masses &masses, int pool) {
+    return masses.of_pool[pool] > 0 ? *call.shares[pool - 1].ratio : 0;
+}
+
+/* Each share takes its ratio of the places that are still free, evenly spread from a random start. */
+DEVICE int pool_of(const Sample &call, const Masses &masses, i64 index, Random of_group) {
+    double free_before = index;
+    for (int pool = 1; pool <= call.share_count; pool++) {
+        const double ratio = ratio_of(call, masses, pool);
+        const double start = of_group.fraction();
+        const double taken_before = floor(free_before * ratio + start);
+        if (floor((free_before + 1) * ratio + start) > taken_before) return pool;
+        free_before -= taken_before;
+    }
+    return 0;
+}
+
+/* For a whole warp, whose lanes all get the same anchor. The pool must have some mass. */
+DEVICE Place draw(const Buffer &buffer, const Sample &call, const Masses &masses, Interval chunks,
+                  int pool, Random random) {
+    const i64 buckets = smaller(THREADS, chunks.high - chunks.low);
+    const i64 bucket =
+        choose(0, 1, buckets, random, [&](i64 each) { return masses.of_bucket[pool][each]; });
+    const i64 chunk = choose(chunks.low + bucket, THREADS, chunks.high, random,
+                             [&](i64 each) { return mass_of_chunk(buffer, call, pool, each); });
+    const i64 env = chunk / call.chunks_per_env;
+    const Interval interval = interval_of(buffer, call, pool, env);
+    if (!call.chunk_masses) {
+        const i64 position = interval.low + random.word() % (interval.high - interval.low);
+        return {env, position, position % buffer.max_length};
+    }
+
+    const double *strands = call.strand_masses + chunk_in_pool(buffer, call, pool, chunk) * LANES;
+    const int strand = choose_lane(strands[lane()], random.fraction());
+    const i64 first_row = env * buffer.max_length;
+    const i64 first_slot = chunk % call.chunks_per_env * CHUNK_ROWS;
+    const i64 stop = smaller(first_slot + CHUNK_ROWS, buffer.max_length);
+    const i64 slot = choose(first_slot + strand, LANES, stop, random, [&](i64 each) {
+        const double weight = weight_of(buffer, call, pool, first_row + each);
+        const i64 marked = buffer.marked_positions[first_row + each];
+        return is_anchor(buffer, call, interval, env, each, marked) ? weight : 0;
+    });
+    return {env, buffer.marked_positions[first_row + slot] & ~FINAL, slot};
+}
+
+/* With the shares mixed in from the innermost on. */
+DEVICE double chance_of(const Buffer &buffer, const Sample &call, const Masses &masses,
+                        Place anchor) {
+    const i64 row = row_near(buffer, anchor, anchor.position);
+    double chance = weight_of(buffer, call, 0, row) / masses.of_pool[0];
+    for (int pool = call.share_count; pool > 0; pool--) {
+        const bool is_held = anchor.position >= interval_of(buffer, call, pool, anchor.env).low;
+        const double ratio = ratio_of(call, masses, pool);
+        chance = (1 - ratio) * chance + (is_held ? ratio / masses.of_pool[pool] : 0);
+    }
+    return chance;
+}

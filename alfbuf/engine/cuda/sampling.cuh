@@ -1,0 +1,54 @@
+/* A batch, from its draw to its tensors. */
+
+/* Each group has as many blocks, and a warp has one row at a time. The rows of a window all draw
+ * their anchor for themselves, from the same numbers. */
+KERNEL(make_sample, Sample) {
+    __shared__ Masses masses;
+    const int blocks = gridDim.x / call.groups;
+    const i64 group = blockIdx.x / blocks;
+    const Interval chunks = chunks_of(buffer, call, group);
+    const u64 seed = buffer.generator[0];
+    sum_masses(buffer, call, chunks, masses);
+    const double mass = masses.of_pool[0];
+    const bool has_anchors = mass > 0 && (!call.beta || mass >= *buffer.smallest_mass);
+    const unsigned faults = has_anchors || threadIdx.x ? 0 : 1 << NO_ANCHOR;
+    if (report(buffer, faults, call.is_deferred)) { /* By now every block has read the seed. */
+        buffer.generator[0] = seed * NEXT_CALL;
+        buffer.generator[1] += 1;
+    }
+
+    double least_chance = 1e308;
+    const int first_row = blockIdx.x % blocks * WARPS + threadIdx.x / LANES;
+    for (i64 row = first_row; row < call.size * call.width; row += blocks * WARPS) {
+        const i64 in_group = row / call.width;
+        const i64 index = group * call.size + in_group;
+        const i64 offset = row % call.width - call.burn_in;
+        Place anchor = {0, -1, 0};
+        Located here = {};
+        if (has_anchors) {
+            const int pool = pool_of(call, masses, in_group, Random(seed, ~group));
+            anchor = draw(buffer, call, masses, chunks, pool, Random(seed, index));
+            here = locate(buffer, call, anchor, offset);
+        }
+        if (offset == 0 && lane() == 0) {
+            const double chance = has_anchors ? chance_of(buffer, call, masses, anchor) : 0;
+            call.env_ids[index] = anchor.env;
+            call.positions[index] = anchor.position;
+            call.probabilities[index] = chance;
+            call.importance_weights[index] = has_anchors;
+            if (call.beta) call.chances[index] = chance;
+            least_chance = fmin(least_chance, chance);
+        }
+        read_row(buffer, call, here, group * call.size * call.width + row, offset < 0);
+    }
+    if (call.beta && least_chance < call.least_chances[group])
+        atomicMin((i64 *)&call.least_chances[group], __double_as_longlong(least_chance));
+}
+
+/* A thread has one anchor. A group's least likely anchor weighs most. */
+KERNEL(weigh_sample, Sample) {
+    const i64 index = thread_in_grid();
+    if (index >= call.groups * call.size || call.chances[index] == 0) return;
+    const double ratio = call.least_chances[index / call.size] / call.chances[index];
+    call.importance_weights[index] = pow(ratio, *call.beta);
+}

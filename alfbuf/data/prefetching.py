@@ -4,6 +4,7 @@ import contextlib
 import os
 import queue
 import threading
+import time
 import weakref
 from typing import Any, Self
 
@@ -17,13 +18,18 @@ from alfbuf.errors import BlockingError, StateError
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
 from alfbuf.replay.transforms.map import Map
 from alfbuf.store.inputs import as_count, as_timeout
+from alfbuf.store.tensors import refuse_capture
+from alfbuf.system import captures
+
+_CAPTURE_POLL = 0.001  # seconds
 
 
 def prefetch(source: Source, batch_size: int, *, depth: int = 2, **options: Any) -> "Prefetcher":
     """An endless iterator over ``source.get_batch(batch_size, **options)``, drawn in a thread.
 
     An error in a draw is raised by `next` in that batch's turn, and ends the iterator. Use it in
-    a ``with`` block, or call its `close`; it also stops when it is dropped.
+    a ``with`` block, or call its `close`; it also stops when it is dropped. Steps that lie on a GPU
+    need no thread, since a draw only queues work there: `next` draws them itself.
 
     Args:
         source: a `ReplayBuffer`, a `DataBuffer` or a `mix`.
@@ -39,7 +45,8 @@ class Prefetcher:
     def __init__(self, drawer: "_Drawer") -> None:
         self._drawer = drawer
         self._pid = os.getpid()
-        drawer.start()
+        if drawer.needs_thread:
+            drawer.start()
         self._close = weakref.finalize(self, drawer.stop)
 
     def __iter__(self) -> Self:
@@ -52,6 +59,12 @@ class Prefetcher:
                 "call prefetch in the process that takes the batches"
             )
         drawer = self._drawer
+        if drawer.stream is not None and not drawer.is_stopped:
+            refuse_capture()
+            if not drawer.needs_thread:
+                drawer.draw_next()
+            elif drawer.ready.empty() and captures.is_held_by_capture(drawer.stream):
+                raise BlockingError("no batch is ready, and none can be drawn during a capture")
         if drawer.is_stopped or (not drawer.is_alive() and drawer.ready.empty()):
             raise StopIteration
         if drawer.ready.empty() and drawer.is_held_up_by_caller():
@@ -63,7 +76,8 @@ class Prefetcher:
         if isinstance(result, BaseException):
             self.close()
             raise result
-        drawer.permits.put(None)
+        if drawer.needs_thread:
+            drawer.permits.put(None)
         return result.claim() if isinstance(result, _Pending) else result
 
     def close(self) -> None:
@@ -113,7 +127,7 @@ class _Drawer(threading.Thread):
         self._batch_size, self._options = batch_size, options
         as_timeout(options.get("timeout"))
         device = self._buffers[0].output_device
-        self._stream, self._has_own_stream = None, False
+        self.stream, self._has_own_stream = None, False
         if device.type == "cuda":
             # Copies from the host overlap the learner on a stream of their own. Work that reads
             # GPU memory stays on the caller's, which a new thread would not start on.
@@ -121,7 +135,10 @@ class _Drawer(threading.Thread):
             new_stream: Any = (
                 torch.cuda.Stream if self._has_own_stream else torch.cuda.current_stream
             )
-            self._stream = new_stream(device)
+            self.stream = new_stream(device)
+        # A thread could not use the GPU's buffers safely while the caller begins a capture.
+        is_on_host = any(buffer.core_store.on_host for buffer in self._buffers)
+        self.needs_thread = is_on_host or self.stream is None
         self.is_stopped = False
         self.ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.permits: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -130,24 +147,27 @@ class _Drawer(threading.Thread):
 
     def run(self) -> None:
         try:
-            if self._stream is not None:
-                torch.cuda.set_stream(self._stream)
-            while True:
-                self.permits.get()
-                if self.is_stopped:
-                    return
-                if isinstance(self._source, Mixture):
-                    result = self._source.join(self._batch_size, self._draw)
-                else:
-                    result = self._draw(self._source, self._batch_size)
-                self.ready.put(_Pending(result, self._stream) if self._has_own_stream else result)
+            if self.stream is None:
+                self._serve()
+                return
+            torch.cuda.set_stream(self.stream)
+            with captures.apart_from_captures():
+                self._serve()
         except BaseException as error:
+            self.ready.put(error)
+
+    def draw_next(self) -> None:
+        """Does the thread's work for one batch, in the caller's."""
+        try:
+            self.ready.put(self._batch())
+        except Exception as error:
             self.ready.put(error)
 
     def stop(self) -> None:
         self.is_stopped = True
         self.permits.put(None)
-        if threading.current_thread() is not self and not self.is_held_up_by_caller():
+        is_another_thread = self.needs_thread and threading.current_thread() is not self
+        if is_another_thread and not self.is_held_up_by_caller():
             self.join()
         with contextlib.suppress(queue.Empty):
             while True:
@@ -156,6 +176,24 @@ class _Drawer(threading.Thread):
 
     def is_held_up_by_caller(self) -> bool:
         return any(buffer.core_store.lock.held() for buffer in self._buffers)
+
+    def _serve(self) -> None:
+        while True:
+            self.permits.get()
+            while self._is_held_by_capture() and not self.is_stopped:
+                time.sleep(_CAPTURE_POLL)
+            if self.is_stopped:
+                return
+            result = self._batch()
+            self.ready.put(_Pending(result, self.stream) if self._has_own_stream else result)
+
+    def _is_held_by_capture(self) -> bool:
+        return self.stream is not None and captures.is_held_by_capture(self.stream)
+
+    def _batch(self) -> Any:
+        if isinstance(self._source, Mixture):
+            return self._source.join(self._batch_size, self._draw)
+        return self._draw(self._source, self._batch_size)
 
     def _draw(self, buffer: Any, size: int) -> Any:
         """`get_batch`, with a wait that `stop` can end."""

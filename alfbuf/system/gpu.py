@@ -130,7 +130,9 @@ class Gpu:
         calls: list[tuple[Any, ...]] = [self._push]
         for name, blocks in launches:
             shape = blocks, 1, 1, THREADS, 1, 1
-            calls.append((self._start, self._kernels[name], *shape, 0, stream, parameters.address, 0))
+            calls.append(
+                (self._start, self._kernels[name], *shape, 0, stream, parameters.address, 0)
+            )
         calls.append(self._pop)
         for returned in [*itertools.starmap(_call, calls)]:
             if returned[0]:

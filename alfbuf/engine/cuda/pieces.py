@@ -105,7 +105,9 @@ def _flatten(node: plan.Node, so_far: Piece, store: Store, constants: Constants)
         case plan.Sum(rewards=plan.Column(leaf)):
             spec = store.record.specs[leaf]
             size = size_of_real(spec.dtype)
-            total = over(node.steps)._replace(operation=SUM, bytes=size, column_pitch=bytes_of(spec))
+            total = over(node.steps)._replace(
+                operation=SUM, bytes=size, column_pitch=bytes_of(spec)
+            )
             for number in range(spec.numel):
                 yield total._replace(column=store.flat_columns[leaf].data_ptr() + number * size)
         case plan.Discount():

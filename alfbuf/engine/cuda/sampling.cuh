@@ -13,7 +13,7 @@ KERNEL(make_sample, Sample) {
     const bool has_anchors = mass > 0 && (!call.beta || mass >= *buffer.smallest_mass);
     const unsigned faults = has_anchors || threadIdx.x ? 0 : 1 << NO_ANCHOR;
     if (report(buffer, faults, call.is_deferred)) { /* By now every block has read the seed. */
-        buffer.generator[0] = seed * NEXT_CALL;
+        buffer.generator[0] = seed * (u64)NEXT_CALL;
         buffer.generator[1] += 1;
     }
 

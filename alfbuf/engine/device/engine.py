@@ -96,8 +96,11 @@ class DeviceEngine(Engine):
             self.host_copy.was_captured |= is_captured
             is_deferred = is_captured or (may_defer and not self.sync)
             call = Call(self._all_clear, is_deferred, is_captured)
+            if is_captured:
+                with self._link.streams.keeping_memory():
+                    return call_without_lost_threads(function, call, *arguments)
             result = call_without_lost_threads(function, call, *arguments)
-            if is_held and not is_captured:  # Its holder goes on to use the host's arrays.
+            if is_held:  # Its holder goes on to use the host's arrays.
                 self.host_copy.pull(wants_rows=True, is_outermost=False)
             return result
 

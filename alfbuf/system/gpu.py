@@ -48,7 +48,8 @@ class Parameters:
     def __init__(self, first: Sequence[int]) -> None:
         self.first = (ctypes.c_int64 * len(first))(*first)
         self.second = ctypes.create_string_buffer(_PARAMETER_BYTES)
-        self._pointers = (ctypes.c_void_p * 2)(*map(ctypes.addressof, (self.first, self.second)))
+        addresses = ctypes.addressof(self.first), ctypes.addressof(self.second)
+        self._pointers = (ctypes.c_void_p * 2)(*addresses)
         self.address = ctypes.addressof(self._pointers)
 
 

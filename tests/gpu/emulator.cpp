@@ -1,5 +1,6 @@
 /* The CUDA kernels on the host. Blocks run one after another, in a shuffled order. Each thread of a
- * block has a stack of its own, and runs until it has to wait for others, also in a shuffled order. */
+ * block has a stack of its own, and runs until it has to wait for others, also in a shuffled order.
+ */
 #include <algorithm>
 #include <cmath>
 #include <csetjmp>

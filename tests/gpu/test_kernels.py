@@ -313,3 +313,15 @@ def test_a_tensor_whose_memory_was_freed_is_refused(place):
     values.untyped_storage().resize_(0)
     with pytest.raises(errors.DTypeError, match="no values in memory"):
         buffer.add_batch(values)
+
+
+def test_a_record_with_other_keys_is_refused_and_one_spelled_otherwise_is_stored(place):
+    buffer = ReplayBuffer({"b": {"y": NUMBER, "x": NUMBER}, "a": NUMBER}, 1, 2, device=place.device)
+    a, x, y = torch.arange(3, device=place.device)[:, None]
+    for wrong in ({"a": a, "b": {"x": x, "z": y}}, {"a": a, "b": {"x": x, "y": y}, "c": a}):
+        with pytest.raises(errors.StructureError):
+            buffer.add_batch(wrong)
+    buffer.add_batch({"a": a, "b": {"x": x, "y": y}})
+    buffer.add_batch({"b.y": y, "b.x": x, "a": a})
+    stored = nest.map_structure(torch.Tensor.tolist, buffer.read(0, [0, 1])[0])
+    assert stored == {"a": [0, 0], "b": {"x": [1, 1], "y": [2, 2]}}

@@ -41,15 +41,18 @@ class Cuda:
     def stream(self, stream):
         earlier, self.current = self.current, stream
         try:
-            yield
+            with self.device(0):  # as torch goes to the stream's device
+                yield
         finally:
             self.current = earlier
 
     @contextlib.contextmanager
     def device(self, index):
         earlier, self.current_device = self.current_device, index
-        yield
-        self.current_device = earlier
+        try:
+            yield
+        finally:
+            self.current_device = earlier
 
     def current_stream(self, device):
         return self.current
@@ -107,8 +110,8 @@ def cuda(monkeypatch):
 
 
 def turn(cuda, order, handle):
-    with cuda.stream(cuda.streams[handle]):
-        return order.take_turn()
+    cuda.current = cuda.streams[handle]
+    return order.take_turn()
 
 
 @pytest.mark.parametrize("current_device", [0, 1])

@@ -1,7 +1,5 @@
 """Batches by the kernels. What they do not cover goes on to the torch engine."""
 
-import functools
-
 import torch
 
 from alfbuf.engine.cuda import structs
@@ -11,6 +9,7 @@ from alfbuf.engine.cuda.structs import BYTES_FOR_A_WARP, CHUNK_ROWS, MOST_TENSOR
 from alfbuf.engine.device.anchors import has_holes
 from alfbuf.engine.device.batches import DeviceBatches, Drawn
 from alfbuf.engine.device.calls import Call
+from alfbuf.engine.device.lazily import lazily
 from alfbuf.engine.device.windows import INFO_FIELDS, Info
 from alfbuf.errors import UnsupportedError
 from alfbuf.system.gpu import THREADS
@@ -50,11 +49,12 @@ class CudaBatches(DeviceBatches):
         device, groups = engine.store.device, plan.groups
         anchors = (*self.groups, size)
         rows = anchors + self.time
-        empty = torch.empty
-        info = [empty(anchors, dtype=dtype, device=device) for dtype in _OF_ANCHORS]
-        info += [empty(rows, dtype=dtype, device=device) for dtype in _OF_ROWS]
+        empty = torch.empty  # It is quicker with its size named.
+        info = [empty(size=anchors, dtype=dtype, device=device) for dtype in _OF_ANCHORS]
+        info += [empty(size=rows, dtype=dtype, device=device) for dtype in _OF_ROWS]
         leaves = [
-            empty(rows + spec.shape, dtype=spec.dtype, device=device) for spec in plan.record.specs
+            empty(size=rows + spec.shape, dtype=spec.dtype, device=device)
+            for spec in plan.record.specs
         ]
 
         blocks = min(-(-size * kind.width // WARPS), max(_MOST_BLOCKS // groups, 1))
@@ -88,10 +88,11 @@ class CudaBatches(DeviceBatches):
         engine.host_copy.note_draw()
         engine.gpu.launch(launches, engine.streams.current, engine.parameters, struct)
         if not (call.is_deferred or engine.surely_has_anchors(call, plan)) and engine.read_faults():
+            engine.undo_draw()
             return None
         return leaves, _FilledInfo(info)
 
-    @functools.cached_property
+    @lazily
     def _kind(self) -> structs.SampleKind | None:
         """None if the torch engine has to make these batches."""
         engine, plan = self.engine, self.plan

@@ -73,7 +73,8 @@ DEVICE i64 row_near(const Buffer &buffer, Place place, i64 position) {
 }
 
 DEVICE i64 &episode_entry(const Buffer &buffer, int which, i64 episode_row) {
-    return buffer.episode_table[which * (buffer.envs * buffer.max_length + SPARE_ROWS) + episode_row];
+    return buffer
+        .episode_table[which * (buffer.envs * buffer.max_length + SPARE_ROWS) + episode_row];
 }
 
 DEVICE Episode episode_of(const Buffer &buffer, i64 row) {

@@ -177,7 +177,8 @@ DEVICE double ratio_of(const Sample &call, const Masses &masses, int pool) {
     return masses.of_pool[pool] > 0 ? *call.shares[pool - 1].ratio : 0;
 }
 
-/* Each share takes its ratio of the places that are still free, evenly spread from a random start. */
+/* Each share takes its ratio of the places that are still free, evenly spread from a random start.
+ */
 DEVICE int pool_of(const Sample &call, const Masses &masses, i64 index, Random of_group) {
     double free_before = index;
     for (int pool = 1; pool <= call.share_count; pool++) {

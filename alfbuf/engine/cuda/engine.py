@@ -1,13 +1,15 @@
 """Adds and updates by the kernels. What they do not cover goes on to the torch engine."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from alfbuf.engine import interface as words
 from alfbuf.engine.cuda import structs
+from alfbuf.engine.cuda.inputs import QuickMatcher, addresses_of, dense_copy
 from alfbuf.engine.cuda.pieces import bytes_of
 from alfbuf.engine.cuda.structs import BYTES_FOR_A_WARP, MOST_TENSORS, WARPS
 from alfbuf.engine.device import phases
@@ -15,9 +17,8 @@ from alfbuf.engine.device.calls import Call, Fault, error_for
 from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.device.inputs import Inputs
 from alfbuf.engine.device.writing import Write
-from alfbuf.engine.interface import DONE, REFUSED
+from alfbuf.engine.interface import BUSY, DONE, PATIENCE, REFUSED
 from alfbuf.engine.plan import Needs
-from alfbuf.errors import InvalidValueError
 from alfbuf.specs import TensorSpec
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import zeros_on
@@ -28,9 +29,7 @@ _MOST_UPDATES = 2**31 - 1
 _TALLY_WORDS = 3
 
 _INTEGER = TensorSpec((), torch.int64)
-_UPDATE_SPECS = {
-    dtype: (_INTEGER, _INTEGER, TensorSpec((), dtype)) for dtype in (torch.float32, torch.float64)
-}
+_REALS = {dtype: TensorSpec((), dtype) for dtype in (torch.float32, torch.float64)}
 
 
 class CudaEngine(DeviceEngine):
@@ -47,6 +46,8 @@ class CudaEngine(DeviceEngine):
         endings, record = store.schema.endings, store.record
         self._takes_finals = bool(endings and endings.adds_final_rows)
         self._observation = record.part(endings.observation if endings else None)
+        self._matcher = QuickMatcher(record)
+        self._final_matcher = QuickMatcher(self._observation)
         self._final_leaves = []
         if self._takes_finals:
             self._final_leaves = [record.indices[path] for path in self._observation.paths]
@@ -81,14 +82,7 @@ class CudaEngine(DeviceEngine):
         if plain is None:
             return super().append(record, env_ids, mode, final, priorities, extents)
         self.store.live.refuse_if_inherited()
-        write, sources = plain
-        with lock:
-            is_captured = self.streams.take_turn()
-            self.host_copy.push_if_changed(is_captured, False)
-            self.host_copy.was_captured |= is_captured
-            if is_captured and self.sync:
-                write = write._replace(is_deferred=True)
-            return REFUSED if self._launch_write(write, sources, is_captured) else DONE
+        return lock.call(functools.partial(self._append_plain, *plain), PATIENCE, BUSY)
 
     def write(self, call: Call, write: Write) -> list[Fault]:
         """For inputs that the torch engine has converted. It keeps those that it is checking."""
@@ -99,13 +93,13 @@ class CudaEngine(DeviceEngine):
         values = [*write.leaves, *(finals[leaf] for leaf in self._final_leaves if finals)]
         values = [value.contiguous() for value in values]
         specs = [*self.store.record.specs, *(self._observation.specs if finals else ())]
-        sources = self._addresses(values, specs, (steps,))
+        sources = addresses_of(values, specs, (steps,), self.store.device)
         if sources is None:
             return super().write(call, write)
-        env_ids = None if write.env_ids is None else write.env_ids.contiguous()
+        env_ids = None if write.env_ids is None else dense_copy(write.env_ids, torch.int64)
         priorities = None
         if self.state.priorities and write.priorities is not None:
-            priorities = _as_dense(write.priorities, torch.float64)
+            priorities = dense_copy(write.priorities, torch.float64)
         struct = structs.Write(
             envs=steps // write.time,
             time=write.time,
@@ -124,14 +118,10 @@ class CudaEngine(DeviceEngine):
         self, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any
     ) -> tuple[structs.Write, list[int]] | None:
         """A write and its sources, if the kernels can take a caller's arguments as they are."""
-        store = self.store
+        store, device, own_memory = self.store, self.store.device, self._own_memory
         if final is not None and not self._takes_finals:
             return None
-        try:
-            leaves = store.record.flatten(record)
-            finals = () if final is None else self._observation.flatten(final)
-        except InvalidValueError:
-            return None
+        values = self._matcher.leaves_of(record)
 
         envs, ids = store.envs, 0
         batch_shape: tuple[int, ...] = (envs,)
@@ -140,36 +130,35 @@ class CudaEngine(DeviceEngine):
             envs, batch_shape = 1, ()
             ids = self.state.index.env_ids.data_ptr() + 8 * env_ids
         elif env_ids is not None:
-            if type(env_ids) is not torch.Tensor or not (envs := env_ids.numel()):
-                return None
+            envs = env_ids.numel() if type(env_ids) is torch.Tensor else 0
             batch_shape = (envs,)
-            if not (found := self._addresses([env_ids], [_INTEGER], batch_shape)):
+            found = addresses_of([env_ids], [_INTEGER], batch_shape, device, own_memory)
+            if not (envs and found):
                 return None
             ids, has_unseen_ids = found[0], True
 
         time, outer = 1, batch_shape
         if mode & words.TIME_AXIS:
-            if type(leaves[0]) is not torch.Tensor or leaves[0].ndim <= len(batch_shape):
+            if type(values[0]) is not torch.Tensor or values[0].ndim <= len(batch_shape):
                 return None
-            time = leaves[0].size(len(batch_shape))
+            time = values[0].size(len(batch_shape))
             outer = (*batch_shape, time)
         if not 0 < time <= min(self._most_steps, store.max_length):
             return None
-        if not (sources := self._addresses(leaves, store.record.specs, outer)):
-            return None
-        if final is not None:
-            if not (found := self._addresses(finals, self._observation.specs, batch_shape)):
-                return None
-            sources += found
 
-        given = 0
+        specs = store.record.specs
+        if final is not None:
+            values = values + self._final_matcher.leaves_of(final)
+            specs = specs + self._observation.specs
         if priorities is not None:
-            specs = type(priorities) is torch.Tensor and _UPDATE_SPECS.get(priorities.dtype)
-            if not (specs and self.state.priorities):
+            is_real = type(priorities) is torch.Tensor and priorities.dtype in _REALS
+            if not (is_real and self.state.priorities):
                 return None
-            if not (found := self._addresses([priorities], specs[-1:], outer)):
-                return None
-            given = found[0]
+            values = [*values, priorities]
+            specs = [*specs, _REALS[priorities.dtype]]
+        if not (sources := addresses_of(values, specs, outer, device, own_memory)):
+            return None
+        given = 0 if priorities is None else sources.pop()
         refuses_endings = self._takes_finals and final is None
         write = structs.Write(
             envs=envs,
@@ -184,6 +173,15 @@ class CudaEngine(DeviceEngine):
             is_deferred=not self.sync,
         )
         return write, sources
+
+    def _append_plain(self, write: structs.Write, sources: list[int]) -> int:
+        """What `run` does under the lock, for a call that allocates nothing and needs no `Call`."""
+        is_captured = self.streams.take_turn()
+        self.host_copy.push_if_changed(is_captured, is_held=False)
+        if is_captured:
+            self.host_copy.was_captured = True
+            write = write._replace(is_deferred=True)
+        return REFUSED if self._launch_write(write, sources, is_captured) else DONE
 
     def _launch_write(
         self, write: structs.Write, sources: list[int], is_captured: bool
@@ -208,15 +206,16 @@ class CudaEngine(DeviceEngine):
         self, call: Call, env_ids: Any, positions: Any, priorities: Any, is_converted: bool
     ) -> int:
         found = None
-        if type(priorities) is torch.Tensor and (specs := _UPDATE_SPECS.get(priorities.dtype)):
-            found = self._addresses((env_ids, positions, priorities), specs, None)
+        if type(priorities) is torch.Tensor and priorities.dtype in _REALS:
+            specs = _INTEGER, _INTEGER, _REALS[priorities.dtype]
+            found = addresses_of((env_ids, positions, priorities), specs, None, self.store.device)
         if found is None:
             inputs = Inputs(call, self.store.device)
             env_ids, positions = inputs.handles(env_ids, positions)
             priorities = inputs.priorities(priorities, tuple(env_ids.shape))
-            env_ids = _as_dense(env_ids, torch.int64)
-            positions = _as_dense(positions, torch.int64)
-            priorities = _as_dense(priorities, torch.float64)
+            env_ids = dense_copy(env_ids, torch.int64)
+            positions = dense_copy(positions, torch.int64)
+            priorities = dense_copy(priorities, torch.float64)
             found = [env_ids.data_ptr(), positions.data_ptr(), priorities.data_ptr()]
         total = priorities.numel()
         if not 0 < total <= _MOST_UPDATES:
@@ -232,36 +231,6 @@ class CudaEngine(DeviceEngine):
         if is_converted and faults == [Fault.BAD_PRIORITY]:
             raise error_for(faults)
         return REFUSED if faults else DONE
-
-    def _addresses(
-        self, values: Sequence[Any], specs: Sequence[TensorSpec], outer: tuple[int, ...] | None
-    ) -> list[int] | None:
-        """None unless each is a dense tensor ``[*outer, *shape]`` whose bytes are its values.
-
-        An `outer` of None is the shape of the last.
-        """
-        device, own_memory = self.store.device, self._own_memory
-        addresses = []
-        try:
-            if outer is None:
-                outer = tuple(values[-1].shape)
-            for value, spec in zip(values, specs, strict=True):
-                if type(value) is not torch.Tensor or value.dtype is not spec.dtype:
-                    return None
-                if value.shape != outer + spec.shape or value.device != device:
-                    return None
-                if not value.is_contiguous() or value.is_conj() or value.is_neg():
-                    return None
-                storage = value.untyped_storage()
-                start, address = storage.data_ptr(), value.data_ptr()
-                if start in own_memory or address + value.nbytes > start + storage.nbytes():
-                    return None
-                if not start and value.nbytes:
-                    return None
-                addresses.append(address)
-        except RuntimeError:  # as from a sparse tensor, or a tracer's stand-in
-            return None
-        return addresses
 
     def _table_of_effects(self, brings_final_rows: bool) -> int:
         endings = self.store.schema.endings
@@ -308,8 +277,3 @@ class CudaEngine(DeviceEngine):
             smallest_mass=priorities.smallest_mass.data_ptr(),
             last_writers=priorities.last_writers.data_ptr(),
         )
-
-
-def _as_dense(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A copy whose bytes are its values, in order."""
-    return torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor)

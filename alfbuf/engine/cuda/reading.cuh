@@ -81,7 +81,8 @@ DEVICE void fill(const Buffer &buffer, const Sample &call, const Piece &piece, c
             const i64 count = piece.is_after_steps ? steps_taken(piece, here) : 0;
             if (count) position = smaller(position + count - 1 + piece.shift, here.episode.last);
             position += piece.offset;
-            const i64 last = piece.skips_final_row ? here.episode.steps_stop - 1 : here.episode.last;
+            const i64 last =
+                piece.skips_final_row ? here.episode.steps_stop - 1 : here.episode.last;
             if (piece.operation == IS_PAD) {
                 *to = position < here.first_stored || position > last;
                 return;

@@ -73,7 +73,8 @@ KERNEL(make_update, Update) {
     if (index >= call.total) return;
     const i64 row = stored_row(buffer, call.env_ids[index], call.positions[index]);
     if (row < 0) return;
-    const bool is_last = atomicCAS(&buffer.last_writers[row], claim_of(index), 0) == claim_of(index);
+    const bool is_last =
+        atomicCAS(&buffer.last_writers[row], claim_of(index), 0) == claim_of(index);
     if (buffer.tally->verdict) return;
     const Weighed weighed = weigh(buffer, real_at(call.priorities, call.are_doubles, index));
     if (is_last) set_priority(buffer, row, weighed);

@@ -16,7 +16,7 @@ struct Effects {
 struct Write {
     i64 envs;
     i64 time;
-    const i64 *env_ids; /* null for all */
+    const i64 *env_ids;     /* null for all */
     const void *priorities; /* null for the largest so far */
     i64 are_doubles;
     const Effects *effects;

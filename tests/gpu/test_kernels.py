@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from alfbuf import ReplayBuffer, TensorSpec, errors, nest
+from alfbuf.data import compilable, operators
 from alfbuf.engine.cuda import pieces, structs
 from alfbuf.engine.cuda.engine import CudaEngine
 from alfbuf.engine.cuda.structs import SOURCE
@@ -325,3 +326,14 @@ def test_a_record_with_other_keys_is_refused_and_one_spelled_otherwise_is_stored
     buffer.add_batch({"b.y": y, "b.x": x, "a": a})
     stored = nest.map_structure(torch.Tensor.tolist, buffer.read(0, [0, 1])[0])
     assert stored == {"a": [0, 0], "b": {"x": [1, 1], "y": [2, 2]}}
+
+
+def test_a_compiled_call_uses_the_kernels_only_if_it_has_nothing_to_upload(place, launched):
+    buffer = ReplayBuffer(NUMBER, 1, 1, selector=Prioritized(), device=place.device, sync=False)
+    buffer.add(3)
+    view = compilable(buffer)
+    for length, is_rehearsed in ((None, True), (1, False)):
+        launched.clear()
+        window = length, "cross", 0, None
+        operators._run(operators._get_batch, None, view._handle, view._outline, 5, *window)
+        assert ("make_sample" in launched) == is_rehearsed

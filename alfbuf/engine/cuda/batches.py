@@ -11,7 +11,6 @@ from alfbuf.engine.device.batches import DeviceBatches, Drawn
 from alfbuf.engine.device.calls import Call
 from alfbuf.engine.device.lazily import lazily
 from alfbuf.engine.device.windows import INFO_FIELDS, Info
-from alfbuf.errors import UnsupportedError
 from alfbuf.system.gpu import THREADS
 
 # Each block sums its group's masses, so there are only about as many as a large GPU runs at once.
@@ -38,11 +37,14 @@ class CudaBatches(DeviceBatches):
 
     engine: CudaEngine
 
+    def rehearse(self) -> None:
+        super().rehearse()
+        self.engine.run(lambda _: self._kind)
+
     def _draw(self, call: Call, size: int) -> Drawn | None:
-        try:
-            kind = self._kind
-        except UnsupportedError:  # Its tables cannot be uploaded during a capture.
-            kind = None
+        # A call in a graph cannot upload the kind's tables.
+        has_tables = "_kind" in vars(self) or self.engine.state.constants.may_keep()
+        kind = self._kind if has_tables else None
         if kind is None:
             return super()._draw(call, size)
         engine, plan = self.engine, self.plan

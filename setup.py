@@ -94,8 +94,7 @@ setup(
         "alfbuf": [
             "py.typed",
             "engine/native/*.pyi",
-            "engine/native/cuda/*.cuh",
-            "engine/native/rows/*.h",
+            "engine/cuda/*.cuh",
         ],
         "alfbuf.configs": ["*.gin"],
     },

@@ -140,7 +140,8 @@ def as_values(
     `device`, where it is going, is one too. A scalar may come with a last axis of 1.
     """
     stays = device is not None and not is_host(device)
-    if stays and isinstance(value, torch.Tensor) and not is_host(value.device):
+    is_there = stays and isinstance(value, torch.Tensor) and not is_host(value.device)
+    if is_there and (value.is_meta or has_memory(value)):
         value = with_shape(name, value, spec, outer)
         if value.dtype == spec.dtype or (
             not spec.is_discrete and torch.can_cast(value.dtype, spec.dtype)

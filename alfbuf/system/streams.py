@@ -34,6 +34,11 @@ class Streams:
             self._last[None] = _cuda.current_stream(device)
             self.current = self._last[None].cuda_stream
 
+    @property
+    def capture(self) -> int | None:
+        """The id of the capture that the last call was in, if any. It is 0 if that is unknown."""
+        return self._capture
+
     def is_capturing(self) -> bool:
         """Whether a CUDA graph is recording the call that last took its turn."""
         return self._capture is not None

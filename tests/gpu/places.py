@@ -117,6 +117,7 @@ def use_place(kind):
         place = Emulated()
         patch.setattr(Streams, "take_turn", lambda _: place.graph is not None)
         patch.setattr(Streams, "is_capturing", lambda _: place.graph is not None)
+        patch.setattr(Streams, "capture", property(lambda _: place.graph and id(place.graph)))
         if kind.endswith("kernels"):
             kernels = emulator.gpu_in(place)
             patch.setattr(gpu, "load", lambda device, source: kernels)

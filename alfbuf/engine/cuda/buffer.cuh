@@ -18,6 +18,7 @@ struct Buffer {
     i64 envs;
     i64 max_length;
     i64 marks_final_rows;
+    i64 phase_after_gap;
     const Leaf *leaves;
     i64 leaf_count;
     i64 terminated;

@@ -252,6 +252,7 @@ class CudaEngine(DeviceEngine):
             envs=store.envs,
             max_length=store.max_length,
             marks_final_rows=index.marks_final_rows,
+            phase_after_gap=phases.phase_after_gap(bool(endings and endings.takes_final_rows)),
             leaves=self.table_of(leaves),
             leaf_count=len(leaves),
             terminated=endings.terminated if endings else -1,

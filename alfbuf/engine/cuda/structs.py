@@ -28,6 +28,7 @@ class Buffer(NamedTuple):
     envs: int
     max_length: int
     marks_final_rows: bool
+    phase_after_gap: int
     leaves: int
     leaf_count: int
     terminated: int

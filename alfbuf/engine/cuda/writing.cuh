@@ -32,6 +32,18 @@ struct Standing {
     i64 next, episode, phase, open_from;
 };
 
+DEVICE Standing standing_of(const Buffer &buffer, i64 env) {
+    return {cursor(buffer, NEXT, env), cursor(buffer, EPISODE, env), cursor(buffer, PHASE, env),
+            cursor(buffer, OPEN_FROM, env)};
+}
+
+DEVICE void set_standing(const Buffer &buffer, i64 env, Standing standing) {
+    cursor(buffer, NEXT, env) = standing.next;
+    cursor(buffer, EPISODE, env) = standing.episode;
+    cursor(buffer, PHASE, env) = standing.phase;
+    cursor(buffer, OPEN_FROM, env) = standing.open_from;
+}
+
 /* Those bits of its code that a row's flags give. */
 DEVICE int flags_of(const Buffer &buffer, const Write &call, i64 step) {
     const bool terminated = call.sources[buffer.terminated][step];
@@ -71,6 +83,15 @@ DEVICE void restart(const Buffer &buffer, i64 env, Standing &standing, i64 new_p
     standing.open_from = standing.next;
     standing.phase = new_phase;
     cursor(buffer, PHASE_ON_RESTART, env) = -1;
+}
+
+/* After a write that was skipped: no transition of any env may span the gap. */
+DEVICE void close_all_episodes(const Buffer &buffer) {
+    for (i64 env = thread_in_grid(); env < buffer.envs; env += (i64)gridDim.x * THREADS) {
+        Standing standing = standing_of(buffer, env);
+        restart(buffer, env, standing, buffer.phase_after_gap);
+        set_standing(buffer, env, standing);
+    }
 }
 
 /* A final row is zero but for its observation. Narrow leaves are copied side by side. */
@@ -127,19 +148,18 @@ DEVICE void enter_step(const Buffer &buffer, const Write &call, i64 env, i64 ste
 
 /* Only the first lane touches the index. It tells the others where to copy to. */
 KERNEL(make_write, Write) {
+    const bool is_refused = call.is_checked && buffer.tally->verdict;
+    if (is_refused && call.is_deferred && has_episodes(buffer)) close_all_episodes(buffer);
     const i64 index = warp_in_grid();
     if (index >= call.envs) return;
     const i64 env = call.env_ids ? call.env_ids[index] : index;
     const bool leads = lane() == 0;
-    if (call.is_checked) {
-        if (leads && has_env(buffer, env)) buffer.is_named[env] = 0;
-        if (buffer.tally->verdict) return;
-    }
+    if (call.is_checked && leads && has_env(buffer, env)) buffer.is_named[env] = 0;
+    if (is_refused) return;
 
     Standing standing = {};
     if (leads) {
-        standing = {cursor(buffer, NEXT, env), cursor(buffer, EPISODE, env),
-                    cursor(buffer, PHASE, env), cursor(buffer, OPEN_FROM, env)};
+        standing = standing_of(buffer, env);
         const i64 new_phase = cursor(buffer, PHASE_ON_RESTART, env);
         if (new_phase >= 0 && has_episodes(buffer)) restart(buffer, env, standing, new_phase);
     }
@@ -156,10 +176,5 @@ KERNEL(make_write, Write) {
         for (i64 each = position; each < stop; each++)
             copy_row(buffer, call, row_of(buffer, env, each), step, each > position);
     }
-    if (leads) {
-        cursor(buffer, NEXT, env) = standing.next;
-        cursor(buffer, EPISODE, env) = standing.episode;
-        cursor(buffer, PHASE, env) = standing.phase;
-        cursor(buffer, OPEN_FROM, env) = standing.open_from;
-    }
+    if (leads) set_standing(buffer, env, standing);
 }

@@ -97,7 +97,7 @@ class Constants:
         return self._followers.get((id(setting.owner), setting.name), [])
 
     def may_keep(self) -> bool:
-        """Whether a tensor that this call makes can serve later calls."""
+        """Whether a tensor made now can serve later calls. In a capture, it has no values yet."""
         return not (self._streams.is_capturing() or IN_COMPILED_GRAPH.get())
 
     def _following(

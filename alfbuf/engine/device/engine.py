@@ -9,6 +9,7 @@ import torch
 
 from alfbuf.engine import interface as words
 from alfbuf.engine.device.calls import Call, Fault, error_for
+from alfbuf.engine.device.constants import IN_COMPILED_GRAPH
 from alfbuf.engine.device.host_copy import HostCopy
 from alfbuf.engine.device.inputs import Inputs
 from alfbuf.engine.device.sampling import Sample
@@ -39,6 +40,7 @@ class _Kept(NamedTuple, Generic[Value]):
     value: Value
     changes: int
     stream: int
+    capture: int | None
 
 
 class DeviceEngine(Engine):
@@ -227,15 +229,18 @@ class DeviceEngine(Engine):
         return Given(*tensors.upload(handles, torch.int64, self.store.device))
 
     def _keep(self, value: Value) -> _Kept[Value] | None:
-        if not self.state.constants.may_keep():
+        if IN_COMPILED_GRAPH.get():
             return None
-        return _Kept(value, self.host_copy.changes, self._link.streams.current)
+        streams = self._link.streams
+        return _Kept(value, self.host_copy.changes, streams.current, streams.capture)
 
     def _recall(self, kept: _Kept[Value] | None) -> Value | None:
-        if kept is None or self.host_copy.was_captured:  # A replay may have changed the index.
+        streams = self._link.streams
+        # A replay can change the index between any two calls that are not in one graph.
+        if kept is None or (self.host_copy.was_captured and not streams.capture):
             return None
-        is_same_stream = kept.stream == self._link.streams.current
-        return kept.value if kept.changes == self.host_copy.changes and is_same_stream else None
+        now = self.host_copy.changes, streams.current, streams.capture
+        return kept.value if (kept.changes, kept.stream, kept.capture) == now else None
 
     def _is_usual(self, final: Any, priorities: Any) -> bool:
         """False if the host has to refuse these, or to pick final observations out of a list."""

@@ -94,6 +94,11 @@ def effects_of(
     )
 
 
+def phase_after_gap(takes_final_rows: bool) -> int:
+    """After a row that was skipped. It may have been an ending, whose final row comes next."""
+    return int(Phase.IN_DOUBT if takes_final_rows else Phase.CLOSED)
+
+
 def effects_table(layout: Layout) -> list[list[int]]:
     """``[len(Effects), codes]``."""
     flags = [False, True]

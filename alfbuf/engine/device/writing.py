@@ -11,7 +11,7 @@ from alfbuf.engine.device.calls import Call, Fault
 from alfbuf.engine.device.constants import Constants
 from alfbuf.engine.device.index import BARRED, FINAL, Cursors, EpisodeEntries, Index, RowEntries
 from alfbuf.engine.device.moments import Moments
-from alfbuf.engine.device.phases import INCREMENTS, Effects, Layout, Phase
+from alfbuf.engine.device.phases import INCREMENTS, Effects, Layout
 from alfbuf.engine.device.priorities import Priorities
 from alfbuf.store import tensors
 from alfbuf.store.schema import Endings
@@ -192,14 +192,13 @@ class Writer:
     def _close_episodes_if_refused(self, call: Call) -> None:
         """The envs go on after a write that was skipped, and no transition may span the gap.
 
-        The env ids may be what was wrong, so this holds for all envs. In "next_step", the skipped
-        row may have been an ending, whose final row comes next.
+        The env ids may be what was wrong, so this holds for all envs.
         """
         assert self._endings
         index = self._index
-        phase = Phase.IN_DOUBT if self._endings.takes_final_rows else Phase.CLOSED
+        phase = phases.phase_after_gap(self._endings.takes_final_rows)
         new_phase = call.unless_refused(
-            self._constants.scalar(-1, torch.int64), self._constants.scalar(int(phase), torch.int64)
+            self._constants.scalar(-1, torch.int64), self._constants.scalar(phase, torch.int64)
         )
         table = index.cursor_table[:, : index.envs].clone()
         closing = call.unconditionally()

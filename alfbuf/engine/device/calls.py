@@ -92,6 +92,11 @@ class Call:
         """Whether the host cannot know if this call's changes will count."""
         return self._is_sound is not None
 
+    @property
+    def has_checks(self) -> bool:
+        """Whether some check may yet keep this call's changes from counting."""
+        return self.may_be_refused or bool(self._checks)
+
     def require(self, is_sound: torch.Tensor, fault: Fault) -> None:
         """The call has that fault unless `is_sound`, which is one bool."""
         if not self.is_deferred:
@@ -104,6 +109,12 @@ class Call:
         if self._is_sound is None:
             return values
         return torch.where(self._is_sound, values, otherwise)
+
+    def unconditionally(self) -> "Call":
+        """A call whose changes are made with this one's, even if this one is refused."""
+        other = Call(self._all_clear, self.is_deferred, self.is_captured)
+        other._changes = self._changes
+        return other
 
     def faults(self) -> list[Fault]:
         """Reads back the checks that were made since it was last asked, if there are any."""

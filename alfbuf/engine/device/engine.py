@@ -9,6 +9,7 @@ import torch
 
 from alfbuf.engine import interface as words
 from alfbuf.engine.device.calls import Call, Fault, error_for
+from alfbuf.engine.device.constants import IN_COMPILED_GRAPH
 from alfbuf.engine.device.host_copy import HostCopy
 from alfbuf.engine.device.inputs import Inputs
 from alfbuf.engine.device.sampling import Sample
@@ -18,7 +19,7 @@ from alfbuf.engine.device.windows import Info
 from alfbuf.engine.device.writing import Write
 from alfbuf.engine.interface import BUSY, DONE, PATIENCE, REFUSED, Engine, Program
 from alfbuf.engine.plan import Needs, Plan, Setting, setting_watchers
-from alfbuf.errors import InvalidValueError, ShapeError
+from alfbuf.errors import InvalidValueError, ShapeError, UnsupportedError
 from alfbuf.nest.structure import describe_path
 from alfbuf.store import index as stored
 from alfbuf.store import tensors
@@ -39,6 +40,7 @@ class _Kept(NamedTuple, Generic[Value]):
     value: Value
     changes: int
     stream: int
+    capture: int | None
 
 
 class DeviceEngine(Engine):
@@ -74,6 +76,19 @@ class DeviceEngine(Engine):
 
     def is_surely_full(self) -> bool:
         return self.host_copy.fewest_rows >= self.store.max_length
+
+    def check(self) -> None:
+        with self.store.cursor_lock:
+            self.host_copy.raise_faults()
+
+    def before_assignment(self, setting: Setting) -> None:
+        if self.state.constants.followers_of(setting):
+            with self._link.launch_lock:
+                if self._link.streams.take_turn():
+                    raise UnsupportedError(
+                        f"{setting.name} cannot be assigned while a CUDA graph is captured, since "
+                        "each replay would assign it again: assign it between replays"
+                    )
 
     def assigned(self, setting: Setting) -> None:
         """Called after each assignment to any part."""
@@ -116,8 +131,12 @@ class DeviceEngine(Engine):
         self.host_copy.push_if_changed(is_captured, was_held)
         self.host_copy.was_captured |= is_captured
         is_deferred = is_captured or (may_defer and not self.sync)
-        result = function(Call(self._all_clear, is_deferred, is_captured), *arguments)
-        if was_held and not is_captured:  # Its holder goes on to use the host's arrays.
+        call = Call(self._all_clear, is_deferred, is_captured)
+        if is_captured:
+            with self._link.streams.keeping_memory():
+                return function(call, *arguments)
+        result = function(call, *arguments)
+        if was_held:  # Its holder goes on to use the host's arrays.
             self.host_copy.pull(wants_rows=True, is_outermost=False)
         return result
 
@@ -163,12 +182,14 @@ class DeviceEngine(Engine):
         """Draws `size` anchors for each group, or takes the given ones that are valid."""
         self.host_copy.note_draw()
         selection = self.select(call, plan)
+        is_sure = self.surely_has_anchors(call, plan)
+        return Sample(self.store, self.state, call, plan, selection, size, given, is_sure)
+
+    def surely_has_anchors(self, call: Call, plan: Plan) -> bool:
+        """Whether the host knows that every group has a valid anchor."""
         rule, index = plan.rule, self.state.index
         has_enough_rows = self.host_copy.fewest_rows > rule.behind + rule.ahead
-        is_sure = has_enough_rows and not (
-            index.has_episodes or plan.choice.beta or call.is_captured
-        )
-        return Sample(self.store, self.state, call, plan, selection, size, given, is_sure)
+        return has_enough_rows and not (index.has_episodes or plan.choice.beta or call.is_captured)
 
     def remember(self, info: Info) -> None:
         """So that an update of this batch's own anchors need not check them, or look them up."""
@@ -208,15 +229,18 @@ class DeviceEngine(Engine):
         return Given(*tensors.upload(handles, torch.int64, self.store.device))
 
     def _keep(self, value: Value) -> _Kept[Value] | None:
-        if not self.state.constants.may_keep():
+        if IN_COMPILED_GRAPH.get():
             return None
-        return _Kept(value, self.host_copy.changes, self._link.streams.current)
+        streams = self._link.streams
+        return _Kept(value, self.host_copy.changes, streams.current, streams.capture)
 
     def _recall(self, kept: _Kept[Value] | None) -> Value | None:
-        if kept is None or self.host_copy.was_captured:  # A replay may have changed the index.
+        streams = self._link.streams
+        # A replay can change the index between any two calls that are not in one graph.
+        if kept is None or (self.host_copy.was_captured and not streams.capture):
             return None
-        is_same_stream = kept.stream == self._link.streams.current
-        return kept.value if kept.changes == self.host_copy.changes and is_same_stream else None
+        now = self.host_copy.changes, streams.current, streams.capture
+        return kept.value if (kept.changes, kept.stream, kept.capture) == now else None
 
     def _is_usual(self, final: Any, priorities: Any) -> bool:
         """False if the host has to refuse these, or to pick final observations out of a list."""
@@ -392,7 +416,8 @@ class DeviceEngine(Engine):
             rows, is_stored = table.find_rows(call, ids.reshape(-1), places.reshape(-1))
         if not len(rows):
             return DONE
-        table.update(call, rows, values.reshape(-1), is_stored)
+        order = self.state.constants.counting(len(rows), torch.int32)
+        table.update(call, rows, values.reshape(-1), is_stored, order)
         faults = call.faults()
         if is_converted and faults == [Fault.BAD_PRIORITY]:  # too large only for this device
             raise error_for(faults)

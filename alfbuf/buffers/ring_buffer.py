@@ -14,6 +14,7 @@ from alfbuf.buffers.eager import eager
 from alfbuf.buffers.writes import Write, with_env_axis
 from alfbuf.byte_specs import ByteSpec
 from alfbuf.engine import engine_for
+from alfbuf.engine.byte_fields import present
 from alfbuf.engine.interface import (
     BUSY,
     DONE,
@@ -38,7 +39,6 @@ from alfbuf.store import inputs, stalls
 from alfbuf.store.index import OLDEST
 from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_handles, as_timeout
 from alfbuf.store.live import SHUT
-from alfbuf.store.objects import present
 from alfbuf.store.record import Record
 from alfbuf.store.schema import Schema
 from alfbuf.store.selection import Fields, Selection, select

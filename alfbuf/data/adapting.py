@@ -8,11 +8,12 @@ import numpy as np
 
 from alfbuf.buffers.ring_buffer import RingBuffer
 from alfbuf.byte_specs import is_object
+from alfbuf.engine.byte_fields import present
 from alfbuf.engine.reading import read_as_written, read_rows
 from alfbuf.errors import FieldError, FormatError
 from alfbuf.replay.copying import Fetch, route
 from alfbuf.store.inputs import as_values
-from alfbuf.store.objects import as_objects, present
+from alfbuf.store.objects import as_objects
 from alfbuf.store.record import Record, is_within
 from alfbuf.system.memory import Array
 

@@ -10,12 +10,12 @@ from alfbuf import nest
 from alfbuf.byte_specs import RaggedSpec, TextSpec
 from alfbuf.data.importers.minari import INFOS, with_blank_row
 from alfbuf.data.importers.source import without
+from alfbuf.engine.byte_fields import present
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.reading import read_rows
 from alfbuf.errors import InvalidValueError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
-from alfbuf.store.objects import present
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array

@@ -23,6 +23,7 @@ from alfbuf.distributed.outbox import Outbox
 from alfbuf.distributed.pace import Pace
 from alfbuf.distributed.rounds import Rounds
 from alfbuf.distributed.shard import Ask
+from alfbuf.engine.byte_fields import present
 from alfbuf.envs.seeds import derive_seed, given_or_drawn
 from alfbuf.errors import (
     AlfbufError,
@@ -44,7 +45,6 @@ from alfbuf.replay.transforms.normalize import Normalize
 from alfbuf.replay.writes import PRIORITY
 from alfbuf.store import inputs
 from alfbuf.store.inputs import as_count
-from alfbuf.store.objects import present
 from alfbuf.store.selection import as_fields, select
 from alfbuf.store.tensors import as_tensor
 from alfbuf.system.memory import Array

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
-from alfbuf.byte_specs import CompressedSpec, is_object
+from alfbuf.byte_specs import CompressedSpec, Ragged, RaggedSpec, TextSpec, is_object
 from alfbuf.engine import plan
 from alfbuf.engine.native import _host
+from alfbuf.errors import FormatError
 from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store.byte_ring import are_relative
 from alfbuf.store.codecs import codec_for
-from alfbuf.store.objects import object_array
+from alfbuf.store.objects import as_texts, object_array
 from alfbuf.store.schema import HANDLE, Schema
+from alfbuf.store.tensors import to_device
 from alfbuf.system import lock
 from alfbuf.system.memory import Array
 
@@ -46,6 +49,20 @@ def with_handles(schema: Schema, whole: plan.Plan) -> tuple[plan.Plan, dict[int,
 
 def _value(node: plan.Node, reading: Any, offsets: Array) -> Any:
     return reading.value(node, offsets)
+
+
+def present(spec: TensorSpec, leaf: Any, device: torch.device | None = None) -> Any:
+    """What a user gets for a leaf that was read: a `Ragged` on `device`, text, or itself."""
+    if not isinstance(spec, RaggedSpec):
+        return as_texts(leaf) if isinstance(spec, TextSpec) else leaf
+    rows = np.asarray(leaf, order="C")
+    is_bfloat16 = spec.dtype is torch.bfloat16
+    parts = _host.join_ragged(rows, spec.item_shape, CARRIERS[spec.dtype], is_bfloat16)
+    if parts is None:
+        raise FormatError("a stored ragged value is damaged: it holds a part of an item")
+    if device is None:
+        return Ragged(*parts)
+    return Ragged(*(to_device(part, device) for part in parts))
 
 
 class ByteField:

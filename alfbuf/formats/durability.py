@@ -2,13 +2,13 @@
 
 Each row has a checksum, so recovery can tell which rows are whole. The flush record says which of
 them must be kept; recovery.py goes by both. An edit of stored rows would break them, so it is
-written to a log first.
+written to a log first. The log keeps an edit of flushed rows until the arrays are on the disk. One
+of other rows only has to outlive its editor, so the next may take its place.
 """
 
 import os
 import struct
 import weakref
-import zlib
 from collections.abc import Callable, Sequence
 from multiprocessing import reduction
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from alfbuf.engine.native import _host
 from alfbuf.engine.writing import scatter
 from alfbuf.errors import NoSpaceError
 from alfbuf.specs import TensorSpec
@@ -39,6 +40,7 @@ from alfbuf.system.memory import Array, SharedMemory, sendable
 FLUSHED, APPLIED, LIMITER = "folder|flushed", "folder|applied", "folder|limiter"
 
 _EDIT = struct.Struct("=QI")  # an edit in the log starts with the length and CRC-32 of the rest
+_NO_EDIT = bytes(_EDIT.size)
 _LONGEST_LOG = 2**26
 
 
@@ -48,6 +50,16 @@ class RowEpisodes(NamedTuple):
     tag: Array
     number: Array
     start: Array
+
+
+class _Edit(NamedTuple):
+    """New values ``[n, *shape]`` for some leaves of n rows, and those rows' checksums after it."""
+
+    leaves: Sequence[int]
+    env_ids: Array
+    positions: Array
+    checksums: Array
+    values: Sequence[Array]
 
 
 class Block(SharedMemory):
@@ -166,16 +178,26 @@ def edit_rows(
     if not is_on_disk(store):
         rows = env_ids, positions % store.max_length
         scatter(rows, [store.columns[leaf] for leaf in leaves], values, None)
-    elif len(positions):
+        return
+    if not len(positions):
+        return
+    applied = own_array(store, APPLIED)
+    if not _is_log_blank(store):
         apply_log(store)  # an editor may have been killed
-        if own_array(store, APPLIED) > _LONGEST_LOG:
-            empty_log(store)
-        edited = dict(zip(leaves, values, strict=True))
-        sums = checksums_of(store, store.cursors, env_ids, positions, edited).view(np.int64)
-        words = np.concatenate([[len(leaves), len(positions)], leaves, env_ids, positions, sums])
-        body = b"".join(array.tobytes() for array in (words.astype(np.int64), *values))
-        _append_edit(store, body, bool((positions < own_array(store, FLUSHED)[env_ids]).any()))
-        apply_log(store)
+    if applied > _LONGEST_LOG:
+        empty_log(store)
+    edited = dict(zip(leaves, values, strict=True))
+    sums = checksums_of(store, store.cursors, env_ids, positions, edited)
+    edit = _Edit(leaves, env_ids, positions, sums, values)
+    is_of_flushed_rows = bool((positions < own_array(store, FLUSHED)[env_ids]).any())
+    end = _append_edit(store, edit, is_of_flushed_rows)
+    _apply_edit(store, edit)
+    if (
+        is_of_flushed_rows or applied
+    ):  # recovery repeats earlier edits, which must not undo this one
+        applied[...] = end
+    else:
+        _blank_log(store)
 
 
 def apply_log(store: Store) -> None:
@@ -188,10 +210,10 @@ def apply_log(store: Store) -> None:
             length, crc = _EDIT.unpack(start)
             if (
                 not 0 < length <= size - stream.tell()
-                or zlib.crc32(body := stream.read(length)) != crc
+                or _host.crc32(body := stream.read(length)) != crc
             ):
                 break
-            _apply_edit(store, body)
+            _apply_edit(store, _parse_edit(store, body))
             applied[...] = stream.tell()
     if size != applied:
         os.ftruncate(log, int(applied))
@@ -214,38 +236,80 @@ def empty_log(store: Store) -> None:
     block = _block(store)
     apply_log(store)
     block.sync()
-    if own_array(store, APPLIED):
-        own_array(store, APPLIED)[...] = 0
-        os.ftruncate(block.log, 0)
-        files.sync(block.log)
+    own_array(store, APPLIED)[...] = 0
+    os.ftruncate(block.log, 0)
+    files.sync(block.log)  # even of a blank log, the disk may still have an edit
 
 
-def _append_edit(store: Store, body: bytes, is_of_flushed_rows: bool) -> None:
-    log, end = _block(store).log, int(own_array(store, APPLIED))
+def _is_log_blank(store: Store) -> bool:
+    with open(_block(store).log, "rb", buffering=0, closefd=False) as stream:
+        stream.seek(0)
+        return stream.read(_EDIT.size) == _NO_EDIT and not own_array(store, APPLIED)
+
+
+def _blank_log(store: Store) -> None:
+    """Drops the only edit. The file keeps its pages, since writing to new ones is much slower."""
+    with open(_block(store).log, "wb", closefd=False) as stream:
+        stream.seek(0)
+        stream.write(_NO_EDIT)
+
+
+def _append_edit(store: Store, edit: _Edit, must_last: bool) -> int:
+    """Writes an edit after those that have been applied, and gives the log's new length."""
+    counts = [len(edit.leaves), len(edit.positions)]
+    sums = edit.checksums.view(np.int64)
+    words = np.concatenate([counts, edit.leaves, edit.env_ids, edit.positions, sums])
+    parts = [_bytes_of(array) for array in (words.astype(np.int64), *edit.values)]
+    length = sum(map(len, parts))
+    crc = 0
+    for part in parts:
+        crc = _host.crc32(part, crc)
+    log = _block(store).log
+    start = int(own_array(store, APPLIED))
+    end = start + _EDIT.size + length
     try:
+        if os.fstat(log).st_size > end:
+            os.ftruncate(log, end)
         with open(log, "wb", closefd=False) as stream:
-            stream.seek(end)
-            stream.writelines([_EDIT.pack(len(body), zlib.crc32(body)), body])
-        if is_of_flushed_rows:
+            stream.seek(start)
+            stream.write(_EDIT.pack(length, crc))
+            stream.writelines(part.data for part in parts)
+        if must_last:
             files.sync(log)
     except OSError as error:
-        os.ftruncate(log, end)
-        raise NoSpaceError(f"cannot write {len(body):,} bytes to the folder: {error}") from None
+        os.ftruncate(log, start)
+        raise NoSpaceError(f"cannot write {length:,} bytes to the folder: {error}") from None
+    return end
 
 
-def _apply_edit(store: Store, body: bytes) -> None:
-    assert store.checksums is not None
-    leaves, count = np.frombuffer(body, np.int64, 2).tolist()
-    words = np.frombuffer(body, np.int64, 2 + leaves + 3 * count)
-    env_ids, positions, sums = words[2 + leaves :].reshape(3, count)
-    is_kept = (store.oldest[env_ids] <= positions) & (positions < store.next[env_ids])
-    rows, offset = (env_ids[is_kept], positions[is_kept] % store.max_length), words.nbytes
-    store.live.note_edits(rows[0])
-    for leaf in words[2 : 2 + leaves]:
+def _bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _parse_edit(store: Store, body: bytes) -> _Edit:
+    leaf_count, rows = np.frombuffer(body, np.int64, 2).tolist()
+    words = np.frombuffer(body, np.int64, 2 + leaf_count + 3 * rows)
+    leaves = words[2 : 2 + leaf_count].tolist()
+    env_ids, positions, sums = words[2 + leaf_count :].reshape(3, rows)
+    values: list[Array] = []
+    offset = words.nbytes
+    for leaf in leaves:
         column = store.columns[leaf]
-        values = np.ndarray((count, *column.shape[2:]), column.dtype, body, offset)
-        column[rows], offset = values[is_kept], offset + values.nbytes
-    store.checksums[rows] = sums[is_kept].view(np.uint64)
+        values.append(np.ndarray((rows, *column.shape[2:]), column.dtype, body, offset))
+        offset += values[-1].nbytes
+    return _Edit(leaves, env_ids, positions, sums.view(np.uint64), values)
+
+
+def _apply_edit(store: Store, edit: _Edit) -> None:
+    assert store.checksums is not None
+    env_ids, positions = edit.env_ids, edit.positions
+    is_kept = (store.oldest[env_ids] <= positions) & (positions < store.next[env_ids])
+    kept = slice(None) if is_kept.all() else is_kept  # a slice copies nothing
+    rows = env_ids[kept], positions[kept] % store.max_length
+    store.live.note_edits(rows[0])
+    for leaf, values in zip(edit.leaves, edit.values, strict=True):
+        store.columns[leaf][rows] = values[kept]
+    store.checksums[rows] = edit.checksums[kept]
 
 
 def episodes_of(store: Store, cursors: Array, env_ids: Any, positions: Any) -> RowEpisodes:
@@ -268,7 +332,6 @@ def checksums_of(
         sums = checksums.place_term(positions)
     slots = positions % store.max_length
     for leaf, column in enumerate(store.columns):
-        sums += checksums.leaf_term(
-            leaf, edited[leaf] if leaf in edited else column[env_ids, slots]
-        )
+        values = edited[leaf] if leaf in edited else column[env_ids, slots]
+        _host.add_leaf_terms(sums, leaf, _bytes_of(values))
     return sums

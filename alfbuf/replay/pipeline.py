@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import Ragged, RaggedSpec, TextSpec, uncompressed
+from alfbuf.engine.byte_fields import present
 from alfbuf.engine.outputs import Blanks
 from alfbuf.engine.plan import UNBOUNDED, Check, Column, Node, Plan, Rule, Window, spec_of
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
@@ -19,7 +20,7 @@ from alfbuf.replay.transforms.returns import EpisodeReturn, NStep
 from alfbuf.replay.transforms.transform import PlannedTransform, Source, Stage, Transform, source_of
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count, as_length
-from alfbuf.store.objects import is_text, present
+from alfbuf.store.objects import is_text
 from alfbuf.store.record import Record
 from alfbuf.store.selection import select
 from alfbuf.store.tensors import move_all

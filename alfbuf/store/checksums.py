@@ -1,7 +1,7 @@
-"""The checksum that each row of a folder carries. checksums.h says the same.
+"""The checksum that each row of a folder carries.
 
 A row's checksum is a sum, modulo 2**64, of one term for each of its leaves and one for its place.
-So a change to one leaf changes one term.
+So a change to one leaf changes one term. checksums.h has both kinds of term.
 """
 
 from typing import Any
@@ -18,18 +18,6 @@ def scramble(words: Any) -> Array:
     words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return words ^ words >> np.uint64(31)  # type: ignore[no-any-return]
-
-
-def leaf_term(leaf: int, rows: Array) -> Array:
-    """uint64 ``[n]``, for the values ``[n, *shape]`` of the leaf with that index in the record."""
-    width = rows[:1].nbytes
-    padded = np.zeros((len(rows), width + -width % 8), np.uint8)
-    padded[:, :width] = (
-        np.ascontiguousarray(rows).reshape(-1).view(np.uint8).reshape(len(rows), width)
-    )
-    words = padded.view(np.uint64)
-    words += np.arange(1, words.shape[1] + 1, dtype=np.uint64) * GOLDEN
-    return scramble(scramble(words).sum(axis=1, dtype=np.uint64) + np.uint64(leaf))
 
 
 def place_term(positions: Array, tags: Any = 0, episode_starts: Any = 0) -> Array:

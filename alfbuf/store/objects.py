@@ -1,17 +1,15 @@
 """Text and ragged values, to and from arrays of `bytes` objects."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import LARGEST_VALUE, Ragged, RaggedSpec, TextSpec
+from alfbuf.byte_specs import LARGEST_VALUE, Ragged, RaggedSpec
 from alfbuf.errors import DTypeError, FormatError, ShapeError
-from alfbuf.specs import CARRIERS, TensorSpec
+from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_integers, as_values
-from alfbuf.store.tensors import as_tensor, to_device
 from alfbuf.system.memory import Array
 
 # This lets every str through, even one that holds half of a surrogate pair.
@@ -81,20 +79,10 @@ def _as_bytes(name: str, row: Any, spec: TensorSpec) -> bytes:
     return row.encode(*_ENCODING)
 
 
-def present(spec: TensorSpec, leaf: Any, device: torch.device | None = None) -> Any:
-    """What a user gets for a leaf that was read: a `Ragged` on `device`, text, or itself."""
-    if isinstance(spec, TextSpec):
-        try:
-            texts = [row.decode(*_ENCODING) for row in leaf.flat]
-        except UnicodeDecodeError as error:
-            raise FormatError(f"stored text is damaged: {error}") from None
-        return object_array(texts, leaf.shape).tolist()
-    if not isinstance(spec, RaggedSpec):
-        return leaf
-    sizes = np.fromiter(map(len, leaf.flat), np.int64, leaf.size)
-    lengths, rest = np.divmod(sizes, math.prod(spec.item_shape) * spec.dtype.itemsize)
-    if rest.any():
-        raise FormatError("a stored ragged value is damaged: it holds a part of an item")
-    values = np.frombuffer(bytearray().join(leaf.flat), CARRIERS[spec.dtype])
-    parts = as_tensor(values.reshape(-1, *spec.item_shape), spec.dtype), lengths.reshape(leaf.shape)
-    return Ragged(*(to_device(part, device or torch.device("cpu")) for part in parts))
+def as_texts(pieces: Array) -> Any:
+    """Nested lists of `str`, from an array of `bytes`."""
+    try:
+        texts = [piece.decode(*_ENCODING) for piece in pieces.flat]
+    except UnicodeDecodeError as error:
+        raise FormatError(f"stored text is damaged: {error}") from None
+    return object_array(texts, pieces.shape).tolist()

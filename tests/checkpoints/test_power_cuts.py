@@ -254,12 +254,15 @@ def test_rows_are_checked_only_if_pages_may_be_lost(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_killed_edit_breaks_no_row(tmp_path):
+@pytest.mark.parametrize("is_flushed", [True, False])
+def test_a_killed_edit_breaks_no_row(tmp_path, is_flushed):
     def prepare(number):
         path = tmp_path / str(number)
         buffer = RingBuffer({"a": NUMBER, "b": NUMBER}, 1, 4, path=path)
         buffer.extend({"a": [[1, 1, 1]], "b": [[1, 1, 1]]})
-        buffer.flush()
+        buffer.set_field("a", 0, [0, 1, 2], [1, 1, 1])  # whose place in the log is used again
+        if is_flushed:
+            buffer.flush()
         return buffer, path
 
     def edit(prepared):
@@ -273,10 +276,23 @@ def test_a_killed_edit_breaks_no_row(tmp_path):
         assert rows["a"].tolist() in ([[1, 1, 1]], [[1, 2, 1]])
 
 
-def test_the_log_of_edits_stays_short(tmp_path, monkeypatch):
+def test_recovery_does_not_undo_an_edit_of_rows_that_were_not_flushed(tmp_path):
+    buffer = RingBuffer(NUMBER, 1, 4, path=tmp_path / "live")
+    buffer.enqueue([0])
+    buffer.flush()
+    buffer.enqueue([0])
+    buffer.set_field(None, 0, [0, 1], [1, 1])
+    buffer.set_field(None, 0, 1, 2)
+    assert copy_of(tmp_path / "live").dequeue(n=2).tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("is_flushed", [True, False])
+def test_the_log_of_edits_stays_short(tmp_path, monkeypatch, is_flushed):
     monkeypatch.setattr(durability, "_LONGEST_LOG", 500)
     buffer = RingBuffer(NUMBER, 1, 4, path=tmp_path)
     buffer.enqueue([0])
+    if is_flushed:
+        buffer.flush()
     for number in range(50):
         buffer.set_field(None, 0, 0, number)
         assert 0 < (tmp_path / "alfbuf.edits").stat().st_size < 600

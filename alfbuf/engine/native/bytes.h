@@ -60,11 +60,12 @@ static inline i64 plain_size(const Format *format) {
     return size;
 }
 
-/* crc.c */
+/* checksums.c */
 
 void crc_init(void);
 uint32_t extend_crc(uint32_t crc, const char *data, size_t size);
 PyObject *crc32_of(PyObject *module, PyObject *arguments);
+PyObject *add_leaf_terms(PyObject *module, PyObject *arguments);
 
 /* encoding.c */
 

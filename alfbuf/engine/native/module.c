@@ -66,8 +66,10 @@ static PyTypeObject driver_type = {
     .tp_new = PyType_GenericNew,
 };
 
-static PyMethodDef functions[] = {
-    {"crc32", crc32_of, METH_VARARGS}, {"plainer", plainer_of, METH_VARARGS}, {NULL}};
+static PyMethodDef functions[] = {{"crc32", crc32_of, METH_VARARGS},
+                                  {"add_leaf_terms", add_leaf_terms, METH_VARARGS},
+                                  {"plainer", plainer_of, METH_VARARGS},
+                                  {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "alfbuf.engine.native._host", .m_size = -1,
                                  .m_methods = functions};
 

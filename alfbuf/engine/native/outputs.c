@@ -142,6 +142,55 @@ static PyObject *new_outputs(PyObject *module, PyObject *const *arguments, Py_ss
     return both;
 }
 
+/* Takes over a new reference to an array, which may be NULL, and gives its tensor. */
+static PyObject *into_tensor(PyObject *array, bool is_bfloat16) {
+    PyObject *tensor = array ? make_tensor(array, is_bfloat16) : NULL;
+    Py_XDECREF(array);
+    return tensor;
+}
+
+/* The items in all `rows`, or -1 unless each is `bytes` with a whole number of them. */
+static i64 count_items(PyObject *const *rows, i64 count, i64 item_bytes) {
+    i64 items = 0;
+    for (i64 at = 0; at < count; at++) {
+        if (!rows[at] || !PyBytes_Check(rows[at]) || Py_SIZE(rows[at]) % item_bytes) return -1;
+        items += Py_SIZE(rows[at]) / item_bytes;
+    }
+    return items;
+}
+
+/* join_ragged(rows, item_shape, dtype, is_bfloat16): the values and lengths of a `Ragged`, from a
+ * contiguous array of `bytes`. None if one of those holds a part of an item. */
+static PyObject *join_ragged(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    Shape shape;
+    shape.ndim = 1;
+    if (!has_arguments(count, 4) || !add_axes(&shape, arguments[1])) return NULL;
+    const Array *given = (Array *)arguments[0];
+    PyObject *const *rows = open_objects(arguments[0], NULL);
+    i64 item_bytes = itemsize_of((Dtype *)arguments[2]);
+    for (int axis = 1; axis < shape.ndim; axis++) item_bytes *= shape.sizes[axis];
+    if (!rows || item_bytes <= 0)
+        return PyErr_Format(PyExc_ValueError, "expected contiguous objects, and items with bytes");
+    const i64 row_count = array_size(arguments[0]);
+    shape.sizes[0] = count_items(rows, row_count, item_bytes);
+    if (shape.sizes[0] < 0) return Py_NewRef(Py_None);
+    PyObject *values = make_array(&shape, arguments[2]);
+    shape.ndim = given->ndim;
+    for (int axis = 0; axis < given->ndim; axis++) shape.sizes[axis] = given->shape[axis];
+    PyObject *lengths = values ? make_array(&shape, int64_dtype) : NULL;
+    for (i64 at = 0, done = 0; lengths && at < row_count; at++) {
+        memcpy((char *)array_data(values) + done, PyBytes_AS_STRING(rows[at]), Py_SIZE(rows[at]));
+        ((i64 *)array_data(lengths))[at] = Py_SIZE(rows[at]) / item_bytes;
+        done += Py_SIZE(rows[at]);
+    }
+    lengths = into_tensor(lengths, false);
+    if (lengths) values = into_tensor(values, arguments[3] == Py_True);
+    PyObject *both = lengths && values ? PyTuple_Pack(2, values, lengths) : NULL;
+    Py_XDECREF(values);
+    Py_XDECREF(lengths);
+    return both;
+}
+
 /* One word of each pick or span, and the new tensor that is to get them. */
 typedef struct {
     const i64 *from;
@@ -207,8 +256,13 @@ static PyObject *copy_mark(PyObject *module, PyObject *const *arguments, Py_ssiz
 
 #define FUNCTION(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL}
 static PyMethodDef functions[] = {
-    FUNCTION(new_array), FUNCTION(new_outputs), FUNCTION(copy_word),
-    FUNCTION(copy_real), FUNCTION(copy_mark),   {NULL},
+    FUNCTION(new_array),
+    FUNCTION(new_outputs),
+    FUNCTION(join_ragged),
+    FUNCTION(copy_word),
+    FUNCTION(copy_real),
+    FUNCTION(copy_mark),
+    {NULL},
 };
 
 static bool find_numpy_functions(void) {

@@ -9,6 +9,7 @@ import torch
 
 from alfbuf.byte_specs import Ragged, is_object
 from alfbuf.engine import interface as words
+from alfbuf.engine.byte_fields import present
 from alfbuf.engine.plan import AtGoal, Computed, Node, Relabelled
 from alfbuf.engine.reading import HERE, Reading
 from alfbuf.errors import StructureError
@@ -16,7 +17,6 @@ from alfbuf.nest.structure import Nest
 from alfbuf.replay.transforms.transform import Source, Stage, next_paths
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import widen_bfloat16
-from alfbuf.store.objects import present
 from alfbuf.store.record import Record
 from alfbuf.store.tensors import as_array, assign, repeat, take
 from alfbuf.system.memory import Array

@@ -1,4 +1,6 @@
-/* The CRC-32 of zlib. A writer works it out while it copies, when it may not call Python. */
+/* The CRC-32 of zlib, which a writer works out while it copies and may not call Python; and the
+ * terms of a folder's checksums, for edits and for recovery. */
+#include "rows/checksums.h"
 #include "bytes.h"
 
 #ifdef __x86_64__
@@ -96,4 +98,23 @@ PyObject *crc32_of(PyObject *module, PyObject *arguments) {
     if (thread) PyEval_RestoreThread(thread);
     PyBuffer_Release(&data);
     return PyLong_FromUnsignedLong(crc);
+}
+
+VECTORISED static void add_terms(u64 *sums, i64 count, i64 leaf, const char *rows, i64 row_bytes) {
+    for (i64 at = 0; at < count; at++)
+        sums[at] += leaf_term(leaf, rows + at * row_bytes, row_bytes);
+}
+
+/* add_leaf_terms(sums, leaf, rows): for uint64 sums [n], and the bytes of a leaf's n values. */
+PyObject *add_leaf_terms(PyObject *module, PyObject *arguments) {
+    Py_buffer sums, rows;
+    i64 leaf;
+    if (!PyArg_ParseTuple(arguments, "w*Ly*", &sums, &leaf, &rows)) return NULL;
+    i64 count = sums.len / sizeof(u64);
+    PyThreadState *thread = rows.len >= VERY_LONG_COPY ? PyEval_SaveThread() : NULL;
+    add_terms(sums.buf, count, leaf, rows.buf, rows.len / most(count, 1));
+    if (thread) PyEval_RestoreThread(thread);
+    PyBuffer_Release(&sums);
+    PyBuffer_Release(&rows);
+    return Py_NewRef(Py_None);
 }

@@ -23,6 +23,7 @@ from alfbuf.engine.interface import (
     MUST_FIT,
     NO_OVERWRITE,
     PATIENCE,
+    REFUSED,
     TIME_AXIS,
     Engine,
 )
@@ -338,15 +339,16 @@ class RingBuffer(Described):
     def _write(
         self, batch: Nest, env_ids: Any, mode: int, blocking: bool, timeout: float | None
     ) -> bool:
+        engine = self.core_engine
         if blocking:
-            write = self._convert(Write(batch, env_ids, mode | NO_OVERWRITE))
-            return self._block(
-                writes.attempts(self.core_engine, write, self._convert), timeout, FULL
-            )
+            write = Write(batch, env_ids, mode | NO_OVERWRITE)
+            return self._block(writes.attempts(engine, write, self._convert), timeout, FULL)
         writes.check_waiting(blocking, timeout)
-        if self.core_engine.append(batch, env_ids, mode, None, None, None):
-            write = self._convert(Write(batch, env_ids, mode))
-            self.core_engine.persist(writes.attempts(self.core_engine, write, self._convert), None)
+        status = engine.append(batch, env_ids, mode, None, None, None)
+        if status:
+            write = Write(batch, env_ids, mode)
+            attempt = writes.attempts(engine, write, self._convert, is_refused=status == REFUSED)
+            engine.persist(attempt, None)
         return True
 
     def _block(self, attempt: Callable[[bool], int], timeout: Any, waits_for: int) -> bool:
@@ -368,11 +370,10 @@ class RingBuffer(Described):
         return read_rows(self.core_engine, leaves, env_ids, positions, self._pins)
 
     def _deliver(self, fields: Record | Selection, leaves: list[torch.Tensor]) -> Nest:
+        output = self._output
         if self.core_store.schema.byte_leaves:
-            leaves = [
-                present(*pair, self._output) for pair in zip(fields.specs, leaves, strict=True)
-            ]
-        return fields.pack(leaves if self._output is None else move_all(leaves, self._output))
+            leaves = [present(*pair, output) for pair in zip(fields.specs, leaves, strict=True)]
+        return fields.pack(leaves if output is None else move_all(leaves, output))
 
     def _as_output(self, array: Array) -> torch.Tensor:
         if array.dtype == np.float64:

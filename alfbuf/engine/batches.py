@@ -22,7 +22,7 @@ from alfbuf.engine.interface import (
     Engine,
     Program,
 )
-from alfbuf.engine.native._host import new_array
+from alfbuf.engine.native import _host
 from alfbuf.engine.outputs import Blanks
 from alfbuf.engine.plan import Plan
 from alfbuf.engine.reading import HERE, OverrunError, Reading
@@ -84,8 +84,8 @@ class Batches:
         if size > self._size_that_fits:
             self.require_memory(size)
         outer = (*self.groups, size, *self.time)
-        picks = new_array((*self.groups, size, PICK_WORDS), _INT64)
-        spans = new_array((*outer, SPAN_WORDS), _INT64)
+        picks = _host.new_array((*self.groups, size, PICK_WORDS), _INT64)
+        spans = _host.new_array((*outer, SPAN_WORDS), _INT64)
         arrays, leaves = self._blanks.make(outer, self._pinned)
         status = call(self.program, picks, spans, arrays, mode)
         if not (status or self._is_filled):

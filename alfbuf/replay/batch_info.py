@@ -9,7 +9,7 @@ import torch
 
 from alfbuf.engine import interface as words
 from alfbuf.engine.device.windows import Info
-from alfbuf.engine.native._host import copy_mark, copy_real, copy_word
+from alfbuf.engine.native import _host
 from alfbuf.store.tensors import to_device
 from alfbuf.system.memory import Array
 
@@ -88,13 +88,13 @@ class _MadeWhenRead:
 
 
 _MAKERS: dict[str, _Maker] = {
-    "env_ids": lambda picks, _: copy_word(picks, words.ENV),
-    "positions": lambda picks, _: copy_word(picks, words.POSITION),
-    "probabilities": lambda picks, _: copy_real(picks, words.CHANCE),
-    "importance_weights": lambda picks, _: copy_real(picks, words.WEIGHT),
-    "mask": lambda _, spans: copy_mark(spans, words.MARKS, words.IS_LEARNED),
-    "is_first": lambda _, spans: copy_mark(spans, words.MARKS, words.IS_FIRST),
-    "is_last": lambda _, spans: copy_mark(spans, words.MARKS, words.IS_LAST),
+    "env_ids": lambda picks, _: _host.copy_word(picks, words.ENV),
+    "positions": lambda picks, _: _host.copy_word(picks, words.POSITION),
+    "probabilities": lambda picks, _: _host.copy_real(picks, words.CHANCE),
+    "importance_weights": lambda picks, _: _host.copy_real(picks, words.WEIGHT),
+    "mask": lambda _, spans: _host.copy_mark(spans, words.MARKS, words.IS_LEARNED),
+    "is_first": lambda _, spans: _host.copy_mark(spans, words.MARKS, words.IS_FIRST),
+    "is_last": lambda _, spans: _host.copy_mark(spans, words.MARKS, words.IS_LAST),
 }
 for _name, _make in _MAKERS.items():
     setattr(BatchInfo, _name, _MadeWhenRead(_name, _make))

@@ -252,9 +252,10 @@ class ReplayBuffer(EpisodicBuffer):
             batch_size = as_count("batch_size", batch_size)
         refuse_backward_pass("get_batch")
         self.core_settings.refresh()
-        kind = self.core_sampler.kind(batch_length, boundary, burn_in, groups, fields)
+        sampler = self.core_sampler
+        kind = sampler.kind(batch_length, boundary, burn_in, groups, fields)
         timeout = None if timeout is None else as_timeout(timeout)
-        leaves, info = self.core_sampler.sample(kind, batch_size, timeout)
+        leaves, info = sampler.sample(kind, batch_size, timeout)
         return self.core_pipeline.finish(self._deliver(kind.plan.record, leaves)), info
 
     def read(

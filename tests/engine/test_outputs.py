@@ -2,6 +2,8 @@
 
 import io
 import os
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -115,3 +117,24 @@ def test_the_pool_is_bounded():
     assert kept <= 128 + (
         256 if "asan" in os.environ.get("LD_PRELOAD", "") else 0
     )  # its quarantine
+
+
+WITHOUT_EXCHANGE = """
+import torch
+
+torch.Tensor.__dlpack_c_exchange_api__ = None
+from alfbuf import ReplayBuffer, TensorSpec
+
+buffer = ReplayBuffer({"x": TensorSpec((2,)), "y": TensorSpec((), "bfloat16")}, 1, 1)
+buffer.add({"x": torch.arange(4.0)[1::2], "y": torch.tensor(5, dtype=torch.bfloat16)})
+batch, info = buffer.get_batch(1)
+print(batch["x"].tolist(), batch["y"], info.positions.tolist())
+"""
+
+
+def test_a_torch_without_the_exchange_api_gives_the_same():
+    """As older releases are, whose tensors are read and made through NumPy."""
+    command = [sys.executable, "-c", WITHOUT_EXCHANGE]
+    environment = os.environ | {"ALFBUF_KERNELS": "c"}
+    printed = subprocess.check_output(command, env=environment, text=True, timeout=120)
+    assert printed == "[[1.0, 3.0]] tensor([5.], dtype=torch.bfloat16) [0]\n"

@@ -109,6 +109,10 @@ def test_a_strided_tensor_must_end_inside_its_storage(size, status):
         (lambda spec: ReplayBuffer(spec, 1, 4), ReplayBuffer.add_batch),
         (lambda spec: ReplayBuffer(spec, 1, 4), lambda buffer, ones: buffer.add(ones[0])),
         (lambda spec: RingBuffer(spec, 1, 4), RingBuffer.enqueue),
+        (
+            lambda spec: RingBuffer(spec, 1, 4, allow_multiprocess=True),
+            lambda ring, ones: ring.enqueue(ones, blocking=True),
+        ),
         (lambda spec: Queue(spec, 4), Queue.put_batch),
     ],
 )

@@ -1,7 +1,6 @@
 """A stored buffer, read where it lies: with no lock, no change, and no copy of the whole."""
 
 import abc
-import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import ByteSpec
+from alfbuf.caching import cached_property
 from alfbuf.engine.byte_fields import ByteField
 from alfbuf.errors import FormatError
 from alfbuf.formats import folder
@@ -62,7 +62,7 @@ class Saved(abc.ABC):
         rings = (self.array(f"{STATE}episode_{name}") for name in ("tags", "starts"))
         return EpisodeIndex(self.cursors, next(rings), next(rings), self.episodes.has_final_rows)
 
-    @functools.cached_property
+    @cached_property
     def listed(self) -> Stored:
         """Its episodes. Those that a live writer or damage has garbled are left out."""
         found = stored_episodes(self, np.arange(self.schema.envs, dtype=np.int64))  # type: ignore[arg-type]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from alfbuf import nest
+from alfbuf.caching import cached_property
 from alfbuf.engine.plan import Computed, Node
 from alfbuf.engine.reading import Reading
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, ShapeError, UnsupportedError
@@ -153,12 +154,12 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         super().reset()
         self.buffer.clear()
 
-    @functools.cached_property
+    @cached_property
     def _rows(self) -> Nest:
         row = functools.partial(_Row, self.n_envs)
         return nest.map_structure_with_path(row, self.buffer.data_spec)
 
-    @functools.cached_property
+    @cached_property
     def _no_flags(self) -> Array:
         return np.zeros(self.n_envs, bool)
 

@@ -3,7 +3,6 @@
 It also serves the array engine. device/reading.py and pieces.h say the same.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import is_object
+from alfbuf.caching import cached_property
 from alfbuf.engine import interface as words
 from alfbuf.engine import plan, randomness
 from alfbuf.engine.spans import choose_goals
@@ -149,7 +149,7 @@ class Reading:
         read = read_columns if is_handle else read_rows
         return read(self.engine, [leaf], self.env_ids, positions, self._pinned, self._edits)[0]
 
-    @functools.cached_property
+    @cached_property
     def rng(self) -> np.random.Generator:
         return randomness.numpy_generator(self.picks[0, words.SEED])
 

@@ -1,12 +1,12 @@
 """A nested spec, flattened once."""
 
-import functools
 from typing import Any
 
 import torch
 
 from alfbuf import nest
 from alfbuf.byte_specs import is_object
+from alfbuf.caching import cached_property
 from alfbuf.errors import FieldError, StructureError
 from alfbuf.nest.records import Matcher, as_nest, from_config
 from alfbuf.nest.structure import (
@@ -143,7 +143,7 @@ class Record:
         """The parts of a record, in any kind of container, that stand at `paths`."""
         return self._matcher.match(values)
 
-    @functools.cached_property
+    @cached_property
     def _matcher(self) -> Matcher:
         return Matcher(self.spec, self.paths, self._root)
 

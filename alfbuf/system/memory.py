@@ -1,7 +1,6 @@
 """Blocks of zeroed memory: private to one process, or shared between many."""
 
 import contextlib
-import functools
 import mmap
 import os
 import sys
@@ -13,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from alfbuf.caching import cached_property
 from alfbuf.errors import InvalidValueError, NoSpaceError, UnsupportedError
 from alfbuf.system import files
 from alfbuf.system.available import available_memory, installed_memory
@@ -91,7 +91,7 @@ class SharedMemory:
         cls._map(memory, descriptor, os.fstat(descriptor).st_size if size is None else size)
         return memory
 
-    @functools.cached_property
+    @cached_property
     def storage(self) -> torch.UntypedStorage:
         """The same bytes, as torch knows shared memory, so that it sends them without a copy."""
         if sys.platform == "win32":  # where it is never sent

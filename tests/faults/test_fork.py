@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from alfbuf import DataBuffer, ReplayBuffer, TensorSpec
+from alfbuf.caching import cached_property
 from alfbuf.data import BatchDataset, prefetch
 from alfbuf.replay import Prioritized, Recent, Transform
 from tests.faults import helpers
@@ -138,3 +139,20 @@ def test_a_child_gathers_large_batches_after_its_parent_did_so_with_several_thre
                 assert isolated(lambda: buffer.get_batch(32).numpy().min()) == 1
 
     isolated(run)
+
+
+def test_a_child_reads_a_cached_property_that_a_thread_was_computing_at_its_fork():
+    class Lazy:
+        def __init__(self, compute):
+            self._compute = compute
+
+        @cached_property
+        def value(self):
+            return self._compute()
+
+    meeting = threading.Barrier(2, timeout=helpers.PATIENCE)
+    slow = Lazy(lambda: [meeting.wait(), meeting.wait()])
+    with repeated(lambda: slow.value):
+        meeting.wait()
+        assert isolated(lambda: Lazy(lambda: 1).value) == 1
+        meeting.wait()

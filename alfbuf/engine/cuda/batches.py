@@ -2,6 +2,7 @@
 
 import torch
 
+from alfbuf.caching import cached_property
 from alfbuf.engine.cuda import structs
 from alfbuf.engine.cuda.engine import CudaEngine
 from alfbuf.engine.cuda.pieces import NeedsTorchError, bytes_of, pieces_of
@@ -9,7 +10,6 @@ from alfbuf.engine.cuda.structs import BYTES_FOR_A_WARP, CHUNK_ROWS, MOST_TENSOR
 from alfbuf.engine.device.anchors import has_holes
 from alfbuf.engine.device.batches import DeviceBatches, Drawn
 from alfbuf.engine.device.calls import Call
-from alfbuf.engine.device.lazily import lazily
 from alfbuf.engine.device.windows import INFO_FIELDS, Info
 from alfbuf.system.gpu import THREADS
 
@@ -94,7 +94,7 @@ class CudaBatches(DeviceBatches):
             return None
         return leaves, _FilledInfo(info)
 
-    @lazily
+    @cached_property
     def _kind(self) -> structs.SampleKind | None:
         """None if the torch engine has to make these batches."""
         engine, plan = self.engine, self.plan

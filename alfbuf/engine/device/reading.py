@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from alfbuf.caching import cached_property
 from alfbuf.engine import plan
 from alfbuf.engine.device.constants import Constants
 from alfbuf.engine.device.index import EpisodeEntries, Index
 from alfbuf.engine.device.inputs import Inputs
-from alfbuf.engine.device.lazily import lazily
 from alfbuf.engine.device.moments import Moments
 from alfbuf.engine.device.windows import Located
 from alfbuf.specs import TensorSpec
@@ -39,11 +39,11 @@ class Places:
         self._positions = positions
         self._rows = rows
 
-    @lazily
+    @cached_property
     def positions(self) -> torch.Tensor:
         return self._positions()
 
-    @lazily
+    @cached_property
     def rows(self) -> torch.Tensor:
         return self._rows()
 
@@ -114,18 +114,18 @@ class Reading:
         assert self._located.episode
         return self._located.episode
 
-    @lazily
+    @cached_property
     def env_ids(self) -> torch.Tensor:
         """``[N, 1]``. Padding is in the first spare env, whose position 0 is the null row."""
         return self._located.rows // self._index.max_length
 
-    @lazily
+    @cached_property
     def first_stored(self) -> torch.Tensor:
         """``[N, 1]``, the position of the first stored row of each row's episode."""
         oldest = self._index.oldest(self._index.all_cursors)
         return torch.maximum(self.episode.begin, oldest[self.env_ids, 0])
 
-    @lazily
+    @cached_property
     def steps(self) -> torch.Tensor:
         """``[N]``, the stored steps from each row on."""
         return (self.episode.steps_stop - self._located.positions)[:, 0]

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from alfbuf.caching import cached_property
 from alfbuf.engine.device import anchors
 from alfbuf.engine.device.drawing import Candidates, Found, WeightedRows, WholeIntervals
-from alfbuf.engine.device.lazily import lazily
 from alfbuf.engine.device.state import DeviceState
 from alfbuf.engine.plan import Plan
 
@@ -46,7 +46,7 @@ class Selection:
         self._plan = plan
         self._may_have_drops = may_have_drops
 
-    @lazily
+    @cached_property
     def candidates(self) -> Candidates:
         """All valid anchors, with the selector's weights."""
         return self._candidates(self._priorities.weights if self._priorities else None, None)

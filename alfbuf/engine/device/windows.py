@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from alfbuf.caching import cached_property
 from alfbuf.engine.device.constants import Constants
 from alfbuf.engine.device.index import POSITION_BITS, EpisodeEntries, Index, RowEntries
-from alfbuf.engine.device.lazily import lazily
 from alfbuf.engine.device.selection import Picks
 from alfbuf.engine.plan import Window
 
@@ -121,33 +121,33 @@ class Info:
         handles = self.env_ids, self.positions
         return not any(each.is_inference() or each._version for each in handles)
 
-    @lazily
+    @cached_property
     def env_ids(self) -> torch.Tensor:
         return (self.anchors.rows % self._null_row // self._max_length).view(self._shape)
 
-    @lazily
+    @cached_property
     def positions(self) -> torch.Tensor:
         positions = self.anchors.positions.view(len(self._has_anchors), -1)
         return positions.masked_fill(self._lacks_anchors, -1).view(self._shape)
 
-    @lazily
+    @cached_property
     def probabilities(self) -> torch.Tensor:
         weights = 1 if self._weights is None else self._weights
         return self._for_each_anchor(weights / self._masses.to(self._real))
 
-    @lazily
+    @cached_property
     def importance_weights(self) -> torch.Tensor:
         """The count of anchors cancels out, and a group's least likely anchor weighs most."""
         if self._beta is None or self._weights is None:
             return self._for_each_anchor(self._has_anchors)
         return self._for_each_anchor((self._weights.amin(1, True) / self._weights) ** self._beta)
 
-    @lazily
+    @cached_property
     def is_real(self) -> torch.Tensor:
         """``[N, 1]``."""
         return self._rows.rows != self._null_row
 
-    @lazily
+    @cached_property
     def mask(self) -> torch.Tensor:
         rows = self._rows
         mask = (
@@ -161,7 +161,7 @@ class Info:
             mask.view(-1, *self._time)[:, : self._burn_in] = False
         return mask.view(self._shape + self._time)
 
-    @lazily
+    @cached_property
     def is_first(self) -> torch.Tensor:
         rows = self._rows
         if rows.episode is None:
@@ -170,7 +170,7 @@ class Info:
             self._shape + self._time
         )
 
-    @lazily
+    @cached_property
     def is_last(self) -> torch.Tensor:
         rows = self._rows
         if rows.episode is None:
@@ -182,7 +182,7 @@ class Info:
             is_last &= ~self.is_over
         return is_last.view(self._shape + self._time)
 
-    @lazily
+    @cached_property
     def _lacks_anchors(self) -> torch.Tensor:
         return ~self._has_anchors
 

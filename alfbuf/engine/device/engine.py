@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, TypeVarTuple
 import numpy as np
 import torch
 
+from alfbuf.caching import cached_property
 from alfbuf.engine import interface as words
 from alfbuf.engine.device.calls import Call, Fault, error_for
 from alfbuf.engine.device.constants import IN_COMPILED_GRAPH
@@ -72,7 +73,7 @@ class DeviceEngine(Engine):
         store.link.attach(self, self.host_copy)
         setting_watchers.add(self)
 
-    @functools.cached_property
+    @cached_property
     def driver(self) -> HostEngine:
         return HostEngine(self.store, None, None)
 

@@ -65,7 +65,6 @@ EXTRAS["bench"] = [
     *EXTRAS["zstd"],
     "cpprb>=11",
     "faster-fifo>=1.5",
-    "simplejpeg>=1.8",
     "tianshou>=2",
 ]
 

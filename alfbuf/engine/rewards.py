@@ -5,16 +5,17 @@ outputs at the end of the plan, and what it gives then replaces the rewards of t
 """
 
 import dataclasses
+import math
 
 import torch
 
 from alfbuf.engine import plan
+from alfbuf.engine.interface import DONE, REFUSED
 from alfbuf.engine.native._host import Driver
 from alfbuf.engine.native.pieces import can_flatten
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_values
 from alfbuf.store.schema import Schema
-from alfbuf.store.tensors import as_array
 from alfbuf.system.forks import call_without_lost_threads
 from alfbuf.system.memory import Array
 
@@ -27,13 +28,15 @@ class NewRewards:
 
     Attributes:
         output: its index among the plan's.
-        spec: of one reward.
+        leaf: the index of the stored reward.
+        spec: of that leaf.
         steps: those that are summed, or None for the row's own reward.
         first_argument: the index of the first output that only the user's function gets.
     """
 
     node: plan.Rewarded
     output: int
+    leaf: int
     spec: TensorSpec
     steps: plan.Steps | None
     first_argument: int
@@ -42,14 +45,18 @@ class NewRewards:
         self, driver: Driver, leaves: list[torch.Tensor], spans: Array
     ) -> list[torch.Tensor]:
         """Puts the new rewards in `leaves`, and gives those without the arguments."""
-        steps_axis = spans.ndim - 1
-        arguments = [leaf.flatten(0, steps_axis) for leaf in leaves[self.first_argument :]]
-        count = arguments[0].shape[0]
-        result = call_without_lost_threads(self.node.reward_fn, arguments)
-        rewards = as_values("the result of reward_fn", result, self.spec, (count,), None)
-        gamma = self.steps.gamma.value if self.steps else 1.0
         limit = self.steps.limit if self.steps else 1
-        driver.put_rewards(spans, rewards, as_array(leaves[self.output]), limit, gamma)
+        gamma = self.steps.gamma.value if self.steps else 1.0
+        arguments = leaves[self.first_argument :]
+        if last_outer_axis := spans.ndim - 2 + (limit > 1):
+            arguments = [leaf.flatten(0, last_outer_axis) for leaf in arguments]
+        rewards = call_without_lost_threads(self.node.reward_fn, arguments)
+        output = leaves[self.output].numpy()
+        if driver.put_rewards(spans, rewards, self.leaf, output, limit, gamma) == REFUSED:
+            count = math.prod(spans.shape[:-1]) * limit
+            rewards = as_values("the result of reward_fn", rewards, self.spec, (count,), None)
+            status = driver.put_rewards(spans, rewards, self.leaf, output, limit, gamma)
+            assert status == DONE
         return leaves[: self.first_argument]
 
 
@@ -60,25 +67,27 @@ def with_arguments(whole: plan.Plan, schema: Schema) -> tuple[plan.Plan, NewRewa
         node = output.rewards if isinstance(output, plan.Sum) else output
         steps = output.steps if isinstance(output, plan.Sum) else None
         limit = steps.limit if steps else 1
-        if not isinstance(node, plan.Rewarded) or limit > _MOST_STEPS:
+        if not (isinstance(node, plan.Rewarded) and isinstance(node.stored, plan.Column)):
             continue
-        spec = whole.record.specs[index]
+        spec = stored[node.stored.leaf]
         as_stored = plan.Sum(node.stored, steps) if steps else node.stored
-        offsets = range(node.shift, node.shift + limit)
-        arguments = [plan.Frames(each, offsets) for each in (*node.achieved, *node.goals)]
         is_real = spec.dtype in (torch.float32, torch.float64)
-        is_compressed = not plan.leaves_copied_by(node.stored).isdisjoint(schema.byte_leaves)
-        if not (is_real and arguments and can_flatten(as_stored, schema)) or is_compressed:
+        if not (is_real and limit <= _MOST_STEPS and can_flatten(as_stored, schema)):
             continue
+        offsets = range(node.shift, node.shift + limit)
+        sources = [*node.achieved, *node.goals]
+        arguments = [plan.Frames(source, offsets) for source in sources]
         if not all(can_flatten(each, schema, reads_padding=True) for each in arguments):
             continue
+
         outputs = [*whole.outputs, *arguments]
         outputs[index] = as_stored
-        specs = [each for argument in arguments if (each := plan.spec_of(argument, stored))]
+        # One step needs no axis, which saves reshaping it.
+        specs = [plan.spec_of(each, stored) for each in (arguments if limit > 1 else sources)]
         record = whole.record._replace(
             paths=whole.record.paths + ["an argument of reward_fn"] * len(arguments),
-            specs=whole.record.specs + specs,
+            specs=whole.record.specs + [each for each in specs if each is not None],
         )
-        rewards = NewRewards(node, index, spec, steps, first_argument=len(whole.outputs))
+        rewards = NewRewards(node, index, node.stored.leaf, spec, steps, len(whole.outputs))
         return whole._replace(record=record, outputs=outputs), rewards
     return whole, None

@@ -149,8 +149,10 @@ class Live:
 
     def is_overwriting(self, max_length: int) -> bool:
         """Under the lock: whether a living writer has retired rows, and not yet replaced them."""
+        if not self.signals[TICKETS_IN_USE]:
+            return False
         claimed = self.arrays["claims"] != 0
-        is_alive = any(map(lock.holder_of, self._tickets if self.signals[TICKETS_IN_USE] else ()))
+        is_alive = any(map(lock.holder_of, self._tickets))
         wraps = (self.arrays["reserved"] > max_length) | (
             self.arrays["reserved_bytes"] > self._room
         )

@@ -7,7 +7,7 @@
 #include "native.h"
 
 /* Waits are cut into slices, because a signal may arrive just before one, or at another thread. */
-static const double LOCK_SLICE = 0.02, WAIT_SLICE = 0.2;
+static const double WAIT_SLICE = 0.2;
 static const double RETRY_AFTER = 1e-4;
 
 struct LockObject {
@@ -39,7 +39,7 @@ static int take_mutex(Lock *lock, double timeout) {
     double deadline = now() + timeout;
     for (double left = timeout; left > 0; left = deadline - now()) {
         if (PyErr_CheckSignals() < 0) return -1;
-        if (lock_take_mutex(lock, Py_MIN(left, LOCK_SLICE))) return 1;
+        if (lock_take_mutex(lock, Py_MIN(left, PATIENCE))) return 1;
     }
     return 0;
 }

@@ -16,7 +16,7 @@ typedef struct {
 static const double ASK_AFTER = 10e-6; /* how long one waits before asking for a turn */
 static const double TURN = 200e-6;     /* how long a newcomer leaves the lock to one who asked */
 static const double SPIN = 100e-6;     /* a peer at work usually answers sooner than this */
-static const double SLICE = 0.01;      /* the longest sleep of the engine */
+static const double SLICE = 0.01;      /* how long one sleeps before looking again */
 /* The engine never waits longer. Python tries again, and so answers signals and timeouts. */
 static const double PATIENCE = 0.1;
 
@@ -51,8 +51,9 @@ static inline bool lock_contend(Lock *self, double timeout) {
             taken = backend->seems_free(&self->mutex) && mutex_try(&self->mutex);
             continue;
         }
+        double slice = waited < SLICE ? SLICE : 2 * SLICE; /* a long wait wakes less often */
         Py_BEGIN_ALLOW_THREADS
-        taken = backend->take_within(&self->mutex, Py_MIN(SLICE, timeout - waited));
+        taken = backend->take_within(&self->mutex, Py_MIN(slice, timeout - waited));
         Py_END_ALLOW_THREADS
     }
     if (has_asked) self->wanted = false;

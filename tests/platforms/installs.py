@@ -46,7 +46,7 @@ def main():
         failed = subprocess.run(
             [*install, *uncached], env=environment | {"CC": "false"}, capture_output=True, text=True
         )
-        assert failed.returncode and "false' failed" in failed.stderr, failed.stderr
+        assert failed.returncode and "Failed building wheel" in failed.stderr, failed.stderr
         print("a build that fails, fails the install")
 
 

@@ -17,7 +17,7 @@ def test_kills_and_interrupts_break_nothing():
 
 @pytest.mark.parametrize("field", ["lz4", "text"])
 def test_nor_do_they_with_rows_that_run_out_of_bytes(field):
-    counts = crash.run(kills=15, interrupts=5, seed=0, field=field)
+    counts = crash.run(kills=15, interrupts=5, seed=0, field=field, stops=5 * (field == "text"))
     assert counts["rows written"] > crash.ENVS * crash.LENGTH
     assert counts["items moved"] > 0
 

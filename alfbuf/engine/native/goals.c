@@ -1,4 +1,4 @@
-/* What Hindsight needs after a batch is filled. None of it reads the store, or takes the lock. */
+/* What Hindsight needs after a batch is filled. None of it reads rows, or takes the lock. */
 #include "batch.h"
 
 static i64 count_spans(PyObject *spans) { return array_bytes(spans) / (i64)sizeof(Span); }
@@ -25,18 +25,24 @@ int relabels_terminated(Engine *self, Scratch *scratch, PyObject *const *argumen
     return is_found;
 }
 
-/* Gives each relabelled step the discounted sum of its new rewards, of which it has `limit`.
- * Those and the output are both float32, or both float64. */
+/* Gives each relabelled step the discounted sum of its new rewards, of which it has `limit`. Those
+ * are as a user's function gave them. If Python has to convert them, the call is REFUSED. */
 int put_rewards(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     const Span *spans = array_data(arguments[0]);
-    const char *rewards = array_data(arguments[1]);
-    char *output = array_data(arguments[2]);
-    i64 limit = PyLong_AsLongLong(arguments[3]);
-    double gamma = PyFloat_AsDouble(arguments[4]);
+    i64 leaf = PyLong_AsLongLong(arguments[2]);
+    char *output = array_data(arguments[3]);
+    i64 limit = PyLong_AsLongLong(arguments[4]);
+    double gamma = PyFloat_AsDouble(arguments[5]);
     if (PyErr_Occurred()) return -1;
+
+    const Format *format = &self->store.formats[leaf];
     i64 count = count_spans(arguments[0]);
-    i64 numbers = array_size(arguments[2]) / most(count, 1);
-    bool is_double = array_bytes(arguments[2]) == array_size(arguments[2]) * (i64)sizeof(double);
+    Outer outer = {.count = 1, .sizes = {count * limit}};
+    const char *rewards = open_leaf(scratch, arguments[1], format, &outer);
+    if (!rewards) return PyErr_Occurred() ? -1 : REFUSED;
+
+    i64 numbers = self->store.columns[leaf].row_bytes / format->itemsize;
+    bool is_double = format->itemsize == sizeof(double);
     i64 both = IS_RELABELLED | IS_REAL;
     for (i64 row = 0; row < count; row++) {
         i64 steps = (spans[row].marks & both) == both ? least(spans[row].steps_left, limit) : 0;

@@ -1,6 +1,8 @@
 """What every buffer can say of itself."""
 
 import contextlib
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -9,6 +11,7 @@ from alfbuf.buffers.module import StoreModule
 from alfbuf.engine.interface import Engine
 from alfbuf.formats import folder
 from alfbuf.nest.structure import Nest
+from alfbuf.store import metadata
 
 
 @eager
@@ -20,6 +23,18 @@ class Described(StoreModule):
     def data_spec(self) -> Nest:
         """The nested spec of one stored step."""
         return self.core_store.record.spec
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Facts about the data, such as a frame rate, as JSON values. Changes are stored at once.
+
+        Every process that shares the buffer sees them, and every format keeps them.
+        """
+        return metadata.read(self.core_store)
+
+    @metadata.setter
+    def metadata(self, value: Mapping[str, Any]) -> None:
+        metadata.replace(self.core_store, value)
 
     @property
     def device(self) -> torch.device:

@@ -38,6 +38,7 @@ _FIRST_VERSIONS = {
     durability.APPLIED: 2,
     durability.LIMITER: 2,
     STATE + "settings": 3,
+    STATE + "metadata": 3,
     UNTOUCHED_KEY: 3,
 }
 

@@ -23,6 +23,8 @@ UNTOUCHED_KEY = "folder|untouched"
 JOURNAL_KEYS = ("journal|length", "journal|indices", "journal|values")
 ALIGNMENT = 64
 
+_METADATA = TensorSpec((2, 2**15), torch.uint8)  # see metadata.py
+
 # With this many envs, a step is quicker to write if its small rows lie side by side. If the buffer
 # adds final rows, the envs drift apart, and the next best is that one env's small leaves do.
 _MANY_ENVS, _SMALL_ROW = 256, 1024
@@ -139,7 +141,11 @@ class Schema:
             DATA + path.replace("%", "%25").replace("|", "%7C").replace(".", "|")
             for path in record.paths
         ]
-        own = {"cursors": Entry(integers(CURSORS, self.envs)), "generator": Entry(integers(6))}
+        own = {
+            "cursors": Entry(integers(CURSORS, self.envs)),
+            "generator": Entry(integers(6)),
+            "metadata": Entry(_METADATA),
+        }
         self.entries = {STATE + name: entry for name, entry in (own | (state or {})).items()}
         specs = record.specs
         self.byte_leaves = [leaf for leaf, spec in enumerate(specs) if isinstance(spec, ByteSpec)]

@@ -239,7 +239,7 @@ class Engine(abc.ABC):
 
     def admit_draw(self, count: int, has_anchors: bool, mode: int) -> int:
         """Under the lock: DONE if `count` anchors may be drawn now, or else why not."""
-        if not has_anchors and self.store.live.is_overwriting(self.store.max_length):
+        if not has_anchors and self.store.live.is_overwriting(self.store.schema):
             return BUSY
         pace = self.pace if self.is_limited(mode) else None
         is_admitted = not pace or pace.admits_draw(int(self.store.next.sum()), count)
@@ -287,7 +287,7 @@ class Engine(abc.ABC):
             guard.wait(seen, left)
 
     def require_shared(self) -> None:
-        if not self.store.home:
+        if not self.store.is_shared:
             raise BlockingError(
                 "only a shared buffer can wait: pass allow_multiprocess=True, for threads too"
             )

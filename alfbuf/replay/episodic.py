@@ -166,13 +166,13 @@ class EpisodicBuffer(RingBuffer):
         refuse_capture()
         self.core_settings.refresh()
         store, longest = self.core_store, int((found.extent.stop - found.firsts).max())
-        plan = pipeline.plan(store.envs, store.max_length, longest, "pad", fields=fields)
+        plan = pipeline.plan(store.envs, store.schema.longest, longest, "pad", fields=fields)
         kind = self.core_sampler.batches(
             plan._replace(rule=Rule()), is_grouped=False, is_timed=True
         )
         status, leaves, picks, spans = kind.at(found.env_ids, found.firsts)
         picks.view(np.float64)[:, words.CHANCE] = 1
-        rule_of_steps = pipeline.plan(store.envs, store.max_length).rule
+        rule_of_steps = pipeline.plan(store.envs, store.schema.longest).rule
         low, high = ValidAnchors(self.core_engine, rule_of_steps).intervals()
         env_ids, positions = spans[..., words.ENV], spans[..., words.POSITION]
         lacks_reach = (positions < low[env_ids]) | (positions >= high[env_ids])

@@ -70,7 +70,7 @@ class Sampler:
             pass
         store, choice = self._engine.store, (is_drawn and self._selector.choice()) or Choice()
         arguments = length, boundary, burn_in, groups, fields
-        plan = self._pipeline.plan(store.envs, store.max_length, *arguments)
+        plan = self._pipeline.plan(store.envs, store.schema.longest, *arguments)
         kind = self.batches(plan._replace(choice=choice), groups is not None, length is not None)
         has_plain_key = all(issubclass(each, int | np.integer | None) for each in types)
         if has_plain_key and len(self._kinds) < _KEPT_KINDS:
@@ -140,7 +140,7 @@ class Sampler:
             outcomes[:] = [kind.make(size, self._mode & ~(LIMITED * is_stopped), self._sample)]
             return outcomes[0][0]
 
-        can_wait = waits and bool(engine.store.home or timeout == 0)
+        can_wait = waits and bool(engine.store.is_shared or timeout == 0)
         waits_for = (EMPTY, HELD_BACK) if can_wait else (HELD_BACK,)
         status, is_stopped = engine.persist(attempt, timeout, waits_for)
         if status == DONE:

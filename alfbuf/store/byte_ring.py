@@ -1,28 +1,43 @@
 """The column of bytes: for each env, a ring that holds the fields of no fixed size.
 
-A byte's *address* counts up as a position does, and the byte lies at ``address % room``. A row's
-values lie one after another, straight after those of the row before. In its place among the fixed
-columns, each has a *handle*: its address, and a word with its CRC-32, its length and one flag.
+A byte's *address* counts up as a position does, and the byte lies at ``address % room``. In its
+place among the fixed columns, each value has a *handle*: its address, and a word with its CRC-32,
+its length and one flag. The address of an empty value means nothing.
 
-A writer that wants bytes moves its env's oldest position first. So the rule for rows serves bytes
-too: what was read is intact if its row is still stored afterwards.
+New values go at the ring's end, so one that has replaced another lies after those of later rows.
+Each row has a *start*, below which no value of it, or of a later row, lies. A writer that wants
+bytes first moves its env's oldest position past the rows that start in them. So the rule for rows
+serves bytes too: what was read is intact if its row is still stored afterwards.
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from alfbuf.byte_specs import CompressedSpec
-from alfbuf.errors import FormatError, InvalidValueError, NoSpaceError
+from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.store.index import NEXT, OLDEST, Runs
-from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, Schema, reference_key
+from alfbuf.store.schema import (
+    BYTE_ENDS_KEY,
+    BYTE_STARTS_KEY,
+    BYTES_KEY,
+    CURSORS_KEY,
+    Schema,
+    reference_key,
+)
 from alfbuf.system.memory import Array
 
 # The flag says that the value was XORed with its leaf's reference before it was compressed.
 ADDRESS, WORD = range(2)
 _LENGTH_MASK, _CRC_SHIFT = 2**31 - 1, 32
+
+# An env with this end has starts that must be worked out again from its handles, before any write.
+STALE = -1
+
+_NO_ADDRESS = 2**62  # above all
+_CHUNK_BYTES = 2**22
 
 
 def lengths_of(handles: Array) -> Array:
@@ -53,67 +68,105 @@ def never_fits(schema: Schema, needed: int, is_whole_write: bool) -> InvalidValu
     """For one row, or a write that must be kept whole, with more bytes than an env has."""
     return InvalidValueError(
         f"{'this write' if is_whole_write else 'a row'} needs {needed:,} bytes, and so can never "
-        f"fit in {schema.room:,}: pass a max_bytes of at least {needed * schema.envs:,}"
-    )
-
-
-def default_used_up(schema: Schema, env: int, rows: int, needed: int) -> NoSpaceError:
-    """For an env whose newest `rows` would take more bytes than the default room has."""
-    estimate = needed * schema.max_length // rows * schema.envs
-    return NoSpaceError(
-        f"the default max_bytes, {schema.max_bytes:,}, is used up by {rows:,} rows of env {env}. "
-        f"To keep all {schema.max_length:,}, pass a max_bytes above {estimate:,}; with any that "
-        "you pass, the oldest rows go when it runs out. "
-        "alfbuf.load(file, max_bytes=) takes over the rows of a saved buffer"
+        f"fit in {schema.room:,}: pass a max_bytes of at least {needed * schema.envs:,}, or none"
     )
 
 
 class ByteRing:
-    """Over the arrays of a store, or of a state_dict."""
+    """Over the arrays of a store, or of a state_dict, which has no starts and no ends.
 
-    def __init__(self, schema: Schema, arrays: dict[str, Array]) -> None:
-        self._schema, self._arrays = schema, arrays
-        self._memory, self.room = self._arrays[BYTES_KEY].reshape(-1), self._schema.room
-        self._cursors, self._max_length = self._arrays[CURSORS_KEY], self._schema.max_length
-        self._handles = {
-            leaf: self._arrays[self._schema.data_keys[leaf]] for leaf in self._schema.byte_leaves
-        }
-        self._first, self._last = (self._handles[self._schema.byte_leaves[at]] for at in (0, -1))
+    Attributes:
+        room: the bytes of each env.
+        piece: how many of those lie together. The envs' pieces take turns.
+    """
+
+    def __init__(self, schema: Schema, arrays: Mapping[str, Array]) -> None:
+        self._schema = schema
+        self._arrays = dict(arrays)
+        memory = arrays[BYTES_KEY]
+        self._pieces = memory if memory.ndim == 3 else memory[:, None]
+        self.piece = self._pieces.shape[2]
+        self.room = self._pieces.shape[1] * self.piece
+        self._cursors = arrays[CURSORS_KEY]
+        self._max_length = schema.max_length
+        self._handles = {leaf: arrays[schema.data_keys[leaf]] for leaf in schema.byte_leaves}
+
+    @property
+    def ends(self) -> Array:
+        """For each env, the address of its next byte, or `STALE`."""
+        return self._arrays[BYTE_ENDS_KEY]
 
     def reference(self, leaf: int) -> Array | None:
         """The leaf's reference row, and then one byte that says whether it has been set."""
         return self._arrays.get(reference_key(leaf))
 
-    def start_of(self, env_ids: Any, positions: Any) -> Array:
-        return self._first[env_ids, positions % self._max_length, ADDRESS]  # type: ignore[no-any-return]
+    # Bytes, by their addresses
 
-    def end_of(self, env_ids: Any, positions: Any) -> Array:
-        handles = self._last[env_ids, positions % self._max_length]
-        return handles[..., ADDRESS] + lengths_of(handles)  # type: ignore[no-any-return]
+    def parts(self, env: int, low: int, high: int) -> Iterator[Array]:
+        """Views of a few megabytes each that cover some addresses, in order. Some have two axes."""
+        pieces = self._pieces[env]
+        while low < high:
+            piece, offset = divmod(low % self.room, self.piece)
+            size = min(high - low, _CHUNK_BYTES)
+            count = 0 if offset else size // self.piece
+            part = pieces[piece : piece + count] if count else pieces[piece, offset : offset + size]
+            yield part
+            low += part.size
 
-    def extent(self, env_ids: Array) -> Array:
-        """``[2, n]``: the addresses from and up to which the envs hold bytes; 0 for empty ones."""
-        oldest, end = self._cursors[OLDEST, env_ids], self._cursors[NEXT, env_ids]
-        bounds = [self.start_of(env_ids, oldest), self.end_of(env_ids, end - 1)]
-        return np.where(oldest < end, bounds, 0)
+    def read(self, env: int, low: int, high: int) -> Array:
+        """A copy."""
+        values = np.empty(high - low, np.uint8)
+        done = 0
+        for part in self.parts(env, low, high):
+            values[done : done + part.size].reshape(part.shape)[...] = part
+            done += part.size
+        return values
+
+    def write(self, env: int, address: int, values: Array) -> None:
+        done = 0
+        for part in self.parts(env, address, address + len(values)):
+            part[...] = values[done : done + part.size].reshape(part.shape)
+            done += part.size
+
+    def copy_from(self, source: "ByteRing", env: int, low: int, high: int) -> None:
+        """Takes some bytes of a ring of any size, at the same addresses."""
+        for part in source.parts(env, low, high):
+            self.write(env, low, part.reshape(-1))
+            low += part.size
+
+    # Values, by their handles
+
+    def handles_at(self, env_ids: Any, positions: Array) -> Array:
+        """``[rows, leaves, 2]``."""
+        slots = positions % self._max_length
+        return np.stack([column[env_ids, slots] for column in self._handles.values()], axis=1)
+
+    def handles_between(self, env: int, first: int, stop: int) -> Iterator[tuple[Array, Array]]:
+        """The positions and handles of some rows, a few megabytes at a time."""
+        rows = Runs(np.array([first], np.int64), np.array([stop], np.int64))
+        for _, positions in rows.in_chunks(16 * len(self._handles)):
+            yield positions, self.handles_at(env, positions)
 
     def get(self, env_ids: Array, handles: Array) -> list[bytes]:
         """Copies of the values of the handles ``[n, 2]``. Any handle is safe to read at."""
-        bases, starts = env_ids * self.room, handles[:, ADDRESS] % self.room
+        addresses = handles[:, ADDRESS] % self.room
         lengths = np.minimum(lengths_of(handles), self.room)
-        beyond = np.maximum(starts + lengths - self.room, 0)
-        pieces = cut(self._memory, bases + starts, lengths - beyond)
-        for at in beyond.nonzero()[0].tolist():
-            pieces[at] += self._memory[bases[at] :][: beyond[at]].tobytes()
-        return pieces
+        pieces, offsets = np.divmod(addresses, self.piece)
+        is_split = offsets + lengths > self.piece
+        starts = (pieces * self._schema.envs + env_ids) * self.piece + offsets
+        values = cut(np.swapaxes(self._pieces, 0, 1).reshape(-1), starts, lengths * ~is_split)
+        for at in np.flatnonzero(is_split).tolist():
+            low = int(addresses[at])
+            values[at] = self.read(env_ids[at], low, low + int(lengths[at])).tobytes()
+        return values
 
     def are_sound(self, env_ids: Array, positions: Array) -> Array:
-        """Which rows' values follow one another, and have their CRCs."""
-        address = self.start_of(env_ids, positions)
-        is_sound: Array = (address >= 0) & (address < 2**61)
+        """Which rows' values have their CRCs."""
+        is_sound = np.ones(len(positions), bool)
         for leaf, column in self._handles.items():
             handles = column[env_ids, positions % self._max_length]
-            is_sound &= (handles[:, ADDRESS] == address) & (lengths_of(handles) <= self.room)
+            is_sound &= (handles[:, ADDRESS] >= 0) & (handles[:, ADDRESS] < 2**61)
+            is_sound &= lengths_of(handles) <= self.room
             # Garbage can claim the whole ring in every row, so only so much is read at once.
             batch = (lengths_of(handles) * is_sound).cumsum() >> 24
             for rows in np.split(
@@ -122,39 +175,23 @@ class ByteRing:
                 pieces = self.get(env_ids[rows], handles[rows])
                 words = words_for(pieces, are_relative(handles[rows]), self.reference(leaf))
                 is_sound[rows] = words == handles[rows, WORD]
-            address = address + lengths_of(handles)
         return is_sound
 
     def check(self) -> None:
         """Raises a `FormatError` unless every stored row is sound."""
         oldest, end = self._cursors[: NEXT + 1]
-        low, high = self.extent(np.arange(len(end), dtype=np.int64))
+        low, high = self.find_extents()
         for env_ids, positions in Runs(oldest, end).in_chunks(0):
             is_sound = (high - low)[env_ids] <= self.room
-            joins = self.start_of(env_ids, positions) == self.end_of(env_ids, positions - 1)
-            is_sound &= joins | (positions == oldest[env_ids])
             if not (is_sound.all() and (is_sound := self.are_sound(env_ids, positions)).all()):
                 raise FormatError(
                     f"the stored bytes are damaged at position {positions[~is_sound][0]} "
                     f"of env {env_ids[~is_sound][0]}"
                 )
 
-    def require_default_room(self, rows: Array, new_bytes: Array) -> None:
-        """Raises if the default room cannot hold some more `rows` in each env, with those bytes."""
-        if self._schema.is_room_given:
-            return
-        env_ids = np.arange(self._schema.envs, dtype=np.int64)
-        oldest, end = self._cursors[: NEXT + 1]
-        first_kept = np.maximum(oldest, end + rows - self._max_length)
-        old_bytes = self.end_of(env_ids, end - 1) - self.start_of(env_ids, first_kept)
-        needed = np.where(first_kept < end, old_bytes, 0) + new_bytes
-        if needed[env := int(needed.argmax())] > self.room:
-            rows_kept = int((end + rows - first_kept)[env])
-            raise default_used_up(self._schema, env, rows_kept, int(needed[env]))
-
-    def in_use(self) -> int:
-        low, high = self.extent(np.arange(self._schema.envs, dtype=np.int64))
-        return int((high - low).sum())
+    def size_between(self, env: int, first: int, stop: int) -> int:
+        """The bytes of some rows' values."""
+        return sum(int(lengths_of(each).sum()) for _, each in self.handles_between(env, first, stop))
 
     def row_bound(self) -> int:
         """No stored row has more bytes."""
@@ -165,6 +202,58 @@ class ByteRing:
         for env_ids, positions in Runs(*self._cursors[: NEXT + 1]).in_chunks(0):
             for leaf, column in self._handles.items():
                 if isinstance(spec := self._schema.record.specs[leaf], CompressedSpec):
-                    plain += len(positions) * spec.numel * spec.dtype.itemsize
-                    stored += int(lengths_of(column[env_ids, positions % self._max_length]).sum())
+                    lengths = lengths_of(column[env_ids, positions % self._max_length])
+                    plain += np.count_nonzero(lengths) * spec.numel * spec.dtype.itemsize
+                    stored += int(lengths.sum())
         return plain / stored if stored else 1.0
+
+    # Which addresses are in use
+
+    def find_starts(self, env: int, first: int, stop: int) -> tuple[Array, int]:
+        """From the handles of some rows: the start of each, and the address after their values."""
+        starts = np.empty(stop - first, np.int64)
+        end = 0
+        for positions, handles in self.handles_between(env, first, stop):
+            lengths = lengths_of(handles)
+            addresses = handles[..., ADDRESS]
+            starts[positions - first] = addresses.min(1, initial=_NO_ADDRESS, where=lengths > 0)
+            end = int((addresses + lengths).max(initial=end, where=lengths > 0))
+        np.minimum.accumulate(starts[::-1], out=starts[::-1])
+        return np.minimum(starts, end, out=starts), end
+
+    def find_extents(self) -> Array:
+        """As `extents`, but from the handles."""
+        extents = np.zeros((2, self._schema.envs), np.int64)
+        for env, first, stop in self._stored_rows():
+            starts, end = self.find_starts(env, first, stop)
+            extents[:, env] = starts[0], end
+        return extents
+
+    def renew_starts(self) -> None:
+        """Under the lock: works out those that are stale."""
+        for env, first, stop in self._stored_rows(self.ends == STALE):
+            starts, end = self.find_starts(env, first, stop)
+            slots = np.arange(first, stop, dtype=np.int64) % self._max_length
+            self._arrays[BYTE_STARTS_KEY][env, slots] = starts
+            self.ends[env] = end
+        self.ends[self.ends == STALE] = 0
+
+    def starts_at(self, env_ids: Any, positions: Any) -> Array:
+        return self._arrays[BYTE_STARTS_KEY][env_ids, positions % self._max_length]  # type: ignore[no-any-return]
+
+    def extents(self) -> Array:
+        """Under the lock: ``[2, envs]``, from and up to where each env holds bytes; 0 if empty."""
+        self.renew_starts()
+        oldest, end = self._cursors[: NEXT + 1]
+        lows = self.starts_at(np.arange(len(oldest), dtype=np.int64), oldest)
+        return np.where(oldest < end, [lows, self.ends], 0)
+
+    def in_use(self) -> int:
+        low, high = self.extents()
+        return int((high - low).sum())
+
+    def _stored_rows(self, among: Any = True) -> Iterator[tuple[int, int, int]]:
+        """Each env that has rows, with their first position and the one after their last."""
+        oldest, end = self._cursors[OLDEST], self._cursors[NEXT]
+        for env in np.flatnonzero((oldest < end) & among).tolist():
+            yield env, int(oldest[env]), int(end[env])

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from alfbuf.errors import StateError
-from alfbuf.store.schema import ALIGNMENT, Schema
+from alfbuf.store.layout import ALIGNMENT
+from alfbuf.store.schema import Schema
 from alfbuf.store.writers import Writers
 from alfbuf.system import lock
 from alfbuf.system.memory import Array
 
 # Processes can share a buffer only if they agree on this. Raise it with any change to this file.
-LIVE_VERSION = 3
+LIVE_VERSION = 4
 
 # The signals, by their indices. The first two are the words of events.
 STOPS = 0  # counts stops and revivals, so it is odd while the buffer is stopped
@@ -62,13 +63,12 @@ def view_words(schema: Schema) -> int:
 
 
 def _sizes(schema: Schema) -> dict[str, int]:
-    """The int64 words of each array."""
+    """The int64 words of each array. Those that depend on `max_length` come last."""
     sizes = {"lock": lock.LOCK_BYTES // 8, "signals": SIGNALS, "limiter": 3}
     sizes["agreed"] = 2 * _AGREED
     sizes["tickets"] = TICKETS * _TICKET_BYTES // 8
     sizes |= dict.fromkeys(["horizon", "edits", "claims", "reserved"], schema.envs)
-    sizes |= dict.fromkeys(["first_claimed_byte", "reserved_bytes"], schema.envs)
-    sizes |= dict.fromkeys(["writers", "doubts", "stalls"], schema.envs)
+    sizes |= dict.fromkeys(["reserved_bytes", "writers", "doubts", "stalls"], schema.envs)
     if schema.endings:
         sizes["drop_log"] = 1 + 3 * LOGGED_DROPS
     if schema.is_weighted:
@@ -81,6 +81,19 @@ def live_bytes(schema: Schema) -> int:
     return 8 * sum(_sizes(schema).values())
 
 
+def _arrays_in(schema: Schema, memory: Array) -> dict[str, Array]:
+    arrays = {}
+    words = memory[: live_bytes(schema)].view(np.int64)
+    for name, size in _sizes(schema).items():
+        arrays[name], words = words[:size], words[size:]
+    return arrays
+
+
+def _caches_in(schema: Schema, memory: Array) -> dict[str, Array]:
+    arrays = _arrays_in(schema, memory)
+    return {name: arrays[name] for name in ("views", "weights") if name in arrays}
+
+
 class Live:
     """Attaches to `live_bytes` of memory. If those are new, and so zero, call `initialize` next.
 
@@ -88,17 +101,13 @@ class Live:
         arrays: int64, by name. For each env, "horizon" is the furthest position that it reached
             before a load, "edits" counts changes to stored rows, "claims" has a bit for each ticket
             that writes to it, and "reserved" is the position after the last of those claims.
-            Their bytes lie from the address "first_claimed_byte" up to "reserved_bytes".
+            Their bytes end at the address "reserved_bytes".
         writers: who wrote to each env last.
         agreed: float64 ``[2, n]``: whether each setting is agreed on, and its value.
     """
 
     def __init__(self, schema: Schema, memory: Array) -> None:
-        self.arrays: dict[str, Array] = {}
-        self._room = schema.room
-        words = memory.view(np.int64)
-        for name, size in _sizes(schema).items():
-            self.arrays[name], words = words[:size], words[size:]
+        self.arrays = _arrays_in(schema, memory)
         self.lock_memory = self.arrays["lock"].view(np.uint8)
         self.signals = self.arrays["signals"].data
         self.edits = self.arrays["edits"][: schema.envs]
@@ -116,6 +125,23 @@ class Live:
         self._forget_claims()
         for ticket in self._tickets:
             lock.reset_mutex(ticket, is_recursive=False)
+
+    def bind_caches(self, schema: Schema, memory: Array) -> None:
+        """For another `max_length`. The other arrays stay in the first mapping, as a lock must."""
+        self.arrays.update(_caches_in(schema, memory))
+
+    def forget_caches(self, schema: Schema, memory: Array) -> None:
+        """Under the lock, before anyone binds them: what lies there was laid out differently."""
+        for cache in _caches_in(schema, memory).values():
+            cache[:] = 0
+
+    def take_over_from(self, other: "Live") -> None:
+        """For a store that takes the place of `other`'s, with the same rows."""
+        self.writers.copy_from(other.writers)
+        for name in ("horizon", "limiter", "agreed"):
+            self.arrays[name][:] = other.arrays[name]
+        for signal in (STOPS, SHUT, HAS_DROPS):
+            self.signals[signal] = other.signals[signal]
 
     def refuse_if_inherited(self) -> None:
         """Call it before any change that the buffer's first process is meant to see."""
@@ -147,15 +173,14 @@ class Live:
         busy = [t for t in self._tickets if t[lock.MUTEX_BYTES :].view(np.int64)[_IS_COPYING]]
         return [thread for thread in map(lock.holder_of, busy) if thread]
 
-    def is_overwriting(self, max_length: int) -> bool:
+    def is_overwriting(self, schema: Schema) -> bool:
         """Under the lock: whether a living writer has retired rows, and not yet replaced them."""
         if not self.signals[TICKETS_IN_USE]:
             return False
         claimed = self.arrays["claims"] != 0
         is_alive = any(map(lock.holder_of, self._tickets))
-        wraps = (self.arrays["reserved"] > max_length) | (
-            self.arrays["reserved_bytes"] > self._room
-        )
+        wraps = self.arrays["reserved"] > schema.max_length
+        wraps |= self.arrays["reserved_bytes"] > schema.room
         return is_alive and bool(wraps[claimed].any())
 
     def cancel_claims(self, timeout: float = math.inf) -> bool:

@@ -8,7 +8,6 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import EPISODE, NEXT, OLDEST
 from alfbuf.store.schema import CURSORS_KEY, Kind, Schema
 from alfbuf.store.tensors import as_array, as_tensor, is_host
@@ -24,7 +23,7 @@ _PIECE_BYTES = 2**22
 
 def as_contents(schema: Schema, tensors: Mapping[str, torch.Tensor]) -> Contents:
     """`tensors` in the form that work on them takes. Those on the host are not copied."""
-    may_stay = set() if schema.byte_leaves else set(schema.data_keys)
+    may_stay = set() if schema.stays_on_host else set(schema.data_keys)
     contents: Contents = {}
     for key in schema.entries:
         stays = key in may_stay and not is_host(tensors[key].device)
@@ -73,23 +72,24 @@ def slots_between(low: int, high: int, length: int) -> list[slice]:
     return [slice(start, length), slice(0, stop - length)]
 
 
+def numbers_in_use(cursors: Array, kind: Kind) -> Array:
+    """``[2, envs]``: from and up to which position, or episode, each env's ring is in use."""
+    if kind is Kind.BY_POSITION:
+        return cursors[[OLDEST, NEXT]]
+    # No more episodes are stored than rows, but the open one counts even if it has none.
+    episodes = np.maximum(cursors[NEXT] - cursors[OLDEST], 1)
+    next_episode = cursors[EPISODE] + 1
+    return np.stack([np.maximum(next_episode - episodes, 0), next_episode])
+
+
 class Occupancy:
-    """The slots of each ring that hold a stored row, an episode of one, or bytes of one."""
+    """The slots of each ring that hold a stored row, or an episode of one. It knows no bytes."""
 
     def __init__(self, schema: Schema, contents: Contents) -> None:
-        arrays = host_arrays(contents)
-        cursors = arrays[CURSORS_KEY]
-        # No more episodes are stored than rows, but the open one counts even if it has none.
-        episodes = np.maximum(cursors[NEXT] - cursors[OLDEST], 1)
-        next_episode = cursors[EPISODE] + 1
+        cursors = as_array(contents[CURSORS_KEY])
         self._schema = schema
-        self._bounds = {
-            Kind.BY_POSITION: cursors[[OLDEST, NEXT]],
-            Kind.BY_EPISODE: np.stack([np.maximum(next_episode - episodes, 0), next_episode]),
-        }
-        if schema.byte_leaves:
-            env_ids = np.arange(schema.envs, dtype=np.int64)
-            self._bounds[Kind.BY_ADDRESS] = ByteRing(schema, arrays).extent(env_ids)
+        kinds = Kind.BY_POSITION, Kind.BY_EPISODE
+        self._bounds = {kind: numbers_in_use(cursors, kind) for kind in kinds}
         self._regions: dict[tuple[Kind, bool], list[Region]] = {}
 
     def used(self, key: str) -> Iterator[Region]:

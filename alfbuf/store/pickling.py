@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from alfbuf.store.byte_ring import ByteRing
+from alfbuf.store.growth import whole_pieces
 from alfbuf.store.live import IS_INHERITED
-from alfbuf.store.occupancy import Occupancy, as_contents, as_tensors, copy_into, zeros_like
-from alfbuf.store.schema import CURSORS_KEY, Schema
-from alfbuf.store.snapshots import contents_of, replace_contents, snapshot
+from alfbuf.store.occupancy import Occupancy, as_contents, as_tensors, copy_into, host_arrays, zeros_like
+from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, Schema
+from alfbuf.store.snapshots import contents_of, replace_contents, sized_like, snapshot
 from alfbuf.store.store import SENT_COPY, Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
@@ -27,6 +29,7 @@ class _Packed(NamedTuple):
 
     Attributes:
         tensors: each entry. A ring is ``[slots in use, *shape]``, in the order of `occupancy`.
+            The bytes end with the last that any env uses.
     """
 
     schema: Schema
@@ -35,14 +38,18 @@ class _Packed(NamedTuple):
 
 
 def _pack(store: Store) -> _Packed:
-    schema = store.schema
-    contents = as_contents(schema, snapshot(store))
+    tensors = snapshot(store)
+    schema = sized_like(store.schema, tensors)
+    contents = as_contents(schema, tensors)
     occupancy = Occupancy(schema, contents)
-    for key, entry in schema.entries.items():
-        if not entry.is_ring:
-            continue
+    if schema.byte_leaves:
+        arrays = host_arrays(contents)
+        end = ByteRing(schema, arrays).find_extents().max(initial=1)
+        contents[BYTES_KEY] = arrays[BYTES_KEY][:, :end].copy()
+        schema = schema.sized(schema.max_length, whole_pieces(contents[BYTES_KEY].shape[1]))
+    for key in _rings_of_rows(schema):
         ring = contents[key]
-        shape = (occupancy.count(key), *entry.spec.shape)
+        shape = (occupancy.count(key), *schema.entries[key].spec.shape)
         if occupancy.count(key) == ring.shape[0] * ring.shape[1]:
             contents[key] = ring.reshape(shape)
             continue
@@ -56,19 +63,27 @@ def _unpack(packed: _Packed, device: torch.device, shared: bool) -> Store:
     schema, occupancy, tensors = packed
     store = Store.new(schema, device, shared, is_copy=True)
     source = as_contents(schema, tensors)
+    rings = _rings_of_rows(schema)
 
     def fill() -> None:
         for key, target in contents_of(store).items():
-            if schema.entries[key].is_ring:
+            if key in rings:
                 for piece, rows in _pair_up(target, source[key], occupancy, key):
                     copy_into(piece, rows)
-            elif key != CURSORS_KEY:
+            elif key not in (CURSORS_KEY, BYTES_KEY):
                 copy_into(target, source[key])
+        if store.bytes:
+            for env, values in enumerate(as_array(source[BYTES_KEY])):
+                store.bytes.write(env, 0, values)
 
     with store.lock:
-        replace_contents(store, as_array(tensors[CURSORS_KEY]), fill)
+        replace_contents(store, as_array(tensors[CURSORS_KEY]), fill, schema)
         store.restart_episodes()
     return store
+
+
+def _rings_of_rows(schema: Schema) -> list[str]:
+    return [key for key, entry in schema.entries.items() if entry.is_ring and key != BYTES_KEY]
 
 
 def _pair_up(
@@ -84,17 +99,18 @@ def _pair_up(
 
 
 def _pickle(store: Store) -> tuple[Any, ...]:
-    return _unpickle, (_pack(store), bool(store.home))
+    return _unpickle, (_pack(store), store.is_shared)
 
 
 def _unpickle(packed: _Packed, shared: bool) -> Store:
     schema = packed.schema
     loaded_to = packed.tensors[schema.data_keys[0]].device  # so that map_location has its say
-    return _unpack(packed, _HOST if shared or schema.byte_leaves else loaded_to, shared)
+    return _unpack(packed, _HOST if shared or schema.stays_on_host else loaded_to, shared)
 
 
 def _send(store: Store) -> tuple[Any, ...]:
-    if store.home:
+    if store.is_shared:
+        # The receiver takes up the sizes of its own time when it first takes the lock.
         return Store, (store.schema, store.device, store.home)
     schema, occupancy, tensors = _pack(store)
     # As arrays, since multiprocessing would move each tensor to a shared file of its own.

@@ -1,33 +1,31 @@
-"""Which arrays a buffer has, and a way to lay them out in a block of memory."""
+"""Which arrays a buffer has, and how large they are."""
 
+import copy
 import enum
 import math
 import zlib
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from alfbuf.byte_specs import ByteSpec, CompressedSpec, is_object
 from alfbuf.errors import StructureError
-from alfbuf.specs import CARRIERS, TensorSpec, as_shape, dtype_name
-from alfbuf.store.index import CURSORS
+from alfbuf.specs import TensorSpec, as_shape, dtype_name
+from alfbuf.store.index import CURSORS, EPISODE_MASK
 from alfbuf.store.inputs import as_count, as_length
 from alfbuf.store.record import Record
-from alfbuf.system.memory import Array
 
 DATA, STATE = "data|", "state|"
 CURSORS_KEY, CHECKSUMS_KEY = STATE + "cursors", "folder|checksums"
 BYTES_KEY, HANDLE = STATE + "bytes", TensorSpec((2,), torch.int64)  # see byte_ring.py
+BYTE_STARTS_KEY, BYTE_ENDS_KEY = "bytes|starts", "bytes|ends"
+CAPACITY_KEY = "growth|capacity"  # see growth.py
 UNTOUCHED_KEY = "folder|untouched"
 JOURNAL_KEYS = ("journal|length", "journal|indices", "journal|values")
-ALIGNMENT = 64
 
+PIECE = 4096  # room for bytes that grows comes in pieces of this size
+_FIRST_BYTES = 2**16  # about what the rows of a growing buffer take at first
 _METADATA = TensorSpec((2, 2**15), torch.uint8)  # see metadata.py
-
-# With this many envs, a step is quicker to write if its small rows lie side by side. If the buffer
-# adds final rows, the envs drift apart, and the next best is that one env's small leaves do.
-_MANY_ENVS, _SMALL_ROW = 256, 1024
 
 
 class Kind(enum.Enum):
@@ -85,19 +83,6 @@ class Endings(NamedTuple):
         return self.final_rows and not self.adds_final_rows
 
 
-class Place(NamedTuple):
-    """Where an array lies in a block.
-
-    Attributes:
-        is_time_major: whether a ring's envs are its inner axis.
-        pitch: the bytes from one row to the next, if other rings' rows lie between; else 0.
-    """
-
-    offset: int
-    is_time_major: bool = False
-    pitch: int = 0
-
-
 def integers(*shape: int) -> TensorSpec:
     return TensorSpec(shape, torch.int64)
 
@@ -110,6 +95,8 @@ class Schema:
     """The arrays of a buffer: its cursors, its generator, its parts' state and its data.
 
     Args:
+        max_length: None for rings that grow, and so never overwrite a row.
+        max_bytes: None for room that grows, and so never costs a row.
         state: the parts' arrays, by name.
         is_weighted: whether draws go by the array "priorities".
 
@@ -118,15 +105,18 @@ class Schema:
         data_keys: the keys of the record's leaves.
         byte_leaves: the indices of those that have no fixed size.
         stored: the record, with a handle in the place of each of those.
-        room: the bytes that each env has for them.
-        is_room_given: whether the user chose that. Only then may rows go for want of bytes.
+        max_length: the rows that each env has room for now.
+        longest: the most that it can ever hold.
+        room: the bytes that each env has now for the leaves of no fixed size.
+        grows: whether `max_length` grows.
+        room_grows: whether `room` does.
     """
 
     def __init__(
         self,
         record: Record,
         envs: int,
-        max_length: int,
+        max_length: int | None,
         state: dict[str, Entry] | None = None,
         endings: Endings | None = None,
         is_weighted: bool = False,
@@ -136,7 +126,8 @@ class Schema:
             raise StructureError("data_spec has no fields")
         self.record, self.endings, self.is_weighted = record, endings, is_weighted
         self.envs = as_count("num_environments", envs, maximum=2**40)
-        self.max_length = as_length("max_length", max_length)
+        self.grows = max_length is None
+        self.longest = EPISODE_MASK + 1 if self.grows else as_length("max_length", max_length)
         self.data_keys = [
             DATA + path.replace("%", "%25").replace("|", "%7C").replace(".", "|")
             for path in record.paths
@@ -151,12 +142,16 @@ class Schema:
         self.byte_leaves = [leaf for leaf, spec in enumerate(specs) if isinstance(spec, ByteSpec)]
         self.stored = record
         self.room = 0
-        self.is_room_given = False
+        self.room_grows = False
         if self.byte_leaves:
             self._add_bytes(max_bytes)
         elif max_bytes is not None:
             as_count("max_bytes", max_bytes, 0)
         self.max_bytes = self.envs * self.room
+        self.max_length = self.longest
+        if self.grows:
+            row_bytes = sum(spec.numel * spec.dtype.itemsize for spec in self.stored.specs)
+            self.max_length = max(_FIRST_BYTES // (self.envs * (row_bytes + 32)), 1)
         for key, spec in zip(self.data_keys, self.stored.specs, strict=True):
             self.entries[key] = Entry(spec, Kind.BY_POSITION)
             as_shape(self.shape(self.entries[key]), spec.dtype)  # refuses what no array can be
@@ -165,11 +160,10 @@ class Schema:
         specs = {leaf: self.record.specs[leaf] for leaf in self.byte_leaves}
         if any(is_object(spec) and spec.shape for spec in specs.values()):
             raise StructureError("data_spec has a text or ragged field with a transform's axes")
-        default = _usual_bytes([*specs.values()], self.envs * self.max_length) + self.envs
-        max_bytes = default if max_bytes is None else max_bytes
-        self.room = as_count("max_bytes", max_bytes, self.envs, 2**60) // self.envs
-        # By its value, since a file does not say whether its max_bytes was the default.
-        self.is_room_given = self.room != default // self.envs
+        self.room_grows = max_bytes is None
+        self.room = PIECE
+        if not self.room_grows:
+            self.room = as_count("max_bytes", max_bytes, self.envs, 2**60) // self.envs
         stored = [HANDLE if leaf in specs else spec for leaf, spec in enumerate(self.record.specs)]
         self.stored = Record(self.record.pack(stored))
         kinds = zlib.crc32(ascii([*map(_reading_of, specs.values())]).encode())
@@ -187,69 +181,39 @@ class Schema:
     def nbytes(self, entry: Entry) -> int:
         return math.prod(self.shape(entry)) * entry.spec.dtype.itemsize
 
+    @property
+    def stays_on_host(self) -> bool:
+        return self.grows or bool(self.byte_leaves)
+
+    def can_grow(self, entry: Entry) -> bool:
+        return self.room_grows if entry.kind is Kind.BY_ADDRESS else self.grows and entry.is_ring
+
+    def sized(self, max_length: int, room: int) -> "Schema":
+        """A copy with these sizes. One that cannot grow stays as it is."""
+        other = copy.copy(self)
+        if self.grows:
+            other.max_length = max_length
+        if self.room_grows:
+            other.room = room
+            other.max_bytes = self.envs * room
+        return other
+
     def block_entries(self, has_data: bool = True, has_checksums: bool = False) -> dict[str, Entry]:
-        """What a running buffer's block holds: the journal of its cursors, and `entries`."""
+        """What a running buffer holds: the journal of its cursors, `entries`, and their upkeep."""
         words = Entry(integers(CURSORS * self.envs))
         entries = dict(zip(JOURNAL_KEYS, [Entry(integers(1)), words, words], strict=True))
+        if self.grows or self.room_grows:
+            entries[CAPACITY_KEY] = Entry(integers(3))
         entries |= {k: v for k, v in self.entries.items() if has_data or not k.startswith(DATA)}
+        if self.byte_leaves:
+            entries[BYTE_STARTS_KEY] = Entry(integers(), Kind.BY_POSITION)
+            entries[BYTE_ENDS_KEY] = Entry(integers(self.envs))
         if has_checksums:
             entries[CHECKSUMS_KEY] = Entry(TensorSpec((), torch.uint64), Kind.BY_POSITION)
         return entries
-
-    def lay_out(
-        self, entries: dict[str, Entry], offset: int = 0, may_interleave: bool = True
-    ) -> tuple[dict[str, Place], int]:
-        """Places `entries` one after another from `offset` on. Also gives the offset after them."""
-        small = {
-            key: entry
-            for key, entry in entries.items()
-            if entry.kind is Kind.BY_POSITION
-            and 0 < entry.row_bytes < _SMALL_ROW
-            and self.envs >= _MANY_ENVS
-        }
-        places: dict[str, Place] = {}
-        drifts = bool(self.endings and self.endings.adds_final_rows)
-        if small and drifts and may_interleave:
-            offset += -offset % ALIGNMENT
-            places, pitch = _interleave(small, offset)
-            offset += pitch * self.envs * self.max_length
-        for key, entry in entries.items():
-            if key not in places:
-                places[key] = Place(offset + -offset % ALIGNMENT, key in small and not drifts)
-                offset = places[key].offset + self.nbytes(entry)
-        return places, offset + -offset % ALIGNMENT
-
-    def view(self, block: Array, entry: Entry, place: Place) -> Array:
-        """An array over the bytes `block`. A ring is ``[envs, max_length, ...]`` in any order."""
-        if place.pitch:
-            row = np.empty(entry.spec.shape, CARRIERS[entry.spec.dtype])
-            strides = (self.max_length * place.pitch, place.pitch, *row.strides)
-            return np.ndarray(self.shape(entry), row.dtype, block, place.offset, strides)
-        flat = block[place.offset :][: self.nbytes(entry)].view(CARRIERS[entry.spec.dtype])
-        if not place.is_time_major:
-            return flat.reshape(self.shape(entry))
-        return np.swapaxes(flat.reshape(self.max_length, self.envs, *entry.spec.shape), 0, 1)
-
-
-def _usual_bytes(specs: list[TensorSpec], rows: int) -> int:
-    """Room for a small buffer's values whole, and for a quarter of a large one's."""
-    whole = rows * sum(s.numel * s.dtype.itemsize + 1024 for s in specs if not is_object(s))
-    others = sum(map(is_object, specs)) * max(256 * rows, 2**24)
-    return min(2 * whole, max(whole // 4, 2**26)) + others
 
 
 def _reading_of(spec: TensorSpec) -> list[Any]:
     """All that decides what a field's bytes mean."""
     shape = getattr(spec, "item_shape", spec.shape)
     return [getattr(spec, "codec", type(spec).__name__), [*shape], dtype_name(spec.dtype)]
-
-
-def _interleave(rings: dict[str, Entry], offset: int) -> tuple[dict[str, Place], int]:
-    """Puts one row of each ring side by side, widest dtype first so that all are aligned."""
-    widths = {key: entry.spec.dtype.itemsize for key, entry in rings.items()}
-    pitch = sum(entry.row_bytes for entry in rings.values())
-    pitch += -pitch % max(widths.values())
-    places = {}
-    for key in sorted(rings, key=widths.__getitem__, reverse=True):
-        places[key], offset = Place(offset, pitch=pitch), offset + rings[key].row_bytes
-    return places, pitch

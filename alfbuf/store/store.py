@@ -4,7 +4,8 @@ import contextlib
 import functools
 import os
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ from alfbuf.store.index import (
     EpisodeIndex,
 )
 from alfbuf.store.inputs import as_env_ids
+from alfbuf.store.layout import Home, block_sizes, lay_out
 from alfbuf.store.live import (
     HAS_DROPS,
     IS_INHERITED,
@@ -39,6 +41,7 @@ from alfbuf.store.live import (
     live_bytes,
 )
 from alfbuf.store.schema import (
+    CAPACITY_KEY,
     CHECKSUMS_KEY,
     CURSORS_KEY,
     JOURNAL_KEYS,
@@ -46,16 +49,19 @@ from alfbuf.store.schema import (
     UNTOUCHED_KEY,
     Entry,
     Kind,
-    Place,
     Schema,
     integers,
 )
 from alfbuf.system import choice, lock, ranks
-from alfbuf.system.memory import Array, SharedMemory, private_memory, require_memory
+from alfbuf.system.memory import Array, Memory, PrivateMemory, SharedMemory, require_memory
 
 # The words of the array "generator": a checksum of the rows, which is set only in a state_dict; the
 # rank that the key belongs to; a count of calls; and the key.
 ROWS_CHECKSUM, RANK, CALLS, KEY = 0, 1, 2, slice(4, 6)
+
+# The words of the array "capacity": each env's rows and its room for bytes, and whether rows may
+# reuse slots.
+ROWS, ROOM, MAY_WRAP = range(3)
 
 # Why a copy's generator moves away from that of its original, so that no two reasons give one key.
 FORKED_COPY, SENT_COPY, OTHER_RANK, LOADER_WORKER = range(4)
@@ -64,28 +70,26 @@ LONGEST_COPY = 0.5  # seconds; a writer that takes longer is stuck, and is not w
 _WITHHELD_TICKETS = 64  # so that busy writers leave a gap. It is a count, so a death does no harm.
 
 
-class Home(NamedTuple):
-    """The memory of a shared store.
+class Follower(Protocol):
+    """What keeps pointers into a store's rings."""
 
-    Attributes:
-        block: holds `Schema.block_entries`, at `places`.
-        live: holds what `Live` needs, from `live_offset` on. It may be `block` again.
-    """
-
-    block: SharedMemory
-    places: dict[str, Place]
-    live: SharedMemory
-    live_offset: int
+    def bind_store(self) -> None: ...
 
 
 class Store:
     """One ring of rows for each env. A row lies at ``[env, position % max_length]``.
 
-    Without a `home` it takes private memory. If its memory is new, call `initialize` next. Hold
-    `lock` round any use of the arrays. If the data are tensors, the device engine keeps the index
-    beside them, and the arrays are a copy that taking the lock brings up to date.
+    If its memory is new, call `initialize` next. Hold `lock` round any use of the arrays: if the
+    rings can grow, taking it renews them, with `schema` and `max_length`. If the data are tensors,
+    the device engine keeps the index beside them, and the arrays are a copy that taking the lock
+    brings up to date.
+
+    Args:
+        on_device: the flat columns that are there already, by their keys.
 
     Attributes:
+        entries: those of `arrays`.
+        followers: are told when the rings' sizes have changed.
         arrays: every array on the host, by its key; bfloat16 is carried as int16.
         state: the cursors, the generator and the parts' arrays, by name.
         on_host: whether the data are arrays, and not tensors.
@@ -103,50 +107,43 @@ class Store:
         untouched: one int64: whether this is a folder that got no row since its last flush.
     """
 
-    def __init__(self, schema: Schema, device: torch.device, home: Home | None = None) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        device: torch.device,
+        home: Home,
+        on_device: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
         self.schema, self.device, self.home = schema, device, home
-        self.record, self.envs, self.max_length = schema.record, schema.envs, schema.max_length
-        asks_for_torch = choice.KERNELS == "plain" and not (home or schema.byte_leaves)
-        self.on_host = tensors.is_host(device) and not asks_for_torch
-        if schema.byte_leaves and not self.on_host:
-            raise UnsupportedError(
-                f"field {self.record.paths[schema.byte_leaves[0]]!r} has no fixed size, so it is "
-                f"stored in host memory, not on {device}. Pass output_device= to get batches there"
-            )
-        entries = schema.block_entries(self.on_host, bool(home and CHECKSUMS_KEY in home.places))
-        if home:
-            block, places = home.block.array, home.places
-            live = home.live.array[home.live_offset :]
-        else:
-            places, size = schema.lay_out(entries)
-            require_memory(size + live_bytes(schema))
-            block = private_memory(size + live_bytes(schema))
-            live = block[size:]
-        self.arrays = {key: schema.view(block, entries[key], places[key]) for key in entries}
-        self.state = {
-            k.removeprefix(STATE): v for k, v in self.arrays.items() if k.startswith(STATE)
-        }
-        self._on_device = {key: self._allocate(key) for key in schema.entries if key not in entries}
-        self.flat_columns = [tensors.as_signed(column) for column in self._on_device.values()]
-        self.columns: list[Any] = [
-            self.arrays[key] if self.on_host else tensors.as_signed(self.alias(key))
-            for key in schema.data_keys
-        ]
+        self.record, self.envs = schema.record, schema.envs
+        self.is_shared = home.live.is_shared
+        self.on_host = schema.data_keys[0] in home.places
         self.row_bytes = sum(spec.numel * spec.dtype.itemsize for spec in self.record.specs)
-        sizes = map(schema.nbytes, (schema.entries | entries).values())
-        self.nbytes = sum(sizes) + live_bytes(schema)
-        self.cursors, self.checksums = self.arrays[CURSORS_KEY], self.arrays.get(CHECKSUMS_KEY)
-        self.untouched = np.zeros((), np.int64)
-        if home and UNTOUCHED_KEY in home.places:
-            self.untouched = schema.view(block, Entry(integers()), home.places[UNTOUCHED_KEY])
+        entries = schema.block_entries(has_checksums=True)
+        self.entries = {key: entry for key, entry in entries.items() if key in home.places}
+        self._on_device = {
+            key: on_device[key] if on_device and key in on_device else self._allocate(key)
+            for key in schema.data_keys
+            if not self.on_host
+        }
+        self.flat_columns = [tensors.as_signed(column) for column in self._on_device.values()]
+        self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self.arrays: dict[str, Array] = {}
+        self.state: dict[str, Array] = {}
+        self.live = Live(schema, home.live.array[home.live_offset :])
+        self._bind(schema, self.entries)
+        self.cursors = self.arrays[CURSORS_KEY]
         self.oldest, self.next = self.cursors[OLDEST], self.cursors[NEXT]
-        self.bytes = ByteRing(schema, self.arrays) if schema.byte_leaves else None
-        self.live = Live(schema, live)
+        self.capacity = self.arrays.get(CAPACITY_KEY, np.zeros(3, np.int64))
+        self.untouched = np.zeros((), np.int64)
+        if UNTOUCHED_KEY in home.places:
+            self.untouched = home.array(schema, UNTOUCHED_KEY, Entry(integers()))
         self._journal = [self.arrays[key] for key in JOURNAL_KEYS]
-        repair = functools.partial(_repair, self.live.lock_memory, self.cursors, *self._journal)
         memory = self.live.lock_memory
+        repair = functools.partial(_repair, memory, self.cursors, *self._journal)
+        follow = functools.partial(_follow_growth, weakref.ref(self)) if self.can_grow else None
         self.link = None if self.on_host else DeviceLink(memory, repair, device)
-        self.lock = self.link.whole_lock if self.link else RLock.over(memory, repair)
+        self.lock = self.link.whole_lock if self.link else RLock.over(memory, repair, follow)
         self.cursor_lock = self.link.cursor_lock if self.link else self.lock
         self.stopped = Event.over(self.cursor_lock, self.live.arrays["signals"][STOPS:])
         self.closed = Event.over(self.cursor_lock, self.live.arrays["signals"][SHUT:])
@@ -162,20 +159,59 @@ class Store:
         is_copy: bool = False,
     ) -> "Store":
         """An empty store. A copy may never get more rows, so no room is held for those."""
-        home = None
         takes_host_memory = tensors.is_host(device)
+        require_host(schema, device, shared)
         if takes_host_memory and not is_copy:
             budget.require_room(schema)
-        if shared:
-            require_host(device)
-            places, size = schema.lay_out(schema.block_entries())
-            block = SharedMemory(size + live_bytes(schema))
-            home = Home(block, places, block, size)
-        store = cls(schema, device, home)
+        asks_for_torch = choice.KERNELS == "plain" and not (shared or schema.stays_on_host)
+        entries = schema.block_entries(has_data=takes_host_memory and not asks_for_torch)
+        store = cls(schema, device, new_home(schema, entries, shared))
         store.initialize(seed)
         if takes_host_memory and not (shared or is_copy):
             budget.hold_room(schema, store.cursors)
         return store
+
+    @property
+    def can_grow(self) -> bool:
+        return CAPACITY_KEY in self.entries
+
+    def follow_growth(self) -> None:
+        """Under the lock, which calls it: takes up the sizes that anybody has given the rings."""
+        sizes = self.capacity[ROWS].item(), self.capacity[ROOM].item()
+        if sizes == self._bound_sizes:
+            return
+        self._bound_sizes = None  # in case Ctrl-C comes part-way
+        home, schema = self.home, self.schema.sized(*sizes)
+        growing = {key: entry for key, entry in self.entries.items() if schema.can_grow(entry)}
+        for number, size in block_sizes(schema, growing, home.places).items():
+            home.blocks[number].catch_up(size)
+        home.live.catch_up(home.live_offset + live_bytes(schema))
+        self.live.bind_caches(schema, home.live.array[home.live_offset :])
+        self._bind(schema, growing)
+
+    def _bind(self, schema: Schema, entries: Mapping[str, Entry]) -> None:
+        """Makes the arrays for these entries, and all that depends on the rings' sizes."""
+        self.schema = schema
+        self.max_length = schema.max_length
+        for key, entry in entries.items():
+            self.arrays[key] = self.home.array(schema, key, entry)
+            if key.startswith(STATE):
+                self.state[key.removeprefix(STATE)] = self.arrays[key]
+        self.columns: list[Any] = [
+            self.arrays[key] if self.on_host else tensors.as_signed(self.alias(key))
+            for key in schema.data_keys
+        ]
+        self.checksums = self.arrays.get(CHECKSUMS_KEY)
+        self.bytes = ByteRing(schema, self.arrays) if schema.byte_leaves else None
+        self._leaf_tensors: dict[str, torch.Tensor] = {}
+        for follower in self.followers:
+            follower.bind_store()
+        self._bound_sizes: tuple[int, int] | None = schema.max_length, schema.room
+
+    @property
+    def nbytes(self) -> int:
+        sizes = map(self.schema.nbytes, (self.schema.entries | self.entries).values())
+        return sum(sizes) + live_bytes(self.schema)
 
     @property
     def identity(self) -> int:
@@ -201,10 +237,15 @@ class Store:
         for key, entry in self.schema.entries.items():
             if entry.initial and not entry.is_ring:
                 self.arrays[key][...] = entry.initial
+        self.capacity[[ROWS, ROOM]] = self.max_length, self.schema.room
         self.seed(seed)
+        self.begin_alone()
+
+    def begin_alone(self) -> None:
+        """For new live memory, beside arrays that are whole."""
         self.initialize_live()
         self.lock.set_unsettled(False)
-        if not self.home and self.device.type == "cpu":  # A forked child cannot use a GPU.
+        if not self.is_shared and self.device.type == "cpu":  # A forked child cannot use a GPU.
             _private.add(self)
 
     def initialize_live(self) -> None:
@@ -255,7 +296,7 @@ class Store:
         """The lock, at a moment when no rows are missing because a write is half done."""
 
         def is_whole() -> bool:
-            if is_overwriting := self.live.is_overwriting(self.max_length):
+            if is_overwriting := self.live.is_overwriting(self.schema):
                 self.live.signals[TICKETS_WITHHELD] = _WITHHELD_TICKETS
             return not is_overwriting
 
@@ -269,9 +310,9 @@ class Store:
 
         Until then, recovery knows that a broken row is damaged, and no trace of a power cut.
         """
-        if self.untouched and self.home:
+        if self.untouched:
             self.untouched[...] = False
-            self.home.block.sync()
+            self.home.block_of(UNTOUCHED_KEY).sync()
 
     def commit(self, words: Array, values: Array) -> None:
         """Sets cursors, by their flat indices. If the caller dies, all are set or none."""
@@ -382,11 +423,20 @@ class Store:
 
     def registered_tensors(self) -> dict[str, torch.Tensor]:
         """Each leaf's storage, ``[envs, max_length, *shape]``, by its key."""
-        if not self.home:
+        with self.lock if self.schema.grows else contextlib.nullcontext():
+            self._leaf_tensors = self._leaf_tensors or self._make_leaf_tensors()
+            return self._leaf_tensors
+
+    def _make_leaf_tensors(self) -> dict[str, torch.Tensor]:
+        if not self.is_shared:
             return {key: self.alias(key) for key in self.schema.data_keys}
-        leaves = zip(self.schema.data_keys, self.schema.stored.specs, strict=True)
+        blocks: dict[str, Any] = {key: self.home.block_of(key) for key in self.schema.data_keys}
+        storages = {block: block.storage() for block in set(blocks.values())}
         with torch.inference_mode(False):
-            return {key: _share(self.home.block, self.arrays[key], spec) for key, spec in leaves}
+            return {
+                key: _share(storages[block], self.home.places[key].offset, self.arrays[key], spec)
+                for (key, block), spec in zip(blocks.items(), self.schema.stored.specs, strict=True)
+            }
 
     def _allocate(self, key: str) -> torch.Tensor:
         spec = self.schema.entries[key].spec
@@ -398,20 +448,51 @@ def _key_of(entropy: int | list[int]) -> Array:
     return np.random.SeedSequence(entropy).generate_state(2, np.uint64)
 
 
-def require_host(device: torch.device) -> None:
-    if not tensors.is_host(device):
-        raise UnsupportedError(
-            f"a buffer that is shared or on disk lives in host memory, not on {device}. Pass "
-            "output_device= to get batches there"
-        )
+def require_host(schema: Schema, device: torch.device, is_shared: bool) -> None:
+    """Raises if the device cannot hold such a store."""
+    if tensors.is_host(device):
+        return
+    if is_shared:
+        reason = "a buffer that is shared or on disk lives in host memory"
+    elif schema.byte_leaves:
+        path = schema.record.paths[schema.byte_leaves[0]]
+        reason = f"field {path!r} has no fixed size, so it is stored in host memory"
+    elif schema.grows:
+        reason = "a buffer with no max_length or capacity grows in host memory"
+    else:
+        return
+    raise UnsupportedError(f"{reason}, not on {device}. Pass output_device= to get batches there")
 
 
-def _share(memory: SharedMemory, array: Array, spec: TensorSpec) -> torch.Tensor:
-    """A tensor over `array`, which lies in `memory`, that torch knows to be shared."""
-    offset = (array.ctypes.data - memory.array.ctypes.data) // array.itemsize if array.size else 0
+def new_memory(size: int, is_shared: bool, can_grow: bool) -> Memory:
+    return SharedMemory(size, can_grow) if is_shared else PrivateMemory(size)
+
+
+def new_home(schema: Schema, entries: Mapping[str, Entry], is_shared: bool) -> Home:
+    places = lay_out(schema, entries)
+    sizes = block_sizes(schema, entries, places)
+    require_memory(sum(sizes.values()) + live_bytes(schema))
+    live_offset = 0
+    if not schema.grows:  # which saves a mapping
+        live_offset = sizes[0]
+        sizes[0] += live_bytes(schema)
+    blocks = {number: new_memory(size, is_shared, number > 0) for number, size in sizes.items()}
+    live = new_memory(live_bytes(schema), is_shared, True) if schema.grows else blocks[0]
+    return Home(blocks, places, live, live_offset)
+
+
+def _share(
+    storage: torch.UntypedStorage, offset: int, array: Array, spec: TensorSpec
+) -> torch.Tensor:
+    """A tensor over `array`, which lies at `offset` in a storage that torch knows to be shared."""
     strides = [stride // array.itemsize for stride in array.strides]
     empty = torch.empty(0, dtype=spec.dtype, device="cpu")
-    return empty.set_(memory.storage, offset, array.shape, strides)
+    return empty.set_(storage, offset // array.itemsize if array.size else 0, array.shape, strides)
+
+
+def _follow_growth(store: Callable[[], Store | None], is_outermost: bool) -> None:
+    if living := store():
+        living.follow_growth()
 
 
 def _apply_journal(cursors: Array, length: Array, words: Array, values: Array) -> None:
@@ -426,9 +507,9 @@ def _repair(lock_memory: Array, cursors: Array, *journal: Array) -> None:
     seal, copy = lock_memory[lock.SEAL_AT :][:16].view(np.int64)
     if seal != copy:
         raise StateError(
-            "the buffer was moved or shared while this call or iterator was using it, and the call "
-            "changed nothing. Make it again, or call to(), share_memory() and BatchDataset before "
-            "other threads start"
+            "the buffer was moved or shared, or got other fields, while this call, iterator or "
+            "process was using it, and the call changed nothing. Make it again, or call to(), "
+            "share_memory(), add_field() and BatchDataset before other threads and processes start"
         )
 
 

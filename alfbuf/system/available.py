@@ -1,6 +1,7 @@
 """How much memory this process can still get."""
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,6 +29,16 @@ def installed_memory() -> int | None:
     if not hasattr(os, "sysconf"):
         return None
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def has_addresses_to_spare() -> bool:
+    """Whether a mapping costs nothing until its pages are used."""
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    limits = map(resource.getrlimit, [resource.RLIMIT_AS, resource.RLIMIT_DATA])
+    return all(soft == resource.RLIM_INFINITY for soft, _ in limits)
 
 
 def _read(file: Path) -> str:

@@ -1,5 +1,7 @@
 """The back end for Linux with glibc. linux.c has its mutex and its sleeps."""
 
+import ctypes
+import mmap
 from typing import Any
 
 from alfbuf.system import _native
@@ -17,6 +19,17 @@ def describe_holder(thread: int) -> str:
 def nameless_file() -> int:
     """The descriptor of an empty file in memory."""
     return _native.nameless_file()
+
+
+def growing_file() -> int:
+    """As `nameless_file`, for one whose length changes."""
+    return nameless_file()
+
+
+def free_pages(address: int, size: int, is_shared: bool) -> bool:
+    """Gives whole pages back to the system, after which they read as zeros. False if it cannot."""
+    advice = mmap.MADV_REMOVE if is_shared else mmap.MADV_DONTNEED
+    return not ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
 
 
 def prepare_to_share() -> None:

@@ -1,5 +1,6 @@
 """Blocks of zeroed memory: private to one process, or shared between many."""
 
+import abc
 import contextlib
 import mmap
 import os
@@ -12,16 +13,18 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from alfbuf.caching import cached_property
 from alfbuf.errors import InvalidValueError, NoSpaceError, UnsupportedError
 from alfbuf.system import files
-from alfbuf.system.available import available_memory, installed_memory
+from alfbuf.system.available import available_memory, has_addresses_to_spare, installed_memory
 from alfbuf.system.choice import NAME, backend, require_sharing
 
 Array: TypeAlias = npt.NDArray[Any]
 
 # Reading the limits takes longer than making a block smaller than this.
 _UNCHECKED_BYTES = 2**20
+
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+_ROOM_TO_GROW = 256  # private memory is mapped so many times as large, so that it seldom moves
 
 
 def require_memory(size: int) -> None:
@@ -35,13 +38,13 @@ def require_memory(size: int) -> None:
         raise NoSpaceError(f"{size:,} bytes of memory are needed, and {available:,} are available")
 
 
-def private_memory(size: int) -> Array:
+def private_memory(size: int, flags: int = 0) -> Array:
     """`size` zero bytes, of which a forked child gets a copy. Pages are taken at first use."""
     try:
         if sys.platform == "win32":
             mapping = mmap.mmap(-1, size)
         else:
-            mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | flags)
     except (OSError, MemoryError, OverflowError) as error:
         raise _cannot_map(size, error) from None
     if sys.platform == "linux":
@@ -50,7 +53,69 @@ def private_memory(size: int) -> Array:
     return np.frombuffer(mapping, np.uint8)
 
 
-class SharedMemory:
+class Memory(abc.ABC):
+    """Bytes that begin as zeros, and can become more.
+
+    Attributes:
+        array: the bytes, as a uint8 array. Views of it keep the memory mapped.
+    """
+
+    array: Array
+    is_shared: bool
+
+    def require_room(self, size: int) -> None:
+        """Raises a `NoSpaceError` unless so many more bytes of this kind can be had."""
+        require_memory(size)
+
+    @abc.abstractmethod
+    def enlarged(self, size: int, start: int) -> Array:
+        """What `array` can become: at least `size` bytes, reserved from `start` on."""
+
+    def catch_up(self, size: int) -> None:
+        """After another process has enlarged it: makes `array` at least so long."""
+        return
+
+    def sync(self) -> None:
+        """Returns when all that was written to the bytes is on the disk, if they are a file's."""
+        return
+
+    def discard(self, start: int, stop: int) -> None:
+        """Makes some bytes zeros. Where the system can, it takes their whole pages back."""
+        first_page = min(start + -start % mmap.PAGESIZE, stop)
+        last_page = max(stop - stop % mmap.PAGESIZE, first_page)
+        pages = self.array[first_page:last_page]
+        if len(pages) and not backend.free_pages(pages.ctypes.data, len(pages), self.is_shared):
+            pages[:] = 0
+        for edge in self.array[start:first_page], self.array[last_page:stop]:
+            if edge.any():  # a write would take the page again
+                edge[:] = 0
+
+
+class PrivateMemory(Memory):
+    """Of one process. When it outgrows its mapping it moves, and old views keep the old bytes."""
+
+    is_shared = False
+
+    def __init__(self, size: int) -> None:
+        self.array = private_memory(size)[:size]
+
+    def enlarged(self, size: int, start: int) -> Array:
+        mapped: Any = self.array.base
+        if size > len(mapped):
+            require_memory(len(self.array))
+            mapped = _with_room_to_grow(size)
+            mapped[: len(self.array)] = self.array
+        return mapped[: max(size, len(self.array))]  # type: ignore[no-any-return]
+
+
+def _with_room_to_grow(size: int) -> Array:
+    ample = min(_ROOM_TO_GROW * size, installed_memory() or 0) if has_addresses_to_spare() else 0
+    with contextlib.suppress(NoSpaceError):  # the system may count even pages that are not used
+        return private_memory(max(ample, 2 * size), _MAP_NORESERVE)
+    return private_memory(size)
+
+
+class SharedMemory(Memory):
     """Zeroed bytes that processes share.
 
     The memory is reserved at once, has no name in any file system, and is freed when the last
@@ -58,24 +123,23 @@ class SharedMemory:
     start method; plain `pickle` refuses it.
 
     Attributes:
-        array: the bytes, as a uint8 array. Views of it keep the memory mapped.
-        descriptor: of the file behind them.
+        descriptor: of the file behind the bytes.
     """
 
-    array: Array
+    is_shared = True
     descriptor: int
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, can_grow: bool = False) -> None:
         require_sharing()
         if size < 1:
             raise InvalidValueError(f"size must be at least 1, got {size}")
         require_memory(size)
-        descriptor = backend.nameless_file()
+        descriptor = backend.growing_file() if can_grow else backend.nameless_file()
         try:
-            files.allocate(descriptor, size)  # or a later write could get SIGBUS
-        except OSError as error:
+            _reserve(descriptor, size, 0)
+        except NoSpaceError:
             os.close(descriptor)
-            raise NoSpaceError(f"cannot reserve {size:,} bytes of shared memory: {error}") from None
+            raise
         self._map(descriptor, size)
 
     def __init_subclass__(cls) -> None:
@@ -91,7 +155,14 @@ class SharedMemory:
         cls._map(memory, descriptor, os.fstat(descriptor).st_size if size is None else size)
         return memory
 
-    @cached_property
+    def enlarged(self, size: int, start: int) -> Array:
+        _reserve(self.descriptor, size, start)
+        return self._mapped(size) if size > len(self.array) else self.array
+
+    def catch_up(self, size: int) -> None:
+        if size > len(self.array):
+            self.array = self._mapped(size)
+
     def storage(self) -> torch.UntypedStorage:
         """The same bytes, as torch knows shared memory, so that it sends them without a copy."""
         if sys.platform == "win32":  # where it is never sent
@@ -105,7 +176,6 @@ class SharedMemory:
         return storage  # type: ignore[no-any-return]
 
     def sync(self) -> None:
-        """Returns when all that was written to the bytes is on the disk, if they are a file's."""
         backend.write_back(self.array)
         files.sync(self.descriptor)
 
@@ -120,6 +190,20 @@ class SharedMemory:
         except OSError as error:
             close()
             raise _cannot_map(size, error) from None
+
+    def _mapped(self, size: int) -> Array:
+        try:
+            return files.map_shared(self.descriptor, size)  # type: ignore[no-any-return]
+        except OSError as error:
+            raise _cannot_map(size, error) from None
+
+
+def _reserve(descriptor: int, size: int, start: int) -> None:
+    """Without this, a later write could get SIGBUS."""
+    try:
+        files.allocate(descriptor, size, start)
+    except OSError as error:
+        raise NoSpaceError(f"cannot reserve {size - start:,} bytes: {error}") from None
 
 
 def sendable(descriptor: int) -> Any:

@@ -26,6 +26,16 @@ def nameless_file() -> int:
     return descriptor
 
 
+def growing_file() -> int:
+    """macOS lets shared memory get its length only once, so this is a temporary file."""
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def free_pages(address: int, size: int, is_shared: bool) -> bool:
+    return False
+
+
 @functools.cache
 def prepare_to_share() -> None:
     """Enters this process in the roll, which stays open. Nobody can read it, and so close it."""

@@ -57,6 +57,13 @@ def mark_used(descriptor: int) -> None:
     fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
+def is_only_user(descriptor: int) -> bool:
+    """As `is_unused`, for one who has marked the file and keeps the mark."""
+    is_alone = is_unused(descriptor)
+    mark_used(descriptor)
+    return is_alone
+
+
 def remove_unused(file: Path) -> None:
     """Raises `OSError` if it has been marked with `mark_used`."""
     with file.open("r+b") as stream:
@@ -83,10 +90,10 @@ def allocated_bytes(descriptor: int) -> int:
     return 512 * os.fstat(descriptor).st_blocks
 
 
-def allocate(descriptor: int, size: int) -> None:
-    """Makes a file at least so long, and where the system can, takes the space for it at once."""
-    if hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(descriptor, 0, size)
+def allocate(descriptor: int, size: int, start: int = 0) -> None:
+    """Makes a file at least so long. Where the system can, it takes the space from `start` on."""
+    if hasattr(os, "posix_fallocate") and start < size:
+        os.posix_fallocate(descriptor, start, size - start)
     elif os.fstat(descriptor).st_size < size:
         os.ftruncate(descriptor, size)
 

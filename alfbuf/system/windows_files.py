@@ -67,6 +67,10 @@ def mark_used(descriptor: int) -> None:
     _lock(descriptor, msvcrt.LK_NBLCK)
 
 
+def is_only_user(descriptor: int) -> bool:
+    return True
+
+
 def remove_unused(file: Path) -> None:
     file.unlink()  # which fails while it is open
 
@@ -88,7 +92,7 @@ def allocated_bytes(descriptor: int) -> int:
     return os.fstat(descriptor).st_size
 
 
-def allocate(descriptor: int, size: int) -> None:
+def allocate(descriptor: int, size: int, start: int = 0) -> None:
     if os.fstat(descriptor).st_size < size:
         os.ftruncate(descriptor, size)
 

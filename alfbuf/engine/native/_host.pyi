@@ -30,6 +30,7 @@ class Driver:
     def bind(
         self,
         words: bytes,
+        arrays: object,
         outline: Any,
         observation: Any,
         weighting: tuple[Setting, ...],

@@ -21,6 +21,23 @@ static bool takes_turns(const Write *write) {
     return false;
 }
 
+/* For rings that grow: whether they can take the write as they are. */
+static bool has_room_for_rows(Write *write) {
+    const Store *store = write->store;
+    const Index *index = &store->index;
+    i64 rows = 0, last_stop = 0;
+    for (const Part *part = write->parts, *end = part + write->count; part < end; part++) {
+        i64 next = *cursor(index, NEXT, part->env);
+        if (store->claims[part->env]) next = most(next, store->reserved[part->env]);
+        rows = most(rows, next + part->length - *cursor(index, OLDEST, part->env));
+        last_stop = most(last_stop, next + part->length);
+    }
+    bool is_full = rows > index->max_length;
+    write->demand.rows = rows;
+    write->demand.wraps = !is_full && last_stop > index->max_length && !store->capacity->may_wrap;
+    return !is_full && !write->demand.wraps;
+}
+
 static Status claim_positions(Write *write, Claim *claim) {
     const Store *store = write->store;
     const Index copy = store->index, *index = &copy;
@@ -30,6 +47,7 @@ static Status claim_positions(Write *write, Claim *claim) {
     const i64 *last_writers = store->writers.last, own_id = *store->writers.own_id;
     i64 is_new_writer = false;
     InFlight others = survey_tickets(store);
+    if (store->grows && !has_room_for_rows(write)) return TOO_SMALL;
     bool has_claims = store->signals[TICKETS_IN_USE], is_behind = false, is_blocked = false;
     for (Part *part = write->parts, *end = part + write->count; part < end; part++) {
         i64 next = part->base = *cursor(index, NEXT, part->env);
@@ -135,7 +153,8 @@ VECTORISED static void sum_up_rows(const Write *write) {
             u64 sum = store->index.tags.base ? 0 : place_term(part->base + row, 0, 0);
             for (i64 leaf = 0; leaf < store->leaves; leaf++) {
                 const Column *column = &store->columns[leaf];
-                sum += leaf_term(leaf, at_slot(column, part->env, slot), column->row_bytes);
+                sum += leaf_term(store->salts[leaf], at_slot(column, part->env, slot),
+                                 column->row_bytes);
             }
             *(u64 *)at_slot(&store->checksums, part->env, slot) = sum;
         }
@@ -195,6 +214,7 @@ static void commit(const Write write) {
 #define STAGE(which, value)                                                                        \
     (words[length] = which * index.envs + part.env, values[length++] = value)
     if (store->priorities.base) set_priorities(write);
+    if (write.byte_parts) commit_bytes(&write);
     for (i64 at = 0; write.is_new_writer && index.tags.base && at < write.count; at++)
         if (write.parts[at].length) take_over(store, write.parts[at].env);
     for (i64 at = 0; at < write.count; at++) {
@@ -261,7 +281,6 @@ static Status commit_in_turn(Write *write, Claim claim) {
     if (turn == DONE && !is_shut) {
         lock_notify(store->lock);
         commit(*write);
-        if (write->byte_parts) commit_bytes(write);
         for (i64 at = 0; at < write->count; at++) store->claims[write->parts[at].env] &= ~claim.bit;
     } else {
         drop_claim(store, claim.bit);
@@ -292,11 +311,12 @@ static Status attempt_write(void *call) {
     return lock_release(store->lock), DONE;
 }
 
-/* Python words the error. */
-static int refuse_eviction(Engine *self, Demand demand) {
-    Py_XDECREF(PyObject_CallMethod((PyObject *)self, "refuse_eviction", "LLL", demand.env,
-                                   demand.rows, demand.bytes));
-    return -1;
+/* The write is then tried again, on the new binding. */
+static int make_room(Engine *self, Demand demand) {
+    PyObject *result = PyObject_CallMethod(self->driver, "make_room", "LLi", demand.rows,
+                                           demand.bytes, demand.wraps);
+    Py_XDECREF(result);
+    return result ? BUSY : -1;
 }
 
 int append(Engine *self, Scratch *scratch, PyObject *const *arguments) {
@@ -310,7 +330,7 @@ int append(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     }
     Status status = while_busy(&self->store, attempt_write, &write);
     if (status == OUTDATED) return BUSY;
-    if (status == TOO_SMALL) return refuse_eviction(self, write.largest_demand);
+    if (status == TOO_SMALL) return make_room(self, write.demand);
     for (i64 at = 0; status == DONE && arguments[5] != Py_None && at < write.count; at++)
         ((i64 *)array_data(arguments[5]))[FIRSTS * write.count + at] = write.parts[at].base;
     return status;

@@ -40,17 +40,20 @@ static inline Handle handle_at(const Store *store, i64 leaf, i64 env, i64 positi
     return handle;
 }
 
-/* Where `size` bytes lie in an env's ring: `before_wrap` from `start`, and the rest from `ring`. */
+/* Bytes that lie together. */
 typedef struct {
-    char *ring, *start;
-    i64 before_wrap;
+    char *start;
+    i64 size;
 } Location;
 
-static inline Location locate_bytes(const ByteRing *bytes, i64 env, i64 address, i64 size) {
-    char *ring = bytes->memory + env * bytes->room;
-    i64 offset = (u64)address % bytes->room;
-    return (Location){
-        .ring = ring, .start = ring + offset, .before_wrap = least(size, bytes->room - offset)};
+/* The first of the `size` bytes from an address on, up to where their piece ends. */
+static inline Location locate_bytes(const Store *store, i64 env, i64 address, i64 size) {
+    const ByteRing *bytes = &store->bytes;
+    i64 in_ring = (u64)address % bytes->room;
+    i64 piece = in_ring / bytes->piece;
+    i64 offset = in_ring % bytes->piece;
+    return (Location){.start = bytes->memory + (piece * store->index.envs + env) * bytes->piece + offset,
+                      .size = least(size, bytes->piece - offset)};
 }
 
 /* The size of a compressed field's value before it is encoded, and so of its reference. */

@@ -79,7 +79,7 @@ void return_ticket(const Store *store, Claim claim) {
 /* Calls `attempt` with the lock, which it lets go of, until it is not BUSY or patience ends. */
 Status while_busy(const Store *store, Status (*attempt)(void *), void *call) {
     for (double began = 0;;) {
-        if (!lock_take(store->lock)) return BUSY;
+        if (!lock_store(store)) return BUSY;
         uint32_t seen = store->lock->version;
         bool is_nested = lock_is_nested(store->lock);
         Status status = attempt(call);

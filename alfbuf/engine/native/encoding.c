@@ -165,7 +165,7 @@ static bool fix_references(Write *write) {
     const Store *store = write->store;
     write->loads = ANY_LOADS;
     if (!has_references(&store->bytes)) return true;
-    if (!lock_take(store->lock)) return false;
+    if (!lock_store(store)) return false;
     for (i64 at = 0; at < store->bytes.leaf_count; at++)
         set_reference(write, store->bytes.leaves[at]);
     write->loads = store->signals[LOADS];

@@ -93,9 +93,10 @@ bool want_value(Fetch *fetch, Destination *destination, i64 env, Handle handle) 
     return true;
 }
 
-static Location locate_value(const Fetch *fetch, const Wanted *wanted) {
-    i64 size = PyBytes_GET_SIZE(wanted->copy);
-    return locate_bytes(&fetch->store->bytes, wanted->env, wanted->handle.address, size);
+/* Where a value goes on, after its first `done` bytes. */
+static Location locate_value(const Fetch *fetch, const Wanted *wanted, i64 done) {
+    i64 left = PyBytes_GET_SIZE(wanted->copy) - done;
+    return locate_bytes(fetch->store, wanted->env, wanted->handle.address + done, left);
 }
 
 /* It needs no GIL. The values lie far apart, so each is asked for some way ahead. */
@@ -106,16 +107,15 @@ void copy_values(const void *job, int64_t first, int64_t stop) {
     for (i64 at = first; at < stop; at++) {
         const Wanted *wanted = &fetch->wanted[at];
         if (at + VALUES_AHEAD < stop && wanted[VALUES_AHEAD].copy) {
-            Location later = locate_value(fetch, &wanted[VALUES_AHEAD]);
-            for (i64 byte = 0; byte < least(later.before_wrap, BYTES_AHEAD); byte += LINE)
+            Location later = locate_value(fetch, &wanted[VALUES_AHEAD], 0);
+            for (i64 byte = 0; byte < least(later.size, BYTES_AHEAD); byte += LINE)
                 __builtin_prefetch(later.start + byte);
         }
-        if (!wanted->copy) continue;
-        Location location = locate_value(fetch, wanted);
-        char *copy = PyBytes_AS_STRING(wanted->copy);
-        i64 after_wrap = PyBytes_GET_SIZE(wanted->copy) - location.before_wrap;
-        memcpy(copy, location.start, location.before_wrap);
-        memcpy(copy + location.before_wrap, location.ring, after_wrap);
+        for (i64 done = 0; wanted->copy && done < PyBytes_GET_SIZE(wanted->copy);) {
+            Location location = locate_value(fetch, wanted, done);
+            memcpy(PyBytes_AS_STRING(wanted->copy) + done, location.start, location.size);
+            done += location.size;
+        }
     }
     END_RECHECKED_READS;
 }

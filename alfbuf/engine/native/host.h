@@ -7,7 +7,7 @@
 #include "rows/program.h"
 
 /* The last two never leave append.c. OUTDATED: values were encoded against references that a load
- * may have replaced. TOO_SMALL: the default room for bytes would cost rows. */
+ * may have replaced. TOO_SMALL: Python has to make room first. */
 typedef enum { DONE, REFUSED, BUSY, FULL, EMPTY, HELD_BACK, ENDED, OUTDATED, TOO_SMALL } Status;
 enum { LIMITED = 1, COUNTED = 2, TIME_AXIS = 4, NO_OVERWRITE = 8, CONVERTED = 16 };
 enum { WHOLE_EPISODE = 32, REDRAW = 64, MUST_FIT = 128 };
@@ -84,25 +84,36 @@ typedef struct {
 
 /* As in store/byte_ring.py. A store that has none has no `leaves`. */
 typedef struct {
-    char *memory; /* [envs, room] */
-    i64 room, is_room_given, leaf_count;
+    char *memory; /* [room / piece, envs, piece] */
+    i64 room, piece, grows, leaf_count;
     const i64 *leaves;
     char *const *references; /* for each leaf of the record; NULL if it has none */
     i64 *stalls;
-    i64 *first_claimed, *reserved; /* while an env has claims, the addresses that they span */
+    Column starts;
+    i64 *ends;     /* the address after each env's committed bytes, or STALE */
+    i64 *reserved; /* while an env has claims, the address after theirs */
 } ByteRing;
+
+enum { STALE = -1 };
+
+/* As in store/store.py: the sizes that the rings have now. */
+typedef struct {
+    i64 rows, room, may_wrap;
+} Capacity;
 
 /* A store's arrays, as host.py binds them. */
 typedef struct {
     Index index;
     ByteRing bytes;
-    i64 leaves, row_bytes, is_shared;
+    const Capacity *capacity; /* NULL if nothing grows */
+    i64 grows, leaves, row_bytes, is_shared;
     const Column *columns; /* the leaves, and then `extras` arrays of a selector */
     const Format *formats;
     i64 extras;
     const char *const *initial_rows; /* for each extra */
     i64 terminated, truncated, first_observation, observations, adds_final_rows;
     Column priorities, checksums;
+    const i64 *salts; /* of the leaves' terms in a checksum */
     double *largest_priority;
     Generator *generator;
     i64 *journal_length, *journal_words, *journal_values;
@@ -120,14 +131,31 @@ typedef struct {
     i64 *snapshot; /* this process's copy of the cursors, and then of the edits */
 } Store;
 
+/* A store as it was bound. When its rings grow, the driver gets another, and the calls that are
+ * under way keep this one. */
 typedef struct {
-    PyObject_HEAD
+    PyObject *driver;
     Store store;
     PyObject *outline, *observation_outline;
     PyObject *weighting; /* the settings alpha and eps, or no settings */
     PyObject *codecs;    /* a tuple, with one for each compressed leaf at its index */
     i64 snapshot_version;
 } Engine;
+
+/* As `lock_take`. It also fails if the rings have grown, so that Python binds them again. */
+static inline bool lock_store(const Store *store) {
+    if (!lock_take(store->lock)) return false;
+    const Capacity *now = store->capacity;
+    if (!now || (now->rows == store->index.max_length && now->room == store->bytes.room))
+        return true;
+    lock_release(store->lock);
+    return false;
+}
+
+/* The most rows that an env can ever hold. */
+static inline i64 longest_ring(const Store *store) {
+    return store->grows ? LLONG_MAX : store->index.max_length;
+}
 
 static inline bool is_limited(const Store *store, long mode) {
     return store->pace.drawn && mode & LIMITED && !(store->signals[STOPS] & 1);

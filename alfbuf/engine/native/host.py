@@ -8,7 +8,7 @@ import torch
 
 from alfbuf.byte_specs import CompressedSpec, RaggedSpec, TextSpec
 from alfbuf.engine.byte_fields import with_handles
-from alfbuf.engine.interface import BUSY, Engine, Program
+from alfbuf.engine.interface import BUSY, PATIENCE, Engine, Program
 from alfbuf.engine.native import _host
 from alfbuf.engine.native.words import (
     Words,
@@ -27,11 +27,11 @@ from alfbuf.engine.reading import read_rows
 from alfbuf.engine.rewards import with_arguments
 from alfbuf.errors import UnsupportedError
 from alfbuf.specs import TensorSpec
-from alfbuf.store import byte_ring
+from alfbuf.store import byte_ring, growth
 from alfbuf.store.codecs import codec_for
 from alfbuf.store.index import CURSORS
 from alfbuf.store.live import COUNTING_VIEWS, view_words
-from alfbuf.store.schema import BYTES_KEY, JOURNAL_KEYS, reference_key
+from alfbuf.store.schema import BYTE_ENDS_KEY, BYTE_STARTS_KEY, BYTES_KEY, JOURNAL_KEYS, reference_key
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array, private_memory
@@ -51,7 +51,7 @@ class HostEngine(_host.Driver, Engine):
 
     def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:
         Engine.__init__(self, store, weighting, pace)
-        self._words, record, endings = Words(), store.schema.stored, store.schema.endings
+        record, endings = store.schema.stored, store.schema.endings
         observation = (
             record.part(endings.observation)
             if endings and endings.observation is not None
@@ -65,19 +65,31 @@ class HostEngine(_host.Driver, Engine):
                 codec_for(s) if isinstance(s, CompressedSpec) else None for s in store.record.specs
             ),
         )
+        self._constants = Words()
+        self._formats = self._constants.pack_each([*map(self._format, store.record.specs)])
+        store.followers.add(self)
+        self.bind_store()
+
+    def bind_store(self) -> None:
+        """Gives the C the store's arrays as they are now."""
+        store, pace = self.store, self.pace
+        record = store.schema.stored
+        kept = Words()
         state, live, extras = store.state, store.live.arrays, store.initial_rows()
-        pack = self._words.pack
+        pack = kept.pack
         columns = store.columns if store.on_host else [None] * len(store.columns)
-        formats = [self._format(spec) for spec in store.record.specs]
         words = pack(
             *index_words(store),
-            *self._byte_ring_words(),
-            *(len(record.specs), sum(map(row_bytes, record.specs)), bool(store.home)),
-            self._words.pack_each([*map(column_words, [*columns, *map(state.get, extras)])]),
-            self._words.pack_each(formats),
+            *self._byte_ring_words(kept),
+            store.capacity if store.can_grow else None,
+            store.schema.grows,
+            *(len(record.specs), sum(map(row_bytes, record.specs)), store.is_shared),
+            kept.pack_each([*map(column_words, [*columns, *map(state.get, extras)])]),
+            self._formats,
             *(len(extras), pack(*extras.values())),
             *ending_words(store),
             *(*column_words(state.get("priorities")), *column_words(store.checksums)),
+            pack(*store.home.salts),
             *(
                 state.get("largest_priority"),
                 state["generator"],
@@ -103,7 +115,7 @@ class HostEngine(_host.Driver, Engine):
                 np.empty((CURSORS + 1, store.envs), np.int64),
             ),
         )
-        self.bind(_checked(words, _host.STORE_BYTES).tobytes(), *self._objects)
+        self.bind(_checked(words, _host.STORE_BYTES).tobytes(), kept, *self._objects)
 
     @property
     def driver(self) -> "HostEngine":
@@ -116,22 +128,24 @@ class HostEngine(_host.Driver, Engine):
             kind_of(spec.dtype),
             spec.dtype.itemsize,
             len(shape),
-            self._words.pack(*shape),
+            self._constants.pack(*shape),
             packing,
         )
 
-    def _byte_ring_words(self) -> tuple[Any, ...]:
+    def _byte_ring_words(self, kept: Words) -> tuple[Any, ...]:
         store, schema = self.store, self.store.schema
         references = [store.arrays.get(reference_key(at)) for at in range(len(store.columns))]
         return (
             store.arrays.get(BYTES_KEY),
             schema.room,
-            schema.is_room_given,
+            store.bytes.piece if store.bytes else 0,
+            schema.room_grows,
             len(schema.byte_leaves),
-            self._words.pack(*schema.byte_leaves),
-            self._words.pack(*references),
+            kept.pack(*schema.byte_leaves),
+            kept.pack(*references),
             store.live.arrays["stalls"],
-            store.live.arrays["first_claimed_byte"],
+            *column_words(store.arrays.get(BYTE_STARTS_KEY)),
+            store.arrays.get(BYTE_ENDS_KEY),
             store.live.arrays["reserved_bytes"],
         )
 
@@ -139,9 +153,20 @@ class HostEngine(_host.Driver, Engine):
         """The C calls this for a row or a write that the ring of bytes could never hold."""
         raise byte_ring.never_fits(self.store.schema, needed, is_whole_write)
 
-    def refuse_eviction(self, env: int, rows: int, needed: int) -> NoReturn:
-        """The C calls this for a write that would cost rows under the default max_bytes."""
-        raise byte_ring.default_used_up(self.store.schema, env, rows, needed)
+    def make_room(self, rows: int, room: int, wraps: bool) -> None:
+        """The C calls this for a write that the rings cannot take as they are. It may do nothing."""
+        store = self.store
+
+        def under_the_lock() -> None:
+            if not store.live.cancel_claims(PATIENCE):
+                return
+            if store.bytes:
+                store.bytes.renew_starts()
+            if wraps:
+                growth.allow_wrapping(store)
+            growth.make_room(store, rows, room)
+
+        store.lock.call(under_the_lock, PATIENCE, None)
 
     def prepare(self, plan: Plan) -> Program:
         handles: dict[int, int] = {}

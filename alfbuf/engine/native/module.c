@@ -4,16 +4,25 @@
 
 const Backend *backend;
 
+typedef struct {
+    PyObject_HEAD
+    Engine *engine;
+    PyObject *binding; /* owns the engine and all that it points to; an attribute keeps it alive */
+} Driver;
+
 typedef int (*Call)(Engine *, Scratch *, PyObject *const *);
 
 static inline PyObject *run(Call call, Py_ssize_t wanted, PyObject *self,
                             PyObject *const *arguments, Py_ssize_t count) {
-    if (count != wanted || !((Engine *)self)->outline)
+    Driver *driver = (Driver *)self;
+    if (count != wanted || !driver->engine)
         return PyErr_Format(PyExc_TypeError, "expected a bound engine, and %zd arguments", wanted);
     Scratch scratch;
     scratch_open(&scratch);
-    int status = call((Engine *)self, &scratch, arguments);
+    PyObject *binding = Py_NewRef(driver->binding);
+    int status = call(driver->engine, &scratch, arguments);
     scratch_close(&scratch);
+    Py_DECREF(binding);
     return status < 0 ? NULL : PyLong_FromLong(status);
 }
 
@@ -42,18 +51,32 @@ DEFINE_METHOD(take, 2)
 DEFINE_METHOD(gather, 5)
 DEFINE_METHOD(read_values, 6)
 
-/* The caller keeps alive the arrays that the words point to, and the objects. */
-static PyObject *bind(PyObject *object, PyObject *arguments) {
-    Engine *self = (Engine *)object;
+/* Its second argument keeps alive the arrays that the words point to. */
+static PyObject *bind(PyObject *self, PyObject *arguments) {
+    Engine engine = {.driver = self, .snapshot_version = -1};
     const char *words;
     Py_ssize_t size;
-    if (!PyArg_ParseTuple(arguments, "y#OOO!O!", &words, &size, &self->outline,
-                          &self->observation_outline, &PyTuple_Type, &self->weighting,
-                          &PyTuple_Type, &self->codecs))
+    PyObject *arrays;
+    if (!PyArg_ParseTuple(arguments, "y#OOOO!O!", &words, &size, &arrays, &engine.outline,
+                          &engine.observation_outline, &PyTuple_Type, &engine.weighting,
+                          &PyTuple_Type, &engine.codecs))
         return NULL;
-    memcpy(&self->store, words, least(size, sizeof self->store));
-    self->snapshot_version = -1;
-    return Py_NewRef(Py_None);
+    memcpy(&engine.store, words, least(size, sizeof engine.store));
+    PyObject *memory = PyByteArray_FromStringAndSize((const char *)&engine, sizeof engine);
+    PyObject *binding = memory ? Py_BuildValue("NO", memory, arguments) : NULL;
+    if (!binding) return NULL;
+
+    /* Freeing the old binding may let other threads run, so that comes last. */
+    Driver *driver = (Driver *)self;
+    PyObject *old_binding = Py_XNewRef(driver->binding);
+    bool is_kept = PyObject_SetAttrString(self, "_binding", binding) == 0;
+    if (is_kept) {
+        driver->engine = (Engine *)PyByteArray_AS_STRING(memory);
+        driver->binding = binding;
+    }
+    Py_DECREF(binding);
+    Py_XDECREF(old_binding);
+    return is_kept ? Py_NewRef(Py_None) : NULL;
 }
 
 #define METHOD(name, call) {name, (PyCFunction)(void (*)(void))call##_method, METH_FASTCALL}
@@ -84,7 +107,7 @@ static PyMethodDef methods[] = {
 
 static PyTypeObject driver_type = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "alfbuf.engine.native._host.Driver",
-    .tp_basicsize = sizeof(Engine),
+    .tp_basicsize = sizeof(Driver),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_methods = methods,
     .tp_new = PyType_GenericNew,

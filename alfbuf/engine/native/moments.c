@@ -93,7 +93,7 @@ static bool count_steps(Engine *self, const Moments *moments, Sums sums, i64 env
         const CountedLeaf *leaf = &moments->leaves[at];
         PyObject *decoded = NULL;
         if (leaf->is_compressed) {
-            decoded = PyObject_CallMethod((PyObject *)self, "decoded_rows", "LLLL", leaf->leaf, env,
+            decoded = PyObject_CallMethod(self->driver, "decoded_rows", "LLLL", leaf->leaf, env,
                                           steps.low, steps.high);
             if (!decoded) return false;
         }
@@ -178,7 +178,7 @@ int find_scale(Engine *self, Scratch *scratch, const Moments *moments, Scale *sc
     scale->stds = room + moments->size;
     scale->inverses = room + 2 * moments->size;
     for (bool is_first = true;; is_first = false) {
-        if (!lock_take(store->lock)) return BUSY;
+        if (!lock_store(store)) return BUSY;
         if (is_first)
             memcpy(wanted, cursor(&store->index, NEXT, 0), store->index.envs * sizeof(i64));
         int is_done = count_some(self, moments, wanted);

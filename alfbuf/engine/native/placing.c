@@ -17,6 +17,7 @@ bool measure_write(Engine *self, Scratch *scratch, Write *write) {
     const Store *store = write->store;
     bool keeps_all = write->mode & (NO_OVERWRITE | WHOLE_EPISODE);
     i64 needed = 0;
+    i64 most_bytes = store->bytes.grows ? LLONG_MAX : store->bytes.room;
     write->byte_parts = scratch_take(scratch, write->count, sizeof(BytePart));
     write->reference_crcs = scratch_take(scratch, store->bytes.leaf_count, sizeof(uint32_t));
     if (!write->byte_parts || !write->reference_crcs) return false;
@@ -26,34 +27,27 @@ bool measure_write(Engine *self, Scratch *scratch, Write *write) {
         for (i64 newer_rows = 0; newer_rows < part->length; newer_rows++) {
             i64 size = bytes_of_row(write, at, part->length - 1 - newer_rows);
             sum.size += size;
-            if (newer_rows < store->index.max_length) sum.size_within_length = sum.size;
-            if (sum.size > store->bytes.room) part->most_kept = least(part->most_kept, newer_rows);
+            if (newer_rows < longest_ring(store)) sum.size_within_length = sum.size;
+            if (sum.size > most_bytes) part->most_kept = least(part->most_kept, newer_rows);
             needed = most(needed, keeps_all ? sum.size : size);
         }
         write->byte_parts[at] = sum;
         write->bytes += sum.size;
     }
-    if (needed <= store->bytes.room) return true;
-    Py_XDECREF(PyObject_CallMethod((PyObject *)self, "refuse_size", "Li", needed, keeps_all));
+    if (needed <= most_bytes) return true;
+    Py_XDECREF(PyObject_CallMethod(self->driver, "refuse_size", "Li", needed, keeps_all));
     return false;
 }
 
-static i64 row_start(const Store *store, i64 env, i64 position) {
-    return handle_at(store, store->bytes.leaves[0], env, position).address;
-}
-
-static i64 row_end(const Store *store, i64 env, i64 position) {
-    i64 last_leaf = store->bytes.leaves[store->bytes.leaf_count - 1];
-    Handle handle = handle_at(store, last_leaf, env, position);
-    return handle.address + length_of(handle);
+static i64 *row_start(const Store *store, i64 env, i64 position) {
+    return (i64 *)row_of(&store->index, &store->bytes.starts, env, position);
 }
 
 /* The address after an env's committed bytes. It is 0 again once nobody needs any of them. */
 static i64 committed_end(const Store *store, i64 env, i64 pin) {
-    if (store->claims[env]) return store->bytes.first_claimed[env];
     i64 next = *cursor(&store->index, NEXT, env);
     bool is_empty = least(*cursor(&store->index, OLDEST, env), pin) >= next;
-    return is_empty ? 0 : row_end(store, env, next - 1);
+    return is_empty && !store->claims[env] ? 0 : store->bytes.ends[env];
 }
 
 /* As `note` in store/stalls.py. */
@@ -64,14 +58,13 @@ static void note_stall(const Store *store, i64 env) {
     store->bytes.stalls[env] = stamp;
 }
 
-/* The rows that `max_length` would keep of a part's env after the write, and their bytes. */
-static Demand demand_of(const Store *store, const Part *part, const BytePart *own) {
+/* The bytes of the rows that `max_length` would keep of a part's env after the write. */
+static i64 bytes_to_keep(const Store *store, const Part *part, const BytePart *own, i64 committed) {
     i64 stop = part->base + part->length;
     i64 first = most(*cursor(&store->index, OLDEST, part->env), stop - store->index.max_length);
-    Demand demand = {.env = part->env, .rows = stop - first, .bytes = own->size_within_length};
-    if (first < *cursor(&store->index, NEXT, part->env))
-        demand.bytes = own->address + own->size - row_start(store, part->env, first);
-    return demand;
+    if (first >= part->base) return own->size_within_length;
+    bool is_committed = first < *cursor(&store->index, NEXT, part->env);
+    return own->address + own->size - (is_committed ? *row_start(store, part->env, first) : committed);
 }
 
 /* Under the lock, once the parts have positions: gives them addresses. */
@@ -80,28 +73,28 @@ Status claim_addresses(Write *write, i64 pin) {
     const ByteRing *bytes = &store->bytes;
     bool is_full = false, is_blocked = false;
     if (write->loads != ANY_LOADS && write->loads != store->signals[LOADS]) return OUTDATED;
-    write->largest_demand = (Demand){0};
+    write->demand.bytes = 0;
     for (i64 at = 0; at < write->count; at++) {
         const Part *part = &write->parts[at];
         BytePart *own = &write->byte_parts[at];
         i64 env = part->env, committed = committed_end(store, env, pin);
+        if (committed == STALE) return TOO_SMALL;
         bool is_behind = store->claims[env];
         own->address = is_behind ? bytes->reserved[env] : committed;
         i64 lowest_kept = own->address + own->size - bytes->room;
         /* Bytes that someone is still copying, in or out, cannot be taken from them. */
         is_blocked |= is_behind && lowest_kept > committed;
-        is_blocked |= pin != NO_PIN && lowest_kept > row_start(store, env, pin);
-        Demand demand = demand_of(store, part, own);
-        if (demand.bytes > write->largest_demand.bytes) write->largest_demand = demand;
-        if (!(write->mode & NO_OVERWRITE) || demand.bytes <= bytes->room) continue;
+        is_blocked |= pin != NO_PIN && lowest_kept > *row_start(store, env, pin);
+        i64 needed = bytes_to_keep(store, part, own, committed);
+        write->demand.bytes = most(write->demand.bytes, needed);
+        if (bytes->grows || !(write->mode & NO_OVERWRITE) || needed <= bytes->room) continue;
         /* A stall tells readers that no more rows will come, so none may be on their way. */
         if (!is_behind) note_stall(store, env);
         is_full |= !is_behind;
         is_blocked = true;
     }
-    if (is_full) return FULL;
-    if (is_blocked) return BUSY;
-    return write->largest_demand.bytes > bytes->room && !bytes->is_room_given ? TOO_SMALL : DONE;
+    if (bytes->grows && write->demand.bytes > bytes->room) return TOO_SMALL;
+    return is_full ? FULL : is_blocked ? BUSY : DONE;
 }
 
 /* Under the lock, before the claim's bit is set: retires the rows whose bytes will be reused. */
@@ -112,9 +105,9 @@ void retire_bytes(const Write *write) {
         i64 env = write->parts[at].env, end = own->address + own->size;
         i64 *oldest = cursor(&store->index, OLDEST, env), next = *cursor(&store->index, NEXT, env);
         i64 first = *oldest;
-        while (first < next && row_start(store, env, first) < end - store->bytes.room) first++;
+        while (first < next && *row_start(store, env, first) < end - store->bytes.room) first++;
         set_cursor(oldest, first);
-        if (!store->claims[env]) store->bytes.first_claimed[env] = own->address;
+        if (!store->claims[env]) store->bytes.ends[env] = own->address;
     }
 }
 
@@ -127,24 +120,24 @@ void reserve_bytes(const Write *write) {
     }
 }
 
-/* Under the lock, after the commit of a claim. A death before it only makes others wait longer. */
+/* Under the lock, before the rows are published. A death in between leaves only a gap. */
 void commit_bytes(const Write *write) {
     for (i64 at = 0; at < write->count; at++) {
         const BytePart *own = &write->byte_parts[at];
-        write->store->bytes.first_claimed[write->parts[at].env] = own->address + own->size;
+        write->store->bytes.ends[write->parts[at].env] = own->address + own->size;
     }
 }
 
 /* The CRC is that of the stored bytes, which the caller cannot change meanwhile. */
-static Handle put_value(const ByteRing *bytes, i64 env, i64 address, const ByteValue *value,
+static Handle put_value(const Store *store, i64 env, i64 address, const ByteValue *value,
                         uint32_t crc) {
     enum { CACHED_BYTES = 1 << 16 };
     for (i64 done = 0; done < value->size;) {
         i64 most_bytes = least(value->size - done, CACHED_BYTES);
-        Location location = locate_bytes(bytes, env, address + done, most_bytes);
-        memcpy(location.start, value->data + done, location.before_wrap);
-        crc = extend_crc(crc, location.start, location.before_wrap);
-        done += location.before_wrap;
+        Location location = locate_bytes(store, env, address + done, most_bytes);
+        memcpy(location.start, value->data + done, location.size);
+        crc = extend_crc(crc, location.start, location.size);
+        done += location.size;
     }
     return handle_for(address, value, crc);
 }
@@ -168,11 +161,12 @@ void copy_byte_rows(const Write *write) {
         i64 address = write->byte_parts[at].address;
         for (i64 row = 0; row < first_kept(part); row++) address += bytes_of_row(write, at, row);
         for (i64 row = first_kept(part); row < part->length; row++) {
+            *row_start(store, part->env, part->base + row) = address;
             for (i64 field = 0; field < bytes->leaf_count; field++) {
                 i64 leaf = bytes->leaves[field];
                 const ByteValue *value = value_of(write, leaf, at, row) ?: &empty;
                 uint32_t crc = value->is_relative ? reference_crcs[field] : 0;
-                Handle handle = put_value(bytes, part->env, address, value, crc);
+                Handle handle = put_value(store, part->env, address, value, crc);
                 memcpy(row_of(&store->index, &store->columns[leaf], part->env, part->base + row),
                        &handle, sizeof handle);
                 address += value->size;

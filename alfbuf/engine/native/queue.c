@@ -66,7 +66,7 @@ int take(Engine *self, Scratch *scratch, PyObject *const *arguments) {
                  .outputs = open_outputs(scratch, arguments[1]),
                  .fetch = {.store = store, .scratch = scratch}};
     if (PyErr_Occurred() || !add_destinations(&take, arguments[1])) return -1;
-    if (!lock_take(store->lock)) return BUSY;
+    if (!lock_store(store)) return BUSY;
     i64 *oldest = cursor(&store->index, OLDEST, 0);
     take.first = *oldest;
     bool has_enough = *cursor(&store->index, NEXT, 0) - take.first >= take.count;

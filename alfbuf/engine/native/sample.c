@@ -108,7 +108,7 @@ static int mend(Batch *batch, Scratch *scratch, i64 first, bool may_redraw) {
         for (i64 at = 0; at < count; at++)
             if (was_overrun(batch, which[at])) which[left++] = which[at];
         if (!(count = left)) return DONE;
-        if (!lock_take(store->lock)) return BUSY;
+        if (!lock_store(store)) return BUSY;
         Status status = draw_again(batch, which, count, may_redraw);
         bool leaves_lock = tries < TRIES_WITHOUT_LOCK &&
                            is_long_copy(store, count * batch->width * batch->program->row_bytes);
@@ -129,7 +129,7 @@ static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments
     if (!pieces_fit(&batch, arguments[3])) return -1;
     batch.spans = array_data(arguments[2]);
 
-    if (!lock_take(store->lock)) return BUSY;
+    if (!lock_store(store)) return BUSY;
     int status = admit(&batch, mode, are_given);
     if (status != DONE || !batch.count) return lock_release(store->lock), status;
     Index snapshot = take_snapshot(self);
@@ -159,7 +159,7 @@ static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments
 int sample(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     /* Online holds the lock throughout, so that no new row is lost to a writer. */
     bool holds_lock = program_of(arguments[0])->first_undrawn;
-    if (holds_lock && !lock_take(self->store.lock)) return BUSY;
+    if (holds_lock && !lock_store(&self->store)) return BUSY;
     int status = make_batch(self, scratch, arguments, false);
     if (holds_lock) lock_release(self->store.lock);
     return status;
@@ -172,7 +172,7 @@ int read_at(Engine *self, Scratch *scratch, PyObject *const *arguments) {
 int draw(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     Batch batch;
     if (!open_batch(self, scratch, arguments[0], arguments[1], &batch)) return -1;
-    if (!lock_take(self->store.lock)) return BUSY;
+    if (!lock_store(&self->store)) return BUSY;
     Status status = admit(&batch, PyLong_AsLong(arguments[2]), false);
     if (status == DONE) draw_anchors(&batch, 0, batch.count, false);
     lock_release(self->store.lock);

@@ -211,7 +211,7 @@ int update(Engine *self, Scratch *scratch, PyObject *const *arguments) {
                                PyLong_AsLong(arguments[3]), &largest);
     if (!is_open || store->signals[IS_INHERITED]) return PyErr_Occurred() ? -1 : REFUSED;
     if (alpha_and_eps) weigh_update(update, alpha_and_eps[0], alpha_and_eps[1]);
-    if (!lock_take(store->lock)) return BUSY;
+    if (!lock_store(store)) return BUSY;
     bool is_sound = keep_stored(store, &update);
     if (is_sound) set_priorities(store, update, alpha_and_eps);
     lock_release(store->lock);

@@ -78,7 +78,7 @@ static bool open_extents(Scratch *scratch, PyObject *given, Write *write) {
     for (i64 at = 0; at < write->count; at++) {
         Part *part = &write->parts[at];
         write->rows += part->length = rows ? clamp(rows[at], 0, write->steps) : write->steps;
-        part->most_kept = write->store->index.max_length;
+        part->most_kept = longest_ring(write->store);
     }
     return rows || given == Py_None;
 }
@@ -97,7 +97,7 @@ bool open_write(Engine *self, Scratch *scratch, PyObject *const *arguments, Writ
         return false;
     write->steps = has_time ? all.sizes[all.count - 1] : 1;
     bool must_fit = write->mode & (NO_OVERWRITE | MUST_FIT);
-    if (must_fit && write->steps > store->index.max_length) return false;
+    if (must_fit && write->steps > longest_ring(store)) return false;
     if (!open_extents(scratch, extents, write)) return false;
     if (store->index.tags.base) {
         write->terminated = write->leaves[store->terminated];

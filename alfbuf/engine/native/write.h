@@ -22,9 +22,10 @@ typedef struct {
     i64 address;            /* of its first byte, once that is claimed */
 } BytePart;
 
-/* So many of an env's newest rows take so many bytes. */
+/* What each env must have room for, before a write can be made. */
 typedef struct {
-    i64 env, rows, bytes;
+    i64 rows, bytes;
+    bool wraps; /* whether a growing ring is to reuse slots for the first time */
 } Demand;
 
 enum { ANY_LOADS = -1 };
@@ -40,12 +41,12 @@ typedef struct {
     double largest_priority;
     bool is_new_writer; /* false if it is known to be the last writer of all its envs */
     i64 bytes;          /* to copy, in all */
+    Demand demand;      /* if the rings are TOO_SMALL */
 
     /* Only for a store with a ring of bytes. */
     BytePart *byte_parts;
     i64 loads;                /* the count of loads when its values were encoded, if that matters */
     uint32_t *reference_crcs; /* room for one for each field */
-    Demand largest_demand;
 } Write;
 
 /* A field's value in one row of a part. NULL for a final row's fields beside its observation. */

@@ -61,7 +61,7 @@ def steps_at(env_ids, positions, kind="fixed"):
     }
 
 
-def check_steps(batch, env_ids, positions, kind):
+def check_steps(batch, env_ids, positions, kind="fixed"):
     for name, wanted in steps_at(env_ids, positions, kind).items():
         assert are_equal(batch[name], wanted), f"a torn record, in {name!r}"
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from alfbuf.buffers.eager import eager
-from alfbuf.errors import InvalidValueError, NotEnoughDataError
+from alfbuf.errors import InvalidValueError, NotEnoughDataError, StateError
 from alfbuf.formats import durability, in_place, migrations, model_state
 from alfbuf.formats.state_dict import checked_state, own_entries
 from alfbuf.store import pickling, snapshots
@@ -108,6 +108,10 @@ class StoreModule(torch.nn.Module):
         old = self.core_store
         if device == old.device and is_shared == bool(old.home):
             return  # and so keeps its engine, whose addresses a CUDA graph may hold
+        if old.lock.held():
+            raise StateError(
+                "a buffer cannot be moved or shared inside frozen(), since it gets another lock"
+            )
 
         def switch_to(new: Store) -> None:
             try:

@@ -49,7 +49,7 @@ class Queue(RingBuffer):
     """
 
     _KIND = "Queue"
-    _REBUILT = ("core_engine", "_set_aside")
+    _REBUILT = ("core_engine", "_blanks", "_set_aside")
 
     def __init__(
         self,

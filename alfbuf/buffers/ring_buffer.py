@@ -342,7 +342,10 @@ class RingBuffer(Described):
         engine = self.core_engine
         if blocking:
             write = Write(batch, env_ids, mode | NO_OVERWRITE)
-            return self._block(writes.attempts(engine, write, self._convert), timeout, FULL)
+            is_written = self._block(writes.attempts(engine, write, self._convert), timeout, FULL)
+            if not is_written:
+                self._convert(write)  # after a stop nobody has looked at it, and it may be bad
+            return is_written
         writes.check_waiting(blocking, timeout)
         status = engine.append(batch, env_ids, mode, None, None, None)
         if status:

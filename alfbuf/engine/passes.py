@@ -8,6 +8,7 @@ from alfbuf.engine import randomness
 from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.batches import Batches, Outcome
 from alfbuf.engine.native.words import Words
+from alfbuf.store.live import CONTENTS
 from alfbuf.system.memory import Array
 
 
@@ -26,10 +27,13 @@ class Pass:
         store = kind.engine.store
         self._kind = kind
         self._lock = store.lock
+        self._signals = store.live.signals
+        self._contents = self._signals[CONTENTS]
         self._driver = kind.engine.driver
         self._anchors = ValidAnchors(kind.engine, kind.plan.rule)
 
-        env_ids, firsts, stops = runs or (np.arange(store.envs), store.oldest, store.next)
+        all_envs = np.arange(store.envs, dtype=np.int64)
+        env_ids, firsts, stops = runs or (all_envs, store.oldest, store.next)
         low, high = self._anchors.intervals()
         firsts = np.maximum(low[env_ids], firsts)
         lengths = np.maximum(np.minimum(high[env_ids], stops) - firsts, 0)
@@ -45,6 +49,8 @@ class Pass:
         env_ids, positions = self._next(size)
         while len(env_ids) >= (size if drop_last else 1):
             outcome = self._kind.at(env_ids, positions)
+            if self._signals[CONTENTS] != self._contents:  # a load has overwritten every row
+                return
             if outcome[0]:
                 env_ids, positions = self._replace_invalid(env_ids, positions)
                 continue

@@ -16,6 +16,7 @@ from alfbuf.engine.interface import TIME_AXIS
 from alfbuf.formats import durability
 from alfbuf.formats.description import check_tensor
 from alfbuf.store import snapshots
+from alfbuf.store import tensors as store_tensors
 from alfbuf.store.index import CURSORS, NEXT, OLDEST
 from alfbuf.store.schema import (
     CHECKSUMS_KEY,
@@ -151,9 +152,14 @@ class PickledStore(NamedTuple):
     tensors: dict[str, torch.Tensor]
 
 
+class _Rebuilt:
+    """Stands for an object of such a pickle that its buffer makes again."""
+
+
 def register_old_pickles() -> None:
-    """Such a pickle names the function that makes its store, so that name has to be there."""
+    """Such a pickle names the functions and classes that make it, so those have to be there."""
     vars(snapshots)["_unpickle"] = PickledStore
+    vars(store_tensors)["Blanks"] = _Rebuilt
 
 
 def upgrade_pickle(old: PickledStore, schema: Schema) -> dict[str, Any]:

@@ -4,7 +4,7 @@ Their methods are C. These classes give them memory of their own, or a place in 
 """
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 from alfbuf.errors import UnsupportedError
 from alfbuf.system import _native
@@ -16,13 +16,13 @@ class RLock(_native.Lock):
     """A recursive lock for processes and threads, used like `multiprocessing.RLock`.
 
     When its holder dies, it passes to the next in line. Ctrl-C ends a wait for it, and never
-    leaves it held after a ``with`` block.
+    leaves it held after a ``with`` block. `multiprocessing.Condition` does not take it.
     """
 
     _shared: SharedMemory | None = None
 
     def __init__(self) -> None:
-        self.__setstate__(_memory_with_a_lock(LOCK_BYTES))
+        self.__setstate__({"_shared": _memory_with_a_lock(LOCK_BYTES)})
 
     @classmethod
     def over(
@@ -36,12 +36,13 @@ class RLock(_native.Lock):
         _native.Lock.__init__(lock, memory, repair, refresh)
         return lock
 
-    def __getstate__(self) -> SharedMemory:
-        return _require_own(self._shared)
+    def __getstate__(self) -> dict[str, Any]:
+        _require_own(self._shared)
+        return vars(self)
 
-    def __setstate__(self, shared: SharedMemory) -> None:
-        super().__init__(shared.array)
-        self._shared = shared
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__init__(state["_shared"].array)
+        vars(self).update(state)
 
 
 class Event(_native.Flag):
@@ -53,7 +54,7 @@ class Event(_native.Flag):
     _shared: SharedMemory | None = None
 
     def __init__(self) -> None:
-        self.__setstate__(_memory_with_a_lock(LOCK_BYTES + 8))
+        self.__setstate__({"_shared": _memory_with_a_lock(LOCK_BYTES + 8)})
 
     @classmethod
     def over(cls, lock: RLock, word: Array) -> Self:
@@ -62,12 +63,14 @@ class Event(_native.Flag):
         _native.Flag.__init__(event, lock, word)
         return event
 
-    def __getstate__(self) -> SharedMemory:
-        return _require_own(self._shared)
+    def __getstate__(self) -> dict[str, Any]:
+        _require_own(self._shared)
+        return vars(self)
 
-    def __setstate__(self, shared: SharedMemory) -> None:
-        super().__init__(RLock.over(shared.array), shared.array[LOCK_BYTES:])
-        self._shared = shared
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        memory = state["_shared"].array
+        super().__init__(RLock.over(memory), memory[LOCK_BYTES:])
+        vars(self).update(state)
 
 
 def _memory_with_a_lock(size: int) -> SharedMemory:
@@ -76,7 +79,6 @@ def _memory_with_a_lock(size: int) -> SharedMemory:
     return shared
 
 
-def _require_own(shared: SharedMemory | None) -> SharedMemory:
+def _require_own(shared: SharedMemory | None) -> None:
     if shared is None:
         raise UnsupportedError("a buffer's lock or event cannot be sent alone: send the buffer")
-    return shared

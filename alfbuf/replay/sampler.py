@@ -20,7 +20,7 @@ from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.selectors.online import Online
 from alfbuf.replay.selectors.own import OwnDraws
 from alfbuf.replay.selectors.selector import Selector
-from alfbuf.store.live import STOPS
+from alfbuf.store.live import HAS_DROPS, STOPS
 from alfbuf.store.selection import as_fields
 from alfbuf.store.tensors import is_host, refuse_capture, widest_float
 from alfbuf.system.memory import Array
@@ -200,9 +200,10 @@ class Sampler:
         if counting.masses[group]:
             verdict = "a weight of 0 for the selector" if self._own else "a priority of 0"
             return NotEnoughDataError(f"every valid anchor{where} has {verdict}")
+        drops = ", in no dropped episode" if store.live.signals[HAS_DROPS] else ""
         return NotEnoughDataError(
             f"no valid anchor{where} among {store.sizes(envs).sum()} stored rows: "
-            + self.needs(kind)
+            f"{self.needs(kind)}{drops}"
         )
 
     def needs(self, kind: Batches) -> str:

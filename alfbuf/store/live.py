@@ -25,7 +25,8 @@ NEWEST_CLAIM = 4  # its serial number
 TICKETS_WITHHELD = 5  # how many of the next long copies get no ticket
 HAS_DROPS = 6  # whether any episode may be dropped
 IS_INHERITED = 7  # whether this is a child's copy of a buffer that its parent did not share
-SIGNALS = 8
+CONTENTS = 8  # counts the times that all rows were replaced
+SIGNALS = 9
 
 # A ticket stands for one copy outside the lock: a mutex that the copier holds, then these words.
 TICKETS, _TICKET_BYTES = 32, 128

@@ -1,5 +1,6 @@
 """Text and ragged values, to and from arrays of `bytes` objects."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,8 +38,12 @@ def as_objects(name: str, value: Any, spec: TensorSpec, outer: tuple[int, ...]) 
         raise ShapeError(f"{name}: expected {str(outer).replace('-1', 'n')} rows, got {shape}")
     pieces = [_as_bytes(name, row, spec) for row in rows]
     if max(map(len, pieces), default=0) > LARGEST_VALUE:
-        raise ShapeError(f"{name}: a value can have at most 1 GiB")
+        raise _too_large(name)
     return object_array(pieces, shape)
+
+
+def _too_large(name: str) -> ShapeError:
+    return ShapeError(f"{name}: a value can have at most 1 GiB")
 
 
 def _rows(name: str, value: Any, depth: int) -> tuple[list[Any], tuple[int, ...]]:
@@ -71,6 +76,8 @@ def _as_bytes(name: str, row: Any, spec: TensorSpec) -> bytes:
         if isinstance(row, list | tuple) and not row:
             return b""
         item = TensorSpec(spec.item_shape, spec.dtype)
+        if math.prod(getattr(row, "shape", ())) * spec.dtype.itemsize > LARGEST_VALUE:
+            raise _too_large(name)  # before it is copied
         return bytes(as_values(name, row, item, (-1,), None).tobytes())
     if isinstance(row, np.ndarray) and not row.ndim:
         row = row.item()

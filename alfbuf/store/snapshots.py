@@ -11,7 +11,7 @@ import torch
 from alfbuf.errors import NoSpaceError
 from alfbuf.store import erasing
 from alfbuf.store.index import OLDEST
-from alfbuf.store.live import LOADS
+from alfbuf.store.live import CONTENTS, LOADS
 from alfbuf.store.occupancy import (
     Contents,
     Occupancy,
@@ -65,6 +65,7 @@ def replace_contents(store: Store, cursors: Array, fill: Callable[[], None]) -> 
     with store.lock:
         store.live.cancel_claims()
         store.live.signals[LOADS] += 1
+        store.live.signals[CONTENTS] += 1
         store.live.note_edits()
         store.doubt_final_rows(np.arange(store.envs, dtype=np.int64))
         np.maximum(store.live.horizon, store.next, out=store.live.horizon)

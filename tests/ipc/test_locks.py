@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import pickle
 import random
 import threading
@@ -209,3 +210,25 @@ def test_an_error_in_a_hook_leaves_the_lock_free_and_the_repair_still_due():
 def test_a_subclass_that_skips_init_gets_an_error(kind, method):
     with pytest.raises(RuntimeError, match="__init__ was not called"):
         getattr(kind.__new__(kind), method)()
+
+
+class NamedLock(locks.RLock):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+
+class NamedEvent(locks.Event):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+
+def test_a_subclass_travels_with_its_attributes():
+    lock, event = NamedLock("a"), NamedEvent("b")
+    sender, receiver = multiprocessing.Pipe()
+    sender.send((lock, event))
+    other_lock, other_event = receiver.recv()
+    assert (other_lock.name, other_event.name) == ("a", "b")
+    other_event.set()
+    assert event.is_set()

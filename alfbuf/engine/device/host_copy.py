@@ -29,6 +29,10 @@ from alfbuf.store.live import LOADS
 from alfbuf.store.store import CALLS, KEY, Store
 from alfbuf.system.memory import Array
 
+# As plain numbers: NumPy runs an enum's Python code, and drops a KeyboardInterrupt raised in it.
+_CLOSED = Phase.CLOSED.value
+_IN_DOUBT = Phase.IN_DOUBT.value
+
 
 class HostCopy:
     """Use it under the store's lock.
@@ -166,7 +170,7 @@ class HostCopy:
         store = self._store
         oldest, end, episode, opened_at, phase = store.cursors
         env_ids = np.arange(store.envs, dtype=np.int64)
-        phase_if_closed = np.where(store.live.writers.doubts, Phase.IN_DOUBT, Phase.CLOSED)
+        phase_if_closed = np.where(store.live.writers.doubts, _IN_DOUBT, _CLOSED)
         is_dropped = np.zeros(store.envs, bool)
         if store.schema.endings:
             start = store.index.starts[env_ids, episode % store.max_length]
@@ -187,7 +191,7 @@ class HostCopy:
     def _close_episodes(self, closes: Array) -> None:
         if self._index.has_episodes and closes.any():
             call = Call((), is_deferred=False, is_captured=False)
-            new_phase = self._upload(np.where(closes, Phase.CLOSED, -1)[:, None])
+            new_phase = self._upload(np.where(closes, _CLOSED, -1)[:, None])
             cursors = self._index.cursors_of(self._index.env_ids)
             self._state.writer.close_episodes(call, cursors, new_phase)
             call.commit()
@@ -292,7 +296,7 @@ class HostCopy:
         store, writers = self._store, self._store.live.writers
         got_rows = found["next"] != self._cursors[stored.NEXT]
         is_closed = found["open_from"] == found["next"]
-        is_in_doubt = found["phase"] == Phase.IN_DOUBT
+        is_in_doubt = found["phase"] == _IN_DOUBT
         # A write that is skipped closes episodes, and adds no row.
         was_cut = is_closed & (~self._is_closed | (is_in_doubt != self._doubts))
         moved = got_rows | (was_cut & self._index.has_episodes)

@@ -98,7 +98,7 @@ class Inputs:
             if may_overflow(tensor.dtype, spec.dtype):
                 self._call.require(~has_overflowed(tensor, result), Fault.LOSSY_VALUE)
         elif spec.dtype is torch.bool:
-            self._call.require((result == tensor).all(), Fault.LOSSY_VALUE)
+            self._call.require((result.to(tensor.dtype) == tensor).all(), Fault.LOSSY_VALUE)
         elif not _holds_all(spec.dtype, tensor.dtype):
             # The way back alone would miss a number that wraps round, as -1 does in a uint8.
             is_same = result.to(tensor.dtype) == tensor

@@ -50,8 +50,9 @@ class Normalize(PlannedTransform):
     """Gives ``(x - mean) / std`` for each number in `fields`, as float32, or float64 if it is.
 
     The statistics are the buffer's. Each batch first counts the steps written since the last, so a
-    step that is overwritten before that is left out, as are NaN and infinity. A field's next value
-    uses the field's statistics. List it first, or straight after `Hindsight`.
+    step that is overwritten before that is left out, as are final rows, NaN and numbers beyond
+    1e100. A field's next value uses the field's statistics. List it first, or straight after
+    `Hindsight`.
 
     Args:
         fields: a path, or several.

@@ -13,7 +13,7 @@ from alfbuf.errors import NoSpaceError
 from alfbuf.store import erasing, growth, packing
 from alfbuf.store.byte_ring import STALE, ByteRing
 from alfbuf.store.index import NEXT, OLDEST
-from alfbuf.store.live import LOADS
+from alfbuf.store.live import CONTENTS, LOADS
 from alfbuf.store.occupancy import (
     Contents,
     Occupancy,
@@ -86,6 +86,7 @@ def replace_contents(
         store.live.cancel_claims()
         reserved = growth.reserve(store, sizes, is_whole=True) if sizes and store.can_grow else None
         store.live.signals[LOADS] += 1
+        store.live.signals[CONTENTS] += 1
         store.live.note_edits()
         store.doubt_final_rows(np.arange(store.envs, dtype=np.int64))
         np.maximum(store.live.horizon, store.next, out=store.live.horizon)

@@ -24,7 +24,10 @@ from alfbuf.system.memory import Array
 
 @eager
 class DataBuffer(RingBuffer):
-    """The newest `capacity` items, with no env axis. The other arguments are `RingBuffer`'s."""
+    """The newest `capacity` items, or with None all of them, with no env axis.
+
+    The other arguments are `RingBuffer`'s.
+    """
 
     _KIND = "DataBuffer"
     _REBUILT = ("core_engine", "_batches")
@@ -32,7 +35,7 @@ class DataBuffer(RingBuffer):
     def __init__(
         self,
         data_spec: Nest,
-        capacity: int,
+        capacity: int | None,
         device: Device = "cpu",
         name: str = "DataBuffer",
         *,
@@ -46,7 +49,7 @@ class DataBuffer(RingBuffer):
         super().__init__(
             data_spec,
             num_environments=1,
-            max_length=as_length("capacity", capacity),
+            max_length=None if capacity is None else as_length("capacity", capacity),
             device=device,
             allow_multiprocess=allow_multiprocess,
             name=name,

@@ -49,7 +49,7 @@ class Described(StoreModule):
     @property
     def is_shared(self) -> bool:
         """Whether other processes that get this buffer see the same steps."""
-        return self.core_store.home is not None
+        return self.core_store.is_shared
 
     @property
     def num_environments(self) -> int:
@@ -57,26 +57,28 @@ class Described(StoreModule):
         return self.core_store.envs
 
     @property
-    def max_length(self) -> int:
-        """How many steps each ring can hold."""
-        return self.core_store.max_length
+    def max_length(self) -> int | None:
+        """How many steps each ring can hold, or None if the rings grow."""
+        return self.core_store.schema.given_sizes[0]
 
     @property
     def total_size(self) -> int:
         """How many steps are stored, in all envs together. The same as `len`."""
         if self.core_engine.is_surely_full():
-            return self.num_environments * self.max_length
+            return self.num_environments * self.core_store.max_length
         with self.core_store.cursor_lock:
             return int(self.core_store.sizes().sum())
 
     @property
     def nbytes(self) -> int:
         """The size of the storage, with the episode index and the priorities."""
+        self._follow_growth()
         return self.core_store.nbytes + self.core_engine.own_bytes
 
     @property
     def max_bytes(self) -> int:
-        """The room for compressed, ragged and text fields. It is a part of `nbytes`."""
+        """The room that compressed, ragged and text fields have now. It is a part of `nbytes`."""
+        self._follow_growth()
         return self.core_store.schema.max_bytes
 
     @property
@@ -91,17 +93,22 @@ class Described(StoreModule):
         with self.core_store.lock:
             return self.core_store.bytes.ratio() if self.core_store.bytes else 1.0
 
+    def _follow_growth(self) -> None:
+        with self.core_store.lock if self.core_store.can_grow else contextlib.nullcontext():
+            pass
+
     def __len__(self) -> int:
         return self.total_size
 
     def extra_repr(self) -> str:
-        envs, max_length = self.num_environments, self.max_length
+        room = f"{self.max_length:,}" if self.max_length else "any number of"
         # On the host it takes no lock, so that a buffer can be shown while its holder is stuck.
         with contextlib.nullcontext() if self.core_store.on_host else self.core_store.lock:
             stored = int(self.core_store.sizes().sum())
+        nbytes = self.core_store.nbytes + self.core_engine.own_bytes
         home = "shared" if self.is_shared else f"on {self.device}"
         return (
-            f"{self.name!r}: {stored:,} of {envs:,} x {max_length:,} steps, "
-            f"{self.nbytes:,} bytes {'on disk' if folder.is_on_disk(self.core_store) else home}\n"
+            f"{self.name!r}: {stored:,} of {self.num_environments:,} x {room} steps, "
+            f"{nbytes:,} bytes {'on disk' if folder.is_on_disk(self.core_store) else home}\n"
             f"data_spec={self.data_spec}"
         )

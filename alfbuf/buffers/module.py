@@ -14,9 +14,8 @@ from alfbuf.formats.state_dict import checked_state, own_entries
 from alfbuf.store import pickling, snapshots
 from alfbuf.store.live import IS_INHERITED
 from alfbuf.store.record import Record
-from alfbuf.store.schema import CURSORS_KEY, DATA, STATE, Schema
+from alfbuf.store.schema import DATA, STATE, Schema
 from alfbuf.store.store import ROWS_CHECKSUM, Store
-from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 from alfbuf.system.signals import run_uninterrupted
 
@@ -51,15 +50,18 @@ class StoreModule(torch.nn.Module):
     def check_core_state(self, state: dict[str, Array]) -> None:
         """Raises a `FormatError` if the state that is about to be loaded makes no sense."""
 
-    def _schema(self, record: Record, envs: int, max_length: int, max_bytes: int | None) -> Schema:
+    def _schema(
+        self, record: Record, envs: int, max_length: int | None, max_bytes: int | None
+    ) -> Schema:
         """The arrays that this kind of buffer has."""
         raise NotImplementedError
 
     def _attach(self, store: Store) -> None:
         """Makes `store` the storage. Subclasses rebuild here what they keep of it."""
         self.core_store = store
-        self._leaf_tensors = store.registered_tensors()
-        for key in self._leaf_tensors:
+        for key in [key for key in self._buffers if key.startswith(DATA)]:
+            del self._buffers[key]
+        for key in store.registered_tensors():
             self._buffers[key] = None  # `get_buffer` wants the name there, and `buffers` skips it
         store.follow_rank()
 
@@ -73,8 +75,8 @@ class StoreModule(torch.nn.Module):
         _, key = model_state.split_rank(name)
         if key.startswith(STATE):
             return _PLACEHOLDER
-        if key.startswith(DATA) and key in self._leaf_tensors:
-            return self._leaf_tensors[key]
+        if key.startswith(DATA) and key in self.core_store.schema.data_keys:
+            return self.core_store.registered_tensors()[key]
         return super().__getattr__(name)
 
     def named_buffers(
@@ -82,7 +84,7 @@ class StoreModule(torch.nn.Module):
     ) -> Iterator[tuple[str, torch.Tensor]]:
         yield from super().named_buffers(prefix, recurse, remove_duplicate)
         if recurse:  # A model does not call this, but reads its modules' `_buffers`.
-            for key, tensor in self._leaf_tensors.items():
+            for key, tensor in self.core_store.registered_tensors().items():
                 yield f"{prefix}.{key}" if prefix else key, tensor
         # Under a wrapper such as DistributedDataParallel, torch's set_model_state_dict passes on
         # only the keys that it finds by this call.
@@ -93,8 +95,8 @@ class StoreModule(torch.nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         store = self.core_store
         device, asks_to_share = _request_of(fn)
-        is_shared = asks_to_share or bool(store.home)
-        if is_shared or store.schema.byte_leaves:
+        is_shared = asks_to_share or store.is_shared
+        if is_shared or store.schema.stays_on_host:
             output = device or self._output or store.device
             self._move(_HOST, is_shared)
             if output != (self._output or _HOST):
@@ -106,7 +108,7 @@ class StoreModule(torch.nn.Module):
 
     def _move(self, device: torch.device, is_shared: bool) -> None:
         old = self.core_store
-        if device == old.device and is_shared == bool(old.home):
+        if device == old.device and is_shared == old.is_shared:
             return  # and so keeps its engine, whose addresses a CUDA graph may hold
         if old.lock.held():
             raise StateError(
@@ -199,31 +201,30 @@ class StoreModule(torch.nn.Module):
         if not self._has_load_hooks():
             model_state.refuse_changed_rows(store.schema, tensors)
 
+        source = snapshots.Source.of(store.schema, tensors)
+
         def fill() -> None:
-            snapshots.copy_arrays(store, tensors)
+            source.copy_to(store)
             store.state["generator"][ROWS_CHECKSUM] = 0
 
-        cursors = as_array(tensors[CURSORS_KEY])
         with store.lock:
             store.live.cancel_claims()  # the last wait, which Ctrl-C must still be able to end
-            run_uninterrupted(lambda: durability.load(store, cursors, fill))
+            run_uninterrupted(lambda: durability.load(store, source.cursors, fill, source.sizes))
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        rebuilt = {"_leaf_tensors", *self._REBUILT}
-        return {name: value for name, value in state.items() if name not in rebuilt}
+        return {name: value for name, value in state.items() if name not in self._REBUILT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if isinstance(old := state["core_store"], migrations.PickledStore):
-            sizes = old.schema.envs, old.schema.max_length, old.schema.max_bytes
-            schema = self._schema(old.schema.record, *sizes)
+            schema = self._schema(old.schema.record, *migrations.pickled_sizes(old))
             vars(self).update(migrations.upgrade_pickle(old, schema))
         self._attach(self.core_store)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         store = self.core_store
-        copied = snapshots.copy_of(store, store.device, bool(store.home))
+        copied = snapshots.copy_of(store, store.device, store.is_shared)
         with copied.lock:
             copied.restart_episodes()  # the copy's next rows may come from any env
         memo[id(store)] = copied

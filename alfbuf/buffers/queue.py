@@ -25,7 +25,13 @@ from alfbuf.engine.interface import (
     TIME_AXIS,
 )
 from alfbuf.engine.outputs import Blanks
-from alfbuf.errors import QueueClosedError, QueueEmptyError, QueueFullError, StateError
+from alfbuf.errors import (
+    QueueClosedError,
+    QueueEmptyError,
+    QueueFullError,
+    StateError,
+    UnsupportedError,
+)
 from alfbuf.nest.structure import Nest
 from alfbuf.store import stalls
 from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_length, as_timeout
@@ -62,6 +68,11 @@ class Queue(RingBuffer):
         persistent: bool = True,
         max_bytes: int | None = None,
     ) -> None:
+        if capacity is None:
+            raise UnsupportedError(
+                "a Queue needs a capacity, which holds its producers back. For a buffer that "
+                "grows, use DataBuffer(data_spec, capacity=None)"
+            )
         super().__init__(
             data_spec,
             num_environments=1,
@@ -127,11 +138,7 @@ class Queue(RingBuffer):
         fields: Fields = None,
     ) -> Nest:
         """As in `RingBuffer`."""
-        if self._set_aside:
-            raise StateError(
-                f"a get_batch that timed out has taken the oldest {len(self._set_aside)} items: "
-                "use get or get_batch, which give those first"
-            )
+        self._require_none_set_aside()
         return super().dequeue(env_ids, n, blocking, timeout, fields=fields)
 
     def remove_up_to(self, n: int, env_ids: Any = None) -> None:
@@ -263,6 +270,17 @@ class Queue(RingBuffer):
             raise
         return self._deliver(store.record, leaves)
 
+    def _change_fields(self, data_spec: Nest, fill: Any) -> None:
+        self._require_none_set_aside()
+        super()._change_fields(data_spec, fill)
+
+    def _require_none_set_aside(self) -> None:
+        if self._set_aside:
+            raise StateError(
+                f"a get_batch that timed out has taken the oldest {len(self._set_aside)} items: "
+                "use get or get_batch, which give those first"
+            )
+
     def _take_set_aside(self, taken: list[Item], count: int) -> None:
         with contextlib.suppress(IndexError):  # another thread may take the last one
             while self._set_aside and len(taken) < count:
@@ -285,7 +303,7 @@ class Queue(RingBuffer):
         if not store.live.signals[SHUT]:
             if not stalls.are_stalled(store, _THE_ENV).any():
                 return EMPTY
-            if store.schema.is_room_given and len(taken) + there < count:
+            if store.schema.given_sizes[1] and len(taken) + there < count:
                 raise writes.too_few_bytes(store, count)
         status = self._take_into(taken, there)
         return EMPTY if status == DONE and len(taken) < count else status

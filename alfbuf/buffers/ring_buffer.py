@@ -1,18 +1,17 @@
 """RingBuffer: one ring of steps for each env."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from alfbuf.buffers import writes
+from alfbuf.buffers import compaction, edits, field_changes, writes
 from alfbuf.buffers.described import Described
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.writes import Write, with_env_axis
-from alfbuf.byte_specs import ByteSpec
 from alfbuf.engine import engine_for
 from alfbuf.engine.byte_fields import present
 from alfbuf.engine.interface import (
@@ -30,7 +29,7 @@ from alfbuf.engine.interface import (
 )
 from alfbuf.engine.plan import Needs
 from alfbuf.engine.reading import read_rows
-from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError
+from alfbuf.errors import InvalidValueError, NotEnoughDataError
 from alfbuf.formats import durability, folder
 from alfbuf.formats import file as archive
 from alfbuf.formats.description import encode_spec
@@ -73,7 +72,7 @@ class RingBuffer(Described):
         data_spec: a nest of `TensorSpec` for one step. Each leaf is stored as
             ``[num_environments, max_length, *shape]``.
         num_environments: the number of rings.
-        max_length: the steps in each, at most 2**30.
+        max_length: the steps in each, at most 2**30. With None they grow, and overwrite nothing.
         device: where the steps are stored.
         allow_multiprocess: store them in shared memory. Only a shared buffer can wait.
         name: shown in `repr`.
@@ -83,7 +82,7 @@ class RingBuffer(Described):
         path: a folder to store the steps in, or that holds them already. Implies sharing.
         persistent: whether the contents are a part of `state_dict`.
         max_bytes: the room for compressed, ragged and text fields, divided evenly among the envs.
-            When an env's is full, its oldest steps go. When the default is full, a write raises.
+            When an env's is full, its oldest steps go. By default it grows as it is needed.
     """
 
     _KIND: ClassVar[str] = "RingBuffer"
@@ -93,7 +92,7 @@ class RingBuffer(Described):
         self,
         data_spec: Nest,
         num_environments: int,
-        max_length: int = DEFAULT_LENGTH,
+        max_length: int | None = DEFAULT_LENGTH,
         device: Device = "cpu",
         allow_multiprocess: bool = False,
         name: str = "RingBuffer",
@@ -208,7 +207,7 @@ class RingBuffer(Described):
         with store.cursor_lock:
             if store.bytes and stalls.are_stalled(store, ids).any():
                 return False
-            return bool((store.sizes(ids) < self.max_length).all())
+            return bool((store.sizes(ids) < store.schema.longest).all())
 
     def has_data(self, env_ids: Any = None, n: int = 1) -> bool:
         """Whether each of the envs holds at least `n` steps."""
@@ -228,7 +227,7 @@ class RingBuffer(Described):
     def clear(self, env_ids: Any = None) -> None:
         """Removes every step of the envs. Positions, and episodes, go on from where they were."""
         with self.core_store.cursor_lock:
-            self.remove_up_to(self.max_length, env_ids)
+            self.remove_up_to(self.core_store.schema.longest, env_ids)
             durability.forget_references(self.core_store)
 
     def stop(self) -> None:
@@ -241,7 +240,9 @@ class RingBuffer(Described):
 
     def circular(self, pos: Any) -> Any:
         """The slot of a position."""
-        return (torch.tensor(pos) if isinstance(pos, list | tuple) else pos) % self.max_length
+        self._follow_growth()
+        positions = torch.tensor(pos) if isinstance(pos, list | tuple) else pos
+        return positions % self.core_store.max_length
 
     def get_earliest_position(self, env_ids: Any = None) -> torch.Tensor:
         """The position of the oldest stored step of each of the envs."""
@@ -271,30 +272,40 @@ class RingBuffer(Described):
         """Overwrites the leaf or sub-nest at `path` of stored steps.
 
         Ids and positions broadcast, and `values` has that shape before its own. Positions that
-        are gone are skipped. Of duplicates, the last wins.
+        are gone or dropped are skipped. Of duplicates, the last wins. The flags that end episodes
+        cannot be changed.
         """
-        store = self.core_store
-        part, handles = store.record.part(path), as_handles(env_ids, positions)
-        refuse_capture()
-        store.live.refuse_if_inherited()
-        if any(isinstance(spec, ByteSpec) for spec in part.specs):
-            raise UnsupportedError(
-                f"cannot set {path!r}: a compressed, ragged or text value has no room to grow"
-            )
-        leaves = part.convert(values, handles[0].shape, store.device)
-        indices = [store.record.indices[leaf] for leaf in part.paths]
-        ids, positions = (each.ravel() for each in handles)
-        with store.cursor_lock:
-            stored = np.flatnonzero(store.find_stored(ids, positions, may_be_gone=True))[::-1]
-            rows = ids[stored] * store.max_length + positions[stored] % store.max_length
-            kept = stored[np.unique(rows, return_index=True)[1]]
-            leaves = [
-                leaf.reshape(len(ids), *spec.shape)[kept]
-                for leaf, spec in zip(leaves, part.specs, strict=True)
-            ]
-            store.lock.notify()
-            store.live.note_edits(ids[kept])
-            folder.edit_rows(store, indices, ids[kept], positions[kept], leaves)
+        self.set_fields(env_ids, positions, {path: values})
+
+    def set_fields(self, env_ids: Any, positions: Any, values: Mapping[str | None, Nest]) -> None:
+        """As `set_field` for each path in `values`, in one step: no reader sees only some."""
+        edits.set_fields(self.core_store, env_ids, positions, values)
+
+    def add_field(self, path: str, spec: Nest, fill: Any = 0) -> None:
+        """Adds a field, which has the value `fill` in the stored steps. Later writes must bring it.
+
+        No other field is copied. Call it while no other thread or process uses the buffer.
+
+        Args:
+            path: as ``"label"`` or ``"observation.depth"``. It must lead through dicts.
+            spec: a `TensorSpec` of any kind, or a nest of them.
+            fill: a number or one value. For text and ragged fields, 0 stands for an empty one.
+        """
+        self._change_fields(field_changes.with_field(self.data_spec, path, spec), fill)
+
+    def remove_field(self, path: str) -> None:
+        """Removes a leaf or a sub-nest, as `add_field` adds one.
+
+        Its memory is free at once, or after `compact` if other fields share its bytes.
+        """
+        self._change_fields(field_changes.without_field(self.data_spec, path), None)
+
+    def compact(self) -> None:
+        """Erases dropped episodes and replaced values, and gives their room back.
+
+        Positions stay as they are. Others wait meanwhile, and a kill does no harm.
+        """
+        compaction.compact(self.core_store)
 
     def frozen(self) -> RLock:
         """The buffer's lock, for a ``with`` block in which other threads and processes wait.
@@ -314,24 +325,32 @@ class RingBuffer(Described):
         """Returns when every write so far is on the disk. Without `path` it does nothing."""
         folder.flush(self.core_store)
 
-    def _schema(self, record: Record, envs: int, max_length: int, max_bytes: int | None) -> Schema:
+    def _schema(
+        self, record: Record, envs: int, max_length: int | None, max_bytes: int | None
+    ) -> Schema:
         return Schema(record, envs, max_length, max_bytes=max_bytes)
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)
         self.core_engine = self._engine()
 
+    def _change_fields(self, data_spec: Nest, fill: Any) -> None:
+        old = self.core_store
+        schema = self._schema(Record(data_spec), old.envs, *old.schema.given_sizes)
+        field_changes.change_fields(old, schema, self._describe(schema), fill, self._attach)
+
     def _engine(self) -> Engine:
         return engine_for(self.core_store, Needs())
 
     def _describe(self, schema: Schema) -> dict[str, Any]:
+        max_length, max_bytes = schema.given_sizes
         return {
             "class": self._KIND,
             "name": str(self.name),
             "data_spec": encode_spec(schema.record.spec),
             "num_environments": schema.envs,
-            "max_length": schema.max_length,
-        } | ({"max_bytes": schema.max_bytes} if schema.byte_leaves else {})
+            "max_length": max_length,
+        } | ({"max_bytes": max_bytes} if schema.byte_leaves else {})
 
     def _convert(self, write: Write) -> Write:
         return writes.convert_steps(self.core_store, write)

@@ -48,9 +48,9 @@ def convert_steps(store: Store, write: Write) -> Write:
 
 
 def require_room(store: Store, steps: int) -> None:
-    if steps > store.max_length:
+    if steps > store.schema.longest:
         raise InvalidValueError(
-            f"{steps} steps at once would wait for ever: there is room for {store.max_length}"
+            f"{steps} steps at once would wait for ever: there is room for {store.schema.longest}"
         )
 
 
@@ -64,10 +64,10 @@ def too_few_bytes(store: Store, count: int) -> NoSpaceError:
 
 def require_fit(store: Store, rows: int) -> None:
     """Raises if that many rows for one env would overwrite their own first ones."""
-    if rows > store.max_length:
+    if rows > store.schema.longest:
         raise InvalidValueError(
-            f"{rows:,} rows do not fit an env that holds {store.max_length:,}, so the first would "
-            f"be lost: pass a max_length of at least {rows:,}"
+            f"{rows:,} rows do not fit an env that holds {store.schema.longest:,}, so the first "
+            f"would be lost: pass a max_length of at least {rows:,}"
         )
 
 

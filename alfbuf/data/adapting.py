@@ -68,8 +68,8 @@ def rows_for(old: RingBuffer, envs: int) -> Array:
     return np.bincount(way.targets, way.counts, 1).astype(np.int64)
 
 
-def length_that_fits(old: RingBuffer, envs: int) -> int:
+def length_that_fits(old: RingBuffer, envs: int) -> int | None:
     """Under the lock: a `max_length` for `envs` envs that loses neither rows nor room."""
-    if getattr(old, "episodes", None) is None:
+    if getattr(old, "episodes", None) is None or old.max_length is None:
         return old.max_length
     return max(-(-old.num_environments * old.max_length // envs), int(rows_for(old, envs).max()))

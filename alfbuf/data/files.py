@@ -50,8 +50,9 @@ def load(file: PathLike, *, repair: bool | Literal["keep_values"] = False, **arg
             damaged. Without episodes, each env keeps its longest run of whole rows.
             ``"keep_values"`` takes flushed rows as they are, whatever their checksums say.
         **arguments: for the buffer's constructor, in place of the saved ones. A smaller
-            `max_length` or `capacity` keeps the newest steps. `transforms` that hold your own code
-            must be given again. `data_spec` brings back your own namedtuple classes. `seed`
+            `max_length` or `capacity` keeps the newest steps, and None gives a buffer that grows.
+            `transforms` that hold your own code must be given again.
+            `data_spec` brings back your own namedtuple classes. `seed`
             replaces a file's generator, and is for a folder what it is in the constructor.
             `path` names a new folder to load the file into.
             Another `num_environments`, or a `data_spec` that adds, drops or retypes fields, gives a
@@ -76,7 +77,7 @@ def _load(source: Path, repair: bool | str, arguments: dict[str, Any]) -> RingBu
     if repair not in (False, True, "keep_values"):
         raise InvalidValueError(f'repair must be True, False or "keep_values", got {repair!r:.80}')
     if source.is_dir():
-        description = folder.read_manifest(source)["buffer"]
+        description = folder.read_description(source)
         needs_copy = _needs_copy(source, description, arguments)
         if "path" in arguments and not needs_copy:
             raise InvalidValueError(f"{source} is a folder, which is opened where it is")
@@ -118,7 +119,7 @@ def _schema_of_rows(source: Path, description: dict[str, Any]) -> Schema:
         return Schema(
             bare.record,
             bare.envs,
-            bare.max_length,
+            bare.given_sizes[0],
             episodes.entries(),
             episodes.endings(bare.record),
             max_bytes=description.get("max_bytes"),
@@ -130,10 +131,8 @@ def _needs_copy(source: Path, description: dict[str, Any], arguments: dict[str, 
         schema = bare_schema(description)
     record = Record(arguments["data_spec"]) if "data_spec" in arguments else schema.record
     envs = arguments.get("num_environments", schema.envs)
-    has_other_room = schema.byte_leaves and arguments.get("max_bytes") not in (
-        None,
-        schema.max_bytes,
-    )
+    max_bytes = arguments.get("max_bytes")
+    has_other_room = schema.byte_leaves and max_bytes not in (None, schema.given_sizes[1])
     return bool(envs != schema.envs or has_other_room or _kinds(record) != _kinds(schema.record))
 
 
@@ -153,17 +152,20 @@ def _copied(source: Path, description: dict[str, Any], arguments: dict[str, Any]
             envs = as_count("num_environments", arguments["num_environments"])
             arguments = arguments | {"max_length": length_that_fits(old, envs)}
         buffer = _build(source, description, arguments)
-        asks_fewer_bytes = (arguments.get("max_bytes") or old.max_bytes) < old.max_bytes
+        old_room = old.max_bytes if old.core_store.schema.given_sizes[1] else old.bytes_in_use
+        asks_fewer_bytes = (arguments.get("max_bytes") or old_room) < old_room
         asks_fewer_rows = has_length and _is_shorter(buffer, old)
         copy_episodes(old, buffer, fetch, must_fit=not (asks_fewer_bytes or asks_fewer_rows))
-        rows = rows_for(old, buffer.num_environments).clip(max=buffer.max_length).sum()
+        rows = (
+            rows_for(old, buffer.num_environments).clip(max=buffer.core_store.schema.longest).sum()
+        )
     if len(buffer) < rows and not asks_fewer_bytes:
         raise InvalidValueError(
             f"only {len(buffer):,} of {rows:,} rows fit their envs' bytes: pass a max_bytes above "
             f"{buffer.max_bytes:,}"
         )
     with buffer.core_store.lock:
-        for name in old.core_store.state.keys() & {"generator", "settings"}:
+        for name in old.core_store.state.keys() & {"generator", "settings", "metadata"}:
             buffer.core_store.state[name][...] = old.core_store.state[name]
         buffer.core_store.restart_episodes()
     return _seeded(buffer, arguments)
@@ -171,8 +173,11 @@ def _copied(source: Path, description: dict[str, Any], arguments: dict[str, Any]
 
 def _is_shorter(new: RingBuffer, old: RingBuffer) -> bool:
     """Whether `new` has room for fewer rows, in each env or in all together."""
-    in_all = new.num_environments * new.max_length < old.num_environments * old.max_length
-    return in_all or new.max_length < old.max_length
+    if new.max_length is None:
+        return False
+    old_length = old.max_length or int(old.core_store.sizes().max())
+    in_all = new.num_environments * new.max_length < old.num_environments * old_length
+    return in_all or new.max_length < old_length
 
 
 def _read(source: Path, archive: Archive, arguments: dict[str, Any]) -> RingBuffer:
@@ -207,11 +212,12 @@ def _constructor_call(
         kind, names = _CLASSES[description["class"]]
         schema = bare_schema(description)
         stored = schema.record
-        saved = {"data_spec": stored.spec, "seed": SAVED_SEED, names[0]: schema.max_length}
+        max_length, max_bytes = schema.given_sizes
+        saved = {"data_spec": stored.spec, "seed": SAVED_SEED, names[0]: max_length}
         if saved.get("max_length") == DEFAULT_LENGTH:  # a file does not say who chose it
             saved["max_length"] = DEFAULT_LENGTH
         if schema.byte_leaves:
-            saved["max_bytes"] = schema.max_bytes
+            saved["max_bytes"] = max_bytes
         if "name" in names:
             saved["name"] = description["name"]
         if "capacity" not in names:

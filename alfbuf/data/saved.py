@@ -12,17 +12,29 @@ from alfbuf.byte_specs import ByteSpec
 from alfbuf.caching import cached_property
 from alfbuf.engine.byte_fields import ByteField
 from alfbuf.errors import FormatError
-from alfbuf.formats import folder
+from alfbuf.formats import blocks, folder
 from alfbuf.formats.description import bare_schema
 from alfbuf.formats.file import Archive
+from alfbuf.formats.mapping import sized_by
 from alfbuf.formats.state_dict import check_cursors
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.listing import Stored, stored_episodes
 from alfbuf.replay.part import rebuild
 from alfbuf.specs import CARRIERS
+from alfbuf.store import growth, layout
 from alfbuf.store.byte_ring import ADDRESS, ByteRing, cut, lengths_of
 from alfbuf.store.index import CURSORS, NEXT, OLDEST, EpisodeIndex
-from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, STATE, Entry, Place, Schema, reference_key
+from alfbuf.store.layout import Place
+from alfbuf.store.schema import (
+    BYTES_KEY,
+    CAPACITY_KEY,
+    CURSORS_KEY,
+    STATE,
+    Entry,
+    Kind,
+    Schema,
+    reference_key,
+)
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
@@ -92,18 +104,23 @@ class SavedFolder(Saved):
     def __init__(self, source: Path) -> None:
         manifest = folder.read_manifest(source)
         super().__init__(manifest["buffer"])
-        if not (source / folder.BLOCK).is_file():
-            raise FormatError(f"{source} is damaged: it has no {folder.BLOCK}")
-        self._block, self._listing = np.memmap(source / folder.BLOCK, mode="r"), manifest["arrays"]
-        self.nbytes, self.cursors = len(self._block), self.array(CURSORS_KEY).copy()
+        self._source, self._listing = source, manifest["arrays"]
+        numbers = {listing.get("block", 0) for listing in self._listing.values()}
+        self.nbytes = sum(blocks.size_of(source, number) for number in numbers)
+        self.cursors = self.array(CURSORS_KEY).copy()
+        if self.schema.grows or self.schema.room_grows:  # after the cursors, so that it holds them
+            self._entries[CAPACITY_KEY] = self.schema.block_entries()[CAPACITY_KEY]
+            self.schema = sized_by(self.schema, self.array(CAPACITY_KEY))
         # A live writer may have been between its cursors.
         ends, length = self.cursors[NEXT], self.schema.max_length
         self.cursors[OLDEST] = self.oldest.clip(ends - length, ends)
         check_cursors(np.pad(self.cursors[: NEXT + 1], ((0, CURSORS - NEXT - 1), (0, 0))), length)
 
     def array(self, key: str) -> Any:
-        place = Place(self._listing[key]["offset"], self._listing[key].get("time_major", False))
-        return self.schema.view(np.asarray(self._block), self._entries[key], place)
+        listing = self._listing[key]
+        block = np.memmap(blocks.file_of(self._source, listing.get("block", 0)), mode="r")
+        place = Place(listing["offset"], listing.get("time_major", False))
+        return layout.view(self.schema, np.asarray(block), self._entries[key], place)
 
 
 class SavedFile(Saved):
@@ -115,6 +132,9 @@ class SavedFile(Saved):
         super().__init__(self._archive.description)
         self._archive.check_entries(self._entries)
         self.nbytes, self.cursors = len(self._block), self._archive.cursors
+        length = growth.length_for(self.cursors[[OLDEST, NEXT]])
+        room = growth.room_for(np.array(self._archive.extent(Kind.BY_ADDRESS)))
+        self.schema = self.schema.sized(length, room)
 
     def array(self, key: str) -> Any:
         entry = self._entries[key]

@@ -12,7 +12,7 @@ from alfbuf.engine import plan
 from alfbuf.engine.native import _host
 from alfbuf.errors import FormatError
 from alfbuf.specs import CARRIERS, TensorSpec
-from alfbuf.store.byte_ring import are_relative
+from alfbuf.store.byte_ring import are_relative, words_for
 from alfbuf.store.codecs import codec_for
 from alfbuf.store.objects import as_texts, object_array
 from alfbuf.store.schema import HANDLE, Schema
@@ -66,7 +66,7 @@ def present(spec: TensorSpec, leaf: Any, device: torch.device | None = None) -> 
 
 
 class ByteField:
-    """One field, for those who measure values before a write, or read them with no engine.
+    """One field, for those who measure, encode or decode its values with no engine.
 
     Args:
         reference: as `ByteRing.reference` gives it.
@@ -78,21 +78,36 @@ class ByteField:
         self._codec = codec_for(spec) if isinstance(spec, CompressedSpec) else None
 
     def sizes(self, values: Array) -> list[int]:
-        """The bytes that each of some converted values ``[n, ...]`` would take.
+        """The bytes that each of some values would take, as `encode` takes them."""
+        return [*map(len, self._encoded(values)[0])]
+
+    def encode(self, values: Array) -> tuple[list[bytes], Array]:
+        """The bytes of some converted values ``[n, ...]``, and the second words of their handles.
 
         As in a write, the first becomes the reference if there is none. So hold the lock.
         """
+        pieces, is_relative = self._encoded(values)
+        return pieces, words_for(pieces, np.array(is_relative, bool), self._reference)
+
+    def _encoded(self, values: Array) -> tuple[list[bytes], list[bool]]:
+        none_relative = [False] * len(values)
         if self._codec is None or values.dtype.hasobject:
-            return [len(value or b"") for value in values]  # a final row's other fields are 0
+            return [value or b"" for value in values], none_relative  # a final row's may be 0
         rows = np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(-1, self._codec.size)
         reference = self._reference
         if reference is None:
-            return [len(self._codec.encode(row.tobytes())) for row in rows]
+            return [self._codec.encode(row.tobytes()) for row in rows], none_relative
         if len(rows) and not reference[-1]:
             reference[:-1] = rows[0]
             lock.fence()
             reference[-1] = True
-        return [len(self._codec.encode(_host.plainer(row, reference))) for row in rows]
+        pieces = []
+        is_relative = []
+        for row in rows:
+            plain = _host.plainer(row, reference)
+            pieces.append(self._codec.encode(plain))
+            is_relative.append(plain != row.tobytes())
+        return pieces, is_relative
 
     def decode(self, pieces: Sequence[bytes], handles: Array) -> Array:
         """The values ``[n, *shape]`` of the handles ``[n, 2]``, from their bytes."""

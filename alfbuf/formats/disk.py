@@ -19,7 +19,9 @@ LIVE = "alfbuf.live"
 MANIFEST_DRAFT = "alfbuf.json.partial"
 BLOCK_DRAFT = "alfbuf.bin.partial"
 FILLING = "alfbuf.partial"
-_FOLDER_FILES = (MANIFEST, BLOCK, LOG, LIVE, MANIFEST_DRAFT, BLOCK_DRAFT, FILLING)
+NUMBERED_BLOCK = r"alfbuf\.([1-9][0-9]*)\.bin"
+LIVE_DRAFT = "alfbuf.live.partial"
+_FOLDER_FILES = (MANIFEST, BLOCK, LOG, LIVE, MANIFEST_DRAFT, BLOCK_DRAFT, LIVE_DRAFT, FILLING)
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -34,8 +36,9 @@ def is_of_a_folder(file: Path) -> bool:
         seen.add(file)
         folder = file.parent.resolve()
         # Some file systems ignore case. One such name alone makes no buffer's folder.
-        has_the_name = file.name.casefold() in _FOLDER_FILES
-        if has_the_name and sum((folder / name).exists() for name in _FOLDER_FILES) > 1:
+        name = file.name.casefold()
+        has_the_name = name in _FOLDER_FILES or re.fullmatch(NUMBERED_BLOCK, name)
+        if has_the_name and sum((folder / each).exists() for each in _FOLDER_FILES) > 1:
             return True
         if file.is_symlink():
             file = folder / file.readlink()
@@ -65,13 +68,25 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def reserve(descriptor: int, size: int, folder: Path) -> None:
-    """Gives a file disk space for `size` bytes. Writing to a hole on a full disk is a SIGBUS."""
-    needed, free = size - files.allocated_bytes(descriptor), shutil.disk_usage(folder).free
+def sync_file(file: Path) -> None:
+    with opened(file, os.O_RDWR) as descriptor:
+        files.sync(descriptor)
+
+
+def reserve_file(file: Path, size: int, start: int = 0) -> None:
+    """As `reserve`. It makes the file if need be."""
+    with opened(file, os.O_RDWR | os.O_CREAT) as descriptor:
+        reserve(descriptor, size, file.parent, start)
+
+
+def reserve(descriptor: int, size: int, folder: Path, start: int = 0) -> None:
+    """Gives a file space from `start` to `size`. Writing to a hole on a full disk is a SIGBUS."""
+    needed = size - start - files.allocated_bytes(descriptor)
+    free = shutil.disk_usage(folder).free
     if needed > free:
         raise NoSpaceError(f"{needed:,} bytes are needed in {folder}, and {free:,} are available")
     try:
-        files.allocate(descriptor, size)
+        files.allocate(descriptor, size, start)
     except OSError as error:
         raise NoSpaceError(f"cannot reserve {size:,} bytes in {folder}: {error}") from None
 

@@ -8,9 +8,7 @@ of other rows only has to outlive its editor, so the next may take its place.
 
 import os
 import struct
-import weakref
 from collections.abc import Callable, Sequence
-from multiprocessing import reduction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +17,7 @@ import numpy as np
 from alfbuf.engine.native import _host
 from alfbuf.engine.writing import scatter
 from alfbuf.errors import NoSpaceError
+from alfbuf.formats.blocks import MainBlock
 from alfbuf.specs import TensorSpec
 from alfbuf.store import checksums
 from alfbuf.store.index import (
@@ -29,11 +28,11 @@ from alfbuf.store.index import (
     Runs,
 )
 from alfbuf.store.live import LOADS, TICKETS_IN_USE
-from alfbuf.store.schema import UNTOUCHED_KEY, Entry, Schema, integers
+from alfbuf.store.schema import CHANGES_KEY, UNTOUCHED_KEY, Entry, Schema, integers
 from alfbuf.store.snapshots import replace_contents
 from alfbuf.store.store import Store
 from alfbuf.system import files
-from alfbuf.system.memory import Array, SharedMemory, sendable
+from alfbuf.system.memory import Array
 
 # Each env's next position at the last flush; how many bytes of the log have been applied; and the
 # ratio, min_size and tolerance of the limiter that the count of drawn anchors belongs to.
@@ -62,29 +61,6 @@ class _Edit(NamedTuple):
     values: Sequence[Array]
 
 
-class Block(SharedMemory):
-    """A folder's arrays, mapped. `log` is the descriptor of its log of edits."""
-
-    log: int
-
-    def with_log(self, log: int) -> "Block":
-        self.log = log
-        os.set_inheritable(log, False)
-        weakref.finalize(self, os.close, log).atexit = False
-        return self
-
-
-def _send(block: Block) -> tuple[Any, ...]:
-    return _receive, (sendable(block.descriptor), sendable(block.log))
-
-
-def _receive(descriptor: Any, log: Any) -> Block:
-    return Block.over(descriptor.detach()).with_log(log.detach())
-
-
-reduction.register(Block, _send)
-
-
 def own_entries(schema: Schema) -> dict[str, Entry]:
     """The arrays of a folder that its store does not know."""
     limiter = Entry(TensorSpec((3,), "float64"))
@@ -93,13 +69,12 @@ def own_entries(schema: Schema) -> dict[str, Entry]:
         APPLIED: Entry(integers()),
         LIMITER: limiter,
         UNTOUCHED_KEY: Entry(integers()),
+        CHANGES_KEY: Entry(integers()),
     }
 
 
 def own_array(store: Store, key: str) -> Array:
-    assert store.home
-    entry = own_entries(store.schema)[key]
-    return store.schema.view(store.home.block.array, entry, store.home.places[key])
+    return store.home.array(store.schema, key, own_entries(store.schema)[key])
 
 
 def limiter_settings(description: dict[str, Any]) -> list[float]:
@@ -114,9 +89,10 @@ def is_on_disk(store: Store) -> bool:
 
 def is_own_file(store: Store, file: Path) -> bool:
     """Whether the store has `file` open, under whatever name."""
-    if not (store.home and is_on_disk(store) and file.exists()):
+    if not (is_on_disk(store) and file.exists()):
         return False
-    descriptors = [_block(store).descriptor, _block(store).log, store.home.live.descriptor]
+    mapped: list[Any] = [*store.home.blocks.values(), store.home.live]
+    descriptors = [main_block(store).log, *(block.descriptor for block in mapped)]
     return any(os.path.samestat(file.stat(), os.fstat(each)) for each in descriptors)
 
 
@@ -128,12 +104,13 @@ def flush(store: Store) -> None:
             empty_log(store)
             own_array(store, FLUSHED)[:] = store.next  # only now, when it is true
             store.untouched[...] = not store.live.signals[TICKETS_IN_USE]
-            sync(store)
+            for key in store.home.places.keys() & {FLUSHED, APPLIED, UNTOUCHED_KEY}:
+                store.home.block_of(key).sync()
 
 
 def sync(store: Store) -> None:
     """Puts a folder's arrays on the disk, and promises nothing of them."""
-    _block(store).sync()
+    store.home.sync()
 
 
 def forget_references(store: Store) -> None:
@@ -150,11 +127,11 @@ def forget_references(store: Store) -> None:
         reference[:-1] = 0
 
 
-def load(store: Store, cursors: Array, fill: Callable[[], None]) -> None:
+def load(store: Store, cursors: Array, fill: Callable[[], None], sizes: Schema) -> None:
     """Replaces any store's contents, as `replace_contents`, and starts new episodes."""
     cursors = cursors.copy()
 
-    def fill_on_disk() -> None:
+    def forget_rows() -> None:
         assert store.checksums is not None
         # First, or after a power cut the old rows would count as flushed and damaged.
         own_array(store, FLUSHED)[...] = 0
@@ -163,11 +140,16 @@ def load(store: Store, cursors: Array, fill: Callable[[], None]) -> None:
         # Positions may go back, so no old row must ever pass for a new one.
         store.checksums[...] = 0
         sync(store)
+
+    def fill_and_sum() -> None:
         fill()
         write_checksums(store, cursors)
 
     with store.lock:
-        replace_contents(store, cursors, fill_on_disk if is_on_disk(store) else fill)
+        if is_on_disk(store):
+            replace_contents(store, cursors, fill_and_sum, sizes, forget_rows)
+        else:
+            replace_contents(store, cursors, fill, sizes)
         store.restart_episodes()
 
 
@@ -190,6 +172,8 @@ def edit_rows(
     sums = checksums_of(store, store.cursors, env_ids, positions, edited)
     edit = _Edit(leaves, env_ids, positions, sums, values)
     is_of_flushed_rows = bool((positions < own_array(store, FLUSHED)[env_ids]).any())
+    if is_of_flushed_rows and set(leaves).intersection(store.schema.byte_leaves):
+        sync(store)  # the log has only the handles of the new values
     end = _append_edit(store, edit, is_of_flushed_rows)
     _apply_edit(store, edit)
     if (
@@ -202,7 +186,7 @@ def edit_rows(
 
 def apply_log(store: Store) -> None:
     """Under the lock: carries out the edits that are whole and still due, and drops the rest."""
-    log, applied = _block(store).log, own_array(store, APPLIED)
+    log, applied = main_block(store).log, own_array(store, APPLIED)
     size = os.fstat(log).st_size
     with open(log, "rb", closefd=False) as stream:
         stream.seek(int(applied))
@@ -226,30 +210,31 @@ def write_checksums(store: Store, cursors: Array) -> None:
         store.checksums[env_ids, positions % store.max_length] = sums
 
 
-def _block(store: Store) -> Block:
-    assert store.home and isinstance(store.home.block, Block)
-    return store.home.block
+def main_block(store: Store) -> MainBlock:
+    block = store.home.blocks[0]
+    assert isinstance(block, MainBlock)
+    return block
 
 
 def empty_log(store: Store) -> None:
     """Puts the arrays on the disk, after which the log has nothing to add."""
-    block = _block(store)
+    block = main_block(store)
     apply_log(store)
-    block.sync()
+    sync(store)
     own_array(store, APPLIED)[...] = 0
     os.ftruncate(block.log, 0)
     files.sync(block.log)  # even of a blank log, the disk may still have an edit
 
 
 def _is_log_blank(store: Store) -> bool:
-    with open(_block(store).log, "rb", buffering=0, closefd=False) as stream:
+    with open(main_block(store).log, "rb", buffering=0, closefd=False) as stream:
         stream.seek(0)
         return stream.read(_EDIT.size) == _NO_EDIT and not own_array(store, APPLIED)
 
 
 def _blank_log(store: Store) -> None:
     """Drops the only edit. The file keeps its pages, since writing to new ones is much slower."""
-    with open(_block(store).log, "wb", closefd=False) as stream:
+    with open(main_block(store).log, "wb", closefd=False) as stream:
         stream.seek(0)
         stream.write(_NO_EDIT)
 
@@ -264,7 +249,7 @@ def _append_edit(store: Store, edit: _Edit, must_last: bool) -> int:
     crc = 0
     for part in parts:
         crc = _host.crc32(part, crc)
-    log = _block(store).log
+    log = main_block(store).log
     start = int(own_array(store, APPLIED))
     end = start + _EDIT.size + length
     try:
@@ -321,17 +306,26 @@ def episodes_of(store: Store, cursors: Array, env_ids: Any, positions: Any) -> R
     return RowEpisodes(tags, numbers, store.index.start_of(env_ids, numbers))
 
 
+def place_terms(store: Store, cursors: Array, env_ids: Array, positions: Array) -> Array:
+    """The rows' checksums without their leaves' terms, which is all that a blank row's has."""
+    if not store.schema.endings:
+        return checksums.place_term(positions)
+    episodes = episodes_of(store, cursors, env_ids, positions)
+    return checksums.place_term(positions, episodes.tag, episodes.start)
+
+
+def add_leaf_terms(store: Store, sums: Array, leaf: int, values: Array) -> None:
+    _host.add_leaf_terms(sums, store.home.salts[leaf], _bytes_of(values))
+
+
 def checksums_of(
     store: Store, cursors: Array, env_ids: Array, positions: Array, edited: dict[int, Array]
 ) -> Array:
     """What these rows' checksums should be, with `edited` in place of some leaves' values."""
-    if store.schema.endings:
-        episodes = episodes_of(store, cursors, env_ids, positions)
-        sums = checksums.place_term(positions, episodes.tag, episodes.start)
-    else:
-        sums = checksums.place_term(positions)
+    sums = place_terms(store, cursors, env_ids, positions)
     slots = positions % store.max_length
     for leaf, column in enumerate(store.columns):
-        values = edited[leaf] if leaf in edited else column[env_ids, slots]
-        _host.add_leaf_terms(sums, leaf, _bytes_of(values))
+        add_leaf_terms(
+            store, sums, leaf, edited[leaf] if leaf in edited else column[env_ids, slots]
+        )
     return sums

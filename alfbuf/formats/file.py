@@ -30,6 +30,7 @@ from alfbuf.formats.state_dict import (
     saved_entries,
 )
 from alfbuf.specs import CARRIERS
+from alfbuf.store import growth
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CURSORS, EPISODE, NEXT, OLDEST
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, DATA, STATE, Entry, Kind
@@ -90,7 +91,8 @@ class Archive:
             header_checksum, self._checksum = _CHECKSUMS.unpack(stream.read())
             if zlib.crc32(header) != header_checksum:
                 raise self._damaged("its header fails its checksum")
-            self.description: dict[str, Any] = json.loads(metadata["buffer"])
+            description = json.loads(metadata["buffer"])
+            self.description = migrations.upgrade_description(self._version, description)
             self._data_bytes = size - self.data_start - _CHECKSUMS.size
             self.cursors = self._read_cursors()
             addresses = self._checked_addresses(json.loads(metadata.get("addresses", "0")))
@@ -107,7 +109,9 @@ class Archive:
         """Fills a new store of any `max_length` with the newest rows, if `check` accepts them."""
         bounds, wanted = self._bounds.copy(), store.schema.entries
         cursors = bounds[:CURSORS]
-        cursors[OLDEST] = np.maximum(cursors[OLDEST], cursors[NEXT] - store.max_length)
+        cursors[OLDEST] = np.maximum(cursors[OLDEST], cursors[NEXT] - store.schema.longest)
+        length = growth.length_for(cursors[[OLDEST, NEXT]])
+        sizes = store.schema.sized(length, growth.room_for(bounds[CURSORS:]))
         # The state of a part that is new to this buffer starts afresh, as do later arrays.
         fresh = {key for key in wanted if key.startswith(STATE) and key not in self.entries}
         fresh.difference_update(migrations.required_in(self._version))
@@ -131,7 +135,7 @@ class Archive:
             if store.bytes:
                 ByteRing(store.schema, store.arrays | {CURSORS_KEY: cursors}).check()
 
-        durability.load(store, cursors, fill)
+        durability.load(store, cursors, fill, sizes)
 
     def extent(self, kind: Kind) -> tuple[Array, Array]:
         """For each env, the numbers from and up to which a ring's items are saved."""
@@ -164,13 +168,14 @@ class Archive:
             raise self._damaged(f"it does not hold the cursors of {envs} envs")
         self._stream.seek(self.data_start + begin)
         cursors = np.frombuffer(self._stream.read(end - begin), np.int64).reshape(CURSORS, envs)
-        check_cursors(cursors, self.description["max_length"])
+        check_cursors(cursors, bare_schema(self.description).longest)
         return cursors
 
     def _checked_addresses(self, given: Any) -> Array:
         envs = self.cursors.shape[1]
         low, high = addresses = np.broadcast_to(np.array(given, np.int64), (2, envs))
-        room = self.description.get("max_bytes", 0) // envs
+        schema = bare_schema(self.description)
+        room = self._data_bytes if schema.room_grows else schema.room
         if not ((low >= 0) & (low <= high) & (high < 2**62) & (high - low <= room)).all():
             raise self._damaged("the addresses of its bytes make no sense")
         return addresses
@@ -181,6 +186,10 @@ class Archive:
             yield self._read(store.arrays[key])
             return
         saved_low, high = self.extent(entry.kind)
+        if store.bytes and key == BYTES_KEY:
+            for env in range(store.envs):
+                yield from map(self._read_part, store.bytes.parts(env, saved_low[env], high[env]))
+            return
         low = _extent(entry.kind, bounds, self._version)[0]
         dtype = entry.spec.dtype
         whole: Any = store.arrays[key] if key in store.arrays else store.alias(key)
@@ -189,12 +198,21 @@ class Archive:
                 int(low[env] - saved_low[env]) * entry.spec.numel * dtype.itemsize
             )
             for piece in slices(whole[env], int(low[env]), int(high[env])):
-                if isinstance(piece, np.ndarray) and piece.flags.c_contiguous:
-                    yield self._read(piece)
+                if isinstance(piece, np.ndarray):
+                    yield self._read_part(piece)
                     continue
                 staged = np.empty(piece.shape, CARRIERS[dtype])
                 yield self._read(staged)
-                piece[...] = staged if isinstance(piece, np.ndarray) else as_tensor(staged, dtype)
+                piece[...] = as_tensor(staged, dtype)
+
+    def _read_part(self, part: Array) -> Array:
+        """As `_read`, for a target that need not be contiguous."""
+        if part.flags.c_contiguous:
+            return self._read(part)
+        staged = np.empty(part.shape, part.dtype)
+        chunk = self._read(staged)
+        part[...] = staged
+        return chunk
 
     def _read(self, target: Array) -> Array:
         chunk = _as_bytes(target)

@@ -1,10 +1,14 @@
-"""A store whose memory is a file in a folder, mapped by every process that opens it."""
+"""A store whose memory is the files of a folder, mapped by every process that opens it.
+
+The manifest says which files count. So a change of the arrays makes new files, and then replaces
+the manifest in one step.
+"""
 
 import contextlib
-import copy
+import functools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,48 +16,68 @@ import torch
 
 from alfbuf.engine.pace import Pace
 from alfbuf.errors import FormatError, InvalidValueError, StateError, UnsupportedError
-from alfbuf.formats import disk, durability, migrations, recovery, repair
+from alfbuf.formats import (
+    blocks,
+    disk,
+    durability,
+    live_file,
+    mapping,
+    migrations,
+    recovery,
+    repair,
+)
 from alfbuf.formats.description import reading
-from alfbuf.formats.disk import BLOCK, BLOCK_DRAFT, FILLING, LIVE, LOG, MANIFEST, MANIFEST_DRAFT
-from alfbuf.formats.durability import Block, edit_rows, is_on_disk
+from alfbuf.formats.disk import (
+    BLOCK,
+    BLOCK_DRAFT,
+    FILLING,
+    LIVE,
+    LIVE_DRAFT,
+    LOG,
+    MANIFEST,
+    MANIFEST_DRAFT,
+)
+from alfbuf.formats.durability import is_on_disk, main_block
 from alfbuf.formats.manifest import (
-    Layout,
-    complete_layout,
+    entries_of,
+    keys_to_gain,
     publish_draft,
     read_manifest,
     require_same_buffer,
-    stored_layout,
+    write_as_draft,
     write_draft,
 )
 from alfbuf.formats.state_dict import VERSION, check_constants, check_cursors
-from alfbuf.store.live import LIVE_VERSION, live_bytes
+from alfbuf.store import layout, reshaping
+from alfbuf.store.byte_ring import STALE
+from alfbuf.store.layout import Home
+from alfbuf.store.live import live_bytes
 from alfbuf.store.schema import JOURNAL_KEYS, Schema
-from alfbuf.store.store import Home, Store, require_host
+from alfbuf.store.store import Store, require_host
 from alfbuf.system import choice, files
-from alfbuf.system.memory import SharedMemory, private_memory
+from alfbuf.system.memory import Memory
 
 __all__ = [
     "BLOCK",
     "MANIFEST",
-    "edit_rows",
     "filling",
     "flush",
     "is_on_disk",
     "open_store",
+    "read_description",
     "read_manifest",
     "repair_rows",
+    "reshaped",
 ]
 
-# The live file starts with its version and then the stamp, each padded with zeros.
-_STAMP_AT = 32
-_LIVE_AT = 256
+_HOST = torch.device("cpu")
 
 
 def open_store(
     folder: Path, schema: Schema, device: torch.device, description: dict[str, Any], seed: int
 ) -> Store:
     """Opens the store in `folder`, or makes one there. Other processes may be doing the same."""
-    require_host(device)
+    require_host(schema, device, is_shared=True)
     folder = disk.user_path(folder)
     with disk.locked(folder):
         if not (folder / MANIFEST).exists():
@@ -62,14 +86,12 @@ def open_store(
             manifest = read_manifest(folder)
             with reading(folder / MANIFEST):
                 require_same_buffer(folder, manifest, schema, description)
-                layout = stored_layout(folder, manifest, schema)
             if _is_unused(folder):
-                store = _reopen(folder, schema, manifest, layout)
+                store = _reopen(folder, schema, manifest, description)
                 _take_up_limiter(store, description)
             else:
-                store = _join(folder, schema, manifest, layout)
-        assert store.home
-        files.mark_used(store.home.block.descriptor)
+                store = _join(folder, schema, manifest, description)
+        files.mark_used(main_block(store).descriptor)
     return store
 
 
@@ -84,19 +106,61 @@ def filling(folder: Path) -> Iterator[Path]:
             yield folder / FILLING
             files.replace(folder / FILLING / MANIFEST, folder / MANIFEST_DRAFT)
             files.sync_folder(folder)
-            for name in (BLOCK, LOG, LIVE):
+            numbered = [file.name for file in blocks.numbered_files(folder / FILLING).values()]
+            for name in (BLOCK, LOG, LIVE, *numbered):
                 files.replace(folder / FILLING / name, folder / name)
             shutil.rmtree(folder / FILLING)
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """Of the buffer that opening the folder gives."""
+    manifest = read_manifest(folder)
+    with reading(folder / MANIFEST):
+        return migrations.upgrade_description(manifest["version"], manifest["buffer"])
 
 
 def flush(store: Store) -> None:
     """As `durability.flush`, and it raises if the rows lie in a file that has no name left."""
     durability.flush(store)
-    if store.home and is_on_disk(store) and not os.fstat(store.home.block.descriptor).st_nlink:
+    mapped: list[Any] = [*store.home.blocks.values()] if is_on_disk(store) else []
+    if not all(os.fstat(block.descriptor).st_nlink for block in mapped):
         raise StateError(
-            f"the buffer's folder or its {BLOCK} was deleted or replaced, so the rows will be gone "
-            "when the buffer is. `save` them to a file"
+            f"the buffer's folder, its {BLOCK} or another of its files was deleted or replaced, so "
+            "the rows will be gone when the buffer is. `save` them to a file"
         )
+
+
+@contextlib.contextmanager
+def reshaped(
+    old: Store, schema: Schema, description: dict[str, Any]
+) -> Iterator[tuple[Store, Callable[[], None]]]:
+    """Under the lock: a store with other fields, and the call that makes it the folder's.
+
+    Until that call, the folder holds `old`, and the end of the block removes the new files.
+    """
+    folder = main_block(old).folder()
+    kept = old
+
+    def publish() -> None:
+        nonlocal kept
+        live_file.stamp(folder, LIVE_DRAFT)
+        _publish(folder, new, description)
+        kept = new
+        files.replace(folder / LIVE_DRAFT, folder / LIVE)
+
+    with disk.locked(folder):
+        if not files.is_only_user(main_block(old).descriptor):
+            raise StateError(
+                f"{folder} is open in another buffer, which would go on with the old fields: "
+                "change them when every other buffer on it is gone"
+            )
+        flush(old)  # which empties the log, whose edits name leaves by their indices
+        try:
+            new = _with_new_arrays(folder, old, schema, LIVE_DRAFT)
+            yield new, publish
+        finally:
+            files.remove(folder / LIVE_DRAFT)
+            blocks.remove_others(folder, kept.home.blocks.keys())
 
 
 def repair_rows(folder: Path, schema: Schema, keep_values: bool) -> None:
@@ -108,42 +172,63 @@ def repair_rows(folder: Path, schema: Schema, keep_values: bool) -> None:
     """
     with disk.locked(folder), reading(folder):
         manifest = read_manifest(folder)
-        layout = stored_layout(folder, manifest, schema)
         if not _is_unused(folder):
             raise StateError(f"{folder} is in use: repair it when every buffer on it is gone")
-        if not migrations.has_checksums(manifest["version"]) or _is_whole(folder, schema, layout):
+        if not migrations.has_checksums(manifest["version"]) or _is_whole(folder, schema, manifest):
             return
         try:
-            _mend_a_copy(folder, schema, layout, keep_values)
+            mended = _mend_a_copy(folder, schema, manifest, keep_values)
             files.remove(folder / LIVE)
-            files.replace(folder / BLOCK_DRAFT, folder / BLOCK)
+            write_as_draft(folder, mended)
+            publish_draft(folder)
         finally:
-            with contextlib.suppress(OSError):
-                (folder / BLOCK_DRAFT).unlink()
-        files.sync_folder(folder)
+            blocks.remove_others(folder, _numbers_in(read_manifest(folder)))
+        # Block 0 has no array left. Those who only read may still have it mapped.
+        disk.reserve_file(folder / BLOCK_DRAFT, layout.ALIGNMENT)
+        shutil.copymode(folder / BLOCK, folder / BLOCK_DRAFT)
+        disk.sync_file(folder / BLOCK_DRAFT)
+        files.replace(folder / BLOCK_DRAFT, folder / BLOCK)
 
 
-def _is_whole(folder: Path, schema: Schema, layout: Layout) -> bool:
+def _is_whole(folder: Path, schema: Schema, manifest: dict[str, Any]) -> bool:
     """It also empties the log, whose edits would not fit the rows once those are mended."""
-    store = _map_to_check(folder, BLOCK, schema, layout)
+    store = mapping.map_store(folder, manifest, schema, may_be_cut=True)
+    mapping.reserve_arrays(folder, store)
     recovery.replay_log(store)
     durability.empty_log(store)
     return repair.is_whole(store)
 
 
-def _mend_a_copy(folder: Path, schema: Schema, layout: Layout, keep_values: bool) -> None:
-    with (folder / BLOCK).open("rb") as block, (folder / BLOCK_DRAFT).open("wb") as draft:
-        disk.reserve(draft.fileno(), os.fstat(block.fileno()).st_size, folder)
-        shutil.copyfileobj(block, draft)
-    shutil.copymode(folder / BLOCK, folder / BLOCK_DRAFT)
-    store = _map_to_check(folder, BLOCK_DRAFT, schema, layout)
+def _mend_a_copy(
+    folder: Path, schema: Schema, manifest: dict[str, Any], keep_values: bool
+) -> dict[str, Any]:
+    """Gives the manifest of the mended blocks, which have new numbers."""
+    numbers = _numbers_in(manifest)
+    shift = max(numbers) + 1
+    for number in numbers:
+        copy = blocks.created(folder, number + shift, blocks.size_of(folder, number))
+        copy.array[:] = blocks.mapped(folder, number).array
+    arrays = {
+        key: listing | {"block": listing.get("block", 0) + shift}
+        for key, listing in manifest["arrays"].items()
+    }
+    mended = manifest | {"arrays": arrays}
+    store = mapping.map_store(folder, mended, schema)
     store.arrays[JOURNAL_KEYS[0]][0] = 0
     store.initialize_live()
     with store.lock:
         repair.mend(store, keep_values)
+    for number in numbers:  # The store lacks the blocks of the other parts.
+        disk.sync_file(blocks.file_of(folder, number + shift))
+    return mended
+
+
+def _numbers_in(manifest: dict[str, Any]) -> set[int]:
+    return {listing.get("block", 0) for listing in manifest["arrays"].values()}
 
 
 def _is_unused(folder: Path) -> bool:
+    blocks.size_of(folder, 0)  # which says if it is missing
     with disk.opened(folder / BLOCK, os.O_RDWR) as block:
         return files.is_unused(block)
 
@@ -154,11 +239,13 @@ def _creating(folder: Path) -> Iterator[None]:
 
     def clear() -> None:
         shutil.rmtree(folder / FILLING, ignore_errors=True)
+        blocks.remove_others(folder, ())
         for name in (BLOCK, LOG, LIVE, MANIFEST_DRAFT):
             files.remove(folder / name)
 
-    if (folder / BLOCK).exists() and not (folder / MANIFEST_DRAFT).exists():
-        raise FormatError(f"{folder} has {BLOCK}, but its {MANIFEST} is missing")
+    has_blocks = (folder / BLOCK).exists() or blocks.numbered_files(folder)
+    if has_blocks and not (folder / MANIFEST_DRAFT).exists():
+        raise FormatError(f"{folder} has {BLOCK} or other blocks, but its {MANIFEST} is missing")
     clear()
     try:
         yield
@@ -170,34 +257,41 @@ def _creating(folder: Path) -> Iterator[None]:
 
 
 def _create(folder: Path, schema: Schema, description: dict[str, Any], seed: int) -> Store:
-    layout = complete_layout(schema, Layout({}, 0))
+    entries = entries_of(schema)
+    places = layout.lay_out(schema, entries, may_interleave=False)
+    sizes = layout.block_sizes(schema, entries, places)
+    salts = range(len(schema.data_keys))
     with _creating(folder):
-        write_draft(folder, schema, description, layout)
-        store = _map_alone(folder, schema, layout)
+        write_draft(folder, schema, description, places, salts)
+        mapped: dict[int, Memory] = {n: blocks.created(folder, n, sizes[n]) for n in sorted(sizes)}
+        live = live_file.created(folder / LIVE, schema)
+        store = Store(schema, _HOST, Home(mapped, places, live, live_file.HEADER_BYTES, salts))
         store.initialize(seed)
         store.registered_tensors()  # maps the files again, which may be what fails
         limiter = durability.limiter_settings(description)
         durability.own_array(store, durability.LIMITER)[:] = limiter
         flush(store)
-        _set_stamp(folder, _stamp(folder))
+        live_file.stamp(folder)
     return store
 
 
-def _reopen(folder: Path, schema: Schema, manifest: dict[str, Any], stored: Layout) -> Store:
+def _reopen(
+    folder: Path, schema: Schema, manifest: dict[str, Any], description: dict[str, Any]
+) -> Store:
     """For the only user of a folder: nothing that earlier processes left in it is still live."""
     has_checksums = migrations.has_checksums(manifest["version"])
-    stamp = _stamp(folder)
-    is_trusted = has_checksums and _live_header(folder)[_STAMP_AT:] == stamp
+    is_trusted = has_checksums and live_file.is_stamped(folder)
     needs_recovery = has_checksums and not is_trusted
-    if needs_recovery:
-        with reading(folder):
-            kept = _check_rows(_map_to_check(folder, BLOCK, schema, stored), folder)
-    layout = complete_layout(schema, stored)
-    store = _map_alone(folder, schema, layout)
+    with reading(folder):
+        may_lack = keys_to_gain(manifest, schema, description)
+        old = mapping.map_store(folder, manifest, schema, may_lack, needs_recovery)
+        mapping.reserve_arrays(folder, old)
+        if needs_recovery:
+            kept = _check_rows(old, folder)
+            old.arrays[JOURNAL_KEYS[0]][0] = 0  # its pages may be of different times
+    store = _with_new_arrays(folder, old, schema, LIVE)
     if is_trusted:
-        _set_stamp(folder, stamp)
-    if needs_recovery:
-        store.arrays[JOURNAL_KEYS[0]][0] = 0  # its pages may be of different times
+        live_file.stamp(folder)
     store.initialize_live()
     with store.lock, reading(folder):
         check_constants(schema, store.arrays, str(folder))
@@ -206,13 +300,15 @@ def _reopen(folder: Path, schema: Schema, manifest: dict[str, Any], stored: Layo
         if needs_recovery:
             recovery.recover(store, kept)
         check_cursors(store.cursors, store.max_length)
-        if manifest["version"] < VERSION:
-            _migrate(folder, store, manifest, layout)
+        if store.home.places != old.home.places:
+            has_gained = not may_lack.issubset(old.entries)
+            _migrate(folder, old, store, manifest, description if has_gained else None)
         if not has_checksums:  # it has them now, and its index is still to be checked
             recovery.recover(store, _check_rows(store, folder))
+        mapping.trim_files(folder, store)
         store.look_for_drops()
         store.restart_episodes()
-    _set_stamp(folder, stamp)
+    live_file.stamp(folder)
     return store
 
 
@@ -222,94 +318,60 @@ def _check_rows(store: Store, folder: Path) -> list[recovery.Run]:
     return kept
 
 
-def _join(folder: Path, schema: Schema, manifest: dict[str, Any], layout: Layout) -> Store:
+def _join(
+    folder: Path, schema: Schema, manifest: dict[str, Any], description: dict[str, Any]
+) -> Store:
     if reason := choice.why_not_shared():
         raise UnsupportedError(f"{folder} is open already, and {reason}")
-    if manifest["version"] < VERSION or _live_header(folder)[:_STAMP_AT] != _live_version():
-        raise StateError(
-            f"{folder} is open in another release of alfbuf or under another ALFBUF_SYSTEM, or its "
-            f"{LIVE} was removed while in use: it can be opened when those processes have closed it"
-        )
-    boot = files.boot_id()
-    if boot and not _live_header(folder)[_STAMP_AT:].startswith(boot.encode()):
-        raise StateError(
-            f"{folder} is open on another machine, whose memory this one cannot share. Use a "
-            "folder for each machine, or alfbuf.distributed.ShardedReplay"
-        )
-    return _map(folder, schema, layout)
+    live_file.require_joinable(folder, is_current=manifest["version"] == VERSION)
+    with reading(folder):
+        gained = keys_to_gain(manifest, schema, description) - manifest["arrays"].keys()
+        if gained:
+            raise StateError(
+                f"{folder} is in use, so it cannot gain {sorted(gained)}: open it with these parts "
+                "when every other buffer on it is gone, or with read_only=True"
+            )
+        schema, home = mapping.map_home(folder, manifest, schema)
+    home.live = live_file.mapped(folder / LIVE)
+    home.live_offset = live_file.HEADER_BYTES
+    if len(home.live.array) < home.live_offset + live_bytes(schema):
+        raise FormatError(f"{folder / LIVE} was cut short while in use")
+    return Store(schema, _HOST, home)
 
 
-def _migrate(folder: Path, store: Store, manifest: dict[str, Any], layout: Layout) -> None:
-    migrations.fill_added_arrays(store, manifest)
+def _with_new_arrays(folder: Path, old: Store, schema: Schema, live_name: str) -> Store:
+    """A store with all the arrays of `schema`, and a new live file. The manifest is not changed."""
+    schema = reshaping.with_sizes_of(old, schema)
+    live = live_file.created(folder / live_name, schema)
+    new_block = functools.partial(blocks.created, folder)
+    entries = entries_of(schema)
+    home = reshaping.reshaped_home(old, schema, entries, new_block, live, live_file.HEADER_BYTES)
+    store = Store(schema, _HOST, home)
+    reshaping.fill_new_arrays(old, store)
+    return store
+
+
+def _migrate(
+    folder: Path,
+    old: Store,
+    store: Store,
+    manifest: dict[str, Any],
+    description: dict[str, Any] | None,
+) -> None:
+    """Makes the arrays that were added to an older folder, or for new parts, count."""
+    migrations.fill_added_arrays(old, store, manifest)
+    if store.bytes:
+        store.bytes.ends[:] = STALE
     flush(store)
-    write_draft(folder, store.schema, manifest["buffer"], layout)
+    room = {"max_bytes": None} if store.schema.room_grows else {}
+    _publish(folder, store, description or manifest["buffer"] | room)
+    reshaping.free_old_arrays(old, store)
+
+
+def _publish(folder: Path, store: Store, description: dict[str, Any]) -> None:
+    durability.sync(store)
+    write_draft(folder, store.schema, description, store.home.places, store.home.salts)
     publish_draft(folder)
-
-
-def _map_alone(folder: Path, schema: Schema, layout: Layout) -> Store:
-    """Maps the block with a new live file."""
-    files.remove(folder / LIVE)
-    _reserve(folder / BLOCK, layout.size)
-    _reserve(folder / LIVE, _LIVE_AT + live_bytes(schema))
-    return _map(folder, schema, layout)
-
-
-def _map(folder: Path, schema: Schema, layout: Layout) -> Store:
-    block = _map_block(folder, BLOCK)
-    live = SharedMemory.over(files.open_file(folder / LIVE, os.O_RDWR))
-    return Store(schema, torch.device("cpu"), Home(block, layout.places, live, _LIVE_AT))
-
-
-class _UnsharedLive(SharedMemory):
-    """Stands in for the live file, in a store that no other process will see."""
-
-    def __init__(self, schema: Schema) -> None:
-        self.array = private_memory(live_bytes(schema))
-
-
-def _map_to_check(folder: Path, block_name: str, schema: Schema, stored: Layout) -> Store:
-    """A store of only the arrays that the folder has now, which leaves the live file alone."""
-    schema = copy.copy(schema)
-    schema.entries = {key: entry for key, entry in schema.entries.items() if key in stored.places}
-    _reserve(folder / block_name, stored.size)
-    home = Home(_map_block(folder, block_name), stored.places, _UnsharedLive(schema), 0)
-    return Store(schema, torch.device("cpu"), home)
-
-
-def _map_block(folder: Path, name: str) -> Block:
-    if not (folder / LOG).exists():
-        (folder / LOG).touch()
-        files.sync_folder(folder)
-    block = Block.over(files.open_file(folder / name, os.O_RDWR))
-    return block.with_log(files.open_file(folder / LOG, os.O_RDWR))
-
-
-def _reserve(file: Path, size: int) -> None:
-    """A copy of a folder may have holes, which get their space here."""
-    with disk.opened(file, os.O_RDWR | os.O_CREAT) as descriptor:
-        disk.reserve(descriptor, size, file.parent)
-
-
-def _live_version() -> bytes:
-    return f"alfbuf live {LIVE_VERSION} {choice.NAME}".encode().ljust(_STAMP_AT, b"\0")
-
-
-def _live_header(folder: Path) -> bytes:
-    with contextlib.suppress(FileNotFoundError), (folder / LIVE).open("rb") as file:
-        return file.read(_LIVE_AT)
-    return b""
-
-
-def _stamp(folder: Path) -> bytes:
-    """While this stays the same, the kernel has lost none of the block's pages."""
-    boot = files.boot_id() or os.urandom(16).hex()
-    block = (folder / BLOCK).stat()
-    return f"{boot} {block.st_dev} {block.st_ino}".encode().ljust(_LIVE_AT - _STAMP_AT, b"\0")
-
-
-def _set_stamp(folder: Path, stamp: bytes) -> None:
-    with (folder / LIVE).open("r+b") as file:
-        file.write(_live_version() + stamp)
 
 
 def _take_up_limiter(store: Store, description: dict[str, Any]) -> None:

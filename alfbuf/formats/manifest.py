@@ -1,28 +1,25 @@
-"""A folder's manifest: which buffer the folder holds, and where each array lies in its block."""
+"""A folder's manifest: which buffer the folder holds, and where each array lies in its blocks."""
 
 import json
+import math
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from alfbuf.byte_specs import is_object
 from alfbuf.errors import FormatError, UnsupportedError
 from alfbuf.formats import disk, durability, migrations
 from alfbuf.formats.description import MAX_HEADER_BYTES, bare_schema, check_version
-from alfbuf.formats.disk import BLOCK, MANIFEST, MANIFEST_DRAFT
+from alfbuf.formats.disk import MANIFEST, MANIFEST_DRAFT
 from alfbuf.formats.state_dict import VERSION
 from alfbuf.specs import TensorSpec, dtype_name
+from alfbuf.store.layout import Place
 from alfbuf.store.record import Record
-from alfbuf.store.schema import STATE, Entry, Kind, Place, Schema
+from alfbuf.store.schema import STATE, Entry, Kind, Schema
 from alfbuf.system import files
 
 _THROUGH_A_FILE = "`save` its buffer to a file, and `load` that with"
-
-
-class Layout(NamedTuple):
-    """Where the arrays lie in a block, and the bytes that the block needs for them."""
-
-    places: dict[str, Place]
-    size: int
+_PARTS = ("selector", "transforms", "limiter")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -43,13 +40,24 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return dict(manifest)
 
 
-def write_draft(folder: Path, schema: Schema, description: dict[str, Any], layout: Layout) -> None:
-    """Puts a manifest on the disk, under a name that means nothing until `publish_draft`."""
+def write_draft(
+    folder: Path,
+    schema: Schema,
+    description: dict[str, Any],
+    places: Mapping[str, Place],
+    salts: Sequence[int],
+) -> None:
     arrays = {
-        key: _listing(schema, entry, layout.places[key]) for key, entry in _entries(schema).items()
+        key: _listing(schema, entry, places[key]) for key, entry in entries_of(schema).items()
     }
+    manifest = {"version": VERSION, "buffer": description, "arrays": arrays, "salts": [*salts]}
+    write_as_draft(folder, manifest)
+
+
+def write_as_draft(folder: Path, manifest: dict[str, Any]) -> None:
+    """Puts a manifest on the disk, under a name that means nothing until `publish_draft`."""
     try:
-        text = json.dumps({"version": VERSION, "buffer": description, "arrays": arrays})
+        text = json.dumps(manifest)
     except RecursionError:
         raise UnsupportedError("the spec is nested too deeply for a folder") from None
     if len(text) > MAX_HEADER_BYTES:
@@ -68,41 +76,52 @@ def publish_draft(folder: Path) -> None:
     files.sync_folder(folder)
 
 
-def complete_layout(schema: Schema, stored: Layout) -> Layout:
-    """`stored`, followed by the arrays of `schema` that it lacks."""
-    lacking = {key: entry for key, entry in _entries(schema).items() if key not in stored.places}
-    places, size = schema.lay_out(lacking, stored.size, may_interleave=False)
-    return Layout(stored.places | places, size)
-
-
-def stored_layout(folder: Path, manifest: dict[str, Any], schema: Schema) -> Layout:
+def stored_places(
+    folder: Path, manifest: dict[str, Any], schema: Schema, may_lack: Collection[str] = ()
+) -> dict[str, Place]:
     """Where the folder has the arrays of `schema`. Those of later versions are left out."""
-    entries = _entries(schema)
-    for key in migrations.added_after(manifest["version"], [*entries]):
-        del entries[key]
+    entries = entries_of(schema)
     listed = migrations.folder_arrays(manifest)
+    later = migrations.added_after(manifest["version"], entries)
+    for key in {*later, *(key for key in may_lack if key not in listed)}:
+        del entries[key]
     places = {}
     for key, entry in entries.items():
         there = listed.get(key)
         if there is None:
             raise _other_parts(folder, key, "here")
         is_time_major = entry.kind is Kind.BY_POSITION and bool(there.get("time_major"))
-        places[key] = Place(there["offset"], is_time_major)
+        is_time_major |= schema.can_grow(entry)
+        places[key] = Place(there["offset"], is_time_major, block=there.get("block", 0))
         if there != (here := _listing(schema, entry, places[key])):
             raise _different(folder, f"{key!r} is {there} there, and {here} here")
-    size = 0
+    ends: dict[int, float] = {}
     for key in sorted(entries, key=lambda key: (places[key].offset, schema.nbytes(entries[key]))):
-        offset = places[key].offset
+        offset, _, _, block = places[key]
         alignment = max(entries[key].spec.dtype.itemsize, 8)
-        if type(offset) is not int or offset < size or offset % alignment:
+        are_counts = type(offset) is int and type(block) is int and 0 <= block < 2**31
+        if not are_counts or offset < ends.get(block, 0) or offset % alignment:
             raise FormatError(f"{folder / MANIFEST} is damaged: {key!r} cannot lie at {offset}")
-        size = offset + schema.nbytes(entries[key])
-    if not (folder / BLOCK).is_file():
-        raise FormatError(f"{folder} is damaged: its {BLOCK}, which holds the rows, is missing")
-    actual = (folder / BLOCK).stat().st_size
-    if actual < size:
-        raise FormatError(f"{folder / BLOCK} is damaged: it has {actual:,} of {size:,} bytes")
-    return Layout(places, size)
+        size = math.inf if schema.can_grow(entries[key]) else schema.nbytes(entries[key])
+        ends[block] = offset + size
+    return places
+
+
+def stored_salts(manifest: dict[str, Any], schema: Schema) -> list[int]:
+    salts = migrations.folder_salts(manifest, len(schema.data_keys))
+    are_counts = all(type(salt) is int and 0 <= salt < 2**31 for salt in salts)
+    if not are_counts or len(salts) != len(schema.data_keys):
+        raise FormatError(f"the folder's {MANIFEST} is damaged: its salts make no sense")
+    return salts
+
+
+def keys_to_gain(manifest: dict[str, Any], schema: Schema, description: dict[str, Any]) -> set[str]:
+    """The arrays that a folder may lack, because it was made with other parts."""
+    stored = manifest["buffer"]
+    if all(stored.get(part) == description.get(part) for part in _PARTS):
+        return set()
+    always = {*bare_schema(stored).entries, *migrations.required_in(VERSION)}
+    return {key for key in schema.entries.keys() - always if not key.startswith(STATE + "episode_")}
 
 
 def require_same_buffer(
@@ -121,13 +140,14 @@ def require_same_buffer(
             difference = f"{name} is {stored.get(name)} there, and {description.get(name)} here"
             raise _different(folder, difference, remedy)
     _require_same_fields(folder, bare_schema(stored).record, schema.record)
-    if stored.get("max_bytes") != description.get("max_bytes"):
+    upgraded = migrations.upgrade_description(manifest["version"], stored)
+    if description.get("max_bytes") not in (stored.get("max_bytes"), upgraded.get("max_bytes")):
         raise _different(
             folder,
-            f"max_bytes is {stored.get('max_bytes')} there, and {schema.max_bytes} here",
+            f"max_bytes is {stored.get('max_bytes')} there, and {schema.given_sizes[1]} here",
             "alfbuf.load(folder, max_bytes=, path=) copies it to a new one",
         )
-    for key in sorted(migrations.folder_arrays(manifest).keys() - _entries(schema).keys()):
+    for key in sorted(migrations.folder_arrays(manifest).keys() - entries_of(schema).keys()):
         raise _other_parts(folder, key, "there")
 
 
@@ -172,8 +192,8 @@ def _other_parts(folder: Path, key: str, side: str) -> FormatError:
     return _different(
         folder,
         f"{key!r} is kept only {side}",
-        "A folder cannot gain or lose a part with state, such as Prioritized, Online, Normalize or "
-        f"a limiter: {_THROUGH_A_FILE} the new parts",
+        "A folder cannot lose a part with state, such as Prioritized, Online, Normalize or a "
+        f"limiter: open it with read_only=True, or {_THROUGH_A_FILE} the new parts",
     )
 
 
@@ -186,17 +206,18 @@ def _different(folder: Path, difference: str, remedy: str = "") -> FormatError:
     return FormatError(". ".join(filter(None, sentences)))
 
 
-def _entries(schema: Schema) -> dict[str, Entry]:
+def entries_of(schema: Schema) -> dict[str, Entry]:
     return schema.block_entries(has_checksums=True) | durability.own_entries(schema)
 
 
 def _listing(schema: Schema, entry: Entry, place: Place) -> dict[str, Any]:
     """An array as the manifest lists it."""
-    listing = {
-        "offset": place.offset,
-        "dtype": dtype_name(entry.spec.dtype),
-        "shape": list(schema.shape(entry)),
-    }
+    shape: list[int | None] = [*schema.shape(entry)]
+    if schema.can_grow(entry):
+        shape[1] = None
+    listing = {"offset": place.offset, "dtype": dtype_name(entry.spec.dtype), "shape": shape}
+    if place.block:
+        listing["block"] = place.block
     if place.is_time_major:
         listing["time_major"] = True
     return listing

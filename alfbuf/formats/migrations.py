@@ -12,13 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from alfbuf.byte_specs import is_object
 from alfbuf.engine.interface import TIME_AXIS
 from alfbuf.formats import durability
-from alfbuf.formats.description import check_tensor
-from alfbuf.store import snapshots
+from alfbuf.formats.description import bare_schema, check_tensor
+from alfbuf.store import growth, snapshots
 from alfbuf.store import tensors as store_tensors
 from alfbuf.store.index import CURSORS, NEXT, OLDEST
 from alfbuf.store.schema import (
+    BYTE_ENDS_KEY,
+    BYTE_STARTS_KEY,
+    CHANGES_KEY,
     CHECKSUMS_KEY,
     CURSORS_KEY,
     DATA,
@@ -41,6 +45,9 @@ _FIRST_VERSIONS = {
     STATE + "settings": 3,
     STATE + "metadata": 3,
     UNTOUCHED_KEY: 3,
+    CHANGES_KEY: 3,
+    BYTE_STARTS_KEY: 3,
+    BYTE_ENDS_KEY: 3,
 }
 
 _VERSION_KEY = STATE + "version"
@@ -58,6 +65,23 @@ def added_after(version: int, keys: Iterable[str]) -> list[str]:
 def required_in(version: int) -> list[str]:
     """The later arrays that `version` had. Unlike a part's state, they may not be missing."""
     return [key for key, first in _FIRST_VERSIONS.items() if first <= version]
+
+
+def upgrade_description(version: int, description: dict[str, Any]) -> dict[str, Any]:
+    """A buffer that had the default `max_bytes` of version 2 gets room that grows."""
+    if version < 3 and description.get("max_bytes") and had_default_room(bare_schema(description)):
+        return description | {"max_bytes": None}
+    return description
+
+
+def had_default_room(schema: Schema) -> bool:
+    """Version 2 stored only the number, so its default is known by its value."""
+    specs = [schema.record.specs[leaf] for leaf in schema.byte_leaves]
+    rows = schema.envs * schema.max_length
+    plain = rows * sum(s.numel * s.dtype.itemsize + 1024 for s in specs if not is_object(s))
+    for_objects = sum(map(is_object, specs)) * max(256 * rows, 2**24)
+    default = min(2 * plain, max(plain // 4, 2**26)) + for_objects + schema.envs
+    return schema.room == default // schema.envs
 
 
 # The state_dict
@@ -125,7 +149,7 @@ def _from_alf(store: Store, entries: Mapping[str, Any]) -> dict[str, Any]:
         for path, key in zip(store.record.paths, store.schema.data_keys, strict=True)
     }
     own = {renamed.get(key, key): entries[key] for key in entries if key not in _ALF_CURSORS}
-    own[CURSORS_KEY] = _alf_cursors(store.schema, entries)
+    own[CURSORS_KEY] = _alf_cursors(snapshots.sized_like(store.schema, own), entries)
     own[_VERSION_KEY] = torch.tensor(1, device="cpu")
     own[STATE + "generator"] = torch.tensor(store.state["generator"], device="cpu")
     return own
@@ -163,6 +187,13 @@ def register_old_pickles() -> None:
     vars(store_tensors)["Blanks"] = _Rebuilt
 
 
+def pickled_sizes(old: PickledStore) -> tuple[int, int, int | None]:
+    """The envs, `max_length` and `max_bytes` of such a pickle's buffer."""
+    schema = old.schema
+    is_given = schema.byte_leaves and not had_default_room(schema)
+    return schema.envs, schema.max_length, schema.max_bytes if is_given else None
+
+
 def upgrade_pickle(old: PickledStore, schema: Schema) -> dict[str, Any]:
     """The attributes that a buffer from such a pickle needs. `schema` is the buffer's of today."""
     loaded_to = old.tensors[schema.data_keys[0]].device  # so that map_location has its say
@@ -170,8 +201,8 @@ def upgrade_pickle(old: PickledStore, schema: Schema) -> dict[str, Any]:
     store = Store.new(schema, device, old.is_shared, is_copy=True)
     version = {_VERSION_KEY: torch.tensor(2, device="cpu")}
     tensors, _ = upgrade_state_dict(store, old.tensors | version)
-    cursors = as_array(tensors[CURSORS_KEY])
-    durability.load(store, cursors, lambda: snapshots.copy_arrays(store, tensors))
+    source = snapshots.Source.of(schema, tensors)
+    durability.load(store, source.cursors, lambda: source.copy_to(store), source.sizes)
     return {"core_store": store, "_extend_mode": TIME_AXIS}
 
 
@@ -209,16 +240,31 @@ def folder_arrays(manifest: Mapping[str, Any]) -> dict[str, Any]:
     return arrays
 
 
-def fill_added_arrays(store: Store, manifest: Mapping[str, Any]) -> None:
-    """Under the lock: gives values to the arrays that a folder with this manifest lacked.
+def folder_salts(manifest: Mapping[str, Any], leaves: int) -> list[int]:
+    """Before version 3, a leaf's salt was its index."""
+    return [*manifest["salts"]] if manifest["version"] >= 3 else [*range(leaves)]
 
-    Those lie after all that the manifest lists. So the folder stays whole at its old version until
-    a new manifest has its name, and a kill before that loses nothing.
+
+def folder_schema(manifest: Mapping[str, Any], schema: Schema) -> Schema:
+    """`schema`, but with the fixed room for bytes that an older folder has."""
+    max_bytes = manifest["buffer"].get("max_bytes")
+    return schema.with_room(max_bytes) if schema.room_grows and max_bytes else schema
+
+
+def fill_added_arrays(old: Store, store: Store, manifest: Mapping[str, Any]) -> None:
+    """Under the lock: works out those arrays that a folder with this manifest lacked.
+
+    They lie in new files. So the folder stays whole at its old version until a new manifest has its
+    name, and a kill before that loses nothing.
     """
-    version = manifest["version"]
-    for key in added_after(version, store.schema.entries):
-        store.arrays[key][...] = store.schema.entries[key].initial
-    if not has_checksums(version):
+    if old.bytes and store.schema.room_grows and not old.schema.room_grows:
+        extents = old.bytes.find_extents()
+        sizes = store.schema.sized(store.max_length, growth.room_for(extents))
+        growth.resize(store, growth.reserve(store, sizes))
+        assert store.bytes
+        for env, (low, high) in enumerate(extents.T.tolist()):
+            store.bytes.copy_from(old.bytes, env, low, high)
+    if not has_checksums(manifest["version"]):
         durability.write_checksums(store, store.cursors)
         limiter = durability.limiter_settings(manifest["buffer"])
         durability.own_array(store, durability.LIMITER)[:] = limiter

@@ -18,7 +18,7 @@ from alfbuf.formats.state_dict import (
 )
 from alfbuf.store.occupancy import Occupancy, as_contents
 from alfbuf.store.schema import CURSORS_KEY, DATA, STATE, Schema
-from alfbuf.store.snapshots import snapshot
+from alfbuf.store.snapshots import sized_like, snapshot
 from alfbuf.store.store import ROWS_CHECKSUM, Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.ranks import rank_in_group
@@ -109,7 +109,7 @@ def refuse_changed_rows(schema: Schema, tensors: Mapping[str, torch.Tensor]) -> 
 def _checksum(schema: Schema, tensors: Mapping[str, torch.Tensor]) -> int:
     """One more than the CRC-32 of the stored rows: key by key, env by env, and slot by slot."""
     contents = as_contents(schema, tensors)
-    occupancy = Occupancy(schema, contents)
+    occupancy = Occupancy(sized_like(schema, tensors), contents)
     checksum = 0
     for key in sorted(schema.data_keys):
         for region in occupancy.used(key):

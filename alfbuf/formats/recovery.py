@@ -14,9 +14,10 @@ import numpy as np
 from alfbuf.errors import FormatError
 from alfbuf.formats import durability
 from alfbuf.formats.durability import APPLIED, FLUSHED, episodes_of, own_array
-from alfbuf.store.index import CLOSED, EPISODE, NEXT, OLDEST, OPENED_AT, PHASE, Runs
-from alfbuf.store.schema import UNTOUCHED_KEY
-from alfbuf.store.store import Store
+from alfbuf.store.byte_ring import STALE
+from alfbuf.store.index import CLOSED, DROPPED, EPISODE, NEXT, OLDEST, OPENED_AT, PHASE, Runs
+from alfbuf.store.schema import BYTE_ENDS_KEY, UNTOUCHED_KEY
+from alfbuf.store.store import MAY_WRAP, Store
 from alfbuf.system.memory import Array
 
 # A write's pages can reach the disk before the cursors that tell of it, and then the rows that it
@@ -89,6 +90,7 @@ def report_losses(store: Store, kept: list[Run], folder: Path) -> None:
 def recover(store: Store, kept: list[Run]) -> None:
     """For the only user, under the lock: gives up all rows but `kept`. A kill does no harm."""
     assert store.checksums is not None
+    store.live.note_edits()
     cursors = store.cursors.copy()
     for env, run in enumerate(kept):
         if store.schema.endings:
@@ -104,6 +106,8 @@ def recover(store: Store, kept: list[Run]) -> None:
     unused = Runs(cursors[NEXT], cursors[OLDEST] + store.max_length)
     for env_ids, positions in unused.in_chunks(0):
         store.checksums[env_ids, positions % store.max_length] = 0
+    if store.bytes and BYTE_ENDS_KEY in store.arrays:
+        store.bytes.ends[:] = STALE
     if "priorities" in store.state:
         largest = store.state["largest_priority"]
         largest[...] = store.state["priorities"].max(initial=float(largest))
@@ -149,17 +153,17 @@ def _may_be_overwritten(store: Store, env: int, position: int, runs: list[Run]) 
     """Whether the writes since the flush can have come round to the row at `position`."""
     if store.untouched:
         return False
-    capacity = store.max_length
-    if store.bytes and runs:  # rows also go when their bytes are needed
+    reuses_slots = not store.schema.grows or store.capacity[MAY_WRAP]
+    capacity = store.max_length if reuses_slots else 2**62
+    if store.bytes and runs and not store.schema.room_grows:  # rows also go for their bytes
         ring = store.bytes
-        used = sum(int(ring.end_of(env, r.stop - 1) - ring.start_of(env, r.first)) for r in runs)
+        used = sum(ring.size_between(env, *run) for run in runs)
         capacity = min(capacity, ring.room * sum(run.length for run in runs) // max(used, 1))
     end = int(store.next[env])
     unpublished = _whole_runs(store, env, end, end + store.max_length)
     known = unpublished[-1].stop if unpublished else end
     flushed = own_array(store, FLUSHED)
     shows_a_write = bool(unpublished) or (store.next > flushed).any()
-    assert store.home
     if UNTOUCHED_KEY not in store.home.places and not shows_a_write:
         return False  # the folder is too old to say whether it was flushed last
     unseen = max(UNSEEN_ROWS, known - int(flushed[env]))
@@ -190,20 +194,25 @@ def _whole_runs(store: Store, env: int, first: int, stop: int) -> list[Run]:
     for _, positions in runs.in_chunks(store.row_bytes):
         env_ids = np.full(len(positions), env, np.int64)
         sums = durability.checksums_of(store, store.cursors, env_ids, positions, {})
-        is_sound = sums == store.checksums[env, positions % store.max_length]
+        stored_sums = store.checksums[env, positions % store.max_length]
+        is_sound = sums == stored_sums
+        if store.bytes:
+            is_sound[is_sound] = store.bytes.are_sound(env_ids[is_sound], positions[is_sound])
         follows = np.ones(len(positions), bool)
         if store.schema.endings:
             # A killed writer can leave a whole row where its successor wrote another.
             own = episodes_of(store, store.cursors, env, positions)
             before = episodes_of(store, store.cursors, env, positions - 1)
+            is_blank = stored_sums == durability.place_terms(
+                store, store.cursors, env_ids, positions
+            )
+            is_sound |= is_blank & (
+                store.index.starts[env, own.number % store.max_length] >= DROPPED
+            )
             is_sound &= (own.start >= 0) & (own.start <= positions) & (own.number > 0)
             begins_next = (own.number == before.number + 1) & (own.start == positions)
             goes_on = (own.number == before.number) & (own.start == before.start)
             follows &= begins_next | goes_on
-        if store.bytes:
-            ring = store.bytes
-            is_sound[is_sound] = ring.are_sound(env_ids[is_sound], positions[is_sound])
-            follows &= ring.start_of(env, positions) == ring.end_of(env, positions - 1)
         is_whole[positions - first] = is_sound
         joins[positions - first] = follows
     joins &= is_whole & np.roll(is_whole, 1)
@@ -216,9 +225,8 @@ def _within_room(store: Store, env: int, run: Run) -> Run:
     """Without the rows whose bytes were overwritten with their like, and so pass for whole."""
     if not store.bytes:
         return run
-    starts = store.bytes.start_of(env, np.arange(*run, dtype=np.int64))
-    lowest = store.bytes.end_of(env, run.stop - 1) - store.bytes.room
-    return Run(run.first + int(np.searchsorted(starts, lowest)), run.stop)
+    starts, end = store.bytes.find_starts(env, *run)
+    return Run(run.first + int(np.searchsorted(starts, end - store.bytes.room)), run.stop)
 
 
 def _episode_cursors(store: Store, env: int, run: Run) -> tuple[int, int, int]:

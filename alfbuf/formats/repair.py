@@ -11,12 +11,8 @@ import numpy as np
 from alfbuf.formats import durability, recovery
 from alfbuf.formats.durability import FLUSHED, episodes_of, own_array
 from alfbuf.formats.recovery import Run
-from alfbuf.store.byte_ring import ADDRESS
 from alfbuf.store.index import DROPPED, EPISODE_MASK, NEXT
-from alfbuf.store.schema import BYTES_KEY
 from alfbuf.store.store import Store
-
-_BYTES_AT_ONCE = 2**20
 
 
 def is_whole(store: Store) -> bool:
@@ -31,7 +27,7 @@ def is_whole(store: Store) -> bool:
 
 
 def mend(store: Store, keep_values: bool) -> None:
-    """Under the lock, on a copy of the block: a kill in here would break more rows.
+    """Under the lock, on a copy of the blocks: a kill in here would break more rows.
 
     Args:
         keep_values: take flushed rows as they are, whatever their checksums say.
@@ -64,7 +60,6 @@ def _mend_env(store: Store, env: int, flushed: int) -> Run:
     for before, after in itertools.pairwise(chain):
         _join_episodes(store, env, before, after)
         _blank_rows(store, env, Run(before.stop, after.first))
-        _join_bytes(store, env, before, after)
     last = chain[-1]
     if store.schema.endings and last.stop < flushed and not _ends_episode(store, env, last):
         _drop(store, env, int(episodes_of(store, store.cursors, env, last.stop - 1).number))
@@ -77,9 +72,9 @@ def _can_join(store: Store, env: int, chain: list[Run], after: Run) -> bool:
     if not store.schema.endings or after.first == before.stop:
         return False
     if ring := store.bytes:
-        if ring.start_of(env, after.first) < ring.end_of(env, before.stop - 1):
-            return False
-        if ring.end_of(env, after.stop - 1) - ring.start_of(env, chain[0].first) > ring.room:
+        found = [ring.find_starts(env, *run) for run in (chain[0], before, after)]
+        lowest = min((int(starts[0]) for starts, end in found if end), default=0)
+        if max(end for _, end in found) - lowest > ring.room:
             return False
     earlier = episodes_of(store, store.cursors, env, before.stop - 1)
     later = episodes_of(store, store.cursors, env, after.first)
@@ -123,22 +118,3 @@ def _drop(store: Store, env: int, episode: int) -> None:
 def _blank_rows(store: Store, env: int, broken: Run) -> None:
     for column in store.columns:
         column[env, np.arange(*broken, dtype=np.int64) % store.max_length] = 0
-
-
-def _join_bytes(store: Store, env: int, before: Run, after: Run) -> None:
-    """Moves the bytes of `after` up to those of `before`, since the rows between have none."""
-    if not (ring := store.bytes):
-        return
-    memory = store.arrays[BYTES_KEY][env]
-    target = int(ring.end_of(env, before.stop - 1))
-    low = int(ring.start_of(env, after.first))
-    high = int(ring.end_of(env, after.stop - 1))
-    shift = low - target
-    for first in range(low, high, _BYTES_AT_ONCE):
-        addresses = np.arange(first, min(first + _BYTES_AT_ONCE, high), dtype=np.int64)
-        memory[(addresses - shift) % ring.room] = memory[addresses % ring.room]
-    for leaf in store.schema.byte_leaves:
-        handles = store.columns[leaf][env]
-        broken = np.arange(before.stop, after.first, dtype=np.int64)
-        handles[broken % store.max_length, ADDRESS] = target
-        handles[np.arange(*after, dtype=np.int64) % store.max_length, ADDRESS] -= shift

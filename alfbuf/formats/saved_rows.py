@@ -1,42 +1,24 @@
 """What a file gets of a store's arrays: the stored rows, with nothing of what was removed.
 
 A dropped row keeps its position, so it is saved as a row of zeros whose values of bytes are empty.
-The bytes of the rows after it move up, since each row's must follow those of the row before.
 """
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from alfbuf.store.byte_ring import ADDRESS, WORD, are_relative
+from alfbuf.store import packing
+from alfbuf.store.byte_ring import are_relative
 from alfbuf.store.index import Runs
 from alfbuf.store.live import HAS_DROPS
-from alfbuf.store.schema import BYTES_KEY, reference_key
+from alfbuf.store.schema import reference_key
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
 CHUNK_BYTES = 2**22
-
-
-class Stretch(NamedTuple):
-    """Adjacent rows of one env, from the position `first` up to `stop`.
-
-    Attributes:
-        low: the address of their first byte in the store.
-        high: the address after their last.
-        saved_low: the address of their first byte in the file.
-    """
-
-    env: int
-    first: int
-    stop: int
-    is_dropped: bool
-    low: int
-    high: int
-    saved_low: int
 
 
 class SavedRows:
@@ -48,34 +30,22 @@ class SavedRows:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._stretches: list[Stretch] = []
+        self._envs = np.flatnonzero(store.sizes()).tolist()
+        self._stretches = {env: [*_kept_and_dropped(store, env)] for env in self._envs}
         self.addresses = np.zeros((2, store.envs), np.int64)
-        if store.bytes:
-            self.addresses[:] = store.bytes.extent(np.arange(store.envs, dtype=np.int64))[0]
-        for env in np.flatnonzero(store.sizes()).tolist():
-            self._add_stretches(env)
+        for env in self._envs if store.bytes else ():
+            self.addresses[1, env] = packing.packed_size(store, env)
 
     def data(self, leaf: int) -> Iterator[Array]:
         """A leaf's stored rows, env after env, in contiguous pieces."""
-        store = self._store
-        key = store.schema.data_keys[leaf]
-        whole: Any = store.arrays[key] if key in store.arrays else store.alias(key)
-        for stretch in self._stretches:
-            for piece in slices(whole[stretch.env], stretch.first, stretch.stop):
-                rows = piece if isinstance(piece, np.ndarray) else as_array(piece)
-                if leaf in store.schema.byte_leaves:
-                    yield _saved_handles(rows, stretch)
-                elif stretch.is_dropped:
-                    yield np.zeros(rows.shape, rows.dtype)
-                else:
-                    yield np.ascontiguousarray(rows)
+        is_handle = leaf in self._store.schema.byte_leaves
+        for env in self._envs:
+            yield from self._handles(leaf, env) if is_handle else self._values(leaf, env)
 
     def bytes(self) -> Iterator[Array]:
         """The values of no fixed size, env after env."""
-        for stretch in self._stretches:
-            if not stretch.is_dropped:
-                ring = self._store.arrays[BYTES_KEY][stretch.env]
-                yield from slices(ring, stretch.low, stretch.high)
+        for env in self._envs:
+            yield from packing.packed_bytes(self._store, env)
 
     def whole(self, key: str) -> Array:
         """An array that is no ring.
@@ -89,15 +59,19 @@ class SavedRows:
                 return array if is_needed else np.zeros_like(array)
         return array
 
-    def _add_stretches(self, env: int) -> None:
-        ring = self._store.bytes
-        for first, stop, is_dropped in _kept_and_dropped(self._store, env):
-            low = int(ring.start_of(env, first)) if ring else 0
-            high = int(ring.end_of(env, stop - 1)) if ring else 0
-            saved_low = int(self.addresses[1, env])
-            self._stretches.append(Stretch(env, first, stop, is_dropped, low, high, saved_low))
-            if not is_dropped:
-                self.addresses[1, env] += high - low
+    def _values(self, leaf: int, env: int) -> Iterator[Array]:
+        store = self._store
+        key = store.schema.data_keys[leaf]
+        whole: Any = store.arrays[key] if key in store.arrays else store.alias(key)
+        for first, stop, is_dropped in self._stretches[env]:
+            for piece in slices(whole[env], first, stop):
+                rows = piece if isinstance(piece, np.ndarray) else as_array(piece)
+                yield np.zeros(rows.shape, rows.dtype) if is_dropped else np.ascontiguousarray(rows)
+
+    def _handles(self, leaf: int, env: int) -> Iterator[Array]:
+        at = self._store.schema.byte_leaves.index(leaf)
+        for _, handles in packing.packed_handles(self._store, env):
+            yield np.ascontiguousarray(handles[:, at])
 
 
 def slices(rows: Any, low: int, high: int) -> Iterator[Any]:
@@ -122,13 +96,3 @@ def _kept_and_dropped(store: Store, env: int) -> Iterator[tuple[int, int, bool]]
         cuts = [0, *(np.flatnonzero(np.diff(is_dropped)) + 1).tolist(), len(positions)]
         for first, stop in itertools.pairwise(cuts):
             yield int(positions[first]), int(positions[stop - 1]) + 1, bool(is_dropped[first])
-
-
-def _saved_handles(handles: Array, stretch: Stretch) -> Array:
-    handles = handles.copy()
-    if stretch.is_dropped:
-        handles[:, ADDRESS] = stretch.saved_low
-        handles[:, WORD] = 0
-    else:
-        handles[:, ADDRESS] += stretch.saved_low - stretch.low
-    return handles

@@ -12,6 +12,7 @@ from alfbuf.formats.description import check_tensor, check_version
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CLOSED, ENDING, OPEN, RESTART
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, STATE, Entry, Kind, Schema, integers
+from alfbuf.store.snapshots import sized_like
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
@@ -64,13 +65,10 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
             "the state_dict is of a buffer with another spec or other parts: "
             f"it lacks {missing} and has extra {extra}"
         )
+    schema = sized_like(schema, tensors)
     _require_same_length(schema, tensors)
-    if schema.byte_leaves and (room := getattr(tensors[BYTES_KEY], "shape", ())[1:]) != (
-        schema.room,
-    ):
-        raise FormatError(
-            f"the state_dict has {[*room]} bytes for each env, and max_bytes gives {schema.room}"
-        )
+    if schema.byte_leaves:
+        schema = _with_room_of(schema, tensors[BYTES_KEY])
     for key, entry in schema.entries.items():
         check_tensor(key, tensors[key], schema.shape(entry), entry.spec.dtype)
     arrays = {key: as_array(tensors[key]) for key in schema.entries if key.startswith(STATE)}
@@ -81,6 +79,16 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
         handles = {key: as_array(tensors[key]) for key in keys}
         ByteRing(schema, arrays | handles).check()
     return {key.removeprefix(STATE): array for key, array in arrays.items()}
+
+
+def _with_room_of(schema: Schema, saved_bytes: Any) -> Schema:
+    room = [*getattr(saved_bytes, "shape", ())[1:]]
+    schema = schema.sized(schema.max_length, max([1, *room]))
+    if room != [schema.room]:
+        raise FormatError(
+            f"the state_dict has {room} bytes for each env, and max_bytes gives {schema.room}"
+        )
+    return schema
 
 
 def _require_same_length(schema: Schema, tensors: Mapping[str, Any]) -> None:

@@ -288,7 +288,7 @@ class _Copier:
         if self._must_fit:
             own_rows = target.sizes() * (rows > 0) if self._keeps_own_rows else 0
             require_fit(target, int((own_rows + rows).max()))
-        if not target.bytes:
+        if not target.bytes or target.schema.room_grows:
             return
         plain = target.row_bytes + _HEADER_BYTES * len(target.schema.byte_leaves)
         # A codec can make a value larger, and a row can gain a next observation.
@@ -315,7 +315,6 @@ class _Copier:
                 f"{target.schema.room:,}: pass a max_bytes of at least "
                 f"{needed.max() * target.envs:,}"
             )
-        target.bytes.require_default_room(rows, needed)
 
     def _chunks(self, low: Array, high: Array) -> Iterator[tuple[Array, Array]]:
         source = self._source

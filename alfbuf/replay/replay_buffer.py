@@ -74,7 +74,7 @@ class ReplayBuffer(EpisodicBuffer):
         self,
         data_spec: Nest,
         num_environments: int,
-        max_length: int = DEFAULT_LENGTH,
+        max_length: int | None = DEFAULT_LENGTH,
         *,
         episodes: Episodes | str | Env | None = None,
         selector: Selector | None = None,
@@ -363,14 +363,6 @@ class ReplayBuffer(EpisodicBuffer):
         leaves = [assign(leaf, ~is_real, None) for leaf in leaves]
         return self._deliver(chosen, leaves), info_of(picks, spans, self.core_sampler.info_device)
 
-    def set_field(self, path: str | None, env_ids: Any, positions: Any, values: Nest) -> None:
-        """As in `RingBuffer`. The flags that end episodes cannot be changed."""
-        if episodes := self._episodes:
-            flags = {episodes.terminated, episodes.truncated}
-            if touched := flags.intersection(self.core_store.record.part(path).paths):
-                raise InvalidValueError(f"cannot set {touched.pop()!r}: it says where episodes end")
-        super().set_field(path, env_ids, positions, values)
-
     def extra_repr(self) -> str:
         return "\n".join([super().extra_repr(), *map(repr, self._parts.each())])
 
@@ -383,7 +375,9 @@ class ReplayBuffer(EpisodicBuffer):
         super()._load_from_state_dict(*arguments, **options)
         self.core_settings.refresh()
 
-    def _schema(self, record: Record, envs: int, max_length: int, max_bytes: int | None) -> Schema:
+    def _schema(
+        self, record: Record, envs: int, max_length: int | None, max_bytes: int | None
+    ) -> Schema:
         return wiring.schema_of(record, envs, max_length, max_bytes, self._parts, self._sync)
 
     def _attach(self, store: Store) -> None:

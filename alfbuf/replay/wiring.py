@@ -52,7 +52,12 @@ def checked_parts(episodes: Any, selector: Any, transforms: Any, limiter: Any) -
 
 
 def schema_of(
-    record: Record, envs: int, max_length: int, max_bytes: int | None, parts: Parts, sync: bool
+    record: Record,
+    envs: int,
+    max_length: int | None,
+    max_bytes: int | None,
+    parts: Parts,
+    sync: bool,
 ) -> Schema:
     """It refuses what cannot work before any memory is taken."""
     endings = parts.episodes.endings(record) if parts.episodes else None

@@ -191,7 +191,9 @@ class ByteRing:
 
     def size_between(self, env: int, first: int, stop: int) -> int:
         """The bytes of some rows' values."""
-        return sum(int(lengths_of(each).sum()) for _, each in self.handles_between(env, first, stop))
+        return sum(
+            int(lengths_of(each).sum()) for _, each in self.handles_between(env, first, stop)
+        )
 
     def row_bound(self) -> int:
         """No stored row has more bytes."""
@@ -203,7 +205,7 @@ class ByteRing:
             for leaf, column in self._handles.items():
                 if isinstance(spec := self._schema.record.specs[leaf], CompressedSpec):
                     lengths = lengths_of(column[env_ids, positions % self._max_length])
-                    plain += np.count_nonzero(lengths) * spec.numel * spec.dtype.itemsize
+                    plain += int(np.count_nonzero(lengths)) * spec.numel * spec.dtype.itemsize
                     stored += int(lengths.sum())
         return plain / stored if stored else 1.0
 

@@ -96,11 +96,16 @@ def resize(store: Store, reserved: Reserved) -> None:
         block.discard(size, max(old_sizes[block], size))
 
 
-def room_for(extents: Array) -> int:
-    """The least room for the addresses from and up to `extents`. It wraps only to save half."""
+def length_for(extents: Array) -> int:
+    """The shortest rings for the numbers from and up to `extents`. They wrap only to save half."""
     low, high = extents
-    needed = int((high - low).max())
-    return whole_pieces(int(high.max()) if high.max() <= 2 * needed else needed)
+    needed = max(int((high - low).max()), 1)
+    return max(int(high.max()), needed) if high.max() <= 2 * needed else needed
+
+
+def room_for(extents: Array) -> int:
+    """As `length_for`, for addresses."""
+    return whole_pieces(length_for(extents))
 
 
 def whole_pieces(size: int) -> int:
@@ -121,7 +126,9 @@ def _grow_rows(store: Store, rows: int) -> None:
     has_moved = False
     for key, entry in rings.items():
         target = _view_in(store, reserved, key)
-        has_moved |= _move_items(target, store.arrays[key], *numbers_in_use(store.cursors, entry.kind))
+        has_moved |= _move_items(
+            target, store.arrays[key], *numbers_in_use(store.cursors, entry.kind)
+        )
     _finish(store, reserved, has_moved)
     if store.next.max() < store.max_length:
         store.capacity[MAY_WRAP] = False
@@ -168,7 +175,8 @@ def _reserve_first(store: Store, schemas: list[Schema]) -> Reserved:
         return reserve(store, schemas[-1])
     except NoSpaceError as error:
         raise NoSpaceError(
-            f"the buffer cannot grow: {error}. It keeps what it holds, and goes on once there is room"
+            f"the buffer cannot grow: {error}. It keeps what it holds, and goes on "
+            "once there is room"
         ) from None
 
 

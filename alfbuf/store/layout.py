@@ -94,7 +94,7 @@ def lay_out_later(
 def block_sizes(
     schema: Schema, entries: Mapping[str, Entry], places: Mapping[str, Place]
 ) -> dict[int, int]:
-    """The bytes that each block needs for these arrays. None is empty, so that all can be mapped."""
+    """The bytes that each block needs for these arrays. None is empty, so each can be mapped."""
     sizes: dict[int, int] = {}
     for key, entry in entries.items():
         place = places[key]

@@ -103,6 +103,7 @@ class Live:
             before a load, "edits" counts changes to stored rows, "claims" has a bit for each ticket
             that writes to it, and "reserved" is the position after the last of those claims.
             Their bytes end at the address "reserved_bytes".
+        changes: counts the edits of all envs. A folder stores it, for those who only read.
         writers: who wrote to each env last.
         agreed: float64 ``[2, n]``: whether each setting is agreed on, and its value.
     """
@@ -112,6 +113,7 @@ class Live:
         self.lock_memory = self.arrays["lock"].view(np.uint8)
         self.signals = self.arrays["signals"].data
         self.edits = self.arrays["edits"][: schema.envs]
+        self.changes = np.zeros((), np.int64)
         self.horizon = self.arrays["horizon"][: schema.envs]
         self.writers = Writers(
             self.arrays["writers"][: schema.envs], self.arrays["doubts"][: schema.envs]
@@ -156,6 +158,7 @@ class Live:
     def note_edits(self, env_ids: Any = slice(None)) -> None:
         """Under the lock, before stored rows change: tells those who read them without it."""
         self.edits[env_ids] += 1
+        self.changes += 1
         lock.fence()
 
     def log_drops(self, env_ids: Array, begins: Array, stops: Array) -> None:

@@ -13,7 +13,14 @@ import torch
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.growth import whole_pieces
 from alfbuf.store.live import IS_INHERITED
-from alfbuf.store.occupancy import Occupancy, as_contents, as_tensors, copy_into, host_arrays, zeros_like
+from alfbuf.store.occupancy import (
+    Occupancy,
+    as_contents,
+    as_tensors,
+    copy_into,
+    host_arrays,
+    zeros_like,
+)
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, Schema
 from alfbuf.store.snapshots import contents_of, replace_contents, sized_like, snapshot
 from alfbuf.store.store import SENT_COPY, Store

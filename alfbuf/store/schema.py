@@ -20,7 +20,7 @@ CURSORS_KEY, CHECKSUMS_KEY = STATE + "cursors", "folder|checksums"
 BYTES_KEY, HANDLE = STATE + "bytes", TensorSpec((2,), torch.int64)  # see byte_ring.py
 BYTE_STARTS_KEY, BYTE_ENDS_KEY = "bytes|starts", "bytes|ends"
 CAPACITY_KEY = "growth|capacity"  # see growth.py
-UNTOUCHED_KEY = "folder|untouched"
+UNTOUCHED_KEY, CHANGES_KEY = "folder|untouched", "folder|changes"
 JOURNAL_KEYS = ("journal|length", "journal|indices", "journal|values")
 
 PIECE = 4096  # room for bytes that grows comes in pieces of this size
@@ -197,6 +197,20 @@ class Schema:
             other.room = room
             other.max_bytes = self.envs * room
         return other
+
+    def with_room(self, max_bytes: int) -> "Schema":
+        """A copy whose room for bytes is this, and does not grow."""
+        other = copy.copy(self)
+        other.room_grows = False
+        other.room = as_count("max_bytes", max_bytes, self.envs, 2**60) // self.envs
+        other.max_bytes = self.envs * other.room
+        return other
+
+    @property
+    def given_sizes(self) -> tuple[int | None, int | None]:
+        """The `max_length` and `max_bytes` that make this schema."""
+        has_room = self.byte_leaves and not self.room_grows
+        return None if self.grows else self.max_length, self.max_bytes if has_room else None
 
     def block_entries(self, has_data: bool = True, has_checksums: bool = False) -> dict[str, Entry]:
         """What a running buffer holds: the journal of its cursors, `entries`, and their upkeep."""

@@ -68,29 +68,36 @@ def snapshot(store: Store) -> dict[str, torch.Tensor]:
 
 def sized_like(schema: Schema, tensors: Mapping[str, Any]) -> Schema:
     """`schema`, with the length of a snapshot's rings if its own grow."""
-    shape = getattr(tensors.get(schema.data_keys[0]), "shape", ())
+    shape = [*getattr(tensors.get(schema.data_keys[0]), "shape", ())]
     length = shape[1] if len(shape) > 1 and 0 < shape[1] <= schema.longest else schema.max_length
     return schema.sized(length, schema.room)
 
 
 def replace_contents(
-    store: Store, cursors: Array, fill: Callable[[], None], sizes: Schema | None = None
+    store: Store,
+    cursors: Array,
+    fill: Callable[[], None],
+    sizes: Schema,
+    when_empty: Callable[[], None] | None = None,
 ) -> None:
     """Empties the store, has `fill` write its arrays, and then publishes `cursors`.
 
     Args:
         sizes: a schema with the sizes that the rings get, if they can grow.
+        when_empty: is called before they get them.
     """
     cursors = cursors.copy()  # they may be the store's own
     with store.lock:
         store.live.cancel_claims()
-        reserved = growth.reserve(store, sizes, is_whole=True) if sizes and store.can_grow else None
+        reserved = growth.reserve(store, sizes, is_whole=True) if store.can_grow else None
         store.live.signals[LOADS] += 1
         store.live.signals[CONTENTS] += 1
         store.live.note_edits()
         store.doubt_final_rows(np.arange(store.envs, dtype=np.int64))
         np.maximum(store.live.horizon, store.next, out=store.live.horizon)
         store.set_cursor(OLDEST, np.arange(store.envs, dtype=np.int64), store.next)
+        if when_empty:
+            when_empty()
         if reserved:
             growth.resize(store, reserved)
             store.capacity[MAY_WRAP] = cursors[NEXT].max() > store.max_length

@@ -42,6 +42,7 @@ from alfbuf.store.live import (
 )
 from alfbuf.store.schema import (
     CAPACITY_KEY,
+    CHANGES_KEY,
     CHECKSUMS_KEY,
     CURSORS_KEY,
     JOURNAL_KEYS,
@@ -89,6 +90,7 @@ class Store:
 
     Attributes:
         entries: those of `arrays`.
+        on_device: the same as `flat_columns`, by their keys and in their own dtypes.
         followers: are told when the rings' sizes have changed.
         arrays: every array on the host, by its key; bfloat16 is carried as int16.
         state: the cursors, the generator and the parts' arrays, by name.
@@ -121,13 +123,14 @@ class Store:
         self.row_bytes = sum(spec.numel * spec.dtype.itemsize for spec in self.record.specs)
         entries = schema.block_entries(has_checksums=True)
         self.entries = {key: entry for key, entry in entries.items() if key in home.places}
-        self._on_device = {
+        self.on_device = {
             key: on_device[key] if on_device and key in on_device else self._allocate(key)
             for key in schema.data_keys
             if not self.on_host
         }
-        self.flat_columns = [tensors.as_signed(column) for column in self._on_device.values()]
+        self.flat_columns = [tensors.as_signed(column) for column in self.on_device.values()]
         self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self._bound_sizes: tuple[int, int] | None = None
         self.arrays: dict[str, Array] = {}
         self.state: dict[str, Array] = {}
         self.live = Live(schema, home.live.array[home.live_offset :])
@@ -138,6 +141,8 @@ class Store:
         self.untouched = np.zeros((), np.int64)
         if UNTOUCHED_KEY in home.places:
             self.untouched = home.array(schema, UNTOUCHED_KEY, Entry(integers()))
+        if CHANGES_KEY in home.places:
+            self.live.changes = home.array(schema, CHANGES_KEY, Entry(integers()))
         self._journal = [self.arrays[key] for key in JOURNAL_KEYS]
         memory = self.live.lock_memory
         repair = functools.partial(_repair, memory, self.cursors, *self._journal)
@@ -206,7 +211,7 @@ class Store:
         self._leaf_tensors: dict[str, torch.Tensor] = {}
         for follower in self.followers:
             follower.bind_store()
-        self._bound_sizes: tuple[int, int] | None = schema.max_length, schema.room
+        self._bound_sizes = schema.max_length, schema.room
 
     @property
     def nbytes(self) -> int:
@@ -288,7 +293,10 @@ class Store:
             words[RANK] = rank
 
     def retire(self) -> None:
-        """Under the lock, once the rows have moved: makes every later use of the lock raise."""
+        """Under the lock, once the rows have moved: makes every later use of the lock raise.
+
+        A second call undoes it.
+        """
         self.live.lock_memory[lock.SEAL_AT] ^= 1
         budget.release_room(self.cursors)
 
@@ -414,8 +422,8 @@ class Store:
         """A new tensor over an array's memory, with a storage that is its own."""
         entry = self.schema.entries[key]
         with torch.inference_mode(False):
-            if key in self._on_device:
-                rows = self._on_device[key][: -tensors.SPARE_ROWS]
+            if key in self.on_device:
+                rows = self.on_device[key][: -tensors.SPARE_ROWS]
                 return rows.view(self.schema.shape(entry)).detach()
             if not entry.spec.numel:  # torch.save would find the next array at its address
                 return torch.empty(self.schema.shape(entry), dtype=entry.spec.dtype, device="cpu")

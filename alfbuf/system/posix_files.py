@@ -90,6 +90,12 @@ def allocated_bytes(descriptor: int) -> int:
     return 512 * os.fstat(descriptor).st_blocks
 
 
+def free_bytes(descriptor: int) -> int | None:
+    """Of the file system that holds a file. None where `allocate` is enough to find out."""
+    status = os.fstatvfs(descriptor)
+    return status.f_bavail * status.f_frsize
+
+
 def allocate(descriptor: int, size: int, start: int = 0) -> None:
     """Makes a file at least so long. Where the system can, it takes the space from `start` on."""
     if hasattr(os, "posix_fallocate") and start < size:

@@ -92,6 +92,10 @@ def allocated_bytes(descriptor: int) -> int:
     return os.fstat(descriptor).st_size
 
 
+def free_bytes(descriptor: int) -> int | None:
+    return None
+
+
 def allocate(descriptor: int, size: int, start: int = 0) -> None:
     if os.fstat(descriptor).st_size < size:
         os.ftruncate(descriptor, size)

@@ -31,7 +31,13 @@ from alfbuf.store import byte_ring, growth
 from alfbuf.store.codecs import codec_for
 from alfbuf.store.index import CURSORS
 from alfbuf.store.live import COUNTING_VIEWS, view_words
-from alfbuf.store.schema import BYTE_ENDS_KEY, BYTE_STARTS_KEY, BYTES_KEY, JOURNAL_KEYS, reference_key
+from alfbuf.store.schema import (
+    BYTE_ENDS_KEY,
+    BYTE_STARTS_KEY,
+    BYTES_KEY,
+    JOURNAL_KEYS,
+    reference_key,
+)
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array, private_memory
@@ -154,7 +160,7 @@ class HostEngine(_host.Driver, Engine):
         raise byte_ring.never_fits(self.store.schema, needed, is_whole_write)
 
     def make_room(self, rows: int, room: int, wraps: bool) -> None:
-        """The C calls this for a write that the rings cannot take as they are. It may do nothing."""
+        """The C calls this for a write that the rings cannot take. If busy, it does nothing."""
         store = self.store
 
         def under_the_lock() -> None:

@@ -1,0 +1,168 @@
+"""Giving back the room of dropped episodes and replaced values.
+
+Every step leaves each kept row whole, so a kill or a power cut may come at any time. A value is
+copied to bytes that nothing uses before its handle is changed.
+"""
+
+import contextlib
+import mmap
+from typing import NamedTuple
+
+import numpy as np
+
+from alfbuf.errors import NoSpaceError
+from alfbuf.formats import durability
+from alfbuf.store import erasing, growth, packing
+from alfbuf.store.byte_ring import ADDRESS, STALE, lengths_of
+from alfbuf.store.occupancy import slots_between
+from alfbuf.store.store import MAY_WRAP, Store
+from alfbuf.store.tensors import refuse_capture
+from alfbuf.system.memory import Array
+
+_MOST_BYTES_AT_ONCE = 2**25
+_FEWEST_BYTES_AT_ONCE = 2**16  # with less room to work in, closing a gap takes too many steps
+_SPARE_BYTES = 2**23
+
+
+class _Values(NamedTuple):
+    """Values that are not empty, in the order of their addresses. Each array is ``[n]``."""
+
+    addresses: Array
+    lengths: Array
+    leaves: Array
+    positions: Array
+
+    def only(self, which: slice | Array) -> "_Values":
+        return _Values(*(each[which] for each in self))
+
+
+def compact(store: Store) -> None:
+    refuse_capture()
+    store.live.refuse_if_inherited()
+    with store.still():
+        store.live.cancel_claims()
+        durability.flush(store)  # so that no power cut can bring back what is erased
+        store.lock.notify()
+        store.live.note_edits()
+        _blank_rows(store, erasing.find_dropped(store))
+        if store.bytes:
+            _compact_bytes(store)
+        durability.flush(store)
+
+
+def _blank_rows(store: Store, dropped: dict[int, list[range]]) -> None:
+    runs = [(env, run) for env, own in dropped.items() for run in own]
+    if store.checksums is not None:
+        for env, run in runs:
+            positions = np.arange(run.start, run.stop, dtype=np.int64)
+            sums = durability.place_terms(store, store.cursors, np.array(env, np.int64), positions)
+            store.checksums[env, positions % store.max_length] = sums
+        durability.sync(store)
+    for leaf in range(len(store.columns)):
+        for env, run in runs:
+            for slots in slots_between(run.start, run.stop, store.max_length):
+                _blank_slots(store, leaf, env, slots)
+    if store.checksums is not None:
+        durability.sync(store)  # before the bytes that their handles named are reused
+
+
+def _blank_slots(store: Store, leaf: int, env: int, slots: slice) -> None:
+    """Only slots that no write will reuse give their pages back."""
+    key = store.schema.data_keys[leaf]
+    row_bytes = store.schema.entries[key].row_bytes
+    may_free = store.schema.grows and not store.capacity[MAY_WRAP]
+    if may_free and store.envs == 1:
+        store.home.block_of(key).discard(slots.start * row_bytes, slots.stop * row_bytes)
+    elif may_free and row_bytes >= mmap.PAGESIZE:
+        for slot in range(slots.start, slots.stop):
+            start = (slot * store.envs + env) * row_bytes
+            store.home.block_of(key).discard(start, start + row_bytes)
+    else:
+        store.columns[leaf][env, slots] = 0
+
+
+def _compact_bytes(store: Store) -> None:
+    assert store.bytes
+    old_lows, old_highs = store.bytes.extents()
+    if old_highs.max() <= store.bytes.room:
+        with contextlib.suppress(NoSpaceError):  # it only makes the work quicker
+            spare = min(_SPARE_BYTES, int(old_highs.max()))
+            growth.make_room(store, room=int(old_highs.max()) + spare)
+    ring = store.bytes
+    ring.ends[:] = STALE
+    bases = np.where(old_highs <= ring.room, 0, old_lows).tolist()
+    touched = [
+        _close_gaps(store, env, bases[env], int(old_highs[env])) for env in range(store.envs)
+    ]
+    durability.flush(store)
+    lows, highs = ring.extents()
+    if store.schema.room_grows and highs.max() <= ring.room:
+        sizes = store.schema.sized(store.max_length, growth.whole_pieces(int(highs.max())))
+        growth.resize(store, growth.reserve(store, sizes))
+    ring = store.bytes
+    for env, (low, high) in enumerate(zip(lows.tolist(), highs.tolist(), strict=True)):
+        for part in ring.parts(env, high, min(touched[env], low + ring.room)):
+            part[...] = 0
+
+
+def _close_gaps(store: Store, env: int, base: int, high: int) -> int:
+    """Moves an env's values down, towards `base`. Gives the address after all that it used.
+
+    Args:
+        high: the address from which on its bytes are free.
+    """
+    assert store.bytes
+    values = _values_of(store, env)
+    spare = base + store.bytes.room - high
+    ends = values.lengths.cumsum()
+    before = ends - values.lengths
+    shifts = values.addresses - before  # which never falls, and is `base` for a value in its place
+    used = high
+    first = 0
+    while (first := max(first, int(np.searchsorted(shifts, base, "right")))) < len(ends):
+        gap = int(shifts[first]) - base
+        reach = max(gap, spare)
+        if reach < max(values.lengths[first], min(ends[-1] - before[first], _FEWEST_BYTES_AT_ONCE)):
+            base += gap
+            continue
+        limit = before[first] + min(reach, _MOST_BYTES_AT_ONCE)
+        stop = max(int(np.searchsorted(ends, limit, "right")), first + 1)
+        some = values.only(slice(first, stop))
+        if (size := int(ends[stop - 1] - before[first])) > gap:  # they would overwrite themselves
+            some = _move(store, env, some, high)
+            used = max(used, high + size)
+        _move(store, env, some, base + int(before[first]))
+        first = stop
+    return used
+
+
+def _values_of(store: Store, env: int) -> _Values:
+    found = [np.empty((4, 0), np.int64)]
+    byte_leaves = np.array(store.schema.byte_leaves, np.int64)
+    for positions, handles in packing.kept_handles(store, env):
+        lengths = lengths_of(handles)
+        rows, fields = lengths.nonzero()
+        addresses = handles[rows, fields, ADDRESS]
+        found.append(
+            np.stack([addresses, lengths[rows, fields], byte_leaves[fields], positions[rows]])
+        )
+    values = _Values(*np.concatenate(found, axis=1))
+    return values.only(values.addresses.argsort())
+
+
+def _move(store: Store, env: int, values: _Values, address: int) -> _Values:
+    """Puts some values side by side in free bytes, and gives them with their new addresses."""
+    ring = store.bytes
+    assert ring
+    moved = values._replace(addresses=address + values.lengths.cumsum() - values.lengths)
+    for low, high in packing.runs_of(values.addresses, values.lengths):
+        ring.write(env, address, ring.read(env, low, high))
+        address += high - low
+    for leaf in np.unique(moved.leaves).tolist():
+        own = moved.only(moved.leaves == leaf)
+        handles = store.columns[leaf][env, own.positions % store.max_length]
+        handles[:, ADDRESS] = own.addresses
+        durability.edit_rows(
+            store, [leaf], np.full_like(own.positions, env), own.positions, [handles]
+        )
+    return moved

@@ -5,7 +5,6 @@ import os
 import sys
 from pathlib import Path
 
-from alfbuf.formats import folder
 from tests.processes.children import die, in_child
 
 SECTOR = 512
@@ -16,56 +15,76 @@ class PowerCut(Exception):
 
 
 class Disk:
-    """Keeps each state that a folder's files have had since they were last synced.
+    """Keeps each state that a folder and its files have had since each was last synced.
 
     Attributes:
         syncs_left: how many more syncs succeed before one raises `PowerCut`.
     """
 
     def __init__(self, monkeypatch):
-        self._fsync, self._states, self.syncs_left = os.fsync, {}, -1
+        self._fsync, self._path, self.syncs_left = os.fsync, None, -1
+        self._streams, self._states, self._listings = {}, {}, []
         monkeypatch.setattr(os, "fsync", self._sync)
 
     def watch(self, path):
         """Starts with a folder that is all on the disk."""
         self._path, self.syncs_left = path, -1
-        self._states = {path / name: [] for name in (folder.BLOCK, folder.LOG, folder.LIVE)}
         self.note()
+        for states in [self._listings, *self._states.values()]:
+            del states[:-1]
 
     def note(self):
-        for file, states in self._states.items():
-            states.append(file.read_bytes())
+        """Files are known by their inodes, and are kept open so that no inode is used again."""
+        if self._path is None:
+            return
+        listing = {file.name: file.stat().st_ino for file in self._path.iterdir()}
+        self._listings.append(listing)
+        for name, inode in listing.items():
+            if inode not in self._streams:
+                self._streams[inode] = (self._path / name).open("rb", buffering=0)
+                self._states[inode] = [b""]
+        for inode, stream in self._streams.items():
+            stream.seek(0)
+            self._states[inode].append(stream.readall())
 
     def cut(self, image, rng):
-        """Makes the folder `image`, in which each page or sector is of a time of its own."""
-        self.note()
+        """Makes the folder `image`, in which each name, page or sector is of a time of its own."""
+        if self._path:
+            self.note()
         image.mkdir()
-        (image / folder.MANIFEST).write_bytes((self._path / folder.MANIFEST).read_bytes())
         unit, share = rng.choice([SECTOR, 8 * SECTOR]), rng.choice([0, 0.5, 0.9])
-        for file, states in self._states.items():
+        for name in sorted({name for listing in self._listings for name in listing}):
+            if (inode := rng.choice(self._listings).get(name)) is None:
+                continue
+            states = self._states[inode]
             size = len(rng.choice(states))
-            with (image / file.name).open("wb") as stream:
+            with (image / name).open("wb") as stream:
                 for at in range(0, size, unit):
                     state = states[-1] if rng.random() < share else rng.choice(states)
                     stream.write(state[at : at + unit].ljust(unit, b"\0"))
                 stream.truncate(size)
-        self._states = {}
+        for stream in self._streams.values():
+            stream.close()
+        self._path, self._streams, self._states, self._listings = None, {}, {}, []
         return image
 
     def _sync(self, descriptor):
         self.note()
         self.syncs_left -= 1
         if self.syncs_left == -1:
+            self._path = None  # what the program does from here on never reaches the disk
             raise PowerCut
         self._fsync(descriptor)
-        del self._states.get(Path(os.readlink(f"/proc/self/fd/{descriptor}")), [])[:-1]
+        inode = os.fstat(descriptor).st_ino
+        is_folder = self._path and inode == self._path.stat().st_ino
+        del (self._listings if is_folder else self._states.get(inode, []))[:-1]
 
 
-def killed_at_each_line(prepare, change, names):
+def killed_at_each_line(prepare, change, names, packages=("formats",)):
     """Yields what `prepare(n)` gave, after `change` of it was killed at its n-th line.
 
-    Only the lines of the functions in alfbuf/formats with these `names` count, each once. The last
-    `change` is not killed.
+    Only the lines of the functions with these `names` in alfbuf's `packages` count, each once. The
+    last `change` is not killed.
     """
 
     def run(prepared, lines):
@@ -73,7 +92,7 @@ def killed_at_each_line(prepare, change, names):
 
         def trace(frame, event, argument):
             code = frame.f_code
-            if code.co_name not in names or Path(code.co_filename).parent.name != "formats":
+            if code.co_name not in names or Path(code.co_filename).parent.name not in packages:
                 return None
             seen.add((code, frame.f_lineno))
             return trace if len(seen) <= lines else die()

@@ -124,6 +124,7 @@ CALLS = {
     "RingBuffer.total_size": lambda it: len(it.replay),
     "RingBuffer.bytes_in_use": lambda it: it.replay.bytes_in_use,
     "RingBuffer.compression_ratio": lambda it: it.replay.compression_ratio,
+    "RingBuffer.metadata": lambda it: it.replay.metadata.update(position=it.position),
     "RingBuffer.state_dict": lambda it: it.replay.state_dict(),
     "RingBuffer.load_state_dict": lambda it: it.replay.load_state_dict(it.state),
     "RingBuffer.share_memory": lambda it: copy.deepcopy(it.replay).share_memory(),

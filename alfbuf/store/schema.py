@@ -23,7 +23,8 @@ UNTOUCHED_KEY = "folder|untouched"
 JOURNAL_KEYS = ("journal|length", "journal|indices", "journal|values")
 ALIGNMENT = 64
 
-_METADATA = TensorSpec((2, 2**15), torch.uint8)  # see metadata.py
+METADATA_KEY = STATE + "metadata"
+METADATA = TensorSpec((2, 2**15), torch.uint8)  # see metadata_slots.py
 
 # With this many envs, a step is quicker to write if its small rows lie side by side. If the buffer
 # adds final rows, the envs drift apart, and the next best is that one env's small leaves do.
@@ -144,7 +145,7 @@ class Schema:
         own = {
             "cursors": Entry(integers(CURSORS, self.envs)),
             "generator": Entry(integers(6)),
-            "metadata": Entry(_METADATA),
+            "metadata": Entry(METADATA),
         }
         self.entries = {STATE + name: entry for name, entry in (own | (state or {})).items()}
         specs = record.specs

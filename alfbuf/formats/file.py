@@ -30,9 +30,10 @@ from alfbuf.formats.state_dict import (
     saved_entries,
 )
 from alfbuf.specs import CARRIERS
+from alfbuf.store import metadata_slots
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CURSORS, EPISODE, NEXT, OLDEST
-from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, DATA, STATE, Entry, Kind
+from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, DATA, METADATA_KEY, STATE, Entry, Kind
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_tensor
 from alfbuf.system.memory import Array
@@ -127,6 +128,7 @@ class Archive:
                 for piece in _rings(store, STATE + "priorities", bounds):
                     piece[...] = store.state["largest_priority"]
             check_constants(store.schema, store.arrays, self._name)
+            metadata_slots.decode(store.arrays[METADATA_KEY], self._name)
             check(store.state | {"cursors": cursors})
             if store.bytes:
                 ByteRing(store.schema, store.arrays | {CURSORS_KEY: cursors}).check()

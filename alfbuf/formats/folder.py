@@ -210,6 +210,11 @@ def _reopen(folder: Path, schema: Schema, manifest: dict[str, Any], stored: Layo
             _migrate(folder, store, manifest, layout)
         if not has_checksums:  # it has them now, and its index is still to be checked
             recovery.recover(store, _check_rows(store, folder))
+        if not repair.has_whole_metadata(store):
+            raise FormatError(
+                f"{folder} has damaged metadata. alfbuf.load(folder, repair=True) gives that up, "
+                "and keeps the rows"
+            )
         store.look_for_drops()
         store.restart_episodes()
     _set_stamp(folder, stamp)

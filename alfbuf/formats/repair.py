@@ -5,18 +5,22 @@ becomes a row of zeros, and its episode is dropped.
 """
 
 import itertools
+import logging
 
 import numpy as np
 
 from alfbuf.formats import durability, recovery
 from alfbuf.formats.durability import FLUSHED, episodes_of, own_array
 from alfbuf.formats.recovery import Run
+from alfbuf.store import metadata_slots
 from alfbuf.store.byte_ring import ADDRESS
 from alfbuf.store.index import DROPPED, EPISODE_MASK, NEXT
-from alfbuf.store.schema import BYTES_KEY
+from alfbuf.store.schema import BYTES_KEY, METADATA_KEY
 from alfbuf.store.store import Store
 
 _BYTES_AT_ONCE = 2**20
+
+_logger = logging.getLogger("alfbuf")
 
 
 def is_whole(store: Store) -> bool:
@@ -27,7 +31,12 @@ def is_whole(store: Store) -> bool:
         stored = Run(int(store.oldest[env]), int(store.next[env]))
         if stored.length and recovery.stored_runs(store, env, stored.stop) != [stored]:
             return False
-    return True
+    return has_whole_metadata(store)
+
+
+def has_whole_metadata(store: Store) -> bool:
+    """A folder of an older version has no array for it."""
+    return METADATA_KEY not in store.arrays or metadata_slots.is_whole(store.arrays[METADATA_KEY])
 
 
 def mend(store: Store, keep_values: bool) -> None:
@@ -36,6 +45,9 @@ def mend(store: Store, keep_values: bool) -> None:
     Args:
         keep_values: take flushed rows as they are, whatever their checksums say.
     """
+    if not has_whole_metadata(store):
+        _logger.warning("the folder's metadata is damaged, and was given up")
+        store.arrays[METADATA_KEY][...] = 0
     flushed = own_array(store, FLUSHED).copy()
     store.next[:] = np.maximum(store.next, flushed)
     store.oldest[:] = store.oldest.clip(store.next - store.max_length, store.next)

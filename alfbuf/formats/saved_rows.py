@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from alfbuf.store import metadata_slots
 from alfbuf.store.byte_ring import ADDRESS, WORD, are_relative
 from alfbuf.store.index import Runs
 from alfbuf.store.live import HAS_DROPS
-from alfbuf.store.schema import BYTES_KEY, reference_key
+from alfbuf.store.schema import BYTES_KEY, METADATA_KEY, reference_key
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
@@ -83,6 +84,8 @@ class SavedRows:
         A leaf's reference is its first value, which may be gone. So it is saved only if needed.
         """
         array = self._store.arrays[key]
+        if key == METADATA_KEY:
+            return metadata_slots.tidied(array)
         for leaf in self._store.schema.byte_leaves:
             if key == reference_key(leaf):
                 is_needed = any(are_relative(handles).any() for handles in self.data(leaf))

@@ -9,9 +9,19 @@ import torch
 from alfbuf.errors import FormatError
 from alfbuf.formats import migrations
 from alfbuf.formats.description import check_tensor, check_version
+from alfbuf.store import metadata_slots
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CLOSED, ENDING, OPEN, RESTART
-from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, STATE, Entry, Kind, Schema, integers
+from alfbuf.store.schema import (
+    BYTES_KEY,
+    CURSORS_KEY,
+    METADATA_KEY,
+    STATE,
+    Entry,
+    Kind,
+    Schema,
+    integers,
+)
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
@@ -75,6 +85,7 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
         check_tensor(key, tensors[key], schema.shape(entry), entry.spec.dtype)
     arrays = {key: as_array(tensors[key]) for key in schema.entries if key.startswith(STATE)}
     check_constants(schema, arrays, "the state_dict")
+    metadata_slots.decode(arrays[METADATA_KEY], "the state_dict")
     check_cursors(arrays[CURSORS_KEY], schema.max_length)
     if schema.byte_leaves:
         keys = [schema.data_keys[leaf] for leaf in schema.byte_leaves]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from alfbuf.errors import NoSpaceError
-from alfbuf.store import erasing
+from alfbuf.store import erasing, metadata_slots
 from alfbuf.store.index import OLDEST
 from alfbuf.store.live import LOADS
 from alfbuf.store.occupancy import (
@@ -20,7 +20,7 @@ from alfbuf.store.occupancy import (
     copy_into,
     zeros_like,
 )
-from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, Schema
+from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, METADATA_KEY, Schema
 from alfbuf.store.store import LONGEST_COPY, Store
 from alfbuf.store.tensors import as_array, is_host
 from alfbuf.system.memory import Array, require_memory
@@ -56,6 +56,7 @@ def snapshot(store: Store) -> dict[str, torch.Tensor]:
         oldest = int(contents[CURSORS_KEY][OLDEST, env])
         erasing.erase_dropped(schema, contents, env, oldest, is_dropped)
     erasing.erase_idle_references(schema, contents)
+    contents[METADATA_KEY] = metadata_slots.tidied(np.asarray(contents[METADATA_KEY]))
     return as_tensors(schema, contents)
 
 
@@ -82,7 +83,9 @@ def copy_arrays(store: Store, tensors: Mapping[str, torch.Tensor]) -> None:
     source = as_contents(schema, tensors)
     occupancy = Occupancy(schema, source)
     for key, target in contents_of(store).items():
-        if key != CURSORS_KEY:
+        if key == METADATA_KEY:  # A plain copy that was cut off would leave it damaged.
+            metadata_slots.take_over(store, as_array(tensors[key]))
+        elif key != CURSORS_KEY:
             _copy_used(schema, key, target, source[key], occupancy)
         if schema.entries[key].is_ring and key not in _data_and_bytes(schema):
             erasing.erase_unused(target, occupancy, key)

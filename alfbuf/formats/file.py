@@ -140,7 +140,10 @@ class Archive:
         return _extent(kind, self._bounds, self._version)
 
     def check_entries(self, wanted: dict[str, Entry]) -> None:
+        too_new = migrations.added_after(self._version, wanted.keys() - self.entries.keys())
         for key, entry in wanted.items():
+            if key in too_new:
+                continue
             there = self.entries.get(key, {})
             offset = there.get("data_offsets", [0])[0]
             here = _entry(entry, self.extent(entry.kind), offset)

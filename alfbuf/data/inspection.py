@@ -1,5 +1,6 @@
 """A report on a stored buffer: whether its data is sane."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,13 +11,18 @@ import torch
 from alfbuf.buffers.ring_buffer import PathLike
 from alfbuf.byte_specs import CompressedSpec, RaggedSpec, TextSpec
 from alfbuf.data.saved import Saved, open_saved
+from alfbuf.data.text_counts import TextCounts
 from alfbuf.formats.description import reading
 from alfbuf.formats.disk import user_path
 from alfbuf.replay.listing import returns_of
 from alfbuf.specs import CARRIERS, TensorSpec, dtype_name
+from alfbuf.store import metadata_slots
 from alfbuf.store.index import Runs
 from alfbuf.store.inputs import widen_bfloat16
+from alfbuf.store.schema import METADATA_KEY
 from alfbuf.system.memory import Array
+
+_LONGEST_FACT = 300  # characters
 
 
 class Summary(NamedTuple):
@@ -89,16 +95,50 @@ def report(saved: Saved, title: str, parts: dict[str, str], unread: Sequence[int
             summary = Summary().with_more(values)
             lines.append(f"{name}: {summary.range}; mean {summary.mean}")
     lines += [f"{label}: {printable(text)}" for label, text in parts.items()]
+    lines += _metadata_lines(saved, title)
     table = [("field", "dtype", "shape", "mean", "range")]
     for leaf, (path, spec) in enumerate(zip(schema.record.paths, schema.record.specs, strict=True)):
-        name, summary = printable(path or "(the record)"), Summary()
-        for values in () if leaf in unread else numbers_of(saved, leaf):
-            summary = summary.with_more(values)
-        unit = " bytes" * (isinstance(spec, TextSpec) and summary.finite > 0)
-        known = (*_kind_of(spec), summary.mean, summary.range + unit)
-        table.append((name, "encoded", "", "", "") if leaf in unread else (name, *known))
+        name = printable(path or "(the record)")
+        if leaf in unread:
+            table.append((name, "encoded", "", "", ""))
+        else:
+            table.append((name, *_kind_of(spec), *_mean_and_range(saved, leaf)))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join([*lines, "", *("  ".join(map(str.ljust, r, widths)).rstrip() for r in table)])
+
+
+def _metadata_lines(saved: Saved, origin: str) -> list[str]:
+    """A line for each key, or for each item of its dict."""
+    try:
+        slots = saved.array(METADATA_KEY)
+    except KeyError:  # It is of a version that had none.
+        return []
+    lines = []
+    for key, value in metadata_slots.decode(slots, origin).items():
+        if value and isinstance(value, dict):
+            lines += [_fact_line(f"{key}.{name}", item) for name, item in value.items()]
+        else:
+            lines.append(_fact_line(key, value))
+    return ["metadata:", *lines] if lines else []
+
+
+def _fact_line(name: str, value: Any) -> str:
+    text = f"{name}: {json.dumps(value, ensure_ascii=False)}"
+    if len(text) > _LONGEST_FACT:
+        text = text[:_LONGEST_FACT] + "..."
+    return "  " + "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def _mean_and_range(saved: Saved, leaf: int) -> tuple[str, str]:
+    if isinstance(saved.schema.record.specs[leaf], TextSpec):
+        counts = TextCounts()
+        for texts in values_of(saved, leaf):
+            counts.add(texts)
+        return "-", str(counts)
+    summary = Summary()
+    for values in numbers_of(saved, leaf):
+        summary = summary.with_more(values)
+    return summary.mean, summary.range
 
 
 def complete_episodes(saved: Saved) -> dict[str, Array]:
@@ -116,6 +156,11 @@ def complete_episodes(saved: Saved) -> dict[str, Array]:
 
 
 def numbers_of(saved: Saved, leaf: int) -> Iterator[Array]:
+    spec = saved.schema.record.specs[leaf]
+    return (as_numbers(values, spec) for values in values_of(saved, leaf))
+
+
+def values_of(saved: Saved, leaf: int) -> Iterator[Array]:
     """A leaf's values, in pieces. Dropped rows are left out, and so is what a final row lacks."""
     env_ids = np.arange(saved.schema.envs, dtype=np.int64)
     low, high = saved.oldest, saved.oldest + saved.sizes()
@@ -127,7 +172,7 @@ def numbers_of(saved: Saved, leaf: int) -> Iterator[Array]:
     spec = saved.schema.record.specs[leaf]
     row_bytes = spec.numel * spec.dtype.itemsize + saved.schema.room // saved.schema.max_length
     for runs, positions in Runs(low, high).in_chunks(row_bytes):
-        yield as_numbers(saved.read(leaf, env_ids[runs], positions), spec)
+        yield saved.read(leaf, env_ids[runs], positions)
 
 
 def as_numbers(values: Array, spec: TensorSpec) -> Array:

@@ -109,7 +109,7 @@ def test_it_leaves_out_dropped_episodes_and_what_final_rows_lack(report):
         "cloud float32 (n,) 1.2381 0 to 3",
         "observation.a/$b$ uint8 as lz4 (3, 16, 16) 72.2222 0 to 200",
         "reward float32 () 3 1 to 4",
-        "task text () 6 2 to 8 bytes",
+        "task text () - 3 distinct: 'gogogogo' (4), 'gogo' (2), 'go' (1)",
     ]
 
 
@@ -135,3 +135,47 @@ def test_it_films_images_of_floats(tmp_path, black, white):
     with av.open(tmp_path / "f-episode0-0-observation.mp4") as stream:
         shades = [frame.to_ndarray(format="rgb24").mean() for frame in stream.decode()]
     assert shades == pytest.approx([0, 128, 255], abs=4)
+
+
+def test_it_shows_metadata_that_cannot_steer_the_terminal(report):
+    def build(path):
+        buffer = make(ReplayBuffer, path=path)
+        buffer.metadata = {"fps": 30, "names": {"arm": ["é", "b"]}, "\x1b": "\x9b\n\udc80"}
+        buffer.metadata["long"] = "x" * 1000
+        return buffer
+
+    lines = report(build)
+    assert lines[lines.index("metadata:") + 1 : lines.index("")] == [
+        "fps: 30",
+        'names.arm: ["é", "b"]',
+        r'\x1b: "\x9b\n\udc80"',
+        'long: "' + "x" * 293 + "...",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        ([], "no values"),
+        (
+            ["a", "\x1b[2J", "", "é", "\x1b[2J", "é", "é"],
+            r"4 distinct: 'é' (3), '\x1b[2J' (2), 'a' (1), ...",
+        ),
+        (
+            ["x" * 999 + end for end in "abb"],
+            f"2 distinct: '{'x' * 40}'... (2), '{'x' * 40}'... (1)",
+        ),
+        (
+            [*map(str, range(50_001)), "7"],
+            "over 50,000 distinct; of the first: '7' (2), '0' (1), '1' (1), ...",
+        ),
+    ],
+)
+def test_it_shows_text_as_text(report, texts, expected):
+    def build(path):
+        buffer = DataBuffer({"task": TextSpec()}, len(texts) + 1, path=path, max_bytes=10**6)
+        if texts:
+            buffer.add_batch({"task": texts})
+        return buffer
+
+    assert report(build)[-1] == f"task text () - {expected}"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from alfbuf.data.importers.groups import arrays_in, columns_of
+from alfbuf.data.importers.groups import arrays_in, columns_of, take_facts
 from alfbuf.data.importers.source import (
     Columns,
     Source,
@@ -26,7 +26,9 @@ _REQUIRED = ("observations", "actions", "rewards")
 
 def read_flat(file: Any, *, exclude: Sequence[str] = ()) -> Source:
     left_out: dict[str, str] = {}
-    columns = columns_of(arrays_in(file), file.filename, (*_REQUIRED, "terminals"), left_out)
+    arrays = arrays_in(file)
+    attributes = take_facts(arrays)
+    columns = columns_of(arrays, file.filename, (*_REQUIRED, "terminals"), left_out)
     is_last = terminals = read_flags(columns.pop("terminals"), "terminals")
     if "episode_terminals" in columns:  # and then `terminals` may be set on earlier rows too
         is_last = read_flags(columns.pop("episode_terminals"), "episode_terminals")
@@ -35,7 +37,8 @@ def read_flat(file: Any, *, exclude: Sequence[str] = ()) -> Source:
         columns["reward"], build = np.roll(columns["reward"][:], -1, axis=0), from_final_rows
         columns["reward"][ends - 1] = 0
     terminated = (terminals & is_last)[ends - 1]
-    return build(_KIND, without(columns, exclude, left_out), ends, terminated, left_out)
+    source = build(_KIND, without(columns, exclude, left_out), ends, terminated, left_out)
+    return source.with_facts(attributes=attributes)
 
 
 def read_episodes(file: Any, *, exclude: Sequence[str] = ()) -> Source:
@@ -61,4 +64,6 @@ def read_episodes(file: Any, *, exclude: Sequence[str] = ()) -> Source:
     count = int(file["num_episodes"][()])
     if count > len(file):
         raise FormatError(f"{file.filename} is damaged: it lacks some of its {count:,} episodes")
-    return from_episodes(_KIND, [f"episode {index}" for index in range(count)], read, left_out)
+    source = from_episodes(_KIND, [f"episode {index}" for index in range(count)], read, left_out)
+    version = {"version": file["version"]} if "version" in file else {}
+    return source.with_facts(attributes=take_facts(arrays_in(version)))

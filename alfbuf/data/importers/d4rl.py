@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from alfbuf.data.importers.groups import arrays_in, columns_of
+from alfbuf.data.importers.groups import arrays_in, columns_of, take_facts
 from alfbuf.data.importers.source import Columns, Source, ends_at, from_steps, read_flags, without
 from alfbuf.errors import InvalidValueError
 from alfbuf.store.inputs import as_count
@@ -25,7 +25,9 @@ def read(
 ) -> Source:
     name = file.filename
     left_out: dict[str, str] = {}
-    columns = columns_of(arrays_in(file), name, ("observations", "actions", "terminals"), left_out)
+    arrays = arrays_in(file)
+    attributes = take_facts(arrays)
+    columns = columns_of(arrays, name, ("observations", "actions", "terminals"), left_out)
     terminals = read_flags(columns.pop("terminals"), "terminals")
     if terminals_are_truncations is None and terminals.any() and _is_kitchen(columns):
         raise InvalidValueError(
@@ -64,7 +66,8 @@ def read(
         is_last |= limits
     ends = ends_at(is_last)
     terminated = terminals[ends - 1] & (not terminals_are_truncations)
-    return from_steps("D4RL", without(columns, exclude, left_out), ends, terminated, left_out)
+    source = from_steps("D4RL", without(columns, exclude, left_out), ends, terminated, left_out)
+    return source.with_facts(attributes=attributes)
 
 
 def _is_kitchen(columns: Columns) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from alfbuf.data.importers import facts
 from alfbuf.data.importers.source import (
     Columns,
     Scalars,
@@ -27,6 +28,7 @@ from alfbuf.extras import needs_extra
 _ENDS = "meta/episode_ends"
 _MAX_CHUNKS = 10**7
 _ARRAY, _NODE = ".zarray", "zarr.json"  # the metadata of zarr's formats 2 and 3
+_ATTRIBUTES = ".zattrs"  # in format 2
 
 # A store names its own codecs, and numcodecs has one that unpickles. So only these are run.
 _CODECS = {
@@ -89,7 +91,19 @@ def read(
         columns["reward"] = Scalars(columns["reward"])
     ends = checked_ends(array(_ENDS)[...], count_rows(columns, str(path)), f"{path}: {_ENDS}")
     is_terminated, columns = terminations(columns, terminated, ends), {k: columns[k] for k in kept}
-    return from_steps("Diffusion Policy", columns, ends, is_terminated, left_out)
+    source = from_steps("Diffusion Policy", columns, ends, is_terminated, left_out)
+    groups = (root / f"{prefix}{name}" for name in ("", "data/", "meta/"))
+    attributes = {key: value for group in groups for key, value in _attributes(group).items()}
+    return source.with_facts(attributes=attributes)
+
+
+def _attributes(group: Any) -> dict[str, Any]:
+    found = None
+    if (group / _NODE).exists():
+        found = facts.at(facts.parsed((group / _NODE).read_bytes()), "attributes")
+    elif (group / _ATTRIBUTES).exists():
+        found = facts.parsed((group / _ATTRIBUTES).read_bytes())
+    return found if isinstance(found, dict) else {}
 
 
 def _dataset_in(root: Any, path: Path) -> tuple[str, dict[str, Any]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from alfbuf.data.importers import facts
 from alfbuf.data.importers.source import (
     Columns,
     Scalars,
@@ -39,6 +40,17 @@ def arrays_in(group: Mapping[str, Any]) -> Columns:
     return found
 
 
+def take_facts(arrays: Columns) -> dict[str, Any]:
+    """Takes the single values, and the small arrays under ``metadata``, out of an HDF5 file's."""
+    found = {}
+    for key, array in [*arrays.items()]:
+        head = key.partition(".")[0]
+        describes_all = head == "metadata" or not array.shape
+        if describes_all and head not in (*_NAMES, *_ENDS) and facts.is_small(array):
+            found[key] = facts.with_text(arrays.pop(key)[()])
+    return found
+
+
 def columns_of(
     arrays: Columns, origin: str, required: Collection[str], left_out: dict[str, str]
 ) -> Columns:
@@ -55,9 +67,7 @@ def columns_of(
             name = f"source_{name}"
         if name in columns:
             raise FormatError(f"{origin} has two arrays for the field {name!r}")
-        if heads[key] == "metadata":
-            left_out["metadata"] = "not one for each row"
-        elif not array.shape:
+        if heads[key] == "metadata" or not array.shape:
             left_out[key] = "not one for each row"
         elif array.shape[0] != rows:
             columns[name] = Unreadable(f"has {array.shape[0]:,} rows, and there are {rows:,} steps")

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from alfbuf.data.importers import d3rlpy, d4rl, robomimic
+from alfbuf.data.importers import d3rlpy, d4rl, facts, robomimic
 from alfbuf.data.importers.source import Reader, Source, choose
 from alfbuf.errors import FormatError
 from alfbuf.extras import needs_extra
@@ -12,7 +12,9 @@ from alfbuf.extras import needs_extra
 
 def read(path: Path, stack: contextlib.ExitStack, **choices: Any) -> Source:
     file = stack.enter_context(open_file(path))
-    return choose(_reader_for(file), file, **choices)
+    source = choose(_reader_for(file), file, **choices)
+    attributes = facts.attributes_of(file) | source.facts.get("attributes", {})
+    return source.with_facts(attributes=attributes)
 
 
 def open_file(path: Path) -> Any:

@@ -104,7 +104,18 @@ def read(
     leaves = (nest.get_field(piece.rows, name) for piece in pieces(texts) for name in texts)
     text_bytes = sum(len("".join(leaf.flat).encode(errors="surrogatepass")) for leaf in leaves)
     kind = f"LeRobot {meta.version}"
-    return Source(kind, Episodes("no_final"), rows, pieces, left_out, text_bytes=text_bytes)
+    source = Source(kind, Episodes("no_final"), rows, pieces, left_out, text_bytes=text_bytes)
+    return source.with_facts(fps=meta.fps, robot_type=meta.robot_type, names=_names(meta, keys))
+
+
+def _names(meta: Meta, keys: Columns) -> dict[str, Any]:
+    """By field, the names of its values, such as joints. A picture has names only for axes."""
+    features = {name: meta.features[key] for name, key in keys.items() if key in meta.features}
+    return {
+        name: feature["names"]
+        for name, feature in features.items()
+        if feature.get("names") and feature["dtype"] not in _PICTURES
+    }
 
 
 def _keys(meta: Meta, files: Sequence[Path]) -> Columns:

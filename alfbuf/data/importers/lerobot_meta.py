@@ -21,6 +21,8 @@ class Meta:
         features: by name, each one's `dtype`, `shape` and more.
         episodes: by index, each one's `length` and more.
         tasks: by index, their text.
+        fps: its frame rate, or None.
+        robot_type: its robot's name, or None.
     """
 
     def __init__(self, root: Path) -> None:
@@ -41,6 +43,8 @@ class Meta:
                 f"{root} is in LeRobot's format {self.version!r}, stored as {stored!r}: "
                 f"only {_VERSIONS} in parquet can be read"
             )
+        self.fps = self._info.get("fps")
+        self.robot_type = self._info.get("robot_type")
         self._is_v3 = self.version == "v3.0"
         episodes = self._episodes_v3() if self._is_v3 else self._lines("episodes")
         self.episodes = {episode["episode_index"]: episode for episode in episodes}

@@ -11,7 +11,7 @@ import torch
 
 from alfbuf import nest
 from alfbuf.byte_specs import TextSpec
-from alfbuf.data.importers import hdf5
+from alfbuf.data.importers import facts, hdf5
 from alfbuf.data.importers.source import (
     Columns,
     Piece,
@@ -34,8 +34,15 @@ from alfbuf.specs import TensorSpec
 from alfbuf.store.record import is_within
 from alfbuf.system.memory import Array
 
+_KIND = "Minari"
 METADATA = "metadata.json"
 INFOS = "infos"
+
+# What a dataset says of its storage, which the buffer's spec and rows replace.
+_STORAGE_KEYS = (
+    *("observation_space", "action_space", "total_episodes", "total_steps"),
+    *("data_format", "jpeg_encoding", "dataset_size"),
+)
 
 
 def read(path: Path, stack: contextlib.ExitStack, *, exclude: Sequence[str] = ()) -> Source:
@@ -99,9 +106,22 @@ def source_of(
             yield from pieces_of(columns, origin, 0, count_rows(columns, origin))
 
     rows = dataset.total_steps + dataset.total_episodes
-    return Source(
-        "Minari", Episodes("next_step"), rows, pieces, left_out, spec | nested(info_specs)
-    )
+    spec |= nested(info_specs)
+    return Source(_KIND, Episodes("next_step"), rows, pieces, left_out, spec, _facts_of(dataset))
+
+
+def _facts_of(dataset: Any) -> dict[str, Any]:
+    stored = json.loads(Path(dataset.storage.data_path, METADATA).read_bytes())
+    attributes = {key: value for key, value in stored.items() if key not in _STORAGE_KEYS}
+    attributes.pop("dataset_id", None)
+    env_spec = facts.parsed(attributes.pop("env_spec", None))
+    return {
+        "format": _KIND,
+        "dataset": dataset.id,
+        "env_id": facts.at(env_spec, "id"),
+        "env_spec": env_spec,
+        "attributes": attributes,
+    }
 
 
 def spec_of(space: Any, path: str) -> Nest:

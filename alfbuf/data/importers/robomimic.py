@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from alfbuf.data.importers import facts
 from alfbuf.data.importers.groups import arrays_in, columns_of
 from alfbuf.data.importers.source import Columns, Source, from_episodes, terminations, without
 from alfbuf.errors import FormatError, InvalidValueError
@@ -38,7 +39,23 @@ def read(
         is_terminated = bool(terminations(columns, terminated, ends[ends > 0]).any())
         return {path: columns[path] for path in columns if path not in dropped}, is_terminated
 
-    return from_episodes("robomimic", demos, read_demo, left_out)
+    source = from_episodes("robomimic", demos, read_demo, left_out)
+    attributes = facts.attributes_of(file["data"])
+    attributes.pop("total", None)  # the count of steps, which a split or a later write changes
+    env_args = facts.parsed(attributes.pop("env_args", None))
+    return source.with_facts(
+        split=split,
+        env_id=facts.at(env_args, "env_name"),
+        fps=facts.at(env_args, "env_kwargs", "control_freq"),
+        robot_type=_robot_type(facts.at(env_args, "env_kwargs", "robots")),
+        env_args=env_args,
+        attributes=attributes,
+    )
+
+
+def _robot_type(robots: Any) -> Any:
+    """robosuite lists even a single robot."""
+    return robots[0] if isinstance(robots, list) and len(robots) == 1 else robots
 
 
 def _demos(file: Any, split: str | None) -> list[str]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from alfbuf import nest
+from alfbuf.data.importers.facts import name_of
 from alfbuf.errors import AlfbufError, FieldError, FormatError, InvalidValueError, ShapeError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
@@ -70,6 +71,7 @@ class Source:
         pieces: reads them in order, from the start at each call.
         left_out: for each part of the dataset that they lack, why.
         spec: of a row, if it is not to be that of the first piece.
+        facts: what it says of the whole dataset, for the buffer's metadata.
         text_bytes: the size of all its text, if that is known without reading the pieces.
     """
 
@@ -79,7 +81,11 @@ class Source:
     pieces: Callable[[], Iterator[Piece]]
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     spec: Nest = None
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
     text_bytes: int | None = None
+
+    def with_facts(self, **facts: Any) -> "Source":
+        return dataclasses.replace(self, facts=self.facts | facts)
 
     def read(self, label: str | None) -> Iterator[Piece]:
         """The pieces, under a progress bar if there is a label for one."""
@@ -107,7 +113,8 @@ def opened(reader: Reader, path: Path, **choices: Any) -> Iterator[Source]:
     with contextlib.ExitStack() as stack:
         with reading(path):
             source = choose(reader, path, stack, **choices)
-        yield dataclasses.replace(source, pieces=pieces)
+        facts = {"format": source.kind, "dataset": name_of(path)} | source.facts
+        yield dataclasses.replace(source, pieces=pieces, facts=facts)
 
 
 def choose(reader: Reader, *arguments: Any, **choices: Any) -> Source:

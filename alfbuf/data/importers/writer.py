@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from alfbuf import nest
-from alfbuf.data.importers import fields
+from alfbuf.data.importers import facts, fields
 from alfbuf.data.importers.source import Piece, Source, naming
 from alfbuf.errors import InvalidValueError
 from alfbuf.formats import folder
@@ -57,6 +57,7 @@ def _fill(
                     f"max_bytes={settings['max_bytes']:,} cannot hold the dataset's text, ragged "
                     "and compressed fields: leave it out, and they get the room that they need"
                 )
+        buffer.metadata.update(facts.that_fit(source.facts, buffer.metadata, source.left_out))
     except BaseException:
         buffer.clear()  # or a folder with a part of the dataset would pass for the whole
         raise

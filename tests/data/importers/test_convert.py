@@ -40,7 +40,7 @@ def convert(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("target", ["folder", "file.safetensors"])
 def test_it_says_what_it_took_and_left_out_and_never_replaces(convert, saved, tmp_path, target):
-    file = saved(flat(**{"infos/goal": np.zeros(8), "metadata/algorithm": "SAC"}))
+    file = saved(flat(**{"infos/goal": np.zeros(8), "metadata/policy/weight": np.zeros((9, 9))}))
     assert convert(file, target, "--exclude=infos").splitlines()[1:] == [
         "took 8 steps in 3 episodes, of which 1 terminated, in the layout 'no_final'",
         "  'action'       float32 ()",
@@ -49,7 +49,7 @@ def test_it_says_what_it_took_and_left_out_and_never_replaces(convert, saved, tm
         "  'terminated'   bool ()",
         "  'truncated'    bool ()",
         "left out",
-        "  'metadata': not one for each row",
+        "  'metadata.policy.weight': not one for each row",
         "  'infos': excluded",
     ]
     assert {path.name for path in tmp_path.iterdir()} == {file.name, target}

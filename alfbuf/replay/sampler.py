@@ -20,7 +20,7 @@ from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.selectors.online import Online
 from alfbuf.replay.selectors.own import OwnDraws
 from alfbuf.replay.selectors.selector import Selector
-from alfbuf.store.live import STOPS
+from alfbuf.store.live import HAS_DROPS, STOPS
 from alfbuf.store.selection import as_fields
 from alfbuf.store.tensors import is_host, refuse_capture, widest_float
 from alfbuf.system.memory import Array
@@ -70,7 +70,7 @@ class Sampler:
             pass
         store, choice = self._engine.store, (is_drawn and self._selector.choice()) or Choice()
         arguments = length, boundary, burn_in, groups, fields
-        plan = self._pipeline.plan(store.envs, store.max_length, *arguments)
+        plan = self._pipeline.plan(store.envs, store.schema.longest, *arguments)
         kind = self.batches(plan._replace(choice=choice), groups is not None, length is not None)
         has_plain_key = all(issubclass(each, int | np.integer | None) for each in types)
         if has_plain_key and len(self._kinds) < _KEPT_KINDS:
@@ -140,7 +140,7 @@ class Sampler:
             outcomes[:] = [kind.make(size, self._mode & ~(LIMITED * is_stopped), self._sample)]
             return outcomes[0][0]
 
-        can_wait = waits and bool(engine.store.home or timeout == 0)
+        can_wait = waits and bool(engine.store.is_shared or timeout == 0)
         waits_for = (EMPTY, HELD_BACK) if can_wait else (HELD_BACK,)
         status, is_stopped = engine.persist(attempt, timeout, waits_for)
         if status == DONE:
@@ -200,9 +200,10 @@ class Sampler:
         if counting.masses[group]:
             verdict = "a weight of 0 for the selector" if self._own else "a priority of 0"
             return NotEnoughDataError(f"every valid anchor{where} has {verdict}")
+        drops = ", in no dropped episode" if store.live.signals[HAS_DROPS] else ""
         return NotEnoughDataError(
             f"no valid anchor{where} among {store.sizes(envs).sum()} stored rows: "
-            + self.needs(kind)
+            f"{self.needs(kind)}{drops}"
         )
 
     def needs(self, kind: Batches) -> str:

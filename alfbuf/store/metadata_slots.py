@@ -87,8 +87,8 @@ def write(store: Store, text: bytes) -> None:
 def sync(store: Store) -> None:
     """What was written so far comes before all that follows, also on a folder's disk."""
     lock.fence()
-    if store.home and store.checksums is not None:
-        store.home.block.sync()
+    if store.checksums is not None:
+        store.home.block_of(METADATA_KEY).sync()
 
 
 def _steady_copy(slots: Array) -> Array:

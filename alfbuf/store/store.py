@@ -448,7 +448,7 @@ class Store:
 
     def _allocate(self, key: str) -> torch.Tensor:
         spec = self.schema.entries[key].spec
-        rows = self.envs * self.max_length + tensors.SPARE_ROWS
+        rows = self.envs * self.schema.max_length + tensors.SPARE_ROWS
         return tensors.zeros_on(self.device, (rows, *spec.shape), spec.dtype)
 
 

@@ -305,6 +305,11 @@ def _reopen(
             _migrate(folder, old, store, manifest, description if has_gained else None)
         if not has_checksums:  # it has them now, and its index is still to be checked
             recovery.recover(store, _check_rows(store, folder))
+        if not repair.has_whole_metadata(store):
+            raise FormatError(
+                f"{folder} has damaged metadata. alfbuf.load(folder, repair=True) gives that up, "
+                "and keeps the rows"
+            )
         mapping.trim_files(folder, store)
         store.look_for_drops()
         store.restart_episodes()

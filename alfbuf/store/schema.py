@@ -25,7 +25,9 @@ JOURNAL_KEYS = ("journal|length", "journal|indices", "journal|values")
 
 PIECE = 4096  # room for bytes that grows comes in pieces of this size
 _FIRST_BYTES = 2**16  # about what the rows of a growing buffer take at first
-_METADATA = TensorSpec((2, 2**15), torch.uint8)  # see metadata.py
+
+METADATA_KEY = STATE + "metadata"
+METADATA = TensorSpec((2, 2**15), torch.uint8)  # see metadata_slots.py
 
 
 class Kind(enum.Enum):
@@ -135,7 +137,7 @@ class Schema:
         own = {
             "cursors": Entry(integers(CURSORS, self.envs)),
             "generator": Entry(integers(6)),
-            "metadata": Entry(_METADATA),
+            "metadata": Entry(METADATA),
         }
         self.entries = {STATE + name: entry for name, entry in (own | (state or {})).items()}
         specs = record.specs

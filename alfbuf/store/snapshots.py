@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from alfbuf.errors import NoSpaceError
-from alfbuf.store import erasing, growth, packing
+from alfbuf.store import erasing, growth, metadata_slots, packing
 from alfbuf.store.byte_ring import STALE, ByteRing
 from alfbuf.store.index import NEXT, OLDEST
 from alfbuf.store.live import CONTENTS, LOADS
@@ -23,7 +23,7 @@ from alfbuf.store.occupancy import (
     host_arrays,
     zeros_like,
 )
-from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, Schema
+from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, METADATA_KEY, Schema
 from alfbuf.store.store import LONGEST_COPY, MAY_WRAP, Store
 from alfbuf.store.tensors import as_array, is_host
 from alfbuf.system.memory import Array, require_memory
@@ -63,6 +63,7 @@ def snapshot(store: Store) -> dict[str, torch.Tensor]:
     for env, runs in dropped.items():
         erasing.erase_dropped(schema, contents, env, runs)
     erasing.erase_idle_references(schema, contents)
+    contents[METADATA_KEY] = metadata_slots.tidied(np.asarray(contents[METADATA_KEY]))
     return as_tensors(schema, contents)
 
 
@@ -134,8 +135,10 @@ class Source:
         """Writes all of it but the cursors, to a store that has those sizes."""
         schema = store.schema
         occupancy = Occupancy(schema, self._contents)
+        # A plain copy that was cut off would leave it damaged.
+        metadata_slots.take_over(store, as_array(self._contents[METADATA_KEY]))
         for key, target in contents_of(store).items():
-            if key in (CURSORS_KEY, BYTES_KEY):
+            if key in (CURSORS_KEY, BYTES_KEY, METADATA_KEY):
                 continue
             _copy_used(schema, key, target, self._contents[key], occupancy)
             if schema.entries[key].is_ring and key not in schema.data_keys:

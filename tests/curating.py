@@ -138,7 +138,9 @@ class Curator:
         for name in EXTRA.keys() & rows.keys():
             assert [*rows[name]] == [EXTRA[name][1]] * EPISODE, f"a wrong {name}"
         for position, task in zip(positions, rows["task"], strict=True):
-            assert task in [task_of(env, position, edits) for edits in possible_edits], "a wrong task"
+            assert task in [task_of(env, position, edits) for edits in possible_edits], (
+                "a wrong task"
+            )
         # The rows may be of different edits, so they get the last that was begun.
         edits = self.edits[1, env, episode] = self.edits[0, env, episode]
         if len(possible_edits) > 1:

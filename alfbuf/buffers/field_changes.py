@@ -84,13 +84,9 @@ def change_fields(
         try:
             attach(new)
             old.retire()  # first, so that no child goes on writing rows that lack a field
-            try:
-                publish()
-            except BaseException:
-                old.retire()  # which undoes itself
-                raise
+            publish()
         except BaseException:
-            attach(old)
+            attach(old)  # If a rename failed, it is retired, and the folder has to be opened again.
             raise
 
     with old.still():
@@ -102,6 +98,7 @@ def change_fields(
                 _fill(new, fills)
                 if durability.is_on_disk(new):
                     _sum_again(old, new, added)
+                    durability.sync(new)
                 run_uninterrupted(lambda: switch(new, publish))
                 new.live.note_edits()
                 reshaping.free_old_arrays(old, new)

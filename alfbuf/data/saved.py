@@ -21,7 +21,7 @@ from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.listing import Stored, stored_episodes
 from alfbuf.replay.part import rebuild
 from alfbuf.specs import CARRIERS
-from alfbuf.store import growth, layout
+from alfbuf.store import growth, layout, metadata_slots
 from alfbuf.store.byte_ring import ADDRESS, ByteRing, cut, lengths_of
 from alfbuf.store.index import CURSORS, NEXT, OLDEST, EpisodeIndex
 from alfbuf.store.layout import Place
@@ -29,6 +29,7 @@ from alfbuf.store.schema import (
     BYTES_KEY,
     CAPACITY_KEY,
     CURSORS_KEY,
+    METADATA_KEY,
     STATE,
     Entry,
     Kind,
@@ -138,6 +139,9 @@ class SavedFile(Saved):
 
     def array(self, key: str) -> Any:
         entry = self._entries[key]
+        if key == METADATA_KEY:
+            text = self._tensor(key, (*self._archive.entries[key]["shape"],))
+            return metadata_slots.holding(text.tobytes())
         if not entry.is_ring:
             return self._tensor(key, entry.spec.shape)
         low, high = self._archive.extent(entry.kind)

@@ -29,7 +29,7 @@ from alfbuf.formats.state_dict import (
     check_cursors,
     saved_entries,
 )
-from alfbuf.specs import CARRIERS
+from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store import growth, metadata_slots
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CURSORS, EPISODE, NEXT, OLDEST
@@ -47,6 +47,7 @@ def write(file: Path, store: Store, description: dict[str, Any]) -> None:
     entries = dict(sorted(saved_entries(store.schema).items(), key=_widest_first))
     with disk.replacing(file) as stream, store.still():
         rows = SavedRows(store)
+        entries[METADATA_KEY] = _text_entry(len(rows.whole(METADATA_KEY)))
         bounds = np.concatenate([store.cursors, rows.addresses])
         header = _header(entries, bounds, description)
         stream.write(header)
@@ -148,6 +149,9 @@ class Archive:
             if key in too_new:
                 continue
             there = self.entries.get(key, {})
+            if key == METADATA_KEY:
+                size = there.get("shape", [0])[0]
+                entry = _text_entry(min(max(size, 0), metadata_slots.MAX_BYTES))
             offset = there.get("data_offsets", [0])[0]
             here = _entry(entry, self.extent(entry.kind), offset)
             if there != here:
@@ -186,6 +190,11 @@ class Archive:
 
     def _read_array(self, store: Store, key: str, bounds: Array) -> Iterator[Array]:
         entry = store.schema.entries[key]
+        if key == METADATA_KEY:
+            text = self._read(np.empty(self._lengths[key], np.uint8))
+            store.arrays[key][...] = metadata_slots.holding(text.tobytes())
+            yield text
+            return
         if not entry.is_ring:
             yield self._read(store.arrays[key])
             return
@@ -248,6 +257,11 @@ def _checked_target(given: Path, store: Store) -> Path:
             "Pass another name. To put a folder's rows on the disk, call flush()"
         )
     return file
+
+
+def _text_entry(size: int) -> Entry:
+    """A file has only the text of the metadata, and not the slots that hold it."""
+    return Entry(TensorSpec((size,), torch.uint8))
 
 
 def _widest_first(item: tuple[str, Entry]) -> int:

@@ -136,16 +136,12 @@ def reshaped(
 ) -> Iterator[tuple[Store, Callable[[], None]]]:
     """Under the lock: a store with other fields, and the call that makes it the folder's.
 
-    Until that call, the folder holds `old`, and the end of the block removes the new files.
+    Until that call, the folder holds `old`. The end of the block removes the files that lost.
     """
     folder = main_block(old).folder()
-    kept = old
 
     def publish() -> None:
-        nonlocal kept
-        live_file.stamp(folder, LIVE_DRAFT)
-        _publish(folder, new, description)
-        kept = new
+        publish_draft(folder)
         files.replace(folder / LIVE_DRAFT, folder / LIVE)
 
     with disk.locked(folder):
@@ -157,10 +153,13 @@ def reshaped(
         flush(old)  # which empties the log, whose edits name leaves by their indices
         try:
             new = _with_new_arrays(folder, old, schema, LIVE_DRAFT)
+            live_file.stamp(folder, LIVE_DRAFT)
+            write_draft(folder, new.schema, description, new.home.places, new.home.salts)
             yield new, publish
         finally:
             files.remove(folder / LIVE_DRAFT)
-            blocks.remove_others(folder, kept.home.blocks.keys())
+            files.remove(folder / MANIFEST_DRAFT)
+            blocks.remove_others(folder, _numbers_in(read_manifest(folder)))
 
 
 def repair_rows(folder: Path, schema: Schema, keep_values: bool) -> None:
@@ -369,14 +368,10 @@ def _migrate(
         store.bytes.ends[:] = STALE
     flush(store)
     room = {"max_bytes": None} if store.schema.room_grows else {}
-    _publish(folder, store, description or manifest["buffer"] | room)
-    reshaping.free_old_arrays(old, store)
-
-
-def _publish(folder: Path, store: Store, description: dict[str, Any]) -> None:
-    durability.sync(store)
+    description = description or manifest["buffer"] | room
     write_draft(folder, store.schema, description, store.home.places, store.home.salts)
     publish_draft(folder)
+    reshaping.free_old_arrays(old, store)
 
 
 def _take_up_limiter(store: Store, description: dict[str, Any]) -> None:

@@ -54,7 +54,7 @@ class SavedRows:
         """
         array = self._store.arrays[key]
         if key == METADATA_KEY:
-            return metadata_slots.tidied(array)
+            return np.frombuffer(metadata_slots.text_in(array), np.uint8)
         for leaf in self._store.schema.byte_leaves:
             if key == reference_key(leaf):
                 is_needed = any(are_relative(handles).any() for handles in self.data(leaf))

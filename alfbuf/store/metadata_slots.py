@@ -54,16 +54,26 @@ def tidied(slots: Array) -> Array:
     text = _current_text(slots)
     if text is None:
         return slots  # Damage stays damage.
-    tidy = np.zeros_like(slots)
+    return holding(text)
+
+
+def text_in(slots: Array) -> bytes:
+    """The value as JSON."""
+    return json_values.encode(decode(slots, "the buffer"), MAX_BYTES)
+
+
+def holding(text: bytes) -> Array:
+    """New slots with this text, of at most `MAX_BYTES`."""
+    slots = np.zeros(METADATA.shape, np.uint8)
     if text != _EMPTY:
-        _fill(tidy[0], text)
-        _stamp(tidy[0], 1, text)
-    return tidy
+        _fill(slots[0], text)
+        _stamp(slots[0], 1, text)
+    return slots
 
 
 def take_over(store: Store, slots: Array) -> None:
     """As `write`, for the value in another buffer's array."""
-    write(store, json_values.encode(decode(slots, "the buffer"), MAX_BYTES))
+    write(store, text_in(slots))
 
 
 def write(store: Store, text: bytes) -> None:

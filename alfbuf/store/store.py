@@ -293,10 +293,7 @@ class Store:
             words[RANK] = rank
 
     def retire(self) -> None:
-        """Under the lock, once the rows have moved: makes every later use of the lock raise.
-
-        A second call undoes it.
-        """
+        """Under the lock, once the rows have moved: makes every later use of the lock raise."""
         self.live.lock_memory[lock.SEAL_AT] ^= 1
         budget.release_room(self.cursors)
 

@@ -102,7 +102,9 @@ class GrowthMachine(RuleBasedStateMachine):
     def batch_of(self, numbers, names):
         return {name: [value_of(name, number) for number in numbers] for name in names}
 
-    @rule(env=st.integers(0, 2), numbers=st.lists(NUMBERS, min_size=1, max_size=6), by=st.booleans())
+    @rule(
+        env=st.integers(0, 2), numbers=st.lists(NUMBERS, min_size=1, max_size=6), by=st.booleans()
+    )
     def add_episode(self, env, numbers, by):
         env %= self.envs
         ends = [False] * (len(numbers) - 1) + [True]

@@ -34,7 +34,7 @@ CHANGES = {
     "growth": (add_until_it_grows, {"_grow_rows", "_grow_room", "reserve", "resize", "switch"}),
     "add_field": (
         lambda curator: curator.change_fields(random.Random(0)),
-        {"change_fields", "reshaped", "switch", "publish", "_publish", "publish_draft", "_fill"},
+        {"change_fields", "reshaped", "switch", "publish", "publish_draft", "_fill"},
     ),
     "compact": (
         lambda curator: curator.compact(None),
@@ -74,7 +74,9 @@ def test_power_cuts_in_a_row(seed, tmp_path, monkeypatch):
                     curator.buffer.flush()
                     promised = curator.returned()
                 else:
-                    rng.choice([curator.act, curator.act, curator.compact, curator.change_fields])(rng)
+                    rng.choice([curator.act, curator.act, curator.compact, curator.change_fields])(
+                        rng
+                    )
                 disk.note()
         curator.path = disk.cut(tmp_path / str(cut), rng)
         disk.syncs_left = -1

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -10,9 +11,10 @@ from alfbuf.byte_specs import ByteSpec
 from alfbuf.errors import DTypeError, FieldError, FormatError, InvalidValueError
 from alfbuf.replay.part import Part, State
 from alfbuf.specs import TensorSpec
-from alfbuf.store.index import NEXT, OLDEST, EpisodeIndex, positions_between
+from alfbuf.store.index import NEXT, OLDEST, EpisodeIndex
 from alfbuf.store.record import Record, is_within
 from alfbuf.store.schema import Endings, Entry, Kind, integers
+from alfbuf.system.memory import Array
 
 _ROWS_AT_ONCE = 2**16
 LAYOUTS = ("next_step", "same_step", "transitions", "no_final")
@@ -81,11 +83,8 @@ class Episodes(Part):
     def check_state(self, state: State) -> None:
         cursors, tags = state["cursors"], state["episode_tags"]
         index = EpisodeIndex(cursors, tags, state["episode_starts"], self.has_final_rows)
-        oldest, end, stride = cursors[OLDEST], cursors[NEXT], max(_ROWS_AT_ONCE // len(tags), 1)
-        for low in range(0, (end - oldest).max(), stride):
-            env_ids, positions = positions_between(
-                oldest + low, np.minimum(oldest + low + stride, end)
-            )
+        end = cursors[NEXT]
+        for env_ids, positions in _edges_of_runs(cursors, tags):
             episode = index.extent(env_ids, positions)
             sound = (episode.begin >= 0) & (episode.begin <= positions)
             sound &= (positions < episode.stop) & (episode.stop <= end[env_ids])
@@ -133,3 +132,27 @@ class Episodes(Part):
 
 def needs_episodes(what: str) -> InvalidValueError:
     return InvalidValueError(f"{what} needs to know where episodes end: pass episodes=")
+
+
+def _edges_of_runs(cursors: Array, tags: Array) -> Iterator[tuple[Array, Array]]:
+    """The env ids and positions of the stored rows that begin or end a run of equal tags.
+
+    A row between two such is in the same episode as they are, so it needs no check of its own.
+    """
+    envs, length = tags.shape
+    oldest = cursors[OLDEST]
+    end = cursors[NEXT]
+
+    def stored(env_ids: Array, slots: Array) -> tuple[Array, Array]:
+        positions = oldest[env_ids] + (slots - oldest[env_ids]) % length
+        is_stored = positions < end[env_ids]
+        return env_ids[is_stored], positions[is_stored]
+
+    outermost = np.concatenate([oldest, end - 1, np.repeat([0, length - 1], envs)])
+    yield stored(np.tile(np.arange(envs, dtype=np.int64), 4), outermost)
+    stride = max(_ROWS_AT_ONCE // envs, 1)
+    for low in range(0, min(length, int(end.max())) - 1, stride):
+        some = tags[:, low : low + stride + 1]
+        differs = some[:, 1:] != some[:, :-1]
+        env_ids, slots = np.divmod(np.flatnonzero(differs), differs.shape[1])
+        yield stored(np.tile(env_ids, 2), low + np.concatenate([slots, slots + 1]))

@@ -5,6 +5,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,9 @@ import numpy as np
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
+
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def open_file(path: Path, flags: int) -> int:
@@ -130,12 +134,38 @@ def boot_id() -> str | None:
 
 def map_shared(descriptor: int, size: int) -> Any:
     """A uint8 array, whose views keep it mapped. Python's mmap would take one more descriptor."""
-    access, length = mmap.PROT_READ | mmap.PROT_WRITE, ctypes.c_size_t(size)
-    address = _libc.mmap(None, length, access, mmap.MAP_SHARED, descriptor, ctypes.c_long())
+    return _array_at(_map(None, size, mmap.MAP_SHARED, descriptor), size)
+
+
+def map_private(descriptor: int, size: int) -> Any:
+    """As `map_shared`, but writes never reach the file. Bytes beyond its end are zeros."""
+    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+    address = _map(None, size, flags | mmap.MAP_ANON, -1)
+    array = _array_at(address, size)
+    if in_file := min(size, os.fstat(descriptor).st_size):
+        _map(address, in_file, flags | _MAP_FIXED, descriptor)
+    return array
+
+
+def mark_read(descriptor: int) -> None:
+    """As `mark_used`, for one of many readers. Where a file cannot be marked, it stays unmarked."""
+    with contextlib.suppress(OSError):
+        mark_used(descriptor)
+
+
+def _map(wanted_address: int | None, size: int, flags: int, descriptor: int) -> int:
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    place = ctypes.c_void_p(wanted_address), ctypes.c_size_t(size)
+    address: int = _libc.mmap(*place, access, flags, descriptor, ctypes.c_long())
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address
+
+
+def _array_at(address: int, size: int) -> Any:
     mapping = _Mapping(address, size)
-    weakref.finalize(mapping, _libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    place = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    weakref.finalize(mapping, _libc.munmap, *place).atexit = False
     return np.asarray(mapping)
 
 

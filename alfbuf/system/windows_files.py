@@ -117,6 +117,18 @@ def map_shared(descriptor: int, size: int) -> Any:
     return np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
 
 
+def map_private(descriptor: int, size: int) -> Any:
+    """A file that is too short, as only a power cut leaves it, has to be copied."""
+    in_file = min(size, os.fstat(descriptor).st_size)
+    mapping = mmap.mmap(descriptor, in_file, access=mmap.ACCESS_COPY) if in_file else b""
+    array = np.frombuffer(mapping, np.uint8)
+    return array if in_file == size else np.pad(array, (0, size - in_file))
+
+
+def mark_read(descriptor: int) -> None:
+    """Windows shortens no file that is mapped, so it needs no mark."""
+
+
 def _when_closed(file: Path, change: Callable[[], object]) -> None:
     """Windows refuses to rename or remove a file that is open, and scanners open every new one."""
     deadline = time.monotonic() + _SCAN_SECONDS

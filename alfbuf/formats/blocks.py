@@ -8,11 +8,13 @@ from multiprocessing import reduction
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from alfbuf.errors import FormatError, NoSpaceError, StateError
 from alfbuf.formats import disk
 from alfbuf.formats.disk import BLOCK, FILLING, LOG
 from alfbuf.system import files
-from alfbuf.system.memory import SharedMemory, sendable
+from alfbuf.system.memory import Array, Memory, SharedMemory, sendable
 
 
 class FileBlock(SharedMemory):
@@ -54,6 +56,30 @@ class MainBlock(FileBlock):
         return _receive, (sendable(self.descriptor), self._folder, sendable(self.log))
 
 
+class PrivateBlock(Memory):
+    """The first `size` bytes of a folder's file, mapped so that no write reaches it.
+
+    Attributes:
+        status: of the file, when it was mapped.
+    """
+
+    is_shared = False
+
+    def __init__(self, folder: Path, number: int, size: int) -> None:
+        descriptor = files.open_file(file_of(folder, number), os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        if number:  # so that nobody shortens it. A mark on block 0 would pass for a writer's.
+            files.mark_read(descriptor)
+        self.status = os.fstat(descriptor)
+        try:
+            self.array = files.map_private(descriptor, size)
+        except OSError as error:
+            raise NoSpaceError(f"cannot map {size:,} bytes of {folder}: {error}") from None
+
+    def enlarged(self, size: int, start: int) -> Array:
+        raise NotImplementedError
+
+
 def _receive(descriptor: Any, folder: Path, log: Any) -> MainBlock:
     return MainBlock.over(descriptor.detach()).in_folder(folder, log.detach())
 
@@ -83,6 +109,12 @@ def size_of(folder: Path, number: int) -> int:
     if not file.is_file():
         raise FormatError(f"{folder} is damaged: its {file.name}, which holds rows, is missing")
     return file.stat().st_size
+
+
+def viewed(folder: Path, number: int) -> Array:
+    """A block's bytes as every process sees them, to read only."""
+    size_of(folder, number)  # which says if it is missing
+    return np.asarray(np.memmap(file_of(folder, number), mode="r"))
 
 
 def mapped(folder: Path, number: int) -> FileBlock:

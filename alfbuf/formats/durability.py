@@ -10,7 +10,7 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -190,17 +190,22 @@ def apply_log(store: Store) -> None:
     size = os.fstat(log).st_size
     with open(log, "rb", closefd=False) as stream:
         stream.seek(int(applied))
-        while len(start := stream.read(_EDIT.size)) == _EDIT.size:
-            length, crc = _EDIT.unpack(start)
-            if (
-                not 0 < length <= size - stream.tell()
-                or _host.crc32(body := stream.read(length)) != crc
-            ):
-                break
-            _apply_edit(store, _parse_edit(store, body))
-            applied[...] = stream.tell()
+        apply_edits(store, stream, size)
     if size != applied:
         os.ftruncate(log, int(applied))
+
+
+def apply_edits(store: Store, stream: BinaryIO, size: int) -> None:
+    """Carries out the whole edits that come next in a log of `size` bytes."""
+    while len(start := stream.read(_EDIT.size)) == _EDIT.size:
+        length, crc = _EDIT.unpack(start)
+        if (
+            not 0 < length <= size - stream.tell()
+            or _host.crc32(body := stream.read(length)) != crc
+        ):
+            break
+        _apply_edit(store, _parse_edit(store, body))
+        own_array(store, APPLIED)[...] = stream.tell()
 
 
 def write_checksums(store: Store, cursors: Array) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from alfbuf.store.layout import Home, Place, block_sizes
 from alfbuf.store.live import live_bytes
 from alfbuf.store.schema import CAPACITY_KEY, PIECE, Entry, Kind, Schema
 from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
+from alfbuf.system import files
 from alfbuf.system.memory import Memory, PrivateMemory
 
 # A power cut can undo the last growth of a file. A capacity that is further from it is damage.
@@ -40,14 +41,25 @@ def map_store(
     return Store(schema, torch.device("cpu"), home)
 
 
+def _writable_block(folder: Path, number: int, size: int) -> Memory:
+    if (actual := blocks.size_of(folder, number)) < size:
+        disk.reserve_file(blocks.file_of(folder, number), size, actual)
+    return blocks.mapped(folder, number)
+
+
 def map_home(
     folder: Path,
     manifest: dict[str, Any],
     schema: Schema,
     may_lack: Collection[str] = (),
     may_be_cut: bool = False,
+    map_block: Callable[[Path, int, int], Memory] = _writable_block,
 ) -> tuple[Schema, Home]:
-    """The schema with the sizes that the folder has now, and its memory but for the live file."""
+    """The schema with the sizes that the folder has now, and its memory but for the live file.
+
+    Args:
+        map_block: given the folder, a block's number and a size, maps at least so many bytes.
+    """
     schema = migrations.folder_schema(manifest, schema)
     places = stored_places(folder, manifest, schema, may_lack)
     entries = {key: entry for key, entry in entries_of(schema).items() if key in places}
@@ -55,17 +67,16 @@ def map_home(
     mapped: dict[int, Memory] = {}
     for number, size in ({0: 1} | _ends(schema, fixed, places)).items():
         _require_size(folder, number, size)
-        mapped[number] = blocks.mapped(folder, number)
+        mapped[number] = map_block(folder, number, size)
     home = Home(mapped, places, mapped[0], salts=stored_salts(manifest, schema))
     if CAPACITY_KEY in places:
         schema = sized_by(schema, home.array(schema, CAPACITY_KEY, entries[CAPACITY_KEY]))
     growing = {key: entry for key, entry in entries.items() if key not in fixed}
     for number, size in block_sizes(schema, growing, places).items():
         actual = blocks.size_of(folder, number)
-        if may_be_cut and actual < size <= _MOST_GROWTH * actual + _MOST_GROWTH_BYTES:
-            disk.reserve_file(blocks.file_of(folder, number), size, actual)
-        _require_size(folder, number, size)
-        mapped[number] = blocks.mapped(folder, number)
+        if not (may_be_cut and size <= _MOST_GROWTH * actual + _MOST_GROWTH_BYTES):
+            _require_size(folder, number, size)
+        mapped[number] = map_block(folder, number, size)
     return schema, home
 
 
@@ -100,7 +111,8 @@ def trim_files(folder: Path, store: Store) -> None:
     growing = {key: entry for key, entry in store.entries.items() if store.schema.can_grow(entry)}
     for number, size in block_sizes(store.schema, growing, store.home.places).items():
         block: Any = store.home.blocks[number]
-        if blocks.size_of(folder, number) > size:
+        # Whoever has marked it only reads, and would crash if pages went from under it.
+        if blocks.size_of(folder, number) > size and files.is_unused(block.descriptor):
             block.array = block.array[:size]
             with contextlib.suppress(OSError):  # Windows shortens no file that is mapped
                 os.ftruncate(block.descriptor, size)

@@ -48,6 +48,11 @@ def runs_to_keep(store: Store, folder: Path) -> list[Run]:
         FormatError: if a flushed row is broken, and no later write explains that.
     """
     replay_log(store)
+    return whole_runs_of_envs(store, folder)
+
+
+def whole_runs_of_envs(store: Store, folder: Path) -> list[Run]:
+    """As `runs_to_keep`, once the log has been replayed."""
     kept = []
     for env in range(store.envs):
         flushed = int(own_array(store, FLUSHED)[env])
@@ -87,15 +92,22 @@ def report_losses(store: Store, kept: list[Run], folder: Path) -> None:
         )
 
 
-def recover(store: Store, kept: list[Run]) -> None:
-    """For the only user, under the lock: gives up all rows but `kept`. A kill does no harm."""
-    assert store.checksums is not None
-    store.live.note_edits()
+def cursors_for(store: Store, kept: list[Run]) -> Array:
+    """The cursors of a store that has given up all rows but `kept`."""
     cursors = store.cursors.copy()
     for env, run in enumerate(kept):
         if store.schema.endings:
             cursors[EPISODE:, env] = _episode_cursors(store, env, run)
         cursors[[OLDEST, NEXT], env] = run
+    return cursors
+
+
+def recover(store: Store, kept: list[Run]) -> None:
+    """For the only user, under the lock: gives up all rows but `kept`. A kill does no harm."""
+    assert store.checksums is not None
+    cursors = cursors_for(store, kept)
+    if (cursors != store.cursors).any():  # else those who only read can go on
+        store.live.note_edits()
     # In this order, no step leaves on the disk what the next opening would take for damage.
     flushed = own_array(store, FLUSHED)
     np.minimum(flushed, cursors[NEXT], out=flushed)
@@ -116,11 +128,15 @@ def recover(store: Store, kept: list[Run]) -> None:
 
 def replay_log(store: Store) -> None:
     """Makes every logged edit again, since the pages that it changed may have missed the disk."""
+    check_counters(store)
+    own_array(store, APPLIED)[...] = 0
+    durability.apply_log(store)
+
+
+def check_counters(store: Store) -> None:
     counters = np.append(store.cursors, own_array(store, FLUSHED))
     if not ((counters >= 0) & (counters < 2**62)).all():
         raise FormatError("the folder is damaged: its cursors make no sense")
-    own_array(store, APPLIED)[...] = 0
-    durability.apply_log(store)
 
 
 def stored_runs(store: Store, env: int, end: int) -> list[Run]:

@@ -10,6 +10,7 @@ bytes first moves its env's oldest position past the rows that start in them. So
 serves bytes too: what was read is intact if its row is still stored afterwards.
 """
 
+import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from alfbuf.store.schema import (
     Schema,
     reference_key,
 )
+from alfbuf.store.unrolled import Unrolled
 from alfbuf.system.memory import Array
 
 # The flag says that the value was XORed with its leaf's reference before it was compressed.
@@ -84,9 +86,10 @@ class ByteRing:
         self._schema = schema
         self._arrays = dict(arrays)
         memory = arrays[BYTES_KEY]
-        self._pieces = memory if memory.ndim == 3 else memory[:, None]
-        self.piece = self._pieces.shape[2]
-        self.room = self._pieces.shape[1] * self.piece
+        self._unrolled = memory if isinstance(memory, Unrolled) else None
+        self._pieces = memory if self._unrolled or memory.ndim == 3 else memory[:, None]
+        self.piece = memory.shape[-1]
+        self.room = math.prod(memory.shape[1:])
         self._cursors = arrays[CURSORS_KEY]
         self._max_length = schema.max_length
         self._handles = {leaf: arrays[schema.data_keys[leaf]] for leaf in schema.byte_leaves}
@@ -104,6 +107,10 @@ class ByteRing:
 
     def parts(self, env: int, low: int, high: int) -> Iterator[Array]:
         """Views of a few megabytes each that cover some addresses, in order. Some have two axes."""
+        if self._unrolled:
+            for first in range(low, high, _CHUNK_BYTES):
+                yield self._unrolled.between(env, first, min(first + _CHUNK_BYTES, high))
+            return
         pieces = self._pieces[env]
         while low < high:
             piece, offset = divmod(low % self.room, self.piece)
@@ -151,6 +158,8 @@ class ByteRing:
         """Copies of the values of the handles ``[n, 2]``. Any handle is safe to read at."""
         addresses = handles[:, ADDRESS] % self.room
         lengths = np.minimum(lengths_of(handles), self.room)
+        if self._unrolled:
+            return cut(self._unrolled.items, self._unrolled.find(env_ids, addresses), lengths)
         pieces, offsets = np.divmod(addresses, self.piece)
         is_split = offsets + lengths > self.piece
         starts = (pieces * self._schema.envs + env_ids) * self.piece + offsets

@@ -45,13 +45,13 @@ def as_tensors(schema: Schema, contents: Contents) -> dict[str, torch.Tensor]:
 
 
 def zeros_like(values: Array | torch.Tensor, shape: tuple[int, ...]) -> Array | torch.Tensor:
-    if isinstance(values, np.ndarray):
-        return np.zeros(shape, values.dtype)
-    return values.new_zeros(shape)
+    if isinstance(values, torch.Tensor):
+        return values.new_zeros(shape)
+    return np.zeros(shape, values.dtype)
 
 
 def host_arrays(contents: Contents) -> dict[str, Array]:
-    return {key: array for key, array in contents.items() if isinstance(array, np.ndarray)}
+    return {key: array for key, array in contents.items() if not isinstance(array, torch.Tensor)}
 
 
 def copy_into(target: Array | torch.Tensor, source: Array | torch.Tensor) -> None:

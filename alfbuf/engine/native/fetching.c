@@ -63,6 +63,16 @@ static Wanted **slot_for(const Fetch *fetch, const Wanted *wanted) {
     return &fetch->table[at & fetch->table_mask];
 }
 
+/* Only a damaged handle names bytes that an unrolled ring lacks. Then an exception is set. */
+static bool lies_within(Stretch stretch, i64 address, i64 length) {
+    u64 offset = (u64)address - (u64)stretch.low;
+    if (!length || (length <= stretch.count && offset <= (u64)(stretch.count - length))) return true;
+    PyObject *kind = import_attribute("alfbuf.errors", "FormatError");
+    if (kind) PyErr_SetString(kind, "the file is damaged: a value lies outside its stored bytes");
+    Py_XDECREF(kind);
+    return false;
+}
+
 /* Makes room for a copy of the destination's next value. Any handle is safe to read at. */
 bool want_value(Fetch *fetch, Destination *destination, i64 env, Handle handle) {
     const Store *store = fetch->store;
@@ -79,6 +89,8 @@ bool want_value(Fetch *fetch, Destination *destination, i64 env, Handle handle) 
     if (wanted->same) return true;
     *slot = wanted;
     i64 length = least(length_of(handle), store->bytes.room);
+    const Stretch *stretches = store->bytes.stretches;
+    if (stretches && !lies_within(stretches[env], handle.address, length_of(handle))) return false;
     fetch->bytes += length;
     wanted->copy = hold(fetch->scratch, PyBytes_FromStringAndSize(NULL, length));
     if (!wanted->copy) return false;
@@ -96,7 +108,12 @@ bool want_value(Fetch *fetch, Destination *destination, i64 env, Handle handle) 
 /* Where a value goes on, after its first `done` bytes. */
 static Location locate_value(const Fetch *fetch, const Wanted *wanted, i64 done) {
     i64 left = PyBytes_GET_SIZE(wanted->copy) - done;
-    return locate_bytes(fetch->store, wanted->env, wanted->handle.address + done, left);
+    i64 address = (u64)wanted->handle.address + done;
+    const ByteRing *bytes = &fetch->store->bytes;
+    if (!bytes->stretches) return locate_bytes(fetch->store, wanted->env, address, left);
+    if (!left) return (Location){0};
+    const Stretch stretch = bytes->stretches[wanted->env];
+    return (Location){.start = bytes->memory + stretch.first + (address - stretch.low), .size = left};
 }
 
 /* It needs no GIL. The values lie far apart, so each is asked for some way ahead. */

@@ -87,7 +87,20 @@ bool pieces_fit(const Batch *batch, PyObject *arrays) {
     return true;
 }
 
-static void copy_pieces(const Batch *batch, const Piece *pieces, const Place *places, int count) {
+/* Gives places in rings the slots that they have in unrolled columns, whose `env_stride` is 0. A
+ * row that those lack reads as zeros. */
+static void unroll_places(const Store *store, Place *places, int count) {
+    const Index index = store->index;
+    for (Place *place = places; place < places + count; place++) {
+        const Stretch stretch = store->stretches[place->env];
+        i64 row = place->slot - slot_of(&index, stretch.low);
+        if (row < 0) row += index.max_length;
+        place->slot = place->slot >= 0 && row < stretch.count ? stretch.first + row : -1;
+    }
+}
+
+static void copy_pieces(const Batch *batch, const Piece *pieces, Place *places, int count) {
+    if (batch->store->stretches) unroll_places(batch->store, places, count);
     for (const Piece *piece = pieces; piece < pieces + pieces->alike; piece++) {
         Column column = batch->store->columns[piece->leaf];
         if (piece->operation == SCALE) scale_out(batch, piece, places, count);
@@ -131,8 +144,25 @@ static void fill_returns(const Batch *batch, const Piece piece, i64 from, i64 to
         if (at < from) continue;
         char *output = outputs + at * frame_bytes(&piece, &rewards);
         if (piece.operation == SUM)
-            sum_rewards(&index, &rewards, &piece, &spans[at], gamma, output);
+            sum_rewards(&rewards, slot_of(&index, spans[at].position), index.max_length, &piece,
+                        &spans[at], gamma, output);
         else store_real(output, 0, piece.is_double, discount_of(&piece, &spans[at], gamma));
+    }
+}
+
+/* As `fill_returns`, for a SUM over an unrolled column. Each env's stretch serves as its ring. */
+static void fill_unrolled_sums(const Batch *batch, const Piece piece, i64 from, i64 to) {
+    const Store *store = batch->store;
+    const Span *spans = batch->spans;
+    double gamma = batch->settings[piece.gamma];
+    for (i64 at = from; at < to; at++) {
+        const Span *coming = &spans[least(at + ROWS_AHEAD, to - 1)];
+        __builtin_prefetch(stored_row(store, piece.leaf, coming->env, coming->position));
+        const Stretch stretch = store->stretches[spans[at].env];
+        Column rewards = store->columns[piece.leaf];
+        rewards.base = at_slot(&rewards, 0, stretch.first);
+        sum_rewards(&rewards, row_in(stretch, spans[at].position), stretch.count, &piece,
+                    &spans[at], gamma, batch->outputs[piece.output] + at * rewards.row_bytes);
     }
 }
 
@@ -147,6 +177,8 @@ void fill_samples(const void *job, int64_t first_sample, int64_t stop_sample) {
              piece += piece->alike) {
             if (piece->operation == COPY || piece->operation == SCALE)
                 fill_copies(batch, piece, from, to);
+            else if (piece->operation == SUM && batch->store->stretches)
+                fill_unrolled_sums(batch, *piece, from, to);
             else if (piece->operation != IS_PAD) fill_returns(batch, *piece, from, to);
             else
                 for (i64 at = from; at < to; at++)
@@ -177,6 +209,7 @@ static void gather_rows(const void *job, int64_t from, int64_t to) {
                 (Place){self->envs[env], slot_of(&index, self->positions[from]), from};
             if (!--left) env++, left = self->width;
         }
+        if (self->store->stretches) unroll_places(self->store, places, count);
         for (i64 at = 0; at < self->leaf_count; at++)
             copy_out(self->store->columns[self->leaves[at]], self->outputs[at], places, count);
     }

@@ -92,6 +92,7 @@ typedef struct {
     Column starts;
     i64 *ends;     /* the address after each env's committed bytes, or STALE */
     i64 *reserved; /* while an env has claims, the address after theirs */
+    const Stretch *stretches; /* for each env, if `memory` is unrolled; else NULL */
 } ByteRing;
 
 enum { STALE = -1 };
@@ -108,6 +109,7 @@ typedef struct {
     const Capacity *capacity; /* NULL if nothing grows */
     i64 grows, leaves, row_bytes, is_shared;
     const Column *columns; /* the leaves, and then `extras` arrays of a selector */
+    const Stretch *stretches; /* for each env, if the leaves' columns are unrolled; else NULL */
     const Format *formats;
     i64 extras;
     const char *const *initial_rows; /* for each extra */
@@ -150,6 +152,13 @@ static inline bool lock_store(const Store *store) {
         return true;
     lock_release(store->lock);
     return false;
+}
+
+/* A leaf's row, in a ring or in an unrolled column. Any position is safe to read at. */
+static inline const char *stored_row(const Store *store, i64 leaf, i64 env, i64 position) {
+    const Column *column = &store->columns[leaf];
+    if (!store->stretches) return row_of(&store->index, column, env, position);
+    return at_slot(column, 0, store->stretches[env].first + row_in(store->stretches[env], position));
 }
 
 /* The most rows that an env can ever hold. */

@@ -20,6 +20,7 @@ from alfbuf.engine.native.words import (
     moments_words,
     program_words,
     row_bytes,
+    stretches_of,
 )
 from alfbuf.engine.pace import Pace
 from alfbuf.engine.plan import Plan, Setting, Statistics, Weighting
@@ -91,6 +92,7 @@ class HostEngine(_host.Driver, Engine):
             store.schema.grows,
             *(len(record.specs), sum(map(row_bytes, record.specs)), store.is_shared),
             kept.pack_each([*map(column_words, [*columns, *map(state.get, extras)])]),
+            stretches_of(columns[0]),
             self._formats,
             *(len(extras), pack(*extras.values())),
             *ending_words(store),
@@ -142,8 +144,8 @@ class HostEngine(_host.Driver, Engine):
         store, schema = self.store, self.store.schema
         references = [store.arrays.get(reference_key(at)) for at in range(len(store.columns))]
         return (
-            store.arrays.get(BYTES_KEY),
-            schema.room,
+            column_words(store.arrays.get(BYTES_KEY))[0],
+            store.bytes.room if store.bytes else 0,
             store.bytes.piece if store.bytes else 0,
             schema.room_grows,
             len(schema.byte_leaves),
@@ -153,6 +155,7 @@ class HostEngine(_host.Driver, Engine):
             *column_words(store.arrays.get(BYTE_STARTS_KEY)),
             store.arrays.get(BYTE_ENDS_KEY),
             store.live.arrays["reserved_bytes"],
+            stretches_of(store.arrays.get(BYTES_KEY)),
         )
 
     def refuse_size(self, needed: int, is_whole_write: bool) -> NoReturn:

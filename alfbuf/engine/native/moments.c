@@ -101,7 +101,7 @@ static bool count_steps(Engine *self, const Moments *moments, Sums sums, i64 env
             i64 offset = (position - steps.low) * leaf->number_count * leaf->itemsize;
             count_row(sums, leaf,
                       decoded ? (char *)array_data(decoded) + offset
-                              : row_of(&store->index, &store->columns[leaf->leaf], env, position));
+                              : stored_row(store, leaf->leaf, env, position));
         }
         Py_XDECREF(decoded);
     }

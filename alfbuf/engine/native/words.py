@@ -16,6 +16,7 @@ from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store.live import tree_levels
 from alfbuf.store.schema import Schema
 from alfbuf.store.store import Store
+from alfbuf.store.unrolled import Unrolled
 from alfbuf.system.memory import Array
 
 _MOST_LEVELS = 11
@@ -44,10 +45,20 @@ class Words:
         return self.pack(*(field for fields in structs for field in fields))
 
 
-def column_words(ring: Array | None) -> tuple[Any, ...]:
+def column_words(ring: Array | Unrolled | None) -> tuple[Any, ...]:
     if ring is None:
         return None, 0, 0, 0
+    if isinstance(ring, Unrolled):
+        size = ring.items[:1].nbytes
+        return ring.items, 0, size, size
     return ring, *ring.strides[:2], ring[:1, :1].nbytes
+
+
+def stretches_of(ring: Array | Unrolled | None) -> Array | None:
+    """The struct Stretch for each env, if the ring is unrolled."""
+    if not isinstance(ring, Unrolled):
+        return None
+    return np.stack([ring.firsts, ring.lows, ring.counts], axis=1)
 
 
 def padded(values: Sequence[int], length: int) -> list[int]:

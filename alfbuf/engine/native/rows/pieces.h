@@ -63,15 +63,16 @@ INLINE void store_real(char *values, i64 at, bool is_double, double value) {
     else ((float *)values)[at] = value;
 }
 
-/* Padding gets zeros. A final row's reward, which may be NaN, is never read. */
-INLINE void sum_rewards(const Index *index, const Column *rewards, const Piece *piece,
+/* Padding gets zeros. A final row's reward, which may be NaN, is never read. The span's own reward
+ * is at `first_slot`, among the `slots` that its env has. */
+INLINE void sum_rewards(const Column *rewards, i64 first_slot, i64 slots, const Piece *piece,
                         const Span *span, double gamma, char *output) {
     i64 steps = span->marks & IS_REAL ? steps_taken(piece, span) : 0;
     for (i64 at = 0; at < rewards->row_bytes >> (2 + piece->is_double); at++) {
         double sum = 0, weight = 1;
-        for (i64 step = 0, slot = slot_of(index, span->position); step < steps; step++) {
+        for (i64 step = 0, slot = first_slot; step < steps; step++) {
             sum += weight * load_real(at_slot(rewards, span->env, slot), at, piece->is_double);
-            weight *= gamma, slot = slot + 1 < index->max_length ? slot + 1 : 0;
+            weight *= gamma, slot = slot + 1 < slots ? slot + 1 : 0;
         }
         store_real(output, at, piece->is_double, sum);
     }

@@ -36,6 +36,12 @@ typedef struct {
     i64 env_stride, slot_stride, row_bytes;
 } Column;
 
+/* A file's rings are unrolled, as in store/unrolled.py. Of one env, it holds the `count` items from
+ * the number `low` on, and the first of those is item `first` of the whole array. */
+typedef struct {
+    i64 first, low, count;
+} Stretch;
+
 typedef struct {
     i64 envs, max_length;
     i64 *cursors; /* [CURSORS, envs] */
@@ -56,6 +62,11 @@ INLINE i64 *cursor(const Index *index, int which, i64 env) {
 INLINE i64 slot_of(const Index *index, i64 position) {
     u64 length = index->max_length;
     return length & (length - 1) ? (u64)position % length : position & (length - 1);
+}
+
+/* Which of a stretch's rows is nearest to a position. */
+INLINE i64 row_in(Stretch stretch, i64 position) {
+    return most(least(position - stretch.low, stretch.count - 1), 0);
 }
 
 INLINE char *at_slot(const Column *column, i64 env, i64 slot) {

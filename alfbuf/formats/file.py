@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
+from alfbuf.engine.native import _host
 from alfbuf.errors import FormatError, InvalidValueError, UnsupportedError
 from alfbuf.formats import disk, durability, migrations
 from alfbuf.formats.description import MAX_HEADER_BYTES, bare_schema, check_version, reading
@@ -45,7 +46,7 @@ def write(file: Path, store: Store, description: dict[str, Any]) -> None:
     """Replaces `file` in one step, once the new one is on the disk."""
     file = _checked_target(file, store)
     entries = dict(sorted(saved_entries(store.schema).items(), key=_widest_first))
-    with disk.replacing(file) as stream, store.still():
+    with disk.replacing(file) as stream, store.still(), store.copying_out():
         rows = SavedRows(store)
         entries[METADATA_KEY] = _text_entry(len(rows.whole(METADATA_KEY)))
         bounds = np.concatenate([store.cursors, rows.addresses])
@@ -106,6 +107,10 @@ class Archive:
         self._stream.seek(self.data_start)
         self._compare(_checksum(self._skip(self._data_bytes)))
 
+    def verify_mapped(self, block: Array) -> None:
+        """As `verify`, for the whole file's bytes."""
+        self._compare(_host.crc32(block[self.data_start :][: self._data_bytes]))
+
     def read_into(self, store: Store, check: Callable[[dict[str, Array]], None]) -> None:
         """Fills a new store of any `max_length` with the newest rows, if `check` accepts them."""
         bounds, wanted = self._bounds.copy(), store.schema.entries
@@ -113,10 +118,7 @@ class Archive:
         cursors[OLDEST] = np.maximum(cursors[OLDEST], cursors[NEXT] - store.schema.longest)
         length = growth.length_for(cursors[[OLDEST, NEXT]])
         sizes = store.schema.sized(length, growth.room_for(bounds[CURSORS:]))
-        # The state of a part that is new to this buffer starts afresh, as do later arrays.
-        fresh = {key for key in wanted if key.startswith(STATE) and key not in self.entries}
-        fresh.difference_update(migrations.required_in(self._version))
-        self.check_entries({key: wanted[key] for key in wanted if key not in fresh})
+        fresh = self.fresh_keys(wanted)
 
         def chunks() -> Iterator[Array]:
             for key, length in self._lengths.items():
@@ -138,6 +140,13 @@ class Archive:
                 ByteRing(store.schema, store.arrays | {CURSORS_KEY: cursors}).check()
 
         durability.load(store, cursors, fill, sizes)
+
+    def fresh_keys(self, wanted: dict[str, Entry]) -> set[str]:
+        """Those of new parts and of later versions, which start afresh. It checks the others."""
+        fresh = {key for key in wanted if key.startswith(STATE) and key not in self.entries}
+        fresh.difference_update(migrations.required_in(self._version))
+        self.check_entries({key: wanted[key] for key in wanted if key not in fresh})
+        return fresh
 
     def extent(self, kind: Kind) -> tuple[Array, Array]:
         """For each env, the numbers from and up to which a ring's items are saved."""

@@ -68,7 +68,7 @@ def copy_episodes(
     fetch = fetch or fetch_from(source, target.core_store.record)
     # In one order for everybody, so that two who copy from each other cannot hang.
     first, second = sorted([source.core_store, target.core_store], key=lambda it: it.identity)
-    with first.still(), second.still():
+    with first.still(), second.still(), source.core_store.copying_out():
         copier = _Copier(source, target, fetch, must_fit, keeps_own_rows)
         if old and new:
             copier.copy_episodes(old, new)

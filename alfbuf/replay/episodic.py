@@ -122,7 +122,7 @@ class EpisodicBuffer(RingBuffer):
         their slots until they are overwritten. Episodes that are gone are skipped.
         """
         self._require_episodes("drop_episodes")
-        self.core_store.live.refuse_if_inherited()
+        self.core_store.live.refuse_if_inherited(is_write=False)
         ids, positions = (each.ravel() for each in as_handles(env_ids, positions))
         with self.core_store.still():
             rows, is_there = rows_naming(self.core_store, ids, positions)

@@ -157,6 +157,8 @@ def _finish(store: Store, reserved: Reserved, has_moved: bool) -> None:
                 block.array = array
                 block.sync()
     resize(store, reserved)
+    if has_moved:
+        store.live.note_edits()  # again, for a reader who opened the folder since the first time
 
 
 def _lengths_to_try(length: int, needed: int, highest: int, item_bytes: int) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from alfbuf.errors import StateError
+from alfbuf.errors import StateError, UnsupportedError
 from alfbuf.store.layout import ALIGNMENT
 from alfbuf.store.schema import Schema
 from alfbuf.store.writers import Writers
@@ -114,6 +114,7 @@ class Live:
         self.signals = self.arrays["signals"].data
         self.edits = self.arrays["edits"][: schema.envs]
         self.changes = np.zeros((), np.int64)
+        self.is_read_only = False
         self.horizon = self.arrays["horizon"][: schema.envs]
         self.writers = Writers(
             self.arrays["writers"][: schema.envs], self.arrays["doubts"][: schema.envs]
@@ -146,8 +147,21 @@ class Live:
         for signal in (STOPS, SHUT, HAS_DROPS):
             self.signals[signal] = other.signals[signal]
 
-    def refuse_if_inherited(self) -> None:
-        """Call it before any change that the buffer's first process is meant to see."""
+    def refuse_if_read_only(self) -> None:
+        if self.is_read_only:
+            raise UnsupportedError(
+                "the buffer was opened with read_only=True, so it cannot be changed. Load it "
+                "without that, or take copy.deepcopy(buffer) for a copy in memory"
+            )
+
+    def refuse_if_inherited(self, is_write: bool = True) -> None:
+        """Call it before any change that the buffer's first process is meant to see.
+
+        Args:
+            is_write: False for a change of what is drawn, which a read-only buffer allows.
+        """
+        if is_write:
+            self.refuse_if_read_only()
         if self.signals[IS_INHERITED]:
             raise StateError(
                 "this process has only a copy of the buffer, so its parent would never see the "

@@ -34,8 +34,8 @@ def snapshot(store: Store) -> dict[str, torch.Tensor]:
 
     The tensors are copies. But if the caller holds the lock, the data may be the store's own.
     """
-    is_frozen = store.lock.held()
-    with store.still():
+    is_frozen = store.lock.held() and not store.live.is_read_only
+    with store.still(), store.copying_out():
         schema = store.schema
         own = contents_of(store)
         occupancy = Occupancy(schema, own)
@@ -97,6 +97,7 @@ def replace_contents(
         store.doubt_final_rows(np.arange(store.envs, dtype=np.int64))
         np.maximum(store.live.horizon, store.next, out=store.live.horizon)
         store.set_cursor(OLDEST, np.arange(store.envs, dtype=np.int64), store.next)
+        store.live.note_edits()  # again, for a reader who opened the folder since the first time
         if when_empty:
             when_empty()
         if reserved:
@@ -150,7 +151,7 @@ class Source:
 
 def copy_of(store: Store, device: torch.device, shared: bool) -> Store:
     """An independent store with the same contents, in which open episodes go on."""
-    with store.still():
+    with store.still(), store.copying_out():
         other = Store.new(store.schema, device, shared, is_copy=True)
         if store.device.type == "meta":  # which has no rows
             other.state["generator"][...] = store.state["generator"]
@@ -221,7 +222,7 @@ def _pack_bytes(store: Store, copies: Contents) -> None:
 
 def _copies(schema: Schema, source: Contents, occupancy: Occupancy, keys: set[str]) -> Contents:
     """Contiguous copies. The host takes no memory for their zeros."""
-    require_memory(sum(occupancy.nbytes(k) for k in keys if isinstance(source[k], np.ndarray)))
+    require_memory(sum(map(occupancy.nbytes, keys & host_arrays(source).keys())))
     copies: Contents = {}
     for key in keys:
         copies[key] = zeros_like(source[key], source[key].shape)

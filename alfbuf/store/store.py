@@ -307,6 +307,10 @@ class Store:
 
         return self.lock.when(is_whole, LONGEST_COPY)
 
+    def copying_out(self) -> contextlib.AbstractContextManager[None]:
+        """For a block that copies all rows. A store that reads them in place checks them here."""
+        return contextlib.nullcontext()
+
     def sizes(self, env_ids: Any = slice(None)) -> Array:
         return self.next[env_ids] - self.oldest[env_ids]  # type: ignore[no-any-return]
 

@@ -8,7 +8,9 @@ from alfbuf.engine.device.batches import DeviceBatches
 from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.native.host import HostEngine
+from alfbuf.engine.native.read_only import ReadOnlyEngine
 from alfbuf.engine.plan import Needs, Plan
+from alfbuf.store.read_only import ReadOnlyStore
 from alfbuf.store.store import Store
 from alfbuf.system import choice, gpu
 
@@ -23,6 +25,8 @@ def engine_for(store: Store, needs: Needs) -> Engine:
         if choice.KERNELS == "cuda" and (kernels := gpu.load(store.device, SOURCE)):
             return CudaEngine(store, needs, kernels)
         return DeviceEngine(store, needs)
+    if isinstance(store, ReadOnlyStore):
+        return ReadOnlyEngine(store, needs.weighting)
     return HostEngine(store, needs.weighting, needs.pace)
 
 

@@ -21,6 +21,7 @@ from alfbuf.store.occupancy import (
     host_arrays,
     zeros_like,
 )
+from alfbuf.store.read_only import ReadOnlyStore, Rows
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, Schema
 from alfbuf.store.snapshots import contents_of, replace_contents, sized_like, snapshot
 from alfbuf.store.store import SENT_COPY, Store
@@ -122,9 +123,27 @@ def _send(store: Store) -> tuple[Any, ...]:
     schema, occupancy, tensors = _pack(store)
     # As arrays, since multiprocessing would move each tensor to a shared file of its own.
     arrays = {key: as_array(tensor) for key, tensor in tensors.items()}
+    return _receive_copy, (schema, occupancy, arrays, store.device, *_sender())
+
+
+def _send_read_only(store: ReadOnlyStore) -> tuple[Any, ...]:
+    """The rows do not travel: the receiver maps them again."""
+    if store.is_shared:
+        return ReadOnlyStore, (store.schema, store.own_home, store.rows)
+    with store.lock:
+        return _receive_read_only, (store.schema, store.rows, store.copy_of_state(), *_sender())
+
+
+def _sender() -> tuple[int | None, int]:
+    """The id of this process's parent, and a number that no other of its sends has."""
     parent = multiprocessing.parent_process()
-    senders_parent = parent.pid if parent else None
-    return _receive_copy, (schema, occupancy, arrays, store.device, senders_parent, next(_sends))
+    return parent.pid if parent else None, next(_sends)
+
+
+def _receive_read_only(
+    schema: Schema, rows: Rows, state: dict[str, Array], senders_parent: int | None, number: int
+) -> Store:
+    return _as_received(ReadOnlyStore.holding(schema, rows, state), senders_parent, number)
 
 
 def _receive_copy(
@@ -136,6 +155,10 @@ def _receive_copy(
     send_number: int,
 ) -> Store:
     store = _unpack(_Packed(schema, occupancy, as_tensors(schema, dict(arrays))), device, False)
+    return _as_received(store, senders_parent, send_number)
+
+
+def _as_received(store: Store, senders_parent: int | None, send_number: int) -> Store:
     # A worker's result is handed over. In any other case the sender keeps the original.
     if senders_parent != os.getpid():
         with store.lock:
@@ -146,4 +169,6 @@ def _receive_copy(
 
 def register() -> None:
     copyreg.pickle(Store, _pickle)
+    copyreg.pickle(ReadOnlyStore, _pickle)
     reduction.register(Store, _send)
+    reduction.register(ReadOnlyStore, _send_read_only)

@@ -107,6 +107,8 @@ class Described(StoreModule):
             stored = int(self.core_store.sizes().sum())
         nbytes = self.core_store.nbytes + self.core_engine.own_bytes
         home = "shared" if self.is_shared else f"on {self.device}"
+        if self.core_store.live.is_read_only:
+            home = "read-only, in place"
         return (
             f"{self.name!r}: {stored:,} of {self.num_environments:,} x {room} steps, "
             f"{nbytes:,} bytes {'on disk' if folder.is_on_disk(self.core_store) else home}\n"

@@ -13,6 +13,7 @@ from alfbuf.formats import durability, in_place, migrations, model_state
 from alfbuf.formats.state_dict import checked_state, own_entries
 from alfbuf.store import pickling, snapshots
 from alfbuf.store.live import IS_INHERITED
+from alfbuf.store.read_only import ReadOnlyStore
 from alfbuf.store.record import Record
 from alfbuf.store.schema import DATA, STATE, Schema
 from alfbuf.store.store import ROWS_CHECKSUM, Store
@@ -76,7 +77,7 @@ class StoreModule(torch.nn.Module):
         if key.startswith(STATE):
             return _PLACEHOLDER
         if key.startswith(DATA) and key in self.core_store.schema.data_keys:
-            return self.core_store.registered_tensors()[key]
+            return self.core_store.registered_tensors().get(key, _PLACEHOLDER)
         return super().__getattr__(name)
 
     def named_buffers(
@@ -96,7 +97,7 @@ class StoreModule(torch.nn.Module):
         store = self.core_store
         device, asks_to_share = _request_of(fn)
         is_shared = asks_to_share or store.is_shared
-        if is_shared or store.schema.stays_on_host:
+        if is_shared or store.schema.stays_on_host or store.live.is_read_only:
             output = device or self._output or store.device
             self._move(_HOST, is_shared)
             if output != (self._output or _HOST):
@@ -131,7 +132,10 @@ class StoreModule(torch.nn.Module):
 
         # With the lock held throughout, another thread's write is either in the copy or refused.
         with old.lock:
-            new = snapshots.copy_of(old, device, is_shared)
+            if isinstance(old, ReadOnlyStore):
+                new: Store = ReadOnlyStore.holding(old.schema, old.rows, old.arrays, is_shared)
+            else:
+                new = snapshots.copy_of(old, device, is_shared)
             new.live.signals[IS_INHERITED] = old.live.signals[IS_INHERITED]
             run_uninterrupted(lambda: switch_to(new))
 
@@ -196,6 +200,7 @@ class StoreModule(torch.nn.Module):
 
     def _load(self, tensors: dict[str, torch.Tensor]) -> None:
         store = self.core_store
+        store.live.refuse_if_read_only()
         self.check_core_state(checked_state(store.schema, tensors))
         # A user's hook may change the rows, so then they were checked before it ran.
         if not self._has_load_hooks():

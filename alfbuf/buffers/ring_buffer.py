@@ -33,6 +33,7 @@ from alfbuf.errors import InvalidValueError, NotEnoughDataError
 from alfbuf.formats import durability, folder
 from alfbuf.formats import file as archive
 from alfbuf.formats.description import encode_spec
+from alfbuf.formats.read_only import ReadOnlyPath
 from alfbuf.ipc import RLock
 from alfbuf.nest.structure import Nest
 from alfbuf.store import inputs, stalls
@@ -119,6 +120,8 @@ class RingBuffer(Described):
             raise InvalidValueError("path is empty: name a folder, or pass None")
         if path is None:
             self._attach(Store.new(schema, home, allow_multiprocess, seed))
+        elif isinstance(path, ReadOnlyPath):
+            self._attach(path.open(schema, self._describe(schema), allow_multiprocess))
         else:
             self._attach(folder.open_store(Path(path), schema, home, self._describe(schema), seed))
             if is_seeded:
@@ -375,6 +378,7 @@ class RingBuffer(Described):
 
     def _block(self, attempt: Callable[[bool], int], timeout: Any, waits_for: int) -> bool:
         """Whether `attempt` succeeded before the timeout. After a stop it is not even made."""
+        self.core_store.live.refuse_if_read_only()
         self.core_engine.require_shared()
         status, _ = self.core_engine.persist(
             lambda is_stopped: ENDED if is_stopped else attempt(False),

@@ -31,7 +31,8 @@ class BatchDataset(IterableDataset[Any]):
     """Yields ``source.get_batch(batch_size, **options)``, for ``DataLoader(batch_size=None)``.
 
     No worker repeats another's draws, or those of an earlier pass. Buffers on the host move to
-    shared memory, so that workers see later writes. If one cannot, its workers raise.
+    shared memory, so that workers see later writes. If one cannot, its workers raise. The rows of
+    a `read_only` buffer stay where they are, and only its priorities and the like move.
 
     Args:
         source: a `ReplayBuffer`, a `DataBuffer` or a `mix`.

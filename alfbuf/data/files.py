@@ -15,11 +15,12 @@ from alfbuf.formats import folder
 from alfbuf.formats.description import bare_schema, reading
 from alfbuf.formats.disk import user_path
 from alfbuf.formats.file import Archive
+from alfbuf.formats.read_only import ReadOnlyPath
 from alfbuf.replay.copying import copy_episodes
 from alfbuf.replay.part import code_in, describe, rebuild
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.replay.settings import values_of
-from alfbuf.store.inputs import as_count
+from alfbuf.store.inputs import as_count, as_device
 from alfbuf.store.record import Record
 from alfbuf.store.schema import Schema
 
@@ -39,13 +40,22 @@ _CLASSES: dict[str, tuple[type[RingBuffer], Sequence[str]]] = {
 }
 
 
-def load(file: PathLike, *, repair: bool | Literal["keep_values"] = False, **arguments: Any) -> Any:
+def load(
+    file: PathLike,
+    *,
+    read_only: bool = False,
+    repair: bool | Literal["keep_values"] = False,
+    **arguments: Any,
+) -> Any:
     """The buffer that `save` wrote to `file`, or that lives in the folder `file`.
 
     Loading runs no code from the file. Each env's next row starts a new episode, unless
     `continue_episodes` is called.
 
     Args:
+        read_only: read the rows where they lie, and write nothing. The parts, the priorities and
+            the generator are the buffer's own, and it has no limiter. It refuses every write, and
+            raises a `StateError` once somebody else has changed stored rows.
         repair: for a folder. True checks every row, and drops the episodes of those that are
             damaged. Without episodes, each env keeps its longest run of whole rows.
             ``"keep_values"`` takes flushed rows as they are, whatever their checksums say.
@@ -65,7 +75,12 @@ def load(file: PathLike, *, repair: bool | Literal["keep_values"] = False, **arg
     """
     # Read first, since a part takes up the stored values as soon as it serves the buffer.
     given = values_of(arguments.get("selector"), arguments.get("transforms"))
-    buffer = _load(user_path(file), repair, arguments)
+    if not isinstance(read_only, bool):
+        raise InvalidValueError(f"read_only must be True or False, got {read_only!r:.80}")
+    if read_only and repair:
+        raise InvalidValueError("repair= changes the folder, so it cannot go with read_only=True")
+    source = user_path(file)
+    buffer = _in_place(source, arguments) if read_only else _load(source, repair, arguments)
     if isinstance(buffer, ReplayBuffer):
         buffer.core_settings.overrule(given)
     return buffer
@@ -98,6 +113,48 @@ def _load(source: Path, repair: bool | str, arguments: dict[str, Any]) -> RingBu
         if _needs_copy(source, archive.description, arguments):
             return _at_home(arguments, functools.partial(_copied, source, archive.description))
         return _at_home(arguments, functools.partial(_read, source, archive))
+
+
+def _in_place(source: Path, arguments: dict[str, Any]) -> RingBuffer:
+    if source.is_dir():
+        description = folder.read_description(source)
+    else:
+        with source.open("rb") as stream:
+            description = Archive(stream).description
+    _refuse_for_reading(source, description, arguments)
+    no_limiter = {"limiter": None} if description.get("class") == "ReplayBuffer" else {}
+    buffer = _build(source, description, arguments | no_limiter | {"path": ReadOnlyPath(source)})
+    buffer.check_core_state(buffer.core_store.state)
+    return _seeded(buffer, arguments)
+
+
+def _refuse_for_reading(
+    source: Path, description: dict[str, Any], arguments: dict[str, Any]
+) -> None:
+    """Raises for what `read_only` cannot give."""
+    if description.get("class") == "Queue":
+        raise InvalidValueError(
+            f"{source} holds a Queue, whose reads remove items, so it cannot be read_only"
+        )
+    if arguments.get("limiter") is not None:
+        raise InvalidValueError("a read_only buffer gets no rows, so it takes no limiter")
+    if as_device("device", arguments.get("device", "cpu")).type != "cpu":
+        raise InvalidValueError(
+            "read_only=True leaves the rows where they lie: pass output_device= in place of device="
+        )
+    copying = [name for name in ("path", "fill") if arguments.get(name) is not None]
+    for name in ("data_spec", "num_environments", "max_bytes"):
+        if name in arguments and _needs_copy(source, description, {name: arguments[name]}):
+            copying.append(name)
+    length = description.get("max_length")
+    copying += [
+        name for name in ("max_length", "capacity") if arguments.get(name, length) != length
+    ]
+    if copying:
+        raise InvalidValueError(
+            f"this {copying[0]}= needs a copy of the rows, and read_only=True leaves them where "
+            "they lie: leave one of the two out"
+        )
 
 
 def _at_home(arguments: dict[str, Any], make: Callable[[dict[str, Any]], RingBuffer]) -> RingBuffer:

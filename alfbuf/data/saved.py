@@ -14,25 +14,22 @@ from alfbuf.engine.byte_fields import ByteField
 from alfbuf.errors import FormatError
 from alfbuf.formats import blocks, folder
 from alfbuf.formats.description import bare_schema
-from alfbuf.formats.file import Archive
+from alfbuf.formats.mapped_file import MappedFile
 from alfbuf.formats.mapping import sized_by
 from alfbuf.formats.state_dict import check_cursors
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.listing import Stored, stored_episodes
 from alfbuf.replay.part import rebuild
-from alfbuf.specs import CARRIERS
-from alfbuf.store import growth, layout, metadata_slots
-from alfbuf.store.byte_ring import ADDRESS, ByteRing, cut, lengths_of
+from alfbuf.store import layout
+from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CURSORS, NEXT, OLDEST, EpisodeIndex
 from alfbuf.store.layout import Place
 from alfbuf.store.schema import (
     BYTES_KEY,
     CAPACITY_KEY,
     CURSORS_KEY,
-    METADATA_KEY,
     STATE,
     Entry,
-    Kind,
     Schema,
     reference_key,
 )
@@ -119,43 +116,23 @@ class SavedFolder(Saved):
 
     def array(self, key: str) -> Any:
         listing = self._listing[key]
-        block = np.memmap(blocks.file_of(self._source, listing.get("block", 0)), mode="r")
+        block = blocks.viewed(self._source, listing.get("block", 0))
         place = Place(listing["offset"], listing.get("time_major", False))
-        return layout.view(self.schema, np.asarray(block), self._entries[key], place)
+        return layout.view(self.schema, block, self._entries[key], place)
 
 
 class SavedFile(Saved):
     def __init__(self, source: Path) -> None:
-        with source.open("rb") as stream:
-            self._archive = Archive(stream)
-            self._archive.verify()
-            self._block = np.memmap(stream, mode="r")
-        super().__init__(self._archive.description)
-        self._archive.check_entries(self._entries)
-        self.nbytes, self.cursors = len(self._block), self._archive.cursors
-        length = growth.length_for(self.cursors[[OLDEST, NEXT]])
-        room = growth.room_for(np.array(self._archive.extent(Kind.BY_ADDRESS)))
-        self.schema = self.schema.sized(length, room)
+        self._file = MappedFile(source)
+        self._file.verify()
+        archive = self._file.archive
+        super().__init__(archive.description)
+        archive.check_entries(self._entries)
+        self.nbytes, self.cursors = len(self._file.block), archive.cursors
+        self.schema = self._file.sized(self.schema)
 
     def array(self, key: str) -> Any:
-        entry = self._entries[key]
-        if key == METADATA_KEY:
-            text = self._tensor(key, (*self._archive.entries[key]["shape"],))
-            return metadata_slots.holding(text.tobytes())
-        if not entry.is_ring:
-            return self._tensor(key, entry.spec.shape)
-        low, high = self._archive.extent(entry.kind)
-        rows = self._tensor(key, (int((high - low).sum()), *entry.spec.shape))
-        return _Unrolled(rows, low, high, self.schema.shape(entry))
-
-    def _tensor(self, key: str, shape: tuple[int, ...]) -> Array:
-        offset = self._archive.data_start + self._archive.entries[key]["data_offsets"][0]
-        return np.ndarray(shape, CARRIERS[self._entries[key].spec.dtype], self._block, offset)
-
-    def _bytes(self, env_ids: Array, handles: Array) -> list[bytes]:
-        ring = self.array(BYTES_KEY)
-        starts = ring.rows_of(env_ids, handles[:, ADDRESS])
-        return cut(ring.rows, starts, lengths_of(handles))
+        return self._file.array(self.schema, key, self._entries[key])
 
 
 class SavedState(Saved):
@@ -175,20 +152,6 @@ class SavedState(Saved):
         ):
             raise FormatError(f"{key!r} does not fit the buffer's other arrays")
         return as_array(self._state[key])
-
-
-class _Unrolled:
-    """A ring that a file holds as each env's items from `low` up to `high`, env after env."""
-
-    def __init__(self, rows: Array, low: Array, high: Array, shape: tuple[int, ...]) -> None:
-        self.rows, self.shape, self._low = rows, shape, low
-        self._firsts = (high - low).cumsum() - (high - low)
-
-    def rows_of(self, env_ids: Array, slots: Array) -> Array:
-        return self._firsts[env_ids] + (slots - self._low[env_ids]) % self.shape[1]  # type: ignore[no-any-return]
-
-    def __getitem__(self, at: tuple[Array, Array]) -> Array:
-        return self.rows[np.minimum(self.rows_of(*at), len(self.rows) - 1)]
 
 
 def open_saved(source: Path) -> Saved:

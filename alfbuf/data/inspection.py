@@ -82,10 +82,12 @@ def describe(path: PathLike) -> str:
 def report(saved: Saved, title: str, parts: dict[str, str], unread: Sequence[int] = ()) -> str:
     """`unread` has the leaves whose values cannot be decoded."""
     schema, sizes = saved.schema, saved.sizes()
+    room = "any number (it grows)"
+    if not schema.grows:
+        room = f"{schema.max_length:,} ({sizes.sum() / (schema.envs * schema.max_length):.1%})"
     lines = [
         title,
-        f"steps: {sizes.sum():,} of {schema.envs:,} x {schema.max_length:,} "
-        f"({sizes.sum() / (schema.envs * schema.max_length):.1%}); "
+        f"steps: {sizes.sum():,} of {schema.envs:,} x {room}; "
         f"from {sizes.min():,} to {sizes.max():,} an env",
         f"bytes: {saved.nbytes:,}",
     ]

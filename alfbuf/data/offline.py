@@ -40,8 +40,8 @@ def from_minari(
         exclude: ``["infos"]``, or the paths of some of its fields, to leave out.
         reward_dtype: by default float32, or float64 if float32 would round a reward.
         progress: show a progress bar.
-        **options: for `ReplayBuffer`, such as `transforms`. By default `max_length` just fits, and
-            a smaller one is refused. `data_spec` can choose other dtypes, and leave out ``infos``.
+        **options: for `ReplayBuffer`, such as `transforms`. Its size is as for `from_arrays`.
+            `data_spec` can choose other dtypes, and leave out ``infos``.
     """
     with needs_extra("minari"):
         import minari

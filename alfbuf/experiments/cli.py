@@ -38,6 +38,7 @@ usage: alfbuf COMMAND
     --output=DIR         where those go (default: here)
   convert FROM TO      make a buffer's folder, or .safetensors file, of a dataset
     --compress=CODEC     store images as jpeg, lz4 or zstd
+    --max_length=N, --max_bytes=N   fixed sizes (default: the buffer grows)
     --exclude=A,B        fields to leave out
     --terminated=FIELD   what marks the last row of an episode that terminated
     --split=NAME, --max_episode_steps=N, --split_on_terminals=BOOL, --tolerance_s=SECONDS,
@@ -52,6 +53,8 @@ _PACKAGES = (
 
 _CONVERT_FLAGS: dict[str, Callable[..., object]] = {
     "compress": flags.DEFINE_string,
+    "max_length": flags.DEFINE_integer,
+    "max_bytes": flags.DEFINE_integer,
     "exclude": flags.DEFINE_list,
     "terminated": flags.DEFINE_string,
     "split": flags.DEFINE_string,

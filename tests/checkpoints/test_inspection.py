@@ -7,7 +7,7 @@ from alfbuf import CompressedSpec, DataBuffer, RaggedSpec, ReplayBuffer, TensorS
 from alfbuf.data import from_arrays
 from alfbuf.data.inspection import describe
 from alfbuf.errors import FormatError
-from alfbuf.experiments import cli
+from alfbuf.experiments import cli, run_report
 from tests.checkpoints.samples import NUMBER, make
 from tests.processes.children import holder
 from tests.replay.helpers import STEP
@@ -135,6 +135,33 @@ def test_it_films_images_of_floats(tmp_path, black, white):
     with av.open(tmp_path / "f-episode0-0-observation.mp4") as stream:
         shades = [frame.to_ndarray(format="rgb24").mean() for frame in stream.decode()]
     assert shades == pytest.approx([0, 128, 255], abs=4)
+
+
+def growing(path=None):
+    buffer = ReplayBuffer(STEP, 2, None, episodes="no_final", path=path)
+    counts = np.arange(6000)
+    rows = {"observation": counts, "reward": np.ones(6000)}
+    buffer.add_episode(rows | {"terminated": counts == 5999, "truncated": counts < 0}, 1)
+    buffer.metadata["fps"] = 30
+    return buffer
+
+
+def test_a_buffer_that_grows_is_never_some_part_full(report):
+    lines = report(growing)
+    assert lines[1] == "steps: 6,000 of 2 x any number (it grows); from 0 to 6,000 an env"
+    assert "returns: 6000 to 6000; mean 6000" in lines
+    assert lines[-4].endswith(" 2999.5 0 to 5999")
+
+
+def test_a_checkpoint_with_a_buffer_that_grows(tmp_path):
+    state = growing().state_dict(prefix="buffer.")
+    state["_extra_state"] = {"steps": 1, "updates": 1, "samples": 1}
+    state["progress._extra_state"] = {"bindings": {}}
+    torch.save(state, tmp_path / "checkpoint.pt")
+    lines = run_report.describe(tmp_path / "checkpoint.pt").splitlines()
+    room = state["buffer.data|reward"].shape[1]  # all that a state_dict says of its size
+    assert lines[3].startswith(f"steps: 6,000 of 2 x {room:,} (")
+    assert {"returns: 6000 to 6000; mean 6000", "  fps: 30"} <= {*lines}
 
 
 def test_it_shows_metadata_that_cannot_steer_the_terminal(report):

@@ -16,13 +16,13 @@ import torch
 import alfbuf
 from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer
 from alfbuf.data.inspection import describe
-from alfbuf.errors import FormatError
+from alfbuf.errors import FormatError, StateError
 from alfbuf.store import metadata_slots
 from tests.checkpoints.disks import Disk, PowerCut
-from tests.checkpoints.samples import contents, make
+from tests.checkpoints.samples import NUMBER, contents, make
 from tests.processes.children import Child, die, in_child
 
-KEY = "state|metadata"
+KEY, MORE = "state|metadata", {"more": NUMBER}
 OLD, NEW, THIRD = ({name: name * 1500} for name in ("old", "new", "third"))  # each of several pages
 
 
@@ -48,6 +48,7 @@ def test_every_format_keeps_it_and_nothing_of_the_value_before(tmp_path, kind):
     copies = [restored, copy.deepcopy(buffer), pickle.loads(pickle.dumps(buffer))]
     copies.append(alfbuf.load(tmp_path / "file").share_memory())
     copies.append(alfbuf.load(tmp_path / "file", path=tmp_path / "other"))
+    copies.append(alfbuf.load(tmp_path / "file", data_spec=buffer.data_spec | MORE, fill=0))
     for each in copies:
         assert each.metadata == NEW
         assert torch.equal(each.state_dict()[KEY], buffer.state_dict()[KEY])
@@ -56,6 +57,20 @@ def test_every_format_keeps_it_and_nothing_of_the_value_before(tmp_path, kind):
     assert alfbuf.load(tmp_path / "folder").metadata == NEW
     for file in ("file", "folder/alfbuf.bin"):
         assert b"oldold" not in (tmp_path / file).read_bytes()
+
+
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_it_outlasts_growth_and_other_fields(tmp_path, is_folder):
+    buffer = DataBuffer({"x": NUMBER}, None, path=tmp_path if is_folder else None)
+    buffer.metadata = OLD
+    held = buffer.metadata
+    buffer.add_batch({"x": np.arange(10_000)})
+    held.update(NEW)
+    buffer.add_field("y", NUMBER)
+    buffer.metadata.update(THIRD)
+    assert buffer.metadata == copy.deepcopy(buffer).metadata == OLD | NEW | THIRD
+    with pytest.raises(StateError):
+        held.clear()
 
 
 def test_a_load_replaces_it_and_clear_does_not():

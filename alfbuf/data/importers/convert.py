@@ -21,11 +21,19 @@ _FILE_SUFFIX, _DRAFT_SUFFIX = ".safetensors", ".alfbuf-partial"
 _HDF5, _ZIP = b"\x89HDF", b"PK"
 
 
-def convert(source: PathLike, target: PathLike, compress: str | None = None, **choices: Any) -> str:
+def convert(
+    source: PathLike,
+    target: PathLike,
+    compress: str | None = None,
+    max_length: int | None = None,
+    max_bytes: int | None = None,
+    **choices: Any,
+) -> str:
     """Writes `target`, which appears only once it is whole. Returns a report, as lines of text.
 
     Args:
         target: a new folder, or a new file if it ends in ``.safetensors``.
+        max_length: None for a buffer that grows. `max_bytes` is likewise.
         **choices: for the format's reader. Those that are None are not made.
     """
     source = Path(source).expanduser()
@@ -36,7 +44,14 @@ def convert(source: PathLike, target: PathLike, compress: str | None = None, **c
         with disk.locked(draft):
             try:
                 shutil.rmtree(draft / "buffer", ignore_errors=True)  # a killed conversion's
-                buffer = write(dataset, compress=compress, progress=True, path=draft / "buffer")
+                buffer = write(
+                    dataset,
+                    compress=compress,
+                    progress=True,
+                    path=draft / "buffer",
+                    max_length=max_length,
+                    max_bytes=max_bytes,
+                )
                 report = _report(dataset, buffer)
                 _require_new(target)
                 if target.suffix == _FILE_SUFFIX:

@@ -1,20 +1,16 @@
-"""How a source's fields are to be stored: their specs, and the room for those of no fixed size."""
+"""How a source's fields are to be stored: their specs."""
 
 import contextlib
 from typing import Any
 
-import numpy as np
 import torch
 
 from alfbuf import nest
 from alfbuf.byte_specs import CODECS, ByteSpec, CompressedSpec, TextSpec
 from alfbuf.data.importers.source import Source, naming
-from alfbuf.engine.byte_fields import ByteField
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.nest.structure import Nest, describe_path
 from alfbuf.specs import TensorSpec
-from alfbuf.store.record import Record
-from alfbuf.store.schema import Schema, reference_key
 
 
 def spec_of(source: Source) -> Nest:
@@ -50,24 +46,3 @@ def with_compressed_images(spec: Nest, codec: str) -> Nest:
             f"channels, and the others take any. The fields are {spec!r:.300}"
         )
     return spec
-
-
-def bytes_needed(source: Source, spec: Nest, progress: bool) -> int:
-    """Exactly, by encoding every value, since a folder takes up all of its room on the disk."""
-    record = Record(spec)
-    schema, fields, total = Schema(record, 1, 1), {}, 0
-    kinds = {type(record.specs[leaf]) for leaf in schema.byte_leaves}
-    if not kinds:
-        return 0
-    if kinds == {TextSpec} and source.text_bytes is not None:
-        return source.text_bytes
-    for leaf in schema.byte_leaves:
-        entry = schema.entries.get(reference_key(leaf))
-        reference = np.zeros(entry.spec.shape, np.uint8) if entry else None
-        fields[leaf] = ByteField(record.specs[leaf], reference)
-    for piece in source.read("measuring" if progress else None):
-        with naming(piece.origin):
-            leaves = record.convert(piece.rows, (piece.length,))
-        for leaf, field in fields.items():
-            total += sum(field.sizes(leaves[leaf]))
-    return total

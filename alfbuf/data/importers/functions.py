@@ -34,8 +34,9 @@ def from_arrays(
             step without a flag becomes truncated. By default the flags say where episodes end.
         compress: a codec of `CompressedSpec`, for the images.
         progress: show a progress bar.
-        **settings: for `ReplayBuffer`. By default `max_length` and `max_bytes` just fit, and
-            smaller ones are refused. `data_spec` can choose other dtypes.
+        **settings: for `ReplayBuffer`. By default it grows; on a `device` other than the host
+            it just fits. A `max_length` or `max_bytes` that is too small is refused. `data_spec`
+            can choose other dtypes.
     """
     dataset = flat_arrays.read(arrays, episodes, episode_ends)
     return write(dataset, compress=compress, progress=progress, **settings)

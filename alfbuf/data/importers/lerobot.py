@@ -14,7 +14,6 @@ import pyarrow.compute
 import pyarrow.parquet
 from PIL import Image
 
-from alfbuf import nest
 from alfbuf.data.importers.lerobot_meta import Meta
 from alfbuf.data.importers.source import (
     Columns,
@@ -86,7 +85,7 @@ def read(
             return np.array([json.dumps(cell, ensure_ascii=False) for cell in cells], object)
         return _array(batch[key], key)
 
-    def pieces(keys: Columns = keys) -> Iterator[Piece]:
+    def pieces() -> Iterator[Piece]:
         features = kinds.keys() & keys.values()
         stored, done = sorted({*features, *_PLACES} - {*cameras}), 0
         step = rows_in_a_piece(sum(_row_bytes(meta.features[key]) for key in features))
@@ -100,11 +99,7 @@ def read(
                     done += len(batch)
                     yield Piece(nested(piece), str(file))
 
-    texts = {name: key for name, key in keys.items() if kinds.get(key, "string") in _TEXTS}
-    leaves = (nest.get_field(piece.rows, name) for piece in pieces(texts) for name in texts)
-    text_bytes = sum(len("".join(leaf.flat).encode(errors="surrogatepass")) for leaf in leaves)
-    kind = f"LeRobot {meta.version}"
-    source = Source(kind, Episodes("no_final"), rows, pieces, left_out, text_bytes=text_bytes)
+    source = Source(f"LeRobot {meta.version}", Episodes("no_final"), rows, pieces, left_out)
     return source.with_facts(fps=meta.fps, robot_type=meta.robot_type, names=_names(meta, keys))
 
 

@@ -72,7 +72,6 @@ class Source:
         left_out: for each part of the dataset that they lack, why.
         spec: of a row, if it is not to be that of the first piece.
         facts: what it says of the whole dataset, for the buffer's metadata.
-        text_bytes: the size of all its text, if that is known without reading the pieces.
     """
 
     kind: str
@@ -82,7 +81,6 @@ class Source:
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     spec: Nest = None
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
-    text_bytes: int | None = None
 
     def with_facts(self, **facts: Any) -> "Source":
         return dataclasses.replace(self, facts=self.facts | facts)

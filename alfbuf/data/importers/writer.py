@@ -9,7 +9,8 @@ from alfbuf.data.importers.source import Piece, Source, naming
 from alfbuf.errors import InvalidValueError
 from alfbuf.formats import folder
 from alfbuf.replay.replay_buffer import ReplayBuffer
-from alfbuf.store.inputs import as_length
+from alfbuf.store.inputs import as_device, as_length
+from alfbuf.store.tensors import is_host
 
 
 def write(source: Source, **settings: Any) -> ReplayBuffer:
@@ -32,18 +33,8 @@ def _fill(
     spec = settings.pop("data_spec") if "data_spec" in settings else fields.spec_of(source)
     if compress is not None:
         spec = fields.with_compressed_images(spec, compress)
-    rows = max(source.rows, 1)
-    length = as_length("max_length", settings.pop("max_length", rows))
-    if length < rows:
-        raise InvalidValueError(
-            f"max_length={length:,} cannot hold the dataset's {rows:,} rows: "
-            "leave it out, or pass at least that many"
-        )
-    if settings.get("max_bytes") is None:
-        # Rows beyond the dataset's get as many bytes as its own have, on average.
-        needed = fields.bytes_needed(source, spec, progress)
-        settings["max_bytes"] = max(needed * length // rows, 1)
-    buffer = ReplayBuffer(spec, 1, length, episodes=source.episodes, **settings)
+    settings["max_length"] = _max_length(source, settings)
+    buffer = ReplayBuffer(spec, 1, episodes=source.episodes, **settings)
     if len(buffer):
         raise InvalidValueError(f"{settings['path']} holds steps already: open it with alfbuf.load")
     try:
@@ -52,7 +43,7 @@ def _fill(
             _add(buffer, piece)
             added += piece.length
             # Rows beyond those that the source counted are damage, which its reader reports.
-            if len(buffer) < added <= rows:
+            if len(buffer) < added <= source.rows:
                 raise InvalidValueError(
                     f"max_bytes={settings['max_bytes']:,} cannot hold the dataset's text, ragged "
                     "and compressed fields: leave it out, and they get the room that they need"
@@ -63,6 +54,21 @@ def _fill(
         raise
     buffer.flush()
     return buffer
+
+
+def _max_length(source: Source, settings: dict[str, Any]) -> int | None:
+    """None, for a buffer that grows, unless the caller or the device asks for a size."""
+    can_grow = is_host(as_device("device", settings.get("device", "cpu")))
+    length = settings.get("max_length", None if can_grow else max(source.rows, 1))
+    if length is None:
+        return None
+    length = as_length("max_length", length)
+    if length < source.rows:
+        raise InvalidValueError(
+            f"max_length={length:,} cannot hold the dataset's {source.rows:,} rows: "
+            "leave it out, or pass at least that many"
+        )
+    return length
 
 
 def _add(buffer: ReplayBuffer, piece: Piece) -> None:

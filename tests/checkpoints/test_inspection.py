@@ -155,8 +155,10 @@ def test_a_buffer_that_grows_is_never_some_part_full(report):
 
 def test_a_checkpoint_with_a_buffer_that_grows(tmp_path):
     state = growing().state_dict(prefix="buffer.")
-    state["_extra_state"] = {"steps": 1, "updates": 1, "samples": 1}
-    state["progress._extra_state"] = {"bindings": {}}
+    state["_extra_state"] = dict.fromkeys(
+        ["steps", "updates", "samples", "episodes", "return_sum"], 1
+    )
+    state["progress._extra_state"] = {"bindings": {}, "rows": [], "seconds": 1}
     torch.save(state, tmp_path / "checkpoint.pt")
     lines = run_report.describe(tmp_path / "checkpoint.pt").splitlines()
     room = state["buffer.data|reward"].shape[1]  # all that a state_dict says of its size

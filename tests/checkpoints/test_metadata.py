@@ -103,9 +103,11 @@ def test_a_state_dict_with_any_bit_of_it_flipped_is_refused():
 
 @pytest.mark.parametrize("text", [b"[]", b"{", b'{"\xff":1}', b'{"a":' * 40 + b"1" + b"}" * 40])
 def test_a_file_whose_text_is_no_metadata_is_refused(tmp_path, text):
-    buffer = make(ReplayBuffer)
-    buffer.core_store.state["metadata"][0] = slot(1, text)
-    buffer.save(tmp_path / "file")
+    described({"a": "x" * 292}).save(tmp_path / "file")
+    saved = (tmp_path / "file").read_bytes()
+    saved = saved.replace(b'{"a":"' + b"x" * 292 + b'"}', text.ljust(300))
+    data = saved[8 + int.from_bytes(saved[:8], "little") : -8]
+    (tmp_path / "file").write_bytes(saved[:-4] + struct.pack("<I", zlib.crc32(data)))
     for read in (alfbuf.load, describe):
         with pytest.raises(FormatError, match="damaged metadata"):
             read(tmp_path / "file")

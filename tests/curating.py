@@ -40,7 +40,7 @@ class Curator:
         added: for each env, the episodes whose add has returned.
         edits: ``[2, envs, episodes]``: how many edits of each have begun, and returned.
         drops: likewise, for its drop.
-        extras: ``[2, fields]``: whether each of `EXTRA` is wanted, and was there after the last call.
+        extras: ``[2, fields]``: whether each of `EXTRA` is wanted, and was last there.
     """
 
     def __init__(self, path):
@@ -129,12 +129,12 @@ class Curator:
             self._forget_from(env, end)
         if buffer.can_sample():
             batch, info = buffer.get_batch(8)
-            assert (batch["observation"].T == info.positions * ENVS + info.env_ids).all()
+            assert (info.positions * ENVS + info.env_ids == batch["observation"].T).all()
 
     def _check_episode(self, env, episode, possible_edits):
         positions = EPISODE * episode + np.arange(EPISODE)
         rows = self.buffer.get_field(None, env, positions)
-        assert (rows["observation"].numpy().T == positions * ENVS + env).all(), "a wrong row"
+        assert (positions * ENVS + env == rows["observation"].numpy().T).all(), "a wrong row"
         for name in EXTRA.keys() & rows.keys():
             assert [*rows[name]] == [EXTRA[name][1]] * EPISODE, f"a wrong {name}"
         for position, task in zip(positions, rows["task"], strict=True):

@@ -81,7 +81,7 @@ def remove_others(folder: Path, numbers: Collection[int]) -> None:
 def size_of(folder: Path, number: int) -> int:
     file = file_of(folder, number)
     if not file.is_file():
-        raise FormatError(f"{folder} is damaged: its {file.name}, which holds rows, is missing")
+        raise FormatError(f"{folder} is damaged: its {file.name}, which holds the rows, is missing")
     return file.stat().st_size
 
 

@@ -182,11 +182,6 @@ def repair_rows(folder: Path, schema: Schema, keep_values: bool) -> None:
             publish_draft(folder)
         finally:
             blocks.remove_others(folder, _numbers_in(read_manifest(folder)))
-        # Block 0 has no array left. Those who only read may still have it mapped.
-        disk.reserve_file(folder / BLOCK_DRAFT, layout.ALIGNMENT)
-        shutil.copymode(folder / BLOCK, folder / BLOCK_DRAFT)
-        disk.sync_file(folder / BLOCK_DRAFT)
-        files.replace(folder / BLOCK_DRAFT, folder / BLOCK)
 
 
 def _is_whole(folder: Path, schema: Schema, manifest: dict[str, Any]) -> bool:
@@ -220,6 +215,15 @@ def _mend_a_copy(
     for number in numbers:  # The store lacks the blocks of the other parts.
         disk.sync_file(blocks.file_of(folder, number + shift))
     return mended
+
+
+def _empty_block_0(folder: Path) -> None:
+    """After a repair has moved its arrays. It is replaced, since a reader may have it mapped."""
+    if blocks.size_of(folder, 0) > layout.ALIGNMENT:
+        disk.reserve_file(folder / BLOCK_DRAFT, layout.ALIGNMENT)
+        shutil.copymode(folder / BLOCK, folder / BLOCK_DRAFT)
+        disk.sync_file(folder / BLOCK_DRAFT)
+        files.replace(folder / BLOCK_DRAFT, folder / BLOCK)
 
 
 def _numbers_in(manifest: dict[str, Any]) -> set[int]:
@@ -283,6 +287,9 @@ def _reopen(
     needs_recovery = has_checksums and not is_trusted
     with reading(folder):
         may_lack = keys_to_gain(manifest, schema, description)
+        if 0 not in _numbers_in(manifest):
+            mapping.map_home(folder, manifest, schema, may_lack, needs_recovery)  # which checks it
+            _empty_block_0(folder)
         old = mapping.map_store(folder, manifest, schema, may_lack, needs_recovery)
         mapping.reserve_arrays(folder, old)
         if needs_recovery:

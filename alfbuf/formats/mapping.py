@@ -16,6 +16,7 @@ from alfbuf.store.layout import Home, Place, block_sizes
 from alfbuf.store.live import live_bytes
 from alfbuf.store.schema import CAPACITY_KEY, PIECE, Entry, Kind, Schema
 from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
+from alfbuf.system import files
 from alfbuf.system.memory import Memory, PrivateMemory
 
 # A power cut can undo the last growth of a file. A capacity that is further from it is damage.
@@ -97,6 +98,8 @@ def reserve_arrays(folder: Path, store: Store) -> None:
 def trim_files(folder: Path, store: Store) -> None:
     """For the only user: removes the files, and the ends of files, that hold no array."""
     blocks.remove_others(folder, store.home.blocks.keys())
+    for name in (disk.LIVE_DRAFT, disk.MANIFEST_DRAFT):
+        files.remove(folder / name)
     growing = {key: entry for key, entry in store.entries.items() if store.schema.can_grow(entry)}
     for number, size in block_sizes(store.schema, growing, store.home.places).items():
         block: Any = store.home.blocks[number]

@@ -190,9 +190,8 @@ def test_the_default_room_never_costs_rows(how, tmp_path):
     if how == "after a load":
         buffer.save(tmp_path / "saved")
         buffer = alfbuf.load(tmp_path / "saved")
-    with pytest.raises(errors.NoSpaceError, match="pass a max_bytes above 600,000,000"):
-        buffer.add_batch(texts[count:])
-    assert buffer.get_all() == texts[:count]
+    buffer.add_batch(texts[count:])
+    assert buffer.get_all() == texts
 
 
 def test_a_ring_that_wraps_within_the_default_room_goes_on():
@@ -266,7 +265,6 @@ def test_step_spec_takes_text_and_sequence_spaces():
         (lambda: DataBuffer(TextSpec(), 4).add_batch([b"word"]), "expected a str"),
         (lambda: DataBuffer(RaggedSpec((2,)), 4).add_batch([np.ones(2)]), "expected shape"),
         (lambda: DataBuffer(RaggedSpec(), 4).add_batch(alfbuf.Ragged([1], [2])), "do not add up"),
-        (lambda: story().set_field("observation.word", 0, 0, "new"), "no room to grow"),
         (lambda: compilable(story()), "leave them out with fields="),
     ],
 )

@@ -114,7 +114,6 @@ WRITES = {
     "add_batch": ((2,), ReplayBuffer.add_batch),
     "add": ((), ReplayBuffer.add),
     "add_episode": ((2,), ReplayBuffer.add_episode),
-    "set_field": ((2,), lambda buffer, batch: RingBuffer.set_field(buffer, None, 0, [2, 3], batch)),
 }
 
 
@@ -127,6 +126,7 @@ def test_a_bad_field_is_named_and_changes_nothing(fault):
     items = DataBuffer(SPEC, 2)
     items.add_batch(good(2))
     assert_refused(items, lambda: items.add_batch(make((2,))), error, message)
+    assert_refused(items, lambda: items.set_field(None, 0, [0, 1], make((2,))), error, message)
 
 
 def test_the_same_writes_succeed_without_a_fault():

@@ -1,13 +1,15 @@
 """A producer that finds no room, and a consumer that wants more than is there, do not hang."""
 
+import os
 import queue
+import signal
 
 import numpy as np
 import pytest
 
 from alfbuf import Queue, RaggedSpec, RingBuffer, TensorSpec
 from alfbuf.errors import NoSpaceError, StateError
-from tests.faults.helpers import PATIENCE
+from tests.faults.helpers import PATIENCE, suspend
 from tests.processes.children import Child, in_child, until
 
 BYTES = RaggedSpec((), "uint8")
@@ -44,35 +46,40 @@ def test_two_consumers_of_such_batches_get_each_item_once():
         assert sorted(first.result() + second.result()) == [*range(64)]
 
 
-def test_a_get_that_times_out_between_its_parts_loses_nothing():
-    items = Queue(BYTES, 64)
-    with Child(produce, items, range(30)) as producer:
+def with_items_set_aside():
+    """A queue of 33 items, of which a get that timed out has taken the first 27."""
+    items = Queue(BYTES, 32)
+    produce(items, range(27))
+    batch = [np.full(600_000, number, np.uint8) for number in range(27, 33)]
+    with Child(items.put_batch, batch) as producer:
         until(items.full)
+        with items.frozen():  # so that the producer does not hold the lock when it stops
+            suspend(producer)
         with pytest.raises(queue.Empty):
             items.get_batch(32, block=False)
+        os.kill(producer.pid, signal.SIGCONT)
         producer.result()
-    assert items.qsize() == 30
-    assert in_child(items.qsize) == 3, "a child got its own copy of the items that were set aside"
+    return items
+
+
+def test_a_get_that_times_out_between_its_parts_loses_nothing():
+    items = with_items_set_aside()
+    assert items.qsize() == 33
+    assert in_child(items.qsize) == 6, "a child got its own copy of the items that were set aside"
     assert items.get().values[0] == 0
     items.close()
-    assert numbers_in(items.get_batch(32)) == [*range(1, 30)]
+    assert numbers_in(items.get_batch(32)) == [*range(1, 33)]
     assert items.empty()
 
 
 @pytest.mark.parametrize("how", ["clear", "load"])
 def test_items_that_were_set_aside_are_removed_with_the_others(how):
-    items = Queue(BYTES, 64)
-    empty = items.state_dict()
-    with Child(produce, items, range(30)) as producer:
-        until(items.full)
-        with pytest.raises(queue.Empty):
-            items.get_batch(32, block=False)
-        producer.result()
+    items = with_items_set_aside()
     with pytest.raises(StateError, match="use get"):
         items.dequeue()
     items.remove_up_to(2)
-    assert (items.get().values[0], len(items)) == (2, 27)
-    items.clear() if how == "clear" else items.load_state_dict(empty)
+    assert (items.get().values[0], len(items)) == (2, 30)
+    items.clear() if how == "clear" else items.load_state_dict(Queue(BYTES, 32).state_dict())
     assert items.empty()
 
 

@@ -38,8 +38,10 @@ def test_a_killed_migration_loses_nothing(tmp_path, old):
         found = alfbuf.load(folder).state_dict()
         assert found["state|settings"].tolist() == [-1] * 16
         torch.testing.assert_close(found, whole, rtol=0, atol=0)
-        assert json.loads((folder / "alfbuf.json").read_text())["version"] == 3
-        assert sorted(os.listdir(folder)) == FILES
+        manifest = json.loads((folder / "alfbuf.json").read_text())
+        added = {f"alfbuf.{it['block']}.bin" for it in manifest["arrays"].values() if "block" in it}
+        assert manifest["version"] == 3
+        assert set(os.listdir(folder)) == {*FILES, *added}
 
 
 @every_old_folder

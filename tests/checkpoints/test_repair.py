@@ -159,7 +159,7 @@ def test_a_power_cut_while_flushed_rows_are_overwritten_is_no_damage(tmp_path, m
     buffer.extend(rows[:, :200])
     buffer.flush()
     buffer.extend(rows[:, 200:240])
-    buffer.core_store.home.block.sync()  # as the kernel does by itself, now and then
+    buffer.core_store.home.sync()  # as the kernel does by itself, now and then
     disk.watch(tmp_path / "live")
     for first in range(240, 280, 8):
         buffer.extend(rows[:, first : first + 8])
@@ -177,7 +177,7 @@ def test_a_killed_repair_can_be_made_again(tmp_path):
         return alfbuf.load(path, repair=True)
 
     damage(write_folder(tmp_path / "damaged", spec=WITH_BYTES), "data|x", 45)
-    for path in killed_at_each_line(prepare, repair, {"repair_rows", "_join_bytes"}):
+    for path in killed_at_each_line(prepare, repair, {"repair_rows", "_empty_block_0"}):
         assert episodes_in(repair(path)) == TENS[:4] + TENS[5:]
         assert "alfbuf.bin.partial" not in os.listdir(path)
 

@@ -108,6 +108,8 @@ def reserve_arrays(folder: Path, store: Store) -> None:
 def trim_files(folder: Path, store: Store) -> None:
     """For the only user: removes the files, and the ends of files, that hold no array."""
     blocks.remove_others(folder, store.home.blocks.keys())
+    for name in (disk.LIVE_DRAFT, disk.MANIFEST_DRAFT):
+        files.remove(folder / name)
     growing = {key: entry for key, entry in store.entries.items() if store.schema.can_grow(entry)}
     for number, size in block_sizes(store.schema, growing, store.home.places).items():
         block: Any = store.home.blocks[number]

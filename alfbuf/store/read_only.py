@@ -66,7 +66,7 @@ class _HomeWithRows(Home):
     rows: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def array(self, schema: Schema, key: str, entry: Entry) -> Array:
-        return self.rows[key] if key in self.rows else super().array(schema, key, entry)  # type: ignore[no-any-return]
+        return self.rows[key] if key in self.rows else super().array(schema, key, entry)
 
 
 class ReadOnlyStore(Store):

@@ -57,7 +57,7 @@ class Unrolled:
             return self.items[at]
         if not isinstance(at[1], slice):
             return self.items[self.find(*at)]
-        envs = range(self.shape[0])[at[0]]
+        envs = range(*at[0].indices(self.shape[0]))
         return np.stack([_OneEnv(self, env)[at[1]] for env in envs])
 
 

@@ -16,7 +16,7 @@ from alfbuf.store.record import Record, is_within
 from alfbuf.store.schema import Endings, Entry, Kind, integers
 from alfbuf.system.memory import Array
 
-_ROWS_AT_ONCE = 2**16
+_ROWS_AT_ONCE = 2**18
 LAYOUTS = ("next_step", "same_step", "transitions", "no_final")
 
 

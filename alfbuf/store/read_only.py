@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -11,13 +12,16 @@ import torch
 
 from alfbuf.errors import StateError
 from alfbuf.store.byte_ring import STALE
+from alfbuf.store.index import DROPPED
 from alfbuf.store.layout import Home, Place
+from alfbuf.store.live import HAS_DROPS
 from alfbuf.store.occupancy import Occupancy
-from alfbuf.store.schema import BYTES_KEY, CAPACITY_KEY, CURSORS_KEY, Entry, Schema
+from alfbuf.store.schema import BYTES_KEY, CAPACITY_KEY, CURSORS_KEY, STATE, Entry, Schema
 from alfbuf.store.store import Store, new_home
 from alfbuf.system.memory import Array
 
 _NOWHERE = Place(0, block=-1)
+_STARTS_KEY = STATE + "episode_starts"
 
 
 def keys_of_rows(schema: Schema) -> list[str]:
@@ -94,7 +98,9 @@ class ReadOnlyStore(Store):
         """One with a copy of `state`, whose cursors are sound. What that lacks starts afresh."""
         left_out = {*rows.arrays, CAPACITY_KEY}
         own = {key: entry for key, entry in schema.block_entries().items() if key not in left_out}
-        store = cls(schema, new_home(schema, own, is_shared), rows)
+        fixed = copy.copy(schema)
+        fixed.grows = False  # so that the rings share one block, each env's slots side by side
+        store = cls(schema, new_home(fixed, own, is_shared), rows)
         store.initialize(seed=0)
         occupancy = Occupancy(schema, {CURSORS_KEY: state[CURSORS_KEY]})
         for key in own.keys() & schema.entries.keys():
@@ -108,7 +114,9 @@ class ReadOnlyStore(Store):
                 store.arrays[key][...] = state[key]
         if store.bytes:
             store.bytes.ends[:] = STALE
-        store.look_for_drops()
+        if schema.endings:  # as `look_for_drops`, but that would take every page of the ring
+            starts = (store.arrays[_STARTS_KEY][region] for region in occupancy.used(_STARTS_KEY))
+            store.live.signals[HAS_DROPS] = any(some.max() >= DROPPED for some in starts)
         return store
 
     def copy_of_state(self) -> dict[str, Array]:

@@ -246,6 +246,23 @@ def test_any_number_of_envs(tmp_path, form, fills, max_length):
 
 
 @both_formats
+def test_many_envs_that_drift_apart(tmp_path, form):
+    options = {"episodes": "same_step", "selector": Prioritized(), "path": tmp_path / "folder"}
+    writer = ReplayBuffer(PLAIN, 256, None, transforms=[NStep(2, 0.5)], **options)
+    for position in range(9):
+        steps = [step(env, position + env) for env in range(256)]
+        batch = {name: [each[name] for each in steps] for name in PLAIN}
+        writer.add_batch(batch, final_observation=np.full((256, 3), position))
+    writer.save(tmp_path / "file")
+    wanted = writable_twin(tmp_path / form)
+    buffer = alfbuf.load(tmp_path / form, read_only=True)
+    assert plain([*buffer.batches(999, shuffle=False)]) == plain(
+        [*wanted.batches(999, shuffle=False)]
+    )
+    assert plain(buffer.get_batch(500)) == plain(wanted.get_batch(500))
+
+
+@both_formats
 @pytest.mark.parametrize("kind", [RingBuffer, DataBuffer])
 def test_the_plain_classes(twin, tmp_path, form, kind):
     samples.make(kind, range(7), path=tmp_path / "folder").save(tmp_path / "file")
@@ -708,11 +725,15 @@ def test_a_damaged_index_is_refused(tmp_path, position):
         alfbuf.load(path, read_only=True)
 
 
-@both_formats
+@pytest.mark.parametrize("form", ["file", "folder", "copy in mid-write"])
 @pytest.mark.parametrize("max_length", [None, 20])
 def test_any_damage_gives_an_error_or_harmless_values(tmp_path, form, max_length):
-    path = stored(tmp_path, form, curate, max_length=max_length, selector=Prioritized())
-    files = [*path.glob("*.bin"), path / "alfbuf.json"] if form == "folder" else [path]
+    options = {"max_length": max_length, "selector": Prioritized()}
+    path = stored(tmp_path, "file" if form == "file" else "folder", curate, **options)
+    if form == "copy in mid-write":
+        add(alfbuf.load(path), 2, 3)
+        path = shutil.copytree(path, tmp_path / "copy")
+    files = [path] if form == "file" else [*path.glob("*.bin"), path / "alfbuf.json"]
 
     def damage_and_read(seed):
         rng = random.Random(seed)

@@ -57,6 +57,7 @@ cores: in-place
 
 crash: $(VENV)/installed-dev
 	$(BIN)/python -m tests.crash $(ARGS)
+	$(BIN)/python -m tests.curating
 
 overrun: $(VENV)/installed-dev
 	$(BIN)/python -m tests.overrun $(ARGS)

@@ -39,6 +39,7 @@ SUITES = [
     "lerobot",
     "episodes",
     "compression",
+    "datasets",
 ]
 # Modules with a `main()`, which write their own results and have no quick form.
 SCRIPTS = ["vector_env", "sb3", "sharded", "learning", "cuda"]

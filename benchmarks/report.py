@@ -26,12 +26,13 @@ SUITES = [
     "lerobot",
     "episodes",
     "compression",
+    "datasets",
     "sb3",
     "cuda_torch",
     "cuda_kernels",
 ]
 # The suites that give several tables. Any other gives one, under its own name.
-SPLIT = ["costs", "launches", "scaling", "growth"]
+SPLIT = ["costs", "launches", "scaling", "growth", "datasets"]
 MOST_BUSY_PERCENT = 20
 
 # The chart's panels: each one's title, and the name of its row.

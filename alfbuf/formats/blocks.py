@@ -18,6 +18,8 @@ from alfbuf.system.memory import SharedMemory, sendable
 class FileBlock(SharedMemory):
     """A file of a folder, mapped."""
 
+    share_to_grow_by = 1 / 16
+
     def require_room(self, size: int) -> None:
         free = files.free_bytes(self.descriptor)
         if free is not None and size > free:

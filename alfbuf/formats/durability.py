@@ -226,6 +226,14 @@ def empty_log(store: Store) -> None:
     files.sync(block.log)  # even of a blank log, the disk may still have an edit
 
 
+def forget_edits(store: Store) -> None:
+    """As `empty_log`, but it leaves the arrays alone if the log has nothing."""
+    log = main_block(store).log
+    if os.fstat(log).st_size:
+        empty_log(store)
+    files.sync(log)
+
+
 def _is_log_blank(store: Store) -> bool:
     with open(main_block(store).log, "rb", buffering=0, closefd=False) as stream:
         stream.seek(0)

@@ -150,7 +150,7 @@ def reshaped(
                 f"{folder} is open in another buffer, which would go on with the old fields: "
                 "change them when every other buffer on it is gone"
             )
-        flush(old)  # which empties the log, whose edits name leaves by their indices
+        durability.forget_edits(old)  # since they name leaves by their indices
         try:
             new = _with_new_arrays(folder, old, schema, LIVE_DRAFT)
             live_file.stamp(folder, LIVE_DRAFT)

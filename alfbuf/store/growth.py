@@ -21,11 +21,9 @@ from alfbuf.store.occupancy import numbers_in_use
 from alfbuf.store.schema import BYTES_KEY, CAPACITY_KEY, PIECE, Entry, Kind, Schema
 from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
 from alfbuf.system.memory import Array, Memory
-from alfbuf.system.signals import run_uninterrupted
 
-# A small ring doubles. A large one grows by a small share, so that it is never much too large.
-_SMALLEST_STEP_BYTES = 2**22
-_STEP_SHARE = 16
+# A small ring doubles, until its steps are this large. From then on it grows by a share.
+_SMALLEST_STEP_BYTES = 2**23
 
 _CHUNK_BYTES = 2**22
 
@@ -90,7 +88,11 @@ def resize(store: Store, reserved: Reserved) -> None:
         store.capacity[ROOM] = schema.room
         store.follow_growth()
 
-    run_uninterrupted(switch)
+    try:
+        switch()
+    except BaseException:  # Ctrl-C must not leave the store on memory that has moved
+        switch()
+        raise
     store.home.block_of(CAPACITY_KEY).sync()  # before any row lies where only this size finds it
     for block, size in _growing_sizes(store, schema).items():
         block.discard(size, max(old_sizes[block], size))
@@ -118,7 +120,7 @@ def _grow_rows(store: Store, rows: int) -> None:
         raise NoSpaceError(f"an env can hold {schema.longest:,} rows, and {rows:,} do not fit")
     rings = {key: entry for key, entry in store.entries.items() if _has_rows(entry)}
     row_bytes = schema.envs * sum(entry.row_bytes for entry in rings.values())
-    lengths = _lengths_to_try(schema.max_length, rows, int(store.next.max()) + 1, row_bytes)
+    lengths = _lengths_to_try(store, schema.max_length, rows, int(store.next.max()) + 1, row_bytes)
     lengths = [length for length in lengths if length <= schema.longest] or [schema.longest]
     if lengths[0] <= store.next.max() and lengths[0] % schema.max_length:
         raise NoSpaceError(f"the rings have wrapped, and cannot grow beyond {schema.max_length:,}")
@@ -138,7 +140,7 @@ def _grow_room(store: Store, room: int) -> None:
     schema, ring = store.schema, store.bytes
     assert ring
     lows, highs = ring.extents()
-    rooms = _lengths_to_try(schema.room, room, int(highs.max()), schema.envs)
+    rooms = _lengths_to_try(store, schema.room, room, int(highs.max()), schema.envs)
     reserved = _reserve_first(
         store, [schema.sized(schema.max_length, whole_pieces(each)) for each in rooms]
     )
@@ -159,9 +161,12 @@ def _finish(store: Store, reserved: Reserved, has_moved: bool) -> None:
     resize(store, reserved)
 
 
-def _lengths_to_try(length: int, needed: int, highest: int, item_bytes: int) -> list[int]:
+def _lengths_to_try(
+    store: Store, length: int, needed: int, highest: int, item_bytes: int
+) -> list[int]:
     """New lengths for a ring whose items have numbers below `highest`, the most generous first."""
-    step = max(length // _STEP_SHARE, min(length, _SMALLEST_STEP_BYTES // max(item_bytes, 1)))
+    share = store.home.blocks[0].share_to_grow_by
+    step = max(int(length * share), min(length, _SMALLEST_STEP_BYTES // max(item_bytes, 1)))
     multiple = needed + -needed % length
     wanted = [max(needed, length + (step >> shift)) for shift in (0, 3, 6, 63)]
     return [min(max(each, highest), multiple) if highest > each else each for each in wanted]

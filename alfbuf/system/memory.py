@@ -58,10 +58,12 @@ class Memory(abc.ABC):
 
     Attributes:
         array: the bytes, as a uint8 array. Views of it keep the memory mapped.
+        share_to_grow_by: the less that bytes in reserve cost, the larger it is.
     """
 
     array: Array
     is_shared: bool
+    share_to_grow_by: float
 
     def require_room(self, size: int) -> None:
         """Raises a `NoSpaceError` unless so many more bytes of this kind can be had."""
@@ -95,6 +97,7 @@ class PrivateMemory(Memory):
     """Of one process. When it outgrows its mapping it moves, and old views keep the old bytes."""
 
     is_shared = False
+    share_to_grow_by = 1 / 2
 
     def __init__(self, size: int) -> None:
         self.array = private_memory(size)[:size]
@@ -127,6 +130,7 @@ class SharedMemory(Memory):
     """
 
     is_shared = True
+    share_to_grow_by = 1 / 4
     descriptor: int
 
     def __init__(self, size: int, can_grow: bool = False) -> None:

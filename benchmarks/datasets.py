@@ -1,4 +1,4 @@
-"""A buffer as a dataset: growing, the size of its folder, adding a field, and opening it to read."""
+"""A buffer as a dataset: growing, the size of its folder, a new field, and opening it to read."""
 
 import functools
 import gc
@@ -73,7 +73,7 @@ def add_demonstration(buffer: ReplayBuffer) -> None:
 
 
 def record(path: Path, size: int) -> tuple[ReplayBuffer, list[float]]:
-    """Also gives the folder's bytes over its rows', after each episode from a tenth of `size` on."""
+    """Also gives the folder's bytes over its rows', at each episode from a tenth of `size` on."""
     buffer = ReplayBuffer(IMAGES, 1, None, episodes="no_final", path=path)
     shares = []
     while (in_use := len(buffer) * IMAGE_ROW_BYTES) < size:

@@ -189,13 +189,8 @@ def _sum_again(old: Store, new: Store, added: list[int]) -> None:
     row_bytes += sum(old.columns[leaf][:1, :1].nbytes for leaf in removed)
     for env_ids, positions in Runs(new.oldest, new.next).in_chunks(row_bytes):
         rows = env_ids, positions % new.max_length
-        sums = old.checksums[rows]
-        lost = np.zeros_like(sums)
-        for leaf in added:
-            durability.add_leaf_terms(new, sums, leaf, new.columns[leaf][rows])
-        for leaf in removed:
-            durability.add_leaf_terms(old, lost, leaf, old.columns[leaf][rows])
-        sums -= lost
+        sums = old.checksums[rows] - durability.stored_terms(old, removed, env_ids, positions)
+        sums += durability.stored_terms(new, added, env_ids, positions)
         if (is_dropped := new.are_dropped(env_ids, positions)).any():  # which may be blank
             sums[is_dropped] = durability.place_terms(new, new.cursors, env_ids, positions)[
                 is_dropped

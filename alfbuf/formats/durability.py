@@ -8,7 +8,7 @@ of other rows only has to outlive its editor, so the next may take its place.
 
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -168,8 +168,9 @@ def edit_rows(
         apply_log(store)  # an editor may have been killed
     if applied > _LONGEST_LOG:
         empty_log(store)
-    edited = dict(zip(leaves, values, strict=True))
-    sums = checksums_of(store, store.cursors, env_ids, positions, edited)
+    sums = _checksums_without(store, leaves, env_ids, positions)
+    for leaf, rows in zip(leaves, values, strict=True):
+        add_leaf_terms(store, sums, leaf, rows)
     edit = _Edit(leaves, env_ids, positions, sums, values)
     is_of_flushed_rows = bool((positions < own_array(store, FLUSHED)[env_ids]).any())
     if is_of_flushed_rows and set(leaves).intersection(store.schema.byte_leaves):
@@ -206,7 +207,7 @@ def apply_log(store: Store) -> None:
 def write_checksums(store: Store, cursors: Array) -> None:
     assert store.checksums is not None
     for env_ids, positions in Runs(cursors[OLDEST], cursors[NEXT]).in_chunks(store.row_bytes):
-        sums = checksums_of(store, cursors, env_ids, positions, {})
+        sums = checksums_of(store, cursors, env_ids, positions)
         store.checksums[env_ids, positions % store.max_length] = sums
 
 
@@ -326,14 +327,31 @@ def add_leaf_terms(store: Store, sums: Array, leaf: int, values: Array) -> None:
     _host.add_leaf_terms(sums, store.home.salts[leaf], _bytes_of(values))
 
 
-def checksums_of(
-    store: Store, cursors: Array, env_ids: Array, positions: Array, edited: dict[int, Array]
-) -> Array:
-    """What these rows' checksums should be, with `edited` in place of some leaves' values."""
+def checksums_of(store: Store, cursors: Array, env_ids: Array, positions: Array) -> Array:
+    """What these rows' checksums should be."""
     sums = place_terms(store, cursors, env_ids, positions)
-    slots = positions % store.max_length
-    for leaf, column in enumerate(store.columns):
+    return sums + stored_terms(store, range(len(store.columns)), env_ids, positions)
+
+
+def stored_terms(store: Store, leaves: Iterable[int], env_ids: Array, positions: Array) -> Array:
+    """For each of some rows, the sum of these leaves' terms."""
+    sums = np.zeros(len(positions), np.uint64)
+    for leaf in leaves:
         add_leaf_terms(
-            store, sums, leaf, edited[leaf] if leaf in edited else column[env_ids, slots]
+            store, sums, leaf, store.columns[leaf][env_ids, positions % store.max_length]
         )
     return sums
+
+
+def _checksums_without(
+    store: Store, leaves: Sequence[int], env_ids: Array, positions: Array
+) -> Array:
+    """It reads these leaves or all the others, whichever are smaller. So a label reads no image."""
+    assert store.checksums is not None
+    sizes = [column[:1, :1].nbytes for column in store.columns]
+    others = [leaf for leaf in range(len(sizes)) if leaf not in leaves]
+    if sum(sizes[leaf] for leaf in others) < sum(sizes[leaf] for leaf in leaves):
+        sums = place_terms(store, store.cursors, env_ids, positions)
+        return sums + stored_terms(store, others, env_ids, positions)
+    sums = store.checksums[env_ids, positions % store.max_length]
+    return sums - stored_terms(store, leaves, env_ids, positions)

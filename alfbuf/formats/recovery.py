@@ -193,7 +193,7 @@ def _whole_runs(store: Store, env: int, first: int, stop: int) -> list[Run]:
     runs = Runs(np.array([first], np.int64), np.array([stop], np.int64))
     for _, positions in runs.in_chunks(store.row_bytes):
         env_ids = np.full(len(positions), env, np.int64)
-        sums = durability.checksums_of(store, store.cursors, env_ids, positions, {})
+        sums = durability.checksums_of(store, store.cursors, env_ids, positions)
         stored_sums = store.checksums[env, positions % store.max_length]
         is_sound = sums == stored_sums
         if store.bytes:

@@ -103,7 +103,7 @@ def test_a_bad_change_is_named_and_changes_nothing(cause, tmp_path):
 def test_a_field_cannot_be_set_twice_or_be_added_to_a_tuple():
     items = DataBuffer({"pair": Pair(REAL, REAL)}, 2)
     items.add_batch({"pair": Pair([0], [0])})
-    with pytest.raises(errors.InvalidValueError, match="'pair.a' twice"):
+    with pytest.raises(errors.InvalidValueError, match=r"'pair\.a' twice"):
         items.set_fields(0, 0, {"pair": Pair(1, 2), "pair.a": 3})
     with pytest.raises(errors.UnsupportedError, match="only a dict"):
         items.add_field("pair.c", REAL)

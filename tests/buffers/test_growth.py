@@ -176,7 +176,7 @@ def test_its_tensors_follow_it():
 
 
 def test_a_device_and_a_queue_refuse_to_grow():
-    with pytest.raises(UnsupportedError, match="grows in host memory.*output_device"):
+    with pytest.raises(UnsupportedError, match=r"grows in host memory.*output_device"):
         DataBuffer(REAL, None, device="meta")
     with pytest.raises(UnsupportedError, match="needs a capacity"):
         Queue(REAL, None)
@@ -195,7 +195,7 @@ def test_with_no_room_to_grow_nothing_is_lost_and_it_goes_on_later(home, spec, t
         items = DataBuffer(spec, None, **home(tmp_path))
         # The first limit is for private memory, and the second for files, in memory or not.
         resource.setrlimit(resource.RLIMIT_FSIZE, (20 * 2**20, resource.RLIM_INFINITY))
-        with little_address_space(), pytest.raises(NoSpaceError, match="cannot (grow|map)"):
+        with little_address_space(), pytest.raises(NoSpaceError, match=r"cannot (grow|map)"):
             for number in range(100):
                 add(items, number)
         assert len(items) == number > 4

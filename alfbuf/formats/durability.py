@@ -353,5 +353,5 @@ def _checksums_without(
     if sum(sizes[leaf] for leaf in others) < sum(sizes[leaf] for leaf in leaves):
         sums = place_terms(store, store.cursors, env_ids, positions)
         return sums + stored_terms(store, others, env_ids, positions)
-    sums = store.checksums[env_ids, positions % store.max_length]
-    return sums - stored_terms(store, leaves, env_ids, positions)
+    whole: Array = store.checksums[env_ids, positions % store.max_length]
+    return whole - stored_terms(store, leaves, env_ids, positions)

@@ -125,13 +125,12 @@ def _grow_rows(store: Store, rows: int) -> None:
     if lengths[0] <= store.next.max() and lengths[0] % schema.max_length:
         raise NoSpaceError(f"the rings have wrapped, and cannot grow beyond {schema.max_length:,}")
     reserved = _reserve_first(store, [schema.sized(length, schema.room) for length in lengths])
-    has_moved = False
+    moved = set()
     for key, entry in rings.items():
         target = _view_in(store, reserved, key)
-        has_moved |= _move_items(
-            target, store.arrays[key], *numbers_in_use(store.cursors, entry.kind)
-        )
-    _finish(store, reserved, has_moved)
+        if _move_items(target, store.arrays[key], *numbers_in_use(store.cursors, entry.kind)):
+            moved.add(entry.kind)
+    _finish(store, reserved, moved)
     if store.next.max() < store.max_length:
         store.capacity[MAY_WRAP] = False
 
@@ -148,18 +147,20 @@ def _grow_room(store: Store, room: int) -> None:
     wrapped = np.flatnonzero(highs > ring.room).tolist()
     for env in wrapped:
         larger.copy_from(ring, env, max(int(lows[env]), ring.room), int(highs[env]))
-    _finish(store, reserved, has_moved=bool(wrapped))
+    _finish(store, reserved, moved={Kind.BY_ADDRESS} if wrapped else set())
 
 
-def _finish(store: Store, reserved: Reserved, has_moved: bool) -> None:
-    if has_moved:
-        store.live.note_edits()  # their old slots will be reused under those who still read there
+def _finish(store: Store, reserved: Reserved, moved: set[Kind]) -> None:
+    # Those who only read have a copy of the episodes' starts, which wrap if each has one row.
+    have_rows_moved = bool(moved - {Kind.BY_EPISODE})
+    if moved:  # their old slots will be reused under those who still read there
+        store.live.note_edits(are_of_rows=have_rows_moved)
         for block, array in reserved.arrays.items():
             if block.is_shared:
                 block.array = array
                 block.sync()
     resize(store, reserved)
-    if has_moved:
+    if have_rows_moved:
         store.live.note_edits()  # again, for a reader who opened the folder since the first time
 
 

@@ -169,10 +169,10 @@ class Live:
                 "copy.deepcopy(buffer) here for a buffer of its own"
             )
 
-    def note_edits(self, env_ids: Any = slice(None)) -> None:
+    def note_edits(self, env_ids: Any = slice(None), are_of_rows: bool = True) -> None:
         """Under the lock, before stored rows change: tells those who read them without it."""
         self.edits[env_ids] += 1
-        self.changes += 1
+        self.changes += are_of_rows
         lock.fence()
 
     def log_drops(self, env_ids: Array, begins: Array, stops: Array) -> None:

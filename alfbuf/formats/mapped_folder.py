@@ -27,10 +27,10 @@ from alfbuf.formats.mapped_file import Signature, signature_of
 from alfbuf.formats.recovery import UNSEEN_ROWS, Run
 from alfbuf.formats.state_dict import check_cursors
 from alfbuf.store import growth, layout
-from alfbuf.store.index import NEXT, OLDEST, positions_between
+from alfbuf.store.index import EPISODE, NEXT, OLDEST, positions_between
 from alfbuf.store.live import live_bytes
-from alfbuf.store.read_only import Rows, changed, keys_of_rows
-from alfbuf.store.schema import CHANGES_KEY, CURSORS_KEY, JOURNAL_KEYS, Schema
+from alfbuf.store.read_only import STARTS_KEY, Rows, changed, keys_of_rows
+from alfbuf.store.schema import CAPACITY_KEY, CHANGES_KEY, CURSORS_KEY, JOURNAL_KEYS, Schema
 from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
 from alfbuf.system import lock
 from alfbuf.system.memory import Array, PrivateMemory
@@ -181,6 +181,12 @@ def open_folder(
     moment = _Moment(changes, store.schema, store.cursors.copy(), edits, _inodes_of(store))
     rows = FolderRows(folder, moment, live, store)
     rings = {key: store.arrays[key] for key, entry in store.entries.items() if entry.is_ring}
+    if wanted.grows and wanted.endings and moment.cursors[EPISODE].max() >= store.max_length:
+        # The episodes' starts have wrapped, and growth moves those with no word to readers.
+        rings[STARTS_KEY] = rings[STARTS_KEY].copy()
+        lock.fence()
+        if live[CAPACITY_KEY][ROWS] != store.max_length:
+            raise changed(path)
     schema = wanted.sized(store.max_length, growth.whole_pieces(store.schema.room))
     return schema, rows, state | rings | {CURSORS_KEY: moment.cursors}
 

@@ -21,7 +21,7 @@ from alfbuf.store.store import Store, new_home
 from alfbuf.system.memory import Array
 
 _NOWHERE = Place(0, block=-1)
-_STARTS_KEY = STATE + "episode_starts"
+STARTS_KEY = STATE + "episode_starts"
 
 
 def keys_of_rows(schema: Schema) -> list[str]:
@@ -115,7 +115,7 @@ class ReadOnlyStore(Store):
         if store.bytes:
             store.bytes.ends[:] = STALE
         if schema.endings:  # as `look_for_drops`, but that would take every page of the ring
-            starts = (store.arrays[_STARTS_KEY][region] for region in occupancy.used(_STARTS_KEY))
+            starts = (store.arrays[STARTS_KEY][region] for region in occupancy.used(STARTS_KEY))
             store.live.signals[HAS_DROPS] = any(some.max() >= DROPPED for some in starts)
         return store
 

@@ -542,6 +542,17 @@ def test_appends_do_not_disturb_a_reader(tmp_path):
     assert len(alfbuf.load(path, read_only=True)) == sum(FILLS) + 403
 
 
+def test_nor_do_appends_of_episodes_with_one_row(tmp_path):
+    writer = build(PLAIN, fills=[0], path=tmp_path)
+    rows = one_step(1, writer.core_store.max_length)
+    rows["terminated"] = ~rows["terminated"]
+    writer.extend(rows)
+    buffer = alfbuf.load(tmp_path, read_only=True)
+    for _ in range(4):
+        writer.extend(rows)
+    assert plain(buffer.list_episodes().begins) == [*range(len(writer) // 5)]
+
+
 CHANGES = {
     "overwrite": lambda writer: add(writer, 0, 10),
     "remove": lambda writer: writer.remove_up_to(1, [2]),

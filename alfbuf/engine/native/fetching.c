@@ -66,7 +66,8 @@ static Wanted **slot_for(const Fetch *fetch, const Wanted *wanted) {
 /* Only a damaged handle names bytes that an unrolled ring lacks. Then an exception is set. */
 static bool lies_within(Stretch stretch, i64 address, i64 length) {
     u64 offset = (u64)address - (u64)stretch.low;
-    if (!length || (length <= stretch.count && offset <= (u64)(stretch.count - length))) return true;
+    bool fits = length <= stretch.count && offset <= (u64)(stretch.count - length);
+    if (fits || !length) return true;
     PyObject *kind = import_attribute("alfbuf.errors", "FormatError");
     if (kind) PyErr_SetString(kind, "the file is damaged: a value lies outside its stored bytes");
     Py_XDECREF(kind);
@@ -113,7 +114,8 @@ static Location locate_value(const Fetch *fetch, const Wanted *wanted, i64 done)
     if (!bytes->stretches) return locate_bytes(fetch->store, wanted->env, address, left);
     if (!left) return (Location){0};
     const Stretch stretch = bytes->stretches[wanted->env];
-    return (Location){.start = bytes->memory + stretch.first + (address - stretch.low), .size = left};
+    i64 offset = stretch.first + (address - stretch.low);
+    return (Location){.start = bytes->memory + offset, .size = left};
 }
 
 /* It needs no GIL. The values lie far apart, so each is asked for some way ahead. */

@@ -158,7 +158,8 @@ static inline bool lock_store(const Store *store) {
 static inline const char *stored_row(const Store *store, i64 leaf, i64 env, i64 position) {
     const Column *column = &store->columns[leaf];
     if (!store->stretches) return row_of(&store->index, column, env, position);
-    return at_slot(column, 0, store->stretches[env].first + row_in(store->stretches[env], position));
+    const Stretch stretch = store->stretches[env];
+    return at_slot(column, 0, stretch.first + row_in(stretch, position));
 }
 
 /* The most rows that an env can ever hold. */

@@ -16,6 +16,7 @@ from alfbuf.engine.reading import read_rows
 from alfbuf.errors import InvalidValueError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
+from alfbuf.replay.listing import Stored, runs_of, stored_episodes
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
@@ -30,15 +31,16 @@ class Run(NamedTuple):
     has_final_row: bool
 
 
-def episode_runs(store: Store) -> Iterator[Run]:
-    """Every episode that is not dropped, env by env. Hold the lock."""
-    for env in range(store.envs):
-        first = int(store.oldest[env])
-        while first < store.next[env]:
-            episode = store.index.extent(np.array(env, np.int64), np.array(first, np.int64))
-            if not episode.is_dropped:
-                yield Run(env, first, int(episode.stop), bool(episode.has_final_row))
-            first = int(episode.stop)
+def episode_runs(store: Store, episodes: Any = None) -> Iterator[Run]:
+    """The named episodes, by default all, that are not dropped, env by env. Hold the lock."""
+    if episodes is None:
+        found = stored_episodes(store, np.arange(store.envs, dtype=np.int64))
+    else:
+        env_ids, firsts, _ = runs_of(store, episodes)
+        found = Stored.holding(store, env_ids, firsts)
+        found = found.only(~found.extent.is_dropped)
+    columns = found.env_ids, found.firsts, found.extent.stop, found.extent.has_final_row
+    return map(Run, *(column.tolist() for column in columns))
 
 
 class EpisodeReader:

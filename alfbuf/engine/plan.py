@@ -67,6 +67,7 @@ class Rule(NamedTuple):
         must_be_step: whether a final row is barred.
         newest: if not 0, only that many of each env's newest rows count.
         must_be_first: whether only the first row of an episode counts. No plan sets it.
+        bars_cut: whether no row of the window may be in a cut episode. `after` is then unbounded.
     """
 
     behind: int = 0
@@ -77,15 +78,19 @@ class Rule(NamedTuple):
     must_be_step: bool = False
     newest: int = 0
     must_be_first: bool = False
+    bars_cut: bool = False
 
     @classmethod
-    def of(cls, window: Window, before: int, after: int) -> "Rule":
+    def of(cls, window: Window, before: int, after: int, bars_cut: bool = False) -> "Rule":
         """For a window whose rows each read `before` rows behind them, and `after` ahead."""
         behind, ahead, final_rows = window.burn_in, window.length - 1, window.final_rows
         if window.boundary == "pad":  # the window, too, stops at the episode's edges
-            return cls(before=before + behind, after=after + ahead, must_be_step=final_rows)
+            before += behind
+            after += ahead
+            return cls(before=before, after=after, must_be_step=final_rows, bars_cut=bars_cut)
         is_within = window.boundary == "within" and behind + ahead > 0
-        return cls(behind, ahead, before, after, is_within, final_rows and not ahead)
+        must_be_step = final_rows and not ahead
+        return cls(behind, ahead, before, after, is_within, must_be_step, bars_cut=bars_cut)
 
 
 class Weighting(NamedTuple):

@@ -230,16 +230,25 @@ class _Copier:
                 leaves = self._rows(old, new, some.env_ids[which], positions, last)
                 self._append(env, leaves, some.env_ids[which], np.minimum(positions, last))
             if ends[stop - 1]:
-                self._store.set_cursor(index.PHASE, np.array([env], np.int64), index.CLOSED)
+                self._close(env, is_cut=some.extent.is_cut[-1] or not some.extent.is_closed[-1])
+
+    def _close(self, env: int, is_cut: bool) -> None:
+        """Closes the env's episode, if it is open."""
+        env_ids = np.array([env], np.int64)
+        with self._store.lock:  # which fetches the rows that a device has just written
+            if is_cut:
+                self._store.index.mark_cut(env_ids)
+            self._store.set_cursor(index.PHASE, env_ids, index.CLOSED)
 
     def _begin(self, env: int, is_whole: bool) -> None:
-        """Closes the env's episode. An empty env can also say that the next began earlier."""
+        """Cuts the env's open episode. An empty env can also say that the next began earlier."""
         store = self._store
-        _, end, episode, *_ = cursors = store.cursors[:, env].copy()
-        cursors[index.PHASE] = index.CLOSED
+        if store.cursors[index.PHASE, env] != index.CLOSED:
+            self._close(env, is_cut=True)
         if not (is_whole or store.sizes(env)):
-            cursors[:] = end + 1, end + 1, episode + 1, end, index.OPEN
-        store.commit(np.arange(index.CURSORS, dtype=np.int64) * store.envs + env, cursors)
+            _, end, episode, *_ = store.cursors[:, env]
+            cursors = np.array([end + 1, end + 1, episode + 1, end, index.OPEN], np.int64)
+            store.commit(np.arange(index.CURSORS, dtype=np.int64) * store.envs + env, cursors)
 
     def _rows(
         self, old: Episodes, new: Episodes, env_ids: Array, positions: Array, last: Array

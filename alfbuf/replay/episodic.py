@@ -12,11 +12,20 @@ from alfbuf.engine import randomness
 from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.batches import Batches, Outcome, reshaped
 from alfbuf.engine.plan import UNBOUNDED, Rule
-from alfbuf.errors import NotEnoughDataError, OutOfRangeError
+from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, OutOfRangeError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo, info_of
 from alfbuf.replay.episodes import Episodes, needs_episodes
-from alfbuf.replay.listing import EpisodeList, Stored, returns_of, rows_naming, stored_episodes
+from alfbuf.replay.listing import (
+    HOW_TO_SELECT,
+    EpisodeList,
+    Stored,
+    cut_episodes_in,
+    named_handles,
+    returns_of,
+    rows_naming,
+    stored_episodes,
+)
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.sampler import Sampler
 from alfbuf.replay.settings import SharedSettings
@@ -29,7 +38,7 @@ from alfbuf.system.memory import Array
 
 @eager
 class EpisodicBuffer(RingBuffer):
-    """An episode is named by an env id and any position in it."""
+    """Episodes are named by an `EpisodeList`, or each by an env id and any position in it."""
 
     _episodes: Episodes | None
     core_pipeline: Pipeline
@@ -50,16 +59,26 @@ class EpisodicBuffer(RingBuffer):
             )
         columns = found.env_ids, found.firsts, found.lengths, returns
         flags = found.extent.is_terminated, found.is_whole, found.extent.is_closed
-        return EpisodeList(*map(self._as_output, columns + flags))
+        listed = EpisodeList(*map(self._as_output, columns + flags))
+        listed.is_cut = self._as_output(found.extent.is_cut)
+        return listed
 
     def get_episode(
-        self, env_id: int, position: int, *, fields: Fields = None, transformed: bool = True
+        self,
+        env_id: int | EpisodeList,
+        position: int | None = None,
+        *,
+        fields: Fields = None,
+        transformed: bool = True,
     ) -> tuple[Nest, BatchInfo]:
         """The stored rows of one episode, ``[T, ...]``, with its final row if it has one.
 
         The mask is false on that row, and on rows that lack what the transforms need.
 
         Args:
+            env_id: a list of one episode, such as ``list_episodes().select(3)`` for the fourth.
+                Or an env id, if `position` is given.
+            position: that of any row of the episode. It is no index into the list.
             transformed: False gives the rows as they are stored.
 
         Raises:
@@ -67,14 +86,21 @@ class EpisodicBuffer(RingBuffer):
         """
         self._require_episodes("get_episode")
         store = self.core_store
-        ids, positions = as_handles(
-            [as_count("env_id", env_id, 0)], as_count("position", position, 0)
-        )
+        if position is not None and not isinstance(env_id, EpisodeList):
+            env_id = as_count("env_id", env_id, 0)
+            position = as_count("position", position, 0)
+        ids, positions = named_handles("get_episode", env_id, position)
+        if len(ids) != 1:
+            raise InvalidValueError(
+                f"get_episode takes one episode, and the list has {len(ids):,}. {HOW_TO_SELECT}"
+            )
         pipeline = self.core_pipeline if transformed else Pipeline(store.record, self._episodes, ())
         with store.still():
             rows, is_there = rows_naming(store, ids, positions)
             if not is_there.all():
-                raise OutOfRangeError(f"the episode at position {position} of env {env_id} is gone")
+                raise OutOfRangeError(
+                    f"the episode at position {positions[0]} of env {ids[0]} is gone"
+                )
             store.refuse_dropped(ids, rows)
             kind, outcome = self._read_episodes(pipeline, Stored.holding(store, ids, rows), fields)
         return self._hand_over(kind, reshaped(outcome, ()), pipeline)
@@ -84,7 +110,8 @@ class EpisodicBuffer(RingBuffer):
     ) -> tuple[Nest, BatchInfo]:
         """Whole closed episodes, each equally likely, as ``[batch_size, longest, ...]``.
 
-        Shorter ones end in zeros, where the mask is false. The selector and limiter have no part.
+        Shorter ones end in zeros, where the mask is false. Cut episodes are not drawn. The
+        selector and limiter have no part.
 
         Raises:
             NotEnoughDataError: if there is no such episode.
@@ -95,19 +122,25 @@ class EpisodicBuffer(RingBuffer):
         first_steps = self.core_sampler.kind(None, "cross", 0, groups, fields, is_drawn=False)
         first_steps.require_memory(size)
         count = first_steps.plan.groups
-        # The first step of each episode that is closed, and stored from its start.
+        # The first step of each episode that is closed, not cut, and stored from its start.
         rule = Rule(
             before=UNBOUNDED,
             after=UNBOUNDED,
             must_be_step=store.index.final_rows,
             must_be_first=True,
+            bars_cut=True,
         )
         with store.still():
             firsts = ValidAnchors(self.core_engine, rule)
             counts = firsts.counts().reshape(count, -1).sum(1, keepdims=True)
             if not counts.all():
-                where = "" if groups is None else f" in group {counts.argmin()}"
-                raise NotEnoughDataError(f"no episode{where} is both closed and stored whole")
+                group = int(counts.argmin())
+                where = "" if groups is None else f" in group {group}"
+                envs = slice(group * store.envs // count, (group + 1) * store.envs // count)
+                raise NotEnoughDataError(
+                    f"no episode{where} is both closed and stored whole"
+                    + cut_episodes_in(store, envs)
+                )
             rng = randomness.numpy_generator(randomness.next_key(self.core_engine))
             drawn = counts.cumsum(0) - counts + rng.integers(counts, size=(count, size))
             found = Stored.holding(store, *firsts.at(drawn.ravel()))
@@ -115,38 +148,58 @@ class EpisodicBuffer(RingBuffer):
         outcome[2].view(np.float64)[:, words.CHANCE] = 1 / counts.repeat(size)
         return self._hand_over(kind, reshaped(outcome, (size,) if groups is None else drawn.shape))
 
-    def drop_episodes(self, env_ids: Any, positions: Any) -> None:
+    def drop_episodes(self, env_ids: Any, positions: Any = None) -> None:
         """Makes sure that these episodes are never drawn, read, listed or exported again.
 
-        Ids and positions broadcast. Rows that an open one gets later are dropped too. All keep
-        their slots until they are overwritten. Episodes that are gone are skipped.
+        Rows that an open one gets later are dropped too. All keep their slots until they are
+        overwritten. Episodes that are gone are skipped.
+
+        Args:
+            env_ids: an `EpisodeList`, such as ``list_episodes().select(3)`` for the fourth
+                episode. Or env ids, if `positions` are given.
+            positions: of any row of each episode, which broadcast with the ids. They are no
+                indices into the list: ``(0, 3)`` is the episode that holds row 3 of env 0.
         """
         self._require_episodes("drop_episodes")
         self.core_store.live.refuse_if_inherited()
-        ids, positions = (each.ravel() for each in as_handles(env_ids, positions))
+        ids, positions = named_handles("drop_episodes", env_ids, positions)
         with self.core_store.still():
             rows, is_there = rows_naming(self.core_store, ids, positions)
             if is_there.any():
                 self.core_store.drop_episodes(ids[is_there], rows[is_there])
             self.core_store.drop_emptied_episodes(ids, positions)
 
-    def end_episodes(self, env_ids: Any = None) -> None:
+    def end_episodes(self, env_ids: Any = None, *, cut: bool | None = None) -> None:
         """Closes episodes that will not go on, so that each env's next row starts a new one.
 
         A terminated row stays an anchor. A row whose next observation never came does not.
+
+        Args:
+            cut: whether they stop before their end, so that `EpisodeReturn` and `get_episodes` do
+                not draw them. By default they do, unless the layout has ``truncated=None`` and
+                they are this writer's own: the call then stands for that flag. One that
+                terminated is never cut, and one that a restore interrupted always is.
         """
-        ids = as_distinct_env_ids(env_ids, self.num_environments)
-        self.core_store.live.refuse_if_inherited()
-        with self.core_store.cursor_lock:
-            self.core_store.set_cursor(PHASE, ids, CLOSED)
-            self.core_store.live.writers.release(ids)
-            self.core_store.publish()
+        store = self.core_store
+        ids = as_distinct_env_ids(env_ids, store.envs)
+        if not isinstance(cut, bool | np.bool_ | None):
+            raise DTypeError(f"cut must be True, False or None, got {cut!r:.80}")
+        store.live.refuse_if_inherited()
+        with store.cursor_lock:
+            if (cut_ids := self._envs_to_cut(ids, cut)).size:
+                with store.lock:
+                    store.index.mark_cut(cut_ids)
+            store.set_cursor(PHASE, ids, CLOSED)
+            store.live.writers.release(ids)
+            store.publish()
 
     def continue_episodes(self, env_ids: Any = None) -> None:
         """Says that the envs go on from their last rows, after a load or in a new process."""
         store = self.core_store
         ids = as_distinct_env_ids(env_ids, store.envs)
         with store.lock:
+            if self._episodes:
+                store.index.unmark_cut(ids)
             store.live.writers.release(ids)
             store.set_cursor(PHASE, ids, store.cursors[PHASE, ids] & ~RESTART)
 
@@ -158,6 +211,18 @@ class EpisodicBuffer(RingBuffer):
         """How far stored rows are from the last row of their episode, or its newest so far."""
         episode, positions = self._extent(pos, env_ids)
         return self._as_output(np.array(episode.stop - 1 - positions))
+
+    def _envs_to_cut(self, env_ids: Array, cut: bool | None) -> Array:
+        """Under the lock: those of the envs in which `end_episodes` interrupts an episode."""
+        if self._episodes is None:
+            return env_ids[:0]
+        phases = self.core_store.cursors[PHASE, env_ids]
+        is_interrupted = phases & RESTART != 0
+        if cut is None:
+            is_interrupted |= self.core_store.live.writers.are_others(env_ids)
+            cut = self._episodes.truncated is not None
+        chosen: Array = env_ids[(phases != CLOSED) & (is_interrupted | cut)]
+        return chosen
 
     def _read_episodes(
         self, pipeline: Pipeline, found: Stored, fields: Fields
@@ -176,6 +241,8 @@ class EpisodicBuffer(RingBuffer):
         low, high = ValidAnchors(self.core_engine, rule_of_steps).intervals()
         env_ids, positions = spans[..., words.ENV], spans[..., words.POSITION]
         lacks_reach = (positions < low[env_ids]) | (positions >= high[env_ids])
+        if rule_of_steps.bars_cut:
+            lacks_reach |= found.extent.is_cut[:, None]
         spans[..., words.MARKS] &= ~(lacks_reach * words.IS_LEARNED)
         return kind, (status, leaves, picks, spans)
 

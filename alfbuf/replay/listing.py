@@ -7,18 +7,36 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import is_object
-from alfbuf.errors import InvalidValueError
+from alfbuf.errors import DTypeError, InvalidValueError, OutOfRangeError, ShapeError
 from alfbuf.replay.episodes import needs_episodes
 from alfbuf.store.index import EPISODE, Extent, Runs, positions_between
-from alfbuf.store.inputs import as_handles, widen_bfloat16
+from alfbuf.store.inputs import as_env_ids, as_handles, as_integers, widen_bfloat16
 from alfbuf.store.record import Record
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
+WHAT_CUTS = (
+    "An episode is cut if end_episodes, a restore or another writer closes it with no flag. For a "
+    "complete one, flag its last step, or use add_episode or end_episodes(cut=False)"
+)
+HOW_TO_SELECT = "buffer.list_episodes().select(3) names the fourth episode"
 
-class EpisodeList(NamedTuple):
+
+class _EpisodeColumns(NamedTuple):
+    env_ids: torch.Tensor
+    begins: torch.Tensor
+    lengths: torch.Tensor
+    returns: torch.Tensor
+    terminated: torch.Tensor
+    is_whole: torch.Tensor
+    is_closed: torch.Tensor
+
+
+class EpisodeList(_EpisodeColumns):
     """What `list_episodes` gives: tensors ``[N]``, env by env and oldest first.
+
+    It is taken wherever episodes are named. As a tuple, it holds the first seven attributes.
 
     Attributes:
         env_ids: of the episodes.
@@ -28,15 +46,51 @@ class EpisodeList(NamedTuple):
         terminated: whether its last step terminated.
         is_whole: whether its start is stored.
         is_closed: whether no more rows will come.
+        is_cut: whether it was closed before its end came, so that its return is partial.
     """
 
-    env_ids: torch.Tensor
-    begins: torch.Tensor
-    lengths: torch.Tensor
-    returns: torch.Tensor
-    terminated: torch.Tensor
-    is_whole: torch.Tensor
-    is_closed: torch.Tensor
+    is_cut: torch.Tensor
+
+    def select(self, which: Any) -> "EpisodeList":
+        """Some of these episodes, in the order given.
+
+        Args:
+            which: an index, a slice, indices ``[n]``, or a mask of bools ``[N]``. A negative
+                index counts from the end.
+        """
+        indices = torch.from_numpy(_as_indices(which, len(self.begins)))
+        chosen = EpisodeList(*(column[indices] for column in self))
+        for name, column in vars(self).items():
+            setattr(chosen, name, column[indices])
+        return chosen
+
+    def __repr__(self) -> str:
+        columns = self._asdict() | vars(self)
+        return f"EpisodeList({', '.join(f'{name}={value}' for name, value in columns.items())})"
+
+
+def _as_indices(which: Any, count: int) -> Array:
+    """int64 ``[n]``: the indices, from 0, that the argument of `select` stands for."""
+    try:
+        if isinstance(which, slice):
+            return np.arange(count, dtype=np.int64)[which].copy()
+        given = as_array(which) if isinstance(which, torch.Tensor) else np.asanyarray(which)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DTypeError(f"select: expected indices, a slice or a mask: {error}") from None
+    if given.dtype == bool:
+        if given.shape != (count,):
+            raise ShapeError(
+                f"select: a mask needs one bool for each of the {count:,} episodes, "
+                f"got shape {given.shape}"
+            )
+        return np.flatnonzero(given).astype(np.int64)
+    indices = np.atleast_1d(as_integers("select", which))
+    if indices.ndim != 1:
+        raise ShapeError(f"select: expected indices with one axis, got shape {indices.shape}")
+    outside = indices[(indices < -count) | (indices >= count)]
+    if outside.size:
+        raise OutOfRangeError(f"select: there is no index {outside[0]} among {count:,} episodes")
+    return np.where(indices < 0, indices + count, indices)
 
 
 class Stored(NamedTuple):
@@ -76,12 +130,42 @@ def stored_episodes(store: Store, env_ids: Array) -> Stored:
     return found.only(~found.extent.is_dropped & (found.lengths > 0))
 
 
+def cut_episodes_in(store: Store, envs: slice) -> str:
+    """For the end of an error: a sentence on the envs' cut episodes, if there are any."""
+    with store.lock:
+        found = stored_episodes(store, np.arange(store.envs, dtype=np.int64)[envs])
+    count = found.extent.is_cut.sum()
+    if not count:
+        return ""
+    return (
+        f". Cut episodes are not drawn, and {count:,} of {len(found.firsts):,} are cut. {WHAT_CUTS}"
+    )
+
+
+def named_handles(method: str, env_ids: Any, positions: Any) -> tuple[Array, Array]:
+    """The env ids and positions ``[N]`` of a method's `EpisodeList`, or of its two arguments."""
+    is_list = isinstance(env_ids, EpisodeList)
+    if is_list != (positions is None):
+        raise InvalidValueError(
+            f"{method} takes an EpisodeList alone, or env ids and positions of rows. "
+            + HOW_TO_SELECT
+        )
+    if is_list:
+        env_ids, positions = env_ids.env_ids, env_ids.begins
+    env_ids, positions = as_handles(env_ids, positions)
+    return env_ids.ravel(), positions.ravel()
+
+
 def rows_naming(store: Store, env_ids: Array, positions: Array) -> tuple[Array, Array]:
     """Under the lock: a stored row of each position's episode, and whether there is one."""
-    is_stored = store.find_stored(env_ids, positions, may_be_gone=True)
+    as_env_ids(env_ids, store.envs)
+    try:
+        is_stored = store.find_stored(env_ids, positions, may_be_gone=True)
+    except OutOfRangeError as error:
+        raise OutOfRangeError(f"{error}. A position is that of a row; {HOW_TO_SELECT}") from None
     oldest = store.oldest[env_ids]
-    is_cut = (store.index.extent(env_ids, oldest).begin <= positions) & (positions < oldest)
-    return np.maximum(positions, oldest), is_stored | is_cut & (store.sizes(env_ids) > 0)
+    was_evicted = (store.index.extent(env_ids, oldest).begin <= positions) & (positions < oldest)
+    return np.maximum(positions, oldest), is_stored | was_evicted & (store.sizes(env_ids) > 0)
 
 
 def runs_of(store: Store, episodes: Any) -> tuple[Array, Array, Array]:
@@ -92,7 +176,8 @@ def runs_of(store: Store, episodes: Any) -> tuple[Array, Array, Array]:
     is_pair = isinstance(episodes, tuple) and len(episodes) == 2
     if not (is_pair or isinstance(episodes, EpisodeList)):
         raise InvalidValueError(
-            f"episodes: expected the tuple (env_ids, positions), got {episodes!r:.80}"
+            "episodes: expected an EpisodeList or the tuple (env_ids, positions), "
+            f"got {episodes!r:.80}. {HOW_TO_SELECT}"
         )
     env_ids, positions = (each.ravel() for each in as_handles(episodes[0], episodes[1]))
     rows, is_there = rows_naming(store, env_ids, positions)

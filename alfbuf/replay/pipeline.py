@@ -1,5 +1,6 @@
 """From a list of transforms and the arguments of `get_batch` to a plan."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ class Pipeline:
         output: the record that a batch is made of, before `finish`.
         before: how far the transforms reach behind a row, together.
         after: and ahead.
+        needs_ending: the first transform, if any, that would be wrong in a cut episode.
         final_rows: as in `Window`.
         needs_host: the first transform, if any, that has to know a batch's rows on the host.
     """
@@ -53,6 +55,7 @@ class Pipeline:
             (each for each in transforms if getattr(each, "needs_host", 0)), None
         )
         self._sums_whole_episodes = any(isinstance(each, EpisodeReturn) for each in transforms)
+        self.needs_ending: Transform | None = None
         before, after, keeps_flags = 0.0, 0.0, True
         for index, transform in enumerate(transforms):
             if not isinstance(transform, Transform):
@@ -79,6 +82,8 @@ class Pipeline:
             if not (behind >= 0 and ahead >= 0):
                 raise InvalidValueError(f"{transform!r} has a negative reach: {behind, ahead}")
             before, after = before + behind, after + ahead
+            if ahead == math.inf and not transform.takes_cut_episodes and self.needs_ending is None:
+                self.needs_ending = transform
             keeps_flags = keeps_flags and transform.keeps_flags
             # The flag that NStep gives is that of a later row, so it ends no episode at this one.
             may_end = not (transform.keeps_flags or isinstance(transform, NStep))
@@ -135,7 +140,8 @@ class Pipeline:
         count = 1 if groups is None else as_count("groups", groups)
         if envs % count:
             raise InvalidValueError(f"groups={count} does not divide {envs} envs evenly")
-        rule, chosen = Rule.of(window, self.before, self.after), select(self.output, fields)
+        rule = Rule.of(window, self.before, self.after, bars_cut=self.needs_ending is not None)
+        chosen = select(self.output, fields)
         nodes = [self._nodes[leaf] for leaf in chosen.leaves]
         return Plan(
             chosen,

@@ -198,9 +198,10 @@ class ReplayBuffer(EpisodicBuffer):
     ) -> int:
         """Adds one whole episode, with leaves ``[time, ...]``, closes it, and gives its position.
 
-        The env's open episode, if any, is closed first. Only the last step may have a flag set.
-        `final_observation` is the one after it. ``"same_step"`` needs it, and in ``"next_step"``
-        a final row may hold it. An episode that does not fit its env whole is refused.
+        The env's open episode, if any, is cut first. Only the last step may have a flag set, and
+        the episode is whole even if it has none. `final_observation` is the one after that step.
+        ``"same_step"`` needs it, and in ``"next_step"`` a final row may hold it. An episode that
+        does not fit its env whole is refused.
         """
         env_id = as_count("env_id", env_id, 0)
         self._require_episodes("add_episode")
@@ -301,7 +302,8 @@ class ReplayBuffer(EpisodicBuffer):
         Args:
             shuffle: False goes env by env, oldest first.
             drop_last: leave a short last batch out.
-            episodes: ``(env_ids, positions)`` that name the only episodes whose anchors count.
+            episodes: the only ones whose anchors count: an `EpisodeList`, such as
+                ``list_episodes().select(mask)``, or ``(env_ids, positions)`` of any of their rows.
         """
         if groups is not None:
             raise UnsupportedError(

@@ -16,6 +16,7 @@ from alfbuf.engine.plan import UNBOUNDED, Choice, Plan
 from alfbuf.engine.transfers import FrameTransfers, frames_of
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError, WaitTimeoutError
 from alfbuf.replay.batch_info import BatchInfo, info_of, info_on_device
+from alfbuf.replay.listing import WHAT_CUTS, cut_episodes_in
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.selectors.online import Online
 from alfbuf.replay.selectors.own import OwnDraws
@@ -181,6 +182,10 @@ class Sampler:
                     "it is its episode's final row, which holds only an observation. Only a "
                     "'cross' window of more than one row can begin there"
                 )
+        if rule.bars_cut and (cut := self._cut_row_in_window(kind, env, position)) is not None:
+            name = type(self._pipeline.needs_ending).__name__
+            where = "its episode" if cut == position else f"the episode at position {cut}"
+            reason = f"{name} needs an episode's end, and {where} is cut. {WHAT_CUTS}"
         nearby = position + np.arange(-_NEARBY, _NEARBY, dtype=np.int64)
         valid = nearby[ValidAnchors(self._engine, rule).holds(np.full_like(nearby, env), nearby)]
         if len(valid):
@@ -188,6 +193,15 @@ class Sampler:
                 f". The nearest valid anchor is position {valid[abs(valid - position).argmin()]}"
             )
         return OutOfRangeError(f"position {position} of env {env} is not a valid anchor: {reason}")
+
+    def _cut_row_in_window(self, kind: Batches, env: int, anchor: int) -> int | None:
+        """Under the lock: the position nearest to the anchor that is in a cut episode, if any."""
+        store, rule = self._engine.store, kind.plan.rule
+        low = max(anchor - rule.behind, store.oldest[env])
+        high = min(anchor + rule.ahead + 1, store.next[env])
+        positions = np.arange(low, high, dtype=np.int64)
+        cut = positions[store.index.extent(np.full_like(positions, env), positions).is_cut]
+        return int(cut[abs(cut - anchor).argmin()]) if len(cut) else None
 
     def _shortage(self, kind: Batches) -> NotEnoughDataError:
         store, plan = self._engine.store, kind.plan
@@ -203,6 +217,7 @@ class Sampler:
         return NotEnoughDataError(
             f"no valid anchor{where} among {store.sizes(envs).sum()} stored rows: "
             + self.needs(kind)
+            + (cut_episodes_in(store, envs) if plan.rule.bars_cut else "")
         )
 
     def needs(self, kind: Batches) -> str:

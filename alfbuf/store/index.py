@@ -23,6 +23,12 @@ EPISODE_MASK = 2**30 - 1
 # that are still to come.
 DROPPED = 2**62
 
+# This one says that the episode is cut: it was closed before its end came. It is set just before
+# the closing, so it means nothing while the episode is open.
+CUT = 2**61
+
+START_MASK = CUT - 1
+
 
 class Extent(NamedTuple):
     """The episodes of some stored rows. Each array has the shape of their positions.
@@ -35,6 +41,7 @@ class Extent(NamedTuple):
         is_terminated: whether its last step is stored, and terminated.
         number: of the episode, in its env.
         is_dropped: whether `drop_episodes` has named it.
+        is_cut: whether it was closed before its end came.
     """
 
     begin: Array
@@ -44,6 +51,7 @@ class Extent(NamedTuple):
     is_terminated: Array
     number: Array
     is_dropped: Array
+    is_cut: Array
 
 
 class EpisodeIndex(NamedTuple):
@@ -62,7 +70,7 @@ class EpisodeIndex(NamedTuple):
 
     def start_of(self, env_ids: Array, numbers: Array) -> Array:
         """The position at which each of these episodes began."""
-        return self.starts[env_ids, numbers % self.starts.shape[1]] & ~DROPPED  # type: ignore[no-any-return]
+        return self.starts[env_ids, numbers % self.starts.shape[1]] & START_MASK  # type: ignore[no-any-return]
 
     def extent(self, env_ids: Array, positions: Array, final_rows: bool = False) -> Extent:
         """With `final_rows`, an episode's last row may count as a final row in any layout."""
@@ -72,8 +80,8 @@ class EpisodeIndex(NamedTuple):
             return ring[env_ids, numbers % ring.shape[1]]  # type: ignore[no-any-return]
 
         age = (newest - (at(self.tags, positions) >> 1)) & EPISODE_MASK  # episodes begun since
-        begin = at(self.starts, newest - age)
-        begin, is_dropped = begin & ~DROPPED, begin & DROPPED != 0
+        start = at(self.starts, newest - age)
+        begin = start & START_MASK
         stop = np.where(age > 0, self.start_of(env_ids, newest - age + 1), end)
         is_closed = (age > 0) | (phase == CLOSED)
         # A closed episode ends in a final row, unless its last row terminated and so needs none.
@@ -83,8 +91,31 @@ class EpisodeIndex(NamedTuple):
         is_stored = last_step >= np.maximum(begin, oldest)
         is_terminated = is_stored & (at(self.tags, last_step) & 1 == 1)
         return Extent(
-            begin, stop, is_closed, has_final_row, is_terminated, newest - age, is_dropped
+            begin=begin,
+            stop=stop,
+            is_closed=is_closed,
+            has_final_row=has_final_row,
+            is_terminated=is_terminated,
+            number=newest - age,
+            is_dropped=start & DROPPED != 0,
+            is_cut=is_closed & (start & CUT != 0),
         )
+
+    def mark_cut(self, env_ids: Array) -> None:
+        """Before the envs' open episodes are closed early. One that terminated lacks nothing."""
+        last_slots = (self.cursors[NEXT, env_ids] - 1) % self.tags.shape[1]
+        has_terminated = self.tags[env_ids, last_slots] & 1 == 1
+        is_open = self.cursors[PHASE, env_ids] != CLOSED
+        self.starts[self.newest_entries(env_ids[is_open & ~has_terminated])] |= CUT
+
+    def unmark_cut(self, env_ids: Array) -> None:
+        """For open episodes that go on after all, although somebody had begun to close them."""
+        is_open = self.cursors[PHASE, env_ids] != CLOSED
+        self.starts[self.newest_entries(env_ids[is_open])] &= ~CUT
+
+    def newest_entries(self, env_ids: Array) -> tuple[Array, Array]:
+        """Where in `starts` the envs' newest episodes are."""
+        return env_ids, self.cursors[EPISODE, env_ids] % self.starts.shape[1]
 
 
 def positions_between(low: Array, high: Array) -> tuple[Array, Array]:

@@ -99,7 +99,7 @@ class Story:
     def play(self, env, script, has_priorities=True):
         for mark, following in zip(script, f"{script[1:]} ", strict=False):
             if mark == "|":
-                self.model.end_episode(env)
+                self.model.end_episode(env, cut=False)  # That release did not record a cut.
                 self.call("end_episodes", [env])
             elif mark != "!":
                 self.add(env, mark, has_priorities)

@@ -121,6 +121,7 @@ class Pair(Operations):
         if self.layout is None:
             return
         listed, whole = [], {}
+        are_cut = []
         for env in range(self.envs):
             for episode in self.model.episodes(env):
                 rows = [row for row in episode.rows if row.is_stored]
@@ -138,9 +139,11 @@ class Pair(Operations):
                     total = sum(row.fields["reward"] for row in steps)
                     flags = steps[-1].fields["terminated"], rows[0].index == 0, episode.is_closed
                     listed.append((env, rows[0].position, len(steps), total, *flags))
-                    whole |= {listed[-1][:2]: 1} if all(flags[1:]) else {}
+                    whole |= {listed[-1][:2]: 1} if all(flags[1:]) and not episode.is_cut else {}
+                    are_cut.append(episode.is_cut)
         found = zip(*(column.tolist() for column in self.call("list_episodes")), strict=True)
         np.testing.assert_equal([*found], listed)
+        assert self.buffer.list_episodes().is_cut.tolist() == are_cut
         if not whole:
             with pytest.raises(NotEnoughDataError):
                 self.call("get_episodes", 3)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.replay.model_parts import Hindsight, NStep
+from tests.replay.model_parts import EpisodeReturn, Hindsight, NStep
 
 
 class Window(NamedTuple):
@@ -28,6 +28,7 @@ class Episode:
     rows: list = dataclasses.field(default_factory=list)
     is_closed: bool = False
     is_dropped: bool = False
+    is_cut: bool = False
 
     @property
     def steps(self):
@@ -108,10 +109,14 @@ class Model:
             and is_flagged(history[-1].fields)
         }
 
-    def end_episode(self, env):
+    def end_episode(self, env, cut=True):
+        cut = cut or env in self.was_loaded
         self.was_loaded.discard(env)
         if self.history[env]:
-            self.history[env][-1].episode.close()
+            last = self.history[env][-1]
+            if cut and not last.episode.is_closed and not last.fields["terminated"]:
+                last.episode.is_cut = True
+            last.episode.close()
 
     def remove(self, env, count):
         removed = self.stored(env)[: max(count, 0)]
@@ -143,6 +148,8 @@ class Model:
 
     def is_readable(self, row):
         if row.episode.is_dropped:
+            return False
+        if row.episode.is_cut and any(isinstance(each, EpisodeReturn) for each in self.transforms):
             return False
         reaches = [each.reach(row.episode.has_final_rows, self.layout) for each in self.transforms]
         before, after = sum(reach[0] for reach in reaches), sum(reach[1] for reach in reaches)

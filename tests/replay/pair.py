@@ -209,14 +209,15 @@ class Operations:
             self.model.append(env, step, priority)
         if final:
             self.append_final_row(env, final, priorities[-1])
-        self.model.end_episode(env)
+        self.model.end_episode(env, cut=False)
         self.model.in_doubt = doubts
 
     def end_episodes(self, random):
         ids, given_ids = self.some_envs(random)
-        self.call("end_episodes", given_ids)
+        cut = random.choice([None, None, True, False])
+        self.call("end_episodes", given_ids, cut=cut)
         for env in ids:
-            self.model.end_episode(env)
+            self.model.end_episode(env, cut is not False)
             self.model.in_doubt.discard(env)
 
     def remove(self, random):
@@ -261,6 +262,16 @@ class Operations:
             for env, position in handles:
                 episode = self.model.history[env][position].episode
                 episode.is_dropped |= episode in self.model.episodes(env) or not episode.is_closed
+
+    def drop_selected(self, random):
+        if not self.layout:
+            return
+        listed = self.buffer.list_episodes()
+        if count := len(listed.begins):
+            index = random.randrange(-count, count)
+            self.call("drop_episodes", listed.select(index))
+            env, position = listed.env_ids[index].item(), listed.begins[index].item()
+            self.model.history[env][position].episode.is_dropped = True
 
     def take_checkpoint(self, random):
         stream = io.BytesIO()

@@ -42,7 +42,8 @@ OPERATIONS = {
     "remove": 2,
     "update_priority": 2,
     "set_field": 1,
-    "drop_episodes": 1,
+    "drop_episodes": 0.5,
+    "drop_selected": 0.5,
     "check_episodes": 1,
 }
 CHECKPOINTS = {"take_checkpoint": 2, "roll_back": 2}

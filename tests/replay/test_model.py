@@ -30,6 +30,10 @@ class ReplayMachine(RuleBasedStateMachine):
     def sample(self, index, batch_size):
         self.pair.check_samples(self.windows[index], batch_size)
 
+    @rule(random=RANDOMS)
+    def list_and_draw_episodes(self, random):
+        self.pair.check_episodes(random)
+
     @rule()
     def gather_all(self):
         self.pair.check_contents()

@@ -123,6 +123,7 @@ class CudaBatches(DeviceBatches):
             after=rule.after,
             is_within=rule.is_within,
             must_be_step=rule.must_be_step,
+            bars_cut=rule.bars_cut,
             burn_in=window.burn_in,
             width=window.burn_in + window.length,
             pads=window.boundary == "pad",

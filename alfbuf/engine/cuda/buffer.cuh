@@ -27,6 +27,7 @@ struct Buffer {
     i64 *marked_positions;
     i64 *episode_rows;
     i64 *episode_table;
+    i64 *cut_stops;
     u64 *generator;
     bool *all_clear;
     Tally *tally;
@@ -89,6 +90,10 @@ DEVICE void set_episode(const Buffer &buffer, i64 episode_row, Episode episode) 
     episode_entry(buffer, LAST, episode_row) = episode.last;
     episode_entry(buffer, STEPS_STOP, episode_row) = episode.steps_stop;
     episode_entry(buffer, CLOSING, episode_row) = episode.closing;
+}
+
+DEVICE bool is_cut(const Buffer &buffer, i64 row, i64 position) {
+    return position < buffer.cut_stops[buffer.episode_rows[row]];
 }
 
 DEVICE bool has_terminated(const Buffer &buffer, i64 row) {

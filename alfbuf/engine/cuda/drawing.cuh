@@ -24,6 +24,7 @@ struct Sample {
     i64 after;
     i64 is_within;
     i64 must_be_step;
+    i64 bars_cut;
     i64 burn_in;
     i64 width;
     i64 pads;
@@ -77,16 +78,18 @@ DEVICE Interval interval_of(const Buffer &buffer, const Sample &call, int pool, 
     return {low, larger(high - call.ahead, low)};
 }
 
-/* For a place whose whole window is stored. Rows are dropped only with all of their episode. */
+/* For a place whose whole window is stored. Rows are dropped or cut with all their episode. */
 DEVICE bool has_sound_window(const Buffer &buffer, const Sample &call, Place place) {
     const i64 first = place.position - call.behind;
     const i64 last = place.position + call.ahead;
     if (call.is_within)
         return buffer.episode_rows[row_near(buffer, place, first)] ==
                buffer.episode_rows[row_near(buffer, place, last)];
-    for (i64 position = first; call.may_have_drops && position <= last;) {
+    const bool may_be_barred = call.may_have_drops || call.bars_cut;
+    for (i64 position = first; may_be_barred && position <= last;) {
         const i64 row = row_near(buffer, place, position);
         if (buffer.marked_positions[row] >= BARRED) return false;
+        if (call.bars_cut && is_cut(buffer, row, position)) return false;
         position = larger(episode_entry(buffer, LAST, buffer.episode_rows[row]), position) + 1;
     }
     return true;
@@ -96,6 +99,7 @@ DEVICE bool is_anchor(const Buffer &buffer, const Sample &call, Interval interva
                       i64 slot, i64 marked) {
     const i64 position = call.must_be_step ? marked : marked & ~FINAL;
     if (position < interval.low || position >= interval.high) return false;
+    if (call.bars_cut && is_cut(buffer, env * buffer.max_length + slot, position)) return false;
     return call.behind + call.ahead == 0 || has_sound_window(buffer, call, {env, position, slot});
 }
 

@@ -261,6 +261,7 @@ class CudaEngine(DeviceEngine):
             marked_positions=index.row_table[0].data_ptr() if len(index.row_table) else 0,
             episode_rows=index.row_table[1].data_ptr() if endings else 0,
             episode_table=index.episode_table.data_ptr() if endings else 0,
+            cut_stops=index.cut_stops.data_ptr() if endings else 0,
             generator=state.generator.words.data_ptr(),
             all_clear=state.all_clear.data_ptr(),
             tally=self._scratch.data_ptr(),

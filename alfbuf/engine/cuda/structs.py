@@ -37,6 +37,7 @@ class Buffer(NamedTuple):
     marked_positions: int
     episode_rows: int
     episode_table: int
+    cut_stops: int
     generator: int
     all_clear: int
     tally: int
@@ -85,6 +86,7 @@ class SampleKind(NamedTuple):
     after: int
     is_within: bool
     must_be_step: bool
+    bars_cut: bool
     burn_in: int
     width: int
     pads: bool
@@ -119,7 +121,7 @@ def _constants() -> dict[str, int]:
         "BARRED": index.BARRED,
         "TERMINATED": phases.TERMINATED,
         "TRUNCATED": phases.TRUNCATED,
-        "CUT": phases.CUT,
+        "CLOSES": phases.CLOSES,
         "NEXT_CALL": randomness.NEXT_CALL - 2**64,  # the same bits, as a signed word
         "SPARE_ROWS": SPARE_ROWS,
         "MOST_SHARES": MOST_SHARES,

@@ -69,15 +69,18 @@ KERNEL(check_write, Write) {
     report(buffer, faults, call.is_deferred);
 }
 
-/* Closes the env's open episode early, as after a load. */
+/* Closes the env's open episode early, as after a load. That cuts it, unless it terminated. */
 DEVICE void restart(const Buffer &buffer, i64 env, Standing &standing, i64 new_phase) {
     if (standing.open_from < standing.next) {
         const i64 last = standing.next - 1;
         const i64 row = row_of(buffer, env, last);
-        const bool is_final = buffer.marks_final_rows && !has_terminated(buffer, row);
+        const bool terminated = has_terminated(buffer, row);
+        const bool is_final = buffer.marks_final_rows && !terminated;
         if (is_final) buffer.marked_positions[row] |= FINAL;
         const Episode episode = {standing.open_from, last, is_final ? last : last + 1, last};
-        set_episode(buffer, row_of(buffer, env, standing.episode), episode);
+        const i64 episode_row = row_of(buffer, env, standing.episode);
+        set_episode(buffer, episode_row, episode);
+        if (!terminated) buffer.cut_stops[episode_row] = standing.next;
         standing.episode += 1;
     }
     standing.open_from = standing.next;
@@ -169,7 +172,7 @@ KERNEL(make_write, Write) {
         const i64 position = __shfl_sync(ALL_LANES, standing.next, 0);
         if (leads) {
             int flags = has_episodes(buffer) ? flags_of(buffer, call, step) : 0;
-            if (call.closes_episodes && time == call.time - 1) flags += CUT;
+            if (call.closes_episodes && time == call.time - 1) flags += CLOSES;
             enter_step(buffer, call, env, step, flags, standing);
         }
         const i64 stop = __shfl_sync(ALL_LANES, standing.next, 0);

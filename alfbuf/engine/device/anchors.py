@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from alfbuf.engine.device.index import BARRED, FINAL, Index, RowEntries
+from alfbuf.engine.device.index import BARRED, FINAL, EpisodeEntries, Index, RowEntries
 from alfbuf.engine.plan import Rule
 
 
@@ -48,7 +48,7 @@ def interval_of(index: Index, rule: Rule, newest: torch.Tensor | None) -> Interv
 
 def has_holes(rule: Rule, may_have_drops: bool) -> bool:
     """Whether some rows inside the intervals may be invalid."""
-    return rule.must_be_step or rule.is_within or may_have_drops
+    return rule.must_be_step or rule.is_within or rule.bars_cut or may_have_drops
 
 
 def valid_rows(index: Index, rule: Rule, interval: Interval, may_have_drops: bool) -> torch.Tensor:
@@ -60,11 +60,20 @@ def valid_rows(index: Index, rule: Rule, interval: Interval, may_have_drops: boo
     is_valid = positions < interval.high  # which no row is that still has a mark
     if interval.low is not None:
         is_valid &= positions >= interval.low
+    is_cut = None
+    if rule.bars_cut:
+        episode_rows = RowEntries(*index.by_slot(index.row_table)).episode_row
+        begins = EpisodeEntries(*index.episode_table).begin
+        is_cut = (begins < index.cut_stops)[episode_rows]
+        is_valid.masked_fill_(is_cut, False)
     if rule.is_within:
         episode_rows = RowEntries(*index.by_slot(index.row_table)).episode_row
         is_valid &= episode_rows.roll(rule.behind, 1) == episode_rows.roll(-rule.ahead, 1)
-    elif may_have_drops and rule.behind + rule.ahead:
-        is_valid &= _count_in_windows(marked >= BARRED, rule.behind, rule.ahead) == 0
+    elif (may_have_drops or rule.bars_cut) and rule.behind + rule.ahead:
+        is_barred = marked >= BARRED
+        if is_cut is not None:
+            is_barred |= is_cut
+        is_valid &= _count_in_windows(is_barred, rule.behind, rule.ahead) == 0
     return is_valid
 
 

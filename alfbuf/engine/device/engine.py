@@ -412,6 +412,9 @@ class DeviceEngine(Engine):
         store.doubt_final_rows(env_ids)
         remaining_doubts = doubts[env_ids]
         doubts[env_ids] = False
+        if (store.cursors[stored.PHASE, env_ids] != stored.CLOSED).any():
+            with store.lock:
+                store.index.mark_cut(env_ids)
         store.set_cursor(stored.PHASE, env_ids, stored.CLOSED)
         self.write(call, _with_final_row(write)._replace(closes_episodes=True))
         self.host_copy.pull(wants_rows=False, is_outermost=False)

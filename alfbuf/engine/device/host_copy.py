@@ -147,7 +147,7 @@ class HostCopy:
         self.changes += 1
 
         if not is_whole:
-            self._close_episodes(is_closed & ~self._is_closed)
+            self._close_episodes(is_closed & ~self._is_closed, restarts)
         cursors = self._device_cursors(is_closed, restarts & ~is_closed)
         self._index.cursor_table[:, : store.envs, 0] = self._upload(np.stack(cursors))
         if is_whole:
@@ -170,7 +170,7 @@ class HostCopy:
         is_dropped = np.zeros(store.envs, bool)
         if store.schema.endings:
             start = store.index.starts[env_ids, episode % store.max_length]
-            is_dropped = ~is_closed & (start == opened_at | stored.DROPPED)
+            is_dropped = ~is_closed & (start & ~stored.CUT == opened_at | stored.DROPPED)
         by_name = {
             "next": end,
             "episode": episode + is_closed,
@@ -184,12 +184,17 @@ class HostCopy:
         }
         return [by_name[name] for name in Cursors._fields]
 
-    def _close_episodes(self, closes: Array) -> None:
+    def _close_episodes(self, closes: Array, restarts: Array) -> None:
         if self._index.has_episodes and closes.any():
+            index = self._store.index
+            starts = index.starts[index.newest_entries(np.arange(len(closes), dtype=np.int64))]
+            is_whole = (starts & stored.CUT == 0) & ~restarts
             call = Call((), is_deferred=False, is_captured=False)
             new_phase = self._upload(np.where(closes, Phase.CLOSED, -1)[:, None])
             cursors = self._index.cursors_of(self._index.env_ids)
-            self._state.writer.close_episodes(call, cursors, new_phase)
+            self._state.writer.close_episodes(
+                call, cursors, new_phase, self._upload(is_whole[:, None]).bool()
+            )
             call.commit()
 
     def _bar_removed_rows(self) -> None:
@@ -204,6 +209,7 @@ class HostCopy:
         is_empty = not store.sizes().any()
         if is_empty:
             index.row_table[:1, : index.size] = BARRED
+            index.cut_stops.zero_()
         elif len(index.row_table):
             self._push_entries()
         if priorities:
@@ -229,10 +235,14 @@ class HostCopy:
         starts = self._upload(store.index.starts)
         newest, opened_at = self._upload(store.cursors[[stored.EPISODE, stored.OPENED_AT], :, None])
         is_newest = slots == newest % length
-        begin = torch.where(is_newest, opened_at, starts & ~stored.DROPPED)
+        begin = torch.where(is_newest, opened_at, starts & stored.START_MASK)
         last = torch.where(is_newest, cursors.next, begin.roll(-1, 1)) - 1
         is_closed = last < cursors.open_from
         ends_in_final_row = is_closed & (tags.gather(1, last % length) & 1 == 0)
+        # An episode that awaits a restart may be closed here already, for a graph's sake.
+        restarts = self._upload(store.cursors[stored.PHASE, :, None] & stored.RESTART) != 0
+        is_cut = (starts & stored.CUT != 0) | (is_newest & restarts & ends_in_final_row)
+        index.by_slot(index.cut_stops).copy_(torch.where(is_closed & is_cut, last + 1, 0))
         entries = EpisodeEntries(
             begin=begin,
             last=last,
@@ -363,15 +373,19 @@ class HostCopy:
         got_rows = store.next > self._pulled_to[stored.NEXT]
         stop = store.cursors[stored.EPISODE] + 1
         was_closed = self._pulled_to[stored.PHASE] == stored.CLOSED
+        # A write that is skipped cuts episodes, and adds no row.
+        moved = got_rows | (~was_closed & (store.cursors[stored.PHASE] == stored.CLOSED))
         first = np.maximum(self._pulled_to[stored.EPISODE] + was_closed, stop - store.max_length)
-        for env_ids, numbers in stored.Runs(np.where(got_rows, first, stop), stop).in_chunks(0):
+        for env_ids, numbers in stored.Runs(np.where(moved, first, stop), stop).in_chunks(0):
             places = env_ids, numbers % store.max_length
             rows = self._upload(env_ids * store.max_length + places[1])
-            begins = tensors.as_array(self._index.episodes_at(rows).begin)
-            is_known = (starts[places] & ~stored.DROPPED == begins) & (
+            entries = [self._index.episodes_at(rows).begin, self._index.cut_stops[rows]]
+            begins, cut_stops = tensors.as_array(torch.stack(entries))
+            is_known = (starts[places] & stored.START_MASK == begins) & (
                 begins < self._pulled_to[stored.NEXT, env_ids]
             )
-            starts[places] = np.where(is_known, starts[places], begins)
+            uncut = np.where(is_known, starts[places] & ~stored.CUT, begins)
+            starts[places] = np.where(begins < cut_stops, uncut | stored.CUT, uncut)
 
     def _pull_largest_priority(self) -> None:
         if priorities := self._state.priorities:

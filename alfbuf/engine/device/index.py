@@ -87,6 +87,8 @@ class Index:
         row_table: int64 ``[len(RowEntries), rows + 2]``. A buffer that has neither episodes nor
             priorities needs none.
         episode_table: int64 ``[len(EpisodeEntries), rows + 2]``, if there are episodes.
+        cut_stops: int64 ``[rows + 2]``, beside that table: the position after the last cut episode
+            that had the entry. Later episodes lie beyond it, so an add need not reset it.
     """
 
     def __init__(self, store: Store, marks_final_rows: bool) -> None:
@@ -110,6 +112,7 @@ class Index:
         self.row_table = self._table(row_entries, self.size + SPARE_ROWS)
         episode_entries = len(EpisodeEntries._fields) if self.has_episodes else 0
         self.episode_table = self._table(episode_entries, self.size + SPARE_ROWS)
+        self.cut_stops = self._table(int(self.has_episodes), self.size + SPARE_ROWS).view(-1)
         self.row_table[1:] = self.size
         self.episode_table[-1:, self.size] = NOWHERE
 

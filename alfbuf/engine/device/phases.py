@@ -20,8 +20,8 @@ class Phase(enum.IntEnum):
     IN_DOUBT = 3  # perhaps the final row of an episode that was cut off, so it is kept apart
 
 
-# A row's *code* is the phase before it, plus these. CUT closes the episode whatever its flags.
-TERMINATED, TRUNCATED, CUT = 4, 8, 16
+# A row's *code* is the phase before it, plus these. CLOSES closes the episode whatever its flags.
+TERMINATED, TRUNCATED, CLOSES = 4, 8, 16
 
 
 class Layout(NamedTuple):
@@ -61,7 +61,7 @@ INCREMENTS = 3  # how many of the effects are added to cursors
 
 
 def effects_of(
-    layout: Layout, phase: Phase, terminated: bool, truncated: bool, is_cut: bool
+    layout: Layout, phase: Phase, terminated: bool, truncated: bool, must_close: bool
 ) -> Effects[int]:
     is_flagged = terminated or truncated
     is_final_row = phase in (Phase.ENDING, Phase.IN_DOUBT)
@@ -69,7 +69,7 @@ def effects_of(
 
     if phase == Phase.IN_DOUBT and is_flagged:
         after = Phase.IN_DOUBT  # If this row was a step after all, a final row follows it.
-    elif is_final_row or is_cut or brings_final_row:
+    elif is_final_row or must_close or brings_final_row:
         after = Phase.CLOSED
     elif is_flagged:
         after = Phase.ENDING if layout.has_final_rows else Phase.CLOSED
@@ -103,8 +103,10 @@ def effects_table(layout: Layout) -> list[list[int]]:
     """``[len(Effects), codes]``."""
     flags = [False, True]
     by_code = [
-        effects_of(layout, phase, terminated, truncated, is_cut)
-        for is_cut, truncated, terminated, phase in itertools.product(flags, flags, flags, Phase)
+        effects_of(layout, phase, terminated, truncated, must_close)
+        for must_close, truncated, terminated, phase in itertools.product(
+            flags, flags, flags, Phase
+        )
     ]
     return [list(effect) for effect in zip(*by_code, strict=True)]
 
@@ -114,19 +116,19 @@ def look_up_effects(
     phase: torch.Tensor,
     terminated: torch.Tensor,
     truncated: torch.Tensor | None,
-    is_cut: bool,
+    must_close: bool,
 ) -> torch.Tensor:
     """The effects ``[len(Effects), envs, time]`` of rows whose flags are ``[envs, time]``.
 
     Args:
         phase: ``[envs, 1]``, before the first row.
-        is_cut: whether the episodes close after the last row.
+        must_close: whether the episodes close after the last row.
     """
     codes = torch.add(phase, terminated, alpha=TERMINATED)
     if truncated is not None:
         codes.add_(truncated, alpha=TRUNCATED)
-    if is_cut:
-        codes[:, -1] += CUT
+    if must_close:
+        codes[:, -1] += CLOSES
     if codes.shape[1] > 1:
         flags = codes - phase
         codes[:, 1:] = flags[:, 1:] + _phases_after(table, phase, flags[:, :-1])

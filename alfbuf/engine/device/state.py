@@ -37,7 +37,7 @@ class DeviceState:
     @property
     def nbytes(self) -> int:
         """Of the tensors that grow with the buffer."""
-        tables = [self.index.row_table, self.index.episode_table]
+        tables = [self.index.row_table, self.index.episode_table, self.index.cut_stops]
         if self.priorities:
             tables += [self.priorities.table, self.priorities.last_writers]
         return sum(table.nbytes for table in tables)

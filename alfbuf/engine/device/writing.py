@@ -157,10 +157,17 @@ class Writer:
             targets = call.unless_refused(env_ids, index.trash_env)
             call.change(index.cursor_table.index_copy_, 1, targets, table)
 
-    def close_episodes(self, call: Call, cursors: Cursors, new_phase: torch.Tensor) -> None:
+    def close_episodes(
+        self,
+        call: Call,
+        cursors: Cursors,
+        new_phase: torch.Tensor,
+        is_whole: torch.Tensor | None = None,
+    ) -> None:
         """Closes open episodes early, in the envs where `new_phase` is not negative.
 
-        It changes `cursors` at once, so they must be a copy.
+        It changes `cursors` at once, so they must be a copy. The episodes are cut, but for
+        those that terminated, and those for which `is_whole`, ``[envs, 1]``, is true.
         """
         assert self._endings
         index = self._index
@@ -183,6 +190,8 @@ class Writer:
         episode_rows = torch.where(closes, index.rows_in(cursors, cursors.episode), index.trash_row)
         episode_rows = call.unless_refused(episode_rows, index.trash_row)
         _put(call, index.episode_table, episode_rows, torch.stack(entries))
+        is_whole = terminated if is_whole is None else terminated | is_whole
+        _put(call, index.cut_stops[None], episode_rows, cursors.next.masked_fill(is_whole, 0)[None])
 
         cursors.episode.add_(closes)
         cursors.open_from.copy_(torch.where(is_named, cursors.next, cursors.open_from))

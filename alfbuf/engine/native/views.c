@@ -78,7 +78,7 @@ static void bar_logged_drops(const Store *store, const View *view, const Rule *r
             .low = most(drop.begin - rule->ahead, view->low[drop.env]),
             .high = least(drop.stop + rule->behind, view->high[drop.env]),
         };
-        bar_dropped(view, &store->index, rule, drop.env, touched);
+        bar_episodes(view, &store->index, rule, drop.env, touched);
     }
 }
 

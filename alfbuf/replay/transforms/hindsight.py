@@ -66,6 +66,7 @@ class Hindsight(PlannedTransform):
     extra_goals: Mapping[str, str] | None = None
 
     reads_next = True
+    takes_cut_episodes = True  # a goal that was reached before a cut was reached all the same
     _CHECKS: ClassVar = {"fraction": as_fraction}
     ADJUSTABLE = ("fraction",)
 

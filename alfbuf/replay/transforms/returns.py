@@ -93,7 +93,8 @@ class NStep(PlannedTransform):
 class EpisodeReturn(PlannedTransform):
     """Adds ``discounted_return``: the discounted sum of rewards from a row to its episode's end.
 
-    Only rows of closed episodes are anchors. A sample's work grows with the episodes' length.
+    Only rows of closed episodes that are not cut are anchors. A sample's work grows with the
+    episodes' length.
     """
 
     gamma: float

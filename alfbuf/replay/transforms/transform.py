@@ -80,10 +80,13 @@ class Transform(Part, abc.ABC):
             need not read that field. A batch in which it does change raises.
         reads_next: set it to True if it needs a step's next observation. In ``"no_final"``, rows
             that lack one are then no anchors.
+        takes_cut_episodes: set it to True if it reaches to an episode's end, and is also right
+            where a cut came before the end. Otherwise such a reach bars cut episodes.
     """
 
     keeps_flags: bool = False
     reads_next: bool = False
+    takes_cut_episodes: bool = False
 
     @property
     def needs_host(self) -> bool:

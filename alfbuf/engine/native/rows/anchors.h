@@ -8,7 +8,7 @@
 #include "trees.h"
 
 typedef struct {
-    i64 behind, ahead, before, after, is_within, must_be_step, newest, must_be_first;
+    i64 behind, ahead, before, after, is_within, must_be_step, newest, must_be_first, bars_cut;
 } Rule;
 
 typedef struct {
@@ -45,7 +45,7 @@ INLINE Interval interval_of(const Index *index, const Rule *rule, i64 env) {
 }
 
 INLINE bool has_test(const Rule *rule) {
-    return rule->is_within || rule->must_be_step || rule->must_be_first;
+    return rule->is_within || rule->must_be_step || rule->must_be_first || rule->bars_cut;
 }
 
 /* The rows of an episode that pass the rule's test. */
@@ -78,13 +78,14 @@ INLINE void weigh(const View *view, const Index *index, Weighting by, i64 env, i
     }
 }
 
-/* Bars the anchors of `among` whose windows have a row in a dropped episode. */
-INLINE void bar_dropped(const View *view, const Index *index, const Rule *rule, i64 env,
-                        Interval among) {
+/* Bars the anchors of `among` whose windows have a row in a dropped episode, or in a cut one if the
+ * rule bars those. An episode is cut as it closes, which is before such a rule admits its rows. */
+INLINE void bar_episodes(const View *view, const Index *index, const Rule *rule, i64 env,
+                         Interval among) {
     for (i64 at = among.low - rule->behind;
          among.low < among.high && at < among.high + rule->ahead;) {
         Extent episode = bounds_of(index, env, at);
-        if (is_dropped(index, env, at))
+        if (is_dropped(index, env, at) || (rule->bars_cut && is_cut(index, env, at)))
             mark(view, index, env, most(episode.begin - rule->ahead, among.low),
                  least(episode.stop + rule->behind, among.high), false);
         at = most(episode.stop, at + 1);
@@ -109,7 +110,7 @@ INLINE void catch_up(const View *view, const Index *index, const Rule *rule, Wei
         mark(view, index, env, most(valid.low, from), least(valid.high, to), true);
         mark(view, index, env, most(valid.high, from), to, false);
     }
-    if (view->has_drops) bar_dropped(view, index, rule, env, fresh);
+    if (view->has_drops || rule->bars_cut) bar_episodes(view, index, rule, env, fresh);
 }
 
 INLINE bool is_anchor(const View *view, const Index *index, i64 env, i64 position) {

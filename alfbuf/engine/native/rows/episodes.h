@@ -28,23 +28,32 @@ INLINE Progress progress_of(const Index *index, i64 env) {
     return found;
 }
 
-/* Closes the episode early. If it awaited its final row, that row may still come. */
-INLINE void cut_episode(const Index *index, Progress *at) {
+/* Has the next row close the episode early. If it awaited its final row, that may still come. */
+INLINE void restart_episode(const Index *index, Progress *at) {
     at->is_in_doubt |= index->doubts && at->phase & ENDING;
-    at->phase = CLOSED;
+    if (at->phase != CLOSED) at->phase |= RESTART;
+}
+
+/* Before an episode is closed early, after its row `last`. One that terminated lacks nothing. */
+INLINE void mark_cut(const Index *index, i64 env, i64 episode, i64 last) {
+    if (!(*tag_of(index, env, last) & 1)) *start_of(index, env, episode) |= CUT;
 }
 
 /* Moves on by one row, writes its tag and its episode's start, and gives the tag. A final row's own
  * flags mean nothing. A file does not hold the start of an episode whose env `was_empty`. */
 INLINE int tag_row(const Index *index, i64 env, i64 position, bool terminated, bool truncated,
                    bool was_empty, Progress *at) {
-    if (at->phase != OPEN && at->phase != ENDING) at->episode++, at->opened_at = position;
+    if (at->phase != OPEN && at->phase != ENDING) {
+        if (at->phase & RESTART) mark_cut(index, env, at->episode, position - 1);
+        at->episode++;
+        at->opened_at = position;
+    }
     bool is_final = at->phase == ENDING || at->is_in_doubt;
     bool ends = terminated || truncated;
     at->is_in_doubt &= ends; /* if this row was a step after all, a final row follows it */
     at->phase = is_final || (ends && !index->final_rows) ? CLOSED : ends ? ENDING : OPEN;
     if (at->opened_at == position ||
-        (was_empty && (*start_of(index, env, at->episode) & ~DROPPED) != at->opened_at))
+        (was_empty && (*start_of(index, env, at->episode) & START_MASK) != at->opened_at))
         *start_of(index, env, at->episode) = at->opened_at;
     return *tag_of(index, env, position) =
                (at->episode & EPISODE_MASK) << 1 | (terminated && !is_final);
@@ -53,7 +62,7 @@ INLINE int tag_row(const Index *index, i64 env, i64 position, bool terminated, b
 /* A whole episode starts after a cut, and none of its own rows is in doubt. Gives the doubt that
  * remains for the row after it. */
 INLINE bool begin_whole_episode(const Index *index, Progress *at) {
-    cut_episode(index, at);
+    restart_episode(index, at);
     bool is_in_doubt = at->is_in_doubt;
     at->is_in_doubt = false;
     return is_in_doubt;
@@ -75,14 +84,19 @@ INLINE Extent bounds_of(const Index *index, i64 env, i64 position) {
     found.is_closed = *cursor(index, PHASE, env) == CLOSED;
     if (position >= found.begin) return found;
     i64 episode = episode_of(index, env, position);
-    found.stop = clamp(*start_of(index, env, episode + 1) & ~DROPPED, position + 1, found.stop);
-    found.begin = clamp(*start_of(index, env, episode) & ~DROPPED, 0, position);
+    found.stop = clamp(*start_of(index, env, episode + 1) & START_MASK, position + 1, found.stop);
+    found.begin = clamp(*start_of(index, env, episode) & START_MASK, 0, position);
     found.is_closed = true;
     return found;
 }
 
 INLINE bool is_dropped(const Index *index, i64 env, i64 position) {
     return *start_of(index, env, episode_of(index, env, position)) & DROPPED;
+}
+
+/* For a row of a closed episode. */
+INLINE bool is_cut(const Index *index, i64 env, i64 position) {
+    return *start_of(index, env, episode_of(index, env, position)) & CUT;
 }
 
 /* plan.py explains `final_rows`, under Window. */

@@ -17,6 +17,8 @@ typedef unsigned long long u64;
 enum { OLDEST, NEXT, EPISODE, OPENED_AT, PHASE, CURSORS };
 enum { CLOSED = 0, OPEN = 1, ENDING = 2, RESTART = 4, EPISODE_MASK = (1 << 30) - 1 };
 #define DROPPED (1ll << 62)
+#define CUT (1ll << 61)
+#define START_MASK (CUT - 1)
 
 /* The signals, as in store/live.py. */
 enum {

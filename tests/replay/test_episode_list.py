@@ -1,0 +1,124 @@
+"""Choosing among listed episodes, and naming episodes by such a list."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from alfbuf import ReplayBuffer
+from alfbuf.errors import DTypeError, InvalidValueError, OutOfRangeError, ShapeError
+from alfbuf.replay import EpisodeList
+from tests.replay.helpers import STEP, episode
+
+
+def four_episodes():
+    """Env 0 holds three, at positions 0, 4 and 6. Env 1 holds one, which is cut."""
+    buffer = ReplayBuffer(STEP, 2, 8, episodes="no_final")
+    for observations in ([0, 1, 2, 3], [10, 11], [20]):
+        buffer.add_episode(episode(observations))
+    buffer.add({"observation": 30, "reward": 0, "terminated": False, "truncated": False}, 1)
+    buffer.end_episodes()
+    return buffer
+
+
+@pytest.mark.parametrize(
+    ("which", "indices"),
+    [
+        (1, [1]),
+        (-1, [3]),
+        (np.uint8(2), [2]),
+        (torch.tensor(-4), [0]),
+        ([3, 0, 0], [3, 0, 0]),
+        ([], []),
+        (range(1, 3), [1, 2]),
+        (slice(2, None), [2, 3]),
+        (slice(None, None, -2), [3, 1]),
+        (np.array([1, -1], np.int8), [1, 3]),
+        (torch.tensor([2, 1]), [2, 1]),
+        ([True, False, False, True], [0, 3]),
+        (np.zeros(4, bool), []),
+        (torch.tensor([False, True, True, False]), [1, 2]),
+    ],
+)
+def test_select(twin, which, indices):
+    chosen = four_episodes().list_episodes().select(which)
+    rows = [(0, 0, 4, False), (0, 4, 2, False), (0, 6, 1, False), (1, 0, 1, True)]
+    columns = chosen.env_ids, chosen.begins, chosen.lengths, chosen.is_cut
+    assert isinstance(chosen, EpisodeList)
+    assert [*zip(*(each.tolist() for each in columns), strict=True)] == [rows[i] for i in indices]
+
+
+@pytest.mark.parametrize(
+    ("which", "error", "cause"),
+    [
+        (4, OutOfRangeError, "no index 4 among 4"),
+        ([0, -5], OutOfRangeError, "no index -5"),
+        ([True, False], ShapeError, "each of the 4 episodes"),
+        (True, ShapeError, "each of the 4 episodes"),
+        ([[0, 1]], ShapeError, "one axis"),
+        (1.0, DTypeError, "expected integers"),
+        (torch.ones(4), DTypeError, "expected integers"),
+        (slice(0.5), DTypeError, "select"),
+        ([[0], [1, 2]], DTypeError, "select"),
+        (None, DTypeError, "select"),
+        ("first", DTypeError, "select"),
+        (2**70, InvalidValueError, "select"),
+        (np.uint64(2**64 - 1), InvalidValueError, "select"),
+    ],
+)
+def test_select_refuses(which, error, cause):
+    with pytest.raises(error, match=cause):
+        four_episodes().list_episodes().select(which)
+
+
+def test_it_is_a_tuple_of_seven_that_travels_whole():
+    listed = four_episodes().list_episodes()
+    assert len(listed) == 7
+    assert EpisodeList(*listed).select(1).begins.tolist() == [4]
+    assert pickle.loads(pickle.dumps(listed)).is_cut.tolist() == [False, False, False, True]
+    assert "is_cut=" in repr(listed)
+
+
+def test_a_list_names_episodes(twin):
+    buffer = four_episodes()
+    listed = buffer.list_episodes()
+    assert buffer.get_episode(listed.select(1))[0]["observation"].tolist() == [10, 11]
+    ((batch, _),) = buffer.batches(9, shuffle=False, episodes=listed.select([3, 1]))
+    assert batch["observation"].tolist() == [10, 11, 30]
+    assert not [*buffer.batches(9, episodes=listed.select([]))]
+    buffer.drop_episodes(listed.select([]))
+    buffer.drop_episodes(listed.select([3, 2]))
+    assert buffer.list_episodes().lengths.tolist() == [4, 2]
+
+
+def test_a_list_outlives_the_first_rows_of_its_episodes(twin):
+    buffer = four_episodes()
+    first = buffer.list_episodes().select(0)
+    buffer.add_episode(episode([40, 41, 42]))
+    assert buffer.get_episode(first)[0]["observation"].tolist() == [2, 3]
+    buffer.add_episode(episode([50, 51]))
+    with pytest.raises(OutOfRangeError, match="gone"):
+        buffer.get_episode(first)
+    buffer.drop_episodes(first)
+    assert buffer.list_episodes([0]).lengths.tolist() == [2, 1, 3, 2]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda buffer: buffer.drop_episodes(3),
+        lambda buffer: buffer.drop_episodes([0, 3]),
+        lambda buffer: buffer.drop_episodes(1, 3),
+        lambda buffer: buffer.drop_episodes(buffer.list_episodes(), 3),
+        lambda buffer: buffer.get_episode(3),
+        lambda buffer: buffer.get_episode(buffer.list_episodes()),
+        lambda buffer: buffer.get_episode(buffer.list_episodes().select([])),
+        lambda buffer: buffer.batches(1, episodes=[0, 3]),
+    ],
+)
+def test_errors_show_select(call):
+    buffer = four_episodes()
+    with pytest.raises((InvalidValueError, OutOfRangeError), match=r"select\(3\)"):
+        call(buffer)
+    assert len(buffer.list_episodes().begins) == 4

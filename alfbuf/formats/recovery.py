@@ -14,7 +14,7 @@ import numpy as np
 from alfbuf.errors import FormatError
 from alfbuf.formats import durability
 from alfbuf.formats.durability import APPLIED, FLUSHED, episodes_of, own_array
-from alfbuf.store.index import CLOSED, EPISODE, NEXT, OLDEST, OPENED_AT, PHASE, Runs
+from alfbuf.store.index import CLOSED, CUT, EPISODE, NEXT, OLDEST, OPENED_AT, PHASE, Runs
 from alfbuf.store.schema import UNTOUCHED_KEY
 from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
@@ -92,6 +92,7 @@ def recover(store: Store, kept: list[Run]) -> None:
     cursors = store.cursors.copy()
     for env, run in enumerate(kept):
         if store.schema.endings:
+            _mark_lost_end(store, env, run)
             cursors[EPISODE:, env] = _episode_cursors(store, env, run)
         cursors[[OLDEST, NEXT], env] = run
     # In this order, no step leaves on the disk what the next opening would take for damage.
@@ -221,8 +222,18 @@ def _within_room(store: Store, env: int, run: Run) -> Run:
     return Run(run.first + int(np.searchsorted(starts, lowest)), run.stop)
 
 
+def _mark_lost_end(store: Store, env: int, run: Run) -> None:
+    """The last episode of `run` is cut if rows after it are given up, and it had not ended."""
+    if not run.length or run.stop == store.next[env] or has_ended(store, env, run):
+        return
+    last = episodes_of(store, store.cursors, env, run.stop - 1)
+    next_start = store.index.start_of(np.array(env, np.int64), last.number + 1)
+    if next_start != run.stop and not last.tag & 1:
+        store.index.starts[env, last.number % store.max_length] |= CUT
+
+
 def _episode_cursors(store: Store, env: int, run: Run) -> tuple[int, int, int]:
-    """An episode that may have lost its end is closed, as if it had been truncated there."""
+    """An episode that may have lost its end is closed there."""
     cursors = store.cursors[:, env]
     if not run.length:
         return min(cursors[EPISODE], run.stop), min(cursors[OPENED_AT], run.stop), cursors[PHASE]

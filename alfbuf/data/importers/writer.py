@@ -68,4 +68,4 @@ def _add(buffer: ReplayBuffer, piece: Piece) -> None:
     with naming(piece.origin):
         buffer.extend(nest.map_structure(lambda leaf: leaf[None], piece.rows))
     if piece.closes:
-        buffer.end_episodes()
+        buffer.end_episodes(cut=False)

@@ -102,10 +102,11 @@ def report(saved: Saved, title: str, parts: dict[str, str], unread: Sequence[int
 
 
 def complete_episodes(saved: Saved) -> dict[str, Array]:
-    """The lengths and any returns of the episodes that are whole and closed, by their captions."""
+    """The lengths and any returns of the episodes that are stored from start to end, by caption."""
     assert saved.episodes
     found, record = saved.listed, saved.schema.record
-    found, reward = found.only(found.is_whole & found.extent.is_closed), saved.episodes.reward
+    found = found.only(found.is_whole & found.extent.is_closed & ~found.extent.is_cut)
+    reward = saved.episodes.reward
     if not len(found.firsts):
         return {}
     count, ended = len(found.firsts), found.extent.is_terminated.sum()

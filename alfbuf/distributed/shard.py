@@ -114,7 +114,7 @@ class Shard:
     def _write(self, chunk: Chunk) -> None:
         engine, ids, leaves = self._buffer.core_engine, chunk.env_ids - self._first, chunk.leaves
         if (gaps := ids[self._serials[ids] != chunk.serials]).size:
-            self._buffer.end_episodes(gaps)
+            self._buffer.end_episodes(gaps, cut=True)
         self._serials[ids] = chunk.serials + 1
         # A final row whose episode was lost would pass for the first row of the next.
         is_stray = chunk.begins_final & (engine.store.cursors[PHASE, ids] != ENDING)

@@ -69,6 +69,7 @@ def to_minari(
     buffer: ReplayBuffer,
     dataset_id: str,
     *,
+    episodes: Any = None,
     action: str = "action",
     exclude: Sequence[str] = (),
     progress: bool = True,
@@ -83,6 +84,7 @@ def to_minari(
     Args:
         buffer: one with `episodes`, in any layout. Transforms are not applied.
         dataset_id: such as ``"cartpole/random-v0"``.
+        episodes: the only ones to write, such as ``buffer.list_episodes().select(mask)``.
         action: the path of that field.
         exclude: the paths of fields to leave out of the infos. In "transitions", naming the next
             observation has each taken from the row after it, even if the stored one differs.
@@ -95,8 +97,8 @@ def to_minari(
         from minari.data_collector import EpisodeBuffer
         from minari.dataset.minari_dataset import parse_dataset_id
         from minari.storage import get_dataset_path
-    episodes = getattr(buffer, "episodes", None)
-    if episodes is None:
+    layout = getattr(buffer, "episodes", None)
+    if layout is None:
         raise needs_episodes("to_minari")
     store = buffer.core_store
     try:
@@ -114,9 +116,9 @@ def to_minari(
     folder = get_dataset_path(dataset_id)
     if folder.exists():
         raise InvalidValueError(f"the dataset {dataset_id} exists already, in {folder}")
-    reader = EpisodeReader(buffer.core_engine, episodes, action, exclude)
+    reader = EpisodeReader(buffer.core_engine, layout, action, exclude)
     with buffer.frozen():
-        runs = list(episode_runs(store))
+        runs = list(episode_runs(store, episodes))
         try:
             with needs_extra("minari"):
                 options = {"jpeg_encoding": False} | options
@@ -125,7 +127,7 @@ def to_minari(
             shaped = {
                 key: _fitted(store.record, path, space, is_hdf5)
                 for key, path, space in [
-                    ("observations", episodes.observation, dataset.observation_space),
+                    ("observations", layout.observation, dataset.observation_space),
                     ("actions", action, dataset.action_space),
                 ]
             }

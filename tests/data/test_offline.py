@@ -179,6 +179,18 @@ def test_transitions():
     assert written(buffer) == [([1, 2, 3], "terminated"), ([10, 11], "truncated")]
 
 
+def test_only_the_named_episodes_are_written():
+    buffer = numbers("next_step")
+    for first in (10, 20, 30, 40):
+        buffer.add_episode(nest.stack_nests([row(first), row(first + 1)]))
+    listed = buffer.list_episodes()
+    buffer.drop_episodes(listed.select(2))
+    chosen = listed.select([3, 2, 1, 1])
+    dataset = to_minari(buffer, "out-v0", episodes=chosen, progress=False, **NUMBERS)
+    assert [episode.observations.tolist() for episode in dataset] == [[20, 21], [40, 41]]
+    assert from_minari(dataset, progress=False).list_episodes().is_cut.tolist() == [False, False]
+
+
 def test_a_failed_write_leaves_no_dataset_and_spares_an_old_one(home):
     buffer = numbers("next_step")
     with pytest.raises(errors.NotEnoughDataError):

@@ -34,10 +34,8 @@ def main() -> None:
 
     episodes = buffer.list_episodes()
     is_held_out = torch.rand(len(episodes.begins)) < 0.2
-    training, held_out = (
-        (episodes.env_ids[chosen], episodes.begins[chosen])
-        for chosen in (~is_held_out, is_held_out)
-    )
+    training = episodes.select(~is_held_out)
+    held_out = episodes.select(is_held_out)
     layers = nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 2 * HORIZON)
     policy = nn.Sequential(nn.Flatten(), *layers, nn.Unflatten(1, (HORIZON, 2)))
     optimizer = torch.optim.Adam(policy.parameters(), 3e-3)

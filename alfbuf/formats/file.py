@@ -29,10 +29,11 @@ from alfbuf.formats.state_dict import (
     check_cursors,
     saved_entries,
 )
-from alfbuf.specs import CARRIERS
+from alfbuf.specs import CARRIERS, TensorSpec
+from alfbuf.store import growth, metadata_slots
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CURSORS, EPISODE, NEXT, OLDEST
-from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, DATA, STATE, Entry, Kind
+from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, DATA, METADATA_KEY, STATE, Entry, Kind
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_tensor
 from alfbuf.system.memory import Array
@@ -46,6 +47,7 @@ def write(file: Path, store: Store, description: dict[str, Any]) -> None:
     entries = dict(sorted(saved_entries(store.schema).items(), key=_widest_first))
     with disk.replacing(file) as stream, store.still():
         rows = SavedRows(store)
+        entries[METADATA_KEY] = _text_entry(len(rows.whole(METADATA_KEY)))
         bounds = np.concatenate([store.cursors, rows.addresses])
         header = _header(entries, bounds, description)
         stream.write(header)
@@ -90,7 +92,8 @@ class Archive:
             header_checksum, self._checksum = _CHECKSUMS.unpack(stream.read())
             if zlib.crc32(header) != header_checksum:
                 raise self._damaged("its header fails its checksum")
-            self.description: dict[str, Any] = json.loads(metadata["buffer"])
+            description = json.loads(metadata["buffer"])
+            self.description = migrations.upgrade_description(self._version, description)
             self._data_bytes = size - self.data_start - _CHECKSUMS.size
             self.cursors = self._read_cursors()
             addresses = self._checked_addresses(json.loads(metadata.get("addresses", "0")))
@@ -107,7 +110,9 @@ class Archive:
         """Fills a new store of any `max_length` with the newest rows, if `check` accepts them."""
         bounds, wanted = self._bounds.copy(), store.schema.entries
         cursors = bounds[:CURSORS]
-        cursors[OLDEST] = np.maximum(cursors[OLDEST], cursors[NEXT] - store.max_length)
+        cursors[OLDEST] = np.maximum(cursors[OLDEST], cursors[NEXT] - store.schema.longest)
+        length = growth.length_for(cursors[[OLDEST, NEXT]])
+        sizes = store.schema.sized(length, growth.room_for(bounds[CURSORS:]))
         # The state of a part that is new to this buffer starts afresh, as do later arrays.
         fresh = {key for key in wanted if key.startswith(STATE) and key not in self.entries}
         fresh.difference_update(migrations.required_in(self._version))
@@ -127,19 +132,26 @@ class Archive:
                 for piece in _rings(store, STATE + "priorities", bounds):
                     piece[...] = store.state["largest_priority"]
             check_constants(store.schema, store.arrays, self._name)
+            metadata_slots.decode(store.arrays[METADATA_KEY], self._name)
             check(store.state | {"cursors": cursors})
             if store.bytes:
                 ByteRing(store.schema, store.arrays | {CURSORS_KEY: cursors}).check()
 
-        durability.load(store, cursors, fill)
+        durability.load(store, cursors, fill, sizes)
 
     def extent(self, kind: Kind) -> tuple[Array, Array]:
         """For each env, the numbers from and up to which a ring's items are saved."""
         return _extent(kind, self._bounds, self._version)
 
     def check_entries(self, wanted: dict[str, Entry]) -> None:
+        too_new = migrations.added_after(self._version, wanted.keys() - self.entries.keys())
         for key, entry in wanted.items():
+            if key in too_new:
+                continue
             there = self.entries.get(key, {})
+            if key == METADATA_KEY:
+                size = there.get("shape", [0])[0]
+                entry = _text_entry(min(max(size, 0), metadata_slots.MAX_BYTES))
             offset = there.get("data_offsets", [0])[0]
             here = _entry(entry, self.extent(entry.kind), offset)
             if there != here:
@@ -164,23 +176,33 @@ class Archive:
             raise self._damaged(f"it does not hold the cursors of {envs} envs")
         self._stream.seek(self.data_start + begin)
         cursors = np.frombuffer(self._stream.read(end - begin), np.int64).reshape(CURSORS, envs)
-        check_cursors(cursors, self.description["max_length"])
+        check_cursors(cursors, bare_schema(self.description).longest)
         return cursors
 
     def _checked_addresses(self, given: Any) -> Array:
         envs = self.cursors.shape[1]
         low, high = addresses = np.broadcast_to(np.array(given, np.int64), (2, envs))
-        room = self.description.get("max_bytes", 0) // envs
+        schema = bare_schema(self.description)
+        room = self._data_bytes if schema.room_grows else schema.room
         if not ((low >= 0) & (low <= high) & (high < 2**62) & (high - low <= room)).all():
             raise self._damaged("the addresses of its bytes make no sense")
         return addresses
 
     def _read_array(self, store: Store, key: str, bounds: Array) -> Iterator[Array]:
         entry = store.schema.entries[key]
+        if key == METADATA_KEY:
+            text = self._read(np.empty(self._lengths[key], np.uint8))
+            store.arrays[key][...] = metadata_slots.holding(text.tobytes())
+            yield text
+            return
         if not entry.is_ring:
             yield self._read(store.arrays[key])
             return
         saved_low, high = self.extent(entry.kind)
+        if store.bytes and key == BYTES_KEY:
+            for env in range(store.envs):
+                yield from map(self._read_part, store.bytes.parts(env, saved_low[env], high[env]))
+            return
         low = _extent(entry.kind, bounds, self._version)[0]
         dtype = entry.spec.dtype
         whole: Any = store.arrays[key] if key in store.arrays else store.alias(key)
@@ -189,12 +211,21 @@ class Archive:
                 int(low[env] - saved_low[env]) * entry.spec.numel * dtype.itemsize
             )
             for piece in slices(whole[env], int(low[env]), int(high[env])):
-                if isinstance(piece, np.ndarray) and piece.flags.c_contiguous:
-                    yield self._read(piece)
+                if isinstance(piece, np.ndarray):
+                    yield self._read_part(piece)
                     continue
                 staged = np.empty(piece.shape, CARRIERS[dtype])
                 yield self._read(staged)
-                piece[...] = staged if isinstance(piece, np.ndarray) else as_tensor(staged, dtype)
+                piece[...] = as_tensor(staged, dtype)
+
+    def _read_part(self, part: Array) -> Array:
+        """As `_read`, for a target that need not be contiguous."""
+        if part.flags.c_contiguous:
+            return self._read(part)
+        staged = np.empty(part.shape, part.dtype)
+        chunk = self._read(staged)
+        part[...] = staged
+        return chunk
 
     def _read(self, target: Array) -> Array:
         chunk = _as_bytes(target)
@@ -226,6 +257,11 @@ def _checked_target(given: Path, store: Store) -> Path:
             "Pass another name. To put a folder's rows on the disk, call flush()"
         )
     return file
+
+
+def _text_entry(size: int) -> Entry:
+    """A file has only the text of the metadata, and not the slots that hold it."""
+    return Entry(TensorSpec((size,), torch.uint8))
 
 
 def _widest_first(item: tuple[str, Entry]) -> int:

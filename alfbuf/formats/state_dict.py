@@ -9,9 +9,20 @@ import torch
 from alfbuf.errors import FormatError
 from alfbuf.formats import migrations
 from alfbuf.formats.description import check_tensor, check_version
+from alfbuf.store import metadata_slots
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CLOSED, ENDING, OPEN, RESTART
-from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, STATE, Entry, Kind, Schema, integers
+from alfbuf.store.schema import (
+    BYTES_KEY,
+    CURSORS_KEY,
+    METADATA_KEY,
+    STATE,
+    Entry,
+    Kind,
+    Schema,
+    integers,
+)
+from alfbuf.store.snapshots import sized_like
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
@@ -64,23 +75,31 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
             "the state_dict is of a buffer with another spec or other parts: "
             f"it lacks {missing} and has extra {extra}"
         )
+    schema = sized_like(schema, tensors)
     _require_same_length(schema, tensors)
-    if schema.byte_leaves and (room := getattr(tensors[BYTES_KEY], "shape", ())[1:]) != (
-        schema.room,
-    ):
-        raise FormatError(
-            f"the state_dict has {[*room]} bytes for each env, and max_bytes gives {schema.room}"
-        )
+    if schema.byte_leaves:
+        schema = _with_room_of(schema, tensors[BYTES_KEY])
     for key, entry in schema.entries.items():
         check_tensor(key, tensors[key], schema.shape(entry), entry.spec.dtype)
     arrays = {key: as_array(tensors[key]) for key in schema.entries if key.startswith(STATE)}
     check_constants(schema, arrays, "the state_dict")
+    metadata_slots.decode(arrays[METADATA_KEY], "the state_dict")
     check_cursors(arrays[CURSORS_KEY], schema.max_length)
     if schema.byte_leaves:
         keys = [schema.data_keys[leaf] for leaf in schema.byte_leaves]
         handles = {key: as_array(tensors[key]) for key in keys}
         ByteRing(schema, arrays | handles).check()
     return {key.removeprefix(STATE): array for key, array in arrays.items()}
+
+
+def _with_room_of(schema: Schema, saved_bytes: Any) -> Schema:
+    room = [*getattr(saved_bytes, "shape", ())[1:]]
+    schema = schema.sized(schema.max_length, max([1, *room]))
+    if room != [schema.room]:
+        raise FormatError(
+            f"the state_dict has {room} bytes for each env, and max_bytes gives {schema.room}"
+        )
+    return schema
 
 
 def _require_same_length(schema: Schema, tensors: Mapping[str, Any]) -> None:

@@ -21,7 +21,7 @@ from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.selectors.online import Online
 from alfbuf.replay.selectors.own import OwnDraws
 from alfbuf.replay.selectors.selector import Selector
-from alfbuf.store.live import STOPS
+from alfbuf.store.live import HAS_DROPS, STOPS
 from alfbuf.store.selection import as_fields
 from alfbuf.store.tensors import is_host, refuse_capture, widest_float
 from alfbuf.system.memory import Array
@@ -71,7 +71,7 @@ class Sampler:
             pass
         store, choice = self._engine.store, (is_drawn and self._selector.choice()) or Choice()
         arguments = length, boundary, burn_in, groups, fields
-        plan = self._pipeline.plan(store.envs, store.max_length, *arguments)
+        plan = self._pipeline.plan(store.envs, store.schema.longest, *arguments)
         kind = self.batches(plan._replace(choice=choice), groups is not None, length is not None)
         has_plain_key = all(issubclass(each, int | np.integer | None) for each in types)
         if has_plain_key and len(self._kinds) < _KEPT_KINDS:
@@ -141,7 +141,7 @@ class Sampler:
             outcomes[:] = [kind.make(size, self._mode & ~(LIMITED * is_stopped), self._sample)]
             return outcomes[0][0]
 
-        can_wait = waits and bool(engine.store.home or timeout == 0)
+        can_wait = waits and bool(engine.store.is_shared or timeout == 0)
         waits_for = (EMPTY, HELD_BACK) if can_wait else (HELD_BACK,)
         status, is_stopped = engine.persist(attempt, timeout, waits_for)
         if status == DONE:
@@ -214,10 +214,11 @@ class Sampler:
         if counting.masses[group]:
             verdict = "a weight of 0 for the selector" if self._own else "a priority of 0"
             return NotEnoughDataError(f"every valid anchor{where} has {verdict}")
+        drops = ", in no dropped episode" if store.live.signals[HAS_DROPS] else ""
+        cuts = cut_episodes_in(store, envs) if plan.rule.bars_cut else ""
         return NotEnoughDataError(
             f"no valid anchor{where} among {store.sizes(envs).sum()} stored rows: "
-            + self.needs(kind)
-            + (cut_episodes_in(store, envs) if plan.rule.bars_cut else "")
+            f"{self.needs(kind)}{drops}{cuts}"
         )
 
     def needs(self, kind: Batches) -> str:

@@ -27,7 +27,7 @@ from alfbuf.replay import (
     Transform,
 )
 from alfbuf.replay.batch_info import INFO_FIELDS
-from alfbuf.store.index import CUT, PHASE
+from alfbuf.store.index import CLOSED, CUT, PHASE
 from tests.data.test_devices import GOALS, closeness, reached
 from tests.gpu.places import KINDS, use_place
 from tests.replay.helpers import NUMBER, STEP, assert_frequencies, distinct
@@ -90,8 +90,8 @@ def test_a_bad_call_changes_nothing_and_is_raised_once(place, cause, sync):
         BAD_CALLS[cause](add, buffer.update_priority, on) if sync else buffer.check()
     if not sync:  # A write that is skipped closes the episodes, which the next test looks at.
         before["state|cursors"][PHASE] = contents(buffer)["state|cursors"][PHASE]
-        for env, is_closed in enumerate(buffer.list_episodes().is_closed.tolist()):
-            before["state|episode_starts"][env][1] |= CUT * is_closed
+        for env, phase in enumerate(before["state|cursors"][PHASE]):
+            before["state|episode_starts"][env][1] |= CUT * (phase == CLOSED)
     assert contents(buffer) == before
     buffer.end_episodes()
     add()

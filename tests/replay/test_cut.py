@@ -125,6 +125,17 @@ def test_a_later_episode_in_the_same_slots_is_not_cut(device):
     assert cut_flags(buffer) == [False, False]
 
 
+def test_a_complete_episode_in_a_cut_ones_slot_is_not_cut(device):
+    buffer = new_buffer(device=device, max_length=1)
+    write(buffer, [0])
+    buffer.end_episodes()
+    assert cut_flags(buffer) == [True]
+    write(buffer, [10])
+    buffer.end_episodes(cut=False)
+    assert returns_in(buffer) == {10: 1}
+    assert cut_flags(buffer) == [False]
+
+
 def test_an_added_episode_is_whole_without_a_flag_and_cuts_the_open_one(device):
     buffer = new_buffer(device=device)
     write(buffer, [0, 1])

@@ -192,7 +192,9 @@ class HostCopy:
         if self._index.has_episodes and closes.any():
             index = self._store.index
             starts = index.starts[index.newest_entries(np.arange(len(closes), dtype=np.int64))]
-            is_whole = (starts & stored.CUT == 0) & ~restarts
+            # A start that was not pulled yet is still that of an earlier episode.
+            is_marked = starts & ~stored.DROPPED == index.cursors[stored.OPENED_AT] | stored.CUT
+            is_whole = ~(is_marked | restarts)
             call = Call((), is_deferred=False, is_captured=False)
             new_phase = self._upload(np.where(closes, _CLOSED, -1)[:, None])
             cursors = self._index.cursors_of(self._index.env_ids)

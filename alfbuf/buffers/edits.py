@@ -1,7 +1,7 @@
 """Giving stored rows new values."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,12 @@ from alfbuf.store.store import Store
 from alfbuf.store.tensors import refuse_capture
 from alfbuf.system.memory import Array
 
+# Some paths, each with a nest of values.
+NamedValues = Iterable[tuple[str | None, Any]]
 
-def set_fields(store: Store, env_ids: Any, positions: Any, values: Any) -> None:
-    """Checks all of `values`, a nest for each of some paths, and then makes one edit of them."""
+
+def set_fields(store: Store, env_ids: Any, positions: Any, values: NamedValues) -> None:
+    """Checks all of `values`, and then makes one edit of them."""
     refuse_capture()
     store.live.refuse_if_inherited()
     ids, positions = as_handles(env_ids, positions)
@@ -27,7 +30,7 @@ def set_fields(store: Store, env_ids: Any, positions: Any, values: Any) -> None:
     ids, positions = ids.ravel(), positions.ravel()
     with store.cursor_lock:
         kept = _rows_to_edit(store, ids, positions)
-        if not len(kept):
+        if not (len(kept) and leaves):
             return
         ids, positions = ids[kept], positions[kept]
         leaves = {leaf: rows[kept] for leaf, rows in leaves.items()}
@@ -58,13 +61,11 @@ def store_values(
     return dict(zip(values, handles, strict=True))
 
 
-def _converted(store: Store, values: Any, outer: tuple[int, ...]) -> dict[int, Any]:
+def _converted(store: Store, values: NamedValues, outer: tuple[int, ...]) -> dict[int, Any]:
     """The rows ``[n, *shape]`` of each leaf that is to be set, by its index."""
-    if not isinstance(values, Mapping):
-        raise InvalidValueError(f"values: expected a dict of values by path, got {values!r:.80}")
     endings = store.schema.endings
     leaves = {}
-    for path, nest in values.items():
+    for path, nest in values:
         part = store.record.part(path)
         indices = [store.record.indices[each] for each in part.paths]
         for each, leaf in zip(part.paths, indices, strict=True):

@@ -275,11 +275,15 @@ class RingBuffer(Described):
         are gone or dropped are skipped. Of duplicates, the last wins. The flags that end episodes
         cannot be changed.
         """
-        self.set_fields(env_ids, positions, {path: values})
+        edits.set_fields(self.core_store, env_ids, positions, [(path, values)])
 
     def set_fields(self, env_ids: Any, positions: Any, values: Mapping[str | None, Nest]) -> None:
         """As `set_field` for each path in `values`, in one step: no reader sees only some."""
-        edits.set_fields(self.core_store, env_ids, positions, values)
+        if not isinstance(values, Mapping):
+            raise InvalidValueError(
+                f"values: expected a dict of values by path, got {values!r:.80}"
+            )
+        edits.set_fields(self.core_store, env_ids, positions, values.items())
 
     def add_field(self, path: str, spec: Nest, fill: Any = 0) -> None:
         """Adds a field, which has the value `fill` in the stored steps. Later writes must bring it.

@@ -89,7 +89,7 @@ def stored_places(
     for key, entry in entries.items():
         there = listed.get(key)
         if there is None:
-            raise _other_parts(folder, key, "here")
+            raise _listed_wrongly(folder, key)
         is_time_major = entry.kind is Kind.BY_POSITION and bool(there.get("time_major"))
         is_time_major |= schema.can_grow(entry)
         places[key] = Place(there["offset"], is_time_major, block=there.get("block", 0))
@@ -148,7 +148,7 @@ def require_same_buffer(
             "alfbuf.load(folder, max_bytes=, path=) copies it to a new one",
         )
     for key in sorted(migrations.folder_arrays(manifest).keys() - entries_of(schema).keys()):
-        raise _other_parts(folder, key, "there")
+        raise _lost_part(folder, key) if key.startswith(STATE) else _listed_wrongly(folder, key)
 
 
 def _require_same_fields(folder: Path, stored: Record, wanted: Record) -> None:
@@ -186,12 +186,14 @@ def _storage_of(spec: TensorSpec) -> tuple[Any, ...]:
     )
 
 
-def _other_parts(folder: Path, key: str, side: str) -> FormatError:
-    if not key.startswith(STATE):
-        return FormatError(f"{folder / MANIFEST} is damaged: it lists {key!r} wrongly")
+def _listed_wrongly(folder: Path, key: str) -> FormatError:
+    return FormatError(f"{folder / MANIFEST} is damaged: it lists {key!r} wrongly")
+
+
+def _lost_part(folder: Path, key: str) -> FormatError:
     return _different(
         folder,
-        f"{key!r} is kept only {side}",
+        f"{key!r} is kept only there",
         "A folder cannot lose a part with state, such as Prioritized, Online, Normalize or a "
         f"limiter: open it with read_only=True, or {_THROUGH_A_FILE} the new parts",
     )

@@ -10,7 +10,7 @@ import torch
 
 from alfbuf import load
 from alfbuf.distributed import ShardedReplay
-from alfbuf.formats import folder
+from alfbuf.formats import folder, live_file
 from tests.experiments.runs import metrics, params
 from tests.fixtures import make_bytes
 
@@ -68,7 +68,7 @@ def test_a_folder_whose_writer_was_killed(home, has_restarted):
     path = home / "killed"
     if not has_restarted:
         (path / folder.LIVE).touch()
-        folder._set_stamp(path, folder._stamp(path))
+        live_file.stamp(path)
     buffer = load(path)
     assert_draws(buffer, [*KEPT, (1, 2)] if has_restarted else [*KEPT, (1, 2), (1, 3)])
     assert buffer.get_field("observation", 0, [6, 7, 8]).tolist() == [6, 70, 8]

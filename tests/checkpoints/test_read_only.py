@@ -410,6 +410,9 @@ OLD = [
     "version_2/bytes/buffer.safetensors",
     "version_2/bytes/folder",
     "version_2/bytes/killed",
+    *(f"version_{version}/default_room/folder" for version in (2, 3)),
+    "version_2/default_room/buffer.safetensors",
+    "version_3/bytes/killed",
     *(f"../released/version_1/{name}" for name in ("killed", "same_step/folder")),
     *(f"../released/version_1/{name}/buffer.safetensors" for name in ("next_step", "same_step")),
 ]

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import alfbuf
-from alfbuf import ReplayBuffer, TextSpec
+from alfbuf import TextSpec
 from tests.checkpoints.disks import killed_at_each_line
-from tests.fixtures.make_grown import SPEC, build, episode, home_of
+from tests.fixtures.make_grown import build, episode, home_of
 
 
 def assert_holds(buffer, env, first, numbers):
@@ -65,9 +65,7 @@ def test_a_killed_migration_of_the_room_loses_nothing(tmp_path):
 NEW_ROUTES = {
     "file": OLD_ROUTES["file"],
     "folder": OLD_ROUTES["folder"],
-    "state_dict": lambda home: from_state_dict(
-        home, ReplayBuffer(SPEC | {"note": TextSpec()}, 2, None, episodes="no_final")
-    ),
+    "state_dict": lambda home: from_state_dict(home, build(None, {"note": TextSpec()})),
 }
 
 

@@ -94,8 +94,15 @@ def test_only_older_versions_may_lack_the_settings(tmp_path):
     manifest = home / "folder" / "alfbuf.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
     for path in (file, manifest.parent):
-        with pytest.raises(FormatError, match="settings"):
+        with pytest.raises(FormatError, match="metadata"):  # the first that they lack
             alfbuf.load(path)
+
+    folder = shutil.copytree(make_bytes.home_of(3) / "folder", tmp_path / "newer")
+    listed = json.loads((folder / "alfbuf.json").read_text())
+    del listed["arrays"]["state|settings"]
+    (folder / "alfbuf.json").write_text(json.dumps(listed))
+    with pytest.raises(FormatError, match="settings"):
+        alfbuf.load(folder, transforms=[])
 
 
 @pytest.mark.filterwarnings("ignore:the state_dict lacks")

@@ -15,7 +15,7 @@ from alfbuf import ReplayBuffer
 from alfbuf.data.inspection import describe
 from alfbuf.experiments import training
 from alfbuf.experiments.run_folder import RunFolder
-from tests.fixtures import make_bytes
+from tests.fixtures import make_bytes, make_grown
 from tests.fuzz.mutations import in_bytes, in_json, in_state, in_words
 from tests.released import stories
 
@@ -23,6 +23,11 @@ TESTS = Path(__file__).parents[1]
 RELEASED = TESTS / "released" / "version_1"
 WITH_BYTES = {f"bytes {version}": make_bytes.home_of(version) for version in make_bytes.VERSIONS}
 BUILDERS = stories.PLAIN | dict.fromkeys(WITH_BYTES, make_bytes.build)
+WITH_BYTES |= {f"default room {version}": make_grown.home_of(version) for version in (2, 3)}
+BUILDERS |= {
+    "default room 2": lambda: make_grown.build(4),
+    "default room 3": lambda: make_grown.build(None, more={"note": alfbuf.TextSpec()}),
+}
 NAMES = [*BUILDERS, *stories.LAYOUTS]
 
 
@@ -68,7 +73,8 @@ def folder(home, rng):
     name = rng.choice([*NAMES, None, None, None])
     sample = sample_of(name) if name else TESTS / "fixtures" / "version_2"
     path, kind = shutil.copytree(sample / "folder", home / "folder"), rng.randrange(10)
-    manifest, block = path / "alfbuf.json", path / "alfbuf.bin"
+    manifest = path / "alfbuf.json"
+    block = rng.choice([path / "alfbuf.bin", rng.choice(sorted(path.glob("*.bin")))])
     if kind < 7:
         manifest.write_text(json.dumps(in_json(json.loads(manifest.read_text()), rng)))
     elif kind < 9:

@@ -25,6 +25,7 @@ from tests.processes.children import Child
 
 STORAGES = ("private", "shared", "compressed", "folder")
 WIDTH, EPISODE = 8, 4
+MANY = 1000  # more rows than a growing buffer has at first
 FLAG = TensorSpec((), "bool")
 
 
@@ -73,6 +74,13 @@ class Scene:
         self.queue = Queue(spec, 32, **options("queue"))
         self.closed = Queue(spec, 1, max_bytes=2**13)
         self.episode = rows_of(range(EPISODE))
+        self.growing = DataBuffer(
+            *(spec | {"spare": FLAG}, None),
+            allow_multiprocess=storage != "private",
+            path=options("growing")["path"],
+        )
+        self.growing.add_batch(self.episode | {"spare": [True] * EPISODE})
+        self.before_growth = self.growing.state_dict()
         self.source.add_episode(self.episode)
         self.source.add_episode(self.episode)
         self.state = copy.deepcopy(self.source.state_dict())
@@ -86,12 +94,19 @@ class Scene:
         self.data.add_batch(self.episode)
         self.queue.clear()
         self.queue.put_batch(self.episode)
+        if "label" in self.growing.data_spec:
+            self.growing.remove_field("label")
+        if "spare" not in self.growing.data_spec:
+            self.growing.add_field("spare", FLAG, True)
+        if len(self.growing) > EPISODE:
+            self.growing.load_state_dict(self.before_growth)
 
     def audit(self, name):
-        for buffer in (self.replay, self.source, self.data, self.queue, self.closed):
+        for buffer in (self.replay, self.source, self.data, self.queue, self.closed, self.growing):
             assert not buffer.core_store.lock.held(), f"{name} left a lock held"
         assert len(self.replay) or name.endswith("clear"), f"{name} emptied the buffer"
-        for rows in (self.replay.gather_all()[0], self.data.get_all()):
+        assert len(self.growing) in (EPISODE, EPISODE + MANY), f"{name} lost rows"
+        for rows in (self.replay.gather_all()[0], self.data.get_all(), self.growing.get_all()):
             assert (rows["observation"] == rows["number"][..., None]).all(), f"{name} tore a row"
         if self.replay.can_sample():
             batch, _ = self.replay.get_batch(64)
@@ -102,6 +117,15 @@ class Scene:
 def hold(scene):
     with scene.replay.frozen():
         scene.replay.state_dict()
+
+
+def grow(scene):
+    scene.growing.add_batch(rows_of(np.arange(MANY)) | {"spare": np.ones(MANY, bool)})
+
+
+def replace_and_compact(scene):
+    scene.growing.set_field("observation", 0, 1, np.ones(WIDTH))
+    scene.growing.compact()
 
 
 CALLS = {
@@ -118,6 +142,16 @@ CALLS = {
     "RingBuffer.get_current_position": lambda it: it.replay.get_current_position(),
     "RingBuffer.get_field": lambda it: it.replay.get_field(None, 0, it.position),
     "RingBuffer.set_field": lambda it: it.replay.set_field("reward", 0, it.position, 2),
+    "RingBuffer.set_fields": lambda it: it.replay.set_fields(
+        0, it.position, {"reward": 2, "observation": np.zeros(WIDTH)}
+    ),
+    "RingBuffer.add_field": lambda it: it.growing.add_field("label", FLAG, True),
+    "RingBuffer.remove_field": lambda it: it.growing.remove_field("spare"),
+    "RingBuffer.compact": replace_and_compact,
+    "RingBuffer.nbytes": lambda it: it.growing.nbytes,
+    "RingBuffer.max_bytes": lambda it: it.growing.max_bytes,
+    "RingBuffer.circular": lambda it: it.growing.circular(3),
+    "growth": grow,
     "RingBuffer.frozen": hold,
     "RingBuffer.save": lambda it: it.replay.save(it.folder / "saved"),
     "RingBuffer.flush": lambda it: it.replay.flush(),
@@ -176,8 +210,8 @@ CALLS = {
 
 # Public names that only read what never changes.
 WITHOUT_LOCK = {
-    *("circular", "data_spec", "device", "output_device", "is_shared", "num_environments"),
-    *("max_length", "nbytes", "max_bytes", "episodes", "selector", "transforms", "limiter"),
+    *("data_spec", "device", "output_device", "is_shared", "num_environments"),
+    *("max_length", "episodes", "selector", "transforms", "limiter"),
     "output_spec",
 }
 

@@ -12,7 +12,7 @@ import alfbuf
 from alfbuf.data.inspection import describe
 from alfbuf.errors import FormatError
 from alfbuf.formats import migrations
-from alfbuf.replay import Map
+from alfbuf.replay import Map, Prioritized
 from tests.checkpoints.test_damage import rewrite
 from tests.fixtures import make_bytes, make_formats
 
@@ -102,7 +102,7 @@ def test_only_older_versions_may_lack_the_settings(tmp_path):
     del listed["arrays"]["state|settings"]
     (folder / "alfbuf.json").write_text(json.dumps(listed))
     with pytest.raises(FormatError, match="settings"):
-        alfbuf.load(folder, transforms=[])
+        alfbuf.load(folder, selector=Prioritized(alpha=0.1))
 
 
 @pytest.mark.filterwarnings("ignore:the state_dict lacks")

@@ -104,7 +104,7 @@ def test_too_much_fails_at_construction_with_both_sizes(home, tmp_path):
     sizes = re.search(r"([\d,]+) bytes .*needed.*, and ([\d,]+) are available", str(caught.value))
     needed, available = (int(size.replace(",", "")) for size in sizes.groups())
     checksums = 8 * 10**8 if home == "disk" else 0
-    assert 0 < available < 10**17 <= needed - checksums < 10**17 + 10**4
+    assert 0 < available < 10**17 <= needed - checksums < 10**17 + 2**16 + 10**4  # with metadata
     assert not list(tmp_path.iterdir())
 
 

@@ -67,10 +67,13 @@ def _blank_rows(store: Store, dropped: dict[int, list[range]]) -> None:
 
 
 def _blank_slots(store: Store, leaf: int, env: int, slots: slice) -> None:
-    """Only slots that no write will reuse give their pages back."""
+    """Only slots that nobody will read or write again give their pages back."""
     key = store.schema.data_keys[leaf]
     row_bytes = store.schema.entries[key].row_bytes
-    may_free = store.schema.grows and not store.capacity[MAY_WRAP]
+    endings = store.schema.endings
+    assert endings
+    is_scanned = leaf in (*store.schema.byte_leaves, endings.terminated, endings.truncated)
+    may_free = store.schema.grows and not (store.capacity[MAY_WRAP] or is_scanned)
     if may_free and store.envs == 1:
         store.home.block_of(key).discard(slots.start * row_bytes, slots.stop * row_bytes)
     elif may_free and row_bytes >= mmap.PAGESIZE:

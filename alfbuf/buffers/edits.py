@@ -1,7 +1,7 @@
 """Giving stored rows new values."""
 
 import bisect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from alfbuf.store.tensors import refuse_capture
 from alfbuf.system.memory import Array
 
 # Some paths, each with a nest of values.
-NamedValues = Iterable[tuple[str | None, Any]]
+NamedValues = Sequence[tuple[str | None, Any]]
 
 
 def set_fields(store: Store, env_ids: Any, positions: Any, values: NamedValues) -> None:

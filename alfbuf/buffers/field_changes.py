@@ -1,7 +1,7 @@
 """Adding and removing fields. The buffer gets a new store, over the columns that it keeps."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,14 @@ def with_field(data_spec: Nest, path: Any, spec: Nest) -> Nest:
     return _changed(data_spec, path, add)
 
 
+def fills_of(path: str, spec: Nest, fill: Any) -> dict[str, Any]:
+    """The value of each leaf of a new field, by its path. A dict has one for each."""
+    record = Record(spec, path)
+    is_one_each = isinstance(fill, Mapping) and nest.is_nested(record.spec)
+    values = record.flatten(fill) if is_one_each else [fill] * len(record.paths)
+    return dict(zip(record.paths, values, strict=True))
+
+
 def without_field(data_spec: Nest, path: Any) -> Nest:
     """`data_spec` without a field, and without the dicts that held nothing else."""
     _require_path(path)
@@ -65,20 +73,21 @@ def change_fields(
     old: Store,
     schema: Schema,
     description: dict[str, Any],
-    fill: Any,
+    fills: Mapping[str, Any],
     attach: Callable[[Store], None],
 ) -> None:
-    """Has `attach` take a store with the fields of `schema`. If it raises, `old` goes on."""
+    """Has `attach` take a store with the fields of `schema`. If it raises, `old` goes on.
+
+    Args:
+        fills: the value of each new leaf, by its path.
+    """
     refuse_capture()
     old.live.refuse_if_inherited()
     if old.lock.held():
         raise StateError("fields cannot change inside frozen(), since the buffer gets another lock")
-    added = [
-        leaf for leaf, path in enumerate(schema.record.paths) if path not in old.record.indices
-    ]
-    fills = {
-        leaf: _row(schema.record.paths[leaf], schema.record.specs[leaf], fill) for leaf in added
-    }
+    record = schema.record
+    values = {record.indices[path]: value for path, value in fills.items()}
+    rows = {leaf: _row(record.paths[leaf], record.specs[leaf], values[leaf]) for leaf in values}
 
     def switch(new: Store, publish: Callable[[], None]) -> None:
         try:
@@ -95,9 +104,9 @@ def change_fields(
             new.begin_alone()
             new.live.take_over_from(old.live)
             with new.lock:
-                _fill(new, fills)
+                _fill(new, rows)
                 if durability.is_on_disk(new):
-                    _sum_again(old, new, added)
+                    _sum_again(old, new, [*rows])
                     durability.sync(new)
                 run_uninterrupted(lambda: switch(new, publish))
                 new.live.note_edits()
@@ -188,11 +197,11 @@ def _sum_again(old: Store, new: Store, added: list[int]) -> None:
     row_bytes = sum(new.columns[leaf][:1, :1].nbytes for leaf in added)
     row_bytes += sum(old.columns[leaf][:1, :1].nbytes for leaf in removed)
     for env_ids, positions in Runs(new.oldest, new.next).in_chunks(row_bytes):
-        rows = env_ids, positions % new.max_length
-        sums = old.checksums[rows] - durability.stored_terms(old, removed, env_ids, positions)
-        sums += durability.stored_terms(new, added, env_ids, positions)
-        if (is_dropped := new.are_dropped(env_ids, positions)).any():  # which may be blank
-            sums[is_dropped] = durability.place_terms(new, new.cursors, env_ids, positions)[
-                is_dropped
-            ]
-        new.checksums[rows] = sums
+        # A dropped row gets the checksum of a blank one, since it may be blank already.
+        sums = durability.place_terms(new, new.cursors, env_ids, positions)
+        is_kept = ~new.are_dropped(env_ids, positions)
+        kept = env_ids[is_kept], positions[is_kept]
+        sums[is_kept] = old.checksums[kept[0], kept[1] % old.max_length]
+        sums[is_kept] -= durability.stored_terms(old, removed, *kept)
+        sums[is_kept] += durability.stored_terms(new, added, *kept)
+        new.checksums[env_ids, positions % new.max_length] = sums

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -270,9 +270,9 @@ class Queue(RingBuffer):
             raise
         return self._deliver(store.record, leaves)
 
-    def _change_fields(self, data_spec: Nest, fill: Any) -> None:
+    def _change_fields(self, data_spec: Nest, fills: Mapping[str, Any]) -> None:
         self._require_none_set_aside()
-        super()._change_fields(data_spec, fill)
+        super()._change_fields(data_spec, fills)
 
     def _require_none_set_aside(self) -> None:
         if self._set_aside:

@@ -29,7 +29,7 @@ from alfbuf.engine.interface import (
 )
 from alfbuf.engine.plan import Needs
 from alfbuf.engine.reading import read_rows
-from alfbuf.errors import InvalidValueError, NotEnoughDataError
+from alfbuf.errors import FieldError, InvalidValueError, NotEnoughDataError, StructureError
 from alfbuf.formats import durability, folder
 from alfbuf.formats import file as archive
 from alfbuf.formats.description import encode_spec
@@ -278,7 +278,7 @@ class RingBuffer(Described):
         are gone or dropped are skipped. Of duplicates, the last wins. The flags that end episodes
         cannot be changed.
         """
-        edits.set_fields(self.core_store, env_ids, positions, [(path, values)])
+        self._set_fields(env_ids, positions, [(path, values)])
 
     def set_fields(self, env_ids: Any, positions: Any, values: Mapping[str | None, Nest]) -> None:
         """As `set_field` for each path in `values`, in one step: no reader sees only some."""
@@ -286,7 +286,7 @@ class RingBuffer(Described):
             raise InvalidValueError(
                 f"values: expected a dict of values by path, got {values!r:.80}"
             )
-        edits.set_fields(self.core_store, env_ids, positions, values.items())
+        self._set_fields(env_ids, positions, [*values.items()])
 
     def add_field(self, path: str, spec: Nest, fill: Any = 0) -> None:
         """Adds a field, which has the value `fill` in the stored steps. Later writes must bring it.
@@ -296,16 +296,22 @@ class RingBuffer(Described):
         Args:
             path: as ``"label"`` or ``"observation.depth"``. It must lead through dicts.
             spec: a `TensorSpec` of any kind, or a nest of them.
-            fill: a number or one value. For text and ragged fields, 0 stands for an empty one.
+            fill: a number, one value, or for a nest a dict of those. For text and ragged fields,
+                0 stands for an empty one.
         """
-        self._change_fields(field_changes.with_field(self.data_spec, path, spec), fill)
+        data_spec = field_changes.with_field(self.data_spec, path, spec)
+        self._change_fields(data_spec, field_changes.fills_of(path, spec, fill))
 
     def remove_field(self, path: str) -> None:
         """Removes a leaf or a sub-nest, as `add_field` adds one.
 
         Its memory is free at once, or after `compact` if other fields share its bytes.
         """
-        self._change_fields(field_changes.without_field(self.data_spec, path), None)
+        data_spec = field_changes.without_field(self.data_spec, path)
+        try:
+            self._change_fields(data_spec, {})
+        except (FieldError, StructureError) as error:
+            raise type(error)(f"the buffer needs the field {path!r}: without it, {error}") from None
 
     def compact(self) -> None:
         """Erases dropped episodes and replaced values, and gives their room back.
@@ -341,10 +347,13 @@ class RingBuffer(Described):
         super()._attach(store)
         self.core_engine = self._engine()
 
-    def _change_fields(self, data_spec: Nest, fill: Any) -> None:
+    def _set_fields(self, env_ids: Any, positions: Any, values: edits.NamedValues) -> None:
+        edits.set_fields(self.core_store, env_ids, positions, values)
+
+    def _change_fields(self, data_spec: Nest, fills: Mapping[str, Any]) -> None:
         old = self.core_store
         schema = self._schema(Record(data_spec), old.envs, *old.schema.given_sizes)
-        field_changes.change_fields(old, schema, self._describe(schema), fill, self._attach)
+        field_changes.change_fields(old, schema, self._describe(schema), fills, self._attach)
 
     def _engine(self) -> Engine:
         return engine_for(self.core_store, Needs())

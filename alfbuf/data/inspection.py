@@ -93,6 +93,8 @@ def report(saved: Saved, title: str, parts: dict[str, str], unread: Sequence[int
     ]
     if saved.episodes:
         lines.append(f"episodes: {len(saved.listed.firsts):,} stored, whole or in part")
+        if dropped := saved.dropped_steps():
+            lines.append(f"dropped steps: {dropped:,}")
         for name, values in complete_episodes(saved).items():
             summary = Summary().with_more(values)
             lines.append(f"{name}: {summary.range}; mean {summary.mean}")

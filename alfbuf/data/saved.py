@@ -22,7 +22,7 @@ from alfbuf.replay.listing import Stored, stored_episodes
 from alfbuf.replay.part import rebuild
 from alfbuf.store import layout
 from alfbuf.store.byte_ring import ByteRing
-from alfbuf.store.index import CURSORS, NEXT, OLDEST, EpisodeIndex
+from alfbuf.store.index import CURSORS, NEXT, OLDEST, EpisodeIndex, Runs
 from alfbuf.store.layout import Place
 from alfbuf.store.schema import (
     BYTES_KEY,
@@ -79,6 +79,10 @@ class Saved(abc.ABC):
         follows = np.append(True, found.firsts[1:] >= found.extent.stop[:-1])[: len(found.firsts)]
         follows |= np.diff(found.env_ids, prepend=-1) != 0
         return found.only(follows & (found.extent.stop <= self.cursors[NEXT, found.env_ids]))
+
+    def dropped_steps(self) -> int:
+        rows = Runs(self.oldest, self.cursors[NEXT]).in_chunks(0)
+        return sum(int(self.index.extent(*each).is_dropped.sum()) for each in rows)
 
     def read(self, leaf: int, env_ids: Array, positions: Array) -> Array:
         """``[N, *shape]``; for text and ragged fields, `bytes` objects."""

@@ -193,7 +193,7 @@ class Engine(abc.ABC):
         """Copies the rows at `positions`, ``[N, k]``, of the envs ``[N]``, from host memory.
 
         With `edits`, as spans hold them, it needs no lock, and says whether the copies are intact.
-        Fields of no fixed size come as their handles.
+        Fields of no fixed size come as their handles. A negative position reads as zeros.
         """
 
     def read_values(

@@ -170,8 +170,7 @@ def _may_be_overwritten(store: Store, env: int, position: int, runs: list[Run]) 
     """Whether the writes since the flush can have come round to the row at `position`."""
     if store.untouched:
         return False
-    reuses_slots = not store.schema.grows or store.capacity[MAY_WRAP]
-    capacity = store.max_length if reuses_slots else 2**62
+    capacity = store.max_length if _reuses_slots(store) else 2**62
     if store.bytes and runs and not store.schema.room_grows:  # rows also go for their bytes
         ring = store.bytes
         used = sum(ring.size_between(env, *run) for run in runs)
@@ -185,6 +184,10 @@ def _may_be_overwritten(store: Store, env: int, position: int, runs: list[Run]) 
         return False  # the folder is too old to say whether it was flushed last
     unseen = max(UNSEEN_ROWS, known - int(flushed[env]))
     return position + capacity < known + unseen
+
+
+def _reuses_slots(store: Store) -> bool:
+    return not store.schema.grows or bool(store.capacity[MAY_WRAP])
 
 
 def _rows_beyond_cursor(store: Store, env: int) -> int:
@@ -205,27 +208,18 @@ def _rows_beyond_cursor(store: Store, env: int) -> int:
 def _whole_runs(store: Store, env: int, first: int, stop: int) -> list[Run]:
     """Each run of whole rows that follow from one another, among some positions of an env."""
     assert store.checksums is not None
+    if not _reuses_slots(store):
+        stop = min(stop, store.max_length)
     is_whole = np.zeros(max(stop - first, 0) + 1, bool)  # one more, so that no run wraps round
     joins = np.zeros_like(is_whole)
     runs = Runs(np.array([first], np.int64), np.array([stop], np.int64))
     for _, positions in runs.in_chunks(store.row_bytes):
-        env_ids = np.full(len(positions), env, np.int64)
-        sums = durability.checksums_of(store, store.cursors, env_ids, positions)
-        stored_sums = store.checksums[env, positions % store.max_length]
-        is_sound = sums == stored_sums
-        if store.bytes:
-            is_sound[is_sound] = store.bytes.are_sound(env_ids[is_sound], positions[is_sound])
+        is_sound = _have_their_checksums(store, np.full(len(positions), env, np.int64), positions)
         follows = np.ones(len(positions), bool)
         if store.schema.endings:
             # A killed writer can leave a whole row where its successor wrote another.
             own = episodes_of(store, store.cursors, env, positions)
             before = episodes_of(store, store.cursors, env, positions - 1)
-            is_blank = stored_sums == durability.place_terms(
-                store, store.cursors, env_ids, positions
-            )
-            is_sound |= is_blank & (
-                store.index.starts[env, own.number % store.max_length] >= DROPPED
-            )
             is_sound &= (own.start >= 0) & (own.start <= positions) & (own.number > 0)
             begins_next = (own.number == before.number + 1) & (own.start == positions)
             goes_on = (own.number == before.number) & (own.start == before.start)
@@ -236,6 +230,25 @@ def _whole_runs(store: Store, env: int, first: int, stop: int) -> list[Run]:
     firsts: Array = first + np.flatnonzero(is_whole & ~joins)
     lasts: Array = first + np.flatnonzero(is_whole & ~np.roll(joins, -1))
     return [*map(Run, firsts.tolist(), (lasts + 1).tolist())]
+
+
+def _have_their_checksums(store: Store, env_ids: Array, positions: Array) -> Array:
+    """A blank row is not read. It is dropped, and has a checksum of its place alone."""
+    assert store.checksums is not None
+    stored = store.checksums[env_ids, positions % store.max_length]
+    places = durability.place_terms(store, store.cursors, env_ids, positions)
+    is_sound = np.zeros(len(positions), bool)
+    if store.schema.endings:
+        numbers = episodes_of(store, store.cursors, env_ids, positions).number
+        is_dropped = store.index.starts[env_ids, numbers % store.max_length] >= DROPPED
+        is_sound = is_dropped & (stored == places)
+    rest = np.flatnonzero(~is_sound)
+    terms = durability.stored_terms(
+        store, range(len(store.columns)), env_ids[rest], positions[rest]
+    )
+    rest = rest[stored[rest] == places[rest] + terms]
+    is_sound[rest] = store.bytes.are_sound(env_ids[rest], positions[rest]) if store.bytes else True
+    return is_sound
 
 
 def _within_room(store: Store, env: int, run: Run) -> Run:

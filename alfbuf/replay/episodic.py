@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from alfbuf.buffers.eager import eager
+from alfbuf.buffers.edits import NamedValues
 from alfbuf.buffers.ring_buffer import RingBuffer
 from alfbuf.engine import interface as words
 from alfbuf.engine import randomness
@@ -20,6 +21,7 @@ from alfbuf.replay.listing import (
     HOW_TO_SELECT,
     EpisodeList,
     Stored,
+    are_interrupted,
     cut_episodes_in,
     named_handles,
     returns_of,
@@ -29,6 +31,8 @@ from alfbuf.replay.listing import (
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.sampler import Sampler
 from alfbuf.replay.settings import SharedSettings
+from alfbuf.replay.transforms.normalize import Normalize
+from alfbuf.replay.transforms.transform import Transform
 from alfbuf.store.index import CLOSED, PHASE, RESTART, Extent
 from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_handles
 from alfbuf.store.selection import Fields
@@ -41,6 +45,7 @@ class EpisodicBuffer(RingBuffer):
     """Episodes are named by an `EpisodeList`, or each by an env id and any position in it."""
 
     _episodes: Episodes | None
+    _transforms: tuple[Transform, ...]
     core_pipeline: Pipeline
     core_sampler: Sampler
     core_settings: SharedSettings
@@ -51,6 +56,7 @@ class EpisodicBuffer(RingBuffer):
         ids = as_distinct_env_ids(env_ids, self.num_environments)
         with self.core_store.still():
             found = stored_episodes(self.core_store, ids)
+            is_cut = found.extent.is_cut | are_interrupted(self.core_store, found)
             returns = returns_of(
                 self.core_store.record,
                 episodes.reward,
@@ -60,7 +66,7 @@ class EpisodicBuffer(RingBuffer):
         columns = found.env_ids, found.firsts, found.lengths, returns
         flags = found.extent.is_terminated, found.is_whole, found.extent.is_closed
         listed = EpisodeList(*map(self._as_output, columns + flags))
-        listed.is_cut = self._as_output(found.extent.is_cut)
+        listed.is_cut = self._as_output(is_cut)
         return listed
 
     def get_episode(
@@ -168,6 +174,8 @@ class EpisodicBuffer(RingBuffer):
             if is_there.any():
                 self.core_store.drop_episodes(ids[is_there], rows[is_there])
             self.core_store.drop_emptied_episodes(ids, positions)
+            if is_there.any():
+                self._count_anew(self.core_store.record.paths)
 
     def end_episodes(self, env_ids: Any = None, *, cut: bool | None = None) -> None:
         """Closes episodes that will not go on, so that each env's next row starts a new one.
@@ -223,6 +231,21 @@ class EpisodicBuffer(RingBuffer):
             cut = self._episodes.truncated is not None
         chosen: Array = env_ids[(phases != CLOSED) & (is_interrupted | cut)]
         return chosen
+
+    def _set_fields(self, env_ids: Any, positions: Any, values: NamedValues) -> None:
+        super()._set_fields(env_ids, positions, values)
+        record = self.core_store.record
+        self._count_anew([leaf for path, _ in values for leaf in record.part(path).paths])
+
+    def _count_anew(self, changed: list[str]) -> None:
+        """A buffer that grows is a dataset, whose statistics follow its corrections."""
+        store = self.core_store
+        for transform in self._transforms if store.schema.grows else ():
+            if isinstance(transform, Normalize) and self._episodes:
+                moments = transform.moments(store.record, self._episodes)
+                if moments.places.keys() & changed:
+                    with store.lock:
+                        moments.forget(store.state)
 
     def _read_episodes(
         self, pipeline: Pipeline, found: Stored, fields: Fields

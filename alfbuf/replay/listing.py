@@ -9,7 +9,7 @@ import torch
 from alfbuf.byte_specs import is_object
 from alfbuf.errors import DTypeError, InvalidValueError, OutOfRangeError, ShapeError
 from alfbuf.replay.episodes import needs_episodes
-from alfbuf.store.index import EPISODE, Extent, Runs, positions_between
+from alfbuf.store.index import EPISODE, PHASE, RESTART, Extent, Runs, positions_between
 from alfbuf.store.inputs import as_env_ids, as_handles, as_integers, widen_bfloat16
 from alfbuf.store.record import Record
 from alfbuf.store.store import Store
@@ -46,7 +46,8 @@ class EpisodeList(_EpisodeColumns):
         terminated: whether its last step terminated.
         is_whole: whether its start is stored.
         is_closed: whether no more rows will come.
-        is_cut: whether it was closed before its end came, so that its return is partial.
+        is_cut: whether it was closed or interrupted before its end came,
+            so that its return is partial.
     """
 
     is_cut: torch.Tensor
@@ -128,6 +129,12 @@ def stored_episodes(store: Store, env_ids: Array) -> Stored:
     firsts = np.maximum(index.start_of(env_ids, numbers), store.oldest[env_ids])
     found = Stored.holding(store, env_ids, firsts)
     return found.only(~found.extent.is_dropped & (found.lengths > 0))
+
+
+def are_interrupted(store: Store, found: Stored) -> Array:
+    """Under the lock: which a restore has left open, for the env's next row to cut."""
+    restarts = store.cursors[PHASE, found.env_ids] & RESTART != 0
+    return restarts & ~found.extent.is_closed & ~found.extent.is_terminated  # type: ignore[no-any-return]
 
 
 def cut_episodes_in(store: Store, envs: slice) -> str:

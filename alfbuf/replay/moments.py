@@ -64,6 +64,14 @@ class Moments:
         numbers = [place.run for place in self.places.values()]
         return Statistics(self._leaves, numbers, self.size, self._min_std, self._names)
 
+    def forget(self, state: State) -> None:
+        """Under the lock, on the host: has the stored steps counted anew."""
+        slot, sums, counted = (state[name] for name in self._names)
+        other = 1 - int(slot)
+        sums[other] = 0
+        counted[other] = 0
+        slot[...] = other
+
     def entries(self, envs: int) -> dict[str, Entry]:
         specs = integers(), TensorSpec((2, 3, self.size), torch.float64), integers(2, envs)
         return dict(zip(self._names, map(Entry, specs), strict=True))

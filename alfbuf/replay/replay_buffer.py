@@ -361,7 +361,7 @@ class ReplayBuffer(EpisodicBuffer):
         with self.core_store.still():
             picks, spans, positions, is_real = spans_of_all_rows(self.core_engine)
             env_ids = np.arange(self.core_store.envs, dtype=np.int64)
-            leaves = self._read(env_ids, positions, chosen.leaves)
+            leaves = self._read(env_ids, np.where(is_real, positions, -1), chosen.leaves)
         leaves = [assign(leaf, ~is_real, None) for leaf in leaves]
         return self._deliver(chosen, leaves), info_of(picks, spans, self.core_sampler.info_device)
 

@@ -5,7 +5,7 @@ import torch
 
 from alfbuf.store.byte_ring import are_relative
 from alfbuf.store.live import HAS_DROPS
-from alfbuf.store.occupancy import Contents, Occupancy, host_arrays, slots_between
+from alfbuf.store.occupancy import Contents, Occupancy, host_arrays
 from alfbuf.store.schema import Schema, reference_key
 from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
@@ -28,14 +28,6 @@ def find_dropped(store: Store) -> dict[int, list[range]]:
         if len(edges):
             runs[env] = [range(*pair) for pair in edges.reshape(-1, 2).tolist()]
     return runs
-
-
-def erase_dropped(schema: Schema, copy: Contents, env: int, runs: list[range]) -> None:
-    """Zeroes an env's dropped rows in a copy of a store. Their values of bytes become empty."""
-    for run in runs:
-        for slots in slots_between(run.start, run.stop, schema.max_length):
-            for key in schema.data_keys:
-                copy[key][env, slots] = 0
 
 
 def erase_idle_references(schema: Schema, copy: Contents) -> None:

@@ -83,9 +83,16 @@ def numbers_in_use(cursors: Array, kind: Kind) -> Array:
 
 
 class Occupancy:
-    """The slots of each ring that hold a stored row, or an episode of one. It knows no bytes."""
+    """The slots of each ring that hold a stored row, or an episode of one. It knows no bytes.
 
-    def __init__(self, schema: Schema, contents: Contents) -> None:
+    Args:
+        dropped: for some envs, the runs of positions that `kept` leaves out.
+    """
+
+    def __init__(
+        self, schema: Schema, contents: Contents, dropped: Mapping[int, list[range]] | None = None
+    ) -> None:
+        self._dropped = dropped or {}
         cursors = as_array(contents[CURSORS_KEY])
         self._schema = schema
         kinds = Kind.BY_POSITION, Kind.BY_EPISODE
@@ -95,6 +102,18 @@ class Occupancy:
     def used(self, key: str) -> Iterator[Region]:
         """The slots in use of a ring, env by env and slot by slot, a few megabytes at a time."""
         return self._pieces(key, is_used=True)
+
+    def kept(self, key: str) -> Iterator[Region]:
+        """As `used`, but without a leaf's dropped rows, whose pages `compact` may have freed."""
+        if not (self._dropped and key in self._schema.data_keys):
+            yield from self.used(key)
+            return
+        most_slots = self._most_slots(key)
+        for env, (low, high) in enumerate(self._bounds[Kind.BY_POSITION].T.tolist()):
+            edges = [edge for run in self._dropped.get(env, ()) for edge in (run.start, run.stop)]
+            for first, stop in zip([low, *edges[1::2]], [*edges[::2], high], strict=True):
+                for slots in slots_between(first, stop, self._schema.max_length):
+                    yield from _split((slice(env, env + 1), slots), most_slots)
 
     def unused(self, key: str) -> Iterator[Region]:
         """All its other slots, likewise."""
@@ -117,9 +136,11 @@ class Occupancy:
             low, high = self._bounds[entry.kind]
             bounds = (low, high) if is_used else (high, low + length)
             self._regions[entry.kind, is_used] = [*_regions_between(*bounds, length)]
-        most_slots = math.ceil(_PIECE_BYTES / max(entry.row_bytes, 1))
         for region in self._regions[entry.kind, is_used]:
-            yield from _split(region, most_slots)
+            yield from _split(region, self._most_slots(key))
+
+    def _most_slots(self, key: str) -> int:
+        return math.ceil(_PIECE_BYTES / max(self._schema.entries[key].row_bytes, 1))
 
 
 def _regions_between(low: Array, high: Array, length: int) -> Iterator[Region]:

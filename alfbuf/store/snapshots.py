@@ -38,8 +38,8 @@ def snapshot(store: Store) -> dict[str, torch.Tensor]:
     with store.still(), store.copying_out():
         schema = store.schema
         own = contents_of(store)
-        occupancy = Occupancy(schema, own)
         dropped = erasing.find_dropped(store)
+        occupancy = Occupancy(schema, own, dropped)
         # A write that is under way fills slots that are not in use yet, and so would be erased.
         may_lend = is_frozen and not dropped and store.live.cancel_claims(LONGEST_COPY)
         lent = _keys_to_lend(store, occupancy) if may_lend else set()
@@ -60,8 +60,6 @@ def snapshot(store: Store) -> dict[str, torch.Tensor]:
             else:
                 erasing.erase_unused(own[key], occupancy, key)
             contents[key] = own[key]
-    for env, runs in dropped.items():
-        erasing.erase_dropped(schema, contents, env, runs)
     erasing.erase_idle_references(schema, contents)
     contents[METADATA_KEY] = metadata_slots.tidied(np.asarray(contents[METADATA_KEY]))
     return as_tensors(schema, contents)
@@ -115,11 +113,17 @@ def replace_contents(
 class Source:
     """A snapshot, or another store's arrays, that is known to fit a store.
 
+    Args:
+        dropped: as for `Occupancy`. Those rows are not copied.
+
     Attributes:
         sizes: the store's schema, with the sizes that hold it.
     """
 
-    def __init__(self, schema: Schema, contents: Contents) -> None:
+    def __init__(
+        self, schema: Schema, contents: Contents, dropped: Mapping[int, list[range]] | None = None
+    ) -> None:
+        self._dropped = dropped
         self.sizes = sized_like(schema, contents)
         self.cursors = as_array(contents[CURSORS_KEY])
         self._contents = contents
@@ -135,7 +139,7 @@ class Source:
     def copy_to(self, store: Store) -> None:
         """Writes all of it but the cursors, to a store that has those sizes."""
         schema = store.schema
-        occupancy = Occupancy(schema, self._contents)
+        occupancy = Occupancy(schema, self._contents, self._dropped)
         # A plain copy that was cut off would leave it damaged.
         metadata_slots.take_over(store, as_array(self._contents[METADATA_KEY]))
         for key, target in contents_of(store).items():
@@ -156,7 +160,7 @@ def copy_of(store: Store, device: torch.device, shared: bool) -> Store:
         if store.device.type == "meta":  # which has no rows
             other.state["generator"][...] = store.state["generator"]
         else:
-            source = Source(store.schema, contents_of(store))
+            source = Source(store.schema, contents_of(store), erasing.find_dropped(store))
             replace_contents(other, store.cursors, lambda: source.copy_to(other), store.schema)
             other.live.writers.copy_from(store.live.writers)
     return other
@@ -240,5 +244,5 @@ def _copy_used(
     if not schema.entries[key].is_ring:
         copy_into(target, source)
         return
-    for region in occupancy.used(key):
+    for region in occupancy.kept(key):
         copy_into(target[region], source[region])

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import errno
 import mmap
 import os
 import sys
@@ -217,7 +218,10 @@ def sendable(descriptor: int) -> Any:
 
 
 def _cannot_map(size: int, cause: Exception) -> NoSpaceError:
-    return NoSpaceError(f"cannot map {size:,} bytes of memory: {str(cause).splitlines()[0]}")
+    reason = str(cause).splitlines()[0]
+    if os.strerror(errno.EMFILE) in reason:
+        reason += ". Raise `ulimit -n`: each array that grows or was added is a file"
+    return NoSpaceError(f"cannot map {size:,} bytes of memory: {reason}")
 
 
 def _send(memory: SharedMemory) -> tuple[Any, ...]:

@@ -1,8 +1,11 @@
 """add_field, remove_field, set_fields and compact, on hand-worked cases."""
 
 import collections
+import copy
 import os
 import resource
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import torch
 
 import alfbuf
 from alfbuf import CompressedSpec, DataBuffer, ReplayBuffer, TensorSpec, TextSpec, errors
+from alfbuf.data.inspection import describe
 from alfbuf.replay import Normalize, NStep
 from tests.checkpoints.samples import unchanged
 from tests.faults.helpers import FLAG, REAL, STEP, each, isolated, steps
@@ -83,8 +87,8 @@ REFUSED = {
     "fill of 'x'": lambda it: it.add_field("x", TensorSpec((), "uint8"), -1),
     "expected a str": lambda it: it.add_field("x", TextSpec(), 1),
     "no field 'x'": lambda it: it.remove_field("x"),
-    "terminated": lambda it: it.remove_field("terminated"),
-    "reward": lambda it: it.remove_field("reward"),
+    "needs the field 'terminated'": lambda it: it.remove_field("terminated"),
+    "needs the field 'reward'": lambda it: it.remove_field("reward"),
     "where episodes end": lambda it: it.set_fields(0, 0, {"reward": 9, "truncated": True}),
     "observation.*shape": lambda it: it.set_fields(0, 0, {"reward": 9, "observation": [1, 2]}),
     "a dict of values": lambda it: it.set_fields(0, 0, [1]),
@@ -209,3 +213,56 @@ def test_an_edit_takes_from_a_given_room_as_a_write_does():
     assert texts.get_all() == ["BB", "CC", "dd"]
     texts.add_batch(["e"])  # the second row starts where it did, at 3
     assert texts.get_all() == ["CC", "dd", "e"]
+
+
+def test_nothing_takes_back_the_pages_that_compact_freed():
+    """On a tmpfs a read would, and if that is full, it would be a bus error."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        path = Path(name)
+        spec = {"image": IMAGE, "depth": IMAGE, "task": TextSpec(), "terminated": FLAG}
+        layout = alfbuf.replay.Episodes("no_final", truncated=None)
+        buffer = ReplayBuffer(spec, 1, None, episodes=layout, path=path)
+        images = np.ones((1, 100, *IMAGE.shape), np.uint8)
+        ends = [np.arange(100) % 10 == 9]
+        buffer.extend({"image": images, "depth": images, "task": [["a"] * 100], "terminated": ends})
+        buffer.drop_episodes(0, np.arange(10, 90))
+        buffer.compact()
+        before = on_disk(path)
+        assert buffer.gather_all()[0]["image"].sum() == 20 * IMAGE.numel
+        assert buffer.state_dict()["data|image"].sum() == 20 * IMAGE.numel
+        assert len(copy.deepcopy(buffer).list_episodes().begins) == 2
+        buffer.compact()
+        del buffer
+        os.remove(path / "alfbuf.live")
+        assert "dropped steps: 80" in describe(path)
+        alfbuf.load(path)
+        assert on_disk(path) < before + IMAGE.numel
+
+
+def test_the_statistics_of_a_growing_buffer_follow_drops_and_corrections():
+    spec = {"observation": REAL, "terminated": FLAG, "truncated": FLAG}
+    buffer = ReplayBuffer(spec, 1, None, episodes="no_final", transforms=[Normalize()])
+    for values in [1, 3], [1e6, 2e6]:
+        buffer.add_episode({"observation": values, "terminated": [0, 1], "truncated": [0, 0]})
+    buffer.get_batch(1)
+    buffer.drop_episodes(buffer.list_episodes().select(1))
+    assert buffer.read(0, [0, 1])[0]["observation"].tolist() == [-1, 1]
+    buffer.set_field("observation", 0, [0, 1], [3000, 1000])
+    assert buffer.read(0, [0, 1])[0]["observation"].tolist() == [1, -1]
+
+
+def test_the_episode_of_a_killed_recorder_is_listed_as_cut(tmp_path):
+    step = {"observation": 0, "reward": 0, "terminated": False, "truncated": False}
+    episodes(path=tmp_path).add(step)
+    buffer = alfbuf.load(tmp_path)
+    assert buffer.list_episodes().is_cut.tolist() == [False, True]
+    buffer.continue_episodes()
+    assert buffer.list_episodes().is_cut.tolist() == [False, False]
+
+
+def test_a_dict_gives_each_new_leaf_its_own_fill():
+    items = DataBuffer({"x": REAL}, 2)
+    items.add_batch({"x": [0]})
+    items.add_field("label", {"score": REAL, "by": TextSpec()}, {"score": 2, "by": "model"})
+    label = items.get_all()["label"]
+    assert (label["score"].tolist(), label["by"]) == ([2], ["model"])

@@ -140,7 +140,8 @@ class Pair(Operations):
                     flags = steps[-1].fields["terminated"], rows[0].index == 0, episode.is_closed
                     listed.append((env, rows[0].position, len(steps), total, *flags))
                     whole |= {listed[-1][:2]: 1} if all(flags[1:]) and not episode.is_cut else {}
-                    are_cut.append(episode.is_cut)
+                    is_interrupted = env in self.model.was_loaded and not (flags[0] or flags[2])
+                    are_cut.append(episode.is_cut or is_interrupted)
         found = zip(*(column.tolist() for column in self.call("list_episodes")), strict=True)
         np.testing.assert_equal([*found], listed)
         assert self.buffer.list_episodes().is_cut.tolist() == are_cut

@@ -188,7 +188,7 @@ def test_a_restore_cuts_unless_the_episode_goes_on(device, continues):
     buffer = new_buffer(device=device)
     write(buffer, [0, 1])
     buffer.load_state_dict(buffer.state_dict())
-    assert cut_flags(buffer) == [False]
+    assert cut_flags(buffer) == [True]
     if continues:
         buffer.continue_episodes()
     write(buffer, [2], "terminated")
@@ -280,7 +280,7 @@ def test_a_copy_keeps_cuts_and_makes_its_own(device, layout):
     target.extend({name: np.array([own[name]]) for name in spec})
     target.copy_from(source)
     assert returns_in(target) == {10: 2, 11: 1}
-    assert cut_flags(target) == [True, True, False, True, False]
+    assert cut_flags(target) == [True, True, False, True, True]
     assert target.list_episodes().is_closed.tolist() == [True] * 4 + [False]
 
 

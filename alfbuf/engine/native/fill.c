@@ -205,8 +205,9 @@ static void gather_rows(const void *job, int64_t from, int64_t to) {
     for (i64 env = from / self->width, left = self->width - from % self->width; from < to;) {
         int count = 0;
         for (; count < MOST_PLACES && from < to; from++) {
-            places[count++] =
-                (Place){self->envs[env], slot_of(&index, self->positions[from]), from};
+            i64 position = self->positions[from];
+            i64 slot = position < 0 ? -1 : slot_of(&index, position);
+            places[count++] = (Place){self->envs[env], slot, from};
             if (!--left) env++, left = self->width;
         }
         if (self->store->stretches) unroll_places(self->store, places, count);

@@ -100,8 +100,9 @@ def demonstrations(path=None):
 
 def test_it_leaves_out_dropped_episodes_and_what_final_rows_lack(report):
     lines = report(demonstrations)
-    assert lines[3:6] == [
+    assert lines[3:7] == [
         "episodes: 3 stored, whole or in part",
+        "dropped steps: 4",
         "lengths of the 2 complete ones (1 terminated): 2 to 4; mean 3",
         "returns: 4 to 16; mean 10",
     ]

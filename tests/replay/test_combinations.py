@@ -14,7 +14,6 @@ import pytest
 from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
-from alfbuf.store import schema
 from alfbuf.store.writers import ANYONE
 from tests.replay.checks import Pair
 from tests.replay.model import Window
@@ -150,7 +149,7 @@ def test_without_episodes(twin, seed):
 def test_with_rows_laid_out_as_for_many_envs(twin, seed):
     random = Random(f"many {twin} {seed}")
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
-        patch.setattr(schema, "_MANY_ENVS", 1)
+        patch.setattr("alfbuf.store.layout._MANY_ENVS", 1)
         layout, shared = random.choice([*LAYOUTS, "same_step"]), random.random() < 0.5
         pair = some_pair(random, layout, allow_multiprocess=shared)
         play(random, pair, OPERATIONS | CHECKPOINTS | {"resume": 1}, Path(folder))

@@ -5,7 +5,7 @@ import pytest
 
 import alfbuf
 from alfbuf import ReplayBuffer, RingBuffer, TensorSpec, TextSpec
-from alfbuf.errors import InvalidValueError, NoSpaceError
+from alfbuf.errors import InvalidValueError
 from tests.faults.helpers import STEP, contents, steps
 
 pytestmark = pytest.mark.usefixtures("twin")
@@ -65,12 +65,11 @@ def test_an_episode_or_a_copy_of_more_bytes_than_there_is_room_for():
     assert buffer.gather_all()[0]["text"] == [["kept"]]
 
 
-def test_a_copy_that_would_cost_rows_for_want_of_the_default_room_adds_none():
+def test_the_default_room_grows_for_a_copy():
     large = "x" * 6_000_000
     buffer = with_text(None, large)
-    with pytest.raises(NoSpaceError, match="max_bytes"):
-        buffer.copy_from(with_text(None, "small", large, large))
-    assert len(buffer) == 1
+    buffer.copy_from(with_text(None, "small", large, large))
+    assert len(buffer) == 4 and buffer.bytes_in_use == 3 * len(large) + len("small")
 
 
 def test_a_merge_into_the_default_length_keeps_both_buffers_rows_or_raises():

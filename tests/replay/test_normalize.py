@@ -231,9 +231,8 @@ def test_a_scaler_takes_the_records_that_a_buffer_takes():
         assert Scaler(buffer)(record)["observation"].tolist() == [[2, 0.5]]
 
 
-def test_a_folder_says_how_it_can_gain_statistics(tmp_path):
+def test_a_folder_and_a_file_gain_statistics(tmp_path):
     write(make(NStep(1, 0.9), path=tmp_path / "folder"), np.array([[0, 0], [2, 4], [0, 0]]))
-    with pytest.raises(FormatError, match=r"cannot gain or lose .* `save` its buffer to a file"):
-        alfbuf.load(tmp_path / "folder", transforms=[Normalize()])
     alfbuf.load(tmp_path / "folder").save(tmp_path / "file")
-    assert statistics(alfbuf.load(tmp_path / "file", transforms=[Normalize()])) == [[1, 2], [1, 2]]
+    for path in tmp_path / "file", tmp_path / "folder":
+        assert statistics(alfbuf.load(path, transforms=[Normalize()])) == [[1, 2], [1, 2]]

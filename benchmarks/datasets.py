@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import itertools
 import os
 import shutil
 import tempfile
@@ -104,10 +103,8 @@ def add_and_remove(buffer: ReplayBuffer) -> float:
     return 1e3 * seconds
 
 
-def open_and_draw(path: Path, seeds: Iterator[int]) -> float:
-    return 1e3 * seconds_of(
-        lambda: alfbuf.load(path, read_only=True, seed=next(seeds)).get_batch(32)
-    )
+def open_and_draw(path: Path) -> float:
+    return 1e3 * seconds_of(lambda: alfbuf.load(path, read_only=True, seed=0).get_batch(32))
 
 
 def rows(run: Run) -> Iterator[Row]:
@@ -140,7 +137,5 @@ def rows(run: Run) -> Iterator[Row]:
         if run.wants(name := "read_only: opening a folder, and a first batch"):
             record(large, 10 * size)
             paths = {"10 GB": large, "1 GB": small}
-            turns = {
-                k: functools.partial(open_and_draw, v, itertools.count()) for k, v in paths.items()
-            }
+            turns = {k: functools.partial(open_and_draw, v) for k, v in paths.items()}
             yield row("opening", name, "ms", run.interleave(turns), (*turns,), at_most=1.5)

@@ -21,6 +21,7 @@ from alfbuf.replay.part import code_in, describe, rebuild
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.replay.settings import values_of
 from alfbuf.store.inputs import as_count, as_device
+from alfbuf.store.read_only import ReadOnlyStore
 from alfbuf.store.record import Record
 from alfbuf.store.schema import Schema
 
@@ -124,7 +125,8 @@ def _in_place(source: Path, arguments: dict[str, Any]) -> RingBuffer:
     _refuse_for_reading(source, description, arguments)
     no_limiter = {"limiter": None} if description.get("class") == "ReplayBuffer" else {}
     buffer = _build(source, description, arguments | no_limiter | {"path": ReadOnlyPath(source)})
-    buffer.check_core_state(buffer.core_store.state)
+    assert isinstance(buffer.core_store, ReadOnlyStore)
+    buffer.check_core_state(buffer.core_store.own_state)
     return _seeded(buffer, arguments)
 
 

@@ -29,7 +29,7 @@ from alfbuf.formats.state_dict import check_cursors
 from alfbuf.store import growth, layout
 from alfbuf.store.index import EPISODE, NEXT, OLDEST, positions_between
 from alfbuf.store.live import live_bytes
-from alfbuf.store.read_only import STARTS_KEY, Rows, changed, keys_of_rows
+from alfbuf.store.read_only import STARTS_KEY, TAGS_KEY, Rows, changed, keys_of_rows
 from alfbuf.store.schema import CAPACITY_KEY, CHANGES_KEY, CURSORS_KEY, JOURNAL_KEYS, Schema
 from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
 from alfbuf.system import lock
@@ -110,9 +110,9 @@ class FolderRows(Rows):
     ) -> None:
         schema = moment.schema
         self.source = str(folder.path)
-        self.arrays = {
-            key: store.home.array(schema, key, schema.entries[key]) for key in keys_of_rows(schema)
-        }
+        # With the tags in place too, opening takes no time for each row.
+        keys = [*keys_of_rows(schema), *schema.entries.keys() & {TAGS_KEY}]
+        self.arrays = {key: store.home.array(schema, key, schema.entries[key]) for key in keys}
         self._folder = folder
         self._moment = moment
         self._live = live

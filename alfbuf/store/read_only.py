@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from alfbuf.errors import StateError
+from alfbuf.errors import FormatError, StateError
 from alfbuf.store.byte_ring import STALE
-from alfbuf.store.index import DROPPED
+from alfbuf.store.index import DROPPED, START_MASK, EpisodeIndex
 from alfbuf.store.layout import Home, Place
 from alfbuf.store.live import HAS_DROPS
 from alfbuf.store.occupancy import Occupancy
@@ -22,10 +22,11 @@ from alfbuf.system.memory import Array
 
 _NOWHERE = Place(0, block=-1)
 STARTS_KEY = STATE + "episode_starts"
+TAGS_KEY = STATE + "episode_tags"
 
 
 def keys_of_rows(schema: Schema) -> list[str]:
-    """The arrays that are read in place."""
+    """The arrays that are always read in place."""
     return [*schema.data_keys, BYTES_KEY] if schema.byte_leaves else [*schema.data_keys]
 
 
@@ -35,7 +36,7 @@ class Rows(abc.ABC):
     A pickle holds no rows: whoever takes it maps the same files again.
 
     Attributes:
-        arrays: by the keys of `keys_of_rows`. Each is a ring, or an `Unrolled`.
+        arrays: those of `keys_of_rows`, and a folder's tags. Each is a ring, or an `Unrolled`.
         source: the name of the file or the folder.
     """
 
@@ -114,10 +115,25 @@ class ReadOnlyStore(Store):
                 store.arrays[key][...] = state[key]
         if store.bytes:
             store.bytes.ends[:] = STALE
-        if schema.endings:  # as `look_for_drops`, but that would take every page of the ring
-            starts = (store.arrays[STARTS_KEY][region] for region in occupancy.used(STARTS_KEY))
-            store.live.signals[HAS_DROPS] = any(some.max() >= DROPPED for some in starts)
+        for envs, slots in occupancy.used(STARTS_KEY) if schema.endings else ():
+            starts = store.arrays[STARTS_KEY][envs, slots]
+            # With these in range, no damaged tag can make an episode longer than its env.
+            if (starts & START_MASK > store.next[envs, None]).any():
+                rows.require_unchanged()
+                raise FormatError(f"the episode index of {rows.source} makes no sense")
+            if starts.max() >= DROPPED:  # as `look_for_drops`, which would take every page
+                store.live.signals[HAS_DROPS] = True
         return store
+
+    @property
+    def index(self) -> EpisodeIndex:
+        self.rows.require_unchanged()
+        return super().index
+
+    @property
+    def own_state(self) -> dict[str, Array]:
+        """`state`, without the arrays that are read in place."""
+        return {k: array for k, array in self.state.items() if STATE + k not in self.rows.arrays}
 
     def copy_of_state(self) -> dict[str, Array]:
         """Under the lock: what `holding` takes."""

@@ -194,7 +194,8 @@ static int initialize(LockObject *self, PyObject *arguments, PyObject *keywords)
         PyErr_SetString(PyExc_RuntimeError, "the lock has its memory already");
         return -1;
     }
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O|OO", names, &memory, &repair, &refresh))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O|OO", names, &memory, &repair,
+                                     &refresh))
         return -1;
     if (!borrow_words(memory, sizeof(Lock), &self->memory)) return -1;
     self->lock = self->memory.buf;

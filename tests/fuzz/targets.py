@@ -46,7 +46,10 @@ def use(buffer):
 def readers(path, name, **options):
     own_code = name == "transitions"
     arguments = {"transforms": stories.replay_arguments(name)["transforms"]} if own_code else {}
-    return [lambda: describe(path), lambda: use(alfbuf.load(path, **arguments, **options))]
+    return [
+        lambda: describe(path),
+        lambda: use(alfbuf.load(path, **arguments, **options)),
+    ]
 
 
 def file(home, rng):
@@ -66,7 +69,7 @@ def file(home, rng):
     header = len(text).to_bytes(8, "little") + text
     mended = header + data + struct.pack("<II", zlib.crc32(header), zlib.crc32(data))
     (home / "file").write_bytes(mended if kind < 9 else in_bytes(raw, rng))
-    return readers(home / "file", name)
+    return [*readers(home / "file", name), *readers(home / "file", name, read_only=True)[1:]]
 
 
 def folder(home, rng):
@@ -82,7 +85,8 @@ def folder(home, rng):
     else:
         victim = rng.choice(sorted(path.iterdir()))
         victim.write_bytes(in_bytes(victim.read_bytes(), rng))
-    return [*readers(path, name), *readers(path, name, repair=True)[1:]]
+    in_place = readers(path, name, read_only=True)[1:]
+    return [*in_place, *readers(path, name), *readers(path, name, repair=True)[1:]]
 
 
 @functools.cache

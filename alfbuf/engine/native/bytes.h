@@ -52,8 +52,8 @@ static inline Location locate_bytes(const Store *store, i64 env, i64 address, i6
     i64 in_ring = (u64)address % bytes->room;
     i64 piece = in_ring / bytes->piece;
     i64 offset = in_ring % bytes->piece;
-    return (Location){.start = bytes->memory + (piece * store->index.envs + env) * bytes->piece + offset,
-                      .size = least(size, bytes->piece - offset)};
+    char *start = bytes->memory + (piece * store->index.envs + env) * bytes->piece + offset;
+    return (Location){.start = start, .size = least(size, bytes->piece - offset)};
 }
 
 /* The size of a compressed field's value before it is encoded, and so of its reference. */

@@ -234,7 +234,8 @@ INLINE void scale_row(const Scale *scale, const Piece *piece, const Format *form
         else widen(format->kind, format->itemsize, row + first * format->itemsize, size, values);
         if (!width && piece->is_double)
             scale_part(scale, piece->first_number + first, values, size, output + 8 * first, true);
-        else scale_part(scale, piece->first_number + first, values, size, output + 4 * first, false);
+        else
+            scale_part(scale, piece->first_number + first, values, size, output + 4 * first, false);
     }
 }
 

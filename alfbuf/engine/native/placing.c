@@ -64,7 +64,8 @@ static i64 bytes_to_keep(const Store *store, const Part *part, const BytePart *o
     i64 first = most(*cursor(&store->index, OLDEST, part->env), stop - store->index.max_length);
     if (first >= part->base) return own->size_within_length;
     bool is_committed = first < *cursor(&store->index, NEXT, part->env);
-    return own->address + own->size - (is_committed ? *row_start(store, part->env, first) : committed);
+    i64 lowest = is_committed ? *row_start(store, part->env, first) : committed;
+    return own->address + own->size - lowest;
 }
 
 /* Under the lock, once the parts have positions: gives them addresses. */

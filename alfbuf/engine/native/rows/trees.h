@@ -94,7 +94,7 @@ INLINE i64 slot_below(const View *view, i64 env, i64 level, i64 node, double tar
     return node;
 }
 
-/* The first slot from `slot` on whose bit is set, or -1. For a view in which each anchor weighs 1. */
+/* The first slot from `slot` on whose bit is set, or -1. Each anchor must weigh 1. */
 INLINE i64 next_marked_slot(const View *view, i64 env, i64 slot) {
     i64 node = slot / FANOUT;
     for (; slot / FANOUT == node; slot++)

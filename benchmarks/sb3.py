@@ -13,7 +13,7 @@ from stable_baselines3.common import buffers
 
 from alfbuf import nest
 from alfbuf.data.sb3 import SB3ReplayBuffer
-from benchmarks.__main__ import RESULTS, run_suite
+from benchmarks.__main__ import RESULTS, record
 from benchmarks.records import ACTION, BATCH, MEAN_EPISODE, OBSERVATION
 from benchmarks.timing import OURS, Call, Row, Run, against_fastest
 
@@ -88,7 +88,8 @@ def rows(run: Run) -> Iterator[Row]:
 
 def main() -> None:
     torch.set_num_threads(1)
-    run_suite("sb3", Run(), RESULTS)
+    run = Run()
+    record("sb3", rows(run), run, RESULTS)
 
 
 if __name__ == "__main__":

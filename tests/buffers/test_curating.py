@@ -156,8 +156,7 @@ def test_a_field_that_finds_no_room_leaves_the_folder_as_it_was(tmp_path):
 def test_a_new_field_leaves_the_images_where_they_are(tmp_path):
     items = DataBuffer({"image": IMAGE}, None, path=tmp_path)
     items.add_batch({"image": np.ones((100, *IMAGE.shape), np.uint8)})
-    address = items.get_buffer("data|image").untyped_storage()._get_shared_fd()
-    inode = os.fstat(address).st_ino
+    inode = max(map(os.stat, tmp_path.iterdir()), key=lambda status: status.st_size).st_ino
     items.add_field("label", REAL)
     assert inode in [file.stat().st_ino for file in tmp_path.iterdir()]
     before = on_disk(tmp_path)

@@ -16,12 +16,15 @@ LINUX_ONLY = {
     r"test_a_folder_whose_writer_was_killed.*False": "every row is checked, as after a restart",
     "test_shared_memory_is_zeroed_reserved_and_shared": "macOS reserves nothing ahead",
     "test_the_holes_of_a_sparse_copy_get_their_space": "macOS reserves nothing ahead",
+    "test_compact_gives_the_disk_back_for_good.*fixed": "compact frees no page of a fixed field",
+    "test_nothing_takes_back_the_pages": "compact frees no page of a fixed field",
     "test_a_thread_that_ends_passes_the_lock_on": "only the end of a process is noticed",
 }
 POSIX_ONLY = {
     "test_every_program_runs_with_only_the_listed_upgrades": "the programs run as forks",
     "test_a_folder_that_an_older_release_has_open": "the test locks the block as POSIX does",
     "test_prefetching.*test_a_script_exits_without_close": "its script needs sharing",
+    "test_read_only.*test_loader_workers": "its workers share the buffer's priorities",
 }
 
 

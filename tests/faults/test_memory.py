@@ -18,7 +18,7 @@ import alfbuf
 from alfbuf import DataBuffer, Queue, ReplayBuffer, TensorSpec
 from alfbuf.errors import NoSpaceError
 from alfbuf.replay import EpisodeReturn, NStep, Prioritized
-from alfbuf.system.available import available_memory
+from alfbuf.system.available import available_memory, installed_memory
 from tests.faults.helpers import REAL, STEP, each, isolated, steps
 
 pytestmark = pytest.mark.usefixtures("twin")
@@ -149,7 +149,7 @@ def test_a_copy_touches_only_the_rows_in_use(make):
 
 def test_a_buffer_is_refused_if_it_cannot_fill_up_beside_the_others():
     def run():
-        capacity = available_memory() * 2 // 3 // ROW.numel
+        capacity = (available_memory() or installed_memory()) * 2 // 3 // ROW.numel
         first = DataBuffer(ROW, capacity)
         with pytest.raises(NoSpaceError, match="other buffers of this process"):
             DataBuffer(ROW, capacity)

@@ -19,6 +19,7 @@ LINUX_ONLY = {
     "test_compact_gives_the_disk_back_for_good.*fixed": "compact frees no page of a fixed field",
     "test_nothing_takes_back_the_pages": "compact frees no page of a fixed field",
     "test_a_thread_that_ends_passes_the_lock_on": "only the end of a process is noticed",
+    "test_a_parent_that_ends_without_close.*raise": "Python's own default here is still fork",
 }
 POSIX_ONLY = {
     "test_every_program_runs_with_only_the_listed_upgrades": "the programs run as forks",

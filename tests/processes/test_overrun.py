@@ -1,5 +1,6 @@
 """Readers copy without the lock, so what a writer overruns meanwhile has to be noticed."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -62,6 +63,7 @@ def test_drawing_again_skews_no_more_than_the_share_that_was_overwritten():
 
 
 ROW = TensorSpec((2**17,), torch.int64)  # a megabyte, whose copies give up the GIL
+OMP_PAUSE_SOFT = 1
 
 
 @pytest.fixture
@@ -69,6 +71,8 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(1)
+    # Later tests fork, and a child that uses threads would wait for this process's OpenMP workers.
+    assert ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_SOFT) == 0
 
 
 def test_threads_that_write_and_gather_large_rows_see_whole_ones(twin, two_threads):

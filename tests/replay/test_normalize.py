@@ -236,3 +236,13 @@ def test_a_folder_and_a_file_gain_statistics(tmp_path):
     alfbuf.load(tmp_path / "folder").save(tmp_path / "file")
     for path in tmp_path / "file", tmp_path / "folder":
         assert statistics(alfbuf.load(path, transforms=[Normalize()])) == [[1, 2], [1, 2]]
+
+
+@pytest.mark.parametrize("layout", ["next_step", "same_step", "no_final"])
+@pytest.mark.parametrize(
+    "other",
+    [TensorSpec((3,)), TensorSpec((2, 1)), TensorSpec((2,), torch.complex64), alfbuf.TextSpec()],
+)
+def test_a_field_that_only_has_the_name_of_the_next_observation_is_refused(layout, other):
+    with pytest.raises(AlfbufError, match="scale 'next_observation' as the next value"):
+        make(Normalize(), spec=SPEC | {"next_observation": other}, layout=layout)

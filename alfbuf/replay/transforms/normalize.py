@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from alfbuf.byte_specs import is_object
 from alfbuf.engine.plan import Node, Scaled, real_dtype
-from alfbuf.errors import DTypeError, FormatError, InvalidValueError
+from alfbuf.errors import DTypeError, FormatError, InvalidValueError, StructureError
 from alfbuf.nest.records import is_sequence
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import moments
@@ -43,6 +43,17 @@ def _as_positive(name: str, value: Any) -> float:
     if not (number := as_number(name, value)):
         raise InvalidValueError(f"{name} must be more than 0")
     return number
+
+
+def _check_stored_twin(record: Record, path: str, twin: str) -> None:
+    """In any layout, a field with the name of a next value is scaled as one, so it must fit."""
+    spec = record.spec_at(twin)
+    if is_object(spec) or spec.dtype.is_complex or spec.shape != record.spec_at(path).shape:
+        raise StructureError(
+            f"Normalize would scale {twin!r} as the next value of {path!r}, which needs real "
+            f"numbers of the same shape, got {spec}. Episodes(..., next_observation=) can name "
+            "another field"
+        )
 
 
 @dataclasses.dataclass
@@ -84,6 +95,7 @@ class Normalize(PlannedTransform):
         chosen = {path for field in self.fields for path in record.part(field).paths}
         if not chosen:
             raise InvalidValueError(f"Normalize found no leaf in {[*self.fields]}")
+        twins = next_paths(record, episodes)
         groups: dict[str, list[str]] = {}
         for path in sorted(chosen):
             dtype = record.specs[record.indices[path]].dtype
@@ -96,6 +108,9 @@ class Normalize(PlannedTransform):
                     f"Normalize scales {path!r} along with the observation: name only that"
                 )
             check_next_observation(record, episodes, path)
+            twin = twins.get(path)
+            if twin is not None and twin in record.indices and twin not in chosen:
+                _check_stored_twin(record, path, twin)
             achieved = self.achieved_goal + path.removeprefix(self.desired_goal)
             is_goal = is_within(path, self.desired_goal) and achieved in chosen
             if is_goal:

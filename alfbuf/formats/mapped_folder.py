@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from alfbuf.errors import FormatError, StateError
 from alfbuf.formats import blocks, durability, live_file, mapping, migrations, recovery
@@ -28,12 +27,11 @@ from alfbuf.formats.recovery import UNSEEN_ROWS, Run
 from alfbuf.formats.state_dict import check_cursors
 from alfbuf.store import growth, layout
 from alfbuf.store.index import EPISODE, NEXT, OLDEST, positions_between
-from alfbuf.store.live import live_bytes
 from alfbuf.store.read_only import STARTS_KEY, TAGS_KEY, Rows, changed, keys_of_rows
 from alfbuf.store.schema import CAPACITY_KEY, CHANGES_KEY, CURSORS_KEY, JOURNAL_KEYS, Schema
 from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
 from alfbuf.system import lock
-from alfbuf.system.memory import Array, PrivateMemory
+from alfbuf.system.memory import Array
 
 _PATIENCE = 10.0  # seconds, to find a moment between two of a writer's commits
 _TRIES_FOR_STEADY_STATE = 100
@@ -67,12 +65,10 @@ class _Folder(NamedTuple):
 
     def private_store(self, may_be_cut: bool) -> Store:
         """Over private mappings. It keeps the sizes that the folder has now."""
-        schema, home = mapping.map_home(
+        store = mapping.map_store(
             self.path, self.manifest, self.schema, self.may_lack, may_be_cut, PrivateBlock
         )
-        home.live = PrivateMemory(live_bytes(schema))
-        store = Store(schema, torch.device("cpu"), home)
-        store.capacity[[ROWS, ROOM]] = schema.max_length, schema.room
+        store.capacity[[ROWS, ROOM]] = store.max_length, store.schema.room
         return store
 
     def signatures(self) -> list[Signature | None]:

@@ -24,27 +24,29 @@ _MOST_GROWTH = 16
 _MOST_GROWTH_BYTES = 2**24
 
 
+def _writable_block(folder: Path, number: int, size: int) -> Memory:
+    if (actual := blocks.size_of(folder, number)) < size:
+        disk.reserve_file(blocks.file_of(folder, number), size, actual)
+    return blocks.mapped(folder, number)
+
+
 def map_store(
     folder: Path,
     manifest: dict[str, Any],
     schema: Schema,
     may_lack: Collection[str] = (),
     may_be_cut: bool = False,
+    map_block: Callable[[Path, int, int], Memory] = _writable_block,
 ) -> Store:
     """A store of the arrays that the folder has, whose lock and caches are this process's own.
 
     Args:
         may_be_cut: whether a power cut may have come since it was last used.
+        map_block: as for `map_home`.
     """
-    schema, home = map_home(folder, manifest, schema, may_lack, may_be_cut)
+    schema, home = map_home(folder, manifest, schema, may_lack, may_be_cut, map_block)
     home.live = PrivateMemory(live_bytes(schema))
     return Store(schema, torch.device("cpu"), home)
-
-
-def _writable_block(folder: Path, number: int, size: int) -> Memory:
-    if (actual := blocks.size_of(folder, number)) < size:
-        disk.reserve_file(blocks.file_of(folder, number), size, actual)
-    return blocks.mapped(folder, number)
 
 
 def map_home(

@@ -10,14 +10,20 @@ import torch
 from alfbuf.errors import DTypeError, InvalidValueError, ShapeError, UnsupportedError
 from alfbuf.specs import CARRIERS, OuterDims, TensorSpec
 
+LONGEST_BLOCK = 32  # frames of video, from one key frame up to the next
+
 # For each codec, its settings: the default, the least and the most.
 CODECS: dict[str, dict[str, tuple[int, int, int]]] = {
     "lz4": {"level": (1, 0, 12)},
     "zstd": {"level": (-1, -100, 22)},
     "jpeg": {"quality": (90, 1, 100)},
+    "png": {},
+    "h264": {"crf": (23, 1, 51), "block": (4, 1, LONGEST_BLOCK)},
 }
 LARGEST_VALUE = 2**30  # bytes, of one field of one row
-_LONGEST_SIDE = 65_500  # of a JPEG image
+_LONGEST_SIDE = 65_500  # of a JPEG or PNG image
+_LONGEST_VIDEO_SIDE = 8192
+_PNG_CHANNELS = {torch.uint8: (1, 2, 3, 4), torch.uint16: (1,), torch.float32: (1,)}
 
 
 class ByteSpec(TensorSpec):
@@ -29,10 +35,13 @@ class CompressedSpec(ByteSpec):
     """A field that is stored compressed, and goes in and comes out as `spec` does.
 
     Args:
-        codec: ``"lz4"`` or ``"zstd"``, which lose nothing; or ``"jpeg"``, for uint8 images
-            ``[height, width]``, or with 1 or 3 channels first or last.
+        codec: ``"lz4"`` and ``"zstd"`` take any field, and lose nothing. ``"jpeg"`` takes uint8
+            images ``[height, width]``, or with 1 or 3 channels first or last. ``"png"`` loses
+            nothing, and takes ``[height, width, channels]``: up to 4 channels of uint8, or one of
+            uint16 or float32. ``"h264"`` takes a camera's frames, uint8 ``[height, width, 3]``.
         **settings: lz4's `level`, by default 1, where 0 is its fast mode; zstd's `level`, by
-            default -1; jpeg's `quality`, by default 90.
+            default -1; jpeg's `quality`, by default 90. h264 has `crf`, by default 23, where a
+            lower one keeps more; and `block`, by default 4, the frames that share a key frame.
     """
 
     spec: TensorSpec
@@ -55,8 +64,8 @@ class CompressedSpec(ByteSpec):
         super().__init__(spec.shape, spec.dtype)
         for name, given in {"spec": spec, "codec": codec, "settings": (*settings.items(),)}.items():
             object.__setattr__(self, name, given)
-        if codec == "jpeg":
-            _require_image(self)
+        if codec in _IMAGE_CHECKS:
+            _IMAGE_CHECKS[codec](self)
 
     def __repr__(self) -> str:
         settings = "".join(f", {name}={value}" for name, value in self.settings)
@@ -70,8 +79,18 @@ class CompressedSpec(ByteSpec):
     def has_channels_first(self) -> bool:
         return self.ndim == 3 and self.shape[2] not in (1, 3)
 
+    @property
+    def is_image(self) -> bool:
+        """Whether its codec is one for images. Such values are copied as they are encoded."""
+        return self.codec in _IMAGE_CHECKS
 
-def _require_image(spec: CompressedSpec) -> None:
+    @property
+    def block(self) -> int:
+        """The most frames that share a key frame; 0 unless it is a video."""
+        return dict(self.settings).get("block", 0)
+
+
+def _require_jpeg(spec: CompressedSpec) -> None:
     if spec.dtype is not torch.uint8:
         raise DTypeError(f"jpeg takes uint8, got {spec.dtype}: use 'zstd', which takes any dtype")
     channels = spec.shape[0 if spec.has_channels_first else 2] if spec.ndim == 3 else 1
@@ -80,6 +99,32 @@ def _require_image(spec: CompressedSpec) -> None:
             f"jpeg takes [height, width], or 1 or 3 channels first or last, with sides up to "
             f"{_LONGEST_SIDE:,}; got {spec.shape}"
         )
+
+
+def _require_png(spec: CompressedSpec) -> None:
+    if spec.dtype not in _PNG_CHANNELS:
+        raise DTypeError(
+            f"png takes uint8, uint16 and float32, got {spec.dtype}: use 'zstd', which takes any"
+        )
+    channels = _PNG_CHANNELS[spec.dtype]
+    if spec.ndim != 3 or spec.shape[2] not in channels or max(spec.shape) > _LONGEST_SIDE:
+        raise ShapeError(
+            f"png takes [height, width, channels], with channels in {channels} for {spec.dtype}, "
+            f"and sides up to {_LONGEST_SIDE:,}; got {spec.shape}"
+        )
+
+
+def _require_h264(spec: CompressedSpec) -> None:
+    if spec.dtype is not torch.uint8:
+        raise DTypeError(f"h264 takes uint8, got {spec.dtype}: use 'zstd', which takes any dtype")
+    if spec.ndim != 3 or spec.shape[2] != 3 or max(spec.shape) > _LONGEST_VIDEO_SIDE:
+        raise ShapeError(
+            f"h264 takes [height, width, 3], with sides up to {_LONGEST_VIDEO_SIDE:,}; "
+            f"got {spec.shape}"
+        )
+
+
+_IMAGE_CHECKS = {"jpeg": _require_jpeg, "png": _require_png, "h264": _require_h264}
 
 
 class ObjectSpec(ByteSpec):
@@ -153,6 +198,11 @@ class Ragged(NamedTuple):
 
 def is_object(spec: TensorSpec) -> bool:
     return isinstance(spec, ObjectSpec)
+
+
+def block_of(spec: TensorSpec) -> int:
+    """As `CompressedSpec.block`, for any spec."""
+    return spec.block if isinstance(spec, CompressedSpec) else 0
 
 
 def carrier_of(spec: TensorSpec) -> np.dtype[Any]:

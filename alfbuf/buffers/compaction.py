@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from alfbuf.byte_specs import block_of
 from alfbuf.errors import NoSpaceError
 from alfbuf.formats import durability
 from alfbuf.store import erasing, growth, packing
@@ -25,7 +26,10 @@ _SPARE_BYTES = 2**23
 
 
 class _Values(NamedTuple):
-    """Values that are not empty, in the order of their addresses. Each array is ``[n]``."""
+    """Values that are not empty, in the order of their addresses. Each array is ``[n]``.
+
+    The position of a packet of video is that of the first row that has it.
+    """
 
     addresses: Array
     lengths: Array
@@ -140,17 +144,16 @@ def _close_gaps(store: Store, env: int, base: int, high: int) -> int:
 
 
 def _values_of(store: Store, env: int) -> _Values:
+    assert store.bytes
     found = [np.empty((4, 0), np.int64)]
-    byte_leaves = np.array(store.schema.byte_leaves, np.int64)
     for positions, handles in packing.kept_handles(store, env):
         lengths = lengths_of(handles)
-        rows, fields = lengths.nonzero()
-        addresses = handles[rows, fields, ADDRESS]
-        found.append(
-            np.stack([addresses, lengths[rows, fields], byte_leaves[fields], positions[rows]])
-        )
+        rows, slots = lengths.nonzero()
+        addresses = handles[rows, slots, ADDRESS]
+        leaves = store.bytes.leaf_of_handle[slots]
+        found.append(np.stack([addresses, lengths[rows, slots], leaves, positions[rows]]))
     values = _Values(*np.concatenate(found, axis=1))
-    return values.only(values.addresses.argsort())
+    return values.only(np.unique(values.addresses, return_index=True)[1])
 
 
 def _move(store: Store, env: int, values: _Values, address: int) -> _Values:
@@ -162,10 +165,21 @@ def _move(store: Store, env: int, values: _Values, address: int) -> _Values:
         ring.write(env, address, ring.read(env, low, high))
         address += high - low
     for leaf in np.unique(moved.leaves).tolist():
-        own = moved.only(moved.leaves == leaf)
-        handles = store.columns[leaf][env, own.positions % store.max_length]
-        handles[:, ADDRESS] = own.addresses
-        durability.edit_rows(
-            store, [leaf], np.full_like(own.positions, env), own.positions, [handles]
-        )
+        is_own = moved.leaves == leaf
+        _readdress(store, env, leaf, values.only(is_own), moved.addresses[is_own])
     return moved
+
+
+def _readdress(store: Store, env: int, leaf: int, values: _Values, addresses: Array) -> None:
+    """Gives new `addresses` to all handles of some values of one leaf."""
+    rows_that_share = np.arange(max(block_of(store.record.specs[leaf]), 1), dtype=np.int64)
+    positions = np.unique(values.positions[:, None] + rows_that_share)
+    positions = positions[positions < store.next[env]]
+    handles = store.columns[leaf][env, positions % store.max_length]
+    which = np.searchsorted(values.addresses, handles[..., ADDRESS]).clip(max=len(addresses) - 1)
+    is_moved = (values.addresses[which] == handles[..., ADDRESS]) & (lengths_of(handles) > 0)
+    handles[is_moved, ADDRESS] = addresses[which[is_moved]]
+    has_moved = is_moved.reshape(len(positions), -1).any(1)
+    positions = positions[has_moved]
+    env_ids = np.full_like(positions, env)
+    durability.edit_rows(store, [leaf], env_ids, positions, [handles[has_moved]])

@@ -51,14 +51,21 @@ def store_values(
     """
     assert store.bytes
     pieces: list[bytes] = []
-    handles = np.empty((len(values), len(env_ids), 2), np.int64)
-    for at, (leaf, rows) in enumerate(values.items()):
+    words = []
+    for leaf, rows in values.items():
         field = ByteField(store.record.specs[leaf], store.bytes.reference(leaf))
-        encoded, handles[at, :, WORD] = field.encode(rows)
+        encoded, own_words = field.encode(rows)
         pieces += encoded
-    addresses = _append(store, np.tile(env_ids, len(values)), pieces, may_evict)
-    handles[..., ADDRESS] = addresses.reshape(len(values), -1)
-    return dict(zip(values, handles, strict=True))
+        words.append(own_words)
+    owners = np.concatenate([np.repeat(env_ids, len(each) // len(env_ids)) for each in words])
+    handles = np.empty((len(pieces), 2), np.int64)
+    handles[:, ADDRESS] = _append(store, owners, pieces, may_evict)
+    handles[:, WORD] = np.concatenate(words)
+    by_leaf = np.split(handles, np.cumsum([len(each) for each in words[:-1]], dtype=np.int64))
+    return {
+        leaf: own.reshape(-1, *store.schema.stored.specs[leaf].shape)
+        for leaf, own in zip(values, by_leaf, strict=True)
+    }
 
 
 def _converted(store: Store, values: NamedValues, outer: tuple[int, ...]) -> dict[int, Any]:

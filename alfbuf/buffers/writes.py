@@ -42,8 +42,7 @@ def convert_steps(store: Store, write: Write) -> Write:
         require_room(store, steps)
     if write.mode & MUST_FIT:
         require_fit(store, steps)
-    shapes = [(len(ids), steps, *spec.shape) for spec in store.record.specs]
-    leaves = [leaf.reshape(shape) for leaf, shape in zip(leaves, shapes, strict=True)]
+    leaves = [leaf.reshape(len(ids), steps, *leaf.shape[len(outer) :]) for leaf in leaves]
     return write._replace(record=leaves, env_ids=ids, mode=write.mode | CONVERTED)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.buffers.queue import Queue
 from alfbuf.buffers.ring_buffer import DEFAULT_LENGTH, SAVED_SEED, PathLike, RingBuffer
+from alfbuf.byte_specs import block_of
 from alfbuf.data.adapting import adapted, length_that_fits, rows_for
 from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.formats import folder
@@ -196,7 +197,8 @@ def _needs_copy(source: Path, description: dict[str, Any], arguments: dict[str, 
 
 
 def _kinds(record: Record) -> list[Any]:
-    return [record.shapes(""), [getattr(spec, "codec", None) for spec in record.specs]]
+    codecs = [(getattr(spec, "codec", None), block_of(spec)) for spec in record.specs]
+    return [record.shapes(""), codecs]
 
 
 def _copied(source: Path, description: dict[str, Any], arguments: dict[str, Any]) -> RingBuffer:

@@ -9,6 +9,7 @@ from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.native.host import HostEngine
 from alfbuf.engine.native.read_only import ReadOnlyEngine
+from alfbuf.engine.native.video import VideoEngine
 from alfbuf.engine.plan import Needs, Plan
 from alfbuf.store.read_only import ReadOnlyStore
 from alfbuf.store.store import Store
@@ -27,7 +28,8 @@ def engine_for(store: Store, needs: Needs) -> Engine:
         return DeviceEngine(store, needs)
     if isinstance(store, ReadOnlyStore):
         return ReadOnlyEngine(store, needs.weighting)
-    return HostEngine(store, needs.weighting, needs.pace)
+    kind = VideoEngine if store.schema.longest_block else HostEngine
+    return kind(store, needs.weighting, needs.pace)
 
 
 def batches_for(

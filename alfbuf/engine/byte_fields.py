@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import CompressedSpec, Ragged, RaggedSpec, TextSpec, is_object
+from alfbuf.byte_specs import Ragged, RaggedSpec, TextSpec, block_of, is_object
 from alfbuf.engine import plan
 from alfbuf.engine.native import _host
 from alfbuf.errors import FormatError
@@ -19,6 +19,7 @@ from alfbuf.store.schema import HANDLE, Schema
 from alfbuf.store.tensors import to_device
 from alfbuf.system import lock
 from alfbuf.system.memory import Array
+from alfbuf.video.codec import VideoCodec
 
 
 def with_handles(schema: Schema, whole: plan.Plan) -> tuple[plan.Plan, dict[int, int]]:
@@ -33,17 +34,17 @@ def with_handles(schema: Schema, whole: plan.Plan) -> tuple[plan.Plan, dict[int,
         leaves = plan.leaves_copied_by(node)
         if is_object(specs[index]):
             handles[index] = -1
-            axes = specs[index].shape
+            shape = specs[index].shape + HANDLE.shape
         elif leaves.isdisjoint(schema.byte_leaves):
             continue
         elif len(leaves) == 1:
             (handles[index],) = leaves
             added = specs[index].ndim - schema.record.specs[handles[index]].ndim
-            axes = specs[index].shape[:added]
+            shape = specs[index].shape[:added] + schema.stored.specs[handles[index]].shape
         else:  # each field has to be decoded by itself
             nodes[index] = plan.Computed(functools.partial(_value, node))
             continue
-        specs[index] = TensorSpec(axes + HANDLE.shape, HANDLE.dtype)
+        specs[index] = TensorSpec(shape, HANDLE.dtype)
     return whole._replace(record=whole.record._replace(specs=specs), outputs=nodes), handles
 
 
@@ -75,21 +76,28 @@ class ByteField:
     def __init__(self, spec: TensorSpec, reference: Array | None) -> None:
         self._spec = spec
         self._reference = reference
-        self._codec = codec_for(spec) if isinstance(spec, CompressedSpec) else None
+        self._codec = codec_for(spec)
+        self._video = VideoCodec(spec) if block_of(spec) else None
 
     def sizes(self, values: Array) -> list[int]:
         """The bytes that each of some values would take, as `encode` takes them."""
+        if self._video:
+            return self._video.sizes(values)
         return [*map(len, self._encoded(values)[0])]
 
     def encode(self, values: Array) -> tuple[list[bytes], Array]:
         """The bytes of some converted values ``[n, ...]``, and the second words of their handles.
 
+        A frame of video becomes a key frame, and gives as many pieces as it has handles.
         As in a write, the first becomes the reference if there is none. So hold the lock.
         """
         pieces, is_relative = self._encoded(values)
         return pieces, words_for(pieces, np.array(is_relative, bool), self._reference)
 
     def _encoded(self, values: Array) -> tuple[list[bytes], list[bool]]:
+        if self._video:
+            pieces = self._video.key_frames(values)
+            return pieces, [False] * len(pieces)
         none_relative = [False] * len(values)
         if self._codec is None or values.dtype.hasobject:
             return [value or b"" for value in values], none_relative  # a final row's may be 0
@@ -110,7 +118,11 @@ class ByteField:
         return pieces, is_relative
 
     def decode(self, pieces: Sequence[bytes], handles: Array) -> Array:
-        """The values ``[n, *shape]`` of the handles ``[n, 2]``, from their bytes."""
+        """The values ``[n, *shape]`` of the handles of n rows, from their bytes."""
+        if self._video:
+            images = np.empty((len(handles), *self._spec.shape), np.uint8)
+            self._video.deliver(object_array(pieces, handles.shape[:2]), images)
+            return images
         if self._codec is None:
             return object_array(pieces, (-1,))
         rows = np.zeros((len(pieces), self._codec.size), np.uint8)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import is_object
+from alfbuf.byte_specs import CompressedSpec, is_object
 from alfbuf.caching import cached_property
 from alfbuf.engine import interface as words
 from alfbuf.engine import plan, randomness
@@ -92,9 +92,10 @@ def read_as_written(
 ) -> Array:
     """Under the lock: a leaf as a converted write takes it, for a buffer in which it has `spec`.
 
-    A JPEG stays encoded if it can, since encoding it again would lose more.
+    An image stays encoded if it can, since encoding it again is slow, and may lose more.
     """
-    if getattr(spec, "codec", None) != "jpeg" or spec != engine.store.record.specs[leaf]:
+    is_image = isinstance(spec, CompressedSpec) and spec.is_image
+    if not is_image or spec != engine.store.record.specs[leaf]:
         return tensors.as_array(read_rows(engine, [leaf], env_ids, positions)[0])
     pieces = np.empty(positions.shape, object)
     handles = tensors.as_array(read_columns(engine, [leaf], env_ids, positions)[0])

@@ -71,9 +71,8 @@ class SavedRows:
                 yield np.zeros(rows.shape, rows.dtype) if is_dropped else np.ascontiguousarray(rows)
 
     def _handles(self, leaf: int, env: int) -> Iterator[Array]:
-        at = self._store.schema.byte_leaves.index(leaf)
         for _, handles in packing.packed_handles(self._store, env):
-            yield np.ascontiguousarray(handles[:, at])
+            yield packing.handles_of(self._store, leaf, handles)
 
 
 def slices(rows: Any, low: int, high: int) -> Iterator[Any]:

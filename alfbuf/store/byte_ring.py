@@ -4,6 +4,9 @@ A byte's *address* counts up as a position does, and the byte lies at ``address 
 place among the fixed columns, each value has a *handle*: its address, and a word with its CRC-32,
 its length and one flag. The address of an empty value means nothing.
 
+A row of video has several values, and so several handles. Rows of one block may have the same one
+among theirs, and then share those bytes.
+
 New values go at the ring's end, so one that has replaced another lies after those of later rows.
 Each row has a *start*, below which no value of it, or of a later row, lies. A writer that wants
 bytes first moves its env's oldest position past the rows that start in them. So the rule for rows
@@ -25,6 +28,7 @@ from alfbuf.store.schema import (
     BYTE_STARTS_KEY,
     BYTES_KEY,
     CURSORS_KEY,
+    HANDLE,
     Schema,
     reference_key,
 )
@@ -74,12 +78,54 @@ def never_fits(schema: Schema, needed: int, is_whole_write: bool) -> InvalidValu
     )
 
 
+class Packer:
+    """Lays the values of an env's rows side by side, from address 0. A shared one is laid once.
+
+    Attributes:
+        size: the bytes of the values so far.
+    """
+
+    def __init__(self, schema: Schema) -> None:
+        self.size = 0
+        self._rows_that_share = schema.longest_block
+        # Of the values in the last of those rows: the old addresses, and the new ones.
+        self._recent: Array | None = None
+
+    def pack(self, handles: Array) -> tuple[Array, Array]:
+        """Takes the handles ``[rows, handles, 2]`` of the next rows.
+
+        Gives the new address of each, and whether its value is one that has not been laid before.
+        """
+        lengths = lengths_of(handles)
+        if self._rows_that_share:
+            return self._pack_shared(np.where(lengths > 0, handles[..., ADDRESS], -1), lengths)
+        return self._lay(lengths), lengths > 0
+
+    def _lay(self, lengths: Array) -> Array:
+        addresses: Array = self.size + lengths.cumsum().reshape(lengths.shape) - lengths
+        self.size += int(lengths.sum())
+        return addresses
+
+    def _pack_shared(self, old: Array, lengths: Array) -> tuple[Array, Array]:
+        recent_old, recent_new = (old[:0], old[:0]) if self._recent is None else self._recent
+        known = len(recent_old)
+        old = np.concatenate([recent_old, old])
+        _, firsts, which = np.unique(old.ravel(), return_index=True, return_inverse=True)
+        first_use = firsts[which].reshape(old.shape)
+        is_new = (first_use == np.arange(old.size).reshape(old.shape))[known:] & (lengths > 0)
+        laid = np.concatenate([recent_new, self._lay(lengths * is_new)])
+        new = np.where(old < 0, 0, laid.ravel()[first_use])
+        self._recent = np.stack([old, new])[:, -self._rows_that_share :]
+        return new[known:], is_new
+
+
 class ByteRing:
     """Over the arrays of a store, or of a state_dict, which has no starts and no ends.
 
     Attributes:
         room: the bytes of each env.
         piece: how many of those lie together. The envs' pieces take turns.
+        leaf_of_handle: for each of a row's handles, in the order of `handles_at`, its leaf.
     """
 
     def __init__(self, schema: Schema, arrays: Mapping[str, Array]) -> None:
@@ -93,6 +139,8 @@ class ByteRing:
         self._cursors = arrays[CURSORS_KEY]
         self._max_length = schema.max_length
         self._handles = {leaf: arrays[schema.data_keys[leaf]] for leaf in schema.byte_leaves}
+        counts = [schema.stored.specs[leaf].numel // HANDLE.numel for leaf in schema.byte_leaves]
+        self.leaf_of_handle = np.repeat(np.array(schema.byte_leaves, np.int64), counts)
 
     @property
     def ends(self) -> Array:
@@ -144,18 +192,21 @@ class ByteRing:
     # Values, by their handles
 
     def handles_at(self, env_ids: Any, positions: Array) -> Array:
-        """``[rows, leaves, 2]``."""
+        """``[rows, handles, 2]``: all that each row has, leaf after leaf."""
         slots = positions % self._max_length
-        return np.stack([column[env_ids, slots] for column in self._handles.values()], axis=1)
+        found = [column[env_ids, slots] for column in self._handles.values()]
+        return np.concatenate([each if each.ndim == 3 else each[:, None] for each in found], 1)
 
     def handles_between(self, env: int, first: int, stop: int) -> Iterator[tuple[Array, Array]]:
         """The positions and handles of some rows, a few megabytes at a time."""
         rows = Runs(np.array([first], np.int64), np.array([stop], np.int64))
-        for _, positions in rows.in_chunks(16 * len(self._handles)):
+        for _, positions in rows.in_chunks(16 * len(self.leaf_of_handle)):
             yield positions, self.handles_at(env, positions)
 
     def get(self, env_ids: Array, handles: Array) -> list[bytes]:
-        """Copies of the values of the handles ``[n, 2]``. Any handle is safe to read at."""
+        """Copies of the values of the handles ``[n, ..., 2]``. Any handle is safe to read at."""
+        env_ids = np.repeat(env_ids, math.prod(handles.shape[1:-1]))
+        handles = handles.reshape(-1, 2)
         addresses = handles[:, ADDRESS] % self.room
         lengths = np.minimum(lengths_of(handles), self.room)
         if self._unrolled:
@@ -172,8 +223,8 @@ class ByteRing:
     def are_sound(self, env_ids: Array, positions: Array) -> Array:
         """Which rows' values have their CRCs."""
         is_sound = np.ones(len(positions), bool)
-        for leaf, column in self._handles.items():
-            handles = column[env_ids, positions % self._max_length]
+        all_handles = self.handles_at(env_ids, positions).swapaxes(0, 1)
+        for leaf, handles in zip(self.leaf_of_handle.tolist(), all_handles, strict=True):
             is_sound &= (handles[:, ADDRESS] >= 0) & (handles[:, ADDRESS] < 2**61)
             is_sound &= lengths_of(handles) <= self.room
             # Garbage can claim the whole ring in every row, so only so much is read at once.
@@ -200,21 +251,27 @@ class ByteRing:
 
     def size_between(self, env: int, first: int, stop: int) -> int:
         """The bytes of some rows' values."""
-        return sum(
-            int(lengths_of(each).sum()) for _, each in self.handles_between(env, first, stop)
-        )
+        packer = Packer(self._schema)
+        for _, handles in self.handles_between(env, first, stop):
+            packer.pack(handles)
+        return packer.size
 
     def row_bound(self) -> int:
         """No stored row has more bytes."""
-        return sum(int(lengths_of(column).max()) for column in self._handles.values())
+        return sum(int(lengths_of(column).max((0, 1)).sum()) for column in self._handles.values())
 
     def ratio(self) -> float:
-        plain = stored = 0
+        """The size of the compressed fields' values when decoded, over their stored size."""
+        plain = 0
+        stored = 0
         for env_ids, positions in Runs(*self._cursors[: NEXT + 1]).in_chunks(0):
             for leaf, column in self._handles.items():
                 if isinstance(spec := self._schema.record.specs[leaf], CompressedSpec):
-                    lengths = lengths_of(column[env_ids, positions % self._max_length])
-                    plain += int(np.count_nonzero(lengths)) * spec.numel * spec.dtype.itemsize
+                    handles = column[env_ids, positions % self._max_length]
+                    lengths = lengths_of(handles).reshape(len(positions), -1)
+                    plain += int(np.count_nonzero(lengths[:, 0])) * spec.numel * spec.dtype.itemsize
+                    if spec.block:
+                        lengths[1:][(handles[1:] == handles[:-1]).all(-1)] = 0
                     stored += int(lengths.sum())
         return plain / stored if stored else 1.0
 

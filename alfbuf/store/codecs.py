@@ -1,13 +1,17 @@
 """The codecs of compressed fields. Each comes from a library, and works on one value at a time."""
 
 import abc
+import io
 import threading
+from collections.abc import Callable
 
 import numpy as np
+import torch
 
 from alfbuf.byte_specs import CompressedSpec
 from alfbuf.errors import FormatError
 from alfbuf.extras import needs_extra
+from alfbuf.specs import TensorSpec
 
 
 class Codec(abc.ABC):
@@ -117,9 +121,44 @@ class _Jpeg(Codec):
         return image.transpose(2, 0, 1).tobytes() if self._has_channels_first else value
 
 
-_CODECS: dict[str, type[_Lz4 | _Zstd | _Jpeg]] = {"lz4": _Lz4, "zstd": _Zstd, "jpeg": _Jpeg}
+class _Png(Codec):
+    """As in TensorFlow's datasets, the four bytes of a float32 are a pixel's four channels."""
+
+    def __init__(self, spec: CompressedSpec) -> None:
+        from PIL import Image
+
+        super().__init__(spec)
+        self._library = Image
+        height, width, channels = spec.shape
+        self._size = (width, height)
+        modes = ("L", "LA", "RGB", "RGBA")
+        is_uint16 = spec.dtype is torch.uint16
+        self._mode = "I;16" if is_uint16 else modes[channels * spec.dtype.itemsize - 1]
+
+    def encode(self, value: bytes) -> bytes:
+        stream = io.BytesIO()
+        self._library.frombytes(self._mode, self._size, value).save(stream, "PNG", compress_level=3)
+        return stream.getvalue()
+
+    def _decode(self, piece: bytes) -> bytes:
+        # A dataset that calls its images PNG may have JPEGs among them.
+        with self._library.open(io.BytesIO(piece), formats=["PNG", "JPEG"]) as image:
+            if image.size != self._size:
+                return b""
+            return (image if image.mode == self._mode else image.convert(self._mode)).tobytes()
 
 
-def codec_for(spec: CompressedSpec) -> Codec:
+_CODECS: dict[str, Callable[[CompressedSpec], Codec]] = {
+    "lz4": _Lz4,
+    "zstd": _Zstd,
+    "jpeg": _Jpeg,
+    "png": _Png,
+}
+
+
+def codec_for(spec: TensorSpec) -> Codec | None:
+    """None unless the field is compressed one value at a time."""
+    if not isinstance(spec, CompressedSpec) or spec.block:
+        return None
     with needs_extra(spec.codec):
         return _CODECS[spec.codec](spec)

@@ -1,5 +1,6 @@
 """Text and ragged values, to and from arrays of `bytes` objects."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,23 @@ from alfbuf.system.memory import Array
 
 # This lets every str through, even one that holds half of a surrogate pair.
 _ENCODING = "utf-8", "surrogatepass"
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    """Stands for a compressed leaf in a write, if an importer has its values encoded already.
+
+    Attributes:
+        values: an array of objects. Each is `bytes`, or for a video a frame's values.
+    """
+
+    values: Array
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: slice | None) -> "Encoded":
+        return Encoded(self.values[rows])
 
 
 def object_array(items: Sequence[Any], shape: tuple[int, ...]) -> Array:

@@ -19,7 +19,7 @@ from alfbuf.nest.structure import (
 )
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_values
-from alfbuf.store.objects import as_objects
+from alfbuf.store.objects import Encoded, as_objects
 
 
 def is_within(path: str, field: str) -> bool:
@@ -154,7 +154,10 @@ class Record:
         leaves = []
         for path, spec, leaf in zip(self.paths, self.specs, self.flatten(values), strict=True):
             given = describe_path(path), leaf, spec, outer
-            leaves.append(as_objects(*given) if is_object(spec) else as_values(*given, device))
+            if isinstance(leaf, Encoded):
+                leaves.append(leaf.values)
+            else:
+                leaves.append(as_objects(*given) if is_object(spec) else as_values(*given, device))
             outer = tuple(leaves[-1].shape[: len(outer)])
         return leaves
 

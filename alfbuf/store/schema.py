@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from alfbuf.byte_specs import ByteSpec, CompressedSpec, is_object
+from alfbuf.byte_specs import ByteSpec, CompressedSpec, block_of, is_object
 from alfbuf.errors import StructureError
 from alfbuf.specs import TensorSpec, as_shape, dtype_name
 from alfbuf.store.index import CURSORS, EPISODE_MASK
@@ -89,6 +89,11 @@ def integers(*shape: int) -> TensorSpec:
     return TensorSpec(shape, torch.int64)
 
 
+def handles_for(spec: TensorSpec) -> TensorSpec:
+    """What a field of no fixed size has in its column. A video has a header and its packets."""
+    return integers(1 + block_of(spec), *HANDLE.shape) if block_of(spec) else HANDLE
+
+
 def reference_key(leaf: int) -> str:
     return f"{STATE}reference_{leaf}"
 
@@ -106,7 +111,7 @@ class Schema:
         entries: all that a checkpoint holds, by its key in a state_dict.
         data_keys: the keys of the record's leaves.
         byte_leaves: the indices of those that have no fixed size.
-        stored: the record, with a handle in the place of each of those.
+        stored: the record, with handles in the place of each of those.
         max_length: the rows that each env has room for now.
         longest: the most that it can ever hold.
         room: the bytes that each env has now for the leaves of no fixed size.
@@ -166,15 +171,22 @@ class Schema:
         self.room = PIECE
         if not self.room_grows:
             self.room = as_count("max_bytes", max_bytes, self.envs, 2**60) // self.envs
-        stored = [HANDLE if leaf in specs else spec for leaf, spec in enumerate(self.record.specs)]
+        stored = [*self.record.specs]
+        for leaf, spec in specs.items():
+            stored[leaf] = handles_for(spec)
         self.stored = Record(self.record.pack(stored))
         kinds = zlib.crc32(ascii([*map(_reading_of, specs.values())]).encode())
         self.entries[STATE + "kind_of_bytes"] = Entry(integers(), Kind.CONSTANT, kinds)
         self.entries[BYTES_KEY] = Entry(TensorSpec((), torch.uint8), Kind.BY_ADDRESS)
         for leaf, spec in specs.items():
-            if isinstance(spec, CompressedSpec) and spec.codec != "jpeg":
+            if isinstance(spec, CompressedSpec) and not spec.is_image:
                 size = spec.numel * spec.dtype.itemsize + 1
                 self.entries[reference_key(leaf)] = Entry(TensorSpec((size,), torch.uint8))
+
+    @property
+    def longest_block(self) -> int:
+        """The most rows that can share a packet of video; 0 if no field is a video."""
+        return max(map(block_of, self.record.specs))
 
     def shape(self, entry: Entry) -> tuple[int, ...]:
         length = self.room if entry.kind is Kind.BY_ADDRESS else self.max_length

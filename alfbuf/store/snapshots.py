@@ -216,8 +216,9 @@ def _pack_bytes(store: Store, copies: Contents) -> None:
     arrays = host_arrays(copies)
     for env in np.flatnonzero(store.sizes()).tolist():
         for positions, handles in packing.packed_handles(store, env):
-            for at, leaf in enumerate(schema.byte_leaves):
-                arrays[schema.data_keys[leaf]][env, positions % store.max_length] = handles[:, at]
+            for leaf in schema.byte_leaves:
+                own = packing.handles_of(store, leaf, handles)
+                arrays[schema.data_keys[leaf]][env, positions % store.max_length] = own
         address = 0
         for values in packing.packed_bytes(store, env):
             packed[env, address : address + len(values)] = values

@@ -14,6 +14,7 @@ typedef struct {
     const char *data;
     int32_t size;
     bool is_encoded, is_relative;
+    bool is_repeat; /* see repeats.c */
 } ByteValue;
 
 typedef struct {
@@ -32,10 +33,19 @@ static inline i64 length_of(Handle handle) { return (uint32_t)handle.word >> 1; 
 
 static inline bool is_relative(Handle handle) { return handle.word & 1; }
 
+/* A row of video has several values, side by side. A row of any other field has one. */
+static inline i64 values_in_row(const Store *store, i64 leaf) {
+    return store->columns[leaf].row_bytes / sizeof(Handle);
+}
+
+static inline char *place_of_handle(const Store *store, i64 leaf, i64 env, i64 position, i64 slot) {
+    return row_of(&store->index, &store->columns[leaf], env, position) + slot * sizeof(Handle);
+}
+
 /* Damage can give any address, so it is cut to a range in which no sum overflows. */
-static inline Handle handle_at(const Store *store, i64 leaf, i64 env, i64 position) {
+static inline Handle handle_at(const Store *store, i64 leaf, i64 env, i64 position, i64 slot) {
     Handle handle;
-    memcpy(&handle, row_of(&store->index, &store->columns[leaf], env, position), sizeof handle);
+    memcpy(&handle, place_of_handle(store, leaf, env, position, slot), sizeof handle);
     handle.address &= (1ll << 61) - 1;
     return handle;
 }

@@ -32,6 +32,23 @@ static ByteValue *open_encoded(Scratch *scratch, PyObject *const *items, i64 cou
     return values;
 }
 
+/* Likewise for video: each is a tuple of at most `width` values, or 0. */
+static ByteValue *open_frames(Scratch *scratch, PyObject *const *items, i64 count, i64 width) {
+    ByteValue *values = scratch_take(scratch, count * width, sizeof(ByteValue));
+    for (i64 at = 0; values && at < count; at++) {
+        bool is_tuple = PyTuple_CheckExact(items[at]);
+        i64 given = is_tuple ? Py_SIZE(items[at]) : 0;
+        if (!(is_tuple || PyLong_CheckExact(items[at])) || given > width) return NULL;
+        for (i64 slot = 0; slot < width; slot++) {
+            ByteValue *value = &values[at * width + slot];
+            if (slot >= given) set_value(value, "", 0, true);
+            else if (!set_to_bytes(scratch, value, Py_NewRef(PyTuple_GET_ITEM(items[at], slot))))
+                return NULL;
+        }
+    }
+    return values;
+}
+
 static ByteValue *open_compressed(Scratch *scratch, PyObject *leaf, const Format *format,
                                   Outer *outer) {
     const char *data = open_leaf(scratch, leaf, format, outer);
@@ -88,7 +105,9 @@ static ByteValue *open_rows(Scratch *scratch, PyObject *leaf, const Format *form
 const char *open_byte_leaf(Scratch *scratch, PyObject *leaf, const Format *format, Outer *outer) {
     PyObject *const *encoded = outer->is_converted ? open_objects(leaf, outer) : NULL;
     ByteValue *values;
-    if (encoded) values = open_encoded(scratch, encoded, rows_in(outer));
+    if (format->packing == VIDEO)
+        values = encoded ? open_frames(scratch, encoded, rows_in(outer), format->shape[0]) : NULL;
+    else if (encoded) values = open_encoded(scratch, encoded, rows_in(outer));
     else if (format->packing == COMPRESSED) values = open_compressed(scratch, leaf, format, outer);
     else values = open_rows(scratch, leaf, format, outer);
     if (!values) PyErr_Clear();

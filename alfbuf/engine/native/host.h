@@ -38,10 +38,10 @@ void AnnotateIgnoreReadsEnd(const char *file, int line);
 #endif
 
 /* How a leaf is stored: in its column, or in the ring of bytes with a handle in its column. */
-enum { FIXED, COMPRESSED, RAGGED, TEXT };
+enum { FIXED, COMPRESSED, RAGGED, TEXT, VIDEO };
 
 /* What a leaf takes in one row, or in one item if it is ragged. `kind` is NumPy's letter, or 'x'
- * for bfloat16. */
+ * for bfloat16. The `shape` of a video is only the number of values in a row. */
 typedef struct {
     i64 kind, itemsize, ndim;
     const i64 *shape;

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import CompressedSpec, RaggedSpec, TextSpec
+from alfbuf.byte_specs import CompressedSpec, RaggedSpec, TextSpec, block_of
 from alfbuf.engine.byte_fields import with_handles
 from alfbuf.engine.interface import BUSY, PATIENCE, Engine, Program
 from alfbuf.engine.native import _host
@@ -37,14 +37,17 @@ from alfbuf.store.schema import (
     BYTE_STARTS_KEY,
     BYTES_KEY,
     JOURNAL_KEYS,
+    handles_for,
     reference_key,
 )
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array, private_memory
+from alfbuf.video.codec import VideoCodec
 
 # As in host.h. Every other leaf is FIXED, which is 0.
 _PACKINGS = {CompressedSpec: 1, RaggedSpec: 2, TextSpec: 3}
+_VIDEO = 4
 
 
 def _checked(words: Array, size: int) -> Array:
@@ -64,13 +67,13 @@ class HostEngine(_host.Driver, Engine):
             if endings and endings.observation is not None
             else None
         )
+        specs = store.record.specs
+        self.videos = {leaf: VideoCodec(spec) for leaf, spec in enumerate(specs) if block_of(spec)}
         self._objects = (
             record.outline(),
             observation and observation.outline(),
             (*(weighting or ()),),
-            tuple(
-                codec_for(s) if isinstance(s, CompressedSpec) else None for s in store.record.specs
-            ),
+            tuple(map(codec_for, specs)),
         )
         self._constants = Words()
         self._formats = self._constants.pack_each([*map(self._format, store.record.specs)])
@@ -132,6 +135,9 @@ class HostEngine(_host.Driver, Engine):
     def _format(self, spec: TensorSpec) -> tuple[Any, ...]:
         shape = spec.item_shape if isinstance(spec, RaggedSpec) else spec.shape
         packing = sum(code for each, code in _PACKINGS.items() if isinstance(spec, each))
+        if block_of(spec):
+            shape = handles_for(spec).shape[:1]
+            packing = _VIDEO
         return (
             kind_of(spec.dtype),
             spec.dtype.itemsize,
@@ -220,7 +226,25 @@ class HostEngine(_host.Driver, Engine):
         env_ids = np.ascontiguousarray(env_ids, np.int64).reshape(-1)
         positions = np.ascontiguousarray(positions, np.int64)
         handles = [*map(np.ascontiguousarray, handles)]
-        return bool(self.copy_values(leaves, handles, outputs, env_ids, positions, edits))
+        places = self.places_for_packets(leaves, outputs) if self.videos else outputs
+        is_intact = bool(self.copy_values(leaves, handles, places, env_ids, positions, edits))
+        if is_intact and self.videos:
+            self.deliver_frames(leaves, places, outputs)
+        return is_intact
+
+    def places_for_packets(self, leaves: Sequence[int], outputs: Sequence[Array]) -> list[Array]:
+        """The outputs as the C fills them. It gives a video's packets, and no pixels."""
+        return [
+            self.videos[leaf].blank_for(output) if leaf in self.videos else output
+            for leaf, output in zip(leaves, outputs, strict=True)
+        ]
+
+    def deliver_frames(
+        self, leaves: Sequence[int], places: Sequence[Array], outputs: Sequence[Array]
+    ) -> None:
+        for leaf, values, output in zip(leaves, places, outputs, strict=True):
+            if leaf in self.videos:
+                self.videos[leaf].deliver(values, output)
 
     def gather(
         self, leaves: Sequence[int], env_ids: Array, positions: Array, outputs: Any, edits: Any

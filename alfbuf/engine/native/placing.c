@@ -1,12 +1,21 @@
 /* The steps of append.c's protocol that concern the ring of bytes. */
 #include "write.h"
 
-static i64 bytes_of_row(const Write *write, i64 part, i64 row) {
-    const ByteRing *bytes = &write->store->bytes;
-    i64 size = 0;
-    for (i64 at = 0; at < bytes->leaf_count; at++) {
-        const ByteValue *value = value_of(write, bytes->leaves[at], part, row);
-        size += value ? value->size : 0;
+/* The bytes of a row: all of them, and those that it does not share with the row before it. */
+typedef struct {
+    i64 whole, own;
+} RowSize;
+
+static RowSize size_of_row(const Write *write, i64 part, i64 row) {
+    const Store *store = write->store;
+    RowSize size = {0};
+    for (i64 at = 0; at < store->bytes.leaf_count; at++) {
+        i64 leaf = store->bytes.leaves[at];
+        const ByteValue *values = value_of(write, leaf, part, row);
+        for (i64 slot = 0; values && slot < values_in_row(store, leaf); slot++) {
+            size.whole += values[slot].size;
+            if (!values[slot].is_repeat) size.own += values[slot].size;
+        }
     }
     return size;
 }
@@ -24,15 +33,17 @@ bool measure_write(Engine *self, Scratch *scratch, Write *write) {
     for (i64 at = 0; at < write->count; at++) {
         Part *part = &write->parts[at];
         BytePart sum = {0};
-        for (i64 newer_rows = 0; newer_rows < part->length; newer_rows++) {
-            i64 size = bytes_of_row(write, at, part->length - 1 - newer_rows);
-            sum.size += size;
-            if (newer_rows < longest_ring(store)) sum.size_within_length = sum.size;
-            if (sum.size > most_bytes) part->most_kept = least(part->most_kept, newer_rows);
-            needed = most(needed, keeps_all ? sum.size : size);
+        mark_repeats(write, at);
+        for (i64 newer_rows = 0, newer_bytes = 0; newer_rows < part->length; newer_rows++) {
+            RowSize row = size_of_row(write, at, part->length - 1 - newer_rows);
+            sum.size_alone = row.whole + newer_bytes;
+            newer_bytes += row.own;
+            if (newer_rows < longest_ring(store)) sum.size_within_length = sum.size_alone;
+            if (sum.size_alone > most_bytes) part->most_kept = least(part->most_kept, newer_rows);
+            needed = most(needed, keeps_all ? sum.size_alone : row.whole);
         }
         write->byte_parts[at] = sum;
-        write->bytes += sum.size;
+        write->bytes += sum.size_alone;
     }
     if (needed <= most_bytes) return true;
     Py_XDECREF(PyObject_CallMethod(self->driver, "refuse_size", "Li", needed, keeps_all));
@@ -68,11 +79,27 @@ static i64 bytes_to_keep(const Store *store, const Part *part, const BytePart *o
     return own->address + own->size - lowest;
 }
 
+/* The bytes that a part saves by sharing packets with its env's newest row. It does so only if that
+ * row outlives the write, since then nothing that they share is reused meanwhile. */
+static i64 share_with_newest(const Write *write, i64 at) {
+    const Store *store = write->store;
+    const Part *part = &write->parts[at];
+    const BytePart *own = &write->byte_parts[at];
+    bool keeps_its_slot = *cursor(&store->index, OLDEST, part->env) < part->base &&
+                          part->length < store->index.max_length && !first_kept(part);
+    i64 saved = mark_stored_repeats(write, at, keeps_its_slot);
+    if (!saved || store->bytes.grows) return saved;
+    i64 lowest_kept = own->address + own->size_alone - saved - store->bytes.room;
+    bool keeps_its_bytes = lowest_kept <= *row_start(store, part->env, part->base - 1);
+    return keeps_its_bytes ? saved : mark_stored_repeats(write, at, false);
+}
+
 /* Under the lock, once the parts have positions: gives them addresses. */
 Status claim_addresses(Write *write, i64 pin) {
     const Store *store = write->store;
     const ByteRing *bytes = &store->bytes;
     bool is_full = false, is_blocked = false;
+    bool shares_packets = has_video(store);
     if (write->loads != ANY_LOADS && write->loads != store->signals[LOADS]) return OUTDATED;
     write->demand.bytes = 0;
     for (i64 at = 0; at < write->count; at++) {
@@ -81,7 +108,10 @@ Status claim_addresses(Write *write, i64 pin) {
         i64 env = part->env, committed = committed_end(store, env, pin);
         if (committed == STALE) return TOO_SMALL;
         bool is_behind = store->claims[env];
+        /* The rows in flight may need bytes of any age, so their env takes one write at a time. */
+        if (is_behind && shares_packets) return BUSY;
         own->address = is_behind ? bytes->reserved[env] : committed;
+        own->size = own->size_alone - (shares_packets ? share_with_newest(write, at) : 0);
         i64 lowest_kept = own->address + own->size - bytes->room;
         /* Bytes that someone is still copying, in or out, cannot be taken from them. */
         is_blocked |= is_behind && lowest_kept > committed;
@@ -149,29 +179,58 @@ static uint32_t crc_of_reference(const Store *store, i64 leaf) {
     return reference ? extend_crc(0, reference, plain_size(&store->formats[leaf]) + 1) : 0;
 }
 
-/* Writes the bytes of the rows that are kept, and their handles. */
-void copy_byte_rows(const Write *write) {
+/* Writes a row's bytes from `address` on, its handles and its start. Gives the address after it. */
+static i64 put_row(const Write *write, i64 at, i64 row, i64 address, bool may_repeat) {
     static const ByteValue empty = {0};
     const Store *store = write->store;
-    const ByteRing *bytes = &store->bytes;
-    uint32_t *reference_crcs = write->reference_crcs;
-    for (i64 field = 0; field < bytes->leaf_count; field++)
-        reference_crcs[field] = crc_of_reference(store, bytes->leaves[field]);
-    for (i64 at = 0; at < write->count; at++) {
-        const Part *part = &write->parts[at];
-        i64 address = write->byte_parts[at].address;
-        for (i64 row = 0; row < first_kept(part); row++) address += bytes_of_row(write, at, row);
-        for (i64 row = first_kept(part); row < part->length; row++) {
-            *row_start(store, part->env, part->base + row) = address;
-            for (i64 field = 0; field < bytes->leaf_count; field++) {
-                i64 leaf = bytes->leaves[field];
-                const ByteValue *value = value_of(write, leaf, at, row) ?: &empty;
-                uint32_t crc = value->is_relative ? reference_crcs[field] : 0;
-                Handle handle = put_value(store, part->env, address, value, crc);
-                memcpy(row_of(&store->index, &store->columns[leaf], part->env, part->base + row),
-                       &handle, sizeof handle);
+    i64 env = write->parts[at].env;
+    i64 position = write->parts[at].base + row;
+    i64 start = address;
+    for (i64 field = 0; field < store->bytes.leaf_count; field++) {
+        i64 leaf = store->bytes.leaves[field];
+        const ByteValue *values = value_of(write, leaf, at, row);
+        for (i64 slot = 0; slot < values_in_row(store, leaf); slot++) {
+            const ByteValue *value = values ? &values[slot] : &empty;
+            Handle handle;
+            if (value->is_repeat && may_repeat) {
+                handle = handle_at(store, leaf, env, position - 1, slot);
+                start = least(start, handle.address);
+            } else {
+                uint32_t crc = value->is_relative ? write->reference_crcs[field] : 0;
+                handle = put_value(store, env, address, value, crc);
                 address += value->size;
             }
+            memcpy(place_of_handle(store, leaf, env, position, slot), &handle, sizeof handle);
+        }
+    }
+    *row_start(store, env, position) = start;
+    return address;
+}
+
+/* The rows that a part keeps take the last of its addresses. */
+static i64 first_kept_address(const Write *write, i64 at) {
+    const Part *part = &write->parts[at];
+    const BytePart *own = &write->byte_parts[at];
+    if (!first_kept(part)) return own->address;
+    i64 address = own->address + own->size;
+    for (i64 row = first_kept(part); row < part->length; row++) {
+        RowSize size = size_of_row(write, at, row);
+        address -= row == first_kept(part) ? size.whole : size.own;
+    }
+    return address;
+}
+
+/* Writes the bytes of the rows that are kept, and their handles. */
+void copy_byte_rows(const Write *write) {
+    const ByteRing *bytes = &write->store->bytes;
+    for (i64 field = 0; field < bytes->leaf_count; field++)
+        write->reference_crcs[field] = crc_of_reference(write->store, bytes->leaves[field]);
+    for (i64 at = 0; at < write->count; at++) {
+        const Part *part = &write->parts[at];
+        i64 address = first_kept_address(write, at);
+        for (i64 row = first_kept(part); row < part->length; row++) {
+            bool has_row_before = row == 0 || row > first_kept(part);
+            address = put_row(write, at, row, address, has_row_before);
         }
     }
 }

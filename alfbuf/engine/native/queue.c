@@ -11,10 +11,15 @@ typedef struct {
 
 static bool add_destinations(Take *take, PyObject *outputs) {
     const ByteRing *bytes = &take->store->bytes;
-    if (!open_fetch(&take->fetch, bytes->leaf_count, bytes->leaf_count * take->count)) return false;
+    i64 in_all = 0;
+    for (i64 at = 0; at < bytes->leaf_count; at++)
+        in_all += take->count * values_in_row(take->store, bytes->leaves[at]);
+    if (!open_fetch(&take->fetch, bytes->leaf_count, in_all)) return false;
     for (i64 at = 0; at < bytes->leaf_count; at++) {
-        PyObject *output = PySequence_Fast_GET_ITEM(outputs, bytes->leaves[at]);
-        if (!add_destination(&take->fetch, bytes->leaves[at], output, take->count)) return false;
+        i64 leaf = bytes->leaves[at];
+        i64 values = take->count * values_in_row(take->store, leaf);
+        if (!add_destination(&take->fetch, leaf, PySequence_Fast_GET_ITEM(outputs, leaf), values))
+            return false;
     }
     return true;
 }
@@ -23,9 +28,13 @@ static bool add_destinations(Take *take, PyObject *outputs) {
 static bool want_values(Take *take) {
     const ByteRing *bytes = &take->store->bytes;
     for (i64 at = 0; at < bytes->leaf_count; at++) {
-        for (i64 row = 0; row < take->count; row++) {
-            Handle handle = handle_at(take->store, bytes->leaves[at], 0, take->first + row);
-            if (!want_value(&take->fetch, &take->fetch.destinations[at], 0, handle)) return false;
+        i64 leaf = bytes->leaves[at];
+        for (i64 position = take->first; position < take->first + take->count; position++) {
+            for (i64 slot = 0; slot < values_in_row(take->store, leaf); slot++) {
+                Handle handle = handle_at(take->store, leaf, 0, position, slot);
+                if (!want_value(&take->fetch, &take->fetch.destinations[at], 0, handle))
+                    return false;
+            }
         }
     }
     return true;

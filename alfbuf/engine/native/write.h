@@ -17,7 +17,8 @@ static inline i64 first_kept(const Part *part) { return most(part->length - part
 
 /* A part's share of the ring of bytes. */
 typedef struct {
-    i64 size;
+    i64 size_alone;         /* if its first row repeats nothing that is stored */
+    i64 size;               /* what it takes, once that is claimed */
     i64 size_within_length; /* of its last `max_length` rows */
     i64 address;            /* of its first byte, once that is claimed */
 } BytePart;
@@ -49,9 +50,10 @@ typedef struct {
     uint32_t *reference_crcs; /* room for one for each field */
 } Write;
 
-/* A field's value in one row of a part. NULL for a final row's fields beside its observation. */
+/* A field's values in one row of a part. NULL for a final row's fields beside its observation. */
 static inline ByteValue *value_of(const Write *write, i64 leaf, i64 part, i64 row) {
-    if (row < write->steps) return (ByteValue *)write->leaves[leaf] + part * write->steps + row;
+    i64 first = (part * write->steps + row) * values_in_row(write->store, leaf);
+    if (row < write->steps) return (ByteValue *)write->leaves[leaf] + first;
     u64 observation = leaf - write->store->first_observation;
     if (observation >= (u64)write->store->observations) return NULL;
     return (ByteValue *)write->parts[part].final[observation];
@@ -70,3 +72,9 @@ void retire_bytes(const Write *write);
 void reserve_bytes(const Write *write);
 void copy_byte_rows(const Write *write);
 void commit_bytes(const Write *write);
+
+/* repeats.c */
+
+bool has_video(const Store *store);
+void mark_repeats(const Write *write, i64 part);
+i64 mark_stored_repeats(const Write *write, i64 part, bool may_repeat);

@@ -1,0 +1,32 @@
+"""PyAV, and its conversion of pixels."""
+
+from typing import Any
+
+from alfbuf.extras import needs_extra
+
+with needs_extra("video"):
+    import av
+
+# From this release on, a converter starts threads unless told not to. A forked child lacks them.
+_ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
+
+
+class Converter:
+    """Gives frames another pixel format or size. It is slow at first, so keep it."""
+
+    def __init__(self) -> None:
+        self._reformatter = av.video.reformatter.VideoReformatter()
+
+    def convert(
+        self, frame: av.VideoFrame, pixel_format: str, size: tuple[int, int] | None = None
+    ) -> av.VideoFrame:
+        """`size` is the new height and width."""
+        if size is None:
+            return self._reformatter.reformat(frame, format=pixel_format, **_ONE_THREAD)
+        height, width = size
+        return self._reformatter.reformat(
+            frame, width, height, pixel_format, interpolation="AREA", **_ONE_THREAD
+        )
+
+
+__all__ = ["Converter", "av"]

@@ -7,6 +7,7 @@ INPUTS := setup.py build_backend.py $(shell find alfbuf -name '*.[ch]')
 ROOT_DIR ?= runs/dqn_cartpole
 
 .PHONY: run test lint docs bench crash overrun fuzz sanitize tsan dist portable windows installs
+.PHONY: lerobot lerobot-bench rlds
 .PHONY: gpu in-place gpu-tests gpu-training gpu-examples gpu-bench cores
 
 run: $(VENV)/installed
@@ -87,6 +88,32 @@ sanitize: $(VENV)/installed-dev
 
 tsan: $(VENV)/installed-dev
 	$(call sanitized,thread,libtsan.so,-k "threads and not plain" tests/processes)
+
+# Beside the real LeRobot and TensorFlow Datasets, each in an environment of its own.
+# The first needs micromamba, for Python 3.12 and the FFmpeg that torchcodec decodes with.
+LEROBOT := build/lerobot/bin/python
+TFDS := build/tfds/bin/python
+
+lerobot: build/lerobot/installed
+	HF_HUB_OFFLINE=1 $(LEROBOT) -m pytest tests/peers/with_lerobot.py $(ARGS)
+
+lerobot-bench: build/lerobot/installed
+	HF_HUB_OFFLINE=1 $(LEROBOT) -m benchmarks.video $(ARGS)
+
+rlds: build/tfds/installed $(VENV)/installed-dev
+	TFDS_PYTHON=$(TFDS) $(BIN)/python -m pytest tests/peers/with_tfds.py $(ARGS)
+
+$(LEROBOT):
+	micromamba create -y -p build/lerobot -c conda-forge python=3.12 pip pytorch-cpu torchvision torchcodec
+
+build/lerobot/installed: $(INPUTS) | $(LEROBOT)
+	$(LEROBOT) -m pip install -q "lerobot[training]==0.7.1" hypothesis psutil pytest pytest-timeout -e ".[lerobot]"
+	touch $@
+
+build/tfds/installed:
+	$(PYTHON) -m venv build/tfds
+	$(TFDS) -m pip install -q importlib_resources pillow tensorflow-cpu tensorflow-datasets
+	touch $@
 
 dist: $(VENV)/installed-dev
 	$(BIN)/python -m build

@@ -22,7 +22,7 @@ CODECS: dict[str, dict[str, tuple[int, int, int]]] = {
 }
 LARGEST_VALUE = 2**30  # bytes, of one field of one row
 _LONGEST_SIDE = 65_500  # of a JPEG or PNG image
-_LONGEST_VIDEO_SIDE = 8192
+LONGEST_VIDEO_SIDE = 8192
 _PNG_CHANNELS = {torch.uint8: (1, 2, 3, 4), torch.uint16: (1,), torch.float32: (1,)}
 
 
@@ -62,7 +62,8 @@ class CompressedSpec(ByteSpec):
         if not 0 < spec.numel * spec.dtype.itemsize <= LARGEST_VALUE:
             raise ShapeError(f"a compressed value has from 1 byte to 1 GiB, and {spec} has not")
         super().__init__(spec.shape, spec.dtype)
-        for name, given in {"spec": spec, "codec": codec, "settings": (*settings.items(),)}.items():
+        ordered = tuple((name, settings[name]) for name in CODECS[codec])
+        for name, given in {"spec": spec, "codec": codec, "settings": ordered}.items():
             object.__setattr__(self, name, given)
         if codec in _IMAGE_CHECKS:
             _IMAGE_CHECKS[codec](self)
@@ -117,9 +118,9 @@ def _require_png(spec: CompressedSpec) -> None:
 def _require_h264(spec: CompressedSpec) -> None:
     if spec.dtype is not torch.uint8:
         raise DTypeError(f"h264 takes uint8, got {spec.dtype}: use 'zstd', which takes any dtype")
-    if spec.ndim != 3 or spec.shape[2] != 3 or max(spec.shape) > _LONGEST_VIDEO_SIDE:
+    if spec.ndim != 3 or spec.shape[2] != 3 or max(spec.shape) > LONGEST_VIDEO_SIDE:
         raise ShapeError(
-            f"h264 takes [height, width, 3], with sides up to {_LONGEST_VIDEO_SIDE:,}; "
+            f"h264 takes [height, width, 3], with sides up to {LONGEST_VIDEO_SIDE:,}; "
             f"got {spec.shape}"
         )
 

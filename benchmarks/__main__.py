@@ -36,7 +36,6 @@ SUITES = [
     "scaling",
     "growth",
     "files",
-    "lerobot",
     "episodes",
     "compression",
     "datasets",

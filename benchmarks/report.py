@@ -23,7 +23,7 @@ SUITES = [
     "scaling",
     "growth",
     "files",
-    "lerobot",
+    "video",
     "episodes",
     "compression",
     "datasets",

@@ -4,7 +4,14 @@
 """
 
 from alfbuf.data.dataset import BatchDataset
-from alfbuf.data.importers.functions import from_arrays, from_hdf5, from_lerobot, from_zarr
+from alfbuf.data.exporters.functions import add_lerobot_meta, to_lerobot
+from alfbuf.data.importers.functions import (
+    from_arrays,
+    from_hdf5,
+    from_lerobot,
+    from_rlds,
+    from_zarr,
+)
 from alfbuf.data.mixing import mix
 from alfbuf.data.offline import from_minari, to_minari
 from alfbuf.data.operators import compilable
@@ -12,13 +19,16 @@ from alfbuf.data.prefetching import prefetch
 
 __all__ = [
     "BatchDataset",
+    "add_lerobot_meta",
     "compilable",
     "from_arrays",
     "from_hdf5",
     "from_lerobot",
     "from_minari",
+    "from_rlds",
     "from_zarr",
     "mix",
     "prefetch",
+    "to_lerobot",
     "to_minari",
 ]

@@ -117,12 +117,24 @@ def _load(source: Path, repair: bool | str, arguments: dict[str, Any]) -> RingBu
         return _at_home(arguments, functools.partial(_read, source, archive))
 
 
-def _in_place(source: Path, arguments: dict[str, Any]) -> RingBuffer:
+def description_of(source: Path) -> dict[str, Any]:
+    """What a saved buffer's folder or file says of it."""
     if source.is_dir():
-        description = folder.read_description(source)
-    else:
-        with source.open("rb") as stream:
-            description = Archive(stream).description
+        return folder.read_description(source)
+    with source.open("rb") as stream:
+        return Archive(stream).description
+
+
+def load_rows(source: Path) -> ReplayBuffer:
+    """A saved buffer's episodes, read in place, with none of the parts that draw or change them."""
+    if not description_of(source).get("episodes"):
+        raise InvalidValueError(f"{source} has no episodes: its buffer was made without episodes=")
+    buffer: ReplayBuffer = load(source, read_only=True, selector=None, transforms=())
+    return buffer
+
+
+def _in_place(source: Path, arguments: dict[str, Any]) -> RingBuffer:
+    description = description_of(source)
     _refuse_for_reading(source, description, arguments)
     no_limiter = {"limiter": None} if description.get("class") == "ReplayBuffer" else {}
     buffer = _build(source, description, arguments | no_limiter | {"path": ReadOnlyPath(source)})

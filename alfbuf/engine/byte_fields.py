@@ -14,7 +14,7 @@ from alfbuf.errors import FormatError
 from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store.byte_ring import are_relative, words_for
 from alfbuf.store.codecs import codec_for
-from alfbuf.store.objects import as_texts, object_array
+from alfbuf.store.objects import Encoded, as_texts, object_array
 from alfbuf.store.schema import HANDLE, Schema
 from alfbuf.store.tensors import to_device
 from alfbuf.system import lock
@@ -64,6 +64,11 @@ def present(spec: TensorSpec, leaf: Any, device: torch.device | None = None) -> 
     if device is None:
         return Ragged(*parts)
     return Ragged(*(to_device(part, device) for part in parts))
+
+
+def decoded(images: Encoded) -> Array:
+    """The pixels ``[n, *shape]`` of some single images."""
+    return ByteField(images.spec, None).decode([*images.values], np.empty(0))
 
 
 class ByteField:

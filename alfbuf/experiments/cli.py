@@ -1,5 +1,6 @@
 """The ``alfbuf`` command."""
 
+import functools
 import importlib.metadata
 import json
 import logging
@@ -15,7 +16,7 @@ import gin
 from absl import flags
 
 from alfbuf import engine
-from alfbuf.data.importers.convert import convert
+from alfbuf.data.convert import convert
 from alfbuf.errors import AlfbufError, ConfigError
 from alfbuf.experiments import plots, run_report, training
 from alfbuf.experiments.config import first_line, load_config, shipped_configs, suggest
@@ -36,8 +37,11 @@ usage: alfbuf COMMAND
     --plot               also draw its fields' values, and its episodes' lengths and returns
     --episode=N          also plot that episode, and write its frames as videos
     --output=DIR         where those go (default: here)
-  convert FROM TO      make a buffer's folder, or .safetensors file, of a dataset
-    --compress=CODEC     store images as jpeg, lz4 or zstd
+  convert FROM TO      make a buffer's folder, or .safetensors file, of a dataset or a saved buffer
+    --format=lerobot     write a LeRobot dataset instead; it may need --fps=N and --task=TEXT
+    --compress=CODEC     store images as h264 (with --crf=N), jpeg, png, lz4, zstd or none
+                         (default: as the source has them)
+    --resize=H,W, --episodes=0,1   LeRobot: a new size for the frames; the only episodes to take
     --max_length=N, --max_bytes=N   fixed sizes (default: the buffer grows)
     --exclude=A,B        fields to leave out
     --terminated=FIELD   what marks the last row of an episode that terminated
@@ -51,8 +55,20 @@ _PACKAGES = (
     *("ale-py", "matplotlib", "minari", "ray", "stable-baselines3", "tensorboard"),
 )
 
+
+class _IntegerList(flags.ArgumentParser[list[int]]):
+    def parse(self, argument: str) -> list[int]:
+        return [int(item) for item in argument.split(",")]
+
+
 _CONVERT_FLAGS: dict[str, Callable[..., object]] = {
+    "format": flags.DEFINE_string,
+    "fps": flags.DEFINE_float,
+    "task": flags.DEFINE_string,
     "compress": flags.DEFINE_string,
+    "crf": flags.DEFINE_integer,
+    "resize": functools.partial(flags.DEFINE, _IntegerList()),
+    "episodes": functools.partial(flags.DEFINE, _IntegerList()),
     "max_length": flags.DEFINE_integer,
     "max_bytes": flags.DEFINE_integer,
     "exclude": flags.DEFINE_list,
@@ -146,8 +162,8 @@ def _run(name: str, arguments: Sequence[str]) -> None:
     flags.DEFINE_string("output", None, "", options)
     flags.DEFINE_boolean("plot", False, "", options)
     flags.DEFINE_integer("episode", None, "", flag_values=options)
-    for flag, define in _CONVERT_FLAGS.items():
-        define(flag, None, "", flag_values=options)
+    for flag, define in _CONVERT_FLAGS.items() if name == "convert" else ():
+        define(flag, None, "", flag_values=options, allow_override=True)
     for flag in set(options) - set(command.flags):
         delattr(options, flag)
     try:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import LARGEST_VALUE, Ragged, RaggedSpec
+from alfbuf.byte_specs import LARGEST_VALUE, CompressedSpec, Ragged, RaggedSpec
 from alfbuf.errors import DTypeError, FormatError, ShapeError
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_integers, as_values
@@ -23,16 +23,18 @@ class Encoded:
     """Stands for a compressed leaf in a write, if an importer has its values encoded already.
 
     Attributes:
+        spec: that of the only field that can take them.
         values: an array of objects. Each is `bytes`, or for a video a frame's values.
     """
 
+    spec: CompressedSpec
     values: Array
 
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, rows: slice | None) -> "Encoded":
-        return Encoded(self.values[rows])
+    def __getitem__(self, rows: slice | Array | None) -> "Encoded":
+        return Encoded(self.spec, self.values[rows])
 
 
 def object_array(items: Sequence[Any], shape: tuple[int, ...]) -> Array:

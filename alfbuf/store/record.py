@@ -154,7 +154,7 @@ class Record:
         leaves = []
         for path, spec, leaf in zip(self.paths, self.specs, self.flatten(values), strict=True):
             given = describe_path(path), leaf, spec, outer
-            if isinstance(leaf, Encoded):
+            if isinstance(leaf, Encoded) and leaf.spec == spec:
                 leaves.append(leaf.values)
             else:
                 leaves.append(as_objects(*given) if is_object(spec) else as_values(*given, device))

@@ -1,12 +1,15 @@
-"""Encoding one camera's frames as H.264, with no delay."""
+"""Encoding one camera's frames: colours as H.264 with no delay, and depths without loss."""
 
+import itertools
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
 
 from alfbuf.byte_specs import CompressedSpec
-from alfbuf.video.ffmpeg import Converter, av
+from alfbuf.video.depth import DEPTH_PIXELS
+from alfbuf.video.ffmpeg import Converter, Packet, av
 from alfbuf.video.frames import Frame
 
 # x264 weighs quality by the frame rate. With this one fixed, a crf means the same in any buffer.
@@ -24,21 +27,14 @@ class Encoder:
         self._converter = Converter()
         # Colour at half the resolution needs even sides.
         self._pixel_format = "yuv444p" if height % 2 or width % 2 else "yuv420p"
-        context = av.CodecContext.create("libx264", "w")
-        context.height = height
-        context.width = width
-        context.pix_fmt = self._pixel_format
-        context.framerate = Fraction(_FRAME_RATE)
-        context.time_base = Fraction(1, _FRAME_RATE)
-        context.thread_count = 1
-        context.options = {
+        self._context = _new_context("libx264", height, width, self._pixel_format)
+        self._context.options = {
             "crf": str(dict(spec.settings)["crf"]),
             "preset": "veryfast",
             "tune": "psnr,fastdecode,zerolatency",
             "forced-idr": "1",
             "x264-params": "keyint=infinite:scenecut=0",
         }
-        self._context = context
 
     def end_block(self) -> None:
         """Makes the next frame a key frame."""
@@ -58,3 +54,42 @@ class Encoder:
         distance = len(self._packets)
         self._packets = (*self._packets, bytes(packet))
         return Frame("h264", distance, self._packets, own_packet=distance)
+
+
+def depth_frames(images: Iterable[NDArray[np.uint16]]) -> Iterator[Frame]:
+    """HEVC that loses nothing, of one or more images ``[height, width]`` of 12 bits."""
+    packets: tuple[bytes, ...] = ()
+    for packet in _depth_packets(iter(images)):
+        packets = (bytes(packet),) if packet.is_keyframe else (*packets, bytes(packet))
+        yield Frame("hevc", len(packets) - 1, packets, own_packet=len(packets) - 1)
+
+
+def _depth_packets(images: Iterator[NDArray[np.uint16]]) -> Iterator[Packet]:
+    first = next(images)
+    height, width = first.shape
+    context = _new_context("libx265", height, width, DEPTH_PIXELS)
+    context.options = {
+        "preset": "ultrafast",
+        "x265-params": "lossless=1:keyint=2:bframes=0:open-gop=0:info=0:log-level=none",
+    }
+    for count, image in enumerate(itertools.chain([first], images)):
+        frame = av.VideoFrame(width, height, DEPTH_PIXELS)
+        plane = frame.planes[0]
+        padded = np.zeros((height, plane.line_size // 2), "<u2")
+        padded[:, :width] = image
+        plane.update(padded.tobytes())
+        frame.pts = count
+        yield from context.encode(frame)
+    yield from context.encode(None)
+
+
+def _new_context(encoder: str, height: int, width: int, pixel_format: str) -> av.VideoCodecContext:
+    context = av.CodecContext.create(encoder, "w")
+    assert isinstance(context, av.VideoCodecContext)
+    context.height = height
+    context.width = width
+    context.pix_fmt = pixel_format
+    context.framerate = Fraction(_FRAME_RATE)
+    context.time_base = Fraction(1, _FRAME_RATE)
+    context.thread_count = 1
+    return context

@@ -1,11 +1,13 @@
 """PyAV, and its conversion of pixels."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from alfbuf.extras import needs_extra
 
 with needs_extra("video"):
     import av
+
+Packet: TypeAlias = "av.Packet[Any]"
 
 # From this release on, a converter starts threads unless told not to. A forked child lacks them.
 _ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
@@ -29,4 +31,4 @@ class Converter:
         )
 
 
-__all__ = ["Converter", "av"]
+__all__ = ["Converter", "Packet", "av"]

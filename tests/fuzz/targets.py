@@ -4,18 +4,24 @@ import functools
 import json
 import shutil
 import struct
+import tempfile
 import zlib
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch._dynamo  # the first optimizer would import it, which is no input's cost
 
 import alfbuf
 from alfbuf import ReplayBuffer
+from alfbuf.data import from_lerobot, from_rlds, to_lerobot
+from alfbuf.data.exporters import lerobot  # noqa: F401, and likewise the libraries of these two
+from alfbuf.data.importers import rlds_features, tfrecords  # noqa: F401
 from alfbuf.data.inspection import describe
 from alfbuf.experiments import training
 from alfbuf.experiments.run_folder import RunFolder
-from tests.fixtures import make_bytes, make_grown
+from tests.data.importers import lerobot_files, rlds_files
+from tests.fixtures import make_bytes, make_grown, make_video
 from tests.fuzz.mutations import in_bytes, in_json, in_state, in_words
 from tests.released import stories
 
@@ -28,6 +34,9 @@ BUILDERS |= {
     "default room 2": lambda: make_grown.build(4),
     "default room 3": lambda: make_grown.build(None, more={"note": alfbuf.TextSpec()}),
 }
+WITH_BYTES["video"] = make_video.HOME
+BUILDERS["video"] = make_video.build
+SCRATCH = tempfile.TemporaryDirectory()
 NAMES = [*BUILDERS, *stories.LAYOUTS]
 
 
@@ -117,5 +126,63 @@ def run_folder(home, rng):
     ]
 
 
+def packets(home, rng):
+    """Damage that no checksum meets: a folder that is read in place has none checked."""
+    path = shutil.copytree(make_video.HOME / "folder", home / "folder")
+    ring = alfbuf.load(path).core_store.bytes
+    for _ in range(rng.choice([1, 1, 2, 20])):
+        noise = np.frombuffer(rng.randbytes(rng.choice([1, 1, 4, 50])), np.uint8)
+        ring.write(0, rng.randrange(*ring.extents()[:, 0].tolist()), noise)
+    del ring
+
+    def read():
+        buffer = alfbuf.load(path, read_only=True)
+        buffer.get_field(None, 0, range(*make_video.STORED))
+
+    def export():
+        to_lerobot(alfbuf.load(path, read_only=True), home / "out", 10, task="", progress=False)
+
+    return [export, read]
+
+
+def rlds(home, rng):
+    """Most damaged records get sound checksums, so that they reach the checks behind those."""
+    root = shutil.copytree(sample_dataset(rlds_files.write), home / "dataset")
+    kind = rng.randrange(10)
+    if kind < 4:
+        listing = root / rng.choice(["features.json", "features.json", "dataset_info.json"])
+        listing.write_text(json.dumps(in_json(json.loads(listing.read_text()), rng)))
+    else:
+        record = rlds_files.example(rlds_files.episode(3))
+        sound = rlds_files.framed(in_bytes(record, rng))
+        shard = sound if kind < 9 else in_bytes(rlds_files.framed(record), rng)
+        rlds_files.shard(root, 1).write_bytes(shard)
+    return [lambda: read_all(from_rlds(root, progress=False))]
+
+
+def lerobot_video(home, rng):
+    root = shutil.copytree(sample_dataset(write_lerobot), home / "dataset")
+    victim = rng.choice(sorted(root.rglob("*.mp4")))
+    victim.write_bytes(in_bytes(victim.read_bytes(), rng))
+    compress = rng.choice(["copy", "copy", None])
+    return [lambda: read_all(from_lerobot(root, compress, progress=False))]
+
+
+def write_lerobot(root):
+    lerobot_files.write(root, "v3.0")
+
+
+@functools.cache
+def sample_dataset(write):
+    """Written once in each process."""
+    root = Path(tempfile.mkdtemp(dir=SCRATCH.name), "dataset")
+    write(root)
+    return root
+
+
+def read_all(buffer):
+    buffer.get_field(None, 0, range(len(buffer)))
+
+
 # How often each is taken. A run is slow to score.
-TARGETS = {file: 8, folder: 7, state_dict: 4, run_folder: 1}
+TARGETS = {file: 8, folder: 7, state_dict: 4, run_folder: 1, packets: 1, rlds: 2, lerobot_video: 1}

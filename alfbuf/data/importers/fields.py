@@ -1,6 +1,7 @@
 """How a source's fields are to be stored: their specs."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from alfbuf.data.importers.source import Source, naming
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.nest.structure import Nest, describe_path
 from alfbuf.specs import TensorSpec
+from alfbuf.store.objects import Encoded
+
+COPY = "copy"  # as a value of compress=, it keeps pictures as their source has encoded them
 
 
 def spec_of(source: Source) -> Nest:
@@ -20,6 +24,8 @@ def spec_of(source: Source) -> Nest:
         raise NotEnoughDataError(f"{source.kind}: there are no steps")
 
     def spec_of_leaf(path: str, leaf: Any) -> TensorSpec:
+        if isinstance(leaf, Encoded):
+            return leaf.spec
         if isinstance(leaf[0], str):
             return TextSpec()
         with naming(f"{piece.origin}: {describe_path(path)}"):
@@ -28,21 +34,39 @@ def spec_of(source: Source) -> Nest:
     return nest.map_structure_with_path(spec_of_leaf, piece.rows)
 
 
-def with_compressed_images(spec: Nest, codec: str) -> Nest:
-    """An image has three axes or more, or two of uint8. One that `codec` refuses stays plain."""
-    if codec not in [*CODECS]:
-        raise InvalidValueError(f"compress must be one of {[*CODECS]}, got {codec!r:.80}")
+def with_compressed_images(
+    spec: Nest, compress: str, others: Mapping[str, str], crf: int | None = None
+) -> Nest:
+    """An image has three axes or more, or two of uint8.
 
-    def compressed(leaf: TensorSpec) -> TensorSpec:
-        if leaf.ndim >= (2 if leaf.dtype is torch.uint8 else 3) and not isinstance(leaf, ByteSpec):
+    Args:
+        compress: a codec; or ``"copy"``, which takes no image.
+        others: by path, the codec of an image that `compress` does not take. Any other stays plain.
+        crf: for those that get h264.
+    """
+    is_copy = compress == COPY
+    if compress not in [*CODECS] and not is_copy:
+        raise InvalidValueError(f"compress must be one of {[COPY, *CODECS]}, got {compress!r:.80}")
+    given = []
+
+    def compressed(path: str, leaf: TensorSpec) -> TensorSpec:
+        if leaf.ndim < (2 if leaf.dtype is torch.uint8 else 3) or isinstance(leaf, ByteSpec):
+            return leaf
+        for codec in filter(CODECS.__contains__, [compress, others.get(path, "")]):
             with contextlib.suppress(DTypeError, ShapeError):
-                return CompressedSpec(leaf, codec)
+                settings = {"crf": crf} if codec == "h264" and crf is not None else {}
+                result = CompressedSpec(leaf, codec, **settings)
+                given.append(codec)
+                return result
         return leaf
 
-    spec = nest.map_structure(compressed, spec)
-    if not any(isinstance(leaf, CompressedSpec) for leaf in nest.flatten(spec)):
+    spec = nest.map_structure_with_path(compressed, spec)
+    if not (is_copy or any(isinstance(leaf, CompressedSpec) for leaf in nest.flatten(spec))):
         raise InvalidValueError(
-            f"compress={codec!r} found no image that it can take. 'jpeg' needs uint8 with 1 or 3 "
-            f"channels, and the others take any. The fields are {spec!r:.300}"
+            f"compress={compress!r} found no image that it can take. 'jpeg' needs uint8 with 1 or "
+            "3 channels, 'h264' with 3, and 'lz4' and 'zstd' take any. "
+            f"The fields are {spec!r:.300}"
         )
+    if crf is not None and "h264" not in given:
+        raise InvalidValueError('crf= is for frames that are encoded: pass compress="h264" with it')
     return spec

@@ -7,6 +7,7 @@ from typing import Any
 from alfbuf.buffers.ring_buffer import PathLike
 from alfbuf.data.importers import arrays as flat_arrays
 from alfbuf.data.importers import diffusion_policy, hdf5
+from alfbuf.data.importers.fields import COPY
 from alfbuf.data.importers.source import Reader, opened
 from alfbuf.data.importers.writer import write
 from alfbuf.extras import needs_extra
@@ -112,24 +113,37 @@ def from_zarr(
 
 def from_lerobot(
     source: PathLike,
+    compress: str | None = COPY,
+    resize: tuple[int, int] | None = None,
+    episodes: Sequence[int] | None = None,
     *,
     exclude: Sequence[str] = (),
     terminated: str | None = None,
     tolerance_s: float = 1e-4,
-    compress: str | None = None,
+    crf: int | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> ReplayBuffer:
     """A `ReplayBuffer` from the folder of a LeRobot dataset, v2.1 or v3.0.
 
     Frames are uint8 ``[height, width, channels]``, and the field ``task`` holds the task's text.
-    A language column becomes text, with each row's messages as JSON. A depth video is an error
-    unless `exclude` names it.
+    A language column becomes text, with each row's messages as JSON. A depth video becomes float32
+    metres, ``[height, width, 1]``.
 
     Args:
+        compress: ``"copy"`` keeps the packets of videos and the bytes of images as they are. A
+            codec of `CompressedSpec` encodes the frames again, and None stores their pixels.
+        resize: the height and width that all frames get. With ``"copy"``, videos are then encoded
+            again as h264.
+        episodes: the indices of the only episodes to take. They come in the dataset's order.
         tolerance_s: the most seconds between a row's time and its frame's.
+        crf: for frames that are encoded as h264. A lower one keeps more.
 
     The other arguments are as for `from_hdf5`.
+
+    Raises:
+        InvalidValueError: if a video's packets cannot be kept. The error says what to pass.
+        FormatError: if the dataset is damaged.
     """
     with opened(
         lerobot_reader(),
@@ -137,6 +151,45 @@ def from_lerobot(
         exclude=exclude,
         terminated=terminated,
         tolerance_s=tolerance_s,
+        resize=resize,
+        episodes=episodes,
+        keeps_bytes=compress == COPY and "data_spec" not in settings,
+    ) as dataset:
+        return write(dataset, compress=compress, crf=crf, progress=progress, **settings)
+
+
+def from_rlds(
+    source: PathLike,
+    split: str | None = None,
+    *,
+    exclude: Sequence[str] = (),
+    compress: str | None = COPY,
+    progress: bool = True,
+    **settings: Any,
+) -> ReplayBuffer:
+    """A `ReplayBuffer` from an RLDS dataset, such as one of Open X-Embodiment.
+
+    It needs no TensorFlow. The layout is ``"next_step"``, and an episode's last step is its final
+    row. The episode terminated if that step has ``is_terminal``, and is truncated otherwise. What a
+    record says of its whole episode is repeated in each row.
+
+    Args:
+        source: the folder with ``features.json``, ``dataset_info.json`` and the TFRecord shards.
+        split: such as ``"train"``. It is needed if the dataset has several.
+        compress: ``"copy"`` keeps the bytes of JPEG and PNG images. A codec of `CompressedSpec`
+            encodes them again, and None stores their pixels.
+
+    The other arguments are as for `from_hdf5`.
+
+    Raises:
+        FormatError: if a shard is missing or damaged.
+    """
+    with opened(
+        rlds_reader(),
+        Path(source).expanduser(),
+        split=split,
+        exclude=exclude,
+        keeps_bytes=compress == COPY and "data_spec" not in settings,
     ) as dataset:
         return write(dataset, compress=compress, progress=progress, **settings)
 
@@ -145,3 +198,9 @@ def lerobot_reader() -> Reader:
     with needs_extra("lerobot"):
         from alfbuf.data.importers import lerobot
     return lerobot.read
+
+
+def rlds_reader() -> Reader:
+    with needs_extra("rlds"):
+        from alfbuf.data.importers import rlds
+    return rlds.read

@@ -1,10 +1,9 @@
 """LeRobot's datasets: rows in parquet files, and frames in videos."""
 
 import contextlib
-import io
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,10 @@ import numpy as np
 import pyarrow
 import pyarrow.compute
 import pyarrow.parquet
-from PIL import Image
 
-from alfbuf.data.importers.lerobot_meta import Meta
+from alfbuf.byte_specs import LONGEST_VIDEO_SIDE
+from alfbuf.data.importers.lerobot_cameras import Choices, Rows, open_camera
+from alfbuf.data.importers.lerobot_meta import IS_TERMINATION, Meta, info_of, is_depth
 from alfbuf.data.importers.source import (
     Columns,
     Piece,
@@ -30,11 +30,11 @@ from alfbuf.data.importers.source import (
     terminations,
     without,
 )
-from alfbuf.data.importers.videos import Camera
-from alfbuf.errors import FieldError, FormatError, ShapeError
+from alfbuf.errors import FieldError, FormatError, InvalidValueError, OutOfRangeError, ShapeError
 from alfbuf.replay.episodes import Episodes
-from alfbuf.store.inputs import as_number
+from alfbuf.store.inputs import as_integers, as_number
 from alfbuf.system.memory import Array
+from alfbuf.video.depth import DepthScale
 
 _NUMBERS = ("bool", "int", "uint", "float")
 _PICTURES = ("image", "video")
@@ -51,56 +51,132 @@ def read(
     exclude: Sequence[str] = (),
     terminated: str | None = None,
     tolerance_s: float = 1e-4,
+    resize: Sequence[int] | None = None,
+    episodes: Sequence[int] | None = None,
+    keeps_bytes: bool = False,
 ) -> Source:
-    tolerance, meta, left_out = as_number("tolerance_s", tolerance_s), Meta(root), dict[str, str]()
+    size = None if resize is None else _as_size(resize)
+    choices = Choices(keeps_bytes and not size, size, as_number("tolerance_s", tolerance_s))
+    meta = Meta(root)
+    chosen = _chosen_episodes(meta, episodes)
     files = meta.data_files()
     keys = _keys(meta, files)
-    if terminated is not None and terminated not in keys:
-        raise FieldError(f"terminated: there is no field {terminated!r}; there are {sorted(keys)}")
-    ends = _episode_ends(meta, _whole_column(files, "episode_index"))
-    marks = {} if terminated is None else {terminated: _whole_column(files, keys[terminated])}
-    rows = int(ends[-1]) if ends.size else 0
-    flags = flags_at(rows, ends - 1, terminations(marks, terminated, ends))
+    flags = _flags(meta, files, chosen, _termination_key(meta, keys, terminated))
+    left_out: dict[str, str] = {}
     keys = require_readable(without(keys, exclude, left_out))
     kinds = {key: meta.features[key]["dtype"] for key in keys.values() if key in meta.features}
-    cameras = {key: Camera() for key, kind in kinds.items() if kind == "video"}
-    for key, camera in cameras.items():
-        stack.callback(camera.close)
-        for index in meta.episodes:
-            if not (video := meta.video(key, index)[0]).is_file():
-                raise FormatError(
-                    f"the video of episode {index} is missing: {str(video)!r}. "
-                    f"exclude=[{key!r}] leaves that camera out"
-                )
+    cameras = {
+        key: open_camera(meta, key, chosen, choices, stack)
+        for key, kind in kinds.items()
+        if kind in _PICTURES
+    }
 
-    def values(batch: Any, key: str) -> Any:
+    def values(rows: Rows, key: str) -> Any:
         if key in cameras:
-            return _frames(meta, key, cameras[key], batch, tolerance)
+            return cameras[key].read(rows)
         if key not in kinds:
-            return _tasks(meta, batch)
-        if kinds[key] == "image":
-            return np.stack([_image(meta, image) for image in batch[key].to_pylist()])
+            return _tasks(meta, rows.columns)
         if kinds[key] == "language":
-            cells = batch[key].to_pylist()
+            cells = rows.columns[key].to_pylist()
             return np.array([json.dumps(cell, ensure_ascii=False) for cell in cells], object)
-        return _array(batch[key], key)
+        return _array(rows.columns[key], key)
 
     def pieces() -> Iterator[Piece]:
-        features = kinds.keys() & keys.values()
-        stored, done = sorted({*features, *_PLACES} - {*cameras}), 0
-        step = rows_in_a_piece(sum(_row_bytes(meta.features[key]) for key in features))
+        stored = sorted({key for key, kind in kinds.items() if kind != "video"} | {*_PLACES})
+        step = rows_in_a_piece(sum(_row_bytes(meta.features[key]) for key in kinds))
+        done = 0
         for file in files:
-            with reading(file), _open(file, stored) as table:
-                for batch in table.iter_batches(step, columns=stored, use_threads=False):
-                    piece = {name: values(batch, key) for name, key in keys.items()}
-                    piece |= {name: each[done : done + len(batch)] for name, each in flags.items()}
+            with reading(file):
+                for rows in _rows_in(file, stored, step, chosen):
+                    piece = {name: values(rows, key) for name, key in keys.items()}
+                    stop = done + len(rows.times)
+                    piece |= {name: each[done:stop] for name, each in flags.items()}
                     if "reward" in piece:
                         piece["reward"] = Scalars(piece["reward"])[:]
-                    done += len(batch)
+                    done = stop
                     yield Piece(nested(piece), str(file))
 
-    source = Source(f"LeRobot {meta.version}", Episodes("no_final"), rows, pieces, left_out)
-    return source.with_facts(fps=meta.fps, robot_type=meta.robot_type, names=_names(meta, keys))
+    source = Source(
+        f"LeRobot {meta.version}",
+        Episodes("no_final"),
+        len(flags["terminated"]),
+        pieces,
+        left_out,
+        codecs={key: camera.codec for key, camera in cameras.items()},
+    )
+    return source.with_facts(
+        fps=meta.fps,
+        robot_type=meta.robot_type,
+        names=_names(meta, keys),
+        depth=_depth_facts(meta, cameras),
+    )
+
+
+def _as_size(resize: Any) -> tuple[int, int]:
+    sides = as_integers("resize", resize)
+    if sides.shape != (2,) or sides.min() < 1 or sides.max() > LONGEST_VIDEO_SIDE:
+        raise InvalidValueError(
+            f"resize must be (height, width), from 1 to {LONGEST_VIDEO_SIDE:,}, got {resize!r:.80}"
+        )
+    return int(sides[0]), int(sides[1])
+
+
+def _chosen_episodes(meta: Meta, episodes: Any) -> list[int]:
+    if episodes is None:
+        return [*meta.episodes]
+    chosen: list[int] = np.unique(as_integers("episodes", episodes)).tolist()
+    if unknown := [index for index in chosen if index not in meta.episodes]:
+        raise OutOfRangeError(
+            f"episodes: none of the {len(meta.episodes):,} in {meta.root} is number {unknown[0]}"
+        )
+    return chosen
+
+
+def _termination_key(meta: Meta, keys: Columns, terminated: str | None) -> str | None:
+    """The feature that is set on the last row of the episodes that terminated, if there is any."""
+    if terminated is None:
+        marked = (key for key, each in meta.features.items() if info_of(each).get(IS_TERMINATION))
+        return next(marked, None)
+    if terminated not in keys:
+        raise FieldError(f"terminated: there is no field {terminated!r}; there are {sorted(keys)}")
+    return str(keys[terminated])
+
+
+def _flags(meta: Meta, files: Sequence[Path], chosen: list[int], key: str | None) -> Columns:
+    """Both flags of the chosen episodes' rows."""
+    indices = _whole_column(files, "episode_index").reshape(-1)
+    ends = _episode_ends(meta, indices)
+    marks = {} if key is None else {key: _whole_column(files, key)}
+    flags = flags_at(len(indices), ends - 1, terminations(marks, key, ends))
+    is_chosen = np.isin(indices, chosen)
+    return {name: each[is_chosen] for name, each in flags.items()}
+
+
+def _rows_in(file: Path, names: Sequence[str], step: int, chosen: list[int]) -> Iterator[Rows]:
+    """Some columns of the chosen episodes' rows, at most `step` rows at a time."""
+    wanted = np.array(chosen, np.int64)
+    if not np.isin(_whole_column([file], "episode_index"), wanted).any():
+        return
+    with _open(file, names) as table:
+        for batch in table.iter_batches(step, columns=names, use_threads=False):
+            episodes = _array(batch["episode_index"], "episode_index").reshape(-1)
+            is_chosen = np.isin(episodes, wanted)
+            if is_chosen.any():
+                columns = batch.filter(pyarrow.array(is_chosen))
+                times = _array(columns["timestamp"], "timestamp").reshape(-1)
+                yield Rows(episodes[is_chosen], times, columns)
+
+
+def _depth_facts(meta: Meta, cameras: Iterable[str]) -> dict[str, Any]:
+    """By field: the unit of a depth, and for a video the levels that it had."""
+    facts: dict[str, Any] = {}
+    for key in filter(lambda key: is_depth(meta.features[key]), cameras):
+        info = info_of(meta.features[key])
+        if meta.features[key]["dtype"] == "video":
+            facts[key] = {"unit": "m", "levels": DepthScale.from_info(info).as_info()}
+        else:
+            facts[key] = {"unit": info.get("depth_unit")}
+    return facts
 
 
 def _names(meta: Meta, keys: Columns) -> dict[str, Any]:
@@ -117,11 +193,7 @@ def _keys(meta: Meta, files: Sequence[Path]) -> Columns:
     """For each of our fields, the feature that it is read from."""
     keys: Columns = {"task": "task"}
     for key, feature in meta.features.items():
-        info = feature.get("info") or feature.get("video_info") or {}
-        is_depth = info.get("is_depth_map") or info.get("video.is_depth_map")
-        if feature["dtype"] == "video" and is_depth:
-            keys[key] = Unreadable("is a depth video, which cannot be read")
-        elif not feature["dtype"].startswith((*_NUMBERS, *_PICTURES, *_TEXTS)):
+        if not feature["dtype"].startswith((*_NUMBERS, *_PICTURES, *_TEXTS)):
             keys[key] = Unreadable(f"has the dtype {feature['dtype']!r}, which cannot be read")
         elif key in ("terminated", "truncated"):
             keys[f"source_{key}"] = key
@@ -158,7 +230,6 @@ def _whole_column(files: Sequence[Path], key: str) -> Array:
 
 def _episode_ends(meta: Meta, indices: Array) -> Array:
     """From the rows themselves, since converters have written wrong row ranges."""
-    indices = indices.reshape(-1)
     ends = ends_at(np.diff(indices, append=indices[-1:]) != 0)
     lengths: dict[int, int] = {}
     for index, length in zip(indices[ends - 1].tolist(), np.diff(ends, prepend=0), strict=True):
@@ -196,21 +267,3 @@ def _tasks(meta: Meta, batch: Any) -> Array:
     if unknown := set(indices) - meta.tasks.keys():
         raise FormatError(f"{meta.root} has no text for the task {min(unknown)}")
     return np.array([meta.tasks[index] for index in indices], object)
-
-
-def _image(meta: Meta, image: dict[str, Any]) -> Array:
-    stream = io.BytesIO(image["bytes"] or meta.inside(image["path"]).read_bytes())
-    # Pillow hands some other formats to programs that run what is in them.
-    with Image.open(stream, formats=["PNG", "JPEG", "TIFF", "WEBP", "BMP"]) as picture:
-        return np.atleast_3d(np.asarray(picture.convert() if picture.mode == "P" else picture))
-
-
-def _frames(meta: Meta, key: str, camera: Camera, batch: Any, tolerance: float) -> Array:
-    indices, times = (_array(batch[name], name).reshape(-1) for name in _PLACES[:2])
-    videos = {index: meta.video(key, index) for index in set(indices.tolist())}
-    frames = []
-    for index, time in zip(indices.tolist(), times, strict=True):
-        # Late in a long episode, float32 itself is coarser than the tolerance.
-        (path, start), rounding = videos[index], float(np.spacing(np.float32(time)))
-        frames.append(camera.frame(path, start + float(time), tolerance + rounding))
-    return np.stack(frames)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -12,6 +13,19 @@ from alfbuf.errors import FormatError
 
 _VERSIONS = ("v2.0", "v2.1", "v3.0")  # the first two differ only in their statistics
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
+
+
+# In a feature's info, `to_lerobot` marks the flag that says which episodes terminated.
+IS_TERMINATION = "is_termination"
+
+
+def info_of(feature: Mapping[str, Any]) -> dict[str, Any]:
+    return {**(feature.get("video_info") or {}), **(feature.get("info") or {})}
+
+
+def is_depth(feature: Mapping[str, Any]) -> bool:
+    info = info_of(feature)
+    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
 
 
 class Meta:

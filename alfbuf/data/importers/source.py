@@ -67,20 +67,22 @@ class Source:
 
     Attributes:
         kind: the name of its format.
-        rows: how many its pieces hold together.
+        rows: how many its pieces hold together; None if only reading them all would tell.
         pieces: reads them in order, from the start at each call.
         left_out: for each part of the dataset that they lack, why.
         spec: of a row, if it is not to be that of the first piece.
         facts: what it says of the whole dataset, for the buffer's metadata.
+        codecs: by path, the codec of a picture that ``compress=`` does not take, unless it is None.
     """
 
     kind: str
     episodes: Episodes | None
-    rows: int
+    rows: int | None
     pieces: Callable[[], Iterator[Piece]]
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     spec: Nest = None
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+    codecs: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def with_facts(self, **facts: Any) -> "Source":
         return dataclasses.replace(self, facts=self.facts | facts)
@@ -113,6 +115,10 @@ def opened(reader: Reader, path: Path, **choices: Any) -> Iterator[Source]:
             source = choose(reader, path, stack, **choices)
         facts = {"format": source.kind, "dataset": name_of(path)} | source.facts
         yield dataclasses.replace(source, pieces=pieces, facts=facts)
+
+
+def takes(reader: Reader, choice: str) -> bool:
+    return choice in inspect.signature(reader).parameters
 
 
 def choose(reader: Reader, *arguments: Any, **choices: Any) -> Source:

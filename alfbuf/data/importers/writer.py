@@ -25,14 +25,21 @@ def write(source: Source, **settings: Any) -> ReplayBuffer:
 
 
 def _fill(
-    source: Source, *, progress: bool, compress: str | None = None, **settings: Any
+    source: Source,
+    *,
+    progress: bool,
+    compress: str | None = None,
+    crf: int | None = None,
+    **settings: Any,
 ) -> ReplayBuffer:
     """A buffer with one env that holds `source`. `settings` are for `ReplayBuffer`."""
     if fixed := sorted(settings.keys() & {"episodes", "num_environments"}):
         raise InvalidValueError(f"{fixed[0]}= cannot be chosen: the dataset settles it")
+    if "data_spec" in settings and compress == fields.COPY:
+        compress = None  # the spec says how each field is stored
     spec = settings.pop("data_spec") if "data_spec" in settings else fields.spec_of(source)
-    if compress is not None:
-        spec = fields.with_compressed_images(spec, compress)
+    if compress is not None or crf is not None:
+        spec = fields.with_compressed_images(spec, compress or fields.COPY, source.codecs, crf)
     settings["max_length"] = _max_length(source, settings)
     buffer = ReplayBuffer(spec, 1, episodes=source.episodes, **settings)
     if len(buffer):
@@ -43,7 +50,7 @@ def _fill(
             _add(buffer, piece)
             added += piece.length
             # Rows beyond those that the source counted are damage, which its reader reports.
-            if len(buffer) < added <= source.rows:
+            if len(buffer) < added <= (source.rows or added):
                 raise InvalidValueError(
                     f"max_bytes={settings['max_bytes']:,} cannot hold the dataset's text, ragged "
                     "and compressed fields: leave it out, and they get the room that they need"
@@ -59,13 +66,13 @@ def _fill(
 def _max_length(source: Source, settings: dict[str, Any]) -> int | None:
     """None, for a buffer that grows, unless the caller or the device asks for a size."""
     can_grow = is_host(as_device("device", settings.get("device", "cpu")))
-    length = settings.get("max_length", None if can_grow else max(source.rows, 1))
-    if length is None:
+    if settings.get("max_length", None if can_grow else 0) is None:
         return None
-    length = as_length("max_length", length)
-    if length < source.rows:
+    rows = sum(piece.length for piece in source.pieces()) if source.rows is None else source.rows
+    length = as_length("max_length", settings.get("max_length", max(rows, 1)))
+    if length < rows:
         raise InvalidValueError(
-            f"max_length={length:,} cannot hold the dataset's {source.rows:,} rows: "
+            f"max_length={length:,} cannot hold the dataset's {rows:,} rows: "
             "leave it out, or pass at least that many"
         )
     return length

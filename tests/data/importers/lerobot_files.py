@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 
 import av
 import numpy as np
@@ -21,13 +22,42 @@ def colour(row):
 
 
 def write_video(file, rows):
+    images = [np.full((16, 32, 3), colour(row), np.uint8) for row in rows]
+    write_frames(file, images, "libx264", {"g": "5", "crf": "10"})
+
+
+def write_frames(file, images, encoder, options, given="rgb24", stored="yuv420p"):
+    os.environ["SVT_LOG"] = "1"  # or that encoder prints its settings
     file.parent.mkdir(parents=True, exist_ok=True)
+    height, width = images[0].shape[:2]
     with av.open(str(file), "w", options={"movflags": "faststart"}) as video:
-        stream = video.add_stream("libx264", FPS, {"g": "5", "crf": "10"}, width=32, height=16)
-        for row in rows:
-            frame = av.VideoFrame.from_ndarray(np.full((16, 32, 3), colour(row), np.uint8))
-            video.mux(stream.encode(frame))
+        stream = video.add_stream(encoder, FPS, options, width=width, height=height, pix_fmt=stored)
+        for image in images:
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(image, given)))
         video.mux(stream.encode())
+
+
+def played(file, pixels="rgb24"):
+    with av.open(str(file)) as video:
+        return np.stack([frame.to_ndarray(format=pixels) for frame in video.decode()])
+
+
+def depth_levels(row):
+    """Each of the 4,096 once."""
+    return np.roll(np.arange(4096, dtype=np.uint16), row).reshape(64, 64)
+
+
+def write_with_depth(root):
+    """Its camera gives depths."""
+    scale = {"video.depth_min": 0.0, "video.depth_max": 3.0, "video.shift": 1.0}
+    features = {key: {"dtype": dtype, "shape": shape} for key, (dtype, shape) in FEATURES.items()}
+    features[CAMERA] |= {"shape": [64, 64, 1], "info": {"is_depth_map": True, **scale}}
+    write(root, "v2.1", features=features)
+    lossless = {"preset": "ultrafast", "x265-params": "lossless=1:log-level=none"}
+    for index, file in enumerate(sorted(root.rglob("*.mp4"), key=lambda file: file.name)):
+        images = [*map(depth_levels, range(*STARTS[index : index + 2]))]
+        write_frames(file, images, "libx265", lossless, "gray12le", "gray12le")
+    return root
 
 
 def write_table(file, table):

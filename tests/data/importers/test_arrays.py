@@ -131,7 +131,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
         ({}, {"episode_ends": [1.5, 4]}, "whole numbers"),
         ({}, {"episode_ends": None}, "pass episode_ends="),
         ({}, {"episodes": "same_step"}, "pass episodes='next_step'"),
-        ({}, {"compress": "png"}, "compress must be one of"),
+        ({}, {"compress": "gif"}, "compress must be one of"),
         ({"y": np.zeros((4, 8, 8, 3))}, {"compress": "jpeg"}, "no image that it can take"),
         ({}, {"num_environments": 2}, "num_environments= cannot be chosen"),
     ],

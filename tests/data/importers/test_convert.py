@@ -130,7 +130,8 @@ def test_minari_is_read_without_making_its_env(convert, tmp_path, monkeypatch):
 
 KILLED = """
 import os, signal, sys
-from alfbuf.data.importers import convert, source, writer
+from alfbuf.data import convert
+from alfbuf.data.importers import source, writer
 
 source.PIECE_BYTES, add = 128, writer._add
 writer._add = lambda *arguments: [add(*arguments), os.kill(os.getpid(), signal.SIGKILL)]

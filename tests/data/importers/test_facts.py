@@ -13,7 +13,7 @@ from minari.data_collector import EpisodeBuffer
 
 from alfbuf import load
 from alfbuf.data import from_arrays, from_hdf5, from_lerobot, from_minari, from_zarr
-from alfbuf.data.importers.convert import convert
+from alfbuf.data.convert import convert
 from tests.data.importers import lerobot_files
 from tests.data.importers.test_hdf5 import d3rlpy_flat, flat, marks
 from tests.data.importers.test_zarr import store

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from alfbuf import errors
+from alfbuf import errors, nest
 from alfbuf.data import from_lerobot
-from benchmarks import lerobot as benchmark
 from tests.data.importers import lerobot_files as files
 from tests.data.importers.lerobot_files import CAMERA
 from tests.data.importers.oracle import ONE_STEP, begins, column, paths, rows_with, transitions
+from tests.video.pictures import numbers_in, pictures
 
 versions = pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 
@@ -22,8 +22,10 @@ def replaced(key, values):
 
 
 @versions
-def test_each_row_has_its_own_numbers_frame_and_task(tmp_path, version):
-    buffer, rows = from_lerobot(files.write(tmp_path, version), **ONE_STEP), range(32)
+@pytest.mark.parametrize("compress", ["copy", None])
+def test_each_row_has_its_own_numbers_frame_and_task(tmp_path, version, compress):
+    buffer = from_lerobot(files.write(tmp_path, version), compress, **ONE_STEP)
+    rows = range(32)
     assert column(buffer, "observation.state") == [[row, -row] for row in rows]
     assert column(buffer, "action") == [[[row], [1]] for row in rows]
     assert column(buffer, "reward") == [row / 2 for row in rows]
@@ -120,13 +122,6 @@ def test_a_link_is_followed_only_within_the_hubs_cache(tmp_path, pattern):
         from_lerobot(root.rename(tmp_path / "plain"))
 
 
-def test_the_benchmark_seeks_the_frames_that_were_converted(tmp_path):
-    with av.open(benchmark.write_dataset(tmp_path, 64, 64, 2)) as video:
-        frames = benchmark.seek(video, [150, 3, 199, 0])
-    converted = from_lerobot(tmp_path).get_field(benchmark.CAMERA, 0, [150, 3, 199, 0])
-    assert frames.equal(converted) and len(frames.unique(dim=0)) == 4
-
-
 def features_with(more):
     usual = {
         key: {"dtype": dtype, "shape": shape} for key, (dtype, shape) in files.FEATURES.items()
@@ -146,7 +141,6 @@ def test_language_columns_become_json_text(tmp_path):
 @pytest.mark.parametrize(
     ("feature", "reason"),
     [
-        ({"dtype": "video", "shape": [4, 4, 1], "info": {"is_depth_map": True}}, "a depth video"),
         ({"dtype": "audio", "shape": [1]}, "the dtype 'audio'"),
         (None, "not listed"),
     ],
@@ -171,3 +165,102 @@ def test_a_depth_video_that_is_not_marked_is_not_cut_to_8_bits(tmp_path):
         video.mux(stream.encode())
     with pytest.raises(errors.FormatError, match=r"gray12le.*exclude="):
         from_lerobot(tmp_path)
+
+
+def with_videos(root, encoder, **options):
+    """A dataset whose frames show their rows' numbers."""
+    files.write(root, "v2.1")
+    for index, file in enumerate(sorted(root.rglob("*.mp4"), key=lambda file: file.name)):
+        files.write_frames(
+            file, pictures(range(*files.STARTS[index : index + 2])), encoder, options
+        )
+    return root
+
+
+ENCODINGS = {
+    "av1": ("libsvtav1", {"g": "2", "crf": "30", "preset": "12"}),
+    "h264": ("libx264", {"g": "2"}),
+    "h264, reordered": ("libx264", {"g": "8", "x264-params": "b-adapt=0:scenecut=0"}),
+    "hevc": ("libx265", {"x265-params": "keyint=4:open-gop=0:log-level=none"}),
+}
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_kept_packets_give_the_pixels_that_ffmpeg_decodes_from_the_files(tmp_path, name):
+    encoder, options = ENCODINGS[name]
+    root = with_videos(tmp_path / "robot", encoder, **options)
+    videos = sorted(root.rglob("*.mp4"), key=lambda file: file.name)
+    buffer = from_lerobot(root, exclude=["observation.still", "task"], path=tmp_path / "ours")
+    order = np.random.default_rng(0).permutation(32)
+    played = np.concatenate([files.played(file) for file in videos])
+    assert np.array_equal(buffer.get_field(CAMERA, 0, order), played[order])
+    assert numbers_in(played) == [*range(32)]
+    assert buffer.bytes_in_use < sum(file.stat().st_size for file in videos)
+
+    step = buffer.get_field(None, 0, [0, 1])
+    step["observation"]["images"]["top"] = pictures([77, 78])
+    buffer.extend(nest.map_structure(lambda leaf: leaf[None], step))
+    assert numbers_in(buffer.get_field(CAMERA, 0, [31, 32, 33])) == [31, 77, 78]
+
+
+@pytest.mark.parametrize(
+    ("encoder", "options", "reason"),
+    [
+        ("mpeg4", {}, "its codec is 'mpeg4'"),
+        (
+            "libx264",
+            {"x264-params": "keyint=8:open-gop=1:b-adapt=0:bframes=4:scenecut=0"},
+            "two key",
+        ),
+    ],
+)
+def test_packets_that_cannot_be_kept_name_the_argument(tmp_path, encoder, options, reason):
+    root = with_videos(tmp_path, encoder, **options)
+    with pytest.raises(errors.InvalidValueError, match=f'{reason}.*compress="h264"'):
+        from_lerobot(root)
+    assert numbers_in(column(from_lerobot(root, "h264"), CAMERA)) == [*range(32)]
+
+
+def test_key_frames_that_are_far_apart_name_the_argument(tmp_path):
+    root = with_videos(tmp_path, "libx264", g="2")
+    file = next(root.rglob("*000001.mp4"))
+    files.write_frames(file, pictures(range(4, 44)), "libx264", {"x264-params": "scenecut=0"})
+    with pytest.raises(errors.InvalidValueError, match=r'over 32 frames apart.*compress="h264"'):
+        from_lerobot(root)
+    assert len(from_lerobot(root, episodes=[0, 2])) == 7
+
+
+@versions
+def test_some_episodes_can_be_taken_and_need_only_their_videos(tmp_path, version):
+    max(files.write(tmp_path, version).rglob("*.mp4")).unlink()
+    buffer = from_lerobot(tmp_path, episodes=[1], terminated="next.done")
+    assert column(buffer, "observation.state") == [[row, -row] for row in range(4, 29)]
+    assert np.abs(np.array(column(buffer, CAMERA))[0, 8, 8] - files.colour(4)).max() <= 3
+    assert (begins(buffer), rows_with(buffer, "truncated")) == ([0], [24])
+    with pytest.raises(errors.OutOfRangeError, match=r"none of the 3 .* is number 3"):
+        from_lerobot(tmp_path, episodes=[0, 3])
+
+
+def test_resize_gives_every_picture_the_size(tmp_path):
+    buffer = from_lerobot(files.write(tmp_path, "v3.0"), resize=(2, 3), crf=5)
+    assert nest.get_field(buffer.data_spec, CAMERA).codec == "h264"
+    frames = np.array(column(buffer, CAMERA))
+    assert frames.shape == (32, 2, 3, 3)
+    assert np.abs(frames[:, 1, 1] - [files.colour(row) for row in range(32)]).max() <= 5
+    means = files.STILLS.reshape(32, 2, 2, 3, 2, 3).mean((2, 4))
+    assert np.abs(column(buffer, "observation.still") - means).max() <= 1
+    for bad in (224, (0, 4), (4, 4, 3), (4, 10**6)):
+        with pytest.raises(errors.InvalidValueError, match=r"resize must be \(height, width\)"):
+            from_lerobot(tmp_path, resize=bad)
+    with pytest.raises(errors.InvalidValueError, match="crf= is for frames that are encoded"):
+        from_lerobot(tmp_path, crf=5)
+
+
+def test_depth_comes_in_metres_and_keeps_every_level(tmp_path):
+    buffer = from_lerobot(files.write_with_depth(tmp_path))
+    metres = buffer.get_field(CAMERA, 0, range(32)).numpy()
+    assert metres.shape == (32, 64, 64, 1)
+    # With a shift of 1, the levels run evenly from log(1 + 0) to log(1 + 3).
+    assert np.allclose(metres[0, ..., 0], 4 ** (files.depth_levels(0) / 4095) - 1, atol=1e-6)
+    assert len(np.unique(metres[5])) == 4096
+    assert buffer.metadata["depth"][CAMERA]["unit"] == "m"

@@ -1,0 +1,1 @@
+"""Writing a buffer's episodes in other projects' formats."""

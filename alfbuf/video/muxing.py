@@ -6,7 +6,6 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
-from alfbuf.byte_specs import LONGEST_BLOCK
 from alfbuf.errors import FormatError
 from alfbuf.video.ffmpeg import av
 from alfbuf.video.frames import Frame
@@ -19,11 +18,14 @@ class StreamKind(NamedTuple):
     """What the frames of one file have in common.
 
     Attributes:
-        is_reordered: whether some are shown in another order than they are decoded in.
+        delay: how many frames ahead a player must decode, as they are shown in another order.
     """
 
     codec: str
-    is_reordered: bool
+    delay: int = 0
+
+    def takes(self, other: "StreamKind") -> bool:
+        return other.codec == self.codec and other.delay <= self.delay
 
 
 def blocks_in(frames: Iterable[Frame]) -> Iterator[list[Frame]]:
@@ -47,14 +49,14 @@ def kind_of_stream(frames: Iterable[Frame | None]) -> StreamKind | None:
     """None unless the frames' packets make one video that shows just these frames."""
     blank = Frame("", distance=0, packets=(), own_packet=0)
     codecs = set()
-    is_reordered = False
+    delay = 0
     for block in blocks_in(frame or blank for frame in frames):
         shown = [frame.own_packet for frame in block]
         if sorted(shown) != [*range(len(block[-1].packets))]:
             return None
         codecs.add(block[0].codec)
-        is_reordered |= shown != sorted(shown)
-    return StreamKind(codecs.pop(), is_reordered) if len(codecs) == 1 else None
+        delay = max(delay, *(packet - distance for distance, packet in enumerate(shown)))
+    return StreamKind(codecs.pop(), delay) if len(codecs) == 1 else None
 
 
 class Mp4File:
@@ -77,35 +79,38 @@ class Mp4File:
 
     def write(self, block: list[Frame]) -> None:
         """Takes the frames of a whole block, in the order in which they are shown."""
+        try:
+            self._write(block)
+        except OSError:
+            raise
+        except av.FFmpegError as error:
+            raise FormatError(f"a stored packet is damaged: {error.strerror}") from None
+
+    def close(self) -> None:
+        self._container.close()
+
+    def _write(self, block: list[Frame]) -> None:
         packets = block[-1].packets
         self._stream = self._stream or self._new_stream(packets[0])
         shown_at = {frame.own_packet: distance for distance, frame in enumerate(block)}
-        # No packet may be decoded later than it is shown.
-        head_start = LONGEST_BLOCK if self.kind.is_reordered else 0
         for index, data in enumerate(packets):
             packet = av.Packet(data)
             packet.stream = self._stream
             packet.time_base = self._time_base
             packet.pts = self.frames + shown_at[index]
-            packet.dts = self.frames + index - head_start
+            packet.dts = self.frames + index - self.kind.delay
             packet.duration = 1
             packet.is_keyframe = index == 0
             self._container.mux(packet)
             self.size += len(data)
         self.frames += len(block)
 
-    def close(self) -> None:
-        self._container.close()
-
     def _new_stream(self, key_frame: bytes) -> av.VideoStream:
         """FFmpeg reads from the key frame what the file's header has to say of the codec."""
         bare_format, prefix = _BARE_STREAMS[self.kind.codec]
-        try:
-            with av.open(io.BytesIO(prefix + key_frame), "r", bare_format) as bare:
-                template = bare.streams.video[0]
-                self.pixel_format = template.pix_fmt
-                stream = self._container.add_stream_from_template(template, opaque=True)
-        except av.FFmpegError as error:
-            raise FormatError(f"a stored key frame is damaged: {error.strerror}") from None
+        with av.open(io.BytesIO(prefix + key_frame), "r", bare_format) as bare:
+            template = bare.streams.video[0]
+            self.pixel_format = template.pix_fmt
+            stream = self._container.add_stream_from_template(template, opaque=True)
         stream.time_base = self._time_base
         return stream

@@ -18,12 +18,15 @@ from alfbuf.data import from_lerobot, from_rlds, to_lerobot
 from alfbuf.data.exporters import lerobot  # noqa: F401, and likewise the libraries of these two
 from alfbuf.data.importers import rlds_features, tfrecords  # noqa: F401
 from alfbuf.data.inspection import describe
+from alfbuf.engine.reading import read_as_written
 from alfbuf.experiments import training
 from alfbuf.experiments.run_folder import RunFolder
+from alfbuf.store.objects import Encoded, object_array
 from tests.data.importers import lerobot_files, rlds_files
 from tests.fixtures import make_bytes, make_grown, make_video
 from tests.fuzz.mutations import in_bytes, in_json, in_state, in_words
 from tests.released import stories
+from tests.video.pictures import video
 
 TESTS = Path(__file__).parents[1]
 RELEASED = TESTS / "released" / "version_1"
@@ -127,22 +130,21 @@ def run_folder(home, rng):
 
 
 def packets(home, rng):
-    """Damage that no checksum meets: a folder that is read in place has none checked."""
-    path = shutil.copytree(make_video.HOME / "folder", home / "folder")
-    ring = alfbuf.load(path).core_store.bytes
+    """They are damaged before they are stored, as in a bad source, so their checksums are sound."""
+    sample = alfbuf.load(make_video.HOME / "buffer.safetensors", read_only=True)
+    positions = np.arange(*make_video.STORED)
+    frames = read_as_written(sample.core_engine, 0, np.array(0), positions, video())
+    victim = rng.choice([value for values in frames for value in values if value])
+    damaged = victim
     for _ in range(rng.choice([1, 1, 2, 20])):
-        noise = np.frombuffer(rng.randbytes(rng.choice([1, 1, 4, 50])), np.uint8)
-        ring.write(0, rng.randrange(*ring.extents()[:, 0].tolist()), noise)
-    del ring
-
-    def read():
-        buffer = alfbuf.load(path, read_only=True)
-        buffer.get_field(None, 0, range(*make_video.STORED))
-
-    def export():
-        to_lerobot(alfbuf.load(path, read_only=True), home / "out", 10, task="", progress=False)
-
-    return [export, read]
+        damaged = in_bytes(damaged, rng)
+    frames = [tuple(damaged if each == victim else each for each in values) for values in frames]
+    rows = sample.get_field(None, 0, positions)
+    rows["observation"] = Encoded(video(), object_array(frames, (-1,)))
+    buffer = make_video.build()
+    buffer.extend({key: leaf[None] for key, leaf in rows.items()})
+    export = functools.partial(to_lerobot, buffer, home / "out", 10, task="", progress=False)
+    return [export, lambda: read_all(buffer)]
 
 
 def rlds(home, rng):

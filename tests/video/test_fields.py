@@ -13,7 +13,9 @@ from alfbuf import CompressedSpec, DataBuffer, Queue, ReplayBuffer, TensorSpec, 
 from alfbuf.data.inspection import describe
 from alfbuf.engine.reading import read_as_written
 from alfbuf.replay import Chunk, FrameStack, NStep
+from alfbuf.store.objects import Encoded, object_array
 from alfbuf.video import decoding
+from alfbuf.video.encoding import Encoder
 from alfbuf.video.frames import Frame
 from tests.processes.children import Child, shared_integers, until
 from tests.video.pictures import SHAPE, numbers_in, pictures, video
@@ -278,16 +280,33 @@ def test_a_killed_recorder_loses_no_step_whose_add_returned(tmp_path):
         del buffer
 
 
-@pytest.mark.parametrize("where", ["header", "key frame"])
-def test_a_damaged_packet_is_an_error_and_spoils_no_later_read(where):
+def test_one_changed_bit_is_an_error_and_spoils_no_other_block():
     buffer = DataBuffer(video(), None)
     buffer.add_batch(pictures(range(8)))
-    key_frame = stored_frames(buffer)[0].packets[0]
-    address, count = (0, 3) if where == "header" else (3, len(key_frame))
-    buffer.core_store.bytes.write(0, address, np.full(count, 200, np.uint8))
-    with pytest.raises(errors.FormatError, match="damaged"):
-        buffer.get_field(None, 0, [0, 5])
+    ring = buffer.core_store.bytes
+    last_byte = 3 + len(stored_frames(buffer)[0].packets[0]) - 1
+    ring.write(0, last_byte, ring.read(0, last_byte, last_byte + 1) ^ 1)
+    with pytest.raises(errors.FormatError, match="fails its checksum"):
+        buffer.get_field(None, 0, [2, 5])
     assert numbers_in(buffer.get_field(None, 0, [5, 4])) == [5, 4]
+
+
+@pytest.mark.parametrize("fault", ["header", "no key frame", "another size"])
+def test_packets_that_make_no_frame_are_an_error_and_spoil_no_later_read(fault):
+    buffer = DataBuffer(video(), None)
+    buffer.add_batch(pictures(range(2)))
+    packets = stored_frames(buffer)[1].packets
+    large = Encoder(video(shape=(32, 64, 3))).encode(np.zeros((32, 64, 3), np.uint8))
+    values = {
+        "header": (b"\0\x09\0", *packets),
+        "no key frame": Frame("h264", 0, packets[1:], 0).as_values(),
+        "another size": large.as_values(),
+    }
+    buffer.add_batch(Encoded(video(), object_array([values[fault]], (1,))))
+    assert numbers_in(buffer.get_field(None, 0, [0])) == [0]
+    with pytest.raises(errors.FormatError, match="damaged"):
+        buffer.get_field(None, 0, [2])
+    assert numbers_in(buffer.get_field(None, 0, [1, 0])) == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from tqdm import tqdm
 
 from alfbuf.byte_specs import TextSpec
 from alfbuf.data.exporters import lerobot_files as files
-from alfbuf.data.exporters.lerobot_features import PLACES, TASK, Feature, Kind, features_of
+from alfbuf.data.exporters.lerobot_features import PLACES, TASK, Kind, features_of
 from alfbuf.data.exporters.lerobot_rows import Steps
-from alfbuf.data.exporters.lerobot_statistics import Statistics, is_picture, pixels_of
+from alfbuf.data.exporters.lerobot_statistics import Samples, Statistics, samples_of
 from alfbuf.data.exporters.lerobot_videos import VideoFiles, plain_number
 from alfbuf.data.minari_export import episode_runs
 from alfbuf.errors import InvalidValueError, NotEnoughDataError
@@ -162,10 +162,10 @@ class Export:
             "dataset_to_index": self._frames + length,
             **location,
         }
-        samples = {name: values[:, None] for name, values in places.items()}
+        samples = {name: Samples(values[:, None]) for name, values in places.items()}
         for feature in self._features:
             if feature.name in self._statistics:
-                samples[feature.name] = _samples_of(feature, steps)
+                samples[feature.name] = samples_of(feature, steps)
         for name, values in samples.items():
             statistics = self._statistics[name].add(values, length)
             episode |= {f"stats/{name}/{key}": value for key, value in statistics.items()}
@@ -211,9 +211,3 @@ def _as_task(text: str) -> str:
     except UnicodeEncodeError:
         raise InvalidValueError(f"the task {text!r:.80} is no valid Unicode: pass task=") from None
     return text
-
-
-def _samples_of(feature: Feature, steps: Steps) -> Array:
-    if is_picture(feature):
-        return pixels_of(feature, steps)
-    return steps.values(feature.path).reshape(-1, *feature.listing["shape"])

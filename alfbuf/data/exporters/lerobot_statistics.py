@@ -1,9 +1,8 @@
 """The statistics that a LeRobot dataset gives of a feature, for each episode and for all."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from alfbuf.data.exporters.lerobot_features import Feature, Kind
 from alfbuf.data.exporters.lerobot_rows import Steps
@@ -11,24 +10,30 @@ from alfbuf.system.memory import Array
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _MOST_KEPT = 2**22  # numbers, from which the quantiles of the whole dataset are taken
-_FRAMES = 32  # of an episode, from which a camera's statistics are taken
+_PIXELS_KEPT = 2**17  # likewise, of a camera
+_FRAMES = 32  # of an episode, from which the statistics of a camera or a large array are taken
 _SIDE = 128  # about the most pixels along a frame that count
-_LARGEST_TABLE = 4096  # numbers; a larger array with a few channels counts as a picture
+_LARGEST_TABLE = 4096  # numbers; an array with more is large
 
 
-def is_picture(feature: Feature) -> bool:
-    """A picture has statistics for each channel. Any other feature has them for each number."""
-    spec = feature.spec
-    looks_like_one = spec.ndim == 3 and spec.shape[2] <= 4 and spec.numel > _LARGEST_TABLE
-    return feature.kind is not Kind.NUMBERS or looks_like_one
+class Samples(NamedTuple):
+    """The values ``[n, ...]`` that stand for an episode, and whether those are all that it has."""
+
+    values: Array
+    are_all: bool = True
 
 
-def pixels_of(feature: Feature, steps: Steps) -> Array:
-    """Some pixels ``[n, channels, 1, 1]`` of an episode. Colours are from 0 to 1."""
-    stride = max(max(feature.spec.shape[:2]) // _SIDE, 1)
-    pixels = steps.spread(_FRAMES).values(feature.path)[:, ::stride, ::stride]
-    is_colour = feature.kind is not Kind.NUMBERS and feature.spec.dtype is torch.uint8
-    return pixels.reshape(-1, feature.spec.shape[2], 1, 1) / (255 if is_colour else 1)
+def samples_of(feature: Feature, steps: Steps) -> Samples:
+    """As in LeRobot, all axes but the last are pooled, and colours are from 0 to 1."""
+    shape = feature.listing["shape"]
+    if feature.kind is Kind.NUMBERS and (len(shape) == 1 or feature.spec.numel <= _LARGEST_TABLE):
+        return Samples(steps.values(feature.path).reshape(-1, shape[-1]))
+    values = steps.spread(_FRAMES).values(feature.path)
+    if feature.kind is Kind.NUMBERS:
+        return Samples(values.reshape(-1, shape[-1]), are_all=False)
+    stride = max(max(shape[:2]) // _SIDE, 1)
+    pixels = values[:, ::stride, ::stride].reshape(-1, shape[-1], 1, 1)
+    return Samples(pixels if feature.kind is Kind.DEPTH_VIDEO else pixels / 255, are_all=False)
 
 
 class Statistics:
@@ -44,9 +49,9 @@ class Statistics:
         self._kept: list[Array] = []
         self._rng = np.random.default_rng(0)
 
-    def add(self, samples: Array, steps: int) -> dict[str, Any]:
-        """Takes the values ``[n, ...]`` that stand for an episode, and gives its statistics."""
-        samples = samples.astype(np.float64)
+    def add(self, given: Samples, steps: int) -> dict[str, Any]:
+        """Takes an episode with so many steps, and gives its own statistics."""
+        samples = given.values.astype(np.float64)
         episode = {
             "min": samples.min(0),
             "max": samples.max(0),
@@ -55,7 +60,7 @@ class Statistics:
             "count": np.array([steps]),
         }
         self._episodes.append(episode)
-        self._kept.append(self._share_to_keep(samples, steps))
+        self._kept.append(self._share_to_keep(samples, steps, given.are_all))
         return _as_lists(episode | _quantiles(samples))
 
     def total(self) -> dict[str, Any]:
@@ -72,12 +77,12 @@ class Statistics:
         }
         return _as_lists(total | _quantiles(np.concatenate(self._kept)))
 
-    def _share_to_keep(self, samples: Array, steps: int) -> Array:
-        """All rows of a small dataset. Of a large one, a random share that fits the memory."""
-        share = _MOST_KEPT / samples[0].size / self._steps
-        if share >= 1 and len(samples) == steps:
+    def _share_to_keep(self, samples: Array, steps: int, are_all: bool) -> Array:
+        """All values of a small dataset. Of a large one, a random share that fits the memory."""
+        most = _MOST_KEPT / samples[0].size if are_all else _PIXELS_KEPT
+        count = max(round(most * steps / self._steps), 1)
+        if are_all and count >= len(samples):
             return samples
-        count = max(round(share * steps), 1)
         return samples[self._rng.choice(len(samples), count, replace=count > len(samples))]
 
 

@@ -51,13 +51,13 @@ class VideoFiles:
         if feature.kind is Kind.DEPTH_VIDEO:
             scale = DepthScale.from_info(feature.listing["info"])
             levels = (scale.to_levels(image[..., 0]) for image in self._images(steps))
-            return StreamKind("hevc", is_reordered=False), depth_frames(levels)
+            return StreamKind("hevc"), depth_frames(levels)
         is_encoded = block_of(feature.spec) > 0
         if is_encoded and (kind := kind_of_stream(self._stored_frames(steps))):
             return kind, filter(None, self._stored_frames(steps))
         settings = {"crf": _SECOND_CRF} if is_encoded else {}
         encoder = Encoder(CompressedSpec(uncompressed(feature.spec), "h264", **settings))
-        return StreamKind("h264", is_reordered=False), map(encoder.encode, self._images(steps))
+        return StreamKind("h264"), map(encoder.encode, self._images(steps))
 
     def _images(self, steps: Steps) -> Iterator[Array]:
         spec = self._feature.spec
@@ -69,7 +69,8 @@ class VideoFiles:
             yield from map(Frame.from_values, chunk.encoded(self._feature.path))
 
     def _file_for(self, kind: StreamKind) -> Mp4File:
-        if self._file and (self._file.kind != kind or self._file.size >= VIDEO_MEGABYTES * 2**20):
+        is_full = self._file and self._file.size >= VIDEO_MEGABYTES * 2**20
+        if self._file and (is_full or not self._file.kind.takes(kind)):
             self.close()
         if self._file is None:
             self._number += 1

@@ -95,6 +95,7 @@ typedef struct Wanted Wanted;
 typedef struct {
     i64 leaf;
     bool is_decoded; /* else the output is an array of objects, which gets the bytes as they are */
+    bool is_checked; /* against its CRC, since a video's decoder can miss damage, or paint over it */
     char *next_place;
     char *reference; /* room for a copy of it, once a value needs it */
 } Destination;

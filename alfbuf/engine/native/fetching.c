@@ -15,6 +15,13 @@ static bool refuse_arrays(void) {
     return false;
 }
 
+static bool refuse_damage(const char *message) {
+    PyObject *kind = import_attribute("alfbuf.errors", "FormatError");
+    if (kind) PyErr_SetString(kind, message);
+    Py_XDECREF(kind);
+    return false;
+}
+
 /* For at most so many outputs, and values in all. `store` and `scratch` are set already. */
 bool open_fetch(Fetch *fetch, i64 outputs, i64 values) {
     i64 slots = 1;
@@ -28,7 +35,7 @@ bool open_fetch(Fetch *fetch, i64 outputs, i64 values) {
     return true;
 }
 
-/* An array for so many values. If it holds objects, `leaf` does not matter. */
+/* An array for so many values. If it holds objects, `leaf` may be -1. */
 Destination *add_destination(Fetch *fetch, i64 leaf, PyObject *output, i64 values) {
     const Store *store = fetch->store;
     bool is_decoded = !open_objects(output, NULL), fits;
@@ -44,7 +51,11 @@ Destination *add_destination(Fetch *fetch, i64 leaf, PyObject *output, i64 value
     }
     Destination *added = &fetch->destinations[fetch->destination_count++];
     *added = (Destination){
-        .leaf = is_decoded ? leaf : -1, .is_decoded = is_decoded, .next_place = array_data(output)};
+        .leaf = is_decoded ? leaf : -1,
+        .is_decoded = is_decoded,
+        .is_checked = (u64)leaf < (u64)store->leaves && store->formats[leaf].packing == VIDEO,
+        .next_place = array_data(output),
+    };
     return added;
 }
 
@@ -68,10 +79,7 @@ static bool lies_within(Stretch stretch, i64 address, i64 length) {
     u64 offset = (u64)address - (u64)stretch.low;
     bool fits = length <= stretch.count && offset <= (u64)(stretch.count - length);
     if (fits || !length) return true;
-    PyObject *kind = import_attribute("alfbuf.errors", "FormatError");
-    if (kind) PyErr_SetString(kind, "the file is damaged: a value lies outside its stored bytes");
-    Py_XDECREF(kind);
-    return false;
+    return refuse_damage("the file is damaged: a value lies outside its stored bytes");
 }
 
 /* Makes room for a copy of the destination's next value. Any handle is safe to read at. */
@@ -139,7 +147,14 @@ void copy_values(const void *job, int64_t first, int64_t stop) {
     END_RECHECKED_READS;
 }
 
+static bool has_its_crc(const Wanted *wanted) {
+    uint32_t crc = extend_crc(0, PyBytes_AS_STRING(wanted->copy), PyBytes_GET_SIZE(wanted->copy));
+    return crc == wanted->handle.word >> 32;
+}
+
 static bool deliver_bytes(const Wanted *wanted) {
+    if (wanted->destination->is_checked && wanted->copy && !has_its_crc(wanted))
+        return refuse_damage("a stored packet of video is damaged: it fails its checksum");
     PyObject *copy = wanted->same ? wanted->same->copy : wanted->copy;
     PyObject *bytes = copy ? Py_NewRef(copy) : PyBytes_FromStringAndSize("", 0);
     if (bytes) Py_XSETREF(*(PyObject **)wanted->place, bytes);

@@ -32,7 +32,7 @@ SUITES = [
     "cuda_kernels",
 ]
 # The suites that give several tables. Any other gives one, under its own name.
-SPLIT = ["costs", "launches", "scaling", "growth", "datasets"]
+SPLIT = ["costs", "launches", "scaling", "growth", "datasets", "video"]
 MOST_BUSY_PERCENT = 20
 
 # The chart's panels: each one's title, and the name of its row.

@@ -70,8 +70,10 @@ def record_with_lerobot(root: Path, clip: np.ndarray) -> None:
     dataset.finalize()
 
 
-def record_with_us(clip: np.ndarray, crf: int, episodes: int, path: Path | None) -> ReplayBuffer:
-    camera = CompressedSpec(TensorSpec(clip.shape[1:], "uint8"), "h264", crf=crf)
+def record_with_us(
+    clip: np.ndarray, episodes: int, path: Path | None = None, **settings: int
+) -> ReplayBuffer:
+    camera = CompressedSpec(TensorSpec(clip.shape[1:], "uint8"), "h264", **settings)
     spec = {CAMERA: camera, "action": TensorSpec((7,)), "task": alfbuf.TextSpec()}
     spec |= {"terminated": FLAG, "truncated": FLAG}
     buffer = ReplayBuffer(spec, 1, None, episodes="no_final", path=path)
@@ -79,6 +81,7 @@ def record_with_us(clip: np.ndarray, crf: int, episodes: int, path: Path | None)
         for index, frame in enumerate(clip, 1):
             ends = {"terminated": False, "truncated": index == len(clip)}
             buffer.add({CAMERA: frame, "action": np.zeros(7, np.float32), "task": "look"} | ends)
+    buffer.compact()  # which gives back the room that it has kept for more
     return buffer
 
 
@@ -91,13 +94,17 @@ def decibels(buffer: ReplayBuffer, clip: np.ndarray) -> float:
     return float(10 * torch.log10(255**2 / torch.stack(errors).mean()))
 
 
-def crf_that_keeps(clip: np.ndarray, wanted: float) -> int:
+def quality_row(name: str, buffer: ReplayBuffer, clip: np.ndarray, theirs: float) -> Row:
+    return row("quality", name, "PSNR in dB", {OURS: [decibels(buffer, clip)], PEER: [theirs]})
+
+
+def crf_that_keeps(clip: np.ndarray, wanted: float, block: int) -> int:
     """The highest whose PSNR is no lower."""
     low = 1
     high = 40
     while low < high:
         crf = (low + high + 1) // 2
-        if decibels(record_with_us(clip, crf, 1, None), clip) >= wanted:
+        if decibels(record_with_us(clip, 1, crf=crf, block=block), clip) >= wanted:
             low = crf
         else:
             high = crf - 1
@@ -133,7 +140,13 @@ def speed_row(
 
 
 def rows_for(
-    run: Run, name: str, ours: Path, theirs: Path, size: float, speed: float, **options: object
+    run: Run,
+    name: str,
+    ours: Path,
+    theirs: Path,
+    size: float | None,
+    speed: float | None,
+    **options: object,
 ) -> Iterator[Row]:
     sizes = {OURS: [megabytes(ours)], PEER: [megabytes(theirs)]}
     yield row("size", name, "MB on disk", sizes, (OURS, PEER), at_most=size)
@@ -170,15 +183,14 @@ def rows(run: Run, clip: np.ndarray, folder: Path) -> Iterator[Row]:
     name = "`LeRobotDataset` through our reader"
     yield speed_row(run, name, batches_of(folder / "copy"), theirs, None)
 
-    crf = crf_that_keeps(clip, their_decibels - MOST_DECIBELS_LOST)
-    name = f'"h264", crf {crf}'
-    our_decibels = decibels(record_with_us(clip, crf, EPISODES, folder / "h264"), clip)
-    yield row("quality", name, "PSNR in dB", {OURS: [our_decibels], PEER: [their_decibels]})
-    default = decibels(record_with_us(clip, 23, 1, None), clip)
-    yield row(
-        "quality", "the default crf, 23", "PSNR in dB", {OURS: [default], PEER: [their_decibels]}
-    )
-    yield from rows_for(run, name, folder / "h264", theirs, size=0.85, speed=2)
+    yield quality_row("the default settings", record_with_us(clip, 1), clip, their_decibels)
+    for block, targets in [(4, (0.85, 2)), (8, (None, None))]:
+        crf = crf_that_keeps(clip, their_decibels - MOST_DECIBELS_LOST, block)
+        name = f'"h264", crf {crf}, blocks of {block}'
+        ours = folder / f"blocks of {block}"
+        buffer = record_with_us(clip, EPISODES, ours, crf=crf, block=block)
+        yield quality_row(name, buffer, clip, their_decibels)
+        yield from rows_for(run, name, ours, theirs, *targets)
 
     from_lerobot(theirs, "h264", SMALL, path=folder / "small", progress=False)
     name = '"h264" at 224 x 224'

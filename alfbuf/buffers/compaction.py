@@ -102,14 +102,21 @@ def _compact_bytes(store: Store) -> None:
         _close_gaps(store, env, bases[env], int(old_highs[env])) for env in range(store.envs)
     ]
     durability.flush(store)
-    lows, highs = ring.extents()
-    if store.schema.room_grows and highs.max() <= ring.room:
-        sizes = store.schema.sized(store.max_length, growth.whole_pieces(int(highs.max())))
-        growth.resize(store, growth.reserve(store, sizes))
+    give_back_spare_room(store)
     ring = store.bytes
+    lows, highs = ring.extents()
     for env, (low, high) in enumerate(zip(lows.tolist(), highs.tolist(), strict=True)):
         for part in ring.parts(env, high, min(touched[env], low + ring.room)):
             part[...] = 0
+
+
+def give_back_spare_room(store: Store) -> None:
+    """Under the lock, with no claims: room for bytes that grows shrinks to what is in use."""
+    if store.bytes and store.schema.room_grows:
+        end = int(store.bytes.extents()[1].max())
+        if end <= store.bytes.room:
+            sizes = store.schema.sized(store.max_length, growth.whole_pieces(end))
+            growth.resize(store, growth.reserve(store, sizes))
 
 
 def _close_gaps(store: Store, env: int, base: int, high: int) -> int:

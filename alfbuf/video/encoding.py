@@ -31,9 +31,10 @@ class Encoder:
         self._context.options = {
             "crf": str(dict(spec.settings)["crf"]),
             "preset": "veryfast",
+            # A network gains nothing from what flatters the eye, and needs colours as much as light.
             "tune": "psnr,fastdecode,zerolatency",
             "forced-idr": "1",
-            "x264-params": "keyint=infinite:scenecut=0",
+            "x264-params": "keyint=infinite:scenecut=0:chroma-qp-offset=-2:log=-1",
         }
 
     def end_block(self) -> None:

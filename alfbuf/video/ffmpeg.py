@@ -23,11 +23,11 @@ class Converter:
         self, frame: av.VideoFrame, pixel_format: str, size: tuple[int, int] | None = None
     ) -> av.VideoFrame:
         """`size` is the new height and width."""
-        if size is None:
-            return self._reformatter.reformat(frame, format=pixel_format, **_ONE_THREAD)
-        height, width = size
+        height, width = size or (frame.height, frame.width)
+        # Without a new size, colours are spread as by other readers, so that all see one picture.
+        method = "AREA" if size else "BILINEAR"
         return self._reformatter.reformat(
-            frame, width, height, pixel_format, interpolation="AREA", **_ONE_THREAD
+            frame, width, height, pixel_format, interpolation=method, **_ONE_THREAD
         )
 
 

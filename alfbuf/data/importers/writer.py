@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from alfbuf import nest
+from alfbuf.buffers.compaction import give_back_spare_room
 from alfbuf.data.importers import facts, fields
 from alfbuf.data.importers.source import Piece, Source, naming
 from alfbuf.errors import InvalidValueError
@@ -55,6 +56,8 @@ def _fill(
                     f"max_bytes={settings['max_bytes']:,} cannot hold the dataset's text, ragged "
                     "and compressed fields: leave it out, and they get the room that they need"
                 )
+        with buffer.core_store.still():
+            give_back_spare_room(buffer.core_store)
         buffer.metadata.update(facts.that_fit(source.facts, buffer.metadata, source.left_out))
     except BaseException:
         buffer.clear()  # or a folder with a part of the dataset would pass for the whole

@@ -84,7 +84,7 @@ BOTH := address,undefined
 
 sanitize: $(VENV)/installed-dev
 	$(call sanitized,$(BOTH),libasan.so,-k "not plain" tests/engine tests/buffers tests/replay \
-	  tests/checkpoints/test_read_only.py)
+	  tests/video tests/checkpoints/test_read_only.py)
 
 tsan: $(VENV)/installed-dev
 	$(call sanitized,thread,libtsan.so,-k "threads and not plain" tests/processes)

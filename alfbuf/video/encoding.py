@@ -31,7 +31,7 @@ class Encoder:
         self._context.options = {
             "crf": str(dict(spec.settings)["crf"]),
             "preset": "veryfast",
-            # A network gains nothing from what flatters the eye, and needs colours as much as light.
+            # A network gains nothing from what flatters the eye, and it needs the colours too.
             "tune": "psnr,fastdecode,zerolatency",
             "forced-idr": "1",
             "x264-params": "keyint=infinite:scenecut=0:chroma-qp-offset=-2:log=-1",

@@ -29,6 +29,7 @@ from alfbuf.replay import (
 )
 from tests.distributed import data
 from tests.distributed.data import SPEC, fill, observations, step
+from tests.video.pictures import numbers_in, pictures, video
 
 ENVS = 5
 SUBSETS = st.lists(st.integers(0, ENVS - 1), min_size=1, unique=True)
@@ -298,3 +299,15 @@ def test_a_change_to_an_own_transform_holds_from_the_next_batch(remotes):
     ahead = replay._rounds._round
     replay.get_batch(2000)
     assert replay._rounds._round is ahead
+
+
+def test_video_reaches_the_shards_as_its_packets(remotes):
+    spec = {"observation": video(), "terminated": SPEC["terminated"]}
+    options = {"episodes": Episodes("no_final", truncated=None), "num_shards": 2, "write_steps": 3}
+    with ShardedReplay(spec, 2, 5, **options) as sharded:
+        for time in range(8):
+            sharded.add_batch({"observation": pictures([time, 100 + time]), "terminated": [0, 0]})
+        sharded.add_batch({"observation": pictures([8]), "terminated": [0]}, [0])
+        batch, info = sharded.get_batch(60)
+    assert numbers_in(batch["observation"]) == (100 * info.env_ids + info.positions).tolist()
+    assert len({*numbers_in(batch["observation"])}) == 10

@@ -1,4 +1,5 @@
 import io
+import itertools
 import os
 import signal
 import threading
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import alfbuf
-from alfbuf import CompressedSpec, DataBuffer, Queue, ReplayBuffer, TensorSpec, errors
+from alfbuf import CompressedSpec, DataBuffer, Queue, RaggedSpec, ReplayBuffer, TensorSpec, errors
 from alfbuf.data.inspection import describe
 from alfbuf.engine.reading import read_as_written
 from alfbuf.replay import Chunk, FrameStack, NStep
@@ -278,6 +279,30 @@ def test_a_killed_recorder_loses_no_step_whose_add_returned(tmp_path):
         frames = buffer.get_field("observation", 0, range(len(buffer)))
         assert numbers_in(frames) == [*range(len(buffer))]
         del buffer
+
+
+@pytest.mark.parametrize("max_bytes", [None, 2500])
+def test_kills_of_two_writers_leave_every_row_of_a_ring_whole(max_bytes):
+    """A ragged field makes each write long enough to leave the lock."""
+    spec = {"frame": video(), "number": TensorSpec((), "int64"), "filler": RaggedSpec((), "uint8")}
+    filler = np.zeros(20_000, np.uint8)
+    room = max_bytes and max_bytes + 4 * len(filler)
+    buffer = DataBuffer(spec, 6, allow_multiprocess=True, max_bytes=room)
+
+    def write(first):
+        for start in itertools.cycle(range(first, first + 999, 3)):
+            numbers = [*range(start, start + 1 + start % 2)]
+            buffer.add_batch(
+                {"frame": pictures(numbers), "number": numbers, "filler": [filler] * len(numbers)}
+            )
+
+    for more in range(1, 12):
+        goal = buffer.get_current_position() + more
+        with Child(write, 0), Child(write, 1000):
+            until(lambda goal=goal: buffer.get_current_position() >= goal)
+        rows = buffer.get_all()
+        assert numbers_in(rows["frame"]) == rows["number"].tolist()
+        buffer.core_store.bytes.check()
 
 
 def test_one_changed_bit_is_an_error_and_spoils_no_other_block():

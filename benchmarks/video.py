@@ -112,7 +112,8 @@ def crf_that_keeps(clip: np.ndarray, wanted: float, block: int) -> int:
 
 
 def megabytes(folder: Path) -> float:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
+    """As `du` counts them: room that was given back is a hole in its file."""
+    return sum(512 * file.stat().st_blocks for file in folder.rglob("*") if file.is_file()) / 1e6
 
 
 def batches_of(root: Path, **options: object) -> Call:

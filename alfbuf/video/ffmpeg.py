@@ -23,9 +23,8 @@ class Converter:
         self, frame: av.VideoFrame, pixel_format: str, size: tuple[int, int] | None = None
     ) -> av.VideoFrame:
         """`size` is the new height and width."""
-        height, width = size or (frame.height, frame.width)
-        # Without a new size, colours are spread as by other readers, so that all see one picture.
-        method = "AREA" if size else "BILINEAR"
+        height, width = size or (None, None)
+        method = "AREA" if size else None
         return self._reformatter.reformat(
             frame, width, height, pixel_format, interpolation=method, **_ONE_THREAD
         )

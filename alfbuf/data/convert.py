@@ -1,5 +1,6 @@
 """``alfbuf convert``: a dataset in any known format becomes one of ours, or one of LeRobot's."""
 
+import json
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,20 @@ from alfbuf.data.drafts import drafting, require_new
 from alfbuf.data.exporters.functions import to_lerobot
 from alfbuf.data.files import description_of, load, load_rows
 from alfbuf.data.importers import diffusion_policy, hdf5, minari, ogbench
-from alfbuf.data.importers.fields import COPY, with_compressed_images
+from alfbuf.data.importers.fields import COPY, take_h264_settings, with_compressed_images
 from alfbuf.data.importers.functions import lerobot_reader, rlds_reader
-from alfbuf.data.importers.source import Reader, opened, reading, takes
+from alfbuf.data.importers.source import Reader, Source, opened, reading, takes
 from alfbuf.data.importers.writer import write
-from alfbuf.errors import FormatError, InvalidValueError
+from alfbuf.errors import FieldError, FormatError, InvalidValueError
 from alfbuf.formats import folder
+from alfbuf.nest.structure import Nest
 from alfbuf.replay.part import rebuild
+from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import dtype_name
 
 _FILE_SUFFIX = ".safetensors"
 _FORMATS = ("alfbuf", "lerobot")
+_FOR_LEROBOT = ("fps", "task", "task_field")
 _PLAIN = "none"  # as a value of compress, it stores pixels
 _HDF5 = b"\x89HDF"
 _ZIP = b"PK"
@@ -32,8 +36,6 @@ def convert(
     source: PathLike,
     target: PathLike,
     format: str | None = None,
-    fps: float | None = None,
-    task: str | None = None,
     **options: Any,
 ) -> str:
     """Writes `target`, which appears only once it is whole. Returns a report, as lines of text.
@@ -41,21 +43,21 @@ def convert(
     Args:
         source: a dataset, or a buffer's own folder or file.
         target: a new folder. In our format, it is a file if it ends in ``.safetensors``.
-        format: ``"alfbuf"``, the default, or ``"lerobot"``, which also takes `fps` and `task`.
-        **options: for the source's importer. Those that are None are not given.
+        format: ``"alfbuf"``, the default, or ``"lerobot"``.
+        **options: for the importer and the exporter. Those that are None are not given.
     """
     source = Path(source).expanduser()
     target = Path(target).expanduser()
     options = {name: value for name, value in options.items() if value is not None}
     if format not in (None, *_FORMATS):
         raise InvalidValueError(f"format must be one of {_FORMATS}, got {format!r:.80}")
-    if format != "lerobot" and (fps, task) != (None, None):
-        raise InvalidValueError("fps and task are for --format=lerobot")
+    if format != "lerobot" and (misplaced := options.keys() & _FOR_LEROBOT):
+        raise InvalidValueError(f"{min(misplaced)}= is for --format=lerobot")
     require_new(target)
     reader = _reader_for(source)
     with drafting(target) as draft:
         if format == "lerobot":
-            kind, report = _into_lerobot(reader, source, draft, fps, task, options)
+            kind, report = _into_lerobot(reader, source, draft, options)
         else:
             kind, report = _into_ours(reader, source, draft, options)
     written = [file for file in [target, *target.rglob("*")] if file.is_file()]
@@ -72,83 +74,103 @@ def _into_ours(
     if reader is None:
         kind = "alfbuf"
         buffer = _copy(source, home, **options)
-        report = _report(buffer, dict.fromkeys(options.get("exclude", ()), "excluded"))
+        left_out = dict.fromkeys(options.get("exclude", ()), "excluded")
     else:
-        kind, buffer, report = _import(reader, source, home, **options)
+        dataset, buffer = _import(reader, source, home, **options)
+        kind = dataset.kind
+        left_out = dataset.left_out
     if is_file:
         buffer.save(draft)
-    return kind, report
+    return kind, _report_of(buffer, left_out)
 
 
 def _into_lerobot(
-    reader: Reader | None,
-    source: Path,
-    draft: Path,
-    fps: float | None,
-    task: str | None,
-    options: dict[str, Any],
+    reader: Reader | None, source: Path, draft: Path, options: dict[str, Any]
 ) -> tuple[str, str]:
+    """Another project's dataset goes by way of a buffer beside the draft."""
+    arguments = {name: options.pop(name) for name in options.keys() & _FOR_LEROBOT}
     if reader is not None:
-        kind, buffer, report = _import(
-            reader, source, draft.parent / f"{draft.name}.rows", **options
-        )
-        to_lerobot(buffer, draft, fps, task=task)
-        return kind, report
-    _refuse_others(options, "exclude", "compress")
-    buffer = load_rows(source)
-    to_lerobot(buffer, draft, fps, task=task, **options)
-    return "alfbuf", _report(buffer, dict.fromkeys(options.get("exclude", ()), "excluded"))
+        rows = draft.with_name(f"{draft.name}.rows")
+        dataset, buffer = _import(reader, source, rows, **options)
+        kind = dataset.kind
+        left_out = dataset.left_out
+    else:
+        _refuse_others(options, "exclude", "episodes", "compress", "crf", "block")
+        kind = "alfbuf"
+        left_out = dict.fromkeys(options.get("exclude", ()), "excluded")
+        buffer = load_rows(source)
+        arguments |= options
+        if "episodes" in options:
+            arguments["episodes"] = buffer.list_episodes().select(options["episodes"])
+    to_lerobot(buffer, draft, **arguments)
+    if buffer.episodes and buffer.episodes.has_final_rows:
+        left_out["final rows"] = "LeRobot has no frame without an action"
+    info = json.loads((draft / "meta/info.json").read_bytes())
+    features = {
+        name: f"{feature['dtype']} {tuple(feature['shape'])}"
+        for name, feature in info["features"].items()
+    }
+    summary = f"took {info['total_frames']:,} steps in {info['total_episodes']:,} episodes"
+    return kind, _report(summary, features, left_out)
 
 
 def _import(
-    reader: Reader,
-    source: Path,
-    home: Path,
-    compress: str | None = None,
-    crf: int | None = None,
-    max_length: int | None = None,
-    max_bytes: int | None = None,
-    **choices: Any,
-) -> tuple[str, Any, str]:
+    reader: Reader, source: Path, home: Path, compress: str | None = None, **choices: Any
+) -> tuple[Source, ReplayBuffer]:
+    sizes = {name: choices.pop(name, None) for name in ("max_length", "max_bytes")}
+    for_h264 = take_h264_settings(choices)
     if takes(reader, "keeps_bytes") and compress in (None, COPY):
         compress = COPY
         choices["keeps_bytes"] = True
+    codec = None if compress == _PLAIN else compress
     with opened(reader, source, **choices) as dataset:
-        buffer = write(
-            dataset,
-            compress=None if compress == _PLAIN else compress,
-            crf=crf,
-            progress=True,
-            path=home,
-            max_length=max_length,
-            max_bytes=max_bytes,
+        return dataset, write(
+            dataset, compress=codec, progress=True, path=home, **sizes, **for_h264
         )
-        return dataset.kind, buffer, _report(buffer, dataset.left_out)
 
 
 def _copy(source: Path, home: Path, **options: Any) -> RingBuffer:
     """A saved buffer, with its parts, as a new folder. The source is only read."""
-    _refuse_others(options, "compress", "crf", "exclude", "max_length", "max_bytes")
+    _refuse_others(options, "compress", "crf", "block", "exclude", "max_length", "max_bytes")
     description = description_of(source)
     stored = load(source, read_only=True)
-    arguments = {name: options[name] for name in options.keys() & {"max_length", "max_bytes"}}
+    sizes = {name: options[name] for name in options.keys() & {"max_length", "max_bytes"}}
+    arguments = sizes | {"data_spec": _changed_spec(stored.data_spec, options)}
     if "max_length" in arguments and description["class"] == "DataBuffer":
         arguments["capacity"] = arguments.pop("max_length")
     if description.get("limiter"):  # which a read-only buffer lacks
         arguments["limiter"] = rebuild(description["limiter"])
-    spec = stored.data_spec
+    if source.is_dir():
+        source = home.with_name(f"{home.name}.rows")
+        stored.save(source)
+    try:
+        copy: RingBuffer = load(source, path=home, **arguments)
+    except FieldError as error:
+        raise FieldError(
+            f"the saved buffer's episodes or transforms need an excluded field: without it, {error}"
+        ) from None
+    if _steps_in(copy) < _steps_in(stored):
+        raise InvalidValueError(
+            f"{sizes} can hold only {_steps_in(copy):,} of the {_steps_in(stored):,} steps: "
+            "leave that out, or pass more"
+        )
+    return copy
+
+
+def _steps_in(buffer: Any) -> int:
+    has_episodes = getattr(buffer, "episodes", None)
+    return int(buffer.list_episodes().lengths.sum()) if has_episodes else len(buffer)
+
+
+def _changed_spec(spec: Nest, options: dict[str, Any]) -> Nest:
     for path in options.get("exclude", ()):
         spec = without_field(spec, path)
     codecs = {path: getattr(leaf, "codec", "") for path, leaf in nest.flatten_with_path(spec)}
     if (compress := options.get("compress", COPY)) != COPY:
         spec = nest.map_structure(_plain_if_image, spec)
-    if compress != _PLAIN:
-        spec = with_compressed_images(spec, compress, codecs, options.get("crf"))
-    if source.is_dir():
-        source = home.with_name(f"{home.name}.rows")
-        stored.save(source)
-    copy: RingBuffer = load(source, path=home, data_spec=spec, **arguments)
-    return copy
+    if compress == _PLAIN:
+        return spec
+    return with_compressed_images(spec, compress, codecs, take_h264_settings(dict(options)))
 
 
 def _plain_if_image(spec: Any) -> Any:
@@ -190,22 +212,25 @@ def _reader_for(path: Path) -> Reader | None:
     )
 
 
-def _report(buffer: Any, left_out: dict[str, str]) -> str:
-    """A dataset's own names are quoted, so that they cannot steer the terminal."""
-    record = buffer.core_store.record
-    lines = [f"took {len(buffer):,} rows"]
+def _report_of(buffer: Any, left_out: dict[str, str]) -> str:
+    summary = f"took {_steps_in(buffer):,} steps"
     if getattr(buffer, "episodes", None):
-        episodes = buffer.list_episodes()
-        lines = [
-            f"took {int(episodes.lengths.sum()):,} steps in {len(episodes.lengths):,} episodes, "
-            f"of which {int(episodes.terminated.sum()):,} terminated, "
-            f"in the layout {buffer.episodes.layout!r}",
-        ]
-    width = max(len(repr(path)) for path in record.paths)
-    for path, spec in zip(record.paths, record.specs, strict=True):
+        terminated = buffer.list_episodes().terminated
+        summary += (
+            f" in {len(terminated):,} episodes, of which {int(terminated.sum()):,} terminated, "
+            f"in the layout {buffer.episodes.layout!r}"
+        )
+    fields = {}
+    for path, spec in nest.flatten_with_path(buffer.data_spec):
         kind = "text" if isinstance(spec, TextSpec) else f"{dtype_name(spec.dtype)} {spec.shape}"
-        codec = f", as {spec.codec}" if isinstance(spec, CompressedSpec) else ""
-        lines.append(f"  {path!r:<{width}}  {kind}{codec}")
+        fields[path] = kind + (f", as {spec.codec}" if isinstance(spec, CompressedSpec) else "")
+    return _report(summary, fields, left_out)
+
+
+def _report(summary: str, fields: dict[str, str], left_out: dict[str, str]) -> str:
+    """A dataset's own names are quoted, so that they cannot steer the terminal."""
+    width = max(len(repr(name)) for name in fields)
+    lines = [summary, *(f"  {name!r:<{width}}  {kind}" for name, kind in fields.items())]
     lines.append("left out" if left_out else "left out nothing")
     lines += [f"  {name!r}: {reason}" for name, reason in left_out.items()]
     return "\n".join(lines)

@@ -27,10 +27,12 @@ from alfbuf.store.layout import Place
 from alfbuf.store.schema import (
     BYTES_KEY,
     CAPACITY_KEY,
+    CHANGES_KEY,
     CURSORS_KEY,
     STATE,
     Entry,
     Schema,
+    integers,
     reference_key,
 )
 from alfbuf.store.tensors import as_array
@@ -117,6 +119,11 @@ class SavedFolder(Saved):
         ends, length = self.cursors[NEXT], self.schema.max_length
         self.cursors[OLDEST] = self.oldest.clip(ends - length, ends)
         check_cursors(np.pad(self.cursors[: NEXT + 1], ((0, CURSORS - NEXT - 1), (0, 0))), length)
+
+    def count_of_edits(self) -> int:
+        """It goes up whenever stored rows change. A folder of an earlier version has none."""
+        self._entries[CHANGES_KEY] = Entry(integers())
+        return int(self.array(CHANGES_KEY)) if CHANGES_KEY in self._listing else 0
 
     def array(self, key: str) -> Any:
         listing = self._listing[key]

@@ -38,10 +38,12 @@ usage: alfbuf COMMAND
     --episode=N          also plot that episode, and write its frames as videos
     --output=DIR         where those go (default: here)
   convert FROM TO      make a buffer's folder, or .safetensors file, of a dataset or a saved buffer
-    --format=lerobot     write a LeRobot dataset instead; it may need --fps=N and --task=TEXT
-    --compress=CODEC     store images as h264 (with --crf=N), jpeg, png, lz4, zstd or none
-                         (default: as the source has them)
-    --resize=H,W, --episodes=0,1   LeRobot: a new size for the frames; the only episodes to take
+    --format=lerobot     write a LeRobot dataset instead; it may need --fps=N, and
+                         --task=TEXT or --task_field=FIELD
+    --compress=CODEC     store images as h264 (with --crf=N and --block=N), jpeg, png, lz4,
+                         zstd or none (default: as the source has them)
+    --resize=H,W         from LeRobot: a new size for the frames
+    --episodes=0,5       from or to LeRobot: the only episodes to take
     --max_length=N, --max_bytes=N   fixed sizes (default: the buffer grows)
     --exclude=A,B        fields to leave out
     --terminated=FIELD   what marks the last row of an episode that terminated
@@ -65,8 +67,10 @@ _CONVERT_FLAGS: dict[str, Callable[..., object]] = {
     "format": flags.DEFINE_string,
     "fps": flags.DEFINE_float,
     "task": flags.DEFINE_string,
+    "task_field": flags.DEFINE_string,
     "compress": flags.DEFINE_string,
     "crf": flags.DEFINE_integer,
+    "block": flags.DEFINE_integer,
     "resize": functools.partial(flags.DEFINE, _IntegerList()),
     "episodes": functools.partial(flags.DEFINE, _IntegerList()),
     "max_length": flags.DEFINE_integer,

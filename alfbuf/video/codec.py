@@ -1,6 +1,6 @@
 """Between a video field's images and the values that its rows hold."""
 
-from typing import TYPE_CHECKING
+import functools
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,9 +8,6 @@ from numpy.typing import NDArray
 from alfbuf.byte_specs import CompressedSpec
 from alfbuf.specs import TensorSpec
 from alfbuf.video.frames import Frame, Values
-
-if TYPE_CHECKING:
-    from alfbuf.video.encoding import Encoder
 
 Images = NDArray[np.uint8]
 Objects = NDArray[np.object_]
@@ -21,16 +18,13 @@ class VideoCodec:
 
     def __init__(self, spec: TensorSpec) -> None:
         from alfbuf.video.decoding import Decoder
+        from alfbuf.video.encoding import Encoder
 
         assert isinstance(spec, CompressedSpec)
         self._spec = spec
         self._values_in_row = 1 + spec.block
         self._decoder = Decoder(height=spec.shape[0], width=spec.shape[1])
-
-    def new_encoder(self) -> "Encoder":
-        from alfbuf.video.encoding import Encoder
-
-        return Encoder(self._spec)
+        self.new_encoder = functools.partial(Encoder, spec)
 
     def key_frames(self, images: Images) -> list[bytes]:
         """The values of one row after another, in which each image stands alone."""

@@ -215,9 +215,15 @@ def test_our_reader_serves_workers_and_notices_a_change(tmp_path, context):
     frames = torch.cat([channels_last(batch[TOP]) for batch in loader])
     assert numbers_in(frames) == [*range(18)]
     sent = pickle.dumps(dataset)
-    buffer.drop_episodes(buffer.list_episodes().select(0))
+    buffer.add(recordings.step(18))
+    assert pickle.loads(sent)[17]["note"] == "step 17"
     with pytest.raises(errors.StateError, match="add_lerobot_meta"):
-        pickle.loads(sent)[0]
+        opened(tmp_path / "ours")
+    add_lerobot_meta(tmp_path / "ours")
+    assert len(opened(tmp_path / "ours")) == 19
+    buffer.set_field("reward", 0, 3, 1000)
+    with pytest.raises(errors.StateError, match="add_lerobot_meta"):
+        opened(tmp_path / "ours")
 
 
 @pytest.mark.timeout(900)

@@ -127,6 +127,16 @@ def test_what_is_no_video_is_refused(shape, dtype, settings, message):
         CompressedSpec(TensorSpec(shape, dtype), "h264", **settings)
 
 
+def test_blocks_are_shorter_in_room_that_would_not_hold_several():
+    noise = np.random.default_rng(0).integers(256, size=(80, *SHAPE), dtype=np.uint8)
+    buffer = DataBuffer(video(block=32), 100, max_bytes=12_000)
+    lengths = []
+    for image in noise:
+        buffer.add_batch(image[None])
+        lengths.append(len(buffer))
+    assert max(lengths) < 32 and min(lengths[32:]) >= max(lengths) / 2
+
+
 def test_a_write_that_is_refused_leaves_no_trace():
     buffer = alfbuf.RingBuffer(video(), 1, 3, allow_multiprocess=True)
     for number in range(3):

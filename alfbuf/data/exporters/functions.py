@@ -1,11 +1,13 @@
 """The public exporters."""
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from alfbuf.buffers.ring_buffer import PathLike
 from alfbuf.data.drafts import drafting
 from alfbuf.data.files import load_rows
+from alfbuf.data.saved import SavedFolder
 from alfbuf.errors import InvalidValueError
 from alfbuf.extras import needs_extra
 from alfbuf.formats.disk import user_path
@@ -21,8 +23,10 @@ def to_lerobot(
     episodes: EpisodeList | None = None,
     exclude: Sequence[str] = (),
     task: str | None = None,
+    task_field: str | None = None,
     compress: str | None = None,
     progress: bool = True,
+    **settings: int,
 ) -> Path:
     """Writes a buffer's episodes as a LeRobot dataset, v3.0, and returns its folder.
 
@@ -36,10 +40,12 @@ def to_lerobot(
         fps: the steps in a second; by default ``buffer.metadata["fps"]``.
         episodes: the only ones to write, such as ``buffer.list_episodes().select(mask)``.
         exclude: the paths of fields to leave out.
-        task: the text of the task, for a buffer that has no text field ``task``.
+        task: the task of all steps, for a buffer that has no field for it.
+        task_field: the path of the text field that has each step's task; by default ``task``.
         compress: ``"h264"`` makes a video of every camera. By default, one that is not a video
             yet becomes single images, so that nothing is lost.
         progress: show a progress bar.
+        **settings: h264's `crf` and `block`, for the frames that have to be encoded.
 
     Raises:
         InvalidValueError: if `path` exists, `fps` or `task` is needed, or LeRobot has no place
@@ -48,7 +54,7 @@ def to_lerobot(
     with needs_extra("lerobot"):
         from alfbuf.data.exporters import lerobot
     target = user_path(path)
-    export = lerobot.Export(buffer, fps, exclude, task, compress)
+    export = lerobot.Export(buffer, fps, exclude, task, task_field, compress, **settings)
     with drafting(target) as draft:
         export.write_dataset(draft, episodes, progress)
     return target
@@ -60,18 +66,24 @@ def add_lerobot_meta(
     *,
     exclude: Sequence[str] = (),
     task: str | None = None,
+    task_field: str | None = None,
     progress: bool = True,
 ) -> None:
     """Lets LeRobot read a buffer's folder where it lies, through ``alfbuf.data.lerobot_plugin``.
 
-    It writes only the folder ``meta`` in there, which lists the episodes as they are now. Call it
-    again after you have added or dropped some. The arguments are as for `to_lerobot`.
+    It writes only into the folder ``meta`` in there: the episodes, statistics and frame rate as
+    they are now. Call it again after any of those has changed.
+    The arguments are as for `to_lerobot`.
     """
     with needs_extra("lerobot"):
         from alfbuf.data.exporters import lerobot
     home = user_path(folder)
     if not home.is_dir():
         raise InvalidValueError(f"expected the folder of a buffer, and {home} is no folder")
-    export = lerobot.Export(load_rows(home), fps, exclude, task, compress=None)
-    with drafting(home / "meta", replaces=lerobot.is_our_meta(home)) as draft:
-        export.write_meta_alone(draft, progress)
+    export = lerobot.Export(load_rows(home), fps, exclude, task, task_field)
+    edits = SavedFolder(home).count_of_edits()
+    replaces = lerobot.is_our_meta(home)
+    with drafting(home / "meta", replaces) as draft:
+        if replaces:  # it may have files of the user's, too
+            shutil.copytree(home / "meta", draft)
+        export.write_meta_alone(draft, edits, progress)

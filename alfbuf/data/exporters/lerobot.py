@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -10,24 +10,28 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from alfbuf.byte_specs import TextSpec
+from alfbuf.byte_specs import CompressedSpec, TextSpec
 from alfbuf.data.exporters import lerobot_files as files
 from alfbuf.data.exporters.lerobot_features import PLACES, TASK, Kind, features_of
 from alfbuf.data.exporters.lerobot_rows import Steps
 from alfbuf.data.exporters.lerobot_statistics import Samples, Statistics, samples_of
 from alfbuf.data.exporters.lerobot_videos import VideoFiles, plain_number
+from alfbuf.data.importers.lerobot_meta import STORAGE_FORMAT
 from alfbuf.data.minari_export import episode_runs
-from alfbuf.errors import InvalidValueError, NotEnoughDataError
+from alfbuf.errors import FieldError, InvalidValueError, NotEnoughDataError
 from alfbuf.replay.episodes import needs_episodes
 from alfbuf.replay.listing import EpisodeList
 from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_number
+from alfbuf.store.record import Record
 from alfbuf.system.memory import Array
 
-# What the `meta` of a buffer's own folder has beyond LeRobot's: the name of its format, for each
-# feature its field, and for each episode where it lies.
-STORAGE_FORMAT = "alfbuf"
+# What the `meta` of a buffer's own folder has beyond LeRobot's: for each feature its field, for
+# "task_index" that of the tasks, for "index" the folder's count of edits, and each episode's place.
 FIELD = "alfbuf_field"
+TASK_FIELD = "alfbuf_task_field"
+EDITS = "alfbuf_edits"
 ENV_ID = "alfbuf/env_id"
 POSITION = "alfbuf/position"
 
@@ -48,26 +52,30 @@ class Export:
         fps: float | None,
         exclude: Sequence[str],
         task: str | None,
-        compress: str | None,
+        task_field: str | None,
+        compress: str | None = None,
+        **for_h264: int,
     ) -> None:
         layout = getattr(buffer, "episodes", None)
         if layout is None:
             raise needs_episodes("a LeRobot dataset")
         if compress not in (None, "copy", "h264"):
             raise InvalidValueError(f'compress must be None or "h264", got {compress!r:.80}')
+        self._for_h264 = dict(for_h264)
+        CompressedSpec(TensorSpec((2, 2, 3), "uint8"), "h264", **for_h264)  # refuses bad ones
         self._buffer = buffer
         self._terminated = layout.terminated
         self._metadata = dict(buffer.metadata)
         self._fps = _frame_rate(self._metadata.get("fps") if fps is None else fps)
         record = buffer.core_store.record
-        self._features = features_of(record, layout, self._metadata, exclude, compress == "h264")
-        has_tasks = TASK in record.indices and isinstance(record.spec_at(TASK), TextSpec)
-        if not (isinstance(task, str) or (task is None and has_tasks)):
-            raise InvalidValueError(
-                "every frame of a LeRobot dataset has a task, and the buffer has no text field "
-                '"task": pass a text, such as task="stack the cups"'
-            )
         self._task = task
+        self._task_field = _field_of_tasks(record, exclude, task, task_field)
+        self._features = features_of(
+            record, layout, self._metadata, exclude, self._task_field, compress == "h264"
+        )
+        self._place_listings: dict[str, dict[str, Any]] = {
+            name: {"dtype": dtype, "shape": [1], "names": None} for name, dtype in PLACES.items()
+        }
         self._task_indices: dict[str, int] = {}
         self._statistics: dict[str, Statistics] = {}
         self._episodes: list[dict[str, Any]] = []
@@ -76,10 +84,10 @@ class Export:
     def write_dataset(self, root: Path, episodes: EpisodeList | None, progress: bool) -> None:
         with self._buffer.frozen(), contextlib.ExitStack() as stack:
             chosen = self._choose(episodes)
-            data = stack.enter_context(contextlib.closing(files.DataFiles(root)))
+            data = stack.enter_context(contextlib.closing(files.DataFiles(root, self._features)))
             videos = {
                 feature.name: stack.enter_context(
-                    contextlib.closing(VideoFiles(root, feature, self._fps))
+                    contextlib.closing(VideoFiles(root, feature, self._fps, self._for_h264))
                 )
                 for feature in self._features
                 if feature.is_video
@@ -97,12 +105,14 @@ class Export:
         paths = {"data_path": files.DATA_PATH, "video_path": files.VIDEO_PATH if videos else None}
         self._write_meta(root / "meta", paths)
 
-    def write_meta_alone(self, folder: Path, progress: bool) -> None:
+    def write_meta_alone(self, folder: Path, edits: int, progress: bool) -> None:
         for steps in tqdm(self._choose(None), "LeRobot", unit="episode", disable=not progress):
             location = {ENV_ID: steps.env, POSITION: int(steps.positions[0])}
             self._list_episode(steps, self._places_of(steps), location)
         for feature in self._features:
             feature.listing[FIELD] = feature.path
+        self._place_listings["task_index"][TASK_FIELD] = self._task_field
+        self._place_listings["index"][EDITS] = edits
         self._write_meta(folder, {"storage_format": STORAGE_FORMAT})
 
     def _choose(self, episodes: EpisodeList | None) -> list[Steps]:
@@ -129,7 +139,9 @@ class Export:
     def _places_of(self, steps: Steps) -> dict[str, Array]:
         """The columns that LeRobot keeps for itself, for the next episode."""
         frames = np.arange(len(steps.positions), dtype=np.int64)
-        texts = steps.values(TASK) if self._task is None else [self._task] * len(frames)
+        texts: Iterable[Any] = [self._task] * len(frames)
+        if self._task_field:
+            texts = steps.values(self._task_field)
         known = self._task_indices
         columns = {
             "timestamp": frames / float(self._fps),
@@ -174,8 +186,6 @@ class Export:
 
     def _write_meta(self, folder: Path, storage: dict[str, Any]) -> None:
         features = {feature.name: feature.listing for feature in self._features}
-        for name, dtype in PLACES.items():
-            features[name] = {"dtype": dtype, "shape": [1], "names": None}
         info = {
             "codebase_version": "v3.0",
             "robot_type": self._metadata.get("robot_type"),
@@ -188,10 +198,33 @@ class Export:
             "data_files_size_in_mb": files.DATA_MEGABYTES,
             "video_files_size_in_mb": files.VIDEO_MEGABYTES,
             **storage,
-            "features": features,
+            "features": features | self._place_listings,
         }
         totals = {name: statistics.total() for name, statistics in self._statistics.items()}
         files.write_meta(folder, info, totals, [*self._task_indices], self._episodes)
+
+
+def _field_of_tasks(
+    record: Record, exclude: Sequence[str], task: str | None, task_field: str | None
+) -> str | None:
+    """The path of the text that gives each frame its task. None if `task` is that of all."""
+    texts = [path for path in record.paths if isinstance(record.spec_at(path), TextSpec)]
+    excluded = [exclude] if isinstance(exclude, str) else exclude
+    if task_field is None and TASK in texts and TASK not in excluded:
+        task_field = TASK
+    if task_field is not None and task_field not in texts:
+        raise FieldError(f"task_field must be one of the text fields {texts}, got {task_field!r}")
+    if task_field is not None and task is not None:
+        raise InvalidValueError(
+            f"task= would replace the texts of the field {task_field!r}: leave it out, or pass "
+            f"exclude=[{task_field!r}] with it"
+        )
+    if task_field is None and not isinstance(task, str):
+        raise InvalidValueError(
+            'every frame of a LeRobot dataset has a task: pass a text, such as task="stack the '
+            f'cups", or task_field= with one of the text fields {texts}'
+        )
+    return task_field
 
 
 def _frame_rate(fps: Any) -> Fraction:

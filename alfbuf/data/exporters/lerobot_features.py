@@ -65,6 +65,7 @@ def features_of(
     episodes: Episodes,
     metadata: Mapping[str, Any],
     exclude: Sequence[str],
+    task_field: str | None,
     makes_videos: bool,
 ) -> list[Feature]:
     """All but the task's text, and the `truncated` flag, which an episode's end implies.
@@ -74,8 +75,7 @@ def features_of(
     """
     kept = without(dict(zip(record.paths, record.specs, strict=True)), exclude, {})
     kept.pop(episodes.truncated or "", None)
-    if isinstance(kept.get(TASK), TextSpec):
-        del kept[TASK]
+    kept.pop(task_field or "", None)
     if str(metadata.get("format")).startswith("LeRobot"):  # so these are its own, and out of date
         kept = {path: spec for path, spec in kept.items() if path not in PLACES}
     renamed = {
@@ -87,7 +87,12 @@ def features_of(
         name = path if renamed.get(path, path) in kept else renamed[path]
         _require_place(name, path, spec)
         kind = _kind_of(name, spec, at(metadata, "depth", path, "levels"), makes_videos)
-        listing = _listing(kind, spec, at(metadata, "names", path), at(metadata, "depth", path))
+        names = at(metadata, "names", path)
+        if isinstance(names, list) and spec.ndim == 1 and len(names) not in (1, spec.numel):
+            raise InvalidValueError(
+                f'metadata["names"] has {len(names)} names for the {spec.numel} values of {path!r}'
+            )
+        listing = _listing(kind, spec, names, at(metadata, "depth", path))
         if path == episodes.terminated:
             listing["info"] = {IS_TERMINATION: True}
         features.append(Feature(name, path, spec, kind, listing))

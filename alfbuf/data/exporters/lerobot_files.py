@@ -50,8 +50,9 @@ def new_file(root: Path, template: str, number: int, **names: str) -> Path:
 class DataFiles:
     """The parquet files with the frames' rows. An episode lies in one of them."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, features: Sequence[Feature]) -> None:
         self._root = root
+        self._marks = {feature.name: _marks_of(feature) for feature in features}
         self._number = 0
         self._bytes = 0
         self._writer: pyarrow.parquet.ParquetWriter | None = None
@@ -65,7 +66,11 @@ class DataFiles:
         return {f"data/{name}": value for name, value in indices_of(self._number).items()}
 
     def write(self, columns: Mapping[str, pyarrow.Array]) -> None:
-        table = pyarrow.table(columns)
+        fields = [
+            pyarrow.field(name, column.type, metadata=self._marks.get(name))
+            for name, column in columns.items()
+        ]
+        table = pyarrow.table([*columns.values()], schema=pyarrow.schema(fields))
         if self._writer is None:
             file = new_file(self._root, DATA_PATH, self._number)
             self._writer = pyarrow.parquet.ParquetWriter(file, table.schema)
@@ -78,19 +83,39 @@ class DataFiles:
         self._writer = None
 
 
+def _marks_of(feature: Feature) -> dict[str, str] | None:
+    """LeRobot's tools need an array of several axes to have the type of Hugging Face's datasets."""
+    shape = feature.listing["shape"]
+    if feature.kind is not Kind.NUMBERS or len(shape) < 2:
+        return None
+    return {
+        "ARROW:extension:name": f"datasets.features.features.Array{len(shape)}DExtensionType",
+        "ARROW:extension:metadata": json.dumps([shape, feature.listing["dtype"]]),
+    }
+
+
 def column_of(feature: Feature, steps: Steps) -> pyarrow.Array:
     """For any feature but a video."""
     if feature.kind is Kind.IMAGE:
         cells = [{"bytes": data, "path": None} for data in _image_files(feature, steps)]
         return pyarrow.array(cells, _IMAGE)
     values = steps.values(feature.path)
+    if values.dtype == np.uint64 and values.max() >= 2**63:
+        raise InvalidValueError(
+            f"{feature.path!r} has {values.max()}, and LeRobot reads integers as int64: "
+            f"exclude=[{feature.path!r}] leaves it out"
+        )
     if feature.kind is Kind.NUMBERS:
         return numbers_column(values)
     try:
         if feature.kind is Kind.TEXT:
             return pyarrow.array(values, _TEXT)
         messages = [json.loads(text or "[]") for text in values]
-        return pyarrow.array(messages, pyarrow.list_(_MESSAGES[feature.name]))
+        kind = _MESSAGES[feature.name]
+        keys = {key for row in messages for message in row or () for key in message}
+        if unknown := keys - {field.name for field in kind}:
+            raise ValueError(f"a message has no key {min(unknown)!r:.80}")
+        return pyarrow.array(messages, pyarrow.list_(kind))
     except (ValueError, TypeError) as error:
         raise InvalidValueError(
             f"a text of {feature.path!r} is not one that LeRobot's column can hold: {error}. "

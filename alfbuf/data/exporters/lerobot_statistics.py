@@ -49,6 +49,7 @@ class Statistics:
         self._kept: list[Array] = []
         self._rng = np.random.default_rng(0)
 
+    @np.errstate(invalid="ignore", over="ignore")
     def add(self, given: Samples, steps: int) -> dict[str, Any]:
         """Takes an episode with so many steps, and gives its own statistics."""
         samples = given.values.astype(np.float64)
@@ -63,6 +64,7 @@ class Statistics:
         self._kept.append(self._share_to_keep(samples, steps, given.are_all))
         return _as_lists(episode | _quantiles(samples))
 
+    @np.errstate(invalid="ignore", over="ignore")
     def total(self) -> dict[str, Any]:
         each = {name: np.stack([it[name] for it in self._episodes]) for name in self._episodes[0]}
         weights = each["count"][:, 0]

@@ -1,6 +1,6 @@
 """One camera's mp4 files in a LeRobot dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,16 @@ _SECOND_CRF = 16  # for frames that have been through a codec once, so that they
 
 
 class VideoFiles:
-    """An episode lies in one file. It keeps its packets if they make a video of just its steps."""
+    """An episode lies in one file. It keeps its packets if they make a video of just its steps.
 
-    def __init__(self, root: Path, feature: Feature, fps: Fraction) -> None:
+    Args:
+        settings: of the codec, for frames that have to be encoded.
+    """
+
+    def __init__(
+        self, root: Path, feature: Feature, fps: Fraction, settings: Mapping[str, int]
+    ) -> None:
+        self._settings = settings
         self._root = root
         self._feature = feature
         self._fps = fps
@@ -55,7 +62,7 @@ class VideoFiles:
         is_encoded = block_of(feature.spec) > 0
         if is_encoded and (kind := kind_of_stream(self._stored_frames(steps))):
             return kind, filter(None, self._stored_frames(steps))
-        settings = {"crf": _SECOND_CRF} if is_encoded else {}
+        settings = {"crf": _SECOND_CRF, **self._settings} if is_encoded else self._settings
         encoder = Encoder(CompressedSpec(uncompressed(feature.spec), "h264", **settings))
         return StreamKind("h264"), map(encoder.encode, self._images(steps))
 

@@ -35,14 +35,14 @@ def spec_of(source: Source) -> Nest:
 
 
 def with_compressed_images(
-    spec: Nest, compress: str, others: Mapping[str, str], crf: int | None = None
+    spec: Nest, compress: str, others: Mapping[str, str], for_h264: Mapping[str, int]
 ) -> Nest:
     """An image has three axes or more, or two of uint8.
 
     Args:
         compress: a codec; or ``"copy"``, which takes no image.
         others: by path, the codec of an image that `compress` does not take. Any other stays plain.
-        crf: for those that get h264.
+        for_h264: the settings of those that get that codec.
     """
     is_copy = compress == COPY
     if compress not in [*CODECS] and not is_copy:
@@ -54,7 +54,7 @@ def with_compressed_images(
             return leaf
         for codec in filter(CODECS.__contains__, [compress, others.get(path, "")]):
             with contextlib.suppress(DTypeError, ShapeError):
-                settings = {"crf": crf} if codec == "h264" and crf is not None else {}
+                settings = for_h264 if codec == "h264" else {}
                 result = CompressedSpec(leaf, codec, **settings)
                 given.append(codec)
                 return result
@@ -67,6 +67,14 @@ def with_compressed_images(
             "3 channels, 'h264' with 3, and 'lz4' and 'zstd' take any. "
             f"The fields are {spec!r:.300}"
         )
-    if crf is not None and "h264" not in given:
-        raise InvalidValueError('crf= is for frames that are encoded: pass compress="h264" with it')
+    if for_h264 and "h264" not in given:
+        raise InvalidValueError(
+            f'{min(for_h264)}= is for frames that are encoded: pass compress="h264" with it'
+        )
     return spec
+
+
+def take_h264_settings(arguments: dict[str, Any]) -> dict[str, int]:
+    """Removes that codec's settings from some keyword arguments. Gives those that are not None."""
+    taken = {name: arguments.pop(name, None) for name in CODECS["h264"]}
+    return {name: value for name, value in taken.items() if value is not None}

@@ -33,7 +33,8 @@ def from_arrays(
         episodes: the layout that the rows are in: any but ``"same_step"``.
         episode_ends: for each episode, the number of rows up to its end, with any final row. A last
             step without a flag becomes truncated. By default the flags say where episodes end.
-        compress: a codec of `CompressedSpec`, for the images.
+        compress: a codec of `CompressedSpec`, for the images. With ``"h264"``, `settings` may also
+            have its `crf` and `block`.
         progress: show a progress bar.
         **settings: for `ReplayBuffer`. By default it grows; on a `device` other than the host
             it just fits. A `max_length` or `max_bytes` that is too small is refused. `data_spec`
@@ -120,7 +121,6 @@ def from_lerobot(
     exclude: Sequence[str] = (),
     terminated: str | None = None,
     tolerance_s: float = 1e-4,
-    crf: int | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> ReplayBuffer:
@@ -137,7 +137,6 @@ def from_lerobot(
             again as h264.
         episodes: the indices of the only episodes to take. They come in the dataset's order.
         tolerance_s: the most seconds between a row's time and its frame's.
-        crf: for frames that are encoded as h264. A lower one keeps more.
 
     The other arguments are as for `from_hdf5`.
 
@@ -155,7 +154,7 @@ def from_lerobot(
         episodes=episodes,
         keeps_bytes=compress == COPY and "data_spec" not in settings,
     ) as dataset:
-        return write(dataset, compress=compress, crf=crf, progress=progress, **settings)
+        return write(dataset, compress=compress, progress=progress, **settings)
 
 
 def from_rlds(

@@ -17,6 +17,7 @@ _PLACEHOLDER = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
 
 # In a feature's info, `to_lerobot` marks the flag that says which episodes terminated.
 IS_TERMINATION = "is_termination"
+STORAGE_FORMAT = "alfbuf"  # of a buffer's own folder that has had `add_lerobot_meta`
 
 
 def info_of(feature: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,6 +49,8 @@ class Meta:
         with reading(root / "meta/info.json"):
             self._info = json.loads((root / "meta/info.json").read_bytes())
             self.version, self.features = self._info["codebase_version"], self._info["features"]
+        if self._info.get("storage_format") == STORAGE_FORMAT:
+            raise FormatError(f"{root} is a buffer's own folder: open it with alfbuf.load")
         if self.version not in _VERSIONS or self._info.get("storage_format") not in (
             None,
             "lerobot",

@@ -30,7 +30,6 @@ def _fill(
     *,
     progress: bool,
     compress: str | None = None,
-    crf: int | None = None,
     **settings: Any,
 ) -> ReplayBuffer:
     """A buffer with one env that holds `source`. `settings` are for `ReplayBuffer`."""
@@ -39,8 +38,9 @@ def _fill(
     if "data_spec" in settings and compress == fields.COPY:
         compress = None  # the spec says how each field is stored
     spec = settings.pop("data_spec") if "data_spec" in settings else fields.spec_of(source)
-    if compress is not None or crf is not None:
-        spec = fields.with_compressed_images(spec, compress or fields.COPY, source.codecs, crf)
+    for_h264 = fields.take_h264_settings(settings)
+    if compress is not None or for_h264:
+        spec = fields.with_compressed_images(spec, compress or fields.COPY, source.codecs, for_h264)
     settings["max_length"] = _max_length(source, settings)
     buffer = ReplayBuffer(spec, 1, episodes=source.episodes, **settings)
     if len(buffer):

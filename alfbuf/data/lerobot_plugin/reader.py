@@ -10,10 +10,11 @@ from lerobot.datasets.dataset_reader import BaseDatasetReader
 from lerobot.datasets.feature_utils import check_delta_timestamps, get_delta_indices
 from lerobot.datasets.utils import resolve_episode_indices
 
-from alfbuf.data.exporters.lerobot import ENV_ID, FIELD, POSITION
+from alfbuf.data.exporters.lerobot import EDITS, ENV_ID, FIELD, POSITION, TASK_FIELD
 from alfbuf.data.exporters.lerobot_features import TASK
 from alfbuf.data.files import load_rows
 from alfbuf.data.importers.lerobot_meta import is_depth
+from alfbuf.data.saved import SavedFolder
 from alfbuf.errors import StateError
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.system.memory import Array
@@ -58,6 +59,10 @@ class FolderReader(BaseDatasetReader):  # type: ignore[misc]
         self._chosen = np.unique(everything if self.episodes is None else self.episodes).astype(int)
         self._ends = self._lengths[self._chosen].cumsum()
         self._buffer: ReplayBuffer | None = self._open()
+        stored = self._buffer.list_episodes()
+        found = [each.numpy() for each in (stored.env_ids, stored.begins, stored.lengths)]
+        if not np.array_equal([self._env_ids, self._first_positions, self._lengths], found):
+            raise _outdated(self._root)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker opens the folder for itself."""
@@ -150,9 +155,8 @@ class FolderReader(BaseDatasetReader):  # type: ignore[misc]
     def _task_index(self, episodes: Array, frames: Array) -> Array:
         if len(self._tasks) == 1:
             return np.zeros_like(frames)
-        texts = np.array(self._read(TASK, episodes, frames), object)
-        if not self._task_indices.keys() >= {*texts.flat}:
-            raise _outdated(self._root)
+        path = self._features["task_index"][TASK_FIELD]
+        texts = np.array(self._read(path, episodes, frames), object)
         return np.array([self._task_indices[text] for text in texts.flat]).reshape(frames.shape)
 
     def _read(self, path: str, episodes: Array, frames: Array) -> Any:
@@ -162,12 +166,9 @@ class FolderReader(BaseDatasetReader):  # type: ignore[misc]
         return self._buffer.get_field(path, self._env_ids[episodes], positions)
 
     def _open(self) -> ReplayBuffer:
-        """Raises unless the folder has just the episodes that its `meta` lists."""
+        """Raises if stored rows have changed, since the statistics in `meta` are then wrong."""
         buffer = load_rows(self._root)
-        stored = buffer.list_episodes()
-        listed = [self._env_ids, self._first_positions, self._lengths]
-        found = [each.numpy() for each in (stored.env_ids, stored.begins, stored.lengths)]
-        if not np.array_equal(listed, found):
+        if SavedFolder(self._root).count_of_edits() != self._features["index"][EDITS]:
             raise _outdated(self._root)
         return buffer
 
@@ -183,7 +184,7 @@ def _messages(text: str) -> Any:
 
 def _outdated(root: object) -> StateError:
     return StateError(
-        f"the episodes of {root} have changed since its meta was written: "
+        f"the episodes or values of {root} have changed since its meta was written: "
         "call alfbuf.data.add_lerobot_meta on it again"
     )
 

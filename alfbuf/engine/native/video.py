@@ -1,5 +1,6 @@
 """The host engine for a store with video fields, whose encoders go on from write to write."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from alfbuf.video.encoding import Encoder
 
 
+_FEWEST_BLOCKS = 4
+
+
 class _Place(NamedTuple):
     """Where a frame is about to be written. A block goes on only from one place to the next."""
 
@@ -34,6 +38,9 @@ class VideoEngine(HostEngine):
 
     def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:
         super().__init__(store, weighting, pace)
+        # Bytes are freed a block at a time, so room that cannot grow has to hold several blocks.
+        room = math.inf if store.schema.room_grows else store.schema.room
+        self._most_block_bytes = room / (_FEWEST_BLOCKS * len(self.videos))
         # By leaf and env: an encoder that no thread is using, and the place after its last frame.
         self._idle_encoders: dict[tuple[int, int], tuple[Encoder, _Place]] = {}
 
@@ -96,6 +103,8 @@ class VideoEngine(HostEngine):
             if row < len(begins) and begins[row]:
                 encoder.end_block()
             frames.append(encoder.encode(image).as_values())
+            if sum(map(len, frames[-1])) > self._most_block_bytes:
+                encoder.end_block()
         self._idle_encoders[leaf, env] = encoder, place._replace(position=place.position + rows)
         return object_array(frames, (-1,))
 

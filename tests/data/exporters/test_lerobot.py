@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 import alfbuf
-from alfbuf import RaggedSpec, ReplayBuffer, TensorSpec, errors, nest
+from alfbuf import RaggedSpec, ReplayBuffer, TensorSpec, TextSpec, errors, nest
 from alfbuf.data import add_lerobot_meta, from_lerobot, to_lerobot
 from alfbuf.data.exporters import lerobot_files as layout
 from alfbuf.data.exporters import lerobot_videos
@@ -155,6 +155,10 @@ def test_final_rows_and_dropped_or_unchosen_episodes_are_left_out(tmp_path):
         ({"points": RaggedSpec((3,))}, {}, r"no ragged.*exclude=\['points'\]"),
         ({"timestamp": TensorSpec(())}, {}, r"keeps that name.*exclude=\['timestamp'\]"),
         ({"../up": video()}, {}, "one that a folder can have"),
+        ({"task": TextSpec()}, {}, r"would replace the texts.*exclude=\['task'\]"),
+        ({"task": TextSpec()}, {"task": None, "exclude": ["task"]}, "pass a text"),
+        ({}, {"task": None, "task_field": "absent"}, "task_field must be one of"),
+        ({}, {"crf": 99}, "crf must be from"),
         ({}, {}, "no episode to write"),
     ],
 )
@@ -171,7 +175,11 @@ def test_nothing_is_replaced_but_our_own_meta(tmp_path):
         to_lerobot(buffer, tmp_path / "ours")
     add_lerobot_meta(tmp_path / "ours")
     buffer.add(step(18))
+    (tmp_path / "ours/meta/modality.json").write_text("mine")
     add_lerobot_meta(tmp_path / "ours")
+    assert (tmp_path / "ours/meta/modality.json").read_text() == "mine"
+    with pytest.raises(errors.FormatError, match=r"open it with alfbuf\.load"):
+        from_lerobot(tmp_path / "ours")
     info = json_in(tmp_path / "ours", "info.json")
     assert (info["storage_format"], info["total_frames"]) == ("alfbuf", 19)
     del buffer
@@ -201,7 +209,8 @@ def test_the_command_takes_our_own_formats(tmp_path, monkeypatch, source):
     flags = ["--format=lerobot", "--episodes=0,2", "--resize=8,32"]
     assert main(["convert", "out", "some", *flags]) == 0
     assert played(tmp_path / "some").shape == (15, 8, 32, 3)
-    assert main(["convert", source, "never", "--split=train"]) == 1
+    for flag in ("--split=train", "--max_length=17", "--exclude=terminated", "--fps=3"):
+        assert main(["convert", source, "never", flag]) == 1
     names = {"folder", "file", "out", "small.safetensors", "some"}
     assert {path.name for path in tmp_path.iterdir()} == names
 
@@ -210,3 +219,35 @@ def test_an_export_needs_none_of_the_users_code(tmp_path):
     recording(transforms=[Map(lambda batch: batch)]).save(tmp_path / "file")
     assert main(["convert", f"{tmp_path}/file", f"{tmp_path}/out", "--format=lerobot"]) == 0
     assert len(played(tmp_path / "out")) == 18
+
+
+def test_the_command_takes_episodes_a_field_of_tasks_and_a_quality(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    recording().save("file")
+    flags = ["--format=lerobot", "--episodes=1", "--task_field=note", "--exclude=task"]
+    sizes = []
+    for crf in (5, 45):
+        assert main(["convert", "file", f"{crf}", *flags, "--compress=h264", f"--crf={crf}"]) == 0
+        sizes.append(next(tmp_path.glob(f"{crf}/videos/*.plain/*/*")).stat().st_size)
+    assert sizes[0] > sizes[1]
+    assert table_in(tmp_path / "5", "meta/tasks.parquet")["task"] == ["step 6", "step 7", "step 8"]
+    report = capsys.readouterr().out
+    assert "took 3 steps in 1 episodes" in report and "'next.reward'" in report
+
+
+@pytest.mark.parametrize(
+    ("path", "spec", "value", "message"),
+    [
+        ("language_events", TextSpec(), '[{"role": "user", "contnet": "hi"}]', "no key 'contnet'"),
+        ("language_events", TextSpec(), "no JSON", "not one that LeRobot's column can hold"),
+        ("id", TensorSpec((), "uint64"), np.uint64(2**63), "reads integers as int64"),
+        ("joints", TensorSpec((2,)), 0, "3 names for the 2 values of 'joints'"),
+    ],
+)
+def test_values_that_would_be_lost_or_misread_are_refused(tmp_path, path, spec, value, message):
+    buffer = recording()
+    buffer.add_field(path, spec, value)
+    buffer.metadata["names"] = {"joints": ["a", "b", "c"]}
+    with pytest.raises(errors.InvalidValueError, match=message):
+        to_lerobot(buffer, tmp_path / "out")
+    assert not [*tmp_path.iterdir()]

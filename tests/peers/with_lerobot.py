@@ -181,7 +181,8 @@ def test_odd_sizes_rates_and_language_columns(tmp_path, fps):
 
 
 def test_its_tools_edit_what_we_write(tmp_path):
-    dataset = opened(to_lerobot(recordings.recording(), tmp_path / "out"))
+    """They fail on an array with two axes, even in a dataset that LeRobot has written itself."""
+    dataset = opened(to_lerobot(recordings.recording(), tmp_path / "out", exclude=["action"]))
     rest = delete_episodes(dataset, [1], tmp_path / "rest", "test/rest")
     assert [int(item["observation.state"][0]) for item in items_of(rest)] == [
         *range(6),

@@ -84,7 +84,7 @@ class Export:
     def write_dataset(self, root: Path, episodes: EpisodeList | None, progress: bool) -> None:
         with self._buffer.frozen(), contextlib.ExitStack() as stack:
             chosen = self._choose(episodes)
-            data = stack.enter_context(contextlib.closing(files.DataFiles(root, self._features)))
+            data = stack.enter_context(contextlib.closing(files.DataFiles(root)))
             videos = {
                 feature.name: stack.enter_context(
                     contextlib.closing(VideoFiles(root, feature, self._fps, self._for_h264))

@@ -50,9 +50,8 @@ def new_file(root: Path, template: str, number: int, **names: str) -> Path:
 class DataFiles:
     """The parquet files with the frames' rows. An episode lies in one of them."""
 
-    def __init__(self, root: Path, features: Sequence[Feature]) -> None:
+    def __init__(self, root: Path) -> None:
         self._root = root
-        self._marks = {feature.name: _marks_of(feature) for feature in features}
         self._number = 0
         self._bytes = 0
         self._writer: pyarrow.parquet.ParquetWriter | None = None
@@ -66,11 +65,7 @@ class DataFiles:
         return {f"data/{name}": value for name, value in indices_of(self._number).items()}
 
     def write(self, columns: Mapping[str, pyarrow.Array]) -> None:
-        fields = [
-            pyarrow.field(name, column.type, metadata=self._marks.get(name))
-            for name, column in columns.items()
-        ]
-        table = pyarrow.table([*columns.values()], schema=pyarrow.schema(fields))
+        table = pyarrow.table(columns)
         if self._writer is None:
             file = new_file(self._root, DATA_PATH, self._number)
             self._writer = pyarrow.parquet.ParquetWriter(file, table.schema)
@@ -81,17 +76,6 @@ class DataFiles:
         if self._writer is not None:
             self._writer.close()
         self._writer = None
-
-
-def _marks_of(feature: Feature) -> dict[str, str] | None:
-    """LeRobot's tools need an array of several axes to have the type of Hugging Face's datasets."""
-    shape = feature.listing["shape"]
-    if feature.kind is not Kind.NUMBERS or len(shape) < 2:
-        return None
-    return {
-        "ARROW:extension:name": f"datasets.features.features.Array{len(shape)}DExtensionType",
-        "ARROW:extension:metadata": json.dumps([shape, feature.listing["dtype"]]),
-    }
 
 
 def column_of(feature: Feature, steps: Steps) -> pyarrow.Array:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -26,7 +27,13 @@ def write_video(file, rows):
     write_frames(file, images, "libx264", {"g": "5", "crf": "10"})
 
 
-def write_frames(file, images, encoder, options, given="rgb24", stored="yuv420p"):
+def write_frames(*arguments):
+    """In a thread of its own: under root, SVT-AV1 leaves its caller a real-time priority."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(_write_frames, *arguments).result()
+
+
+def _write_frames(file, images, encoder, options, given="rgb24", stored="yuv420p"):
     os.environ["SVT_LOG"] = "1"  # or that encoder prints its settings
     file.parent.mkdir(parents=True, exist_ok=True)
     height, width = images[0].shape[:2]

@@ -53,7 +53,7 @@ from alfbuf.store.schema import (
     Schema,
     integers,
 )
-from alfbuf.system import choice, lock, ranks
+from alfbuf.system import choice, forks, lock, ranks
 from alfbuf.system.memory import Array, Memory, PrivateMemory, SharedMemory, require_memory
 
 # The words of the array "generator": a checksum of the rows, which is set only in a state_dict; the
@@ -252,6 +252,8 @@ class Store:
         self.lock.set_unsettled(False)
         if not self.is_shared and self.device.type == "cpu":  # A forked child cannot use a GPU.
             _private.add(self)
+            if self.link:
+                forks.give_up_lost_threads()
 
     def initialize_live(self) -> None:
         """For the only user. The new lock's first holder finishes a commit that was cut off."""
@@ -548,8 +550,8 @@ def _detach_from_parent() -> None:
     """A forked child's copy gets a free lock, and draws that are not its siblings'."""
     _held_for_fork.clear()
     for store in _private:
-        if store.link:  # A fork leaves torch's threads behind, and it would wait for them for ever.
-            torch.set_num_threads(1)
+        if store.link:
+            forks.give_up_lost_threads()
         seals = store.live.lock_memory[lock.SEAL_AT :].copy()
         store.initialize_live()
         store.live.lock_memory[lock.SEAL_AT :] = seals  # a retired store stays retired

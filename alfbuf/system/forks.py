@@ -1,4 +1,7 @@
-"""Running a user's torch code in a forked child."""
+"""Running torch's operations in a forked child.
+
+A fork leaves torch's worker threads behind, and a parallel operation would wait for them for ever.
+"""
 
 import os
 from collections.abc import Callable
@@ -12,14 +15,16 @@ _Result = TypeVar("_Result")
 _IMPORTED_BY = os.getpid()
 
 
+def give_up_lost_threads() -> None:
+    """In a forked child, torch uses one thread from now on."""
+    if os.getpid() != _IMPORTED_BY:
+        torch.set_num_threads(1)
+
+
 def call_without_lost_threads(
     function: Callable[[*_Arguments], _Result], *arguments: *_Arguments
 ) -> _Result:
-    """Calls `function`. In a forked child, torch uses one thread meanwhile.
-
-    A fork leaves torch's worker threads behind, and a parallel operation would wait for them for
-    ever.
-    """
+    """Calls `function`. In a forked child, torch uses one thread meanwhile."""
     if os.getpid() == _IMPORTED_BY or (threads := torch.get_num_threads()) == 1:
         return function(*arguments)
     torch.set_num_threads(1)

@@ -1,10 +1,12 @@
-"""A forked child runs a user's functions, although its parent has used torch's threads."""
+"""A forked child runs torch's operations, although its parent has used torch's threads."""
 
+import numpy as np
 import pytest
 import torch
 
 from alfbuf import ReplayBuffer
 from alfbuf.replay import Hindsight, Map
+from tests.conftest import use_twin
 from tests.faults.helpers import REAL, STEP, each, isolated, steps
 
 
@@ -34,3 +36,18 @@ def test_a_parallel_operation_does_not_hang(transform):
         return isolated(child)
 
     assert isolated(parent) == (pytest.approx(1), 2)
+
+
+def test_the_torch_engine_does_not_hang_in_a_buffer_that_the_child_makes():
+    def child():
+        with use_twin("plain"):
+            buffer = ReplayBuffer(REAL, 1, 2**20)
+        buffer.extend(torch.from_numpy(np.full((1, 2**20), 3, np.float32)))
+        return buffer.get_batch(2**17)[0].numpy().min()
+
+    def parent():
+        torch.set_num_threads(2)
+        in_parallel()
+        return isolated(child)
+
+    assert isolated(parent) == 3

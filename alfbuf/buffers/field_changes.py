@@ -185,9 +185,7 @@ def _fill(store: Store, fills: dict[int, Array | None]) -> None:
             if leaf in store.schema.byte_leaves and len(positions):
                 values = store_values(store, env_ids, {leaf: values}, may_evict=False)[leaf]
             if len(positions):
-                scatter(
-                    (env_ids, positions % store.max_length), [store.columns[leaf]], [values], None
-                )
+                scatter((env_ids, positions % store.max_length), [store.columns[leaf]], [values])
 
 
 def _sum_again(old: Store, new: Store, added: list[int]) -> None:

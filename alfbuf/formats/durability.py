@@ -159,7 +159,7 @@ def edit_rows(
     """Under the lock: overwrites some leaves of distinct stored rows of any store."""
     if not is_on_disk(store):
         rows = env_ids, positions % store.max_length
-        scatter(rows, [store.columns[leaf] for leaf in leaves], values, None)
+        scatter(rows, [store.columns[leaf] for leaf in leaves], values)
         return
     if not len(positions):
         return

@@ -23,15 +23,10 @@ _MOST_LEVELS = 11
 
 
 class Words:
-    """Packs ints, floats, and arrays or None as pointers. It keeps those arrays alive.
+    """Packs ints, floats, and arrays or None as pointers. It keeps those arrays alive."""
 
-    Args:
-        place: gives each packed array in the memory where it is needed.
-    """
-
-    def __init__(self, place: Callable[[Array], Array] = np.copy) -> None:
+    def __init__(self) -> None:
         self._kept: list[Array] = []
-        self._place = place
 
     def pack(self, *fields: Any) -> Array:
         self._kept += [field for field in fields if isinstance(field, np.ndarray)]
@@ -39,7 +34,7 @@ class Words:
         values = [
             field.ctypes.data if isinstance(field, np.ndarray) else field or 0 for field in fields
         ]
-        return self._place(np.frombuffer(struct.pack(codes, *values), np.int64))
+        return np.frombuffer(struct.pack(codes, *values), np.int64).copy()
 
     def pack_each(self, structs: Sequence[Sequence[Any]]) -> Array:
         return self.pack(*(field for fields in structs for field in fields))

@@ -1,5 +1,4 @@
 """The engine in C. The headers in rows/ say what happens to one row or one sample.
 
-They use no Python, no allocation and no C library, so a CUDA compiler takes them too. The files
-beside this one drive them on the host, and those in cuda/ on a GPU.
+They use no Python and allocate nothing. The files beside this one drive them.
 """

@@ -11,7 +11,7 @@ INLINE u64 little_endian(const unsigned char *bytes, int count) {
 
 /* One load where that is the same, or else loops over words are vectorised byte by byte. */
 INLINE u64 word_at(const unsigned char *bytes) {
-#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && !defined(__CUDACC__)
+#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
     u64 word;
     __builtin_memcpy(&word, bytes, sizeof word);
     return word;

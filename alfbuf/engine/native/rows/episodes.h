@@ -1,4 +1,4 @@
-/* Which episode a row is in. store/index.py and writing.py say the same. */
+/* Which episode a row is in. store/index.py and device/phases.py say the same. */
 #pragma once
 
 #include "ring.h"

@@ -1,4 +1,4 @@
-/* A plan as the drivers get it, and the rule for the shares of a batch. */
+/* A plan as the driver gets it, and the rule for the shares of a batch. */
 #pragma once
 
 #include "anchors.h"

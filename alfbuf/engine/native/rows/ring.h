@@ -1,14 +1,9 @@
 /* How rows are addressed. Each field of a struct that host.py fills is one 8-byte word. */
 #pragma once
 
-#ifdef __CUDACC__
-#define INLINE static __device__ __forceinline__
-#else
-#ifndef bool
 #include <stdbool.h>
-#endif
+
 #define INLINE static inline __attribute__((always_inline))
-#endif
 
 typedef long long i64;
 typedef unsigned long long u64;

@@ -191,67 +191,48 @@ static PyObject *join_ragged(PyObject *module, PyObject *const *arguments, Py_ss
     return both;
 }
 
-/* One word of each pick or span, and the new tensor that is to get them. */
-typedef struct {
-    const i64 *from;
-    i64 count, stride;
-    void *to;
-    PyObject *tensor;
-} WordCopy;
-
-/* The first two arguments are contiguous int64 `rows`, and an index into their last axis. */
-static bool open_word_copy(PyObject *const *arguments, PyObject *dtype, WordCopy *copy) {
+/* One word of each pick or span, as a new tensor of `dtype`. The first two arguments are contiguous
+ * int64 `rows`, and an index into their last axis. Bools say whether the word has the bit `mark`. */
+static PyObject *words_as(PyObject *dtype, PyObject *const *arguments, i64 mark) {
     const Array *rows = (Array *)arguments[0];
     const i64 word = PyLong_AsLongLong(arguments[1]);
     bool are_rows = array_bytes(arguments[0]) >= 0 && rows->ndim && itemsize_of(rows->dtype) == 8;
-    if (!are_rows || word < 0 || word >= rows->shape[rows->ndim - 1]) {
-        PyErr_SetString(PyExc_ValueError, "expected contiguous rows of words, and one's index");
-        return false;
-    }
+    if (!are_rows || word < 0 || word >= rows->shape[rows->ndim - 1])
+        return PyErr_Format(PyExc_ValueError, "expected contiguous rows of words, and one's index");
     Shape shape;
     shape.ndim = rows->ndim - 1;
     memcpy(shape.sizes, rows->shape, shape.ndim * sizeof(i64));
     PyObject *array = make_array(&shape, dtype);
-    if (!array) return false;
-    *copy = (WordCopy){
-        .from = (const i64 *)rows->data + word,
-        .count = array_size(array),
-        .stride = rows->shape[shape.ndim],
-        .to = array_data(array),
-        .tensor = make_tensor(array, false),
-    };
-    Py_DECREF(array);
-    return copy->tensor;
+    if (!array) return NULL;
+
+    const i64 count = array_size(array);
+    const i64 stride = rows->shape[shape.ndim];
+    const i64 *from = (const i64 *)rows->data + word;
+    void *to = array_data(array);
+    if (dtype == int64_dtype)
+        for (i64 at = 0; at < count; at++) ((i64 *)to)[at] = from[at * stride];
+    else if (dtype == float32_dtype)
+        for (i64 at = 0; at < count; at++) ((float *)to)[at] = ((const double *)from)[at * stride];
+    else
+        for (i64 at = 0; at < count; at++) ((bool *)to)[at] = from[at * stride] & mark;
+    return into_tensor(array, false);
 }
 
 /* copy_word(rows, word): rows[..., word], as a tensor. */
 static PyObject *copy_word(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    WordCopy copy;
-    if (!has_arguments(count, 2) || !open_word_copy(arguments, int64_dtype, &copy)) return NULL;
-    i64 *words = copy.to;
-    for (i64 at = 0; at < copy.count; at++) words[at] = copy.from[at * copy.stride];
-    return copy.tensor;
+    return has_arguments(count, 2) ? words_as(int64_dtype, arguments, 0) : NULL;
 }
 
 /* copy_real(rows, word): the same as float32s, for a word that holds the bits of a float64. */
 static PyObject *copy_real(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    WordCopy copy;
-    if (!has_arguments(count, 2) || !open_word_copy(arguments, float32_dtype, &copy)) return NULL;
-    float *reals = copy.to;
-    for (i64 at = 0; at < copy.count; at++)
-        reals[at] = ((const double *)copy.from)[at * copy.stride];
-    return copy.tensor;
+    return has_arguments(count, 2) ? words_as(float32_dtype, arguments, 0) : NULL;
 }
 
 /* copy_mark(rows, word, mark): whether that word has the bit `mark`, as a tensor. */
 static PyObject *copy_mark(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     if (!has_arguments(count, 3)) return NULL;
     const i64 mark = PyLong_AsLongLong(arguments[2]);
-    WordCopy copy;
-    if (PyErr_Occurred() || !open_word_copy(arguments, bool_dtype, &copy)) return NULL;
-    bool *marks = copy.to;
-    for (i64 at = 0; at < copy.count; at++) marks[at] = copy.from[at * copy.stride] & mark;
-    return copy.tensor;
+    return PyErr_Occurred() ? NULL : words_as(bool_dtype, arguments, mark);
 }
 
 #define FUNCTION(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL}

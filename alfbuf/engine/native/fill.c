@@ -56,12 +56,10 @@ VECTORISED void locate_samples(const Batch *batch, const Index index, const i64 
 
 /* Sets a ShapeError, and gives false. */
 static bool refuse_output(i64 output) {
-    PyObject *errors = PyImport_ImportModule("alfbuf.errors");
-    PyObject *kind = errors ? PyObject_GetAttrString(errors, "ShapeError") : NULL;
+    PyObject *kind = import_attribute("alfbuf.errors", "ShapeError");
     if (kind)
         PyErr_Format(kind, "output %lld does not have the size of what is read for it", output);
     Py_XDECREF(kind);
-    Py_XDECREF(errors);
     return false;
 }
 
@@ -132,7 +130,8 @@ VECTORISED static void fill_copies(const Batch *batch, const Piece *pieces, i64 
 
 static void fill_returns(const Batch *batch, const Piece piece, i64 from, i64 to) {
     const Index index = batch->store->index;
-    const Column rewards = batch->store->columns[piece.leaf];
+    const Column column = batch->store->columns[piece.leaf];
+    const Stretch *stretches = batch->store->stretches;
     const Span *spans = batch->spans;
     char *outputs = batch->outputs[piece.output];
     double gamma = batch->settings[piece.gamma];
@@ -140,29 +139,22 @@ static void fill_returns(const Batch *batch, const Piece piece, i64 from, i64 to
     for (i64 at = from - ROWS_AHEAD; at < to; at++) {
         const Span *coming = &spans[least(at + ROWS_AHEAD, to - 1)];
         for (i64 step = 0; step < steps_ahead; step++)
-            __builtin_prefetch(row_of(&index, &rewards, coming->env, coming->position + step));
+            __builtin_prefetch(
+                stored_row(batch->store, piece.leaf, coming->env, coming->position + step));
         if (at < from) continue;
-        char *output = outputs + at * frame_bytes(&piece, &rewards);
-        if (piece.operation == SUM)
-            sum_rewards(&rewards, slot_of(&index, spans[at].position), index.max_length, &piece,
+        char *output = outputs + at * frame_bytes(&piece, &column);
+        if (piece.operation == DISCOUNT) {
+            store_real(output, 0, piece.is_double, discount_of(&piece, &spans[at], gamma));
+        } else if (stretches) { /* Each env's stretch serves as its ring. */
+            const Stretch own = stretches[spans[at].env];
+            Column rewards = column;
+            rewards.base = at_slot(&column, 0, own.first);
+            sum_rewards(&rewards, row_in(own, spans[at].position), own.count, &piece, &spans[at],
+                        gamma, output);
+        } else {
+            sum_rewards(&column, slot_of(&index, spans[at].position), index.max_length, &piece,
                         &spans[at], gamma, output);
-        else store_real(output, 0, piece.is_double, discount_of(&piece, &spans[at], gamma));
-    }
-}
-
-/* As `fill_returns`, for a SUM over an unrolled column. Each env's stretch serves as its ring. */
-static void fill_unrolled_sums(const Batch *batch, const Piece piece, i64 from, i64 to) {
-    const Store *store = batch->store;
-    const Span *spans = batch->spans;
-    double gamma = batch->settings[piece.gamma];
-    for (i64 at = from; at < to; at++) {
-        const Span *coming = &spans[least(at + ROWS_AHEAD, to - 1)];
-        __builtin_prefetch(stored_row(store, piece.leaf, coming->env, coming->position));
-        const Stretch stretch = store->stretches[spans[at].env];
-        Column rewards = store->columns[piece.leaf];
-        rewards.base = at_slot(&rewards, 0, stretch.first);
-        sum_rewards(&rewards, row_in(stretch, spans[at].position), stretch.count, &piece,
-                    &spans[at], gamma, batch->outputs[piece.output] + at * rewards.row_bytes);
+        }
     }
 }
 
@@ -177,8 +169,6 @@ void fill_samples(const void *job, int64_t first_sample, int64_t stop_sample) {
              piece += piece->alike) {
             if (piece->operation == COPY || piece->operation == SCALE)
                 fill_copies(batch, piece, from, to);
-            else if (piece->operation == SUM && batch->store->stretches)
-                fill_unrolled_sums(batch, *piece, from, to);
             else if (piece->operation != IS_PAD) fill_returns(batch, *piece, from, to);
             else
                 for (i64 at = from; at < to; at++)

@@ -1,45 +1,38 @@
 """The host engine over rows that are read in place, which others may change at any time."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from alfbuf.engine.interface import REFUSED
 from alfbuf.engine.native.host import HostEngine
 from alfbuf.engine.plan import Weighting
 from alfbuf.store.read_only import ReadOnlyStore
 
-T = TypeVar("T")
+
+def _checked(call: Callable[..., int]) -> Callable[..., int]:
+    """A call of the C that raises if the rows have changed, whatever came of reading them."""
+
+    def checked(engine: "ReadOnlyEngine", *arguments: Any) -> int:
+        engine.require_unchanged()
+        try:
+            return call(engine, *arguments)
+        finally:
+            engine.require_unchanged()
+
+    return checked
 
 
 class ReadOnlyEngine(HostEngine):
-    """Each call that touches rows raises if they have changed, whatever came of reading them."""
+    sample = _checked(HostEngine.sample)
+    read = _checked(HostEngine.read)
+    copy_rows = _checked(HostEngine.copy_rows)
+    copy_values = _checked(HostEngine.copy_values)
+    find_statistics = _checked(HostEngine.find_statistics)
 
     def __init__(self, store: ReadOnlyStore, weighting: Weighting | None) -> None:
         super().__init__(store, weighting, None)
-        self._require_unchanged = store.rows.require_unchanged
+        self.require_unchanged = store.rows.require_unchanged
 
     def append(self, *arguments: Any) -> int:
         self.store.live.refuse_if_read_only()
         return REFUSED
-
-    def sample(self, *arguments: Any) -> int:
-        return self._checked(super().sample, arguments)
-
-    def read(self, *arguments: Any) -> int:
-        return self._checked(super().read, arguments)
-
-    def copy_rows(self, *arguments: Any) -> int:
-        return self._checked(super().copy_rows, arguments)
-
-    def copy_values(self, *arguments: Any) -> int:
-        return self._checked(super().copy_values, arguments)
-
-    def find_statistics(self, *arguments: Any) -> int:
-        return self._checked(super().find_statistics, arguments)
-
-    def _checked(self, call: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        self._require_unchanged()
-        try:
-            return call(*arguments)
-        finally:
-            self._require_unchanged()

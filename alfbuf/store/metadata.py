@@ -5,6 +5,7 @@ lock to what is stored at that place now, so it keeps what other processes have 
 """
 
 import json
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self, SupportsIndex
@@ -79,6 +80,15 @@ def _linked(value: Any, place: _Place) -> Any:
     return node
 
 
+def _stored_at_once(method: str) -> Callable[..., Any]:
+    """A method of dict or list, as one that changes what is stored."""
+
+    def change(self: "_Linked", *arguments: Any, **options: Any) -> Any:
+        return self.change(operator.methodcaller(method, *arguments, **options))
+
+    return change
+
+
 class _Linked:
     """What the dicts and the lists share."""
 
@@ -106,7 +116,7 @@ class _Linked:
             return shown
         return _linked(value, self.place.below(key))
 
-    def _change(self, edit: Callable[[Any], Any]) -> Any:
+    def change(self, edit: Callable[[Any], Any]) -> Any:
         """Calls `edit` with a plain copy of what is stored here now, and stores the outcome."""
         store = self.place.get_store()
         if store is None:
@@ -134,21 +144,15 @@ class _Linked:
                 "read, so nothing was changed. Read buffer.metadata again"
             )
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._change(lambda stored: stored.__setitem__(key, value))
-
-    def __delitem__(self, key: Any) -> None:
-        self._change(lambda stored: stored.__delitem__(key))
-
-    def pop(self, *arguments: Any) -> Any:
-        return self._change(lambda stored: stored.pop(*arguments))
-
-    def clear(self) -> None:
-        self._change(lambda stored: stored.clear())
+    __setitem__ = _stored_at_once("__setitem__")
+    __delitem__ = _stored_at_once("__delitem__")
+    pop = _stored_at_once("pop")
+    clear = _stored_at_once("clear")
 
 
 class _Dict(_Linked, dict[str, Any]):
     plain_type = dict
+    popitem = _stored_at_once("popitem")
 
     def show(self, value: dict[str, Any]) -> None:
         items = {key: self._child(key, item, self.get(key)) for key, item in value.items()}
@@ -157,14 +161,11 @@ class _Dict(_Linked, dict[str, Any]):
 
     def update(self, *others: Any, **items: Any) -> None:
         changes = dict(*others, **items)
-        self._change(lambda stored: stored.update(changes))
+        self.change(lambda stored: stored.update(changes))
 
     def setdefault(self, key: str, default: Any = None) -> Any:
-        self._change(lambda stored: stored.setdefault(key, default))
+        self.change(lambda stored: stored.setdefault(key, default))
         return self[key]
-
-    def popitem(self) -> Any:
-        return self._change(lambda stored: stored.popitem())
 
     def __or__(self, other: Any) -> Any:
         return self.copy() | other
@@ -181,6 +182,11 @@ class _Dict(_Linked, dict[str, Any]):
 
 class _List(_Linked, list[Any]):
     plain_type = list
+    append = _stored_at_once("append")
+    insert = _stored_at_once("insert")
+    remove = _stored_at_once("remove")
+    reverse = _stored_at_once("reverse")
+    sort = _stored_at_once("sort")
 
     def show(self, value: list[Any]) -> None:
         shown = dict(enumerate(self))
@@ -188,29 +194,14 @@ class _List(_Linked, list[Any]):
         list.clear(self)
         list.extend(self, items)
 
-    def append(self, item: Any) -> None:
-        self.extend([item])
-
     def extend(self, items: Iterable[Any]) -> None:
         added = list(items)
-        self._change(lambda stored: stored.extend(added))
-
-    def insert(self, index: SupportsIndex, item: Any) -> None:
-        self._change(lambda stored: stored.insert(index, item))
-
-    def remove(self, item: Any) -> None:
-        self._change(lambda stored: stored.remove(item))
-
-    def reverse(self) -> None:
-        self._change(lambda stored: stored.reverse())
-
-    def sort(self, **options: Any) -> None:
-        self._change(lambda stored: stored.sort(**options))
+        self.change(lambda stored: stored.extend(added))
 
     def __iadd__(self, items: Iterable[Any]) -> Self:  # type: ignore[misc]
         self.extend(items)
         return self
 
     def __imul__(self, count: SupportsIndex) -> Self:
-        self._change(lambda stored: stored.__imul__(count))
+        self.change(lambda stored: stored.__imul__(count))
         return self

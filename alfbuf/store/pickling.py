@@ -1,10 +1,11 @@
 """How a store is pickled, and how multiprocessing sends it. Only the slots in use travel."""
 
 import copyreg
+import functools
 import itertools
 import multiprocessing
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.growth import whole_pieces
 from alfbuf.store.live import IS_INHERITED
 from alfbuf.store.occupancy import (
+    Contents,
     Occupancy,
     as_contents,
     as_tensors,
@@ -21,7 +23,7 @@ from alfbuf.store.occupancy import (
     host_arrays,
     zeros_like,
 )
-from alfbuf.store.read_only import ReadOnlyStore, Rows
+from alfbuf.store.read_only import ReadOnlyStore
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, Schema
 from alfbuf.store.snapshots import contents_of, replace_contents, sized_like, snapshot
 from alfbuf.store.store import SENT_COPY, Store
@@ -123,7 +125,13 @@ def _send(store: Store) -> tuple[Any, ...]:
     schema, occupancy, tensors = _pack(store)
     # As arrays, since multiprocessing would move each tensor to a shared file of its own.
     arrays = {key: as_array(tensor) for key, tensor in tensors.items()}
-    return _receive_copy, (schema, occupancy, arrays, store.device, *_sender())
+    return _sent_copy(_from_arrays, schema, occupancy, arrays, store.device)
+
+
+def _from_arrays(
+    schema: Schema, occupancy: Occupancy, arrays: Contents, device: torch.device
+) -> Store:
+    return _unpack(_Packed(schema, occupancy, as_tensors(schema, arrays)), device, False)
 
 
 def _send_read_only(store: ReadOnlyStore) -> tuple[Any, ...]:
@@ -131,34 +139,18 @@ def _send_read_only(store: ReadOnlyStore) -> tuple[Any, ...]:
     if store.is_shared:
         return ReadOnlyStore, (store.schema, store.own_home, store.rows)
     with store.lock:
-        return _receive_read_only, (store.schema, store.rows, store.copy_of_state(), *_sender())
+        return _sent_copy(ReadOnlyStore.holding, store.schema, store.rows, store.copy_of_state())
 
 
-def _sender() -> tuple[int | None, int]:
-    """The id of this process's parent, and a number that no other of its sends has."""
+def _sent_copy(make: Callable[..., Store], *arguments: Any) -> tuple[Any, ...]:
+    """What has the receiver make its copy by that call."""
     parent = multiprocessing.parent_process()
-    return parent.pid if parent else None, next(_sends)
+    copy = functools.partial(make, *arguments)
+    return _receive_copy, (copy, parent.pid if parent else None, next(_sends))
 
 
-def _receive_read_only(
-    schema: Schema, rows: Rows, state: dict[str, Array], senders_parent: int | None, number: int
-) -> Store:
-    return _as_received(ReadOnlyStore.holding(schema, rows, state), senders_parent, number)
-
-
-def _receive_copy(
-    schema: Schema,
-    occupancy: Occupancy,
-    arrays: dict[str, Array],
-    device: torch.device,
-    senders_parent: int | None,
-    send_number: int,
-) -> Store:
-    store = _unpack(_Packed(schema, occupancy, as_tensors(schema, dict(arrays))), device, False)
-    return _as_received(store, senders_parent, send_number)
-
-
-def _as_received(store: Store, senders_parent: int | None, send_number: int) -> Store:
+def _receive_copy(make: Callable[[], Store], senders_parent: int | None, send_number: int) -> Store:
+    store = make()
     # A worker's result is handed over. In any other case the sender keeps the original.
     if senders_parent != os.getpid():
         with store.lock:

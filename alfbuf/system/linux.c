@@ -7,8 +7,6 @@
 #include <pthread.h>
 #include <sys/syscall.h>
 
-enum { CLOSE_ON_EXEC = 1 }; /* MFD_CLOEXEC, which old headers lack */
-
 _Static_assert(sizeof(pthread_mutex_t) <= sizeof(Mutex), "the mutex must fit its room");
 
 static pthread_mutex_t *as_pthread(Mutex *mutex) { return (pthread_mutex_t *)mutex; }
@@ -73,7 +71,4 @@ const Backend linux_backend = {
     .sleep = sleep_on,
     .wake_all = wake_all,
 };
-
-/* conda's Pythons are built without os.memfd_create. */
-int linux_nameless_file(void) { return syscall(SYS_memfd_create, "alfbuf", CLOSE_ON_EXEC); }
 #endif

@@ -2,9 +2,11 @@
 
 import ctypes
 import mmap
+import os
 from typing import Any
 
-from alfbuf.system import _native
+_libc = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
 
 
 def describe_holder(thread: int) -> str:
@@ -17,8 +19,11 @@ def describe_holder(thread: int) -> str:
 
 
 def nameless_file() -> int:
-    """The descriptor of an empty file in memory."""
-    return _native.nameless_file()
+    """The descriptor of an empty file in memory. conda's Pythons lack os.memfd_create."""
+    descriptor: int = _libc.memfd_create(b"alfbuf", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def growing_file() -> int:
@@ -29,7 +34,7 @@ def growing_file() -> int:
 def free_pages(address: int, size: int, is_shared: bool) -> bool:
     """Gives whole pages back to the system, after which they read as zeros. False if it cannot."""
     advice = mmap.MADV_REMOVE if is_shared else mmap.MADV_DONTNEED
-    return not ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
+    return not _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
 
 
 def prepare_to_share() -> None:

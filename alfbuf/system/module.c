@@ -102,13 +102,6 @@ static PyObject *await_post(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-#if HAS_LINUX_BACKEND
-static PyObject *nameless_file(PyObject *module, PyObject *unused) {
-    int descriptor = linux_nameless_file();
-    return descriptor < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(descriptor);
-}
-#endif
-
 #ifndef _WIN32
 static PyObject *enrol(PyObject *module, PyObject *roll) {
     int descriptor = PyObject_AsFileDescriptor(roll);
@@ -138,9 +131,6 @@ static PyMethodDef functions[] = {
     {"post", post, METH_O},
     {"take_post", take_post, METH_O},
     {"await_post", await_post, METH_VARARGS},
-#if HAS_LINUX_BACKEND
-    {"nameless_file", nameless_file, METH_NOARGS},
-#endif
 #ifndef _WIN32
     {"enrol", enrol, METH_O},
     {"write_back", write_back, METH_O},

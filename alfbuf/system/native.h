@@ -6,7 +6,6 @@
 /* linux.c */
 
 extern const Backend linux_backend;
-int linux_nameless_file(void);
 
 /* portable.c */
 

@@ -14,7 +14,7 @@ from alfbuf.errors import FormatError, NoSpaceError, StateError
 from alfbuf.formats import disk
 from alfbuf.formats.disk import BLOCK, FILLING, LOG
 from alfbuf.system import files
-from alfbuf.system.memory import Array, Memory, SharedMemory, sendable
+from alfbuf.system.memory import Array, PrivateMemory, SharedMemory, sendable
 
 
 class FileBlock(SharedMemory):
@@ -58,14 +58,12 @@ class MainBlock(FileBlock):
         return _receive, (sendable(self.descriptor), self._folder, sendable(self.log))
 
 
-class PrivateBlock(Memory):
+class PrivateBlock(PrivateMemory):
     """The first `size` bytes of a folder's file, mapped so that no write reaches it.
 
     Attributes:
         status: of the file, when it was mapped.
     """
-
-    is_shared = False
 
     def __init__(self, folder: Path, number: int, size: int) -> None:
         descriptor = files.open_file(file_of(folder, number), os.O_RDONLY)
@@ -74,12 +72,9 @@ class PrivateBlock(Memory):
             files.mark_read(descriptor)
         self.status = os.fstat(descriptor)
         try:
-            self.array = files.map_private(descriptor, size)
+            self.array = files.map_private(descriptor, size)[:size]
         except OSError as error:
             raise NoSpaceError(f"cannot map {size:,} bytes of {folder}: {error}") from None
-
-    def enlarged(self, size: int, start: int) -> Array:
-        raise NotImplementedError
 
 
 def _receive(descriptor: Any, folder: Path, log: Any) -> MainBlock:

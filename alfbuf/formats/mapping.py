@@ -12,9 +12,9 @@ from alfbuf.errors import FormatError
 from alfbuf.formats import blocks, disk, migrations
 from alfbuf.formats.manifest import entries_of, stored_places, stored_salts
 from alfbuf.store.index import DROPPED
-from alfbuf.store.layout import Home, Place, block_sizes
+from alfbuf.store.layout import Home, block_sizes
 from alfbuf.store.live import live_bytes
-from alfbuf.store.schema import CAPACITY_KEY, PIECE, Entry, Kind, Schema
+from alfbuf.store.schema import CAPACITY_KEY, PIECE, Kind, Schema
 from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
 from alfbuf.system import files
 from alfbuf.system.memory import Memory, PrivateMemory
@@ -67,7 +67,7 @@ def map_home(
     entries = {key: entry for key, entry in entries_of(schema).items() if key in places}
     fixed = {key: entry for key, entry in entries.items() if not schema.can_grow(entry)}
     mapped: dict[int, Memory] = {}
-    for number, size in ({0: 1} | _ends(schema, fixed, places)).items():
+    for number, size in ({0: 1} | block_sizes(schema, fixed, places, unit=1)).items():
         _require_size(folder, number, size)
         mapped[number] = map_block(folder, number, size)
     home = Home(mapped, places, mapped[0], salts=stored_salts(manifest, schema))
@@ -120,15 +120,6 @@ def trim_files(folder: Path, store: Store) -> None:
             block.array = block.array[:size]
             with contextlib.suppress(OSError):  # Windows shortens no file that is mapped
                 os.ftruncate(block.descriptor, size)
-
-
-def _ends(schema: Schema, entries: dict[str, Entry], places: dict[str, Place]) -> dict[int, int]:
-    """For each block, where the last of these arrays ends."""
-    ends: dict[int, int] = {}
-    for key, entry in entries.items():
-        offset, _, _, block = places[key]
-        ends[block] = max(ends.get(block, 1), offset + schema.nbytes(entry))
-    return ends
 
 
 def _require_size(folder: Path, number: int, size: int) -> None:

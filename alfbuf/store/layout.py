@@ -92,14 +92,14 @@ def lay_out_later(
 
 
 def block_sizes(
-    schema: Schema, entries: Mapping[str, Entry], places: Mapping[str, Place]
+    schema: Schema, entries: Mapping[str, Entry], places: Mapping[str, Place], unit: int = ALIGNMENT
 ) -> dict[int, int]:
-    """The bytes that each block needs for these arrays. None is empty, so each can be mapped."""
+    """Each block's bytes for these arrays, in whole units. None is empty, so each can be mapped."""
     sizes: dict[int, int] = {}
     for key, entry in entries.items():
         place = places[key]
         end = place.offset + (place.pitch * schema.envs * schema.max_length or schema.nbytes(entry))
-        sizes[place.block] = max(sizes.get(place.block, ALIGNMENT), end + -end % ALIGNMENT)
+        sizes[place.block] = max(sizes.get(place.block, unit), end + -end % unit)
     return sizes
 
 

@@ -50,8 +50,10 @@ def compact(store: Store) -> None:
         durability.flush(store)
 
 
-def _blank_rows(store: Store, dropped: dict[int, list[range]]) -> None:
-    runs = [(env, run) for env, own in dropped.items() for run in own]
+def _blank_rows(store: Store, dropped: dict[int, list[int]]) -> None:
+    runs = [
+        (env, run) for env, edges in dropped.items() for run in map(range, edges[::2], edges[1::2])
+    ]
     if store.checksums is not None:
         for env, run in runs:
             positions = np.arange(run.start, run.stop, dtype=np.int64)

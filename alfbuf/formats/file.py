@@ -22,7 +22,7 @@ from alfbuf.engine.native import _host
 from alfbuf.errors import FormatError, InvalidValueError, UnsupportedError
 from alfbuf.formats import disk, durability, migrations
 from alfbuf.formats.description import MAX_HEADER_BYTES, bare_schema, check_version, reading
-from alfbuf.formats.saved_rows import CHUNK_BYTES, SavedRows, slices
+from alfbuf.formats.saved_rows import SavedRows, slices
 from alfbuf.formats.state_dict import (
     VERSION,
     VERSION_KEY,
@@ -33,7 +33,7 @@ from alfbuf.formats.state_dict import (
 from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store import growth, metadata_slots
 from alfbuf.store.byte_ring import ByteRing
-from alfbuf.store.index import CURSORS, EPISODE, NEXT, OLDEST
+from alfbuf.store.index import CHUNK_BYTES, CURSORS, EPISODE, NEXT, OLDEST
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, DATA, METADATA_KEY, STATE, Entry, Kind
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_tensor
@@ -219,7 +219,7 @@ class Archive:
             yield from self._skip(
                 int(low[env] - saved_low[env]) * entry.spec.numel * dtype.itemsize
             )
-            for piece in slices(whole[env], int(low[env]), int(high[env])):
+            for piece in slices(whole, env, int(low[env]), int(high[env])):
                 if isinstance(piece, np.ndarray):
                     yield self._read_part(piece)
                     continue
@@ -348,7 +348,7 @@ def _rings(store: Store, key: str, bounds: Array) -> Iterator[Array]:
     """Slices of a ring of the parts' state that cover what is saved of it, env after env."""
     low, high = _extent(store.schema.entries[key].kind, bounds)
     for env in range(store.envs):
-        yield from slices(store.arrays[key][env], int(low[env]), int(high[env]))
+        yield from slices(store.arrays[key], env, int(low[env]), int(high[env]))
 
 
 def _as_bytes(array: Array) -> Array:

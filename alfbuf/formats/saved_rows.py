@@ -4,6 +4,7 @@ A dropped row keeps its position, so it is saved as a row of zeros whose values 
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,14 +12,13 @@ import numpy as np
 
 from alfbuf.store import metadata_slots, packing
 from alfbuf.store.byte_ring import are_relative
-from alfbuf.store.index import Runs
-from alfbuf.store.live import HAS_DROPS
+from alfbuf.store.erasing import find_dropped
+from alfbuf.store.index import CHUNK_BYTES
+from alfbuf.store.occupancy import slots_between
 from alfbuf.store.schema import METADATA_KEY, reference_key
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
-
-CHUNK_BYTES = 2**22
 
 
 class SavedRows:
@@ -31,7 +31,7 @@ class SavedRows:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._envs = np.flatnonzero(store.sizes()).tolist()
-        self._stretches = {env: [*_kept_and_dropped(store, env)] for env in self._envs}
+        self._dropped = find_dropped(store)
         self.addresses = np.zeros((2, store.envs), np.int64)
         for env in self._envs if store.bytes else ():
             self.addresses[1, env] = packing.packed_size(store, env)
@@ -65,9 +65,9 @@ class SavedRows:
         store = self._store
         key = store.schema.data_keys[leaf]
         whole: Any = store.arrays[key] if key in store.arrays else store.alias(key)
-        for first, stop, is_dropped in self._stretches[env]:
-            for piece in slices(whole[env], first, stop):
-                rows = piece if isinstance(piece, np.ndarray) else as_array(piece)
+        edges = [int(store.oldest[env]), *self._dropped.get(env, ()), int(store.next[env])]
+        for is_dropped, run in zip(itertools.cycle([False, True]), itertools.pairwise(edges)):
+            for rows in map(as_array, slices(whole, env, *run)):
                 yield np.zeros(rows.shape, rows.dtype) if is_dropped else np.ascontiguousarray(rows)
 
     def _handles(self, leaf: int, env: int) -> Iterator[Array]:
@@ -76,25 +76,10 @@ class SavedRows:
             yield np.ascontiguousarray(handles[:, at])
 
 
-def slices(rows: Any, low: int, high: int) -> Iterator[Any]:
-    """Slices of one env's ring `rows` that cover the numbers from `low` to `high`, in order."""
-    longest = max(CHUNK_BYTES // max(rows[:1].nbytes, 1), 1)
-    while low < high:
-        slot = low % len(rows)
-        length = min(high - low, len(rows) - slot, longest)
-        yield rows[slot : slot + length]
-        low += length
-
-
-def _kept_and_dropped(store: Store, env: int) -> Iterator[tuple[int, int, bool]]:
-    """Cuts an env's rows where drops begin and end: each part's first position, stop and state."""
-    oldest = int(store.oldest[env])
-    end = int(store.next[env])
-    if not store.live.signals[HAS_DROPS]:
-        yield oldest, end, False
-        return
-    for _, positions in Runs(np.array([oldest], np.int64), np.array([end], np.int64)).in_chunks(0):
-        is_dropped = store.are_dropped(np.full(len(positions), env, np.int64), positions)
-        cuts = [0, *(np.flatnonzero(np.diff(is_dropped)) + 1).tolist(), len(positions)]
-        for first, stop in itertools.pairwise(cuts):
-            yield int(positions[first]), int(positions[stop - 1]) + 1, bool(is_dropped[first])
+def slices(ring: Any, env: int, low: int, high: int) -> Iterator[Any]:
+    """Slices of one env's ring that cover the numbers from `low` to `high`, in order."""
+    _, length, *row_shape = ring.shape
+    longest = max(CHUNK_BYTES // max(math.prod(row_shape) * ring.dtype.itemsize, 1), 1)
+    for slots in slots_between(low, high, length):
+        for first in range(slots.start, slots.stop, longest):
+            yield ring[env, first : min(first + longest, slots.stop)]

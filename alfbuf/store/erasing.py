@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from alfbuf.store.byte_ring import are_relative
+from alfbuf.store.index import Runs
 from alfbuf.store.live import HAS_DROPS
 from alfbuf.store.occupancy import Contents, Occupancy, host_arrays
 from alfbuf.store.schema import Schema, reference_key
@@ -18,16 +19,20 @@ def erase_unused(ring: Array | torch.Tensor, occupancy: Occupancy, key: str) -> 
             ring[region] = 0
 
 
-def find_dropped(store: Store) -> dict[int, list[range]]:
-    """Under the lock: for each env that stores dropped rows, the runs of their positions."""
-    runs = {}
-    for env in range(store.envs if store.live.signals[HAS_DROPS] else 0):
-        positions = np.arange(store.oldest[env], store.next[env], dtype=np.int64)
-        is_dropped = store.are_dropped(np.array(env, np.int64), positions)
-        edges = store.oldest[env] + np.flatnonzero(np.diff(is_dropped, prepend=False, append=False))
-        if len(edges):
-            runs[env] = [range(*pair) for pair in edges.reshape(-1, 2).tolist()]
-    return runs
+def find_dropped(store: Store) -> dict[int, list[int]]:
+    """Under the lock: for each env that stores dropped rows, the edges of their runs.
+
+    Those are the first position of a run and the one after its last, and so on for each run.
+    """
+    edges = {}
+    for env in np.flatnonzero(store.sizes()).tolist() if store.live.signals[HAS_DROPS] else ():
+        chunks = Runs(store.oldest[[env]], store.next[[env]]).in_chunks(0)
+        env_id = np.array(env, np.int64)
+        is_dropped = np.concatenate([store.are_dropped(env_id, chunk) for _, chunk in chunks])
+        if is_dropped.any():
+            is_edge = np.diff(is_dropped, prepend=False, append=False)
+            edges[env] = (store.oldest[env] + np.flatnonzero(is_edge)).tolist()
+    return edges
 
 
 def erase_idle_references(schema: Schema, copy: Contents) -> None:

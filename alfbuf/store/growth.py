@@ -16,16 +16,16 @@ import numpy as np
 from alfbuf.errors import NoSpaceError
 from alfbuf.store import layout
 from alfbuf.store.byte_ring import ByteRing
+from alfbuf.store.index import Runs
 from alfbuf.store.live import LOADS, live_bytes
 from alfbuf.store.occupancy import numbers_in_use
 from alfbuf.store.schema import BYTES_KEY, CAPACITY_KEY, PIECE, Entry, Kind, Schema
 from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
 from alfbuf.system.memory import Array, Memory
+from alfbuf.system.signals import run_uninterrupted
 
 # A small ring doubles, until its steps are this large. From then on it grows by a share.
 _SMALLEST_STEP_BYTES = 2**23
-
-_CHUNK_BYTES = 2**22
 
 
 class Reserved(NamedTuple):
@@ -88,11 +88,7 @@ def resize(store: Store, reserved: Reserved) -> None:
         store.capacity[ROOM] = schema.room
         store.follow_growth()
 
-    try:
-        switch()
-    except BaseException:  # Ctrl-C must not leave the store on memory that has moved
-        switch()
-        raise
+    run_uninterrupted(switch)  # Ctrl-C must not leave the store on memory that has moved
     store.home.block_of(CAPACITY_KEY).sync()  # before any row lies where only this size finds it
     for block, size in _growing_sizes(store, schema).items():
         block.discard(size, max(old_sizes[block], size))
@@ -191,13 +187,10 @@ def _reserve_first(store: Store, schemas: list[Schema]) -> Reserved:
 def _move_items(target: Array, source: Array, lows: Array, highs: Array) -> bool:
     """Copies the items whose numbers have wrapped to their slots in a longer ring, if any has."""
     length = source.shape[1]
-    step = max(_CHUNK_BYTES // max(source[:1, :1].nbytes, 1), 1)
-    wrapped = np.flatnonzero((highs > length) & (highs > lows)).tolist()
-    for env in wrapped:
-        for first in range(max(int(lows[env]), length), int(highs[env]), step):
-            numbers = np.arange(first, min(first + step, highs[env]), dtype=np.int64)
-            target[env, numbers % target.shape[1]] = source[env, numbers % length]
-    return bool(wrapped)
+    wrapped = Runs(np.maximum(lows, length), highs)
+    for env_ids, numbers in wrapped.in_chunks(source[:1, :1].nbytes):
+        target[env_ids, numbers % target.shape[1]] = source[env_ids, numbers % length]
+    return bool(wrapped.size)
 
 
 def _has_rows(entry: Entry) -> bool:

@@ -29,6 +29,8 @@ CUT = 2**61
 
 START_MASK = CUT - 1
 
+CHUNK_BYTES = 2**22  # Work on all rows goes through about this many bytes at a time.
+
 
 class Extent(NamedTuple):
     """The episodes of some stored rows. Each array has the shape of their positions.
@@ -145,6 +147,6 @@ class Runs:
 
     def in_chunks(self, row_bytes: int) -> Iterator[tuple[Array, Array]]:
         """All of them in order, for a few megabytes of rows at a time."""
-        step = max(2**22 // (64 + row_bytes), 1)
+        step = max(CHUNK_BYTES // (64 + row_bytes), 1)
         for first in range(0, self.size, step):
             yield self.at(np.arange(first, min(first + step, self.size), dtype=np.int64))

@@ -71,11 +71,6 @@ def holding(text: bytes) -> Array:
     return slots
 
 
-def take_over(store: Store, slots: Array) -> None:
-    """As `write`, for the value in another buffer's array."""
-    write(store, text_in(slots))
-
-
 def write(store: Store, text: bytes) -> None:
     """Under the lock: makes `text` the value. In a folder, it is then on the disk."""
     slots = store.arrays[METADATA_KEY]

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from alfbuf.store.index import EPISODE, NEXT, OLDEST
+from alfbuf.store.index import CHUNK_BYTES, EPISODE, NEXT, OLDEST
 from alfbuf.store.schema import CURSORS_KEY, Kind, Schema
 from alfbuf.store.tensors import as_array, as_tensor, is_host
 from alfbuf.system.memory import Array
@@ -17,8 +17,6 @@ from alfbuf.system.memory import Array
 Contents: TypeAlias = dict[str, Array | torch.Tensor]
 # Some envs and some of their slots: an index into a ring.
 Region: TypeAlias = tuple[slice, slice]
-
-_PIECE_BYTES = 2**22
 
 
 def as_contents(schema: Schema, tensors: Mapping[str, torch.Tensor]) -> Contents:
@@ -86,11 +84,11 @@ class Occupancy:
     """The slots of each ring that hold a stored row, or an episode of one. It knows no bytes.
 
     Args:
-        dropped: for some envs, the runs of positions that `kept` leaves out.
+        dropped: the rows that `kept` leaves out, as `find_dropped` gives them.
     """
 
     def __init__(
-        self, schema: Schema, contents: Contents, dropped: Mapping[int, list[range]] | None = None
+        self, schema: Schema, contents: Contents, dropped: Mapping[int, list[int]] | None = None
     ) -> None:
         self._dropped = dropped or {}
         cursors = as_array(contents[CURSORS_KEY])
@@ -110,8 +108,8 @@ class Occupancy:
             return
         most_slots = self._most_slots(key)
         for env, (low, high) in enumerate(self._bounds[Kind.BY_POSITION].T.tolist()):
-            edges = [edge for run in self._dropped.get(env, ()) for edge in (run.start, run.stop)]
-            for first, stop in zip([low, *edges[1::2]], [*edges[::2], high], strict=True):
+            edges = [low, *self._dropped.get(env, ()), high]
+            for first, stop in zip(edges[::2], edges[1::2], strict=True):
                 for slots in slots_between(first, stop, self._schema.max_length):
                     yield from _split((slice(env, env + 1), slots), most_slots)
 
@@ -140,7 +138,7 @@ class Occupancy:
             yield from _split(region, self._most_slots(key))
 
     def _most_slots(self, key: str) -> int:
-        return math.ceil(_PIECE_BYTES / max(self._schema.entries[key].row_bytes, 1))
+        return math.ceil(CHUNK_BYTES / max(self._schema.entries[key].row_bytes, 1))
 
 
 def _regions_between(low: Array, high: Array, length: int) -> Iterator[Region]:

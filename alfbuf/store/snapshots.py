@@ -121,7 +121,7 @@ class Source:
     """
 
     def __init__(
-        self, schema: Schema, contents: Contents, dropped: Mapping[int, list[range]] | None = None
+        self, schema: Schema, contents: Contents, dropped: Mapping[int, list[int]] | None = None
     ) -> None:
         self._dropped = dropped
         self.sizes = sized_like(schema, contents)
@@ -141,7 +141,7 @@ class Source:
         schema = store.schema
         occupancy = Occupancy(schema, self._contents, self._dropped)
         # A plain copy that was cut off would leave it damaged.
-        metadata_slots.take_over(store, as_array(self._contents[METADATA_KEY]))
+        metadata_slots.write(store, metadata_slots.text_in(as_array(self._contents[METADATA_KEY])))
         for key, target in contents_of(store).items():
             if key in (CURSORS_KEY, BYTES_KEY, METADATA_KEY):
                 continue

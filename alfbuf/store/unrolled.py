@@ -10,7 +10,7 @@ from alfbuf.system.memory import Array
 class Unrolled:
     """It is read as the ring ``[envs, length, ...]`` would be. A slot with no item means nothing.
 
-    It takes ``[env_ids, slots]`` as two arrays or two slices, ``[env][slots]`` and ``[..., word]``.
+    It takes ``[env_ids, slots]`` as two arrays or two slices, ``[env, slice]`` and ``[..., word]``.
 
     Args:
         items: ``[n, ...]``, all that the envs hold.
@@ -50,25 +50,13 @@ class Unrolled:
         after_wrapping[: len(own)] = own[: len(after_wrapping)]
         return found
 
-    def __getitem__(self, at: Any) -> Any:
-        if not isinstance(at, tuple):
-            return _OneEnv(self, at)
-        if at[0] is Ellipsis:
+    def __getitem__(self, at: tuple[Any, Any]) -> Any:
+        envs, slots = at
+        if envs is Ellipsis:
             return self.items[at]
-        if not isinstance(at[1], slice):
-            return self.items[self.find(*at)]
-        envs = range(*at[0].indices(self.shape[0]))
-        return np.stack([_OneEnv(self, env)[at[1]] for env in envs])
-
-
-class _OneEnv:
-    def __init__(self, ring: Unrolled, env: int) -> None:
-        self._ring = ring
-        self._env = env
-
-    def __len__(self) -> int:
-        return self._ring.shape[1]
-
-    def __getitem__(self, slots: slice) -> Array:
-        start, stop, _ = slots.indices(len(self))
-        return self._ring.between(self._env, start, stop)
+        if not isinstance(slots, slice):
+            return self.items[self.find(envs, slots)]
+        if isinstance(envs, slice):
+            return np.stack([self[env, slots] for env in range(self.shape[0])[envs]])
+        start, stop, _ = slots.indices(self.shape[1])
+        return self.between(envs, start, stop)

@@ -35,5 +35,5 @@ def batches_for(
 ) -> Batches:
     if isinstance(engine, DeviceEngine) and not plan.needs_host:
         kind = CudaBatches if isinstance(engine, CudaEngine) else DeviceBatches
-        return kind(engine, plan, is_grouped=is_grouped, is_timed=is_timed)
+        return kind(engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=False)
     return Batches(engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=pinned)

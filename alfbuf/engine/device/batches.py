@@ -8,7 +8,6 @@ from alfbuf.engine.batches import Batches, Outcome
 from alfbuf.engine.device.calls import Call
 from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.device.windows import INFO_FIELDS, Info
-from alfbuf.engine.plan import Plan
 from alfbuf.engine.reading import SAY_WHAT_TERMINATES
 from alfbuf.errors import InvalidValueError
 from alfbuf.system.memory import Array
@@ -20,11 +19,6 @@ class DeviceBatches(Batches):
     """Makes batches in torch alone. What it inherits serves users' parts, and words the errors."""
 
     engine: DeviceEngine
-
-    def __init__(
-        self, engine: DeviceEngine, plan: Plan, *, is_grouped: bool, is_timed: bool
-    ) -> None:
-        super().__init__(engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=False)
 
     def draw(self, size: int) -> Drawn | None:
         """The leaves and the info of a new batch. None if it has to be made the slow way."""

@@ -76,17 +76,14 @@ class Constants:
 
     def setting(self, setting: Setting, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Its value, ``[1]``; by default as `real`."""
-
         return self._following(setting, _value_of, dtype or self.real)
 
     def discounts(self, gamma: Setting, most: int, dtype: torch.dtype) -> torch.Tensor:
         """``gamma ** steps`` for 0 to `most` steps, but 0 for no steps."""
-
         return self._following(gamma, _discounts_of, most, self.real, dtype)
 
     def powers(self, gamma: Setting, count: int) -> torch.Tensor:
         """``gamma ** k`` for the first `count` numbers k, as `real`."""
-
         return self._following(gamma, _powers_of, count, self.real)
 
     def follow(self, setting: Setting, refresh: Callable[[], object]) -> None:

@@ -5,12 +5,13 @@ import torch
 from alfbuf.caching import cached_property
 from alfbuf.engine.cuda import structs
 from alfbuf.engine.cuda.engine import CudaEngine
-from alfbuf.engine.cuda.pieces import NeedsTorchError, bytes_of, pieces_of
+from alfbuf.engine.cuda.pieces import pieces_of
 from alfbuf.engine.cuda.structs import BYTES_FOR_A_WARP, CHUNK_ROWS, MOST_TENSORS, WARPS
 from alfbuf.engine.device.anchors import has_holes
 from alfbuf.engine.device.batches import DeviceBatches, Drawn
 from alfbuf.engine.device.calls import Call
 from alfbuf.engine.device.windows import INFO_FIELDS, Info
+from alfbuf.engine.native.words import row_bytes
 from alfbuf.system.gpu import THREADS
 
 # Each block sums its group's masses, so there are only about as many as a large GPU runs at once.
@@ -102,11 +103,10 @@ class CudaBatches(DeviceBatches):
         specs = plan.record.specs
         if plan.relabelling or plan.terminated or plan.checks:
             return None
-        if len(specs) > MOST_TENSORS or sum(map(bytes_of, specs)) > BYTES_FOR_A_WARP:
+        if len(specs) > MOST_TENSORS or sum(map(row_bytes, specs)) > BYTES_FOR_A_WARP:
             return None
-        try:
-            pieces = pieces_of(plan, engine.store, constants)
-        except NeedsTorchError:
+        pieces = pieces_of(plan, engine.store, constants)
+        if pieces is None:
             return None
         shares = [
             (

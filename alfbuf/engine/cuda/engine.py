@@ -10,7 +10,6 @@ import torch
 from alfbuf.engine import interface as words
 from alfbuf.engine.cuda import structs
 from alfbuf.engine.cuda.inputs import QuickMatcher, addresses_of, dense_copy
-from alfbuf.engine.cuda.pieces import bytes_of
 from alfbuf.engine.cuda.structs import BYTES_FOR_A_WARP, MOST_TENSORS, WARPS
 from alfbuf.engine.device import phases
 from alfbuf.engine.device.calls import Call, Fault, error_for
@@ -18,6 +17,7 @@ from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.device.inputs import Inputs
 from alfbuf.engine.device.writing import Write
 from alfbuf.engine.interface import BUSY, DONE, PATIENCE, REFUSED
+from alfbuf.engine.native.words import row_bytes
 from alfbuf.engine.plan import Needs
 from alfbuf.specs import TensorSpec
 from alfbuf.store.store import Store
@@ -245,7 +245,7 @@ class CudaEngine(DeviceEngine):
         endings, specs = store.schema.endings, store.record.specs
         finals = {leaf: len(specs) + at for at, leaf in enumerate(self._final_leaves)}
         leaves = [
-            structs.Leaf(column.data_ptr(), bytes_of(spec), finals.get(leaf, -1))
+            structs.Leaf(column.data_ptr(), row_bytes(spec), finals.get(leaf, -1))
             for leaf, (column, spec) in enumerate(zip(store.flat_columns, specs, strict=True))
         ]
         buffer = structs.Buffer(

@@ -1,14 +1,13 @@
-"""The nodes of a plan as a flat list of pieces, for reading.cuh."""
+"""The pieces that the host engine makes of a plan, cut smaller for reading.cuh."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-
 from alfbuf.engine import plan
-from alfbuf.engine.cuda.structs import COPY, DISCOUNT, IS_PAD, NARROW_BYTES, SUM
+from alfbuf.engine.cuda.structs import NARROW_BYTES
 from alfbuf.engine.device.constants import Constants
-from alfbuf.specs import TensorSpec
+from alfbuf.engine.native import pieces as host
+from alfbuf.engine.native.words import row_bytes
 from alfbuf.store.store import Store
 
 _STEPS_FOR_A_LANE = 16
@@ -26,94 +25,68 @@ class Piece(NamedTuple):
         skips_final_row: whether the episode's last step is its edge.
     """
 
-    operation: int = COPY
-    output: int = 0
-    output_pitch: int = 0
-    output_offset: int = 0
-    bytes: int = 0
-    column: int = 0
-    column_pitch: int = 0
-    limit: int = 0
-    takes_last: bool = False
-    gamma: int = 0
-    is_after_steps: bool = False
-    shift: int = 0
-    offset: int = 0
-    skips_final_row: bool = False
+    operation: int
+    output: int
+    output_pitch: int
+    output_offset: int
+    bytes: int
+    column: int
+    column_pitch: int
+    limit: int
+    takes_last: bool
+    gamma: int
+    is_after_steps: bool
+    shift: int
+    offset: int
+    skips_final_row: bool
 
     @property
     def is_wide(self) -> bool:
         """Whether it is work for a whole warp."""
-        is_long_sum = self.operation == SUM and self.limit > _STEPS_FOR_A_LANE
+        is_long_sum = self.operation == host.SUM and self.limit > _STEPS_FOR_A_LANE
         return is_long_sum or self.bytes > NARROW_BYTES
 
 
-class NeedsTorchError(Exception):
-    """The kernels cannot work out this node."""
+def pieces_of(batch: plan.Plan, store: Store, constants: Constants) -> list[Piece] | None:
+    """The narrow ones come first. None if the kernels cannot work out some node."""
 
+    def address_of(setting: plan.Setting) -> int:
+        return constants.setting(setting).data_ptr()
 
-def bytes_of(spec: TensorSpec) -> int:
-    return spec.numel * spec.dtype.itemsize
-
-
-def pieces_of(batch: plan.Plan, store: Store, constants: Constants) -> list[Piece]:
-    """The narrow ones come first."""
-    pieces = []
+    pieces: list[Piece] = []
     for output, (node, spec) in enumerate(zip(batch.outputs, batch.record.specs, strict=True)):
-        done = 0
-        for piece in _flatten(node, Piece(), store, constants):
-            pieces.append(
-                piece._replace(output=output, output_pitch=bytes_of(spec), output_offset=done)
-            )
-            done += piece.bytes
-        assert done == bytes_of(spec)
+        if not host.can_flatten(node, store.schema):
+            return None
+        for run in host.flatten(node, host.Piece(output=output), store.schema, address_of):
+            if run.operation == host.SCALE or run.origin == host.FROM_GOAL:
+                return None
+            pieces += _split(run, row_bytes(spec), store)
     return sorted(pieces, key=lambda piece: piece.is_wide)
 
 
-def _flatten(node: plan.Node, so_far: Piece, store: Store, constants: Constants) -> Iterator[Piece]:
-    """The pieces of `node`, in the order of their bytes. `so_far` says where it is read."""
-    is_moved = bool(so_far.offset or so_far.skips_final_row)
-
-    def over(steps: plan.Steps) -> Piece:
-        if is_moved or so_far.is_after_steps or steps.terminated:
-            raise NeedsTorchError
-        gamma = constants.setting(steps.gamma).data_ptr()
-        return so_far._replace(limit=steps.limit, takes_last=steps.takes_last, gamma=gamma)
-
-    def size_of_real(dtype: torch.dtype) -> int:
-        if dtype not in (torch.float32, torch.float64):
-            raise NeedsTorchError
-        return dtype.itemsize
-
-    match node:
-        case plan.Column(leaf):
-            size = bytes_of(store.record.specs[leaf])
-            column = store.flat_columns[leaf].data_ptr()
-            yield so_far._replace(bytes=size, column=column, column_pitch=size)
-        case plan.Frames() if not is_moved:
-            for offset in node.offsets:
-                yield from _flatten(node.source, so_far._replace(offset=offset), store, constants)
-            if node.newest:
-                yield from _flatten(node.newest, so_far, store, constants)
-        case plan.Chunked() if not is_moved:
-            for offset in node.offsets:
-                frame = so_far._replace(offset=offset, skips_final_row=not node.takes_last)
-                if node.source is None:
-                    yield frame._replace(operation=IS_PAD, bytes=1)
-                else:
-                    yield from _flatten(node.source, frame, store, constants)
-        case plan.Sum(rewards=plan.Column(leaf)):
-            spec = store.record.specs[leaf]
-            size = size_of_real(spec.dtype)
-            total = over(node.steps)._replace(
-                operation=SUM, bytes=size, column_pitch=bytes_of(spec)
-            )
-            for number in range(spec.numel):
-                yield total._replace(column=store.flat_columns[leaf].data_ptr() + number * size)
-        case plan.Discount():
-            yield over(node.steps)._replace(operation=DISCOUNT, bytes=size_of_real(node.dtype))
-        case plan.AfterSteps():
-            after = over(node.steps)._replace(is_after_steps=True, shift=node.shift)
-            yield from _flatten(node.source, after, store, constants)
-        case _:
-            raise NeedsTorchError
+def _split(run: host.Piece, output_pitch: int, store: Store) -> Iterator[Piece]:
+    """A piece for each frame of one of the host's, or for each number that it works out."""
+    piece = Piece(
+        operation=run.operation,
+        output=run.output,
+        output_pitch=output_pitch,
+        output_offset=0,
+        bytes=output_pitch // run.frames,
+        column=store.flat_columns[run.leaf].data_ptr(),
+        column_pitch=row_bytes(store.record.specs[run.leaf]),
+        limit=run.limit,
+        takes_last=run.takes_last,
+        gamma=run.gamma,
+        is_after_steps=run.origin == host.FROM_STEPS,
+        shift=run.shift,
+        offset=0,
+        skips_final_row=run.skips_final,
+    )
+    if run.operation in (host.SUM, host.DISCOUNT):
+        size = 8 if run.is_double else 4
+        for start in range(0, output_pitch, size):
+            yield piece._replace(output_offset=start, bytes=size, column=piece.column + start)
+        return
+    for frame in range(run.taken):
+        start = (run.first_frame + frame) * piece.bytes
+        yield piece._replace(output_offset=start, offset=run.first + frame * run.stride)

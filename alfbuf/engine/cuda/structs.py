@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from alfbuf.engine.device import index, phases, randomness
 from alfbuf.engine.device.calls import Fault
+from alfbuf.engine.native.pieces import DISCOUNT, IS_PAD, SUM
 from alfbuf.engine.plan import MOST_SHARES
 from alfbuf.store.tensors import SPARE_ROWS
 from alfbuf.system.gpu import THREADS, Source
@@ -14,8 +15,6 @@ MOST_TENSORS = 64  # that one call reads from, or writes to
 NARROW_BYTES = 32  # One lane copies up to this many, and a whole warp more.
 BYTES_FOR_A_WARP = 2**18  # Torch is quicker at more, since it gives them to many warps.
 CHUNK_ROWS = 1024
-
-COPY, SUM, DISCOUNT, IS_PAD = range(4)
 
 
 class Leaf(NamedTuple):

@@ -1,6 +1,5 @@
 """Text and ragged fields against plain lists, with so few bytes that they wrap and run out."""
 
-import copy
 import tempfile
 from pathlib import Path
 
@@ -16,9 +15,9 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-import alfbuf
 from alfbuf import Ragged, RaggedSpec, RingBuffer, TextSpec
 from alfbuf.errors import InvalidValueError, NotEnoughDataError
+from tests.buffers.resuming import copied_by, reopened
 
 SPEC = {"text": TextSpec(), "items": RaggedSpec((2,), torch.int16)}
 ANY_TEXT = st.text(st.characters(exclude_categories=()), max_size=5)
@@ -96,16 +95,9 @@ class BytesMachine(RuleBasedStateMachine):
         if self.path:
             self.buffer.flush()
             del self.buffer
-            (self.path / "alfbuf.live").unlink()  # so that it is recovered, as after a restart
-            self.buffer = alfbuf.load(self.path)
-        elif how == "state":
-            state, self.buffer = self.buffer.state_dict(), self.new()
-            self.buffer.load_state_dict(state)
-        elif how == "file":
-            self.buffer.save(Path(self.home.name, "file"))
-            self.buffer = alfbuf.load(Path(self.home.name, "file"), allow_multiprocess=True)
+            self.buffer = reopened(self.path, after_restart=True)
         else:
-            self.buffer = copy.deepcopy(self.buffer)
+            self.buffer = copied_by(how, self.buffer, self.new, self.home.name)
 
     @invariant()
     def holds_the_same_rows(self):

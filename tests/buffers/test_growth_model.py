@@ -1,8 +1,6 @@
 """Growth and every edit against plain lists. Rows are wide, so that the rings grow often."""
 
-import copy
 import dataclasses
-import pickle
 import tempfile
 from pathlib import Path
 
@@ -22,6 +20,7 @@ from hypothesis.stateful import (
 import alfbuf
 from alfbuf import CompressedSpec, RaggedSpec, ReplayBuffer, TensorSpec, TextSpec
 from alfbuf.replay import Prioritized
+from tests.buffers.resuming import copied_by, reopened
 
 FLAG = TensorSpec((), "bool")
 SPECS = {
@@ -173,7 +172,6 @@ class GrowthMachine(RuleBasedStateMachine):
 
     @rule(how=st.sampled_from(["state", "own state", "file", "copy", "pickle"]))
     def resume(self, how):
-        file = Path(self.scratch.name, "file")
         if how == "own state":
             state = self.buffer.state_dict()
             self.add_and_forget()
@@ -181,19 +179,9 @@ class GrowthMachine(RuleBasedStateMachine):
             return
         if self.path:
             del self.buffer, self.second
-            if how != "copy":
-                (self.path / "alfbuf.live").unlink()  # so that it is checked, as after a restart
-            self.buffer = alfbuf.load(self.path)
-        elif how == "state":
-            state, self.buffer = self.buffer.state_dict(), self.new()
-            self.buffer.load_state_dict(state)
-        elif how == "file":
-            self.buffer.save(file)
-            self.buffer = alfbuf.load(file, allow_multiprocess=self.home == "shared")
-        elif how == "copy":
-            self.buffer = copy.deepcopy(self.buffer)
+            self.buffer = reopened(self.path, after_restart=how != "copy")
         else:
-            self.buffer = pickle.loads(pickle.dumps(self.buffer))
+            self.buffer = copied_by(how, self.buffer, self.new, self.scratch.name)
         self.open_second()
 
     def add_and_forget(self):

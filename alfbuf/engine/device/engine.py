@@ -1,7 +1,7 @@
 """The device engine's calls: their lock, their inputs, and when they read back."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
@@ -41,9 +41,7 @@ class _Kept(NamedTuple, Generic[Value]):
     """Something that holds until the index changes, or the stream does."""
 
     value: Value
-    changes: int
-    stream: int
-    capture: int | None
+    moment: Hashable
 
 
 class DeviceEngine(Engine):
@@ -247,19 +245,17 @@ class DeviceEngine(Engine):
         handles = np.stack([env_ids, positions]).reshape(2, groups, -1)
         return Given(*tensors.upload(handles, torch.int64, self.store.device))
 
+    def _moment(self) -> Hashable:
+        return self.host_copy.changes, self._link.streams.current, self._link.streams.capture
+
     def _keep(self, value: Value) -> _Kept[Value] | None:
-        if IN_COMPILED_GRAPH.get():
-            return None
-        streams = self._link.streams
-        return _Kept(value, self.host_copy.changes, streams.current, streams.capture)
+        return None if IN_COMPILED_GRAPH.get() else _Kept(value, self._moment())
 
     def _recall(self, kept: _Kept[Value] | None) -> Value | None:
-        streams = self._link.streams
         # A replay can change the index between any two calls that are not in one graph.
-        if kept is None or (self.host_copy.was_captured and not streams.capture):
+        if kept is None or (self.host_copy.was_captured and not self._link.streams.capture):
             return None
-        now = self.host_copy.changes, streams.current, streams.capture
-        return kept.value if (kept.changes, kept.stream, kept.capture) == now else None
+        return kept.value if kept.moment == self._moment() else None
 
     def _is_usual(self, final: Any, priorities: Any) -> bool:
         """False if the host has to refuse these, or to pick final observations out of a list."""

@@ -84,7 +84,7 @@ def _stored_at_once(method: str) -> Callable[..., Any]:
     """A method of dict or list, as one that changes what is stored."""
 
     def change(self: "_Linked", *arguments: Any, **options: Any) -> Any:
-        return self.change(operator.methodcaller(method, *arguments, **options))
+        return self._change(operator.methodcaller(method, *arguments, **options))
 
     return change
 
@@ -116,7 +116,7 @@ class _Linked:
             return shown
         return _linked(value, self.place.below(key))
 
-    def change(self, edit: Callable[[Any], Any]) -> Any:
+    def _change(self, edit: Callable[[Any], Any]) -> Any:
         """Calls `edit` with a plain copy of what is stored here now, and stores the outcome."""
         store = self.place.get_store()
         if store is None:
@@ -161,10 +161,10 @@ class _Dict(_Linked, dict[str, Any]):
 
     def update(self, *others: Any, **items: Any) -> None:
         changes = dict(*others, **items)
-        self.change(lambda stored: stored.update(changes))
+        self._change(lambda stored: stored.update(changes))
 
     def setdefault(self, key: str, default: Any = None) -> Any:
-        self.change(lambda stored: stored.setdefault(key, default))
+        self._change(lambda stored: stored.setdefault(key, default))
         return self[key]
 
     def __or__(self, other: Any) -> Any:
@@ -196,12 +196,12 @@ class _List(_Linked, list[Any]):
 
     def extend(self, items: Iterable[Any]) -> None:
         added = list(items)
-        self.change(lambda stored: stored.extend(added))
+        self._change(lambda stored: stored.extend(added))
 
     def __iadd__(self, items: Iterable[Any]) -> Self:  # type: ignore[misc]
         self.extend(items)
         return self
 
     def __imul__(self, count: SupportsIndex) -> Self:
-        self.change(lambda stored: stored.__imul__(count))
+        self._change(lambda stored: stored.__imul__(count))
         return self

@@ -1,7 +1,9 @@
 /* How rows are addressed. Each field of a struct that host.py fills is one 8-byte word. */
 #pragma once
 
+#ifndef bool
 #include <stdbool.h>
+#endif
 
 #define INLINE static inline __attribute__((always_inline))
 

@@ -138,9 +138,10 @@ static void fill_returns(const Batch *batch, const Piece piece, i64 from, i64 to
     i64 steps_ahead = piece.operation == SUM ? least(piece.limit, REWARDS_AHEAD) : 0;
     for (i64 at = from - ROWS_AHEAD; at < to; at++) {
         const Span *coming = &spans[least(at + ROWS_AHEAD, to - 1)];
-        for (i64 step = 0; step < steps_ahead; step++)
-            __builtin_prefetch(
-                stored_row(batch->store, piece.leaf, coming->env, coming->position + step));
+        if (stretches)
+            __builtin_prefetch(stored_row(batch->store, piece.leaf, coming->env, coming->position));
+        for (i64 step = 0; !stretches && step < steps_ahead; step++)
+            __builtin_prefetch(row_of(&index, &column, coming->env, coming->position + step));
         if (at < from) continue;
         char *output = outputs + at * frame_bytes(&piece, &column);
         if (piece.operation == DISCOUNT) {

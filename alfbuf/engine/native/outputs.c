@@ -192,7 +192,7 @@ static PyObject *join_ragged(PyObject *module, PyObject *const *arguments, Py_ss
 }
 
 /* One word of each pick or span, as a new tensor of `dtype`. The first two arguments are contiguous
- * int64 `rows`, and an index into their last axis. Bools say whether the word has the bit `mark`. */
+ * int64 `rows`, and an index into their last axis. A bool is whether the word has `mark`. */
 static PyObject *words_as(PyObject *dtype, PyObject *const *arguments, i64 mark) {
     const Array *rows = (Array *)arguments[0];
     const i64 word = PyLong_AsLongLong(arguments[1]);

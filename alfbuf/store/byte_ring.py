@@ -22,7 +22,7 @@ import numpy as np
 
 from alfbuf.byte_specs import CompressedSpec
 from alfbuf.errors import FormatError, InvalidValueError
-from alfbuf.store.index import NEXT, OLDEST, Runs
+from alfbuf.store.index import CHUNK_BYTES, NEXT, OLDEST, Runs
 from alfbuf.store.schema import (
     BYTE_ENDS_KEY,
     BYTE_STARTS_KEY,
@@ -43,7 +43,6 @@ _LENGTH_MASK, _CRC_SHIFT = 2**31 - 1, 32
 STALE = -1
 
 _NO_ADDRESS = 2**62  # above all
-_CHUNK_BYTES = 2**22
 
 
 def lengths_of(handles: Array) -> Array:
@@ -156,13 +155,13 @@ class ByteRing:
     def parts(self, env: int, low: int, high: int) -> Iterator[Array]:
         """Views of a few megabytes each that cover some addresses, in order. Some have two axes."""
         if self._unrolled:
-            for first in range(low, high, _CHUNK_BYTES):
-                yield self._unrolled.between(env, first, min(first + _CHUNK_BYTES, high))
+            for first in range(low, high, CHUNK_BYTES):
+                yield self._unrolled.between(env, first, min(first + CHUNK_BYTES, high))
             return
         pieces = self._pieces[env]
         while low < high:
             piece, offset = divmod(low % self.room, self.piece)
-            size = min(high - low, _CHUNK_BYTES)
+            size = min(high - low, CHUNK_BYTES)
             count = 0 if offset else size // self.piece
             part = pieces[piece : piece + count] if count else pieces[piece, offset : offset + size]
             yield part

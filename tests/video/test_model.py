@@ -1,6 +1,5 @@
 """Two cameras against plain lists, in rings that wrap inside a block and run out of bytes."""
 
-import copy
 import tempfile
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from hypothesis.stateful import (
 
 import alfbuf
 from alfbuf import RingBuffer, TextSpec
+from tests.buffers.resuming import copied_by, reopened
 from tests.video.pictures import numbers_in, pictures, video
 
 SPEC = {"left": video(4), "right": video(3), "text": TextSpec()}
@@ -82,24 +82,16 @@ class VideoMachine(RuleBasedStateMachine):
     def compact(self):
         self.buffer.compact()
 
-    @rule(how=st.sampled_from(["state", "file", "copy"]))
+    @rule(how=st.sampled_from(["state", "file", "copy", "pickle"]))
     def resume(self, how):
         if self.path:
             self.buffer.flush()
             del self.buffer
-            (self.path / "alfbuf.live").unlink()  # so that it is recovered, as after a restart
-            self.buffer = alfbuf.load(self.path)
-        elif how == "state":
-            state = self.buffer.state_dict()
-            self.buffer = self.new()
-            self.buffer.load_state_dict(state)
-        elif how == "file":
-            file = Path(self.home.name, "file")
-            self.buffer.save(file)
-            self.check(alfbuf.load(file, read_only=True))
-            self.buffer = alfbuf.load(file)
-        else:
-            self.buffer = copy.deepcopy(self.buffer)
+            self.buffer = reopened(self.path, after_restart=True)
+            return
+        self.buffer = copied_by(how, self.buffer, self.new, self.home.name)
+        if how == "file":
+            self.check(alfbuf.load(Path(self.home.name, "file"), read_only=True))
 
     def stored(self, env):
         first = self.buffer.get_earliest_position()[env]

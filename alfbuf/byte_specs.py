@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from alfbuf.errors import DTypeError, InvalidValueError, ShapeError, UnsupportedError
+from alfbuf.ragged import Ragged as Ragged  # Pickles of release 0.1.0 look for it here.
 from alfbuf.specs import CARRIERS, OuterDims, TensorSpec
 
 # For each codec, its settings: the default, the least and the most.
@@ -129,26 +130,6 @@ class TextSpec(ObjectSpec):
 
     def __repr__(self) -> str:
         return "TextSpec()" + "".join(f"[{size}]" for size in self.shape)
-
-
-class Ragged(NamedTuple):
-    """Rows of different lengths. It is a nest of two tensors, so it moves and pins as a batch does.
-
-    Attributes:
-        values: ``[lengths.sum(), *item_shape]``, row after row.
-        lengths: int64, in the shape of the batch.
-    """
-
-    values: torch.Tensor
-    lengths: torch.Tensor
-
-    def padded(self, fill: complex = 0) -> torch.Tensor:
-        """``[*lengths.shape, longest, *item_shape]``, with `fill` after the end of each row."""
-        longest = int(self.lengths.max()) if self.lengths.numel() else 0
-        is_real = torch.arange(longest, device=self.lengths.device) < self.lengths[..., None]
-        result = self.values.new_full((*is_real.shape, *self.values.shape[1:]), fill)
-        result[is_real] = self.values
-        return result
 
 
 def is_object(spec: TensorSpec) -> bool:

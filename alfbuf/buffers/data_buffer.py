@@ -1,19 +1,19 @@
 """DataBuffer: one ring of items."""
 
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import numpy as np
 
 from alfbuf.buffers.eager import eager
+from alfbuf.buffers.passes import Order, Pass
 from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
 from alfbuf.engine import batches_for
-from alfbuf.engine.batches import Batches
+from alfbuf.engine.batches import Batches, Outcome
 from alfbuf.engine.device.batches import DeviceBatches
 from alfbuf.engine.interface import BUSY, TIME_AXIS
-from alfbuf.engine.passes import Pass
 from alfbuf.engine.plan import Column, Plan
-from alfbuf.errors import NotEnoughDataError, OutOfRangeError
+from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError
 from alfbuf.nest.structure import Nest
 from alfbuf.store.inputs import as_count, as_integers, as_length
 from alfbuf.store.selection import Fields, as_fields, select
@@ -114,16 +114,34 @@ class DataBuffer(RingBuffer):
             )
 
     def batches(
-        self, batch_size: int, shuffle: bool = True, *, fields: Fields = None
-    ) -> Iterator[Nest]:
+        self,
+        batch_size: int,
+        shuffle: bool = True,
+        *,
+        seed: int | None = None,
+        epoch: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        stride: int = 1,
+        drop_last: bool = False,
+        fields: Fields = None,
+    ) -> Pass[Nest]:
         """One pass over the items that are stored now, each once. The last batch may be short.
 
-        An item that is overwritten before its turn is left out.
+        The arguments are those of `ReplayBuffer.batches`. Several ranks need `drop_last`, because
+        these batches have no mask to mark repeats with.
         """
-        batch_size, kind = as_count("batch_size", batch_size), self._kind(as_fields(fields))
-        with self.core_store.still():
-            outcomes = Pass(kind, shuffle).batches(batch_size)
-        return (self._deliver(kind.plan.record, outcome[1]) for outcome in outcomes)
+        order = Order(batch_size, shuffle, seed, epoch, rank, world_size, stride, drop_last)
+        if order.world_size > 1 and not drop_last:
+            raise InvalidValueError(
+                "a DataBuffer's batches have no mask for the repeats that fill the ranks' last "
+                "ones: pass drop_last=True, or use a ReplayBuffer"
+            )
+        find_kind = functools.partial(self._kind, as_fields(fields))
+        return Pass(self, find_kind, self._hand_over, order, has_mask=False)
+
+    def _hand_over(self, kind: Batches, outcome: Outcome) -> Nest:
+        return self._deliver(kind.plan.record, outcome[1])
 
     def _items_at(self, positions: Array, fields: Fields) -> Nest:
         chosen = self._kind(as_fields(fields)).plan.record

@@ -1,7 +1,7 @@
 """RingBuffer: one ring of steps for each env."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,6 +11,7 @@ import torch
 from alfbuf.buffers import compaction, edits, field_changes, writes
 from alfbuf.buffers.described import Described
 from alfbuf.buffers.eager import eager
+from alfbuf.buffers.statistics import statistics_of
 from alfbuf.buffers.writes import Write, with_env_axis
 from alfbuf.engine import engine_for
 from alfbuf.engine.byte_fields import present
@@ -271,6 +272,25 @@ class RingBuffer(Described):
             leaves = self._read(*handles, [store.record.indices[leaf] for leaf in part.paths])
         return self._deliver(part, leaves)
 
+    def statistics(self, fields: Fields = None, quantiles: Sequence[float] = (0.01, 0.99)) -> Nest:
+        """A `FieldStatistics` on the host for each leaf, of the steps as they are stored.
+
+        Final rows and dropped episodes are left out. Each leaf is read once, a few rows at a time,
+        and writers can go on meanwhile.
+
+        Args:
+            fields: the paths of the only fields to read; by default all that hold real numbers.
+            quantiles: from 0 to 1. They are exact for up to n steps, where n is 2**20 or as many
+                as 64 MiB hold of the leaf, whichever is less. Beyond that they come from n steps
+                that are spread over all. The share of values below each is then off by less than
+                ``2 / sqrt(n)``, with a chance of 99.9%.
+
+        Raises:
+            NotEnoughDataError: if there is no step.
+            DTypeError: if `fields` names one that is text, ragged or complex.
+        """
+        return statistics_of(self.core_engine, fields, quantiles)
+
     def set_field(self, path: str | None, env_ids: Any, positions: Any, values: Nest) -> None:
         """Overwrites the leaf or sub-nest at `path` of stored steps.
 
@@ -409,12 +429,21 @@ class RingBuffer(Described):
         return read_rows(self.core_engine, leaves, env_ids, positions, self._pins)
 
     def _deliver(self, fields: Record | Selection, leaves: list[torch.Tensor]) -> Nest:
-        output = self._output
-        if self.core_store.schema.byte_leaves:
-            leaves = [present(*pair, output) for pair in zip(fields.specs, leaves, strict=True)]
-        return fields.pack(leaves if output is None else move_all(leaves, output))
+        return deliver(self.core_store, fields, leaves, self._output)
 
     def _as_output(self, array: Array) -> torch.Tensor:
         if array.dtype == np.float64:
             return upload(array, widest_float(self.output_device), self.output_device)
         return to_device(array, self.output_device)
+
+
+def deliver(
+    store: Store,
+    fields: Record | Selection,
+    leaves: list[torch.Tensor],
+    output: torch.device | None,
+) -> Nest:
+    """The leaves that were read, as a caller gets them. With no `output`, they stay in place."""
+    if store.schema.byte_leaves:
+        leaves = [present(*pair, output) for pair in zip(fields.specs, leaves, strict=True)]
+    return fields.pack(leaves if output is None else move_all(leaves, output))

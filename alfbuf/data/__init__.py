@@ -1,4 +1,4 @@
-"""Feeding a learner: prefetching, mixing, DataLoader, compiled code, and offline data.
+"""Feeding a learner: prefetching, mixing, packing, DataLoader, compiled code, and offline data.
 
 `alfbuf.data.sb3` is imported by its own name, since it needs Stable-Baselines3.
 """
@@ -8,10 +8,12 @@ from alfbuf.data.importers.functions import from_arrays, from_hdf5, from_lerobot
 from alfbuf.data.mixing import mix
 from alfbuf.data.offline import from_minari, to_minari
 from alfbuf.data.operators import compilable
+from alfbuf.data.packing import Packed, pack
 from alfbuf.data.prefetching import prefetch
 
 __all__ = [
     "BatchDataset",
+    "Packed",
     "compilable",
     "from_arrays",
     "from_hdf5",
@@ -19,6 +21,7 @@ __all__ = [
     "from_minari",
     "from_zarr",
     "mix",
+    "pack",
     "prefetch",
     "to_minari",
 ]

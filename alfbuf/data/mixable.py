@@ -1,29 +1,33 @@
 """What buffers must have in common for their samples to share a batch."""
 
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from alfbuf import nest
 from alfbuf.errors import InvalidValueError, StructureError
 from alfbuf.replay import Chunk, EpisodeReturn, Map, Normalize, NStep, Scaler
-from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.replay.reader import Reader
+from alfbuf.replay.replay_buffer import ReplayBuffer, buffer_of
 from alfbuf.store.record import Record
 
+Member: TypeAlias = ReplayBuffer | Reader
 
-def require_mixable(buffers: Sequence[ReplayBuffer]) -> None:
+
+def require_mixable(buffers: Sequence[Member]) -> None:
     """Raises unless each field has one shape, dtype, device and meaning in all of the buffers."""
     if not (isinstance(buffers, list | tuple) and buffers):
-        raise InvalidValueError("buffers: expected a list of at least one ReplayBuffer")
+        raise InvalidValueError("buffers: expected a list of at least one ReplayBuffer or Reader")
     for buffer in buffers:
-        if not isinstance(buffer, ReplayBuffer):
+        if not isinstance(buffer, Member):
             kind = type(buffer).__name__
-            raise InvalidValueError(f"buffers: expected a ReplayBuffer, got a {kind}")
+            raise InvalidValueError(f"buffers: expected a ReplayBuffer or a Reader, got a {kind}")
     _require_one_scaling(buffers)
     for index, buffer in enumerate(buffers):
         _require_same_outputs(buffers[0], buffer, index)
     require_same_settings(buffers)
 
 
-def require_same_settings(buffers: Sequence[ReplayBuffer]) -> None:
+def require_same_settings(buffers: Sequence[Member]) -> None:
     """Raises if two buffers make one field with settings that give it different meanings."""
     first_seen: dict[str, tuple[int, object]] = {}
     for index, buffer in enumerate(buffers):
@@ -37,7 +41,7 @@ def require_same_settings(buffers: Sequence[ReplayBuffer]) -> None:
                 )
 
 
-def _settings_with_meaning(buffer: ReplayBuffer) -> Iterator[tuple[str, object]]:
+def _settings_with_meaning(buffer: Member) -> Iterator[tuple[str, object]]:
     """`NStep.n` is not one of them, since each sample's ``discount`` accounts for it."""
     for transform in buffer.transforms:
         if isinstance(transform, NStep):
@@ -52,15 +56,20 @@ def _settings_with_meaning(buffer: ReplayBuffer) -> Iterator[tuple[str, object]]
         yield f"the Chunk of {field!r}", " of ".join(map(str, reversed(chunks)))
 
 
-def _require_one_scaling(buffers: Sequence[ReplayBuffer]) -> None:
-    if all(buffer is buffers[0] for buffer in buffers):
-        return
+def _require_one_scaling(buffers: Sequence[Member]) -> None:
+    has_one_buffer = all(buffer_of(each) is buffer_of(buffers[0]) for each in buffers)
+    remedy = "Give all of them the same Normalize(..., statistics=), or Map(scaler) with one Scaler"
     for index, buffer in enumerate(buffers):
-        if any(isinstance(transform, Normalize) for transform in buffer.transforms):
+        normalizers = _normalizers_of(buffer)
+        if not has_one_buffer and any(each.statistics is None for each in normalizers):
             raise InvalidValueError(
                 f"buffer {index} has Normalize, whose statistics are its own, so the same value "
-                "would be scaled differently in the other buffers. Mix buffers without "
-                "Normalize, and give each of them Map(scaler), with one Scaler for all"
+                f"would be scaled differently in the other buffers. {remedy}"
+            )
+        if normalizers != _normalizers_of(buffers[0]):
+            raise InvalidValueError(
+                f"buffers 0 and {index} do not have the same Normalize, so one value would be "
+                f"scaled in two ways. {remedy}"
             )
         if _scalers_of(buffer) != _scalers_of(buffers[0]):
             raise InvalidValueError(
@@ -69,12 +78,16 @@ def _require_one_scaling(buffers: Sequence[ReplayBuffer]) -> None:
             )
 
 
-def _scalers_of(buffer: ReplayBuffer) -> list[Scaler]:
+def _normalizers_of(buffer: Member) -> list[Normalize]:
+    return [transform for transform in buffer.transforms if isinstance(transform, Normalize)]
+
+
+def _scalers_of(buffer: Member) -> list[Scaler]:
     functions = [transform.fn for transform in buffer.transforms if isinstance(transform, Map)]
     return [function for function in functions if isinstance(function, Scaler)]
 
 
-def _require_same_outputs(first: ReplayBuffer, other: ReplayBuffer, index: int) -> None:
+def _require_same_outputs(first: Member, other: Member, index: int) -> None:
     nest.assert_same_structure(first.output_spec, other.output_spec)
     ours = Record(first.output_spec)
     theirs = Record(other.output_spec)

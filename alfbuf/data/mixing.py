@@ -1,86 +1,110 @@
-"""Batches drawn from several buffers in fixed shares."""
+"""Batches drawn from several buffers in given shares."""
 
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from alfbuf.buffers.eager import eager
-from alfbuf.byte_specs import Ragged
-from alfbuf.data.mixable import require_mixable, require_same_settings
-from alfbuf.errors import InvalidValueError, UnsupportedError
+from alfbuf.data.mixable import Member, require_mixable, require_same_settings
+from alfbuf.engine import randomness
+from alfbuf.errors import InvalidValueError
 from alfbuf.nest.structure import Nest, children, is_nested, with_children
+from alfbuf.ragged import Ragged
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
-from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.replay.replay_buffer import buffer_of
 from alfbuf.replay.writes import PRIORITY
 from alfbuf.store.inputs import as_count, as_env_ids, as_handles, as_number, as_values
 from alfbuf.store.objects import is_text
 from alfbuf.store.tensors import as_array, concatenate, is_host
+from alfbuf.system.memory import Array
 
 Batch = tuple[Nest, BatchInfo]
 
 
-def mix(buffers: Sequence[ReplayBuffer], shares: Sequence[float] | None = None) -> "Mixture":
-    """Several buffers as one source, with `get_batch`, `can_sample` and `update_priority`.
+def mix(buffers: Sequence[Member], shares: Sequence[float] | None = None) -> "Mixture":
+    """Buffers or readers as one source, with `get_batch`, `can_sample` and `update_priority`.
 
     Args:
-        buffers: their batches must have the same fields, shapes, dtypes and device. None may have
-            `Normalize`, and they must agree on each gamma and on the offsets of each `Chunk`.
-        shares: a positive number for each buffer, on any scale; by default equal ones.
+        buffers: their batches must have the same fields, shapes, dtypes and device. They must agree
+            on each gamma, on the offsets of each `Chunk`, and on the statistics of `Normalize`.
+        shares: a number for each, on any scale; by default equal ones. One with 0 is not drawn.
     """
     return Mixture(buffers, shares)
 
 
 @eager
 class Mixture:
-    """What `mix` gives. The buffers' envs are numbered on, from one buffer to the next."""
+    """What `mix` gives. The buffers' envs are numbered on, from one to the next."""
 
-    def __init__(self, buffers: Sequence[ReplayBuffer], shares: Sequence[float] | None) -> None:
+    def __init__(self, buffers: Sequence[Member], shares: Sequence[float] | None) -> None:
         require_mixable(buffers)
         self._buffers = tuple(buffers)
-        self._shares = _as_shares(shares, len(buffers))
-        self._first_envs = np.cumsum([0, *(buffer.num_environments for buffer in buffers)]).tolist()
+        self._first_envs = np.cumsum([0, *(each.core_store.envs for each in buffers)]).tolist()
+        self._shares = torch.from_numpy(_as_shares(shares, len(buffers)))
+        self._shares.share_memory_()  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._shares.share_memory_()  # type: ignore[no-untyped-call]
 
     @property
-    def buffers(self) -> tuple[ReplayBuffer, ...]:
-        """The buffers, in the order of their samples in a batch."""
+    def buffers(self) -> tuple[Member, ...]:
+        """The buffers and readers, in the order of their samples in a batch."""
         return self._buffers
 
     @property
     def shares(self) -> tuple[float, ...]:
-        """Each buffer's share of a batch. They add up to 1, and cannot be assigned."""
-        return tuple(map(float, _fractions(self._shares)))
+        """Each one's share of a batch. They add up to 1.
+
+        Assign them at any time, on any scale. That also reaches a DataLoader's workers.
+        """
+        shares = self._shares.numpy().copy()
+        return tuple((shares / shares.sum()).tolist())
 
     @shares.setter
     def shares(self, shares: Sequence[float]) -> None:
-        # A DataLoader's workers hold copies of the mix, which an assignment would not reach.
-        raise UnsupportedError(
-            "the shares of a mix are fixed: make another with mix(old.buffers, shares), "
-            "which copies no data"
-        )
+        new = _as_shares(shares, len(self.buffers))
+        stored = self._shares.numpy()
+        np.maximum(stored, new, out=stored)  # so that no other process ever finds them all 0
+        stored[:] = new
 
     def get_batch(self, batch_size: int, batch_length: int | None = None, **options: Any) -> Batch:
         """As `ReplayBuffer.get_batch`: each buffer's share of the batch, one after another.
 
-        `BatchInfo.probabilities` include the share. Importance weights are scaled so that each
-        buffer also has its share of their sum. The `timeout` applies to each buffer in turn.
+        A share that is no whole number of samples is rounded up or down by chance, with the right
+        mean. `BatchInfo.probabilities` include the share. Importance weights are scaled so that
+        each buffer also has its share of their sum. The `timeout` applies to each buffer in turn.
         """
-        return self.join(
-            batch_size, lambda buffer, size: buffer.get_batch(size, batch_length, **options)
-        )
+        require_same_settings(self.buffers)  # a gamma can be assigned at any time
+        shares = self.shares
+        sizes = self._sizes(_edges(as_count("batch_size", batch_size), shares))
+        batches = []
+        infos = []
+        for index in np.flatnonzero(sizes).tolist():
+            batch, info = self.buffers[index].get_batch(sizes[index], batch_length, **options)
+            _editable(info.env_ids)[...] += self._first_envs[index]
+            _editable(info.probabilities)[...] *= shares[index]
+            batches.append(batch)
+            infos.append(info)
+        _balance([info.importance_weights for info in infos])
+        axis = infos[0].env_ids.ndim - 1
+        fields = [concatenate([getattr(i, name) for i in infos], axis) for name in INFO_FIELDS]
+        return _joined(batches, axis), BatchInfo(*fields)
 
     def can_sample(
         self, batch_size: int | None = None, batch_length: int | None = None, **options: Any
     ) -> bool:
-        """Whether every buffer could give its share now; by default, one sample each."""
-        sizes = [1] * len(self.buffers) if batch_size is None else self._sizes(batch_size)
+        """Whether every buffer with a share could give it now; by default, one sample each."""
+        shares = self.shares
+        size = 1 if batch_size is None else as_count("batch_size", batch_size)
+        largest = np.ceil(np.diff(_edges(size, shares))).astype(np.int64).tolist()
         return all(
-            buffer.can_sample(size, batch_length, **options)
-            for buffer, size in zip(self.buffers, sizes, strict=True)
+            buffer.can_sample(max(most, 1), batch_length, **options)
+            for buffer, share, most in zip(self.buffers, shares, largest, strict=True)
+            if share
         )
 
     def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
@@ -88,13 +112,15 @@ class Mixture:
         ids, positions = as_handles(as_env_ids(env_ids, self._first_envs[-1]), positions)
         values = as_values("priorities", priorities, PRIORITY, ids.shape, None)
         takers = [
-            (buffer, first)
-            for buffer, first in zip(self.buffers, self._first_envs, strict=False)
-            if buffer.selector.takes_priorities
+            (buffer_of(member), first)
+            for member, first in zip(self.buffers, self._first_envs, strict=False)
+            if member.selector.takes_priorities
         ]
+        if not takers:
+            self.buffers[0].selector.check_priorities(values)  # which says why not
         updates = []
-        # All are checked before any is made. With no taker, the first buffer says why not.
-        for buffer, first in takers or [(self.buffers[0], 0)]:
+        # All are checked before any is made.
+        for buffer, first in takers:
             own = (first <= ids) & (ids < first + buffer.num_environments)
             handles = ids[own] - first, positions[own]
             buffer.selector.check_priorities(values[own])
@@ -104,57 +130,39 @@ class Mixture:
         for buffer, handles, own_values in updates:
             buffer.update_priority(*handles, own_values)
 
-    def _sizes(self, batch_size: int) -> tuple[int, ...]:
-        return _split(as_count("batch_size", batch_size), self._shares)
-
-    def join(self, batch_size: int, draw: Callable[[ReplayBuffer, int], Batch]) -> Batch:
-        """One batch of what ``draw(buffer, size)`` gives for each buffer."""
-        sizes = self._sizes(batch_size)
-        require_same_settings(self.buffers)  # a gamma can be assigned at any time
-        batches, infos = zip(*map(draw, self.buffers, sizes), strict=True)
-        for info, size, first in zip(infos, sizes, self._first_envs, strict=False):
-            _editable(info.env_ids)[...] += first
-            _editable(info.probabilities)[...] *= size / sum(sizes)
-        _balance([info.importance_weights for info in infos])
-        axis = infos[0].env_ids.ndim - 1
-        fields = [concatenate([getattr(i, name) for i in infos], axis) for name in INFO_FIELDS]
-        batch = _joined(batches, axis)
-        return batch, BatchInfo(*fields)
+    def _sizes(self, edges: Array) -> list[int]:
+        """Each buffer's samples in one batch. One random shift rounds all the edges."""
+        if (edges % 1).any():
+            # A buffer's generator is saved with it, and differs between ranks and workers.
+            buffers = [*map(buffer_of, self.buffers)]
+            buffer = next((each for each in buffers if each.core_store.on_host), buffers[0])
+            with buffer.core_store.lock:
+                shift = randomness.next_key(buffer.core_engine) % 2**53 / 2**53
+            edges = np.floor(edges) + (edges % 1 > shift)
+        return np.diff(edges).astype(np.int64).tolist()  # type: ignore[no-any-return]
 
 
-def _as_shares(shares: Sequence[float] | None, count: int) -> tuple[float, ...]:
+def _as_shares(shares: Sequence[float] | None, count: int) -> Array:
+    """Scaled so that the largest is 1, and their sum cannot overflow."""
     if shares is None:
-        return (1.0,) * count
-    refusal = InvalidValueError(f"shares: expected {count} positive numbers, got {shares!r:.200}")
+        return np.ones(count)
+    refusal = InvalidValueError(
+        f"shares: expected {count} numbers, of which one is above 0, got {shares!r:.200}"
+    )
     if isinstance(shares, Mapping | set | frozenset) or not np.iterable(shares):
         raise refusal
-    numbers = tuple(as_number("a share", share) for share in shares)
-    if len(numbers) != count or not all(numbers):
+    numbers = np.array([as_number("a share", share) for share in shares])
+    if len(numbers) != count or not numbers.any():
         raise refusal
-    return numbers
+    return numbers / numbers.max()  # type: ignore[no-any-return]
 
 
-def _fractions(shares: Sequence[float]) -> list[Fraction]:
-    """Each share's part of the whole. Fractions neither overflow nor round, as floats would."""
-    total = sum(map(Fraction, shares))
-    return [Fraction(share) / total for share in shares]
-
-
-@functools.lru_cache
-def _split(batch_size: int, shares: tuple[float, ...]) -> tuple[int, ...]:
-    """Whole numbers that add up to `batch_size`: the largest remainders are rounded up."""
-    exact = [fraction * batch_size for fraction in _fractions(shares)]
-    sizes = [math.floor(size) for size in exact]
-    by_remainder = sorted(range(len(sizes)), key=lambda index: sizes[index] - exact[index])
-    for index in by_remainder[: batch_size - sum(sizes)]:
-        sizes[index] += 1
-    if 0 in sizes:
-        index = sizes.index(0)
-        raise InvalidValueError(
-            f"a batch of {batch_size} is too small to hold buffer {index}'s share, "
-            f"{float(exact[index] / batch_size):.3g}"
-        )
-    return tuple(sizes)
+def _edges(batch_size: int, shares: Sequence[float]) -> Array:
+    """Where each share of a batch begins, and then its end, in samples and their fractions."""
+    edges = np.cumsum([0, *shares])
+    edges *= batch_size / edges[-1]
+    whole = edges.round()
+    return np.where(abs(edges - whole) < 1e-13 * batch_size, whole, edges)
 
 
 def _balance(weights: Sequence[torch.Tensor]) -> None:

@@ -11,10 +11,11 @@ from typing import Any, Self
 import torch
 
 from alfbuf import nest
-from alfbuf.data.dataset import Source, buffers_of
-from alfbuf.data.mixing import Mixture
+from alfbuf.buffers.passes import Pass, Progress
+from alfbuf.data.sources import Source, checked_batch_size, parts_of
 from alfbuf.engine.interface import interruptible
-from alfbuf.errors import BlockingError, StateError
+from alfbuf.errors import BlockingError, StateError, UnsupportedError
+from alfbuf.ragged import Ragged
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
 from alfbuf.replay.transforms.map import Map
 from alfbuf.store.inputs import as_count, as_timeout
@@ -24,19 +25,25 @@ from alfbuf.system import captures
 _CAPTURE_POLL = 0.001  # seconds
 
 
-def prefetch(source: Source, batch_size: int, *, depth: int = 2, **options: Any) -> "Prefetcher":
+def prefetch(
+    source: Source, batch_size: int | None = None, *, depth: int = 2, **options: Any
+) -> "Prefetcher":
     """An endless iterator over ``source.get_batch(batch_size, **options)``, drawn in a thread.
+
+    Given a `Pass`, it goes through the batches that are left, and advances the pass only as it
+    hands each over. So load a state into the pass before this call.
 
     An error in a draw is raised by `next` in that batch's turn, and ends the iterator. Use it in
     a ``with`` block, or call its `close`; it also stops when it is dropped. Steps that lie on a GPU
     need no thread, since a draw only queues work there: `next` draws them itself.
 
     Args:
-        source: a `ReplayBuffer`, a `DataBuffer` or a `mix`.
-        batch_size: of each batch.
+        source: a `ReplayBuffer`, a `Reader`, a `DataBuffer`, a `mix` or a `Pass`.
+        batch_size: of each batch. A pass has its own, and takes no options either.
         depth: how many batches are kept ready, and so how far they lag behind the buffer.
     """
-    return Prefetcher(_Drawer(source, as_count("batch_size", batch_size), depth, options))
+    size = checked_batch_size(source, batch_size, options)
+    return Prefetcher(_Drawer(source, size, depth, options))
 
 
 class Prefetcher:
@@ -78,7 +85,28 @@ class Prefetcher:
             raise result
         if drawer.needs_thread:
             drawer.permits.put(None)
-        return result.claim() if isinstance(result, _Pending) else result
+        batch, step = result
+        if step:
+            self._pass().advance(*step)
+        return batch.claim() if isinstance(batch, _Pending) else batch
+
+    def __len__(self) -> int:
+        """That of its pass."""
+        if not isinstance(self._drawer.source, Pass):
+            raise TypeError("a prefetch has no length, unless it is of a Pass")
+        return len(self._pass())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """That of its pass, after the batches that were handed over."""
+        return self._pass().state_dict()
+
+    def _pass(self) -> Pass[Any]:
+        if not isinstance(self._drawer.source, Pass):
+            raise UnsupportedError("only the prefetch of a Pass has a state")
+        return self._drawer.source
 
     def close(self) -> None:
         """Ends the thread, even if it is waiting for data, and drops the batches that are ready."""
@@ -99,6 +127,8 @@ class _Pending:
         leaves = nest.flatten(result)
         for info in [leaf for leaf in leaves if isinstance(leaf, BatchInfo)]:
             leaves += [getattr(info, name) for name in INFO_FIELDS]
+        for ragged in [leaf for leaf in leaves if isinstance(leaf, Ragged)]:
+            leaves += [ragged.values, ragged.lengths]
         self._tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         self._done = stream.record_event()
 
@@ -123,7 +153,9 @@ class _Drawer(threading.Thread):
         self, source: Source, batch_size: int, depth: int, options: dict[str, Any]
     ) -> None:
         super().__init__(name="alfbuf-prefetch", daemon=True)
-        self._source, self._buffers = source, buffers_of(source)
+        self.source = source
+        self._buffers = parts_of(source)
+        self._progress = source.progress if isinstance(source, Pass) else Progress()
         self._batch_size, self._options = batch_size, options
         as_timeout(options.get("timeout"))
         device = self._buffers[0].output_device
@@ -184,18 +216,19 @@ class _Drawer(threading.Thread):
                 time.sleep(_CAPTURE_POLL)
             if self.is_stopped:
                 return
-            result = self._batch()
-            self.ready.put(_Pending(result, self.stream) if self._has_own_stream else result)
+            batch, step = self._batch()
+            self.ready.put((_Pending(batch, self.stream) if self._has_own_stream else batch, step))
 
     def _is_held_by_capture(self) -> bool:
         return self.stream is not None and captures.is_held_by_capture(self.stream)
 
-    def _batch(self) -> Any:
-        if isinstance(self._source, Mixture):
-            return self._source.join(self._batch_size, self._draw)
-        return self._draw(self._source, self._batch_size)
-
-    def _draw(self, buffer: Any, size: int) -> Any:
-        """`get_batch`, with a wait that `stop` can end."""
+    def _batch(self) -> tuple[Any, tuple[Progress, Progress] | None]:
+        """A batch, and for a pass its progress before and after. `stop` can end any wait in it."""
         with interruptible(lambda: self.is_stopped):
-            return buffer.get_batch(size, **self._options)
+            if not isinstance(self.source, Pass):
+                return self.source.get_batch(self._batch_size, **self._options), None
+            before = self._progress
+            if (found := self.source.batch_after(before)) is None:
+                raise StopIteration  # which `next` raises in its turn, as it does an error
+            batch, self._progress = found
+            return batch, (before, self._progress)

@@ -18,6 +18,7 @@ class ValidAnchors:
     def __init__(self, engine: Engine, rule: Rule) -> None:
         self._driver = engine.driver
         self._envs = engine.store.envs
+        self._rule = rule
         self.rule_words = np.array(rule, np.int64)
 
     def intervals(self) -> tuple[Array, Array]:
@@ -50,6 +51,22 @@ class ValidAnchors:
         positions = np.empty(len(ranks), np.int64)
         self._driver.find_ranks(self.rule_words, env_ids, ranks_in_env, positions)
         return env_ids, positions
+
+    def runs(self, rows: Array | None = None, by_episode: bool = False) -> Array:
+        """int64 ``[3, n]``: the env, the first position and the end of each unbroken run of them.
+
+        Args:
+            rows: runs of rows, in that form, in which their windows must lie.
+            by_episode: whether a run also ends where its episode does.
+        """
+        if rows is None:
+            rows = np.stack([np.arange(self._envs, dtype=np.int64), *self.intervals()])
+        else:
+            rows = rows + np.array([[0], [self._rule.behind], [-self._rule.ahead]])
+        arguments = self.rule_words, _dense(rows), by_episode
+        found = np.empty((3, self._driver.find_runs(*arguments, rows[:, :0].copy())), np.int64)
+        self._driver.find_runs(*arguments, found)
+        return found
 
 
 def spans_of_all_rows(engine: Engine) -> tuple[Array, Array, Array, Array]:

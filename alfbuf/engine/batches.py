@@ -8,15 +8,18 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from alfbuf.engine import randomness
 from alfbuf.engine.interface import (
     BUSY,
     EDITS,
     ENV,
     IS_REAL,
+    KEYED,
     PATIENCE,
     PICK_WORDS,
     POSITION,
     REDRAW,
+    SEED,
     SPAN_WORDS,
     TO_FIRST,
     Engine,
@@ -94,13 +97,27 @@ class Batches:
 
     def at(self, env_ids: Array, positions: Array) -> Outcome:
         """The batch at some anchors ``[N]``, or REFUSED or EMPTY if one of them is not valid."""
+        return self._at(env_ids, positions, None)
 
+    def keyed_at(self, env_ids: Array, positions: Array, key: int) -> Outcome:
+        """As `at`, with an int64 in the place of the generator for the transforms' randomness."""
+        store = self.engine.store
+        if store.on_host:
+            return self._at(env_ids, positions, key)
+        if not (self.plan.relabelling or self.plan.needs_host):
+            return self.at(env_ids, positions)
+        with randomness.keyed(store, key):
+            return self.at(env_ids, positions)
+
+    def _at(self, env_ids: Array, positions: Array, key: int | None) -> Outcome:
         def read(program: Program, picks: Array, *rest: Any) -> int:
-            picks[:, ENV], picks[:, POSITION] = env_ids, positions
+            picks[:, ENV] = env_ids
+            picks[:, POSITION] = positions
+            picks[0, SEED] = key or 0
             return self.engine.read(program, picks, *rest)
 
         def attempt(_: bool) -> int:
-            outcomes[:] = [self.make(len(env_ids), 0, read, mend=0)]
+            outcomes[:] = [self.make(len(env_ids), 0 if key is None else KEYED, read, mend=0)]
             return outcomes[0][0]
 
         if not len(env_ids):

@@ -18,6 +18,7 @@ from alfbuf.engine.plan import Plan, Statistics, Weighting
 from alfbuf.errors import BlockingError
 from alfbuf.store.live import SHUT, STOPS
 from alfbuf.store.store import Store
+from alfbuf.store.tensors import upload, widest_float
 from alfbuf.system import lock
 from alfbuf.system.memory import Array
 
@@ -41,6 +42,8 @@ TIME_AXIS, NO_OVERWRITE, CONVERTED, WHOLE_EPISODE = 4, 8, 16, 32
 REDRAW = 64
 # For `append`: a write of more than `max_length` steps is REFUSED, and does not keep its last ones.
 MUST_FIT = 128
+# For `read` on the host: the first pick's SEED, and not the generator, keys the random numbers.
+KEYED = 256
 
 # A *pick* is an anchor as int64 words. CHANCE and WEIGHT, the importance weight, hold the bits of
 # float64s. SEED keys the sample's own random numbers.
@@ -212,6 +215,14 @@ class Engine(abc.ABC):
         gets the stored bytes. A position that is not stored reads as empty.
         """
         raise NotImplementedError
+
+    def scale_by(self, statistics: Statistics) -> tuple[torch.Tensor, torch.Tensor]:
+        """As `mean_and_std`, for statistics that may be fixed."""
+        if not statistics.fixed:
+            return self.mean_and_std(statistics)
+        device = self.store.device
+        mean, std = upload(np.array(statistics.fixed), widest_float(device), device)
+        return mean, std
 
     def is_limited(self, mode: int) -> bool:
         return bool(mode & LIMITED) and not self.store.live.signals[STOPS] & 1

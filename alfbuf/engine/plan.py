@@ -106,12 +106,14 @@ class Weighting(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """The running mean and variance that a buffer keeps of some leaves.
+    """What some leaves are scaled by. Unless it is `fixed`, the buffer keeps it as steps come.
 
     Attributes:
         leaves: their indices in the record.
         numbers: for each, where its numbers lie among all `size`. Leaves that agree are pooled.
         state_names: of the arrays that `Moments` in replay/moments.py describes.
+        is_range: whether the range's middle and half its width stand for the mean and the std.
+        fixed: the mean of each number, and the std of each.
     """
 
     leaves: Sequence[int]
@@ -119,13 +121,15 @@ class Statistics(NamedTuple):
     size: int
     min_std: float
     state_names: Sequence[str]
+    is_range: bool = False
+    fixed: tuple[tuple[float, ...], tuple[float, ...]] | None = None
 
 
 class Needs(NamedTuple):
     """What a buffer's parts ask of its engine, for all kinds of batch.
 
     Attributes:
-        final_rows: as in `Window`.
+        final_rows: whether some `Window` may have that set.
         sync: whether a call on a device reads back what it has to check.
     """
 
@@ -356,8 +360,8 @@ def real_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def scaled_in(node: Node) -> Scaled | None:
-    """The first `Scaled` in the tree of `node`. A `Computed` hides what it reads."""
-    if isinstance(node, Scaled):
+    """The first in the tree of `node` that is not fixed. A `Computed` hides what it reads."""
+    if isinstance(node, Scaled) and not node.statistics.fixed:
         return node
     parts = [part for part in vars(node).values() if isinstance(part, Node)]
     return next(filter(None, map(scaled_in, parts)), None)

@@ -1,10 +1,13 @@
 """Random numbers for Python, from the keys of rows/randomness.h."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import SupportsInt
 
 import numpy as np
 
 from alfbuf.engine.interface import Engine
+from alfbuf.store.store import CALLS, KEY, Store
 
 
 def next_key(engine: Engine) -> int:
@@ -12,6 +15,22 @@ def next_key(engine: Engine) -> int:
     key = np.empty(1, np.int64)
     engine.driver.take_key(key)
     return int(key[0])
+
+
+@contextlib.contextmanager
+def keyed(store: Store, key: int) -> Iterator[None]:
+    """Holds the lock, and puts a generator that only `key` decides in the place of the store's."""
+    with store.cursor_lock:
+        words = store.state["generator"]
+        own = words.copy()
+        try:
+            words[KEY] = numpy_generator(key).integers(2**63, size=2)
+            words[CALLS] = 0
+            store.publish()
+            yield
+        finally:
+            words[:] = own
+            store.publish()
 
 
 def numpy_generator(key: SupportsInt) -> np.random.Generator:

@@ -253,7 +253,7 @@ class Reading:
                 return tensors.assign(stored, self.marked(words.IS_RELABELLED), goals)
 
     def _scaled(self, node: plan.Scaled, values: torch.Tensor) -> torch.Tensor:
-        statistics = self.once(plan.Scaled, lambda: self.engine.mean_and_std(node.statistics))
+        statistics = self.once(plan.Scaled, lambda: self.engine.scale_by(node.statistics))
         if not self.engine.store.on_host:
             return scale_node(node, values, statistics)
         mean, std = (each.numpy()[node.numbers].reshape(values.shape[2:]) for each in statistics)

@@ -15,6 +15,7 @@ from alfbuf.nest.structure import (
     map_structure,
     map_structure_with_path,
 )
+from alfbuf.ragged import Ragged
 
 
 def extract_any_leaf_from_nest(nest: Nest) -> Any:
@@ -101,4 +102,6 @@ def stack_nests(nests: Sequence[Nest], dim: int = 0) -> Nest:
 def convert_device(nest: Nest, device: torch.device | str | None = None) -> Nest:
     """`nest` with its tensors on `device`, by default torch's. Other leaves stay as they are."""
     target = torch.get_default_device() if device is None else device
-    return map_structure(lambda leaf: leaf.to(target) if torch.is_tensor(leaf) else leaf, nest)
+    return map_structure(
+        lambda leaf: leaf.to(target) if isinstance(leaf, torch.Tensor | Ragged) else leaf, nest
+    )

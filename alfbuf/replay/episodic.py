@@ -1,4 +1,4 @@
-"""The methods of `ReplayBuffer` that deal in episodes, and how it hands a batch over."""
+"""The methods of `ReplayBuffer` that deal in episodes."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from alfbuf.engine.batches import Batches, Outcome, reshaped
 from alfbuf.engine.plan import UNBOUNDED, Rule
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, OutOfRangeError
 from alfbuf.nest.structure import Nest
-from alfbuf.replay.batch_info import BatchInfo, info_of
+from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.episodes import Episodes, needs_episodes
 from alfbuf.replay.listing import (
     HOW_TO_SELECT,
@@ -29,6 +29,7 @@ from alfbuf.replay.listing import (
     stored_episodes,
 )
 from alfbuf.replay.pipeline import Pipeline
+from alfbuf.replay.readable import Readable
 from alfbuf.replay.sampler import Sampler
 from alfbuf.replay.settings import SharedSettings
 from alfbuf.replay.transforms.normalize import Normalize
@@ -41,7 +42,7 @@ from alfbuf.system.memory import Array
 
 
 @eager
-class EpisodicBuffer(RingBuffer):
+class EpisodicBuffer(Readable, RingBuffer):
     """Episodes are named by an `EpisodeList`, or each by an env id and any position in it."""
 
     _episodes: Episodes | None
@@ -109,7 +110,7 @@ class EpisodicBuffer(RingBuffer):
                 )
             store.refuse_dropped(ids, rows)
             kind, outcome = self._read_episodes(pipeline, Stored.holding(store, ids, rows), fields)
-        return self._hand_over(kind, reshaped(outcome, ()), pipeline)
+        return self.core_sampler.hand_over(kind, reshaped(outcome, ()), pipeline)
 
     def get_episodes(
         self, batch_size: int, *, groups: int | None = None, fields: Fields = None
@@ -243,7 +244,7 @@ class EpisodicBuffer(RingBuffer):
         for transform in self._transforms if store.schema.grows else ():
             if isinstance(transform, Normalize) and self._episodes:
                 moments = transform.moments(store.record, self._episodes)
-                if moments.places.keys() & changed:
+                if moments.is_running and moments.places.keys() & changed:
                     with store.lock:
                         moments.forget(store.state)
 
@@ -269,12 +270,9 @@ class EpisodicBuffer(RingBuffer):
         spans[..., words.MARKS] &= ~(lacks_reach * words.IS_LEARNED)
         return kind, (status, leaves, picks, spans)
 
-    def _hand_over(
-        self, kind: Batches, outcome: Outcome, pipeline: Pipeline | None = None
-    ) -> tuple[Nest, BatchInfo]:
-        _, leaves, picks, spans = outcome
-        batch = (pipeline or self.core_pipeline).finish(self._deliver(kind.plan.record, leaves))
-        return batch, info_of(picks, spans, self.core_sampler.info_device)
+    def _sampler(self) -> Sampler:
+        self.core_settings.refresh()
+        return self.core_sampler
 
     def _require_episodes(self, what: str) -> Episodes:
         if self._episodes is None:

@@ -1,4 +1,4 @@
-"""The running mean and variance of some leaves, as part of a buffer's state."""
+"""The running statistics of some leaves, as part of a buffer's state."""
 
 import math
 from collections.abc import Sequence
@@ -36,19 +36,30 @@ class Moments:
 
     The state has two slots. An update fills the one that is not in use and then names it, so a
     process that dies part-way does no harm. A slot holds the count, the mean and the sum of squared
-    deviations of each number, and the position up to which each env was counted.
+    deviations of each number, and the position up to which each env was counted. For a range, the
+    least and the largest value take the places of the second and the third.
 
     Args:
         name: starts the names of the state's arrays.
         groups: paths of leaves. Those in one group have the same shape, and are pooled.
+        fixed: if given, the center and the spread of each number. There is then no state.
 
     Attributes:
         places: for each path, where its numbers lie among all `size` of them.
     """
 
     def __init__(
-        self, name: str, record: Record, groups: Sequence[Sequence[str]], min_std: float
+        self,
+        name: str,
+        record: Record,
+        groups: Sequence[Sequence[str]],
+        min_std: float,
+        is_range: bool,
+        fixed: tuple[tuple[float, ...], tuple[float, ...]] | None,
     ) -> None:
+        self.is_running = fixed is None
+        self._is_range = is_range
+        self._fixed = fixed
         self.places: dict[str, Place] = {}
         self.size, self._min_std = 0, min_std
         for group in groups:
@@ -62,7 +73,15 @@ class Moments:
     def statistics(self) -> Statistics:
         """The same, as an engine takes it."""
         numbers = [place.run for place in self.places.values()]
-        return Statistics(self._leaves, numbers, self.size, self._min_std, self._names)
+        return Statistics(
+            self._leaves,
+            numbers,
+            self.size,
+            self._min_std,
+            self._names,
+            self._is_range,
+            self._fixed,
+        )
 
     def forget(self, state: State) -> None:
         """Under the lock, on the host: has the stored steps counted anew."""
@@ -74,10 +93,10 @@ class Moments:
 
     def entries(self, envs: int) -> dict[str, Entry]:
         specs = integers(), TensorSpec((2, 3, self.size), torch.float64), integers(2, envs)
-        return dict(zip(self._names, map(Entry, specs), strict=True))
+        return dict(zip(self._names, map(Entry, specs), strict=True)) if self.is_running else {}
 
 
-def make_sense(state: State, prefix: str) -> bool:
+def make_sense(state: State, prefix: str, is_range: bool) -> bool:
     """Whether the saved arrays of each `Moments` whose name starts with `prefix` could be real."""
     for key in state:
         if key.startswith(prefix) and key.endswith("_slot"):
@@ -85,6 +104,8 @@ def make_sense(state: State, prefix: str) -> bool:
             if slot not in (0, 1):
                 return False
             sums, counted = state[name + "sums"][slot], state[name + "counted"][slot]
-            if not (np.isfinite(sums).all() and (sums[::2] >= 0).all() and (counted >= 0).all()):
+            if not (np.isfinite(sums).all() and (counted >= 0).all()):
+                return False
+            if (sums[0] < 0).any() or (sums[2] < (sums[1] if is_range else 0)).any():
                 return False
     return True

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import Ragged, RaggedSpec, TextSpec, uncompressed
+from alfbuf.byte_specs import RaggedSpec, TextSpec, uncompressed
 from alfbuf.engine.byte_fields import present
 from alfbuf.engine.outputs import Blanks
 from alfbuf.engine.plan import UNBOUNDED, Check, Column, Node, Plan, Rule, Window, spec_of
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.nest.structure import Nest, children, is_nested, with_children
+from alfbuf.ragged import Ragged
 from alfbuf.replay.episodes import Episodes, needs_episodes
 from alfbuf.replay.transforms import own
 from alfbuf.replay.transforms.map import Map

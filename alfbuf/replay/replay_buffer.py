@@ -1,6 +1,6 @@
 """ReplayBuffer: a ring buffer wired to its four parts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from alfbuf.buffers.eager import eager
 from alfbuf.buffers.ring_buffer import DEFAULT_LENGTH, Device, PathLike
 from alfbuf.buffers.writes import Write, attempts
 from alfbuf.engine.anchors import spans_of_all_rows
-from alfbuf.engine.batches import reshaped
 from alfbuf.engine.interface import (
     BUSY,
     CONVERTED,
@@ -24,8 +23,7 @@ from alfbuf.engine.interface import (
     Engine,
     extents_of,
 )
-from alfbuf.engine.passes import Pass
-from alfbuf.errors import InvalidValueError, NotEnoughDataError, UnsupportedError, WaitTimeoutError
+from alfbuf.errors import WaitTimeoutError
 from alfbuf.formats import folder
 from alfbuf.nest.records import from_config
 from alfbuf.nest.structure import Nest
@@ -35,20 +33,20 @@ from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.episodic import EpisodicBuffer
 from alfbuf.replay.layouts import Env, checked_spec
 from alfbuf.replay.limiter import SamplesPerInsert
-from alfbuf.replay.listing import runs_of
 from alfbuf.replay.part import State, describe
 from alfbuf.replay.pipeline import Pipeline
+from alfbuf.replay.reader import Reader
 from alfbuf.replay.sampler import Sampler
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.replay.settings import SharedSettings
 from alfbuf.replay.transforms.map import Map
 from alfbuf.replay.transforms.transform import Transform
-from alfbuf.store.inputs import as_count, as_handles, as_timeout
+from alfbuf.store.inputs import as_count, as_timeout
 from alfbuf.store.record import Record
 from alfbuf.store.schema import Schema
 from alfbuf.store.selection import Fields, select
 from alfbuf.store.store import Store
-from alfbuf.store.tensors import assign, refuse_backward_pass
+from alfbuf.store.tensors import assign
 
 
 @eager
@@ -93,8 +91,6 @@ class ReplayBuffer(EpisodicBuffer):
         self._sync = sync
         episodes, selector = from_config(episodes), from_config(selector)
         transforms, limiter = from_config(transforms), from_config(limiter)
-        if isinstance(selector, torch.nn.Module):
-            raise InvalidValueError("a selector cannot be an nn.Module; it may hold one, unsaved")
         self._parts = wiring.checked_parts(episodes, selector, transforms, limiter)
         self._episodes, self._selector, self._transforms, self._limiter = self._parts
         super().__init__(
@@ -136,11 +132,6 @@ class ReplayBuffer(EpisodicBuffer):
     def limiter(self) -> SamplesPerInsert | None:
         """The limiter."""
         return self._limiter
-
-    @property
-    def output_spec(self) -> Nest:
-        """The nested spec of one row of a batch, after the transforms."""
-        return self.core_pipeline.finished_spec(self.output_device)
 
     def add_batch(
         self,
@@ -222,118 +213,26 @@ class ReplayBuffer(EpisodicBuffer):
         keeps_own_rows = bool(self._extend_mode & MUST_FIT)
         copying.copy_episodes(other, self, must_fit=True, keeps_own_rows=keeps_own_rows)
 
-    def get_batch(
+    def reader(
         self,
-        batch_size: int,
-        batch_length: int | None = None,
-        *,
-        boundary: str = "cross",
-        burn_in: int = 0,
-        groups: int | None = None,
-        fields: Fields = None,
-        timeout: float | None = None,
-    ) -> tuple[Nest, BatchInfo]:
-        """Draws anchors, with replacement, and reads a step or a window at each.
-
-        Args:
-            batch_size: B.
-            batch_length: None gives leaves ``[B, ...]``, and T gives ``[B, burn_in + T, ...]``.
-            boundary: windows run over episode ends (``"cross"``), lie inside one episode
-                (``"within"``), or have zeros outside their anchor's episode (``"pad"``).
-            burn_in: rows to put before the anchor, which `BatchInfo.mask` leaves out.
-            groups: P splits the envs into equal runs, and gives ``[P, B, ...]``, a batch from each.
-            fields: the paths of the only outputs to make. A `Map` then gets only those.
-            timeout: wait this many seconds for data and the limiter, then raise `TimeoutError`.
-                With a limiter, None waits for as long as it takes.
-
-        Raises:
-            NotEnoughDataError: if there is no valid anchor, and the call does not wait.
-        """
-        if type(batch_size) is not int or batch_size < 1:
-            batch_size = as_count("batch_size", batch_size)
-        refuse_backward_pass("get_batch")
-        self.core_settings.refresh()
-        sampler = self.core_sampler
-        kind = sampler.kind(batch_length, boundary, burn_in, groups, fields)
-        timeout = None if timeout is None else as_timeout(timeout)
-        leaves, info = sampler.sample(kind, batch_size, timeout)
-        return self.core_pipeline.finish(self._deliver(kind.plan.record, leaves)), info
-
-    def read(
-        self,
-        env_ids: Any,
-        positions: Any,
-        batch_length: int | None = None,
-        *,
-        boundary: str = "cross",
-        burn_in: int = 0,
-        fields: Fields = None,
-    ) -> tuple[Nest, BatchInfo]:
-        """`get_batch` at these anchors. Ids and positions broadcast, to the batch's first axes.
-
-        The selector and the limiter have no part in it: the info is that of a uniform draw.
-
-        Raises:
-            OutOfRangeError: if one is not a valid anchor.
-        """
-        kind = self.core_sampler.kind(batch_length, boundary, burn_in, None, fields, is_drawn=False)
-        handles = as_handles(env_ids, positions)
-        self.core_settings.refresh()
-        outcome = self.core_sampler.read(kind, *(each.ravel() for each in handles))
-        return self._hand_over(kind, reshaped(outcome, handles[0].shape))
-
-    def batches(
-        self,
-        batch_size: int,
-        batch_length: int | None = None,
-        *,
-        shuffle: bool = True,
-        drop_last: bool = False,
         episodes: Any = None,
-        boundary: str = "cross",
-        burn_in: int = 0,
-        groups: None = None,
-        fields: Fields = None,
-    ) -> Iterator[tuple[Nest, BatchInfo]]:
-        """One pass: `read` at each anchor that is valid now, once. The last batch may be short.
-
-        An anchor that is overwritten or dropped before its turn is left out.
+        *,
+        selector: Selector | None = None,
+        transforms: Sequence[Transform] | None = None,
+    ) -> Reader:
+        """A second way to read the same rows, with no copy.
 
         Args:
-            shuffle: False goes env by env, oldest first.
-            drop_last: leave a short last batch out.
-            episodes: the only ones whose anchors count: an `EpisodeList`, such as
-                ``list_episodes().select(mask)``, or ``(env_ids, positions)`` of any of their rows.
-        """
-        if groups is not None:
-            raise UnsupportedError(
-                "a pass has no groups, since they would run out of anchors at different times: "
-                "make one for each, with episodes="
-            )
-        store, size = self.core_store, as_count("batch_size", batch_size)
-        kind = self.core_sampler.kind(batch_length, boundary, burn_in, None, fields, is_drawn=False)
-        self.core_settings.refresh()
-        with store.still():
-            runs = None if episodes is None else runs_of(store, episodes)
-            outcomes = Pass(kind, shuffle, runs).batches(size, drop_last)
-        return (self._hand_over(kind, outcome) for outcome in outcomes)
+            episodes: the only ones to read, named as for `batches`; by default all, with those
+                that come later. No window leaves them.
+            selector: by default `Uniform`, whatever the buffer's is. One that takes priorities
+                draws by the buffer's.
+            transforms: in the place of the buffer's.
 
-    def can_sample(
-        self,
-        batch_size: int = 1,
-        batch_length: int | None = None,
-        *,
-        boundary: str = "cross",
-        burn_in: int = 0,
-        groups: int | None = None,
-    ) -> bool:
-        """Whether `get_batch` with these arguments would give a batch now, without waiting."""
-        self.core_settings.refresh()
-        try:
-            kind = self.core_sampler.kind(batch_length, boundary, burn_in, groups)
-        except NotEnoughDataError:  # a window that is longer than the ring
-            return False
-        return self.core_sampler.can_sample(kind, as_count("batch_size", batch_size))
+        Raises:
+            UnsupportedError: if a part needs state that the buffer does not keep.
+        """
+        return Reader(self, episodes, selector, transforms)
 
     def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
         """Sets the priorities of steps. Ids and positions broadcast, to the shape of `priorities`.
@@ -398,7 +297,7 @@ class ReplayBuffer(EpisodicBuffer):
         return Sampler(self.core_engine, self.core_pipeline, self._selector, self.output_device)
 
     def _engine(self) -> Engine:
-        return wiring.engine_of(self.core_store, self._parts, self.core_pipeline, self._sync)
+        return wiring.engine_of(self.core_store, self._parts, self._sync)
 
     def _describe(self, schema: Schema) -> dict[str, Any]:
         parts = {name: describe(part) for name, part in self._parts._asdict().items()}
@@ -416,3 +315,8 @@ class ReplayBuffer(EpisodicBuffer):
             )
         if status:
             raise WaitTimeoutError(f"the limiter held the write back for {timeout} s")
+
+
+def buffer_of(source: ReplayBuffer | Reader) -> ReplayBuffer:
+    """The buffer whose rows `source` reads."""
+    return source.buffer if isinstance(source, Reader) else source

@@ -6,20 +6,34 @@ from typing import Any
 import numpy as np
 import torch
 
+from alfbuf.buffers.ring_buffer import deliver
 from alfbuf.engine import batches_for
 from alfbuf.engine import interface as words
 from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.batches import Batches, Outcome
 from alfbuf.engine.device.batches import DeviceBatches
-from alfbuf.engine.interface import BUSY, COUNTED, DONE, EMPTY, HELD_BACK, LIMITED, REFUSED, Engine
+from alfbuf.engine.interface import (
+    BUSY,
+    COUNTED,
+    DONE,
+    EMPTY,
+    HELD_BACK,
+    LIMITED,
+    REDRAW,
+    REFUSED,
+    Engine,
+)
 from alfbuf.engine.plan import UNBOUNDED, Choice, Plan
 from alfbuf.engine.transfers import FrameTransfers, frames_of
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError, WaitTimeoutError
+from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo, info_of, info_on_device
 from alfbuf.replay.listing import WHAT_CUTS, cut_episodes_in
 from alfbuf.replay.pipeline import Pipeline
+from alfbuf.replay.scope import Scope
 from alfbuf.replay.selectors.online import Online
 from alfbuf.replay.selectors.own import OwnDraws
+from alfbuf.replay.selectors.scoped import ScopedDraws
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.store.live import HAS_DROPS, STOPS
 from alfbuf.store.selection import as_fields
@@ -32,20 +46,38 @@ _NO_PICKS = np.empty((0, words.PICK_WORDS), np.int64)
 
 
 class Sampler:
-    """Joins an engine, the transforms and a selector. It keeps nothing that cannot be rebuilt."""
+    """Joins an engine, the transforms and a selector. It keeps nothing that cannot be rebuilt.
+
+    Args:
+        scope: the only episodes to read, if any.
+        is_limited: whether the engine's limiter, if it has one, holds draws back and counts them.
+    """
 
     def __init__(
-        self, engine: Engine, pipeline: Pipeline, selector: Selector, output: torch.device
+        self,
+        engine: Engine,
+        pipeline: Pipeline,
+        selector: Selector,
+        output: torch.device,
+        scope: Scope | None = None,
+        is_limited: bool = True,
     ) -> None:
-        self._engine, self._pipeline, self._selector = engine, pipeline, selector
-        self._own = None if selector.choice() else OwnDraws(engine, selector)
+        self.pipeline = pipeline
+        self.output = output
+        self.info_device = None if is_host(output) else output
+        self._engine = engine
+        self._selector = selector
+        self._scope = scope
+        self._pace = engine.pace if is_limited else None
+        self._own = _draws_for(engine, selector, scope)
         self._sample: Callable[..., int] = self._own.sample if self._own else engine.sample
-        self._mode = LIMITED | COUNTED if engine.pace else 0
+        self._mode = LIMITED | COUNTED if self._pace else 0
+        # The engine would replace an anchor that a writer overran by one from any episode.
+        self._mend = 0 if scope else REDRAW
         self._pins = output.type == "cuda"
         self._uses_gpu = self._pins or not engine.store.on_host
-        self._draws_on_host = bool(self._own or engine.pace) or isinstance(selector, Online)
-        self._output = output
-        self.info_device = None if is_host(output) else output
+        self._draws_on_host = bool(self._own or self._pace) or isinstance(selector, Online)
+        self._moves_to = None if output == engine.store.device else output
         self._kinds: dict[Any, Batches] = {}
 
     def kind(
@@ -69,9 +101,10 @@ class Sampler:
             return self._kinds[key]
         except (KeyError, TypeError):
             pass
-        store, choice = self._engine.store, (is_drawn and self._selector.choice()) or Choice()
+        store = self._engine.store
+        choice = (is_drawn and not self._own and self._selector.choice()) or Choice()
         arguments = length, boundary, burn_in, groups, fields
-        plan = self._pipeline.plan(store.envs, store.schema.longest, *arguments)
+        plan = self.pipeline.plan(store.envs, store.schema.longest, *arguments)
         kind = self.batches(plan._replace(choice=choice), groups is not None, length is not None)
         has_plain_key = all(issubclass(each, int | np.integer | None) for each in types)
         if has_plain_key and len(self._kinds) < _KEPT_KINDS:
@@ -85,7 +118,7 @@ class Sampler:
             and self.info_device
             and (frames := frames_of(self._engine, plan))
         ):
-            return FrameTransfers(self._engine, plan, frames, self._output, **shape)
+            return FrameTransfers(self._engine, plan, frames, self.output, **shape)
         return batches_for(self._engine, plan, **shape)
 
     def sample(
@@ -94,12 +127,35 @@ class Sampler:
         if self._uses_gpu:
             is_plain = not self._draws_on_host
             if is_plain and isinstance(kind, DeviceBatches) and (drawn := kind.draw(size)):
-                return drawn[0], info_on_device(drawn[1], self._output)
+                return drawn[0], info_on_device(drawn[1], self.output)
             refuse_capture()
-        status, leaves, picks, spans = kind.make(size, self._mode, self._sample)
+        status, leaves, picks, spans = kind.make(size, self._mode, self._sample, self._mend)
         if status:
             _, leaves, picks, spans = self._persist(kind, size, timeout)
         return leaves, info_of(picks, spans, self.info_device)
+
+    def finish(
+        self, kind: Batches, leaves: list[torch.Tensor], pipeline: Pipeline | None = None
+    ) -> Nest:
+        """A batch as its caller gets it. `pipeline` is that of `kind`, if not this sampler's."""
+        batch = deliver(self._engine.store, kind.plan.record, leaves, self._moves_to)
+        return (pipeline or self.pipeline).finish(batch)
+
+    def hand_over(
+        self, kind: Batches, outcome: Outcome, pipeline: Pipeline | None = None
+    ) -> tuple[Nest, BatchInfo]:
+        _, leaves, picks, spans = outcome
+        return self.finish(kind, leaves, pipeline), info_of(picks, spans, self.info_device)
+
+    def rows(self, episodes: object = None) -> Array | None:
+        """The runs of rows that it may read, within `episodes` if they are given. None for all."""
+        if episodes is None and self._scope is None:
+            return None
+        store = self._engine.store
+        with store.still():
+            scope = self._scope if episodes is None else Scope(store, episodes, self._scope)
+            assert scope
+            return scope.rows(store)
 
     def read(self, kind: Batches, env_ids: Array, positions: Array) -> Outcome:
         """The batch at a caller's anchors ``[N]``."""
@@ -112,6 +168,15 @@ class Sampler:
                 is_valid = ValidAnchors(self._engine, kind.plan.rule).holds(env_ids, positions)
                 if not is_valid.all():
                     raise self._no_anchor(kind, env_ids[~is_valid][0], positions[~is_valid][0])
+        if isinstance(self._own, ScopedDraws) and self._scope and len(env_ids):
+            with store.lock:
+                (own,) = self._own.groups(kind.plan)
+                if not (is_own := own.holds(env_ids, positions)).all():
+                    raise OutOfRangeError(
+                        f"a sample at position {positions[~is_own][0]} of env "
+                        f"{env_ids[~is_own][0]} does not lie in the reader's episodes"
+                    )
+            outcome[2].view(np.float64)[:, words.CHANCE] = 1 / own.count
         return outcome
 
     def masses(self, kind: Batches) -> Array:
@@ -125,7 +190,7 @@ class Sampler:
             return kind.program.masses.copy()
 
     def can_sample(self, kind: Batches, size: int) -> bool:
-        store, pace = self._engine.store, self._engine.pace
+        store, pace = self._engine.store, self._pace
         with store.cursor_lock:
             is_limited = not store.live.signals[STOPS] & 1
             count, added = size * kind.plan.groups, int(store.next.sum())
@@ -134,12 +199,14 @@ class Sampler:
             return bool(self.masses(kind).all())
 
     def _persist(self, kind: Batches, size: int, timeout: float | None) -> Outcome:
-        engine, waits = self._engine, timeout is not None or self._engine.pace is not None
+        engine, waits = self._engine, timeout is not None or self._pace is not None
         outcomes: list[Outcome] = []
 
         def attempt(is_stopped: bool) -> int:
-            outcomes[:] = [kind.make(size, self._mode & ~(LIMITED * is_stopped), self._sample)]
-            return outcomes[0][0]
+            mode = self._mode & ~(LIMITED * is_stopped)
+            outcomes[:] = [kind.make(size, mode, self._sample, self._mend)]
+            was_overrun = self._scope and outcomes[0][0] == REFUSED
+            return BUSY if was_overrun else outcomes[0][0]
 
         can_wait = waits and bool(engine.store.is_shared or timeout == 0)
         waits_for = (EMPTY, HELD_BACK) if can_wait else (HELD_BACK,)
@@ -150,7 +217,7 @@ class Sampler:
             raise self._refusal(kind, size)
         if status == EMPTY and (is_stopped or not can_wait):
             raise self._shortage(kind)
-        held = ", or the limiter held it back" if engine.pace else ""
+        held = ", or the limiter held it back" if self._pace else ""
         reason = (
             engine.describe_obstacle() if status == BUSY else f"there was too little data{held}"
         )
@@ -158,8 +225,8 @@ class Sampler:
 
     def _refusal(self, kind: Batches, size: int) -> InvalidValueError:
         engine = self._engine
-        if engine.pace and size:
-            engine.pace.require_slack(anchors=size * kind.plan.groups)
+        if self._pace and size:
+            self._pace.require_slack(anchors=size * kind.plan.groups)
         with engine.store.lock:
             self._selector.check_priorities(engine.store.state["largest_priority"])
         has_float64 = widest_float(engine.store.device) is torch.float64
@@ -183,7 +250,7 @@ class Sampler:
                     "'cross' window of more than one row can begin there"
                 )
         if rule.bars_cut and (cut := self._cut_row_in_window(kind, env, position)) is not None:
-            name = type(self._pipeline.needs_ending).__name__
+            name = type(self.pipeline.needs_ending).__name__
             where = "its episode" if cut == position else f"the episode at position {cut}"
             reason = f"{name} needs an episode's end, and {where} is cut. {WHAT_CUTS}"
         nearby = position + np.arange(-_NEARBY, _NEARBY, dtype=np.int64)
@@ -208,13 +275,15 @@ class Sampler:
         group, size = int(self.masses(kind).argmin()), store.envs // plan.groups
         envs = slice(group * size, (group + 1) * size)
         where = f" in envs {envs.start} to {envs.stop - 1}" if kind.groups else ""
-        counting = self._engine.prepare(plan._replace(choice=Choice()))
         with store.lock:
-            self._engine.draw(counting, _NO_PICKS, 0)
-        if counting.masses[group]:
-            verdict = "a weight of 0 for the selector" if self._own else "a priority of 0"
+            draws = self._own or OwnDraws(self._engine, self._selector)
+            has_anchors = draws.groups(plan)[group].count > 0
+        if has_anchors:
+            is_built_in = self._selector.choice()
+            verdict = "a priority of 0" if is_built_in else "a weight of 0 for the selector"
             return NotEnoughDataError(f"every valid anchor{where} has {verdict}")
         drops = ", in no dropped episode" if store.live.signals[HAS_DROPS] else ""
+        drops += ", in the reader's episodes" if self._scope else ""
         cuts = cut_episodes_in(store, envs) if plan.rule.bars_cut else ""
         return NotEnoughDataError(
             f"no valid anchor{where} among {store.sizes(envs).sum()} stored rows: "
@@ -225,9 +294,20 @@ class Sampler:
         """What makes an anchor valid, in words."""
         window = f"a {kind.plan.window.boundary!r} window of {sum(kind.time)} rows"
         needs = f"a sample needs {window if kind.time else 'a step'}"
-        reaches = {"behind": self._pipeline.before, "ahead": self._pipeline.after}
+        reaches = {"behind": self.pipeline.before, "ahead": self.pipeline.after}
         for (side, reach), edge in zip(reaches.items(), ["start", "close"], strict=True):
             if reach:
                 rows = "" if reach == UNBOUNDED else f"{reach} rows {side} or "
                 needs += f", and {rows}its episode's {edge}"
         return needs
+
+
+def _draws_for(engine: Engine, selector: Selector, scope: Scope | None) -> OwnDraws | None:
+    """None if the engine can draw. Its sum trees cover all episodes, with the buffer's weights."""
+    weighting = selector.weighting()
+    has_other_weights = weighting and not (
+        engine.weighting and weighting.alpha.owner is engine.weighting.alpha.owner
+    )
+    if scope or has_other_weights:
+        return ScopedDraws(engine, selector, scope)
+    return None if selector.choice() else OwnDraws(engine, selector)

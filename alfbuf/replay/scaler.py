@@ -1,5 +1,6 @@
 """A buffer's normalisation as a module, for policies."""
 
+import functools
 from collections.abc import Callable
 from typing import Self
 
@@ -10,17 +11,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from alfbuf import nest
 from alfbuf.engine.device.moments import scale
+from alfbuf.engine.plan import real_dtype
 from alfbuf.errors import FieldError, InvalidValueError, ShapeError
 from alfbuf.nest.records import as_nest
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.moments import Moments, Place
-from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.replay.reader import Reader
+from alfbuf.replay.replay_buffer import ReplayBuffer, buffer_of
 from alfbuf.replay.transforms.normalize import Normalize
 from alfbuf.store.tensors import widest_float
 
 
 class Scaler(nn.Module):
-    """Does to any input what a buffer's `Normalize` does to its batches.
+    """Does to any input what the `Normalize` of a buffer or a reader does to its batches.
 
     It starts on the buffer's device, with a copy of the statistics, and does not hold the buffer.
     So it stays as it is until `refresh`, and inside a policy it reaches actors and checkpoints with
@@ -31,27 +34,26 @@ class Scaler(nn.Module):
     mean: torch.Tensor
     std: torch.Tensor
 
-    def __init__(self, buffer: ReplayBuffer) -> None:
+    def __init__(self, buffer: ReplayBuffer | Reader) -> None:
         super().__init__()
         moments, self._places, self._clip = _scaling_of(buffer)
+        device = buffer.core_store.device
         for name in ("mean", "std"):
-            zeros = torch.zeros(
-                moments.size, dtype=widest_float(buffer.device), device=buffer.device
-            )
+            zeros = torch.zeros(moments.size, dtype=widest_float(device), device=device)
             self.register_buffer(name, zeros)
         self.refresh(buffer)
 
-    def refresh(self, buffer: ReplayBuffer) -> None:
-        """Takes the statistics of all that has been written to `buffer`."""
+    def refresh(self, buffer: ReplayBuffer | Reader) -> None:
+        """Takes the statistics that `buffer` scales by now."""
         moments, places, _ = _scaling_of(buffer)
         if places != self._places:
             raise InvalidValueError("that buffer normalises other fields than this Scaler")
-        mean, std = buffer.core_engine.mean_and_std(moments.statistics)
+        mean, std = buffer_of(buffer).core_engine.scale_by(moments.statistics)
         self.mean.copy_(mean.to(self.mean.dtype) if mean.is_cpu else mean)
         self.std.copy_(std.to(self.std.dtype) if std.is_cpu else std)
 
     def statistics(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
-        """The mean and the standard deviation that a leaf is scaled by, in its shape."""
+        """The center and the spread that a leaf is scaled by, in its shape."""
         if path not in self._places:
             raise FieldError(f"{path!r} is not among the scaled leaves, {[*self._places]}")
         place = self._places[path]
@@ -62,6 +64,20 @@ class Scaler(nn.Module):
 
         A TensorDict or a dataclass comes back as a dict.
         """
+        return self._map(steps, functools.partial(scale, clip=self._clip))
+
+    def inverse(self, batch: Nest) -> Nest:
+        """Undoes `forward`, as for ``{"action": output}``, except for what that has clipped.
+
+        The result is float32, or float64 if the input is.
+        """
+        return self._map(batch, _unscale)
+
+    def _map(
+        self,
+        steps: Nest,
+        change: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor],
+    ) -> Nest:
         steps = as_nest(steps)
         leaves = dict(nest.flatten_with_path(steps))
         if not (paths := leaves.keys() & self._places.keys()):
@@ -73,7 +89,7 @@ class Scaler(nn.Module):
                 raise ShapeError(
                     f"field {path!r}: expected [..., *{[*mean.shape]}], got {[*values.shape]}"
                 )
-            leaves[path] = scale(values, mean, std, self._clip)
+            leaves[path] = change(values, mean, std)
         return nest.pack_sequence_as(steps, [*leaves.values()])
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
@@ -89,6 +105,10 @@ class Scaler(nn.Module):
 
         super()._apply(sparing_statistics, recurse)  # type: ignore[no-untyped-call]
         return self
+
+
+def _unscale(values: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
+    return (values.to(mean.dtype) * std + mean).to(real_dtype(values.dtype))
 
 
 def _exempt_from_broadcasts(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -108,9 +128,11 @@ def _exempt_from_broadcasts(parent: nn.Module, name: str, child: nn.Module | Non
 register_module_module_registration_hook(_exempt_from_broadcasts)
 
 
-def _scaling_of(buffer: ReplayBuffer) -> tuple[Moments, dict[str, Place], float | None]:
-    for each in buffer.transforms if isinstance(buffer, ReplayBuffer) else ():
-        if isinstance(each, Normalize) and buffer.episodes:
-            parts = buffer.core_store.record, buffer.episodes
+def _scaling_of(source: ReplayBuffer | Reader) -> tuple[Moments, dict[str, Place], float | None]:
+    for each in source.transforms if isinstance(source, ReplayBuffer | Reader) else ():
+        if isinstance(each, Normalize) and (episodes := buffer_of(source).episodes):
+            parts = source.core_store.record, episodes
             return each.moments(*parts), each.scaled_paths(*parts), each.clip
-    raise InvalidValueError("expected a ReplayBuffer with Normalize among its transforms")
+    raise InvalidValueError(
+        "expected a ReplayBuffer or a Reader with Normalize among its transforms"
+    )

@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from alfbuf import engine
 from alfbuf.engine.interface import Engine
-from alfbuf.engine.plan import Needs
+from alfbuf.engine.plan import Needs, Statistics
 from alfbuf.errors import InvalidValueError, UnsupportedError
 from alfbuf.nest.records import from_config
 from alfbuf.replay.episodes import Episodes
@@ -44,6 +46,8 @@ def checked_parts(episodes: Any, selector: Any, transforms: Any, limiter: Any) -
     episodes = layout_for(episodes) if isinstance(episodes, Env) else episodes
     episodes = Episodes(episodes) if isinstance(episodes, str) else episodes
     selector = Uniform() if selector is None else selector
+    if isinstance(selector, torch.nn.Module):
+        raise InvalidValueError("a selector cannot be an nn.Module; it may hold one, unsaved")
     require_kind("episodes", episodes, Episodes | None, "an env, a layout or Episodes(...)")
     require_kind("selector", selector, Selector, "a selector, such as Prioritized()")
     require_kind("transforms", transforms, list | tuple, "a list")
@@ -65,12 +69,28 @@ def schema_of(
     envs = as_count("num_environments", envs)
     # The settings that were assigned after the parts were made. -1 means that one was not.
     state = {"settings": Entry(TensorSpec((16,), "float64"), initial=-1)}
-    for part in parts.each():
-        state |= part.entries() | part.entries_for(record, parts.episodes, envs)
+    state |= state_of(parts, record, envs)
     is_weighted = parts.selector.weighting() is not None
     if not sync and (obstacle := _why_host_is_needed(parts, pipeline)):
         raise UnsupportedError(f"sync=False reads nothing back from a GPU, but {obstacle}")
     return Schema(record, envs, max_length, state, endings, is_weighted, max_bytes)
+
+
+def state_of(parts: Parts, record: Record, envs: int) -> dict[str, Entry]:
+    """The arrays that the parts need, by name."""
+    state: dict[str, Entry] = {}
+    for part in parts.each():
+        state |= part.entries() | part.entries_for(record, parts.episodes, envs)
+    return state
+
+
+def running_statistics(parts: Parts, record: Record) -> Statistics | None:
+    """Those that a buffer with these parts has to keep, if any."""
+    for transform in parts.transforms:
+        if isinstance(transform, Normalize) and parts.episodes:
+            moments = transform.moments(record, parts.episodes)
+            return moments.statistics if moments.is_running else None
+    return None
 
 
 def _why_host_is_needed(parts: Parts, pipeline: Pipeline) -> str | None:
@@ -83,12 +103,11 @@ def _why_host_is_needed(parts: Parts, pipeline: Pipeline) -> str | None:
     return None
 
 
-def engine_of(store: Store, parts: Parts, pipeline: Pipeline, sync: bool) -> Engine:
+def engine_of(store: Store, parts: Parts, sync: bool) -> Engine:
     limiter = parts.limiter
     pace = limiter.pace(store.state["drawn"], store.live.arrays["limiter"]) if limiter else None
-    statistics = None
-    for transform in parts.transforms:
-        if isinstance(transform, Normalize) and parts.episodes:
-            statistics = transform.moments(store.record, parts.episodes).statistics
-    needs = Needs(parts.selector.weighting(), pace, pipeline.final_rows, statistics, sync)
+    # A reader's transforms may need the next observation, though the buffer's do not.
+    final_rows = parts.episodes is not None and not parts.episodes.stores_next
+    statistics = running_statistics(parts, store.record)
+    needs = Needs(parts.selector.weighting(), pace, final_rows, statistics, sync)
     return engine.engine_for(store, needs)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import LARGEST_VALUE, Ragged, RaggedSpec
+from alfbuf.byte_specs import LARGEST_VALUE, RaggedSpec
 from alfbuf.errors import DTypeError, FormatError, ShapeError
+from alfbuf.ragged import Ragged
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_integers, as_values
 from alfbuf.system.memory import Array

@@ -17,6 +17,7 @@ class Moments:
 
     Attributes:
         sums: ``[3, numbers]``: the count, the mean and the sum of squared deviations of each.
+            For a range, the count, the least value and the largest.
     """
 
     def __init__(self, statistics: Statistics, device: torch.device, real: torch.dtype) -> None:
@@ -25,9 +26,15 @@ class Moments:
 
     def mean_and_std(self) -> tuple[torch.Tensor, torch.Tensor]:
         """New tensors ``[numbers]``. Before any step they are 0 and 1."""
-        count, mean, squares = self.sums
-        std = (squares / count).sqrt_().clamp_(min=self.statistics.min_std)
-        return mean.clone(), std.masked_fill_(count == 0, 1)
+        if self.statistics.is_range:
+            count, low, high = self.sums
+            std = (high - low) / 2
+            mean = low + std
+        else:
+            count, mean, squares = self.sums
+            std = (squares / count).sqrt_()
+            mean = mean.clone()
+        return mean, std.clamp_(min=self.statistics.min_std).masked_fill_(count == 0, 1)
 
     def with_more(self, leaves: Sequence[torch.Tensor], is_step: torch.Tensor) -> torch.Tensor:
         """`sums` with some rows counted too.
@@ -37,12 +44,15 @@ class Moments:
             is_step: ``[rows]``, whether each row counts.
         """
         sums = self.sums.clone()
+        merge = _widen_range if self.statistics.is_range else _merge
         for leaf, numbers in zip(leaves, self.statistics.numbers, strict=True):
             values = leaf.reshape(len(is_step), numbers.stop - numbers.start)
             stride = max(_NUMBERS_AT_ONCE // max(values.shape[1], 1), 1)
             for first in range(0, len(values), stride):
                 some = slice(first, first + stride)
-                _merge(sums[:, numbers], values[some].to(sums.dtype), is_step[some])
+                reals = values[some].to(sums.dtype)
+                is_counted = (reals.abs() < _TOO_LARGE[sums.dtype]) & is_step[some, None]
+                merge(sums[:, numbers], reals, is_counted)
         return sums
 
 
@@ -61,10 +71,18 @@ def scale_node(
     return scale(values, mean, std, node.clip)
 
 
-def _merge(sums: torch.Tensor, values: torch.Tensor, is_step: torch.Tensor) -> None:
+def _widen_range(sums: torch.Tensor, values: torch.Tensor, is_counted: torch.Tensor) -> None:
+    count, low, high = sums
+    had_none = count == 0
+    count += is_counted.sum(0)
+    for bound, far, extreme in ((low, torch.inf, torch.amin), (high, -torch.inf, torch.amax)):
+        both = torch.cat([bound.masked_fill(had_none, far)[None], values.where(is_counted, far)])
+        bound.copy_(extreme(both, 0).masked_fill_(count == 0, 0))
+
+
+def _merge(sums: torch.Tensor, values: torch.Tensor, is_counted: torch.Tensor) -> None:
     """Counts `values`, ``[rows, numbers]``, by the rule of Chan, Golub and LeVeque."""
     count, mean, squares = sums
-    is_counted = (values.abs() < _TOO_LARGE[sums.dtype]) & is_step[:, None]
     is_left_out = ~is_counted
     more = is_counted.sum(0, dtype=sums.dtype)
     deviations = (values - mean).masked_fill_(is_left_out, 0)

@@ -168,8 +168,11 @@ class Reading:
             case plan.Computed():
                 return node.function(self, places)
             case plan.Scaled():
-                assert self.moments
                 values = self.value(node.source, places)
+                if fixed := node.statistics.fixed:
+                    mean, std = (self._constants.uploaded(x, self._constants.real) for x in fixed)
+                    return scale_node(node, values, (mean, std))
+                assert self.moments
                 return scale_node(node, values, self.once(plan.Scaled, self.moments.mean_and_std))
             case plan.Frames():
                 return self._frames(node, places)

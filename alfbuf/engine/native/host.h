@@ -10,7 +10,7 @@
  * may have replaced. TOO_SMALL: Python has to make room first. */
 typedef enum { DONE, REFUSED, BUSY, FULL, EMPTY, HELD_BACK, ENDED, OUTDATED, TOO_SMALL } Status;
 enum { LIMITED = 1, COUNTED = 2, TIME_AXIS = 4, NO_OVERWRITE = 8, CONVERTED = 16 };
-enum { WHOLE_EPISODE = 32, REDRAW = 64, MUST_FIT = 128 };
+enum { WHOLE_EPISODE = 32, REDRAW = 64, MUST_FIT = 128, KEYED = 256 };
 
 /* As in store/live.py. */
 enum { TICKETS = 32, WEIGHTED_VIEWS = 4, COUNTING_VIEWS = 8, VIEW_HEADER = 16 };

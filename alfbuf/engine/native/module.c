@@ -37,9 +37,11 @@ DEFINE_METHOD(find_ranks, 4)
 DEFINE_METHOD(locate_rows, 3)
 DEFINE_METHOD(choose_goals, 3)
 DEFINE_METHOD(take_key, 1)
-DEFINE_METHOD(continue_pass, 4)
+DEFINE_METHOD(find_runs, 4)
+DEFINE_METHOD(locate_numbers, 4)
+DEFINE_METHOD(shuffle_numbers, 3)
 DEFINE_METHOD(take_new, 2)
-DEFINE_METHOD(find_statistics, 3)
+DEFINE_METHOD(find_statistics, 4)
 DEFINE_METHOD(relabels_terminated, 1)
 DEFINE_METHOD(put_rewards, 6)
 DEFINE_METHOD(append, 6)
@@ -88,7 +90,9 @@ static PyMethodDef methods[] = {
     METHOD("locate_rows", locate_rows),
     METHOD("choose_goals", choose_goals),
     METHOD("take_key", take_key),
-    METHOD("continue_pass", continue_pass),
+    METHOD("find_runs", find_runs),
+    METHOD("locate_numbers", locate_numbers),
+    METHOD("shuffle_numbers", shuffle_numbers),
     METHOD("take_new", take_new),
     METHOD("find_statistics", find_statistics),
     METHOD("relabels_terminated", relabels_terminated),

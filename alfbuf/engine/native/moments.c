@@ -50,15 +50,17 @@ INLINE void widen(i64 kind, i64 itemsize, const char *from, i64 count, double *r
     else WIDEN(int64_t, (double))
 }
 
-/* One slot of the state. */
+/* One slot of the state. A range has its least values as `means`, and its largest as `squares`. */
 typedef struct {
+    bool is_range;
     double *counts, *means, *squares;
     i64 *counted_to; /* for each env */
 } Sums;
 
-static Sums sums_in(const Store *store, const Moments *moments, i64 slot) {
+static Sums sums_in(const Store *store, const Moments *moments, bool is_range, i64 slot) {
     double *sums = moments->sums + 3 * moments->size * slot;
     return (Sums){
+        .is_range = is_range,
         .counts = sums,
         .means = sums + moments->size,
         .squares = sums + 2 * moments->size,
@@ -66,7 +68,17 @@ static Sums sums_in(const Store *store, const Moments *moments, i64 slot) {
     };
 }
 
-/* Counts one row of a leaf, by Welford's rule. */
+INLINE void widen_range(double *counts, double *lows, double *highs, const double *values,
+                        i64 size) {
+    for (i64 at = 0; at < size; at++) {
+        if (!(fabs(values[at]) < LARGEST_COUNTED)) continue;
+        if (!counts[at] || values[at] < lows[at]) lows[at] = values[at];
+        if (!counts[at] || values[at] > highs[at]) highs[at] = values[at];
+        counts[at]++;
+    }
+}
+
+/* Counts one row of a leaf: by Welford's rule, unless it is for a range. */
 VECTORISED static void count_row(Sums sums, const CountedLeaf *leaf, const char *row) {
     double values[PART];
     for (i64 first = 0; first < leaf->number_count; first += PART) {
@@ -75,6 +87,10 @@ VECTORISED static void count_row(Sums sums, const CountedLeaf *leaf, const char 
         double *restrict counts = sums.counts + leaf->first_number + first;
         double *restrict means = sums.means + leaf->first_number + first;
         double *restrict squares = sums.squares + leaf->first_number + first;
+        if (sums.is_range) {
+            widen_range(counts, means, squares, values, size);
+            continue;
+        }
         for (i64 at = 0; at < size; at++) {
             bool is_counted = fabs(values[at]) < LARGEST_COUNTED;
             double value = is_counted ? values[at] : means[at];
@@ -130,11 +146,11 @@ static Interval uncounted_rows(const Index *index, Sums sums, i64 env, const i64
 
 /* Under the lock: counts some rows before the positions `wanted`, in the slot that is not in use,
  * and then names that slot. Gives whether none is left, or -1 with an exception set. */
-static int count_some(Engine *self, const Moments *moments, const i64 *wanted) {
+static int count_some(Engine *self, const Moments *moments, bool is_range, const i64 *wanted) {
     const Index *index = &self->store.index;
     i64 slot = *moments->slot & 1;
-    Sums old = sums_in(&self->store, moments, slot);
-    Sums new = sums_in(&self->store, moments, 1 - slot);
+    Sums old = sums_in(&self->store, moments, is_range, slot);
+    Sums new = sums_in(&self->store, moments, is_range, 1 - slot);
     i64 rows_left = 0;
     for (i64 env = 0; env < index->envs; env++) {
         Interval rows = uncounted_rows(index, old, env, wanted);
@@ -159,17 +175,19 @@ static int count_some(Engine *self, const Moments *moments, const i64 *wanted) {
 
 static void read_sums(const Moments *moments, Sums sums, Scale scale) {
     for (i64 at = 0; at < moments->size; at++) {
-        double std = sqrt(sums.squares[at] / (sums.counts[at] > 1 ? sums.counts[at] : 1));
+        double std = sums.is_range ? (sums.squares[at] - sums.means[at]) / 2
+                                   : sqrt(sums.squares[at] / fmax(sums.counts[at], 1));
+        scale.means[at] = sums.means[at] + (sums.is_range ? std : 0);
         if (std < moments->min_std) std = moments->min_std;
         if (!(sums.counts[at] > 0)) std = 1;
-        scale.means[at] = sums.means[at];
         scale.stds[at] = std;
         scale.inverses[at] = 1 / (std < DBL_MIN ? DBL_MIN : std);
     }
 }
 
 /* Counts all that is written by now, and gives the statistics in `scale`. It takes the lock. */
-int find_scale(Engine *self, Scratch *scratch, const Moments *moments, Scale *scale) {
+int find_scale(Engine *self, Scratch *scratch, const Moments *moments, bool is_range,
+               Scale *scale) {
     const Store *store = &self->store;
     i64 *wanted = scratch_take(scratch, store->index.envs, sizeof(i64));
     double *room = scratch_take(scratch, 3 * moments->size, sizeof(double));
@@ -181,8 +199,9 @@ int find_scale(Engine *self, Scratch *scratch, const Moments *moments, Scale *sc
         if (!lock_store(store)) return BUSY;
         if (is_first)
             memcpy(wanted, cursor(&store->index, NEXT, 0), store->index.envs * sizeof(i64));
-        int is_done = count_some(self, moments, wanted);
-        if (is_done > 0) read_sums(moments, sums_in(store, moments, *moments->slot & 1), *scale);
+        int is_done = count_some(self, moments, is_range, wanted);
+        if (is_done > 0)
+            read_sums(moments, sums_in(store, moments, is_range, *moments->slot & 1), *scale);
         lock_release(store->lock);
         if (is_done) return is_done > 0 ? DONE : -1;
         /* A long count lets other threads run, and answers Ctrl-C. */
@@ -194,10 +213,10 @@ int find_scale(Engine *self, Scratch *scratch, const Moments *moments, Scale *sc
 int find_statistics(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     const Moments *moments = array_data(arguments[0]);
     Scale scale;
-    int status = find_scale(self, scratch, moments, &scale);
+    int status = find_scale(self, scratch, moments, arguments[1] == Py_True, &scale);
     if (status != DONE) return status;
-    memcpy(array_data(arguments[1]), scale.means, moments->size * sizeof(double));
-    memcpy(array_data(arguments[2]), scale.stds, moments->size * sizeof(double));
+    memcpy(array_data(arguments[2]), scale.means, moments->size * sizeof(double));
+    memcpy(array_data(arguments[3]), scale.stds, moments->size * sizeof(double));
     return DONE;
 }
 
@@ -239,11 +258,17 @@ INLINE void scale_row(const Scale *scale, const Piece *piece, const Format *form
     }
 }
 
+INLINE Scale fixed_scale(const Piece *piece) {
+    double *numbers = piece->fixed + 1;
+    i64 count = piece->number_count;
+    return (Scale){numbers, numbers + count, numbers + 2 * count, .clip = piece->fixed[0]};
+}
+
 INLINE void scale_rows(const Batch *batch, const Piece piece, const Place *places, int count,
                        int width) {
     const Column column = batch->store->columns[piece.leaf];
     const Format format = batch->store->formats[piece.leaf];
-    const Scale scale = batch->scale;
+    const Scale scale = piece.fixed ? fixed_scale(&piece) : batch->scale;
     char *outputs = batch->outputs[piece.output];
     i64 output_bytes = frame_bytes(&piece, &column);
     i64 bytes_ahead = least(column.row_bytes, SMALL_ROW * sizeof(float));

@@ -1,14 +1,17 @@
 """Flattening the nodes of a plan to pieces, which rows/pieces.h explains."""
 
 import collections
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from alfbuf.engine import plan
 from alfbuf.engine.interface import IS_RELABELLED
 from alfbuf.store.schema import Schema
+from alfbuf.system.memory import Array
 
 COPY, SUM, DISCOUNT, IS_PAD, SCALE = range(5)
 FROM_HERE, FROM_STEPS, FROM_GOAL = range(3)
@@ -21,6 +24,7 @@ class Piece(NamedTuple):
     is_double: bool = False
     first_number: int = 0
     number_count: int = 0
+    fixed: Array | None = None
     alike: int = 1
     mask: int = 0
     wanted: int = 0
@@ -62,6 +66,13 @@ def _even_runs(offsets: tuple[int, ...]) -> Iterator[tuple[int, range]]:
         at += count
 
 
+def _fixed_scale(node: plan.Scaled) -> Array | None:
+    if node.statistics.fixed is None:
+        return None
+    means, stds = np.array(node.statistics.fixed)[:, node.numbers]
+    return np.concatenate([[node.clip or math.inf], means, stds, 1 / stds])
+
+
 def flatten(
     node: plan.Node, so_far: Piece, schema: Schema, index_of: Callable[[plan.Setting], int]
 ) -> Iterator[Piece]:
@@ -74,7 +85,7 @@ def flatten(
 
     specs = schema.stored.specs
 
-    def inner(source: plan.Node, **settled: int) -> Iterator[Piece]:
+    def inner(source: plan.Node, **settled: int | Array | None) -> Iterator[Piece]:
         return flatten(source, so_far._replace(**settled), schema, index_of)  # type: ignore[arg-type]
 
     def over(steps: plan.Steps, operation: int, dtype: torch.dtype) -> Piece:
@@ -102,8 +113,9 @@ def flatten(
                 node.source,
                 operation=SCALE,
                 is_double=spec.dtype is torch.float64,
-                first_number=node.numbers.start,
+                first_number=0 if node.statistics.fixed else node.numbers.start,
                 number_count=node.numbers.stop - node.numbers.start,
+                fixed=_fixed_scale(node),
             )
         case plan.Frames() if not (so_far.stride or so_far.first_frame):
             count = len(node.offsets)

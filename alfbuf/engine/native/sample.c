@@ -45,7 +45,8 @@ static Status admit(Batch *batch, long mode, bool are_given) {
         if (!(mode & REDRAW) &&
             !is_anchor(&batch->views[0], &store->index, pick->env, pick->position))
             return REFUSED;
-    if (batch->count) batch->key = next_call(store->generator);
+    if (batch->count)
+        batch->key = mode & KEYED ? scramble(batch->picks->seed) : next_call(store->generator);
     if (store->pace.drawn && mode & COUNTED)
         lock_notify(store->lock), note_draw(&store->pace, batch->count);
     return DONE;
@@ -143,7 +144,8 @@ static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments
     locate_samples(&batch, snapshot, snapshot.cursors + CURSORS * snapshot.envs, 0, batch.count);
     batch.scale.clip = batch.program->clip;
     if (batch.program->moments) {
-        status = find_scale(self, scratch, batch.program->moments, &batch.scale);
+        bool is_range = PyTuple_GET_ITEM(PyTuple_GET_ITEM(arguments[0], 3), 2) == Py_True;
+        status = find_scale(self, scratch, batch.program->moments, is_range, &batch.scale);
         if (status != DONE) return status;
     }
     run_in_parts(fill_samples, &batch, batch.count,

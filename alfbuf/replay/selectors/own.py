@@ -1,5 +1,6 @@
 """Drawing with a user's selector: it picks under the lock, and the engine reads at its picks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.interface import Engine, Program, set_importance_weights
 from alfbuf.engine.plan import Plan
 from alfbuf.errors import InvalidValueError
-from alfbuf.replay.selectors.selector import Anchors, Selector
+from alfbuf.replay.selectors.selector import Anchors, AnchorsInEnvs, Selector
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_number, as_values
 from alfbuf.system.memory import Array
@@ -24,38 +25,54 @@ class OwnDraws:
 
     def masses(self, plan: Plan) -> Array:
         """Under the lock: the selector's mass for each group."""
-        return np.array([*map(self._mass, self._groups(plan))])
+        return np.array([*map(self._mass, self.groups(plan))])
 
     def sample(self, program: Program, picks: Array, spans: Array, outputs: Any, mode: int) -> int:
         """As `Engine.sample`. A pick that is overrun later is replaced by a uniform one."""
-        engine, store = self._engine, self._engine.store
 
         def locked() -> int:
-            groups, count = self._groups(program.plan), picks.size // words.PICK_WORDS
-            status = engine.admit_draw(count, all(map(self._mass, groups)), mode)
-            if status:
+            status, chances = self._pick(program, picks, mode)
+            if chances is None:
                 return status
-            rng = randomness.numpy_generator(randomness.next_key(engine))
-            drawn = [self._draw(group, picks.shape[-2], rng) for group in groups]
-            ids, positions, chances = (
-                np.reshape(x, picks.shape[:-1]) for x in zip(*drawn, strict=True)
-            )
-            picks[..., words.ENV], picks[..., words.POSITION] = ids, positions
-            if engine.read(program, picks, spans, outputs, mode & words.COUNTED):
+            if self._engine.read(program, picks, spans, outputs, mode & words.COUNTED):
                 raise InvalidValueError(f"{self._selector!r} drew what is not a valid anchor")
-            picks.view(np.float64)[..., words.CHANCE] = chances
-            set_importance_weights(picks, as_number("correction", self._selector.correction))
+            self._set_chances(picks, chances)
             return words.DONE
 
-        return store.lock.call(locked, words.PATIENCE, words.BUSY)
+        return self._engine.store.lock.call(locked, words.PATIENCE, words.BUSY)
 
-    def _groups(self, plan: Plan) -> list[Anchors]:
+    def groups(self, plan: Plan) -> Sequence[Anchors]:
+        """Under the lock: the valid anchors of each group of envs."""
         store = self._engine.store
         valid = ValidAnchors(self._engine, plan.rule)
         counts = valid.counts()
-        size = store.envs // plan.groups
-        groups = [range(first, first + size) for first in range(0, store.envs, size)]
-        return [Anchors(store, valid, counts, envs) for envs in groups]
+        return [AnchorsInEnvs(store, valid, counts, envs) for envs in self._envs_of_groups(plan)]
+
+    def _envs_of_groups(self, plan: Plan) -> list[range]:
+        envs = self._engine.store.envs
+        size = envs // plan.groups
+        return [range(first, first + size) for first in range(0, envs, size)]
+
+    def _pick(self, program: Program, picks: Array, mode: int) -> tuple[int, Array | None]:
+        """Under the lock: puts anchors in `picks`. Gives a status, and their chances if DONE."""
+        groups = self.groups(program.plan)
+        count = picks.size // words.PICK_WORDS
+        if status := self._engine.admit_draw(count, all(map(self._mass, groups)), mode):
+            return status, None
+        rng = randomness.numpy_generator(randomness.next_key(self._engine))
+        by_group = picks.reshape(len(groups), -1, words.PICK_WORDS)
+        for group, own in zip(groups, by_group, strict=True):
+            env_ids, positions, chances = self._draw(group, len(own), rng)
+            own[:, words.ENV] = env_ids
+            own[:, words.POSITION] = positions
+            own.view(np.float64)[:, words.CHANCE] = chances
+        return words.DONE, picks.view(np.float64)[..., words.CHANCE].copy()
+
+    def _set_chances(self, picks: Array, chances: Array) -> None:
+        """After the engine's read, which gives the picks those of a uniform draw."""
+        picks.view(np.float64)[..., words.CHANCE] = chances
+        if correction := as_number("correction", self._selector.correction):
+            set_importance_weights(picks, correction)
 
     def _mass(self, group: Anchors) -> float:
         return as_number("a selector's mass", self._selector.mass(group)) if group.count else 0

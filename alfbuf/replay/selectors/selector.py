@@ -55,12 +55,10 @@ class Anchors:
             `takes_priorities`, it may also read "priorities", which has one for each row.
     """
 
-    def __init__(self, store: Store, valid: ValidAnchors, counts: Array, envs: range) -> None:
-        self.envs, self.max_length = envs, store.max_length
-        self._valid = valid
-        self._lock = store.lock
-        self._first_rank = int(counts[: envs.start].sum())
-        self.count = int(counts[envs.start : envs.stop].sum())
+    def __init__(self, store: Store, envs: range, count: int) -> None:
+        self.envs = envs
+        self.count = count
+        self.max_length = store.max_length
         arrays = {
             name.removeprefix(_OWN): array
             for name, array in store.state.items()
@@ -79,11 +77,30 @@ class Anchors:
         ranks = as_integers("ranks", ranks).ravel()
         if len(outside := ranks[(ranks < 0) | (ranks >= self.count)]):
             raise InvalidValueError(f"ranks must be from 0 to {self.count - 1}, got {outside[0]}")
+        return self._at(ranks)
+
+    def all(self) -> tuple[Array, Array]:
+        """The env ids and positions of all of them, env by env, oldest first."""
+        raise NotImplementedError
+
+    def _at(self, ranks: Array) -> tuple[Array, Array]:
+        raise NotImplementedError
+
+
+class AnchorsInEnvs(Anchors):
+    """All those of a group of envs. `counts` has how many each env of the buffer has."""
+
+    def __init__(self, store: Store, valid: ValidAnchors, counts: Array, envs: range) -> None:
+        super().__init__(store, envs, int(counts[envs.start : envs.stop].sum()))
+        self._valid = valid
+        self._lock = store.lock
+        self._first_rank = int(counts[: envs.start].sum())
+
+    def _at(self, ranks: Array) -> tuple[Array, Array]:
         with self._lock:
             return self._valid.at(self._first_rank + ranks)
 
     def all(self) -> tuple[Array, Array]:
-        """The env ids and positions of all of them, env by env, oldest first."""
         group = slice(self.envs.start, self.envs.stop)
         with self._lock:
             low, high = self._valid.intervals()

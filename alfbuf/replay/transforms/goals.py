@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import Ragged, is_object
+from alfbuf.byte_specs import is_object
 from alfbuf.engine import interface as words
 from alfbuf.engine.byte_fields import present
 from alfbuf.engine.plan import AtGoal, Computed, Node, Relabelled, Rewarded
 from alfbuf.engine.reading import HERE, Reading
 from alfbuf.errors import StructureError
 from alfbuf.nest.structure import Nest
+from alfbuf.ragged import Ragged
 from alfbuf.replay.transforms.transform import Source, Stage, next_paths
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import widen_bfloat16

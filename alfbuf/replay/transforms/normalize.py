@@ -1,4 +1,4 @@
-"""Fields in units of their running standard deviation."""
+"""Fields scaled by their mean and standard deviation, their range or their quantiles."""
 
 import dataclasses
 import zlib
@@ -15,6 +15,7 @@ from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.moments import Moments, Place
 from alfbuf.replay.part import State
 from alfbuf.replay.transforms.hindsight import Hindsight
+from alfbuf.replay.transforms.scales import as_mode, flat_scales, scales_in
 from alfbuf.replay.transforms.transform import (
     PlannedTransform,
     Source,
@@ -45,6 +46,12 @@ def _as_positive(name: str, value: Any) -> float:
     return number
 
 
+def _as_clip(name: str, value: Any) -> float | None:
+    if isinstance(value, str):
+        raise DTypeError(f"{name} must be a number, got {value!r:.80}. A mode goes in mode=")
+    return None if value is None else _as_positive(name, value)
+
+
 def _check_stored_twin(record: Record, path: str, twin: str) -> None:
     """In any layout, a field with the name of a next value is scaled as one, so it must fit."""
     spec = record.spec_at(twin)
@@ -58,37 +65,54 @@ def _check_stored_twin(record: Record, path: str, twin: str) -> None:
 
 @dataclasses.dataclass
 class Normalize(PlannedTransform):
-    """Gives ``(x - mean) / std`` for each number in `fields`, as float32, or float64 if it is.
+    """Gives ``(x - center) / spread`` for each number in `fields`, as float32, or float64 if it is.
 
-    The statistics are the buffer's. Each batch first counts the steps written since the last, so a
-    step that is overwritten before that is left out, as are final rows, NaN and numbers beyond
-    1e100. A field's next value uses the field's statistics. List it first, or straight after
-    `Hindsight`.
+    Without `statistics`, the buffer keeps running ones. Each batch first counts the steps written
+    since the last, so a step that is overwritten before that is left out, as are final rows, NaN
+    and numbers beyond 1e100. A field's next value uses the field's statistics. List it first, or
+    straight after `Hindsight`.
 
     Args:
         fields: a path, or several.
-        clip: the most standard deviations to give, either way; or None.
-        min_std: a number that varies less is divided by this.
+        clip: the largest value to give, either way; or None.
+        min_std: a number whose spread is less is divided by this.
+        mode: ``"standard"`` takes the mean and the standard deviation. ``"range"`` maps the least
+            value to -1 and the largest to 1. ``"quantile"`` does that with the lowest and highest
+            of the quantiles in `statistics`, which it needs.
+        statistics: fixed ones, as a buffer's or a reader's `statistics` gives them. A leaf may
+            also have a dict with those of their names that the mode needs, whose values broadcast
+            to its shape. The attribute keeps only each leaf's path, center and spread.
         achieved_goal: if this and `desired_goal` are both among the fields, they share their
-            statistics, so that a goal that is reached still equals the one that was set.
+            statistics, so that a goal that is reached still equals the one that was set. Fixed
+            statistics are those of the achieved goal.
     """
 
     fields: str | Sequence[str] = "observation"
     clip: float | None = 5.0
     min_std: float = 0.01
     _: dataclasses.KW_ONLY
+    mode: str = "standard"
+    statistics: Any = dataclasses.field(default=None, repr=False)
     achieved_goal: str = "observation.achieved_goal"
     desired_goal: str = "observation.desired_goal"
 
     keeps_flags = True
     _CHECKS: ClassVar = {
         "fields": _as_paths,
-        "clip": lambda name, value: None if value is None else _as_positive(name, value),
+        "clip": _as_clip,
+        "mode": as_mode,
         "min_std": _as_positive,
     }
 
     def __post_init__(self) -> None:
         _as_paths("each goal", [self.achieved_goal, self.desired_goal])
+        if self.statistics is not None:
+            vars(self)["statistics"] = scales_in(self.statistics, self.fields, self.mode)
+        elif self.mode == "quantile":
+            raise InvalidValueError(
+                "a buffer keeps no running quantiles. Read it through buffer.reader(transforms="
+                "[Normalize(fields, mode='quantile', statistics=buffer.statistics(fields))])"
+            )
 
     def moments(self, record: Record, episodes: Episodes) -> Moments:
         """Where a buffer with this record keeps the statistics."""
@@ -116,9 +140,13 @@ class Normalize(PlannedTransform):
             if is_goal:
                 record.require_alike(path, achieved)
             groups.setdefault(achieved if is_goal else path, []).append(path)
-        # A file that is loaded with other fields finds no such name, and so counts afresh.
-        name = f"{_STATE}{zlib.crc32(ascii([*groups.values()]).encode()):08x}"
-        return Moments(name, record, [*groups.values()], self.min_std)
+        # A file that is loaded with other fields or mode finds no such name, and so counts afresh.
+        is_range = self.mode == "range"
+        name = f"{_STATE}{'range_' * is_range}{zlib.crc32(ascii([*groups.values()]).encode()):08x}"
+        fixed = None
+        if self.statistics is not None:
+            fixed = flat_scales(self.statistics, record, [*groups], self.min_std)
+        return Moments(name, record, [*groups.values()], self.min_std, is_range, fixed)
 
     def scaled_paths(self, record: Record, episodes: Episodes) -> dict[str, Place]:
         """The part of the statistics for each leaf, and for its next value, stored or not."""
@@ -130,7 +158,7 @@ class Normalize(PlannedTransform):
         return self.moments(record, episodes).entries(envs)
 
     def check_state(self, state: State) -> None:
-        if not moments.make_sense(state, _STATE):
+        if not moments.make_sense(state, _STATE, self.mode == "range"):
             raise FormatError("the statistics of Normalize make no sense")
 
     def check_order(self, before: Sequence[Transform], episodes: Episodes) -> None:

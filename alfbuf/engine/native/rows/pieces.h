@@ -12,6 +12,7 @@ enum { FROM_HERE, FROM_STEPS, FROM_GOAL };
 typedef struct {
     i64 operation, output, leaf, is_double;
     i64 first_number, number_count; /* SCALE is a COPY that these numbers of the statistics scale */
+    double *fixed; /* or, in their place: a clip, and then the means, stds and inverses of those */
     i64 alike; /* how many pieces, from this one on, agree in all the fields below */
     i64 mask, wanted;
     i64 reads_padding;        /* whether padding gets its anchor's values, and not zeros */

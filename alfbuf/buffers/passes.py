@@ -1,0 +1,355 @@
+"""One pass over a buffer's anchors, which ranks can share and a checkpoint can hold.
+
+A pass numbers the anchors, and permutes the numbers. An anchor's place in that order is its *turn*.
+In each step, the ranks together take the next turns, and deal them out one by one. So the count of
+turns taken is all that says how far an epoch has come, whatever the ranks and batches were.
+"""
+
+import dataclasses
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+import torch
+
+from alfbuf.buffers.eager import eager
+from alfbuf.buffers.numbering import NumberedAnchors
+from alfbuf.engine import interface as words
+from alfbuf.engine import randomness
+from alfbuf.engine.anchors import ValidAnchors
+from alfbuf.engine.batches import Batches, Outcome
+from alfbuf.engine.reading import read_rows
+from alfbuf.errors import FormatError, InvalidValueError, StateError
+from alfbuf.formats.description import check_version, reading
+from alfbuf.store.inputs import as_count
+from alfbuf.store.live import CONTENTS
+from alfbuf.store.store import Store
+from alfbuf.store.tensors import as_array
+from alfbuf.system.memory import Array
+
+Batch = TypeVar("Batch")
+
+_VERSION = 1  # of the state
+_KEYS = 2**62
+_PROBED_ROWS = 8
+
+
+class Source(Protocol):
+    """A buffer or a reader."""
+
+    @property
+    def core_store(self) -> Store: ...
+
+    @property
+    def output_device(self) -> torch.device: ...
+
+
+@dataclasses.dataclass
+class Order:
+    """The arguments of `batches` that say which anchors each batch gets. It checks them."""
+
+    batch_size: int
+    shuffle: bool
+    seed: int | None
+    epoch: int
+    rank: int
+    world_size: int
+    stride: int
+    drop_last: bool
+
+    def __post_init__(self) -> None:
+        self.batch_size = as_count("batch_size", self.batch_size)
+        self.shuffle = bool(self.shuffle)
+        self.epoch = as_count("epoch", self.epoch, 0)
+        self.world_size = as_count("world_size", self.world_size, maximum=2**30)
+        self.rank = as_count("rank", self.rank, 0)
+        self.stride = as_count("stride", self.stride, maximum=2**30)
+        if self.rank >= self.world_size:
+            raise InvalidValueError(
+                f"rank must be below world_size={self.world_size}, got {self.rank}"
+            )
+        if self.seed is not None:
+            self.seed = as_count("seed", self.seed, 0, 2**64 - 1)
+        elif self.world_size > 1:  # Each rank's generator would give another order.
+            self.seed = 0
+
+
+class Progress(NamedTuple):
+    """How far a pass has come: the turns that all ranks have taken, in so many steps."""
+
+    turns: int = 0
+    steps: int = 0
+
+
+@eager
+class Pass(Generic[Batch]):
+    """What `batches` gives: an iterator over one rank's batches of one epoch.
+
+    It has the anchors that are valid when it is made, and leaves out rows that come later. An
+    anchor that is overwritten or dropped before its turn is left out too. With several ranks or
+    workers, a repeat with a false mask then takes its place, so that they stay in step. Loading a
+    state_dict into the buffer ends the pass.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        find_kind: Callable[[], Batches],
+        hand_over: Callable[[Batches, Outcome], Batch],
+        order: Order,
+        rows: Array | None = None,
+        has_mask: bool = True,
+    ) -> None:
+        self.source = source
+        self.progress = Progress()
+        self._find_kind = find_kind
+        self._hand_over = hand_over
+        self._order = order
+        self._rows = rows
+        self._has_mask = has_mask
+        self._is_uncounted: torch.Tensor | None = None
+        with source.core_store.still():
+            self.follow_move()
+            self._stops = self._valid.intervals()[1]
+            self._anchors = self._number_anchors(self._stops)
+            if order.seed is None:
+                self._key = randomness.next_key(self._kind.engine) % _KEYS
+            else:
+                entropy = np.random.SeedSequence(order.seed, spawn_key=[order.epoch])
+                self._key = int(entropy.generate_state(1, np.uint64)[0]) % _KEYS
+
+    @property
+    def epoch(self) -> int:
+        """That which it was made with, or that of the state which it has loaded."""
+        return self._order.epoch
+
+    def __len__(self) -> int:
+        """The batches of the whole pass, with those already given. It is the same in all ranks."""
+        left = self._anchors.count - self.progress.turns
+        steps, rest = divmod(left, self._order.batch_size * self._order.world_size)
+        return self.progress.steps + steps + bool(rest and not self._order.drop_last)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        before = self.progress
+        if (found := self.batch_after(before)) is None:
+            raise StopIteration
+        batch, after = found
+        self.advance(before, after)
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far the epoch has come, as plain values. Ranks that are in step have the same one."""
+        if self._is_uncounted is not None and self._is_uncounted.item():
+            raise StateError(
+                "a DataLoader's workers have read this pass, and a DataLoader does not say which "
+                "batches it has handed over: use dataset.loader(num_workers=...) in its place"
+            )
+        with self._kind.engine.store.lock:
+            probes = self._probe(self._anchors)
+        return {
+            "version": _VERSION,
+            "epoch": self._order.epoch,
+            "key": self._key,
+            "shuffle": self._order.shuffle,
+            **self.progress._asdict(),
+            "anchors": self._anchors.count,
+            "stops": self._stops.tolist(),
+            "checksum": self._anchors.checksum(),
+            "probes": probes,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on where any rank's `state_dict` was taken, in that pass's order.
+
+        The number of ranks and the batch size may differ from that pass's. Rows that were added
+        since that pass began are left out.
+
+        Raises:
+            StateError: if the anchors or the data are not those of that pass, or if this pass was
+                made with an `epoch` other than 0 and the state's.
+            FormatError: if it is no state of a pass.
+        """
+        with reading("the state of a pass"):
+            check_version(state["version"], _VERSION, "the state of a pass")
+            numbers = ("epoch", "key", "turns", "steps", "anchors", "checksum")
+            epoch, key, turns, steps, count, checksum = (as_count(n, state[n], 0) for n in numbers)
+            stops = np.array([as_count("a stop", stop, 0) for stop in state["stops"]], np.int64)
+            probes = dict(state["probes"])
+            shuffle = bool(state["shuffle"])
+        if turns > count:
+            raise FormatError(f"the state of a pass has taken {turns:,} of {count:,} anchors")
+        if self._order.epoch not in (0, epoch):
+            raise StateError(
+                f"the state is of epoch {epoch}, and this pass of epoch {self._order.epoch}: "
+                "load it only into the first pass after you resume"
+            )
+        with self.source.core_store.still():
+            self.follow_move()
+            if len(stops) != len(self._stops):
+                raise _other_data(f"that had {len(stops):,} envs, and this {len(self._stops):,}")
+            anchors = self._number_anchors(stops)
+            if anchors.checksum() != checksum:
+                raise _other_data(f"its {count:,} anchors are not the {anchors.count:,} here")
+            found = self._probe(anchors)
+        compared = probes.keys() & found.keys()
+        # Some fields may have been edited since, as labels are.
+        if compared and all(probes[path] != found[path] for path in compared):
+            raise _other_data("its rows held other values")
+        self._order = dataclasses.replace(self._order, epoch=epoch, shuffle=shuffle)
+        self._key = key
+        self._stops = stops
+        self._anchors = anchors
+        self.progress = Progress(turns, steps)
+
+    # The next five are for those who read ahead: `prefetch` and `BatchDataset`.
+
+    def batch_after(
+        self, progress: Progress, may_refill: bool = True
+    ) -> tuple[Batch, Progress] | None:
+        """The batch that follows `progress`, and the progress after it. None at the end.
+
+        Args:
+            may_refill: False if others make the later batches, whose turns this must not take.
+        """
+        if (after := self.step_after(progress)) is None:
+            return None
+        order = self._order
+        first = progress.turns + order.rank
+        stop = after.turns + (progress.turns - after.turns) % order.world_size
+        turns = np.arange(first, stop, order.world_size, dtype=np.int64)
+        repeats = []
+        if turns[-1] >= self._anchors.count:
+            repeats = [len(turns) - 1]
+            turns[-1] %= self._anchors.count
+        env_ids, positions = self._anchors_in(turns)
+
+        while True:
+            outcome = self._kind.keyed_at(env_ids, positions, self._key + first)
+            if self._signals[CONTENTS] != self._contents:  # A load has overwritten every row.
+                return None
+            if outcome[0] == words.DONE:
+                break
+            if may_refill and order.world_size == 1:
+                env_ids, positions, after = self._refill(env_ids, positions, after)
+                if len(env_ids) < (order.batch_size if order.drop_last else 1):
+                    return None
+            else:
+                repeats += self._repeat_in_gaps(env_ids, positions)
+
+        _, _, picks, spans = outcome
+        if self._rows is not None or order.stride > 1:
+            picks.view(np.float64)[:, words.CHANCE] = 1 / self._anchors.count
+        if repeats:
+            picks.view(np.float64)[repeats, words.WEIGHT] = 0
+            spans[repeats, ..., words.MARKS] &= ~words.IS_LEARNED
+        return self._hand_over(self._kind, outcome), after
+
+    def step_after(self, progress: Progress) -> Progress | None:
+        """The progress after one more step, with nothing read. None at the end."""
+        wanted = self._order.batch_size * self._order.world_size
+        taken = min(wanted, self._anchors.count - progress.turns)
+        if taken < (wanted if self._order.drop_last else 1):
+            return None
+        return Progress(progress.turns + taken, progress.steps + 1)
+
+    def advance(self, before: Progress, after: Progress) -> None:
+        """Counts a batch that is handed over."""
+        if self.progress is not before:
+            raise StateError(
+                "the pass was advanced or loaded while this batch was made. Take its batches in "
+                "one place, and load its state before prefetch or a loader starts"
+            )
+        self.progress = after
+
+    def follow_move(self) -> None:
+        """Takes up the storage that the buffer has now."""
+        self._kind = self._find_kind()
+        self._valid = ValidAnchors(self._kind.engine, self._kind.plan.rule)
+        self._signals = self._kind.engine.store.live.signals
+        self._contents = self._signals[CONTENTS]
+
+    def flag_for_workers(self) -> torch.Tensor:
+        """A shared bool, which a worker sets if nobody counts the batches that it makes."""
+        if self._is_uncounted is None:
+            self._is_uncounted = torch.zeros((), dtype=torch.bool, device="cpu")
+        return self._is_uncounted.share_memory_()  # type: ignore[no-any-return, no-untyped-call]
+
+    def __getstate__(self) -> dict[str, Any]:
+        rebuilt = ("_kind", "_valid", "_signals", "_contents")
+        return {name: value for name, value in vars(self).items() if name not in rebuilt}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.follow_move()
+
+    def _number_anchors(self, stops: Array) -> NumberedAnchors:
+        """Under the lock: those that lie before each env's position in `stops`."""
+        plan, stride = self._kind.plan, self._order.stride
+        crosses = plan.window.boundary == "cross" and plan.rule.behind + plan.rule.ahead > 0
+        has_episodes = self._kind.engine.store.schema.endings is not None
+        runs = self._valid.runs(self._rows, by_episode=stride > 1 and has_episodes and not crosses)
+        env_ids, _, ends = runs
+        np.minimum(ends, stops[env_ids], out=ends)
+        return NumberedAnchors(runs, stride)
+
+    def _anchors_in(self, turns: Array) -> tuple[Array, Array]:
+        """The env ids and positions of some turns, which it uses up."""
+        engine = self._kind.engine
+        if self._order.shuffle:
+            engine.driver.shuffle_numbers(self._key, self._anchors.count, turns)
+        return self._anchors.at(engine, turns)
+
+    def _refill(
+        self, env_ids: Array, positions: Array, after: Progress
+    ) -> tuple[Array, Array, Progress]:
+        """A batch's anchors without those that are gone, and with later turns while any is left."""
+        with self._kind.engine.store.lock:
+            while not (is_valid := self._valid.holds(env_ids, positions)).all():
+                stop = min(after.turns + int((~is_valid).sum()), self._anchors.count)
+                more = self._anchors_in(np.arange(after.turns, stop, dtype=np.int64))
+                env_ids = np.concatenate([env_ids[is_valid], more[0]])
+                positions = np.concatenate([positions[is_valid], more[1]])
+                after = after._replace(turns=stop)
+        return env_ids, positions, after
+
+    def _repeat_in_gaps(self, env_ids: Array, positions: Array) -> list[int]:
+        """Puts a valid anchor in the places of those that are gone, and gives those places."""
+        with self._kind.engine.store.still():
+            is_valid = self._valid.holds(env_ids, positions)
+            valid = np.stack([env_ids, positions])[:, is_valid]
+            if not valid.size:
+                valid = self._valid.runs(self._rows)[:2]
+        if not (self._has_mask and valid.size):
+            raise StateError(
+                "rows of the pass were overwritten or dropped, and no masked repeat can take "
+                "their place, so its ranks or workers cannot stay in step"
+            )
+        env_ids[~is_valid], positions[~is_valid] = valid[:, -1]
+        return np.flatnonzero(~is_valid).tolist()  # type: ignore[no-any-return]
+
+    def _probe(self, anchors: NumberedAnchors) -> dict[str, int]:
+        """Under the lock: a checksum of a few rows, for each field in which they differ."""
+        engine = self._kind.engine
+        numbers = np.linspace(0, anchors.count - 1, min(anchors.count, _PROBED_ROWS))
+        env_ids, positions = anchors.at(engine, numbers.astype(np.int64))
+        if not self._valid.holds(env_ids, positions).all():
+            return {}
+        paths = engine.store.record.paths
+        leaves = read_rows(engine, [*range(len(paths))], env_ids, positions)
+        probes = {}
+        for path, leaf in zip(paths, leaves, strict=True):
+            rows = [row if type(row) is bytes else row.tobytes() for row in as_array(leaf)]
+            if len({*rows}) > 1:
+                probes[path] = zlib.crc32(b"".join(rows))
+        return probes
+
+
+def _other_data(difference: str) -> StateError:
+    return StateError(
+        f"the state is of a pass over other data: {difference}. Resume with the same rows, "
+        "episodes, transforms, window and stride, or begin a new epoch"
+    )

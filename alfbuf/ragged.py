@@ -1,0 +1,107 @@
+"""Rows of different lengths, as a ragged field is read."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch.utils import _pytree
+
+
+class Ragged:
+    """A sequence of rows of different lengths. It moves and pins as a tensor does.
+
+    `len`, iteration and indexing go by the axes of `lengths`. An index that names one row gives
+    that row, ``[length, *item_shape]``, as a view of `values`. Any other gives a `Ragged`.
+
+    Attributes:
+        values: ``[lengths.sum(), *item_shape]``, row after row.
+        lengths: int64, in the shape of the batch.
+    """
+
+    __slots__ = ("lengths", "values")
+
+    values: torch.Tensor
+    lengths: torch.Tensor
+
+    # There is no `__init__`, because pickles of release 0.1.0 call only this.
+    def __new__(cls, values: torch.Tensor, lengths: torch.Tensor) -> Self:
+        ragged = object.__new__(cls)
+        ragged.values = values
+        ragged.lengths = lengths
+        return ragged
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ragged, (self.values, self.lengths)
+
+    def __repr__(self) -> str:
+        return f"Ragged(values={self.values!r}, lengths={self.lengths!r})"
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the batch, which is that of `lengths`."""
+        return self.lengths.shape
+
+    @property
+    def offsets(self) -> torch.Tensor:
+        """int64 ``[lengths.numel() + 1]``: where each row begins in `values`, and then the end."""
+        return torch.nn.functional.pad(self.lengths.flatten().cumsum(0), (1, 0))
+
+    def __len__(self) -> int:
+        if not self.lengths.ndim:
+            raise TypeError("this Ragged is a single row with no batch axis: use its values")
+        return len(self.lengths)
+
+    def __bool__(self) -> bool:
+        return not self.lengths.ndim or len(self.lengths) > 0
+
+    def __iter__(self) -> Iterator[Any]:
+        if not len(self):
+            return iter(())
+        if self.lengths.ndim == 1:
+            return iter(torch.split(self.values, self.lengths.tolist()))
+        parts = torch.split(self.values, self.lengths.flatten(1).sum(1).tolist())
+        return map(Ragged, parts, self.lengths)
+
+    def __getitem__(self, index: Any) -> Any:
+        firsts = self.offsets[:-1].view(self.shape)[index]
+        lengths = self.lengths[index]
+        if not lengths.ndim:
+            return self.values.narrow(0, int(firsts), int(lengths))
+        flat = lengths.flatten()
+        shifts = (firsts.flatten() - (flat.cumsum(0) - flat)).repeat_interleave(flat)
+        items = shifts + torch.arange(len(shifts), device=shifts.device)
+        return Ragged(self.values.index_select(0, items), lengths)
+
+    def padded(self, fill: complex = 0) -> torch.Tensor:
+        """``[*lengths.shape, longest, *item_shape]``, with `fill` after the end of each row."""
+        longest = int(self.lengths.max()) if self.lengths.numel() else 0
+        is_real = torch.arange(longest, device=self.lengths.device) < self.lengths[..., None]
+        result = self.values.new_full((*is_real.shape, *self.values.shape[1:]), fill)
+        result[is_real] = self.values
+        return result
+
+    def to(self, *arguments: Any, **options: Any) -> "Ragged":
+        """As `torch.Tensor.to`. The lengths go to the same device, and stay int64."""
+        values = self.values.to(*arguments, **options)
+        is_async = options.get("non_blocking", False)
+        return Ragged(values, self.lengths.to(values.device, non_blocking=is_async))
+
+    def cpu(self) -> "Ragged":
+        """As `torch.Tensor.cpu`."""
+        return self.to("cpu")
+
+    def cuda(self, *arguments: Any, **options: Any) -> "Ragged":
+        """As `torch.Tensor.cuda`."""
+        return Ragged(*(part.cuda(*arguments, **options) for part in (self.values, self.lengths)))
+
+    def pin_memory(self) -> "Ragged":
+        """As `torch.Tensor.pin_memory`. A DataLoader that pins its batches calls it."""
+        return Ragged(self.values.pin_memory(), self.lengths.pin_memory())
+
+
+_pytree.register_pytree_node(
+    Ragged,
+    lambda ragged: ([ragged.values, ragged.lengths], None),
+    lambda parts, _: Ragged(*parts),
+    serialized_type_name="alfbuf.Ragged",
+)

@@ -8,7 +8,7 @@ turns taken is all that says how far an epoch has come, whatever the ranks and b
 import dataclasses
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -24,7 +24,6 @@ from alfbuf.errors import FormatError, InvalidValueError, StateError
 from alfbuf.formats.description import check_version, reading
 from alfbuf.store.inputs import as_count
 from alfbuf.store.live import CONTENTS
-from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
@@ -33,16 +32,6 @@ Batch = TypeVar("Batch")
 _VERSION = 1  # of the state
 _KEYS = 2**62
 _PROBED_ROWS = 8
-
-
-class Source(Protocol):
-    """A buffer or a reader."""
-
-    @property
-    def core_store(self) -> Store: ...
-
-    @property
-    def output_device(self) -> torch.device: ...
 
 
 @dataclasses.dataclass
@@ -94,7 +83,7 @@ class Pass(Generic[Batch]):
 
     def __init__(
         self,
-        source: Source,
+        source: object,
         find_kind: Callable[[], Batches],
         hand_over: Callable[[Batches, Outcome], Batch],
         order: Order,
@@ -109,8 +98,8 @@ class Pass(Generic[Batch]):
         self._rows = rows
         self._has_mask = has_mask
         self._is_uncounted: torch.Tensor | None = None
-        with source.core_store.still():
-            self.follow_move()
+        self.follow_move()
+        with self._kind.engine.store.still():
             self._stops = self._valid.intervals()[1]
             self._anchors = self._number_anchors(self._stops)
             if order.seed is None:
@@ -187,8 +176,8 @@ class Pass(Generic[Batch]):
                 f"the state is of epoch {epoch}, and this pass of epoch {self._order.epoch}: "
                 "load it only into the first pass after you resume"
             )
-        with self.source.core_store.still():
-            self.follow_move()
+        self.follow_move()
+        with self._kind.engine.store.still():
             if len(stops) != len(self._stops):
                 raise _other_data(f"that had {len(stops):,} envs, and this {len(self._stops):,}")
             anchors = self._number_anchors(stops)
@@ -329,7 +318,7 @@ class Pass(Generic[Batch]):
                 "their place, so its ranks or workers cannot stay in step"
             )
         env_ids[~is_valid], positions[~is_valid] = valid[:, -1]
-        return np.flatnonzero(~is_valid).tolist()  # type: ignore[no-any-return]
+        return np.flatnonzero(~is_valid).tolist()
 
     def _probe(self, anchors: NumberedAnchors) -> dict[str, int]:
         """Under the lock: a checksum of a few rows, for each field in which they differ."""

@@ -136,7 +136,7 @@ class Mixture:
             # A buffer's generator is saved with it, and differs between ranks and workers.
             buffers = [*map(buffer_of, self.buffers)]
             buffer = next((each for each in buffers if each.core_store.on_host), buffers[0])
-            with buffer.core_store.lock:
+            with buffer.core_store.cursor_lock:
                 shift = randomness.next_key(buffer.core_engine) % 2**53 / 2**53
             edges = np.floor(edges) + (edges % 1 > shift)
         return np.diff(edges).astype(np.int64).tolist()  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ import torch
 
 from alfbuf.byte_specs import is_object
 from alfbuf.errors import DTypeError, InvalidValueError, OutOfRangeError, ShapeError
+from alfbuf.replay.episodes import needs_episodes
 from alfbuf.store.index import EPISODE, PHASE, RESTART, Extent, Runs, positions_between
 from alfbuf.store.inputs import as_env_ids, as_handles, as_integers, widen_bfloat16
 from alfbuf.store.record import Record
@@ -20,6 +21,7 @@ WHAT_CUTS = (
     "complete one, flag its last step, or use add_episode or end_episodes(cut=False)"
 )
 HOW_TO_SELECT = "buffer.list_episodes().select(3) names the fourth episode"
+_MORE_THAN_A_RING = 2**31
 
 
 class _EpisodeColumns(NamedTuple):
@@ -172,6 +174,30 @@ def rows_naming(store: Store, env_ids: Array, positions: Array) -> tuple[Array, 
     oldest = store.oldest[env_ids]
     was_evicted = (store.index.extent(env_ids, oldest).begin <= positions) & (positions < oldest)
     return np.maximum(positions, oldest), is_stored | was_evicted & (store.sizes(env_ids) > 0)
+
+
+def runs_of(store: Store, episodes: Any) -> tuple[Array, Array, Array]:
+    """Under the lock: the env ids, first positions and ends of the episodes that a caller names."""
+    if not store.schema.endings:
+        raise needs_episodes("episodes=")
+    # A list is refused, since one of two (env, position) pairs would name other episodes.
+    is_pair = isinstance(episodes, tuple) and len(episodes) == 2
+    if not (is_pair or isinstance(episodes, EpisodeList)):
+        raise InvalidValueError(
+            "episodes: expected an EpisodeList or the tuple (env_ids, positions), "
+            f"got {episodes!r:.80}. {HOW_TO_SELECT}"
+        )
+    env_ids, positions = (each.ravel() for each in as_handles(episodes[0], episodes[1]))
+    rows, is_there = rows_naming(store, env_ids, positions)
+    found = Stored.holding(store, env_ids[is_there], rows[is_there])
+    found = found.only(np.unique(keys_of(store, found.env_ids, found.firsts), return_index=True)[1])
+    return found.env_ids, found.firsts, found.extent.stop
+
+
+def keys_of(store: Store, env_ids: Array, positions: Array) -> Array:
+    """Under the lock: one number for each row, which sorts stored rows env by env."""
+    offsets = np.clip(positions - store.oldest[env_ids], -1, _MORE_THAN_A_RING)
+    return env_ids * 2 * _MORE_THAN_A_RING + offsets  # type: ignore[no-any-return]
 
 
 def returns_of(

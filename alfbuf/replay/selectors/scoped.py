@@ -67,7 +67,7 @@ class ScopedDraws(OwnDraws):
     def sample(self, program: Program, picks: Array, spans: Array, outputs: Any, mode: int) -> int:
         """Copies with no lock, unless a writer takes a pick away."""
         lock = self._engine.store.lock
-        busy = words.BUSY, None
+        busy: tuple[int, Array | None] = words.BUSY, None
         status, chances = lock.call(lambda: self._pick(program, picks, mode), words.PATIENCE, busy)
         if chances is None:
             return status

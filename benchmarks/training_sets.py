@@ -1,6 +1,7 @@
 """Training sets: statistics, packing, the start of a large pass, and a reader's draws."""
 
 import functools
+import time
 import tracemalloc
 from collections.abc import Iterator
 
@@ -9,8 +10,7 @@ import torch
 
 from alfbuf import Ragged, ReplayBuffer, TensorSpec
 from alfbuf.data import pack
-from benchmarks.datasets import seconds_of
-from benchmarks.timing import MICROSECONDS, OURS, Call, Row, Run, row
+from benchmarks.timing import MICROSECONDS, OURS, Call, Row, Run, Samples, row
 
 ENVS = 16
 STEPS, QUICK_STEPS = 10**7, 10**5
@@ -27,8 +27,14 @@ VECTORS = {"observation": TensorSpec((17,)), "action": TensorSpec((6,)), "reward
 NUMPY, PYTHON = "NumPy", "first-fit-decreasing in Python"
 
 
-def milliseconds_of(call: Call) -> float:
-    return 1e3 * seconds_of(call)
+def in_milliseconds(samples: Samples) -> Samples:
+    return {name: [each / 1e3 for each in times] for name, times in samples.items()}
+
+
+def cpu_milliseconds_of(call: Call) -> float:
+    began = time.process_time()
+    call()
+    return 1e3 * (time.process_time() - began)
 
 
 def megabytes_of(call: Call) -> float:
@@ -70,8 +76,8 @@ def statistics_rows(run: Run) -> Iterator[Row]:
     buffer, arrays = vectors(QUICK_STEPS if run.quick else STEPS)
     ours = functools.partial(buffer.statistics, [*VECTORS], QUANTILES)
     calls = {OURS: ours, NUMPY: functools.partial(numpy_statistics, arrays)}
-    turns = {name: functools.partial(milliseconds_of, call) for name, call in calls.items()}
-    samples = run.interleave(turns, rounds=3, warm_up=0)
+    timers = {name: functools.partial(cpu_milliseconds_of, call) for name, call in calls.items()}
+    samples = run.interleave(timers, rounds=3, warm_up=0)
     yield row("statistics", "statistics of the vectors", "ms", samples, (NUMPY, OURS), at_least=1)
     memory = {OURS: [megabytes_of(ours)]}
     yield row("statistics", "the memory that statistics takes", "MB", memory, at_most=200)
@@ -94,7 +100,7 @@ def pack_in_python(sequences: list[np.ndarray]) -> tuple[np.ndarray, ...]:
 
     tokens = np.zeros((len(rooms), MAX_TOKENS), np.int64)
     positions = np.zeros_like(tokens)
-    sequence_ids = np.full_like(tokens, -1)
+    sequence_ids = np.full(tokens.shape, -1, np.int32)
     counting = np.arange(MAX_TOKENS)
     boundaries = [0]
     for at, indices in enumerate(members):
@@ -127,7 +133,7 @@ def pack_rows(run: Run) -> Iterator[Row]:
             OURS: functools.partial(pack, ragged, MAX_TOKENS),
             PYTHON: functools.partial(pack_in_python, np.split(values, lengths.cumsum()[:-1])),
         }
-        samples = {name: [t / 1e3 for t in times] for name, times in run.time(calls).items()}
+        samples = in_milliseconds(run.time(calls))
         yield row("pack", f"pack, {kind}", "ms", samples, (PYTHON, OURS), at_least=10)
         counts = {OURS: [len(calls[OURS]().batch)], PYTHON: [len(calls[PYTHON]()[0])]}
         yield row("pack", f"pack's rows, {kind}", "rows", counts, (OURS, PYTHON), at_most=1)
@@ -144,7 +150,7 @@ def pass_rows(run: Run) -> Iterator[Row]:
         def start(buffer: ReplayBuffer = buffer) -> None:
             next(buffer.batches(BATCH, seed=0, rank=3, world_size=8))
 
-        times = run.interleave({OURS: functools.partial(milliseconds_of, start)}, rounds=5)
+        times = in_milliseconds(run.time({OURS: start}, rounds=5))
         yield row("passes", f'a pass and its first batch, "{layout}"', "ms", times)
         memory = {OURS: [megabytes_of(start)]}
         yield row("passes", f'the memory of a pass, "{layout}"', "MB", memory)

@@ -171,6 +171,11 @@ CALLS = {
     "ReplayBuffer.get_batch": lambda it: it.replay.get_batch(4),
     "ReplayBuffer.read": lambda it: it.replay.read(0, it.position),
     "ReplayBuffer.batches": lambda it: [*it.replay.batches(16)],
+    "ReplayBuffer.reader": lambda it: it.replay.reader((0, it.position)).get_batch(4),
+    "RingBuffer.statistics": lambda it: it.replay.statistics("terminated"),
+    "Pass.state_dict": lambda it: it.replay.batches(16).load_state_dict(
+        it.replay.batches(4).state_dict()
+    ),
     "ReplayBuffer.can_sample": lambda it: it.replay.can_sample(),
     "ReplayBuffer.update_priority": lambda it: it.replay.update_priority(0, it.position, 2),
     "ReplayBuffer.check": lambda it: it.replay.check(),

@@ -34,7 +34,7 @@ class NumberedAnchors:
         self.count = int(ends[-1]) if len(ends) else 0
 
     def at(self, engine: Engine, numbers: Array) -> tuple[Array, Array]:
-        """The env ids and positions for int64 numbers ``[N]``, each of which is below `count`."""
+        """The env ids and positions for numbers ``[N]`` below `count`, which are rounded down."""
         env_ids = np.empty(len(numbers), np.int64)
         positions = np.array(numbers, np.int64)
         engine.driver.locate_numbers(self._runs, self._stride, positions, env_ids)

@@ -32,6 +32,8 @@ Batch = TypeVar("Batch")
 _VERSION = 1  # of the state
 _KEYS = 2**62
 _PROBED_ROWS = 8
+_FOUND_AT_ONCE = 4096
+_NONE_FOUND: tuple[int, Array, Array] = 0, np.empty(0, np.int64), np.empty(0, np.int64)
 
 
 @dataclasses.dataclass
@@ -97,6 +99,7 @@ class Pass(Generic[Batch]):
         self._order = order
         self._rows = rows
         self._has_mask = has_mask
+        self._found = _NONE_FOUND
         self._is_uncounted: torch.Tensor | None = None
         self.follow_move()
         with self._kind.engine.store.still():
@@ -192,6 +195,7 @@ class Pass(Generic[Batch]):
         self._key = key
         self._stops = stops
         self._anchors = anchors
+        self._found = _NONE_FOUND
         self.progress = Progress(turns, steps)
 
     # The next five are for those who read ahead: `prefetch` and `BatchDataset`.
@@ -208,13 +212,10 @@ class Pass(Generic[Batch]):
             return None
         order = self._order
         first = progress.turns + order.rank
-        stop = after.turns + (progress.turns - after.turns) % order.world_size
-        turns = np.arange(first, stop, order.world_size, dtype=np.int64)
-        repeats = []
-        if turns[-1] >= self._anchors.count:
-            repeats = [len(turns) - 1]
-            turns[-1] %= self._anchors.count
-        env_ids, positions = self._anchors_in(turns)
+        size = -((progress.turns - after.turns) // order.world_size)
+        env_ids, positions = self._own_anchors(first, size)
+        is_last_a_repeat = first + (size - 1) * order.world_size >= self._anchors.count
+        repeats = [size - 1] if is_last_a_repeat else []
 
         while True:
             outcome = self._kind.keyed_at(env_ids, positions, self._key + first)
@@ -227,7 +228,8 @@ class Pass(Generic[Batch]):
                 if len(env_ids) < (order.batch_size if order.drop_last else 1):
                     return None
             else:
-                repeats += self._repeat_in_gaps(env_ids, positions)
+                env_ids, positions, gaps = self._repeat_in_gaps(env_ids, positions)
+                repeats += gaps
 
         _, _, picks, spans = outcome
         if self._rows is not None or order.stride > 1:
@@ -280,10 +282,22 @@ class Pass(Generic[Batch]):
         plan, stride = self._kind.plan, self._order.stride
         crosses = plan.window.boundary == "cross" and plan.rule.behind + plan.rule.ahead > 0
         has_episodes = self._kind.engine.store.schema.endings is not None
-        runs = self._valid.runs(self._rows, by_episode=stride > 1 and has_episodes and not crosses)
-        env_ids, _, ends = runs
-        np.minimum(ends, stops[env_ids], out=ends)
-        return NumberedAnchors(runs, stride)
+        by_episode = stride > 1 and has_episodes and not crosses
+        return NumberedAnchors(self._valid.runs(self._rows, stops, by_episode), stride)
+
+    def _own_anchors(self, first: int, size: int) -> tuple[Array, Array]:
+        """Those of `size` of this rank's turns. It is quicker to find many at once."""
+        ranks = self._order.world_size
+        first_found, env_ids, positions = self._found
+        index, misses = divmod(first - first_found, ranks)
+        if misses or not 0 <= index <= len(env_ids) - size:
+            stop = min(first + max(size, _FOUND_AT_ONCE) * ranks, self._anchors.count + ranks)
+            turns = np.arange(first, stop, ranks, dtype=np.int64)
+            turns[-1] %= self._anchors.count
+            env_ids, positions = self._anchors_in(turns)
+            self._found = first, env_ids, positions
+            index = 0
+        return env_ids[index : index + size], positions[index : index + size]
 
     def _anchors_in(self, turns: Array) -> tuple[Array, Array]:
         """The env ids and positions of some turns, which it uses up."""
@@ -305,8 +319,8 @@ class Pass(Generic[Batch]):
                 after = after._replace(turns=stop)
         return env_ids, positions, after
 
-    def _repeat_in_gaps(self, env_ids: Array, positions: Array) -> list[int]:
-        """Puts a valid anchor in the places of those that are gone, and gives those places."""
+    def _repeat_in_gaps(self, env_ids: Array, positions: Array) -> tuple[Array, Array, list[int]]:
+        """A batch's anchors with a valid one for each that is gone, and the indices of those."""
         with self._kind.engine.store.still():
             is_valid = self._valid.holds(env_ids, positions)
             valid = np.stack([env_ids, positions])[:, is_valid]
@@ -317,8 +331,8 @@ class Pass(Generic[Batch]):
                 "rows of the pass were overwritten or dropped, and no masked repeat can take "
                 "their place, so its ranks or workers cannot stay in step"
             )
-        env_ids[~is_valid], positions[~is_valid] = valid[:, -1]
-        return np.flatnonzero(~is_valid).tolist()
+        env_ids, positions = np.where(is_valid, [env_ids, positions], valid[:, -1:])
+        return env_ids, positions, np.flatnonzero(~is_valid).tolist()
 
     def _probe(self, anchors: NumberedAnchors) -> dict[str, int]:
         """Under the lock: a checksum of a few rows, for each field in which they differ."""

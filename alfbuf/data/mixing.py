@@ -137,7 +137,7 @@ class Mixture:
             buffers = [*map(buffer_of, self.buffers)]
             buffer = next((each for each in buffers if each.core_store.on_host), buffers[0])
             with buffer.core_store.cursor_lock:
-                shift = randomness.next_key(buffer.core_engine) % 2**53 / 2**53
+                shift = randomness.next_fractions(buffer.core_engine, 1)
             edges = np.floor(edges) + (edges % 1 > shift)
         return np.diff(edges).astype(np.int64).tolist()  # type: ignore[no-any-return]
 

@@ -28,7 +28,7 @@ class Packed(NamedTuple):
         batch: the batch, with ``[rows, max_tokens, *item_shape]`` for each `Ragged`, and zeros as
             padding. Its other fields stay as they are, so `sequence_ids` indexes them.
         positions: int64 ``[rows, max_tokens]``, from 0 in each segment.
-        sequence_ids: int64 ``[rows, max_tokens]``: each token's index in the batch, or -1 for
+        sequence_ids: int32 ``[rows, max_tokens]``: each token's index in the batch, or -1 for
             padding. Tokens of one row may attend to each other where these are equal.
         boundaries: int32 ``[segments + 1]``: where each segment begins once the rows lie end to
             end, and then the end. Kernels for variable lengths call it ``cu_seqlens``.
@@ -95,50 +95,50 @@ def _common_lengths(ragged: dict[str, Ragged]) -> Array:
     return lengths
 
 
-def _first_fit_decreasing(lengths: Array, max_tokens: int) -> tuple[list[int], list[int]]:
-    """The sequence and the size of each segment, row after row.
+def _first_fit_decreasing(lengths: Array, max_tokens: int) -> Array:
+    """The size of each segment, row after row. That of padding is negative.
 
     It fills one row at a time with the longest sequences that still fit. That gives the same rows
     as trying each sequence in every row, with a binary search in place of the tries.
     """
-    order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)][::-1]
-    waiting = order.tolist()
-    waiting_sizes = lengths[order].tolist()
-    sequences = []
+    waiting = np.sort(lengths[lengths > 0]).tolist()
     sizes = []
     while waiting:
         room = max_tokens
-        while fitting := bisect.bisect_right(waiting_sizes, room):
-            sequences.append(waiting.pop(fitting - 1))
-            sizes.append(waiting_sizes.pop(fitting - 1))
-            room -= sizes[-1]
+        while fitting := bisect.bisect_right(waiting, room):
+            size = waiting.pop(fitting - 1)
+            sizes.append(size)
+            room -= size
         if room:
-            sequences.append(_PADDING)
-            sizes.append(room)
-    return sequences, sizes
+            sizes.append(-room)
+    return np.array(sizes, np.int64)
 
 
 class _Segments:
     """Where each sequence goes, once the rows lie end to end."""
 
     def __init__(self, lengths: Array, max_tokens: int) -> None:
-        self._sequences, self._sizes = _first_fit_decreasing(lengths, max_tokens)
-        self._boundaries = np.cumsum([0, *self._sizes])
+        signed_sizes = _first_fit_decreasing(lengths, max_tokens)
+        self._sizes = abs(signed_sizes)
+        self._boundaries = np.append(0, self._sizes.cumsum())
         if self._boundaries[-1] > _MOST_TOKENS:
-            raise InvalidValueError(
-                "the rows would hold more than 2**31 tokens: pack fewer at once"
-            )
+            raise InvalidValueError("the rows would hold over 2**31 tokens: pack fewer at once")
         self._shape = int(self._boundaries[-1]) // max_tokens, max_tokens
-        self.longest = max(self._sizes, default=0)
-        self._starts = (lengths.cumsum() - lengths)[self._sequences].tolist()
+        self.longest = int(self._sizes.max(initial=0))
+
+        # Sequences of one length take the segments of that size, in the order of the batch.
+        count = np.count_nonzero(lengths)
+        segments = np.argsort(-signed_sizes, kind="stable")[:count]
+        self._sequences = np.full(len(signed_sizes), _PADDING, np.int32)
+        self._sequences[segments] = np.argsort(-lengths, kind="stable")[:count]
+        self._starts = (lengths.cumsum() - lengths)[self._sequences]
 
     def lay_out(self, values: torch.Tensor) -> torch.Tensor:
         """A `Ragged`'s values as ``[rows, max_tokens, *item_shape]``."""
         if is_host(values.device) and not values.requires_grad:
-            spec = TensorSpec(values.shape[1:], values.dtype)
-            return self._joined(self._pieces_of(as_array(values)), spec)
+            return self._lay_out_on_host(as_array(values), values.dtype)
         # Index 0 stands for padding.
-        indices = self._joined(self._pieces_of(np.arange(1, len(values) + 1)), _INDEX)
+        indices = self._lay_out_on_host(np.arange(1, len(values) + 1, dtype=np.int64), torch.int64)
         signed = as_signed(values)
         padded = torch.cat([signed.new_zeros(1, *values.shape[1:]), signed])
         rows = padded[to_device(indices, values.device)]
@@ -146,24 +146,31 @@ class _Segments:
 
     def indices(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The positions, the sequence ids and the boundaries of `Packed`, on the host."""
+        (array,), (positions,) = Blanks([_INDEX]).make(self._shape, pinned=False)
         counting = np.arange(self.longest, dtype=np.int64)
-        positions = self._joined([counting[:size] for size in self._sizes], _INDEX)
-        sequence_ids = np.array(self._sequences, np.int64).repeat(self._sizes).reshape(self._shape)
+        self._copy(array, counting, np.zeros_like(self._starts), self._sizes > 0)
+        sequence_ids = self._sequences.repeat(self._sizes).reshape(self._shape)
         boundaries = self._boundaries.astype(np.int32)
         return positions, torch.from_numpy(sequence_ids), torch.from_numpy(boundaries)
 
-    def _pieces_of(self, values: Array) -> list[Array]:
-        zeros = np.broadcast_to(np.zeros((), values.dtype), (self.longest, *values.shape[1:]))
-        return [
-            zeros[:size] if sequence == _PADDING else values[start : start + size]
-            for sequence, start, size in zip(
-                self._sequences, self._starts, self._sizes, strict=True
-            )
-        ]
-
-    def _joined(self, pieces: list[Array], spec: TensorSpec) -> torch.Tensor:
-        """In the memory of an earlier output, since page faults would take most of the time."""
-        (array,), (tensor,) = Blanks([spec]).make(self._shape, pinned=False)
-        if pieces:
-            np.concatenate(pieces, out=array.reshape(self._boundaries[-1], *spec.shape))
+    def _lay_out_on_host(self, values: Array, dtype: torch.dtype) -> torch.Tensor:
+        # The memory of an earlier output, since page faults would take most of the time.
+        blanks = Blanks([TensorSpec(values.shape[1:], dtype)])
+        (array,), (tensor,) = blanks.make(self._shape, pinned=False)
+        is_padding = self._sequences == _PADDING
+        zeros = np.zeros((self._sizes[is_padding].max(initial=0), *values.shape[1:]), values.dtype)
+        self._copy(array, values, self._starts, ~is_padding)
+        self._copy(array, zeros, np.zeros_like(self._starts), is_padding)
         return tensor
+
+    def _copy(self, rows: Array, source: Array, starts: Array, is_chosen: Array) -> None:
+        """Fills the chosen segments of `rows` with the items of `source` from `starts` on."""
+        target_bytes = rows.reshape(-1).view(np.uint8).data
+        source_bytes = np.ascontiguousarray(source).reshape(-1).view(np.uint8).data
+        edges = np.stack(
+            [self._boundaries[:-1], self._boundaries[1:], starts, starts + self._sizes]
+        )
+        for first, stop, start, end in zip(
+            *(edges[:, is_chosen] * source[:1].nbytes).tolist(), strict=True
+        ):
+            target_bytes[first:stop] = source_bytes[start:end]

@@ -52,17 +52,22 @@ class ValidAnchors:
         self._driver.find_ranks(self.rule_words, env_ids, ranks_in_env, positions)
         return env_ids, positions
 
-    def runs(self, rows: Array | None = None, by_episode: bool = False) -> Array:
+    def runs(
+        self, rows: Array | None = None, stops: Array | None = None, by_episode: bool = False
+    ) -> Array:
         """int64 ``[3, n]``: the env, the first position and the end of each unbroken run of them.
 
         Args:
             rows: runs of rows, in that form, in which their windows must lie.
+            stops: for each env, the position before which they must lie.
             by_episode: whether a run also ends where its episode does.
         """
         if rows is None:
             rows = np.stack([np.arange(self._envs, dtype=np.int64), *self.intervals()])
         else:
             rows = rows + np.array([[0], [self._rule.behind], [-self._rule.ahead]])
+        if stops is not None:
+            rows[2] = np.minimum(rows[2], stops[rows[0]])
         arguments = self.rule_words, _dense(rows), by_episode
         found = np.empty((3, self._driver.find_runs(*arguments, rows[:, :0].copy())), np.int64)
         self._driver.find_runs(*arguments, found)

@@ -8,6 +8,7 @@ import numpy as np
 
 from alfbuf.engine.interface import Engine
 from alfbuf.store.store import CALLS, KEY, Store
+from alfbuf.system.memory import Array
 
 
 def next_key(engine: Engine) -> int:
@@ -15,6 +16,13 @@ def next_key(engine: Engine) -> int:
     key = np.empty(1, np.int64)
     engine.driver.take_key(key)
     return int(key[0])
+
+
+def next_fractions(engine: Engine, count: int) -> Array:
+    """Under the lock: the numbers of one call, from 0 up to 1."""
+    numbers = np.empty(count, np.uint64)
+    engine.driver.take_key(numbers)
+    return (numbers >> 11) * 2.0**-53
 
 
 @contextlib.contextmanager

@@ -1,11 +1,14 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 
 from alfbuf import DataBuffer, ReplayBuffer, TensorSpec, errors
-from alfbuf.data import from_arrays, mix, prefetch
+from alfbuf.data import BatchDataset, from_arrays, mix, prefetch
 from alfbuf.replay import Chunk, EpisodeReturn, Map, Normalize, NStep, Prioritized, Recent, Scaler
 from tests.data.steps import SPEC, counting
+from tests.replay.helpers import assert_frequencies
 
 
 def prioritized(steps, envs=1, base=0):
@@ -21,10 +24,9 @@ def chances(buffer):
     ("shares", "size", "expected"),
     [
         (None, 9, [3, 3, 3]),
-        (None, 10, [4, 3, 3]),
         ([1, 2, 5], 16, [2, 4, 10]),
         ([0.1, 0.2, 0.7], 10, [1, 2, 7]),
-        ([0.26, 0.29, 0.45], 10, [3, 3, 4]),
+        ([0.3, 0, 0.7], 10, [3, 0, 7]),
         ([1e308, 1e308, 5e307], 10, [4, 4, 2]),
         ([5e-324, 5e-324, 1e-323], 8, [2, 2, 4]),
         (torch.tensor([1, 2, 5]), np.int8(16), [2, 4, 10]),
@@ -104,12 +106,12 @@ def test_an_empty_buffer_is_not_made_up_for():
         (lambda: ReplayBuffer({"x": TensorSpec(())}, 1), None, "'x'.*int64.*float32.*buffer 1"),
         (lambda: counting(1, output_device="meta"), None, "output_device"),
         (lambda: DataBuffer(SPEC, 4), None, "got a DataBuffer"),
-        (lambda: counting(1), [1], "2 positive numbers"),
-        (lambda: counting(1), [1, 0], "2 positive numbers"),
+        (lambda: counting(1), [1], "2 numbers, of which one"),
+        (lambda: counting(1), [0, 0], "2 numbers, of which one"),
         (lambda: counting(1), [1, float("nan")], "finite"),
         (lambda: counting(1), [1, float("inf")], "finite"),
-        (lambda: counting(1), 0.5, "2 positive numbers"),
-        (lambda: counting(1), {1: 0.9, 2: 0.1}, "2 positive numbers"),
+        (lambda: counting(1), 0.5, "2 numbers, of which one"),
+        (lambda: counting(1), {1: 0.9, 2: 0.1}, "2 numbers, of which one"),
     ],
 )
 def test_what_cannot_be_mixed_is_refused(other, shares, message):
@@ -117,18 +119,90 @@ def test_what_cannot_be_mixed_is_refused(other, shares, message):
         mix([counting(1), other()], shares)
 
 
-def test_a_share_is_never_rounded_away_in_silence():
-    with pytest.raises(errors.InvalidValueError, match="too small to hold buffer 1"):
-        mix([counting(1), counting(1)], [99, 1]).get_batch(8)
+def test_fifty_datasets_come_as_often_as_their_shares_say():
+    """Most shares are under one sample. None is rounded away, and none is off by a whole one."""
+    shares = 0.93 ** np.arange(50)
+    shares /= shares.sum()
+    mixture = mix([counting(2, base=10 * index, seed=index) for index in range(50)], shares)
+    draws = []
+    for _ in range(600):
+        batch, info = mixture.get_batch(20)
+        sources = batch["x"].numpy() // 10
+        assert len(sources) == 20
+        assert (abs(np.bincount(sources, minlength=50) - 20 * shares) < 1).all()
+        np.testing.assert_allclose(info.probabilities, shares[sources] / 2, rtol=1e-6)
+        draws += batch["x"].tolist()
+    assert_frequencies(draws, {10 * at + x: shares[at] for at in range(50) for x in (0, 1)})
 
 
-def test_shares_can_be_read_and_not_assigned():
-    mixture = mix([counting(1), counting(1, base=1)], [1, 3])
-    with pytest.raises(errors.UnsupportedError, match=r"mix\(old.buffers, shares\)"):
-        mixture.shares = [3, 1]
-    assert mixture.shares == (0.25, 0.75)
+def test_equal_shares_that_do_not_divide_a_batch_stay_equal(twin):
+    mixture = mix([counting(1, base=index, seed=0) for index in range(3)])
+    draws = [x for _ in range(300) for x in mixture.get_batch(4)[0]["x"].tolist()]
+    assert_frequencies(draws, {0: 1, 1: 1, 2: 1})
+
+
+def test_the_rounding_is_saved_with_the_buffers():
+    first = counting(1, seed=0)
+    mixture = mix([first, counting(1, base=1)], [2, 1])
+    state = copy.deepcopy(first.state_dict())
+    draws = [mixture.get_batch(1)[0]["x"].item() for _ in range(30)]
+    first.load_state_dict(state)
+    assert [mixture.get_batch(1)[0]["x"].item() for _ in range(30)] == draws
+
+
+def test_shares_can_be_assigned():
+    mixture = mix([counting(1), counting(1, base=1), counting(0)], [1, 3, 0])
+    assert mixture.can_sample(8)
     assert mixture.get_batch(8)[0]["x"].sum() == 6
-    assert mix(mixture.buffers, [3, 1]).get_batch(8)[0]["x"].sum() == 2
+    copied = copy.deepcopy(mixture)
+    mixture.shares = [3, 1, 0]
+    with pytest.raises(errors.InvalidValueError, match="3 numbers"):
+        mixture.shares = [1, 1]
+    assert mixture.shares == (0.75, 0.25, 0)
+    assert mixture.get_batch(8)[0]["x"].sum() == 2
+    assert copied.shares == (0.25, 0.75, 0)
+    mixture.shares = [1, 1, 1e-9]
+    assert not mixture.can_sample(8)
+
+
+def test_assigned_shares_reach_workers_that_run():
+    mixture = mix([counting(1), counting(1, base=1)], [1, 0])
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 120}
+    batches = iter(BatchDataset(mixture, 4).loader(**options))
+    assert next(batches)[0]["x"].sum() == 0
+    mixture.shares = [0, 1]
+    assert [next(batches)[0]["x"].sum() for _ in range(3)][-1] == 4  # two were asked for ahead
+
+
+def test_readers_of_one_buffer_mix_with_its_normalize_and_its_priorities():
+    arrays = {"observation": np.float32([0, 0, 4, 4])}
+    selector = Prioritized(alpha=1, eps=0)
+    buffer = from_arrays(
+        arrays,
+        episodes="no_final",
+        episode_ends=[2, 4],
+        transforms=[Normalize()],
+        selector=selector,
+    )
+    first, second = (buffer.list_episodes().select(index) for index in (0, 1))
+    mixture = mix([buffer.reader(first), buffer.reader(second, selector=selector)], [1, 3])
+    batch, info = mixture.get_batch(40)
+    assert batch["observation"].tolist() == [-1] * 10 + [1] * 30
+    mixture.update_priority(info.env_ids, info.positions, 2.0 * info.positions)
+    info = buffer.get_batch(500)[1]
+    found = dict(zip(info.positions.tolist(), info.probabilities.tolist(), strict=True))
+    assert found == pytest.approx({0: 1 / 12, 1: 1 / 12, 2: 4 / 12, 3: 6 / 12})
+
+
+def test_buffers_mix_if_their_fixed_statistics_are_the_same():
+    def scaled_by(*observations):
+        return Normalize(statistics=episode(observations).statistics())
+
+    mixture = mix([episode([6], scaled_by(0, 4)), episode([6, 6], scaled_by(0, 4))])
+    assert mixture.get_batch(4)[0]["observation"].tolist() == [2] * 4
+    for other in ([scaled_by(0, 8)], []):
+        with pytest.raises(errors.InvalidValueError, match="the same Normalize"):
+            mix([episode([6], scaled_by(0, 4)), episode([6], *other)])
 
 
 @pytest.mark.parametrize("groups", [None, 2])

@@ -18,6 +18,7 @@ RELEASED = json.loads((Path(__file__).parent / "surface_2d45546.json").read_text
 # Deliberate breaks, each with what `breaks` says of it. CHANGELOG.md has their upgrade steps.
 CHANGED_NAMES = {"alfbuf:exclude_from_ddp": "is gone"}
 CHANGED_GIN_NAMES = {}
+LOST_BASES = {"alfbuf:Ragged": {"builtins.tuple"}}
 
 
 def parsed(parameters):
@@ -87,7 +88,7 @@ def test_names_and_signatures():
 def test_base_classes():
     now = surface.base_classes()
     lost = {path: set(old) - set(now[path]) for path, old in RELEASED["bases"].items()}
-    assert {path: bases for path, bases in lost.items() if bases} == {}
+    assert {path: bases for path, bases in lost.items() if bases} == LOST_BASES
 
 
 def test_gin_names_and_their_parameters():

@@ -1,5 +1,6 @@
 """Comparing all that a real ReplayBuffer gives with its model."""
 
+import itertools
 import math
 
 import numpy as np
@@ -72,8 +73,9 @@ class Pair(Operations):
         assert self.call("can_sample", **arguments)
         return count
 
-    def check_draws(self, info, size, window, chances):
-        outer, selector = (window.groups, size) if window.groups else (size,), self.model.selector
+    def check_draws(self, info, size, window, chances, selector=None):
+        outer = (window.groups, size) if window.groups else (size,)
+        selector = selector or self.model.selector
         assert info.env_ids.shape == info.positions.shape == outer
         anchors, wanted, weights = anchors_of(info), [], []
         for at, group in enumerate(np.split(np.arange(self.envs), len(chances))):
@@ -116,6 +118,57 @@ class Pair(Operations):
             some = self.call("read", *handle, fields=["action", "terminated"], **arguments)[0]
             assert some.keys() - {"negative"} == {"action", "terminated"}
             assert some["action"].equal(batch["action"])
+
+    def some_split(self, random):
+        """Some episodes, as `reader` takes them and as the model has them."""
+        chosen = [
+            (env, episode)
+            for env in range(self.envs)
+            for episode in self.model.episodes(env)
+            if random.random() < 0.6
+        ]
+        random.shuffle(chosen)
+        handles = [env for env, _ in chosen], [episode.rows[-1].position for _, episode in chosen]
+        return handles, {episode for _, episode in chosen}
+
+    def anchors_within(self, episodes, window):
+        def is_within(anchor):
+            return all(
+                row.episode in episodes for row in self.model.window_at(*anchor, window) if row
+            )
+
+        return [[*filter(is_within, group)] for group in self.model.anchors(window)]
+
+    def check_reader(self, reader, episodes, window):
+        """Its draws, its reads and its pass on three ranks keep to those episodes of the model."""
+        valid, arguments = self.anchors_within(episodes, window), window._asdict()
+        selector = self.model.selector
+        selector = selector.base if isinstance(selector, Online) else selector
+        chances = [selector.chances(self.model, group) for group in valid]
+        assert reader.can_sample(**arguments) == all(chances)
+        if all(chances):
+            batch, info = reader.get_batch(5, **arguments)
+            self.check_draws(info, 5, window, chances, selector)
+            self.check_batch(batch, info, window)
+        else:
+            with pytest.raises(NotEnoughDataError):
+                reader.get_batch(1, **arguments)
+        if not any(self.model.anchors(window)):
+            return
+
+        del arguments["groups"]
+        valid = [anchor for group in valid for anchor in group]
+        for anchor in {*self.model.anchors(window)[0][:4]}:
+            if anchor in valid:
+                assert reader.read(*anchor, **arguments)[1].probabilities == 1 / len(valid)
+            else:
+                with pytest.raises(OutOfRangeError, match="reader's episodes"):
+                    reader.read(*anchor, **arguments)
+        counted = []
+        for rank in range(3):
+            for _, info in reader.batches(4, rank=rank, world_size=3, **arguments):
+                counted += itertools.compress(anchors_of(info), info.importance_weights)
+        assert sorted(counted) == valid
 
     def check_episodes(self, random):
         if self.layout is None:

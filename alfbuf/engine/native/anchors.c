@@ -69,7 +69,11 @@ int locate_rows(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     return DONE;
 }
 
+/* Fills an array with the key of one call, and then the numbers that follow from it. */
 int take_key(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    *(u64 *)array_data(arguments[0]) = next_call(self->store.generator);
+    u64 *numbers = array_data(arguments[0]);
+    i64 count = array_size(arguments[0]);
+    numbers[0] = next_call(self->store.generator);
+    for (i64 at = 1; at < count; at++) numbers[at] = subkey(numbers[0], at);
     return DONE;
 }

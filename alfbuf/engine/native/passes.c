@@ -16,15 +16,20 @@ static Runs open_runs(PyObject *array) {
     return (Runs){count, words, words + count, words + 2 * count};
 }
 
-/* The first row from `position` on that is no anchor, or `stop` if that comes before. */
-static i64 end_of_run(const View *view, const Index *index, i64 env, i64 position, i64 stop) {
-    if (!view->has_tree) return stop;
+/* The first row from `position` on whose bit differs from `is_set`, or `stop` if that comes first.
+ * It looks at 64 slots at a time, which an env's bits are a multiple of. */
+INLINE i64 skip_rows(const View *view, const Index *index, i64 env, i64 position, i64 stop,
+                     bool is_set) {
+    if (!view->has_tree) return is_set ? stop : position;
     for (i64 slot = slot_of(index, position); position < stop;) {
-        int bits = *bits_of(view, env, slot / FANOUT) >> slot % FANOUT;
-        int set_bits = __builtin_ctz(~bits);
-        if (!set_bits) return position;
-        position += set_bits;
-        slot = slot + set_bits == index->max_length ? 0 : slot + set_bits;
+        u64 bits;
+        memcpy(&bits, bits_of(view, env, slot / 64 * 8), sizeof bits);
+        bits = (is_set ? ~bits : bits) >> slot % 64;
+        i64 left = least(64 - slot % 64, index->max_length - slot);
+        i64 alike = bits ? __builtin_ctzll(bits) : 64;
+        if (alike < left) return least(position + alike, stop);
+        position += left;
+        slot = slot + left == index->max_length ? 0 : slot + left;
     }
     return stop;
 }
@@ -41,10 +46,10 @@ int find_runs(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     for (i64 run = 0; run < rows.count; run++) {
         i64 env = rows.envs[run];
         i64 stop = least(rows.ends[run], view.high[env]);
-        i64 first = next_anchor(&view, &index, env, rows.firsts[run]);
-        for (i64 end; first < stop; first = next_anchor(&view, &index, env, end), count++) {
+        i64 first, end = most(rows.firsts[run], view.low[env]);
+        for (; (first = skip_rows(&view, &index, env, end, stop, false)) < stop; count++) {
             end = stops_at_episodes ? least(bounds_of(&index, env, first).stop, stop) : stop;
-            end = end_of_run(&view, &index, env, first, end);
+            end = skip_rows(&view, &index, env, first, end, true);
             if (count >= found.count) continue;
             found.envs[count] = env;
             found.firsts[count] = first;
@@ -64,9 +69,12 @@ int locate_numbers(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     for (i64 left = array_size(arguments[2]); left > 0; left -= ABREAST) {
         i64 count = least(left, ABREAST);
         i64 found[ABREAST] = {0};
-        for (i64 width = runs.count; width > 1; width -= width / 2)
+        for (i64 width = runs.count; width > 1; width -= width / 2) {
+            const i64 *middle = runs.ends + width / 2 - 1;
+            /* The sign of a difference makes a mask, where a comparison might make a branch. */
             for (i64 at = 0; at < count; at++)
-                found[at] += (runs.ends[found[at] + width / 2 - 1] <= numbers[at]) * (width / 2);
+                found[at] += (middle[found[at]] - numbers[at] - 1) >> 63 & width / 2;
+        }
         for (i64 at = 0; at < count; at++, numbers++) {
             i64 run = found[at];
             *envs++ = runs.envs[run];
@@ -77,14 +85,16 @@ int locate_numbers(Engine *self, Scratch *scratch, PyObject *const *arguments) {
 }
 
 /* A Feistel network, which permutes all numbers of so many bits. */
-INLINE u64 permuted(u64 number, int bits, const u64 *salts) {
+VECTORISED static void permute(u64 key, int bits, u64 *numbers, i64 count) {
     for (int round = 0; round < ROUNDS; round++) {
         int width = (bits + round % 2) / 2;
-        u64 low = number & ((1ull << width) - 1);
-        u64 high = number >> width ^ scramble(low + salts[round]) >> (64 - bits + width);
-        number = low << (bits - width) | high;
+        u64 salt = subkey(key, round);
+        for (i64 at = 0; at < count; at++) {
+            u64 low = numbers[at] & ((1ull << width) - 1);
+            u64 high = numbers[at] >> width ^ scramble(low + salt) >> (64 - bits + width);
+            numbers[at] = low << (bits - width) | high;
+        }
     }
-    return number;
 }
 
 /* Replaces some numbers below `limit` by those that a key's permutation has in their places. One
@@ -94,21 +104,22 @@ int shuffle_numbers(Engine *self, Scratch *scratch, PyObject *const *arguments) 
     i64 limit = PyLong_AsLongLong(arguments[1]);
     i64 *numbers = array_data(arguments[2]);
     i64 count = array_size(arguments[2]);
+    i64 *places = scratch_take(scratch, count, sizeof(i64));
     i64 *pending = scratch_take(scratch, count, sizeof(i64));
-    if (!pending) return -1;
+    if (!places || !pending) return -1;
     int bits = FEWEST_BITS;
     while (1ll << bits < limit) bits++;
-    u64 salts[ROUNDS];
-    for (int round = 0; round < ROUNDS; round++) salts[round] = subkey(key, round);
 
-    for (i64 at = 0; at < count; at++) pending[at] = at;
+    memcpy(pending, numbers, count * sizeof(i64));
+    for (i64 at = 0; at < count; at++) places[at] = at;
     while (count) {
-        for (i64 at = 0; at < count; at++)
-            numbers[pending[at]] = permuted(numbers[pending[at]], bits, salts);
+        permute(key, bits, (u64 *)pending, count);
         i64 beyond = 0;
         for (i64 at = 0; at < count; at++) {
-            pending[beyond] = pending[at];
-            beyond += numbers[pending[at]] >= limit;
+            i64 number = numbers[places[at]] = pending[at];
+            places[beyond] = places[at];
+            pending[beyond] = number;
+            beyond += number >= limit;
         }
         count = beyond;
     }

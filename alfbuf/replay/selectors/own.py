@@ -59,10 +59,9 @@ class OwnDraws:
         count = picks.size // words.PICK_WORDS
         if status := self._engine.admit_draw(count, all(map(self._mass, groups)), mode):
             return status, None
-        rng = randomness.numpy_generator(randomness.next_key(self._engine))
         by_group = picks.reshape(len(groups), -1, words.PICK_WORDS)
         for group, own in zip(groups, by_group, strict=True):
-            env_ids, positions, chances = self._draw(group, len(own), rng)
+            env_ids, positions, chances = self._draw(group, len(own))
             own[:, words.ENV] = env_ids
             own[:, words.POSITION] = positions
             own.view(np.float64)[:, words.CHANCE] = chances
@@ -77,7 +76,8 @@ class OwnDraws:
     def _mass(self, group: Anchors) -> float:
         return as_number("a selector's mass", self._selector.mass(group)) if group.count else 0
 
-    def _draw(self, group: Anchors, size: int, rng: np.random.Generator) -> list[Array]:
+    def _draw(self, group: Anchors, size: int) -> list[Array]:
+        rng = randomness.numpy_generator(randomness.next_key(self._engine))
         drawn = self._selector.draw(group, size, rng)
         if not (isinstance(drawn, tuple | list) and len(drawn) == len(_PARTS_OF_A_DRAW)):
             raise InvalidValueError(f"draw must give {[*_PARTS_OF_A_DRAW]}, got {drawn!r:.80}")

@@ -8,6 +8,7 @@ import numpy as np
 from alfbuf.buffers.numbering import NumberedAnchors
 from alfbuf.caching import cached_property
 from alfbuf.engine import interface as words
+from alfbuf.engine import randomness
 from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.interface import Engine, Program
 from alfbuf.engine.plan import Choice, Plan, Rule, Weighting
@@ -25,14 +26,18 @@ class AnchorsInRuns(Anchors):
     def __init__(self, engine: Engine, runs: Array, envs: range) -> None:
         self._engine = engine
         self._runs = runs[:, slice(*runs[0].searchsorted([envs.start, envs.stop]))]
-        self.numbered = NumberedAnchors(self._runs.copy())
-        super().__init__(engine.store, envs, self.numbered.count)
+        self._numbered = NumberedAnchors(self._runs.copy())
+        super().__init__(engine.store, envs, self._numbered.count)
 
     def all(self) -> tuple[Array, Array]:
         return self._all
 
     def _at(self, ranks: Array) -> tuple[Array, Array]:
-        return self.numbered.at(self._engine, ranks)
+        return self._numbered.at(self._engine, ranks)
+
+    def draw_uniformly(self, size: int) -> tuple[Array, Array]:
+        """Under the lock."""
+        return self._at(randomness.next_fractions(self._engine, size) * self.count)
 
     def holds(self, env_ids: Array, positions: Array) -> Array:
         """Under the lock: which of some stored rows are among them."""
@@ -96,23 +101,21 @@ class ScopedDraws(OwnDraws):
             return float(_weights(self._weighting, group, *group.all()).sum())
         return group.count
 
-    def _draw(self, group: Anchors, size: int, rng: np.random.Generator) -> list[Array]:
+    def _draw(self, group: Anchors, size: int) -> list[Array]:
         if not self._choice:
-            return super()._draw(group, size, rng)
+            return super()._draw(group, size)
         assert isinstance(group, AnchorsInRuns)
-        mass = float(group.count)
         if self._weighting:
             sums = _weights(self._weighting, group, *group.all()).cumsum()
-            mass = sums[-1]
-            ranks = sums.searchsorted((1 - rng.random(size)) * mass)
+            targets = (1 - randomness.next_fractions(self._engine, size)) * sums[-1]
+            env_ids, positions = group.at(sums.searchsorted(targets))
         else:
-            ranks = rng.integers(group.count, size=size)
-        env_ids, positions = group.numbered.at(self._engine, ranks)
-        shares = self._mix_in_recent(self._choice, group, env_ids, positions, rng)
+            env_ids, positions = group.draw_uniformly(size)
+        shares = self._mix_in_recent(self._choice, group, env_ids, positions)
 
-        chances = np.full(size, 1 / mass)
+        chances: Any = 1 / group.count
         if self._weighting:
-            chances = _weights(self._weighting, group, env_ids, positions) / mass
+            chances = _weights(self._weighting, group, env_ids, positions) / sums[-1]
         for ratio, lows, count in reversed(shares):
             chances = (1 - ratio) * chances + (positions >= lows[env_ids]) * (ratio / count)
         return [env_ids, positions, chances]
@@ -123,7 +126,6 @@ class ScopedDraws(OwnDraws):
         group: AnchorsInRuns,
         env_ids: Array,
         positions: Array,
-        rng: np.random.Generator,
     ) -> list[tuple[float, Array, int]]:
         """Puts each share's draws among the picks, spread evenly from a random start.
 
@@ -137,11 +139,12 @@ class ScopedDraws(OwnDraws):
             recent = group.newer_than(lows)
             if not recent.count:
                 continue
-            is_taken = np.diff(np.floor(np.arange(len(free) + 1) * ratio + rng.random())) > 0
+            start = randomness.next_fractions(self._engine, 1)
+            is_taken = np.diff(np.floor(np.arange(len(free) + 1) * ratio + start)) > 0
             taken = free[is_taken]
             free = free[~is_taken]
-            ranks = rng.integers(recent.count, size=len(taken))
-            env_ids[taken], positions[taken] = recent.numbered.at(self._engine, ranks)
+            if len(taken):
+                env_ids[taken], positions[taken] = recent.draw_uniformly(len(taken))
             shares.append((ratio, lows, recent.count))
         return shares
 

@@ -392,7 +392,7 @@ def test_a_second_epoch_over_one_pass_is_an_error_and_not_empty(options):
     loader = BatchDataset(demonstrations().batches(50)).loader(**options)
     assert sorted(counted_in(loader)) == STEPS
     with pytest.raises(errors.StateError, match="for each epoch"):
-        [*loader]
+        list(loader)
 
 
 def test_a_pass_can_be_pickled():

@@ -8,6 +8,7 @@ from random import Random
 import numpy as np
 import pytest
 import torch
+from hypothesis import settings
 
 import alfbuf
 from alfbuf import CompressedSpec, ReplayBuffer, TensorSpec, TextSpec, errors
@@ -55,9 +56,9 @@ def seen_by(reader, *window):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(settings.default.max_examples // 25))
 def test_a_reader_agrees_with_the_model_while_the_buffer_changes(twin, layout, seed):
-    """The buffer has no transforms or other ones, so the reader's are all its own."""
+    """With an odd seed the buffer has no transforms, so the reader's are all its own."""
     random = Random(f"{twin} {layout} {seed}")
     selector = some_selector(random)
     pair = Pair(2, random.choice([7, 18, 70]), layout, selector, some_transforms(random, layout))
@@ -68,18 +69,21 @@ def test_a_reader_agrees_with_the_model_while_the_buffer_changes(twin, layout, s
         pair.buffer = pair.new_buffer()
         pair.model.transforms = parts
     own_selector = real_part(selector.base if type(selector) is model_parts.Online else selector)
-    writes = {name: weight for name, weight in OPERATIONS.items() if name != "check_episodes"}
-    for step, name in enumerate(random.choices([*writes], [*writes.values()], k=24)):
-        if name == "drop_selected":
-            continue
+    writes = OPERATIONS | {"check_episodes": 0, "drop_selected": 0}
+
+    def write():
+        (name,) = random.choices([*writes], [*writes.values()])
         getattr(pair, name)(random)
-        if step < 8:
-            continue
-        if step % 8 == 0 or "reader" not in locals():
-            handles, episodes = pair.some_split(random)
-            reader = pair.buffer.reader(handles, selector=own_selector, transforms=transforms)
-            window = some_window(random, pair.envs, layout)
-        pair.check_reader(reader, episodes, window)
+
+    for _ in range(2):
+        for _ in range(8):
+            write()
+        handles, episodes = pair.some_split(random)
+        reader = pair.buffer.reader(handles, selector=own_selector, transforms=transforms)
+        window = some_window(random, pair.envs, layout)
+        for _ in range(5):
+            pair.check_reader(reader, episodes, window)
+            write()
 
 
 @pytest.mark.parametrize("selector", SELECTORS, ids=repr)
@@ -151,6 +155,7 @@ def test_a_reader_weighs_the_buffers_priorities_in_its_own_way(twin):
     batch, info = buffer.reader(selector=Prioritized(0.5, 1, 0)).get_batch(200)
     assert dict(distinct(batch, info.probabilities)) == pytest.approx({0: 1 / 3, 1: 2 / 3})
     assert dict(distinct(batch, info.importance_weights)) == {0: 1, 1: 0.5}
+    assert distinct(buffer.reader(selector=Prioritized(alpha=0, eps=0)).get_batch(99)[0]) == {0, 1}
     batch, info = buffer.reader(selector=buffer.selector).get_batch(200)
     assert dict(distinct(batch, info.probabilities)) == pytest.approx({0: 0.2, 1: 0.8})
 

@@ -1,5 +1,7 @@
 """The modes of `Normalize`, its fixed statistics, and `Scaler.inverse`."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -32,7 +34,7 @@ def test_fixed_statistics_scale_other_data_and_its_next_observations(twin, mode,
     leaf = TensorSpec((2,), dtype)
     spec = SPEC | {"observation": CompressedSpec(leaf, codec) if codec else leaf}
     buffer = make(normalize, FrameStack("observation", 2), NStep(1, 0.9), spec=spec)
-    other = STEPS[:9] * [1, 3]
+    other = STEPS[:9] * [1, 9]
     write(buffer, other)
     center, spread = CENTERS_AND_SPREADS[mode]
     wanted = ((other - center) / spread).clip(-2, 2)
@@ -85,7 +87,7 @@ def test_statistics_can_be_plain_dicts_whose_values_broadcast():
 def test_inverse_turns_a_chunk_of_outputs_back(twin, mode):
     buffer = make(Chunk("observation", range(3)))
     write(buffer, STEPS)
-    normalize = Normalize(mode=mode, statistics=measured())
+    normalize = Normalize(mode=mode, statistics=measured()["observation"])
     reader = buffer.reader(transforms=[normalize, *buffer.transforms])
     scaled = reader.read(0, [4, 9])[0]["observation"].requires_grad_()
     restored = Scaler(reader).inverse({"observation": scaled, "other": 5})
@@ -98,6 +100,7 @@ def test_inverse_turns_a_chunk_of_outputs_back(twin, mode):
     ("build", "message"),
     [
         (lambda: Normalize("observation", "range"), "goes in mode="),
+        (lambda: dataclasses.replace(Normalize(statistics=measured()), mode="range"), "'max'"),
         (lambda: Normalize(mode="minmax"), "mode must be one of"),
         (lambda: Normalize(mode="quantile"), r"statistics=buffer\.statistics"),
         (lambda: Normalize("action", statistics=measured()), r"'std'\] of \['action"),

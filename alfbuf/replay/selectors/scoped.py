@@ -151,4 +151,5 @@ class ScopedDraws(OwnDraws):
 
 def _weights(weighting: Weighting, group: Anchors, env_ids: Array, positions: Array) -> Array:
     priorities = group.state["priorities"][env_ids, positions % group.max_length]
-    return (priorities + weighting.eps.value) ** weighting.alpha.value  # type: ignore[no-any-return]
+    bases = priorities + weighting.eps.value
+    return np.where(bases > 0, bases**weighting.alpha.value, 0)

@@ -72,7 +72,8 @@ class Anchors:
     def at(self, ranks: Any) -> tuple[Array, Array]:
         """The env ids and positions of the anchors with these numbers, from 0 to ``count - 1``.
 
-        They are numbered env by env, and in each env by slot.
+        They are numbered env by env, and in each env by slot; or, for a reader that keeps to some
+        episodes, by position.
         """
         ranks = as_integers("ranks", ranks).ravel()
         if len(outside := ranks[(ranks < 0) | (ranks >= self.count)]):

@@ -81,7 +81,7 @@ class Normalize(PlannedTransform):
             of the quantiles in `statistics`, which it needs.
         statistics: fixed ones, as a buffer's or a reader's `statistics` gives them. A leaf may
             also have a dict with those of their names that the mode needs, whose values broadcast
-            to its shape. The attribute keeps only each leaf's path, center and spread.
+            to its shape. The attribute keeps only what the mode takes of them.
         achieved_goal: if this and `desired_goal` are both among the fields, they share their
             statistics, so that a goal that is reached still equals the one that was set. Fixed
             statistics are those of the achieved goal.

@@ -21,6 +21,7 @@ class Scale(NamedTuple):
     """One leaf's, in plain values, so that a file can hold it. The last two are flat."""
 
     path: str
+    mode: str
     shape: tuple[int, ...]
     centers: tuple[float, ...]
     spreads: tuple[float, ...]
@@ -36,11 +37,15 @@ def scales_in(statistics: Any, fields: Sequence[str], mode: str) -> tuple[Scale,
     """Those of the leaves in `fields`. `statistics` may also be such a result, or lists of it."""
     statistics = from_config(statistics)
     if type(statistics) in (list, tuple) and all(map(_is_scale, statistics)):
-        scales = [Scale(path, *map(tuple, numbers)) for path, *numbers in statistics]
+        scales = [Scale(path, own, *map(tuple, numbers)) for path, own, *numbers in statistics]
+        scales = [scale for scale in scales if scale.mode == mode]
     else:
+        leaves = dict(_leaves_of(statistics, "", _NEEDS[mode], 0))
+        if "" in leaves and len(fields) == 1:  # They are one leaf's, with no nest round them.
+            leaves = {fields[0]: leaves[""]}
         scales = [
             _scale_of(path, figures, mode)
-            for path, figures in _leaves_of(statistics, "", _NEEDS[mode], 0)
+            for path, figures in leaves.items()
             if any(is_within(path, field) for field in fields)
         ]
     for scale in scales:
@@ -81,7 +86,7 @@ def flat_scales(
 
 
 def _is_scale(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 4 and isinstance(value[0], str)
+    return isinstance(value, list | tuple) and len(value) == 5 and isinstance(value[0], str)
 
 
 def _leaves_of(
@@ -111,7 +116,9 @@ def _scale_of(path: str, figures: Mapping[str, Any], mode: str) -> Scale:
     if mode != "standard":
         second = (second - first) / 2
         first = first + second
-    return Scale(path, first.shape, tuple(first.ravel().tolist()), tuple(second.ravel().tolist()))
+    return Scale(
+        path, mode, first.shape, tuple(first.ravel().tolist()), tuple(second.ravel().tolist())
+    )
 
 
 def _as_reals(values: Any) -> Array:

@@ -212,7 +212,7 @@ class Pass(Generic[Batch]):
             return None
         order = self._order
         first = progress.turns + order.rank
-        size = -((progress.turns - after.turns) // order.world_size)
+        size = len(range(progress.turns, after.turns, order.world_size))  # the same in all ranks
         env_ids, positions = self._own_anchors(first, size)
         is_last_a_repeat = first + (size - 1) * order.world_size >= self._anchors.count
         repeats = [size - 1] if is_last_a_repeat else []

@@ -119,7 +119,7 @@ class _Segments:
 
     def __init__(self, lengths: Array, max_tokens: int) -> None:
         signed_sizes = _first_fit_decreasing(lengths, max_tokens)
-        self._sizes = abs(signed_sizes)
+        self._sizes: Array = np.abs(signed_sizes)
         self._boundaries = np.append(0, self._sizes.cumsum())
         if self._boundaries[-1] > _MOST_TOKENS:
             raise InvalidValueError("the rows would hold over 2**31 tokens: pack fewer at once")

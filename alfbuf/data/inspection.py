@@ -205,8 +205,10 @@ def _as_call(part: Any) -> str:
         return repr(part)
     if "code" in part:
         return f"<{part['code']}>"
-    arguments = (f"{name}={_as_call(value)}" for name, value in part["with"].items())
-    return f"{part['part']}({', '.join(arguments)})"
+    arguments = {name: _as_call(value) for name, value in part["with"].items()}
+    if part["with"].get("statistics"):  # which may be thousands of numbers
+        arguments["statistics"] = "<fixed>"
+    return f"{part['part']}({', '.join(map('='.join, arguments.items()))})"
 
 
 def printable(text: str) -> str:

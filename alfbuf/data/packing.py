@@ -167,10 +167,7 @@ class _Segments:
         """Fills the chosen segments of `rows` with the items of `source` from `starts` on."""
         target_bytes = rows.reshape(-1).view(np.uint8).data
         source_bytes = np.ascontiguousarray(source).reshape(-1).view(np.uint8).data
-        edges = np.stack(
-            [self._boundaries[:-1], self._boundaries[1:], starts, starts + self._sizes]
-        )
-        for first, stop, start, end in zip(
-            *(edges[:, is_chosen] * source[:1].nbytes).tolist(), strict=True
-        ):
+        edges = [self._boundaries[:-1], self._boundaries[1:], starts, starts + self._sizes]
+        byte_edges = np.stack(edges)[:, is_chosen] * source[:1].nbytes
+        for first, stop, start, end in zip(*byte_edges.tolist(), strict=True):
             target_bytes[first:stop] = source_bytes[start:end]

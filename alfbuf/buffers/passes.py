@@ -18,7 +18,7 @@ from alfbuf.buffers.numbering import NumberedAnchors
 from alfbuf.engine import interface as words
 from alfbuf.engine import randomness
 from alfbuf.engine.anchors import ValidAnchors
-from alfbuf.engine.batches import Batches, Outcome
+from alfbuf.engine.batches import Batches, Outcome, picks_at
 from alfbuf.engine.reading import read_rows
 from alfbuf.errors import FormatError, InvalidValueError, StateError
 from alfbuf.formats.description import check_version, reading
@@ -33,7 +33,7 @@ _VERSION = 1  # of the state
 _KEYS = 2**62
 _PROBED_ROWS = 8
 _FOUND_AT_ONCE = 4096
-_NONE_FOUND: tuple[int, Array, Array] = 0, np.empty(0, np.int64), np.empty(0, np.int64)
+_NONE_FOUND: tuple[int, Array] = 0, np.empty((0, words.PICK_WORDS), np.int64)
 
 
 @dataclasses.dataclass
@@ -213,25 +213,24 @@ class Pass(Generic[Batch]):
         order = self._order
         first = progress.turns + order.rank
         size = len(range(progress.turns, after.turns, order.world_size))  # the same in all ranks
-        env_ids, positions = self._own_anchors(first, size)
+        wanted = self._own_picks(first, size)
         is_last_a_repeat = first + (size - 1) * order.world_size >= self._anchors.count
         repeats = [size - 1] if is_last_a_repeat else []
 
         while True:
-            outcome = self._kind.keyed_at(env_ids, positions, self._key + first)
+            status, _, picks, spans = outcome = self._kind.keyed_at(wanted)
             if self._signals[CONTENTS] != self._contents:  # A load has overwritten every row.
                 return None
-            if outcome[0] == words.DONE:
+            if status == words.DONE:
                 break
             if may_refill and order.world_size == 1:
-                env_ids, positions, after = self._refill(env_ids, positions, after)
-                if len(env_ids) < (order.batch_size if order.drop_last else 1):
+                wanted, after = self._refill(wanted, after)
+                if len(wanted) < (order.batch_size if order.drop_last else 1):
                     return None
             else:
-                env_ids, positions, gaps = self._repeat_in_gaps(env_ids, positions)
+                wanted, gaps = self._repeat_in_gaps(wanted)
                 repeats += gaps
 
-        _, _, picks, spans = outcome
         if self._rows is not None or order.stride > 1:
             picks.view(np.float64)[:, words.CHANCE] = 1 / self._anchors.count
         if repeats:
@@ -285,54 +284,56 @@ class Pass(Generic[Batch]):
         by_episode = stride > 1 and has_episodes and not crosses
         return NumberedAnchors(self._valid.runs(self._rows, stops, by_episode), stride)
 
-    def _own_anchors(self, first: int, size: int) -> tuple[Array, Array]:
+    def _own_picks(self, first: int, size: int) -> Array:
         """Those of `size` of this rank's turns. It is quicker to find many at once."""
         ranks = self._order.world_size
-        first_found, env_ids, positions = self._found
+        first_found, picks = self._found
         index, misses = divmod(first - first_found, ranks)
-        if misses or not 0 <= index <= len(env_ids) - size:
+        if misses or not 0 <= index <= len(picks) - size:
             stop = min(first + max(size, _FOUND_AT_ONCE) * ranks, self._anchors.count + ranks)
-            turns = np.arange(first, stop, ranks, dtype=np.int64)
-            turns[-1] %= self._anchors.count
-            env_ids, positions = self._anchors_in(turns)
-            self._found = first, env_ids, positions
+            picks = self._picks_of(np.arange(first, stop, ranks, dtype=np.int64))
+            self._found = first, picks
             index = 0
-        return env_ids[index : index + size], positions[index : index + size]
+        return picks[index : index + size]
 
-    def _anchors_in(self, turns: Array) -> tuple[Array, Array]:
-        """The env ids and positions of some turns, which it uses up."""
+    def _picks_of(self, turns: Array) -> Array:
+        """For rising turns. If the last lies beyond the end, it repeats an early one."""
         engine = self._kind.engine
+        numbers = turns.copy()
+        numbers[-1:] %= self._anchors.count
         if self._order.shuffle:
-            engine.driver.shuffle_numbers(self._key, self._anchors.count, turns)
-        return self._anchors.at(engine, turns)
+            engine.driver.shuffle_numbers(self._key, self._anchors.count, numbers)
+        picks = picks_at(*self._anchors.at(engine, numbers))
+        picks[:, words.SEED] = self._key + turns
+        return picks
 
-    def _refill(
-        self, env_ids: Array, positions: Array, after: Progress
-    ) -> tuple[Array, Array, Progress]:
-        """A batch's anchors without those that are gone, and with later turns while any is left."""
+    def _are_valid(self, picks: Array) -> Array:
+        return self._valid.holds(picks[:, words.ENV], picks[:, words.POSITION])
+
+    def _refill(self, picks: Array, after: Progress) -> tuple[Array, Progress]:
+        """A batch's picks without those that are gone, and with later turns while any is left."""
         with self._kind.engine.store.lock:
-            while not (is_valid := self._valid.holds(env_ids, positions)).all():
+            while not (is_valid := self._are_valid(picks)).all():
                 stop = min(after.turns + int((~is_valid).sum()), self._anchors.count)
-                more = self._anchors_in(np.arange(after.turns, stop, dtype=np.int64))
-                env_ids = np.concatenate([env_ids[is_valid], more[0]])
-                positions = np.concatenate([positions[is_valid], more[1]])
+                more = self._picks_of(np.arange(after.turns, stop, dtype=np.int64))
+                picks = np.concatenate([picks[is_valid], more])
                 after = after._replace(turns=stop)
-        return env_ids, positions, after
+        return picks, after
 
-    def _repeat_in_gaps(self, env_ids: Array, positions: Array) -> tuple[Array, Array, list[int]]:
-        """A batch's anchors with a valid one for each that is gone, and the indices of those."""
+    def _repeat_in_gaps(self, picks: Array) -> tuple[Array, list[int]]:
+        """A batch's picks with a valid one for each that is gone, and the indices of those."""
         with self._kind.engine.store.still():
-            is_valid = self._valid.holds(env_ids, positions)
-            valid = np.stack([env_ids, positions])[:, is_valid]
-            if not valid.size:
-                valid = self._valid.runs(self._rows)[:2]
-        if not (self._has_mask and valid.size):
+            is_valid = self._are_valid(picks)
+            valid = picks[is_valid]
+            if not len(valid):
+                env_ids, firsts, _ = self._valid.runs(self._rows)
+                valid = picks_at(env_ids[-1:], firsts[-1:])
+        if not (self._has_mask and len(valid)):
             raise StateError(
                 "rows of the pass were overwritten or dropped, and no masked repeat can take "
                 "their place, so its ranks or workers cannot stay in step"
             )
-        env_ids, positions = np.where(is_valid, [env_ids, positions], valid[:, -1:])
-        return env_ids, positions, np.flatnonzero(~is_valid).tolist()
+        return np.where(is_valid[:, None], picks, valid[-1]), np.flatnonzero(~is_valid).tolist()
 
     def _probe(self, anchors: NumberedAnchors) -> dict[str, int]:
         """Under the lock: a checksum of a few rows, for each field in which they differ."""

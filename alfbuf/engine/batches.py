@@ -23,7 +23,6 @@ from alfbuf.engine.interface import (
     SPAN_WORDS,
     TO_FIRST,
     Engine,
-    Program,
 )
 from alfbuf.engine.native import _host
 from alfbuf.engine.outputs import Blanks
@@ -41,6 +40,14 @@ Outcome: TypeAlias = tuple[int, list[torch.Tensor], Array, Array]
 _INT64 = np.dtype(np.int64)
 _TRIES_WITHOUT_LOCK = 2
 _UNCHECKED_BYTES = 2**26  # a smaller batch is made without asking how much memory is left
+
+
+def picks_at(env_ids: Array, positions: Array) -> Array:
+    """Those of some anchors ``[N]``, whose other words are 0."""
+    picks = np.zeros((len(env_ids), PICK_WORDS), _INT64)
+    picks[:, ENV] = env_ids
+    picks[:, POSITION] = positions
+    return picks
 
 
 def reshaped(outcome: Outcome, shape: tuple[int, ...]) -> Outcome:
@@ -79,15 +86,26 @@ class Batches:
         self._size_that_fits = _UNCHECKED_BYTES // self._sample_bytes
         self._pinned = pinned
 
-    def make(self, size: int, mode: int, call: Callable[..., int], mend: int = REDRAW) -> Outcome:
+    def make(
+        self,
+        size: int,
+        mode: int,
+        call: Callable[..., int],
+        mend: int = REDRAW,
+        given: Array | None = None,
+    ) -> Outcome:
         """Tries once to make a batch through `call`, which does what `Engine.sample` does.
 
-        `mend` is the mode in which samples that a writer overran are read again.
+        `mend` is the mode in which samples that a writer overran are read again. The picks start
+        as a copy of `given`, if there are any.
         """
         if size > self._size_that_fits:
             self.require_memory(size)
         outer = (*self.groups, size, *self.time)
-        picks = _host.new_array((*self.groups, size, PICK_WORDS), _INT64)
+        if given is None:
+            picks = _host.new_array((*self.groups, size, PICK_WORDS), _INT64)
+        else:
+            picks = given.copy()
         spans = _host.new_array((*outer, SPAN_WORDS), _INT64)
         arrays, leaves = self._blanks.make(outer, self._pinned)
         status = call(self.program, picks, spans, arrays, mode)
@@ -97,34 +115,28 @@ class Batches:
 
     def at(self, env_ids: Array, positions: Array) -> Outcome:
         """The batch at some anchors ``[N]``, or REFUSED or EMPTY if one of them is not valid."""
-        return self._at(env_ids, positions, None)
+        return self._read(picks_at(env_ids, positions), 0) if len(env_ids) else self._empty()
 
-    def keyed_at(self, env_ids: Array, positions: Array, key: int) -> Outcome:
-        """As `at`, with an int64 in the place of the generator for the transforms' randomness."""
+    def keyed_at(self, picks: Array) -> Outcome:
+        """As `at`, for at least one pick. The first one's SEED stands in for the generator."""
         store = self.engine.store
         if store.on_host:
-            return self._at(env_ids, positions, key)
-        if not (self.plan.relabelling or self.plan.needs_host):
-            return self.at(env_ids, positions)
-        with randomness.keyed(store, key):
-            return self.at(env_ids, positions)
+            return self._read(picks, KEYED)
+        is_random = self.plan.relabelling or self.plan.needs_host
+        with randomness.keyed(store, picks[0, SEED]) if is_random else contextlib.nullcontext():
+            return self.at(picks[:, ENV], picks[:, POSITION])
 
-    def _at(self, env_ids: Array, positions: Array, key: int | None) -> Outcome:
-        def read(program: Program, picks: Array, *rest: Any) -> int:
-            picks[:, ENV] = env_ids
-            picks[:, POSITION] = positions
-            picks[0, SEED] = key or 0
-            return self.engine.read(program, picks, *rest)
+    def _read(self, picks: Array, mode: int) -> Outcome:
+        outcome = self.make(len(picks), mode, self.engine.read, 0, picks)
+        if outcome[0] != BUSY:
+            return outcome
+        outcomes = [outcome]
 
         def attempt(_: bool) -> int:
-            outcomes[:] = [self.make(len(env_ids), 0 if key is None else KEYED, read, mend=0)]
+            outcomes[0] = self.make(len(picks), mode, self.engine.read, 0, picks)
             return outcomes[0][0]
 
-        if not len(env_ids):
-            return self._empty()
-        outcomes: list[Outcome] = []
-        if attempt(False) == BUSY:
-            self.engine.persist(attempt, None)
+        self.engine.persist(attempt, None)
         return outcomes[0]
 
     def _host_bytes_of_a_sample(self) -> int:

@@ -26,7 +26,7 @@ def next_fractions(engine: Engine, count: int) -> Array:
 
 
 @contextlib.contextmanager
-def keyed(store: Store, key: int) -> Iterator[None]:
+def keyed(store: Store, key: SupportsInt) -> Iterator[None]:
     """Holds the lock, and puts a generator that only `key` decides in the place of the store's."""
     with store.cursor_lock:
         words = store.state["generator"]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from alfbuf.buffers.eager import eager
-from alfbuf.buffers.passes import Order, Pass
+from alfbuf.buffers.passes import HandOver, Order, Pass
 from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
 from alfbuf.engine import batches_for
 from alfbuf.engine.batches import Batches, Outcome
@@ -137,8 +137,10 @@ class DataBuffer(RingBuffer):
                 "a DataBuffer's batches have no mask for the repeats that fill the ranks' last "
                 "ones: pass drop_last=True, or use a ReplayBuffer"
             )
-        find_kind = functools.partial(self._kind, as_fields(fields))
-        return Pass(self, find_kind, self._hand_over, order, has_mask=False)
+        return Pass(self, functools.partial(self._bind, as_fields(fields)), order, has_mask=False)
+
+    def _bind(self, fields: tuple[str, ...] | None) -> tuple[Batches, HandOver[Nest]]:
+        return self._kind(fields), self._hand_over
 
     def _hand_over(self, kind: Batches, outcome: Outcome) -> Nest:
         return self._deliver(kind.plan.record, outcome[1])

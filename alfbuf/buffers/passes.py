@@ -8,7 +8,7 @@ turns taken is all that says how far an epoch has come, whatever the ranks and b
 import dataclasses
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
 Batch = TypeVar("Batch")
+HandOver: TypeAlias = Callable[[Batches, Outcome], Batch]
 
 _VERSION = 1  # of the state
 _KEYS = 2**62
@@ -86,16 +87,16 @@ class Pass(Generic[Batch]):
     def __init__(
         self,
         source: object,
-        find_kind: Callable[[], Batches],
-        hand_over: Callable[[Batches, Outcome], Batch],
+        bind: Callable[[], tuple[Batches, HandOver[Batch]]],
         order: Order,
         rows: Array | None = None,
         has_mask: bool = True,
     ) -> None:
+        # `bind` gives the kind of batch for the storage that `source` has at the time, and what
+        # makes a caller's batch of an outcome. `rows` is as for `ValidAnchors.runs`.
         self.source = source
         self.progress = Progress()
-        self._find_kind = find_kind
-        self._hand_over = hand_over
+        self._bind = bind
         self._order = order
         self._rows = rows
         self._has_mask = has_mask
@@ -257,7 +258,7 @@ class Pass(Generic[Batch]):
 
     def follow_move(self) -> None:
         """Takes up the storage that the buffer has now."""
-        self._kind = self._find_kind()
+        self._kind, self._hand_over = self._bind()
         self._valid = ValidAnchors(self._kind.engine, self._kind.plan.rule)
         self._signals = self._kind.engine.store.live.signals
         self._contents = self._signals[CONTENTS]
@@ -269,7 +270,7 @@ class Pass(Generic[Batch]):
         return self._is_uncounted.share_memory_()  # type: ignore[no-any-return, no-untyped-call]
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = ("_kind", "_valid", "_signals", "_contents")
+        rebuilt = ("_kind", "_hand_over", "_valid", "_signals", "_contents")
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -153,7 +153,8 @@ class EpisodicBuffer(Readable, RingBuffer):
             found = Stored.holding(store, *firsts.at(drawn.ravel()))
             kind, outcome = self._read_episodes(self.core_pipeline, found, fields)
         outcome[2].view(np.float64)[:, words.CHANCE] = 1 / counts.repeat(size)
-        return self._hand_over(kind, reshaped(outcome, (size,) if groups is None else drawn.shape))
+        shape = (size,) if groups is None else drawn.shape
+        return self.core_sampler.hand_over(kind, reshaped(outcome, shape))
 
     def drop_episodes(self, env_ids: Any, positions: Any = None) -> None:
         """Makes sure that these episodes are never drawn, read, listed or exported again.

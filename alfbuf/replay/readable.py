@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from alfbuf.buffers.eager import eager
-from alfbuf.buffers.passes import Order, Pass
-from alfbuf.engine.batches import Batches, Outcome, reshaped
+from alfbuf.buffers.passes import HandOver, Order, Pass
+from alfbuf.engine.batches import Batches, reshaped
 from alfbuf.errors import NotEnoughDataError, UnsupportedError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
@@ -76,10 +76,10 @@ class Readable:
         Raises:
             OutOfRangeError: if one is not a valid anchor.
         """
-        kind = self._kind_to_read(batch_length, boundary, burn_in, fields)
+        kind, hand_over = self._bind(batch_length, boundary, burn_in, fields)
         handles = as_handles(env_ids, positions)
         outcome = self._sampler().read(kind, *(each.ravel() for each in handles))
-        return self._hand_over(kind, reshaped(outcome, handles[0].shape))
+        return hand_over(kind, reshaped(outcome, handles[0].shape))
 
     def batches(
         self,
@@ -123,9 +123,8 @@ class Readable:
                 "make one for each, with episodes="
             )
         order = Order(batch_size, shuffle, seed, epoch, rank, world_size, stride, drop_last)
-        window = batch_length, boundary, burn_in, as_fields(fields)
-        find_kind = functools.partial(self._kind_to_read, *window)
-        return Pass(self, find_kind, self._hand_over, order, self._sampler().rows(episodes))
+        bind = functools.partial(self._bind, batch_length, boundary, burn_in, as_fields(fields))
+        return Pass(self, bind, order, self._sampler().rows(episodes))
 
     def can_sample(
         self,
@@ -148,8 +147,9 @@ class Readable:
         """The one for the buffer's storage and settings as they are now."""
         raise NotImplementedError
 
-    def _kind_to_read(self, length: Any, boundary: Any, burn_in: Any, fields: Fields) -> Batches:
-        return self._sampler().kind(length, boundary, burn_in, None, fields, is_drawn=False)
-
-    def _hand_over(self, kind: Batches, outcome: Outcome) -> tuple[Nest, BatchInfo]:
-        return self._sampler().hand_over(kind, outcome)
+    def _bind(
+        self, length: Any, boundary: Any, burn_in: Any, fields: Fields
+    ) -> tuple[Batches, HandOver[tuple[Nest, BatchInfo]]]:
+        sampler = self._sampler()
+        kind = sampler.kind(length, boundary, burn_in, None, fields, is_drawn=False)
+        return kind, sampler.hand_over

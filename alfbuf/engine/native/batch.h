@@ -33,6 +33,7 @@ typedef struct {
 bool open_batch(Engine *self, Scratch *scratch, PyObject *program, PyObject *picks, Batch *batch);
 Status find_anchors(Batch *batch);
 void draw_anchors(const Batch *batch, i64 from, i64 to, bool keeps_valid);
+void keep_anchors(const Batch *batch);
 void draw_online(const Batch *batch);
 void set_importance_weights(const Batch *batch);
 void locate_samples(const Batch *batch, Index index, const i64 *edits, i64 from, i64 to);

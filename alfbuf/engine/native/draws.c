@@ -134,6 +134,13 @@ void draw_anchors(const Batch *batch, i64 from, i64 to, bool keeps_valid) {
     }
 }
 
+/* As `draw_anchors`, for picks that are all known to be valid. */
+void keep_anchors(const Batch *batch) {
+    for (i64 at = 0; at < batch->count; at++) batch->picks[at].seed = subkey(batch->key, at);
+    for (i64 group = 0; group < batch->program->groups; group++)
+        set_chances(batch, group, batch->picks + group * batch->size, batch->size);
+}
+
 /* N cancels out, and the largest weight of a group is that of its least likely anchor. An anchor
  * that was certain to come, as Online's new ones are, needs no correction. */
 VECTORISED void set_importance_weights(const Batch *batch) {

@@ -136,11 +136,14 @@ static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments
     Index snapshot = take_snapshot(self);
     bool is_view_shared = batch.alpha_and_eps;
     bool is_online = batch.program->first_undrawn && !are_given;
+    bool are_valid = are_given && !(mode & REDRAW);
     if (is_online) draw_online(&batch);
+    else if (are_valid) keep_anchors(&batch);
     else if (is_view_shared) draw_anchors(&batch, 0, batch.count, are_given);
     lock_release(store->lock);
 
-    if (!is_online && !is_view_shared) draw_anchors(&batch, 0, batch.count, are_given);
+    if (!is_online && !are_valid && !is_view_shared)
+        draw_anchors(&batch, 0, batch.count, are_given);
     locate_samples(&batch, snapshot, snapshot.cursors + CURSORS * snapshot.envs, 0, batch.count);
     batch.scale.clip = batch.program->clip;
     if (batch.program->moments) {

@@ -115,18 +115,18 @@ class Batches:
 
     def at(self, env_ids: Array, positions: Array) -> Outcome:
         """The batch at some anchors ``[N]``, or REFUSED or EMPTY if one of them is not valid."""
-        return self._read(picks_at(env_ids, positions), 0) if len(env_ids) else self._empty()
+        return self._read_picks(picks_at(env_ids, positions), 0) if len(env_ids) else self._empty()
 
     def keyed_at(self, picks: Array) -> Outcome:
         """As `at`, for at least one pick. The first one's SEED stands in for the generator."""
         store = self.engine.store
         if store.on_host:
-            return self._read(picks, KEYED)
+            return self._read_picks(picks, KEYED)
         is_random = self.plan.relabelling or self.plan.needs_host
         with randomness.keyed(store, picks[0, SEED]) if is_random else contextlib.nullcontext():
             return self.at(picks[:, ENV], picks[:, POSITION])
 
-    def _read(self, picks: Array, mode: int) -> Outcome:
+    def _read_picks(self, picks: Array, mode: int) -> Outcome:
         outcome = self.make(len(picks), mode, self.engine.read, 0, picks)
         if outcome[0] != BUSY:
             return outcome

@@ -162,7 +162,7 @@ def outputs_seem_on_a_gpu(cuda, monkeypatch):
         def __init__(self, buffer):
             self.core_store, self.transforms = buffer.core_store, buffer.transforms
 
-    monkeypatch.setattr(prefetching, "buffers_of", lambda buffer: [Seeming(buffer)])
+    monkeypatch.setattr(prefetching, "parts_of", lambda buffer: [Seeming(buffer)])
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: cuda.streams[1])
     monkeypatch.setattr(torch.cuda, "set_stream", lambda _: None)
 

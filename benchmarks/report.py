@@ -27,12 +27,13 @@ SUITES = [
     "episodes",
     "compression",
     "datasets",
+    "training_sets",
     "sb3",
     "cuda_torch",
     "cuda_kernels",
 ]
 # The suites that give several tables. Any other gives one, under its own name.
-SPLIT = ["costs", "launches", "scaling", "growth", "datasets", "video"]
+SPLIT = ["costs", "launches", "scaling", "growth", "datasets", "training_sets", "video"]
 MOST_BUSY_PERCENT = 20
 
 # The chart's panels: each one's title, and the name of its row.

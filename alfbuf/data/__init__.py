@@ -1,4 +1,4 @@
-"""Feeding a learner: prefetching, mixing, DataLoader, compiled code, and offline data.
+"""Feeding a learner: prefetching, mixing, packing, DataLoader, compiled code, and offline data.
 
 `alfbuf.data.sb3` is imported by its own name, since it needs Stable-Baselines3.
 """
@@ -15,10 +15,12 @@ from alfbuf.data.importers.functions import (
 from alfbuf.data.mixing import mix
 from alfbuf.data.offline import from_minari, to_minari
 from alfbuf.data.operators import compilable
+from alfbuf.data.packing import Packed, pack
 from alfbuf.data.prefetching import prefetch
 
 __all__ = [
     "BatchDataset",
+    "Packed",
     "add_lerobot_meta",
     "compilable",
     "from_arrays",
@@ -28,6 +30,7 @@ __all__ = [
     "from_rlds",
     "from_zarr",
     "mix",
+    "pack",
     "prefetch",
     "to_lerobot",
     "to_minari",

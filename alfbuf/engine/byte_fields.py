@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import Ragged, RaggedSpec, TextSpec, block_of, is_object
+from alfbuf.byte_specs import RaggedSpec, TextSpec, block_of, is_object
 from alfbuf.engine import plan
 from alfbuf.engine.native import _host
 from alfbuf.errors import FormatError
+from alfbuf.ragged import Ragged
 from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store.byte_ring import are_relative, words_for
 from alfbuf.store.codecs import codec_for

@@ -21,6 +21,7 @@ WHAT_CUTS = (
     "complete one, flag its last step, or use add_episode or end_episodes(cut=False)"
 )
 HOW_TO_SELECT = "buffer.list_episodes().select(3) names the fourth episode"
+_MORE_THAN_A_RING = 2**31
 
 
 class _EpisodeColumns(NamedTuple):
@@ -189,8 +190,14 @@ def runs_of(store: Store, episodes: Any) -> tuple[Array, Array, Array]:
     env_ids, positions = (each.ravel() for each in as_handles(episodes[0], episodes[1]))
     rows, is_there = rows_naming(store, env_ids, positions)
     found = Stored.holding(store, env_ids[is_there], rows[is_there])
-    env_ids, firsts, stops = np.unique([found.env_ids, found.firsts, found.extent.stop], axis=1)
-    return env_ids, firsts, stops
+    found = found.only(np.unique(keys_of(store, found.env_ids, found.firsts), return_index=True)[1])
+    return found.env_ids, found.firsts, found.extent.stop
+
+
+def keys_of(store: Store, env_ids: Array, positions: Array) -> Array:
+    """Under the lock: one number for each row, which sorts stored rows env by env."""
+    offsets = np.clip(positions - store.oldest[env_ids], -1, _MORE_THAN_A_RING)
+    return env_ids * 2 * _MORE_THAN_A_RING + offsets  # type: ignore[no-any-return]
 
 
 def returns_of(

@@ -42,7 +42,7 @@ class _Values(NamedTuple):
 
 def compact(store: Store) -> None:
     refuse_capture()
-    store.live.refuse_if_inherited()
+    store.live.require_writable()
     with store.still():
         store.live.cancel_claims()
         durability.flush(store)  # so that no power cut can bring back what is erased

@@ -24,7 +24,7 @@ NamedValues = Sequence[tuple[str | None, Any]]
 def set_fields(store: Store, env_ids: Any, positions: Any, values: NamedValues) -> None:
     """Checks all of `values`, and then makes one edit of them."""
     refuse_capture()
-    store.live.refuse_if_inherited()
+    store.live.require_writable()
     ids, positions = as_handles(env_ids, positions)
     leaves = _converted(store, values, ids.shape)
     ids, positions = ids.ravel(), positions.ravel()

@@ -82,7 +82,7 @@ def change_fields(
         fills: the value of each new leaf, by its path.
     """
     refuse_capture()
-    old.live.refuse_if_inherited()
+    old.live.require_writable()
     if old.lock.held():
         raise StateError("fields cannot change inside frozen(), since the buffer gets another lock")
     record = schema.record

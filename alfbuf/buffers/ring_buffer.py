@@ -172,7 +172,7 @@ class RingBuffer(Described):
             NotEnoughDataError: if an env has fewer steps and the call is not blocking.
         """
         writes.check_waiting(blocking, timeout)
-        self.core_store.live.refuse_if_inherited()
+        self.core_store.live.require_writable()
         store, chosen = self.core_store, select(self.core_store.record, fields)
         leaves: list[torch.Tensor] = []
         ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n)
@@ -224,7 +224,7 @@ class RingBuffer(Described):
         """Removes the oldest `n` steps of each of the envs, or all that it has."""
         store = self.core_store
         ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n, 0)
-        store.live.refuse_if_inherited()
+        store.live.require_writable()
         with store.cursor_lock:
             store.set_cursor(OLDEST, ids, store.oldest[ids] + np.minimum(store.sizes(ids), n))
 

@@ -118,9 +118,10 @@ class ShardedReplay:
                 f"{selector!r} cannot be sharded: a shard is chosen by one mass, so its share of a "
                 "batch would be wrong for a mixture. Use Uniform or Prioritized"
             )
-        if any(isinstance(each, Normalize) for each in model.transforms):
+        if any(isinstance(it, Normalize) and it.statistics is None for it in model.transforms):
             raise UnsupportedError(
-                "Normalize cannot be sharded: each shard would scale differently"
+                "Normalize cannot be sharded: each shard would scale differently. "
+                "Give it fixed statistics="
             )
         cluster.require_nothing_shared("a transform", transforms)
         self.data_spec, self.output_spec = model.data_spec, model.output_spec

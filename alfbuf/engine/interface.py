@@ -229,7 +229,7 @@ class Engine(abc.ABC):
 
     def prepare_write(self, env_ids: Array, mode: int) -> None:
         """Under the lock: raises if this process may not write to the envs, or else lets it."""
-        self.store.live.refuse_if_inherited()
+        self.store.live.require_writable()
         if self.store.schema.endings and not mode & WHOLE_EPISODE:
             self.store.live.writers.refuse_turns(env_ids)
         self.store.touch()

@@ -57,7 +57,7 @@ def copy_episodes(
         must_fit: refuse rows that would overwrite one another. Otherwise the newest are kept.
         keeps_own_rows: with `must_fit`, also refuse to overwrite the target's rows.
     """
-    target.core_store.live.refuse_if_inherited()
+    target.core_store.live.require_writable()
     old, new = (getattr(buffer, "episodes", None) for buffer in (source, target))
     if source.core_store.identity == target.core_store.identity:
         raise InvalidValueError("a buffer cannot copy from itself")

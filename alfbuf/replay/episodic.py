@@ -169,7 +169,7 @@ class EpisodicBuffer(Readable, RingBuffer):
                 indices into the list: ``(0, 3)`` is the episode that holds row 3 of env 0.
         """
         self._require_episodes("drop_episodes")
-        self.core_store.live.refuse_if_inherited(is_write=False)
+        self.core_store.live.refuse_if_inherited()
         ids, positions = named_handles("drop_episodes", env_ids, positions)
         with self.core_store.still():
             rows, is_there = rows_naming(self.core_store, ids, positions)
@@ -194,7 +194,7 @@ class EpisodicBuffer(Readable, RingBuffer):
         ids = as_distinct_env_ids(env_ids, store.envs)
         if not isinstance(cut, bool | np.bool_ | None):
             raise DTypeError(f"cut must be True, False or None, got {cut!r:.80}")
-        store.live.refuse_if_inherited()
+        store.live.require_writable()
         with store.cursor_lock:
             if (cut_ids := self._envs_to_cut(ids, cut)).size:
                 with store.lock:

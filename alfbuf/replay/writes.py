@@ -65,7 +65,7 @@ def convert_update(
 
 def refuse_update(store: Store, env_ids: Array, positions: Array) -> NoReturn:
     """Says why the engine refused an update that was converted."""
-    store.live.refuse_if_inherited(is_write=False)
+    store.live.refuse_if_inherited()
     with store.lock:
         store.find_stored(env_ids, positions, may_be_gone=True)
     raise StateError("the inputs changed while they were being written")

@@ -154,14 +154,13 @@ class Live:
                 "without that, or take copy.deepcopy(buffer) for a copy in memory"
             )
 
-    def refuse_if_inherited(self, is_write: bool = True) -> None:
-        """Call it before any change that the buffer's first process is meant to see.
+    def require_writable(self) -> None:
+        """Call it before any change to the rows."""
+        self.refuse_if_read_only()
+        self.refuse_if_inherited()
 
-        Args:
-            is_write: False for a change of what is drawn, which a read-only buffer allows.
-        """
-        if is_write:
-            self.refuse_if_read_only()
+    def refuse_if_inherited(self) -> None:
+        """Call it before any change that the buffer's first process is meant to see."""
         if self.signals[IS_INHERITED]:
             raise StateError(
                 "this process has only a copy of the buffer, so its parent would never see the "

@@ -311,3 +311,14 @@ def test_video_reaches_the_shards_as_its_packets(remotes):
         batch, info = sharded.get_batch(60)
     assert numbers_in(batch["observation"]) == (100 * info.env_ids + info.positions).tolist()
     assert len({*numbers_in(batch["observation"])}) == 10
+
+
+def test_fixed_statistics_scale_the_samples_of_all_shards_alike(remotes):
+    spec = {"observation": TensorSpec(()), "terminated": SPEC["terminated"]}
+    normalize = Normalize(statistics={"observation": {"mean": 10, "std": 4}})
+    options = {"episodes": Episodes("no_final", truncated=None), "transforms": [normalize]}
+    with ShardedReplay(spec, 2, 5, num_shards=2, write_steps=1, **options) as sharded:
+        sharded.add_batch({"observation": [2, 14], "terminated": [1, 1]})
+        batch, info = sharded.get_batch(40)
+    assert batch["observation"].tolist() == [[-2, 1][env] for env in info.env_ids]
+    assert len(info.env_ids.unique()) == 2

@@ -81,7 +81,7 @@ class CudaEngine(DeviceEngine):
             plain = self._plain_write(record, env_ids, mode, final, priorities)
         if plain is None:
             return super().append(record, env_ids, mode, final, priorities, extents)
-        self.store.live.refuse_if_inherited()
+        self.store.live.require_writable()
         return lock.call(functools.partial(self._append_plain, *plain), PATIENCE, BUSY)
 
     def write(self, call: Call, write: Write) -> list[Fault]:

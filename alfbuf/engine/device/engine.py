@@ -153,7 +153,7 @@ class DeviceEngine(Engine):
     def append(
         self, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any, extents: Any
     ) -> int:
-        self.store.live.refuse_if_inherited()
+        self.store.live.require_writable()
         if mode & words.CONVERTED:
             write = record, env_ids, mode, final, priorities, extents
             return self.store.cursor_lock.call(
@@ -164,7 +164,7 @@ class DeviceEngine(Engine):
         return self.run_unless_busy(BUSY, self._append, record, env_ids, mode, final, priorities)
 
     def update(self, env_ids: Any, positions: Any, priorities: Any, mode: int) -> int:
-        self.store.live.refuse_if_inherited()
+        self.store.live.require_writable()
         if not self.state.priorities:
             return REFUSED
         is_converted = bool(mode & words.CONVERTED)

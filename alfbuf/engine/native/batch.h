@@ -37,7 +37,7 @@ void keep_anchors(const Batch *batch);
 void draw_online(const Batch *batch);
 void set_importance_weights(const Batch *batch);
 void locate_samples(const Batch *batch, Index index, const i64 *edits, i64 from, i64 to);
-int find_scale(Engine *self, Scratch *scratch, const Moments *moments, bool is_range, Scale *scale);
+int find_scale(Engine *self, Scratch *scratch, const Moments *moments, Scale *scale);
 void scale_out(const Batch *batch, const Piece *piece, const Place *places, int count);
 bool pieces_fit(const Batch *batch, PyObject *arrays);
 void fill_samples(const void *batch, int64_t from, int64_t to);

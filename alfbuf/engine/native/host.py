@@ -23,7 +23,7 @@ from alfbuf.engine.native.words import (
     stretches_of,
 )
 from alfbuf.engine.pace import Pace
-from alfbuf.engine.plan import Plan, Setting, Statistics, Weighting, scaled_in
+from alfbuf.engine.plan import Plan, Setting, Statistics, Weighting
 from alfbuf.engine.reading import read_rows
 from alfbuf.engine.rewards import with_arguments
 from alfbuf.errors import UnsupportedError
@@ -197,15 +197,14 @@ class HostEngine(_host.Driver, Engine):
 
         program, filled = program_words(words, plan, self.store, index_of, masses, first_argument)
         address = _checked(program, _host.PROGRAM_BYTES).ctypes.data
-        is_range = any(node.statistics.is_range for node in map(scaled_in, plan.outputs) if node)
-        code = address, (*settings,), is_range, program, words
+        code = address, (*settings,), program, words
         return Program(plan, filled, masses, code, handles, rewards)
 
     def mean_and_std(self, statistics: Statistics) -> tuple[torch.Tensor, torch.Tensor]:
         words = Words()
         moments = moments_words(words, self.store, statistics)
         mean, std = np.empty((2, statistics.size))
-        while self.find_statistics(moments, statistics.is_range, mean, std) == BUSY:
+        while self.find_statistics(moments, mean, std) == BUSY:
             with self.store.lock:  # which waits for its holder, and repairs after a dead one
                 pass
         return torch.from_numpy(mean), torch.from_numpy(std)

@@ -57,10 +57,10 @@ typedef struct {
     i64 *counted_to; /* for each env */
 } Sums;
 
-static Sums sums_in(const Store *store, const Moments *moments, bool is_range, i64 slot) {
+static Sums sums_in(const Store *store, const Moments *moments, i64 slot) {
     double *sums = moments->sums + 3 * moments->size * slot;
     return (Sums){
-        .is_range = is_range,
+        .is_range = moments->is_range,
         .counts = sums,
         .means = sums + moments->size,
         .squares = sums + 2 * moments->size,
@@ -146,11 +146,11 @@ static Interval uncounted_rows(const Index *index, Sums sums, i64 env, const i64
 
 /* Under the lock: counts some rows before the positions `wanted`, in the slot that is not in use,
  * and then names that slot. Gives whether none is left, or -1 with an exception set. */
-static int count_some(Engine *self, const Moments *moments, bool is_range, const i64 *wanted) {
+static int count_some(Engine *self, const Moments *moments, const i64 *wanted) {
     const Index *index = &self->store.index;
     i64 slot = *moments->slot & 1;
-    Sums old = sums_in(&self->store, moments, is_range, slot);
-    Sums new = sums_in(&self->store, moments, is_range, 1 - slot);
+    Sums old = sums_in(&self->store, moments, slot);
+    Sums new = sums_in(&self->store, moments, 1 - slot);
     i64 rows_left = 0;
     for (i64 env = 0; env < index->envs; env++) {
         Interval rows = uncounted_rows(index, old, env, wanted);
@@ -186,8 +186,7 @@ static void read_sums(const Moments *moments, Sums sums, Scale scale) {
 }
 
 /* Counts all that is written by now, and gives the statistics in `scale`. It takes the lock. */
-int find_scale(Engine *self, Scratch *scratch, const Moments *moments, bool is_range,
-               Scale *scale) {
+int find_scale(Engine *self, Scratch *scratch, const Moments *moments, Scale *scale) {
     const Store *store = &self->store;
     i64 *wanted = scratch_take(scratch, store->index.envs, sizeof(i64));
     double *room = scratch_take(scratch, 3 * moments->size, sizeof(double));
@@ -199,9 +198,8 @@ int find_scale(Engine *self, Scratch *scratch, const Moments *moments, bool is_r
         if (!lock_store(store)) return BUSY;
         if (is_first)
             memcpy(wanted, cursor(&store->index, NEXT, 0), store->index.envs * sizeof(i64));
-        int is_done = count_some(self, moments, is_range, wanted);
-        if (is_done > 0)
-            read_sums(moments, sums_in(store, moments, is_range, *moments->slot & 1), *scale);
+        int is_done = count_some(self, moments, wanted);
+        if (is_done > 0) read_sums(moments, sums_in(store, moments, *moments->slot & 1), *scale);
         lock_release(store->lock);
         if (is_done) return is_done > 0 ? DONE : -1;
         /* A long count lets other threads run, and answers Ctrl-C. */
@@ -213,10 +211,10 @@ int find_scale(Engine *self, Scratch *scratch, const Moments *moments, bool is_r
 int find_statistics(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     const Moments *moments = array_data(arguments[0]);
     Scale scale;
-    int status = find_scale(self, scratch, moments, arguments[1] == Py_True, &scale);
+    int status = find_scale(self, scratch, moments, &scale);
     if (status != DONE) return status;
-    memcpy(array_data(arguments[2]), scale.means, moments->size * sizeof(double));
-    memcpy(array_data(arguments[3]), scale.stds, moments->size * sizeof(double));
+    memcpy(array_data(arguments[1]), scale.means, moments->size * sizeof(double));
+    memcpy(array_data(arguments[2]), scale.stds, moments->size * sizeof(double));
     return DONE;
 }
 

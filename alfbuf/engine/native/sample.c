@@ -147,8 +147,7 @@ static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments
     locate_samples(&batch, snapshot, snapshot.cursors + CURSORS * snapshot.envs, 0, batch.count);
     batch.scale.clip = batch.program->clip;
     if (batch.program->moments) {
-        bool is_range = PyTuple_GET_ITEM(PyTuple_GET_ITEM(arguments[0], 3), 2) == Py_True;
-        status = find_scale(self, scratch, batch.program->moments, is_range, &batch.scale);
+        status = find_scale(self, scratch, batch.program->moments, &batch.scale);
         if (status != DONE) return status;
     }
     run_in_parts(fill_samples, &batch, batch.count,

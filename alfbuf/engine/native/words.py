@@ -108,7 +108,12 @@ def moments_words(words: Words, store: Store, statistics: Statistics) -> Array:
         leaves.append((leaf, kind_of(dtype), dtype.itemsize, is_compressed, numbers.start, count))
     arrays = [store.state[name] for name in statistics.state_names]
     return words.pack(
-        statistics.size, len(leaves), words.pack_each(leaves), float(statistics.min_std), *arrays
+        statistics.size,
+        len(leaves),
+        words.pack_each(leaves),
+        float(statistics.min_std),
+        statistics.is_range,
+        *arrays,
     )
 
 

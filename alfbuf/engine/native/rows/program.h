@@ -17,6 +17,7 @@ typedef struct {
     i64 size, leaf_count;
     const CountedLeaf *leaves;
     double min_std;
+    i64 is_range; /* as in plan.py */
     i64 *slot;
     double *sums;
     i64 *counted_to;

@@ -8,7 +8,7 @@ turns taken is all that says how far an epoch has come, whatever the ranks and b
 import dataclasses
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from alfbuf.errors import FormatError, InvalidValueError, StateError
 from alfbuf.formats.description import check_version, reading
 from alfbuf.store.inputs import as_count
 from alfbuf.store.live import CONTENTS
+from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
@@ -67,6 +68,11 @@ class Order:
             self.seed = 0
 
 
+class _HasStore(Protocol):
+    @property
+    def core_store(self) -> Store: ...
+
+
 class Progress(NamedTuple):
     """How far a pass has come: the turns that all ranks have taken, in so many steps."""
 
@@ -80,13 +86,13 @@ class Pass(Generic[Batch]):
 
     It has the anchors that are valid when it is made, and leaves out rows that come later. An
     anchor that is overwritten or dropped before its turn is left out too. With several ranks or
-    workers, a repeat with a false mask then takes its place, so that they stay in step. Loading a
-    state_dict into the buffer ends the pass.
+    workers, a repeat with a false mask then takes its place, so that they stay in step. It raises a
+    `StateError` if it is iterated again after its end, or once the buffer has loaded a state_dict.
     """
 
     def __init__(
         self,
-        source: object,
+        source: _HasStore,
         bind: Callable[[], tuple[Batches, HandOver[Batch]]],
         order: Order,
         rows: Array | None = None,
@@ -96,13 +102,14 @@ class Pass(Generic[Batch]):
         # makes a caller's batch of an outcome. `rows` is as for `ValidAnchors.runs`.
         self.source = source
         self.progress = Progress()
+        self.has_ended = False
         self._bind = bind
         self._order = order
         self._rows = rows
         self._has_mask = has_mask
         self._found = _NONE_FOUND
         self._is_uncounted: torch.Tensor | None = None
-        self.follow_move()
+        self._take_up_store()
         with self._kind.engine.store.still():
             self._stops = self._valid.intervals()[1]
             self._anchors = self._number_anchors(self._stops)
@@ -124,11 +131,14 @@ class Pass(Generic[Batch]):
         return self.progress.steps + steps + bool(rest and not self._order.drop_last)
 
     def __iter__(self) -> Self:
+        if self.has_ended:  # A second epoch over it would have no batch.
+            raise has_been_read()
         return self
 
     def __next__(self) -> Batch:
         before = self.progress
         if (found := self.batch_after(before)) is None:
+            self.has_ended = True
             raise StopIteration
         batch, after = found
         self.advance(before, after)
@@ -141,6 +151,7 @@ class Pass(Generic[Batch]):
                 "a DataLoader's workers have read this pass, and a DataLoader does not say which "
                 "batches it has handed over: use dataset.loader(num_workers=...) in its place"
             )
+        self._catch_up()
         with self._kind.engine.store.lock:
             probes = self._probe(self._anchors)
         return {
@@ -180,7 +191,7 @@ class Pass(Generic[Batch]):
                 f"the state is of epoch {epoch}, and this pass of epoch {self._order.epoch}: "
                 "load it only into the first pass after you resume"
             )
-        self.follow_move()
+        self._take_up_store()
         with self._kind.engine.store.still():
             if len(stops) != len(self._stops):
                 raise _other_data(f"that had {len(stops):,} envs, and this {len(self._stops):,}")
@@ -190,7 +201,7 @@ class Pass(Generic[Batch]):
             found = self._probe(anchors)
         compared = probes.keys() & found.keys()
         # Some fields may have been edited since, as labels are.
-        if compared and all(probes[path] != found[path] for path in compared):
+        if 2 * sum(probes[path] != found[path] for path in compared) > len(compared):
             raise _other_data("its rows held other values")
         self._order = dataclasses.replace(self._order, epoch=epoch, shuffle=shuffle)
         self._key = key
@@ -198,8 +209,11 @@ class Pass(Generic[Batch]):
         self._anchors = anchors
         self._found = _NONE_FOUND
         self.progress = Progress(turns, steps)
+        self.has_ended = False
+        if self._is_uncounted is not None:
+            self._is_uncounted.fill_(False)
 
-    # The next five are for those who read ahead: `prefetch` and `BatchDataset`.
+    # The next four are for those who read ahead: `prefetch` and `BatchDataset`.
 
     def batch_after(
         self, progress: Progress, may_refill: bool = True
@@ -211,6 +225,7 @@ class Pass(Generic[Batch]):
         """
         if (after := self.step_after(progress)) is None:
             return None
+        self._catch_up()
         order = self._order
         first = progress.turns + order.rank
         size = len(range(progress.turns, after.turns, order.world_size))  # the same in all ranks
@@ -220,8 +235,7 @@ class Pass(Generic[Batch]):
 
         while True:
             status, _, picks, spans = outcome = self._kind.keyed_at(wanted)
-            if self._signals[CONTENTS] != self._contents:  # A load has overwritten every row.
-                return None
+            self._refuse_other_contents()
             if status == words.DONE:
                 break
             if may_refill and order.world_size == 1:
@@ -256,13 +270,6 @@ class Pass(Generic[Batch]):
             )
         self.progress = after
 
-    def follow_move(self) -> None:
-        """Takes up the storage that the buffer has now."""
-        self._kind, self._hand_over = self._bind()
-        self._valid = ValidAnchors(self._kind.engine, self._kind.plan.rule)
-        self._signals = self._kind.engine.store.live.signals
-        self._contents = self._signals[CONTENTS]
-
     def flag_for_workers(self) -> torch.Tensor:
         """A shared bool, which a worker sets if nobody counts the batches that it makes."""
         if self._is_uncounted is None:
@@ -275,7 +282,26 @@ class Pass(Generic[Batch]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.follow_move()
+        self._take_up_store()
+
+    def _take_up_store(self) -> None:
+        """Reads from the storage that the buffer has now."""
+        self._kind, self._hand_over = self._bind()
+        self._valid = ValidAnchors(self._kind.engine, self._kind.plan.rule)
+        self._signals = self._kind.engine.store.live.signals
+        self._contents = self._signals[CONTENTS]
+
+    def _catch_up(self) -> None:
+        """Follows a buffer that was moved or shared, which keeps its rows and their positions."""
+        if self._kind.engine.store is not self.source.core_store:
+            self._refuse_other_contents()
+            self._take_up_store()
+
+    def _refuse_other_contents(self) -> None:
+        if self._signals[CONTENTS] != self._contents:
+            raise StateError(
+                "the buffer has loaded other rows since this pass was made: call batches again"
+            )
 
     def _number_anchors(self, stops: Array) -> NumberedAnchors:
         """Under the lock: those that lie before each env's position in `stops`."""
@@ -337,7 +363,7 @@ class Pass(Generic[Batch]):
         return np.where(is_valid[:, None], picks, valid[-1]), np.flatnonzero(~is_valid).tolist()
 
     def _probe(self, anchors: NumberedAnchors) -> dict[str, int]:
-        """Under the lock: a checksum of a few rows, for each field in which they differ."""
+        """Under the lock: for each field that varies in a few rows, their checksum. Not flags."""
         engine = self._kind.engine
         numbers = np.linspace(0, anchors.count - 1, min(anchors.count, _PROBED_ROWS))
         env_ids, positions = anchors.at(engine, numbers.astype(np.int64))
@@ -345,12 +371,20 @@ class Pass(Generic[Batch]):
             return {}
         paths = engine.store.record.paths
         leaves = read_rows(engine, [*range(len(paths))], env_ids, positions)
+        endings = engine.store.schema.endings
+        flags = (endings.terminated, endings.truncated) if endings else ()
         probes = {}
-        for path, leaf in zip(paths, leaves, strict=True):
+        for index, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
             rows = [row if type(row) is bytes else row.tobytes() for row in as_array(leaf)]
-            if len({*rows}) > 1:
+            if len({*rows}) > 1 and index not in flags:
                 probes[path] = zlib.crc32(b"".join(rows))
         return probes
+
+
+def has_been_read() -> StateError:
+    return StateError(
+        "this pass has ended: make a new one for each epoch, with batches(..., epoch=)"
+    )
 
 
 def _other_data(difference: str) -> StateError:

@@ -48,6 +48,11 @@ class FieldStatistics(NamedTuple):
     quantiles: torch.Tensor
 
 
+torch.serialization.add_safe_globals(
+    [FieldStatistics]
+)  # so that a model's checkpoint can hold them
+
+
 def statistics_of(
     engine: Engine, fields: Fields, quantiles: Sequence[float], rows: Array | None = None
 ) -> Nest:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from alfbuf.buffers.passes import Pass
+from alfbuf.buffers.passes import Pass, has_been_read
 from alfbuf.data.sources import Source, buffers_of, checked_batch_size
 from alfbuf.errors import InvalidValueError, NoSpaceError, StateError, UnsupportedError
 from alfbuf.store.inputs import as_count
@@ -49,16 +49,12 @@ class BatchDataset(IterableDataset[Any]):
         self._options = options
         self._is_static = static
         self._count = None if num_batches is None else as_count("num_batches", num_batches, 0)
-        self._once = _Once()
         # Workers are forked with no word to their dataset, so this is the last moment to share.
         for buffer in buffers:
             if not (static or buffer.is_shared) and buffer.device.type == "cpu":
                 with contextlib.suppress(NoSpaceError, UnsupportedError):  # only workers need it
                     buffer.share_memory()
-        self._worker_flag = None
-        if isinstance(source, Pass):
-            source.follow_move()
-            self._worker_flag = source.flag_for_workers()
+        self._worker_flag = source.flag_for_workers() if isinstance(source, Pass) else None
 
     def loader(self, **options: Any) -> DataLoader[Any]:
         """``DataLoader(self, batch_size=None, **options)``, which counts what it hands over.
@@ -75,7 +71,7 @@ class BatchDataset(IterableDataset[Any]):
             )
         counted = copy.copy(self)
         counted._worker_flag = None  # noqa: SLF001
-        return _CountingLoader(counted, self._source, self._once, options)
+        return _CountingLoader(counted, self._source, options)
 
     def state_dict(self) -> dict[str, Any]:
         """That of its pass, after the batches that were handed over. Other sources have none.
@@ -89,7 +85,6 @@ class BatchDataset(IterableDataset[Any]):
         """As `Pass.load_state_dict`. Call it before you iterate."""
         if isinstance(self._source, Pass):
             self._source.load_state_dict(state)
-            self._once.has_ended = False
         elif state:
             raise InvalidValueError("only a BatchDataset of a Pass has a state to load")
 
@@ -103,8 +98,7 @@ class BatchDataset(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         source = self._source
         if not (worker := get_worker_info()):
-            is_pass = isinstance(source, Pass)
-            return self._once.guard(source) if is_pass else self._draws(source, 0, 1)
+            return iter(source) if isinstance(source, Pass) else self._draws(source, 0, 1)
         for buffer in buffers_of(source):
             if buffer.is_shared:
                 continue
@@ -117,27 +111,15 @@ class BatchDataset(IterableDataset[Any]):
             buffer.core_store.reseed(LOADER_WORKER, worker.seed)
         if not isinstance(source, Pass):
             return self._draws(source, worker.id, worker.num_workers)
-        if self._worker_flag is not None:
+        if self._worker_flag is not None and worker.id == 0:
+            if self._worker_flag.item():  # the workers would give the same batches again
+                raise has_been_read()
             self._worker_flag.fill_(True)
         return _every_nth(source, worker.id, worker.num_workers)
 
     def _draws(self, source: Any, first: int, stride: int) -> Iterator[Any]:
         for _ in itertools.islice(itertools.count(), first, self._count, stride):
             yield source.get_batch(self._batch_size, **self._options)
-
-
-class _Once:
-    """A second epoch over one pass would have no batch, so it is an error."""
-
-    has_ended = False
-
-    def guard(self, batches: Any) -> Iterator[Any]:
-        if self.has_ended:
-            raise StateError(
-                "this pass has ended: make a new one for each epoch, with batches(..., epoch=)"
-            )
-        yield from batches
-        self.has_ended = True
 
 
 def _every_nth(one_pass: Pass[Any], first: int, stride: int) -> Iterator[Any]:
@@ -156,15 +138,13 @@ def _every_nth(one_pass: Pass[Any], first: int, stride: int) -> Iterator[Any]:
 class _CountingLoader(DataLoader[Any]):
     """Advances the pass of this process as it hands each of the workers' batches over."""
 
-    def __init__(
-        self, dataset: BatchDataset, one_pass: Pass[Any], once: _Once, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, dataset: BatchDataset, one_pass: Pass[Any], options: dict[str, Any]) -> None:
         super().__init__(dataset, batch_size=None, **options)
         self._pass = one_pass
-        self._once = once
 
     def __iter__(self) -> Any:
-        return self._once.guard(self._counted())
+        iter(self._pass)  # which raises if it has ended
+        return self._counted()
 
     def _counted(self) -> Iterator[Any]:
         before = self._pass.progress
@@ -174,3 +154,4 @@ class _CountingLoader(DataLoader[Any]):
             self._pass.advance(before, after)
             before = after
             yield batch
+        self._pass.has_ended = True

@@ -43,6 +43,8 @@ def prefetch(
         depth: how many batches are kept ready, and so how far they lag behind the buffer.
     """
     size = checked_batch_size(source, batch_size, options)
+    if isinstance(source, Pass):
+        iter(source)  # which raises if it has ended
     return Prefetcher(_Drawer(source, size, depth, options))
 
 
@@ -57,6 +59,8 @@ class Prefetcher:
         self._close = weakref.finalize(self, drawer.stop)
 
     def __iter__(self) -> Self:
+        if isinstance(self._drawer.source, Pass):
+            iter(self._drawer.source)
         return self
 
     def __next__(self) -> Any:
@@ -80,6 +84,8 @@ class Prefetcher:
         if drawer.is_stopped:
             drawer.ready.put(None)  # for the next thread that waits
             raise StopIteration
+        if isinstance(result, StopIteration) and isinstance(drawer.source, Pass):
+            drawer.source.has_ended = True
         if isinstance(result, BaseException):
             self.close()
             raise result

@@ -1,6 +1,6 @@
 """Which episodes a store holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +37,8 @@ class _EpisodeColumns(NamedTuple):
 class EpisodeList(_EpisodeColumns):
     """What `list_episodes` gives: tensors ``[N]``, env by env and oldest first.
 
-    It is taken wherever episodes are named. As a tuple, it holds the first seven attributes.
+    It is taken wherever episodes are named, and its `len` is their number. Unpacking it gives the
+    first seven attributes.
 
     Attributes:
         env_ids: of the episodes.
@@ -52,6 +53,14 @@ class EpisodeList(_EpisodeColumns):
     """
 
     is_cut: torch.Tensor
+
+    def __len__(self) -> int:
+        return len(self.begins)
+
+    @classmethod
+    def _make(cls, columns: Iterable[torch.Tensor]) -> "EpisodeList":  # type: ignore[override]
+        """A named tuple's own would take `len` for the number of columns."""
+        return cls(*columns)
 
     def select(self, which: Any) -> "EpisodeList":
         """Some of these episodes, in the order given.

@@ -72,9 +72,10 @@ def test_select_refuses(which, error, cause):
         four_episodes().list_episodes().select(which)
 
 
-def test_it_is_a_tuple_of_seven_that_travels_whole():
+def test_it_counts_its_episodes_and_travels_whole():
     listed = four_episodes().list_episodes()
-    assert len(listed) == 7
+    assert (len(listed), len([*listed]), bool(listed.select([]))) == (4, 7, False)
+    assert listed._replace(begins=listed.lengths).begins.tolist() == [4, 2, 1, 1]
     assert EpisodeList(*listed).select(1).begins.tolist() == [4]
     assert pickle.loads(pickle.dumps(listed)).is_cut.tolist() == [False, False, False, True]
     assert "is_cut=" in repr(listed)

@@ -366,7 +366,7 @@ def test_prefetch_advances_a_pass_only_as_it_hands_batches_over(twin):
         taken = values_of(itertools.islice(batches, 3))
     with prefetch(one_pass) as batches:
         assert taken + values_of(batches) == wanted
-        assert not [*batches]
+        assert next(batches, None) is None
 
 
 def test_a_pass_that_is_loaded_or_read_beside_its_prefetch_is_an_error():
@@ -400,3 +400,39 @@ def test_a_pass_can_be_pickled():
     one_pass = buffer.reader(buffer.list_episodes().select([2, 4])).batches(10)
     next(one_pass)
     assert values_of(pickle.loads(pickle.dumps(one_pass))) == values_of(one_pass) != []
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda one_pass: one_pass,
+        prefetch,
+        lambda one_pass: BatchDataset(one_pass).loader(num_workers=1, **FORKING),
+        lambda one_pass: DataLoader(BatchDataset(one_pass), None, num_workers=2, **FORKING),
+    ],
+)
+def test_a_second_epoch_over_one_pass_is_an_error(wrap):
+    one_pass = demonstrations().batches(50, seed=0)
+    assert sorted(counted_in(wrap(one_pass))) == STEPS
+    with pytest.raises(errors.StateError, match="make a new one for each epoch"):
+        [*wrap(one_pass)]
+
+
+def test_a_pass_goes_on_when_a_dataset_shares_its_buffer(twin):
+    buffer = demonstrations()
+    one_pass = buffer.batches(10, seed=0)
+    first = counted_in([next(one_pass)])
+    BatchDataset(buffer.batches(10))
+    assert buffer.is_shared and one_pass.state_dict()["steps"] == 1
+    assert sorted(first + counted_in(one_pass)) == STEPS
+
+
+def test_a_state_is_refused_on_other_data_with_the_same_endings():
+    def of_episodes(first):
+        buffer = ReplayBuffer(STEP, 1, None, episodes="no_final")
+        for number in range(10):
+            buffer.add_episode(episode(first + 20 * number + np.arange(20), ending="truncated"))
+        return buffer.batches(8, seed=0)
+
+    with pytest.raises(errors.StateError, match="held other values"):
+        of_episodes(1000).load_state_dict(of_episodes(0).state_dict())

@@ -251,3 +251,18 @@ def test_beside_a_writer_it_gives_nothing_overwritten_and_nothing_of_other_episo
                     assert {at // 4 for _, at in anchors_of(info)} <= distinct(chosen.begins // 4)
             except errors.NotEnoughDataError:
                 ran_out += len(chosen.begins) > 0
+
+
+def test_a_selector_cannot_draw_from_outside_the_readers_episodes(twin):
+    class HeldOut(Selector):
+        def draw(self, anchors, size, rng):
+            return np.zeros(size, np.int64), np.full(size, 4), np.full(size, 0.5)
+
+    buffer = ReplayBuffer(STEP, 1, 10, episodes="no_final")
+    for first in (0, 10):
+        buffer.add_episode(episode(first + np.arange(3), ending="truncated"))
+    listed = buffer.list_episodes()
+    batch, _ = buffer.reader(listed.select(1), selector=HeldOut()).get_batch(1)
+    assert batch["observation"].tolist() == [11]
+    with pytest.raises(errors.InvalidValueError, match="not a valid anchor of the reader's"):
+        buffer.reader(listed.select(0), selector=HeldOut()).get_batch(1)

@@ -127,3 +127,15 @@ def test_inverse_turns_a_chunk_of_outputs_back(twin, mode):
 def test_what_cannot_be_used_is_named(build, message):
     with pytest.raises(errors.InvalidValueError, match=message):
         build()
+
+
+def test_a_number_that_rarely_moves_is_scaled_by_its_range(tmp_path):
+    steps = np.stack([np.arange(301.0), np.arange(301) == 7], 1)
+    buffer = make()
+    write(buffer, steps)
+    torch.save(buffer.statistics(), tmp_path / "statistics.pt")
+    saved = torch.load(tmp_path / "statistics.pt", weights_only=True)
+    reader = buffer.reader(transforms=[Normalize(mode="quantile", statistics=saved)])
+    scaled = reader.read(0, [7, 8])[0]["observation"]
+    assert scaled[:, 1].tolist() == [1, -1]
+    assert scaled[0, 0].item() == pytest.approx((7 - 149.5) / (0.98 * 149.5))

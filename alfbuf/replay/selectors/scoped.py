@@ -12,6 +12,7 @@ from alfbuf.engine import randomness
 from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.interface import Engine, Program
 from alfbuf.engine.plan import Choice, Plan, Rule, Weighting
+from alfbuf.errors import InvalidValueError
 from alfbuf.replay.scope import Scope, lie_in
 from alfbuf.replay.selectors.own import OwnDraws
 from alfbuf.replay.selectors.selector import Anchors, Selector
@@ -102,9 +103,14 @@ class ScopedDraws(OwnDraws):
         return group.count
 
     def _draw(self, group: Anchors, size: int) -> list[Array]:
-        if not self._choice:
-            return super()._draw(group, size)
         assert isinstance(group, AnchorsInRuns)
+        if not self._choice:
+            env_ids, positions, chances = super()._draw(group, size)
+            if not group.holds(env_ids, positions).all():
+                raise InvalidValueError(
+                    f"{self._selector!r} drew what is not a valid anchor of the reader's episodes"
+                )
+            return [env_ids, positions, chances]
         if self._weighting:
             sums = _weights(self._weighting, group, *group.all()).cumsum()
             targets = (1 - randomness.next_fractions(self._engine, size)) * sums[-1]
@@ -113,7 +119,7 @@ class ScopedDraws(OwnDraws):
             env_ids, positions = group.draw_uniformly(size)
         shares = self._mix_in_recent(self._choice, group, env_ids, positions)
 
-        chances: Any = 1 / group.count
+        chances = np.full(size, 1 / group.count)
         if self._weighting:
             chances = _weights(self._weighting, group, env_ids, positions) / sums[-1]
         for ratio, lows, count in reversed(shares):

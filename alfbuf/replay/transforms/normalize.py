@@ -78,7 +78,8 @@ class Normalize(PlannedTransform):
         min_std: a number whose spread is less is divided by this.
         mode: ``"standard"`` takes the mean and the standard deviation. ``"range"`` maps the least
             value to -1 and the largest to 1. ``"quantile"`` does that with the lowest and highest
-            of the quantiles in `statistics`, which it needs.
+            of the quantiles in `statistics`, which it needs. Where those lie too close for
+            `min_std`, it takes the range.
         statistics: fixed ones, as a buffer's or a reader's `statistics` gives them. A leaf may
             also have a dict with those of their names that the mode needs, whose values broadcast
             to its shape. The attribute keeps only what the mode takes of them.
@@ -107,7 +108,9 @@ class Normalize(PlannedTransform):
     def __post_init__(self) -> None:
         _as_paths("each goal", [self.achieved_goal, self.desired_goal])
         if self.statistics is not None:
-            vars(self)["statistics"] = scales_in(self.statistics, self.fields, self.mode)
+            vars(self)["statistics"] = scales_in(
+                self.statistics, self.fields, self.mode, self.min_std
+            )
         elif self.mode == "quantile":
             raise InvalidValueError(
                 "a buffer keeps no running quantiles. Read it through buffer.reader(transforms="

@@ -33,7 +33,9 @@ def as_mode(name: str, value: Any) -> str:
     return value
 
 
-def scales_in(statistics: Any, fields: Sequence[str], mode: str) -> tuple[Scale, ...]:
+def scales_in(
+    statistics: Any, fields: Sequence[str], mode: str, min_spread: float
+) -> tuple[Scale, ...]:
     """Those of the leaves in `fields`. `statistics` may also be such a result, or lists of it."""
     statistics = from_config(statistics)
     if type(statistics) in (list, tuple) and all(map(_is_scale, statistics)):
@@ -44,16 +46,17 @@ def scales_in(statistics: Any, fields: Sequence[str], mode: str) -> tuple[Scale,
         if "" in leaves and len(fields) == 1:  # They are one leaf's, with no nest round them.
             leaves = {fields[0]: leaves[""]}
         scales = [
-            _scale_of(path, figures, mode)
+            _scale_of(path, figures, mode, min_spread)
             for path, figures in leaves.items()
             if any(is_within(path, field) for field in fields)
         ]
     for scale in scales:
-        if not (
-            np.isfinite([scale.centers, scale.spreads]).all() and min([0, *scale.spreads]) == 0
-        ):
+        is_sound = np.isfinite([scale.centers, scale.spreads]).all(0)
+        is_sound &= np.array(scale.spreads) >= 0
+        if not is_sound.all():
             raise InvalidValueError(
-                f"the statistics of {scale.path!r} must be finite, with a spread of at least 0"
+                f"the statistics of {scale.path!r} must be finite, with a spread of at least 0, "
+                f"and those of its number {is_sound.argmin()} are not"
             )
     if not scales:
         raise FieldError(
@@ -103,13 +106,13 @@ def _leaves_of(
         yield from _leaves_of(item, join_path(path, key), names, depth + 1)
 
 
-def _scale_of(path: str, figures: Mapping[str, Any], mode: str) -> Scale:
+def _scale_of(path: str, figures: Mapping[str, Any], mode: str, min_spread: float) -> Scale:
     try:
         given = [_as_reals(figures[name]) for name in _NEEDS[mode]]
         if mode == "quantile":
             if len(given[0]) < 2:
                 raise ValueError("it takes at least two quantiles")
-            given = [given[0].min(0), given[0].max(0)]
+            given = _quantiles_or_range(given[0], figures, min_spread)
         first, second = np.broadcast_arrays(*given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidValueError(f"the statistics of {path!r} cannot be used: {error}") from None
@@ -119,6 +122,21 @@ def _scale_of(path: str, figures: Mapping[str, Any], mode: str) -> Scale:
     return Scale(
         path, mode, first.shape, tuple(first.ravel().tolist()), tuple(second.ravel().tolist())
     )
+
+
+def _quantiles_or_range(
+    quantiles: Array, figures: Mapping[str, Any], min_spread: float
+) -> list[Array]:
+    """The quantiles of a number that rarely moves, such as a gripper's, say nothing of its size."""
+    low = quantiles.min(0)
+    high = quantiles.max(0)
+    if not {"min", "max"} <= figures.keys():
+        return [low, high]
+    is_wide = high - low >= 2 * min_spread
+    return [
+        np.where(is_wide, low, _as_reals(figures["min"])),
+        np.where(is_wide, high, _as_reals(figures["max"])),
+    ]
 
 
 def _as_reals(values: Any) -> Array:

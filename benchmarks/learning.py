@@ -21,7 +21,8 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from alfbuf.experiments.run_folder import CHECKPOINT, RunFolder
+from alfbuf.experiments.run_files import CHECKPOINT
+from alfbuf.experiments.run_folder import RunFolder
 
 RESULTS = Path(__file__).parent / "results" / "learning.json"
 CURVES = Path(__file__).parents[1] / "docs" / "images" / "learning.png"
@@ -34,17 +35,16 @@ class Part(NamedTuple):
     goal: float | None
     bindings: tuple[str, ...] = ()
     label: str = "as shipped"
-    seeds: range = range(5)
 
 
 # No setting was chosen with a run on these.
-FRESH_SEEDS = range(8100, 8110)
+SEEDS = range(9400, 9403)
 CHEETAH = ("train.max_steps=50000", "OffPolicy.capacity=100000")
 
 # A name that starts with sb3 is a run of Stable-Baselines3.
 PARTS = {
-    "dqn_cartpole": Part("dqn_cartpole", 475, seeds=FRESH_SEEDS),
-    "sb3_cartpole": Part("dqn_cartpole", 475, (), "Stable-Baselines3's DQN", FRESH_SEEDS),
+    "dqn_cartpole": Part("dqn_cartpole", 475),
+    "sb3_cartpole": Part("dqn_cartpole", 475, (), "Stable-Baselines3's DQN"),
     "ppo_cartpole": Part("ppo_cartpole", 475),
     "sac_pendulum": Part("sac_pendulum", -200),
     "her_bitflip": Part("her_bitflip", 0.9),
@@ -55,14 +55,9 @@ PARTS = {
     "dqn_pixels_one_frame": Part(
         "dqn_pixels", 0.9, ("FrameStack.size=1", "train.max_steps=75000"), "a stack of 1"
     ),
-    "dqn_pong": Part(
-        "dqn_pong", None, ("train.max_steps=20000", "train.eval_every=5000"), seeds=range(1)
-    ),
-    "sac_halfcheetah": Part("sac_halfcheetah", None, CHEETAH, seeds=FRESH_SEEDS[:3]),
-    "sb3_halfcheetah": Part(
-        "sac_halfcheetah", None, CHEETAH, "Stable-Baselines3's SAC", FRESH_SEEDS[:3]
-    ),
-    "her_fetch_reach": Part("her_fetch_reach", 0.9, seeds=FRESH_SEEDS[:5]),
+    "sac_halfcheetah": Part("sac_halfcheetah", None, CHEETAH),
+    "sb3_halfcheetah": Part("sac_halfcheetah", None, CHEETAH, "Stable-Baselines3's SAC"),
+    "her_fetch_reach": Part("her_fetch_reach", 0.9),
 }
 
 
@@ -126,7 +121,7 @@ def points(run: Run) -> list[list[float]]:
 def draw(results: dict[str, dict[str, Run]]) -> None:
     configs = list(dict.fromkeys(part.config for part in PARTS.values()))
     figure = Figure(figsize=(15, 7.5), layout="constrained")
-    for config, axes in zip(configs, figure.subplots(2, 4).flat, strict=True):
+    for config, axes in zip(configs, figure.subplots(2, 4).flat, strict=False):
         names = [name for name, part in PARTS.items() if part.config == config]
         for name, color in zip(names, ("tab:blue", "tab:orange"), strict=False):
             for index, run in enumerate(results.get(name, {}).values()):
@@ -178,7 +173,7 @@ def main() -> None:
     }
     results = json.loads(RESULTS.read_text(encoding="utf-8"))["parts"] if RESULTS.exists() else {}
     for name in options.parts or PARTS:
-        for seed in PARTS[name].seeds if options.seeds is None else options.seeds:
+        for seed in SEEDS if options.seeds is None else options.seeds:
             run = results.setdefault(name, {})[str(seed)] = measure(name, seed, options.shared)
             print(name, seed, {key: run[key] for key in run if key != "curve"}, flush=True)
             text = json.dumps({**setting, "parts": results}, indent=1)

@@ -10,7 +10,9 @@ from typing import Any
 
 import gin
 import torch
-from stable_baselines3 import DQN, SAC
+from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from alfbuf.experiments import load_config, make_env
 from alfbuf.experiments.environments import Evaluator
@@ -33,31 +35,73 @@ ZOO_SETTINGS: dict[str, Any] = {
 }
 
 
-def sac_settings() -> dict[str, Any]:
-    """The config's own networks, batch, updates a step and rates."""
+def make_dqn(seed: int) -> BaseAlgorithm:
+    return DQN("MlpPolicy", make_env(), seed=seed, device="cpu", **ZOO_SETTINGS)
+
+
+def make_sac(seed: int) -> BaseAlgorithm:
+    """With the config's own networks, batch, updates a step and rates."""
     bound = gin.query_parameter
-    return {
-        "learning_rate": bound("SAC.learning_rate"),
-        "tau": bound("SAC.target_rate"),
-        "gamma": bound("NStep.gamma"),
-        "batch_size": bound("OffPolicy.batch_size"),
-        "buffer_size": bound("OffPolicy.capacity"),
-        "learning_starts": bound("SamplesPerInsert.min_size"),
-        "gradient_steps": bound("SamplesPerInsert.ratio") // bound("OffPolicy.batch_size"),
-        "policy_kwargs": {"net_arch": bound("MLP.hidden")},
-    }
+    return SAC(
+        "MlpPolicy",
+        make_env(),
+        learning_rate=bound("SAC.learning_rate"),
+        tau=bound("SAC.target_rate"),
+        gamma=bound("NStep.gamma"),
+        batch_size=bound("OffPolicy.batch_size"),
+        buffer_size=bound("OffPolicy.capacity"),
+        learning_starts=bound("SamplesPerInsert.min_size"),
+        gradient_steps=bound("SamplesPerInsert.ratio") // bound("OffPolicy.batch_size"),
+        policy_kwargs={"net_arch": bound("MLP.hidden")},
+        seed=seed,
+        device="cpu",
+    )
+
+
+def make_ppo(seed: int) -> BaseAlgorithm:
+    """With every setting that the config has. Those that only Stable-Baselines3 has stay."""
+    bound = gin.query_parameter
+    envs = VecNormalize(
+        DummyVecEnv([make_env] * bound("OnPolicy.num_envs")),
+        norm_obs=bound("PPO.scale_observations"),
+        norm_reward=bound("PPO.scale_rewards"),
+        gamma=bound("PPO.gamma"),
+    )
+    return PPO(
+        "MlpPolicy",
+        envs,
+        n_steps=bound("OnPolicy.horizon"),
+        learning_rate=bound("PPO.learning_rate"),
+        gamma=bound("PPO.gamma"),
+        gae_lambda=bound("PPO.gae_lambda"),
+        n_epochs=bound("PPO.epochs"),
+        batch_size=bound("PPO.batch_size"),
+        clip_range=bound("PPO.clip"),
+        policy_kwargs={
+            "net_arch": bound("MLP.hidden"),
+            "activation_fn": bound("MLP.activation").configurable.wrapped,
+            "log_std_init": bound("PPO.log_std"),
+        },
+        seed=seed,
+        device="cpu",
+    )
+
+
+MAKERS = {"dqn_cartpole": make_dqn, "sac_halfcheetah": make_sac, "ppo_halfcheetah": make_ppo}
 
 
 def run(config: str, bindings: list[str]) -> dict[str, Any]:
     load_config(config, bindings=bindings)
-    rules, evaluator, curve = gin.get_bindings("train"), Evaluator(), []
-    if config == "dqn_cartpole":
-        kind, settings, steps = DQN, ZOO_SETTINGS, ZOO_STEPS
-    else:
-        kind, settings, steps = SAC, sac_settings(), rules["max_steps"]
-    model = kind("MlpPolicy", make_env(), seed=rules["seed"], device="cpu", **settings)
+    rules = gin.get_bindings("train")
+    steps = ZOO_STEPS if config == "dqn_cartpole" else rules["max_steps"]
+    model = MAKERS[config](rules["seed"])
+    scaler = model.get_vec_normalize_env()
+    evaluator = Evaluator()
+    curve = []
 
     def greedy(observation: torch.Tensor, *_: Any) -> Any:
+        if scaler:
+            observation = torch.from_numpy(scaler.normalize_obs(observation.numpy()))
         return model.policy._predict(observation, deterministic=True), {}
 
     def goes_on(*_: Any) -> bool:

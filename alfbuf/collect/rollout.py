@@ -1,20 +1,17 @@
-"""One batch of on-policy experience, and the filling of it."""
+"""One batch of on-policy experience, and the ways to read it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from multiprocessing import reduction
 from typing import Any
 
-import numpy as np
 import torch
 
 from alfbuf import nest
-from alfbuf.collect.episode_stats import EpisodeStats, EpisodeTracker
-from alfbuf.envs.arrays import SharedArrays, batched, map_arrays, write
-from alfbuf.envs.pool import EnvInfos, EnvPool
-from alfbuf.errors import DTypeError, InvalidValueError, ShapeError, StructureError
+from alfbuf.collect.episode_stats import EpisodeStats
+from alfbuf.envs.arrays import SharedArrays
+from alfbuf.errors import InvalidValueError, ShapeError
 from alfbuf.nest.structure import Nest, join_path
-from alfbuf.specs import CARRIERS, TensorSpec
-from alfbuf.system.memory import Array
+from alfbuf.store.inputs import as_count
 
 
 class Rollout:
@@ -50,8 +47,118 @@ class Rollout:
 
     def flat(self) -> dict[str, Nest]:
         """`steps` as views ``[envs * horizon, ...]``, one env after another."""
-        flat: dict[str, Nest] = nest.map_structure(lambda leaf: leaf.flatten(0, 1), self.steps)
+        flat: dict[str, Nest] = self._flattened("steps", self.steps)
         return flat
+
+    @torch.no_grad()
+    def next_values(self, value_fn: Callable[..., torch.Tensor], *inputs: Nest) -> torch.Tensor:
+        """The value of the observation that each step reached, as `gae` and `vtrace` take it.
+
+        At a time limit, that observation is the episode's true last one, and not the first of the
+        next episode. After a termination the value is 0, whatever `value_fn` gives.
+
+        Args:
+            value_fn: is called once, without gradients, on all the observations
+                ``[envs * horizon, ...]``. It gives ``[envs * horizon]``, or a column of that size.
+            inputs: nests of ``[envs, horizon, ...]``, which are flattened likewise and passed after
+                the observations. A recurrent critic gets the state after each step in this way.
+
+        Returns:
+            A tensor ``[envs, horizon]``.
+
+        Raises:
+            ShapeError: if an input, or the result of `value_fn`, has another shape.
+        """
+        terminated = self.steps["terminated"]
+
+        def reached(seen: torch.Tensor, last: torch.Tensor, final: torch.Tensor) -> torch.Tensor:
+            following = torch.cat([seen[:, 1:], last[:, None]], 1)
+            following[self.steps["truncated"]] = final.to(following.dtype)
+            return following.flatten(0, 1)
+
+        observations = nest.map_structure(
+            reached, self.steps["observation"], self.bootstrap_observation, self.final_observation
+        )
+        values = value_fn(observations, *self._flattened("inputs", inputs))
+        count = terminated.numel()
+        if values.shape not in [(count,), (count, 1)]:
+            raise ShapeError(
+                f"value_fn must give one value for each of {count} observations, "
+                f"got {[*values.shape]}"
+            )
+        return torch.where(terminated.to(values.device), 0, values.reshape(terminated.shape))
+
+    def minibatches(self, size: int, length: int | None = None) -> Iterator[dict[str, Nest]]:
+        """One pass over `steps`, in a random order that follows ``torch.manual_seed``.
+
+        Each step comes once. Fields that you have added to `steps`, such as advantages, come too.
+
+        Args:
+            size: the steps or sequences in a minibatch. The last one may have fewer.
+            length: None gives steps, ``[size, ...]``. A number gives sequences of one env,
+                ``[size, length, ...]``. A sequence stops where its episode or the rollout does, so
+                a recurrent network needs no reset inside it.
+
+        Returns:
+            An iterator of dicts with the fields of `steps`. With `length` there is also ``mask``,
+            ``[size, length]``, which is false on the padding that follows a short sequence and
+            repeats its last step. If the policy's extras have a ``state``, which is the recurrent
+            state before the step, ``first_state`` has that of each sequence's first step,
+            ``[size, ...]``.
+
+        Raises:
+            ShapeError: if a field of `steps` is not ``[envs, horizon, ...]``.
+            InvalidValueError: if one has the name ``mask`` or ``first_state``, with `length`.
+        """
+        size = as_count("size", size)
+        flat = self.flat()
+        is_first = self.steps["is_first"]
+        if length is None:
+            order = torch.randperm(is_first.numel()).to(is_first.device)
+            return (_take(flat, rows) for rows in order.split(size))
+        if taken := sorted(flat.keys() & {"mask", "first_state"}):
+            raise InvalidValueError(f"sequences add the fields {taken}; rename those in steps")
+        rows, mask = _cut_into_sequences(is_first.cpu(), as_count("length", length))
+        order = torch.randperm(len(rows))
+        rows = rows[order].to(is_first.device)
+        mask = mask[order].to(is_first.device)
+        parts = zip(rows.split(size), mask.split(size), strict=True)
+        return (_take_sequences(flat, *part) for part in parts)
+
+    def _flattened(self, name: str, steps: Nest) -> Nest:
+        """Joins the axes of envs and time. A field that lacks them would be paired wrongly."""
+        shape = self.steps["is_first"].shape
+        for path, leaf in nest.flatten_with_path(steps):
+            if leaf.shape[:2] != shape:
+                raise ShapeError(
+                    f"{join_path(name, path)} must begin with [envs, horizon], {[*shape]}, "
+                    f"got {[*leaf.shape]}"
+                )
+        return nest.map_structure(lambda leaf: torch.as_tensor(leaf).flatten(0, 1), steps)
+
+
+def _take(flat: Nest, rows: torch.Tensor) -> Nest:
+    return nest.map_structure(lambda leaf: leaf[rows], flat)
+
+
+def _cut_into_sequences(is_first: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each sequence's rows in the flat steps, and which are no padding: ``[sequences, length]``."""
+    time = torch.arange(is_first.shape[1])
+    episode_began_at = torch.where(is_first, time, 0).cummax(1).values
+    begins_sequence = (time - episode_began_at) % length == 0
+    starts = begins_sequence.flatten().nonzero()
+    stops = torch.cat([starts[1:], torch.tensor([[is_first.numel()]])])
+    rows = starts + torch.arange(length)
+    return rows.minimum(stops - 1), rows < stops
+
+
+def _take_sequences(
+    flat: dict[str, Nest], rows: torch.Tensor, mask: torch.Tensor
+) -> dict[str, Nest]:
+    batch: dict[str, Nest] = _take(flat, rows) | {"mask": mask}
+    if isinstance(flat["extras"], dict) and "state" in flat["extras"]:
+        batch["first_state"] = _take(flat["extras"]["state"], rows[:, 0])
+    return batch
 
 
 class _View(int):
@@ -74,101 +181,3 @@ def _receive(shared: SharedArrays | None, state: dict[str, Any]) -> Rollout:
 
 
 reduction.register(Rollout, _send)
-
-
-class RolloutWriter:
-    """Fills a `Rollout` from the pool's arrays.
-
-    Args:
-        extras: one batch of the policy's extras, from which their specs are taken.
-    """
-
-    def __init__(
-        self, pool: EnvPool, horizon: int, info_spec: dict[str, Nest], extras: Nest
-    ) -> None:
-        self._pool, self._extras_spec = pool, nest.map_structure(_row_spec, extras)
-        more = {"is_first": pool.spec["terminated"], "extras": self._extras_spec, "info": info_spec}
-        self._shared = SharedArrays(
-            {
-                "steps": batched(pool.spec | more, pool.num_envs, horizon),
-                "bootstrap_observation": batched(pool.spec["observation"], pool.num_envs),
-            },
-            is_private=not pool.num_workers,
-        )
-        self._steps = self._shared.arrays["steps"]
-        self._extras = nest.flatten_with_path(self._shared.tensors()["steps"]["extras"])
-        self._rewards = np.zeros((pool.num_envs, horizon))  # float64, for the statistics
-        self._finals: dict[tuple[int, int], Nest] = {}
-
-    def add_choice(
-        self, ids: Array, time: int, is_first: Array, action: Nest, extras: Nest
-    ) -> None:
-        """Call it before the envs are sent their actions, which overwrites the observations."""
-        self._steps["is_first"][ids, time] = is_first
-        _copy_rows(self._steps["observation"], self._pool.arrays["observation"], ids, time)
-        write(self._steps["action"], (ids, time), action, "action")
-        leaves, rows = nest.flatten_up_to(self._extras_spec, extras), torch.from_numpy(ids)
-        for (path, stored), leaf in zip(self._extras, leaves, strict=True):
-            given, shape = torch.as_tensor(leaf, device="cpu"), (len(ids), *stored.shape[2:])
-            if given.shape != shape or given.dtype != stored.dtype:
-                raise (DTypeError if given.shape == shape else ShapeError)(
-                    f"field {join_path('extras', path)!r}: expected {stored.dtype} {shape}, "
-                    f"got {given.dtype} {tuple(given.shape)}"
-                )
-            stored[rows, time] = given
-
-    def add_outcome(self, ids: Array, time: int, infos: EnvInfos) -> None:
-        arrays = self._pool.arrays
-        for name in ("terminated", "truncated"):
-            _copy_rows(self._steps[name], arrays[name], ids, time)
-        self._rewards[ids, time] = arrays["reward"][ids]
-        for env_id, info in infos:
-            if arrays["terminated"][env_id] or arrays["truncated"][env_id]:
-                if arrays["truncated"][env_id] and "final_obs" in info:
-                    self._finals[env_id, time] = info["final_obs"]
-                info = info.get("final_info", {})  # the other keys describe the next episode
-            _copy_info(self._steps["info"], info, (env_id, time), "info")
-
-    def finish(self, tracker: EpisodeTracker) -> Rollout:
-        pool, steps = self._pool, self._steps
-        steps["reward"][:] = self._rewards
-        ended = steps["terminated"] | steps["truncated"]
-        for time in range(ended.shape[1]):
-            tracker.add(pool.everyone.env_ids, self._rewards[:, time], ended[:, time])
-        last = pool.arrays["observation"]
-        write(self._shared.arrays["bootstrap_observation"], slice(None), last, "observation")
-        places = np.argwhere(steps["truncated"]).tolist()
-        finals = map_arrays(
-            lambda spec: np.zeros((len(places), *spec.shape), CARRIERS[spec.dtype]),
-            pool.spec["observation"],
-        )
-        for row, (env_id, time) in enumerate(places):
-            if (env_id, time) not in self._finals:
-                raise InvalidValueError(
-                    f"env {env_id} was truncated with no 'final_obs' in its info"
-                )
-            write(finals, row, self._finals[env_id, time], "final_obs")
-        return Rollout(self._shared, map_arrays(torch.from_numpy, finals), tracker.take())
-
-
-def _row_spec(leaf: Any) -> TensorSpec:
-    return TensorSpec.from_tensor(torch.as_tensor(leaf), from_dim=1)
-
-
-def _copy_rows(steps: Nest, current: Nest, ids: Array, time: int) -> None:
-    if type(steps) is np.ndarray:
-        steps[ids, time] = current[ids]
-        return
-    for key in steps if type(steps) is dict else range(len(steps)):
-        _copy_rows(steps[key], current[key], ids, time)
-
-
-def _copy_info(chosen: dict[str, Nest], info: Any, place: tuple[int, int], path: str) -> None:
-    """Keys that `info` lacks stay zero."""
-    if not isinstance(info, Mapping):
-        raise StructureError(f"field {path!r}: info_spec has a dict there, and the info {info!r}")
-    for key, arrays in chosen.items():
-        if key in info and type(arrays) is dict:
-            _copy_info(arrays, info[key], place, f"{path}.{key}")
-        elif key in info:
-            write(arrays, place, info[key], f"{path}.{key}")

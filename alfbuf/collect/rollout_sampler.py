@@ -12,7 +12,8 @@ from gymnasium.vector.utils import batch_space
 
 from alfbuf import nest
 from alfbuf.collect.episode_stats import EpisodeStats, EpisodeTracker
-from alfbuf.collect.rollout import Rollout, RolloutWriter
+from alfbuf.collect.rollout import Rollout
+from alfbuf.collect.rollout_writer import RolloutWriter
 from alfbuf.envs.arrays import map_arrays, take
 from alfbuf.envs.pool import EnvPool, Group, as_factories
 from alfbuf.envs.processes import Reply

@@ -8,6 +8,7 @@ from alfbuf.experiments.environments import make_env
 from alfbuf.experiments.experience import LocalExperience
 from alfbuf.experiments.learners import OffPolicy, OnPolicy
 from alfbuf.experiments.networks import MLP, ConvNet
+from alfbuf.experiments.trained import TrainedPolicy, load_policy
 from alfbuf.experiments.training import score, train
 
 __all__ = [
@@ -20,8 +21,10 @@ __all__ = [
     "LocalExperience",
     "OffPolicy",
     "OnPolicy",
+    "TrainedPolicy",
     "WithBindings",
     "load_config",
+    "load_policy",
     "make_env",
     "score",
     "train",

@@ -1,7 +1,9 @@
 """Gin's bindings as text, for a run folder and for processes that were not forked."""
 
+import contextlib
+import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gin
@@ -36,6 +38,22 @@ def was_called(binding: str) -> bool:
     """Whether the owner of a binding, named as in `unwritable`, has been called."""
     owner = binding.rpartition("/")[2].partition(".")[0]
     return any(name.rpartition(".")[2] == owner for _, name in gin.config._OPERATIVE_CONFIG)
+
+
+@contextlib.contextmanager
+def keeping_bindings() -> Iterator[None]:
+    """The block may load another config. Afterwards, gin holds what it held before."""
+    config = gin.config
+    tables = (config._CONFIG, config._OPERATIVE_CONFIG, config._SINGLETONS, config._IMPORTS)  # noqa: SLF001
+    copies = [copy.copy(table) for table in tables]
+    with gin.unlock_config():
+        try:
+            gin.clear_config()
+            yield
+        finally:
+            for table, kept in zip(tables, copies, strict=True):
+                table.clear()
+                table.update(kept)
 
 
 def _text(table: _Table) -> str:

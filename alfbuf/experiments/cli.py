@@ -30,6 +30,8 @@ usage: alfbuf COMMAND
   eval DIR             score a run's checkpoint
     --episodes=N         how many greedy episodes (default: 20)
     --video=FILE         also film one episode, such as episode.mp4
+    --best               take the agent of the best evaluation, and not the last
+    --gin_param=BINDING  such as another setting of the env; may be repeated
   plot DIR...          draw the runs' curves
     --output=FILE        the PNG (default: curves.png in the first DIR)
   inspect PATH         describe a saved buffer's file or folder, or a run's buffer
@@ -87,7 +89,10 @@ def _configs(_: list[str], options: flags.FlagValues) -> None:
 
 
 def _eval(folders: list[str], options: flags.FlagValues) -> None:
-    print(json.dumps(training.score(folders[0], options.episodes, options.video)))
+    scores = training.score(
+        folders[0], options.episodes, options.video, options.best, options.gin_param
+    )
+    print(json.dumps(scores))
 
 
 def _plot(folders: list[str], options: flags.FlagValues) -> None:
@@ -125,7 +130,9 @@ class _Command(NamedTuple):
 _COMMANDS = {
     "train": _Command(_train, "configs", range(sys.maxsize), ("root_dir", "gin_param")),
     "configs": _Command(_configs, "no arguments", range(1)),
-    "eval": _Command(_eval, "one run folder", range(1, 2), ("episodes", "video")),
+    "eval": _Command(
+        _eval, "one run folder", range(1, 2), ("episodes", "video", "best", "gin_param")
+    ),
     "plot": _Command(_plot, "one or more run folders", range(1, sys.maxsize), ("output",)),
     "inspect": _Command(_inspect, "one file or folder", range(1, 2), ("plot", "episode", "output")),
     "convert": _Command(_convert, "a dataset and a target", range(2, 3), (*_CONVERT_FLAGS,)),
@@ -143,6 +150,7 @@ def _run(name: str, arguments: Sequence[str]) -> None:
     flags.DEFINE_multi_string("gin_param", [], "", options)
     flags.DEFINE_integer("episodes", training.SCORE_EPISODES, "", 1, flag_values=options)
     flags.DEFINE_string("video", None, "", options)
+    flags.DEFINE_boolean("best", False, "", options)
     flags.DEFINE_string("output", None, "", options)
     flags.DEFINE_boolean("plot", False, "", options)
     flags.DEFINE_integer("episode", None, "", flag_values=options)

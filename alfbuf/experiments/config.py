@@ -18,6 +18,7 @@ from gin import config_parser
 from torch import nn
 
 from alfbuf.errors import ConfigError
+from alfbuf.experiments.run_files import CONFIG, MARK, OPERATIVE_CONFIG
 from alfbuf.extras import needs_extra
 from alfbuf.replay import GoalEnvReward
 
@@ -47,6 +48,9 @@ _KINDS: dict[Any, str] = {
 
 # The extra that brings each module that a shipped config imports.
 _EXTRAS = {"ale_py": "atari", "gymnasium_robotics": "mujoco", "mujoco": "mujoco"}
+
+# The upgrade step for each parameter that a release had. A stored run may still bind it.
+RETIRED = {"SAC.autograd": "SAC always uses autograd now, so delete this binding"}
 
 _import_folders: set[Path] = set()
 
@@ -248,13 +252,23 @@ class _Loader:
                 raise ConfigError(f"{first_line(error)}{hint}") from None
         elif isinstance(statement, config_parser.BindingStatement):
             scope, selector, parameter, value, _ = statement
-            if parameter:
+            if (name := binding_name("", selector, parameter)) in RETIRED:
+                if not self._is_in_a_stored_config():
+                    raise ConfigError(f"{name} is gone: {RETIRED[name]}")
+            elif parameter:
                 value = _checked_value(selector, parameter, value)
                 gin.bind_parameter((scope, selector, parameter), value)
             else:
                 name = f"{scope}/{selector}".lstrip("/")
                 self._defined_macros.add(name)
                 gin.bind_parameter((name, "gin.macro", "value"), value)
+
+    def _is_in_a_stored_config(self) -> bool:
+        """Whether the statement is in a file that `train` wrote, which nobody should edit."""
+        return any(
+            file.name in (CONFIG, OPERATIVE_CONFIG) and file.with_name(MARK).is_file()
+            for file in self._open_files
+        )
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from alfbuf.envs.actions import clip_in_place
 from alfbuf.errors import ConfigError, MissingExtraError
 from alfbuf.experiments.config import configurable, first_line, suggest
 from alfbuf.experiments.returns import TALLY, OwnReturn, RewardTally
+from alfbuf.nest.structure import Nest
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 
@@ -62,6 +63,18 @@ def _make_registered(name: str, options: Mapping[str, Any]) -> Env:
         raise ConfigError(f"cannot make {name!r}: {' '.join(str(error).split())}") from None
 
 
+@torch.no_grad()
+def choose_actions(
+    policy: nn.Module, observations: Nest, is_first: torch.Tensor, space: gymnasium.Space[Any]
+) -> Nest:
+    """The actions for envs 0, 1 and so on, as arrays ``[B, ...]`` within one env's `space`."""
+    env_ids = torch.arange(len(nest.flatten(observations)[0]))
+    action, _ = policy(observations, is_first, env_ids)
+    action = nest.map_structure(for_env, action)
+    clip_in_place(action, space)
+    return action
+
+
 class Evaluator:
     """Plays episodes side by side, on envs that it keeps.
 
@@ -83,7 +96,6 @@ class Evaluator:
             return None
         return sum(env.own_return for env in self._envs[: len(seeds)]) / len(seeds)
 
-    @torch.no_grad()
     def play(self, policy: nn.Module, seeds: range) -> Iterator[None]:
         """Plays one episode from each seed. It yields after the reset, and after each step."""
         self._envs += [OwnReturn(self._env_fn) for _ in range(len(seeds) - len(self._envs))]
@@ -95,9 +107,8 @@ class Evaluator:
         yield
         for step in range(MAX_EPISODE_STEPS):
             inputs = nest.map_structure(for_policy, concatenate(space, observations, batch))
-            action, _ = policy(inputs, torch.full((count,), step == 0), torch.arange(count))
-            action = nest.map_structure(for_env, action)
-            clip_in_place(action, envs[0].action_space)
+            is_first = torch.full((count,), step == 0)
+            action = choose_actions(policy, inputs, is_first, envs[0].action_space)
             actions = list(iterate(action_space, action))
             for index in sorted(playing):
                 outcome = envs[index].step(actions[index])

@@ -32,6 +32,7 @@ class Job:
         buffer_arguments: keyword arguments for `ReplayBuffer`, all but where it lives.
         root_dir: the run folder, for what is saved outside the ``state_dict``.
         clock: the learner's. `get_batch` counts as "buffer", but for what is timed inside it.
+        window: keyword arguments for the buffer's ``get_batch``. With none, it draws single steps.
     """
 
     env_fn: EnvFactory
@@ -39,6 +40,7 @@ class Job:
     buffer_arguments: dict[str, Any]
     root_dir: Path
     clock: Clock = dataclasses.field(default_factory=Clock)
+    window: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class Experience(Protocol):
@@ -76,14 +78,14 @@ class Experience(Protocol):
         """Ends the actors, if there are any."""
 
 
-def batch_from(actors: Any, batch_size: int, clock: Clock) -> tuple[Nest, BatchInfo] | None:
+def batch_from(actors: Any, batch_size: int, job: Job) -> tuple[Nest, BatchInfo] | None:
     """`Experience.get_batch` for `Actors` or `RemoteActors`."""
     batch: tuple[Nest, BatchInfo] | None = None
     try:
-        batch = actors.get_batch(batch_size, timeout=0)
+        batch = actors.get_batch(batch_size, **job.window, timeout=0)
     except TimeoutError:
-        with clock.timing("waiting"), contextlib.suppress(TimeoutError):
-            batch = actors.get_batch(batch_size, timeout=WAIT_SECONDS)
+        with job.clock.timing("waiting"), contextlib.suppress(TimeoutError):
+            batch = actors.get_batch(batch_size, **job.window, timeout=WAIT_SECONDS)
     return batch
 
 
@@ -142,7 +144,7 @@ class LocalExperience(_OneBuffer):
         self._actors = Actors(*parts, seed=seed, version=version, **self._options)
 
     def get_batch(self, batch_size: int) -> tuple[Nest, BatchInfo] | None:
-        return batch_from(self._actors, batch_size, self._job.clock)
+        return batch_from(self._actors, batch_size, self._job)
 
     def publish(self) -> None:
         self._actors.publish()
@@ -162,8 +164,8 @@ class SerialExperience(_OneBuffer):
         self._version = version
 
     def get_batch(self, batch_size: int) -> tuple[Nest, BatchInfo] | None:
-        if self.buffer.can_sample(batch_size):
-            return self.buffer.get_batch(batch_size)
+        if self.buffer.can_sample(batch_size, **self._job.window):
+            return self.buffer.get_batch(batch_size, **self._job.window)
         with self._job.clock.timing("envs"):
             write = self._actors.step(self._version)
         self.buffer.add_batch(**write)

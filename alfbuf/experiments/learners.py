@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import gymnasium
 import torch
 from torch import nn
 
@@ -35,6 +36,9 @@ from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import TensorSpec
 from alfbuf.store.record import is_within
 
+# The fields of a batch's info that come with a batch of windows.
+_WINDOW_FLAGS = ("mask", "is_first", "is_last")
+
 
 def _env_factory() -> EnvFactory:
     return functools.partial(OwnReturn, WithBindings("make_env"))
@@ -48,6 +52,8 @@ class Learner(nn.Module):
     ``policy(greedy)`` and ``close()``.
 
     Attributes:
+        step_spec: of the env, before any transform.
+        action_space: of the env.
         updates: the calls of the agent's ``update``.
         samples: the steps that those learned from, each counted as often as it was used.
         clock: times this process, since the learner was made.
@@ -57,8 +63,10 @@ class Learner(nn.Module):
     agent: Any
     policy: Callable[..., nn.Module]
 
-    def __init__(self) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__()
+        self.step_spec = require_fixed(step_spec(env))
+        self.action_space = env.action_space
         self.updates, self.samples = 0, 0
         self.clock, self.device = Clock(), HOST
         self._upload = Uploader(HOST)
@@ -123,6 +131,16 @@ def _compressed(observation: Nest, codec: str) -> Nest:
     return nest.map_structure(stored, observation)
 
 
+def _window_of(batch_length: int | None, burn_in: int, boundary: str) -> dict[str, Any]:
+    """The arguments with which ``get_batch`` draws windows, or none for single steps."""
+    if batch_length is None:
+        if burn_in or boundary != "cross":
+            raise ConfigError("OffPolicy.burn_in and boundary need OffPolicy.batch_length")
+        return {}
+    require_positive("OffPolicy", batch_length=batch_length)
+    return {"batch_length": batch_length, "burn_in": burn_in, "boundary": boundary}
+
+
 @configurable
 class OffPolicy(Learner):
     """Actors fill a replay buffer while the agent learns from it.
@@ -139,6 +157,9 @@ class OffPolicy(Learner):
             same transforms, and `demonstration_share` of each batch comes from it.
         codec: stores the observation's images compressed, as `CompressedSpec` does.
         max_bytes: the buffer's room for those.
+        batch_length: makes each sample a window of so many rows, as in `ReplayBuffer.get_batch`,
+            whose `burn_in` and `boundary` these are. The batch then also has the ``mask``,
+            ``is_first`` and ``is_last`` of its info, and `transforms` need not end with `NStep`.
     """
 
     experience: Experience
@@ -159,23 +180,32 @@ class OffPolicy(Learner):
         demonstration_share: float = 0.5,
         codec: str | None = None,
         max_bytes: int | None = None,
+        batch_length: int | None = None,
+        burn_in: int = 0,
+        boundary: str = "cross",
     ) -> None:
-        super().__init__()
+        super().__init__(env)
         require_positive("OffPolicy", num_envs=num_envs, capacity=capacity)
         require_positive("OffPolicy", batch_size=batch_size, publish_every=publish_every)
-        if not (transforms and isinstance(transforms[-1], NStep)):
+        self._window = _window_of(batch_length, burn_in, boundary)
+        if not (self._window or (transforms and isinstance(transforms[-1], NStep))):
             raise ConfigError(
                 "OffPolicy.transforms must end with @NStep(), which makes transitions"
             )
+        if self._window and demonstrations is not None:
+            raise ConfigError("OffPolicy.demonstrations cannot be combined with batch_length")
+        self._rows_a_batch = batch_size * (batch_length or 1)
         self._batch_size, self._publish_every = batch_size, publish_every
         self._is_prioritized = bool(selector and selector.takes_priorities)
         self._stacks = [each for each in transforms if isinstance(each, FrameStack)]
-        needed = num_envs * (
-            transforms[-1].n + max((each.size for each in self._stacks), default=1)
-        )
+        rows_back = burn_in + max((each.size - 1 for each in self._stacks), default=0)
+        rows_ahead = sum(each.n for each in transforms if isinstance(each, NStep))
+        needed = num_envs * (rows_back + (batch_length or 1) + rows_ahead)
         if capacity < needed:
-            raise ConfigError(f"OffPolicy.capacity is {capacity}; the transforms need {needed}")
-        seen = spec = require_fixed(step_spec(env))
+            raise ConfigError(
+                f"OffPolicy.capacity is {capacity}; a sample of each env needs {needed}"
+            )
+        seen = spec = self.step_spec
         self.scaler: Scaler | None = None
         if normalizers := [each for each in transforms if isinstance(each, Normalize)]:
             if not all(is_within(path, "observation") for path in normalizers[0].fields):
@@ -192,9 +222,13 @@ class OffPolicy(Learner):
         self._require_update("batch", "weights")
         if codec is not None:
             spec = spec | {"observation": _compressed(spec["observation"], codec)}
+        spec = spec | {"version": TensorSpec((), torch.int64)}
+        extras_spec = dict(getattr(self.agent, "extras_spec", {}))
+        if taken := sorted(extras_spec.keys() & {*spec, *_WINDOW_FLAGS}):
+            raise ConfigError(f"a batch has {taken}, so the agent's extras_spec cannot")
         self._buffer_arguments = {
             "max_bytes": max_bytes,
-            "data_spec": {**spec, "version": TensorSpec((), torch.int64)},
+            "data_spec": spec | extras_spec,
             "num_environments": num_envs,
             "max_length": -(-capacity // num_envs),
             "episodes": "same_step",
@@ -214,7 +248,7 @@ class OffPolicy(Learner):
         env_fn, policy = _env_factory(), self.policy(greedy=False)
         if self._demonstrations:
             self._demonstrations.open(self._buffer_arguments)
-        job = Job(env_fn, policy, self._buffer_arguments, root_dir, self.clock)
+        job = Job(env_fn, policy, self._buffer_arguments, root_dir, self.clock, self._window)
         self.experience = SerialExperience(job) if single_process else self._make_experience(job)
 
     @property
@@ -246,6 +280,8 @@ class OffPolicy(Learner):
                 return {}
             batch, info = drawn
             weights = info.importance_weights
+            if self._window:
+                batch = batch | {name: getattr(info, name) for name in _WINDOW_FLAGS}
             if self._demonstrations:
                 self._refresh_scaler()
                 batch = self._demonstrations.after(batch, self._shown_size, self.scaler)
@@ -257,7 +293,7 @@ class OffPolicy(Learner):
             with self.clock.timing("buffer"):
                 self.experience.update_priority(info, priorities[:own])
         self.updates += 1
-        self.samples += self._batch_size
+        self.samples += self._rows_a_batch
         if self.updates % self._publish_every == 0:
             self._refresh_scaler()
             self.experience.publish()
@@ -302,10 +338,9 @@ class OnPolicy(Learner):
         num_groups: int = 1,
         context: str | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(env)
         require_positive("OnPolicy", num_envs=num_envs, horizon=horizon)
-        spec = require_fixed(step_spec(env))
-        self.agent = agent(spec["observation"], spec["action"])
+        self.agent = agent(self.step_spec["observation"], self.step_spec["action"])
         self._require_update("rollout")
         self._env_fns, self._horizon = [_env_factory()] * num_envs, horizon
         self._options: Any = {

@@ -16,7 +16,7 @@ from alfbuf.distributed.cluster import import_ray, start_on_this_machine
 from alfbuf.errors import ConfigError, FormatError
 from alfbuf.experiments.config import configurable, require_positive
 from alfbuf.experiments.experience import Job, batch_from
-from alfbuf.experiments.run_folder import SHARDS
+from alfbuf.experiments.run_files import SHARDS
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 
@@ -105,7 +105,7 @@ class RayExperience(nn.Module):
         self._actors = RemoteActors(*parts, seed=seed, version=version, **self._actor_options)
 
     def get_batch(self, batch_size: int) -> tuple[Nest, BatchInfo] | None:
-        return batch_from(self._actors, batch_size, self._job.clock)
+        return batch_from(self._actors, batch_size, self._job)
 
     def update_priority(self, info: BatchInfo, priorities: torch.Tensor) -> None:
         self._replay.update_priority(info.env_ids, info.positions, priorities)

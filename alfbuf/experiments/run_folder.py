@@ -7,8 +7,7 @@ import importlib.util
 import io
 import json
 import pickle
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,16 +16,26 @@ import torch
 from alfbuf.errors import AlfbufError, FormatError, NoSpaceError, StateError
 from alfbuf.experiments import config as configs
 from alfbuf.experiments.bindings import unbind, unwritable, unwritable_by_gin
-from alfbuf.experiments.config import bindings_of, first_line, suggest
+from alfbuf.experiments.config import RETIRED, bindings_of, first_line, suggest
 from alfbuf.experiments.events import EventLog
+from alfbuf.experiments.run_files import (
+    BEST,
+    CHECKPOINT,
+    CONFIG,
+    EVENTS,
+    MARK,
+    METRICS,
+    OPERATIVE_CONFIG,
+    SHARDS,
+    SUMMARY,
+    TRAINING_LOG,
+)
 from alfbuf.system import files
 
-FORMAT = 1
+# Format 1 had no best.pt and no training log, and its checkpoint held one optimizer of the agent.
+FORMAT = 2
 
-MARK, CONFIG, OPERATIVE_CONFIG = "run.json", "config.gin", "operative_config.gin"
-METRICS, CHECKPOINT, SUMMARY = "metrics.csv", "checkpoint.pt", "summary.json"
-SHARDS, EVENTS = "shards", "tensorboard"
-_FILES = (CONFIG, OPERATIVE_CONFIG, METRICS, CHECKPOINT, SUMMARY)
+_FILES = (CONFIG, OPERATIVE_CONFIG, METRICS, TRAINING_LOG, CHECKPOINT, BEST, SUMMARY)
 
 # Bindings that say how long and how a run goes on, rather than which experiment it is.
 MAY_CHANGE = {
@@ -37,6 +46,7 @@ MAY_CHANGE = {
     *("RayExperience.address", "RayExperience.actors_per_shard", "RayExperience.max_restarts"),
     *("RayExperience.write_steps", "RayExperience.prefetch", "RayExperience.patience"),
     *("LocalExperience.hang_timeout", "RayExperience.hang_timeout", "RayExperience.resume_empty"),
+    "train.log_every",
 }
 # `Hindsight` asks for this only when it meets a termination, which may be after a checkpoint.
 _MAY_BE_ADDED = {"Hindsight.terminated_fn"}
@@ -64,8 +74,10 @@ class RunFolder:
             raise FormatError(f"{self.path} is not a run folder{suggest(str(self.path), near)}")
         with reading(self / MARK):
             found = self._read_mark()["format"]
-        if found != FORMAT:
-            raise FormatError(f"{self.path} has run format {found!r}; this alfbuf reads {FORMAT}")
+        if found not in range(1, FORMAT + 1):
+            raise FormatError(
+                f"{self.path} has run format {found!r}; this alfbuf reads 1 to {FORMAT}"
+            )
 
     @contextlib.contextmanager
     def claim(self, config: str) -> Iterator[None]:
@@ -84,7 +96,7 @@ class RunFolder:
                 raise StateError(f"{self.path} is in use by a run that is still going")
             with writing(self.path):
                 self._remove_drafts()
-            if (self / CHECKPOINT).exists() or (self / METRICS).exists():
+            if any((self / name).exists() for name in (CHECKPOINT, BEST, METRICS)):
                 self._require_resumable(config)
             yield
 
@@ -105,12 +117,12 @@ class RunFolder:
     def write_configs(self, config: str, operative_config: str) -> None:
         mark = {"format": FORMAT, "import_folders": configs.import_folders(config)}
         mark |= {"left_out": unwritable(), "unchecked": sorted(self._unchecked)}
-        self._write_text(MARK, json.dumps(mark) + "\n")
-        self._write_text(CONFIG, config)
-        self._write_text(OPERATIVE_CONFIG, operative_config)
+        self.write_text(MARK, json.dumps(mark) + "\n")
+        self.write_text(CONFIG, config)
+        self.write_text(OPERATIVE_CONFIG, operative_config)
 
-    def load_config(self) -> None:
-        """Replaces gin's bindings with the run's."""
+    def load_config(self, bindings: Sequence[str] = ()) -> None:
+        """Replaces gin's bindings with the run's, and then `bindings`."""
         self.require_run()
         with reading(self / MARK):
             folders = self._read_mark()["import_folders"]
@@ -118,7 +130,7 @@ class RunFolder:
                 raise TypeError("import_folders is no list")
             for folder in folders:
                 configs.allow_imports_from(Path(folder))
-        configs.load_config(self / CONFIG)
+        configs.load_config(self / CONFIG, bindings=bindings)
 
     def write_metrics(self, rows: list[Row]) -> None:
         text = io.StringIO()
@@ -126,7 +138,7 @@ class RunFolder:
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(_as_heading(str(name)) for name in columns)
         writer.writerows([row.get(name) for name in columns] for row in rows)
-        self._write_text(METRICS, text.getvalue())
+        self.write_text(METRICS, text.getvalue())
 
     def read_metrics(self) -> list[Row]:
         self.require_run()
@@ -139,14 +151,15 @@ class RunFolder:
             (self / SUMMARY).unlink(missing_ok=True)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        self._write_text(SUMMARY, json.dumps(summary, indent=2) + "\n")
+        self.write_text(SUMMARY, json.dumps(summary, indent=2) + "\n")
 
-    def write_checkpoint(self, state: dict[str, Any]) -> None:
-        with self._replacing(CHECKPOINT) as file:
+    def write_checkpoint(self, state: dict[str, Any], name: str = CHECKPOINT) -> None:
+        with self._replacing(name) as file:
             torch.save(state, file)
 
-    def reading_checkpoint(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
-        return reading_checkpoint(self / CHECKPOINT)
+    def write_text(self, name: str, text: str) -> None:
+        with self._replacing(name) as file:
+            file.write(text.encode())
 
     def tensorboard(self, first_step: int) -> EventLog | None:
         """A log that voids what was logged from `first_step` on. None without TensorBoard."""
@@ -196,10 +209,6 @@ class RunFolder:
     def _read_mark(self) -> Any:
         return json.loads((self / MARK).read_text(encoding="utf-8-sig"))
 
-    def _write_text(self, name: str, text: str) -> None:
-        with self._replacing(name) as file:
-            file.write(text.encode())
-
     def _remove_drafts(self) -> None:
         """Deletes what a killed save left. A draft of a checkpoint may be as large as one."""
         drafts = [self / _draft_of(name) for name in (MARK, *_FILES)]
@@ -227,7 +236,8 @@ def _difference(
     for name in sorted((held.keys() | given.keys()) - MAY_CHANGE):
         old, new = held.get(name, "not set"), given.get(name, "not set")
         is_added = name in _MAY_BE_ADDED and held.get(name, "None") == "None"
-        if old != new and not is_added:
+        is_retired = name.rpartition("/")[2] in RETIRED
+        if old != new and not (is_added or is_retired):
             return printable(f"{name} is {old} {there}, and {new} {here}")
     return None
 
@@ -249,36 +259,6 @@ def _as_heading(name: str) -> str:
     """A spreadsheet runs a cell that starts as a formula does, unless an apostrophe comes first."""
     text = printable(name)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@", "'")) else text
-
-
-@contextlib.contextmanager
-def reading_checkpoint(file: Path) -> Iterator[dict[str, Any]]:
-    """The mapped checkpoint. If it does not fit what it is loaded into, that is reported."""
-    with reading(file):
-        with zipfile.ZipFile(file) as archive:
-            if any(part.compress_type != zipfile.ZIP_STORED for part in archive.infolist()):
-                raise ValueError("it has been compressed")  # torch would map the packed bytes
-            if part := archive.testzip():  # torch.load reads no checksums
-                raise ValueError(f"the checksum of {part} is wrong")
-        state = torch.load(file, "cpu", weights_only=True, mmap=True)
-        _check_records(state)
-        yield state
-
-
-def _check_records(state: Any) -> None:
-    """No module checks these as it loads them, and training would fail on them much later."""
-    if not (isinstance(state, dict) and {"_extra_state", "progress._extra_state"} <= state.keys()):
-        raise ValueError("it is no checkpoint of alfbuf train")
-    counts, progress = state["_extra_state"], state["progress._extra_state"]
-    whole = [counts[name] for name in ("updates", "samples", "steps", "episodes")]
-    whole += [row["env_steps"] for row in progress["rows"]]
-    if not all(type(count) is int and 0 <= count < 2**63 for count in whole):
-        raise ValueError("its counts of steps and updates are not all whole numbers from 0")
-    reals = [counts["return_sum"], progress["seconds"], *progress.get("time", {}).values()]
-    for row in progress["rows"]:
-        reals += [row["eval_return"], *row.values()]
-    if type(progress["rows"]) is not list or not all(isinstance(x, int | float) for x in reals):
-        raise ValueError("its metrics are not all numbers")
 
 
 @contextlib.contextmanager

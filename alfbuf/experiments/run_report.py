@@ -10,14 +10,9 @@ from alfbuf.data import drawing, inspection
 from alfbuf.data.saved import Saved, SavedState, open_saved
 from alfbuf.distributed.checkpoints import MANIFEST, shard_files
 from alfbuf.errors import InvalidValueError
-from alfbuf.experiments.run_folder import (
-    CHECKPOINT,
-    MARK,
-    SHARDS,
-    RunFolder,
-    printable,
-    reading_checkpoint,
-)
+from alfbuf.experiments.checkpoints import reading_checkpoint
+from alfbuf.experiments.run_files import CHECKPOINT, MARK, SHARDS
+from alfbuf.experiments.run_folder import RunFolder, printable
 from alfbuf.formats.description import check_version, reading
 from alfbuf.formats.state_dict import VERSION, VERSION_KEY
 from alfbuf.replay import part

@@ -20,8 +20,7 @@ def why_evaluation_differs(env: Env) -> str | None:
             return (
                 f"{name} keeps running statistics in each env, so evaluation would see other "
                 "numbers than training. With OffPolicy, put @Normalize() in its transforms "
-                "instead. OnPolicy has no transforms, so there scale by fixed numbers, as "
-                "gymnasium's TransformObservation can"
+                "instead. With PPO, set PPO.scale_observations = True"
             )
         if is_scored and _keeps_statistics(env, wrappers.NormalizeReward, "return_rms"):
             return (

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from alfbuf.errors import InvalidValueError, StateError
+from alfbuf.experiments.agents.optimizers import find_optimizers, load_optimizers, save_optimizers
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import BoundedTensorSpec
 from alfbuf.store.inputs import as_number
@@ -23,8 +24,13 @@ class Agent(nn.Module, abc.ABC):
     For `OffPolicy`, define ``update(batch, weights) -> (metrics, priorities)``. For `OnPolicy`,
     define ``update(rollout) -> metrics``. `metrics` is a dict of numbers for metrics.csv.
 
+    The ``state_dict`` has every optimizer and learning-rate scheduler that the agent holds: as an
+    attribute, or inside a list, a dict, a submodule or another object. Make them in ``__init__``.
+
     Attributes:
-        optimizer: is saved in the agent's ``state_dict``.
+        optimizer: the one that `descend` steps.
+        extras_spec: optional, for `OffPolicy`. It is a dict with a spec for each of the extras that
+            the exploring policy gives, such as its recurrent state. They become fields of a batch.
     """
 
     optimizer: torch.optim.Optimizer
@@ -44,11 +50,14 @@ class Agent(nn.Module, abc.ABC):
         self.optimizer.step()
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state_dict()}
+        return {"optimizers_and_schedulers": save_optimizers(self)}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        # The optimizer would keep the very tensors, and with them a mapped checkpoint file.
-        self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
+        states = state.get("optimizers_and_schedulers")
+        if states is None:  # format 1 held only `optimizer`, which may have another name too
+            paths = [path for path, each in find_optimizers(self).items() if each is self.optimizer]
+            states = dict.fromkeys(paths, state["optimizer"])
+        load_optimizers(self, states)
 
 
 class Target(nn.Module):

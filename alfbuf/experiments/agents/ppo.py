@@ -1,11 +1,13 @@
 """Proximal policy optimization."""
 
+import copy
+import math
+
 import torch
 from torch import nn
 
 from alfbuf import nest
-from alfbuf.buffers.data_buffer import DataBuffer
-from alfbuf.collect import Rollout
+from alfbuf.collect import Rollout, gae
 from alfbuf.experiments.agents.agent import (
     Agent,
     Choice,
@@ -17,32 +19,177 @@ from alfbuf.experiments.agents.agent import (
 from alfbuf.experiments.config import configurable, require_positive
 from alfbuf.experiments.networks import MLP, NetworkFactory
 from alfbuf.nest.structure import Nest
-from alfbuf.specs import TensorSpec
+from alfbuf.specs import BoundedTensorSpec
 from alfbuf.store.inputs import as_fraction, as_number
+
+# Envs write "no bound" as infinity, or as a number near the largest that a float holds.
+LARGEST_REAL_BOUND = 1e9
+# Scaled observations and rewards are clipped to this many standard deviations.
+SCALED_LIMIT = 10.0
 
 
 class Categorical(nn.Module):
-    def __init__(self, network: nn.Module, greedy: bool) -> None:
+    """The distribution of a ``Discrete`` action. The actor's outputs are its logits."""
+
+    def __init__(self, action_spec: Nest) -> None:
         super().__init__()
-        self.network, self.greedy = network, greedy
+        self.outputs = count_actions(action_spec, "PPO without a Box of floats")
+
+    def mode(self, outputs: torch.Tensor) -> torch.Tensor:
+        return outputs.argmax(1)
+
+    def sample(self, outputs: torch.Tensor) -> torch.Tensor:
+        probabilities = outputs.softmax(1)
+        require_finite("the policy's output", probabilities)
+        return torch.multinomial(probabilities, 1)[:, 0]
+
+    def log_prob(self, outputs: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        return outputs.log_softmax(1).gather(1, action.long()[:, None])[:, 0]
+
+    def entropy(self, outputs: torch.Tensor) -> torch.Tensor:
+        log_probs = outputs.log_softmax(1)
+        return -(log_probs.exp() * log_probs).sum(1).mean()
+
+
+class Gaussian(nn.Module):
+    """The distribution of a ``Box`` action. The actor's outputs are its mean.
+
+    It works in units in which the bounds are -1 and 1, so that one set of settings suits any
+    `Box`. The standard deviation is learned, and is the same in every state.
+    """
+
+    middle: torch.Tensor
+    radius: torch.Tensor
+
+    def __init__(self, action_spec: BoundedTensorSpec, log_std: float) -> None:
+        super().__init__()
+        self.outputs = action_spec.numel
+        self.shape = action_spec.shape
+        self.log_std = nn.Parameter(torch.full((self.outputs,), log_std))
+        low = torch.tensor(action_spec.minimum).float().expand(self.shape).flatten()
+        high = torch.tensor(action_spec.maximum).float().expand(self.shape).flatten()
+        is_bounded = (low > -LARGEST_REAL_BOUND) & (low < high) & (high < LARGEST_REAL_BOUND)
+        middle = torch.where(is_bounded, (high + low) / 2, 0)
+        radius = torch.where(is_bounded, (high - low) / 2, 1)
+        self.register_buffer("middle", middle, persistent=False)
+        self.register_buffer("radius", radius, persistent=False)
+
+    def mode(self, outputs: torch.Tensor) -> torch.Tensor:
+        return (self.middle + self.radius * outputs).view(len(outputs), *self.shape)
+
+    def sample(self, outputs: torch.Tensor) -> torch.Tensor:
+        require_finite("the policy's output", outputs)
+        return self.mode(outputs + self.log_std.exp() * torch.randn_like(outputs))
+
+    def log_prob(self, outputs: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        drawn = (action.float().reshape_as(outputs) - self.middle) / self.radius
+        noise = (drawn - outputs) / self.log_std.exp()
+        return (-0.5 * (noise.square() + math.log(2 * math.pi)) - self.log_std).sum(1)
+
+    def entropy(self, outputs: torch.Tensor) -> torch.Tensor:
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of all that was added. As buffers, they are saved with the weights."""
+
+    count: torch.Tensor
+    mean: torch.Tensor
+    variance: torch.Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+
+    @property
+    def std(self) -> torch.Tensor:
+        return (self.variance + 1e-8).sqrt()
+
+    def add(self, samples: torch.Tensor) -> None:
+        """Takes in `samples`, ``[B, *shape]``."""
+        variance, mean = torch.var_mean(samples.float(), 0, correction=0)
+        self.count += len(samples)
+        share = len(samples) / self.count
+        between = share * (1 - share) * (mean - self.mean).square()
+        self.variance += share * (variance - self.variance) + between
+        self.mean += share * (mean - self.mean)
+
+
+class ObservationScaler(nn.Module):
+    """Brings each number of an observation to a mean of 0 and a standard deviation of 1."""
+
+    def __init__(self, observation_spec: Nest) -> None:
+        super().__init__()
+        specs = nest.flatten(observation_spec)
+        self.moments = nn.ModuleList(RunningMoments(spec.shape) for spec in specs)
+
+    def add(self, observations: Nest) -> None:
+        for moments, leaf in zip(self.moments, nest.flatten(observations), strict=True):
+            moments.add(leaf)
+
+    def forward(self, observations: Nest) -> Nest:
+        scaled = [
+            ((leaf.float() - moments.mean) / moments.std).clamp(-SCALED_LIMIT, SCALED_LIMIT)
+            for moments, leaf in zip(self.moments, nest.flatten(observations), strict=True)
+        ]
+        return nest.pack_sequence_as(observations, scaled)
+
+
+class RewardScaler(nn.Module):
+    """Divides rewards by the standard deviation of their discounted sum."""
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.moments = RunningMoments(())
+        self._gamma = gamma
+        self._sums = torch.zeros(())  # each env's, in the episode that it is in
+
+    def add(self, rewards: torch.Tensor, is_first: torch.Tensor) -> None:
+        """Takes in the ``[envs, horizon]`` steps that follow the last ones."""
+        sums = []
+        for reward, begins in zip(rewards.unbind(1), is_first.unbind(1), strict=True):
+            self._sums = torch.where(begins, reward, reward + self._gamma * self._sums)
+            sums.append(self._sums)
+        self.moments.add(torch.cat(sums))
+
+    def forward(self, rewards: torch.Tensor) -> torch.Tensor:
+        return (rewards / self.moments.std).clamp(-SCALED_LIMIT, SCALED_LIMIT)
+
+
+class Policy(nn.Module):
+    """Takes raw observations. The exploring one also gives each action's log-probability."""
+
+    def __init__(self, agent: "PPO", greedy: bool) -> None:
+        super().__init__()
+        self.observation_scaler = agent.observation_scaler
+        self.actor = agent.actor
+        self.distribution = agent.distribution
+        self.greedy = greedy
 
     def forward(self, observation: Nest, is_first: torch.Tensor, env_ids: torch.Tensor) -> Choice:
-        log_probs = self.network(observation).log_softmax(1)
+        outputs = self.actor(self.observation_scaler(observation))
         if self.greedy:
-            return log_probs.argmax(1), {}
-        require_finite("the policy's output", log_probs.exp())
-        action = torch.multinomial(log_probs.exp(), 1)
-        return action[:, 0], {"log_prob": log_probs.gather(1, action)[:, 0]}
+            return self.distribution.mode(outputs), {}
+        action = self.distribution.sample(outputs)
+        return action, {"log_prob": self.distribution.log_prob(outputs, action)}
 
 
 @configurable
 class PPO(Agent):
-    """PPO with a clipped objective and generalized advantages, for discrete actions.
+    """PPO with a clipped objective and generalized advantages, for ``Discrete`` or ``Box`` actions.
 
     Args:
         network: makes the actor and the critic.
         epochs: the passes over each rollout.
+        batch_size: the steps in a minibatch.
         clip: how far from 1 an action's probability ratio is rewarded for moving.
+        scale_observations: whether the networks see observations that are standardised by running
+            statistics. Those are saved, and every policy of the agent applies them.
+        scale_rewards: whether to learn from rewards that are divided by the running standard
+            deviation of their discounted sum, which is saved too. It changes no score.
+        log_std: the first log standard deviation of a ``Box`` action, in units of half its range.
     """
 
     def __init__(
@@ -57,33 +204,56 @@ class PPO(Agent):
         batch_size: int = 256,
         clip: float = 0.2,
         entropy_weight: float = 0.0,
+        scale_observations: bool = False,
+        scale_rewards: bool = False,
+        log_std: float = 0.0,
     ) -> None:
         super().__init__()
         require_positive("PPO", epochs=epochs, batch_size=batch_size)
-        self.actor = network(observation_spec, count_actions(action_spec, "PPO"))
-        self.critic = network(observation_spec, 1)
-        self.optimizer = adam(self.parameters(), learning_rate)
-        self.epochs, self._batch_size = epochs, batch_size
+        self.epochs = epochs
+        self._batch_size = batch_size
         self._gamma = as_fraction("PPO.gamma", gamma)
         self._gae_lambda = as_fraction("PPO.gae_lambda", gae_lambda)
-        self._clip, self._entropy_weight = as_number("PPO.clip", clip), entropy_weight
+        self._clip = as_number("PPO.clip", clip)
+        self._entropy_weight = entropy_weight
+
+        self.distribution: Categorical | Gaussian
+        if isinstance(action_spec, BoundedTensorSpec) and not action_spec.is_discrete:
+            self.distribution = Gaussian(action_spec, as_number("PPO.log_std", log_std, -20, 20))
+        else:
+            self.distribution = Categorical(action_spec)
+        self.actor = network(observation_spec, self.distribution.outputs)
+        self.critic = network(observation_spec, 1)
+        self.observation_scaler = (
+            ObservationScaler(observation_spec) if scale_observations else nn.Identity()
+        )
+        self.reward_scaler = RewardScaler(self._gamma) if scale_rewards else nn.Identity()
+        self.optimizer = adam(self.parameters(), learning_rate)
 
     def policy(self, greedy: bool) -> nn.Module:
-        return Categorical(self.actor, greedy)
+        return Policy(self, greedy)
 
     def update(self, rollout: Rollout) -> Metrics:
         """Several passes over one rollout. Returns the metrics of the last minibatch."""
-        flat = rollout.flat()
-        advantage, value = self.advantages(rollout)
-        items = {name: flat[name] for name in ("observation", "action")}
-        items["log_prob"] = flat["extras"]["log_prob"]
-        items["advantage"] = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-        items["return"] = advantage + value
-        spec = nest.map_structure(lambda leaf: TensorSpec.from_tensor(leaf, 1), items)
-        buffer = DataBuffer(spec, len(value), device=value.device)
-        buffer.add_batch(items)
+        steps = rollout.steps
+        # The statistics move first, so that the networks are trained with those that they act with.
+        if isinstance(self.observation_scaler, ObservationScaler):
+            self.observation_scaler.add(rollout.flat()["observation"])
+        if isinstance(self.reward_scaler, RewardScaler):
+            self.reward_scaler.add(steps["reward"], steps["is_first"])
+
+        advantage, value = (each.view(steps["reward"].shape) for each in self.advantages(rollout))
+        lesson = copy.copy(rollout)
+        lesson.steps = {
+            "observation": self.observation_scaler(steps["observation"]),
+            "is_first": steps["is_first"],
+            "action": steps["action"],
+            "log_prob": steps["extras"]["log_prob"],
+            "advantage": (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8),
+            "return": advantage + value,
+        }
         for _ in range(self.epochs):
-            for batch in buffer.batches(self._batch_size):
+            for batch in lesson.minibatches(self._batch_size):
                 loss, entropy = self._learn(batch)
         return {"loss": loss.item(), "entropy": entropy.item()}
 
@@ -91,25 +261,30 @@ class PPO(Agent):
     def advantages(self, rollout: Rollout) -> tuple[torch.Tensor, torch.Tensor]:
         """Advantages and values, ``[envs * horizon]``. A time limit bootstraps."""
         steps = rollout.steps
-        terminated, truncated = steps["terminated"], steps["truncated"]
-        value = self.critic(rollout.flat()["observation"]).view(terminated.shape)
-        next_value = torch.cat([value[:, 1:], self.critic(rollout.bootstrap_observation)], 1)
-        if truncated.any():
-            next_value[truncated] = self.critic(rollout.final_observation)[:, 0]
-        advantage = steps["reward"] + self._gamma * next_value * ~terminated - value
-        carried = self._gamma * self._gae_lambda * ~(terminated | truncated)
-        for time in reversed(range(value.shape[1] - 1)):
-            advantage[:, time] += carried[:, time] * advantage[:, time + 1]
-        return advantage.flatten(), value.flatten()
+        values = self._value(rollout.flat()["observation"]).view(steps["reward"].shape)
+        advantages, _ = gae(
+            self.reward_scaler(steps["reward"]),
+            values,
+            rollout.next_values(self._value),
+            steps["terminated"],
+            steps["truncated"],
+            self._gamma,
+            self._gae_lambda,
+        )
+        return advantages.flatten(), values.flatten()
+
+    def _value(self, observation: Nest) -> torch.Tensor:
+        value: torch.Tensor = self.critic(self.observation_scaler(observation))
+        return value
 
     def _learn(self, batch: Nest) -> tuple[torch.Tensor, torch.Tensor]:
         """One gradient step. Returns the critic's loss and the policy's entropy."""
-        log_probs = self.actor(batch["observation"]).log_softmax(1)
-        log_prob = log_probs.gather(1, batch["action"].long()[:, None])[:, 0]
+        outputs = self.actor(batch["observation"])
+        log_prob = self.distribution.log_prob(outputs, batch["action"])
         ratio = torch.exp(log_prob - batch["log_prob"])
         clipped = ratio.clamp(1 - self._clip, 1 + self._clip)
         gain = torch.minimum(ratio * batch["advantage"], clipped * batch["advantage"]).mean()
-        entropy = -(log_probs.exp() * log_probs).sum(1).mean()
+        entropy = self.distribution.entropy(outputs)
         loss = (self.critic(batch["observation"])[:, 0] - batch["return"]).square().mean()
         self.descend(loss - gain - self._entropy_weight * entropy)
         return loss, entropy

@@ -1,20 +1,23 @@
 """Soft actor-critic."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import nn
 
 from alfbuf.errors import InvalidValueError
-from alfbuf.experiments.agents import sac_by_hand
-from alfbuf.experiments.agents.agent import Agent, Choice, Metrics, Target, adam, require_finite
-from alfbuf.experiments.agents.sac_by_hand import LOG_STD_BOUNDS, TANH_MARGIN, Outcome
+from alfbuf.experiments.agents.agent import Agent, Choice, Metrics, Target, adam
 from alfbuf.experiments.config import configurable
 from alfbuf.experiments.networks import MLP, NetworkFactory
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import BoundedTensorSpec, TensorSpec
 from alfbuf.store.inputs import as_fraction, as_number
+
+LOG_STD_BOUNDS = (-10, 2)
+TANH_MARGIN = 1e-6  # keeps the log density finite where tanh is flat
 
 
 class SquashedGaussian(nn.Module):
@@ -25,7 +28,9 @@ class SquashedGaussian(nn.Module):
 
     def __init__(self, network: nn.Module, action_spec: BoundedTensorSpec, greedy: bool) -> None:
         super().__init__()
-        self.network, self.greedy, self.dtype = network, greedy, action_spec.dtype
+        self.network = network
+        self.greedy = greedy
+        self.dtype = action_spec.dtype
         low, high = torch.tensor(action_spec.minimum), torch.tensor(action_spec.maximum)
         self.register_buffer("middle", ((high + low) / 2).float(), persistent=False)
         self.register_buffer("radius", ((high - low) / 2).float(), persistent=False)
@@ -39,7 +44,8 @@ class SquashedGaussian(nn.Module):
     def sample(self, observation: Nest) -> tuple[torch.Tensor, torch.Tensor]:
         """Actions, and their log densities before the stretch."""
         mean, log_std = self.network(observation).chunk(2, 1)
-        log_std, noise = log_std.clamp(*LOG_STD_BOUNDS), torch.randn_like(mean)
+        log_std = log_std.clamp(*LOG_STD_BOUNDS)
+        noise = torch.randn_like(mean)
         squashed = torch.tanh(mean + log_std.exp() * noise)
         log_gaussian = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
         log_density = log_gaussian - torch.log(1 - squashed.square() + TANH_MARGIN)
@@ -52,6 +58,19 @@ class TwinCritic(nn.ModuleList):
         return torch.cat([critic((observation, action)) for critic in self], 1)
 
 
+@contextlib.contextmanager
+def frozen(network: nn.Module) -> Iterator[None]:
+    """What the block computes does not train `network`. Layers that were frozen stay so."""
+    trained = [weight for weight in network.parameters() if weight.requires_grad]
+    for weight in trained:
+        weight.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in trained:
+            weight.requires_grad_(True)
+
+
 @configurable
 class SAC(Agent):
     """Soft actor-critic, with a learned temperature. Use it with ``NStep(1, gamma)``.
@@ -60,8 +79,6 @@ class SAC(Agent):
         network: makes the actor, and each critic, whose input is ``(observation, action)``.
         target_rate: how far the target critics move to the critics at each update.
         temperature: the entropy's first weight. It is tuned to an entropy of -1 a dimension.
-        autograd: if False, the gradients of an `MLP` with ReLU are worked out directly, which is
-            quicker. Set it if hooks or frozen layers must take effect. A subclass always has it.
     """
 
     def __init__(
@@ -72,7 +89,6 @@ class SAC(Agent):
         learning_rate: float = 3e-4,
         target_rate: float = 0.005,
         temperature: float = 1.0,
-        autograd: bool = False,
     ) -> None:
         super().__init__()
         if not (
@@ -91,10 +107,8 @@ class SAC(Agent):
         self.optimizer = adam(self.parameters(), learning_rate)
         self.target = Target(self.critic)
         self._action_spec = action_spec
+        self._target_entropy = -action_spec.numel
         self._target_rate = as_fraction("SAC.target_rate", target_rate)
-        is_subclass = type(self).__module__ != __name__  # gin's own keep the module's name
-        is_plain = all(map(sac_by_hand.is_plain, (actor, *self.critic)))
-        self._uses_autograd = autograd or is_subclass or not is_plain
 
     def policy(self, greedy: bool) -> nn.Module:
         policy = SquashedGaussian(self.actor.network, self._action_spec, greedy)
@@ -103,37 +117,25 @@ class SAC(Agent):
     def update(self, batch: Nest, weights: torch.Tensor) -> tuple[Metrics, torch.Tensor]:
         """One gradient step. Returns metrics, and each sample's absolute TD error."""
         temperature = math.exp(self.log_temperature.item())
-        descend = self._descend_by_autograd if self._uses_autograd else self._descend_by_hand
-        loss, _, entropy, errors = descend(batch, weights, temperature)
-        self.target.follow(self._target_rate)
-        metrics = {"loss": loss.item(), "entropy": entropy, "temperature": temperature}
-        return metrics, errors.detach().abs().mean(1)
 
-    def _descend_by_autograd(
-        self, batch: Nest, weights: torch.Tensor, temperature: float
-    ) -> Outcome:
-        chosen, chosen_log_density = self.actor.sample(batch["observation"])
         with torch.no_grad():
-            action, log_density = self.actor.sample(batch["next_observation"])
-            next_value = self.target.network(batch["next_observation"], action).amin(1)
-            target = batch["reward"] + batch["discount"] * (next_value - temperature * log_density)
+            next_action, next_log_density = self.actor.sample(batch["next_observation"])
+            next_value = self.target.network(batch["next_observation"], next_action).amin(1)
+            next_value = next_value - temperature * next_log_density
+            target = batch["reward"] + batch["discount"] * next_value
         errors = self.critic(batch["observation"], batch["action"]) - target[:, None]
         critic_loss = (weights[:, None] * errors.square()).mean()
 
-        self.critic.requires_grad_(False)  # the actor's loss must not train the critics
-        value = self.critic(batch["observation"], chosen).amin(1)
-        self.critic.requires_grad_(True)
-        actor_loss = (temperature * chosen_log_density - value).mean()
+        action, log_density = self.actor.sample(batch["observation"])
+        with frozen(self.critic):
+            value = self.critic(batch["observation"], action).amin(1)
+        actor_loss = (temperature * log_density - value).mean()
 
-        entropy = -chosen_log_density.detach().mean().item()
-        temperature_loss = self.log_temperature * (entropy + self._action_spec.numel)
+        entropy = -log_density.detach().mean().item()
+        temperature_loss = self.log_temperature * (entropy - self._target_entropy)
+
+        # Each loss reaches only its own weights, so one step of one optimizer serves all three.
         self.descend(critic_loss + actor_loss + temperature_loss)
-        return Outcome(critic_loss, actor_loss, entropy, errors)
-
-    def _descend_by_hand(self, batch: Nest, weights: torch.Tensor, temperature: float) -> Outcome:
-        outcome = sac_by_hand.set_gradients(self, batch, weights, temperature)
-        require_finite("the loss", outcome.critic_loss + outcome.actor_loss)
-        excess = outcome.entropy + self._action_spec.numel
-        self.log_temperature.grad = torch.full_like(self.log_temperature, excess)
-        self.optimizer.step()
-        return outcome
+        self.target.follow(self._target_rate)
+        metrics = {"loss": critic_loss.item(), "entropy": entropy, "temperature": temperature}
+        return metrics, errors.detach().abs().mean(1)

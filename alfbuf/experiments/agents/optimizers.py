@@ -1,0 +1,88 @@
+"""Saving and restoring the optimizers and schedulers that an agent holds."""
+
+import collections
+import copy
+import inspect
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+_PLAIN = (type(None), int, float, str, np.number, np.bool_, torch.Tensor)
+
+_logger = logging.getLogger("alfbuf")
+
+
+def find_optimizers(agent: object) -> dict[str, Optimizer | LRScheduler]:
+    """Each optimizer and scheduler that `agent` holds, however deeply, by its shortest path."""
+    found: dict[str, Optimizer | LRScheduler] = {}
+    seen = {id(agent)}
+    waiting = collections.deque([("", agent)])
+    while waiting:
+        prefix, holder = waiting.popleft()
+        for name, part in _parts_of(holder):
+            if isinstance(part, _PLAIN) or id(part) in seen:
+                continue
+            seen.add(id(part))
+            if isinstance(part, Optimizer | LRScheduler):
+                found[f"{prefix}{name}"] = part
+            waiting.append((f"{prefix}{name}.", part))
+    return found
+
+
+def _parts_of(holder: object) -> Iterable[tuple[object, object]]:
+    if isinstance(holder, dict):
+        return holder.items()
+    if isinstance(holder, list | tuple):
+        return enumerate(holder)
+    if inspect.isclass(holder) or inspect.ismodule(holder):
+        return ()
+    attributes: dict[object, object] = getattr(holder, "__dict__", {})
+    # torch keeps a module's children in a dict of their own, which is no part of their path.
+    children = dict(holder.named_children()) if isinstance(holder, torch.nn.Module) else {}
+    return [*children.items(), *attributes.items()]
+
+
+def save_optimizers(agent: object) -> dict[str, Any]:
+    """Their states by path, in a form that loads with ``weights_only=True``."""
+    return {path: _data_in(each.state_dict()) for path, each in find_optimizers(agent).items()}
+
+
+def load_optimizers(agent: object, states: Mapping[str, Any]) -> None:
+    """Restores what `save_optimizers` gave, and says what it could not restore."""
+    found = find_optimizers(agent)
+    for path in found.keys() & states.keys():
+        # The optimizer would keep the very tensors, and with them a mapped checkpoint file.
+        found[path].load_state_dict(copy.deepcopy(states[path]))
+    for path in sorted(found.keys() - states.keys()):
+        _logger.warning("the checkpoint has no state for the agent's %s, which starts afresh", path)
+    for path in sorted(states.keys() - found.keys()):
+        _logger.warning("the agent has no %s to restore; it must be made in __init__", path)
+
+
+def _data_in(state: Any) -> Any:
+    """`state` without what only code could load, such as a scheduler's function.
+
+    The agent's constructor makes that again. NumPy's numbers become Python's.
+    """
+    if isinstance(state, dict):
+        data = copy.copy(state)  # which keeps a Counter a Counter
+        for key, value in state.items():
+            if _is_data(value):
+                data[key] = _data_in(value)
+            else:
+                del data[key]
+        return data
+    if type(state) in (list, tuple):
+        return type(state)(map(_data_in, state))
+    return state.item() if isinstance(state, np.generic) else state
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_data, value))
+    return isinstance(value, (dict, *_PLAIN))

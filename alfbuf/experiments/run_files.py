@@ -1,0 +1,12 @@
+"""The names in a run folder."""
+
+MARK = "run.json"
+CONFIG = "config.gin"
+OPERATIVE_CONFIG = "operative_config.gin"
+METRICS = "metrics.csv"
+TRAINING_LOG = "training.jsonl"
+CHECKPOINT = "checkpoint.pt"
+BEST = "best.pt"
+SUMMARY = "summary.json"
+SHARDS = "shards"
+EVENTS = "tensorboard"

@@ -1,7 +1,9 @@
 """Whether, and how soon, each shipped config reaches its goal.
 
 Run ``python -m benchmarks.learning [PART...] [--seeds 0 1]``. Each run's result replaces the
-earlier one in results/learning.json as soon as it ends, and the docs' curves are drawn again.
+earlier one in results/learning.json as soon as it ends, and the docs' table and curves are made again.
+
+`dqn_pong` takes hours, so it is no part: train it yourself, and give its folder as ``--pong``.
 """
 
 import argparse
@@ -21,44 +23,59 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from alfbuf.experiments.run_files import CHECKPOINT
+from alfbuf.experiments.config import bindings_of
+from alfbuf.experiments.run_files import CHECKPOINT, CONFIG
 from alfbuf.experiments.run_folder import RunFolder
 
 RESULTS = Path(__file__).parent / "results" / "learning.json"
 CURVES = Path(__file__).parents[1] / "docs" / "images" / "learning.png"
+TABLE = Path(__file__).parents[1] / "docs" / "results" / "learning.md"
 
 Run = dict[str, Any]
+
+
+# No setting was chosen with a run on these.
+SEEDS = range(9400, 9403)
 
 
 class Part(NamedTuple):
     config: str
     goal: float | None
     bindings: tuple[str, ...] = ()
-    label: str = "as shipped"
+    label: str = ""  # for a run that is not the config's own
+    seeds: range = SEEDS
 
 
-# No setting was chosen with a run on these.
-SEEDS = range(9400, 9403)
-CHEETAH = ("train.max_steps=50000", "OffPolicy.capacity=100000")
+SAC_STEPS = ("train.max_steps=50000", "OffPolicy.capacity=100000")
+PPO_STEPS = ("train.max_steps=102400",)
+PONG = "dqn_pong"
 
 # A name that starts with sb3 is a run of Stable-Baselines3.
 PARTS = {
     "dqn_cartpole": Part("dqn_cartpole", 475),
     "sb3_cartpole": Part("dqn_cartpole", 475, (), "Stable-Baselines3's DQN"),
     "ppo_cartpole": Part("ppo_cartpole", 475),
+    "ppo_halfcheetah": Part("ppo_halfcheetah", None, PPO_STEPS),
+    "sb3_ppo_halfcheetah": Part("ppo_halfcheetah", None, PPO_STEPS, "Stable-Baselines3's PPO"),
+    "sac_halfcheetah": Part("sac_halfcheetah", None, SAC_STEPS, seeds=SEEDS[:2]),
+    "sb3_halfcheetah": Part(
+        "sac_halfcheetah", None, SAC_STEPS, "Stable-Baselines3's SAC", SEEDS[:2]
+    ),
     "sac_pendulum": Part("sac_pendulum", -200),
+    "her_fetch_reach": Part("her_fetch_reach", 0.9),
     "her_bitflip": Part("her_bitflip", 0.9),
     "her_bitflip_no_hindsight": Part(
-        "her_bitflip", 0.9, ("OffPolicy.transforms=[@NStep()]",), "without Hindsight"
+        "her_bitflip", 0.9, ("OffPolicy.transforms=[@NStep()]",), "the same without Hindsight"
     ),
     "dqn_pixels": Part("dqn_pixels", 0.9),
     "dqn_pixels_one_frame": Part(
-        "dqn_pixels", 0.9, ("FrameStack.size=1", "train.max_steps=75000"), "a stack of 1"
+        "dqn_pixels",
+        0.9,
+        ("FrameStack.size=1", "train.max_steps=75000"),
+        "the same with a stack of 1",
     ),
-    "sac_halfcheetah": Part("sac_halfcheetah", None, CHEETAH),
-    "sb3_halfcheetah": Part("sac_halfcheetah", None, CHEETAH, "Stable-Baselines3's SAC"),
-    "her_fetch_reach": Part("her_fetch_reach", 0.9),
 }
+SHOWN = PARTS | {PONG: Part(PONG, None)}
 
 
 def output_of(*arguments: str) -> Run:
@@ -82,11 +99,22 @@ def run_alfbuf(part: Part, seed: int) -> Run:
         return {
             **summary,
             "checkpoint_bytes": (folder / CHECKPOINT).stat().st_size,
-            "curve": [
-                [int(row["env_steps"]), row["seconds"], round(score_of(row), 2)]
-                for row in folder.read_metrics()
-            ],
+            "curve": curve_of(folder),
         }
+
+
+def curve_of(folder: RunFolder) -> list[list[float]]:
+    return [
+        [int(row["env_steps"]), row["seconds"], round(score_of(row), 2)]
+        for row in folder.read_metrics()
+    ]
+
+
+def read_pong(folder: RunFolder) -> Run:
+    """A run that may not have ended. Its score is that of its last evaluation."""
+    last = folder.read_metrics()[-1]
+    kept = {name: last[name] for name in ("eval_return", "env_steps", "updates", "seconds")}
+    return kept | {"curve": as_text(curve_of(folder))}
 
 
 def run_sb3(part: Part, seed: int) -> Run:
@@ -109,8 +137,12 @@ def measure(name: str, seed: int, is_shared: bool) -> Run:
         "wall_seconds": round(time.monotonic() - began, 1),
         "machine_was_shared": is_shared,
         **run,
-        "curve": " ".join(",".join(map(str, point)) for point in run["curve"]),
+        "curve": as_text(run["curve"]),
     }
+
+
+def as_text(curve: list[list[float]]) -> str:
+    return " ".join(",".join(map(str, point)) for point in curve)
 
 
 def points(run: Run) -> list[list[float]]:
@@ -119,19 +151,19 @@ def points(run: Run) -> list[list[float]]:
 
 
 def draw(results: dict[str, dict[str, Run]]) -> None:
-    configs = list(dict.fromkeys(part.config for part in PARTS.values()))
-    figure = Figure(figsize=(15, 7.5), layout="constrained")
-    for config, axes in zip(configs, figure.subplots(2, 4).flat, strict=False):
-        names = [name for name, part in PARTS.items() if part.config == config]
+    configs = list(dict.fromkeys(part.config for part in SHOWN.values()))
+    figure = Figure(figsize=(14, 11), layout="constrained")
+    for config, axes in zip(configs, figure.subplots(3, 3).flat, strict=True):
+        names = [name for name, part in SHOWN.items() if part.config == config]
         for name, color in zip(names, ("tab:blue", "tab:orange"), strict=False):
             for index, run in enumerate(results.get(name, {}).values()):
                 steps, _, returns = zip(*points(run), strict=True)
-                label = None if index else PARTS[name].label
+                label = None if index else SHOWN[name].label or "as shipped"
                 style = {"color": color, "alpha": 0.7, "lw": 1.2, "markevery": [-1], "ms": 4}
                 axes.plot(steps, returns, "o-", label=label, **style)
-        if (goal := PARTS[config].goal) is not None:
+        if (goal := SHOWN[config].goal) is not None:
             axes.axhline(goal, color="gray", ls=":", label=f"goal: {goal}")
-        if config == "dqn_pong":
+        if config == PONG:
             axes.set_ylim(-22, 22)
         elif axes.lines:
             axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=2, frameon=False)
@@ -144,17 +176,38 @@ def draw(results: dict[str, dict[str, Run]]) -> None:
     figure.savefig(CURVES, dpi=90)
 
 
-def print_table(results: dict[str, dict[str, Run]]) -> None:
-    columns = ("eval_return", "env_steps", "seconds", "seconds_to_goal", "cpu_seconds")
-    print("| part | runs at the goal |", " | ".join(columns), "|")
-    for name, runs in results.items():
-        goal = PARTS[name].goal
-        reached = sum(goal is not None and score_of(run) >= goal for run in runs.values())
-        cells = [name, f"{reached} of {len(runs)}"]
-        for column in columns:
-            values = [float("inf") if run[column] is None else run[column] for run in runs.values()]
-            cells.append(f"{statistics.median(values):g} ({min(values):g} to {max(values):g})")
-        print("|", " | ".join(cells), "|")
+def median_and_range(values: list[float]) -> str:
+    def text(value: float) -> str:
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+    if min(values) == max(values):
+        return text(values[0])
+    return f"{text(statistics.median(values))} ({text(min(values))} to {text(max(values))})"
+
+
+def table(results: dict[str, dict[str, Run]]) -> str:
+    lines = [
+        "| Run | Goal | Seeds at the goal | Score | Env steps, thousands | CPU seconds |",
+        "|---|---|---|---|---|---|",
+    ]
+    for name, part in SHOWN.items():
+        if not (runs := list(results.get(name, {}).values())):
+            continue
+        scores = [score_of(run) for run in runs]
+        if part.goal is None:
+            goal = ["none", f"{len(runs)} run" + "s" * (len(runs) > 1)]
+        else:
+            goal = [str(part.goal), f"{sum(x >= part.goal for x in scores)} of {len(runs)}"]
+        times = [run["cpu_seconds"] for run in runs if "cpu_seconds" in run]
+        cells = [
+            part.label or f"`{name}`",
+            *goal,
+            median_and_range(scores),
+            median_and_range([run["env_steps"] / 1000 for run in runs]),
+            median_and_range(times) if times else "not measured",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
 
 
 def main() -> None:
@@ -162,6 +215,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"default: all of {', '.join(PARTS)}")
     parser.add_argument("--seeds", nargs="*", type=int, help="give none to only draw and print")
     parser.add_argument("--shared", action="store_true", help="record that other work was running")
+    parser.add_argument("--pong", metavar="FOLDER", help=f"take the curve of {PONG} from this run")
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"{sorted(unknown)} are not among {list(PARTS)}")
@@ -172,14 +226,24 @@ def main() -> None:
         "curve": "env steps,seconds,return for each evaluation",
     }
     results = json.loads(RESULTS.read_text(encoding="utf-8"))["parts"] if RESULTS.exists() else {}
+
+    def save() -> None:
+        text = json.dumps({**setting, "parts": results}, indent=1)
+        RESULTS.write_text(text + "\n", encoding="utf-8")
+
+    if options.pong:
+        folder = RunFolder(options.pong)
+        seed = bindings_of((folder / CONFIG).read_text(encoding="utf-8"))["train.seed"]
+        results[PONG] = {seed: read_pong(folder)}
+        save()
     for name in options.parts or PARTS:
-        for seed in SEEDS if options.seeds is None else options.seeds:
+        for seed in PARTS[name].seeds if options.seeds is None else options.seeds:
             run = results.setdefault(name, {})[str(seed)] = measure(name, seed, options.shared)
             print(name, seed, {key: run[key] for key in run if key != "curve"}, flush=True)
-            text = json.dumps({**setting, "parts": results}, indent=1)
-            RESULTS.write_text(text + "\n", encoding="utf-8")
+            save()
     draw(results)
-    print_table(results)
+    TABLE.write_text(table(results), encoding="utf-8")
+    print(table(results))
 
 
 if __name__ == "__main__":

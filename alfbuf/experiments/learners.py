@@ -32,8 +32,10 @@ from alfbuf.experiments.policies import Scaling, Stacking
 from alfbuf.experiments.returns import OwnReturn
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import Episodes, FrameStack, Normalize, NStep, Scaler
+from alfbuf.replay.pipeline import BOUNDARIES
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import TensorSpec
+from alfbuf.store.inputs import as_count
 from alfbuf.store.record import is_within
 
 # The fields of a batch's info that come with a batch of windows.
@@ -138,6 +140,9 @@ def _window_of(batch_length: int | None, burn_in: int, boundary: str) -> dict[st
             raise ConfigError("OffPolicy.burn_in and boundary need OffPolicy.batch_length")
         return {}
     require_positive("OffPolicy", batch_length=batch_length)
+    as_count("OffPolicy.burn_in", burn_in, minimum=0)
+    if boundary not in BOUNDARIES:
+        raise ConfigError(f"OffPolicy.boundary must be one of {BOUNDARIES}, got {boundary!r}")
     return {"batch_length": batch_length, "burn_in": burn_in, "boundary": boundary}
 
 

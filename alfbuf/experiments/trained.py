@@ -62,8 +62,9 @@ def load_learner(
     except FormatError as error:
         if not bindings:
             raise
+        cause = printable(" ".join(str(error.__context__).split()))
         raise ConfigError(
-            f"with these bindings, the agent no longer fits its saved weights: {error.__context__}"
+            f"with these bindings, the agent no longer fits its saved weights: {cause}"
         ) from None
     return model, state["_extra_state"]["steps"]
 

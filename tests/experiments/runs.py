@@ -55,7 +55,10 @@ def converted(observation_size, action_size, **settings):
 def shrunk(name):
     """Flags with which a shipped config learns and evaluates within its first 100 steps."""
     bindings = ["train.eval_every=100", "train.eval_episodes=1", "train.target_success=None"]
-    if name != "ppo_cartpole":
+    if name == "ppo_halfcheetah":
+        bindings += ["OnPolicy.num_envs=2", "OnPolicy.horizon=25", "PPO.epochs=2"]
+        bindings += ["make_env.options={'max_episode_steps': 20}"]
+    elif name != "ppo_cartpole":
         bindings += ["OffPolicy.capacity=1000", "OffPolicy.batch_size=4", "OffPolicy.num_envs=2"]
         bindings += [
             f"SamplesPerInsert.{each}" for each in ("min_size=50", "tolerance=16", "ratio=1")

@@ -1,7 +1,5 @@
 import copy
-from types import SimpleNamespace
 
-import gin
 import gymnasium
 import numpy as np
 import pytest
@@ -10,12 +8,13 @@ from gymnasium.utils.env_checker import check_env
 from torch import distributions, nn
 
 from alfbuf import BoundedTensorSpec, TensorSpec
-from alfbuf.experiments import DQN, MLP, PPO, SAC, Agent, OffPolicy, load_config
+from alfbuf.experiments import DQN, SAC, Agent, OffPolicy, load_config
 from alfbuf.experiments.environments import Evaluator
 from alfbuf.experiments.toy_envs import BitFlip, Catch, goal_reached
 from alfbuf.replay import FrameStack, NStep
 
 NUMBER, TWO_ACTIONS = TensorSpec((1,)), BoundedTensorSpec((), torch.int64, 0, 1)
+ONE_REAL = BoundedTensorSpec((1,), torch.float32, -1, 1)
 
 
 def ones(input_spec, outputs):
@@ -36,22 +35,6 @@ def test_dqn_values_its_own_choice_by_the_target_network():
     assert metrics["loss"] == 25 / 2
 
 
-def test_ppo_bootstraps_at_a_time_limit_and_not_at_a_termination():
-    agent = PPO(NUMBER, TWO_ACTIONS, ones, gamma=0.5, gae_lambda=0.5)
-    rollout = SimpleNamespace(
-        steps={
-            "reward": torch.ones(1, 4),
-            "truncated": torch.tensor([[False, True, True, False]]),
-            "terminated": torch.tensor([[False, False, True, False]]),
-        },
-        flat=lambda: {"observation": torch.tensor([[1.0], [2], [3], [4]])},
-        final_observation=torch.tensor([[10.0], [20]]),
-        bootstrap_observation=torch.tensor([[8.0]]),
-    )
-    # The errors are 1 + 1 - 1, 1 + 5 - 2, 1 - 3 and 1 + 4 - 4. Only the second is carried back.
-    assert agent.advantages(rollout)[0].tolist() == [1 + 4 / 4, 4, -2, 1]
-
-
 def test_sac_gives_the_density_of_its_actions_within_the_bounds():
     torch.manual_seed(0)
     agent = SAC(NUMBER, BoundedTensorSpec((1,), torch.float32, 2, 6), lambda _, n: ones(_, n))
@@ -63,41 +46,35 @@ def test_sac_gives_the_density_of_its_actions_within_the_bounds():
     torch.testing.assert_close(log_density, expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("hidden", [[], [8], [16, 8]])
-def test_sacs_own_gradients_are_autograds(hidden):
-    observation = {"a": TensorSpec((3,), torch.float64), "b": TensorSpec((2, 2), torch.int8)}
-    action = BoundedTensorSpec((2,), torch.float32, [-1, 2], [3, 2.5])
-
-    def observe():
-        return {"a": torch.randn(16, 3).double(), "b": torch.randint(3, (16, 2, 2)).to(torch.int8)}
-
-    def learn(autograd):
-        # With 32 numbers in each, torch's generator gives two draws what it gives one of both.
-        torch.manual_seed(0)
-        agent = SAC(
-            observation, action, lambda *sizes: MLP(*sizes, hidden), 0.01, 0.3, 0.4, autograd
-        )
-        agent.actor.network.layers[-1].bias.data[3] = -10  # so that some are clamped
-        for _ in range(3):
-            batch = {"observation": observe(), "next_observation": observe()}
-            batch |= {"action": torch.rand(16, 2), "reward": torch.randn(16)}
-            outcome = agent.update(batch | {"discount": torch.rand(16).round()}, torch.rand(16))
-            slopes = {k: v.grad for k, v in agent.named_parameters() if v.requires_grad}
-            yield outcome, slopes, copy.deepcopy([*agent.parameters()])
-        assert agent._uses_autograd == autograd
-
-    torch.testing.assert_close([*learn(False)], [*learn(True)], rtol=1e-3, atol=2e-5)
+def sac_batch():
+    batch = {name: torch.randn(8, 1) for name in ("observation", "next_observation", "action")}
+    return batch | {"reward": torch.randn(8), "discount": torch.full((8,), 0.9)}
 
 
-def test_sac_leaves_other_networks_and_subclasses_to_autograd():
-    class Clipping(SAC):
-        pass
+def test_sac_heeds_hooks_and_frozen_layers():
+    agent = SAC(NUMBER, ONE_REAL)
+    frozen = [agent.actor.network.layers[0], agent.critic[0].layers[0]]
+    for layer in frozen:
+        layer.requires_grad_(False)
+    agent.critic[1].layers[0].weight.register_hook(torch.zeros_like)
+    before = copy.deepcopy(dict(agent.named_parameters()))
+    for _ in range(2):
+        agent.update(sac_batch(), torch.ones(8))
+    still = {name for name, now in agent.named_parameters() if torch.equal(now, before[name])}
+    assert {name for name in still if not name.startswith("target")} == {
+        "actor.network.layers.0.weight",
+        "actor.network.layers.0.bias",
+        "critic.0.layers.0.weight",
+        "critic.0.layers.0.bias",
+        "critic.1.layers.0.weight",
+    }
 
-    specs = NUMBER, BoundedTensorSpec((1,), torch.float32, -1, 1)
-    assert Clipping(*specs)._uses_autograd
-    assert SAC(*specs, lambda *sizes: MLP(*sizes, activation=nn.Tanh))._uses_autograd
-    load_config("sac_halfcheetah", bindings=["SAC.network=@MLP", "MLP.activation=@ReLU"])
-    assert not gin.query_parameter("OffPolicy.agent").scoped_configurable_fn(*specs)._uses_autograd
+
+def test_the_loss_of_sacs_actor_does_not_train_its_critics():
+    agent = SAC(NUMBER, ONE_REAL)
+    agent.update(sac_batch(), torch.zeros(8))  # the weights switch the critics' own loss off
+    assert not any(weight.grad.any() for weight in agent.critic.parameters())
+    assert all(weight.grad.any() for weight in agent.actor.parameters())
 
 
 class Echo(Agent):

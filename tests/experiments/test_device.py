@@ -19,6 +19,7 @@ SIMULATED = str(DEVICE)
 NEEDS = {
     "dqn_pong": ["ale_py", "cv2", "lz4"],
     "her_fetch_reach": ["mujoco", "gymnasium_robotics"],
+    "ppo_halfcheetah": ["mujoco"],
     "sac_demonstrations": ["mujoco", "h5py", "safetensors"],
     "sac_halfcheetah": ["mujoco"],
 }
@@ -97,8 +98,8 @@ def test_a_config_learns_the_same_on_a_device_without_float64(train_on, name):
     ("name", "bindings"),
     [
         ("dqn_cartpole", ()),
-        ("ppo_cartpole", ()),
-        ("sac_demonstrations", (*MIXED, "SAC.autograd=True")),
+        ("ppo_halfcheetah", ()),
+        ("sac_demonstrations", MIXED),
     ],
 )
 def test_a_run_that_moves_to_the_host_and_back_equals_one_that_stays(train_on, name, bindings):

@@ -20,7 +20,16 @@ from alfbuf import ReplayBuffer
 from alfbuf.data.inspection import describe
 from alfbuf.envs import step_spec
 from alfbuf.errors import AlfbufError, NoSpaceError
-from alfbuf.experiments import DQN, events, load_config, run_folder, run_report, score, train
+from alfbuf.experiments import (
+    DQN,
+    events,
+    load_config,
+    run_folder,
+    run_report,
+    score,
+    train,
+    training_log,
+)
 from alfbuf.experiments.run_folder import RunFolder
 from alfbuf.experiments.toy_envs import BitFlip
 from alfbuf.replay import Prioritized, SamplesPerInsert
@@ -41,13 +50,15 @@ def messages(result):
     return [x for x in result.err.splitlines() if x.strip() and "%|" not in x and "resum" not in x]
 
 
-@pytest.mark.parametrize("name", ["checkpoint.pt", "metrics.csv", "summary.json", "tfevents"])
+@pytest.mark.parametrize(
+    "name", ["checkpoint.pt", "metrics.csv", "summary.json", "tfevents", "best.pt", ".jsonl"]
+)
 def test_a_full_disk_gives_one_line(alfbuf, run, monkeypatch, name):
     def opening(file, mode="r", **options):
         is_full = name in str(file) and mode != "r"
         return open("/dev/full" if is_full else file, mode, **options)
 
-    for module in (run_folder, events):
+    for module in (run_folder, events, training_log):
         monkeypatch.setattr(module, "open", opening, raising=False)
     result = alfbuf(*RESUME, *params("train.tensorboard=True"))
     [line] = messages(result)

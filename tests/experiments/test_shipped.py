@@ -59,7 +59,7 @@ def test_a_config_runs_is_killed_resumes_and_eval_repeats_its_score(alfbuf, monk
     rows = metrics("run")
     assert rows[: len(progress["rows"])] == progress["rows"]
     assert 0 <= next(row["loss"] for row in reversed(rows) if "loss" in row) < float("inf")
-    if name != "ppo_cartpole":
+    if not name.startswith("ppo"):
         key = "experience.buffer.state|cursors"
         assert checkpoint("run")[key][1].sum() >= saved[key][1].sum() + 200
     assert "train.threads = 1" in Path("run/operative_config.gin").read_text()

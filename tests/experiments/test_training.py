@@ -101,7 +101,8 @@ def test_a_finished_run_trains_no_more_until_it_is_given_more_steps(alfbuf):
     alfbuf("train", *flags, *params("train.max_steps=1800"))
     assert [row["env_steps"] for row in metrics("run")] == [600, 1200, 1800]
     state = checkpoint("run")
-    optimizer_steps = state["agent._extra_state"]["optimizer"]["state"][0]["step"]
+    optimizer = state["agent._extra_state"]["optimizers_and_schedulers"]["optimizer"]
+    optimizer_steps = optimizer["state"][0]["step"]
     assert optimizer_steps == state["_extra_state"]["updates"] > json.loads(first.out)["updates"]
     events = EventAccumulator("run/tensorboard").Reload().Scalars("eval_return")
     assert [(event.step, event.value) for event in events] == [
@@ -207,7 +208,7 @@ class RunsCode:
     ("damage", "bindings", "words"),
     [
         (lambda: None, ["NStep.n=2"], ["different experiment", "NStep.n is 10 there, and 2 here"]),
-        (lambda: Path("run/run.json").write_text('{"format": 2}'), [], ["format 2"]),
+        (lambda: Path("run/run.json").write_text('{"format": 3}'), [], ["format 3"]),
         (lambda: Path("run/run.json").write_text("[]"), [], ["run.json is damaged"]),
         (lambda: Path("run/run.json").unlink(), [], ["no run folder"]),
         (lambda: os.truncate("run/checkpoint.pt", 5000), [], ["checkpoint.pt is damaged"]),

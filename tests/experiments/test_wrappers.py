@@ -47,7 +47,7 @@ OUTER = "make_env.wrappers = [@FlattenObservation]"
     [
         (["make_env.wrappers = [@NormalizeObservation, @FlattenObservation]"], "@Normalize()"),
         (["make_env.wrappers = [@Homemade]"], "@Normalize()"),
-        (inside("NormalizeObservation"), "OnPolicy has no transforms"),
+        (inside("NormalizeObservation"), "PPO.scale_observations"),
         (inside("NormalizeReward"), "in make_env.wrappers"),
         ([*inside("NormalizeReward"), OUTER], "in make_env.wrappers"),
     ],

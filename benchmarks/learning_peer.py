@@ -77,10 +77,12 @@ def make_ppo(seed: int) -> BaseAlgorithm:
         n_epochs=bound("PPO.epochs"),
         batch_size=bound("PPO.batch_size"),
         clip_range=bound("PPO.clip"),
+        max_grad_norm=bound("PPO.max_gradient_norm"),
         policy_kwargs={
             "net_arch": bound("MLP.hidden"),
             "activation_fn": bound("MLP.activation").configurable.wrapped,
             "log_std_init": bound("PPO.log_std"),
+            "ortho_init": bound("PPO.orthogonal_init"),
         },
         seed=seed,
         device="cpu",

@@ -115,14 +115,14 @@ class Rollout:
         is_first = self.steps["is_first"]
         if length is None:
             order = torch.randperm(is_first.numel()).to(is_first.device)
-            return (_take(flat, rows) for rows in order.split(size))
+            return (_take(flat, rows) for rows in torch.split(order, size))
         if taken := sorted(flat.keys() & {"mask", "first_state"}):
             raise InvalidValueError(f"sequences add the fields {taken}; rename those in steps")
         rows, mask = _cut_into_sequences(is_first.cpu(), as_count("length", length))
         order = torch.randperm(len(rows))
         rows = rows[order].to(is_first.device)
         mask = mask[order].to(is_first.device)
-        parts = zip(rows.split(size), mask.split(size), strict=True)
+        parts = zip(torch.split(rows, size), torch.split(mask, size), strict=True)
         return (_take_sequences(flat, *part) for part in parts)
 
     def _flattened(self, name: str, steps: Nest) -> Nest:

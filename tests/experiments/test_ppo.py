@@ -51,6 +51,16 @@ def test_a_box_action_is_gaussian_in_units_of_its_bounds():
     torch.testing.assert_close(agent.distribution.entropy(drawn), 4 * normal.entropy())
 
 
+def test_orthogonal_weights_and_a_limit_on_the_gradient():
+    agent = PPO(TensorSpec((3,)), TWO_ACTIONS, orthogonal_init=True, max_gradient_norm=0.5)
+    layers = agent.actor.layers[2], agent.actor.layers[-1], agent.critic.layers[-1]
+    for layer, gain in zip(layers, [2**0.5, 0.01, 1], strict=True):
+        rows = layer.weight / gain
+        torch.testing.assert_close(rows @ rows.T, torch.eye(len(rows)))
+    agent.descend(1000 * agent.critic.layers[-1].bias.sum())
+    assert agent.critic.layers[-1].bias.grad.item() == pytest.approx(0.5)
+
+
 def test_other_actions_are_refused():
     with pytest.raises(InvalidValueError, match="Box of floats"):
         PPO(NUMBER, BoundedTensorSpec((2,), torch.int64, 0, 3))

@@ -29,11 +29,13 @@ class Agent(nn.Module, abc.ABC):
 
     Attributes:
         optimizer: the one that `descend` steps.
+        max_gradient_norm: if it is not None, `descend` shortens a longer gradient to this.
         extras_spec: optional, for `OffPolicy`. It is a dict with a spec for each of the extras that
             the exploring policy gives, such as its recurrent state. They become fields of a batch.
     """
 
     optimizer: torch.optim.Optimizer
+    max_gradient_norm: float | None = None
 
     @abc.abstractmethod
     def policy(self, greedy: bool) -> nn.Module:
@@ -47,6 +49,8 @@ class Agent(nn.Module, abc.ABC):
         require_finite("the loss", loss)
         self.optimizer.zero_grad()
         torch.autograd.backward(loss)
+        if self.max_gradient_norm is not None:
+            nn.utils.clip_grad_norm_(self.parameters(), self.max_gradient_norm)
         self.optimizer.step()
 
     def get_extra_state(self) -> dict[str, Any]:

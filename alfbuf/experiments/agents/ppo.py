@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Iterable, Iterator
+from typing import cast
 
 import torch
 from torch import nn
@@ -126,15 +128,19 @@ class ObservationScaler(nn.Module):
         self.moments = nn.ModuleList(RunningMoments(spec.shape) for spec in specs)
 
     def add(self, observations: Nest) -> None:
-        for moments, leaf in zip(self.moments, nest.flatten(observations), strict=True):
+        for moments, leaf in self._pair(observations):
             moments.add(leaf)
 
     def forward(self, observations: Nest) -> Nest:
         scaled = [
             ((leaf.float() - moments.mean) / moments.std).clamp(-SCALED_LIMIT, SCALED_LIMIT)
-            for moments, leaf in zip(self.moments, nest.flatten(observations), strict=True)
+            for moments, leaf in self._pair(observations)
         ]
         return nest.pack_sequence_as(observations, scaled)
+
+    def _pair(self, observations: Nest) -> Iterator[tuple[RunningMoments, torch.Tensor]]:
+        moments = cast(Iterable[RunningMoments], self.moments)
+        return zip(moments, nest.flatten(observations), strict=True)
 
 
 class RewardScaler(nn.Module):
@@ -156,6 +162,14 @@ class RewardScaler(nn.Module):
 
     def forward(self, rewards: torch.Tensor) -> torch.Tensor:
         return (rewards / self.moments.std).clamp(-SCALED_LIMIT, SCALED_LIMIT)
+
+
+def initialize_orthogonally(network: nn.Module, last_gain: float) -> None:
+    layers = [each for each in network.modules() if isinstance(each, nn.Linear | nn.Conv2d)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else math.sqrt(2))
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
 
 
 class Policy(nn.Module):
@@ -190,6 +204,9 @@ class PPO(Agent):
         scale_rewards: whether to learn from rewards that are divided by the running standard
             deviation of their discounted sum, which is saved too. It changes no score.
         log_std: the first log standard deviation of a ``Box`` action, in units of half its range.
+        orthogonal_init: whether to draw the networks' first weights anew, as orthogonal matrices.
+            The actor's last layer is then small, so that the first policy prefers no action.
+        max_gradient_norm: if given, a longer gradient is shortened to this.
     """
 
     def __init__(
@@ -207,6 +224,8 @@ class PPO(Agent):
         scale_observations: bool = False,
         scale_rewards: bool = False,
         log_std: float = 0.0,
+        orthogonal_init: bool = False,
+        max_gradient_norm: float | None = None,
     ) -> None:
         super().__init__()
         require_positive("PPO", epochs=epochs, batch_size=batch_size)
@@ -216,6 +235,8 @@ class PPO(Agent):
         self._gae_lambda = as_fraction("PPO.gae_lambda", gae_lambda)
         self._clip = as_number("PPO.clip", clip)
         self._entropy_weight = entropy_weight
+        if max_gradient_norm is not None:
+            self.max_gradient_norm = as_number("PPO.max_gradient_norm", max_gradient_norm, 1e-30)
 
         self.distribution: Categorical | Gaussian
         if isinstance(action_spec, BoundedTensorSpec) and not action_spec.is_discrete:
@@ -224,6 +245,9 @@ class PPO(Agent):
             self.distribution = Categorical(action_spec)
         self.actor = network(observation_spec, self.distribution.outputs)
         self.critic = network(observation_spec, 1)
+        if orthogonal_init:
+            initialize_orthogonally(self.actor, last_gain=0.01)
+            initialize_orthogonally(self.critic, last_gain=1)
         self.observation_scaler = (
             ObservationScaler(observation_spec) if scale_observations else nn.Identity()
         )

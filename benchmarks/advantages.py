@@ -1,4 +1,4 @@
-"""`gae` beside the advantage code of Stable-Baselines3, rsl_rl and TorchRL.
+"""`gae` beside Stable-Baselines3, rsl_rl and TorchRL, and `vtrace` beside TorchRL.
 
 Each peer runs its own function, on inputs that are already in its own layout. rsl_rl and TorchRL
 take part if they can be imported: ``pip install --no-deps --target peers rsl-rl-lib torchrl``, and
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from gymnasium import spaces
 
-from alfbuf.collect import gae
+from alfbuf.collect import gae, vtrace
 from benchmarks.timing import OURS, Call, Row, Run, against_fastest
 
 GAMMA = 0.99
@@ -116,6 +116,30 @@ def torchrl_calls(steps: Steps) -> dict[str, Call]:
     return {name: lambda form=form: form(*arguments)[0][..., 0] for name, form in forms.items()}
 
 
+def vtrace_calls(steps: Steps) -> dict[str, Call]:
+    """With time limits too, since TorchRL takes both kinds of ending."""
+    from torchrl.objectives.value.functional import vtrace_advantage_estimate
+
+    steps = steps._replace(truncated=torch.rand(steps.values.shape) < 1 / MEAN_EPISODE)
+    steps.next_values[steps.truncated] += 1  # a last observation is not the next row's
+    log_ratios = torch.randn(steps.values.shape)
+    rewards, values, next_values, terminated, truncated = (each[..., None] for each in steps)
+    policies = log_ratios[..., None], torch.zeros_like(values)
+    ends = terminated | truncated, terminated
+
+    def theirs() -> list[torch.Tensor]:
+        results = vtrace_advantage_estimate(GAMMA, *policies, values, next_values, rewards, *ends)
+        return [each[..., 0] for each in results]
+
+    return {OURS: lambda: vtrace(*steps, log_ratios, GAMMA), "TorchRL": theirs}
+
+
+def checked_row(run: Run, name: str, calls: dict[str, Call], target: float | None) -> Row:
+    for call in calls.values():
+        torch.testing.assert_close(call(), calls[OURS](), rtol=1e-4, atol=1e-4)
+    return against_fastest("advantages", name, run.time(calls), target)
+
+
 PEERS = {"stable-baselines3": sb3_calls, "rsl-rl-lib": rsl_rl_calls, "torchrl": torchrl_calls}
 
 
@@ -128,12 +152,12 @@ def rows(run: Run) -> Iterator[Row]:
         except importlib.metadata.PackageNotFoundError:
             run.notes.append(f"{package} is left out, because it is not installed.")
     for (envs, horizon), target in TARGETS.items():
-        if not run.wants(name := f"gae, {envs:,} envs of {horizon:,} steps"):
-            continue
+        size = f"{envs:,} envs of {horizon:,} steps"
         steps = random_steps(envs, horizon)
-        calls = {OURS: lambda steps=steps: gae(*steps, GAMMA, LAM)[0]}
-        for calls_of in present:
-            calls |= calls_of(steps)
-        for call in calls.values():
-            torch.testing.assert_close(call(), calls[OURS](), rtol=1e-4, atol=1e-4)
-        yield against_fastest("advantages", name, run.time(calls), target)
+        if run.wants(name := f"gae, {size}"):
+            calls = {OURS: lambda steps=steps: gae(*steps, GAMMA, LAM)[0]}
+            for calls_of in present:
+                calls |= calls_of(steps)
+            yield checked_row(run, name, calls, target)
+        if torchrl_calls in present and run.wants(name := f"vtrace, {size}"):
+            yield checked_row(run, name, vtrace_calls(steps), None)

@@ -20,7 +20,7 @@ from alfbuf.envs import step_spec
 from alfbuf.envs.seeds import derive_seed
 from alfbuf.envs.spaces import require_fixed
 from alfbuf.errors import ConfigError
-from alfbuf.experiments.agents import DQN, PPO
+from alfbuf.experiments.agents import DQN, PPO, SAC
 from alfbuf.experiments.agents.agent import Metrics
 from alfbuf.experiments.bindings import WithBindings
 from alfbuf.experiments.clock import Clock
@@ -225,6 +225,11 @@ class OffPolicy(Learner):
             seen = stack.output_spec(seen, Episodes("same_step"))
         self.agent = agent(seen["observation"], spec["action"])
         self._require_update("batch", "weights")
+        if self._window and getattr(type(self.agent), "update", None) in (DQN.update, SAC.update):
+            raise ConfigError(
+                f"{type(self.agent).__name__} learns from single steps, so "
+                "OffPolicy.batch_length needs an agent of your own"
+            )
         if codec is not None:
             spec = spec | {"observation": _compressed(spec["observation"], codec)}
         spec = spec | {"version": TensorSpec((), torch.int64)}

@@ -117,21 +117,23 @@ class Session:
     def log_every(self, env_steps: int) -> None:
         """Adds a row to the training log, if the run has passed a multiple of `env_steps`."""
         if self._model.totals.steps // env_steps > self._since_log.since.steps // env_steps:
-            row = self._row(self._since_log)
+            row = _joined(self._counts(), self._since_log.take(self._model.totals))
             self._log.add(row)
             self._add_event("training/", row)
 
     def evaluate(self, evaluator: Evaluator, episodes: int, is_timed: bool) -> None:
         """Adds a row to metrics.csv, and keeps the agent if none has done better."""
-        row = self._row(self._since_evaluation)
+        measured = self._counts()
+        means = self._since_evaluation.take(self._model.totals)
         with self._model.clock.timing("evaluation"):
             policy = self._model.host_policy(True)
             eval_return = evaluator.mean_return(policy, range(episodes), self._is_stopped)
         if eval_return is None:
             return
-        row |= {"eval_return": eval_return, **evaluator.successes}
+        measured |= {"eval_return": eval_return, **evaluator.successes}
         if is_timed:
-            row["seconds"] = round(time.monotonic() - self._began_at, 2)
+            measured["seconds"] = round(time.monotonic() - self._began_at, 2)
+        row = _joined(measured, means)
         self._progress.rows.append(row)
         self._folder.write_metrics(self._progress.rows)
         self._bar.set_postfix(eval_return=eval_return, refresh=False)
@@ -144,12 +146,9 @@ class Session:
         if time.monotonic() - self._saved_at >= seconds:
             self._save()
 
-    def _row(self, means: Means) -> Row:
-        """The counts of this moment, which no metric of the agent can replace, and then `means`."""
-        totals = self._model.totals
-        counts: Row = {"env_steps": totals.steps, "updates": self._model.updates}
-        counts |= self._model.gauges()
-        return counts | means.take(totals) | counts
+    def _counts(self) -> Row:
+        model = self._model
+        return {"env_steps": model.totals.steps, "updates": model.updates, **model.gauges()}
 
     def _add_event(self, prefix: str, row: Row) -> None:
         if self._events:
@@ -179,3 +178,8 @@ class Session:
         self._progress.seconds = time.monotonic() - self._began_at
         spent = self._model.seconds
         self._progress.time = {part: self._earlier_time[part] + spent[part] for part in PARTS}
+
+
+def _joined(measured: Row, means: Row) -> Row:
+    """What the loop measured comes first, and no metric of the agent can replace it."""
+    return measured | means | measured

@@ -51,7 +51,8 @@ def messages(result):
 
 
 @pytest.mark.parametrize(
-    "name", ["checkpoint.pt", "metrics.csv", "summary.json", "tfevents", "best.pt", ".jsonl"]
+    "name",
+    ["checkpoint.pt", "metrics.csv", "summary.json", "tfevents", "best.pt", "/training.jsonl"],
 )
 def test_a_full_disk_gives_one_line(alfbuf, run, monkeypatch, name):
     def opening(file, mode="r", **options):
@@ -60,7 +61,7 @@ def test_a_full_disk_gives_one_line(alfbuf, run, monkeypatch, name):
 
     for module in (run_folder, events, training_log):
         monkeypatch.setattr(module, "open", opening, raising=False)
-    result = alfbuf(*RESUME, *params("train.tensorboard=True"))
+    result = alfbuf(*RESUME, *params("train.tensorboard=True", "train.log_every=50"))
     [line] = messages(result)
     assert (result.status, line[:25]) == (1, "alfbuf: cannot write run/")
     assert line.endswith("No space left on device")

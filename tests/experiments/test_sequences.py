@@ -82,6 +82,7 @@ def test_an_agent_gets_windows_with_their_flags_and_its_own_state(
         (["OffPolicy.batch_length=None"], "must end with @NStep()"),
         (["OffPolicy.boundary='padded'"], "boundary"),
         (["OffPolicy.demonstrations='shown'"], "cannot be combined"),
+        (["OffPolicy.agent=@DQN"], "DQN learns from single steps"),
         (["Recording.extra='mask'"], "extras_spec"),
     ],
 )

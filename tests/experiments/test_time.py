@@ -61,5 +61,6 @@ def test_only_a_draw_that_was_not_ready_counts_as_waiting(now):
 
     clock = Clock()
     with clock.timing("buffer"):
-        assert [experience.batch_from(Actors(), size, clock) for size in (1, 2)] == ["batch"] * 2
+        job = experience.Job(None, None, {}, None, clock)
+    assert [experience.batch_from(Actors(), size, job) for size in (1, 2)] == ["batch"] * 2
     assert (clock.seconds["buffer"], clock.seconds["waiting"]) == (2, 5)

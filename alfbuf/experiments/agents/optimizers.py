@@ -12,7 +12,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-_PLAIN = (type(None), int, float, str, np.number, np.bool_, torch.Tensor)
+# What a checkpoint may hold, beside dicts, lists and tuples.
+_DATA_TYPES = {type(None), bool, int, float, str, bytes, torch.Size, torch.dtype, torch.device}
 
 _logger = logging.getLogger("alfbuf")
 
@@ -25,7 +26,7 @@ def find_optimizers(agent: object) -> dict[str, Optimizer | LRScheduler]:
     while waiting:
         prefix, holder = waiting.popleft()
         for name, part in _parts_of(holder):
-            if isinstance(part, _PLAIN) or id(part) in seen:
+            if type(part) in _DATA_TYPES or torch.is_tensor(part) or id(part) in seen:
                 continue
             seen.add(id(part))
             if isinstance(part, Optimizer | LRScheduler):
@@ -36,7 +37,8 @@ def find_optimizers(agent: object) -> dict[str, Optimizer | LRScheduler]:
 
 def _parts_of(holder: object) -> Iterable[tuple[object, object]]:
     if isinstance(holder, dict):
-        return holder.items()
+        # A tensor is no name. An optimizer keys its own state so.
+        return [(key, value) for key, value in holder.items() if not torch.is_tensor(key)]
     if isinstance(holder, list | tuple):
         return enumerate(holder)
     if inspect.isclass(holder) or inspect.ismodule(holder):
@@ -85,4 +87,4 @@ def _data_in(state: Any) -> Any:
 def _is_data(value: Any) -> bool:
     if type(value) in (list, tuple):
         return all(map(_is_data, value))
-    return isinstance(value, (dict, *_PLAIN))
+    return type(value) in _DATA_TYPES or isinstance(value, dict | torch.Tensor | np.generic)

@@ -1,7 +1,7 @@
 """Whether, and how soon, each shipped config reaches its goal.
 
 Run ``python -m benchmarks.learning [PART...] [--seeds 0 1]``. Each run's result replaces the
-earlier one in results/learning.json as soon as it ends, and the docs' table and curves are made again.
+earlier one in results/learning.json as soon as it ends. The docs' table and curves follow.
 
 `dqn_pong` takes hours, so it is no part: train it yourself, and give its folder as ``--pong``.
 """

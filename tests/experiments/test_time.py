@@ -60,7 +60,7 @@ def test_only_a_draw_that_was_not_ready_counts_as_waiting(now):
             return "batch"
 
     clock = Clock()
+    job = experience.Job(None, None, {}, None, clock)
     with clock.timing("buffer"):
-        job = experience.Job(None, None, {}, None, clock)
-    assert [experience.batch_from(Actors(), size, job) for size in (1, 2)] == ["batch"] * 2
+        assert [experience.batch_from(Actors(), size, job) for size in (1, 2)] == ["batch"] * 2
     assert (clock.seconds["buffer"], clock.seconds["waiting"]) == (2, 5)

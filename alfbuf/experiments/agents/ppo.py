@@ -200,8 +200,8 @@ class PPO(Agent):
         batch_size: the steps in a minibatch.
         clip: how far from 1 an action's probability ratio is rewarded for moving.
         scale_observations: whether the networks see observations that are standardised by running
-            statistics. Those are saved, and every policy of the agent applies them. Leave it off for
-            `ConvNet`, which scales images itself.
+            statistics. Those are saved, and every policy of the agent applies them. Leave it off
+            for `ConvNet`, which scales images itself.
         scale_rewards: whether to learn from rewards that are divided by the running standard
             deviation of their discounted sum, which is saved too. It changes no score.
         log_std: the first log standard deviation of a ``Box`` action, in units of half its range.

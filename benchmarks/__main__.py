@@ -40,6 +40,7 @@ SUITES = [
     "compression",
     "datasets",
     "training_sets",
+    "advantages",
 ]
 # Modules with a `main()`, which write their own results and have no quick form.
 SCRIPTS = ["vector_env", "sb3", "sharded", "learning", "cuda"]

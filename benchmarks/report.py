@@ -28,6 +28,7 @@ SUITES = [
     "compression",
     "datasets",
     "training_sets",
+    "advantages",
     "sb3",
     "cuda_torch",
     "cuda_kernels",

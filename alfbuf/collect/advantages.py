@@ -1,9 +1,10 @@
 """Advantages and value targets of on-policy rollouts, in plain torch."""
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from alfbuf.errors import ShapeError
+from alfbuf.errors import DTypeError, InvalidValueError, ShapeError
 from alfbuf.store.inputs import as_fraction, as_number
 
 Steps = torch.Tensor | ArrayLike
@@ -44,7 +45,7 @@ def gae(
 
     Raises:
         ShapeError: if the five do not have one shape of two dimensions.
-        InvalidValueError: if `gamma` or `lam` is out of its range.
+        InvalidValueError: if `gamma` or `lam` is out of its range, or a flag is neither 0 nor 1.
     """
     gamma = as_fraction("gamma", gamma)
     lam = as_fraction("lam", lam)
@@ -92,8 +93,19 @@ def vtrace(
     return rho * (errors + gamma * next_corrections), values + corrections
 
 
+def _as_tensor(name: str, steps: Steps) -> torch.Tensor:
+    if isinstance(steps, torch.Tensor):
+        return steps
+    if isinstance(steps, np.ndarray):
+        steps = np.require(steps, requirements=["C", "W"])  # which torch needs of an array
+    try:
+        return torch.as_tensor(steps)
+    except (TypeError, ValueError, RuntimeError):
+        raise DTypeError(f"{name} must be real numbers [envs, T], got {steps!r:.80}") from None
+
+
 def _as_values(values: Steps) -> torch.Tensor:
-    tensor = torch.as_tensor(values)
+    tensor = _as_tensor("values", values)
     if tensor.ndim != 2:
         raise ShapeError(f"values must be [envs, T], got {[*tensor.shape]}")
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
@@ -101,12 +113,20 @@ def _as_values(values: Steps) -> torch.Tensor:
 
 def _beside(values: torch.Tensor, name: str, steps: Steps, dtype: torch.dtype) -> torch.Tensor:
     """`steps` on the device of `values`. A shape that would only broadcast is refused."""
-    tensor = torch.as_tensor(steps, dtype=dtype, device=values.device)
+    tensor = _as_tensor(name, steps).to(values.device, dtype)
     if tensor.shape != values.shape:
         raise ShapeError(
             f"{name} must be [envs, T] as values is, {[*values.shape]}, got {[*tensor.shape]}"
         )
     return tensor
+
+
+def _flags_beside(values: torch.Tensor, name: str, flags: Steps) -> torch.Tensor:
+    """Numbers serve if they are 0 and 1. Any others are most likely an argument out of place."""
+    given = _as_tensor(name, flags)
+    if given.dtype is not torch.bool and not given.is_meta and ((given != 0) & (given != 1)).any():
+        raise InvalidValueError(f"{name} must hold only 0 and 1: check the order of the arguments")
+    return _beside(values, name, given, torch.bool)
 
 
 def _one_step_errors(
@@ -120,8 +140,8 @@ def _one_step_errors(
     """Each step's TD error, and a mask of the steps whose episode goes on in the next column."""
     rewards = _beside(values, "rewards", rewards, values.dtype)
     next_values = _beside(values, "next_values", next_values, values.dtype)
-    bootstraps = _mask_unless(_beside(values, "terminated", terminated, torch.bool))
-    continues = bootstraps & _mask_unless(_beside(values, "truncated", truncated, torch.bool))
+    bootstraps = _mask_unless(_flags_beside(values, "terminated", terminated))
+    continues = bootstraps & _mask_unless(_flags_beside(values, "truncated", truncated))
     continues[:, -1:] = 0
     errors = _select(next_values, bootstraps, out=values.new_empty(values.shape))
     torch.add(rewards, errors, alpha=gamma, out=errors)

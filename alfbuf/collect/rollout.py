@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing import reduction
 from typing import Any
 
+import numpy as np
 import torch
 
 from alfbuf import nest
@@ -55,7 +56,8 @@ class Rollout:
         """The value of the observation that each step reached, as `gae` and `vtrace` take it.
 
         At a time limit, that observation is the episode's true last one, and not the first of the
-        next episode. After a termination the value is 0, whatever `value_fn` gives.
+        next episode. After a termination the value is 0, whatever `value_fn` gives. Scale the
+        observations inside `value_fn`, since those after the last steps are not in `steps`.
 
         Args:
             value_fn: is called once, without gradients, on all the observations
@@ -81,10 +83,11 @@ class Rollout:
         )
         values = value_fn(observations, *self._flattened("inputs", inputs))
         count = terminated.numel()
-        if values.shape not in [(count,), (count, 1)]:
+        found = [*values.shape] if isinstance(values, torch.Tensor) else type(values).__name__
+        if found not in [[count], [count, 1]]:
             raise ShapeError(
-                f"value_fn must give one value for each of {count} observations, "
-                f"got {[*values.shape]}"
+                f"value_fn must give one value for each of {count} observations, as a tensor, "
+                f"got {found}"
             )
         return torch.where(terminated.to(values.device), 0, values.reshape(terminated.shape))
 
@@ -129,10 +132,10 @@ class Rollout:
         """Joins the axes of envs and time. A field that lacks them would be paired wrongly."""
         shape = self.steps["is_first"].shape
         for path, leaf in nest.flatten_with_path(steps):
-            if leaf.shape[:2] != shape:
+            if np.shape(leaf)[:2] != shape:
                 raise ShapeError(
                     f"{join_path(name, path)} must begin with [envs, horizon], {[*shape]}, "
-                    f"got {[*leaf.shape]}"
+                    f"got {[*np.shape(leaf)]}"
                 )
         return nest.map_structure(lambda leaf: torch.as_tensor(leaf).flatten(0, 1), steps)
 

@@ -11,7 +11,7 @@ from torch import nn
 from alfbuf.collect import Actors
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, policy_copy
 from alfbuf.collect.hangs import HANG_SECONDS
-from alfbuf.errors import InvalidValueError
+from alfbuf.errors import BlockingError, InvalidValueError, NotEnoughDataError
 from alfbuf.experiments.clock import Clock
 from alfbuf.experiments.config import configurable
 from alfbuf.nest.structure import Nest
@@ -168,7 +168,12 @@ class SerialExperience(_OneBuffer):
             return self.buffer.get_batch(batch_size, **self._job.window)
         with self._job.clock.timing("envs"):
             write = self._actors.step(self._version)
-        self.buffer.add_batch(**write)
+        try:
+            self.buffer.add_batch(**write)
+        except BlockingError:  # It is the learner's turn, but no window is long enough yet.
+            with contextlib.suppress(NotEnoughDataError, BlockingError):
+                self.buffer.get_batch(batch_size, **self._job.window)  # which lets one write pass
+            self.buffer.add_batch(**write)
         return None
 
     def publish(self) -> None:

@@ -21,7 +21,8 @@ from alfbuf.envs.seeds import derive_seed
 from alfbuf.envs.spaces import require_fixed
 from alfbuf.errors import ConfigError
 from alfbuf.experiments.agents import DQN, PPO, SAC
-from alfbuf.experiments.agents.agent import Metrics
+from alfbuf.experiments.agents.agent import Agent, Metrics
+from alfbuf.experiments.agents.optimizers import OPTIMIZERS, load_optimizers, save_optimizers
 from alfbuf.experiments.bindings import WithBindings
 from alfbuf.experiments.clock import Clock
 from alfbuf.experiments.config import configurable, require_positive
@@ -38,6 +39,7 @@ from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count
 from alfbuf.store.record import is_within
 
+_EXTRA = ("get_extra_state", "set_extra_state")
 # The fields of a batch's info that come with a batch of windows.
 _WINDOW_FLAGS = ("mask", "is_first", "is_last")
 
@@ -112,11 +114,16 @@ class Learner(nn.Module):
         return contextlib.nullcontext()
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"updates": self.updates, "samples": self.samples, **self.totals._asdict()}
+        state = {"updates": self.updates, "samples": self.samples, **self.totals._asdict()}
+        if any(getattr(type(self.agent), name) is not getattr(Agent, name) for name in _EXTRA):
+            state[OPTIMIZERS] = save_optimizers(self.agent)  # which its own extra state may lack
+        return state
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.updates, self.samples = state["updates"], state["samples"]
         self._earlier = Totals(*(state[name] for name in Totals._fields))
+        if OPTIMIZERS in state:
+            load_optimizers(self.agent, state[OPTIMIZERS])
 
     def _require_update(self, *arguments: str) -> None:
         try:

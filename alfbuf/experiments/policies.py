@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from alfbuf import nest
+from alfbuf.errors import InvalidValueError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import Scaler
 
@@ -33,7 +34,13 @@ class Stacking(nn.Module):
     def forward(self, observation: Nest, is_first: torch.Tensor, env_ids: torch.Tensor) -> Any:
         def push(frames: torch.Tensor, stacks: torch.Tensor | None = None) -> torch.Tensor:
             repeated = frames[:, None].repeat_interleave(self._size, 1)
-            if stacks is not None:
+            if stacks is not None and len(stacks) != len(frames):
+                if not is_first.all():
+                    raise InvalidValueError(
+                        f"this policy holds the frames of {len(stacks)} envs, and got "
+                        f"{len(frames)}: pass is_first=True to begin with other envs"
+                    )
+            elif stacks is not None:
                 repeated[~is_first, :-1] = stacks[~is_first, 1:]
             return repeated
 

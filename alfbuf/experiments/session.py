@@ -1,5 +1,6 @@
 """One stretch of training: its progress bar, metrics and checkpoints."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from alfbuf.experiments.environments import Evaluator
 from alfbuf.experiments.run_files import BEST, EVENTS, METRICS
 from alfbuf.experiments.run_folder import Row, RunFolder, printable, writing
 from alfbuf.experiments.training_log import Means, TrainingLog
+
+_logger = logging.getLogger("alfbuf")
 
 
 class Progress(nn.Module):
@@ -95,6 +98,15 @@ class Session:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         self._bar.close()
         self._model.close()
+        if (
+            error is None
+            and self._model.totals.steps >= self._max_steps
+            and not self._model.updates
+        ):
+            _logger.warning(
+                "the run made no update: it ended before the limiter's min_size, or before the "
+                "buffer held a whole sample"
+            )
         is_lost = isinstance(error, WorkerError)  # any other error may have cut an update short
         is_signalled = is_lost and self._is_stopped()  # the signal hit the workers too
         try:

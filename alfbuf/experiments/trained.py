@@ -38,6 +38,7 @@ def load_learner(
 
     It replaces gin's bindings with the run's, and then `bindings`.
     """
+    bindings = [bindings] if isinstance(bindings, str) else bindings
     folder = RunFolder(root_dir)
     folder.require_run()
     file = folder / (BEST if best else CHECKPOINT)
@@ -53,6 +54,11 @@ def load_learner(
         raise ConfigError(
             f"{folder.path} cannot be scored: its config.gin lacks the value of "
             f"{printable(', '.join(lost))}, which was bound from Python"
+        )
+    if "scaler.mean" in state and getattr(model, "scaler", None) is None:
+        raise ConfigError(
+            "with these bindings, the agent would see unscaled observations: it was trained with "
+            "Normalize, so keep that in OffPolicy.transforms"
         )
     try:
         with reading(file):

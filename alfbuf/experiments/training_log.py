@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import math
 import statistics
 from collections.abc import Mapping
 
@@ -60,4 +61,6 @@ class TrainingLog:
 
 
 def _as_line(row: Row) -> str:
-    return json.dumps(row) + "\n"
+    """JSON has no NaN or infinity, so those are null."""
+    finite = {name: it if it is None or math.isfinite(it) else None for name, it in row.items()}
+    return json.dumps(finite) + "\n"

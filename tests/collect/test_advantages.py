@@ -199,3 +199,14 @@ def test_rates_out_of_range_are_refused():
         gae(**worked(), gamma=0.5, lam=95)
     with pytest.raises(InvalidValueError, match="c_max"):
         vtrace(**worked(), log_ratios=torch.zeros(1, 5), gamma=0.5, c_max=-1)
+
+
+def test_flags_may_be_numbers_and_an_argument_out_of_place_is_refused():
+    steps = worked()
+    wanted = gae(**steps, gamma=0.5, lam=0.5)
+    views = {name: each.flip(1).float().numpy()[:, ::-1] for name, each in steps.items()}
+    torch.testing.assert_close(gae(**views, gamma=0.5, lam=0.5), wanted)
+    with pytest.raises(InvalidValueError, match="terminated must hold only 0 and 1"):
+        gae(**steps | {"terminated": steps["next_values"]}, gamma=0.5, lam=0.5)
+    with pytest.raises(InvalidValueError, match="truncated must be real numbers"):
+        gae(**steps | {"truncated": None}, gamma=0.5, lam=0.5)

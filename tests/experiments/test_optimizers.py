@@ -1,17 +1,20 @@
 """A checkpoint keeps every optimizer and scheduler of an agent."""
 
+import collections
 import copy
 import io
 from types import SimpleNamespace
 
 import gin
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
-from alfbuf.experiments import DQN, Agent
+from alfbuf.experiments import DQN, Agent, OffPolicy
+from alfbuf.replay import NStep
 from tests.experiments.runs import checkpoint, params, shrunk
 
 
@@ -119,3 +122,42 @@ def test_a_run_with_two_optimizers_resumes_with_both_as_they_were(alfbuf, monkey
     second = state["agent._extra_state"]["optimizers_and_schedulers"]["second"]
     assert second["state"][0]["step"] == updates > saved["second"]["state"][0]["step"] > 0
     assert second["param_groups"][0]["lr"] == pytest.approx(0.01 * 0.99**updates)
+
+
+class Slotted:
+    __slots__ = ("optimizers",)
+
+
+class Counting(DQN):
+    """Has an extra state of its own, and trains a plain tensor with a hidden optimizer."""
+
+    def __init__(self, observation_spec, action_spec):
+        super().__init__(observation_spec, action_spec)
+        self.log_alpha = torch.zeros(1, requires_grad=True)
+        self.holder = Slotted()
+        self.holder.optimizers = collections.deque([optim.SGD([self.log_alpha], 1, momentum=0.5)])
+
+    def step(self):
+        self.log_alpha.grad = torch.ones(1)
+        self.holder.optimizers[0].step()
+
+    def get_extra_state(self):
+        return {"mine": 1}
+
+    def set_extra_state(self, state):
+        assert state == {"mine": 1}
+
+
+def test_an_own_extra_state_and_a_plain_tensor_lose_nothing(tmp_path):
+    def learner():
+        return OffPolicy(gymnasium.make("CartPole-v1"), Counting, transforms=[NStep(1, 0.9)])
+
+    old = learner()
+    old.prepare(tmp_path, single_process=False)
+    old.agent.step()
+    torch.save(old.state_dict(), tmp_path / "state.pt")
+    new = learner()
+    new.prepare(tmp_path, single_process=False)
+    new.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
+    new.agent.step()
+    assert new.agent.log_alpha.tolist() == [-1 - 1.5]

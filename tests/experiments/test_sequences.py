@@ -1,5 +1,7 @@
 """`OffPolicy.batch_length`: an agent that learns from windows."""
 
+import shutil
+
 import gin
 import pytest
 import torch
@@ -88,3 +90,14 @@ def test_an_agent_gets_windows_with_their_flags_and_its_own_state(
 )
 def test_what_cannot_work_is_refused(alfbuf, bindings, words):
     assert_refused(run(alfbuf, *bindings), words)
+
+
+def test_a_run_collects_until_there_is_a_window_and_says_if_none_came(alfbuf, monkeypatch):
+    monkeypatch.setattr(Recording, "batches", [])
+    early = "train.single_process=True", "SamplesPerInsert.min_size=4", "train.max_steps=600"
+    result = run(alfbuf, *early, "OffPolicy.batch_length=200")
+    assert result.status == 0, result.err
+    assert Recording.batches and "no update" not in result.err
+    shutil.rmtree("run")
+    result = run(alfbuf, *early, "OffPolicy.batch_length=20", "OffPolicy.boundary='within'")
+    assert result.status == 0 and "the run made no update" in result.err

@@ -76,6 +76,9 @@ def test_a_policy_with_memory_asks_where_episodes_begin(alfbuf):
     policy(frame, is_first=True)
     with pytest.raises(InvalidValueError, match="pass is_first"):
         policy(frame)
+    with pytest.raises(InvalidValueError, match="frames of 1 envs, and got 3"):
+        policy(np.stack([frame] * 3), is_first=False)
+    assert policy(np.stack([frame] * 3), is_first=True).shape == (3,)
 
 
 def test_it_leaves_the_callers_bindings_and_generator_alone():
@@ -215,3 +218,8 @@ def test_training_metrics_are_logged_between_evaluations_and_once_each(alfbuf):
     assert [(row["env_steps"], row["number"]) for row in metrics("run")] == [(40, 2.5), (60, 5.5)]
     events = EventAccumulator("run/tensorboard").Reload().Scalars("training/number")
     assert [(event.step, event.value) for event in events] == [row[:2] for row in rows]
+
+
+def test_eval_refuses_to_drop_the_scaling_that_was_trained_with(alfbuf):
+    train(alfbuf, "sac_pendulum", NORMALIZED, SHORT_EPISODES)
+    assert_refused(alfbuf("eval", "run", *params("OffPolicy.transforms=[@NStep()]")), "unscaled")

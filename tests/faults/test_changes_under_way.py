@@ -19,7 +19,8 @@ def test_a_load_ends_a_pass(twin):
     batches = buffer.batches(2, shuffle=False)
     assert next(batches).tolist() == [0, 1]
     buffer.load_state_dict(counting_from(500).state_dict())
-    assert not [*batches]
+    with pytest.raises(StateError, match="call batches again"):
+        next(batches)
     assert next(buffer.batches(2, shuffle=False)).tolist() == [500, 501]
 
 

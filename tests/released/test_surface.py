@@ -16,8 +16,13 @@ from tests.released import surface
 RELEASED = json.loads((Path(__file__).parent / "surface_2d45546.json").read_text())
 
 # Deliberate breaks, each with what `breaks` says of it. CHANGELOG.md has their upgrade steps.
-CHANGED_NAMES = {"alfbuf:exclude_from_ddp": "is gone"}
-CHANGED_GIN_NAMES = {}
+SAC_TAKES = [
+    *("observation_spec", "action_spec", "network"),
+    *("learning_rate", "target_rate", "temperature"),
+]
+SAC_LOST_AUTOGRAD = f"took {[*SAC_TAKES, 'autograd']} by position, and takes {SAC_TAKES}"
+CHANGED_NAMES = {"alfbuf:exclude_from_ddp": "is gone", "alfbuf.experiments:SAC": SAC_LOST_AUTOGRAD}
+CHANGED_GIN_NAMES = {"alfbuf.SAC": SAC_LOST_AUTOGRAD}
 LOST_BASES = {"alfbuf:Ragged": {"builtins.tuple"}}
 
 

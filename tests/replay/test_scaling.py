@@ -131,7 +131,7 @@ def test_what_cannot_be_used_is_named(build, message):
 
 def test_a_number_that_rarely_moves_is_scaled_by_its_range(tmp_path):
     steps = np.stack([np.arange(301.0), np.arange(301) == 7], 1)
-    buffer = make()
+    buffer = alfbuf.ReplayBuffer(SPEC, 1, None, episodes=make().episodes)
     write(buffer, steps)
     torch.save(buffer.statistics(), tmp_path / "statistics.pt")
     saved = torch.load(tmp_path / "statistics.pt", weights_only=True)

@@ -9,7 +9,12 @@ import torch
 from torch import nn
 
 from alfbuf.errors import InvalidValueError, StateError
-from alfbuf.experiments.agents.optimizers import find_optimizers, load_optimizers, save_optimizers
+from alfbuf.experiments.agents.optimizers import (
+    OPTIMIZERS,
+    find_optimizers,
+    load_optimizers,
+    save_optimizers,
+)
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import BoundedTensorSpec
 from alfbuf.store.inputs import as_number
@@ -54,10 +59,10 @@ class Agent(nn.Module, abc.ABC):
         self.optimizer.step()
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"optimizers_and_schedulers": save_optimizers(self)}
+        return {OPTIMIZERS: save_optimizers(self)}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        states = state.get("optimizers_and_schedulers")
+        states = state.get(OPTIMIZERS)
         if states is None:  # format 1 held only `optimizer`, which may have another name too
             paths = [path for path, each in find_optimizers(self).items() if each is self.optimizer]
             states = dict.fromkeys(paths, state["optimizer"])

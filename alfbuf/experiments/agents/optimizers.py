@@ -15,6 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler
 # What a checkpoint may hold, beside dicts, lists and tuples.
 _DATA_TYPES = {type(None), bool, int, float, str, bytes, torch.Size, torch.dtype, torch.device}
 
+OPTIMIZERS = "optimizers_and_schedulers"  # their key in an extra state
+
 _logger = logging.getLogger("alfbuf")
 
 
@@ -39,27 +41,49 @@ def _parts_of(holder: object) -> Iterable[tuple[object, object]]:
     if isinstance(holder, dict):
         # A tensor is no name. An optimizer keys its own state so.
         return [(key, value) for key, value in holder.items() if not torch.is_tensor(key)]
-    if isinstance(holder, list | tuple):
+    if isinstance(holder, list | tuple | collections.deque):
         return enumerate(holder)
     if inspect.isclass(holder) or inspect.ismodule(holder):
         return ()
-    attributes: dict[object, object] = getattr(holder, "__dict__", {})
+    attributes: dict[object, object] = dict(getattr(holder, "__dict__", {}))
+    for kind in type(holder).__mro__:
+        slots = [name for name, it in vars(kind).items() if inspect.ismemberdescriptor(it)]
+        if "__slots__" in vars(kind):
+            attributes |= {name: getattr(holder, name, None) for name in slots}
     # torch keeps a module's children in a dict of their own, which is no part of their path.
     children = dict(holder.named_children()) if isinstance(holder, torch.nn.Module) else {}
     return [*children.items(), *attributes.items()]
 
 
-def save_optimizers(agent: object) -> dict[str, Any]:
-    """Their states by path, in a form that loads with ``weights_only=True``."""
-    return {path: _data_in(each.state_dict()) for path, each in find_optimizers(agent).items()}
-
-
-def load_optimizers(agent: object, states: Mapping[str, Any]) -> None:
-    """Restores what `save_optimizers` gave, and says what it could not restore."""
+def _parts_to_save(agent: torch.nn.Module) -> dict[str, Optimizer | LRScheduler | torch.Tensor]:
+    """Beside those, the tensors that they train and that the agent's modules do not hold."""
     found = find_optimizers(agent)
+    registered = {*map(id, agent.parameters()), *map(id, agent.buffers())}
+    loose = {}
+    for path, optimizer in found.items():
+        groups = optimizer.param_groups if isinstance(optimizer, Optimizer) else []
+        for index, tensor in enumerate(each for group in groups for each in group["params"]):
+            if id(tensor) not in registered:
+                loose[f"{path}.params.{index}"] = tensor
+    return {**found, **loose}
+
+
+def save_optimizers(agent: torch.nn.Module) -> dict[str, Any]:
+    """Their states by path, in a form that loads with ``weights_only=True``."""
+    return {
+        path: part.detach() if isinstance(part, torch.Tensor) else _data_in(part.state_dict())
+        for path, part in _parts_to_save(agent).items()
+    }
+
+
+def load_optimizers(agent: torch.nn.Module, states: Mapping[str, Any]) -> None:
+    """Restores what `save_optimizers` gave, and says what it could not restore."""
+    found = _parts_to_save(agent)
     for path in found.keys() & states.keys():
-        # The optimizer would keep the very tensors, and with them a mapped checkpoint file.
-        found[path].load_state_dict(copy.deepcopy(states[path]))
+        if isinstance(part := found[path], torch.Tensor):
+            part.detach().copy_(states[path])
+        else:  # It would keep the very tensors, and with them a mapped checkpoint file.
+            part.load_state_dict(copy.deepcopy(states[path]))
     for path in sorted(found.keys() - states.keys()):
         _logger.warning("the checkpoint has no state for the agent's %s, which starts afresh", path)
     for path in sorted(states.keys() - found.keys()):

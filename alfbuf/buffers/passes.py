@@ -8,7 +8,7 @@ turns taken is all that says how far an epoch has come, whatever the ranks and b
 import dataclasses
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -24,7 +24,6 @@ from alfbuf.errors import FormatError, InvalidValueError, StateError
 from alfbuf.formats.description import check_version, reading
 from alfbuf.store.inputs import as_count
 from alfbuf.store.live import CONTENTS
-from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
@@ -68,11 +67,6 @@ class Order:
             self.seed = 0
 
 
-class _HasStore(Protocol):
-    @property
-    def core_store(self) -> Store: ...
-
-
 class Progress(NamedTuple):
     """How far a pass has come: the turns that all ranks have taken, in so many steps."""
 
@@ -92,14 +86,15 @@ class Pass(Generic[Batch]):
 
     def __init__(
         self,
-        source: _HasStore,
+        source: Any,
         bind: Callable[[], tuple[Batches, HandOver[Batch]]],
         order: Order,
         rows: Array | None = None,
         has_mask: bool = True,
     ) -> None:
-        # `bind` gives the kind of batch for the storage that `source` has at the time, and what
-        # makes a caller's batch of an outcome. `rows` is as for `ValidAnchors.runs`.
+        # `source` is a buffer or a reader. `bind` gives the kind of batch for the storage that it
+        # has at the time, and what makes a caller's batch of an outcome. `rows` is as for
+        # `ValidAnchors.runs`.
         self.source = source
         self.progress = Progress()
         self.has_ended = False

@@ -1,7 +1,7 @@
 """The ways to get batches, which a replay buffer and its readers have in common."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.passes import HandOver, Order, Pass
@@ -17,11 +17,6 @@ from alfbuf.store.tensors import refuse_backward_pass
 
 @eager
 class Readable:
-    if TYPE_CHECKING:  # A buffer has it as an attribute, which a property here would hide.
-
-        @property
-        def core_store(self) -> Store: ...
-
     @property
     def output_spec(self) -> Nest:
         """The nested spec of one row of a batch, after the transforms."""

@@ -180,7 +180,7 @@ def median_and_range(values: list[float]) -> str:
     def text(value: float) -> str:
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
-    if min(values) == max(values):
+    if text(min(values)) == text(max(values)):
         return text(values[0])
     return f"{text(statistics.median(values))} ({text(min(values))} to {text(max(values))})"
 

@@ -86,7 +86,7 @@ class Rollout:
         found = [*values.shape] if isinstance(values, torch.Tensor) else type(values).__name__
         if found not in [[count], [count, 1]]:
             raise ShapeError(
-                f"value_fn must give one value for each of {count} observations, as a tensor, "
+                f"value_fn must give a tensor with one value for each of {count} observations, "
                 f"got {found}"
             )
         return torch.where(terminated.to(values.device), 0, values.reshape(terminated.shape))

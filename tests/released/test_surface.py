@@ -21,7 +21,11 @@ SAC_TAKES = [
     *("learning_rate", "target_rate", "temperature"),
 ]
 SAC_LOST_AUTOGRAD = f"took {[*SAC_TAKES, 'autograd']} by position, and takes {SAC_TAKES}"
-CHANGED_NAMES = {"alfbuf:exclude_from_ddp": "is gone", "alfbuf.experiments:SAC": SAC_LOST_AUTOGRAD}
+CHANGED_NAMES = {
+    "alfbuf:exclude_from_ddp": "is gone",
+    "alfbuf.experiments:SAC": SAC_LOST_AUTOGRAD,
+    "alfbuf.data:from_lerobot": "the default of compress was None, and is 'copy'",
+}
 CHANGED_GIN_NAMES = {"alfbuf.SAC": SAC_LOST_AUTOGRAD}
 LOST_BASES = {"alfbuf:Ragged": {"builtins.tuple"}}
 

@@ -130,12 +130,11 @@ def _shards(root: Path, info: Mapping[str, Any], split: str | None) -> tuple[str
     """The split's name, and its files in order, each with the episodes that it should hold."""
     if (file_format := info.get("fileFormat", "tfrecord")) != "tfrecord":
         raise FormatError(f"{root} is stored as {file_format!r:.40}: only tfrecord can be read")
-    splits = {each["name"]: each["shardLengths"] for each in info["splits"]}
+    splits = {str(each["name"]): each["shardLengths"] for each in info["splits"]}
     if split is None and len(splits) == 1:
         (split,) = splits
-    if split not in splits:
+    if split is None or split not in splits:
         raise InvalidValueError(f"pass split= with one of {[*splits]}, got {split!r:.80}")
-    assert split is not None
     # The files are found among those that are there, so no name in the dataset can lead elsewhere.
     pattern = re.compile(rf"[^.].*-{re.escape(split)}\.tfrecord-(\d+)-of-\d+")
     found = {

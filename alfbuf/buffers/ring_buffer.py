@@ -343,7 +343,8 @@ class RingBuffer(Described):
     def frozen(self) -> RLock:
         """The buffer's lock, for a ``with`` block in which other threads and processes wait.
 
-        Inside it `state_dict` copies nothing, so save the result before the block ends.
+        Inside it a `state_dict` refers to the storage where it can, so save it before the block
+        ends.
         """
         return self.core_store.still()
 

@@ -203,8 +203,9 @@ class _Sample:
             values = np.sort(self._values[first : first + width, : self._rows_kept])
             lasts = np.maximum(np.count_nonzero(values == values, axis=1) - 1, 0)
             places = fractions[:, None] * lasts
+            numbers = np.arange(len(values), dtype=np.int64)
             below, above = (
-                values[np.arange(len(values)), index.astype(np.int64)].astype(np.float64)
+                values[numbers, index.astype(np.int64)].astype(np.float64)
                 for index in (np.floor(places), np.ceil(places))
             )
             found[:, first : first + width] = below + (above - below) * (places % 1)

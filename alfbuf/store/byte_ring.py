@@ -111,7 +111,8 @@ class Packer:
         old = np.concatenate([recent_old, old])
         _, firsts, which = np.unique(old.ravel(), return_index=True, return_inverse=True)
         first_use = firsts[which].reshape(old.shape)
-        is_new = (first_use == np.arange(old.size).reshape(old.shape))[known:] & (lengths > 0)
+        numbers = np.arange(old.size, dtype=np.int64).reshape(old.shape)
+        is_new = (first_use == numbers)[known:] & (lengths > 0)
         laid = np.concatenate([recent_new, self._lay(lengths * is_new)])
         new = np.where(old < 0, 0, laid.ravel()[first_use])
         self._recent = np.stack([old, new])[:, -self._rows_that_share :]

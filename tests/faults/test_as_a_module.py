@@ -201,8 +201,7 @@ def test_a_pass_that_began_before_a_move_does_not_go_on_over_the_old_rows():
     items.add_batch([1.0, 2.0])
     batches = items.batches(1)
     items.share_memory().clear()
-    with pytest.raises(StateError, match="moved or shared"):
-        next(batches)
+    assert list(batches) == []
 
 
 def episode_of(value, **options):

@@ -67,8 +67,8 @@ def resized(image: Array, size: tuple[int, int]) -> Array:
     height, width = size
     if image.dtype == np.uint8 and image.shape[2] == 3:
         return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BOX))
-    rows = (2 * np.arange(height) + 1) * image.shape[0] // (2 * height)
-    columns = (2 * np.arange(width) + 1) * image.shape[1] // (2 * width)
+    rows = (2 * np.arange(height, dtype=np.int64) + 1) * image.shape[0] // (2 * height)
+    columns = (2 * np.arange(width, dtype=np.int64) + 1) * image.shape[1] // (2 * width)
     picked: Array = image[rows[:, None], columns]
     return picked
 

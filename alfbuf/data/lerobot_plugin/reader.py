@@ -80,7 +80,7 @@ class FolderReader(BaseDatasetReader):  # type: ignore[misc]
     def absolute_to_relative_idx(self) -> dict[int, int] | None:
         if self.episodes is None:
             return None
-        episodes, frames = self._locate(np.arange(self.num_frames))
+        episodes, frames = self._locate(np.arange(self.num_frames, dtype=np.int64))
         indices = (self._first_indices[episodes] + frames).tolist()
         return {index: place for place, index in enumerate(indices)}
 

@@ -138,7 +138,7 @@ class ScopedDraws(OwnDraws):
         Gives, for each share that has anchors, its ratio, its envs' first positions and its count.
         """
         shares = []
-        free = np.arange(len(env_ids))
+        free = np.arange(len(env_ids), dtype=np.int64)
         for share in choice.shares:
             ratio = share.ratio.value
             lows = self._engine.store.next - int(share.steps.value)
@@ -146,7 +146,8 @@ class ScopedDraws(OwnDraws):
             if not recent.count:
                 continue
             start = randomness.next_fractions(self._engine, 1)
-            is_taken = np.diff(np.floor(np.arange(len(free) + 1) * ratio + start)) > 0
+            edges = np.arange(len(free) + 1, dtype=np.int64)
+            is_taken = np.diff(np.floor(edges * ratio + start)) > 0
             taken = free[is_taken]
             free = free[~is_taken]
             if len(taken):

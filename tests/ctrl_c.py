@@ -237,12 +237,24 @@ def saved(scene):
 
 def interrupt(call, scene, delay):
     """Whether the signal came before the call returned."""
+    is_armed = False
     has_returned = False
+
+    # On a busy machine a handler can run after the timer was stopped, and would strike the audit.
+    def raise_once(number, frame):
+        nonlocal is_armed
+        if is_armed:
+            is_armed = False
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, raise_once)
     with contextlib.suppress(KeyboardInterrupt):
+        is_armed = True
         signal.setitimer(signal.ITIMER_REAL, delay)
         call(scene)
         has_returned = True
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        is_armed = False
+    signal.setitimer(signal.ITIMER_REAL, 0)
     return not has_returned
 
 
@@ -255,7 +267,6 @@ def report_unless_interrupt(unraisable):
 def strike(storage, names, strikes, seed):
     gc.disable()  # so that the signals strike in the calls, and not in the collector
     sys.unraisablehook = report_unless_interrupt
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
     rng = random.Random(seed)
     hits = 0
     with tempfile.TemporaryDirectory() as folder:

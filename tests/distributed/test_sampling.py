@@ -304,7 +304,7 @@ def test_a_change_to_an_own_transform_holds_from_the_next_batch(remotes):
 def test_video_reaches_the_shards_as_its_packets(remotes):
     spec = {"observation": video(), "terminated": SPEC["terminated"]}
     options = {"episodes": Episodes("no_final", truncated=None), "num_shards": 2, "write_steps": 3}
-    with ShardedReplay(spec, 2, 5, **options) as sharded:
+    with ShardedReplay(spec, 2, 5, **options, seed=0) as sharded:
         for time in range(8):
             sharded.add_batch({"observation": pictures([time, 100 + time]), "terminated": [0, 0]})
         sharded.add_batch({"observation": pictures([8]), "terminated": [0]}, [0])

@@ -37,7 +37,7 @@ in-place:
 	$(PYTHON) setup.py -q build_ext --inplace
 
 gpu-tests: in-place
-	$(PYTHON) -m pytest -q -m cuda tests/gpu tests/data/test_devices.py tests/faults/test_cuda_graphs.py
+	$(PYTHON) -m pytest -q -m cuda tests/engine/gpu
 
 gpu-training: in-place
 	if $(PYTHON) -c "import gin, gymnasium, tqdm" 2>/dev/null; then $(PYTHON) -m pytest -q -m cuda tests/experiments/test_device.py; fi
@@ -81,13 +81,14 @@ define sanitized
 	  $(abspath $(BIN))/python -m pytest --capture=sys --timeout=900 $(or $(ARGS),$3)
 endef
 BOTH := address,undefined
+ONE_PROCESS := --ignore=tests/buffers/processes --ignore=tests/engine/gpu
 
 sanitize: $(VENV)/installed-dev
 	$(call sanitized,$(BOTH),libasan.so,-k "not plain" tests/engine tests/buffers tests/replay \
-	  tests/video tests/checkpoints/test_read_only.py)
+	  tests/video tests/formats/test_read_only.py $(ONE_PROCESS))
 
 tsan: $(VENV)/installed-dev
-	$(call sanitized,thread,libtsan.so,-k "threads and not plain" tests/processes)
+	$(call sanitized,thread,libtsan.so,-k "threads and not plain" tests/buffers/processes)
 
 # Beside the real LeRobot and TensorFlow Datasets, each in an environment of its own.
 # The first needs micromamba, for Python 3.12 and the FFmpeg that torchcodec decodes with.
@@ -126,12 +127,13 @@ ON := $(BIN)/python -m tests.platforms
 
 portable: $(VENV)/installed-dev
 	$(ON) macos $(BIN)/python -m pytest \
-	  $(or $(ARGS),$(addprefix tests/,ipc processes faults envs collect checkpoints))
+	  $(or $(ARGS),$(addprefix tests/,system ipc store formats buffers/processes envs collect))
 	$(ON) macos $(MAKE) crash ARGS=
 
 windows: $(VENV)/installed-dev
 	$(ON) windows $(BIN)/python -m pytest \
-	  $(or $(ARGS),$(addprefix tests/,nest buffers engine replay checkpoints released data))
+	  $(or $(ARGS),$(addprefix tests/,nest engine formats buffers replay files feeding datasets \
+	  adapters released) $(ONE_PROCESS))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -149,7 +149,7 @@ setup(
         "tqdm>=4.66",
     ],
     extras_require=EXTRAS,
-    entry_points={"console_scripts": ["alfbuf = alfbuf.experiments.cli:main"]},
+    entry_points={"console_scripts": ["alfbuf = alfbuf.cli:main"]},
     cmdclass={"build_ext": BuildWithZig} if needs_zig() else {},
     ext_modules=[c_module("alfbuf.system._native"), c_module("alfbuf.engine.native._host")],
 )

@@ -2,7 +2,7 @@
 
 import sys
 
-from alfbuf.experiments.cli import main
+from alfbuf.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from alfbuf import ReplayBuffer, spec_like
-from alfbuf.data.inspection import describe
+from alfbuf.files.inspection import describe
 from alfbuf.replay import Chunk
 from benchmarks import frames
 from benchmarks.timing import OURS, Call, Row, Run, against_fastest, row

@@ -17,8 +17,8 @@ from alfbuf import CompressedSpec, Queue, ReplayBuffer, RingBuffer, TensorSpec, 
 from alfbuf.replay import Prioritized
 from alfbuf.system import choice, lock
 from tests import ctrl_c
-from tests.processes.children import PATIENCE, Child, shared_integers, until
-from tests.processes.traffic import move_numbered_items, wake_latencies
+from tests.buffers.processes.children import PATIENCE, Child, shared_integers, until
+from tests.buffers.processes.traffic import move_numbered_items, wake_latencies
 
 ROLES = ("writer", "sampler", "updater", "producer", "consumer", "waiter")
 QUEUE_ROLES = ("producer", "consumer")

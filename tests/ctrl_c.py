@@ -21,7 +21,7 @@ import numpy as np
 import alfbuf
 from alfbuf import CompressedSpec, DataBuffer, Queue, ReplayBuffer, TensorSpec
 from alfbuf.replay import Normalize, NStep, Prioritized, Scaler
-from tests.processes.children import Child
+from tests.buffers.processes.children import Child
 
 STORAGES = ("private", "shared", "compressed", "folder")
 WIDTH, EPISODE = 8, 4

@@ -15,7 +15,7 @@ import numpy as np
 import alfbuf
 from alfbuf import ReplayBuffer, TensorSpec, TextSpec
 from alfbuf.replay import Prioritized
-from tests.processes.children import Child, shared_integers, until
+from tests.buffers.processes.children import Child, shared_integers, until
 
 ENVS, EPISODE, WIDTH = 2, 3, 600
 FLAG = TensorSpec((), "bool")

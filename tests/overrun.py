@@ -14,7 +14,7 @@ import torch
 from alfbuf import CompressedSpec, ReplayBuffer, TensorSpec, TextSpec
 from alfbuf.errors import NotEnoughDataError
 from alfbuf.replay import FrameStack, NStep, Prioritized, Transform, Uniform
-from tests.processes.children import Child
+from tests.buffers.processes.children import Child
 
 ENVS, LENGTH, PERIOD = 2, 16, 7  # an episode has PERIOD rows, with its final row
 INTEGER, FLAG = TensorSpec((), torch.int64), TensorSpec((), torch.bool)

@@ -12,7 +12,7 @@ from torch import nn
 
 from alfbuf.collect import hangs
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, add_totals, policy_copy
-from alfbuf.data.waiting import deadline_of
+from alfbuf.feeding.waiting import deadline_of
 from alfbuf.distributed import cluster
 from alfbuf.distributed.cluster import AwayError
 from alfbuf.distributed.links import LONG_SECONDS, Link, divide, logger

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from alfbuf.data.files import load
+from alfbuf.files.loading import load
 from alfbuf.distributed.attributes import Attributes, apply_attributes
 from alfbuf.distributed.outbox import Chunk
 from alfbuf.engine.interface import CONVERTED, extents_of

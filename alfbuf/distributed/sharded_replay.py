@@ -14,7 +14,7 @@ import torch
 from tqdm import TMonitor
 
 from alfbuf.buffers.ring_buffer import PathLike
-from alfbuf.data.waiting import deadline_of
+from alfbuf.feeding.waiting import deadline_of
 from alfbuf.distributed import cluster
 from alfbuf.distributed.attributes import AttributeWatcher
 from alfbuf.distributed.checkpoints import MANIFEST, Checkpoints, Manifest

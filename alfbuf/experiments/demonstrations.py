@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from alfbuf import nest
-from alfbuf.data.files import load
+from alfbuf.files.loading import load
 from alfbuf.errors import ConfigError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import Normalize, Scaler

@@ -9,7 +9,7 @@ from typing import Any
 import gin
 from torch import nn
 
-from alfbuf.data.video import write_video
+from alfbuf.files.video_files import write_video
 from alfbuf.errors import UnsupportedError
 from alfbuf.experiments.config import first_line
 from alfbuf.experiments.environments import Env, Evaluator, make_env

@@ -6,8 +6,9 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from alfbuf.data import drawing, inspection
-from alfbuf.data.saved import Saved, SavedState, open_saved
+from alfbuf.files import inspection
+from alfbuf.files import drawing
+from alfbuf.files.saved import Saved, SavedState, open_saved
 from alfbuf.distributed.checkpoints import MANIFEST, shard_files
 from alfbuf.errors import InvalidValueError
 from alfbuf.experiments.checkpoints import reading_checkpoint

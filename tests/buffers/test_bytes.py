@@ -31,7 +31,7 @@ from alfbuf.replay import Chunk, FrameStack, Map, NStep, Prioritized
 from alfbuf.store.codecs import Codec, codec_for
 from alfbuf.store.live import LOADS
 from tests.overrun import Unchanged
-from tests.processes.children import until
+from tests.buffers.processes.children import until
 from tests.replay.helpers import STEP
 
 IMAGE = TensorSpec((24, 32, 3), torch.uint8)

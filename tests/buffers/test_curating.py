@@ -13,11 +13,11 @@ import torch
 
 import alfbuf
 from alfbuf import CompressedSpec, DataBuffer, ReplayBuffer, TensorSpec, TextSpec, errors
-from alfbuf.data.inspection import describe
+from alfbuf.files.inspection import describe
 from alfbuf.replay import Normalize, NStep
-from tests.checkpoints.samples import unchanged
-from tests.faults.helpers import FLAG, REAL, STEP, each, isolated, steps
-from tests.processes.children import Child, shared_integers, until
+from tests.formats.samples import unchanged
+from tests.faults import FLAG, REAL, STEP, each, isolated, steps
+from tests.buffers.processes.children import Child, shared_integers, until
 
 IMAGE = TensorSpec((128, 128), "uint8")
 

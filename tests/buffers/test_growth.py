@@ -24,7 +24,7 @@ from alfbuf.replay import (
     Slot,
     Uniform,
 )
-from tests.faults.helpers import FLAG, REAL, each
+from tests.faults import FLAG, REAL, each
 
 WIDE = TensorSpec((1000,), "int64")
 HOMES = {

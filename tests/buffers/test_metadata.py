@@ -16,8 +16,8 @@ import torch
 import alfbuf
 from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.errors import InvalidValueError, StateError, UnsupportedError
-from tests.gpu.simulated import accelerator
-from tests.processes.children import Child, in_child
+from tests.engine.gpu.simulated import accelerator
+from tests.buffers.processes.children import Child, in_child
 
 SPEC = {"x": TensorSpec(())}
 LIMIT = 32_756

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from alfbuf import Queue, TensorSpec
 from alfbuf.errors import DTypeError, InvalidValueError, QueueClosedError, ShapeError
-from tests.processes.children import Child
-from tests.processes.traffic import move_numbered_items
+from tests.buffers.processes.children import Child
+from tests.buffers.processes.traffic import move_numbered_items
 
 NUMBER = TensorSpec((), torch.int64)
 

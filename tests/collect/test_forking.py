@@ -12,7 +12,7 @@ from alfbuf.collect import Actors, RolloutSampler, SharedWeights
 from alfbuf.errors import StateError
 from alfbuf.system import forking
 from tests.collect.test_actors import Counter, OneWeight, draw_until, make_buffer
-from tests.processes.children import shared_integers
+from tests.buffers.processes.children import shared_integers
 
 pytestmark = pytest.mark.timeout(60)
 

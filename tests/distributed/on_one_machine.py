@@ -13,7 +13,7 @@ from alfbuf import errors
 from alfbuf.distributed import RemoteActors, ShardedReplay
 from alfbuf.experiments import load_config, train
 from tests.distributed import data, network
-from tests.gpu.simulated import accelerator
+from tests.engine.gpu.simulated import accelerator
 
 CLIENT = """
 import sys

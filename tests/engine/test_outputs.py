@@ -15,7 +15,7 @@ from alfbuf import RingBuffer, TensorSpec
 from alfbuf.engine.outputs import Blanks
 from alfbuf.specs import CARRIERS
 from tests.conftest import use_twin
-from tests.faults.helpers import isolated
+from tests.faults import isolated
 
 WIDTH = 50_021
 

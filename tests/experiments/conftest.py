@@ -5,7 +5,7 @@ import gin
 import pytest
 import torch
 
-from alfbuf.experiments.cli import main
+from alfbuf.cli import main
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from alfbuf import DataBuffer, TensorSpec, engine
-from alfbuf.data.inspection import describe
+from alfbuf.files.inspection import describe
 from alfbuf.experiments import plots
 from tests.experiments.runs import FIXTURE, assert_refused
 

@@ -13,7 +13,7 @@ from alfbuf.experiments import load_config, make_env, training
 from alfbuf.experiments.devices import Uploader
 from tests.experiments.runs import assert_refused, checkpoint, metrics, params, shrunk
 from tests.experiments.test_shipped import NAMES
-from tests.gpu.simulated import DEVICE, accelerator
+from tests.engine.gpu.simulated import DEVICE, accelerator
 
 SIMULATED = str(DEVICE)
 NEEDS = {

@@ -17,7 +17,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from alfbuf import ReplayBuffer
-from alfbuf.data.inspection import describe
+from alfbuf.files.inspection import describe
 from alfbuf.envs import step_spec
 from alfbuf.errors import AlfbufError, NoSpaceError
 from alfbuf.experiments import (

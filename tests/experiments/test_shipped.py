@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from alfbuf.experiments import training
-from alfbuf.experiments.cli import main
+from alfbuf.cli import main
 from alfbuf.experiments.config import shipped_configs
 from tests.experiments.runs import assert_refused, checkpoint, metrics, params, shrunk
 

@@ -15,14 +15,14 @@ import torch._dynamo  # the first optimizer would import it, which is no input's
 import alfbuf
 from alfbuf import ReplayBuffer
 from alfbuf.data import from_lerobot, from_rlds, to_lerobot
-from alfbuf.data.exporters import lerobot  # noqa: F401, and likewise the libraries of these two
-from alfbuf.data.importers import rlds_features, tfrecords  # noqa: F401
-from alfbuf.data.inspection import describe
+from alfbuf.datasets.exporters import lerobot  # noqa: F401, and likewise the libraries of these two
+from alfbuf.datasets.importers import rlds_features, tfrecords  # noqa: F401
+from alfbuf.files.inspection import describe
 from alfbuf.engine.reading import read_as_written
 from alfbuf.experiments import training
 from alfbuf.experiments.run_folder import RunFolder
 from alfbuf.store.objects import Encoded, object_array
-from tests.data.importers import lerobot_files, rlds_files
+from tests.datasets.importers import lerobot_files, rlds_files
 from tests.fixtures import make_bytes, make_grown, make_video
 from tests.fuzz.mutations import in_bytes, in_json, in_state, in_words
 from tests.released import stories

@@ -5,7 +5,7 @@ import pytest
 
 from tests.fuzz.runner import BYTES, SECONDS, faults_in, fuzz
 from tests.fuzz.targets import TARGETS
-from tests.processes.children import die
+from tests.buffers.processes.children import die
 
 
 def test_each_input_loads_or_gets_one_of_our_errors():

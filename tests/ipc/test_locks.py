@@ -12,7 +12,7 @@ import pytest
 from alfbuf import Queue, RingBuffer, TensorSpec
 from alfbuf.errors import UnsupportedError
 from alfbuf.ipc import locks
-from tests.processes.children import PATIENCE, Child, holder, in_child, shared_integers, until
+from tests.buffers.processes.children import PATIENCE, Child, holder, in_child, shared_integers, until
 
 
 def test_the_lock_is_recursive():

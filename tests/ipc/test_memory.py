@@ -7,7 +7,7 @@ import pytest
 
 from alfbuf.errors import InvalidValueError, NoSpaceError, UnsupportedError
 from alfbuf.system.memory import SharedMemory, private_memory
-from tests.processes.children import in_child
+from tests.buffers.processes.children import in_child
 
 
 def test_shared_memory_is_zeroed_reserved_and_shared():

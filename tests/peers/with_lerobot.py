@@ -17,8 +17,8 @@ import alfbuf
 import alfbuf.data.lerobot_plugin
 from alfbuf import ReplayBuffer, TensorSpec, TextSpec, errors
 from alfbuf.data import add_lerobot_meta, from_lerobot, to_lerobot
-from tests.data.exporters import recordings
-from tests.data.importers.test_lerobot import ENCODINGS, with_videos
+from tests.datasets.exporters import recordings
+from tests.datasets.importers.test_lerobot import ENCODINGS, with_videos
 from tests.video.pictures import numbers_in, pictures, video
 
 TOP = "observation.images.top"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from alfbuf.data import from_rlds
-from tests.data.importers.oracle import begins, column, paths, rows_with
+from tests.datasets.importers.oracle import begins, column, paths, rows_with
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from alfbuf.ipc import RLock
 from alfbuf.system import available, choice, portable
 from tests.envs.toys import Counter
 from tests.platforms import kernel
-from tests.processes.children import PATIENCE, Child, holder, in_child, shared_integers, until
+from tests.buffers.processes.children import PATIENCE, Child, holder, in_child, shared_integers, until
 
 
 def test_linuxs_own_calls_are_gone():

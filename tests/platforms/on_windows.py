@@ -17,7 +17,7 @@ from alfbuf import CompressedSpec, Queue, ReplayBuffer, TensorSpec, TextSpec, en
 from alfbuf.collect import RolloutSampler
 from alfbuf.envs import SharedVectorEnv
 from alfbuf.errors import StateError, UnsupportedError, WorkerError
-from alfbuf.experiments.cli import main
+from alfbuf.cli import main
 from alfbuf.replay import Prioritized
 from tests.envs.toys import Counter
 from tests.fixtures import make_bytes

@@ -15,10 +15,10 @@ from tests.platforms.commands import python_on
 QUICK = [
     "tests/platforms/on_macos.py",
     "tests/ipc/test_locks.py",
-    "tests/processes/test_crash.py::test_kills_and_interrupts_break_nothing",
-    "tests/processes/test_crash.py::test_a_process_struck_between_its_claim_and_its_commit_"
+    "tests/buffers/processes/test_crash.py::test_kills_and_interrupts_break_nothing",
+    "tests/buffers/processes/test_crash.py::test_a_process_struck_between_its_claim_and_its_commit_"
     "costs_only_that_call[['writer']]",
-    "tests/faults/test_stuck_holder.py::test_a_queue_times_out_and_names_the_holder",
+    "tests/buffers/processes/test_stuck_holder.py::test_a_queue_times_out_and_names_the_holder",
     "tests/envs/test_vector.py::test_it_matches_under_vector_wrappers",
 ]
 

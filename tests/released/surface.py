@@ -170,7 +170,7 @@ def gin_names():
 
 def command(arguments):
     """The exit status, and all that the command printed."""
-    from alfbuf.experiments.cli import main
+    from alfbuf.cli import main
 
     text = io.StringIO()
     with contextlib.redirect_stdout(text), contextlib.redirect_stderr(text):

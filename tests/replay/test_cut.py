@@ -13,7 +13,7 @@ from alfbuf import ReplayBuffer
 from alfbuf.data import from_arrays
 from alfbuf.errors import DTypeError, NotEnoughDataError, OutOfRangeError
 from alfbuf.replay import EpisodeReturn, Episodes, NStep, Prioritized, Transform
-from tests.gpu.places import KINDS, use_place
+from tests.engine.gpu.places import KINDS, use_place
 from tests.replay.helpers import NUMBER, STEP, distinct, episode
 
 

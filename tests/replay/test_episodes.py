@@ -15,8 +15,8 @@ from alfbuf import ReplayBuffer, TensorSpec, errors
 from alfbuf.replay import Chunk, FrameStack, Map, NStep, Online, Prioritized, Recent
 from alfbuf.replay.episodes import LAYOUTS
 from alfbuf.store.live import LOGGED_DROPS
-from tests.faults import helpers
-from tests.processes.children import Child
+from tests import faults
+from tests.buffers.processes.children import Child
 from tests.replay import model_parts
 from tests.replay.checks import Pair
 from tests.replay.helpers import NUMBER, STEP, assert_frequencies, distinct, episode, numbers
@@ -332,17 +332,17 @@ def test_what_cannot_work_is_refused(call, cause):
 @pytest.mark.parametrize("route", ["in memory", "state_dict", "file"])
 def test_an_open_episode_can_be_dropped_after_its_rows_were_cleared(route, tmp_path):
     def add(buffer, *observations, terminated=False):
-        rows = helpers.steps(observations, terminated)
+        rows = faults.steps(observations, terminated)
         buffer.extend({name: [leaf] for name, leaf in rows.items()})
 
-    buffer = ReplayBuffer(helpers.STEP, 1, 16, episodes="no_final")
+    buffer = ReplayBuffer(faults.STEP, 1, 16, episodes="no_final")
     add(buffer, 1, 2, terminated=True)
     add(buffer, 10, 11)
     buffer.clear()
     buffer.drop_episodes(0, [0, 3])
     if route == "state_dict":
         state = buffer.state_dict()
-        buffer = ReplayBuffer(helpers.STEP, 1, 16, episodes="no_final")
+        buffer = ReplayBuffer(faults.STEP, 1, 16, episodes="no_final")
         buffer.load_state_dict(state)
     elif route == "file":
         buffer.save(tmp_path / "file")

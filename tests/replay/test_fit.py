@@ -6,7 +6,7 @@ import pytest
 import alfbuf
 from alfbuf import ReplayBuffer, RingBuffer, TensorSpec, TextSpec
 from alfbuf.errors import InvalidValueError
-from tests.faults.helpers import STEP, contents, steps
+from tests.faults import STEP, contents, steps
 
 pytestmark = pytest.mark.usefixtures("twin")
 

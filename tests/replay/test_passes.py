@@ -19,8 +19,8 @@ import alfbuf
 from alfbuf import DataBuffer, ReplayBuffer, TensorSpec, errors
 from alfbuf.data import BatchDataset, prefetch
 from alfbuf.replay import Hindsight, NStep, Transform
-from tests.processes.children import Child
-from tests.processes.ranks import on_ranks
+from tests.buffers.processes.children import Child
+from tests.buffers.processes.ranks import on_ranks
 from tests.replay.helpers import NUMBER, STEP, episode, numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")

@@ -24,7 +24,7 @@ from alfbuf.replay import (
     Selector,
     Slot,
 )
-from tests.processes.children import Child
+from tests.buffers.processes.children import Child
 from tests.replay import model_parts
 from tests.replay.checks import Pair, anchors_of
 from tests.replay.helpers import STEP, assert_frequencies, distinct, episode, numbers

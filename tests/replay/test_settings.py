@@ -21,7 +21,7 @@ from alfbuf.replay import (
     Recent,
     SamplesPerInsert,
 )
-from tests.processes.children import Child, in_child
+from tests.buffers.processes.children import Child, in_child
 
 NUMBER, FLAG = TensorSpec(()), TensorSpec((), torch.bool)
 SPEC = {"observation": NUMBER, "reward": NUMBER, "terminated": FLAG, "truncated": FLAG}

@@ -11,14 +11,14 @@ import torch
 
 import alfbuf
 from alfbuf import CompressedSpec, DataBuffer, Queue, RaggedSpec, ReplayBuffer, TensorSpec, errors
-from alfbuf.data.inspection import describe
+from alfbuf.files.inspection import describe
 from alfbuf.engine.reading import read_as_written
 from alfbuf.replay import Chunk, FrameStack, NStep
 from alfbuf.store.objects import Encoded, object_array
 from alfbuf.video import decoding
 from alfbuf.video.encoding import Encoder
 from alfbuf.video.frames import Frame
-from tests.processes.children import Child, shared_integers, until
+from tests.buffers.processes.children import Child, shared_integers, until
 from tests.video.pictures import SHAPE, numbers_in, pictures, video
 
 FLAG = TensorSpec((), "bool")

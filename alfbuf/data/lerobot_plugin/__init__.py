@@ -3,7 +3,7 @@
 It is a package, since LeRobot's ``discover_packages_path`` takes no single module.
 """
 
-from alfbuf.data.importers.lerobot_meta import STORAGE_FORMAT
+from alfbuf.datasets.importers.lerobot_meta import STORAGE_FORMAT
 from alfbuf.errors import MissingExtraError
 
 try:
@@ -14,4 +14,4 @@ except ImportError as error:
         "extra 'dataset'. For an older one, write a dataset with to_lerobot"
     ) from error
 
-register_dataset_reader(STORAGE_FORMAT, f"{__name__}.reader")
+register_dataset_reader(STORAGE_FORMAT, "alfbuf.adapters.lerobot_reader")

@@ -1,0 +1,1 @@
+"""Importing and exporting datasets in the formats of other projects."""

@@ -1,0 +1,225 @@
+"""The frames of mp4 files by their times, as pixels or as the packets that they are stored in."""
+
+import abc
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from alfbuf.byte_specs import LONGEST_BLOCK, CompressedSpec
+from alfbuf.datasets.importers.source import reading
+from alfbuf.errors import FormatError, InvalidValueError
+from alfbuf.specs import TensorSpec
+from alfbuf.system.memory import Array
+from alfbuf.video.decoding import Decoder
+from alfbuf.video.depth import DEPTH_PIXELS
+from alfbuf.video.ffmpeg import Converter, Packet, av
+from alfbuf.video.frames import CODECS, Frame
+
+Kept = TypeVar("Kept")
+
+_SEEK_SECONDS = 2  # to a nearer frame, reading on is quicker than seeking
+# An mp4 file keeps these codecs' parameters in its header. The filters put them into key frames.
+# HEVC's units of type 39 are notes, among them 2 kB in which x265 lists its settings.
+_FILTERS = {"h264": "h264_mp4toannexb", "hevc": "hevc_mp4toannexb,filter_units=remove_types=39"}
+
+
+class _Timed(NamedTuple, Generic[Kept]):
+    time: float
+    frame: Kept
+
+
+class _Seeker(abc.ABC, Generic[Kept]):
+    """Reads from one video after another. It is quickest if the times rise."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._container: av.container.InputContainer | None = None
+        self._frames: Iterator[_Timed[Kept]] = iter(())
+        self._current: _Timed[Kept] | None = None
+        self._upcoming: _Timed[Kept] | None = None
+
+    @abc.abstractmethod
+    def _frames_of(self, path: Path, stream: av.VideoStream) -> Iterator[_Timed[Kept]]:
+        """In the order of their times, from the key frame that the stream's file stands at."""
+
+    def nearest(self, path: Path, time: float, tolerance: float) -> Kept:
+        with _reading_video(path):
+            self._move_to(path, time, tolerance)
+        if self._current is None or not abs(self._current.time - time) <= tolerance:
+            nearest = "none" if self._current is None else f"{self._current.time:.5f} s"
+            raise FormatError(
+                f"{path} has no frame at {time:.5f} s; the nearest is {nearest}. It is "
+                "truncated, or out of step with the rows: tolerance_s= says what is near enough"
+            )
+        return self._current.frame
+
+    def close(self) -> None:
+        if self._container is not None:
+            self._container.close()
+        self._path = None
+        self._container = None
+        self._current = None
+        self._upcoming = None
+
+    def _move_to(self, path: Path, time: float, tolerance: float) -> None:
+        if path != self._path or self._container is None:
+            self.close()
+            self._container = _open(path)
+            self._path = path
+        if self._current is None or not -tolerance <= time - self._current.time <= _SEEK_SECONDS:
+            stream = self._container.streams.video[0]
+            assert stream.time_base
+            self._container.seek(int(max(time - tolerance, 0) / stream.time_base), stream=stream)
+            self._frames = self._frames_of(path, stream)
+            self._current = next(self._frames, None)
+            self._upcoming = next(self._frames, None)
+        while (
+            self._current
+            and self._upcoming
+            and self._upcoming.time - time < time - self._current.time
+        ):
+            self._current = self._upcoming
+            self._upcoming = next(self._frames, None)
+
+
+class PixelReader(_Seeker[av.VideoFrame]):
+    """Decodes any video."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._converter = Converter()
+
+    def image(
+        self, path: Path, time: float, tolerance: float, size: tuple[int, int] | None
+    ) -> Array:
+        """The frame that is nearest to `time`, as RGB uint8 ``[height, width, 3]``."""
+        frame = self.nearest(path, time, tolerance)
+        _refuse_depth(path, frame.format)
+        with _reading_video(path):
+            return self._converter.convert(frame, "rgb24", size).to_ndarray()
+
+    def depth_levels(self, path: Path, time: float, tolerance: float) -> Array:
+        """The frame of a depth video that is nearest to `time`, as uint16 ``[height, width]``."""
+        frame = self.nearest(path, time, tolerance)
+        with _reading_video(path):
+            return self._converter.convert(frame, DEPTH_PIXELS).to_ndarray()
+
+    def _frames_of(self, path: Path, stream: av.VideoStream) -> Iterator[_Timed[av.VideoFrame]]:
+        assert self._container
+        return (_Timed(frame.time, frame) for frame in self._container.decode(stream))
+
+
+class PacketReader(_Seeker[Frame]):
+    """Gives frames as a video field stores them, and decodes nothing."""
+
+    def _frames_of(self, path: Path, stream: av.VideoStream) -> Iterator[_Timed[Frame]]:
+        assert self._container
+        return _encoded_frames(path, self._container, stream)
+
+
+def spec_for_packets(paths: Iterable[Path]) -> CompressedSpec:
+    """That of a field which can take the packets of these videos as they are.
+
+    Raises:
+        InvalidValueError: if no field can.
+    """
+    sizes = set()
+    longest = 1
+    for path in paths:
+        with _reading_video(path), _open(path) as container:
+            stream = container.streams.video[0]
+            if stream.format:
+                _refuse_depth(path, stream.format)
+            sizes.add((stream.height, stream.width))
+            if len(sizes) > 1:
+                raise FormatError(f"the frames of {path} differ in size from others: {sizes}")
+            spec = CompressedSpec(TensorSpec((stream.height, stream.width, 3), "uint8"), "h264")
+            frames = (timed.frame for timed in _encoded_frames(path, container, stream))
+            first = next(frames, None)
+            _require_decodable(path, first, spec)
+            longest = max([longest, *(len(frame.packets) for frame in frames)])
+    return CompressedSpec(spec.spec, "h264", block=longest)
+
+
+def _require_decodable(path: Path, frame: Frame | None, spec: TensorSpec) -> None:
+    """A packet that needs more of its file's header would fail only once training reads it."""
+    try:
+        Decoder(*spec.shape[:2]).decode([frame], np.empty((1, *spec.shape), np.uint8))
+    except FormatError as error:
+        raise FormatError(
+            f"{path} is truncated or damaged, or its packets cannot be decoded alone: {error}. "
+            'Pass compress="h264" to encode its frames again'
+        ) from None
+
+
+def _encoded_frames(
+    path: Path, container: av.container.InputContainer, stream: av.VideoStream
+) -> Iterator[_Timed[Frame]]:
+    codec = stream.codec.canonical_name
+    if codec not in CODECS:
+        raise _cannot_copy(path, f"its codec is {codec!r}, and only {CODECS} can be kept")
+    for block in _blocks(path, container, stream):
+        times = [float(packet.pts * packet.time_base) for packet in block]  # type: ignore[operator]
+        if min(times) < times[0]:
+            raise _cannot_copy(path, "some of its frames depend on two key frames")
+        packets = tuple(map(bytes, block))
+        shown = sorted(range(len(block)), key=times.__getitem__)
+        for distance, last in enumerate(itertools.accumulate(shown, max)):
+            own_packet = shown[distance]
+            yield _Timed(times[own_packet], Frame(codec, distance, packets[: last + 1], own_packet))
+
+
+def _blocks(
+    path: Path, container: av.container.InputContainer, stream: av.VideoStream
+) -> Iterator[list[Packet]]:
+    """The packets from each key frame up to the next."""
+    bitstream_filter = av.bitstream.BitStreamFilterContext(
+        _FILTERS.get(stream.codec.canonical_name, "null"), stream
+    )
+    block: list[Packet] = []
+    for stored in container.demux(stream):
+        if stored.is_corrupt:
+            raise FormatError(f"{path} is truncated or damaged: it ends inside a frame")
+        for packet in bitstream_filter.filter(stored) if stored.size else ():
+            packet.time_base = stream.time_base  # type: ignore[assignment]
+            if packet.is_keyframe and block:
+                yield block
+                block = []
+            block.append(packet)
+            if len(block) > LONGEST_BLOCK:
+                raise _cannot_copy(path, f"its key frames are over {LONGEST_BLOCK} frames apart")
+    if block:
+        yield block
+
+
+def _cannot_copy(path: Path, reason: str) -> InvalidValueError:
+    return InvalidValueError(
+        f'the packets of {path} cannot be kept, since {reason}. Pass compress="h264" to encode '
+        "its frames again"
+    )
+
+
+def _refuse_depth(path: Path, pixels: av.VideoFormat) -> None:
+    if len(pixels.components) == 1 and pixels.components[0].bits > 8:
+        raise FormatError(
+            f"{path} holds {pixels.name}, as a depth video does, but its dataset does not call it "
+            "one, and uint8 would lose most of it: exclude= can leave its camera out"
+        )
+
+
+def _open(path: Path) -> av.container.InputContainer:
+    # Left to guess, FFmpeg would take a playlist too, and open whatever that names.
+    return av.open(f"file:{path}", format="mp4")
+
+
+@contextlib.contextmanager
+def _reading_video(path: Path) -> Iterator[None]:
+    with reading(path):
+        try:
+            yield
+        except av.FFmpegError as error:
+            raise OSError(error.strerror) from error

@@ -1,0 +1,1 @@
+"""Feeding a learner: prefetching, mixing, packing, DataLoader, and compiled code."""

@@ -148,8 +148,8 @@ class Arena:
 
     def audit(self, patience):
         for buffer in (self.queue, self.mailbox, self.replay):
-            assert buffer.core_store.lock.acquire(timeout=patience), "a lock hangs"
-            buffer.core_store.lock.release()
+            assert buffer.internals.store.lock.acquire(timeout=patience), "a lock hangs"
+            buffer.internals.store.lock.release()
         with self.replay.frozen():
             self._audit_replay()
 
@@ -221,7 +221,7 @@ class Worker:
         return lock.holder_of(self._mutex) == self.child.pid
 
     def is_copying(self):
-        return self.child.pid in self.arena.buffer_of(self.role).core_store.live.copiers()
+        return self.child.pid in self.arena.buffer_of(self.role).internals.store.runtime.copiers()
 
     def stop_in_a_copy(self):
         """Stops it, if some tries catch it in a copy outside the lock. Says whether one did."""

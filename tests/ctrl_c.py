@@ -103,7 +103,7 @@ class Scene:
 
     def audit(self, name):
         for buffer in (self.replay, self.source, self.data, self.queue, self.closed, self.growing):
-            assert not buffer.core_store.lock.held(), f"{name} left a lock held"
+            assert not buffer.internals.store.lock.held(), f"{name} left a lock held"
         assert len(self.replay) or name.endswith("clear"), f"{name} emptied the buffer"
         assert len(self.growing) in (EPISODE, EPISODE + MANY), f"{name} lost rows"
         for rows in (self.replay.gather_all()[0], self.data.get_all(), self.growing.get_all()):

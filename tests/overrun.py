@@ -118,7 +118,7 @@ def skew(batches, length=512, width=512, size=256):
     """
     buffer = ReplayBuffer(TensorSpec((width,), torch.int64), 1, length, allow_multiprocess=True)
     buffer.extend(np.zeros((1, length, width), np.int64))
-    row, cursor = np.zeros(width, np.int64), buffer.core_store.next
+    row, cursor = np.zeros(width, np.int64), buffer.internals.store.next
     counts, overwritten = np.zeros(17), 0.0
 
     def keep_writing():

@@ -12,10 +12,10 @@ from lerobot.datasets.utils import resolve_episode_indices
 
 from alfbuf.datasets.exporters.lerobot import EDITS, ENV_ID, FIELD, POSITION, TASK_FIELD
 from alfbuf.datasets.exporters.lerobot_features import TASK
-from alfbuf.files.loading import load_rows
 from alfbuf.datasets.importers.lerobot_meta import is_depth
-from alfbuf.files.saved import SavedFolder
 from alfbuf.errors import StateError
+from alfbuf.files.loading import load_rows
+from alfbuf.files.saved import SavedFolder
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.system.memory import Array
 

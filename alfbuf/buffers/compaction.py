@@ -42,12 +42,12 @@ class _Values(NamedTuple):
 
 def compact(store: Store) -> None:
     refuse_capture()
-    store.live.require_writable()
-    with store.still():
-        store.live.cancel_claims()
+    store.runtime.require_writable()
+    with store.lock_when_no_write_is_open():
+        store.runtime.cancel_claims()
         durability.flush(store)  # so that no power cut can bring back what is erased
         store.lock.notify()
-        store.live.note_edits()
+        store.runtime.note_edits()
         _blank_rows(store, erasing.find_dropped(store))
         if store.bytes:
             _compact_bytes(store)
@@ -81,11 +81,11 @@ def _blank_slots(store: Store, leaf: int, env: int, slots: slice) -> None:
     is_scanned = leaf in (*store.schema.byte_leaves, endings.terminated, endings.truncated)
     may_free = store.schema.grows and not (store.capacity[MAY_WRAP] or is_scanned)
     if may_free and store.envs == 1:
-        store.home.block_of(key).discard(slots.start * row_bytes, slots.stop * row_bytes)
+        store.allocation.block_of(key).discard(slots.start * row_bytes, slots.stop * row_bytes)
     elif may_free and row_bytes >= mmap.PAGESIZE:
         for slot in range(slots.start, slots.stop):
             start = (slot * store.envs + env) * row_bytes
-            store.home.block_of(key).discard(start, start + row_bytes)
+            store.allocation.block_of(key).discard(start, start + row_bytes)
     else:
         store.columns[leaf][env, slots] = 0
 

@@ -8,9 +8,9 @@ import numpy as np
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.passes import HandOver, Order, Pass
 from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
-from alfbuf.engine import batches_for
-from alfbuf.engine.batches import Batches, Outcome
-from alfbuf.engine.device.batches import DeviceBatches
+from alfbuf.engine import batch_maker_for
+from alfbuf.engine.batch_maker import BatchMaker, RawBatch
+from alfbuf.engine.device.batch_maker import DeviceBatchMaker
 from alfbuf.engine.interface import BUSY, TIME_AXIS
 from alfbuf.engine.plan import Column, Plan
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError
@@ -30,7 +30,7 @@ class DataBuffer(RingBuffer):
     """
 
     _KIND = "DataBuffer"
-    _REBUILT = ("core_engine", "_batches")
+    _REBUILT = ("_batches",)
 
     def __init__(
         self,
@@ -68,8 +68,8 @@ class DataBuffer(RingBuffer):
     @property
     def current_pos(self) -> int:
         """The position of the next item, which is how many have ever been added."""
-        with self.core_store.cursor_lock:
-            return int(self.core_store.next[0])
+        with self.internals.store.cursor_lock:
+            return int(self.internals.store.next[0])
 
     def is_full(self) -> bool:
         """Whether the next item will overwrite one."""
@@ -83,14 +83,16 @@ class DataBuffer(RingBuffer):
         """Items drawn uniformly, with replacement, as ``[batch_size, ...]``."""
         refuse_backward_pass("get_batch")
         batch_size, kind = as_count("batch_size", batch_size), self._kind(as_fields(fields))
-        if isinstance(kind, DeviceBatches) and (drawn := kind.draw(batch_size)):
+        if isinstance(kind, DeviceBatchMaker) and (drawn := kind.draw(batch_size)):
             return self._deliver(kind.plan.record, drawn[0])
         refuse_capture()
-        status, leaves, _, _ = kind.make(batch_size, 0, self.core_engine.sample)
+        status, leaves, _, _ = kind.make(batch_size, 0, self.internals.engine.sample)
         while status == BUSY:
-            with self.core_store.still():  # waits for it, and repairs what a killed holder left
-                self.core_store.live.cancel_claims()
-                status, leaves, _, _ = kind.make(batch_size, 0, self.core_engine.sample)
+            with (
+                self.internals.store.lock_when_no_write_is_open()
+            ):  # waits for it, and repairs what a killed holder left
+                self.internals.store.runtime.cancel_claims()
+                status, leaves, _, _ = kind.make(batch_size, 0, self.internals.engine.sample)
         if status:
             raise NotEnoughDataError("cannot draw from an empty buffer")
         return self._deliver(kind.plan.record, leaves)
@@ -98,18 +100,20 @@ class DataBuffer(RingBuffer):
     def get_batch_by_indices(self, indices: Any, *, fields: Fields = None) -> Nest:
         """The items at `indices`, where 0 is the oldest, as ``[*indices.shape, ...]``."""
         wanted = as_integers("indices", indices)
-        with self.core_store.still():
+        with self.internals.store.lock_when_no_write_is_open():
             size = self.total_size
             outside = wanted[(wanted < 0) | (wanted >= size)]
             if outside.size:
                 raise OutOfRangeError(f"index {outside[0]} is not one of the {size} stored items")
-            return self._items_at(self.core_store.oldest[0] + wanted, fields)
+            return self._items_at(self.internals.store.oldest[0] + wanted, fields)
 
     def get_all(self, *, fields: Fields = None) -> Nest:
         """The stored items, oldest first, as ``[current_size, ...]``."""
-        with self.core_store.still():
+        with self.internals.store.lock_when_no_write_is_open():
             return self._items_at(
-                np.arange(self.core_store.oldest[0], self.core_store.next[0], dtype=np.int64),
+                np.arange(
+                    self.internals.store.oldest[0], self.internals.store.next[0], dtype=np.int64
+                ),
                 fields,
             )
 
@@ -139,26 +143,26 @@ class DataBuffer(RingBuffer):
             )
         return Pass(self, functools.partial(self._bind, as_fields(fields)), order, has_mask=False)
 
-    def _bind(self, fields: tuple[str, ...] | None) -> tuple[Batches, HandOver[Nest]]:
+    def _bind(self, fields: tuple[str, ...] | None) -> tuple[BatchMaker, HandOver[Nest]]:
         return self._kind(fields), self._hand_over
 
-    def _hand_over(self, kind: Batches, outcome: Outcome) -> Nest:
-        return self._deliver(kind.plan.record, outcome[1])
+    def _hand_over(self, kind: BatchMaker, raw_batch: RawBatch) -> Nest:
+        return self._deliver(kind.plan.record, raw_batch[1])
 
     def _items_at(self, positions: Array, fields: Fields) -> Nest:
         chosen = self._kind(as_fields(fields)).plan.record
         leaves = self._read(np.zeros((), np.int64), np.asarray(positions), chosen.leaves)
         return self._deliver(chosen, leaves)
 
-    def _kind(self, fields: tuple[str, ...] | None) -> Batches:
+    def _kind(self, fields: tuple[str, ...] | None) -> BatchMaker:
         if fields not in self._batches:
-            chosen = select(self.core_store.record, fields)
+            chosen = select(self.internals.store.record, fields)
             plan = Plan(chosen, [*map(Column, chosen.leaves)])
-            self._batches[fields] = batches_for(
-                self.core_engine, plan, is_grouped=False, is_timed=False, pinned=self._pins
+            self._batches[fields] = batch_maker_for(
+                self.internals.engine, plan, is_grouped=False, is_timed=False, pinned=self._pins
             )
         return self._batches[fields]
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)
-        self._batches: dict[tuple[str, ...] | None, Batches] = {}
+        self._batches: dict[tuple[str, ...] | None, BatchMaker] = {}

@@ -12,7 +12,7 @@ from alfbuf.formats import durability
 from alfbuf.store import growth
 from alfbuf.store.byte_ring import ADDRESS, WORD, never_fits
 from alfbuf.store.index import OLDEST
-from alfbuf.store.inputs import as_handles
+from alfbuf.store.inputs import as_row_indices
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import refuse_capture
 from alfbuf.system.memory import Array
@@ -24,8 +24,8 @@ NamedValues = Sequence[tuple[str | None, Any]]
 def set_fields(store: Store, env_ids: Any, positions: Any, values: NamedValues) -> None:
     """Checks all of `values`, and then makes one edit of them."""
     refuse_capture()
-    store.live.require_writable()
-    ids, positions = as_handles(env_ids, positions)
+    store.runtime.require_writable()
+    ids, positions = as_row_indices(env_ids, positions)
     leaves = _converted(store, values, ids.shape)
     ids, positions = ids.ravel(), positions.ravel()
     with store.cursor_lock:
@@ -35,10 +35,10 @@ def set_fields(store: Store, env_ids: Any, positions: Any, values: NamedValues) 
         ids, positions = ids[kept], positions[kept]
         leaves = {leaf: rows[kept] for leaf, rows in leaves.items()}
         if byte_leaves := sorted(leaves.keys() & store.schema.byte_leaves):
-            store.live.cancel_claims()
+            store.runtime.cancel_claims()
             leaves |= store_values(store, ids, {leaf: leaves[leaf] for leaf in byte_leaves})
         store.lock.notify()
-        store.live.note_edits(ids)
+        store.runtime.note_edits(ids)
         durability.edit_rows(store, [*leaves], ids, positions, [*leaves.values()])
 
 

@@ -18,9 +18,9 @@ from alfbuf.store import reshaping
 from alfbuf.store.byte_ring import STALE
 from alfbuf.store.index import Runs
 from alfbuf.store.inputs import as_values
-from alfbuf.store.live import live_bytes
 from alfbuf.store.objects import as_objects
 from alfbuf.store.record import Record, is_within
+from alfbuf.store.runtime import runtime_bytes
 from alfbuf.store.schema import Schema
 from alfbuf.store.store import Store, new_memory
 from alfbuf.store.tensors import refuse_capture
@@ -82,7 +82,7 @@ def change_fields(
         fills: the value of each new leaf, by its path.
     """
     refuse_capture()
-    old.live.require_writable()
+    old.runtime.require_writable()
     if old.lock.held():
         raise StateError("fields cannot change inside frozen(), since the buffer gets another lock")
     record = schema.record
@@ -98,18 +98,18 @@ def change_fields(
             attach(old)  # If a rename failed, it is retired, and the folder has to be opened again.
             raise
 
-    with old.still():
-        old.live.cancel_claims()
+    with old.lock_when_no_write_is_open():
+        old.runtime.cancel_claims()
         with _reshaped(old, schema, description) as (new, publish):
             new.begin_alone()
-            new.live.take_over_from(old.live)
+            new.runtime.take_over_from(old.runtime)
             with new.lock:
                 _fill(new, rows)
                 if durability.is_on_disk(new):
                     _sum_again(old, new, [*rows])
                     durability.sync(new)
                 run_uninterrupted(lambda: switch(new, publish))
-                new.live.note_edits()
+                new.runtime.note_edits()
                 reshaping.free_old_arrays(old, new)
 
 
@@ -160,14 +160,14 @@ def _reshaped(
         raise UnsupportedError(
             f"a field of no fixed size is stored on the host, not on {old.device}"
         )
-    home = reshaping.reshaped_home(
+    allocation = reshaping.reshaped_allocation(
         old,
         schema,
         schema.block_entries(old.on_host),
         lambda _, size: new_memory(size, old.is_shared, can_grow=True),
-        new_memory(live_bytes(schema), old.is_shared, can_grow=True),
+        new_memory(runtime_bytes(schema), old.is_shared, can_grow=True),
     )
-    new = Store(schema, old.device, home, old.on_device)
+    new = Store(schema, old.device, allocation, old.on_device)
     reshaping.fill_new_arrays(old, new)
     yield new, lambda: None
 

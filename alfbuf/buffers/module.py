@@ -8,16 +8,16 @@ from typing import Any, ClassVar, Self
 import torch
 
 from alfbuf.buffers.eager import eager
+from alfbuf.buffers.internals import Internals
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, StateError
 from alfbuf.formats import durability, in_place, migrations, model_state
 from alfbuf.formats.state_dict import checked_state, own_entries
 from alfbuf.store import pickling, snapshots
-from alfbuf.store.live import IS_INHERITED
 from alfbuf.store.read_only import ReadOnlyStore
 from alfbuf.store.record import Record
+from alfbuf.store.runtime import IS_INHERITED
 from alfbuf.store.schema import DATA, STATE, Schema
 from alfbuf.store.store import ROWS_CHECKSUM, Store
-from alfbuf.system.memory import Array
 from alfbuf.system.signals import run_uninterrupted
 
 pickling.register()
@@ -37,19 +37,17 @@ class StoreModule(torch.nn.Module):
     The leaves' tensors are among its own ``buffers()``, and ``get_buffer`` gives one by its key.
     They are not among those of a model that holds it, because torch and its users broadcast,
     average and cast whatever is there.
-
-    What other packages use of it is named ``core_...``, to keep clear of a subclass's own names.
     """
 
     # The attributes that `_attach` makes, which no copy or pickle holds.
     _REBUILT: ClassVar[tuple[str, ...]] = ()
 
-    core_store: Store
+    internals: Internals
     _persistent: bool
     _output: torch.device | None
 
-    def check_core_state(self, state: dict[str, Array]) -> None:
-        """Raises a `FormatError` if the state that is about to be loaded makes no sense."""
+    def _make_internals(self, store: Store) -> Internals:
+        raise NotImplementedError
 
     def _schema(
         self, record: Record, envs: int, max_length: int | None, max_bytes: int | None
@@ -59,12 +57,12 @@ class StoreModule(torch.nn.Module):
 
     def _attach(self, store: Store) -> None:
         """Makes `store` the storage. Subclasses rebuild here what they keep of it."""
-        self.core_store = store
         for key in [key for key in self._buffers if key.startswith(DATA)]:
             del self._buffers[key]
         for key in store.registered_tensors():
             self._buffers[key] = None  # `get_buffer` wants the name there, and `buffers` skips it
         store.follow_rank()
+        self.internals = self._make_internals(store)
 
     def _send_outputs_to(self, device: torch.device | None) -> None:
         """None stands for the storage's device. Subclasses rebuild here what they keep of it."""
@@ -76,8 +74,8 @@ class StoreModule(torch.nn.Module):
         _, key = model_state.split_rank(name)
         if key.startswith(STATE):
             return _PLACEHOLDER
-        if key.startswith(DATA) and key in self.core_store.schema.data_keys:
-            return self.core_store.registered_tensors().get(key, _PLACEHOLDER)
+        if key.startswith(DATA) and key in self.internals.store.schema.data_keys:
+            return self.internals.store.registered_tensors().get(key, _PLACEHOLDER)
         return super().__getattr__(name)
 
     def named_buffers(
@@ -85,19 +83,19 @@ class StoreModule(torch.nn.Module):
     ) -> Iterator[tuple[str, torch.Tensor]]:
         yield from super().named_buffers(prefix, recurse, remove_duplicate)
         if recurse:  # A model does not call this, but reads its modules' `_buffers`.
-            for key, tensor in self.core_store.registered_tensors().items():
+            for key, tensor in self.internals.store.registered_tensors().items():
                 yield f"{prefix}.{key}" if prefix else key, tensor
         # Under a wrapper such as DistributedDataParallel, torch's set_model_state_dict passes on
         # only the keys that it finds by this call.
         if self._persistent and not recurse:
-            for key in model_state.saved_keys(self.core_store.schema):
+            for key in model_state.saved_keys(self.internals.store.schema):
                 yield f"{prefix}.{key}" if prefix else key, _PLACEHOLDER
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        store = self.core_store
+        store = self.internals.store
         device, asks_to_share = _request_of(fn)
         is_shared = asks_to_share or store.is_shared
-        if is_shared or store.schema.stays_on_host or store.live.is_read_only:
+        if is_shared or store.schema.stays_on_host or store.runtime.is_read_only:
             output = device or self._output or store.device
             self._move(_HOST, is_shared)
             if output != (self._output or _HOST):
@@ -108,7 +106,7 @@ class StoreModule(torch.nn.Module):
         return self
 
     def _move(self, device: torch.device, is_shared: bool) -> None:
-        old = self.core_store
+        old = self.internals.store
         if device == old.device and is_shared == old.is_shared:
             return  # and so keeps its engine, whose addresses a CUDA graph may hold
         if old.lock.held():
@@ -136,21 +134,21 @@ class StoreModule(torch.nn.Module):
                 new: Store = ReadOnlyStore.holding(old.schema, old.rows, old.arrays, is_shared)
             else:
                 new = snapshots.copy_of(old, device, is_shared)
-            new.live.signals[IS_INHERITED] = old.live.signals[IS_INHERITED]
+            new.runtime.signals[IS_INHERITED] = old.runtime.signals[IS_INHERITED]
             run_uninterrupted(lambda: switch_to(new))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._persistent:
-            tensors = model_state.saved_tensors(self.core_store)
+            tensors = model_state.saved_tensors(self.internals.store)
             for key, tensor in in_place.watched(tensors, self._take_loaded_in_place).items():
                 destination[prefix + key] = tensor
 
     def _take_loaded_in_place(self, state_dict: dict[str, torch.Tensor]) -> None:
         entries = model_state.entries_to_load(state_dict, "")
         if self._has_load_hooks():
-            model_state.check_before_hooks(self.core_store, state_dict, "")
-        self._load(own_entries(self.core_store, entries)[0])
+            model_state.check_before_hooks(self.internals.store, state_dict, "")
+        self._load(own_entries(self.internals.store, entries)[0])
 
     def _has_load_hooks(self) -> bool:
         """Whether the user has registered a load pre-hook on the buffer."""
@@ -167,7 +165,7 @@ class StoreModule(torch.nn.Module):
         try:
             hooks.pop(_OWN_HOOK, None)
             if self._persistent and self._has_load_hooks():
-                model_state.check_before_hooks(self.core_store, state_dict, prefix)
+                model_state.check_before_hooks(self.internals.store, state_dict, prefix)
             hooks[_OWN_HOOK] = self._take_own_keys
             super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
         finally:
@@ -188,9 +186,9 @@ class StoreModule(torch.nn.Module):
         entries = model_state.entries_to_load(state_dict, prefix)
         model_state.refuse_averaged_cursors(entries)
         migrations.keep_unsaved_transforms(self, state_dict, prefix)
-        tensors, used = own_entries(self.core_store, entries)
+        tensors, used = own_entries(self.internals.store, entries)
         if not tensors:
-            keys = model_state.saved_keys(self.core_store.schema)
+            keys = model_state.saved_keys(self.internals.store.schema)
             missing_keys.extend(prefix + key for key in keys)
             return
         self._load(tensors)
@@ -199,9 +197,9 @@ class StoreModule(torch.nn.Module):
                 del state_dict[name]
 
     def _load(self, tensors: dict[str, torch.Tensor]) -> None:
-        store = self.core_store
-        store.live.refuse_if_read_only()
-        self.check_core_state(checked_state(store.schema, tensors))
+        store = self.internals.store
+        store.runtime.refuse_if_read_only()
+        self.internals.check_state(checked_state(store.schema, tensors))
         # A user's hook may change the rows, so then they were checked before it ran.
         if not self._has_load_hooks():
             model_state.refuse_changed_rows(store.schema, tensors)
@@ -213,22 +211,21 @@ class StoreModule(torch.nn.Module):
             store.state["generator"][ROWS_CHECKSUM] = 0
 
         with store.lock:
-            store.live.cancel_claims()  # the last wait, which Ctrl-C must still be able to end
+            store.runtime.cancel_claims()  # the last wait, which Ctrl-C must still be able to end
             run_uninterrupted(lambda: durability.load(store, source.cursors, fill, source.sizes))
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: value for name, value in state.items() if name not in self._REBUILT}
+        state = {name: value for name, value in state.items() if name not in self._REBUILT}
+        return state | {"internals": self.internals.store}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if isinstance(old := state["core_store"], migrations.PickledStore):
-            schema = self._schema(old.schema.record, *migrations.pickled_sizes(old))
-            vars(self).update(migrations.upgrade_pickle(old, schema))
-        self._attach(self.core_store)
+        migrations.upgrade_pickle(vars(self), self._schema)
+        self._attach(vars(self).pop("internals"))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        store = self.core_store
+        store = self.internals.store
         copied = snapshots.copy_of(store, store.device, store.is_shared)
         with copied.lock:
             copied.restart_episodes()  # the copy's next rows may come from any env

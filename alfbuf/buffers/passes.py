@@ -18,23 +18,23 @@ from alfbuf.buffers.numbering import NumberedAnchors
 from alfbuf.engine import interface as words
 from alfbuf.engine import randomness
 from alfbuf.engine.anchors import ValidAnchors
-from alfbuf.engine.batches import Batches, Outcome, picks_at
+from alfbuf.engine.batch_maker import BatchMaker, RawBatch, anchor_infos_at
 from alfbuf.engine.reading import read_rows
 from alfbuf.errors import FormatError, InvalidValueError, StateError
 from alfbuf.formats.description import check_version, reading
 from alfbuf.store.inputs import as_count
-from alfbuf.store.live import CONTENTS
+from alfbuf.store.runtime import CONTENTS
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
 Batch = TypeVar("Batch")
-HandOver: TypeAlias = Callable[[Batches, Outcome], Batch]
+HandOver: TypeAlias = Callable[[BatchMaker, RawBatch], Batch]
 
 _VERSION = 1  # of the state
 _KEYS = 2**62
 _PROBED_ROWS = 8
 _FOUND_AT_ONCE = 4096
-_NONE_FOUND: tuple[int, Array] = 0, np.empty((0, words.PICK_WORDS), np.int64)
+_NONE_FOUND: tuple[int, Array] = 0, np.empty((0, words.ANCHOR_INFO_WORDS), np.int64)
 
 
 @dataclasses.dataclass
@@ -87,7 +87,7 @@ class Pass(Generic[Batch]):
     def __init__(
         self,
         source: Any,
-        bind: Callable[[], tuple[Batches, HandOver[Batch]]],
+        bind: Callable[[], tuple[BatchMaker, HandOver[Batch]]],
         order: Order,
         rows: Array | None = None,
         has_mask: bool = True,
@@ -105,7 +105,7 @@ class Pass(Generic[Batch]):
         self._found = _NONE_FOUND
         self._is_uncounted: torch.Tensor | None = None
         self._take_up_store()
-        with self._kind.engine.store.still():
+        with self._kind.engine.store.lock_when_no_write_is_open():
             self._stops = self._valid.intervals()[1]
             self._anchors = self._number_anchors(self._stops)
             if order.seed is None:
@@ -187,7 +187,7 @@ class Pass(Generic[Batch]):
                 "load it only into the first pass after you resume"
             )
         self._take_up_store()
-        with self._kind.engine.store.still():
+        with self._kind.engine.store.lock_when_no_write_is_open():
             if len(stops) != len(self._stops):
                 raise _other_data(f"that had {len(stops):,} envs, and this {len(self._stops):,}")
             anchors = self._number_anchors(stops)
@@ -224,12 +224,12 @@ class Pass(Generic[Batch]):
         order = self._order
         first = progress.turns + order.rank
         size = len(range(progress.turns, after.turns, order.world_size))  # the same in all ranks
-        wanted = self._own_picks(first, size)
+        wanted = self._own_anchor_infos(first, size)
         is_last_a_repeat = first + (size - 1) * order.world_size >= self._anchors.count
         repeats = [size - 1] if is_last_a_repeat else []
 
         while True:
-            status, _, picks, spans = outcome = self._kind.keyed_at(wanted)
+            status, _, anchor_infos, row_infos = raw_batch = self._kind.keyed_at(wanted)
             self._refuse_other_contents()
             if status == words.DONE:
                 break
@@ -242,11 +242,11 @@ class Pass(Generic[Batch]):
                 repeats += gaps
 
         if self._rows is not None or order.stride > 1:
-            picks.view(np.float64)[:, words.CHANCE] = 1 / self._anchors.count
+            anchor_infos.view(np.float64)[:, words.PROBABILITY] = 1 / self._anchors.count
         if repeats:
-            picks.view(np.float64)[repeats, words.WEIGHT] = 0
-            spans[repeats, ..., words.MARKS] &= ~words.IS_LEARNED
-        return self._hand_over(self._kind, outcome), after
+            anchor_infos.view(np.float64)[repeats, words.WEIGHT] = 0
+            row_infos[repeats, ..., words.ROW_FLAGS] &= ~words.IS_LEARNED
+        return self._hand_over(self._kind, raw_batch), after
 
     def step_after(self, progress: Progress) -> Progress | None:
         """The progress after one more step, with nothing read. None at the end."""
@@ -283,12 +283,12 @@ class Pass(Generic[Batch]):
         """Reads from the storage that the buffer has now."""
         self._kind, self._hand_over = self._bind()
         self._valid = ValidAnchors(self._kind.engine, self._kind.plan.rule)
-        self._signals = self._kind.engine.store.live.signals
+        self._signals = self._kind.engine.store.runtime.signals
         self._contents = self._signals[CONTENTS]
 
     def _catch_up(self) -> None:
         """Follows a buffer that was moved or shared, which keeps its rows and their positions."""
-        if self._kind.engine.store is not self.source.core_store:
+        if self._kind.engine.store is not self.source.internals.store:
             self._refuse_other_contents()
             self._take_up_store()
 
@@ -306,56 +306,58 @@ class Pass(Generic[Batch]):
         by_episode = stride > 1 and has_episodes and not crosses
         return NumberedAnchors(self._valid.runs(self._rows, stops, by_episode), stride)
 
-    def _own_picks(self, first: int, size: int) -> Array:
+    def _own_anchor_infos(self, first: int, size: int) -> Array:
         """Those of `size` of this rank's turns. It is quicker to find many at once."""
         ranks = self._order.world_size
-        first_found, picks = self._found
+        first_found, anchor_infos = self._found
         index, misses = divmod(first - first_found, ranks)
-        if misses or not 0 <= index <= len(picks) - size:
+        if misses or not 0 <= index <= len(anchor_infos) - size:
             stop = min(first + max(size, _FOUND_AT_ONCE) * ranks, self._anchors.count + ranks)
-            picks = self._picks_of(np.arange(first, stop, ranks, dtype=np.int64))
-            self._found = first, picks
+            anchor_infos = self._anchor_infos_of(np.arange(first, stop, ranks, dtype=np.int64))
+            self._found = first, anchor_infos
             index = 0
-        return picks[index : index + size]
+        return anchor_infos[index : index + size]
 
-    def _picks_of(self, turns: Array) -> Array:
+    def _anchor_infos_of(self, turns: Array) -> Array:
         """For rising turns. If the last lies beyond the end, it repeats an early one."""
         engine = self._kind.engine
         numbers = turns.copy()
         numbers[-1:] %= self._anchors.count
         if self._order.shuffle:
             engine.driver.shuffle_numbers(self._key, self._anchors.count, numbers)
-        picks = picks_at(*self._anchors.at(engine, numbers))
-        picks[:, words.SEED] = self._key + turns
-        return picks
+        anchor_infos = anchor_infos_at(*self._anchors.at(engine, numbers))
+        anchor_infos[:, words.SEED] = self._key + turns
+        return anchor_infos
 
-    def _are_valid(self, picks: Array) -> Array:
-        return self._valid.holds(picks[:, words.ENV], picks[:, words.POSITION])
+    def _are_valid(self, anchor_infos: Array) -> Array:
+        return self._valid.holds(anchor_infos[:, words.ENV], anchor_infos[:, words.POSITION])
 
-    def _refill(self, picks: Array, after: Progress) -> tuple[Array, Progress]:
+    def _refill(self, anchor_infos: Array, after: Progress) -> tuple[Array, Progress]:
         """A batch's picks without those that are gone, and with later turns while any is left."""
         with self._kind.engine.store.lock:
-            while not (is_valid := self._are_valid(picks)).all():
+            while not (is_valid := self._are_valid(anchor_infos)).all():
                 stop = min(after.turns + int((~is_valid).sum()), self._anchors.count)
-                more = self._picks_of(np.arange(after.turns, stop, dtype=np.int64))
-                picks = np.concatenate([picks[is_valid], more])
+                more = self._anchor_infos_of(np.arange(after.turns, stop, dtype=np.int64))
+                anchor_infos = np.concatenate([anchor_infos[is_valid], more])
                 after = after._replace(turns=stop)
-        return picks, after
+        return anchor_infos, after
 
-    def _repeat_in_gaps(self, picks: Array) -> tuple[Array, list[int]]:
+    def _repeat_in_gaps(self, anchor_infos: Array) -> tuple[Array, list[int]]:
         """A batch's picks with a valid one for each that is gone, and the indices of those."""
-        with self._kind.engine.store.still():
-            is_valid = self._are_valid(picks)
-            valid = picks[is_valid]
+        with self._kind.engine.store.lock_when_no_write_is_open():
+            is_valid = self._are_valid(anchor_infos)
+            valid = anchor_infos[is_valid]
             if not len(valid):
                 env_ids, firsts, _ = self._valid.runs(self._rows)
-                valid = picks_at(env_ids[-1:], firsts[-1:])
+                valid = anchor_infos_at(env_ids[-1:], firsts[-1:])
         if not (self._has_mask and len(valid)):
             raise StateError(
                 "rows of the pass were overwritten or dropped, and no masked repeat can take "
                 "their place, so its ranks or workers cannot stay in step"
             )
-        return np.where(is_valid[:, None], picks, valid[-1]), np.flatnonzero(~is_valid).tolist()
+        return np.where(is_valid[:, None], anchor_infos, valid[-1]), np.flatnonzero(
+            ~is_valid
+        ).tolist()
 
     def _probe(self, anchors: NumberedAnchors) -> dict[str, int]:
         """Under the lock: for each field that varies in a few rows, their checksum. Not flags."""

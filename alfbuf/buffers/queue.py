@@ -19,12 +19,12 @@ from alfbuf.engine.interface import (
     EMPTY,
     ENDED,
     FULL,
+    LOCK_WAIT_SECONDS,
     NO_OVERWRITE,
-    PATIENCE,
     REFUSED,
     TIME_AXIS,
 )
-from alfbuf.engine.outputs import Blanks
+from alfbuf.engine.outputs import OutputAllocator
 from alfbuf.errors import (
     QueueClosedError,
     QueueEmptyError,
@@ -35,7 +35,7 @@ from alfbuf.errors import (
 from alfbuf.nest.structure import Nest
 from alfbuf.store import stalls
 from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_length, as_timeout
-from alfbuf.store.live import SHUT
+from alfbuf.store.runtime import QUEUE_CLOSED
 from alfbuf.store.selection import Fields
 from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
@@ -55,7 +55,7 @@ class Queue(RingBuffer):
     """
 
     _KIND = "Queue"
-    _REBUILT = ("core_engine", "_blanks", "_set_aside")
+    _REBUILT = ("_allocator", "_set_aside")
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class Queue(RingBuffer):
             NoSpaceError: if `n` items do not fit a `max_bytes` that you gave.
         """
         n = as_count("n", n)
-        writes.require_room(self.core_store, n)
+        writes.require_room(self.internals.store, n)
         return self._get((n,), n, timeout if block else 0)
 
     def dequeue(
@@ -172,7 +172,7 @@ class Queue(RingBuffer):
 
     def close(self) -> None:
         """Refuses new items, in every process. Readers can still drain it. A copy is open."""
-        self.core_store.closed.set()
+        self.internals.store.closed.set()
 
     def __iter__(self) -> Iterator[Nest]:
         """Gets items until the queue is closed and drained."""
@@ -185,7 +185,7 @@ class Queue(RingBuffer):
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)
-        self._blanks = Blanks(store.record.specs)
+        self._allocator = OutputAllocator(store.record.specs)
         self._set_aside: collections.deque[Item] = collections.deque()
         _in_this_process.add(self)
 
@@ -205,7 +205,7 @@ class Queue(RingBuffer):
         return True
 
     def _put(self, batch: Nest, env_ids: Any, mode: int, timeout: float | None) -> None:
-        engine, mode, timeout = self.core_engine, mode | NO_OVERWRITE, as_timeout(timeout)
+        engine, mode, timeout = self.internals.engine, mode | NO_OVERWRITE, as_timeout(timeout)
         status = engine.append(batch, env_ids, mode, None, None, None)
         if status == DONE:
             return
@@ -214,32 +214,36 @@ class Queue(RingBuffer):
         is_waiting_batch = bool(mode & TIME_AXIS) and timeout != 0
 
         def attempt_batch(is_stopped: bool) -> int:
-            store = self.core_store
+            store = self.internals.store
             before = stalls.stamps(store, _THE_ENV)
             status = attempt(is_stopped)
             if status == FULL and store.sizes(0) < store.max_length:
-                store.lock.call(lambda: stalls.note(store, _THE_ENV, before), PATIENCE, None)
+                store.lock.call(
+                    lambda: stalls.note(store, _THE_ENV, before), LOCK_WAIT_SECONDS, None
+                )
             return status
 
-        status, is_stopped = engine.persist(
+        status, is_stopped = engine.retry(
             attempt_batch if is_waiting_batch else attempt, timeout, (FULL,)
         )
         if status != DONE:
             if is_waiting_batch:
-                stalls.forget(self.core_store, _THE_ENV)
+                stalls.forget(self.internals.store, _THE_ENV)
             self._require_open(is_stopped)
             reason = engine.describe_obstacle() if status == BUSY else "the queue is too full"
             raise QueueFullError(f"no room came in time: {reason}")
 
     def _get(self, outer: tuple[int, ...], count: int, timeout: float | None) -> Nest:
-        engine, store, timeout = self.core_engine, self.core_store, as_timeout(timeout)
-        arrays, leaves = self._blanks.make(outer, self._pins)
+        engine, store, timeout = self.internals.engine, self.internals.store, as_timeout(timeout)
+        arrays, leaves = self._allocator.make(outer, self._pins)
         if not self._set_aside and engine.take(count, arrays) == DONE:
             return self._deliver(store.record, leaves)
         taken: list[Item] = []
 
         def attempt(_: bool) -> int:
-            is_shut = store.live.signals[SHUT]  # read first, since no item can come after it
+            is_closed = store.runtime.signals[
+                QUEUE_CLOSED
+            ]  # read first, since no item can come after it
             self._take_set_aside(taken, count)
             if taken:
                 status = self._take_into(taken, count - len(taken))
@@ -247,14 +251,16 @@ class Queue(RingBuffer):
                 status = engine.take(count, arrays)
             if status != EMPTY:
                 return status
-            if outer and (is_shut or store.live.arrays["stalls"][0]):
-                status = store.lock.call(lambda: self._take_part(taken, count), PATIENCE, BUSY)
-            if status == EMPTY and is_shut:
+            if outer and (is_closed or store.runtime.arrays["stalls"][0]):
+                status = store.lock.call(
+                    lambda: self._take_part(taken, count), LOCK_WAIT_SECONDS, BUSY
+                )
+            if status == EMPTY and is_closed:
                 return DONE if taken else ENDED
             return status
 
         try:
-            status, is_stopped = engine.persist(attempt, timeout, (EMPTY,))
+            status, is_stopped = engine.retry(attempt, timeout, (EMPTY,))
             if status != DONE:
                 if status != BUSY:
                     self._require_open(is_stopped)
@@ -262,7 +268,7 @@ class Queue(RingBuffer):
                 reason = engine.describe_obstacle() if status == BUSY else f"the queue {shortage}"
                 raise QueueEmptyError(f"no item came in time: {reason}")
             if taken:
-                arrays, leaves = self._blanks.make((len(taken),) if outer else (), self._pins)
+                arrays, leaves = self._allocator.make((len(taken),) if outer else (), self._pins)
                 for array, parts in zip(arrays, zip(*taken, strict=True), strict=True):
                     array[...] = np.concatenate(parts).reshape(array.shape)
         except BaseException:
@@ -290,17 +296,17 @@ class Queue(RingBuffer):
         """Moves that many items from the ring to `taken`, or none."""
         if not count:
             return DONE
-        arrays, _ = self._blanks.make((count,), False)
-        status = self.core_engine.take(count, arrays)
+        arrays, _ = self._allocator.make((count,), False)
+        status = self.internals.engine.take(count, arrays)
         if status == DONE:
             taken.extend([array[at : at + 1] for array in arrays] for at in range(count))
         return status
 
     def _take_part(self, taken: list[Item], count: int) -> int:
         """Under the lock: takes what the ring holds, if it will get no more before that."""
-        store = self.core_store
+        store = self.internals.store
         there = min(int(store.sizes(0)), count - len(taken))
-        if not store.live.signals[SHUT]:
+        if not store.runtime.signals[QUEUE_CLOSED]:
             if not stalls.are_stalled(store, _THE_ENV).any():
                 return EMPTY
             if store.schema.given_sizes[1] and len(taken) + there < count:
@@ -309,8 +315,8 @@ class Queue(RingBuffer):
         return EMPTY if status == DONE and len(taken) < count else status
 
     def _require_open(self, is_stopped: bool) -> None:
-        if (is_shut := self.core_store.live.signals[SHUT]) or is_stopped:
-            raise QueueClosedError(f"the queue is {'closed' if is_shut else 'stopped'}")
+        if (is_closed := self.internals.store.runtime.signals[QUEUE_CLOSED]) or is_stopped:
+            raise QueueClosedError(f"the queue is {'closed' if is_closed else 'stopped'}")
 
 
 _in_this_process: weakref.WeakSet[Queue] = weakref.WeakSet()

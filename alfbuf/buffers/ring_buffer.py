@@ -11,6 +11,7 @@ import torch
 from alfbuf.buffers import compaction, edits, field_changes, writes
 from alfbuf.buffers.described import Described
 from alfbuf.buffers.eager import eager
+from alfbuf.buffers.internals import Internals
 from alfbuf.buffers.statistics import statistics_of
 from alfbuf.buffers.writes import Write, with_env_axis
 from alfbuf.engine import engine_for
@@ -21,14 +22,13 @@ from alfbuf.engine.interface import (
     EMPTY,
     ENDED,
     FULL,
+    LOCK_WAIT_SECONDS,
     MUST_FIT,
     NO_OVERWRITE,
-    PATIENCE,
     REFUSED,
     TIME_AXIS,
-    Engine,
 )
-from alfbuf.engine.plan import Needs
+from alfbuf.engine.plan import EngineOptions
 from alfbuf.engine.reading import read_rows
 from alfbuf.errors import FieldError, InvalidValueError, NotEnoughDataError, StructureError
 from alfbuf.formats import durability, folder
@@ -39,9 +39,9 @@ from alfbuf.ipc import RLock
 from alfbuf.nest.structure import Nest
 from alfbuf.store import inputs, stalls
 from alfbuf.store.index import OLDEST
-from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_handles, as_timeout
-from alfbuf.store.live import SHUT
+from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_row_indices, as_timeout
 from alfbuf.store.record import Record
+from alfbuf.store.runtime import QUEUE_CLOSED
 from alfbuf.store.schema import Schema
 from alfbuf.store.selection import Fields, Selection, select
 from alfbuf.store.store import Store
@@ -88,7 +88,6 @@ class RingBuffer(Described):
     """
 
     _KIND: ClassVar[str] = "RingBuffer"
-    _REBUILT: ClassVar[tuple[str, ...]] = ("core_engine",)
 
     def __init__(
         self,
@@ -126,7 +125,7 @@ class RingBuffer(Described):
         else:
             self._attach(folder.open_store(Path(path), schema, home, self._describe(schema), seed))
             if is_seeded:
-                self.core_store.change_seed(seed)
+                self.internals.store.change_seed(seed)
 
     def enqueue(
         self, batch: Nest, env_ids: Any = None, blocking: bool = False, timeout: float | None = None
@@ -172,14 +171,14 @@ class RingBuffer(Described):
             NotEnoughDataError: if an env has fewer steps and the call is not blocking.
         """
         writes.check_waiting(blocking, timeout)
-        self.core_store.live.require_writable()
-        store, chosen = self.core_store, select(self.core_store.record, fields)
+        self.internals.store.runtime.require_writable()
+        store, chosen = self.internals.store, select(self.internals.store.record, fields)
         leaves: list[torch.Tensor] = []
         ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n)
 
         def remove() -> int:
             if (is_short := store.sizes(ids) < n).any():
-                if store.live.signals[SHUT]:
+                if store.runtime.signals[QUEUE_CLOSED]:
                     return ENDED
                 if blocking and store.bytes and stalls.are_stalled(store, ids[is_short]).any():
                     raise writes.too_few_bytes(store, n)
@@ -193,7 +192,9 @@ class RingBuffer(Described):
 
         if blocking:
             writes.require_room(store, n)
-            is_done = self._block(lambda _: store.lock.call(remove, PATIENCE, BUSY), timeout, EMPTY)
+            is_done = self._block(
+                lambda _: store.lock.call(remove, LOCK_WAIT_SECONDS, BUSY), timeout, EMPTY
+            )
             return self._deliver(chosen, leaves) if is_done else None
         with store.cursor_lock:
             if remove() == DONE:
@@ -206,7 +207,7 @@ class RingBuffer(Described):
 
         With fields of no fixed size, an env also has none once a blocking write has found it so.
         """
-        store = self.core_store
+        store = self.internals.store
         ids = self._some_envs(env_ids)
         with store.cursor_lock:
             if store.bytes and stalls.are_stalled(store, ids).any():
@@ -215,48 +216,48 @@ class RingBuffer(Described):
 
     def has_data(self, env_ids: Any = None, n: int = 1) -> bool:
         """Whether each of the envs holds at least `n` steps."""
-        with self.core_store.cursor_lock:
+        with self.internals.store.cursor_lock:
             return bool(
-                (self.core_store.sizes(self._some_envs(env_ids)) >= as_count("n", n, 0)).all()
+                (self.internals.store.sizes(self._some_envs(env_ids)) >= as_count("n", n, 0)).all()
             )
 
     def remove_up_to(self, n: int, env_ids: Any = None) -> None:
         """Removes the oldest `n` steps of each of the envs, or all that it has."""
-        store = self.core_store
+        store = self.internals.store
         ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n, 0)
-        store.live.require_writable()
+        store.runtime.require_writable()
         with store.cursor_lock:
             store.set_cursor(OLDEST, ids, store.oldest[ids] + np.minimum(store.sizes(ids), n))
 
     def clear(self, env_ids: Any = None) -> None:
         """Removes every step of the envs. Positions, and episodes, go on from where they were."""
-        with self.core_store.cursor_lock:
-            self.remove_up_to(self.core_store.schema.longest, env_ids)
-            durability.forget_references(self.core_store)
+        with self.internals.store.cursor_lock:
+            self.remove_up_to(self.internals.store.schema.longest, env_ids)
+            durability.forget_references(self.internals.store)
 
     def stop(self) -> None:
         """Ends every wait, in every process, and makes later ones end at once."""
-        self.core_store.stopped.set()
+        self.internals.store.stopped.set()
 
     def revive(self) -> None:
         """Undoes `stop`."""
-        self.core_store.stopped.clear()
+        self.internals.store.stopped.clear()
 
     def circular(self, pos: Any) -> Any:
         """The slot of a position."""
         self._follow_growth()
         positions = torch.tensor(pos) if isinstance(pos, list | tuple) else pos
-        return positions % self.core_store.max_length
+        return positions % self.internals.store.max_length
 
     def get_earliest_position(self, env_ids: Any = None) -> torch.Tensor:
         """The position of the oldest stored step of each of the envs."""
-        with self.core_store.cursor_lock:
-            return self._as_output(np.array(self.core_store.oldest[self._some_envs(env_ids)]))
+        with self.internals.store.cursor_lock:
+            return self._as_output(np.array(self.internals.store.oldest[self._some_envs(env_ids)]))
 
     def get_current_position(self) -> torch.Tensor:
         """The position that each env's next step will get, ``[num_environments]``."""
-        with self.core_store.cursor_lock:
-            return self._as_output(self.core_store.next.copy())
+        with self.internals.store.cursor_lock:
+            return self._as_output(self.internals.store.next.copy())
 
     def get_field(self, path: str | None, env_ids: Any, positions: Any) -> Nest:
         """The leaf or sub-nest at `path` of stored steps. Ids and positions broadcast.
@@ -264,8 +265,8 @@ class RingBuffer(Described):
         Raises:
             OutOfRangeError: if a position is not stored, or its episode is dropped.
         """
-        store = self.core_store
-        part, handles = store.record.part(path), as_handles(env_ids, positions)
+        store = self.internals.store
+        part, handles = store.record.part(path), as_row_indices(env_ids, positions)
         with store.cursor_lock:
             store.find_stored(*handles, may_be_gone=False)
             store.refuse_dropped(*handles)
@@ -289,7 +290,7 @@ class RingBuffer(Described):
             NotEnoughDataError: if there is no step.
             DTypeError: if `fields` names one that is text, ragged or complex.
         """
-        return statistics_of(self.core_engine, fields, quantiles)
+        return statistics_of(self.internals.engine, fields, quantiles)
 
     def set_field(self, path: str | None, env_ids: Any, positions: Any, values: Nest) -> None:
         """Overwrites the leaf or sub-nest at `path` of stored steps.
@@ -338,7 +339,7 @@ class RingBuffer(Described):
 
         Positions stay as they are. Others wait meanwhile, and a kill does no harm.
         """
-        compaction.compact(self.core_store)
+        compaction.compact(self.internals.store)
 
     def frozen(self) -> RLock:
         """The buffer's lock, for a ``with`` block in which other threads and processes wait.
@@ -346,38 +347,34 @@ class RingBuffer(Described):
         Inside it a `state_dict` refers to the storage where it can, so save it before the block
         ends.
         """
-        return self.core_store.still()
+        return self.internals.store.lock_when_no_write_is_open()
 
     def save(self, file: PathLike) -> None:
         """Writes the spec, the parts and the stored steps to one file, for `alfbuf.load`.
 
         Others wait while the steps are written. The file is replaced only by a whole new one.
         """
-        archive.write(Path(file), self.core_store, self._describe(self.core_store.schema))
+        archive.write(Path(file), self.internals.store, self._describe(self.internals.store.schema))
 
     def flush(self) -> None:
         """Returns when every write so far is on the disk. Without `path` it does nothing."""
-        folder.flush(self.core_store)
+        folder.flush(self.internals.store)
 
     def _schema(
         self, record: Record, envs: int, max_length: int | None, max_bytes: int | None
     ) -> Schema:
         return Schema(record, envs, max_length, max_bytes=max_bytes)
 
-    def _attach(self, store: Store) -> None:
-        super()._attach(store)
-        self.core_engine = self._engine()
+    def _make_internals(self, store: Store) -> Internals:
+        return Internals(store, engine_for(store, EngineOptions()))
 
     def _set_fields(self, env_ids: Any, positions: Any, values: edits.NamedValues) -> None:
-        edits.set_fields(self.core_store, env_ids, positions, values)
+        edits.set_fields(self.internals.store, env_ids, positions, values)
 
     def _change_fields(self, data_spec: Nest, fills: Mapping[str, Any]) -> None:
-        old = self.core_store
+        old = self.internals.store
         schema = self._schema(Record(data_spec), old.envs, *old.schema.given_sizes)
         field_changes.change_fields(old, schema, self._describe(schema), fills, self._attach)
-
-    def _engine(self) -> Engine:
-        return engine_for(self.core_store, Needs())
 
     def _describe(self, schema: Schema) -> dict[str, Any]:
         max_length, max_bytes = schema.given_sizes
@@ -390,12 +387,12 @@ class RingBuffer(Described):
         } | ({"max_bytes": max_bytes} if schema.byte_leaves else {})
 
     def _convert(self, write: Write) -> Write:
-        return writes.convert_steps(self.core_store, write)
+        return writes.convert_steps(self.internals.store, write)
 
     def _write(
         self, batch: Nest, env_ids: Any, mode: int, blocking: bool, timeout: float | None
     ) -> bool:
-        engine = self.core_engine
+        engine = self.internals.engine
         if blocking:
             write = Write(batch, env_ids, mode | NO_OVERWRITE)
             is_written = self._block(writes.attempts(engine, write, self._convert), timeout, FULL)
@@ -407,14 +404,14 @@ class RingBuffer(Described):
         if status:
             write = Write(batch, env_ids, mode)
             attempt = writes.attempts(engine, write, self._convert, is_refused=status == REFUSED)
-            engine.persist(attempt, None)
+            engine.retry(attempt, None)
         return True
 
     def _block(self, attempt: Callable[[bool], int], timeout: Any, waits_for: int) -> bool:
         """Whether `attempt` succeeded before the timeout. After a stop it is not even made."""
-        self.core_store.live.refuse_if_read_only()
-        self.core_engine.require_shared()
-        status, _ = self.core_engine.persist(
+        self.internals.store.runtime.refuse_if_read_only()
+        self.internals.engine.require_shared()
+        status, _ = self.internals.engine.retry(
             lambda is_stopped: ENDED if is_stopped else attempt(False),
             as_timeout(timeout),
             (waits_for,),
@@ -427,10 +424,10 @@ class RingBuffer(Described):
     def _read(self, env_ids: Array, positions: Array, leaves: list[int]) -> list[torch.Tensor]:
         """Under the lock: stored rows. `env_ids` has the first axes of `positions`."""
         refuse_capture()
-        return read_rows(self.core_engine, leaves, env_ids, positions, self._pins)
+        return read_rows(self.internals.engine, leaves, env_ids, positions, self._pins)
 
     def _deliver(self, fields: Record | Selection, leaves: list[torch.Tensor]) -> Nest:
-        return deliver(self.core_store, fields, leaves, self._output)
+        return deliver(self.internals.store, fields, leaves, self._output)
 
     def _as_output(self, array: Array) -> torch.Tensor:
         if array.dtype == np.float64:

@@ -10,7 +10,7 @@ from alfbuf.buffers.numbering import NumberedAnchors
 from alfbuf.byte_specs import is_object
 from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.interface import Engine
-from alfbuf.engine.plan import Rule
+from alfbuf.engine.plan import AnchorRule
 from alfbuf.engine.reading import read_rows
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError
 from alfbuf.nest.structure import Nest
@@ -63,9 +63,9 @@ def statistics_of(
     if isinstance(quantiles, str) or not np.iterable(quantiles):
         raise InvalidValueError(f"quantiles: expected a list of fractions, got {quantiles!r:.80}")
     fractions = np.array([as_fraction("a quantile", each) for each in quantiles])
-    with store.still():
+    with store.lock_when_no_write_is_open():
         has_final_rows = bool(store.schema.endings and store.index.final_rows)
-        valid = ValidAnchors(engine, Rule(must_be_step=has_final_rows))
+        valid = ValidAnchors(engine, AnchorRule(must_be_step=has_final_rows))
         steps = NumberedAnchors(valid.runs(rows))
 
     found = []
@@ -176,19 +176,19 @@ class _Sample:
     def __init__(self, total: int, spec: TensorSpec) -> None:
         row_bytes = spec.numel * (4 if spec.dtype is torch.bfloat16 else spec.dtype.itemsize)
         size = min(total, _MOST_SAMPLED_ROWS, max(_SAMPLE_BYTES // max(row_bytes, 1), 1))
-        self._picks = np.arange(size, dtype=np.int64)
+        self._anchor_infos = np.arange(size, dtype=np.int64)
         if size < total:
             offsets = np.random.default_rng(0).integers(total, size=size)  # so that ranks agree
-            self._picks = (self._picks * total + offsets) // size
+            self._anchor_infos = (self._anchor_infos * total + offsets) // size
         self._values: Array = np.empty((spec.numel, 0))
         self._rows_seen = 0
         self._rows_kept = 0
 
     def add(self, rows: Array) -> None:
         if not self._rows_seen:
-            self._values = np.empty((rows.shape[1], len(self._picks)), rows.dtype)
-        stop = int(self._picks.searchsorted(self._rows_seen + len(rows)))
-        picked = rows[self._picks[self._rows_kept : stop] - self._rows_seen]
+            self._values = np.empty((rows.shape[1], len(self._anchor_infos)), rows.dtype)
+        stop = int(self._anchor_infos.searchsorted(self._rows_seen + len(rows)))
+        picked = rows[self._anchor_infos[self._rows_kept : stop] - self._rows_seen]
         if picked.dtype.kind == "f":
             picked[np.isinf(picked)] = np.nan  # which sorts last
         self._values[:, self._rows_kept : stop] = picked.T

@@ -7,9 +7,9 @@ from alfbuf.engine.interface import (
     BUSY,
     CONVERTED,
     LIMITED,
+    LOCK_WAIT_SECONDS,
     MUST_FIT,
     NO_OVERWRITE,
-    PATIENCE,
     REFUSED,
     TIME_AXIS,
     Engine,
@@ -73,7 +73,7 @@ def require_fit(store: Store, rows: int) -> None:
 def attempts(
     engine: Engine, write: Write, convert: Callable[[Write], Write], is_refused: bool = False
 ) -> Callable[[bool], int]:
-    """What `Engine.persist` calls to make `write`, which is converted if the engine refuses it.
+    """What `Engine.retry` calls to make `write`, which is converted if the engine refuses it.
 
     One that `is_refused` already is converted at once, and not offered again as it is.
     """
@@ -91,11 +91,13 @@ def attempts(
             write = convert(write)
             status = engine.append(*_unlimited_if(is_stopped, write))
         if status == REFUSED:
-            status = engine.store.lock.call(lambda: prepare_and_append(is_stopped), PATIENCE, BUSY)
+            status = engine.store.lock.call(
+                lambda: prepare_and_append(is_stopped), LOCK_WAIT_SECONDS, BUSY
+            )
         if status != REFUSED:
             return status
-        if engine.pace and write.mode & LIMITED:
-            engine.pace.require_slack(rows=len(write.env_ids) * write.record[0].shape[1])
+        if engine.rate_limiter and write.mode & LIMITED:
+            engine.rate_limiter.require_slack(rows=len(write.env_ids) * write.record[0].shape[1])
         raise StateError("the inputs changed while they were being written")
 
     return attempt

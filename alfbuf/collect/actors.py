@@ -16,12 +16,12 @@ from torch import nn
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, policy_copy
 from alfbuf.collect.hangs import HANG_SECONDS, Heartbeat, Watchdog, as_hang_timeout
 from alfbuf.collect.weights import SharedWeights
-from alfbuf.feeding.waiting import slices
 from alfbuf.envs.processes import as_context
 from alfbuf.envs.seeds import derive_seed, given_or_drawn, seed_of_this_rank, seed_process
 from alfbuf.envs.sending import Parcel
 from alfbuf.envs.worker import GRACE_SECONDS, set_up_process
 from alfbuf.errors import InvalidValueError, StateError, WaitTimeoutError, WorkerError
+from alfbuf.feeding.waiting import slices
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer

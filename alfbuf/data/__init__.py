@@ -3,7 +3,6 @@
 `alfbuf.data.sb3` is imported by its own name, since it needs Stable-Baselines3.
 """
 
-from alfbuf.feeding.dataset import BatchDataset
 from alfbuf.datasets.exporters.functions import add_lerobot_meta, to_lerobot
 from alfbuf.datasets.importers.functions import (
     from_arrays,
@@ -12,8 +11,9 @@ from alfbuf.datasets.importers.functions import (
     from_rlds,
     from_zarr,
 )
-from alfbuf.feeding.mixing import mix
 from alfbuf.datasets.minari import from_minari, to_minari
+from alfbuf.feeding.dataset import BatchDataset
+from alfbuf.feeding.mixing import mix
 from alfbuf.feeding.operators import compilable
 from alfbuf.feeding.packing import Packed, pack
 from alfbuf.feeding.prefetching import prefetch

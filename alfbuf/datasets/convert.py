@@ -9,15 +9,15 @@ from alfbuf import nest
 from alfbuf.buffers.field_changes import without_field
 from alfbuf.buffers.ring_buffer import PathLike, RingBuffer
 from alfbuf.byte_specs import CompressedSpec, TextSpec, uncompressed
-from alfbuf.files.drafts import drafting, require_new
 from alfbuf.datasets.exporters.functions import to_lerobot
-from alfbuf.files.loading import description_of, load, load_rows
 from alfbuf.datasets.importers import diffusion_policy, hdf5, minari, ogbench
 from alfbuf.datasets.importers.fields import COPY, take_h264_settings, with_compressed_images
 from alfbuf.datasets.importers.functions import lerobot_reader, rlds_reader
 from alfbuf.datasets.importers.source import Reader, Source, opened, reading, takes
 from alfbuf.datasets.importers.writer import write
 from alfbuf.errors import FieldError, FormatError, InvalidValueError
+from alfbuf.files.drafts import drafting, require_new
+from alfbuf.files.loading import description_of, load, load_rows
 from alfbuf.formats import folder
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.part import rebuild

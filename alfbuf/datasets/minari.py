@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from alfbuf import nest
+from alfbuf.datasets.exporters.minari import EpisodeReader, episode_runs
 from alfbuf.datasets.importers.minari import INFOS, holds_exactly, source_of, spec_of
 from alfbuf.datasets.importers.source import nested
 from alfbuf.datasets.importers.writer import write
-from alfbuf.datasets.exporters.minari import EpisodeReader, episode_runs
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.extras import needs_extra
 from alfbuf.nest.fields import has_field
@@ -100,7 +100,7 @@ def to_minari(
     layout = getattr(buffer, "episodes", None)
     if layout is None:
         raise needs_episodes("to_minari")
-    store = buffer.core_store
+    store = buffer.internals.store
     try:
         parse_dataset_id(dataset_id)
     except (TypeError, ValueError):  # the first is Minari's answer to a missing version
@@ -116,7 +116,7 @@ def to_minari(
     folder = get_dataset_path(dataset_id)
     if folder.exists():
         raise InvalidValueError(f"the dataset {dataset_id} exists already, in {folder}")
-    reader = EpisodeReader(buffer.core_engine, layout, action, exclude)
+    reader = EpisodeReader(buffer.internals.engine, layout, action, exclude)
     with buffer.frozen():
         runs = list(episode_runs(store, episodes))
         try:

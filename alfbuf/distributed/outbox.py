@@ -49,7 +49,7 @@ class Outbox:
         )
         arguments = {**arguments, "max_length": 2 * steps, "max_bytes": room * len(envs)}
         self.buffer = ReplayBuffer(**arguments, num_environments=len(envs), seed=0)
-        self._first, self._store = envs.start, self.buffer.core_store
+        self._first, self._store = envs.start, self.buffer.internals.store
         self._taken = np.zeros(len(envs), np.int64)
         self._serials = np.full(len(envs), secrets.randbits(62))  # not an earlier writer's
 
@@ -86,7 +86,7 @@ class Outbox:
         lengths = store.next[ids] - starts
         positions = starts[:, None] + np.arange(lengths.max(), dtype=np.int64)
         leaves = [
-            read_as_written(self.buffer.core_engine, leaf, ids, positions, spec)
+            read_as_written(self.buffer.internals.engine, leaf, ids, positions, spec)
             for leaf, spec in enumerate(store.record.specs)
         ]
         if "priorities" in store.state:

@@ -11,7 +11,7 @@ class Pace:
     def __init__(self, limiter: SamplesPerInsert | None, added: int, drawn: int) -> None:
         self.limiter, self.added = limiter, added
         self._drawn = np.array(drawn, np.int64)
-        self._rule = limiter.pace(self._drawn, np.zeros(3, np.int64)) if limiter else None
+        self._rule = limiter.rate_limiter(self._drawn, np.zeros(3, np.int64)) if limiter else None
 
     @property
     def drawn(self) -> int:

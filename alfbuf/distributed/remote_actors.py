@@ -12,7 +12,6 @@ from torch import nn
 
 from alfbuf.collect import hangs
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, add_totals, policy_copy
-from alfbuf.feeding.waiting import deadline_of
 from alfbuf.distributed import cluster
 from alfbuf.distributed.cluster import AwayError
 from alfbuf.distributed.links import LONG_SECONDS, Link, divide, logger
@@ -21,6 +20,7 @@ from alfbuf.distributed.sharded_replay import POLL_SECONDS, ShardedReplay
 from alfbuf.envs.seeds import derive_seed, given_or_drawn, seed_of_this_rank, seed_process
 from alfbuf.envs.worker import GRACE_SECONDS
 from alfbuf.errors import AlfbufError, InvalidValueError, StateError, WaitTimeoutError, WorkerError
+from alfbuf.feeding.waiting import deadline_of
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.store.inputs import as_count

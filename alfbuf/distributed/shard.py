@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from alfbuf.files.loading import load
 from alfbuf.distributed.attributes import Attributes, apply_attributes
 from alfbuf.distributed.outbox import Chunk
 from alfbuf.engine.interface import CONVERTED, extents_of
 from alfbuf.errors import FormatError, StateError
+from alfbuf.files.loading import load
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.index import ENDING, PHASE
 from alfbuf.store.tensors import as_array
@@ -103,7 +103,7 @@ class Shard:
             answer = self._answer(ask) if ask else None
         except Exception:  # a user's transform: the fault of that batch, and not of the writes
             answer = Answer(0, [], traceback.format_exc())
-        return Reply(len(buffer), buffer.core_store.next + self._offset, answer)
+        return Reply(len(buffer), buffer.internals.store.next + self._offset, answer)
 
     def save(self, file: Path) -> Reply:
         if not file.parent.is_dir():
@@ -112,7 +112,11 @@ class Shard:
         return self.exchange()
 
     def _write(self, chunk: Chunk) -> None:
-        engine, ids, leaves = self._buffer.core_engine, chunk.env_ids - self._first, chunk.leaves
+        engine, ids, leaves = (
+            self._buffer.internals.engine,
+            chunk.env_ids - self._first,
+            chunk.leaves,
+        )
         if (gaps := ids[self._serials[ids] != chunk.serials]).size:
             self._buffer.end_episodes(gaps, cut=True)
         self._serials[ids] = chunk.serials + 1
@@ -126,7 +130,7 @@ class Shard:
         count = len(engine.store.columns)
         priorities, lengths = leaves[count] if leaves[count:] else None, chunk.lengths - is_stray
         write = leaves[:count], ids, CONVERTED, None, priorities, extents_of(lengths)
-        if engine.persist(lambda _: engine.append(*write), None)[0]:
+        if engine.retry(lambda _: engine.append(*write), None)[0]:
             raise StateError("a chunk of rows does not fit the shard's buffer")
 
     def _answer(self, ask: Ask) -> Answer:
@@ -137,11 +141,11 @@ class Shard:
         for part, values in zip((buffer.selector, *buffer.transforms), settings, strict=True):
             for name, value in values.items():
                 setattr(part, name, value)
-        kind = buffer.core_sampler.kind(length, boundary, burn_in, None, fields)
-        mass = float(buffer.core_sampler.masses(kind)[0])
+        kind = buffer.internals.sampler.kind(length, boundary, burn_in, None, fields)
+        mass = float(buffer.internals.sampler.masses(kind)[0])
         if not (mass and size):
             return Answer(mass, [])
-        leaves, info = buffer.core_sampler.sample(kind, size, None)
+        leaves, info = buffer.internals.sampler.sample(kind, size, None)
         anchors = info.probabilities, info.env_ids + self._first, info.positions + self._offset
         columns = *anchors, info.mask, info.is_first, info.is_last, *leaves
         return Answer(mass, [*map(as_array, columns)])

@@ -14,7 +14,6 @@ import torch
 from tqdm import TMonitor
 
 from alfbuf.buffers.ring_buffer import PathLike
-from alfbuf.feeding.waiting import deadline_of
 from alfbuf.distributed import cluster
 from alfbuf.distributed.attributes import AttributeWatcher
 from alfbuf.distributed.checkpoints import MANIFEST, Checkpoints, Manifest
@@ -35,6 +34,7 @@ from alfbuf.errors import (
     WaitTimeoutError,
     WorkerError,
 )
+from alfbuf.feeding.waiting import deadline_of
 from alfbuf.formats.description import reading
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import Episodes, Prioritized, SamplesPerInsert, Transform, Uniform
@@ -141,8 +141,8 @@ class ShardedReplay:
         room = max_bytes if max_bytes is None else as_count("max_bytes", max_bytes, envs) // envs
         self._arguments |= {"data_spec": self.data_spec, "max_bytes": room}
         self._outbox = Outbox(self._arguments, range(envs), self._write_steps)
-        self._pipeline = model.core_pipeline
-        self._settings = model.core_settings
+        self._pipeline = model.internals.pipeline
+        self._settings = model.internals.settings
         self._updates: list[tuple[Array, Array, Array]] = []
         self._unsent: set[Link] = set()  # the missing shards whose rows wait in the outbox
         self._writes, self._is_closed, self._lock = 0, False, threading.Condition()
@@ -294,7 +294,7 @@ class ShardedReplay:
 
     def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
         """As in `ReplayBuffer`, and sent later. It skips rows drawn before their shard died."""
-        ids, places = inputs.as_handles(
+        ids, places = inputs.as_row_indices(
             inputs.as_env_ids(env_ids, self.num_environments), positions
         )
         values = inputs.as_values("priorities", priorities, PRIORITY, ids.shape, None)

@@ -4,7 +4,7 @@ import numpy as np
 
 from alfbuf.engine import interface as words
 from alfbuf.engine.interface import Engine
-from alfbuf.engine.plan import Rule
+from alfbuf.engine.plan import AnchorRule
 from alfbuf.system.memory import Array
 
 
@@ -15,7 +15,7 @@ class ValidAnchors:
         rule_words: the rule, as the C takes it.
     """
 
-    def __init__(self, engine: Engine, rule: Rule) -> None:
+    def __init__(self, engine: Engine, rule: AnchorRule) -> None:
         self._driver = engine.driver
         self._envs = engine.store.envs
         self._rule = rule
@@ -74,7 +74,7 @@ class ValidAnchors:
         return found
 
 
-def spans_of_all_rows(engine: Engine) -> tuple[Array, Array, Array, Array]:
+def infos_of_all_rows(engine: Engine) -> tuple[Array, Array, Array, Array]:
     """Under the lock: each env's rows as one padded window.
 
     Gives its picks, its spans, its positions, and which of them are real.
@@ -85,14 +85,14 @@ def spans_of_all_rows(engine: Engine) -> tuple[Array, Array, Array, Array]:
     is_real = offsets < store.sizes()[:, None]
     positions = store.oldest[:, None] + offsets * is_real
     is_real &= ~store.are_dropped(env_ids[:, None], positions)
-    picks = np.zeros((store.envs, words.PICK_WORDS), np.int64)
-    picks[:, words.ENV] = env_ids
-    picks[:, words.POSITION] = store.oldest
-    picks.view(np.float64)[:, [words.CHANCE, words.WEIGHT]] = 1
-    spans = np.empty((*positions.shape, words.SPAN_WORDS), np.int64)
-    engine.driver.locate_rows(env_ids.repeat(len(offsets)), positions, spans)
-    spans[..., words.MARKS] *= is_real
-    return picks, spans, positions, is_real
+    anchor_infos = np.zeros((store.envs, words.ANCHOR_INFO_WORDS), np.int64)
+    anchor_infos[:, words.ENV] = env_ids
+    anchor_infos[:, words.POSITION] = store.oldest
+    anchor_infos.view(np.float64)[:, [words.PROBABILITY, words.WEIGHT]] = 1
+    row_infos = np.empty((*positions.shape, words.ROW_INFO_WORDS), np.int64)
+    engine.driver.locate_rows(env_ids.repeat(len(offsets)), positions, row_infos)
+    row_infos[..., words.ROW_FLAGS] *= is_real
+    return anchor_infos, row_infos, positions, is_real
 
 
 def _dense(numbers: Array) -> Array:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from alfbuf.engine.outputs import blanks_for
-from alfbuf.engine.pace import Pace
+from alfbuf.engine.outputs import allocators_for
 from alfbuf.engine.plan import Plan, Statistics, Weighting
+from alfbuf.engine.rate_limiter import RateLimiter
 from alfbuf.errors import BlockingError
-from alfbuf.store.live import SHUT, STOPS
+from alfbuf.store.runtime import QUEUE_CLOSED, STOPS
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import upload, widest_float
 from alfbuf.system import lock
@@ -45,14 +45,14 @@ MUST_FIT = 128
 # For `read` on the host: the first pick's SEED, and not the generator, keys the random numbers.
 KEYED = 256
 
-# A *pick* is an anchor as int64 words. CHANCE and WEIGHT, the importance weight, hold the bits of
+# A *pick* is an anchor as int64 words. PROBABILITY and WEIGHT, the importance weight, hold the bits of
 # float64s. SEED keys the sample's own random numbers.
-ENV, POSITION, CHANCE, WEIGHT, SEED, PICK_WORDS = range(6)
+ENV, POSITION, PROBABILITY, WEIGHT, SEED, ANCHOR_INFO_WORDS = range(6)
 
 # A *span* is one row of a batch: its ENV and POSITION; the offsets from it of the first and last
 # stored rows of its episode; the stored steps from it on; its marks; the offset of the step that
 # gives its goal; and its env's count of edits. Padding stands at its anchor's position.
-TO_FIRST, TO_LAST, STEPS_LEFT, MARKS, TO_GOAL, EDITS, SPAN_WORDS = range(2, 9)
+TO_FIRST, TO_LAST, STEPS_LEFT, ROW_FLAGS, TO_GOAL, EDITS, ROW_INFO_WORDS = range(2, 9)
 
 # The marks. ENDS_TERMINATED and IS_CLOSED describe the episode. Above them is the goal's strategy.
 IS_REAL, IS_LEARNED, IS_FIRST, IS_LAST, ENDS_TERMINATED, IS_CLOSED, IS_RELABELLED = (
@@ -64,7 +64,7 @@ STRATEGY_SHIFT = 8
 # position that the first one got.
 LENGTHS, FIRSTS = range(2)
 
-PATIENCE = 0.1  # the seconds that one call waits for the lock before it is BUSY
+LOCK_WAIT_SECONDS = 0.1  # the seconds that one call waits for the lock before it is BUSY
 # Even a call that may not wait for data waits this long for the lock, which is held briefly.
 _GRACE = 0.5
 
@@ -87,15 +87,15 @@ def extents_of(lengths: Any) -> Array:
     return np.stack(np.broadcast_arrays(lengths, 0)).astype(np.int64)
 
 
-def set_importance_weights(picks: Array, beta: float) -> None:
+def set_importance_weights(anchor_infos: Array, beta: float) -> None:
     """N cancels out, and the largest weight of a group is that of its least likely anchor."""
-    reals = picks.view(np.float64)
-    chances = reals[..., CHANCE]
+    reals = anchor_infos.view(np.float64)
+    probabilities = reals[..., PROBABILITY]
     with np.errstate(invalid="ignore"):  # a given anchor may have no chance
-        reals[..., WEIGHT] = (chances.min(axis=-1, keepdims=True) / chances) ** beta
+        reals[..., WEIGHT] = (probabilities.min(axis=-1, keepdims=True) / probabilities) ** beta
 
 
-class Program(NamedTuple):
+class PreparedPlan(NamedTuple):
     """A plan as one engine has prepared it.
 
     Attributes:
@@ -117,15 +117,17 @@ class Program(NamedTuple):
 class Engine(abc.ABC):
     """Binds a store's arrays once. Each call takes the lock as it needs it, and never waits long.
 
-    `blanks`, given the indices of some leaves, gives what makes outputs of `gather` for them.
-    `value_blanks` does that for `read_values`.
-    Picks are ``[*groups, B, PICK_WORDS]``, and spans ``[*groups, B, *time, SPAN_WORDS]``.
+    `allocator`, given the indices of some leaves, gives what makes outputs of `gather` for them.
+    `value_allocator` does that for `read_values`.
+    Picks are ``[*groups, B, ANCHOR_INFO_WORDS]``, and row_infos ``[*groups, B, *time, ROW_INFO_WORDS]``.
     """
 
-    def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:
-        self.store, self.weighting, self.pace = store, weighting, pace
-        self.blanks = blanks_for(store.schema.stored.specs)
-        self.value_blanks = blanks_for(store.record.specs)
+    def __init__(
+        self, store: Store, weighting: Weighting | None, rate_limiter: RateLimiter | None
+    ) -> None:
+        self.store, self.weighting, self.rate_limiter = store, weighting, rate_limiter
+        self.allocator = allocators_for(store.schema.stored.specs)
+        self.value_allocator = allocators_for(store.record.specs)
 
     @property
     @abc.abstractmethod
@@ -146,7 +148,7 @@ class Engine(abc.ABC):
         return False
 
     @abc.abstractmethod
-    def prepare(self, plan: Plan) -> Program: ...
+    def prepare(self, plan: Plan) -> PreparedPlan: ...
 
     @abc.abstractmethod
     def mean_and_std(self, statistics: Statistics) -> tuple[torch.Tensor, torch.Tensor]:
@@ -168,16 +170,30 @@ class Engine(abc.ABC):
         """
 
     @abc.abstractmethod
-    def draw(self, program: Program, picks: Array, mode: int, /) -> int:
-        """Fills `picks`, and touches only the index. With no picks, it only finds the masses."""
+    def draw(self, prepared: PreparedPlan, anchor_infos: Array, mode: int, /) -> int:
+        """Fills `anchor_infos`, and touches only the index. With no picks, it only finds the masses."""
 
     @abc.abstractmethod
-    def read(self, program: Program, picks: Array, spans: Array, outputs: Any, mode: int, /) -> int:
-        """Fills `spans` and `outputs` at the ENV and POSITION of `picks`."""
+    def read(
+        self,
+        prepared: PreparedPlan,
+        anchor_infos: Array,
+        row_infos: Array,
+        outputs: Any,
+        mode: int,
+        /,
+    ) -> int:
+        """Fills `row_infos` and `outputs` at the ENV and POSITION of `anchor_infos`."""
 
     @abc.abstractmethod
     def sample(
-        self, program: Program, picks: Array, spans: Array, outputs: Any, mode: int, /
+        self,
+        prepared: PreparedPlan,
+        anchor_infos: Array,
+        row_infos: Array,
+        outputs: Any,
+        mode: int,
+        /,
     ) -> int:
         """Draws and reads. Samples that a writer overran meanwhile are drawn again."""
 
@@ -225,42 +241,46 @@ class Engine(abc.ABC):
         return mean, std
 
     def is_limited(self, mode: int) -> bool:
-        return bool(mode & LIMITED) and not self.store.live.signals[STOPS] & 1
+        return bool(mode & LIMITED) and not self.store.runtime.signals[STOPS] & 1
 
     def prepare_write(self, env_ids: Array, mode: int) -> None:
         """Under the lock: raises if this process may not write to the envs, or else lets it."""
-        self.store.live.require_writable()
+        self.store.runtime.require_writable()
         if self.store.schema.endings and not mode & WHOLE_EPISODE:
-            self.store.live.writers.refuse_turns(env_ids)
-        self.store.touch()
+            self.store.runtime.writers.refuse_turns(env_ids)
+        self.store.mark_dirty()
 
     def admit_write(self, env_ids: Array, lengths: Array, steps: int, mode: int) -> int:
         """Under the lock: DONE if the envs may get `lengths` rows for `steps` steps each."""
-        store, pace = self.store, self.pace if self.is_limited(mode) else None
-        if not store.live.cancel_claims(PATIENCE):
+        store, rate_limiter = self.store, self.rate_limiter if self.is_limited(mode) else None
+        if not store.runtime.cancel_claims(LOCK_WAIT_SECONDS):
             return BUSY
         self.prepare_write(env_ids, mode)
-        if mode & NO_OVERWRITE and store.live.signals[SHUT]:
+        if mode & NO_OVERWRITE and store.runtime.signals[QUEUE_CLOSED]:
             return ENDED
         if mode & NO_OVERWRITE and (store.sizes(env_ids) + lengths > store.max_length).any():
             return FULL
-        if pace and not pace.admits_write(int(store.next.sum()), len(env_ids) * steps):
+        if rate_limiter and not rate_limiter.admits_write(
+            int(store.next.sum()), len(env_ids) * steps
+        ):
             return HELD_BACK
         return DONE
 
     def admit_draw(self, count: int, has_anchors: bool, mode: int) -> int:
         """Under the lock: DONE if `count` anchors may be drawn now, or else why not."""
-        if not has_anchors and self.store.live.is_overwriting(self.store.schema):
+        if not has_anchors and self.store.runtime.is_overwriting(self.store.schema):
             return BUSY
-        pace = self.pace if self.is_limited(mode) else None
-        is_admitted = not pace or pace.admits_draw(int(self.store.next.sum()), count)
+        rate_limiter = self.rate_limiter if self.is_limited(mode) else None
+        is_admitted = not rate_limiter or rate_limiter.admits_draw(
+            int(self.store.next.sum()), count
+        )
         if has_anchors:
             return DONE if is_admitted else HELD_BACK
-        if pace and is_admitted and pace.let_one_write_pass():
+        if rate_limiter and is_admitted and rate_limiter.let_one_write_pass():
             self.store.lock.notify()
         return EMPTY
 
-    def persist(
+    def retry(
         self,
         attempt: Callable[[bool], int],
         timeout: float | None,
@@ -271,10 +291,13 @@ class Engine(abc.ABC):
         Gives up after `timeout` seconds, or on a stop, however brief. Returns the last status, and
         whether there was a stop.
         """
-        guard, live, began = self.store.lock, self.store.live, time.monotonic()
-        deadline, stop = math.inf if timeout is None else began + timeout, live.signals[STOPS] | 1
+        guard, runtime, began = self.store.lock, self.store.runtime, time.monotonic()
+        deadline, stop = (
+            math.inf if timeout is None else began + timeout,
+            runtime.signals[STOPS] | 1,
+        )
         while True:
-            seen, is_stopped = guard.version, live.signals[STOPS] >= stop
+            seen, is_stopped = guard.version, runtime.signals[STOPS] >= stop
             status = attempt(is_stopped)
             if status == DONE or _is_given_up.get()():
                 return status, is_stopped
@@ -283,9 +306,11 @@ class Engine(abc.ABC):
                 if left <= 0:
                     return status, is_stopped
                 if guard.held():  # so those in the way cannot commit
-                    live.cancel_claims(left)
-                elif guard.call(lambda: True, min(left, PATIENCE), False):  # which also repairs
-                    guard.wait(seen, 0.001 if live.copiers() else 0)
+                    runtime.cancel_claims(left)
+                elif guard.call(
+                    lambda: True, min(left, LOCK_WAIT_SECONDS), False
+                ):  # which also repairs
+                    guard.wait(seen, 0.001 if runtime.copiers() else 0)
                 continue
             left = deadline - time.monotonic()
             if status not in waits_for or is_stopped or left <= 0:
@@ -307,6 +332,6 @@ class Engine(abc.ABC):
         """Who made a call BUSY."""
         if holder := lock.holder_of(self.store.lock.memory):
             return f"the buffer's lock is held by {lock.describe_thread(holder)}"
-        if copiers := self.store.live.copiers():
+        if copiers := self.store.runtime.copiers():
             return f"it waited for a copy by {lock.describe_thread(copiers[0])}"
         return "others kept the buffer busy"

@@ -15,7 +15,7 @@ from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
 
-class Blanks:
+class OutputAllocator:
     """Makes one output for each spec, as an array and as a tensor."""
 
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
@@ -51,6 +51,6 @@ class Blanks:
         return [as_array(tensor) for tensor in tensors], tensors
 
 
-def blanks_for(specs: Sequence[TensorSpec]) -> Callable[..., Blanks]:
-    """Given the indices of some of `specs`, it gives their `Blanks`."""
-    return functools.lru_cache(1024)(lambda *leaves: Blanks([specs[at] for at in leaves]))
+def allocators_for(specs: Sequence[TensorSpec]) -> Callable[..., OutputAllocator]:
+    """Given the indices of some of `specs`, it gives their `OutputAllocator`."""
+    return functools.lru_cache(1024)(lambda *leaves: OutputAllocator([specs[at] for at in leaves]))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from alfbuf.engine.pace import Pace
+from alfbuf.engine.rate_limiter import RateLimiter
 from alfbuf.specs import TensorSpec
 from alfbuf.store.selection import Selection
 
@@ -55,7 +55,7 @@ class Window(NamedTuple):
     final_rows: bool = False
 
 
-class Rule(NamedTuple):
+class AnchorRule(NamedTuple):
     """Which rows are valid anchors.
 
     Attributes:
@@ -81,7 +81,7 @@ class Rule(NamedTuple):
     bars_cut: bool = False
 
     @classmethod
-    def of(cls, window: Window, before: int, after: int, bars_cut: bool = False) -> "Rule":
+    def of(cls, window: Window, before: int, after: int, bars_cut: bool = False) -> "AnchorRule":
         """For a window whose rows each read `before` rows behind them, and `after` ahead."""
         behind, ahead, final_rows = window.burn_in, window.length - 1, window.final_rows
         if window.boundary == "pad":  # the window, too, stops at the episode's edges
@@ -125,7 +125,7 @@ class Statistics(NamedTuple):
     fixed: tuple[tuple[float, ...], tuple[float, ...]] | None = None
 
 
-class Needs(NamedTuple):
+class EngineOptions(NamedTuple):
     """What a buffer's parts ask of its engine, for all kinds of batch.
 
     Attributes:
@@ -134,7 +134,7 @@ class Needs(NamedTuple):
     """
 
     weighting: Weighting | None = None
-    pace: Pace | None = None
+    rate_limiter: RateLimiter | None = None
     final_rows: bool = False
     statistics: Statistics | None = None
     sync: bool = True
@@ -147,7 +147,7 @@ class Share(NamedTuple):
     ratio: Setting
 
 
-class Choice(NamedTuple):
+class DrawRule(NamedTuple):
     """How anchors are drawn.
 
     Attributes:
@@ -340,8 +340,8 @@ class Plan(NamedTuple):
     record: Selection
     outputs: Sequence[Node]
     window: Window = Window()
-    rule: Rule = Rule()
-    choice: Choice = Choice()
+    rule: AnchorRule = AnchorRule()
+    choice: DrawRule = DrawRule()
     relabelling: Relabelling | None = None
     groups: int = 1
     terminated: Node | None = None

@@ -1,6 +1,6 @@
 """Working out the nodes of a plan with offsets in NumPy, for outputs that pass through users' code.
 
-device/reading.py and pieces.h say the same.
+device/reading.py and instructions.h say the same.
 """
 
 from collections.abc import Callable, Sequence
@@ -53,7 +53,7 @@ def read_rows(
     if places := byte_leaves and [at for at, leaf in enumerate(leaves) if leaf in byte_leaves]:
         wanted = [leaves[at] for at in places]
         handles = [tensors.as_array(found[at]) for at in places]
-        arrays, values = engine.value_blanks(*wanted).make(positions.shape, pinned)
+        arrays, values = engine.value_allocator(*wanted).make(positions.shape, pinned)
         if not engine.read_values(wanted, handles, arrays, env_ids, positions, edits):
             raise OverrunError
         for at, value in zip(places, values, strict=True):
@@ -72,7 +72,7 @@ def read_columns(
     """As `read_rows`, but fields of no fixed size come as their handles."""
     store = engine.store
     if store.on_host:
-        arrays, found = engine.blanks(*leaves).make(positions.shape, pinned)
+        arrays, found = engine.allocator(*leaves).make(positions.shape, pinned)
         if not engine.gather(leaves, env_ids, positions, arrays, edits):
             raise OverrunError
         return found
@@ -103,14 +103,14 @@ def read_as_written(
     return pieces
 
 
-def refuse_terminated(engine: words.Engine, spans: Array) -> None:
+def refuse_terminated(engine: words.Engine, row_infos: Array) -> None:
     """Raises if an episode that terminated got a new goal."""
-    if engine.driver.relabels_terminated(spans):
+    if engine.driver.relabels_terminated(row_infos):
         both = words.IS_RELABELLED | words.ENDS_TERMINATED
-        span = spans[spans[..., words.MARKS] & both == both][0]
+        row_info = row_infos[row_infos[..., words.ROW_FLAGS] & both == both][0]
         raise InvalidValueError(
-            f"Hindsight gave a new goal to the episode at position {span[words.POSITION]} of env "
-            f"{span[words.ENV]}, which terminated, perhaps by reaching its old goal. "
+            f"Hindsight gave a new goal to the episode at position {row_info[words.POSITION]} of env "
+            f"{row_info[words.ENV]}, which terminated, perhaps by reaching its old goal. "
             + SAY_WHAT_TERMINATES
         )
 
@@ -119,7 +119,7 @@ class Reading:
     """The N rows of one batch: its anchors, or all the rows of its windows, one after another.
 
     Attributes:
-        spans: ``[N, SPAN_WORDS]``.
+        spans: ``[N, ROW_INFO_WORDS]``.
         first: ``[N]``, the offset of the first stored row of each row's episode.
         last: that of its last.
         steps: the stored steps from each row on.
@@ -127,14 +127,19 @@ class Reading:
     """
 
     def __init__(
-        self, engine: words.Engine, window: plan.Window, picks: Array, spans: Array, pinned: bool
+        self,
+        engine: words.Engine,
+        window: plan.Window,
+        anchor_infos: Array,
+        row_infos: Array,
+        pinned: bool,
     ) -> None:
         self.engine, self.window, self._pinned = engine, window, pinned
-        self.picks = picks.reshape(-1, words.PICK_WORDS)
-        self.spans = spans.reshape(-1, words.SPAN_WORDS)
-        columns = self.spans.T.copy()
-        self.env_ids, self.positions, self.first, self.last, self.steps = columns[: words.MARKS]
-        self._marks, self._to_goal, self._edits = columns[words.MARKS :]
+        self.anchor_infos = anchor_infos.reshape(-1, words.ANCHOR_INFO_WORDS)
+        self.row_infos = row_infos.reshape(-1, words.ROW_INFO_WORDS)
+        columns = self.row_infos.T.copy()
+        self.env_ids, self.positions, self.first, self.last, self.steps = columns[: words.ROW_FLAGS]
+        self._marks, self._to_goal, self._edits = columns[words.ROW_FLAGS :]
         self._here, self._first, self._last = columns[words.POSITION : words.STEPS_LEFT, :, None]
         self._known: dict[Any, Any] = {}
         self.reads_handles = False
@@ -165,7 +170,7 @@ class Reading:
 
     @cached_property
     def rng(self) -> np.random.Generator:
-        return randomness.numpy_generator(self.picks[0, words.SEED])
+        return randomness.numpy_generator(self.anchor_infos[0, words.SEED])
 
     def marked(self, bit: int) -> Array:
         return self._marks & bit != 0  # type: ignore[no-any-return]
@@ -174,13 +179,13 @@ class Reading:
         """For a relabelling that is not in the plan."""
         driver = self.engine.driver
         goals_only = plan.Plan(select(driver.store.record), [], self.window, relabelling=rule)
-        driver.choose_goals(driver.prepare(goals_only), self.picks, self.spans)
-        self._marks, self._to_goal = self.spans.T[[words.MARKS, words.TO_GOAL]]
+        driver.choose_goals(driver.prepare(goals_only), self.anchor_infos, self.row_infos)
+        self._marks, self._to_goal = self.row_infos.T[[words.ROW_FLAGS, words.TO_GOAL]]
         if rule.refuses_terminated:
-            refuse_terminated(self.engine, self.spans)
+            refuse_terminated(self.engine, self.row_infos)
 
     def end_episodes_at(self, terminated: plan.Node) -> None:
-        """Where this flag is set before an episode's last step, ends it there in `spans`.
+        """Where this flag is set before an episode's last step, ends it there in `row_infos`.
 
         That row is marked as the last, and the episode's later rows in its window as neither last
         nor to be learned from.
@@ -195,7 +200,7 @@ class Reading:
             ends_before = (ends * 1).cumsum(0) - ends * 1
             is_over = ends_before > ends_before[episode_starts]
             marks = marks & ~(is_over * (words.IS_LEARNED | words.IS_LAST))
-        self.spans[:, words.MARKS] = marks
+        self.row_infos[:, words.ROW_FLAGS] = marks
 
     def objects(self, leaf: int, offsets: Array) -> Array:
         """The bytes of a stored text or ragged leaf, as an array of objects ``[N, k]``."""

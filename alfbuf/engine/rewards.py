@@ -12,7 +12,7 @@ import torch
 from alfbuf.engine import plan
 from alfbuf.engine.interface import DONE, REFUSED
 from alfbuf.engine.native._host import Driver
-from alfbuf.engine.native.pieces import can_flatten
+from alfbuf.engine.native.instructions import can_flatten
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_values
 from alfbuf.store.schema import Schema
@@ -42,20 +42,20 @@ class NewRewards:
     first_argument: int
 
     def finish(
-        self, driver: Driver, leaves: list[torch.Tensor], spans: Array
+        self, driver: Driver, leaves: list[torch.Tensor], row_infos: Array
     ) -> list[torch.Tensor]:
         """Puts the new rewards in `leaves`, and gives those without the arguments."""
         limit = self.steps.limit if self.steps else 1
         gamma = self.steps.gamma.value if self.steps else 1.0
         arguments = leaves[self.first_argument :]
-        if last_outer_axis := spans.ndim - 2 + (limit > 1):
+        if last_outer_axis := row_infos.ndim - 2 + (limit > 1):
             arguments = [leaf.flatten(0, last_outer_axis) for leaf in arguments]
         rewards = call_without_lost_threads(self.node.reward_fn, arguments)
         output = leaves[self.output].numpy()
-        if driver.put_rewards(spans, rewards, self.leaf, output, limit, gamma) == REFUSED:
-            count = math.prod(spans.shape[:-1]) * limit
+        if driver.put_rewards(row_infos, rewards, self.leaf, output, limit, gamma) == REFUSED:
+            count = math.prod(row_infos.shape[:-1]) * limit
             rewards = as_values("the result of reward_fn", rewards, self.spec, (count,), None)
-            status = driver.put_rewards(spans, rewards, self.leaf, output, limit, gamma)
+            status = driver.put_rewards(row_infos, rewards, self.leaf, output, limit, gamma)
             assert status == DONE
         return leaves[: self.first_argument]
 

@@ -8,7 +8,7 @@ import torch
 
 from alfbuf.byte_specs import ByteSpec
 from alfbuf.engine import interface as words
-from alfbuf.engine.batches import Batches
+from alfbuf.engine.batch_maker import BatchMaker
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.plan import Column, Computed, Node, Plan, leaves_copied_by
 from alfbuf.engine.reading import Reading, read_rows
@@ -32,7 +32,7 @@ def frames_of(engine: Engine, plan: Plan) -> dict[int, int]:
     return found
 
 
-class FrameTransfers(Batches):
+class FrameTransfers(BatchMaker):
     """It finds the frames' positions, gathers the distinct ones, and spreads them on `device`."""
 
     def __init__(
@@ -52,26 +52,28 @@ class FrameTransfers(Batches):
         self.plan, self._frames, self._device = plan, frames, device
 
     def _read_the_rest(
-        self, picks: Array, spans: Array, filled: list[torch.Tensor]
+        self, anchor_infos: Array, row_infos: Array, filled: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        leaves, store = super()._read_the_rest(picks, spans, filled), self.engine.store
-        spans = spans.reshape(-1, words.SPAN_WORDS)
+        leaves, store = super()._read_the_rest(anchor_infos, row_infos, filled), self.engine.store
+        row_infos = row_infos.reshape(-1, words.ROW_INFO_WORDS)
         for leaf in {*self._frames.values()}:
             own = [index for index, each in self._frames.items() if each == leaf]
-            wanted = np.hstack([as_array(leaves[index]).reshape(len(spans), -1) for index in own])
+            wanted = np.hstack(
+                [as_array(leaves[index]).reshape(len(row_infos), -1) for index in own]
+            )
             is_padding = wanted == 0
-            positions = np.where(is_padding, spans[:, words.POSITION, None], wanted - 1)
-            rows = spans[:, words.ENV, None] * store.max_length + positions % store.max_length
+            positions = np.where(is_padding, row_infos[:, words.POSITION, None], wanted - 1)
+            rows = row_infos[:, words.ENV, None] * store.max_length + positions % store.max_length
             _, firsts, which = np.unique(rows, return_index=True, return_inverse=True)
-            ids, edits = (spans[firsts // rows.shape[1], at] for at in (words.ENV, words.EDITS))
+            ids, edits = (row_infos[firsts // rows.shape[1], at] for at in (words.ENV, words.EDITS))
             found = read_rows(
                 self.engine, [leaf], ids, positions.ravel()[firsts], self._pinned, edits
             )
-            self._recheck(spans, positions)
+            self._recheck(row_infos, positions)
             distinct, done = as_signed(move_all(found, self._device)[0]), 0
             for index in own:
                 shape = leaves[index].shape
-                columns = np.s_[:, done : (done := done + shape.numel() // len(spans))]
+                columns = np.s_[:, done : (done := done + shape.numel() // len(row_infos))]
                 chosen = to_device(which.reshape(rows.shape)[columns].ravel(), self._device)
                 values = distinct.index_select(0, chosen)
                 if is_padding.any():
@@ -80,9 +82,9 @@ class FrameTransfers(Batches):
                 leaves[index] = values.view(found[0].dtype).view(shape + values.shape[1:])
         return leaves
 
-    def _recheck(self, spans: Array, positions: Array) -> None:
+    def _recheck(self, row_infos: Array, positions: Array) -> None:
         """Two samples may have read one slot at different positions, so each is checked."""
-        ids, edits = spans[:, words.ENV].copy(), spans[:, words.EDITS].copy()
+        ids, edits = row_infos[:, words.ENV].copy(), row_infos[:, words.EDITS].copy()
         read_rows(self.engine, [], ids, positions, edits=edits)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from alfbuf import nest
-from alfbuf.files.loading import load
 from alfbuf.errors import ConfigError
+from alfbuf.files.loading import load
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import Normalize, Scaler
 from alfbuf.replay.replay_buffer import ReplayBuffer
@@ -63,8 +63,8 @@ class Demonstrations:
             raise ConfigError(f"{named}, which has no step to learn from")
 
     def seed(self, seed: int) -> None:
-        with self._buffer.core_store.lock:
-            self._buffer.core_store.seed(seed)
+        with self._buffer.internals.store.lock:
+            self._buffer.internals.store.seed(seed)
 
     def after(self, batch: Nest, size: int, scaler: Scaler | None) -> Nest:
         """`batch` and then `size` demonstrations, with the fields that both have."""

@@ -102,7 +102,9 @@ class _OneBuffer(nn.Module):
 
     @property
     def fill(self) -> float:
-        return len(self.buffer) / (self.buffer.num_environments * self.buffer.core_store.max_length)
+        return len(self.buffer) / (
+            self.buffer.num_environments * self.buffer.internals.store.max_length
+        )
 
     def update_priority(self, info: BatchInfo, priorities: torch.Tensor) -> None:
         self.buffer.update_priority(info.env_ids, info.positions, priorities)

@@ -9,10 +9,10 @@ from typing import Any
 import gin
 from torch import nn
 
-from alfbuf.files.video_files import write_video
 from alfbuf.errors import UnsupportedError
 from alfbuf.experiments.config import first_line
 from alfbuf.experiments.environments import Env, Evaluator, make_env
+from alfbuf.files.video_files import write_video
 
 _MODE, _USUAL_FPS = "rgb_array", 30
 

@@ -6,14 +6,13 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from alfbuf.files import inspection
-from alfbuf.files import drawing
-from alfbuf.files.saved import Saved, SavedState, open_saved
 from alfbuf.distributed.checkpoints import MANIFEST, shard_files
 from alfbuf.errors import InvalidValueError
 from alfbuf.experiments.checkpoints import reading_checkpoint
 from alfbuf.experiments.run_files import CHECKPOINT, MARK, SHARDS
 from alfbuf.experiments.run_folder import RunFolder, printable
+from alfbuf.files import drawing, inspection
+from alfbuf.files.saved import Saved, SavedState, open_saved
 from alfbuf.formats.description import check_version, reading
 from alfbuf.formats.state_dict import VERSION, VERSION_KEY
 from alfbuf.replay import part

@@ -9,8 +9,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from alfbuf.buffers.passes import Pass, has_been_read
-from alfbuf.feeding.sources import Source, buffers_of, checked_batch_size
 from alfbuf.errors import InvalidValueError, NoSpaceError, StateError, UnsupportedError
+from alfbuf.feeding.sources import Source, buffers_of, checked_batch_size
 from alfbuf.store.inputs import as_count
 from alfbuf.store.store import LOADER_WORKER
 
@@ -108,7 +108,7 @@ class BatchDataset(IterableDataset[Any]):
                     "a copy that later writes would not reach. Pass num_workers=0 to the "
                     "DataLoader, or static=True to BatchDataset if there will be none"
                 )
-            buffer.core_store.reseed(LOADER_WORKER, worker.seed)
+            buffer.internals.store.reseed(LOADER_WORKER, worker.seed)
         if not isinstance(source, Pass):
             return self._draws(source, worker.id, worker.num_workers)
         if self._worker_flag is not None and worker.id == 0:

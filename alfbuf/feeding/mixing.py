@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from alfbuf.buffers.eager import eager
-from alfbuf.feeding.mixable import Member, require_mixable, require_same_settings
 from alfbuf.engine import randomness
 from alfbuf.errors import InvalidValueError
+from alfbuf.feeding.mixable import Member, require_mixable, require_same_settings
 from alfbuf.nest.structure import Nest, children, is_nested, with_children
 from alfbuf.ragged import Ragged
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
 from alfbuf.replay.replay_buffer import buffer_of
 from alfbuf.replay.writes import PRIORITY
-from alfbuf.store.inputs import as_count, as_env_ids, as_handles, as_number, as_values
+from alfbuf.store.inputs import as_count, as_env_ids, as_number, as_row_indices, as_values
 from alfbuf.store.objects import is_text
 from alfbuf.store.tensors import as_array, concatenate, is_host
 from alfbuf.system.memory import Array
@@ -42,7 +42,7 @@ class Mixture:
     def __init__(self, buffers: Sequence[Member], shares: Sequence[float] | None) -> None:
         require_mixable(buffers)
         self._buffers = tuple(buffers)
-        self._first_envs = np.cumsum([0, *(each.core_store.envs for each in buffers)]).tolist()
+        self._first_envs = np.cumsum([0, *(each.internals.store.envs for each in buffers)]).tolist()
         self._shares = torch.from_numpy(_as_shares(shares, len(buffers)))
         self._shares.share_memory_()  # type: ignore[no-untyped-call]
 
@@ -109,7 +109,7 @@ class Mixture:
 
     def update_priority(self, env_ids: Any, positions: Any, priorities: Any) -> None:
         """Sends each priority to the buffer that its step is in, if that one takes priorities."""
-        ids, positions = as_handles(as_env_ids(env_ids, self._first_envs[-1]), positions)
+        ids, positions = as_row_indices(as_env_ids(env_ids, self._first_envs[-1]), positions)
         values = as_values("priorities", priorities, PRIORITY, ids.shape, None)
         takers = [
             (buffer_of(member), first)
@@ -124,8 +124,8 @@ class Mixture:
             own = (first <= ids) & (ids < first + buffer.num_environments)
             handles = ids[own] - first, positions[own]
             buffer.selector.check_priorities(values[own])
-            with buffer.core_store.lock:
-                buffer.core_store.find_stored(*handles, may_be_gone=True)
+            with buffer.internals.store.lock:
+                buffer.internals.store.find_stored(*handles, may_be_gone=True)
             updates.append((buffer, handles, values[own]))
         for buffer, handles, own_values in updates:
             buffer.update_priority(*handles, own_values)
@@ -135,9 +135,9 @@ class Mixture:
         if (edges % 1).any():
             # A buffer's generator is saved with it, and differs between ranks and workers.
             buffers = [*map(buffer_of, self.buffers)]
-            buffer = next((each for each in buffers if each.core_store.on_host), buffers[0])
-            with buffer.core_store.cursor_lock:
-                shift = randomness.next_fractions(buffer.core_engine, 1)
+            buffer = next((each for each in buffers if each.internals.store.on_host), buffers[0])
+            with buffer.internals.store.cursor_lock:
+                shift = randomness.next_fractions(buffer.internals.engine, 1)
             edges = np.floor(edges) + (edges % 1 > shift)
         return np.diff(edges).astype(np.int64).tolist()  # type: ignore[no-any-return]
 

@@ -23,7 +23,7 @@ import torch
 from alfbuf import nest
 from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.byte_specs import is_object
-from alfbuf.engine.device.batches import DeviceBatches
+from alfbuf.engine.device.batch_maker import DeviceBatchMaker
 from alfbuf.engine.device.constants import IN_COMPILED_GRAPH
 from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.errors import InvalidValueError, StructureError, UnsupportedError
@@ -62,20 +62,22 @@ class Compilable:
         number = next(_numbers)
         self.buffer = _buffers[number] = buffer
         self._order, self._handle = _ORDER, torch.tensor(number, device="cpu")
-        can_replay = isinstance(buffer.core_engine, DeviceEngine) and not buffer.core_engine.sync
+        can_replay = (
+            isinstance(buffer.internals.engine, DeviceEngine) and not buffer.internals.engine.sync
+        )
         if can_replay:
             with torch.inference_mode(False):
                 self._order = torch.empty(1, dtype=torch.int64, device=buffer.device)
             torch._dynamo.mark_static_address(self._order)
             assert isinstance(buffer, ReplayBuffer)
-            kind = buffer.core_sampler.kind(None, "cross", 0, None, fields)
-            assert isinstance(kind, DeviceBatches)
+            kind = buffer.internals.sampler.kind(None, "cross", 0, None, fields)
+            assert isinstance(kind, DeviceBatchMaker)
             kind.rehearse()
             self._handle = number  # type: ignore[assignment]
         self._has_info = isinstance(buffer, ReplayBuffer)
-        self._pipeline = buffer.core_pipeline if isinstance(buffer, ReplayBuffer) else None
+        self._pipeline = buffer.internals.pipeline if isinstance(buffer, ReplayBuffer) else None
         output = select(
-            self._pipeline.output if self._pipeline else buffer.core_store.record, fields
+            self._pipeline.output if self._pipeline else buffer.internals.store.record, fields
         )
         if any(map(is_object, output.specs)):
             raise UnsupportedError(
@@ -165,7 +167,7 @@ def _check_window(
     groups: int | None,
 ) -> None:
     if isinstance(buffer, ReplayBuffer):
-        buffer.core_sampler.kind(length, boundary, burn_in, groups)
+        buffer.internals.sampler.kind(length, boundary, burn_in, groups)
     elif (length, boundary, burn_in, groups) != (None, "cross", 0, None):
         raise InvalidValueError("a DataBuffer's get_batch takes only a batch_size")
 
@@ -211,14 +213,14 @@ def _pack(numbered: Nest, leaves: list[torch.Tensor]) -> Nest:
 
 
 def _add_batch(buffer: Any, leaves: Any, env_ids: Any, finals: Any, priorities: Any) -> None:
-    record = buffer.core_store.record
+    record = buffer.internals.store.record
     final = record.part(buffer.episodes.observation).pack(finals) if finals else None
     options = {"env_ids": env_ids, "final_observation": final, "priorities": priorities}
     buffer.add_batch(record.pack(leaves), **{k: v for k, v in options.items() if v is not None})
 
 
 def _extend(buffer: Any, leaves: Any, env_ids: Any) -> None:
-    buffer.extend(buffer.core_store.record.pack(leaves), env_ids)
+    buffer.extend(buffer.internals.store.record.pack(leaves), env_ids)
 
 
 def _update_priority(buffer: Any, *update: Any) -> None:
@@ -229,8 +231,8 @@ def _get_batch(buffer: Any, outline: str, size: int, *window: Any) -> Any:
     length, boundary, burn_in, groups = window
     device, _, _, fields = _parse(outline)
     if isinstance(buffer, ReplayBuffer):
-        kind = buffer.core_sampler.kind(length, boundary, burn_in, groups, fields)
-        tensors, info = buffer.core_sampler.sample(kind, as_count("batch_size", size), None)
+        kind = buffer.internals.sampler.kind(length, boundary, burn_in, groups, fields)
+        tensors, info = buffer.internals.sampler.sample(kind, as_count("batch_size", size), None)
         tensors += [getattr(info, name) for name in INFO_FIELDS]
     else:
         _check_window(buffer, *window)

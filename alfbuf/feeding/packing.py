@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from alfbuf import nest
-from alfbuf.engine.outputs import Blanks
+from alfbuf.engine.outputs import OutputAllocator
 from alfbuf.errors import InvalidValueError, ShapeError
 from alfbuf.nest.structure import Nest, describe_path
 from alfbuf.ragged import Ragged
@@ -146,7 +146,7 @@ class _Segments:
 
     def indices(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The positions, the sequence ids and the boundaries of `Packed`, on the host."""
-        (array,), (positions,) = Blanks([_INDEX]).make(self._shape, pinned=False)
+        (array,), (positions,) = OutputAllocator([_INDEX]).make(self._shape, pinned=False)
         counting = np.arange(self.longest, dtype=np.int64)
         self._copy(array, counting, np.zeros_like(self._starts), self._sizes > 0)
         sequence_ids = self._sequences.repeat(self._sizes).reshape(self._shape)
@@ -155,7 +155,7 @@ class _Segments:
 
     def _lay_out_on_host(self, values: Array, dtype: torch.dtype) -> torch.Tensor:
         # The memory of an earlier output, since page faults would take most of the time.
-        blanks = Blanks([TensorSpec(values.shape[1:], dtype)])
+        blanks = OutputAllocator([TensorSpec(values.shape[1:], dtype)])
         (array,), (tensor,) = blanks.make(self._shape, pinned=False)
         is_padding = self._sequences == _PADDING
         zeros = np.zeros((self._sizes[is_padding].max(initial=0), *values.shape[1:]), values.dtype)

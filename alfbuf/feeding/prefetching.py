@@ -12,9 +12,9 @@ import torch
 
 from alfbuf import nest
 from alfbuf.buffers.passes import Pass, Progress
-from alfbuf.feeding.sources import Source, checked_batch_size, parts_of
 from alfbuf.engine.interface import interruptible
 from alfbuf.errors import BlockingError, StateError, UnsupportedError
+from alfbuf.feeding.sources import Source, checked_batch_size, parts_of
 from alfbuf.ragged import Ragged
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
 from alfbuf.replay.transforms.map import Map
@@ -149,7 +149,7 @@ class _Pending:
 
 def _only_copies(buffer: Any) -> bool:
     has_map = any(isinstance(each, Map) for each in getattr(buffer, "transforms", ()))
-    return buffer.core_store.on_host and not has_map
+    return buffer.internals.store.on_host and not has_map
 
 
 class _Drawer(threading.Thread):
@@ -175,7 +175,7 @@ class _Drawer(threading.Thread):
             )
             self.stream = new_stream(device)
         # A thread could not use the GPU's buffers safely while the caller begins a capture.
-        is_on_host = any(buffer.core_store.on_host for buffer in self._buffers)
+        is_on_host = any(buffer.internals.store.on_host for buffer in self._buffers)
         self.needs_thread = is_on_host or self.stream is None
         self.is_stopped = False
         self.ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -213,7 +213,7 @@ class _Drawer(threading.Thread):
         self.ready.put(None)  # wakes a thread that waits in `next`
 
     def is_held_up_by_caller(self) -> bool:
-        return any(buffer.core_store.lock.held() for buffer in self._buffers)
+        return any(buffer.internals.store.lock.held() for buffer in self._buffers)
 
     def _serve(self) -> None:
         while True:

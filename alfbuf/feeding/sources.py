@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.buffers.passes import Pass
-from alfbuf.feeding.mixing import Mixture
 from alfbuf.errors import InvalidValueError
+from alfbuf.feeding.mixing import Mixture
 from alfbuf.replay.reader import Reader
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.inputs import as_count

@@ -20,7 +20,7 @@ from alfbuf.system.memory import Array
 
 def adapted(source: Path, old: RingBuffer, record: Record, fill: Any) -> Fetch:
     """Gives the rows of `old` as `record` has them, with `fill` in the fields that are new."""
-    stored = old.core_store.record
+    stored = old.internals.store.record
     added = [path for path in record.paths if path not in stored.indices]
     fills = dict(fill) if isinstance(fill, Mapping) else {} if fill is None else {"": fill}
     if unused := [key for key in fills if key and not any(is_within(p, key) for p in added)]:
@@ -43,9 +43,9 @@ def adapted(source: Path, old: RingBuffer, record: Record, fill: Any) -> Fetch:
             return rows[path].repeat(len(positions), 0)
         leaf, spec = stored.indices[path], record.specs[record.indices[path]]
         if record.shapes(path) == stored.shapes(path):
-            return read_as_written(old.core_engine, leaf, env_ids, positions, spec)
+            return read_as_written(old.internals.engine, leaf, env_ids, positions, spec)
         values = present(
-            stored.specs[leaf], read_rows(old.core_engine, [leaf], env_ids, positions)[0]
+            stored.specs[leaf], read_rows(old.internals.engine, [leaf], env_ids, positions)[0]
         )
         return record.part(path).convert(values, positions.shape)[0]
 
@@ -63,8 +63,8 @@ def rows_for(old: RingBuffer, envs: int) -> Array:
     """Under the lock: how many rows the envs of a copy with `envs` envs are given."""
     episodes = getattr(old, "episodes", None)
     if episodes is None:
-        return old.core_store.sizes()
-    way = route(old.core_store, episodes, episodes, envs)
+        return old.internals.store.sizes()
+    way = route(old.internals.store, episodes, episodes, envs)
     return np.bincount(way.targets, way.counts, 1).astype(np.int64)
 
 

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import is_object
+from alfbuf.errors import OutOfRangeError
+from alfbuf.extras import needs_extra
 from alfbuf.files.inspection import Summary, as_numbers, complete_episodes, numbers_of, printable
 from alfbuf.files.saved import Saved
 from alfbuf.files.video_files import write_video
-from alfbuf.errors import OutOfRangeError
-from alfbuf.extras import needs_extra
 from alfbuf.replay.episodes import needs_episodes
 from alfbuf.specs import TensorSpec
 from alfbuf.store.index import Runs

@@ -10,8 +10,8 @@ from alfbuf.buffers.data_buffer import DataBuffer
 from alfbuf.buffers.queue import Queue
 from alfbuf.buffers.ring_buffer import DEFAULT_LENGTH, SAVED_SEED, PathLike, RingBuffer
 from alfbuf.byte_specs import block_of
-from alfbuf.files.adapting import adapted, length_that_fits, rows_for
 from alfbuf.errors import FormatError, InvalidValueError
+from alfbuf.files.adapting import adapted, length_that_fits, rows_for
 from alfbuf.formats import folder
 from alfbuf.formats.description import bare_schema, reading
 from alfbuf.formats.disk import user_path
@@ -84,7 +84,7 @@ def load(
     source = user_path(file)
     buffer = _in_place(source, arguments) if read_only else _load(source, repair, arguments)
     if isinstance(buffer, ReplayBuffer):
-        buffer.core_settings.overrule(given)
+        buffer.internals.settings.overrule(given)
     return buffer
 
 
@@ -138,8 +138,8 @@ def _in_place(source: Path, arguments: dict[str, Any]) -> RingBuffer:
     _refuse_for_reading(source, description, arguments)
     no_limiter = {"limiter": None} if description.get("class") == "ReplayBuffer" else {}
     buffer = _build(source, description, arguments | no_limiter | {"path": ReadOnlyPath(source)})
-    assert isinstance(buffer.core_store, ReadOnlyStore)
-    buffer.check_core_state(buffer.core_store.own_state)
+    assert isinstance(buffer.internals.store, ReadOnlyStore)
+    buffer.internals.check_state(buffer.internals.store.own_state)
     return _seeded(buffer, arguments)
 
 
@@ -225,22 +225,24 @@ def _copied(source: Path, description: dict[str, Any], arguments: dict[str, Any]
             envs = as_count("num_environments", arguments["num_environments"])
             arguments = arguments | {"max_length": length_that_fits(old, envs)}
         buffer = _build(source, description, arguments)
-        old_room = old.max_bytes if old.core_store.schema.given_sizes[1] else old.bytes_in_use
+        old_room = old.max_bytes if old.internals.store.schema.given_sizes[1] else old.bytes_in_use
         asks_fewer_bytes = (arguments.get("max_bytes") or old_room) < old_room
         asks_fewer_rows = has_length and _is_shorter(buffer, old)
         copy_episodes(old, buffer, fetch, must_fit=not (asks_fewer_bytes or asks_fewer_rows))
         rows = (
-            rows_for(old, buffer.num_environments).clip(max=buffer.core_store.schema.longest).sum()
+            rows_for(old, buffer.num_environments)
+            .clip(max=buffer.internals.store.schema.longest)
+            .sum()
         )
     if len(buffer) < rows and not asks_fewer_bytes:
         raise InvalidValueError(
             f"only {len(buffer):,} of {rows:,} rows fit their envs' bytes: pass a max_bytes above "
             f"{buffer.max_bytes:,}"
         )
-    with buffer.core_store.lock:
-        for name in old.core_store.state.keys() & {"generator", "settings", "metadata"}:
-            buffer.core_store.state[name][...] = old.core_store.state[name]
-        buffer.core_store.restart_episodes()
+    with buffer.internals.store.lock:
+        for name in old.internals.store.state.keys() & {"generator", "settings", "metadata"}:
+            buffer.internals.store.state[name][...] = old.internals.store.state[name]
+        buffer.internals.store.restart_episodes()
     return _seeded(buffer, arguments)
 
 
@@ -248,24 +250,24 @@ def _is_shorter(new: RingBuffer, old: RingBuffer) -> bool:
     """Whether `new` has room for fewer rows, in each env or in all together."""
     if new.max_length is None:
         return False
-    old_length = old.max_length or int(old.core_store.sizes().max())
+    old_length = old.max_length or int(old.internals.store.sizes().max())
     in_all = new.num_environments * new.max_length < old.num_environments * old_length
     return in_all or new.max_length < old_length
 
 
 def _read(source: Path, archive: Archive, arguments: dict[str, Any]) -> RingBuffer:
     buffer = _build(source, archive.description, arguments)
-    archive.read_into(buffer.core_store, buffer.check_core_state)
-    limiter, pace = arguments.get("limiter"), buffer.core_engine.pace
-    if limiter and pace and describe(limiter) != archive.description.get("limiter"):
-        pace.forgive(int(buffer.core_store.next.sum()))
+    archive.read_into(buffer.internals.store, buffer.internals.check_state)
+    limiter, rate_limiter = arguments.get("limiter"), buffer.internals.engine.rate_limiter
+    if limiter and rate_limiter and describe(limiter) != archive.description.get("limiter"):
+        rate_limiter.rebalance(int(buffer.internals.store.next.sum()))
     return _seeded(buffer, arguments)
 
 
 def _seeded(buffer: RingBuffer, arguments: dict[str, Any]) -> RingBuffer:
     if arguments.get("seed") is not None:
-        with buffer.core_store.lock:
-            buffer.core_store.seed(as_count("seed", arguments["seed"], 0, 2**64 - 1))
+        with buffer.internals.store.lock:
+            buffer.internals.store.seed(as_count("seed", arguments["seed"], 0, 2**64 - 1))
     return buffer
 
 

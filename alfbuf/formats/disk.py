@@ -15,13 +15,13 @@ from alfbuf.system import files
 MANIFEST = "alfbuf.json"
 BLOCK = "alfbuf.bin"
 LOG = "alfbuf.edits"
-LIVE = "alfbuf.live"
+RUNTIME = "alfbuf.live"
 MANIFEST_DRAFT = "alfbuf.json.partial"
 BLOCK_DRAFT = "alfbuf.bin.partial"
 FILLING = "alfbuf.partial"
 NUMBERED_BLOCK = r"alfbuf\.([1-9][0-9]*)\.bin"
-LIVE_DRAFT = "alfbuf.live.partial"
-_FOLDER_FILES = (MANIFEST, BLOCK, LOG, LIVE, MANIFEST_DRAFT, BLOCK_DRAFT, LIVE_DRAFT, FILLING)
+RUNTIME_DRAFT = "alfbuf.live.partial"
+_FOLDER_FILES = (MANIFEST, BLOCK, LOG, RUNTIME, MANIFEST_DRAFT, BLOCK_DRAFT, RUNTIME_DRAFT, FILLING)
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:

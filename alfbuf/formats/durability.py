@@ -27,8 +27,8 @@ from alfbuf.store.index import (
     OLDEST,
     Runs,
 )
-from alfbuf.store.live import LOADS, TICKETS_IN_USE
-from alfbuf.store.schema import CHANGES_KEY, UNTOUCHED_KEY, Entry, Schema, integers
+from alfbuf.store.runtime import LEASES_IN_USE, LOADS
+from alfbuf.store.schema import CHANGES_KEY, IS_CLEAN_KEY, Entry, Schema, integers
 from alfbuf.store.snapshots import replace_contents
 from alfbuf.store.store import Store
 from alfbuf.system import files
@@ -68,13 +68,13 @@ def own_entries(schema: Schema) -> dict[str, Entry]:
         FLUSHED: Entry(integers(schema.envs)),
         APPLIED: Entry(integers()),
         LIMITER: limiter,
-        UNTOUCHED_KEY: Entry(integers()),
+        IS_CLEAN_KEY: Entry(integers()),
         CHANGES_KEY: Entry(integers()),
     }
 
 
 def own_array(store: Store, key: str) -> Array:
-    return store.home.array(store.schema, key, own_entries(store.schema)[key])
+    return store.allocation.array(store.schema, key, own_entries(store.schema)[key])
 
 
 def limiter_settings(description: dict[str, Any]) -> list[float]:
@@ -91,7 +91,7 @@ def is_own_file(store: Store, file: Path) -> bool:
     """Whether the store has `file` open, under whatever name."""
     if not (is_on_disk(store) and file.exists()):
         return False
-    mapped: list[Any] = [*store.home.blocks.values(), store.home.live]
+    mapped: list[Any] = [*store.allocation.blocks.values(), store.allocation.runtime]
     descriptors = [main_block(store).log, *(block.descriptor for block in mapped)]
     return any(os.path.samestat(file.stat(), os.fstat(each)) for each in descriptors)
 
@@ -103,14 +103,14 @@ def flush(store: Store) -> None:
         with store.lock:
             empty_log(store)
             own_array(store, FLUSHED)[:] = store.next  # only now, when it is true
-            store.untouched[...] = not store.live.signals[TICKETS_IN_USE]
-            for key in store.home.places.keys() & {FLUSHED, APPLIED, UNTOUCHED_KEY}:
-                store.home.block_of(key).sync()
+            store.is_clean[...] = not store.runtime.signals[LEASES_IN_USE]
+            for key in store.allocation.places.keys() & {FLUSHED, APPLIED, IS_CLEAN_KEY}:
+                store.allocation.block_of(key).sync()
 
 
 def sync(store: Store) -> None:
     """Puts a folder's arrays on the disk, and promises nothing of them."""
-    store.home.sync()
+    store.allocation.sync()
 
 
 def forget_references(store: Store) -> None:
@@ -119,9 +119,9 @@ def forget_references(store: Store) -> None:
     kept = [reference for reference in references if reference is not None and reference[-1]]
     if not kept or store.sizes().any():
         return
-    store.live.cancel_claims()  # rows that are being copied in may need them too
+    store.runtime.cancel_claims()  # rows that are being copied in may need them too
     flush(store)  # or a power cut could bring back rows that need them
-    store.live.signals[LOADS] += 1  # a writer that has encoded against one begins again
+    store.runtime.signals[LOADS] += 1  # a writer that has encoded against one begins again
     for reference in kept:
         reference[-1] = False
         reference[:-1] = 0
@@ -135,7 +135,7 @@ def load(store: Store, cursors: Array, fill: Callable[[], None], sizes: Schema) 
         assert store.checksums is not None
         # First, or after a power cut the old rows would count as flushed and damaged.
         own_array(store, FLUSHED)[...] = 0
-        store.untouched[...] = False
+        store.is_clean[...] = False
         empty_log(store)
         # Positions may go back, so no old row must ever pass for a new one.
         store.checksums[...] = 0
@@ -217,7 +217,7 @@ def write_checksums(store: Store, cursors: Array) -> None:
 
 
 def main_block(store: Store) -> MainBlock:
-    block = store.home.blocks[0]
+    block = store.allocation.blocks[0]
     assert isinstance(block, MainBlock)
     return block
 
@@ -305,7 +305,7 @@ def _apply_edit(store: Store, edit: _Edit) -> None:
     is_kept = (store.oldest[env_ids] <= positions) & (positions < store.next[env_ids])
     kept = slice(None) if is_kept.all() else is_kept  # a slice copies nothing
     rows = env_ids[kept], positions[kept] % store.max_length
-    store.live.note_edits(rows[0])
+    store.runtime.note_edits(rows[0])
     for leaf, values in zip(edit.leaves, edit.values, strict=True):
         store.columns[leaf][rows] = values[kept]
     store.checksums[rows] = edit.checksums[kept]
@@ -329,7 +329,7 @@ def place_terms(store: Store, cursors: Array, env_ids: Array, positions: Array) 
 
 
 def add_leaf_terms(store: Store, sums: Array, leaf: int, values: Array) -> None:
-    _host.add_leaf_terms(sums, store.home.salts[leaf], _bytes_of(values))
+    _host.add_leaf_terms(sums, store.allocation.salts[leaf], _bytes_of(values))
 
 
 def checksums_of(store: Store, cursors: Array, env_ids: Array, positions: Array) -> Array:

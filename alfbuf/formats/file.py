@@ -46,7 +46,7 @@ def write(file: Path, store: Store, description: dict[str, Any]) -> None:
     """Replaces `file` in one step, once the new one is on the disk."""
     file = _checked_target(file, store)
     entries = dict(sorted(saved_entries(store.schema).items(), key=_widest_first))
-    with disk.replacing(file) as stream, store.still(), store.copying_out():
+    with disk.replacing(file) as stream, store.lock_when_no_write_is_open(), store.copying_out():
         rows = SavedRows(store)
         entries[METADATA_KEY] = _text_entry(len(rows.whole(METADATA_KEY)))
         bounds = np.concatenate([store.cursors, rows.addresses])

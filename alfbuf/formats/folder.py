@@ -14,28 +14,28 @@ from typing import Any
 
 import torch
 
-from alfbuf.engine.pace import Pace
+from alfbuf.engine.rate_limiter import RateLimiter
 from alfbuf.errors import FormatError, InvalidValueError, StateError, UnsupportedError
 from alfbuf.formats import (
     blocks,
     disk,
     durability,
-    live_file,
     mapping,
     migrations,
     recovery,
     repair,
+    runtime_file,
 )
 from alfbuf.formats.description import reading
 from alfbuf.formats.disk import (
     BLOCK,
     BLOCK_DRAFT,
     FILLING,
-    LIVE,
-    LIVE_DRAFT,
     LOG,
     MANIFEST,
     MANIFEST_DRAFT,
+    RUNTIME,
+    RUNTIME_DRAFT,
 )
 from alfbuf.formats.durability import is_on_disk, main_block
 from alfbuf.formats.manifest import (
@@ -50,8 +50,8 @@ from alfbuf.formats.manifest import (
 from alfbuf.formats.state_dict import VERSION, check_constants, check_cursors
 from alfbuf.store import layout, reshaping
 from alfbuf.store.byte_ring import STALE
-from alfbuf.store.layout import Home
-from alfbuf.store.live import live_bytes
+from alfbuf.store.layout import Allocation
+from alfbuf.store.runtime import runtime_bytes
 from alfbuf.store.schema import JOURNAL_KEYS, Schema
 from alfbuf.store.store import Store, require_host
 from alfbuf.system import choice, files
@@ -107,7 +107,7 @@ def filling(folder: Path) -> Iterator[Path]:
             files.replace(folder / FILLING / MANIFEST, folder / MANIFEST_DRAFT)
             files.sync_folder(folder)
             numbered = [file.name for file in blocks.numbered_files(folder / FILLING).values()]
-            for name in (BLOCK, LOG, LIVE, *numbered):
+            for name in (BLOCK, LOG, RUNTIME, *numbered):
                 files.replace(folder / FILLING / name, folder / name)
             shutil.rmtree(folder / FILLING)
 
@@ -122,7 +122,7 @@ def read_description(folder: Path) -> dict[str, Any]:
 def flush(store: Store) -> None:
     """As `durability.flush`, and it raises if the rows lie in a file that has no name left."""
     durability.flush(store)
-    mapped: list[Any] = [*store.home.blocks.values()] if is_on_disk(store) else []
+    mapped: list[Any] = [*store.allocation.blocks.values()] if is_on_disk(store) else []
     if not all(os.fstat(block.descriptor).st_nlink for block in mapped):
         raise StateError(
             f"the buffer's folder, its {BLOCK} or another of its files was deleted or replaced, so "
@@ -142,7 +142,7 @@ def reshaped(
 
     def publish() -> None:
         publish_draft(folder)
-        files.replace(folder / LIVE_DRAFT, folder / LIVE)
+        files.replace(folder / RUNTIME_DRAFT, folder / RUNTIME)
 
     with disk.locked(folder):
         if not files.is_only_user(main_block(old).descriptor):
@@ -152,12 +152,14 @@ def reshaped(
             )
         durability.forget_edits(old)  # since they name leaves by their indices
         try:
-            new = _with_new_arrays(folder, old, schema, LIVE_DRAFT)
-            live_file.stamp(folder, LIVE_DRAFT)
-            write_draft(folder, new.schema, description, new.home.places, new.home.salts)
+            new = _with_new_arrays(folder, old, schema, RUNTIME_DRAFT)
+            runtime_file.stamp(folder, RUNTIME_DRAFT)
+            write_draft(
+                folder, new.schema, description, new.allocation.places, new.allocation.salts
+            )
             yield new, publish
         finally:
-            files.remove(folder / LIVE_DRAFT)
+            files.remove(folder / RUNTIME_DRAFT)
             files.remove(folder / MANIFEST_DRAFT)
             blocks.remove_others(folder, _numbers_in(read_manifest(folder)))
 
@@ -177,7 +179,7 @@ def repair_rows(folder: Path, schema: Schema, keep_values: bool) -> None:
             return
         try:
             mended = _mend_a_copy(folder, schema, manifest, keep_values)
-            files.remove(folder / LIVE)
+            files.remove(folder / RUNTIME)
             write_as_draft(folder, mended)
             publish_draft(folder)
         finally:
@@ -209,7 +211,7 @@ def _mend_a_copy(
     mended = manifest | {"arrays": arrays}
     store = mapping.map_store(folder, mended, schema)
     store.arrays[JOURNAL_KEYS[0]][0] = 0
-    store.initialize_live()
+    store.initialize_runtime()
     with store.lock:
         repair.mend(store, keep_values)
     for number in numbers:  # The store lacks the blocks of the other parts.
@@ -243,7 +245,7 @@ def _creating(folder: Path) -> Iterator[None]:
     def clear() -> None:
         shutil.rmtree(folder / FILLING, ignore_errors=True)
         blocks.remove_others(folder, ())
-        for name in (BLOCK, LOG, LIVE, MANIFEST_DRAFT):
+        for name in (BLOCK, LOG, RUNTIME, MANIFEST_DRAFT):
             files.remove(folder / name)
 
     has_blocks = (folder / BLOCK).exists() or blocks.numbered_files(folder)
@@ -267,14 +269,16 @@ def _create(folder: Path, schema: Schema, description: dict[str, Any], seed: int
     with _creating(folder):
         write_draft(folder, schema, description, places, salts)
         mapped: dict[int, Memory] = {n: blocks.created(folder, n, sizes[n]) for n in sorted(sizes)}
-        live = live_file.created(folder / LIVE, schema)
-        store = Store(schema, _HOST, Home(mapped, places, live, live_file.HEADER_BYTES, salts))
+        runtime = runtime_file.created(folder / RUNTIME, schema)
+        store = Store(
+            schema, _HOST, Allocation(mapped, places, runtime, runtime_file.HEADER_BYTES, salts)
+        )
         store.initialize(seed)
         store.registered_tensors()  # maps the files again, which may be what fails
         limiter = durability.limiter_settings(description)
         durability.own_array(store, durability.LIMITER)[:] = limiter
         flush(store)
-        live_file.stamp(folder)
+        runtime_file.stamp(folder)
     return store
 
 
@@ -283,22 +287,24 @@ def _reopen(
 ) -> Store:
     """For the only user of a folder: nothing that earlier processes left in it is still live."""
     has_checksums = migrations.has_checksums(manifest["version"])
-    is_trusted = has_checksums and live_file.is_stamped(folder)
+    is_trusted = has_checksums and runtime_file.is_stamped(folder)
     needs_recovery = has_checksums and not is_trusted
     with reading(folder):
         may_lack = keys_to_gain(manifest, schema, description)
         if 0 not in _numbers_in(manifest):
-            mapping.map_home(folder, manifest, schema, may_lack, needs_recovery)  # which checks it
+            mapping.map_allocation(
+                folder, manifest, schema, may_lack, needs_recovery
+            )  # which checks it
             _empty_block_0(folder)
         old = mapping.map_store(folder, manifest, schema, may_lack, needs_recovery)
         mapping.reserve_arrays(folder, old)
         if needs_recovery:
             kept = _check_rows(old, folder)
             old.arrays[JOURNAL_KEYS[0]][0] = 0  # its pages may be of different times
-    store = _with_new_arrays(folder, old, schema, LIVE)
+    store = _with_new_arrays(folder, old, schema, RUNTIME)
     if is_trusted:
-        live_file.stamp(folder)
-    store.initialize_live()
+        runtime_file.stamp(folder)
+    store.initialize_runtime()
     with store.lock, reading(folder):
         check_constants(schema, store.arrays, str(folder))
         if is_trusted:
@@ -306,7 +312,7 @@ def _reopen(
         if needs_recovery:
             recovery.recover(store, kept)
         check_cursors(store.cursors, store.max_length)
-        if store.home.places != old.home.places:
+        if store.allocation.places != old.allocation.places:
             has_gained = not may_lack.issubset(old.entries)
             _migrate(folder, old, store, manifest, description if has_gained else None)
         if not has_checksums:  # it has them now, and its index is still to be checked
@@ -319,7 +325,7 @@ def _reopen(
         mapping.trim_files(folder, store)
         store.look_for_drops()
         store.restart_episodes()
-    live_file.stamp(folder)
+    runtime_file.stamp(folder)
     return store
 
 
@@ -334,7 +340,7 @@ def _join(
 ) -> Store:
     if reason := choice.why_not_shared():
         raise UnsupportedError(f"{folder} is open already, and {reason}")
-    live_file.require_joinable(folder, is_current=manifest["version"] == VERSION)
+    runtime_file.require_joinable(folder, is_current=manifest["version"] == VERSION)
     with reading(folder):
         gained = keys_to_gain(manifest, schema, description) - manifest["arrays"].keys()
         if gained:
@@ -342,22 +348,24 @@ def _join(
                 f"{folder} is in use, so it cannot gain {sorted(gained)}: open it with these parts "
                 "when every other buffer on it is gone, or with read_only=True"
             )
-        schema, home = mapping.map_home(folder, manifest, schema)
-    home.live = live_file.mapped(folder / LIVE)
-    home.live_offset = live_file.HEADER_BYTES
-    if len(home.live.array) < home.live_offset + live_bytes(schema):
-        raise FormatError(f"{folder / LIVE} was cut short while in use")
-    return Store(schema, _HOST, home)
+        schema, allocation = mapping.map_allocation(folder, manifest, schema)
+    allocation.runtime = runtime_file.mapped(folder / RUNTIME)
+    allocation.runtime_offset = runtime_file.HEADER_BYTES
+    if len(allocation.runtime.array) < allocation.runtime_offset + runtime_bytes(schema):
+        raise FormatError(f"{folder / RUNTIME} was cut short while in use")
+    return Store(schema, _HOST, allocation)
 
 
-def _with_new_arrays(folder: Path, old: Store, schema: Schema, live_name: str) -> Store:
+def _with_new_arrays(folder: Path, old: Store, schema: Schema, runtime_name: str) -> Store:
     """A store with all the arrays of `schema`, and a new live file. The manifest is not changed."""
     schema = reshaping.with_sizes_of(old, schema)
-    live = live_file.created(folder / live_name, schema)
+    runtime = runtime_file.created(folder / runtime_name, schema)
     new_block = functools.partial(blocks.created, folder)
     entries = entries_of(schema)
-    home = reshaping.reshaped_home(old, schema, entries, new_block, live, live_file.HEADER_BYTES)
-    store = Store(schema, _HOST, home)
+    allocation = reshaping.reshaped_allocation(
+        old, schema, entries, new_block, runtime, runtime_file.HEADER_BYTES
+    )
+    store = Store(schema, _HOST, allocation)
     reshaping.fill_new_arrays(old, store)
     return store
 
@@ -376,7 +384,7 @@ def _migrate(
     flush(store)
     room = {"max_bytes": None} if store.schema.room_grows else {}
     description = description or manifest["buffer"] | room
-    write_draft(folder, store.schema, description, store.home.places, store.home.salts)
+    write_draft(folder, store.schema, description, store.allocation.places, store.allocation.salts)
     publish_draft(folder)
     reshaping.free_old_arrays(old, store)
 
@@ -387,8 +395,8 @@ def _take_up_limiter(store: Store, description: dict[str, Any]) -> None:
     settings = durability.limiter_settings(description)
     if any(settings) and (last != settings).any():
         ratio, min_size, tolerance = settings
-        pace = Pace(
-            ratio, int(min_size), tolerance, store.state["drawn"], store.live.arrays["limiter"]
+        rate_limiter = RateLimiter(
+            ratio, int(min_size), tolerance, store.state["drawn"], store.runtime.arrays["limiter"]
         )
-        pace.forgive(int(store.next.sum()))
+        rate_limiter.rebalance(int(store.next.sum()))
     last[:] = settings

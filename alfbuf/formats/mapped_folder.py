@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from alfbuf.errors import FormatError, StateError
-from alfbuf.formats import blocks, durability, live_file, mapping, migrations, recovery
+from alfbuf.formats import blocks, durability, mapping, migrations, recovery, runtime_file
 from alfbuf.formats.blocks import PrivateBlock
 from alfbuf.formats.description import reading
 from alfbuf.formats.disk import LOG, MANIFEST
@@ -51,7 +51,7 @@ class _Folder(NamedTuple):
     schema: Schema
     may_lack: Collection[str]
 
-    def live_arrays(self) -> dict[str, Array]:
+    def runtime_arrays(self) -> dict[str, Array]:
         """Those that are no rings, as every process sees them. They cannot be written to."""
         places = stored_places(self.path, self.manifest, self.schema, self.may_lack)
         entries = entries_of(self.schema)
@@ -97,30 +97,32 @@ class FolderRows(Rows):
     """The rows that a folder had at a moment.
 
     Args:
-        live: as `_Folder.live_arrays` gives them.
+        live: as `_Folder.runtime_arrays` gives them.
         store: a private store, to which the moment's edits have been applied.
     """
 
     def __init__(
-        self, folder: _Folder, moment: _Moment, live: dict[str, Array], store: Store
+        self, folder: _Folder, moment: _Moment, runtime: dict[str, Array], store: Store
     ) -> None:
         schema = moment.schema
         self.source = str(folder.path)
         # With the tags in place too, opening takes no time for each row.
         keys = [*keys_of_rows(schema), *schema.entries.keys() & {TAGS_KEY}]
-        self.arrays = {key: store.home.array(schema, key, schema.entries[key]) for key in keys}
+        self.arrays = {
+            key: store.allocation.array(schema, key, schema.entries[key]) for key in keys
+        }
         self._folder = folder
         self._moment = moment
-        self._live = live
-        self._blocks = store.home.blocks  # whose marks last as long as they do
-        self._live_oldest = live[CURSORS_KEY][OLDEST]
+        self._runtime = runtime
+        self._blocks = store.allocation.blocks  # whose marks last as long as they do
+        self._live_oldest = runtime[CURSORS_KEY][OLDEST]
         self._harmless_oldest = b""
         oldest, end = moment.cursors[[OLDEST, NEXT]]
         self._limits = np.where(oldest < end, oldest, _NO_LIMIT)
 
     def differ(self) -> bool:
         lock.fence()
-        if _changes_of(self._folder, self._live) != self._moment.changes:
+        if _changes_of(self._folder, self._runtime) != self._moment.changes:
             return True
         oldest = self._live_oldest.tobytes()  # which is the quickest to compare
         if oldest != self._harmless_oldest:
@@ -146,20 +148,22 @@ def open_folder(
     manifest = read_manifest(path)
     stored_schema = migrations.folder_schema(manifest, wanted)
     folder = _Folder(path, manifest, stored_schema, keys_to_gain(manifest, wanted, description))
-    needs_check = migrations.has_checksums(manifest["version"]) and not live_file.is_stamped(path)
-    live = folder.live_arrays()
-    changes = _changes_of(folder, live)
-    cursors, journal = _steady_cursors(path, live)
+    needs_check = migrations.has_checksums(manifest["version"]) and not runtime_file.is_stamped(
+        path
+    )
+    runtime = folder.runtime_arrays()
+    changes = _changes_of(folder, runtime)
+    cursors, journal = _steady_cursors(path, runtime)
 
     def has_changed() -> bool:
-        has_moved_on = (live[CURSORS_KEY][OLDEST] != cursors[OLDEST]).any()
+        has_moved_on = (runtime[CURSORS_KEY][OLDEST] != cursors[OLDEST]).any()
         is_another = _signatures(path, MANIFEST) != before
-        return bool(has_moved_on or is_another or _changes_of(folder, live) != changes)
+        return bool(has_moved_on or is_another or _changes_of(folder, runtime) != changes)
 
     try:
         with reading(path):
-            edits = _edits_from(path, 0 if needs_check else int(live.get(APPLIED, 0)))
-            state = _steady_state(wanted, live)
+            edits = _edits_from(path, 0 if needs_check else int(runtime.get(APPLIED, 0)))
+            state = _steady_state(wanted, runtime)
             store = folder.private_store(may_be_cut=needs_check)
             store.cursors[...] = cursors
             if not needs_check:  # else the journal's pages may be of different times
@@ -175,13 +179,13 @@ def open_folder(
     if _signatures(path, MANIFEST) != before:
         raise changed(path)
     moment = _Moment(changes, store.schema, store.cursors.copy(), edits, _inodes_of(store))
-    rows = FolderRows(folder, moment, live, store)
+    rows = FolderRows(folder, moment, runtime, store)
     rings = {key: store.arrays[key] for key, entry in store.entries.items() if entry.is_ring}
     if wanted.grows and wanted.endings and moment.cursors[EPISODE].max() >= store.max_length:
         # The episodes' starts have wrapped, and growth moves those with no word to readers.
         rings[STARTS_KEY] = rings[STARTS_KEY].copy()
         lock.fence()
-        if live[CAPACITY_KEY][ROWS] != store.max_length:
+        if runtime[CAPACITY_KEY][ROWS] != store.max_length:
             raise changed(path)
     schema = wanted.sized(store.max_length, growth.whole_pieces(store.schema.room))
     return schema, rows, state | rings | {CURSORS_KEY: moment.cursors}
@@ -190,11 +194,11 @@ def open_folder(
 def _map_again(folder: _Folder, moment: _Moment) -> FolderRows:
     try:
         with reading(folder.path):
-            live = folder.live_arrays()
+            runtime = folder.runtime_arrays()
             store = folder.private_store(may_be_cut=True)
             store.cursors[...] = moment.cursors
             _replay(store, moment.edits)
-            rows = FolderRows(folder, moment, live, store)
+            rows = FolderRows(folder, moment, runtime, store)
     except (FormatError, OSError):
         raise changed(folder.path) from None
     if _inodes_of(store) != moment.inodes:
@@ -211,26 +215,26 @@ def _signatures(path: Path, *names: str) -> list[Signature | None]:
     return [signature(path / name) for name in names]
 
 
-def _changes_of(folder: _Folder, live: dict[str, Array]) -> int | list[Signature | None]:
+def _changes_of(folder: _Folder, runtime: dict[str, Array]) -> int | list[Signature | None]:
     """An older folder has no count. But an upgrade replaces its manifest, and an edit is logged."""
-    return live[CHANGES_KEY].item() if CHANGES_KEY in live else folder.signatures()
+    return runtime[CHANGES_KEY].item() if CHANGES_KEY in runtime else folder.signatures()
 
 
 def _blocks_of(store: Store) -> dict[int, PrivateBlock]:
-    return store.home.blocks  # type: ignore[return-value]
+    return store.allocation.blocks  # type: ignore[return-value]
 
 
 def _inodes_of(store: Store) -> dict[int, int]:
     return {number: block.status.st_ino for number, block in _blocks_of(store).items()}
 
 
-def _steady_cursors(path: Path, live: dict[str, Array]) -> tuple[Array, list[Array]]:
+def _steady_cursors(path: Path, runtime: dict[str, Array]) -> tuple[Array, list[Array]]:
     """Copies of the cursors, and of the indices and values of a commit that is not finished."""
-    length, *staged = (live[key] for key in JOURNAL_KEYS)
+    length, *staged = (runtime[key] for key in JOURNAL_KEYS)
 
     def copies() -> list[Array]:
         lock.fence()
-        cursors = live[CURSORS_KEY].copy()
+        cursors = runtime[CURSORS_KEY].copy()
         lock.fence()
         count = max(int(length[0]), 0)
         lock.fence()
@@ -246,16 +250,16 @@ def _steady_cursors(path: Path, live: dict[str, Array]) -> tuple[Array, list[Arr
     raise StateError(f"{path} is written to without a pause, so it cannot be opened now")
 
 
-def _steady_state(schema: Schema, live: dict[str, Array]) -> dict[str, Array]:
+def _steady_state(schema: Schema, runtime: dict[str, Array]) -> dict[str, Array]:
     """Copies of the parts' small arrays. A learner may be counting statistics in them."""
-    keys = schema.entries.keys() & live.keys()
-    copies = {key: live[key].copy() for key in keys}
+    keys = schema.entries.keys() & runtime.keys()
+    copies = {key: runtime[key].copy() for key in keys}
     for _ in range(_TRIES_FOR_STEADY_STATE):
         lock.fence()
-        busy = [key for key in keys if copies[key].tobytes() != live[key].tobytes()]
+        busy = [key for key in keys if copies[key].tobytes() != runtime[key].tobytes()]
         if not busy:
             break
-        copies |= {key: live[key].copy() for key in busy}
+        copies |= {key: runtime[key].copy() for key in busy}
     return copies
 
 
@@ -268,7 +272,7 @@ def _edits_from(path: Path, start: int) -> bytes:
 
 def _finish_commit(store: Store, journal: list[Array]) -> None:
     store.arrays[JOURNAL_KEYS[0]][0] = 0
-    store.initialize_live()
+    store.initialize_runtime()
     with store.lock:
         store.commit(*journal)
 
@@ -283,7 +287,7 @@ def _give_up_broken_rows(store: Store, path: Path) -> None:
     recovery.check_counters(store)
     flushed = own_array(store, FLUSHED)
     is_cut = any(block.status.st_size < len(block.array) for block in _blocks_of(store).values())
-    if store.untouched and (flushed == store.next).all() and not is_cut:
+    if store.is_clean and (flushed == store.next).all() and not is_cut:
         return
     oldest = store.oldest.copy()
     if not is_cut and _has_only_appended(store):

@@ -12,8 +12,8 @@ from alfbuf.errors import FormatError
 from alfbuf.formats import blocks, disk, migrations
 from alfbuf.formats.manifest import entries_of, stored_places, stored_salts
 from alfbuf.store.index import DROPPED
-from alfbuf.store.layout import Home, block_sizes
-from alfbuf.store.live import live_bytes
+from alfbuf.store.layout import Allocation, block_sizes
+from alfbuf.store.runtime import runtime_bytes
 from alfbuf.store.schema import CAPACITY_KEY, PIECE, Kind, Schema
 from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
 from alfbuf.system import files
@@ -42,21 +42,21 @@ def map_store(
 
     Args:
         may_be_cut: whether a power cut may have come since it was last used.
-        map_block: as for `map_home`.
+        map_block: as for `map_allocation`.
     """
-    schema, home = map_home(folder, manifest, schema, may_lack, may_be_cut, map_block)
-    home.live = PrivateMemory(live_bytes(schema))
-    return Store(schema, torch.device("cpu"), home)
+    schema, allocation = map_allocation(folder, manifest, schema, may_lack, may_be_cut, map_block)
+    allocation.runtime = PrivateMemory(runtime_bytes(schema))
+    return Store(schema, torch.device("cpu"), allocation)
 
 
-def map_home(
+def map_allocation(
     folder: Path,
     manifest: dict[str, Any],
     schema: Schema,
     may_lack: Collection[str] = (),
     may_be_cut: bool = False,
     map_block: Callable[[Path, int, int], Memory] = _writable_block,
-) -> tuple[Schema, Home]:
+) -> tuple[Schema, Allocation]:
     """The schema with the sizes that the folder has now, and its memory but for the live file.
 
     Args:
@@ -70,16 +70,16 @@ def map_home(
     for number, size in ({0: 1} | block_sizes(schema, fixed, places, unit=1)).items():
         _require_size(folder, number, size)
         mapped[number] = map_block(folder, number, size)
-    home = Home(mapped, places, mapped[0], salts=stored_salts(manifest, schema))
+    allocation = Allocation(mapped, places, mapped[0], salts=stored_salts(manifest, schema))
     if CAPACITY_KEY in places:
-        schema = sized_by(schema, home.array(schema, CAPACITY_KEY, entries[CAPACITY_KEY]))
+        schema = sized_by(schema, allocation.array(schema, CAPACITY_KEY, entries[CAPACITY_KEY]))
     growing = {key: entry for key, entry in entries.items() if key not in fixed}
     for number, size in block_sizes(schema, growing, places).items():
         actual = blocks.size_of(folder, number)
         if not (may_be_cut and size <= _MOST_GROWTH * actual + _MOST_GROWTH_BYTES):
             _require_size(folder, number, size)
         mapped[number] = map_block(folder, number, size)
-    return schema, home
+    return schema, allocation
 
 
 def sized_by(schema: Schema, capacity: Any) -> Schema:
@@ -99,7 +99,7 @@ def reserve_arrays(folder: Path, store: Store) -> None:
     may_have_holes = schema.grows and has_drops and not store.capacity[MAY_WRAP]
     filled = min(max(int(store.next.min()), 0), store.max_length) if may_have_holes else 0
     for key, entry in entries_of(schema).items():
-        if (place := store.home.places.get(key)) is None:
+        if (place := store.allocation.places.get(key)) is None:
             continue
         is_data = entry.kind is Kind.BY_POSITION and key in schema.data_keys
         start = place.offset + is_data * filled * schema.envs * entry.row_bytes
@@ -109,12 +109,12 @@ def reserve_arrays(folder: Path, store: Store) -> None:
 
 def trim_files(folder: Path, store: Store) -> None:
     """For the only user: removes the files, and the ends of files, that hold no array."""
-    blocks.remove_others(folder, store.home.blocks.keys())
-    for name in (disk.LIVE_DRAFT, disk.MANIFEST_DRAFT):
+    blocks.remove_others(folder, store.allocation.blocks.keys())
+    for name in (disk.RUNTIME_DRAFT, disk.MANIFEST_DRAFT):
         files.remove(folder / name)
     growing = {key: entry for key, entry in store.entries.items() if store.schema.can_grow(entry)}
-    for number, size in block_sizes(store.schema, growing, store.home.places).items():
-        block: Any = store.home.blocks[number]
+    for number, size in block_sizes(store.schema, growing, store.allocation.places).items():
+        block: Any = store.allocation.blocks[number]
         # Whoever has marked it only reads, and would crash if pages went from under it.
         if blocks.size_of(folder, number) > size and files.is_unused(block.descriptor):
             block.array = block.array[:size]

@@ -6,7 +6,7 @@ only to the versions that need it, so that a newer format that lacks something c
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from alfbuf.formats.description import bare_schema, check_tensor
 from alfbuf.store import growth, snapshots
 from alfbuf.store import tensors as store_tensors
 from alfbuf.store.index import CURSORS, NEXT, OLDEST
+from alfbuf.store.record import Record
 from alfbuf.store.schema import (
     BYTE_ENDS_KEY,
     BYTE_STARTS_KEY,
@@ -26,9 +27,9 @@ from alfbuf.store.schema import (
     CHECKSUMS_KEY,
     CURSORS_KEY,
     DATA,
+    IS_CLEAN_KEY,
     JOURNAL_KEYS,
     STATE,
-    UNTOUCHED_KEY,
     Schema,
 )
 from alfbuf.store.store import Store
@@ -44,7 +45,7 @@ _FIRST_VERSIONS = {
     durability.LIMITER: 2,
     STATE + "settings": 3,
     STATE + "metadata": 3,
-    UNTOUCHED_KEY: 3,
+    IS_CLEAN_KEY: 3,
     CHANGES_KEY: 3,
     BYTE_STARTS_KEY: 3,
     BYTE_ENDS_KEY: 3,
@@ -187,15 +188,19 @@ def register_old_pickles() -> None:
     vars(store_tensors)["Blanks"] = _Rebuilt
 
 
-def pickled_sizes(old: PickledStore) -> tuple[int, int, int | None]:
-    """The envs, `max_length` and `max_bytes` of such a pickle's buffer."""
-    schema = old.schema
-    is_given = schema.byte_leaves and not had_default_room(schema)
-    return schema.envs, schema.max_length, schema.max_bytes if is_given else None
+def upgrade_pickle(
+    attributes: dict[str, Any], schema_for: Callable[[Record, int, int, int | None], Schema]
+) -> None:
+    """Changes the attributes of a buffer from such a pickle to today's. Others stay as they are.
 
-
-def upgrade_pickle(old: PickledStore, schema: Schema) -> dict[str, Any]:
-    """The attributes that a buffer from such a pickle needs. `schema` is the buffer's of today."""
+    `schema_for` takes a record, envs, `max_length` and `max_bytes`, and gives today's schema.
+    """
+    old = attributes.pop("core_store", None)
+    if old is None:
+        return
+    is_room_given = old.schema.byte_leaves and not had_default_room(old.schema)
+    max_bytes = old.schema.max_bytes if is_room_given else None
+    schema = schema_for(old.schema.record, old.schema.envs, old.schema.max_length, max_bytes)
     loaded_to = old.tensors[schema.data_keys[0]].device  # so that map_location has its say
     device = torch.device("cpu") if old.is_shared or schema.byte_leaves else loaded_to
     store = Store.new(schema, device, old.is_shared, is_copy=True)
@@ -203,7 +208,7 @@ def upgrade_pickle(old: PickledStore, schema: Schema) -> dict[str, Any]:
     tensors, _ = upgrade_state_dict(store, old.tensors | version)
     source = snapshots.Source.of(schema, tensors)
     durability.load(store, source.cursors, lambda: source.copy_to(store), source.sizes)
-    return {"core_store": store, "_extend_mode": TIME_AXIS}
+    attributes.update(internals=store, _extend_mode=TIME_AXIS)
 
 
 # The file

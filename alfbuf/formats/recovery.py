@@ -16,7 +16,7 @@ from alfbuf.formats import durability
 from alfbuf.formats.durability import APPLIED, FLUSHED, episodes_of, own_array
 from alfbuf.store.byte_ring import STALE
 from alfbuf.store.index import CLOSED, CUT, DROPPED, EPISODE, NEXT, OLDEST, OPENED_AT, PHASE, Runs
-from alfbuf.store.schema import BYTE_ENDS_KEY, UNTOUCHED_KEY
+from alfbuf.store.schema import BYTE_ENDS_KEY, IS_CLEAN_KEY
 from alfbuf.store.store import MAY_WRAP, Store
 from alfbuf.system.memory import Array
 
@@ -108,7 +108,7 @@ def recover(store: Store, kept: list[Run]) -> None:
     assert store.checksums is not None
     cursors = cursors_for(store, kept)
     if (cursors != store.cursors).any():  # else those who only read can go on
-        store.live.note_edits()
+        store.runtime.note_edits()
     # In this order, no step leaves on the disk what the next opening would take for damage.
     flushed = own_array(store, FLUSHED)
     np.minimum(flushed, cursors[NEXT], out=flushed)
@@ -168,7 +168,7 @@ def _damaged(folder: Path, reason: str) -> FormatError:
 
 def _may_be_overwritten(store: Store, env: int, position: int, runs: list[Run]) -> bool:
     """Whether the writes since the flush can have come round to the row at `position`."""
-    if store.untouched:
+    if store.is_clean:
         return False
     capacity = store.max_length if _reuses_slots(store) else 2**62
     if store.bytes and runs and not store.schema.room_grows:  # rows also go for their bytes
@@ -180,7 +180,7 @@ def _may_be_overwritten(store: Store, env: int, position: int, runs: list[Run]) 
     known = unpublished[-1].stop if unpublished else end
     flushed = own_array(store, FLUSHED)
     shows_a_write = bool(unpublished) or (store.next > flushed).any()
-    if UNTOUCHED_KEY not in store.home.places and not shows_a_write:
+    if IS_CLEAN_KEY not in store.allocation.places and not shows_a_write:
         return False  # the folder is too old to say whether it was flushed last
     unseen = max(UNSEEN_ROWS, known - int(flushed[env]))
     return position + capacity < known + unseen

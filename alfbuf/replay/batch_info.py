@@ -49,10 +49,10 @@ class BatchInfo:
 INFO_FIELDS = tuple(field.name for field in dataclasses.fields(BatchInfo))
 
 
-def info_of(picks: Array, spans: Array, device: torch.device | None) -> BatchInfo:
+def info_of(anchor_infos: Array, row_infos: Array, device: torch.device | None) -> BatchInfo:
     """The info of a batch that an engine made. A `device` of None is the host."""
     info = object.__new__(BatchInfo)
-    info.__dict__["_origin"] = picks, spans, device
+    info.__dict__["_origin"] = anchor_infos, row_infos, device
     return info
 
 
@@ -77,8 +77,8 @@ class _MadeWhenRead:
             return self
         origin = info.__dict__["_origin"]
         if type(origin) is tuple:
-            picks, spans, device = origin
-            tensor = self._make(np.ascontiguousarray(picks), np.ascontiguousarray(spans))
+            anchor_infos, row_infos, device = origin
+            tensor = self._make(np.ascontiguousarray(anchor_infos), np.ascontiguousarray(row_infos))
             if device is not None:
                 tensor = to_device(tensor, device)
         else:
@@ -88,13 +88,13 @@ class _MadeWhenRead:
 
 
 _MAKERS: dict[str, _Maker] = {
-    "env_ids": lambda picks, _: _host.copy_word(picks, words.ENV),
-    "positions": lambda picks, _: _host.copy_word(picks, words.POSITION),
-    "probabilities": lambda picks, _: _host.copy_real(picks, words.CHANCE),
-    "importance_weights": lambda picks, _: _host.copy_real(picks, words.WEIGHT),
-    "mask": lambda _, spans: _host.copy_mark(spans, words.MARKS, words.IS_LEARNED),
-    "is_first": lambda _, spans: _host.copy_mark(spans, words.MARKS, words.IS_FIRST),
-    "is_last": lambda _, spans: _host.copy_mark(spans, words.MARKS, words.IS_LAST),
+    "env_ids": lambda anchor_infos, _: _host.copy_word(anchor_infos, words.ENV),
+    "positions": lambda anchor_infos, _: _host.copy_word(anchor_infos, words.POSITION),
+    "probabilities": lambda anchor_infos, _: _host.copy_real(anchor_infos, words.PROBABILITY),
+    "importance_weights": lambda anchor_infos, _: _host.copy_real(anchor_infos, words.WEIGHT),
+    "mask": lambda _, row_infos: _host.copy_flag(row_infos, words.ROW_FLAGS, words.IS_LEARNED),
+    "is_first": lambda _, row_infos: _host.copy_flag(row_infos, words.ROW_FLAGS, words.IS_FIRST),
+    "is_last": lambda _, row_infos: _host.copy_flag(row_infos, words.ROW_FLAGS, words.IS_LAST),
 }
 for _name, _make in _MAKERS.items():
     setattr(BatchInfo, _name, _MadeWhenRead(_name, _make))

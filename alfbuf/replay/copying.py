@@ -57,32 +57,38 @@ def copy_episodes(
         must_fit: refuse rows that would overwrite one another. Otherwise the newest are kept.
         keeps_own_rows: with `must_fit`, also refuse to overwrite the target's rows.
     """
-    target.core_store.live.require_writable()
+    target.internals.store.runtime.require_writable()
     old, new = (getattr(buffer, "episodes", None) for buffer in (source, target))
-    if source.core_store.identity == target.core_store.identity:
+    if source.internals.store.identity == target.internals.store.identity:
         raise InvalidValueError("a buffer cannot copy from itself")
     if (old is None) != (new is None):
         raise InvalidValueError("to copy rows, both buffers need episodes=, or neither")
     if fetch is None:
-        _require_same_fields(source.core_store.record, old, target.core_store.record, new)
-    fetch = fetch or fetch_from(source, target.core_store.record)
+        _require_same_fields(source.internals.store.record, old, target.internals.store.record, new)
+    fetch = fetch or fetch_from(source, target.internals.store.record)
     # In one order for everybody, so that two who copy from each other cannot hang.
-    first, second = sorted([source.core_store, target.core_store], key=lambda it: it.identity)
-    with first.still(), second.still(), source.core_store.copying_out():
+    first, second = sorted(
+        [source.internals.store, target.internals.store], key=lambda it: it.identity
+    )
+    with (
+        first.lock_when_no_write_is_open(),
+        second.lock_when_no_write_is_open(),
+        source.internals.store.copying_out(),
+    ):
         copier = _Copier(source, target, fetch, must_fit, keeps_own_rows)
         if old and new:
             copier.copy_episodes(old, new)
         else:
             copier.copy_rows()
-        if pace := target.core_engine.pace:
-            pace.forgive(int(target.core_store.next.sum()))
+        if rate_limiter := target.internals.engine.rate_limiter:
+            rate_limiter.rebalance(int(target.internals.store.next.sum()))
 
 
 def fetch_from(buffer: RingBuffer, target: Record) -> Fetch:
     def fetch(path: str, env_ids: Array, positions: Array) -> Any:
-        leaf = buffer.core_store.record.indices[path]
+        leaf = buffer.internals.store.record.indices[path]
         spec = target.specs[target.indices[path]] if path in target.indices else None
-        return read_as_written(buffer.core_engine, leaf, env_ids, positions, spec)
+        return read_as_written(buffer.internals.engine, leaf, env_ids, positions, spec)
 
     return fetch
 
@@ -158,13 +164,13 @@ class _Copier:
     ) -> None:
         self._must_fit = must_fit
         self._keeps_own_rows = keeps_own_rows
-        self._source, self._fetch = source.core_store, fetch
-        self._store, self._engine = target.core_store, target.core_engine
-        self._priorities = source.core_store.state.get("priorities")
-        if "priorities" not in target.core_store.state:
+        self._source, self._fetch = source.internals.store, fetch
+        self._store, self._engine = target.internals.store, target.internals.engine
+        self._priorities = source.internals.store.state.get("priorities")
+        if "priorities" not in target.internals.store.state:
             self._priorities = None
         elif self._priorities is not None:
-            target.selector.check_priorities(source.core_store.state["largest_priority"])  # type: ignore[union-attr, operator]
+            target.selector.check_priorities(source.internals.store.state["largest_priority"])  # type: ignore[union-attr, operator]
 
     def copy_rows(self) -> None:
         source = self._source
@@ -203,16 +209,16 @@ class _Copier:
 
         self._require_room(np.bincount(way.targets, way.counts, store.envs), pieces())
         env_ids = np.unique(way.targets)
-        writers = store.live.writers
+        writers = store.runtime.writers
         store.restart_episodes(env_ids)
-        doubts = writers.doubts[env_ids]
+        may_get_final_row = writers.may_get_final_row[env_ids]
         try:
             writers.release(env_ids)
             self._write_episodes(old, new, way)
         finally:
             # The envs' own next rows follow neither the copied ones, nor a part of them.
             store.restart_episodes(env_ids)
-            writers.doubts[env_ids] |= doubts
+            writers.may_get_final_row[env_ids] |= may_get_final_row
             store.publish()
 
     def _write_episodes(self, old: Episodes, new: Episodes, way: Route) -> None:
@@ -338,6 +344,6 @@ class _Copier:
             priorities = self._priorities[env_ids, positions % self._source.max_length][None]
         target = np.array([env], np.int64)
         write = [leaf[None] for leaf in leaves], target, CONVERTED, None, priorities
-        self._store.touch()
-        if self._engine.persist(lambda _: self._engine.append(*write, None), None)[0]:
+        self._store.mark_dirty()
+        if self._engine.retry(lambda _: self._engine.append(*write, None), None)[0]:
             raise StateError("the rows changed while they were being copied")

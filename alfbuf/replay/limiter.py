@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from alfbuf.engine.pace import Pace
+from alfbuf.engine.rate_limiter import RateLimiter
 from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.replay.part import Part, State
 from alfbuf.store.inputs import as_count, as_number
@@ -41,7 +41,7 @@ class SamplesPerInsert(Part):
     def __post_init__(self) -> None:
         if not self.ratio:
             raise InvalidValueError("ratio must be more than 0")
-        self.pace(np.zeros((), np.int64), np.zeros(3, np.int64)).require_slack()
+        self.rate_limiter(np.zeros((), np.int64), np.zeros(3, np.int64)).require_slack()
 
     def entries(self) -> dict[str, Entry]:
         return {"drawn": Entry(integers())}
@@ -50,5 +50,5 @@ class SamplesPerInsert(Part):
         if not 0 <= state["drawn"] < 2**62:
             raise FormatError(f"the count of anchors drawn makes no sense: {state['drawn']}")
 
-    def pace(self, drawn: Array, notes: Array) -> Pace:
-        return Pace(self.ratio, self.min_size, self.tolerance, drawn, notes)
+    def rate_limiter(self, drawn: Array, notes: Array) -> RateLimiter:
+        return RateLimiter(self.ratio, self.min_size, self.tolerance, drawn, notes)

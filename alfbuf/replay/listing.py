@@ -9,8 +9,8 @@ import torch
 from alfbuf.byte_specs import is_object
 from alfbuf.errors import DTypeError, InvalidValueError, OutOfRangeError, ShapeError
 from alfbuf.replay.episodes import needs_episodes
-from alfbuf.store.index import EPISODE, PHASE, RESTART, Extent, Runs, positions_between
-from alfbuf.store.inputs import as_env_ids, as_handles, as_integers, widen_bfloat16
+from alfbuf.store.index import EPISODE, PHASE, RESTART, EpisodeBounds, Runs, positions_between
+from alfbuf.store.inputs import as_env_ids, as_integers, as_row_indices, widen_bfloat16
 from alfbuf.store.record import Record
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
@@ -109,7 +109,7 @@ class Stored(NamedTuple):
 
     env_ids: Array
     firsts: Array
-    extent: Extent
+    extent: EpisodeBounds
 
     @classmethod
     def holding(cls, store: Store, env_ids: Array, positions: Array) -> "Stored":
@@ -125,7 +125,7 @@ class Stored(NamedTuple):
         return self.firsts == self.extent.begin  # type: ignore[no-any-return]
 
     def only(self, which: Array | slice) -> "Stored":
-        extent = Extent(*(each[which] for each in self.extent))
+        extent = EpisodeBounds(*(each[which] for each in self.extent))
         return Stored(self.env_ids[which], self.firsts[which], extent)
 
 
@@ -159,7 +159,7 @@ def cut_episodes_in(store: Store, envs: slice) -> str:
     )
 
 
-def named_handles(method: str, env_ids: Any, positions: Any) -> tuple[Array, Array]:
+def named_rows(method: str, env_ids: Any, positions: Any) -> tuple[Array, Array]:
     """The env ids and positions ``[N]`` of a method's `EpisodeList`, or of its two arguments."""
     is_list = isinstance(env_ids, EpisodeList)
     if is_list != (positions is None):
@@ -169,7 +169,7 @@ def named_handles(method: str, env_ids: Any, positions: Any) -> tuple[Array, Arr
         )
     if is_list:
         env_ids, positions = env_ids.env_ids, env_ids.begins
-    env_ids, positions = as_handles(env_ids, positions)
+    env_ids, positions = as_row_indices(env_ids, positions)
     return env_ids.ravel(), positions.ravel()
 
 
@@ -196,7 +196,7 @@ def runs_of(store: Store, episodes: Any) -> tuple[Array, Array, Array]:
             "episodes: expected an EpisodeList or the tuple (env_ids, positions), "
             f"got {episodes!r:.80}. {HOW_TO_SELECT}"
         )
-    env_ids, positions = (each.ravel() for each in as_handles(episodes[0], episodes[1]))
+    env_ids, positions = (each.ravel() for each in as_row_indices(episodes[0], episodes[1]))
     rows, is_there = rows_naming(store, env_ids, positions)
     found = Stored.holding(store, env_ids[is_there], rows[is_there])
     found = found.only(np.unique(keys_of(store, found.env_ids, found.firsts), return_index=True)[1])

@@ -9,8 +9,8 @@ import torch
 
 from alfbuf.byte_specs import RaggedSpec, TextSpec, uncompressed
 from alfbuf.engine.byte_fields import present
-from alfbuf.engine.outputs import Blanks
-from alfbuf.engine.plan import UNBOUNDED, Check, Column, Node, Plan, Rule, Window, spec_of
+from alfbuf.engine.outputs import OutputAllocator
+from alfbuf.engine.plan import UNBOUNDED, AnchorRule, Check, Column, Node, Plan, Window, spec_of
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.nest.structure import Nest, children, is_nested, with_children
 from alfbuf.ragged import Ragged
@@ -108,7 +108,7 @@ class Pipeline:
         chosen = select(self.output, fields)
         if not self._last:
             return chosen.pack(chosen.specs)
-        arrays, leaves = Blanks(chosen.specs).make((2,), False)
+        arrays, leaves = OutputAllocator(chosen.specs).make((2,), False)
         for array in arrays:
             array[...] = b"" if array.dtype.hasobject else 0
         zeros = [present(*pair, device) for pair in zip(chosen.specs, leaves, strict=True)]
@@ -141,7 +141,9 @@ class Pipeline:
         count = 1 if groups is None else as_count("groups", groups)
         if envs % count:
             raise InvalidValueError(f"groups={count} does not divide {envs} envs evenly")
-        rule = Rule.of(window, self.before, self.after, bars_cut=self.needs_ending is not None)
+        rule = AnchorRule.of(
+            window, self.before, self.after, bars_cut=self.needs_ending is not None
+        )
         chosen = select(self.output, fields)
         nodes = [self._nodes[leaf] for leaf in chosen.leaves]
         return Plan(

@@ -5,12 +5,12 @@ from typing import Any
 
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.passes import HandOver, Order, Pass
-from alfbuf.engine.batches import Batches, reshaped
+from alfbuf.engine.batch_maker import BatchMaker, reshaped
 from alfbuf.errors import NotEnoughDataError, UnsupportedError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.sampler import Sampler
-from alfbuf.store.inputs import as_count, as_handles, as_timeout
+from alfbuf.store.inputs import as_count, as_row_indices, as_timeout
 from alfbuf.store.selection import Fields, as_fields
 from alfbuf.store.tensors import refuse_backward_pass
 
@@ -77,9 +77,9 @@ class Readable:
             OutOfRangeError: if one is not a valid anchor.
         """
         kind, hand_over = self._bind(batch_length, boundary, burn_in, fields)
-        handles = as_handles(env_ids, positions)
-        outcome = self._sampler().read(kind, *(each.ravel() for each in handles))
-        return hand_over(kind, reshaped(outcome, handles[0].shape))
+        handles = as_row_indices(env_ids, positions)
+        raw_batch = self._sampler().read(kind, *(each.ravel() for each in handles))
+        return hand_over(kind, reshaped(raw_batch, handles[0].shape))
 
     def batches(
         self,
@@ -149,7 +149,7 @@ class Readable:
 
     def _bind(
         self, length: Any, boundary: Any, burn_in: Any, fields: Fields
-    ) -> tuple[Batches, HandOver[tuple[Nest, BatchInfo]]]:
+    ) -> tuple[BatchMaker, HandOver[tuple[Nest, BatchInfo]]]:
         sampler = self._sampler()
         kind = sampler.kind(length, boundary, burn_in, None, fields, is_drawn=False)
         return kind, sampler.hand_over

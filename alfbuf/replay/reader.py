@@ -11,6 +11,7 @@ from alfbuf.errors import UnsupportedError
 from alfbuf.nest.records import from_config
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import wiring
+from alfbuf.replay.internals import ReplayInternals
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.readable import Readable
 from alfbuf.replay.sampler import Sampler
@@ -19,7 +20,6 @@ from alfbuf.replay.selectors.online import Online
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.replay.transforms.transform import Transform
 from alfbuf.store.selection import Fields
-from alfbuf.store.store import Store
 
 if TYPE_CHECKING:
     from alfbuf.replay.replay_buffer import ReplayBuffer
@@ -48,8 +48,8 @@ class Reader(Readable):
         self._parts = wiring.checked_parts(buffer.episodes, from_config(selector), listed, None)
         self._scope = None
         if episodes is not None:
-            with buffer.core_store.still():
-                self._scope = Scope(buffer.core_store, episodes)
+            with buffer.internals.store.lock_when_no_write_is_open():
+                self._scope = Scope(buffer.internals.store, episodes)
         # The buffer's sampler, which it makes anew when it moves, and the reader's beside it.
         self._samplers: tuple[Sampler, Sampler] | None = None
         self._sampler()
@@ -62,7 +62,7 @@ class Reader(Readable):
     @property
     def transforms(self) -> tuple[Transform, ...]:
         """Its own, or else the buffer's."""
-        self.buffer.core_settings.refresh()
+        self.buffer.internals.settings.refresh()
         return self._parts.transforms
 
     @property
@@ -71,39 +71,42 @@ class Reader(Readable):
         return self.buffer.output_device
 
     @property
-    def core_store(self) -> Store:
-        return self.buffer.core_store
+    def internals(self) -> ReplayInternals:
+        """Those of its buffer."""
+        return self.buffer.internals
 
     def statistics(self, fields: Fields = None, quantiles: Sequence[float] = (0.01, 0.99)) -> Nest:
         """As `RingBuffer.statistics`, of the stored steps of its episodes."""
-        with self.core_store.still():
-            rows = self._scope.rows(self.core_store) if self._scope else None
-        return statistics_of(self.buffer.core_engine, fields, quantiles, rows)
+        with self.internals.store.lock_when_no_write_is_open():
+            rows = self._scope.rows(self.internals.store) if self._scope else None
+        return statistics_of(self.buffer.internals.engine, fields, quantiles, rows)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_samplers": None}
 
     def _sampler(self) -> Sampler:
         buffer = self.buffer
-        buffer.core_settings.refresh()
-        if self._samplers is None or self._samplers[0] is not buffer.core_sampler:
-            pipeline = Pipeline(buffer.core_store.record, buffer.episodes, self._parts.transforms)
+        buffer.internals.settings.refresh()
+        if self._samplers is None or self._samplers[0] is not buffer.internals.sampler:
+            pipeline = Pipeline(
+                buffer.internals.store.record, buffer.episodes, self._parts.transforms
+            )
             _require_state(buffer, self._parts)
             own = Sampler(
-                buffer.core_engine,
+                buffer.internals.engine,
                 pipeline,
                 self._parts.selector,
                 buffer.output_device,
                 self._scope,
                 is_limited=False,
             )
-            self._samplers = buffer.core_sampler, own
+            self._samplers = buffer.internals.sampler, own
         return self._samplers[1]
 
 
 def _require_state(buffer: "ReplayBuffer", parts: wiring.Parts) -> None:
     """Raises unless the buffer keeps all the state that a reader's parts need."""
-    store = buffer.core_store
+    store = buffer.internals.store
     if isinstance(parts.selector, Online):
         raise UnsupportedError(
             "a reader cannot draw with Online, since only the buffer keeps track of which rows "

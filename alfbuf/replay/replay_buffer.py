@@ -1,5 +1,6 @@
 """ReplayBuffer: a ring buffer wired to its four parts."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.ring_buffer import DEFAULT_LENGTH, Device, PathLike
 from alfbuf.buffers.writes import Write, attempts
-from alfbuf.engine.anchors import spans_of_all_rows
+from alfbuf.engine.anchors import infos_of_all_rows
 from alfbuf.engine.interface import (
     BUSY,
     CONVERTED,
@@ -20,7 +21,6 @@ from alfbuf.engine.interface import (
     REFUSED,
     TIME_AXIS,
     WHOLE_EPISODE,
-    Engine,
     extents_of,
 )
 from alfbuf.errors import WaitTimeoutError
@@ -31,9 +31,10 @@ from alfbuf.replay import copying, wiring, writes
 from alfbuf.replay.batch_info import BatchInfo, info_of
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.episodic import EpisodicBuffer
+from alfbuf.replay.internals import ReplayInternals
 from alfbuf.replay.layouts import Env, checked_spec
 from alfbuf.replay.limiter import SamplesPerInsert
-from alfbuf.replay.part import State, describe
+from alfbuf.replay.part import describe
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.reader import Reader
 from alfbuf.replay.sampler import Sampler
@@ -66,7 +67,6 @@ class ReplayBuffer(EpisodicBuffer):
     """
 
     _KIND = "ReplayBuffer"
-    _REBUILT = ("core_engine", "core_sampler", "core_pipeline", "core_settings")
 
     def __init__(
         self,
@@ -119,13 +119,13 @@ class ReplayBuffer(EpisodicBuffer):
     @property
     def selector(self) -> Selector:
         """The selector. Anneal a `Prioritized` one with ``buffer.selector.beta = ...``."""
-        self.core_settings.refresh()
+        self.internals.settings.refresh()
         return self._selector
 
     @property
     def transforms(self) -> tuple[Transform, ...]:
         """The transforms, innermost first."""
-        self.core_settings.refresh()
+        self.internals.settings.refresh()
         return self._transforms
 
     @property
@@ -154,7 +154,7 @@ class ReplayBuffer(EpisodicBuffer):
         """
         if type(env_ids) is int:
             env_ids = [env_ids]
-        status = self.core_engine.append(
+        status = self.internals.engine.append(
             batch, env_ids, LIMITED, final_observation, priorities, None
         )
         if status:
@@ -173,7 +173,9 @@ class ReplayBuffer(EpisodicBuffer):
         """As `add_batch`, for one env and with no batch axis."""
         if type(env_id) is not int:
             env_id = as_count("env_id", env_id, 0)
-        status = self.core_engine.append(step, env_id, LIMITED, final_observation, priorities, None)
+        status = self.internals.engine.append(
+            step, env_id, LIMITED, final_observation, priorities, None
+        )
         if status:
             write = Write(step, env_id, LIMITED, final_observation, priorities)
             self._add(write, timeout, is_refused=status == REFUSED)
@@ -239,79 +241,73 @@ class ReplayBuffer(EpisodicBuffer):
 
         Positions that are gone are skipped. Of duplicates, the last wins.
         """
-        self.core_settings.refresh()
-        if self.core_engine.update(env_ids, positions, priorities, 0):
+        self.internals.settings.refresh()
+        if self.internals.engine.update(env_ids, positions, priorities, 0):
             update = writes.convert_update(self._selector, env_ids, positions, priorities)
-            if self.core_engine.persist(
-                lambda _: self.core_engine.update(*update, CONVERTED), None
+            if self.internals.engine.retry(
+                lambda _: self.internals.engine.update(*update, CONVERTED), None
             )[0]:
-                writes.refuse_update(self.core_store, *update[:2])
+                writes.refuse_update(self.internals.store, *update[:2])
 
     def check(self) -> None:
         """Waits for the GPU, and raises if a call that read nothing back was bad."""
-        self.core_engine.check()
+        self.internals.engine.check()
 
     def gather_all(self, *, fields: Fields = None) -> tuple[Nest, BatchInfo]:
         """Every row as it is stored, oldest first, as ``[num_environments, T, ...]``.
 
         Envs with fewer than T rows end in zeros, where the mask is false. So do dropped rows.
         """
-        chosen = select(self.core_store.record, fields)
-        with self.core_store.still():
-            picks, spans, positions, is_real = spans_of_all_rows(self.core_engine)
-            env_ids = np.arange(self.core_store.envs, dtype=np.int64)
+        chosen = select(self.internals.store.record, fields)
+        with self.internals.store.lock_when_no_write_is_open():
+            anchor_infos, row_infos, positions, is_real = infos_of_all_rows(self.internals.engine)
+            env_ids = np.arange(self.internals.store.envs, dtype=np.int64)
             leaves = self._read(env_ids, np.where(is_real, positions, -1), chosen.leaves)
         leaves = [assign(leaf, ~is_real, None) for leaf in leaves]
-        return self._deliver(chosen, leaves), info_of(picks, spans, self.core_sampler.info_device)
+        return self._deliver(chosen, leaves), info_of(
+            anchor_infos, row_infos, self.internals.sampler.info_device
+        )
 
     def extra_repr(self) -> str:
         return "\n".join([super().extra_repr(), *map(repr, self._parts.each())])
 
-    def check_core_state(self, state: State) -> None:
-        for part in self._parts.each():
-            part.check_state(state)
-        self.core_settings.check(state["settings"])
-
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         super()._load_from_state_dict(*arguments, **options)
-        self.core_settings.refresh()
+        self.internals.settings.refresh()
 
     def _schema(
         self, record: Record, envs: int, max_length: int | None, max_bytes: int | None
     ) -> Schema:
         return wiring.schema_of(record, envs, max_length, max_bytes, self._parts, self._sync)
 
-    def _attach(self, store: Store) -> None:
-        self.core_settings = SharedSettings(store, self._selector, self._transforms)
+    def _make_internals(self, store: Store) -> ReplayInternals:
+        settings = SharedSettings(store, self._selector, self._transforms)
         if folder.is_on_disk(store):
-            self.core_settings.agree_with_others(self._limiter)
-        self.core_pipeline = Pipeline(store.record, self._episodes, self._transforms)
-        super()._attach(store)
-        self.core_sampler = self._sampler_for_outputs()
+            settings.agree_with_others(self._limiter)
+        pipeline = Pipeline(store.record, self._episodes, self._transforms)
+        engine = wiring.engine_of(store, self._parts, self._sync)
+        sampler = Sampler(engine, pipeline, self._selector, self._output or store.device)
+        return ReplayInternals(store, engine, self._parts, settings, pipeline, sampler)
 
     def _send_outputs_to(self, device: torch.device | None) -> None:
         super()._send_outputs_to(device)
-        self.core_sampler = self._sampler_for_outputs()
-
-    def _sampler_for_outputs(self) -> Sampler:
-        return Sampler(self.core_engine, self.core_pipeline, self._selector, self.output_device)
-
-    def _engine(self) -> Engine:
-        return wiring.engine_of(self.core_store, self._parts, self._sync)
+        old = self.internals
+        sampler = Sampler(old.engine, old.pipeline, self._selector, self.output_device)
+        self.internals = dataclasses.replace(old, sampler=sampler)
 
     def _describe(self, schema: Schema) -> dict[str, Any]:
         parts = {name: describe(part) for name, part in self._parts._asdict().items()}
         return super()._describe(schema) | parts
 
     def _convert(self, write: Write) -> Write:
-        return writes.convert(self.core_store, self._episodes, self._selector, write)
+        return writes.convert(self.internals.store, self._episodes, self._selector, write)
 
     def _add(self, write: Write, timeout: Any, is_refused: bool = False) -> None:
-        attempt = attempts(self.core_engine, write, self._convert, is_refused)
-        status, _ = self.core_engine.persist(attempt, as_timeout(timeout), (HELD_BACK,))
+        attempt = attempts(self.internals.engine, write, self._convert, is_refused)
+        status, _ = self.internals.engine.retry(attempt, as_timeout(timeout), (HELD_BACK,))
         if status == BUSY:
             raise WaitTimeoutError(
-                f"no write in {timeout} s: {self.core_engine.describe_obstacle()}"
+                f"no write in {timeout} s: {self.internals.engine.describe_obstacle()}"
             )
         if status:
             raise WaitTimeoutError(f"the limiter held the write back for {timeout} s")

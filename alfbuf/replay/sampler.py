@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from alfbuf.buffers.ring_buffer import deliver
-from alfbuf.engine import batches_for
+from alfbuf.engine import batch_maker_for
 from alfbuf.engine import interface as words
 from alfbuf.engine.anchors import ValidAnchors
-from alfbuf.engine.batches import Batches, Outcome
-from alfbuf.engine.device.batches import DeviceBatches
+from alfbuf.engine.batch_maker import BatchMaker, RawBatch
+from alfbuf.engine.device.batch_maker import DeviceBatchMaker
 from alfbuf.engine.interface import (
     BUSY,
     COUNTED,
@@ -23,7 +23,7 @@ from alfbuf.engine.interface import (
     REFUSED,
     Engine,
 )
-from alfbuf.engine.plan import UNBOUNDED, Choice, Plan
+from alfbuf.engine.plan import UNBOUNDED, DrawRule, Plan
 from alfbuf.engine.transfers import FrameTransfers, frames_of
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError, WaitTimeoutError
 from alfbuf.nest.structure import Nest
@@ -35,14 +35,14 @@ from alfbuf.replay.selectors.online import Online
 from alfbuf.replay.selectors.own import OwnDraws
 from alfbuf.replay.selectors.scoped import ScopedDraws
 from alfbuf.replay.selectors.selector import Selector
-from alfbuf.store.live import HAS_DROPS, STOPS
+from alfbuf.store.runtime import HAS_DROPS, STOPS
 from alfbuf.store.selection import as_fields
 from alfbuf.store.tensors import is_host, refuse_capture, widest_float
 from alfbuf.system.memory import Array
 
 _KEPT_KINDS = 256
 _NEARBY = 4096  # how many rows to either side an error looks at for a valid anchor
-_NO_PICKS = np.empty((0, words.PICK_WORDS), np.int64)
+_NO_ANCHOR_INFOS = np.empty((0, words.ANCHOR_INFO_WORDS), np.int64)
 
 
 class Sampler:
@@ -68,7 +68,7 @@ class Sampler:
         self._engine = engine
         self._selector = selector
         self._scope = scope
-        self._pace = engine.pace if is_limited else None
+        self._pace = engine.rate_limiter if is_limited else None
         self._own = _draws_for(engine, selector, scope)
         self._sample: Callable[..., int] = self._own.sample if self._own else engine.sample
         self._mode = LIMITED | COUNTED if self._pace else 0
@@ -78,7 +78,7 @@ class Sampler:
         self._uses_gpu = self._pins or not engine.store.on_host
         self._draws_on_host = bool(self._own or self._pace) or isinstance(selector, Online)
         self._moves_to = None if output == engine.store.device else output
-        self._kinds: dict[Any, Batches] = {}
+        self._kinds: dict[Any, BatchMaker] = {}
 
     def kind(
         self,
@@ -88,7 +88,7 @@ class Sampler:
         groups: Any,
         fields: Any = None,
         is_drawn: bool = True,
-    ) -> Batches:
+    ) -> BatchMaker:
         """The kind of batch that `get_batch` makes with these arguments.
 
         If it is not drawn, but read at the caller's anchors, the selector has no part in it.
@@ -102,7 +102,7 @@ class Sampler:
         except (KeyError, TypeError):
             pass
         store = self._engine.store
-        choice = (is_drawn and not self._own and self._selector.choice()) or Choice()
+        choice = (is_drawn and not self._own and self._selector.choice()) or DrawRule()
         arguments = length, boundary, burn_in, groups, fields
         plan = self.pipeline.plan(store.envs, store.schema.longest, *arguments)
         kind = self.batches(plan._replace(choice=choice), groups is not None, length is not None)
@@ -111,7 +111,7 @@ class Sampler:
             self._kinds[key] = kind
         return kind
 
-    def batches(self, plan: Plan, is_grouped: bool, is_timed: bool) -> Batches:
+    def batches(self, plan: Plan, is_grouped: bool, is_timed: bool) -> BatchMaker:
         shape = {"is_grouped": is_grouped, "is_timed": is_timed, "pinned": self._pins}
         if (
             self._engine.store.on_host
@@ -119,49 +119,53 @@ class Sampler:
             and (frames := frames_of(self._engine, plan))
         ):
             return FrameTransfers(self._engine, plan, frames, self.output, **shape)
-        return batches_for(self._engine, plan, **shape)
+        return batch_maker_for(self._engine, plan, **shape)
 
     def sample(
-        self, kind: Batches, size: int, timeout: float | None
+        self, kind: BatchMaker, size: int, timeout: float | None
     ) -> tuple[list[torch.Tensor], BatchInfo]:
         if self._uses_gpu:
             is_plain = not self._draws_on_host
-            if is_plain and isinstance(kind, DeviceBatches) and (drawn := kind.draw(size)):
+            if is_plain and isinstance(kind, DeviceBatchMaker) and (drawn := kind.draw(size)):
                 return drawn[0], info_on_device(drawn[1], self.output)
             refuse_capture()
-        status, leaves, picks, spans = kind.make(size, self._mode, self._sample, self._mend)
+        status, leaves, anchor_infos, row_infos = kind.make(
+            size, self._mode, self._sample, self._mend
+        )
         if status:
-            _, leaves, picks, spans = self._persist(kind, size, timeout)
-        return leaves, info_of(picks, spans, self.info_device)
+            _, leaves, anchor_infos, row_infos = self._retry(kind, size, timeout)
+        return leaves, info_of(anchor_infos, row_infos, self.info_device)
 
     def finish(
-        self, kind: Batches, leaves: list[torch.Tensor], pipeline: Pipeline | None = None
+        self, kind: BatchMaker, leaves: list[torch.Tensor], pipeline: Pipeline | None = None
     ) -> Nest:
         """A batch as its caller gets it. `pipeline` is that of `kind`, if not this sampler's."""
         batch = deliver(self._engine.store, kind.plan.record, leaves, self._moves_to)
         return (pipeline or self.pipeline).finish(batch)
 
     def hand_over(
-        self, kind: Batches, outcome: Outcome, pipeline: Pipeline | None = None
+        self, kind: BatchMaker, raw_batch: RawBatch, pipeline: Pipeline | None = None
     ) -> tuple[Nest, BatchInfo]:
-        _, leaves, picks, spans = outcome
-        return self.finish(kind, leaves, pipeline), info_of(picks, spans, self.info_device)
+        _, leaves, anchor_infos, row_infos = raw_batch
+        return self.finish(kind, leaves, pipeline), info_of(
+            anchor_infos, row_infos, self.info_device
+        )
 
     def rows(self, episodes: object = None) -> Array | None:
         """The runs of rows that it may read, within `episodes` if they are given. None for all."""
         if episodes is None and self._scope is None:
             return None
         store = self._engine.store
-        with store.still():
+        with store.lock_when_no_write_is_open():
             scope = self._scope if episodes is None else Scope(store, episodes, self._scope)
             assert scope
             return scope.rows(store)
 
-    def read(self, kind: Batches, env_ids: Array, positions: Array) -> Outcome:
+    def read(self, kind: BatchMaker, env_ids: Array, positions: Array) -> RawBatch:
         """The batch at a caller's anchors ``[N]``."""
         refuse_capture()
         store = self._engine.store
-        while (outcome := kind.at(env_ids, positions))[0]:
+        while (raw_batch := kind.at(env_ids, positions))[0]:
             with store.lock:
                 store.find_stored(env_ids, positions, may_be_gone=False)
                 store.refuse_dropped(env_ids, positions)
@@ -176,31 +180,31 @@ class Sampler:
                         f"a sample at position {positions[~is_own][0]} of env "
                         f"{env_ids[~is_own][0]} does not lie in the reader's episodes"
                     )
-            outcome[2].view(np.float64)[:, words.CHANCE] = 1 / own.count
-        return outcome
+            raw_batch[2].view(np.float64)[:, words.PROBABILITY] = 1 / own.count
+        return raw_batch
 
-    def masses(self, kind: Batches) -> Array:
+    def masses(self, kind: BatchMaker) -> Array:
         """For each group, the sum of its anchors' weights."""
         store = self._engine.store
         with store.lock if self._own else store.cursor_lock:
             if self._own:
                 return self._own.masses(kind.plan)
-            if self._engine.draw(kind.program, _NO_PICKS, 0) == REFUSED:
+            if self._engine.draw(kind.prepared, _NO_ANCHOR_INFOS, 0) == REFUSED:
                 raise self._refusal(kind, 0)
-            return kind.program.masses.copy()
+            return kind.prepared.masses.copy()
 
-    def can_sample(self, kind: Batches, size: int) -> bool:
-        store, pace = self._engine.store, self._pace
+    def can_sample(self, kind: BatchMaker, size: int) -> bool:
+        store, rate_limiter = self._engine.store, self._pace
         with store.cursor_lock:
-            is_limited = not store.live.signals[STOPS] & 1
+            is_limited = not store.runtime.signals[STOPS] & 1
             count, added = size * kind.plan.groups, int(store.next.sum())
-            if pace and is_limited and not pace.would_admit_draw(added, count):
+            if rate_limiter and is_limited and not rate_limiter.would_admit_draw(added, count):
                 return False
             return bool(self.masses(kind).all())
 
-    def _persist(self, kind: Batches, size: int, timeout: float | None) -> Outcome:
+    def _retry(self, kind: BatchMaker, size: int, timeout: float | None) -> RawBatch:
         engine, waits = self._engine, timeout is not None or self._pace is not None
-        outcomes: list[Outcome] = []
+        outcomes: list[RawBatch] = []
 
         def attempt(is_stopped: bool) -> int:
             mode = self._mode & ~(LIMITED * is_stopped)
@@ -210,7 +214,7 @@ class Sampler:
 
         can_wait = waits and bool(engine.store.is_shared or timeout == 0)
         waits_for = (EMPTY, HELD_BACK) if can_wait else (HELD_BACK,)
-        status, is_stopped = engine.persist(attempt, timeout, waits_for)
+        status, is_stopped = engine.retry(attempt, timeout, waits_for)
         if status == DONE:
             return outcomes[0]
         if status == REFUSED:
@@ -223,7 +227,7 @@ class Sampler:
         )
         raise WaitTimeoutError(f"no batch in {timeout} s: {reason}")
 
-    def _refusal(self, kind: Batches, size: int) -> InvalidValueError:
+    def _refusal(self, kind: BatchMaker, size: int) -> InvalidValueError:
         engine = self._engine
         if self._pace and size:
             self._pace.require_slack(anchors=size * kind.plan.groups)
@@ -236,7 +240,7 @@ class Sampler:
             + ": lower alpha, or raise eps"
         )
 
-    def _no_anchor(self, kind: Batches, env: int, position: int) -> OutOfRangeError:
+    def _no_anchor(self, kind: BatchMaker, env: int, position: int) -> OutOfRangeError:
         """Under the lock: why a stored row is not a valid anchor, and which one near it is."""
         store, rule = self._engine.store, kind.plan.rule
         reason = self.needs(kind)
@@ -261,7 +265,7 @@ class Sampler:
             )
         return OutOfRangeError(f"position {position} of env {env} is not a valid anchor: {reason}")
 
-    def _cut_row_in_window(self, kind: Batches, env: int, anchor: int) -> int | None:
+    def _cut_row_in_window(self, kind: BatchMaker, env: int, anchor: int) -> int | None:
         """Under the lock: the position nearest to the anchor that is in a cut episode, if any."""
         store, rule = self._engine.store, kind.plan.rule
         low = max(anchor - rule.behind, store.oldest[env])
@@ -270,7 +274,7 @@ class Sampler:
         cut = positions[store.index.extent(np.full_like(positions, env), positions).is_cut]
         return int(cut[abs(cut - anchor).argmin()]) if len(cut) else None
 
-    def _shortage(self, kind: Batches) -> NotEnoughDataError:
+    def _shortage(self, kind: BatchMaker) -> NotEnoughDataError:
         store, plan = self._engine.store, kind.plan
         group, size = int(self.masses(kind).argmin()), store.envs // plan.groups
         envs = slice(group * size, (group + 1) * size)
@@ -282,7 +286,7 @@ class Sampler:
             is_built_in = self._selector.choice()
             verdict = "a priority of 0" if is_built_in else "a weight of 0 for the selector"
             return NotEnoughDataError(f"every valid anchor{where} has {verdict}")
-        drops = ", in no dropped episode" if store.live.signals[HAS_DROPS] else ""
+        drops = ", in no dropped episode" if store.runtime.signals[HAS_DROPS] else ""
         drops += ", in the reader's episodes" if self._scope else ""
         cuts = cut_episodes_in(store, envs) if plan.rule.bars_cut else ""
         return NotEnoughDataError(
@@ -290,7 +294,7 @@ class Sampler:
             f"{self.needs(kind)}{drops}{cuts}"
         )
 
-    def needs(self, kind: Batches) -> str:
+    def needs(self, kind: BatchMaker) -> str:
         """What makes an anchor valid, in words."""
         window = f"a {kind.plan.window.boundary!r} window of {sum(kind.time)} rows"
         needs = f"a sample needs {window if kind.time else 'a step'}"

@@ -37,7 +37,7 @@ class Scaler(nn.Module):
     def __init__(self, buffer: ReplayBuffer | Reader) -> None:
         super().__init__()
         moments, self._places, self._clip = _scaling_of(buffer)
-        device = buffer.core_store.device
+        device = buffer.internals.store.device
         for name in ("mean", "std"):
             zeros = torch.zeros(moments.size, dtype=widest_float(device), device=device)
             self.register_buffer(name, zeros)
@@ -48,7 +48,7 @@ class Scaler(nn.Module):
         moments, places, _ = _scaling_of(buffer)
         if places != self._places:
             raise InvalidValueError("that buffer normalises other fields than this Scaler")
-        mean, std = buffer_of(buffer).core_engine.scale_by(moments.statistics)
+        mean, std = buffer_of(buffer).internals.engine.scale_by(moments.statistics)
         self.mean.copy_(mean.to(self.mean.dtype) if mean.is_cpu else mean)
         self.std.copy_(std.to(self.std.dtype) if std.is_cpu else std)
 
@@ -131,7 +131,7 @@ register_module_module_registration_hook(_exempt_from_broadcasts)
 def _scaling_of(source: ReplayBuffer | Reader) -> tuple[Moments, dict[str, Place], float | None]:
     for each in source.transforms if isinstance(source, ReplayBuffer | Reader) else ():
         if isinstance(each, Normalize) and (episodes := buffer_of(source).episodes):
-            parts = source.core_store.record, episodes
+            parts = source.internals.store.record, episodes
             return each.moments(*parts), each.scaled_paths(*parts), each.clip
     raise InvalidValueError(
         "expected a ReplayBuffer or a Reader with Normalize among its transforms"

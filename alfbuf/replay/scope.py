@@ -4,7 +4,7 @@ import numpy as np
 
 from alfbuf.replay.listing import keys_of, runs_of
 from alfbuf.store.index import NEXT, PHASE
-from alfbuf.store.live import LOADS
+from alfbuf.store.runtime import LOADS
 from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
 
@@ -42,8 +42,8 @@ class Scope:
         """It differs whenever the valid anchors may. Writes to other episodes leave it as it is."""
         evicted_to = np.maximum(store.oldest[self._envs], self._lowest)
         open_ends = [store.cursors[which, self._open_envs].tobytes() for which in (NEXT, PHASE)]
-        drops = int(store.live.arrays["drop_log"][0])
-        return store.live.signals[LOADS], drops, evicted_to.tobytes(), *open_ends
+        drops = int(store.runtime.arrays["drop_log"][0])
+        return store.runtime.signals[LOADS], drops, evicted_to.tobytes(), *open_ends
 
 
 def lie_in(store: Store, runs: Array, env_ids: Array, positions: Array) -> Array:

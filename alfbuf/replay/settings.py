@@ -145,7 +145,7 @@ class SharedSettings:
         if limiter:
             names = ("ratio", "min_size", "tolerance")
             wanted |= {at: Setting(limiter, name) for at, name in enumerate(names, start=2)}
-        is_known, known = self._store.live.agreed
+        is_known, known = self._store.runtime.agreed
         for at, setting in wanted.items():
             if not is_known[at]:  # so a newcomer never waits for the lock
                 with self._store.lock:

@@ -6,7 +6,7 @@ import torch
 
 from alfbuf import engine
 from alfbuf.engine.interface import Engine
-from alfbuf.engine.plan import Needs, Statistics
+from alfbuf.engine.plan import EngineOptions, Statistics
 from alfbuf.errors import InvalidValueError, UnsupportedError
 from alfbuf.nest.records import from_config
 from alfbuf.replay.episodes import Episodes
@@ -105,9 +105,13 @@ def _why_host_is_needed(parts: Parts, pipeline: Pipeline) -> str | None:
 
 def engine_of(store: Store, parts: Parts, sync: bool) -> Engine:
     limiter = parts.limiter
-    pace = limiter.pace(store.state["drawn"], store.live.arrays["limiter"]) if limiter else None
+    rate_limiter = (
+        limiter.rate_limiter(store.state["drawn"], store.runtime.arrays["limiter"])
+        if limiter
+        else None
+    )
     # A reader's transforms may need the next observation, though the buffer's do not.
     final_rows = parts.episodes is not None and not parts.episodes.stores_next
     statistics = running_statistics(parts, store.record)
-    needs = Needs(parts.selector.weighting(), pace, final_rows, statistics, sync)
+    needs = EngineOptions(parts.selector.weighting(), rate_limiter, final_rows, statistics, sync)
     return engine.engine_for(store, needs)

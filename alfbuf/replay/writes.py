@@ -14,7 +14,7 @@ from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.specs import TensorSpec
-from alfbuf.store.inputs import as_handles, as_values
+from alfbuf.store.inputs import as_row_indices, as_values
 from alfbuf.store.record import Record
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import refuse_capture
@@ -57,7 +57,7 @@ def convert_update(
 ) -> tuple[Array, Array, Array]:
     """Checks the arguments of `update_priority`, and gives them with one axis."""
     refuse_capture()
-    ids, places = as_handles(env_ids, positions)
+    ids, places = as_row_indices(env_ids, positions)
     values = as_values("priorities", priorities, PRIORITY, ids.shape, None)
     selector.check_priorities(values)
     return ids.ravel(), places.ravel(), values.ravel()
@@ -65,7 +65,7 @@ def convert_update(
 
 def refuse_update(store: Store, env_ids: Array, positions: Array) -> NoReturn:
     """Says why the engine refused an update that was converted."""
-    store.live.refuse_if_inherited()
+    store.runtime.refuse_if_inherited()
     with store.lock:
         store.find_stored(env_ids, positions, may_be_gone=True)
     raise StateError("the inputs changed while they were being written")

@@ -5,8 +5,8 @@ import torch
 
 from alfbuf.store.byte_ring import are_relative
 from alfbuf.store.index import Runs
-from alfbuf.store.live import HAS_DROPS
 from alfbuf.store.occupancy import Contents, Occupancy, host_arrays
+from alfbuf.store.runtime import HAS_DROPS
 from alfbuf.store.schema import Schema, reference_key
 from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
@@ -25,7 +25,7 @@ def find_dropped(store: Store) -> dict[int, list[int]]:
     Those are the first position of a run and the one after its last, and so on for each run.
     """
     edges = {}
-    for env in np.flatnonzero(store.sizes()).tolist() if store.live.signals[HAS_DROPS] else ():
+    for env in np.flatnonzero(store.sizes()).tolist() if store.runtime.signals[HAS_DROPS] else ():
         chunks = Runs(store.oldest[[env]], store.next[[env]]).in_chunks(0)
         env_id = np.array(env, np.int64)
         is_dropped = np.concatenate([store.are_dropped(env_id, chunk) for _, chunk in chunks])

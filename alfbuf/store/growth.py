@@ -17,8 +17,8 @@ from alfbuf.errors import NoSpaceError
 from alfbuf.store import layout
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import Runs
-from alfbuf.store.live import LOADS, live_bytes
 from alfbuf.store.occupancy import numbers_in_use
+from alfbuf.store.runtime import LOADS, runtime_bytes
 from alfbuf.store.schema import BYTES_KEY, CAPACITY_KEY, PIECE, Entry, Kind, Schema
 from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
 from alfbuf.system.memory import Array, Memory
@@ -51,7 +51,7 @@ def allow_wrapping(store: Store) -> None:
     """Under the lock, before a growing ring first reuses a slot, which `compact` may have freed."""
     resize(store, reserve(store, store.schema, is_whole=True))
     store.capacity[MAY_WRAP] = True
-    store.home.block_of(CAPACITY_KEY).sync()
+    store.allocation.block_of(CAPACITY_KEY).sync()
 
 
 def reserve(store: Store, schema: Schema, is_whole: bool = False) -> Reserved:
@@ -60,11 +60,11 @@ def reserve(store: Store, schema: Schema, is_whole: bool = False) -> Reserved:
     Args:
         is_whole: also take back the pages that were freed.
     """
-    home = store.home
+    allocation = store.allocation
     sizes = _growing_sizes(store, schema)
     starts = _growing_sizes(store, store.schema)
     more = sum(max(sizes[block] - starts[block], 0) for block in sizes)
-    home.blocks[0].require_room(more)
+    allocation.blocks[0].require_room(more)
     arrays = {
         block: block.enlarged(size, 0 if is_whole else starts[block])
         for block, size in sizes.items()
@@ -82,14 +82,18 @@ def resize(store: Store, reserved: Reserved) -> None:
         for block, array in reserved.arrays.items():
             block.array = array
         if schema.max_length != store.max_length:
-            store.live.signals[LOADS] += 1
-            store.live.forget_caches(schema, store.home.live.array[store.home.live_offset :])
+            store.runtime.signals[LOADS] += 1
+            store.runtime.forget_caches(
+                schema, store.allocation.runtime.array[store.allocation.runtime_offset :]
+            )
         store.capacity[ROWS] = schema.max_length
         store.capacity[ROOM] = schema.room
         store.follow_growth()
 
     run_uninterrupted(switch)  # Ctrl-C must not leave the store on memory that has moved
-    store.home.block_of(CAPACITY_KEY).sync()  # before any row lies where only this size finds it
+    store.allocation.block_of(
+        CAPACITY_KEY
+    ).sync()  # before any row lies where only this size finds it
     for block, size in _growing_sizes(store, schema).items():
         block.discard(size, max(old_sizes[block], size))
 
@@ -150,21 +154,21 @@ def _finish(store: Store, reserved: Reserved, moved: set[Kind]) -> None:
     # Those who only read have a copy of the episodes' starts, which wrap if each has one row.
     have_rows_moved = bool(moved - {Kind.BY_EPISODE})
     if moved:  # their old slots will be reused under those who still read there
-        store.live.note_edits(are_of_rows=have_rows_moved)
+        store.runtime.note_edits(are_of_rows=have_rows_moved)
         for block, array in reserved.arrays.items():
             if block.is_shared:
                 block.array = array
                 block.sync()
     resize(store, reserved)
     if have_rows_moved:
-        store.live.note_edits()  # again, for a reader who opened the folder since the first time
+        store.runtime.note_edits()  # again, for a reader who opened the folder since the first time
 
 
 def _lengths_to_try(
     store: Store, length: int, needed: int, highest: int, item_bytes: int
 ) -> list[int]:
     """New lengths for a ring whose items have numbers below `highest`, the most generous first."""
-    share = store.home.blocks[0].share_to_grow_by
+    share = store.allocation.blocks[0].share_to_grow_by
     step = max(int(length * share), min(length, _SMALLEST_STEP_BYTES // max(item_bytes, 1)))
     multiple = needed + -needed % length
     wanted = [max(needed, length + (step >> shift)) for shift in (0, 3, 6, 63)]
@@ -198,17 +202,17 @@ def _has_rows(entry: Entry) -> bool:
 
 
 def _view_in(store: Store, reserved: Reserved, key: str) -> Array:
-    block = store.home.block_of(key)
+    block = store.allocation.block_of(key)
     memory = reserved.arrays.get(block, block.array)
-    return layout.view(reserved.schema, memory, store.entries[key], store.home.places[key])
+    return layout.view(reserved.schema, memory, store.entries[key], store.allocation.places[key])
 
 
 def _growing_sizes(store: Store, schema: Schema) -> dict[Memory, int]:
     """The bytes that each block that can grow needs for the sizes of `schema`."""
-    home = store.home
+    allocation = store.allocation
     growing = {key: entry for key, entry in store.entries.items() if schema.can_grow(entry)}
-    numbered = layout.block_sizes(schema, growing, home.places)
-    sizes = {home.blocks[number]: size for number, size in numbered.items()}
+    numbered = layout.block_sizes(schema, growing, allocation.places)
+    sizes = {allocation.blocks[number]: size for number, size in numbered.items()}
     if schema.grows:
-        sizes[home.live] = home.live_offset + live_bytes(schema)
+        sizes[allocation.runtime] = allocation.runtime_offset + runtime_bytes(schema)
     return sizes

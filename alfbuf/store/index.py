@@ -32,7 +32,7 @@ START_MASK = CUT - 1
 CHUNK_BYTES = 2**22  # Work on all rows goes through about this many bytes at a time.
 
 
-class Extent(NamedTuple):
+class EpisodeBounds(NamedTuple):
     """The episodes of some stored rows. Each array has the shape of their positions.
 
     Attributes:
@@ -74,7 +74,7 @@ class EpisodeIndex(NamedTuple):
         """The position at which each of these episodes began."""
         return self.starts[env_ids, numbers % self.starts.shape[1]] & START_MASK  # type: ignore[no-any-return]
 
-    def extent(self, env_ids: Array, positions: Array, final_rows: bool = False) -> Extent:
+    def extent(self, env_ids: Array, positions: Array, final_rows: bool = False) -> EpisodeBounds:
         """With `final_rows`, an episode's last row may count as a final row in any layout."""
         oldest, end, newest, _, phase = self.cursors[:, env_ids]
 
@@ -92,7 +92,7 @@ class EpisodeIndex(NamedTuple):
         last_step = stop - 1 - has_final_row
         is_stored = last_step >= np.maximum(begin, oldest)
         is_terminated = is_stored & (at(self.tags, last_step) & 1 == 1)
-        return Extent(
+        return EpisodeBounds(
             begin=begin,
             stop=stop,
             is_closed=is_closed,

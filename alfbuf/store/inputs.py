@@ -118,7 +118,7 @@ def as_distinct_env_ids(values: Any, envs: int) -> Array:
     return ids
 
 
-def as_handles(env_ids: Any, positions: Any) -> tuple[Array, Array]:
+def as_row_indices(env_ids: Any, positions: Any) -> tuple[Array, Array]:
     """Env ids and positions, broadcast against each other."""
     ids, places = as_integers("env_ids", env_ids), as_integers("positions", positions)
     if ids.shape != places.shape:

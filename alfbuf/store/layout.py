@@ -38,20 +38,20 @@ class Place(NamedTuple):
 
 
 @dataclasses.dataclass
-class Home:
+class Allocation:
     """The memory of a store.
 
     Attributes:
         blocks: by their numbers.
         places: of the arrays, by their keys.
-        live: holds what `Live` needs, from `live_offset` on. It may be block 0 again.
+        live: holds what `RuntimeState` needs, from `runtime_offset` on. It may be block 0 again.
         salts: in a folder, the number that each leaf's term of a row's checksum begins with.
     """
 
     blocks: dict[int, Memory]
     places: dict[str, Place]
-    live: Memory
-    live_offset: int = 0
+    runtime: Memory
+    runtime_offset: int = 0
     salts: Sequence[int] = ()
 
     def block_of(self, key: str) -> Memory:

@@ -46,7 +46,7 @@ def _lock_of(store: Store) -> RLock:
 
 
 def _lock_to_change(store: Store) -> RLock:
-    store.live.require_writable()
+    store.runtime.require_writable()
     metadata_slots.sync(store)  # a folder's unflushed rows, without holding anyone up
     return _lock_of(store)
 

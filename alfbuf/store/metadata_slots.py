@@ -93,7 +93,7 @@ def sync(store: Store) -> None:
     """What was written so far comes before all that follows, also on a folder's disk."""
     lock.fence()
     if store.checksums is not None:
-        store.home.block_of(METADATA_KEY).sync()
+        store.allocation.block_of(METADATA_KEY).sync()
 
 
 def _steady_copy(slots: Array) -> Array:

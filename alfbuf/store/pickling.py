@@ -13,7 +13,6 @@ import torch
 
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.growth import whole_pieces
-from alfbuf.store.live import IS_INHERITED
 from alfbuf.store.occupancy import (
     Contents,
     Occupancy,
@@ -24,6 +23,7 @@ from alfbuf.store.occupancy import (
     zeros_like,
 )
 from alfbuf.store.read_only import ReadOnlyStore
+from alfbuf.store.runtime import IS_INHERITED
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, Schema
 from alfbuf.store.snapshots import contents_of, replace_contents, sized_like, snapshot
 from alfbuf.store.store import SENT_COPY, Store
@@ -121,7 +121,7 @@ def _unpickle(packed: _Packed, shared: bool) -> Store:
 def _send(store: Store) -> tuple[Any, ...]:
     if store.is_shared:
         # The receiver takes up the sizes of its own time when it first takes the lock.
-        return Store, (store.schema, store.device, store.home)
+        return Store, (store.schema, store.device, store.allocation)
     schema, occupancy, tensors = _pack(store)
     # As arrays, since multiprocessing would move each tensor to a shared file of its own.
     arrays = {key: as_array(tensor) for key, tensor in tensors.items()}
@@ -137,7 +137,7 @@ def _from_arrays(
 def _send_read_only(store: ReadOnlyStore) -> tuple[Any, ...]:
     """The rows do not travel: the receiver maps them again."""
     if store.is_shared:
-        return ReadOnlyStore, (store.schema, store.own_home, store.rows)
+        return ReadOnlyStore, (store.schema, store.own_allocation, store.rows)
     with store.lock:
         return _sent_copy(ReadOnlyStore.holding, store.schema, store.rows, store.copy_of_state())
 
@@ -155,7 +155,7 @@ def _receive_copy(make: Callable[[], Store], senders_parent: int | None, send_nu
     if senders_parent != os.getpid():
         with store.lock:
             store.reseed(SENT_COPY, send_number)
-            store.live.signals[IS_INHERITED] = True
+            store.runtime.signals[IS_INHERITED] = True
     return store
 
 

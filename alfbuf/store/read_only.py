@@ -13,11 +13,11 @@ import torch
 from alfbuf.errors import FormatError, StateError
 from alfbuf.store.byte_ring import STALE
 from alfbuf.store.index import DROPPED, START_MASK, EpisodeIndex
-from alfbuf.store.layout import Home, Place
-from alfbuf.store.live import HAS_DROPS
+from alfbuf.store.layout import Allocation, Place
 from alfbuf.store.occupancy import Occupancy
+from alfbuf.store.runtime import HAS_DROPS
 from alfbuf.store.schema import BYTES_KEY, CAPACITY_KEY, CURSORS_KEY, STATE, Entry, Schema
-from alfbuf.store.store import Store, new_home
+from alfbuf.store.store import Store, new_allocation
 from alfbuf.system.memory import Array
 
 _NOWHERE = Place(0, block=-1)
@@ -67,7 +67,7 @@ def changed(source: object) -> StateError:
 
 
 @dataclasses.dataclass
-class _HomeWithRows(Home):
+class _AllocationWithRows(Allocation):
     rows: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def array(self, schema: Schema, key: str, entry: Entry) -> Array:
@@ -78,18 +78,22 @@ class ReadOnlyStore(Store):
     """Its rings never grow, and its `columns` and its bytes must not be written to.
 
     Args:
-        own_home: the memory of all arrays but the rows.
+        own_allocation: the memory of all arrays but the rows.
     """
 
-    def __init__(self, schema: Schema, own_home: Home, rows: Rows) -> None:
-        places = own_home.places | dict.fromkeys(rows.arrays, _NOWHERE)
-        home = _HomeWithRows(
-            own_home.blocks, places, own_home.live, own_home.live_offset, rows=rows.arrays
+    def __init__(self, schema: Schema, own_allocation: Allocation, rows: Rows) -> None:
+        places = own_allocation.places | dict.fromkeys(rows.arrays, _NOWHERE)
+        allocation = _AllocationWithRows(
+            own_allocation.blocks,
+            places,
+            own_allocation.runtime,
+            own_allocation.runtime_offset,
+            rows=rows.arrays,
         )
-        super().__init__(schema, torch.device("cpu"), home)
-        self.own_home = own_home
+        super().__init__(schema, torch.device("cpu"), allocation)
+        self.own_allocation = own_allocation
         self.rows = rows
-        self.live.is_read_only = True
+        self.runtime.is_read_only = True
         self._is_verified = False
 
     @classmethod
@@ -101,7 +105,7 @@ class ReadOnlyStore(Store):
         own = {key: entry for key, entry in schema.block_entries().items() if key not in left_out}
         fixed = copy.copy(schema)
         fixed.grows = False  # so that the rings share one block, each env's slots side by side
-        store = cls(schema, new_home(fixed, own, is_shared), rows)
+        store = cls(schema, new_allocation(fixed, own, is_shared), rows)
         store.initialize(seed=0)
         occupancy = Occupancy(schema, {CURSORS_KEY: state[CURSORS_KEY]})
         for key in own.keys() & schema.entries.keys():
@@ -122,7 +126,7 @@ class ReadOnlyStore(Store):
                 rows.require_unchanged()
                 raise FormatError(f"the episode index of {rows.source} makes no sense")
             if starts.max() >= DROPPED:  # as `look_for_drops`, which would take every page
-                store.live.signals[HAS_DROPS] = True
+                store.runtime.signals[HAS_DROPS] = True
         return store
 
     @property

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from alfbuf.store import layout
-from alfbuf.store.layout import Home
+from alfbuf.store.layout import Allocation
 from alfbuf.store.schema import CAPACITY_KEY, CHECKSUMS_KEY, DATA, Entry, Schema, reference_key
 from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
 from alfbuf.system.memory import Memory
@@ -36,26 +36,26 @@ def common_keys(old: Store, schema: Schema) -> dict[str, str]:
     }
 
 
-def reshaped_home(
+def reshaped_allocation(
     old: Store,
     schema: Schema,
     entries: Mapping[str, Entry],
     new_block: NewBlock,
-    live: Memory,
-    live_offset: int = 0,
-) -> Home:
+    runtime: Memory,
+    runtime_offset: int = 0,
+) -> Allocation:
     """Memory for `entries`, of which only those that `old` lacks get new blocks."""
-    home = old.home
-    places = {key: home.places[earlier] for key, earlier in common_keys(old, schema).items()}
-    places |= {key: home.places[key] for key in home.places.keys() - old.entries.keys()}
-    blocks = {place.block: home.blocks[place.block] for place in places.values()}
-    blocks[0] = home.blocks[0]
+    allocation = old.allocation
+    places = {key: allocation.places[earlier] for key, earlier in common_keys(old, schema).items()}
+    places |= {key: allocation.places[key] for key in allocation.places.keys() - old.entries.keys()}
+    blocks = {place.block: allocation.blocks[place.block] for place in places.values()}
+    blocks[0] = allocation.blocks[0]
     lacking = {key: entry for key, entry in entries.items() if key not in places}
-    places |= layout.lay_out_later(schema, lacking, taken=home.blocks.keys())
+    places |= layout.lay_out_later(schema, lacking, taken=allocation.blocks.keys())
     sizes = layout.block_sizes(schema, lacking, places)
-    home.blocks[0].require_room(sum(sizes.values()))
+    allocation.blocks[0].require_room(sum(sizes.values()))
     blocks |= {number: new_block(number, size) for number, size in sizes.items()}
-    return Home(blocks, places, live, live_offset, _salts(old, schema))
+    return Allocation(blocks, places, runtime, runtime_offset, _salts(old, schema))
 
 
 def fill_new_arrays(old: Store, new: Store) -> None:
@@ -73,19 +73,19 @@ def free_old_arrays(old: Store, new: Store) -> None:
     """Once `new` has taken over: gives back the memory of the rings that only `old` had."""
     kept = set(common_keys(old, new.schema).values())
     for key, entry in old.entries.items():
-        place = old.home.places[key]
-        if key in kept or place.block not in new.home.blocks:
+        place = old.allocation.places[key]
+        if key in kept or place.block not in new.allocation.blocks:
             continue
         if place.pitch and key.startswith(DATA):
             old.arrays[key][...] = 0
         elif not place.pitch:
             stop = place.offset + old.schema.nbytes(entry)
-            old.home.block_of(key).discard(place.offset, stop)
+            old.allocation.block_of(key).discard(place.offset, stop)
 
 
 def _salts(old: Store, schema: Schema) -> list[int]:
     """A leaf keeps its own, so that its terms of the checksums stay as they are."""
-    salts = dict(zip(old.record.paths, old.home.salts, strict=False))
+    salts = dict(zip(old.record.paths, old.allocation.salts, strict=False))
     for path in schema.record.paths:
         salts.setdefault(path, max(salts.values(), default=-1) + 1)
     return [salts[path] for path in schema.record.paths]

@@ -20,7 +20,7 @@ CURSORS_KEY, CHECKSUMS_KEY = STATE + "cursors", "folder|checksums"
 BYTES_KEY, HANDLE = STATE + "bytes", TensorSpec((2,), torch.int64)  # see byte_ring.py
 BYTE_STARTS_KEY, BYTE_ENDS_KEY = "bytes|starts", "bytes|ends"
 CAPACITY_KEY = "growth|capacity"  # see growth.py
-UNTOUCHED_KEY, CHANGES_KEY = "folder|untouched", "folder|changes"
+IS_CLEAN_KEY, CHANGES_KEY = "folder|untouched", "folder|changes"
 JOURNAL_KEYS = ("journal|length", "journal|indices", "journal|values")
 
 PIECE = 4096  # room for bytes that grows comes in pieces of this size

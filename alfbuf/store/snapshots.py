@@ -13,7 +13,6 @@ from alfbuf.errors import NoSpaceError
 from alfbuf.store import erasing, growth, metadata_slots, packing
 from alfbuf.store.byte_ring import STALE, ByteRing
 from alfbuf.store.index import NEXT, OLDEST
-from alfbuf.store.live import CONTENTS, LOADS
 from alfbuf.store.occupancy import (
     Contents,
     Occupancy,
@@ -23,6 +22,7 @@ from alfbuf.store.occupancy import (
     host_arrays,
     zeros_like,
 )
+from alfbuf.store.runtime import CONTENTS, LOADS
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, METADATA_KEY, Schema
 from alfbuf.store.store import LONGEST_COPY, MAY_WRAP, Store
 from alfbuf.store.tensors import as_array, is_host
@@ -34,14 +34,14 @@ def snapshot(store: Store) -> dict[str, torch.Tensor]:
 
     The tensors are copies. But if the caller holds the lock, the data may be the store's own.
     """
-    is_frozen = store.lock.held() and not store.live.is_read_only
-    with store.still(), store.copying_out():
+    is_frozen = store.lock.held() and not store.runtime.is_read_only
+    with store.lock_when_no_write_is_open(), store.copying_out():
         schema = store.schema
         own = contents_of(store)
         dropped = erasing.find_dropped(store)
         occupancy = Occupancy(schema, own, dropped)
         # A write that is under way fills slots that are not in use yet, and so would be erased.
-        may_lend = is_frozen and not dropped and store.live.cancel_claims(LONGEST_COPY)
+        may_lend = is_frozen and not dropped and store.runtime.cancel_claims(LONGEST_COPY)
         lent = _keys_to_lend(store, occupancy) if may_lend else set()
         try:
             contents = _copies(schema, own, occupancy, own.keys() - lent - {BYTES_KEY})
@@ -53,7 +53,7 @@ def snapshot(store: Store) -> dict[str, torch.Tensor]:
                 f"cannot copy the buffer: {error}. `buffer.save` needs no copy{other_way}"
             ) from None
         if lent and store.checksums is not None:
-            store.home.sync()  # or after a power cut, old cursors could count erased rows
+            store.allocation.sync()  # or after a power cut, old cursors could count erased rows
         for key in lent:
             if key == BYTES_KEY:
                 _erase_unused_bytes(store)
@@ -87,15 +87,17 @@ def replace_contents(
     """
     cursors = cursors.copy()  # they may be the store's own
     with store.lock:
-        store.live.cancel_claims()
+        store.runtime.cancel_claims()
         reserved = growth.reserve(store, sizes, is_whole=True) if store.can_grow else None
-        store.live.signals[LOADS] += 1
-        store.live.signals[CONTENTS] += 1
-        store.live.note_edits()
-        store.doubt_final_rows(np.arange(store.envs, dtype=np.int64))
-        np.maximum(store.live.horizon, store.next, out=store.live.horizon)
+        store.runtime.signals[LOADS] += 1
+        store.runtime.signals[CONTENTS] += 1
+        store.runtime.note_edits()
+        store.expect_final_rows(np.arange(store.envs, dtype=np.int64))
+        np.maximum(
+            store.runtime.furthest_positions, store.next, out=store.runtime.furthest_positions
+        )
         store.set_cursor(OLDEST, np.arange(store.envs, dtype=np.int64), store.next)
-        store.live.note_edits()  # again, for a reader who opened the folder since the first time
+        store.runtime.note_edits()  # again, for a reader who opened the folder since the first time
         if when_empty:
             when_empty()
         if reserved:
@@ -106,7 +108,7 @@ def replace_contents(
             store.bytes.ends[:] = STALE
         store.follow_rank()
         store.look_for_drops()
-        store.live.signals[LOADS] += 1  # again, since a device has been told of the empty store
+        store.runtime.signals[LOADS] += 1  # again, since a device has been told of the empty store
         store.commit(np.arange(cursors.size, dtype=np.int64), cursors)
 
 
@@ -155,14 +157,14 @@ class Source:
 
 def copy_of(store: Store, device: torch.device, shared: bool) -> Store:
     """An independent store with the same contents, in which open episodes go on."""
-    with store.still(), store.copying_out():
+    with store.lock_when_no_write_is_open(), store.copying_out():
         other = Store.new(store.schema, device, shared, is_copy=True)
         if store.device.type == "meta":  # which has no rows
             other.state["generator"][...] = store.state["generator"]
         else:
             source = Source(store.schema, contents_of(store), erasing.find_dropped(store))
             replace_contents(other, store.cursors, lambda: source.copy_to(other), store.schema)
-            other.live.writers.copy_from(store.live.writers)
+            other.runtime.writers.copy_from(store.runtime.writers)
     return other
 
 

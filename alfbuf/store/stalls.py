@@ -15,7 +15,7 @@ def stamps(store: Store, env_ids: Array) -> Array:
 
 def note(store: Store, env_ids: Array, when: Array) -> None:
     """Under the lock: a writer found no room in the envs, whose `stamps` were `when`."""
-    stalls = store.live.arrays["stalls"]
+    stalls = store.runtime.arrays["stalls"]
     if (stalls[env_ids] != when).any():
         store.lock.notify()
         stalls[env_ids] = when
@@ -23,9 +23,9 @@ def note(store: Store, env_ids: Array, when: Array) -> None:
 
 def forget(store: Store, env_ids: Array) -> None:
     """For a writer that has given up. One that still waits notes its stall again."""
-    store.live.arrays["stalls"][env_ids] = 0
+    store.runtime.arrays["stalls"][env_ids] = 0
 
 
 def are_stalled(store: Store, env_ids: Array) -> Array:
     """Under the lock: which envs have not changed since a writer found no room in them."""
-    return store.live.arrays["stalls"][env_ids] == stamps(store, env_ids)  # type: ignore[no-any-return]
+    return store.runtime.arrays["stalls"][env_ids] == stamps(store, env_ids)  # type: ignore[no-any-return]

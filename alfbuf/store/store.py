@@ -29,25 +29,25 @@ from alfbuf.store.index import (
     EpisodeIndex,
 )
 from alfbuf.store.inputs import as_env_ids
-from alfbuf.store.layout import Home, block_sizes, lay_out
-from alfbuf.store.live import (
+from alfbuf.store.layout import Allocation, block_sizes, lay_out
+from alfbuf.store.runtime import (
     HAS_DROPS,
     IS_INHERITED,
+    LEASES_WITHHELD,
     LOADS,
-    SHUT,
+    QUEUE_CLOSED,
     STOPS,
-    TICKETS_WITHHELD,
-    Live,
-    live_bytes,
+    RuntimeState,
+    runtime_bytes,
 )
 from alfbuf.store.schema import (
     CAPACITY_KEY,
     CHANGES_KEY,
     CHECKSUMS_KEY,
     CURSORS_KEY,
+    IS_CLEAN_KEY,
     JOURNAL_KEYS,
     STATE,
-    UNTOUCHED_KEY,
     Entry,
     Kind,
     Schema,
@@ -68,7 +68,7 @@ ROWS, ROOM, MAY_WRAP = range(3)
 FORKED_COPY, SENT_COPY, OTHER_RANK, LOADER_WORKER = range(4)
 
 LONGEST_COPY = 0.5  # seconds; a writer that takes longer is stuck, and is not waited for
-_WITHHELD_TICKETS = 64  # so that busy writers leave a gap. It is a count, so a death does no harm.
+_WITHHELD_LEASES = 64  # so that busy writers leave a gap. It is a count, so a death does no harm.
 
 
 class Follower(Protocol):
@@ -113,16 +113,16 @@ class Store:
         self,
         schema: Schema,
         device: torch.device,
-        home: Home,
+        allocation: Allocation,
         on_device: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
-        self.schema, self.device, self.home = schema, device, home
+        self.schema, self.device, self.allocation = schema, device, allocation
         self.record, self.envs = schema.record, schema.envs
-        self.is_shared = home.live.is_shared
-        self.on_host = schema.data_keys[0] in home.places
+        self.is_shared = allocation.runtime.is_shared
+        self.on_host = schema.data_keys[0] in allocation.places
         self.row_bytes = sum(spec.numel * spec.dtype.itemsize for spec in self.record.specs)
         entries = schema.block_entries(has_checksums=True)
-        self.entries = {key: entry for key, entry in entries.items() if key in home.places}
+        self.entries = {key: entry for key, entry in entries.items() if key in allocation.places}
         self.on_device = {
             key: on_device[key] if on_device and key in on_device else self._allocate(key)
             for key in schema.data_keys
@@ -133,25 +133,25 @@ class Store:
         self._bound_sizes: tuple[int, int] | None = None
         self.arrays: dict[str, Array] = {}
         self.state: dict[str, Array] = {}
-        self.live = Live(schema, home.live.array[home.live_offset :])
+        self.runtime = RuntimeState(schema, allocation.runtime.array[allocation.runtime_offset :])
         self._bind(schema, self.entries)
         self.cursors = self.arrays[CURSORS_KEY]
         self.oldest, self.next = self.cursors[OLDEST], self.cursors[NEXT]
         self.capacity = self.arrays.get(CAPACITY_KEY, np.zeros(3, np.int64))
-        self.untouched = np.zeros((), np.int64)
-        if UNTOUCHED_KEY in home.places:
-            self.untouched = home.array(schema, UNTOUCHED_KEY, Entry(integers()))
-        if CHANGES_KEY in home.places:
-            self.live.changes = home.array(schema, CHANGES_KEY, Entry(integers()))
+        self.is_clean = np.zeros((), np.int64)
+        if IS_CLEAN_KEY in allocation.places:
+            self.is_clean = allocation.array(schema, IS_CLEAN_KEY, Entry(integers()))
+        if CHANGES_KEY in allocation.places:
+            self.runtime.changes = allocation.array(schema, CHANGES_KEY, Entry(integers()))
         self._journal = [self.arrays[key] for key in JOURNAL_KEYS]
-        memory = self.live.lock_memory
+        memory = self.runtime.lock_memory
         repair = functools.partial(_repair, memory, self.cursors, *self._journal)
         follow = functools.partial(_follow_growth, weakref.ref(self)) if self.can_grow else None
         self.link = None if self.on_host else DeviceLink(memory, repair, device)
         self.lock = self.link.whole_lock if self.link else RLock.over(memory, repair, follow)
         self.cursor_lock = self.link.cursor_lock if self.link else self.lock
-        self.stopped = Event.over(self.cursor_lock, self.live.arrays["signals"][STOPS:])
-        self.closed = Event.over(self.cursor_lock, self.live.arrays["signals"][SHUT:])
+        self.stopped = Event.over(self.cursor_lock, self.runtime.arrays["signals"][STOPS:])
+        self.closed = Event.over(self.cursor_lock, self.runtime.arrays["signals"][QUEUE_CLOSED:])
 
     @classmethod
     def new(
@@ -170,7 +170,7 @@ class Store:
             budget.require_room(schema)
         asks_for_torch = choice.KERNELS == "plain" and not (shared or schema.stays_on_host)
         entries = schema.block_entries(has_data=takes_host_memory and not asks_for_torch)
-        store = cls(schema, device, new_home(schema, entries, shared))
+        store = cls(schema, device, new_allocation(schema, entries, shared))
         store.initialize(seed)
         if takes_host_memory and not (shared or is_copy):
             budget.hold_room(schema, store.cursors)
@@ -186,12 +186,12 @@ class Store:
         if sizes == self._bound_sizes:
             return
         self._bound_sizes = None  # in case Ctrl-C comes part-way
-        home, schema = self.home, self.schema.sized(*sizes)
+        allocation, schema = self.allocation, self.schema.sized(*sizes)
         growing = {key: entry for key, entry in self.entries.items() if schema.can_grow(entry)}
-        for number, size in block_sizes(schema, growing, home.places).items():
-            home.blocks[number].catch_up(size)
-        home.live.catch_up(home.live_offset + live_bytes(schema))
-        self.live.bind_caches(schema, home.live.array[home.live_offset :])
+        for number, size in block_sizes(schema, growing, allocation.places).items():
+            allocation.blocks[number].catch_up(size)
+        allocation.runtime.catch_up(allocation.runtime_offset + runtime_bytes(schema))
+        self.runtime.bind_caches(schema, allocation.runtime.array[allocation.runtime_offset :])
         self._bind(schema, growing)
 
     def _bind(self, schema: Schema, entries: Mapping[str, Entry]) -> None:
@@ -199,7 +199,7 @@ class Store:
         self.schema = schema
         self.max_length = schema.max_length
         for key, entry in entries.items():
-            self.arrays[key] = self.home.array(schema, key, entry)
+            self.arrays[key] = self.allocation.array(schema, key, entry)
             if key.startswith(STATE):
                 self.state[key.removeprefix(STATE)] = self.arrays[key]
         self.columns: list[Any] = [
@@ -216,12 +216,12 @@ class Store:
     @property
     def nbytes(self) -> int:
         sizes = map(self.schema.nbytes, (self.schema.entries | self.entries).values())
-        return sum(sizes) + live_bytes(self.schema)
+        return sum(sizes) + runtime_bytes(self.schema)
 
     @property
     def identity(self) -> int:
         """The same in every process that shares this store."""
-        return self.live.lock_memory[lock.SEAL_AT :][:8].view(np.int64).item()
+        return self.runtime.lock_memory[lock.STORE_ID_AT :][:8].view(np.int64).item()
 
     @property
     def index(self) -> EpisodeIndex:
@@ -248,17 +248,17 @@ class Store:
 
     def begin_alone(self) -> None:
         """For new live memory, beside arrays that are whole."""
-        self.initialize_live()
-        self.lock.set_unsettled(False)
+        self.initialize_runtime()
+        self.lock.set_mid_change(False)
         if not self.is_shared and self.device.type == "cpu":  # A forked child cannot use a GPU.
             _private.add(self)
             if self.link:
                 forks.give_up_lost_threads()
 
-    def initialize_live(self) -> None:
+    def initialize_runtime(self) -> None:
         """For the only user. The new lock's first holder finishes a commit that was cut off."""
-        self.live.initialize()
-        self.lock.set_unsettled(True)
+        self.runtime.initialize()
+        self.lock.set_mid_change(True)
 
     def seed(self, seed: int | list[int]) -> None:
         """Under the lock, unless nobody else has the store yet."""
@@ -296,15 +296,15 @@ class Store:
 
     def retire(self) -> None:
         """Under the lock, once the rows have moved: makes every later use of the lock raise."""
-        self.live.lock_memory[lock.SEAL_AT] ^= 1
+        self.runtime.lock_memory[lock.STORE_ID_AT] ^= 1
         budget.release_room(self.cursors)
 
-    def still(self) -> RLock:
+    def lock_when_no_write_is_open(self) -> RLock:
         """The lock, at a moment when no rows are missing because a write is half done."""
 
         def is_whole() -> bool:
-            if is_overwriting := self.live.is_overwriting(self.schema):
-                self.live.signals[TICKETS_WITHHELD] = _WITHHELD_TICKETS
+            if is_overwriting := self.runtime.is_overwriting(self.schema):
+                self.runtime.signals[LEASES_WITHHELD] = _WITHHELD_LEASES
             return not is_overwriting
 
         return self.lock.when(is_whole, LONGEST_COPY)
@@ -316,24 +316,24 @@ class Store:
     def sizes(self, env_ids: Any = slice(None)) -> Array:
         return self.next[env_ids] - self.oldest[env_ids]  # type: ignore[no-any-return]
 
-    def touch(self) -> None:
+    def mark_dirty(self) -> None:
         """Under the lock, before a write: a folder notes on the disk that rows may be overwritten.
 
         Until then, recovery knows that a broken row is damaged, and no trace of a power cut.
         """
-        if self.untouched:
-            self.untouched[...] = False
-            self.home.block_of(UNTOUCHED_KEY).sync()
+        if self.is_clean:
+            self.is_clean[...] = False
+            self.allocation.block_of(IS_CLEAN_KEY).sync()
 
     def commit(self, words: Array, values: Array) -> None:
         """Sets cursors, by their flat indices. If the caller dies, all are set or none."""
         length, staged_words, staged_values = self._journal
         self.lock.notify()
         staged_words[: words.size], staged_values[: words.size] = words.ravel(), values.ravel()
-        self.lock.set_unsettled(True)
+        self.lock.set_mid_change(True)
         length[0] = words.size
         _apply_journal(self.cursors, *self._journal)
-        self.lock.set_unsettled(False)
+        self.lock.set_mid_change(False)
         self.publish()
 
     def publish(self) -> None:
@@ -350,25 +350,27 @@ class Store:
         env_ids = np.arange(self.envs, dtype=np.int64) if env_ids is None else env_ids
         if not env_ids.size:
             return
-        self.doubt_final_rows(env_ids)
+        self.expect_final_rows(env_ids)
         phases = self.cursors[PHASE, env_ids]
         self.set_cursor(PHASE, env_ids, np.where(phases == CLOSED, CLOSED, phases | RESTART))
 
-    def doubt_final_rows(self, env_ids: Array) -> None:
+    def expect_final_rows(self, env_ids: Array) -> None:
         """Before the envs' episodes are cut off: notes those whose final row may still come."""
         if self.schema.endings and self.schema.endings.takes_final_rows:
-            self.live.writers.doubts[env_ids] |= self.cursors[PHASE, env_ids] & ENDING != 0
+            self.runtime.writers.may_get_final_row[env_ids] |= (
+                self.cursors[PHASE, env_ids] & ENDING != 0
+            )
 
     def look_for_drops(self) -> None:
         """After the index was filled by other means than writes."""
         has_drops = self.schema.endings and self.index.starts.max() >= DROPPED
-        self.live.signals[HAS_DROPS] = bool(has_drops)
+        self.runtime.signals[HAS_DROPS] = bool(has_drops)
 
     def drop_episodes(self, env_ids: Array, positions: Array) -> None:
         """Under the lock, for stored rows."""
         self._announce_drops(env_ids)
         episodes = self.index.extent(env_ids, positions)
-        self.live.log_drops(env_ids, episodes.begin, episodes.stop)
+        self.runtime.log_drops(env_ids, episodes.begin, episodes.stop)
         self.index.starts[env_ids, episodes.number % self.max_length] |= DROPPED
         self.publish()
 
@@ -386,10 +388,10 @@ class Store:
     def _announce_drops(self, env_ids: Array) -> None:
         """Every cache and reader is told before a drop's bit is set."""
         self.lock.notify()
-        self.live.signals[HAS_DROPS] = True
+        self.runtime.signals[HAS_DROPS] = True
         if self.link:  # which then sends the whole index to the device
-            self.live.signals[LOADS] += 1
-        self.live.note_edits(env_ids)
+            self.runtime.signals[LOADS] += 1
+        self.runtime.note_edits(env_ids)
 
     def refuse_dropped(self, env_ids: Array, positions: Array) -> None:
         if (is_dropped := self.are_dropped(env_ids, positions)).any():
@@ -400,7 +402,7 @@ class Store:
 
     def are_dropped(self, env_ids: Array, positions: Array) -> Array:
         """Which of some stored rows are in dropped episodes."""
-        if not self.live.signals[HAS_DROPS]:
+        if not self.runtime.signals[HAS_DROPS]:
             return np.zeros(np.broadcast_shapes(env_ids.shape, positions.shape), bool)
         with self.lock:  # The caller may hold only `cursor_lock`.
             return self.index.extent(env_ids, positions).is_dropped
@@ -411,7 +413,7 @@ class Store:
         is_stored: Array = (self.oldest[env_ids] <= positions) & (positions < self.next[env_ids])
         is_wrong = ~is_stored
         if may_be_gone:
-            reached = np.maximum(self.next, self.live.horizon)
+            reached = np.maximum(self.next, self.runtime.furthest_positions)
             is_wrong = (positions < 0) | (positions >= reached[env_ids])
         if is_wrong.any():
             env, position = env_ids[is_wrong][0], positions[is_wrong][0]
@@ -441,11 +443,15 @@ class Store:
     def _make_leaf_tensors(self) -> dict[str, torch.Tensor]:
         if not self.is_shared:
             return {key: self.alias(key) for key in self.schema.data_keys}
-        blocks: dict[str, Any] = {key: self.home.block_of(key) for key in self.schema.data_keys}
+        blocks: dict[str, Any] = {
+            key: self.allocation.block_of(key) for key in self.schema.data_keys
+        }
         storages = {block: block.storage() for block in set(blocks.values())}
         with torch.inference_mode(False):
             return {
-                key: _share(storages[block], self.home.places[key].offset, self.arrays[key], spec)
+                key: _share(
+                    storages[block], self.allocation.places[key].offset, self.arrays[key], spec
+                )
                 for (key, block), spec in zip(blocks.items(), self.schema.stored.specs, strict=True)
             }
 
@@ -479,17 +485,17 @@ def new_memory(size: int, is_shared: bool, can_grow: bool) -> Memory:
     return SharedMemory(size, can_grow) if is_shared else PrivateMemory(size)
 
 
-def new_home(schema: Schema, entries: Mapping[str, Entry], is_shared: bool) -> Home:
+def new_allocation(schema: Schema, entries: Mapping[str, Entry], is_shared: bool) -> Allocation:
     places = lay_out(schema, entries)
     sizes = block_sizes(schema, entries, places)
-    require_memory(sum(sizes.values()) + live_bytes(schema))
-    live_offset = 0
+    require_memory(sum(sizes.values()) + runtime_bytes(schema))
+    runtime_offset = 0
     if not schema.grows:  # which saves a mapping
-        live_offset = sizes[0]
-        sizes[0] += live_bytes(schema)
+        runtime_offset = sizes[0]
+        sizes[0] += runtime_bytes(schema)
     blocks = {number: new_memory(size, is_shared, number > 0) for number, size in sizes.items()}
-    live = new_memory(live_bytes(schema), is_shared, True) if schema.grows else blocks[0]
-    return Home(blocks, places, live, live_offset)
+    runtime = new_memory(runtime_bytes(schema), is_shared, True) if schema.grows else blocks[0]
+    return Allocation(blocks, places, runtime, runtime_offset)
 
 
 def _share(
@@ -515,8 +521,8 @@ def _apply_journal(cursors: Array, length: Array, words: Array, values: Array) -
 
 def _repair(lock_memory: Array, cursors: Array, *journal: Array) -> None:
     _apply_journal(cursors, *journal)
-    seal, copy = lock_memory[lock.SEAL_AT :][:16].view(np.int64)
-    if seal != copy:
+    store_id, copy = lock_memory[lock.STORE_ID_AT :][:16].view(np.int64)
+    if store_id != copy:
         raise StateError(
             "the buffer was moved or shared, or got other fields, while this call, iterator or "
             "process was using it, and the call changed nothing. Make it again, or call to(), "
@@ -552,11 +558,11 @@ def _detach_from_parent() -> None:
     for store in _private:
         if store.link:
             forks.give_up_lost_threads()
-        seals = store.live.lock_memory[lock.SEAL_AT :].copy()
-        store.initialize_live()
-        store.live.lock_memory[lock.SEAL_AT :] = seals  # a retired store stays retired
+        store_ids = store.runtime.lock_memory[lock.STORE_ID_AT :].copy()
+        store.initialize_runtime()
+        store.runtime.lock_memory[lock.STORE_ID_AT :] = store_ids  # a retired store stays retired
         store.reseed(FORKED_COPY, _forks)
-        store.live.signals[IS_INHERITED] = True
+        store.runtime.signals[IS_INHERITED] = True
 
 
 if hasattr(os, "register_at_fork"):

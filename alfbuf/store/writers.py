@@ -29,9 +29,9 @@ class Writers:
         left_open: private: whether this writer's last write left the env's episode open.
     """
 
-    def __init__(self, last: Array, doubts: Array) -> None:
+    def __init__(self, last: Array, may_get_final_row: Array) -> None:
         self.last = last
-        self.doubts = doubts
+        self.may_get_final_row = may_get_final_row
         self.left_open = np.zeros(len(last), np.int64)
         self.own_id = np.zeros(1, np.int64)
         self.become_new()
@@ -61,14 +61,14 @@ class Writers:
     def release(self, env_ids: Array) -> None:
         """For a caller who has said how the envs go on: their next rows are taken as they come."""
         self.last[env_ids] = ANYONE
-        self.doubts[env_ids] = False
+        self.may_get_final_row[env_ids] = False
         self.left_open[env_ids] = False
 
     def copy_from(self, other: "Writers") -> None:
         """For a store that takes the place of `other`'s, as the same writer."""
         self.own_id[:] = other.own_id
         self.last[:] = other.last
-        self.doubts[:] = other.doubts
+        self.may_get_final_row[:] = other.may_get_final_row
         self.left_open[:] = other.left_open
 
 

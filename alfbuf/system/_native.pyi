@@ -9,7 +9,7 @@ _Result = TypeVar("_Result")
 
 HAS_LINUX_BACKEND: int
 MUTEX_BYTES: int
-SEAL_AT: int
+STORE_ID_AT: int
 
 class Lock:
     """A recursive lock that passes to the next in line when its holder dies.
@@ -50,7 +50,7 @@ class Lock:
         After `patience` seconds, or if this thread holds the lock already, any moment will do.
         """
 
-    def set_unsettled(self, value: bool, /) -> None:
+    def set_mid_change(self, value: bool, /) -> None:
         """Says whether the holder is in the middle of a change, which `repair` can finish."""
 
     def notify(self) -> None:

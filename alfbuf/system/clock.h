@@ -18,9 +18,13 @@ static inline double now(void) {
     return (double)count / frequency;
 }
 
-static inline void yield_core(void) { SwitchToThread(); }
+static inline void yield_core(void) {
+    SwitchToThread();
+}
 
-static inline bool nap(double seconds) { return Sleep(1 + 1000 * seconds), true; }
+static inline bool nap(double seconds) {
+    return Sleep(1 + 1000 * seconds), true;
+}
 #else
 #include <sched.h>
 #include <time.h>
@@ -31,13 +35,17 @@ static inline double seconds_on(clockid_t clock) {
     return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
-static inline double now(void) { return seconds_on(CLOCK_MONOTONIC); }
+static inline double now(void) {
+    return seconds_on(CLOCK_MONOTONIC);
+}
 
 static inline struct timespec as_timespec(double seconds) {
     return (struct timespec){(time_t)seconds, (long)((seconds - (time_t)seconds) * 999999999)};
 }
 
-static inline void yield_core(void) { sched_yield(); }
+static inline void yield_core(void) {
+    sched_yield();
+}
 
 /* False if a signal ended it. */
 static inline bool nap(double seconds) {

@@ -9,7 +9,9 @@
 
 _Static_assert(sizeof(pthread_mutex_t) <= sizeof(Mutex), "the mutex must fit its room");
 
-static pthread_mutex_t *as_pthread(Mutex *mutex) { return (pthread_mutex_t *)mutex; }
+static pthread_mutex_t *as_pthread(Mutex *mutex) {
+    return (pthread_mutex_t *)mutex;
+}
 
 static int reset(Mutex *mutex, bool is_recursive) {
     pthread_mutexattr_t kind;
@@ -34,21 +36,27 @@ static bool take_within(Mutex *mutex, double seconds) {
     return is_taken(mutex, pthread_mutex_timedlock(as_pthread(mutex), &until));
 }
 
-static void release(Mutex *mutex) { pthread_mutex_unlock(as_pthread(mutex)); }
+static void release(Mutex *mutex) {
+    pthread_mutex_unlock(as_pthread(mutex));
+}
 
 /* The kernel clears the thread's id at its death. */
 static int holder(Mutex *mutex) {
     return __atomic_load_n(&as_pthread(mutex)->__data.__lock, __ATOMIC_ACQUIRE) & FUTEX_TID_MASK;
 }
 
-static bool seems_free(Mutex *mutex) { return !holder(mutex); }
+static bool seems_free(Mutex *mutex) {
+    return !holder(mutex);
+}
 
 static bool is_mine(Mutex *mutex) {
     int thread = holder(mutex);
     return thread && thread == syscall(SYS_gettid);
 }
 
-static unsigned depth(Mutex *mutex) { return as_pthread(mutex)->__data.__count; }
+static unsigned depth(Mutex *mutex) {
+    return as_pthread(mutex)->__data.__count;
+}
 
 static void sleep_on(_Atomic uint32_t *word, uint32_t seen, double seconds) {
     struct timespec duration = as_timespec(seconds);

@@ -12,8 +12,8 @@ static const double RETRY_AFTER = 1e-4;
 
 struct LockObject {
     PyObject_HEAD
-    Lock *lock;        /* NULL until `__init__` */
-    PyObject *repair;  /* or NULL, as the other hooks may be */
+    Lock *lock;       /* NULL until `__init__` */
+    PyObject *repair; /* or NULL, as the other hooks may be */
     PyObject *refresh;
     /* In a lock that `when` made. */
     LockObject *origin;
@@ -24,7 +24,9 @@ struct LockObject {
     Py_ssize_t acquisitions; /* each holds a reference to this object */
 };
 
-static LockObject *origin_of(LockObject *self) { return self->origin ? self->origin : self; }
+static LockObject *origin_of(LockObject *self) {
+    return self->origin ? self->origin : self;
+}
 
 /* NULL, with an exception, if a subclass has not called `__init__`. */
 Lock *shared_lock_of(LockObject *self) {
@@ -39,7 +41,7 @@ static int take_mutex(Lock *lock, double timeout) {
     double deadline = now() + timeout;
     for (double left = timeout; left > 0; left = deadline - now()) {
         if (PyErr_CheckSignals() < 0) return -1;
-        if (lock_take_mutex(lock, Py_MIN(left, PATIENCE))) return 1;
+        if (lock_take_mutex(lock, Py_MIN(left, LOCK_WAIT_SECONDS))) return 1;
     }
     return 0;
 }
@@ -55,7 +57,7 @@ static int call_hook(PyObject *hook, PyObject *argument) {
 static int run_hooks(LockObject *self, bool may_retry) {
     if (lock_needs_repair(self->lock)) {
         if (self->repair && call_hook(self->repair, NULL) < 0) return -1;
-        self->lock->unsettled = false;
+        self->lock->is_mid_change = false;
     }
     bool is_outermost = !lock_is_nested(self->lock);
     if (self->refresh && call_hook(self->refresh, is_outermost ? Py_True : Py_False) < 0) return -1;
@@ -173,9 +175,9 @@ static PyObject *wait_while(LockObject *self, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *set_unsettled(LockObject *self, PyObject *value) {
+static PyObject *set_mid_change(LockObject *self, PyObject *value) {
     if (!shared_lock_of(self)) return NULL;
-    self->lock->unsettled = Py_IsTrue(value);
+    self->lock->is_mid_change = Py_IsTrue(value);
     Py_RETURN_NONE;
 }
 
@@ -238,7 +240,7 @@ static PyMethodDef methods[] = {
     {"held", AS_METHOD(held), METH_NOARGS},
     {"notify", AS_METHOD(notify), METH_NOARGS},
     {"wait", AS_METHOD(wait_while), METH_VARARGS},
-    {"set_unsettled", AS_METHOD(set_unsettled), METH_O},
+    {"set_mid_change", AS_METHOD(set_mid_change), METH_O},
     {NULL},
 };
 

@@ -5,7 +5,7 @@ from alfbuf.system.choice import backend
 
 LOCK_BYTES = 128  # whole cache lines for the `Lock` of lock.h
 MUTEX_BYTES = _native.MUTEX_BYTES
-SEAL_AT = _native.SEAL_AT
+STORE_ID_AT = _native.STORE_ID_AT
 
 fence = _native.fence
 holder_of = _native.holder_of

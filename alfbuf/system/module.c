@@ -80,7 +80,8 @@ static PyObject *take_post(PyObject *module, PyObject *memory) {
     if (!borrow_words(memory, sizeof(Semaphore), &view)) return NULL;
     Semaphore *semaphore = view.buf;
     uint32_t found = semaphore->posts;
-    while (found && !atomic_compare_exchange_weak(&semaphore->posts, &found, found - 1)) continue;
+    while (found && !atomic_compare_exchange_weak(&semaphore->posts, &found, found - 1))
+        continue;
     PyBuffer_Release(&view);
     return PyBool_FromLong(found != 0);
 }
@@ -151,7 +152,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                     PyModule_AddType(module, &event_type) == 0 &&
                     PyModule_AddIntMacro(module, HAS_LINUX_BACKEND) == 0 &&
                     PyModule_AddIntConstant(module, "MUTEX_BYTES", sizeof(Mutex)) == 0 &&
-                    PyModule_AddIntConstant(module, "SEAL_AT", offsetof(Lock, seal)) == 0;
+                    PyModule_AddIntConstant(module, "SEAL_AT", offsetof(Lock, store_id)) == 0;
     if (!is_ready) Py_CLEAR(module);
     return module;
 }

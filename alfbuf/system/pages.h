@@ -15,5 +15,6 @@ static inline void prefer_huge_pages(void *start, size_t size) {
     madvise((char *)start + skipped, (size - skipped) & -huge_page, MADV_HUGEPAGE);
 }
 #else
-static inline void prefer_huge_pages(void *start, size_t size) {}
+static inline void prefer_huge_pages(void *start, size_t size) {
+}
 #endif

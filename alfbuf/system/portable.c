@@ -30,9 +30,13 @@ typedef struct {
 
 static _Atomic uint64_t own_mark;
 
-static uint64_t low_bits(uint64_t word, int count) { return word & ((1ull << count) - 1); }
+static uint64_t low_bits(uint64_t word, int count) {
+    return word & ((1ull << count) - 1);
+}
 
-static uint64_t identity(uint64_t mark) { return low_bits(mark, IDENTITY_BITS); }
+static uint64_t identity(uint64_t mark) {
+    return low_bits(mark, IDENTITY_BITS);
+}
 
 static void choose_identity(void) {
     uint64_t nanoseconds = now() * 1e9;
@@ -40,7 +44,9 @@ static void choose_identity(void) {
 }
 
 #ifdef _WIN32
-static bool is_alive(uint64_t mark) { return true; /* no memory is shared there */ }
+static bool is_alive(uint64_t mark) {
+    return true; /* no memory is shared there */
+}
 #else
 static int roll = -1;
 
@@ -88,7 +94,9 @@ static bool nap_within(double began, double seconds) {
     return waited < seconds && nap(length < LONGEST_NAP ? length : LONGEST_NAP);
 }
 
-static PortableMutex *as_portable(Mutex *mutex) { return (PortableMutex *)mutex; }
+static PortableMutex *as_portable(Mutex *mutex) {
+    return (PortableMutex *)mutex;
+}
 
 static int reset(Mutex *mutex, bool is_recursive) {
     *as_portable(mutex) = (PortableMutex){.is_recursive = is_recursive};
@@ -131,15 +139,21 @@ static int holder(Mutex *mutex) {
     return mark && is_alive(mark) ? low_bits(mark, PID_BITS) : 0;
 }
 
-static bool seems_free(Mutex *mutex) { return !as_portable(mutex)->holder; }
-
-static unsigned depth(Mutex *mutex) { return as_portable(mutex)->depth; }
-
-static void sleep_on(_Atomic uint32_t *word, uint32_t seen, double seconds) {
-    for (double began = now(); *word == seen && nap_within(began, seconds);) continue;
+static bool seems_free(Mutex *mutex) {
+    return !as_portable(mutex)->holder;
 }
 
-static void wake_all(_Atomic uint32_t *word) { /* sleepers poll */ }
+static unsigned depth(Mutex *mutex) {
+    return as_portable(mutex)->depth;
+}
+
+static void sleep_on(_Atomic uint32_t *word, uint32_t seen, double seconds) {
+    for (double began = now(); *word == seen && nap_within(began, seconds);)
+        continue;
+}
+
+static void wake_all(_Atomic uint32_t *word) { /* sleepers poll */
+}
 
 const Backend portable_backend = {
     .reset = reset,

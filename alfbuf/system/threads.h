@@ -15,7 +15,9 @@ typedef struct {
     int64_t from, to;
 } Share;
 
-static inline void do_share(const Share *share) { share->work(share->job, share->from, share->to); }
+static inline void do_share(const Share *share) {
+    share->work(share->job, share->from, share->to);
+}
 
 #ifdef _WIN32
 #include <process.h>
@@ -26,7 +28,9 @@ __declspec(dllimport) int CloseHandle(void *handle);
 
 typedef void *Thread;
 
-static inline unsigned thread_main(void *share) { return do_share(share), 0; }
+static inline unsigned thread_main(void *share) {
+    return do_share(share), 0;
+}
 
 static inline bool start_thread(Thread *thread, Share *share) {
     return (*thread = (Thread)_beginthreadex(NULL, 0, thread_main, share, 0, NULL));
@@ -40,13 +44,17 @@ static inline void join_thread(Thread thread) {
 
 typedef pthread_t Thread;
 
-static inline void *thread_main(void *share) { return do_share(share), NULL; }
+static inline void *thread_main(void *share) {
+    return do_share(share), NULL;
+}
 
 static inline bool start_thread(Thread *thread, Share *share) {
     return pthread_create(thread, NULL, thread_main, share) == 0;
 }
 
-static inline void join_thread(Thread thread) { pthread_join(thread, NULL); }
+static inline void join_thread(Thread thread) {
+    pthread_join(thread, NULL);
+}
 #endif
 
 /* Does `whole` in equal parts. This thread does the first, and any whose thread did not start. */
@@ -61,7 +69,9 @@ static inline void split_among_threads(Share whole, int count) {
         started[at] = at && start_thread(&threads[at], &shares[at]);
     }
     for (int at = 0; at < count; at++) {
-        if (started[at]) join_thread(threads[at]);
-        else do_share(&shares[at]);
+        if (started[at])
+            join_thread(threads[at]);
+        else
+            do_share(&shares[at]);
     }
 }

@@ -15,8 +15,8 @@ import torch
 from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer, TensorSpec, TextSpec
 from alfbuf.errors import StateError
 from alfbuf.replay import NStep, Transform
-from tests.faults import REAL, STEP, contents, each, isolated, outcome, steps
 from tests.buffers.processes.children import Child, shared_integers, until
+from tests.faults import REAL, STEP, contents, each, isolated, outcome, steps
 
 pytestmark = pytest.mark.usefixtures("twin")
 

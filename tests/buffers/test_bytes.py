@@ -29,9 +29,9 @@ from alfbuf.data import compilable, mix, prefetch
 from alfbuf.envs import step_spec
 from alfbuf.replay import Chunk, FrameStack, Map, NStep, Prioritized
 from alfbuf.store.codecs import Codec, codec_for
-from alfbuf.store.live import LOADS
-from tests.overrun import Unchanged
+from alfbuf.store.runtime import LOADS
 from tests.buffers.processes.children import until
+from tests.overrun import Unchanged
 from tests.replay.helpers import STEP
 
 IMAGE = TensorSpec((24, 32, 3), torch.uint8)
@@ -217,7 +217,7 @@ def test_a_frame_that_is_added_during_a_load_is_right_or_absent(codec):
         buffer = DataBuffer(spec, 2, max_bytes=2**20)
         buffer.add_batch(item)
         states.append(copy.deepcopy(buffer.state_dict()))
-    signals = buffer.core_store.live.signals
+    signals = buffer.internals.store.runtime.signals
 
     def add_once_it_loads(item, loads):
         until(lambda: signals[LOADS] != loads)

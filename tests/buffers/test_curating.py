@@ -15,9 +15,9 @@ import alfbuf
 from alfbuf import CompressedSpec, DataBuffer, ReplayBuffer, TensorSpec, TextSpec, errors
 from alfbuf.files.inspection import describe
 from alfbuf.replay import Normalize, NStep
-from tests.formats.samples import unchanged
-from tests.faults import FLAG, REAL, STEP, each, isolated, steps
 from tests.buffers.processes.children import Child, shared_integers, until
+from tests.faults import FLAG, REAL, STEP, each, isolated, steps
+from tests.formats.samples import unchanged
 
 IMAGE = TensorSpec((128, 128), "uint8")
 

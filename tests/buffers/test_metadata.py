@@ -16,8 +16,8 @@ import torch
 import alfbuf
 from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.errors import InvalidValueError, StateError, UnsupportedError
-from tests.engine.gpu.simulated import accelerator
 from tests.buffers.processes.children import Child, in_child
+from tests.engine.gpu.simulated import accelerator
 
 SPEC = {"x": TensorSpec(())}
 LIMIT = 32_756
@@ -37,7 +37,7 @@ def described(**options):
 def test_every_buffer_starts_with_an_empty_dict(kind):
     buffer = kind(SPEC, 4)
     assert isinstance(buffer.metadata, dict) and buffer.metadata == {}
-    assert not buffer.core_store.state["metadata"].any()
+    assert not buffer.internals.store.state["metadata"].any()
     buffer.metadata["fps"] = 30
     assert json.dumps(buffer.metadata) == '{"fps": 30}'
 
@@ -110,7 +110,7 @@ def test_a_change_that_has_no_place_any_more_raises():
 
 def test_it_keeps_no_buffer_in_memory_and_still_reaches_a_folder(tmp_path):
     buffer = described()
-    held, store = buffer.metadata, weakref.ref(buffer.core_store)
+    held, store = buffer.metadata, weakref.ref(buffer.internals.store)
     del buffer
     assert store() is None and held == facts()
     with pytest.raises(StateError, match="is gone"):

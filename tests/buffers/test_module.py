@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 
 from alfbuf import Queue, ReplayBuffer, RingBuffer
-from tests.formats.samples import Agent, contents, every_class, make, state_of, write
 from tests.buffers.processes.children import in_child
+from tests.formats.samples import Agent, contents, every_class, make, state_of, write
 
 pytestmark = [every_class, pytest.mark.usefixtures("twin")]
 

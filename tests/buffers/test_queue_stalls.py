@@ -9,8 +9,8 @@ import pytest
 
 from alfbuf import Queue, RaggedSpec, RingBuffer, TensorSpec
 from alfbuf.errors import NoSpaceError, StateError
-from tests.faults import PATIENCE, suspend
 from tests.buffers.processes.children import Child, in_child, until
+from tests.faults import PATIENCE, suspend
 
 BYTES = RaggedSpec((), "uint8")
 

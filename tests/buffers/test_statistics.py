@@ -80,7 +80,7 @@ def test_only_the_fields_asked_for_are_decoded():
     found = items.statistics()
     assert found.keys() == {"image", "x"}
     assert_agrees(found["image"], [[1, 2], [3, 8]])
-    items.core_store.bytes.write(0, 0, np.zeros(items.bytes_in_use, np.uint8))
+    items.internals.store.bytes.write(0, 0, np.zeros(items.bytes_in_use, np.uint8))
     assert_agrees(items.statistics("x")["x"], [0, 1])
     with pytest.raises(errors.FormatError):
         items.statistics("image")

@@ -10,9 +10,9 @@ from torch.optim.swa_utils import AveragedModel
 from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer
 from alfbuf.errors import FormatError
 from alfbuf.replay import Normalize, Scaler
-from tests.formats.samples import Agent, contents, make, state_of
-from tests.faults import REAL, STEP, each, isolated, steps
 from tests.buffers.processes.ranks import on_two_ranks
+from tests.faults import REAL, STEP, each, isolated, steps
+from tests.formats.samples import Agent, contents, make, state_of
 
 KINDS = (RingBuffer, DataBuffer, Queue, ReplayBuffer)
 

@@ -17,8 +17,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from alfbuf.collect import RolloutSampler, gae, vtrace
 from alfbuf.errors import InvalidValueError, ShapeError
-from tests.envs.toys import Counter
 from tests.engine.gpu.simulated import accelerator
+from tests.envs.toys import Counter
 
 
 def worked():

@@ -11,8 +11,8 @@ import torch
 from alfbuf.collect import Actors, RolloutSampler, SharedWeights
 from alfbuf.errors import StateError
 from alfbuf.system import forking
-from tests.collect.test_actors import Counter, OneWeight, draw_until, make_buffer
 from tests.buffers.processes.children import shared_integers
+from tests.collect.test_actors import Counter, OneWeight, draw_until, make_buffer
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -48,7 +48,7 @@ def test_a_garbled_episode_index_gives_batches_of_stored_rows(selector):
     buffer = ReplayBuffer(
         STEP, 3, 13, episodes="next_step", selector=selector, transforms=transforms
     )
-    state, drawn = buffer.core_store.state, 0
+    state, drawn = buffer.internals.store.state, 0
     for _ in range(300):
         buffer.add_batch(step(rng, 3))
         for name in ("episode_tags", "episode_starts"):
@@ -93,9 +93,9 @@ PAIR = np.ones((2, 3), np.float32)
 )
 def test_a_write_that_cannot_be_copied_as_it_is_goes_to_python(values, env_ids):
     ring = RingBuffer(TensorSpec((3,)), 2, 4)
-    assert ring.core_engine.append(values, env_ids, 0, None, None, None) == REFUSED
+    assert ring.internals.engine.append(values, env_ids, 0, None, None, None) == REFUSED
     assert len(ring) == 0
-    assert ring.core_engine.append(PAIR, [1, 0], 0, None, None, None) == DONE
+    assert ring.internals.engine.append(PAIR, [1, 0], 0, None, None, None) == DONE
 
 
 @pytest.mark.parametrize("kind", [np.asarray, torch.as_tensor])
@@ -114,9 +114,12 @@ def test_the_write_of_a_real_run_needs_no_python(kind, as_objects):
     if as_objects:
         final = np.array([None, None])
         final[1] = values["observation"][1]
-    assert buffer.core_engine.append(values, kind([1, 0]), 0, final, kind([1.0, 2.0]), None) == DONE
+    assert (
+        buffer.internals.engine.append(values, kind([1, 0]), 0, final, kind([1.0, 2.0]), None)
+        == DONE
+    )
     assert buffer.get_current_position().tolist() == [2, 1]
-    assert buffer.core_engine.update(kind([0]), kind([0]), kind([3.0]), 0) == DONE
+    assert buffer.internals.engine.update(kind([0]), kind([0]), kind([3.0]), 0) == DONE
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="there is no compiler")

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from alfbuf import RingBuffer, TensorSpec
-from alfbuf.engine.outputs import Blanks
+from alfbuf.engine.outputs import OutputAllocator
 from alfbuf.specs import CARRIERS
 from tests.conftest import use_twin
 from tests.faults import isolated
@@ -32,7 +32,9 @@ def read():
 @pytest.mark.parametrize("dtype", CARRIERS, ids=str)
 @pytest.mark.parametrize("outer", [(), (0,), (2, 3)], ids=str)
 def test_an_output_is_an_ordinary_tensor_over_its_array(dtype, outer):
-    arrays, tensors = Blanks([TensorSpec((), dtype), TensorSpec((4,), dtype)]).make(outer, False)
+    arrays, tensors = OutputAllocator([TensorSpec((), dtype), TensorSpec((4,), dtype)]).make(
+        outer, False
+    )
     for array, tensor, shape in zip(arrays, tensors, [outer, (*outer, 4)], strict=True):
         expected = torch.ones(shape, dtype=dtype)
         array[...] = (expected.view(torch.int16) if dtype is torch.bfloat16 else expected).numpy()
@@ -66,7 +68,7 @@ def test_memory_is_not_reused_while_anything_holds_it(read, holder):
 
 
 def test_an_array_outlives_its_tensor():
-    blanks = Blanks([TensorSpec((WIDTH,), "uint8")])
+    blanks = OutputAllocator([TensorSpec((WIDTH,), "uint8")])
     view = blanks.make((), False)[0][0][7:]
     view[:] = 1
     later = [blanks.make((), False)[1][0].zero_() for _ in range(70)]
@@ -109,7 +111,7 @@ def test_threads_and_a_forked_child_get_memory_of_their_own(read):
 
 def test_the_pool_is_bounded():
     """Address space is counted, so no page has to be touched."""
-    blanks = Blanks([TensorSpec((40 * 2**20,), "uint8")])
+    blanks = OutputAllocator([TensorSpec((40 * 2**20,), "uint8")])
     held = [blanks.make((), False) for _ in range(20)]
     before = psutil.Process().memory_info().vms
     held.clear()

@@ -24,7 +24,7 @@ def stored(values, dtype):
     """What a ring holds after one call into C with `values`, ``[envs, time, ...]``."""
     envs, steps, *shape = values.shape
     ring = RingBuffer(TensorSpec(shape, dtype), envs, steps)
-    assert ring.core_engine.append(values, None, TIME_AXIS, None, None, None) == DONE
+    assert ring.internals.engine.append(values, None, TIME_AXIS, None, None, None) == DONE
     return ring.dequeue(n=steps)
 
 
@@ -81,7 +81,7 @@ def test_ids_flags_final_observations_and_priorities_may_be_strided():
     flags = np.array([[False, True], [False, False]])
     step = {"observation": wide[:, :2], "terminated": flags[:, 0], "truncated": flags[:, 1]}
     ids = np.arange(2)[::-1]
-    assert buffer.core_engine.append(step, ids, 0, wide[:, 2:], wide[:, 1], None) == DONE
+    assert buffer.internals.engine.append(step, ids, 0, wide[:, 2:], wide[:, 1], None) == DONE
     assert buffer.get_field("observation", [0, 1, 1], [0, 0, 1]).tolist() == [
         [4, 5],
         [0, 1],
@@ -97,7 +97,7 @@ def test_a_strided_tensor_must_end_inside_its_storage(size, status):
     view = whole.view(2, 8)[:, :2]
     whole.untyped_storage().resize_(size)
     ring = RingBuffer(TensorSpec((2,)), 2, 4)
-    assert ring.core_engine.append(view, None, 0, None, None, None) == status
+    assert ring.internals.engine.append(view, None, 0, None, None, None) == status
     if status == REFUSED:
         with pytest.raises(DTypeError, match="no values in memory"):
             ring.enqueue(view)

@@ -21,8 +21,8 @@ def test_the_generator_is_splitmix64():
     # The first outputs of the reference implementation, from the state 1234567.
     outputs = [6457827717110365317, 3203168211198807973, 9817491932198370423]
     buffer = ReplayBuffer(TensorSpec(()), 1, 1)
-    buffer.core_store.state["generator"][KEY] = 1234567, 0
-    keys = [randomness.next_key(buffer.core_engine) % 2**64 for _ in outputs]
+    buffer.internals.store.state["generator"][KEY] = 1234567, 0
+    keys = [randomness.next_key(buffer.internals.engine) % 2**64 for _ in outputs]
     assert keys == [splitmix64(output, -1) for output in outputs]
 
 
@@ -33,9 +33,9 @@ def test_weights_are_powers(twin, alpha, scale):
     buffer = ReplayBuffer(TensorSpec(()), 1, 37, selector=Prioritized(alpha, eps=0), seed=0)
     buffer.extend(np.zeros((1, 37)))
     buffer.update_priority(0, np.arange(37), priorities)
-    kind = buffer.core_sampler.kind(None, "cross", 0, None)
+    kind = buffer.internals.sampler.kind(None, "cross", 0, None)
     wanted = sum(priority**alpha for priority in priorities.tolist())
-    assert buffer.core_sampler.masses(kind)[0] == pytest.approx(wanted, rel=1e-12)
+    assert buffer.internals.sampler.masses(kind)[0] == pytest.approx(wanted, rel=1e-12)
 
 
 @pytest.mark.parametrize("max_length", [1, 2, 8, 9, 64, 70, 600])

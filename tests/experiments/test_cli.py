@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from alfbuf import DataBuffer, TensorSpec, engine
-from alfbuf.files.inspection import describe
 from alfbuf.experiments import plots
+from alfbuf.files.inspection import describe
 from tests.experiments.runs import FIXTURE, assert_refused
 
 

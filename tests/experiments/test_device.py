@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_flatten_with_path
 
 from alfbuf.experiments import load_config, make_env, training
 from alfbuf.experiments.devices import Uploader
+from tests.engine.gpu.simulated import DEVICE, accelerator
 from tests.experiments.runs import assert_refused, checkpoint, metrics, params, shrunk
 from tests.experiments.test_shipped import NAMES
-from tests.engine.gpu.simulated import DEVICE, accelerator
 
 SIMULATED = str(DEVICE)
 NEEDS = {

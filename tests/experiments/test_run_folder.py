@@ -17,7 +17,6 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from alfbuf import ReplayBuffer
-from alfbuf.files.inspection import describe
 from alfbuf.envs import step_spec
 from alfbuf.errors import AlfbufError, NoSpaceError
 from alfbuf.experiments import (
@@ -32,6 +31,7 @@ from alfbuf.experiments import (
 )
 from alfbuf.experiments.run_folder import RunFolder
 from alfbuf.experiments.toy_envs import BitFlip
+from alfbuf.files.inspection import describe
 from alfbuf.replay import Prioritized, SamplesPerInsert
 from alfbuf.specs import TensorSpec
 from tests.experiments.runs import FIXTURE, assert_refused, brief, checkpoint, params

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from alfbuf.experiments import training
 from alfbuf.cli import main
+from alfbuf.experiments import training
 from alfbuf.experiments.config import shipped_configs
 from tests.experiments.runs import assert_refused, checkpoint, metrics, params, shrunk
 

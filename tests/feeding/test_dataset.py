@@ -7,8 +7,8 @@ from torch.utils.data import DataLoader
 
 from alfbuf import DataBuffer, Queue, errors
 from alfbuf.data import BatchDataset, mix
-from tests.feeding.steps import SPEC, counting
 from tests.buffers.processes.children import in_child
+from tests.feeding.steps import SPEC, counting
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

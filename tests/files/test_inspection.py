@@ -3,14 +3,13 @@ import numpy as np
 import pytest
 import torch
 
-from alfbuf import CompressedSpec, DataBuffer, RaggedSpec, ReplayBuffer, TensorSpec, TextSpec
+from alfbuf import CompressedSpec, DataBuffer, RaggedSpec, ReplayBuffer, TensorSpec, TextSpec, cli
 from alfbuf.data import from_arrays
-from alfbuf.files.inspection import describe
 from alfbuf.errors import FormatError
-from alfbuf import cli
 from alfbuf.experiments import run_report
-from tests.formats.samples import NUMBER, make
+from alfbuf.files.inspection import describe
 from tests.buffers.processes.children import holder
+from tests.formats.samples import NUMBER, make
 from tests.replay.helpers import STEP
 
 

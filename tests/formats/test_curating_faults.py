@@ -6,8 +6,8 @@ import random
 import pytest
 
 from tests import curating
-from tests.formats.disks import Disk, PowerCut, killed_at_each_line
 from tests.curating import Curator
+from tests.formats.disks import Disk, PowerCut, killed_at_each_line
 
 PACKAGES = ("store", "formats", "buffers")
 
@@ -24,7 +24,7 @@ def with_drops_and_edits(path):
 
 
 def add_until_it_grows(curator):
-    store, rng = curator.buffer.core_store, random.Random(1)
+    store, rng = curator.buffer.internals.store, random.Random(1)
     length, room = store.max_length, store.schema.room
     while store.max_length == length or store.schema.room == room:
         curator.add(rng)

@@ -12,8 +12,8 @@ import torch
 
 import alfbuf
 from alfbuf import Queue, ReplayBuffer
-from alfbuf.files.inspection import describe
 from alfbuf.errors import FormatError
+from alfbuf.files.inspection import describe
 from alfbuf.replay import FrameStack
 from alfbuf.store.store import Store
 from tests.formats.samples import NUMBER, contents, make, write

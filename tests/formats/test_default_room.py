@@ -9,8 +9,8 @@ import torch
 
 import alfbuf
 from alfbuf import TextSpec
-from tests.formats.disks import killed_at_each_line
 from tests.fixtures.make_grown import build, episode, home_of
+from tests.formats.disks import killed_at_each_line
 
 
 def assert_holds(buffer, env, first, numbers):

@@ -23,9 +23,9 @@ import alfbuf
 from alfbuf import DataBuffer, ReplayBuffer
 from alfbuf.errors import FormatError
 from alfbuf.replay import Prioritized
+from tests.buffers.processes.ranks import on_two_ranks
 from tests.faults import REAL, contents, each, isolated
 from tests.fixtures import make_bytes
-from tests.buffers.processes.ranks import on_two_ranks
 
 pytestmark = [
     pytest.mark.usefixtures("twin"),

@@ -20,8 +20,8 @@ from alfbuf.formats import file as archive
 from alfbuf.replay import Episodes, NStep, Prioritized, Recent, SamplesPerInsert, Uniform
 from alfbuf.specs import CARRIERS
 from alfbuf.store.tensors import as_array
-from tests.formats.samples import FLAG, NUMBER, SPEC, contents, every_class, make, write
 from tests.buffers.processes.children import die, in_child
+from tests.formats.samples import FLAG, NUMBER, SPEC, contents, every_class, make, write
 
 Point = collections.namedtuple("Point", "x y")
 

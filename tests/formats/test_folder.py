@@ -24,8 +24,8 @@ from alfbuf.errors import FormatError, InvalidValueError, NoSpaceError, StateErr
 from alfbuf.replay import SamplesPerInsert, Uniform
 from alfbuf.store.store import Store
 from alfbuf.system import files
-from tests.formats.samples import NUMBER, SPEC, contents, every_class, make, write
 from tests.buffers.processes.children import Child, die, holder, in_child, shared_integers, until
+from tests.formats.samples import NUMBER, SPEC, contents, every_class, make, write
 from tests.replay.helpers import STEP, episode
 from tests.replay.parts import Neighbours
 
@@ -100,7 +100,7 @@ def test_stop_and_close_last_only_while_someone_has_it_open(tmp_path):
 def test_a_buffer_that_is_dropped_lets_go_of_its_folder_at_once(kind, tmp_path):
     gc.disable()
     try:
-        store = weakref.ref(make(kind, [1], path=tmp_path).core_store)
+        store = weakref.ref(make(kind, [1], path=tmp_path).internals.store)
         assert store() is None
     finally:
         gc.enable()
@@ -140,7 +140,7 @@ def test_a_sum_tree_from_before_a_power_cut_is_not_trusted(tmp_path):
     make(ReplayBuffer, [0, 1], path=tmp_path)
     buffer = alfbuf.load(tmp_path)
     buffer.get_batch(1)
-    buffer.core_store.state["priorities"][0, 0] = 0
+    buffer.internals.store.state["priorities"][0, 0] = 0
     del buffer
     assert alfbuf.load(tmp_path).get_batch(30)[0]["type"].tolist() == [1] * 30
 
@@ -375,7 +375,7 @@ def test_a_batch_through_a_users_transform_does_not_keep_the_folder_open(tmp_pat
     gc.disable()
     try:
         buffer.get_batch(2)
-        store = weakref.ref(buffer.core_store)
+        store = weakref.ref(buffer.internals.store)
         del buffer
         assert store() is None
     finally:

@@ -9,12 +9,12 @@ import safetensors.torch
 import torch
 
 import alfbuf
-from alfbuf.files.inspection import describe
 from alfbuf.errors import FormatError
+from alfbuf.files.inspection import describe
 from alfbuf.formats import migrations
 from alfbuf.replay import Map, Prioritized
-from tests.formats.test_damage import rewrite
 from tests.fixtures import make_bytes, make_formats
+from tests.formats.test_damage import rewrite
 
 VERSION_1 = Path(make_formats.__file__).parent / "version_1"
 
@@ -73,7 +73,7 @@ def test_a_file_is_written_byte_for_byte_as_its_sample(tmp_path):
 
 def test_each_format_keeps_the_settings(tmp_path):
     buffer = make_formats.build(path=tmp_path / "folder")
-    buffer.core_store.state["settings"][15] = 0.75
+    buffer.internals.store.state["settings"][15] = 0.75
     buffer.save(tmp_path / "file")
     restored = make_formats.build()
     restored.load_state_dict(buffer.state_dict())

@@ -12,9 +12,9 @@ import torch
 import alfbuf
 from alfbuf import ReplayBuffer, RingBuffer
 from alfbuf.errors import FormatError, StateError
+from tests.fixtures import make_bytes
 from tests.formats.disks import killed_at_each_line
 from tests.formats.samples import contents, make
-from tests.fixtures import make_bytes
 from tests.released import stories
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

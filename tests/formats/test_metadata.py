@@ -15,12 +15,12 @@ import torch
 
 import alfbuf
 from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer
-from alfbuf.files.inspection import describe
 from alfbuf.errors import FormatError, StateError
+from alfbuf.files.inspection import describe
 from alfbuf.store import metadata_slots
+from tests.buffers.processes.children import Child, die, in_child
 from tests.formats.disks import Disk, PowerCut
 from tests.formats.samples import NUMBER, contents, make
-from tests.buffers.processes.children import Child, die, in_child
 
 KEY, MORE = "state|metadata", {"more": NUMBER}
 OLD, NEW, THIRD = ({name: name * 1500} for name in ("old", "new", "third"))  # each of several pages
@@ -86,7 +86,7 @@ def test_a_load_replaces_it_and_clear_does_not():
 def test_of_two_slots_the_later_one_counts(serials, order):
     buffer = make(ReplayBuffer)
     slots = [slot(serials[0], b'{"a": 1}'), slot(serials[1], b'{"a": 2}')]
-    buffer.core_store.state["metadata"][...] = slots[::order]
+    buffer.internals.store.state["metadata"][...] = slots[::order]
     assert buffer.metadata == {"a": 2}
     assert buffer.state_dict()[KEY].tolist() == [slot(1, b'{"a": 2}'), [0] * 2**15]
 
@@ -156,7 +156,7 @@ def test_a_kill_at_any_line_leaves_the_old_value_or_the_new(old):
         found.append(buffer.metadata)
         assert buffer.state_dict()[KEY].count_nonzero() < 5000  # one value, at most
         buffer.metadata = THIRD
-        left = buffer.core_store.state["metadata"].tobytes()
+        left = buffer.internals.store.state["metadata"].tobytes()
         assert buffer.metadata == THIRD and b"old" not in left and b"new" not in left
     assert [value for value, _ in itertools.groupby(found)] == [old, NEW]
 
@@ -182,7 +182,7 @@ def test_a_power_cut_leaves_the_old_value_or_the_new(tmp_path, monkeypatch, old,
 
 def test_a_reader_without_the_lock_sees_only_whole_values():
     buffer = described(OLD, allow_multiprocess=True)
-    slots = np.asarray(buffer.core_store.state["metadata"])
+    slots = np.asarray(buffer.internals.store.state["metadata"])
 
     def change():
         for value in [NEW, OLD] * 2000:

@@ -7,8 +7,8 @@ import pytest
 
 import alfbuf
 from alfbuf import RingBuffer
-from alfbuf.files.inspection import describe
 from alfbuf.errors import FormatError, InvalidValueError, StateError
+from alfbuf.files.inspection import describe
 from tests.formats.samples import contents, make
 
 

@@ -165,7 +165,7 @@ def copy_of(path):
 @contextlib.contextmanager
 def writes_lost(buffer, slot):
     """Nothing that is written to this slot inside the block reaches the disk."""
-    store = buffer.core_store
+    store = buffer.internals.store
     entries = store.schema.block_entries(has_checksums=True)
     rings = [store.arrays[key] for key in entries if entries[key].kind is Kind.BY_POSITION]
     before = [ring[0, slot].copy() for ring in rings]
@@ -200,7 +200,7 @@ def test_no_row_that_was_given_up_comes_back(tmp_path):
 def test_flushed_rows_behind_a_damaged_cursor_are_not_lost_in_silence(tmp_path):
     buffer = make(RingBuffer, [1, 2, 3], path=tmp_path / "live")
     buffer.flush()
-    buffer.core_store.next[0] = 1
+    buffer.internals.store.next[0] = 1
     with pytest.raises(FormatError, match="ends at 1, and was flushed up to 3"):
         copy_of(tmp_path / "live")
     assert contents(alfbuf.load(tmp_path / "live-copy", repair=True)) == [1, 2, 3]
@@ -210,7 +210,7 @@ def test_a_row_that_a_killed_writer_left_joins_no_later_episode(tmp_path):
     buffer = make(ReplayBuffer, [0], path=tmp_path / "live")
     buffer.flush()
     write(buffer, 1)
-    buffer.core_store.next[0] = 1  # it was killed before it published that row
+    buffer.internals.store.next[0] = 1  # it was killed before it published that row
     buffer.end_episodes()
     with writes_lost(buffer, 1):
         write(buffer, 3, 4)
@@ -224,7 +224,7 @@ def test_a_terminal_step_stays_one_under_a_phase_of_another_time(tmp_path):
     for terminated in (True, False):
         buffer.add({"observation": 0, "reward": 1, "terminated": terminated, "truncated": False})
     buffer.flush()
-    buffer.core_store.cursors[PHASE] = OPEN
+    buffer.internals.store.cursors[PHASE] = OPEN
     assert copy_of(tmp_path / "live").get_batch(5)[0]["discount"].tolist() == [0] * 5
 
 

@@ -46,11 +46,11 @@ from alfbuf.replay import (
     SamplesPerInsert,
     Uniform,
 )
+from tests.buffers.processes.children import Child, in_child, shared_integers, until
+from tests.fixtures import make_bytes
 from tests.formats import samples
 from tests.formats.disks import Disk
 from tests.formats.test_damage import overwrite, rewrite
-from tests.fixtures import make_bytes
-from tests.buffers.processes.children import Child, in_child, shared_integers, until
 
 FIXTURES = Path(make_bytes.__file__).parent
 FLAG = TensorSpec((), torch.bool)
@@ -547,7 +547,7 @@ def test_appends_do_not_disturb_a_reader(tmp_path):
 
 def test_nor_do_appends_of_episodes_with_one_row(tmp_path):
     writer = build(PLAIN, fills=[0], path=tmp_path)
-    rows = one_step(1, writer.core_store.max_length)
+    rows = one_step(1, writer.internals.store.max_length)
     rows["terminated"] = ~rows["terminated"]
     writer.extend(rows)
     buffer = alfbuf.load(tmp_path, read_only=True)

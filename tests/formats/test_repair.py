@@ -11,9 +11,9 @@ import pytest
 import alfbuf
 from alfbuf import CompressedSpec, ReplayBuffer, RingBuffer, TensorSpec, TextSpec
 from alfbuf.errors import FormatError, InvalidValueError, StateError
+from tests.fixtures import make_bytes
 from tests.formats.disks import Disk, killed_at_each_line
 from tests.formats.samples import FLAG, NUMBER
-from tests.fixtures import make_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -130,7 +130,7 @@ def test_without_episodes_a_repair_keeps_the_longest_run(tmp_path):
 
 def test_rows_that_were_changed_through_a_tensor_are_never_lost(tmp_path):
     path = write_folder(tmp_path)
-    alfbuf.load(path).core_store.registered_tensors()["data|x"].mul_(-1)
+    alfbuf.load(path).internals.store.registered_tensors()["data|x"].mul_(-1)
     (path / "alfbuf.live").unlink()
     with pytest.raises(FormatError, match="keep_values"):
         alfbuf.load(path)
@@ -159,7 +159,7 @@ def test_a_power_cut_while_flushed_rows_are_overwritten_is_no_damage(tmp_path, m
     buffer.extend(rows[:, :200])
     buffer.flush()
     buffer.extend(rows[:, 200:240])
-    buffer.core_store.home.sync()  # as the kernel does by itself, now and then
+    buffer.internals.store.allocation.sync()  # as the kernel does by itself, now and then
     disk.watch(tmp_path / "live")
     for first in range(240, 280, 8):
         buffer.extend(rows[:, first : first + 8])

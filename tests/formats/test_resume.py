@@ -21,8 +21,8 @@ from alfbuf.replay import (
     Uniform,
 )
 from tests import crash
-from tests.formats.samples import FLAG, contents, make, write
 from tests.buffers.processes.children import Child, until
+from tests.formats.samples import FLAG, contents, make, write
 
 pytestmark = pytest.mark.usefixtures("twin")
 
@@ -100,7 +100,7 @@ def test_the_next_100_batches_are_bit_identical(resume, setup, expected):
     code = {"transforms": GOALS} if parts.get("transforms") is GOALS else {}
     resumed = resume(build, lambda buffer: train(buffer, window, 0, 30), **code)
     resumed.continue_episodes()
-    key = setup, resumed.core_store.on_host  # The device engine has a generator of its own.
+    key = setup, resumed.internals.store.on_host  # The device engine has a generator of its own.
     if key not in expected:  # It is the same for every route.
         never_saved = build(seed=1, allow_multiprocess=resumed.is_shared)
         train(never_saved, window, 0, 30)
@@ -153,21 +153,21 @@ def test_a_checkpoint_under_two_writers_is_one_moment(route, count, tmp_path):
 
     def keep_writing(env_ids):
         for position in itertools.count():
-            live.add_batch(crash.steps_at(env_ids, position), env_ids, priorities=[position] * 2)
+            runtime.add_batch(crash.steps_at(env_ids, position), env_ids, priorities=[position] * 2)
             os.sched_yield()
 
-    live, loaded, env_ids = build(allow_multiprocess=True), build(), np.arange(4)[:, None]
+    runtime, loaded, env_ids = build(allow_multiprocess=True), build(), np.arange(4)[:, None]
     ends = np.full(4, 8)
     with contextlib.ExitStack() as stack:
         for pair in ([0, 2], [1, 3]):
             stack.enter_context(Child(keep_writing, np.array(pair)))
         for _ in range(count):
-            until(lambda ends=ends: (live.get_current_position().numpy() > ends).all())
+            until(lambda ends=ends: (runtime.get_current_position().numpy() > ends).all())
             if route == "file":
-                live.save(tmp_path / "file")
+                runtime.save(tmp_path / "file")
                 loaded = alfbuf.load(tmp_path / "file")
             else:
-                loaded.load_state_dict(live.state_dict())
+                loaded.load_state_dict(runtime.state_dict())
             ends = loaded.get_current_position().numpy()
             positions = ends[:, None] - 8 + np.arange(8)
             assert (ends[:2] == ends[2:]).all()

@@ -7,8 +7,8 @@ from alfbuf import DataBuffer, ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.errors import FormatError
 from alfbuf.replay import SamplesPerInsert, Uniform
 from alfbuf.store import snapshots
-from tests.formats.samples import NUMBER, Agent, contents, make, unchanged, write
 from tests.buffers.processes.children import die, in_child
+from tests.formats.samples import NUMBER, Agent, contents, make, unchanged, write
 
 pytestmark = pytest.mark.usefixtures("twin")
 

@@ -12,8 +12,8 @@ import warnings
 from pathlib import Path
 
 from alfbuf.errors import AlfbufError
-from tests.fuzz.targets import TARGETS
 from tests.buffers.processes.children import Child
+from tests.fuzz.targets import TARGETS
 
 SECONDS, BYTES = 1, 200 * 10**6  # of processor time, and of new resident memory, for one call
 HANG_SECONDS, BATCH = 20, 500

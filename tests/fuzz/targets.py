@@ -17,10 +17,10 @@ from alfbuf import ReplayBuffer
 from alfbuf.data import from_lerobot, from_rlds, to_lerobot
 from alfbuf.datasets.exporters import lerobot  # noqa: F401, and likewise the libraries of these two
 from alfbuf.datasets.importers import rlds_features, tfrecords  # noqa: F401
-from alfbuf.files.inspection import describe
 from alfbuf.engine.reading import read_as_written
 from alfbuf.experiments import training
 from alfbuf.experiments.run_folder import RunFolder
+from alfbuf.files.inspection import describe
 from alfbuf.store.objects import Encoded, object_array
 from tests.datasets.importers import lerobot_files, rlds_files
 from tests.fixtures import make_bytes, make_grown, make_video
@@ -133,7 +133,7 @@ def packets(home, rng):
     """They are damaged before they are stored, as in a bad source, so their checksums are sound."""
     sample = alfbuf.load(make_video.HOME / "buffer.safetensors", read_only=True)
     positions = np.arange(*make_video.STORED)
-    frames = read_as_written(sample.core_engine, 0, np.array(0), positions, video())
+    frames = read_as_written(sample.internals.engine, 0, np.array(0), positions, video())
     victim = rng.choice([value for values in frames for value in values if value])
     damaged = victim
     for _ in range(rng.choice([1, 1, 2, 20])):

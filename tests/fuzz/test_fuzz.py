@@ -3,9 +3,9 @@ import time
 import numpy as np
 import pytest
 
+from tests.buffers.processes.children import die
 from tests.fuzz.runner import BYTES, SECONDS, faults_in, fuzz
 from tests.fuzz.targets import TARGETS
-from tests.buffers.processes.children import die
 
 
 def test_each_input_loads_or_gets_one_of_our_errors():

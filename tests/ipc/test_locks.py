@@ -12,7 +12,14 @@ import pytest
 from alfbuf import Queue, RingBuffer, TensorSpec
 from alfbuf.errors import UnsupportedError
 from alfbuf.ipc import locks
-from tests.buffers.processes.children import PATIENCE, Child, holder, in_child, shared_integers, until
+from tests.buffers.processes.children import (
+    PATIENCE,
+    Child,
+    holder,
+    in_child,
+    shared_integers,
+    until,
+)
 
 
 def test_the_lock_is_recursive():
@@ -155,7 +162,7 @@ def test_ctrl_c_ends_a_wait_for_an_event():
 
 def test_a_buffer_locks_and_waits_on_these_classes():
     items = Queue(TensorSpec(()), 1)
-    stopped, closed = items.core_store.stopped, items.core_store.closed
+    stopped, closed = items.internals.store.stopped, items.internals.store.closed
     assert (type(items.frozen()), type(stopped)) == (locks.RLock, locks.Event)
     with Child(stopped.wait) as first, Child(closed.wait) as second:
         first.await_sleep()
@@ -197,7 +204,7 @@ def test_an_error_in_a_hook_leaves_the_lock_free_and_the_repair_still_due():
         raise ZeroDivisionError
 
     lock = locks.RLock()
-    lock.set_unsettled(True)
+    lock.set_mid_change(True)
     repairing = locks.RLock.over(lock.memory, repair=fail)
     refreshing = locks.RLock.over(lock.memory, refresh=fail)
     for failing in (repairing, repairing, refreshing, lock.when(fail, 1)):

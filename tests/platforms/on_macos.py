@@ -15,9 +15,16 @@ from alfbuf.envs import SharedVectorEnv
 from alfbuf.errors import UnsupportedError
 from alfbuf.ipc import RLock
 from alfbuf.system import available, choice, portable
+from tests.buffers.processes.children import (
+    PATIENCE,
+    Child,
+    holder,
+    in_child,
+    shared_integers,
+    until,
+)
 from tests.envs.toys import Counter
 from tests.platforms import kernel
-from tests.buffers.processes.children import PATIENCE, Child, holder, in_child, shared_integers, until
 
 
 def test_linuxs_own_calls_are_gone():

@@ -14,10 +14,10 @@ from torch import nn
 
 import alfbuf
 from alfbuf import CompressedSpec, Queue, ReplayBuffer, TensorSpec, TextSpec, engine, ipc
+from alfbuf.cli import main
 from alfbuf.collect import RolloutSampler
 from alfbuf.envs import SharedVectorEnv
 from alfbuf.errors import StateError, UnsupportedError, WorkerError
-from alfbuf.cli import main
 from alfbuf.replay import Prioritized
 from tests.envs.toys import Counter
 from tests.fixtures import make_bytes

@@ -10,7 +10,7 @@ import torch
 
 from alfbuf import load
 from alfbuf.distributed import ShardedReplay
-from alfbuf.formats import folder, live_file
+from alfbuf.formats import folder, runtime_file
 from tests.experiments.runs import metrics, params
 from tests.fixtures import make_bytes
 
@@ -67,8 +67,8 @@ def test_a_folder_whose_writer_was_killed(home, has_restarted):
     """The write that was being published counts only if the kernel has lost no page since."""
     path = home / "killed"
     if not has_restarted:
-        (path / folder.LIVE).touch()
-        live_file.stamp(path)
+        (path / folder.RUNTIME).touch()
+        runtime_file.stamp(path)
     buffer = load(path)
     assert_draws(buffer, [*KEPT, (1, 2)] if has_restarted else [*KEPT, (1, 2), (1, 3)])
     assert buffer.get_field("observation", 0, [6, 7, 8]).tolist() == [6, 70, 8]

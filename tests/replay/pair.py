@@ -201,7 +201,7 @@ class Operations:
                 self.call("add_episode", batch, env, **options)
             return
         first = self.call("add_episode", batch, env, **options)
-        doubts = self.model.in_doubt | ({env} & self.model.awaiting_final_rows())
+        may_get_final_row = self.model.in_doubt | ({env} & self.model.awaiting_final_rows())
         self.model.in_doubt = set()
         assert first == len(self.model.history[env])
         self.model.end_episode(env)
@@ -210,7 +210,7 @@ class Operations:
         if final:
             self.append_final_row(env, final, priorities[-1])
         self.model.end_episode(env, cut=False)
-        self.model.in_doubt = doubts
+        self.model.in_doubt = may_get_final_row
 
     def end_episodes(self, random):
         ids, given_ids = self.some_envs(random)
@@ -283,9 +283,9 @@ class Operations:
         if self.checkpoint:
             state = torch.load(io.BytesIO(self.checkpoint[0]), weights_only=True)
             self.call("load_state_dict", state, assign=random.random() < 0.5)
-            doubts = self.model.in_doubt | self.model.awaiting_final_rows()
+            may_get_final_row = self.model.in_doubt | self.model.awaiting_final_rows()
             self.model = copy.deepcopy(self.checkpoint[1])
-            self.model.in_doubt = doubts
+            self.model.in_doubt = may_get_final_row
             self.after_load(random)
 
     def resume(self, random, folder):

@@ -196,7 +196,9 @@ def calls_from_two_processes(pair, random):
     far.close()
 
     def call(method, *args, **kwargs):
-        pair.buffer.core_store.live.writers.last[:] = ANYONE  # the two act for the same envs
+        pair.buffer.internals.store.runtime.writers.last[:] = (
+            ANYONE  # the two act for the same envs
+        )
         if random.random() < 0.5:
             return call_here(method, *args, **kwargs)
         near.send_bytes(pickle.dumps((method, args, kwargs)))

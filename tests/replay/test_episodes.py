@@ -14,7 +14,7 @@ import alfbuf
 from alfbuf import ReplayBuffer, TensorSpec, errors
 from alfbuf.replay import Chunk, FrameStack, Map, NStep, Online, Prioritized, Recent
 from alfbuf.replay.episodes import LAYOUTS
-from alfbuf.store.live import LOGGED_DROPS
+from alfbuf.store.runtime import LOGGED_DROPS
 from tests import faults
 from tests.buffers.processes.children import Child
 from tests.replay import model_parts

@@ -191,7 +191,9 @@ def count_and_die(buffer):
     write(buffer, np.array([[0, 0], [0, 0], [9, 9]]))
     buffer.get_batch(1)
     write(buffer, np.array([[2, 4], [2, 4], [9, 9]]))
-    buffer.core_engine.decoded_rows = lambda *_: os._exit(7)  # The observation is counted by then.
+    buffer.internals.engine.decoded_rows = lambda *_: os._exit(
+        7
+    )  # The observation is counted by then.
     buffer.get_batch(1)
 
 

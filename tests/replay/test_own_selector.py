@@ -8,8 +8,8 @@ import alfbuf
 from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.errors import AlfbufError, InvalidValueError, NotEnoughDataError, UnsupportedError
 from alfbuf.replay import NStep, Prioritized, Recent, SamplesPerInsert, Selector, Slot
-from tests.faults import REAL, STEP, steps
 from tests.buffers.processes.children import in_child
+from tests.faults import REAL, STEP, steps
 
 pytestmark = pytest.mark.usefixtures("twin")
 

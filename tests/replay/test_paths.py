@@ -272,7 +272,7 @@ def test_a_built_in_whose_subclass_promises_another_spec_is_refused():
 def test_the_c_core_writes_to_no_output_of_the_wrong_size(fault):
     with use_twin("c"):
         buffer = droid(Chunk("action", range(50)), NStep(2, 0.5))
-    kind = buffer.core_sampler.kind(None, "cross", 0, None)
+    kind = buffer.internals.sampler.kind(None, "cross", 0, None)
 
     def spoiled(arrays, index):
         if fault == "missing":
@@ -285,13 +285,15 @@ def test_the_c_core_writes_to_no_output_of_the_wrong_size(fault):
     for index in range(len(kind.plan.outputs)):
 
         def sample(program, picks, spans, arrays, mode, index=index):
-            return buffer.core_engine.sample(program, picks, spans, spoiled(arrays, index), mode)
+            return buffer.internals.engine.sample(
+                program, picks, spans, spoiled(arrays, index), mode
+            )
 
         with pytest.raises(ShapeError, match="does not have the size"):
             kind.make(64, 0, sample)
     outputs = spoiled([np.empty((4, 7), "f4")], 0)
     with pytest.raises(ShapeError, match="does not have the size"):
-        buffer.core_engine.gather([0], np.zeros(4, int), np.arange(4), outputs, None)
+        buffer.internals.engine.gather([0], np.zeros(4, int), np.arange(4), outputs, None)
 
 
 def test_a_copy_between_layouts_leaves_the_siblings_of_both_observations_alone():

@@ -11,8 +11,8 @@ import alfbuf
 from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.errors import StateError
 from alfbuf.replay import NStep, Prioritized
-from tests.faults import STEP, contents, each, steps
 from tests.buffers.processes.children import Child, in_child, shared_integers, until
+from tests.faults import STEP, contents, each, steps
 
 pytestmark = pytest.mark.usefixtures("twin")
 

@@ -11,8 +11,8 @@ import torch
 
 import alfbuf
 from alfbuf import CompressedSpec, DataBuffer, Queue, RaggedSpec, ReplayBuffer, TensorSpec, errors
-from alfbuf.files.inspection import describe
 from alfbuf.engine.reading import read_as_written
+from alfbuf.files.inspection import describe
 from alfbuf.replay import Chunk, FrameStack, NStep
 from alfbuf.store.objects import Encoded, object_array
 from alfbuf.video import decoding
@@ -41,9 +41,9 @@ def steps(numbers, ends=()):
 
 
 def stored_frames(buffer, leaf=0):
-    positions = np.arange(buffer.core_store.oldest[0], buffer.core_store.next[0])
-    spec = buffer.core_store.record.specs[leaf]
-    rows = read_as_written(buffer.core_engine, leaf, np.array(0), positions, spec)
+    positions = np.arange(buffer.internals.store.oldest[0], buffer.internals.store.next[0])
+    spec = buffer.internals.store.record.specs[leaf]
+    rows = read_as_written(buffer.internals.engine, leaf, np.array(0), positions, spec)
     return [Frame.from_values(values) for values in rows]
 
 
@@ -312,13 +312,13 @@ def test_kills_of_two_writers_leave_every_row_of_a_ring_whole(max_bytes):
             until(lambda goal=goal: buffer.get_current_position() >= goal)
         rows = buffer.get_all()
         assert numbers_in(rows["frame"]) == rows["number"].tolist()
-        buffer.core_store.bytes.check()
+        buffer.internals.store.bytes.check()
 
 
 def test_one_changed_bit_is_an_error_and_spoils_no_other_block():
     buffer = DataBuffer(video(), None)
     buffer.add_batch(pictures(range(8)))
-    ring = buffer.core_store.bytes
+    ring = buffer.internals.store.bytes
     last_byte = 3 + len(stored_frames(buffer)[0].packets[0]) - 1
     ring.write(0, last_byte, ring.read(0, last_byte, last_byte + 1) ^ 1)
     with pytest.raises(errors.FormatError, match="fails its checksum"):

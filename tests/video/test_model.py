@@ -113,7 +113,7 @@ class VideoMachine(RuleBasedStateMachine):
             if self.max_bytes:
                 del rows[: len(rows) - len(self.stored(env))]
         self.check(self.buffer)
-        self.buffer.core_store.bytes.check()
+        self.buffer.internals.store.bytes.check()
 
 
 def test_it_agrees_with_plain_lists():

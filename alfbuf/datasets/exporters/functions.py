@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alfbuf.buffers.ring_buffer import PathLike
+from alfbuf.errors import InvalidValueError
+from alfbuf.extras import needs_extra
 from alfbuf.files.drafts import drafting
 from alfbuf.files.loading import load_rows
 from alfbuf.files.saved import SavedFolder
-from alfbuf.errors import InvalidValueError
-from alfbuf.extras import needs_extra
 from alfbuf.formats.disk import user_path
 from alfbuf.replay.listing import EpisodeList
 from alfbuf.replay.replay_buffer import ReplayBuffer

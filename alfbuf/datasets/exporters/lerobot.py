@@ -16,8 +16,8 @@ from alfbuf.datasets.exporters.lerobot_features import PLACES, TASK, Kind, featu
 from alfbuf.datasets.exporters.lerobot_rows import Steps
 from alfbuf.datasets.exporters.lerobot_statistics import Samples, Statistics, samples_of
 from alfbuf.datasets.exporters.lerobot_videos import VideoFiles, plain_number
-from alfbuf.datasets.importers.lerobot_meta import STORAGE_FORMAT
 from alfbuf.datasets.exporters.minari import episode_runs
+from alfbuf.datasets.importers.lerobot_meta import STORAGE_FORMAT
 from alfbuf.errors import FieldError, InvalidValueError, NotEnoughDataError
 from alfbuf.replay.episodes import needs_episodes
 from alfbuf.replay.listing import EpisodeList
@@ -67,7 +67,7 @@ class Export:
         self._terminated = layout.terminated
         self._metadata = dict(buffer.metadata)
         self._fps = _frame_rate(self._metadata.get("fps") if fps is None else fps)
-        record = buffer.core_store.record
+        record = buffer.internals.store.record
         self._task = task
         self._task_field = _field_of_tasks(record, exclude, task, task_field)
         self._features = features_of(
@@ -117,7 +117,7 @@ class Export:
 
     def _choose(self, episodes: EpisodeList | None) -> list[Steps]:
         """The episodes' steps. Unless one of them terminated, that flag says nothing, and goes."""
-        engine = self._buffer.core_engine
+        engine = self._buffer.internals.engine
         chosen = [
             Steps(
                 engine, run.env, np.arange(run.first, run.stop - run.has_final_row, dtype=np.int64)

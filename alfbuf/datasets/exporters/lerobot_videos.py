@@ -7,7 +7,12 @@ from typing import Any
 
 from alfbuf.byte_specs import CompressedSpec, block_of, uncompressed
 from alfbuf.datasets.exporters.lerobot_features import Feature, Kind
-from alfbuf.datasets.exporters.lerobot_files import VIDEO_MEGABYTES, VIDEO_PATH, indices_of, new_file
+from alfbuf.datasets.exporters.lerobot_files import (
+    VIDEO_MEGABYTES,
+    VIDEO_PATH,
+    indices_of,
+    new_file,
+)
 from alfbuf.datasets.exporters.lerobot_rows import Steps
 from alfbuf.system.memory import Array
 from alfbuf.video.depth import DepthScale

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from alfbuf.datasets.importers.groups import arrays_in, columns_of, take_facts
-from alfbuf.datasets.importers.source import Columns, Source, ends_at, from_steps, read_flags, without
+from alfbuf.datasets.importers.source import (
+    Columns,
+    Source,
+    ends_at,
+    from_steps,
+    read_flags,
+    without,
+)
 from alfbuf.errors import InvalidValueError
 from alfbuf.store.inputs import as_count
 from alfbuf.system.memory import Array

@@ -56,8 +56,8 @@ def _fill(
                     f"max_bytes={settings['max_bytes']:,} cannot hold the dataset's text, ragged "
                     "and compressed fields: leave it out, and they get the room that they need"
                 )
-        with buffer.core_store.still():
-            give_back_spare_room(buffer.core_store)
+        with buffer.internals.store.lock_when_no_write_is_open():
+            give_back_spare_room(buffer.internals.store)
         buffer.metadata.update(facts.that_fit(source.facts, buffer.metadata, source.left_out))
     except BaseException:
         buffer.clear()  # or a folder with a part of the dataset would pass for the whole

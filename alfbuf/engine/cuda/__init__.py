@@ -5,5 +5,5 @@ The rules are stated in engine/device. Each header here names the files whose ru
 
 - structs.py: what the kernels are given. buffer.cuh and the others declare the same structs.
 - engine.py: adds and updates, with writing.cuh and updating.cuh.
-- batches.py and pieces.py: samples, with drawing.cuh and reading.cuh.
+- batches.py and instructions.py: samples, with drawing.cuh and reading.cuh.
 """

@@ -51,8 +51,12 @@ struct Place {
     i64 env, position, slot;
 };
 
-DEVICE bool has_episodes(const Buffer &buffer) { return buffer.terminated >= 0; }
-DEVICE bool has_env(const Buffer &buffer, i64 env) { return 0 <= env && env < buffer.envs; }
+DEVICE bool has_episodes(const Buffer &buffer) {
+    return buffer.terminated >= 0;
+}
+DEVICE bool has_env(const Buffer &buffer, i64 env) {
+    return 0 <= env && env < buffer.envs;
+}
 
 DEVICE i64 &cursor(const Buffer &buffer, int which, i64 env) {
     return buffer.cursor_table[which * (buffer.envs + SPARE_ROWS) + env];

@@ -14,7 +14,7 @@ struct Share {
     const double *ratio;
 };
 
-struct Piece;
+struct Instruction;
 
 struct Sample {
     i64 groups;
@@ -32,17 +32,17 @@ struct Sample {
     const double *beta; /* null if all anchors weigh the same */
     const Share *shares;
     i64 share_count;
-    const Piece *pieces;
-    i64 narrow_pieces;
-    i64 piece_count;
+    const Instruction *instructions;
+    i64 narrow_instructions;
+    i64 instruction_count;
     i64 size;
     i64 is_deferred;
     i64 may_have_drops;
     i64 chunks_per_env;
-    double *chunk_masses;  /* [pools, chunks]; null without a survey */
-    double *strand_masses; /* [pools, chunks, LANES] */
-    double *chances;       /* [groups, size] */
-    double *least_chances; /* [groups] */
+    double *chunk_masses;        /* [pools, chunks]; null without a survey */
+    double *strand_masses;       /* [pools, chunks, LANES] */
+    double *probabilities;       /* [groups, size] */
+    double *least_probabilities; /* [groups] */
     i64 *env_ids;
     i64 *positions;
     float *probabilities;
@@ -114,7 +114,8 @@ DEVICE i64 chunk_in_pool(const Buffer &buffer, const Sample &call, int pool, i64
 /* A warp has one chunk, and a lane one strand. */
 KERNEL(survey, Sample) {
     constexpr int AT_ONCE = 8; /* loads that are under way before the first is needed */
-    if (call.beta && thread_in_grid() < call.groups) call.least_chances[thread_in_grid()] = 1e308;
+    if (call.beta && thread_in_grid() < call.groups)
+        call.least_probabilities[thread_in_grid()] = 1e308;
     const i64 chunk = warp_in_grid();
     const i64 env = chunk / call.chunks_per_env;
     if (env >= buffer.envs) return;
@@ -224,14 +225,14 @@ DEVICE Place draw(const Buffer &buffer, const Sample &call, const Masses &masses
 }
 
 /* With the shares mixed in from the innermost on. */
-DEVICE double chance_of(const Buffer &buffer, const Sample &call, const Masses &masses,
-                        Place anchor) {
+DEVICE double probability_of(const Buffer &buffer, const Sample &call, const Masses &masses,
+                             Place anchor) {
     const i64 row = row_near(buffer, anchor, anchor.position);
-    double chance = weight_of(buffer, call, 0, row) / masses.of_pool[0];
+    double probability = weight_of(buffer, call, 0, row) / masses.of_pool[0];
     for (int pool = call.share_count; pool > 0; pool--) {
         const bool is_held = anchor.position >= interval_of(buffer, call, pool, anchor.env).low;
         const double ratio = ratio_of(call, masses, pool);
-        chance = (1 - ratio) * chance + (is_held ? ratio / masses.of_pool[pool] : 0);
+        probability = (1 - ratio) * probability + (is_held ? ratio / masses.of_pool[pool] : 0);
     }
-    return chance;
+    return probability;
 }

@@ -16,9 +16,9 @@ from alfbuf.engine.device.calls import Call, Fault, error_for
 from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.device.inputs import Inputs
 from alfbuf.engine.device.writing import Write
-from alfbuf.engine.interface import BUSY, DONE, PATIENCE, REFUSED
+from alfbuf.engine.interface import BUSY, DONE, LOCK_WAIT_SECONDS, REFUSED
 from alfbuf.engine.native.words import row_bytes
-from alfbuf.engine.plan import Needs
+from alfbuf.engine.plan import EngineOptions
 from alfbuf.specs import TensorSpec
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import zeros_on
@@ -39,7 +39,7 @@ class CudaEngine(DeviceEngine):
         parameters: use them under the lock.
     """
 
-    def __init__(self, store: Store, needs: Needs, gpu: Gpu) -> None:
+    def __init__(self, store: Store, needs: EngineOptions, gpu: Gpu) -> None:
         super().__init__(store, needs)
         self.gpu = gpu
         self.streams = self._link.streams
@@ -77,12 +77,12 @@ class CudaEngine(DeviceEngine):
         """Inputs that need no converting go straight to the launch."""
         lock = self._link.launch_lock
         plain = None
-        if not (mode & words.CONVERTED or self.pace or lock.held()):
+        if not (mode & words.CONVERTED or self.rate_limiter or lock.held()):
             plain = self._plain_write(record, env_ids, mode, final, priorities)
         if plain is None:
             return super().append(record, env_ids, mode, final, priorities, extents)
-        self.store.live.require_writable()
-        return lock.call(functools.partial(self._append_plain, *plain), PATIENCE, BUSY)
+        self.store.runtime.require_writable()
+        return lock.call(functools.partial(self._append_plain, *plain), LOCK_WAIT_SECONDS, BUSY)
 
     def write(self, call: Call, write: Write) -> list[Fault]:
         """For inputs that the torch engine has converted. It keeps those that it is checking."""

@@ -1,6 +1,7 @@
-/* The values at one row of a batch, by the rules of device/reading.py. pieces.py has the fields. */
+/* The values at one row of a batch, by the rules of device/reading.py. instructions.py has the
+ * fields. */
 
-struct Piece {
+struct Instruction {
     i64 operation;
     i64 output;
     i64 output_pitch;
@@ -33,16 +34,18 @@ DEVICE double power(double base, i64 exponent) {
 }
 
 DEVICE void set_real(char *to, i64 bytes, double value) {
-    if (bytes == sizeof(double)) *(double *)to = value;
-    else *(float *)to = value;
+    if (bytes == sizeof(double))
+        *(double *)to = value;
+    else
+        *(float *)to = value;
 }
 
-DEVICE i64 steps_taken(const Piece &piece, const Located &here) {
+DEVICE i64 steps_taken(const Instruction &piece, const Located &here) {
     const i64 stop = piece.takes_last ? here.episode.last + 1 : here.episode.steps_stop;
     return smaller(stop - here.place.position, piece.limit);
 }
 
-DEVICE double discounted_sum(const Buffer &buffer, const Piece &piece, const Located &here,
+DEVICE double discounted_sum(const Buffer &buffer, const Instruction &piece, const Located &here,
                              Team team) {
     const i64 count = steps_taken(piece, here);
     const double factor = power(*piece.gamma, team.size);
@@ -57,7 +60,7 @@ DEVICE double discounted_sum(const Buffer &buffer, const Piece &piece, const Loc
     return team.size > 1 ? warp_sum(sum) : sum;
 }
 
-DEVICE double discount_after(const Buffer &buffer, const Piece &piece, const Located &here) {
+DEVICE double discount_after(const Buffer &buffer, const Instruction &piece, const Located &here) {
     const i64 count = steps_taken(piece, here);
     if (!count) return 0;
     const i64 last_step = row_near(buffer, here.place, here.place.position + count - 1);
@@ -65,8 +68,8 @@ DEVICE double discount_after(const Buffer &buffer, const Piece &piece, const Loc
 }
 
 /* Writes the piece for row `index` of the batch. Padding gets zeros. */
-DEVICE void fill(const Buffer &buffer, const Sample &call, const Piece &piece, const Located &here,
-                 i64 index, Team team) {
+DEVICE void fill(const Buffer &buffer, const Sample &call, const Instruction &piece,
+                 const Located &here, i64 index, Team team) {
     char *to = call.outputs[piece.output] + index * piece.output_pitch + piece.output_offset;
     const char *from = nullptr;
     if (here.is_real) {
@@ -123,8 +126,8 @@ DEVICE void read_row(const Buffer &buffer, const Sample &call, const Located &he
         call.is_first[index] = is_in_episode && position == here.episode.begin;
         call.is_last[index] = is_in_episode && position == here.episode.closing;
     }
-    for (int piece = lane(); piece < call.narrow_pieces; piece += LANES)
-        fill(buffer, call, call.pieces[piece], here, index, alone());
-    for (int piece = call.narrow_pieces; piece < call.piece_count; piece++)
-        fill(buffer, call, call.pieces[piece], here, index, whole_warp());
+    for (int piece = lane(); piece < call.narrow_instructions; piece += LANES)
+        fill(buffer, call, call.instructions[piece], here, index, alone());
+    for (int piece = call.narrow_instructions; piece < call.instruction_count; piece++)
+        fill(buffer, call, call.instructions[piece], here, index, whole_warp());
 }

@@ -17,7 +17,7 @@ KERNEL(make_sample, Sample) {
         buffer.generator[1] += 1;
     }
 
-    double least_chance = 1e308;
+    double least_probability = 1e308;
     const int first_row = blockIdx.x % blocks * WARPS + threadIdx.x / LANES;
     for (i64 row = first_row; row < call.size * call.width; row += blocks * WARPS) {
         const i64 in_group = row / call.width;
@@ -31,24 +31,25 @@ KERNEL(make_sample, Sample) {
             here = locate(buffer, call, anchor, offset);
         }
         if (offset == 0 && lane() == 0) {
-            const double chance = has_anchors ? chance_of(buffer, call, masses, anchor) : 0;
+            const double probability =
+                has_anchors ? probability_of(buffer, call, masses, anchor) : 0;
             call.env_ids[index] = anchor.env;
             call.positions[index] = anchor.position;
-            call.probabilities[index] = chance;
+            call.probabilities[index] = probability;
             call.importance_weights[index] = has_anchors;
-            if (call.beta) call.chances[index] = chance;
-            least_chance = fmin(least_chance, chance);
+            if (call.beta) call.probabilities[index] = probability;
+            least_probability = fmin(least_probability, probability);
         }
         read_row(buffer, call, here, group * call.size * call.width + row, offset < 0);
     }
-    if (call.beta && least_chance < call.least_chances[group])
-        atomicMin((i64 *)&call.least_chances[group], __double_as_longlong(least_chance));
+    if (call.beta && least_probability < call.least_probabilities[group])
+        atomicMin((i64 *)&call.least_probabilities[group], __double_as_longlong(least_probability));
 }
 
 /* A thread has one anchor. A group's least likely anchor weighs most. */
 KERNEL(weigh_sample, Sample) {
     const i64 index = thread_in_grid();
-    if (index >= call.groups * call.size || call.chances[index] == 0) return;
-    const double ratio = call.least_chances[index / call.size] / call.chances[index];
+    if (index >= call.groups * call.size || call.probabilities[index] == 0) return;
+    const double ratio = call.least_probabilities[index / call.size] / call.probabilities[index];
     call.importance_weights[index] = pow(ratio, *call.beta);
 }

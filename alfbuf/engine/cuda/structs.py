@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from alfbuf.engine.device import index, phases, randomness
 from alfbuf.engine.device.calls import Fault
-from alfbuf.engine.native.pieces import DISCOUNT, IS_PAD, SUM
+from alfbuf.engine.native.instructions import DISCOUNT, IS_PAD, SUM
 from alfbuf.engine.plan import MOST_SHARES
 from alfbuf.store.tensors import SPARE_ROWS
 from alfbuf.system.gpu import THREADS, Source
@@ -93,9 +93,9 @@ class SampleKind(NamedTuple):
     beta: int
     shares: int
     share_count: int
-    pieces: int
-    narrow_pieces: int
-    piece_count: int
+    instructions: int
+    narrow_instructions: int
+    instruction_count: int
 
 
 class SampleCall(NamedTuple):
@@ -107,8 +107,8 @@ class SampleCall(NamedTuple):
     chunks_per_env: int = 1
     chunk_masses: int = 0
     strand_masses: int = 0
-    chances: int = 0
-    least_chances: int = 0
+    probabilities: int = 0
+    least_probabilities: int = 0
 
 
 def _constants() -> dict[str, int]:

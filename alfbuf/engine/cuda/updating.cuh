@@ -47,7 +47,9 @@ DEVICE i64 stored_row(const Buffer &buffer, i64 env, i64 position) {
 }
 
 /* Of those that claim one row, the last has the least claim. */
-DEVICE int claim_of(i64 index) { return -1 - index; }
+DEVICE int claim_of(i64 index) {
+    return -1 - index;
+}
 
 KERNEL(check_update, Update) {
     const i64 index = thread_in_grid();

@@ -12,20 +12,34 @@ constexpr int LANES = 32;
 constexpr int WARPS = THREADS / LANES;
 constexpr unsigned ALL_LANES = ~0u;
 
-DEVICE int lane() { return threadIdx.x % LANES; }
-DEVICE i64 thread_in_grid() { return (i64)blockIdx.x * THREADS + threadIdx.x; }
-DEVICE i64 warp_in_grid() { return thread_in_grid() / LANES; }
+DEVICE int lane() {
+    return threadIdx.x % LANES;
+}
+DEVICE i64 thread_in_grid() {
+    return (i64)blockIdx.x * THREADS + threadIdx.x;
+}
+DEVICE i64 warp_in_grid() {
+    return thread_in_grid() / LANES;
+}
 
-DEVICE i64 smaller(i64 one, i64 other) { return one < other ? one : other; }
-DEVICE i64 larger(i64 one, i64 other) { return one > other ? one : other; }
+DEVICE i64 smaller(i64 one, i64 other) {
+    return one < other ? one : other;
+}
+DEVICE i64 larger(i64 one, i64 other) {
+    return one > other ? one : other;
+}
 
 /* The lanes that share one job, and this one's place among them. */
 struct Team {
     int place, size;
 };
 
-DEVICE Team alone() { return {0, 1}; }
-DEVICE Team whole_warp() { return {lane(), LANES}; }
+DEVICE Team alone() {
+    return {0, 1};
+}
+DEVICE Team whole_warp() {
+    return {lane(), LANES};
+}
 
 struct alignas(16) Bytes16 {
     u64 low, high;
@@ -42,9 +56,12 @@ DEVICE void copy_words(char *__restrict__ to, const char *__restrict__ from, int
 /* Copies in the widest words that the addresses allow. A null `from` stands for zeros. */
 DEVICE void copy(char *to, const char *from, int bytes, Team team) {
     const u64 bits = (u64)to | (u64)from | bytes;
-    if (bits % 16 == 0) copy_words<Bytes16>(to, from, bytes, team);
-    else if (bits % 4 == 0) copy_words<unsigned>(to, from, bytes, team);
-    else copy_words<char>(to, from, bytes, team);
+    if (bits % 16 == 0)
+        copy_words<Bytes16>(to, from, bytes, team);
+    else if (bits % 4 == 0)
+        copy_words<unsigned>(to, from, bytes, team);
+    else
+        copy_words<char>(to, from, bytes, team);
 }
 
 /* The sum of the values of this lane and those before it. */
@@ -56,19 +73,28 @@ DEVICE double running_sum(double value) {
     return value;
 }
 
-DEVICE double of_last_lane(double value) { return __shfl_sync(ALL_LANES, value, LANES - 1); }
-DEVICE double warp_sum(double value) { return of_last_lane(running_sum(value)); }
+DEVICE double of_last_lane(double value) {
+    return __shfl_sync(ALL_LANES, value, LANES - 1);
+}
+DEVICE double warp_sum(double value) {
+    return of_last_lane(running_sum(value));
+}
 
 /* Steele, Lea and Flood's SplitMix64. Each `stream` of a seed has numbers of its own. */
 struct Random {
     u64 state;
 
-    __device__ Random(u64 seed, u64 stream) : state(mixed(mixed(seed) + stream)) {}
+    __device__ Random(u64 seed, u64 stream) : state(mixed(mixed(seed) + stream)) {
+    }
 
-    __device__ u64 word() { return mixed(state += 0x9E3779B97F4A7C15ull); }
+    __device__ u64 word() {
+        return mixed(state += 0x9E3779B97F4A7C15ull);
+    }
 
     /* At least 0, and less than 1. */
-    __device__ double fraction() { return (word() >> 11) * 0x1p-53; }
+    __device__ double fraction() {
+        return (word() >> 11) * 0x1p-53;
+    }
 
     static __device__ u64 mixed(u64 bits) {
         bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ull;

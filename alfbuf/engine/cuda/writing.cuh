@@ -57,8 +57,10 @@ KERNEL(check_write, Write) {
     unsigned faults = 0;
     if (call.env_ids && step < call.envs) {
         const i64 env = call.env_ids[step];
-        if (!has_env(buffer, env)) faults |= 1 << UNKNOWN_ENV;
-        else if (atomicExch(&buffer.is_named[env], 1)) faults |= 1 << ENV_TWICE;
+        if (!has_env(buffer, env))
+            faults |= 1 << UNKNOWN_ENV;
+        else if (atomicExch(&buffer.is_named[env], 1))
+            faults |= 1 << ENV_TWICE;
     }
     if (step < call.envs * call.time) {
         if (call.refuses_endings && flags_of(buffer, call, step))

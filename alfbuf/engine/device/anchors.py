@@ -1,11 +1,11 @@
-"""Which rows are valid anchors. `Rule` in plan.py says what a kind of batch needs."""
+"""Which rows are valid anchors. `AnchorRule` in plan.py says what a kind of batch needs."""
 
 from typing import NamedTuple
 
 import torch
 
 from alfbuf.engine.device.index import BARRED, FINAL, EpisodeEntries, Index, RowEntries
-from alfbuf.engine.plan import Rule
+from alfbuf.engine.plan import AnchorRule
 
 
 class Interval(NamedTuple):
@@ -18,7 +18,7 @@ class Interval(NamedTuple):
     high: torch.Tensor
 
 
-def interval_of(index: Index, rule: Rule, newest: torch.Tensor | None) -> Interval:
+def interval_of(index: Index, rule: AnchorRule, newest: torch.Tensor | None) -> Interval:
     """Only an env's oldest episode can lack its start, and only its newest can be open.
 
     Args:
@@ -46,12 +46,14 @@ def interval_of(index: Index, rule: Rule, newest: torch.Tensor | None) -> Interv
     return Interval(low, high)
 
 
-def has_holes(rule: Rule, may_have_drops: bool) -> bool:
+def has_holes(rule: AnchorRule, may_have_drops: bool) -> bool:
     """Whether some rows inside the intervals may be invalid."""
     return rule.must_be_step or rule.is_within or rule.bars_cut or may_have_drops
 
 
-def valid_rows(index: Index, rule: Rule, interval: Interval, may_have_drops: bool) -> torch.Tensor:
+def valid_rows(
+    index: Index, rule: AnchorRule, interval: Interval, may_have_drops: bool
+) -> torch.Tensor:
     """bool ``[envs, max_length]``, by slot. It looks at every row, so it keeps nothing stale."""
     marked = index.by_slot(index.row_table[0])
     positions = marked

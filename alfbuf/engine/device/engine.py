@@ -19,15 +19,15 @@ from alfbuf.engine.device.selection import Given, Selection
 from alfbuf.engine.device.state import DeviceState
 from alfbuf.engine.device.windows import Info
 from alfbuf.engine.device.writing import Write
-from alfbuf.engine.interface import BUSY, DONE, PATIENCE, REFUSED, Engine, Program
+from alfbuf.engine.interface import BUSY, DONE, LOCK_WAIT_SECONDS, REFUSED, Engine, PreparedPlan
 from alfbuf.engine.native.host import HostEngine
-from alfbuf.engine.plan import Choice, Needs, Plan, Setting, Statistics, setting_watchers
+from alfbuf.engine.plan import DrawRule, EngineOptions, Plan, Setting, Statistics, setting_watchers
 from alfbuf.errors import InvalidValueError, ShapeError, UnsupportedError
 from alfbuf.nest.structure import describe_path
 from alfbuf.store import index as stored
 from alfbuf.store import tensors
 from alfbuf.store.inputs import as_distinct_env_ids
-from alfbuf.store.live import HAS_DROPS
+from alfbuf.store.runtime import HAS_DROPS
 from alfbuf.store.store import CALLS, Store
 from alfbuf.system.memory import Array
 from alfbuf.system.signals import run_uninterrupted
@@ -51,8 +51,8 @@ class DeviceEngine(Engine):
     is REFUSED and made again the slow way, so each error is worded in one place, on the host.
     """
 
-    def __init__(self, store: Store, needs: Needs) -> None:
-        super().__init__(store, needs.weighting, needs.pace)
+    def __init__(self, store: Store, needs: EngineOptions) -> None:
+        super().__init__(store, needs.weighting, needs.rate_limiter)
         assert store.link
         self.sync = needs.sync
         self._link = store.link
@@ -123,7 +123,7 @@ class DeviceEngine(Engine):
         """As `run`, for a caller who has a timeout to keep if another thread holds the lock."""
         lock = self._link.launch_lock
         locked = functools.partial(self._run_locked, lock.held(), True, function, arguments)
-        return lock.call(locked, PATIENCE, if_busy)
+        return lock.call(locked, LOCK_WAIT_SECONDS, if_busy)
 
     def _run_locked(
         self,
@@ -147,35 +147,35 @@ class DeviceEngine(Engine):
 
     def may_have_drops(self, call: Call) -> bool:
         """A graph has to be ready for episodes that are dropped after its capture."""
-        has_drops = call.is_captured or bool(self.store.live.signals[HAS_DROPS])
+        has_drops = call.is_captured or bool(self.store.runtime.signals[HAS_DROPS])
         return has_drops and self.state.index.has_episodes
 
     def append(
         self, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any, extents: Any
     ) -> int:
-        self.store.live.require_writable()
+        self.store.runtime.require_writable()
         if mode & words.CONVERTED:
             write = record, env_ids, mode, final, priorities, extents
             return self.store.cursor_lock.call(
-                lambda: self._append_converted(*write), PATIENCE, BUSY
+                lambda: self._append_converted(*write), LOCK_WAIT_SECONDS, BUSY
             )
-        if self.pace or not self._is_usual(final, priorities):
+        if self.rate_limiter or not self._is_usual(final, priorities):
             return REFUSED
         return self.run_unless_busy(BUSY, self._append, record, env_ids, mode, final, priorities)
 
     def update(self, env_ids: Any, positions: Any, priorities: Any, mode: int) -> int:
-        self.store.live.require_writable()
+        self.store.runtime.require_writable()
         if not self.state.priorities:
             return REFUSED
         is_converted = bool(mode & words.CONVERTED)
         return self.run(self._update, env_ids, positions, priorities, is_converted)
 
-    def prepare(self, plan: Plan) -> Program:
+    def prepare(self, plan: Plan) -> PreparedPlan:
         on_host = None
         if plan.choice.first_undrawn:
-            choice = Choice(first_undrawn=plan.choice.first_undrawn)
+            choice = DrawRule(first_undrawn=plan.choice.first_undrawn)
             on_host = self.driver.prepare(plan._replace(outputs=[], choice=choice))
-        return Program(plan, [], np.zeros(plan.groups), on_host)
+        return PreparedPlan(plan, [], np.zeros(plan.groups), on_host)
 
     def mean_and_std(self, statistics: Statistics) -> tuple[torch.Tensor, torch.Tensor]:
         moments = self.state.moments
@@ -215,17 +215,21 @@ class DeviceEngine(Engine):
             self.store.state["generator"][CALLS] -= 1
             self.store.publish()
 
-    def draw(self, program: Program, picks: Array, mode: int) -> int:
-        return self._draw_for_host(program, picks, None, mode, are_given=False)
+    def draw(self, prepared: PreparedPlan, anchor_infos: Array, mode: int) -> int:
+        return self._draw_for_host(prepared, anchor_infos, None, mode, are_given=False)
 
-    def read(self, program: Program, picks: Array, spans: Array, outputs: Any, mode: int) -> int:
-        return self._draw_for_host(program, picks, spans, mode, are_given=True)
+    def read(
+        self, prepared: PreparedPlan, anchor_infos: Array, row_infos: Array, outputs: Any, mode: int
+    ) -> int:
+        return self._draw_for_host(prepared, anchor_infos, row_infos, mode, are_given=True)
 
-    def sample(self, program: Program, picks: Array, spans: Array, outputs: Any, mode: int) -> int:
-        if program.plan.choice.first_undrawn:
-            locked = functools.partial(sample_online, self, program, picks, spans, mode)
-            return self.store.lock.call(locked, PATIENCE, BUSY)
-        return self._draw_for_host(program, picks, spans, mode, are_given=False)
+    def sample(
+        self, prepared: PreparedPlan, anchor_infos: Array, row_infos: Array, outputs: Any, mode: int
+    ) -> int:
+        if prepared.plan.choice.first_undrawn:
+            locked = functools.partial(sample_online, self, prepared, anchor_infos, row_infos, mode)
+            return self.store.lock.call(locked, LOCK_WAIT_SECONDS, BUSY)
+        return self._draw_for_host(prepared, anchor_infos, row_infos, mode, are_given=False)
 
     def take(self, count: int, outputs: Sequence[Array]) -> int:
         raise AssertionError("a queue is shared, and so lies on the host")
@@ -239,7 +243,7 @@ class DeviceEngine(Engine):
         store = self.store
         with store.cursor_lock:
             is_stored = store.oldest[env_ids, None] <= positions.reshape(len(env_ids), -1)
-            return bool(is_stored.all() and (store.live.edits[env_ids] == edits).all())
+            return bool(is_stored.all() and (store.runtime.edits[env_ids] == edits).all())
 
     def given(self, env_ids: Array, positions: Array, groups: int) -> Given:
         handles = np.stack([env_ids, positions]).reshape(2, groups, -1)
@@ -400,21 +404,21 @@ class DeviceEngine(Engine):
 
     def _write_episode(self, call: Call, write: Write, env_ids: Array) -> None:
         """A whole episode begins after a cut. A final row that was awaited may still come."""
-        store, doubts = self.store, self.store.live.writers.doubts
+        store, may_get_final_row = self.store, self.store.runtime.writers.may_get_final_row
         if write.priorities is not None and self.state.priorities:
             self.state.priorities.weigh(call, write.priorities)
             if faults := call.faults():
                 raise error_for(faults)
-        store.doubt_final_rows(env_ids)
-        remaining_doubts = doubts[env_ids]
-        doubts[env_ids] = False
+        store.expect_final_rows(env_ids)
+        remaining_doubts = may_get_final_row[env_ids]
+        may_get_final_row[env_ids] = False
         if (store.cursors[stored.PHASE, env_ids] != stored.CLOSED).any():
             with store.lock:
                 store.index.mark_cut(env_ids)
         store.set_cursor(stored.PHASE, env_ids, stored.CLOSED)
         self.write(call, _with_final_row(write)._replace(closes_episodes=True))
         self.host_copy.pull(wants_rows=False, is_outermost=False)
-        doubts[env_ids] = remaining_doubts
+        may_get_final_row[env_ids] = remaining_doubts
         self.host_copy.push()
 
     def _update(
@@ -446,32 +450,41 @@ class DeviceEngine(Engine):
         return DONE
 
     def _draw_for_host(
-        self, program: Program, picks: Array, spans: Array | None, mode: int, are_given: bool
+        self,
+        prepared: PreparedPlan,
+        anchor_infos: Array,
+        row_infos: Array | None,
+        mode: int,
+        are_given: bool,
     ) -> int:
         """For the parts that need a batch's rows on the host. It fills no output."""
-        plan, count = program.plan, picks.size // words.PICK_WORDS
+        plan, count = prepared.plan, anchor_infos.size // words.ANCHOR_INFO_WORDS
 
         def draw(call: Call) -> int:
             selection = self.select(call, plan)
-            program.masses[:] = tensors.as_array(selection.candidates.masses)[:, 0]
+            prepared.masses[:] = tensors.as_array(selection.candidates.masses)[:, 0]
             lacks_weight = plan.choice.beta and not selection.has_anchors().all()
             if lacks_weight and selection.has_priorities().all():
                 return REFUSED
-            status = self.admit_draw(count, bool(program.masses.all()), mode)
+            status = self.admit_draw(count, bool(prepared.masses.all()), mode)
             if status or not count:
                 return status
             given = None
             if are_given:
-                given = self.given(picks[..., words.ENV], picks[..., words.POSITION], plan.groups)
+                given = self.given(
+                    anchor_infos[..., words.ENV], anchor_infos[..., words.POSITION], plan.groups
+                )
             sample = self.begin_sample(call, plan, count // plan.groups, given)
             if are_given and not (mode & words.REDRAW or sample.were_all_given()):
                 return REFUSED
-            sample.copy_to_host(picks, spans)
-            if self.pace and mode & words.COUNTED:
-                self.pace.note_draw(count)
+            sample.copy_to_host(anchor_infos, row_infos)
+            if self.rate_limiter and mode & words.COUNTED:
+                self.rate_limiter.note_draw(count)
             return DONE
 
-        return self.store.cursor_lock.call(lambda: self.run(draw, may_defer=False), PATIENCE, BUSY)
+        return self.store.cursor_lock.call(
+            lambda: self.run(draw, may_defer=False), LOCK_WAIT_SECONDS, BUSY
+        )
 
 
 def _with_one_axis(leaf: torch.Tensor, outer_axes: int) -> torch.Tensor:

@@ -25,7 +25,7 @@ from alfbuf.engine.device.writing import uncounted_from
 from alfbuf.errors import UnsupportedError
 from alfbuf.store import index as stored
 from alfbuf.store import tensors
-from alfbuf.store.live import LOADS
+from alfbuf.store.runtime import LOADS
 from alfbuf.store.store import CALLS, KEY, Store
 from alfbuf.system.memory import Array
 
@@ -61,7 +61,7 @@ class HostCopy:
         # What both sides last agreed on.
         self._loads = -1
         self._cursors = store.cursors.copy()
-        self._doubts = store.live.writers.doubts.copy()
+        self._doubts = store.runtime.writers.may_get_final_row.copy()
         self._is_closed = np.ones(store.envs, bool)
         self._generator = np.zeros_like(store.state["generator"])
         self._pulled_to = store.cursors.copy()
@@ -134,8 +134,8 @@ class HostCopy:
     def _differs(self) -> bool:
         store = self._store
         is_same = np.array_equal(store.cursors, self._cursors)
-        is_same &= np.array_equal(store.live.writers.doubts, self._doubts)
-        return not is_same or store.live.signals[LOADS] != self._loads
+        is_same &= np.array_equal(store.runtime.writers.may_get_final_row, self._doubts)
+        return not is_same or store.runtime.signals[LOADS] != self._loads
 
     def _push_index(self) -> None:
         store = self._store
@@ -147,7 +147,7 @@ class HostCopy:
             is_closed |= restarts
         # `continue_episodes` may reopen such an episode, and the device cannot undo a closing.
         is_reopened = self._is_closed & ~is_closed & (store.next == self._cursors[stored.NEXT])
-        is_whole = store.live.signals[LOADS] != self._loads or is_reopened.any()
+        is_whole = store.runtime.signals[LOADS] != self._loads or is_reopened.any()
         self.changes += 1
 
         if not is_whole:
@@ -162,15 +162,15 @@ class HostCopy:
         self.may_restart = bool((restarts & ~is_closed).any())
         self.fewest_rows = int(store.sizes().min())
         self._is_closed = is_closed
-        self._doubts = store.live.writers.doubts.copy()
+        self._doubts = store.runtime.writers.may_get_final_row.copy()
         self._cursors = store.cursors.copy()
-        self._loads = store.live.signals[LOADS]
+        self._loads = store.runtime.signals[LOADS]
 
     def _device_cursors(self, is_closed: Array, restarts: Array) -> list[Array]:
         store = self._store
         oldest, end, episode, opened_at, phase = store.cursors
         env_ids = np.arange(store.envs, dtype=np.int64)
-        phase_if_closed = np.where(store.live.writers.doubts, _IN_DOUBT, _CLOSED)
+        phase_if_closed = np.where(store.runtime.writers.may_get_final_row, _IN_DOUBT, _CLOSED)
         is_dropped = np.zeros(store.envs, bool)
         if store.schema.endings:
             start = store.index.starts[env_ids, episode % store.max_length]
@@ -183,7 +183,7 @@ class HostCopy:
             "removed_to": oldest,
             "phase_on_restart": np.where(restarts, phase_if_closed, -1),
             "dropped_from": np.where(is_dropped, opened_at, -1),
-            "horizon": store.live.horizon,
+            "horizon": store.runtime.furthest_positions,
             "first_row": env_ids * store.max_length,
         }
         return [by_name[name] for name in Cursors._fields]
@@ -305,7 +305,7 @@ class HostCopy:
 
     def _take_cursors(self, found: dict[str, Array], opened_at: Array) -> None:
         """Only for envs that have changed, since the host knows more of the others' restarts."""
-        store, writers = self._store, self._store.live.writers
+        store, writers = self._store, self._store.runtime.writers
         got_rows = found["next"] != self._cursors[stored.NEXT]
         is_closed = found["open_from"] == found["next"]
         is_in_doubt = found["phase"] == _IN_DOUBT
@@ -323,7 +323,7 @@ class HostCopy:
             cursors[stored.PHASE] = np.where(is_closed, stored.CLOSED, found["phase"])
             self._is_closed[moved] = is_closed[moved]
             self._doubts[moved] = is_in_doubt[moved]
-            writers.doubts[moved] = self._doubts[moved]
+            writers.may_get_final_row[moved] = self._doubts[moved]
             writers.last[moved] = writers.own_id
             writers.left_open[moved] = ~is_closed[moved]
         store.lock.notify()

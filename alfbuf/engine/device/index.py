@@ -39,7 +39,7 @@ class Cursors(NamedTuple):
     removed_to: torch.Tensor
     phase_on_restart: torch.Tensor
     dropped_from: torch.Tensor
-    horizon: torch.Tensor
+    furthest_positions: torch.Tensor
     first_row: torch.Tensor
 
 

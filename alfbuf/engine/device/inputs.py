@@ -11,8 +11,8 @@ from alfbuf.errors import UnsupportedError
 from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
 from alfbuf.store.inputs import (
-    as_handles,
     as_integers,
+    as_row_indices,
     as_values,
     has_overflowed,
     may_overflow,
@@ -73,8 +73,10 @@ class Inputs:
         places = self.integers("positions", positions)
         if ids.shape == places.shape:
             return ids, places
-        # as_handles has the message for shapes that do not fit.
-        shape = as_handles(np.broadcast_to(0, ids.shape), np.broadcast_to(0, places.shape))[0].shape
+        # as_row_indices has the message for shapes that do not fit.
+        shape = as_row_indices(np.broadcast_to(0, ids.shape), np.broadcast_to(0, places.shape))[
+            0
+        ].shape
         return ids.expand(shape), places.expand(shape)
 
     def priorities(self, value: Any, outer: tuple[int, ...]) -> torch.Tensor:

@@ -118,7 +118,9 @@ class Priorities:
         call.require((known_ids == env_ids).all(), Fault.UNKNOWN_ENV)
         cursors = index.cursors_of(known_ids)
         positions = positions[:, None]
-        was_reached = (positions >= 0) & (positions < torch.maximum(cursors.next, cursors.horizon))
+        was_reached = (positions >= 0) & (
+            positions < torch.maximum(cursors.next, cursors.furthest_positions)
+        )
         call.require(was_reached.all(), Fault.NEVER_STORED)
         is_stored = (index.oldest(cursors) <= positions) & (positions < cursors.next)
         return index.rows_in(cursors, positions)[:, 0], is_stored[:, 0]

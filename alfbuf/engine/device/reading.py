@@ -51,7 +51,7 @@ class Places:
         shape = self.shape[0], len(range(self.shape[1])[which])
         return Places(shape, lambda: self.positions[:, which], lambda: self.rows[:, which])
 
-    def pick(self, columns: torch.Tensor) -> "Places":
+    def anchor_info(self, columns: torch.Tensor) -> "Places":
         """One of each row's places, by its column ``[N, 1]``."""
         return Places(
             columns.shape,
@@ -309,7 +309,7 @@ class Reading:
 
     def _last_step(self, steps: plan.Steps) -> Places:
         count = self._taken(steps, self.here).counts
-        return self.once(("last", steps), lambda: self._trail(steps).pick(count))
+        return self.once(("last", steps), lambda: self._trail(steps).anchor_info(count))
 
     def _has_terminated(self, steps: plan.Steps) -> torch.Tensor:
         """Whether the last step terminated. With no steps, it may be either."""
@@ -329,7 +329,9 @@ class Reading:
         steps = node.steps
         count, terminated = self._taken(steps, self.here)
         if node.shift:
-            return self.value(node.source, self._trail(steps).columns(slice(1, None)).pick(count))
+            return self.value(
+                node.source, self._trail(steps).columns(slice(1, None)).anchor_info(count)
+            )
         if node.source is steps.terminated:  # known by now, and a user's code is slow
             assert terminated is not None
             return torch.where(count > 0, terminated, self.kept(node.source))

@@ -44,10 +44,10 @@ class Sample:
 
         # The first of the spare numbers seeds users' code on the host.
         spare_numbers = 1 + (goals.NUMBERS_PER_GOAL if plan.relabelling else 0)
-        self._picks, self._were_given = selection.draw(size, spare_numbers, given)
-        rows, positions = self._picks.found
+        self._anchor_infos, self._were_given = selection.draw(size, spare_numbers, given)
+        rows, positions = self._anchor_infos.found
         if not is_sure:
-            has_anchors = self._picks.has_anchors
+            has_anchors = self._anchor_infos.has_anchors
             call.require(
                 has_anchors.all() if plan.groups > 1 else has_anchors[0, 0], Fault.NO_ANCHOR
             )
@@ -61,7 +61,9 @@ class Sample:
 
         self._strategies = None
         if plan.relabelling:
-            fractions = state.generator.fractions(self._picks.numbers[1:]).flatten(1)[..., None]
+            fractions = state.generator.fractions(self._anchor_infos.numbers[1:]).flatten(1)[
+                ..., None
+            ]
             self._reading.goals, self._strategies = goals.choose_goals(
                 self._reading, constants, plan.relabelling, window, fractions
             )
@@ -83,7 +85,9 @@ class Sample:
             beta = following if self._call.is_captured else setting.value
         burn_in = self._plan.window.burn_in
         index = self._state.index
-        return Info(index, self._picks, self._anchors, self._rows, shape, time, burn_in, beta)
+        return Info(
+            index, self._anchor_infos, self._anchors, self._rows, shape, time, burn_in, beta
+        )
 
     def read(self, info: Info, outer: tuple[int, ...]) -> list[torch.Tensor] | None:
         """The batch's leaves, ``[*outer, *shape]``. None if the call reads back a fault."""
@@ -110,23 +114,31 @@ class Sample:
         specs = plan.record.specs
         return [leaf.view(outer + spec.shape) for leaf, spec in zip(leaves, specs, strict=True)]
 
-    def copy_to_host(self, picks: Array, spans: Array | None, info: Info | None = None) -> None:
+    def copy_to_host(
+        self, anchor_infos: Array, row_infos: Array | None, info: Info | None = None
+    ) -> None:
         """Fills picks and spans, as interface.py lays them out. `info` is given after `read`."""
-        info = info or self.info(tuple(self._picks.found.rows.shape), self._window_shape())
-        picks = picks.reshape(self._plan.groups, -1, words.PICK_WORDS)
-        handles = [info.env_ids, info.positions, self._picks.numbers[0]]
-        found = tensors.as_array(torch.stack([each.view(picks.shape[:2]) for each in handles], -1))
-        picks[..., [words.ENV, words.POSITION, words.SEED]] = found
-        weights = 1 if self._picks.weights is None else tensors.as_array(self._picks.weights)
-        masses = tensors.as_array(self._picks.masses).astype(np.float64)
+        info = info or self.info(tuple(self._anchor_infos.found.rows.shape), self._window_shape())
+        anchor_infos = anchor_infos.reshape(self._plan.groups, -1, words.ANCHOR_INFO_WORDS)
+        handles = [info.env_ids, info.positions, self._anchor_infos.numbers[0]]
+        found = tensors.as_array(
+            torch.stack([each.view(anchor_infos.shape[:2]) for each in handles], -1)
+        )
+        anchor_infos[..., [words.ENV, words.POSITION, words.SEED]] = found
+        weights = (
+            1
+            if self._anchor_infos.weights is None
+            else tensors.as_array(self._anchor_infos.weights)
+        )
+        masses = tensors.as_array(self._anchor_infos.masses).astype(np.float64)
         with np.errstate(invalid="ignore", divide="ignore"):  # There may have been no anchor.
-            picks.view(np.float64)[..., words.CHANCE] = weights / masses
+            anchor_infos.view(np.float64)[..., words.PROBABILITY] = weights / masses
         beta = self._plan.choice.beta
-        words.set_importance_weights(picks, beta.value if beta else 0)
-        if spans is not None:
-            spans = spans.reshape(-1, words.SPAN_WORDS)
-            spans[:, : words.EDITS] = tensors.as_array(self._spans(info))
-            spans[:, words.EDITS] = self._store.live.edits[spans[:, words.ENV]]
+        words.set_importance_weights(anchor_infos, beta.value if beta else 0)
+        if row_infos is not None:
+            row_infos = row_infos.reshape(-1, words.ROW_INFO_WORDS)
+            row_infos[:, : words.EDITS] = tensors.as_array(self._row_infos(info))
+            row_infos[:, words.EDITS] = self._store.runtime.edits[row_infos[:, words.ENV]]
 
     def _window_shape(self) -> tuple[int]:
         return (self._plan.window.burn_in + self._plan.window.length,)
@@ -145,7 +157,7 @@ class Sample:
             leaf = tensors.assign(leaf, ~info.is_real, None)
         return leaf.contiguous()
 
-    def _spans(self, info: Info) -> torch.Tensor:
+    def _row_infos(self, info: Info) -> torch.Tensor:
         """``[N, words.EDITS]``. In a span, padding stands at its anchor."""
         located, reading = self._rows, self._reading
         if self._plan.window.boundary == "pad":
@@ -177,7 +189,7 @@ class Sample:
         if self._strategies is not None:
             strategies = self._strategies.expand(-1, *self._window_shape())
             marks[1 << words.STRATEGY_SHIFT] = strategies
-        columns[words.MARKS] = sum(
+        columns[words.ROW_FLAGS] = sum(
             (bit * each.reshape(-1, 1) for bit, each in marks.items()), zeros
         )
         return torch.cat([*columns.values()], 1)

@@ -11,7 +11,7 @@ from alfbuf.engine.device.state import DeviceState
 from alfbuf.engine.plan import Plan
 
 
-class Picks(NamedTuple):
+class AnchorInfos(NamedTuple):
     """The anchors of one batch. Each tensor is ``[groups, size]``, or broadcasts to that.
 
     Attributes:
@@ -64,7 +64,7 @@ class Selection:
 
     def draw(
         self, size: int, more_numbers: int, given: Given | None = None
-    ) -> tuple[Picks, torch.Tensor | None]:
+    ) -> tuple[AnchorInfos, torch.Tensor | None]:
         """Picks `size` anchors for each group. Also says which of the given ones were valid."""
         base = self.candidates
         shares = [
@@ -96,9 +96,9 @@ class Selection:
 
         weights, masses = base.weights_at(found.rows), base.masses
         if shares:
-            weights = self._mixed_chances(found, weights, shares, ratios)
+            weights = self._mixed_probabilities(found, weights, shares, ratios)
             masses = self._constants.scalar(1, self._constants.real)
-        return Picks(found, self.has_anchors(), weights, masses, spare_numbers), are_valid
+        return AnchorInfos(found, self.has_anchors(), weights, masses, spare_numbers), are_valid
 
     def _candidates(self, weights: torch.Tensor | None, newest: torch.Tensor | None) -> Candidates:
         index, rule, groups = self._index, self._plan.rule, self._plan.groups
@@ -123,7 +123,7 @@ class Selection:
         rows = torch.where(is_first, first.rows, second.rows)
         return Found(rows, torch.where(is_first, first_positions, second_positions))
 
-    def _mixed_chances(
+    def _mixed_probabilities(
         self,
         found: Found,
         weights: torch.Tensor | None,
@@ -133,11 +133,13 @@ class Selection:
         """Each anchor's chance, with the shares mixed in from the innermost on."""
         real = self._constants.real
         positions = self._index.positions_at(*found)
-        chances = (1 if weights is None else weights) / self.candidates.masses.to(real)
+        probabilities = (1 if weights is None else weights) / self.candidates.masses.to(real)
         for share, ratio in zip(reversed(shares), reversed(ratios), strict=True):
-            own_chance = share.holds(found.rows, positions) / share.masses.to(real).clamp(min=1)
-            chances = (1 - ratio) * chances + ratio * own_chance
-        return chances
+            own_probability = share.holds(found.rows, positions) / share.masses.to(real).clamp(
+                min=1
+            )
+            probabilities = (1 - ratio) * probabilities + ratio * own_probability
+        return probabilities
 
 
 def _spread(is_free: torch.Tensor, ratio: torch.Tensor, start: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from alfbuf.engine.device.moments import Moments
 from alfbuf.engine.device.priorities import Priorities
 from alfbuf.engine.device.randomness import Generator
 from alfbuf.engine.device.writing import Writer
-from alfbuf.engine.plan import Needs
+from alfbuf.engine.plan import EngineOptions
 from alfbuf.store.store import Store
 from alfbuf.system.streams import Streams
 
@@ -21,7 +21,7 @@ class DeviceState:
         all_clear: for each `Fault`, whether no deferred call has had it.
     """
 
-    def __init__(self, store: Store, streams: Streams, needs: Needs) -> None:
+    def __init__(self, store: Store, streams: Streams, needs: EngineOptions) -> None:
         self.constants = Constants(store.device, streams)
         self.index = Index(store, needs.final_rows)
         self.generator = Generator(self.constants)

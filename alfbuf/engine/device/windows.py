@@ -7,7 +7,7 @@ import torch
 from alfbuf.caching import cached_property
 from alfbuf.engine.device.constants import Constants
 from alfbuf.engine.device.index import POSITION_BITS, EpisodeEntries, Index, RowEntries
-from alfbuf.engine.device.selection import Picks
+from alfbuf.engine.device.selection import AnchorInfos
 from alfbuf.engine.plan import Window
 
 INFO_FIELDS = (
@@ -89,7 +89,7 @@ class Info:
     def __init__(
         self,
         index: Index,
-        picks: Picks,
+        anchor_infos: AnchorInfos,
         anchors: Located,
         rows: Located,
         shape: tuple[int, ...],
@@ -103,10 +103,12 @@ class Info:
         self.is_over: torch.Tensor | None = None
         self._null_row = index.size
         self._max_length = index.max_length
-        self._real = picks.masses.dtype if picks.masses.is_floating_point() else torch.float32
-        self._has_anchors = picks.has_anchors
-        self._weights = picks.weights
-        self._masses = picks.masses
+        self._real = (
+            anchor_infos.masses.dtype if anchor_infos.masses.is_floating_point() else torch.float32
+        )
+        self._has_anchors = anchor_infos.has_anchors
+        self._weights = anchor_infos.weights
+        self._masses = anchor_infos.masses
         self._rows = rows
         self._shape = shape
         self._time = time

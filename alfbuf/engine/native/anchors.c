@@ -2,13 +2,13 @@
  * They read no rows, so they also serve the host's copy of an index that lies on a device. */
 #include "batch.h"
 
-static View view_for(const Engine *self, PyObject *rule) {
-    return current_view(&self->store, array_data(rule), NULL);
+static AnchorCache view_for(const Engine *self, PyObject *rule) {
+    return current_cache(&self->store, array_data(rule), NULL);
 }
 
 int find_intervals(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     const Index *index = &self->store.index;
-    const Rule *rule = array_data(arguments[0]);
+    const AnchorRule *rule = array_data(arguments[0]);
     i64 *low = array_data(arguments[1]);
     i64 *high = array_data(arguments[2]);
     for (i64 env = 0; env < index->envs; env++) {
@@ -20,14 +20,15 @@ int find_intervals(Engine *self, Scratch *scratch, PyObject *const *arguments) {
 }
 
 int count_anchors(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    View view = view_for(self, arguments[0]);
+    AnchorCache view = view_for(self, arguments[0]);
     i64 *counts = array_data(arguments[1]);
-    for (i64 env = 0; env < self->store.index.envs; env++) counts[env] = mass_of(&view, env);
+    for (i64 env = 0; env < self->store.index.envs; env++)
+        counts[env] = mass_of(&view, env);
     return DONE;
 }
 
 int test_anchors(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    View view = view_for(self, arguments[0]);
+    AnchorCache view = view_for(self, arguments[0]);
     const i64 *envs = array_data(arguments[1]);
     const i64 *positions = array_data(arguments[2]);
     bool *are_valid = array_data(arguments[3]);
@@ -39,7 +40,7 @@ int test_anchors(Engine *self, Scratch *scratch, PyObject *const *arguments) {
 
 /* Turns the number of an anchor within its env into its position. */
 int find_ranks(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    View view = view_for(self, arguments[0]);
+    AnchorCache view = view_for(self, arguments[0]);
     const i64 *envs = array_data(arguments[1]);
     const i64 *ranks = array_data(arguments[2]);
     i64 *positions = array_data(arguments[3]);
@@ -59,12 +60,12 @@ int locate_rows(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     const Store *store = &self->store;
     const i64 *envs = array_data(arguments[0]);
     const i64 *positions = array_data(arguments[1]);
-    Span *spans = array_data(arguments[2]);
+    RowInfo *row_infos = array_data(arguments[2]);
     Window step = {.length = 1, .final_rows = store->index.final_rows};
     i64 count = array_size(arguments[1]);
     for (i64 at = 0; at < count; at++) {
-        Pick pick = {.env = envs[at], .position = positions[at]};
-        locate(&store->index, step, &pick, store->edits[pick.env], &spans[at]);
+        AnchorInfo anchor_info = {.env = envs[at], .position = positions[at]};
+        locate(&store->index, step, &anchor_info, store->edits[anchor_info.env], &row_infos[at]);
     }
     return DONE;
 }
@@ -74,6 +75,7 @@ int take_key(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     u64 *numbers = array_data(arguments[0]);
     i64 count = array_size(arguments[0]);
     numbers[0] = next_call(self->store.generator);
-    for (i64 at = 1; at < count; at++) numbers[at] = subkey(numbers[0], at);
+    for (i64 at = 1; at < count; at++)
+        numbers[at] = subkey(numbers[0], at);
     return DONE;
 }

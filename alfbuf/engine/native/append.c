@@ -42,13 +42,13 @@ static Status claim_positions(Write *write, Claim *claim) {
     const Store *store = write->store;
     const Index copy = store->index, *index = &copy;
     bool keeps_all = write->mode & NO_OVERWRITE;
-    if (keeps_all && store->signals[SHUT]) return ENDED;
-    if (store->signals[IS_INHERITED] || *store->untouched) return REFUSED;
+    if (keeps_all && store->signals[QUEUE_CLOSED]) return ENDED;
+    if (store->signals[IS_INHERITED] || *store->is_clean) return REFUSED;
     const i64 *last_writers = store->writers.last, own_id = *store->writers.own_id;
     i64 is_new_writer = false;
-    InFlight others = survey_tickets(store);
+    InFlight others = survey_leases(store);
     if (store->grows && !has_room_for_rows(write)) return TOO_SMALL;
-    bool has_claims = store->signals[TICKETS_IN_USE], is_behind = false, is_blocked = false;
+    bool has_claims = store->signals[LEASES_IN_USE], is_behind = false, is_blocked = false;
     for (Part *part = write->parts, *end = part + write->count; part < end; part++) {
         i64 next = part->base = *cursor(index, NEXT, part->env);
         if (has_claims && store->claims[part->env]) {
@@ -67,12 +67,12 @@ static Status claim_positions(Write *write, Claim *claim) {
     if (room != DONE) return room;
     if (is_limited(store, write->mode)) {
         i64 added = rows_added(index) + others.rows;
-        Verdict verdict = admit_write(&store->pace, added, write->count * write->steps);
+        Verdict verdict = admit_write(&store->rate_limiter, added, write->count * write->steps);
         if (verdict != ADMITTED) return verdict == TOO_EARLY ? HELD_BACK : REFUSED;
     }
     if (is_behind || is_long_copy(store, write->bytes))
-        *claim = take_ticket(store, write->rows, NO_PIN);
-    return is_behind && !claim->ticket ? BUSY : DONE;
+        *claim = take_lease(store, write->rows, NO_PIN);
+    return is_behind && !claim->lease ? BUSY : DONE;
 }
 
 static void retire(const Write *write, Claim claim) {
@@ -84,7 +84,7 @@ static void retire(const Write *write, Claim claim) {
         i64 stop = part->base + part->length, *oldest = cursor(index, OLDEST, part->env);
         set_cursor(oldest,
                    clamp(stop - index->max_length, *oldest, *cursor(index, NEXT, part->env)));
-        if (claim.ticket) store->claims[part->env] |= claim.bit, store->reserved[part->env] = stop;
+        if (claim.lease) store->claims[part->env] |= claim.bit, store->reserved[part->env] = stop;
     }
     if (write->byte_parts) reserve_bytes(write);
     atomic_thread_fence(memory_order_release); /* whoever sees a new byte sees the retirement */
@@ -99,7 +99,8 @@ static void copy_steps(const Write *write, const Place *places, int count) {
                             column.row_bytes * rows < LARGER_THAN_CACHES;
         if (column.row_bytes < LARGE_ROW || is_read_soon)
             copy_in(column, write->leaves[leaf], places, count);
-        else stream_in(column, write->leaves[leaf], places, count);
+        else
+            stream_in(column, write->leaves[leaf], places, count);
     }
 }
 
@@ -112,7 +113,8 @@ static void copy_final_row(const Store *store, const Part *part) {
         u64 observation = leaf - store->first_observation;
         if (observation < (u64)store->observations)
             memcpy(row, part->final[observation], column->row_bytes);
-        else memset(row, 0, column->row_bytes);
+        else
+            memset(row, 0, column->row_bytes);
     }
 }
 
@@ -197,7 +199,7 @@ static void take_over(const Store *store, i64 env) {
     const Index *index = &store->index;
     i64 *phase = cursor(index, PHASE, env);
     if (has_other_writer(&store->writers, env) && *phase != CLOSED) {
-        if (index->doubts && *phase & ENDING) index->doubts[env] = true;
+        if (index->may_get_final_row && *phase & ENDING) index->may_get_final_row[env] = true;
         atomic_signal_fence(memory_order_seq_cst);
         set_cursor(phase, *phase | RESTART);
     }
@@ -227,7 +229,7 @@ static void commit(const Write write) {
         Progress old = progress_of(&index, part.env), new = old;
         tag_rows(&write, &index, at, &new);
         if (__builtin_expect(old.is_in_doubt | new.is_in_doubt, false)) {
-            index.doubts[part.env] = new.is_in_doubt ? true : DOUBT_ENDS;
+            index.may_get_final_row[part.env] = new.is_in_doubt ? true : DOUBT_ENDS;
             ends_doubts = true;
         }
         if (new.episode != old.episode)
@@ -238,17 +240,19 @@ static void commit(const Write write) {
         }
     }
 #undef STAGE
-    atomic_store_explicit(&store->lock->unsettled, true, memory_order_relaxed);
+    atomic_store_explicit(&store->lock->is_mid_change, true, memory_order_relaxed);
     atomic_signal_fence(memory_order_seq_cst);
     *store->journal_length = length;
     atomic_signal_fence(memory_order_seq_cst);
-    for (i64 at = 0; at < length; at++) set_cursor(index.cursors + words[at], values[at]);
+    for (i64 at = 0; at < length; at++)
+        set_cursor(index.cursors + words[at], values[at]);
     atomic_signal_fence(memory_order_seq_cst);
     *store->journal_length = 0;
-    atomic_store_explicit(&store->lock->unsettled, false, memory_order_release);
+    atomic_store_explicit(&store->lock->is_mid_change, false, memory_order_release);
     /* A doubt ends last, so a death can only make it cost one more row. */
     for (const Part *part = write.parts; ends_doubts && part < write.parts + write.count; part++)
-        if (part->length && index.doubts[part->env] == DOUBT_ENDS) index.doubts[part->env] = false;
+        if (part->length && index.may_get_final_row[part->env] == DOUBT_ENDS)
+            index.may_get_final_row[part->env] = false;
 }
 
 /* DONE if all claims before this one are committed, BUSY if some are not, REFUSED after a gap. */
@@ -268,8 +272,9 @@ static Status commit_in_turn(Write *write, Claim claim) {
     Status turn;
     for (double began = 0;;) {
         if (!finish_copy(store, claim)) return BUSY;
-        if (check_turn(write) == BUSY) survey_tickets(store);
-        if ((turn = check_turn(write)) != BUSY || now() - (began = began ?: now()) > PATIENCE)
+        if (check_turn(write) == BUSY) survey_leases(store);
+        if ((turn = check_turn(write)) != BUSY ||
+            now() - (began = began ?: now()) > LOCK_WAIT_SECONDS)
             break;
         uint32_t seen = store->lock->version;
         lock_release(store->lock);
@@ -277,17 +282,18 @@ static Status commit_in_turn(Write *write, Claim claim) {
     }
     write->is_new_writer = true; /* another may have come while the lock was left */
     if (turn == DONE && takes_turns(write)) turn = REFUSED;
-    bool is_shut = write->mode & NO_OVERWRITE && store->signals[SHUT];
-    if (turn == DONE && !is_shut) {
+    bool is_closed = write->mode & NO_OVERWRITE && store->signals[QUEUE_CLOSED];
+    if (turn == DONE && !is_closed) {
         lock_notify(store->lock);
         commit(*write);
-        for (i64 at = 0; at < write->count; at++) store->claims[write->parts[at].env] &= ~claim.bit;
+        for (i64 at = 0; at < write->count; at++)
+            store->claims[write->parts[at].env] &= ~claim.bit;
     } else {
         drop_claim(store, claim.bit);
     }
-    return_ticket(store, claim);
+    return_lease(store, claim);
     lock_release(store->lock);
-    return is_shut ? ENDED : turn == DONE ? DONE : BUSY;
+    return is_closed ? ENDED : turn == DONE ? DONE : BUSY;
 }
 
 static Status attempt_write(void *call) {
@@ -297,16 +303,16 @@ static Status attempt_write(void *call) {
     Status status = claim_positions(write, &claim);
     if (status != DONE) return lock_release(store->lock), status;
     retire(write, claim);
-    if (claim.ticket) lock_release(store->lock);
-    bool frees_python = claim.ticket && write->bytes >= VERY_LONG_COPY;
+    if (claim.lease) lock_release(store->lock);
+    bool frees_python = claim.lease && write->bytes >= VERY_LONG_COPY;
     PyThreadState *thread = frees_python ? PyEval_SaveThread() : NULL;
     copy_rows(write);
     if (write->byte_parts) copy_byte_rows(write);
     fill_extras(write);
     if (store->checksums.base) sum_up_rows(write);
-    if (claim.ticket) claim.ticket->is_copying = false; /* a load need not wait for the GIL too */
+    if (claim.lease) claim.lease->is_copying = false; /* a load need not wait for the GIL too */
     if (thread) PyEval_RestoreThread(thread);
-    if (claim.ticket) return commit_in_turn(write, claim);
+    if (claim.lease) return commit_in_turn(write, claim);
     commit(*write);
     return lock_release(store->lock), DONE;
 }

@@ -17,20 +17,21 @@ typedef struct {
 
 typedef struct {
     const Store *store;
-    const Program *program;
+    const PreparedPlan *prepared;
     const double *settings, *alpha_and_eps;
     i64 count, size, width; /* samples in all, and in each group; the rows of each */
-    Pick *picks;
-    Span *spans;
+    AnchorInfo *anchor_infos;
+    RowInfo *row_infos;
     char **outputs;
     u64 key;
-    View views[1 + MOST_SHARES]; /* that of all valid anchors, and then one for each share */
-    double *running_masses;      /* for each view and group: a sum before each env, and the total */
-    Waiting *waiting;            /* room for one of each env, if the selector is Online */
+    AnchorCache views[1 + MOST_SHARES]; /* that of all valid anchors, and then one for each share */
+    double *running_masses; /* for each view and group: a sum before each env, and the total */
+    Waiting *waiting;       /* room for one of each env, if the selector is Online */
     Scale scale;
 } Batch;
 
-bool open_batch(Engine *self, Scratch *scratch, PyObject *program, PyObject *picks, Batch *batch);
+bool open_batch(Engine *self, Scratch *scratch, PyObject *prepared, PyObject *anchor_infos,
+                Batch *batch);
 Status find_anchors(Batch *batch);
 void draw_anchors(const Batch *batch, i64 from, i64 to, bool keeps_valid);
 void keep_anchors(const Batch *batch);
@@ -38,8 +39,8 @@ void draw_online(const Batch *batch);
 void set_importance_weights(const Batch *batch);
 void locate_samples(const Batch *batch, Index index, const i64 *edits, i64 from, i64 to);
 int find_scale(Engine *self, Scratch *scratch, const Moments *moments, Scale *scale);
-void scale_out(const Batch *batch, const Piece *piece, const Place *places, int count);
-bool pieces_fit(const Batch *batch, PyObject *arrays);
+void scale_out(const Batch *batch, const Instruction *piece, const Place *places, int count);
+bool instructions_fit(const Batch *batch, PyObject *arrays);
 void fill_samples(const void *batch, int64_t from, int64_t to);
 
 /* The calls of anchors.c, passes.c, online.c, moments.c and goals.c. */

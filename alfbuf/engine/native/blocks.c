@@ -77,7 +77,9 @@ void *block_data(Block *block) {
     return end + -(uintptr_t)end % ALIGNMENT;
 }
 
-void share_block(Block *block) { block->users++; }
+void share_block(Block *block) {
+    block->users++;
+}
 
 /* For each user to call once, in any thread. */
 void release_block(Block *block) {

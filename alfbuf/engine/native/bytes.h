@@ -29,9 +29,13 @@ static inline Handle handle_for(i64 address, const ByteValue *value, uint32_t cr
     return (Handle){.address = address, .word = word};
 }
 
-static inline i64 length_of(Handle handle) { return (uint32_t)handle.word >> 1; }
+static inline i64 length_of(Handle handle) {
+    return (uint32_t)handle.word >> 1;
+}
 
-static inline bool is_relative(Handle handle) { return handle.word & 1; }
+static inline bool is_relative(Handle handle) {
+    return handle.word & 1;
+}
 
 /* A row of video has several values, side by side. A row of any other field has one. */
 static inline i64 values_in_row(const Store *store, i64 leaf) {
@@ -69,7 +73,8 @@ static inline Location locate_bytes(const Store *store, i64 env, i64 address, i6
 /* The size of a compressed field's value before it is encoded, and so of its reference. */
 static inline i64 plain_size(const Format *format) {
     i64 size = format->itemsize;
-    for (i64 axis = 0; axis < format->ndim; axis++) size *= format->shape[axis];
+    for (i64 axis = 0; axis < format->ndim; axis++)
+        size *= format->shape[axis];
     return size;
 }
 
@@ -95,7 +100,8 @@ typedef struct Wanted Wanted;
 typedef struct {
     i64 leaf;
     bool is_decoded; /* else the output is an array of objects, which gets the bytes as they are */
-    bool is_checked; /* against its CRC, since a video's decoder can miss damage, or paint over it */
+    bool
+        is_checked; /* against its CRC, since a video's decoder can miss damage, or paint over it */
     char *next_place;
     char *reference; /* room for a copy of it, once a value needs it */
 } Destination;

@@ -18,7 +18,8 @@ static uint32_t by_tables(uint32_t remainder, const unsigned char *data, size_t 
         uint32_t next = 0;
         for (int at = 0; at < 4; at++)
             next ^= tables[7 - at][data[at] ^ (remainder >> 8 * at & 255)];
-        for (int at = 4; at < 8; at++) next ^= tables[7 - at][data[at]];
+        for (int at = 4; at < 8; at++)
+            next ^= tables[7 - at][data[at]];
         remainder = next;
     }
     for (size_t at = 0; at < size; at++)
@@ -55,7 +56,8 @@ by_folding(uint32_t remainder, const unsigned char *data, size_t size) {
         }
     }
     __m128i folded = lanes[0];
-    for (int lane = 1; lane < LANES; lane++) folded = fold(folded, one_lane, lanes[lane]);
+    for (int lane = 1; lane < LANES; lane++)
+        folded = fold(folded, one_lane, lanes[lane]);
     return by_tables(0, (const unsigned char *)&folded, LANE);
 }
 #endif

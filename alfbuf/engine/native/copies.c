@@ -80,9 +80,12 @@ INLINE void copy_large_rows(Column column, char *flat, const Place *places, int 
         char *row = row_at(&column, &places[at]);
         char *outside = flat + places[at].flat * size;
         const char *next_row = row_at(&column, &places[least(at + 1, count - 1)]);
-        if (is_in) copy_lines(row, outside, size, next_row);
-        else if (places[at].slot >= 0) copy_lines(outside, row, size, next_row);
-        else memset(outside, 0, size);
+        if (is_in)
+            copy_lines(row, outside, size, next_row);
+        else if (places[at].slot >= 0)
+            copy_lines(outside, row, size, next_row);
+        else
+            memset(outside, 0, size);
     }
 }
 
@@ -111,23 +114,35 @@ INLINE void copy_of_width(Column column, char *flat, const Place *places, int co
             ask_for_row(row_at(&column, &places[at + ROWS_AHEAD]), size, width);
         char *row = row_at(&column, &places[at]);
         char *outside = flat + places[at].flat * size;
-        if (is_in) copy_ends(row, outside, size, width);
-        else if (places[at].slot >= 0) copy_ends(outside, row, size, width);
-        else memset(outside, 0, size);
+        if (is_in)
+            copy_ends(row, outside, size, width);
+        else if (places[at].slot >= 0)
+            copy_ends(outside, row, size, width);
+        else
+            memset(outside, 0, size);
     }
 }
 
 INLINE void copy_rows(Column column, char *flat, const Place *places, int count, bool is_in) {
     i64 size = column.row_bytes;
-    if (size > SMALL_ROW) copy_large_rows(column, flat, places, count, is_in);
-    else if (size > 128) copy_of_width(column, flat, places, count, is_in, 128);
-    else if (size > 64) copy_of_width(column, flat, places, count, is_in, 64);
-    else if (size > 32) copy_of_width(column, flat, places, count, is_in, 32);
-    else if (size > 16) copy_of_width(column, flat, places, count, is_in, 16);
-    else if (size > 8) copy_of_width(column, flat, places, count, is_in, 8);
-    else if (size >= 4) copy_of_width(column, flat, places, count, is_in, 4);
-    else if (size >= 2) copy_of_width(column, flat, places, count, is_in, 2);
-    else if (size) copy_of_width(column, flat, places, count, is_in, 1);
+    if (size > SMALL_ROW)
+        copy_large_rows(column, flat, places, count, is_in);
+    else if (size > 128)
+        copy_of_width(column, flat, places, count, is_in, 128);
+    else if (size > 64)
+        copy_of_width(column, flat, places, count, is_in, 64);
+    else if (size > 32)
+        copy_of_width(column, flat, places, count, is_in, 32);
+    else if (size > 16)
+        copy_of_width(column, flat, places, count, is_in, 16);
+    else if (size > 8)
+        copy_of_width(column, flat, places, count, is_in, 8);
+    else if (size >= 4)
+        copy_of_width(column, flat, places, count, is_in, 4);
+    else if (size >= 2)
+        copy_of_width(column, flat, places, count, is_in, 2);
+    else if (size)
+        copy_of_width(column, flat, places, count, is_in, 1);
 }
 
 VECTORISED void copy_in(Column column, const char *flat, const Place *places, int count) {
@@ -155,8 +170,10 @@ typedef struct {
 INLINE void pack_runs(char *to, const char *from, i64 stride, i64 count, size_t size,
                       size_t width) {
     for (i64 at = 0; at < count; at++) {
-        if (width) copy_ends(to + at * size, from + at * stride, size, width);
-        else memcpy(to + at * size, from + at * stride, size);
+        if (width)
+            copy_ends(to + at * size, from + at * stride, size, width);
+        else
+            memcpy(to + at * size, from + at * stride, size);
     }
 }
 
@@ -167,13 +184,20 @@ static void pack_axis(const Packing *job, int axis, char *to, const char *from, 
         for (i64 at = 0; at < count; at++)
             pack_axis(job, axis - 1, to + at * job->axes[axis].to_stride, from + at * stride,
                       job->axes[axis - 1].size);
-    } else if (size == 1) pack_runs(to, from, stride, count, 1, 1);
-    else if (size == 4) pack_runs(to, from, stride, count, 4, 4);
-    else if (size < 4) pack_runs(to, from, stride, count, size, 2);
-    else if (size < 8) pack_runs(to, from, stride, count, size, 4);
-    else if (size < 16) pack_runs(to, from, stride, count, size, 8);
-    else if (size <= 32) pack_runs(to, from, stride, count, size, 16);
-    else pack_runs(to, from, stride, count, size, 0);
+    } else if (size == 1)
+        pack_runs(to, from, stride, count, 1, 1);
+    else if (size == 4)
+        pack_runs(to, from, stride, count, 4, 4);
+    else if (size < 4)
+        pack_runs(to, from, stride, count, size, 2);
+    else if (size < 8)
+        pack_runs(to, from, stride, count, size, 4);
+    else if (size < 16)
+        pack_runs(to, from, stride, count, size, 8);
+    else if (size <= 32)
+        pack_runs(to, from, stride, count, size, 16);
+    else
+        pack_runs(to, from, stride, count, size, 0);
 }
 
 static void pack_part(const void *packing, int64_t first, int64_t stop) {
@@ -206,8 +230,10 @@ void pack(char *to, const char *from, const Format *format, const i64 *strides) 
         }
         bytes *= size;
     }
-    if (job.ndim) run_in_parts(pack_part, &job, job.axes[job.ndim - 1].size, bytes);
-    else memcpy(to, from, bytes);
+    if (job.ndim)
+        run_in_parts(pack_part, &job, job.axes[job.ndim - 1].size, bytes);
+    else
+        memcpy(to, from, bytes);
 }
 
 static long threads_allowed(void) {

@@ -7,7 +7,8 @@
 
 static i64 rows_in(const Outer *outer) {
     i64 rows = 1;
-    for (int axis = 0; axis < outer->count; axis++) rows *= outer->sizes[axis];
+    for (int axis = 0; axis < outer->count; axis++)
+        rows *= outer->sizes[axis];
     return rows;
 }
 
@@ -26,8 +27,10 @@ static bool set_to_bytes(Scratch *scratch, ByteValue *value, PyObject *bytes) {
 static ByteValue *open_encoded(Scratch *scratch, PyObject *const *items, i64 count) {
     ByteValue *values = scratch_take(scratch, count, sizeof(ByteValue));
     for (i64 at = 0; values && at < count; at++) {
-        if (PyLong_CheckExact(items[at])) set_value(&values[at], "", 0, true);
-        else if (!set_to_bytes(scratch, &values[at], Py_NewRef(items[at]))) return NULL;
+        if (PyLong_CheckExact(items[at]))
+            set_value(&values[at], "", 0, true);
+        else if (!set_to_bytes(scratch, &values[at], Py_NewRef(items[at])))
+            return NULL;
     }
     return values;
 }
@@ -41,7 +44,8 @@ static ByteValue *open_frames(Scratch *scratch, PyObject *const *items, i64 coun
         if (!(is_tuple || PyLong_CheckExact(items[at])) || given > width) return NULL;
         for (i64 slot = 0; slot < width; slot++) {
             ByteValue *value = &values[at * width + slot];
-            if (slot >= given) set_value(value, "", 0, true);
+            if (slot >= given)
+                set_value(value, "", 0, true);
             else if (!set_to_bytes(scratch, value, Py_NewRef(PyTuple_GET_ITEM(items[at], slot))))
                 return NULL;
         }
@@ -107,16 +111,20 @@ const char *open_byte_leaf(Scratch *scratch, PyObject *leaf, const Format *forma
     ByteValue *values;
     if (format->packing == VIDEO)
         values = encoded ? open_frames(scratch, encoded, rows_in(outer), format->shape[0]) : NULL;
-    else if (encoded) values = open_encoded(scratch, encoded, rows_in(outer));
-    else if (format->packing == COMPRESSED) values = open_compressed(scratch, leaf, format, outer);
-    else values = open_rows(scratch, leaf, format, outer);
+    else if (encoded)
+        values = open_encoded(scratch, encoded, rows_in(outer));
+    else if (format->packing == COMPRESSED)
+        values = open_compressed(scratch, leaf, format, outer);
+    else
+        values = open_rows(scratch, leaf, format, outer);
     if (!values) PyErr_Clear();
     return (const char *)values;
 }
 
 VECTORISED void copy_xored(char *restrict to, const char *restrict from,
                            const char *restrict reference, i64 size) {
-    for (i64 at = 0; at < size; at++) to[at] = from[at] ^ reference[at];
+    for (i64 at = 0; at < size; at++)
+        to[at] = from[at] ^ reference[at];
 }
 
 /* How often a byte differs from the one before it. Counters of one byte are the quickest. */
@@ -130,9 +138,11 @@ VECTORISED static i64 count_changes(const char *data, i64 size) {
                 repeats[lane] += data[at + lane] == data[at + lane - 1];
             changes += LANES;
         }
-        for (int lane = 0; lane < LANES; lane++) changes -= repeats[lane];
+        for (int lane = 0; lane < LANES; lane++)
+            changes -= repeats[lane];
     }
-    for (; at < size; at++) changes += data[at] != data[at - 1];
+    for (; at < size; at++)
+        changes += data[at] != data[at - 1];
     return changes;
 }
 

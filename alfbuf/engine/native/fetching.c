@@ -25,7 +25,8 @@ static bool refuse_damage(const char *message) {
 /* For at most so many outputs, and values in all. `store` and `scratch` are set already. */
 bool open_fetch(Fetch *fetch, i64 outputs, i64 values) {
     i64 slots = 1;
-    while (slots < 2 * values) slots *= 2;
+    while (slots < 2 * values)
+        slots *= 2;
     fetch->destinations = scratch_take(fetch->scratch, outputs, sizeof(Destination));
     fetch->wanted = scratch_take(fetch->scratch, values, sizeof(Wanted));
     fetch->table = scratch_take(fetch->scratch, slots, sizeof(Wanted *));
@@ -172,8 +173,10 @@ static bool deliver_decoded(const Wanted *wanted, PyObject *decode, i64 size) {
     if (!is_decoded) return false;
     const char *reference = is_relative(wanted->handle) ? wanted->destination->reference : NULL;
     bool fits = plain.len == size || refuse_arrays();
-    if (fits && reference) copy_xored(wanted->place, plain.buf, reference, size);
-    else if (fits) memcpy(wanted->place, plain.buf, size);
+    if (fits && reference)
+        copy_xored(wanted->place, plain.buf, reference, size);
+    else if (fits)
+        memcpy(wanted->place, plain.buf, size);
     PyBuffer_Release(&plain);
     return fits;
 }
@@ -213,7 +216,9 @@ static bool is_stored(const Index *index, i64 env, i64 position) {
     return is_within;
 }
 
-static i64 handles_in(PyObject *array) { return most(array_bytes(array), 0) / sizeof(Handle); }
+static i64 handles_in(PyObject *array) {
+    return most(array_bytes(array), 0) / sizeof(Handle);
+}
 
 /* Each row has as many of the handles. A row that is not stored reads as empty. */
 static bool want_output(Fetch *fetch, Rows rows, i64 leaf, PyObject *handles, PyObject *output) {

@@ -7,49 +7,52 @@ enum { ROWS_AHEAD = 32, REWARDS_AHEAD = 5, BLOCK_BYTES = 1 << 19, ABREAST = 64 }
 /* A row's tag says where its episode's start is noted, and that says where its last tags are. For
  * an env's newest episode, the cursors say it all.
  * This must be inlined, since GCC drops a call to a function that only prefetches. */
-INLINE void ask_for_extents(const Index *index, const Pick *picks, i64 count) {
-    Pick older[ABREAST], *end = older;
-    for (const Pick *pick = picks; pick < picks + count; pick++) {
-        *end = (Pick){pick->env, pick->position};
-        end += pick->position < *cursor(index, OPENED_AT, pick->env);
+INLINE void ask_for_extents(const Index *index, const AnchorInfo *anchor_infos, i64 count) {
+    AnchorInfo older[ABREAST], *end = older;
+    for (const AnchorInfo *anchor_info = anchor_infos; anchor_info < anchor_infos + count;
+         anchor_info++) {
+        *end = (AnchorInfo){anchor_info->env, anchor_info->position};
+        end += anchor_info->position < *cursor(index, OPENED_AT, anchor_info->env);
     }
-    for (const Pick *pick = older; pick < end; pick++)
-        __builtin_prefetch(tag_of(index, pick->env, pick->position));
-    for (const Pick *pick = picks; pick < picks + count; pick++)
+    for (const AnchorInfo *anchor_info = older; anchor_info < end; anchor_info++)
+        __builtin_prefetch(tag_of(index, anchor_info->env, anchor_info->position));
+    for (const AnchorInfo *anchor_info = anchor_infos; anchor_info < anchor_infos + count;
+         anchor_info++)
         for (int which = 0; which < CURSORS; which++)
-            __builtin_prefetch(cursor(index, which, pick->env));
-    for (const Pick *pick = older; pick < end; pick++) {
-        i64 episode = episode_of(index, pick->env, pick->position);
-        __builtin_prefetch(start_of(index, pick->env, episode));
-        __builtin_prefetch(start_of(index, pick->env, episode + 1));
+            __builtin_prefetch(cursor(index, which, anchor_info->env));
+    for (const AnchorInfo *anchor_info = older; anchor_info < end; anchor_info++) {
+        i64 episode = episode_of(index, anchor_info->env, anchor_info->position);
+        __builtin_prefetch(start_of(index, anchor_info->env, episode));
+        __builtin_prefetch(start_of(index, anchor_info->env, episode + 1));
     }
-    for (const Pick *pick = older; pick < end; pick++) {
-        i64 stop = bounds_of(index, pick->env, pick->position).stop;
-        __builtin_prefetch(tag_of(index, pick->env, stop - 1));
-        __builtin_prefetch(tag_of(index, pick->env, stop - 2));
+    for (const AnchorInfo *anchor_info = older; anchor_info < end; anchor_info++) {
+        i64 stop = bounds_of(index, anchor_info->env, anchor_info->position).stop;
+        __builtin_prefetch(tag_of(index, anchor_info->env, stop - 1));
+        __builtin_prefetch(tag_of(index, anchor_info->env, stop - 2));
     }
 }
 
 VECTORISED void locate_samples(const Batch *batch, const Index index, const i64 *edits, i64 from,
                                i64 to) {
-    const Program *program = batch->program;
-    const Window window = program->window;
-    const Relabelling relabelling = program->relabelling;
-    const Pick *picks = batch->picks;
-    Span *spans = batch->spans + from * batch->width;
+    const PreparedPlan *prepared = batch->prepared;
+    const Window window = prepared->window;
+    const Relabelling relabelling = prepared->relabelling;
+    const AnchorInfo *anchor_infos = batch->anchor_infos;
+    RowInfo *row_infos = batch->row_infos + from * batch->width;
     bool is_step = batch->width == 1;
     BEGIN_RECHECKED_READS;
-    for (i64 at = from; at < to; at++, spans += window.burn_in + window.length) {
+    for (i64 at = from; at < to; at++, row_infos += window.burn_in + window.length) {
         if (index.tags.base && (at - from) % ABREAST == 0)
-            ask_for_extents(&index, picks + at, least(ABREAST, to - at));
+            ask_for_extents(&index, anchor_infos + at, least(ABREAST, to - at));
         /* The first call is compiled for single steps, with no loop. */
         if (is_step)
-            locate(&index, (Window){1, .final_rows = window.final_rows}, &picks[at],
-                   edits[picks[at].env], spans);
-        else locate(&index, window, &picks[at], edits[picks[at].env], spans);
+            locate(&index, (Window){1, .final_rows = window.final_rows}, &anchor_infos[at],
+                   edits[anchor_infos[at].env], row_infos);
+        else
+            locate(&index, window, &anchor_infos[at], edits[anchor_infos[at].env], row_infos);
         if (relabelling.count)
-            choose_goal(relabelling, batch->settings[program->fraction], window, picks[at].seed,
-                        spans);
+            choose_goal(relabelling, batch->settings[prepared->fraction], window,
+                        anchor_infos[at].seed, row_infos);
     }
     END_RECHECKED_READS;
 }
@@ -73,10 +76,10 @@ static bool output_fits(PyObject *arrays, i64 output, i64 count, i64 item_bytes)
 }
 
 /* The fills below trust the pieces, so each is held against its output before anything is drawn. */
-bool pieces_fit(const Batch *batch, PyObject *arrays) {
-    const Program *program = batch->program;
-    for (i64 at = 0; at < program->piece_count; at++) {
-        const Piece *piece = &program->pieces[at];
+bool instructions_fit(const Batch *batch, PyObject *arrays) {
+    const PreparedPlan *prepared = batch->prepared;
+    for (i64 at = 0; at < prepared->instruction_count; at++) {
+        const Instruction *piece = &prepared->instructions[at];
         if (piece->first_frame + piece->count > piece->frames) return refuse_output(piece->output);
         i64 row_bytes = piece->frames * frame_bytes(piece, &batch->store->columns[piece->leaf]);
         if (!output_fits(arrays, piece->output, batch->count * batch->width, row_bytes))
@@ -97,47 +100,53 @@ static void unroll_places(const Store *store, Place *places, int count) {
     }
 }
 
-static void copy_pieces(const Batch *batch, const Piece *pieces, Place *places, int count) {
+static void copy_instructions(const Batch *batch, const Instruction *instructions, Place *places,
+                              int count) {
     if (batch->store->stretches) unroll_places(batch->store, places, count);
-    for (const Piece *piece = pieces; piece < pieces + pieces->alike; piece++) {
+    for (const Instruction *piece = instructions; piece < instructions + instructions->alike;
+         piece++) {
         Column column = batch->store->columns[piece->leaf];
-        if (piece->operation == SCALE) scale_out(batch, piece, places, count);
-        else copy_out(column, batch->outputs[piece->output], places, count);
+        if (piece->operation == SCALE)
+            scale_out(batch, piece, places, count);
+        else
+            copy_out(column, batch->outputs[piece->output], places, count);
     }
 }
 
 /* Fills some pieces that read at the same places. */
-VECTORISED static void fill_copies(const Batch *batch, const Piece *pieces, i64 from, i64 to) {
+VECTORISED static void fill_copies(const Batch *batch, const Instruction *instructions, i64 from,
+                                   i64 to) {
     const Index index = batch->store->index;
-    const Piece piece = *pieces;
-    const Span *spans = batch->spans;
+    const Instruction piece = *instructions;
+    const RowInfo *row_infos = batch->row_infos;
     Place places[MOST_PLACES];
     int count = 0;
     for (i64 at = from; at < to; at++) {
-        const Span span = spans[at];
-        for (i64 frame = 0; frame < piece.count && (span.marks & piece.mask) == piece.wanted;
+        const RowInfo row_info = row_infos[at];
+        for (i64 frame = 0; frame < piece.count && (row_info.marks & piece.mask) == piece.wanted;
              frame++) {
-            if (count == MOST_PLACES) copy_pieces(batch, pieces, places, count), count = 0;
-            i64 slot = span.marks & IS_REAL || piece.reads_padding
-                           ? slot_of(&index, position_of_frame(&piece, &span, frame))
+            if (count == MOST_PLACES)
+                copy_instructions(batch, instructions, places, count), count = 0;
+            i64 slot = row_info.marks & IS_REAL || piece.reads_padding
+                           ? slot_of(&index, position_of_frame(&piece, &row_info, frame))
                            : -1;
             places[count++] =
-                (Place){span.env, slot, at * piece.frames + piece.first_frame + frame};
+                (Place){row_info.env, slot, at * piece.frames + piece.first_frame + frame};
         }
     }
-    copy_pieces(batch, pieces, places, count);
+    copy_instructions(batch, instructions, places, count);
 }
 
-static void fill_returns(const Batch *batch, const Piece piece, i64 from, i64 to) {
+static void fill_returns(const Batch *batch, const Instruction piece, i64 from, i64 to) {
     const Index index = batch->store->index;
     const Column column = batch->store->columns[piece.leaf];
     const Stretch *stretches = batch->store->stretches;
-    const Span *spans = batch->spans;
+    const RowInfo *row_infos = batch->row_infos;
     char *outputs = batch->outputs[piece.output];
     double gamma = batch->settings[piece.gamma];
     i64 steps_ahead = piece.operation == SUM ? least(piece.limit, REWARDS_AHEAD) : 0;
     for (i64 at = from - ROWS_AHEAD; at < to; at++) {
-        const Span *coming = &spans[least(at + ROWS_AHEAD, to - 1)];
+        const RowInfo *coming = &row_infos[least(at + ROWS_AHEAD, to - 1)];
         if (stretches)
             __builtin_prefetch(stored_row(batch->store, piece.leaf, coming->env, coming->position));
         for (i64 step = 0; !stretches && step < steps_ahead; step++)
@@ -145,35 +154,36 @@ static void fill_returns(const Batch *batch, const Piece piece, i64 from, i64 to
         if (at < from) continue;
         char *output = outputs + at * frame_bytes(&piece, &column);
         if (piece.operation == DISCOUNT) {
-            store_real(output, 0, piece.is_double, discount_of(&piece, &spans[at], gamma));
+            store_real(output, 0, piece.is_double, discount_of(&piece, &row_infos[at], gamma));
         } else if (stretches) { /* Each env's stretch serves as its ring. */
-            const Stretch own = stretches[spans[at].env];
+            const Stretch own = stretches[row_infos[at].env];
             Column rewards = column;
             rewards.base = at_slot(&column, 0, own.first);
-            sum_rewards(&rewards, row_in(own, spans[at].position), own.count, &piece, &spans[at],
-                        gamma, output);
+            sum_rewards(&rewards, row_in(own, row_infos[at].position), own.count, &piece,
+                        &row_infos[at], gamma, output);
         } else {
-            sum_rewards(&column, slot_of(&index, spans[at].position), index.max_length, &piece,
-                        &spans[at], gamma, output);
+            sum_rewards(&column, slot_of(&index, row_infos[at].position), index.max_length, &piece,
+                        &row_infos[at], gamma, output);
         }
     }
 }
 
 void fill_samples(const void *job, int64_t first_sample, int64_t stop_sample) {
     const Batch *batch = job;
-    const Program *program = batch->program;
-    i64 block = clamp(BLOCK_BYTES / most(program->row_bytes, 1), 1, MOST_PLACES);
+    const PreparedPlan *prepared = batch->prepared;
+    i64 block = clamp(BLOCK_BYTES / most(prepared->row_bytes, 1), 1, MOST_PLACES);
     BEGIN_RECHECKED_READS;
     for (i64 from = first_sample * batch->width, to; from < stop_sample * batch->width; from = to) {
         to = least(from + block, stop_sample * batch->width);
-        for (const Piece *piece = program->pieces; piece < program->pieces + program->piece_count;
-             piece += piece->alike) {
+        for (const Instruction *piece = prepared->instructions;
+             piece < prepared->instructions + prepared->instruction_count; piece += piece->alike) {
             if (piece->operation == COPY || piece->operation == SCALE)
                 fill_copies(batch, piece, from, to);
-            else if (piece->operation != IS_PAD) fill_returns(batch, *piece, from, to);
+            else if (piece->operation != IS_PAD)
+                fill_returns(batch, *piece, from, to);
             else
                 for (i64 at = from; at < to; at++)
-                    mark_padding(piece, &batch->spans[at],
+                    mark_padding(piece, &batch->row_infos[at],
                                  batch->outputs[piece->output] + at * piece->frames);
         }
     }

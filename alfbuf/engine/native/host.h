@@ -3,8 +3,8 @@
 
 #define PY_SSIZE_T_CLEAN
 #include "../../system/lock.h"
-#include "rows/pace.h"
-#include "rows/program.h"
+#include "rows/rate_limiter.h"
+#include "rows/prepared_plan.h"
 
 /* The last two never leave append.c. OUTDATED: values were encoded against references that a load
  * may have replaced. TOO_SMALL: Python has to make room first. */
@@ -12,8 +12,8 @@ typedef enum { DONE, REFUSED, BUSY, FULL, EMPTY, HELD_BACK, ENDED, OUTDATED, TOO
 enum { LIMITED = 1, COUNTED = 2, TIME_AXIS = 4, NO_OVERWRITE = 8, CONVERTED = 16 };
 enum { WHOLE_EPISODE = 32, REDRAW = 64, MUST_FIT = 128, KEYED = 256 };
 
-/* As in store/live.py. */
-enum { TICKETS = 32, WEIGHTED_VIEWS = 4, COUNTING_VIEWS = 8, VIEW_HEADER = 16 };
+/* As in store/runtime.py. */
+enum { LEASES = 32, WEIGHTED_CACHES = 4, UNWEIGHTED_CACHES = 8, CACHE_HEADER = 16 };
 
 /* A copy of this many bytes is worth leaving the lock for, if it is shared; and the GIL. */
 enum { LONG_COPY = 1 << 14, VERY_LONG_COPY = 1 << 20 };
@@ -56,7 +56,7 @@ typedef struct {
     i64 rows; /* that a writer adds */
     i64 pin;  /* the first position that a queue's reader copies, or NO_PIN */
     i64 unused[4];
-} Ticket;
+} Lease;
 
 #define NO_PIN LLONG_MAX
 
@@ -71,7 +71,7 @@ typedef struct {
     i64 *last, *left_open;
 } Writers;
 
-/* The episodes that were dropped last, as in store/live.py. */
+/* The episodes that were dropped last, as in store/runtime.py. */
 enum { LOGGED_DROPS = 256 };
 typedef struct {
     i64 env, begin, stop;
@@ -90,8 +90,8 @@ typedef struct {
     char *const *references; /* for each leaf of the record; NULL if it has none */
     i64 *stalls;
     Column starts;
-    i64 *ends;     /* the address after each env's committed bytes, or STALE */
-    i64 *reserved; /* while an env has claims, the address after theirs */
+    i64 *ends;                /* the address after each env's committed bytes, or STALE */
+    i64 *reserved;            /* while an env has claims, the address after theirs */
     const Stretch *stretches; /* for each env, if `memory` is unrolled; else NULL */
 } ByteRing;
 
@@ -108,7 +108,7 @@ typedef struct {
     ByteRing bytes;
     const Capacity *capacity; /* NULL if nothing grows */
     i64 grows, leaves, row_bytes, is_shared;
-    const Column *columns; /* the leaves, and then `extras` arrays of a selector */
+    const Column *columns;    /* the leaves, and then `extras` arrays of a selector */
     const Stretch *stretches; /* for each env, if the leaves' columns are unrolled; else NULL */
     const Format *formats;
     i64 extras;
@@ -120,17 +120,17 @@ typedef struct {
     Generator *generator;
     i64 *journal_length, *journal_words, *journal_values;
     Lock *lock;
-    i64 *signals, *horizon, *edits, *claims, *reserved;
-    Ticket *tickets;
+    i64 *signals, *furthest_positions, *edits, *claims, *reserved;
+    Lease *leases;
     Writers writers;
-    const i64 *untouched; /* while it is set, a write is left to Python: see Store.touch */
-    Pace pace;
+    const i64 *is_clean; /* while it is set, a write is left to Python: see Store.mark_dirty */
+    RateLimiter rate_limiter;
     Levels levels;
-    i64 view_words, *weighted_views, *counting_views;
+    i64 cache_words, *weighted_caches, *unweighted_caches;
     double *weights;
     Weighing *weighing;
     const DropLog *drop_log; /* NULL without episodes */
-    i64 *snapshot; /* this process's copy of the cursors, and then of the edits */
+    i64 *snapshot;           /* this process's copy of the cursors, and then of the edits */
 } Store;
 
 /* A store as it was bound. When its rings grow, the driver gets another, and the calls that are
@@ -168,12 +168,13 @@ static inline i64 longest_ring(const Store *store) {
 }
 
 static inline bool is_limited(const Store *store, long mode) {
-    return store->pace.drawn && mode & LIMITED && !(store->signals[STOPS] & 1);
+    return store->rate_limiter.drawn && mode & LIMITED && !(store->signals[STOPS] & 1);
 }
 
 static inline i64 rows_added(const Index *index) {
     i64 sum = 0;
-    for (i64 env = 0; env < index->envs; env++) sum += *cursor(index, NEXT, env);
+    for (i64 env = 0; env < index->envs; env++)
+        sum += *cursor(index, NEXT, env);
     return sum;
 }
 
@@ -271,10 +272,10 @@ void copy_out(Column column, char *flat, const Place *places, int count);
 void run_in_parts(void (*work)(const void *, int64_t, int64_t), const void *job, i64 count,
                   i64 bytes);
 
-/* claims.c: tickets. All but `finish_copy` are for the holder of the lock. */
+/* leases.c: tickets. All but `finish_copy` are for the holder of the lock. */
 
 typedef struct {
-    Ticket *ticket; /* NULL if the copy is made under the lock */
+    Lease *lease; /* NULL if the copy is made under the lock */
     i64 bit, serial;
 } Claim;
 
@@ -282,19 +283,19 @@ typedef struct {
     i64 rows, pin; /* the sum and the least, over all tickets */
 } InFlight;
 
-InFlight survey_tickets(const Store *store);
+InFlight survey_leases(const Store *store);
 bool is_overwriting(const Store *store);
 bool is_long_copy(const Store *store, i64 bytes);
-Claim take_ticket(const Store *store, i64 rows, i64 pin);
+Claim take_lease(const Store *store, i64 rows, i64 pin);
 bool finish_copy(const Store *store, Claim claim);
 void drop_claim(const Store *store, i64 bit);
-void return_ticket(const Store *store, Claim claim);
+void return_lease(const Store *store, Claim claim);
 Status while_busy(const Store *store, Status (*attempt)(void *), void *call);
 
-/* views.c: the caches of valid anchors. All are for the holder of the lock. */
+/* anchor_caches.c: the caches of valid anchors. All are for the holder of the lock. */
 
 bool prepare_weights(const Store *store, const double *alpha_and_eps);
-View current_view(const Store *store, const Rule *rule, const double *alpha_and_eps);
+AnchorCache current_cache(const Store *store, const AnchorRule *rule, const double *alpha_and_eps);
 
 /* The calls. Each gives a status, or -1 with an exception set. */
 

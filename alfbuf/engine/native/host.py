@@ -8,7 +8,7 @@ import torch
 
 from alfbuf.byte_specs import CompressedSpec, RaggedSpec, TextSpec, block_of
 from alfbuf.engine.byte_fields import with_handles
-from alfbuf.engine.interface import BUSY, PATIENCE, Engine, Program
+from alfbuf.engine.interface import BUSY, LOCK_WAIT_SECONDS, Engine, PreparedPlan
 from alfbuf.engine.native import _host
 from alfbuf.engine.native.words import (
     Words,
@@ -22,8 +22,8 @@ from alfbuf.engine.native.words import (
     row_bytes,
     stretches_of,
 )
-from alfbuf.engine.pace import Pace
 from alfbuf.engine.plan import Plan, Setting, Statistics, Weighting
+from alfbuf.engine.rate_limiter import RateLimiter
 from alfbuf.engine.reading import read_rows
 from alfbuf.engine.rewards import with_arguments
 from alfbuf.errors import UnsupportedError
@@ -31,7 +31,7 @@ from alfbuf.specs import TensorSpec
 from alfbuf.store import byte_ring, growth
 from alfbuf.store.codecs import codec_for
 from alfbuf.store.index import CURSORS
-from alfbuf.store.live import COUNTING_VIEWS, view_words
+from alfbuf.store.runtime import UNWEIGHTED_CACHES, cache_words
 from alfbuf.store.schema import (
     BYTE_ENDS_KEY,
     BYTE_STARTS_KEY,
@@ -59,8 +59,10 @@ def _checked(words: Array, size: int) -> Array:
 class HostEngine(_host.Driver, Engine):
     """For a store whose rows lie on a device, it has the host's copy of the index and no rows."""
 
-    def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:
-        Engine.__init__(self, store, weighting, pace)
+    def __init__(
+        self, store: Store, weighting: Weighting | None, rate_limiter: RateLimiter | None
+    ) -> None:
+        Engine.__init__(self, store, weighting, rate_limiter)
         record, endings = store.schema.stored, store.schema.endings
         observation = (
             record.part(endings.observation)
@@ -82,10 +84,10 @@ class HostEngine(_host.Driver, Engine):
 
     def bind_store(self) -> None:
         """Gives the C the store's arrays as they are now."""
-        store, pace = self.store, self.pace
+        store, rate_limiter = self.store, self.rate_limiter
         record = store.schema.stored
         kept = Words()
-        state, live, extras = store.state, store.live.arrays, store.initial_rows()
+        state, runtime, extras = store.state, store.runtime.arrays, store.initial_rows()
         pack = kept.pack
         columns = store.columns if store.on_host else [None] * len(store.columns)
         words = pack(
@@ -100,29 +102,40 @@ class HostEngine(_host.Driver, Engine):
             *(len(extras), pack(*extras.values())),
             *ending_words(store),
             *(*column_words(state.get("priorities")), *column_words(store.checksums)),
-            pack(*store.home.salts),
+            pack(*store.allocation.salts),
             *(
                 state.get("largest_priority"),
                 state["generator"],
                 *map(store.arrays.get, JOURNAL_KEYS),
             ),
             *map(
-                live.get, ["lock", "signals", "horizon", "edits", "claims", "reserved", "tickets"]
+                runtime.get,
+                ["lock", "signals", "horizon", "edits", "claims", "reserved", "tickets"],
             ),
-            *(store.live.writers.own_id, store.live.writers.last, store.live.writers.left_open),
-            store.untouched,
             *(
-                (float(pace.ratio), float(pace.tolerance), pace.min_size, pace.drawn, pace.notes)
-                if pace
+                store.runtime.writers.own_id,
+                store.runtime.writers.last,
+                store.runtime.writers.left_open,
+            ),
+            store.is_clean,
+            *(
+                (
+                    float(rate_limiter.ratio),
+                    float(rate_limiter.tolerance),
+                    rate_limiter.min_size,
+                    rate_limiter.drawn,
+                    rate_limiter.notes,
+                )
+                if rate_limiter
                 else [0] * 5
             ),
             *level_words(store.max_length),
-            *(view_words(store.schema), live.get("views")),
-            private_memory(8 * COUNTING_VIEWS * view_words(store.schema)),
+            *(cache_words(store.schema), runtime.get("views")),
+            private_memory(8 * UNWEIGHTED_CACHES * cache_words(store.schema)),
             *(
-                live.get("weights"),
-                live.get("weighting"),
-                live.get("drop_log"),
+                runtime.get("weights"),
+                runtime.get("weighting"),
+                runtime.get("drop_log"),
                 np.empty((CURSORS + 1, store.envs), np.int64),
             ),
         )
@@ -157,10 +170,10 @@ class HostEngine(_host.Driver, Engine):
             len(schema.byte_leaves),
             kept.pack(*schema.byte_leaves),
             kept.pack(*references),
-            store.live.arrays["stalls"],
+            store.runtime.arrays["stalls"],
             *column_words(store.arrays.get(BYTE_STARTS_KEY)),
             store.arrays.get(BYTE_ENDS_KEY),
-            store.live.arrays["reserved_bytes"],
+            store.runtime.arrays["reserved_bytes"],
             stretches_of(store.arrays.get(BYTES_KEY)),
         )
 
@@ -173,7 +186,7 @@ class HostEngine(_host.Driver, Engine):
         store = self.store
 
         def under_the_lock() -> None:
-            if not store.live.cancel_claims(PATIENCE):
+            if not store.runtime.cancel_claims(LOCK_WAIT_SECONDS):
                 return
             if store.bytes:
                 store.bytes.renew_starts()
@@ -181,9 +194,9 @@ class HostEngine(_host.Driver, Engine):
                 growth.allow_wrapping(store)
             growth.make_room(store, rows, room)
 
-        store.lock.call(under_the_lock, PATIENCE, None)
+        store.lock.call(under_the_lock, LOCK_WAIT_SECONDS, None)
 
-    def prepare(self, plan: Plan) -> Program:
+    def prepare(self, plan: Plan) -> PreparedPlan:
         handles: dict[int, int] = {}
         if self.store.bytes:
             plan, handles = with_handles(self.store.schema, plan)
@@ -195,10 +208,10 @@ class HostEngine(_host.Driver, Engine):
             settings.extend([setting] if setting else [])
             return len(settings) - 1 if setting else -1
 
-        program, filled = program_words(words, plan, self.store, index_of, masses, first_argument)
-        address = _checked(program, _host.PROGRAM_BYTES).ctypes.data
-        code = address, (*settings,), program, words
-        return Program(plan, filled, masses, code, handles, rewards)
+        prepared, filled = program_words(words, plan, self.store, index_of, masses, first_argument)
+        address = _checked(prepared, _host.PROGRAM_BYTES).ctypes.data
+        code = address, (*settings,), prepared, words
+        return PreparedPlan(plan, filled, masses, code, handles, rewards)
 
     def mean_and_std(self, statistics: Statistics) -> tuple[torch.Tensor, torch.Tensor]:
         words = Words()

@@ -131,7 +131,8 @@ static const char *start_of_storage(PyObject *storage) {
 
 static i64 product(const i64 *sizes, i64 count) {
     i64 result = 1;
-    while (count--) result *= sizes[count];
+    while (count--)
+        result *= sizes[count];
     return result;
 }
 
@@ -170,10 +171,14 @@ static bool open_numbers(Scratch *scratch, PyObject **items, i64 count, i64 kind
     for (i64 at = 0; data && at < count; at++) {
         PyObject *item = items[at];
         bool is_integer = PyLong_CheckExact(item), is_real = is_integer || PyFloat_CheckExact(item);
-        if (kind == 'b' && PyBool_Check(item)) data[at] = item == Py_True;
-        else if (kind == 'i' && is_integer) ((i64 *)data)[at] = PyLong_AsLongLong(item);
-        else if (kind == 'f' && is_real) ((double *)data)[at] = PyFloat_AsDouble(item);
-        else return false;
+        if (kind == 'b' && PyBool_Check(item))
+            data[at] = item == Py_True;
+        else if (kind == 'i' && is_integer)
+            ((i64 *)data)[at] = PyLong_AsLongLong(item);
+        else if (kind == 'f' && is_real)
+            ((double *)data)[at] = PyFloat_AsDouble(item);
+        else
+            return false;
     }
     values->data = data, values->format.kind = kind, values->format.itemsize = kind == 'b' ? 1 : 8;
     return data && !PyErr_Occurred();
@@ -283,7 +288,8 @@ static const char *convert_floats(Scratch *scratch, const char *values, i64 coun
     if (!converted) return NULL;
     if (itemsize == sizeof(float))
         return narrow((float *)converted, (const double *)values, count) ? converted : NULL;
-    for (i64 at = 0; at < count; at++) ((double *)converted)[at] = ((const float *)values)[at];
+    for (i64 at = 0; at < count; at++)
+        ((double *)converted)[at] = ((const float *)values)[at];
     return converted;
 }
 
@@ -355,7 +361,8 @@ bool open_record(Scratch *scratch, PyObject *record, PyObject *outline, const Fo
         const Format *format = &formats[leaf];
         if (format->packing == FIXED)
             leaves[leaf] = open_leaf(scratch, objects[leaf], format, outer);
-        else leaves[leaf] = open_byte_leaf(scratch, objects[leaf], format, outer);
+        else
+            leaves[leaf] = open_byte_leaf(scratch, objects[leaf], format, outer);
         if (!leaves[leaf]) return false;
     }
     return true;
@@ -382,9 +389,13 @@ PyObject *const *open_objects(PyObject *leaf, Outer *outer) {
 
 /* The arrays below come from our own Python code, so they are contiguous and large enough. */
 
-void *array_data(PyObject *array) { return ((Array *)array)->data; }
+void *array_data(PyObject *array) {
+    return ((Array *)array)->data;
+}
 
-i64 array_size(PyObject *array) { return product(((Array *)array)->shape, ((Array *)array)->ndim); }
+i64 array_size(PyObject *array) {
+    return product(((Array *)array)->shape, ((Array *)array)->ndim);
+}
 
 /* -1 for anything but a contiguous array of numbers. */
 i64 array_bytes(PyObject *array) {

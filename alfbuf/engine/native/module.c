@@ -131,7 +131,7 @@ PyMODINIT_FUNC PyInit__host(void) {
     bool is_ready = module && PyModule_AddType(module, &driver_type) == 0 &&
                     outputs_init(module) == 0 &&
                     PyModule_AddIntConstant(module, "STORE_BYTES", sizeof(Store)) == 0 &&
-                    PyModule_AddIntConstant(module, "PROGRAM_BYTES", sizeof(Program)) == 0;
+                    PyModule_AddIntConstant(module, "PROGRAM_BYTES", sizeof(PreparedPlan)) == 0;
     if (!is_ready) Py_CLEAR(module);
     return module;
 }

@@ -15,7 +15,9 @@ INLINE float float_of_bits(uint32_t bits) {
     return value;
 }
 
-INLINE float float_of_bfloat16(uint16_t bits) { return float_of_bits((uint32_t)bits << 16); }
+INLINE float float_of_bfloat16(uint16_t bits) {
+    return float_of_bits((uint32_t)bits << 16);
+}
 
 /* The product moves the exponent from float16's bias to float32's. */
 INLINE float float_of_half(uint16_t bits) {
@@ -35,19 +37,32 @@ INLINE float float_of_half(uint16_t bits) {
 
 /* Real numbers of any dtype, as doubles. */
 INLINE void widen(i64 kind, i64 itemsize, const char *from, i64 count, double *restrict to) {
-    if (kind == 'f' && itemsize == 4) WIDEN(float, (double))
-    else if (kind == 'f' && itemsize == 8) WIDEN(double, (double))
-    else if (kind == 'f') WIDEN(uint16_t, float_of_half)
-    else if (kind == 'x') WIDEN(uint16_t, float_of_bfloat16)
-    else if (kind == 'b') WIDEN(uint8_t, (bool))
-    else if (kind == 'u' && itemsize == 1) WIDEN(uint8_t, (double))
-    else if (kind == 'u' && itemsize == 2) WIDEN(uint16_t, (double))
-    else if (kind == 'u' && itemsize == 4) WIDEN(uint32_t, (double))
-    else if (kind == 'u') WIDEN(uint64_t, (double))
-    else if (itemsize == 1) WIDEN(int8_t, (double))
-    else if (itemsize == 2) WIDEN(int16_t, (double))
-    else if (itemsize == 4) WIDEN(int32_t, (double))
-    else WIDEN(int64_t, (double))
+    if (kind == 'f' && itemsize == 4)
+        WIDEN(float, (double))
+    else if (kind == 'f' && itemsize == 8)
+        WIDEN(double, (double))
+    else if (kind == 'f')
+        WIDEN(uint16_t, float_of_half)
+    else if (kind == 'x')
+        WIDEN(uint16_t, float_of_bfloat16)
+    else if (kind == 'b')
+        WIDEN(uint8_t, (bool))
+    else if (kind == 'u' && itemsize == 1)
+        WIDEN(uint8_t, (double))
+    else if (kind == 'u' && itemsize == 2)
+        WIDEN(uint16_t, (double))
+    else if (kind == 'u' && itemsize == 4)
+        WIDEN(uint32_t, (double))
+    else if (kind == 'u')
+        WIDEN(uint64_t, (double))
+    else if (itemsize == 1)
+        WIDEN(int8_t, (double))
+    else if (itemsize == 2)
+        WIDEN(int16_t, (double))
+    else if (itemsize == 4)
+        WIDEN(int32_t, (double))
+    else
+        WIDEN(int64_t, (double))
 }
 
 /* One slot of the state. A range has its least values as `means`, and its largest as `squares`. */
@@ -128,7 +143,7 @@ static bool count_steps(Engine *self, const Moments *moments, Sums sums, i64 env
 static bool count_rows(Engine *self, const Moments *moments, Sums sums, i64 env, Interval rows) {
     const Index *index = &self->store.index;
     for (i64 position = rows.low; position < rows.high;) {
-        Extent episode = extent_of(index, env, position, index->final_rows);
+        EpisodeBounds episode = extent_of(index, env, position, index->final_rows);
         Interval steps = {position, least(episode.stop - episode.has_final_row, rows.high)};
         bool has_steps = steps.low < steps.high && !is_dropped(index, env, position);
         if (has_steps && !count_steps(self, moments, sums, env, steps)) return false;
@@ -233,22 +248,26 @@ INLINE void scale_part(const Scale *scale, i64 first, const double *restrict val
     double clip = scale->clip;
     for (i64 at = 0; at < count; at++) {
         double deviation = values[at] - means[at];
-        if (is_double) ((double *)output)[at] = clipped(deviation / stds[at], clip);
-        else ((float *)output)[at] = clipped(deviation * inverses[at], clip);
+        if (is_double)
+            ((double *)output)[at] = clipped(deviation / stds[at], clip);
+        else
+            ((float *)output)[at] = clipped(deviation * inverses[at], clip);
     }
 }
 
 /* A `width` that is not 0 says that the row holds float32s, and at least that many. They go in
  * parts of that size, of which the last two may overlap, so that no loop has a remainder. */
-INLINE void scale_row(const Scale *scale, const Piece *piece, const Format *format, const char *row,
-                      char *output, int width) {
+INLINE void scale_row(const Scale *scale, const Instruction *piece, const Format *format,
+                      const char *row, char *output, int width) {
     double values[PART];
     i64 count = piece->number_count;
     for (i64 next = 0; next < count; next += width ? width : PART) {
         i64 first = width ? least(next, count - width) : next;
         i64 size = width ? width : least(count - first, PART);
-        if (width) widen('f', sizeof(float), row + first * sizeof(float), size, values);
-        else widen(format->kind, format->itemsize, row + first * format->itemsize, size, values);
+        if (width)
+            widen('f', sizeof(float), row + first * sizeof(float), size, values);
+        else
+            widen(format->kind, format->itemsize, row + first * format->itemsize, size, values);
         if (!width && piece->is_double)
             scale_part(scale, piece->first_number + first, values, size, output + 8 * first, true);
         else
@@ -256,13 +275,13 @@ INLINE void scale_row(const Scale *scale, const Piece *piece, const Format *form
     }
 }
 
-INLINE Scale fixed_scale(const Piece *piece) {
+INLINE Scale fixed_scale(const Instruction *piece) {
     double *numbers = piece->fixed + 1;
     i64 count = piece->number_count;
     return (Scale){numbers, numbers + count, numbers + 2 * count, .clip = piece->fixed[0]};
 }
 
-INLINE void scale_rows(const Batch *batch, const Piece piece, const Place *places, int count,
+INLINE void scale_rows(const Batch *batch, const Instruction piece, const Place *places, int count,
                        int width) {
     const Column column = batch->store->columns[piece.leaf];
     const Format format = batch->store->formats[piece.leaf];
@@ -273,24 +292,32 @@ INLINE void scale_rows(const Batch *batch, const Piece piece, const Place *place
     for (int at = -ROWS_AHEAD; at < count; at++) {
         const Place *coming = &places[least(at + ROWS_AHEAD, count - 1)];
         const char *later = at_slot(&column, coming->env, coming->slot);
-        for (i64 byte = 0; byte < bytes_ahead; byte += CACHE_LINE) __builtin_prefetch(later + byte);
+        for (i64 byte = 0; byte < bytes_ahead; byte += CACHE_LINE)
+            __builtin_prefetch(later + byte);
         __builtin_prefetch(later + bytes_ahead - 1);
         if (at < 0) continue;
         char *output = outputs + places[at].flat * output_bytes;
         const char *row = at_slot(&column, places[at].env, places[at].slot);
-        if (places[at].slot < 0) memset(output, 0, output_bytes);
-        else scale_row(&scale, &piece, &format, row, output, width);
+        if (places[at].slot < 0)
+            memset(output, 0, output_bytes);
+        else
+            scale_row(&scale, &piece, &format, row, output, width);
     }
 }
 
 /* As `copy_out`, for a piece that is scaled. */
-VECTORISED void scale_out(const Batch *batch, const Piece *piece, const Place *places, int count) {
+VECTORISED void scale_out(const Batch *batch, const Instruction *piece, const Place *places,
+                          int count) {
     const Format *format = &batch->store->formats[piece->leaf];
     i64 numbers = piece->number_count;
     bool is_small = format->kind == 'f' && format->itemsize == 4 && numbers <= SMALL_ROW;
     if (!count || !numbers) return;
-    if (!is_small) scale_rows(batch, *piece, places, count, 0);
-    else if (numbers >= 4) scale_rows(batch, *piece, places, count, 4);
-    else if (numbers >= 2) scale_rows(batch, *piece, places, count, 2);
-    else scale_rows(batch, *piece, places, count, 1);
+    if (!is_small)
+        scale_rows(batch, *piece, places, count, 0);
+    else if (numbers >= 4)
+        scale_rows(batch, *piece, places, count, 4);
+    else if (numbers >= 2)
+        scale_rows(batch, *piece, places, count, 2);
+    else
+        scale_rows(batch, *piece, places, count, 1);
 }

@@ -17,41 +17,44 @@ static void sift_down(Waiting *heap, i64 count, i64 at) {
 }
 
 /* The first valid anchor of an env that was not given yet. Its age is 0 if there is none. */
-static Waiting first_waiting(const Batch *batch, const View *view, i64 env) {
+static Waiting first_waiting(const Batch *batch, const AnchorCache *view, i64 env) {
     const Index *index = &batch->store->index;
-    i64 position = next_anchor(view, index, env, batch->program->first_undrawn[env]);
+    i64 position = next_anchor(view, index, env, batch->prepared->first_undrawn[env]);
     i64 age = position < view->high[env] ? *cursor(index, NEXT, env) - position : 0;
     return (Waiting){.age = age, .env = env};
 }
 
-static i64 end_of_window(const Batch *batch, const Pick *pick) {
-    Window window = batch->program->window;
-    i64 end = pick->position + window.length;
+static i64 end_of_window(const Batch *batch, const AnchorInfo *anchor_info) {
+    Window window = batch->prepared->window;
+    i64 end = anchor_info->position + window.length;
     if (!window.pads) return end;
-    return least(end, bounds_of(&batch->store->index, pick->env, pick->position).stop);
+    return least(end,
+                 bounds_of(&batch->store->index, anchor_info->env, anchor_info->position).stop);
 }
 
 /* Fills a group's first picks, and notes that they are given. Gives their count. */
 static i64 take_new_windows(const Batch *batch, i64 group) {
     const Index *index = &batch->store->index;
-    const View view = current_view(batch->store, &batch->program->rule, NULL);
-    i64 envs = index->envs / batch->program->groups;
+    const AnchorCache view = current_cache(batch->store, &batch->prepared->rule, NULL);
+    i64 envs = index->envs / batch->prepared->groups;
     Waiting *heap = batch->waiting;
-    for (i64 at = 0; at < envs; at++) heap[at] = first_waiting(batch, &view, group * envs + at);
-    for (i64 at = envs / 2 - 1; at >= 0; at--) sift_down(heap, envs, at);
+    for (i64 at = 0; at < envs; at++)
+        heap[at] = first_waiting(batch, &view, group * envs + at);
+    for (i64 at = envs / 2 - 1; at >= 0; at--)
+        sift_down(heap, envs, at);
 
     i64 taken = 0;
     for (; taken < batch->size && heap[0].age > 0; taken++) {
         i64 env = heap[0].env;
         i64 at = group * batch->size + taken;
-        batch->picks[at] = (Pick){
+        batch->anchor_infos[at] = (AnchorInfo){
             .env = env,
             .position = *cursor(index, NEXT, env) - heap[0].age,
-            .chance = 1,
+            .probability = 1,
             .weight = 1,
             .seed = subkey(batch->key, at),
         };
-        batch->program->first_undrawn[env] = end_of_window(batch, &batch->picks[at]);
+        batch->prepared->first_undrawn[env] = end_of_window(batch, &batch->anchor_infos[at]);
         heap[0] = first_waiting(batch, &view, env);
         sift_down(heap, envs, 0);
     }
@@ -60,7 +63,7 @@ static i64 take_new_windows(const Batch *batch, i64 group) {
 
 /* Fills all the picks: each group's new windows, and then draws of the base selector. */
 void draw_online(const Batch *batch) {
-    for (i64 group = 0; group < batch->program->groups; group++) {
+    for (i64 group = 0; group < batch->prepared->groups; group++) {
         i64 first = group * batch->size;
         draw_anchors(batch, first + take_new_windows(batch, group), first + batch->size, false);
     }
@@ -70,6 +73,7 @@ void draw_online(const Batch *batch) {
 int take_new(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     Batch batch;
     if (!open_batch(self, scratch, arguments[0], arguments[1], &batch)) return -1;
-    for (i64 group = 0; group < batch.program->groups; group++) take_new_windows(&batch, group);
+    for (i64 group = 0; group < batch.prepared->groups; group++)
+        take_new_windows(&batch, group);
     return DONE;
 }

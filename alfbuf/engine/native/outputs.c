@@ -50,8 +50,10 @@ static PyObject *make_array(const Shape *shape, PyObject *dtype) {
     SetBaseObject *set_base = numpy_functions[SET_BASE_OBJECT];
     PyObject *array = new_from_descr(numpy_functions[ARRAY_TYPE], Py_NewRef(dtype), shape->ndim,
                                      shape->sizes, NULL, block_data(block), WRITEABLE, NULL);
-    if (!array) Py_DECREF(capsule);
-    else if (set_base(array, capsule) < 0) Py_CLEAR(array);
+    if (!array)
+        Py_DECREF(capsule);
+    else if (set_base(array, capsule) < 0)
+        Py_CLEAR(array);
     return array;
 }
 
@@ -168,7 +170,8 @@ static PyObject *join_ragged(PyObject *module, PyObject *const *arguments, Py_ss
     const Array *given = (Array *)arguments[0];
     PyObject *const *rows = open_objects(arguments[0], NULL);
     i64 item_bytes = itemsize_of((Dtype *)arguments[2]);
-    for (int axis = 1; axis < shape.ndim; axis++) item_bytes *= shape.sizes[axis];
+    for (int axis = 1; axis < shape.ndim; axis++)
+        item_bytes *= shape.sizes[axis];
     if (!rows || item_bytes <= 0)
         return PyErr_Format(PyExc_ValueError, "expected contiguous objects, and items with bytes");
     const i64 row_count = array_size(arguments[0]);
@@ -176,7 +179,8 @@ static PyObject *join_ragged(PyObject *module, PyObject *const *arguments, Py_ss
     if (shape.sizes[0] < 0) return Py_NewRef(Py_None);
     PyObject *values = make_array(&shape, arguments[2]);
     shape.ndim = given->ndim;
-    for (int axis = 0; axis < given->ndim; axis++) shape.sizes[axis] = given->shape[axis];
+    for (int axis = 0; axis < given->ndim; axis++)
+        shape.sizes[axis] = given->shape[axis];
     PyObject *lengths = values ? make_array(&shape, int64_dtype) : NULL;
     for (i64 at = 0, done = 0; lengths && at < row_count; at++) {
         memcpy((char *)array_data(values) + done, PyBytes_AS_STRING(rows[at]), Py_SIZE(rows[at]));
@@ -210,11 +214,14 @@ static PyObject *words_as(PyObject *dtype, PyObject *const *arguments, i64 mark)
     const i64 *from = (const i64 *)rows->data + word;
     void *to = array_data(array);
     if (dtype == int64_dtype)
-        for (i64 at = 0; at < count; at++) ((i64 *)to)[at] = from[at * stride];
+        for (i64 at = 0; at < count; at++)
+            ((i64 *)to)[at] = from[at * stride];
     else if (dtype == float32_dtype)
-        for (i64 at = 0; at < count; at++) ((float *)to)[at] = ((const double *)from)[at * stride];
+        for (i64 at = 0; at < count; at++)
+            ((float *)to)[at] = ((const double *)from)[at * stride];
     else
-        for (i64 at = 0; at < count; at++) ((bool *)to)[at] = from[at * stride] & mark;
+        for (i64 at = 0; at < count; at++)
+            ((bool *)to)[at] = from[at * stride] & mark;
     return into_tensor(array, false);
 }
 
@@ -228,8 +235,8 @@ static PyObject *copy_real(PyObject *module, PyObject *const *arguments, Py_ssiz
     return has_arguments(count, 2) ? words_as(float32_dtype, arguments, 0) : NULL;
 }
 
-/* copy_mark(rows, word, mark): whether that word has the bit `mark`, as a tensor. */
-static PyObject *copy_mark(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+/* copy_flag(rows, word, mark): whether that word has the bit `mark`, as a tensor. */
+static PyObject *copy_flag(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     if (!has_arguments(count, 3)) return NULL;
     const i64 mark = PyLong_AsLongLong(arguments[2]);
     return PyErr_Occurred() ? NULL : words_as(bool_dtype, arguments, mark);
@@ -242,7 +249,7 @@ static PyMethodDef functions[] = {
     FUNCTION(join_ragged),
     FUNCTION(copy_word),
     FUNCTION(copy_real),
-    FUNCTION(copy_mark),
+    FUNCTION(copy_flag),
     {NULL},
 };
 

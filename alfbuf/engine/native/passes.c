@@ -18,7 +18,7 @@ static Runs open_runs(PyObject *array) {
 
 /* The first row from `position` on whose bit differs from `is_set`, or `stop` if that comes first.
  * It looks at 64 slots at a time, which an env's bits are a multiple of. */
-INLINE i64 skip_rows(const View *view, const Index *index, i64 env, i64 position, i64 stop,
+INLINE i64 skip_rows(const AnchorCache *view, const Index *index, i64 env, i64 position, i64 stop,
                      bool is_set) {
     if (!view->has_tree) return is_set ? stop : position;
     for (i64 slot = slot_of(index, position); position < stop;) {
@@ -38,7 +38,7 @@ INLINE i64 skip_rows(const View *view, const Index *index, i64 env, i64 position
  * as their ends. Gives their count, and fills them in if there is room. */
 int find_runs(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     const Index index = self->store.index;
-    const View view = current_view(&self->store, array_data(arguments[0]), NULL);
+    const AnchorCache view = current_cache(&self->store, array_data(arguments[0]), NULL);
     const Runs rows = open_runs(arguments[1]);
     bool stops_at_episodes = arguments[2] == Py_True;
     Runs found = open_runs(arguments[3]);
@@ -108,10 +108,12 @@ int shuffle_numbers(Engine *self, Scratch *scratch, PyObject *const *arguments) 
     i64 *pending = scratch_take(scratch, count, sizeof(i64));
     if (!places || !pending) return -1;
     int bits = FEWEST_BITS;
-    while (1ll << bits < limit) bits++;
+    while (1ll << bits < limit)
+        bits++;
 
     memcpy(pending, numbers, count * sizeof(i64));
-    for (i64 at = 0; at < count; at++) places[at] = at;
+    for (i64 at = 0; at < count; at++)
+        places[at] = at;
     while (count) {
         permute(key, bits, (u64 *)pending, count);
         i64 beyond = 0;

@@ -136,7 +136,8 @@ void retire_bytes(const Write *write) {
         i64 env = write->parts[at].env, end = own->address + own->size;
         i64 *oldest = cursor(&store->index, OLDEST, env), next = *cursor(&store->index, NEXT, env);
         i64 first = *oldest;
-        while (first < next && *row_start(store, env, first) < end - store->bytes.room) first++;
+        while (first < next && *row_start(store, env, first) < end - store->bytes.room)
+            first++;
         set_cursor(oldest, first);
         if (!store->claims[env]) store->bytes.ends[env] = own->address;
     }

@@ -60,11 +60,11 @@ static void copy_pinned_items(const Take *take, Claim claim, i64 bytes) {
     const Store *store = take->store;
     PyThreadState *thread = bytes >= VERY_LONG_COPY ? PyEval_SaveThread() : NULL;
     copy_items(take);
-    claim.ticket->is_copying = false;
+    claim.lease->is_copying = false;
     if (thread) PyEval_RestoreThread(thread);
     if (!finish_copy(store, claim)) return;
     lock_notify(store->lock);
-    return_ticket(store, claim);
+    return_lease(store, claim);
     lock_release(store->lock);
 }
 
@@ -86,13 +86,13 @@ int take(Engine *self, Scratch *scratch, PyObject *const *arguments) {
     i64 bytes = take.count * store->row_bytes + take.fetch.bytes;
     Claim claim = {0};
     if (is_long_copy(store, bytes)) {
-        survey_tickets(store);
-        claim = take_ticket(store, 0, take.first);
+        survey_leases(store);
+        claim = take_lease(store, 0, take.first);
     }
-    if (!claim.ticket) copy_items(&take);
+    if (!claim.lease) copy_items(&take);
     lock_notify(store->lock);
     set_cursor(oldest, take.first + take.count);
     lock_release(store->lock);
-    if (claim.ticket) copy_pinned_items(&take, claim, bytes);
+    if (claim.lease) copy_pinned_items(&take, claim, bytes);
     return deliver_values(&take.fetch, self->codecs) ? DONE : -1;
 }

@@ -34,5 +34,5 @@ class ReadOnlyEngine(HostEngine):
         self.require_unchanged = store.rows.require_unchanged
 
     def append(self, *arguments: Any) -> int:
-        self.store.live.refuse_if_read_only()
+        self.store.runtime.refuse_if_read_only()
         return REFUSED

@@ -9,7 +9,9 @@
 /* A row's first value is its header, whose first byte is its distance to the key frame. */
 enum { HEADER };
 
-static bool is_video(const Store *store, i64 leaf) { return store->formats[leaf].packing == VIDEO; }
+static bool is_video(const Store *store, i64 leaf) {
+    return store->formats[leaf].packing == VIDEO;
+}
 
 bool has_video(const Store *store) {
     for (i64 at = 0; at < store->bytes.leaf_count; at++)
@@ -67,8 +69,8 @@ i64 mark_stored_repeats(const Write *write, i64 part, bool may_repeat) {
         if (!is_video(store, leaf) || !write->parts[part].length) continue;
         ByteValue *values = value_of(write, leaf, part, 0);
         Handle header = may_repeat ? handle_at(store, leaf, env, newest, HEADER) : (Handle){0};
-        bool goes_on = length_of(header) &&
-                       follows(values, locate_bytes(store, env, header.address, 1).start);
+        bool goes_on =
+            length_of(header) && follows(values, locate_bytes(store, env, header.address, 1).start);
         for (i64 slot = HEADER + 1; slot < values_in_row(store, leaf); slot++) {
             values[slot].is_repeat =
                 goes_on &&

@@ -6,16 +6,17 @@
 
 enum { TRIES_WITHOUT_LOCK = 2 };
 
-static const Program *program_of(PyObject *program) {
-    return PyLong_AsVoidPtr(PyTuple_GET_ITEM(PyTuple_GET_ITEM(program, 3), 0));
+static const PreparedPlan *program_of(PyObject *prepared) {
+    return PyLong_AsVoidPtr(PyTuple_GET_ITEM(PyTuple_GET_ITEM(prepared, 3), 0));
 }
 
-bool open_batch(Engine *self, Scratch *scratch, PyObject *program, PyObject *picks, Batch *batch) {
-    PyObject *code = PyTuple_GET_ITEM(program, 3);
-    const Program *plan = program_of(program);
-    i64 count = array_size(picks) / (sizeof(Pick) / 8), envs = self->store.index.envs;
+bool open_batch(Engine *self, Scratch *scratch, PyObject *prepared, PyObject *anchor_infos,
+                Batch *batch) {
+    PyObject *code = PyTuple_GET_ITEM(prepared, 3);
+    const PreparedPlan *plan = program_of(prepared);
+    i64 count = array_size(anchor_infos) / (sizeof(AnchorInfo) / 8), envs = self->store.index.envs;
     *batch = (Batch){&self->store, plan, .count = count, .size = count / plan->groups,
-                     .picks = array_data(picks)};
+                     .anchor_infos = array_data(anchor_infos)};
     batch->width = plan->window.burn_in + plan->window.length;
     batch->running_masses =
         scratch_take(scratch, (1 + plan->shares) * (envs + plan->groups), sizeof(double));
@@ -33,22 +34,24 @@ static Status admit(Batch *batch, long mode, bool are_given) {
     if (found == BUSY) return BUSY;
     Verdict verdict = ADMITTED;
     if (is_limited(store, mode))
-        verdict = admit_draw(&store->pace, rows_added(&store->index), batch->count);
+        verdict = admit_draw(&store->rate_limiter, rows_added(&store->index), batch->count);
     if (found == REFUSED || verdict == TOO_LARGE) return REFUSED;
     if (found == EMPTY && verdict == ADMITTED && is_limited(store, mode) &&
-        !store->pace.notes->may_pass) {
+        !store->rate_limiter.notes->may_pass) {
         lock_notify(store->lock);
-        store->pace.notes->may_pass = true;
+        store->rate_limiter.notes->may_pass = true;
     }
     if (found == EMPTY || verdict == TOO_EARLY) return found == EMPTY ? EMPTY : HELD_BACK;
-    for (const Pick *pick = batch->picks; are_given && pick < batch->picks + batch->count; pick++)
+    for (const AnchorInfo *anchor_info = batch->anchor_infos;
+         are_given && anchor_info < batch->anchor_infos + batch->count; anchor_info++)
         if (!(mode & REDRAW) &&
-            !is_anchor(&batch->views[0], &store->index, pick->env, pick->position))
+            !is_anchor(&batch->views[0], &store->index, anchor_info->env, anchor_info->position))
             return REFUSED;
     if (batch->count)
-        batch->key = mode & KEYED ? scramble(batch->picks->seed) : next_call(store->generator);
-    if (store->pace.drawn && mode & COUNTED)
-        lock_notify(store->lock), note_draw(&store->pace, batch->count);
+        batch->key =
+            mode & KEYED ? scramble(batch->anchor_infos->seed) : next_call(store->generator);
+    if (store->rate_limiter.drawn && mode & COUNTED)
+        lock_notify(store->lock), note_draw(&store->rate_limiter, batch->count);
     return DONE;
 }
 
@@ -66,18 +69,20 @@ static Index take_snapshot(Engine *self) {
 }
 
 INLINE bool was_overrun(const Batch *batch, i64 sample) {
-    const Span *spans = batch->spans + sample * batch->width;
-    i64 lowest = spans->position, reach = batch->program->rule.before;
-    for (const Span *span = spans; reach && span < spans + batch->width; span++)
-        lowest = least(lowest, span->position + most(span->to_first, -reach));
-    return !is_intact(batch->store, spans->env, lowest, spans->edits);
+    const RowInfo *row_infos = batch->row_infos + sample * batch->width;
+    i64 lowest = row_infos->position, reach = batch->prepared->rule.before;
+    for (const RowInfo *row_info = row_infos; reach && row_info < row_infos + batch->width;
+         row_info++)
+        lowest = least(lowest, row_info->position + most(row_info->to_first, -reach));
+    return !is_intact(batch->store, row_infos->env, lowest, row_infos->edits);
 }
 
 /* It takes copies, which the compiler need not read again after each atomic load. */
 static i64 first_overrun(Batch batch, const Store store) {
     i64 at = 0;
     batch.store = &store;
-    while (at < batch.count && !was_overrun(&batch, at)) at++;
+    while (at < batch.count && !was_overrun(&batch, at))
+        at++;
     return at;
 }
 
@@ -87,8 +92,9 @@ static Status draw_again(Batch *batch, i64 *which, i64 count, bool may_redraw) {
     Status status = find_anchors(batch);
     batch->key = next_call(store->generator);
     for (i64 *at = which; status == DONE && at < which + count; at++) {
-        const Pick *pick = &batch->picks[*at];
-        if (!may_redraw && !is_anchor(&batch->views[0], &store->index, pick->env, pick->position))
+        const AnchorInfo *anchor_info = &batch->anchor_infos[*at];
+        if (!may_redraw &&
+            !is_anchor(&batch->views[0], &store->index, anchor_info->env, anchor_info->position))
             status = REFUSED;
         draw_anchors(batch, *at, *at + 1, true);
         locate_samples(batch, store->index, store->edits, *at, *at + 1);
@@ -102,7 +108,8 @@ static int mend(Batch *batch, Scratch *scratch, i64 first, bool may_redraw) {
     const Store *store = batch->store;
     i64 count = batch->count - first, *which = scratch_take(scratch, count, sizeof(i64));
     if (!which) return -1;
-    for (i64 at = 0; at < count; at++) which[at] = first + at;
+    for (i64 at = 0; at < count; at++)
+        which[at] = first + at;
     for (int tries = 0;; tries++) {
         i64 left = 0;
         atomic_thread_fence(memory_order_acquire);
@@ -112,7 +119,7 @@ static int mend(Batch *batch, Scratch *scratch, i64 first, bool may_redraw) {
         if (!lock_store(store)) return BUSY;
         Status status = draw_again(batch, which, count, may_redraw);
         bool leaves_lock = tries < TRIES_WITHOUT_LOCK &&
-                           is_long_copy(store, count * batch->width * batch->program->row_bytes);
+                           is_long_copy(store, count * batch->width * batch->prepared->row_bytes);
         if (leaves_lock) lock_release(store->lock);
         for (i64 at = 0; status == DONE && at < count; at++)
             fill_samples(batch, which[at], which[at] + 1);
@@ -127,31 +134,34 @@ static int make_batch(Engine *self, Scratch *scratch, PyObject *const *arguments
     Batch batch;
     if (!open_batch(self, scratch, arguments[0], arguments[1], &batch)) return -1;
     if (!(batch.outputs = open_outputs(scratch, arguments[3]))) return -1;
-    if (!pieces_fit(&batch, arguments[3])) return -1;
-    batch.spans = array_data(arguments[2]);
+    if (!instructions_fit(&batch, arguments[3])) return -1;
+    batch.row_infos = array_data(arguments[2]);
 
     if (!lock_store(store)) return BUSY;
     int status = admit(&batch, mode, are_given);
     if (status != DONE || !batch.count) return lock_release(store->lock), status;
     Index snapshot = take_snapshot(self);
-    bool is_view_shared = batch.alpha_and_eps;
-    bool is_online = batch.program->first_undrawn && !are_given;
+    bool is_cache_shared = batch.alpha_and_eps;
+    bool is_online = batch.prepared->first_undrawn && !are_given;
     bool are_valid = are_given && !(mode & REDRAW);
-    if (is_online) draw_online(&batch);
-    else if (are_valid) keep_anchors(&batch);
-    else if (is_view_shared) draw_anchors(&batch, 0, batch.count, are_given);
+    if (is_online)
+        draw_online(&batch);
+    else if (are_valid)
+        keep_anchors(&batch);
+    else if (is_cache_shared)
+        draw_anchors(&batch, 0, batch.count, are_given);
     lock_release(store->lock);
 
-    if (!is_online && !are_valid && !is_view_shared)
+    if (!is_online && !are_valid && !is_cache_shared)
         draw_anchors(&batch, 0, batch.count, are_given);
     locate_samples(&batch, snapshot, snapshot.cursors + CURSORS * snapshot.envs, 0, batch.count);
-    batch.scale.clip = batch.program->clip;
-    if (batch.program->moments) {
-        status = find_scale(self, scratch, batch.program->moments, &batch.scale);
+    batch.scale.clip = batch.prepared->clip;
+    if (batch.prepared->moments) {
+        status = find_scale(self, scratch, batch.prepared->moments, &batch.scale);
         if (status != DONE) return status;
     }
     run_in_parts(fill_samples, &batch, batch.count,
-                 batch.count * batch.width * batch.program->row_bytes);
+                 batch.count * batch.width * batch.prepared->row_bytes);
 
     atomic_thread_fence(memory_order_acquire);
     i64 first = first_overrun(batch, *store);

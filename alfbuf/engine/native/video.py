@@ -9,12 +9,12 @@ import numpy as np
 
 from alfbuf.engine.interface import CONVERTED, DONE, REFUSED, WHOLE_EPISODE
 from alfbuf.engine.native.host import HostEngine
-from alfbuf.engine.pace import Pace
 from alfbuf.engine.plan import Weighting
+from alfbuf.engine.rate_limiter import RateLimiter
 from alfbuf.engine.writing import flags_of
 from alfbuf.store.index import ENDING, OPEN, PHASE
-from alfbuf.store.live import LOADS
 from alfbuf.store.objects import object_array
+from alfbuf.store.runtime import LOADS
 from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
 
@@ -36,8 +36,10 @@ class _Place(NamedTuple):
 class VideoEngine(HostEngine):
     """It decides where blocks begin without the lock. A wrong guess costs bytes, and no more."""
 
-    def __init__(self, store: Store, weighting: Weighting | None, pace: Pace | None) -> None:
-        super().__init__(store, weighting, pace)
+    def __init__(
+        self, store: Store, weighting: Weighting | None, rate_limiter: RateLimiter | None
+    ) -> None:
+        super().__init__(store, weighting, rate_limiter)
         # Bytes are freed a block at a time, so room that cannot grow has to hold several blocks.
         room = math.inf if store.schema.room_grows else store.schema.room
         self._most_block_bytes = room / (_FEWEST_BLOCKS * len(self.videos))
@@ -91,7 +93,7 @@ class VideoEngine(HostEngine):
     ) -> Array:
         """For the next `rows` rows of an env. `begins` says which images begin an episode."""
         store = self.store
-        place = _Place(os.getpid(), int(store.live.signals[LOADS]), int(store.next[env]))
+        place = _Place(os.getpid(), int(store.runtime.signals[LOADS]), int(store.next[env]))
         # Taken out meanwhile, so that no other thread, forked child or later call can find it
         # halfway through a frame.
         encoder, expected = self._idle_encoders.pop((leaf, env), (None, None))

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.engine.native.pieces import Piece, can_flatten, flatten, in_runs
+from alfbuf.engine.native.instructions import Instruction, can_flatten, flatten, in_runs
 from alfbuf.engine.plan import MOST_SHARES, Plan, Statistics, scaled_in
 from alfbuf.specs import CARRIERS, TensorSpec
-from alfbuf.store.live import tree_levels
+from alfbuf.store.runtime import tree_levels
 from alfbuf.store.schema import Schema
 from alfbuf.store.store import Store
 from alfbuf.store.unrolled import Unrolled
@@ -79,7 +79,7 @@ def index_words(store: Store) -> tuple[Any, ...]:
         *rings[0],
         *rings[1],
         endings and endings.final_rows,
-        store.live.writers.doubts if endings and endings.takes_final_rows else None,
+        store.runtime.writers.may_get_final_row if endings and endings.takes_final_rows else None,
     )
 
 
@@ -99,7 +99,7 @@ def level_words(length: int) -> list[int]:
 
 
 def moments_words(words: Words, store: Store, statistics: Statistics) -> Array:
-    """The struct Moments of program.h."""
+    """The struct Moments of prepared_plan.h."""
     leaves = []
     for leaf, numbers in zip(statistics.leaves, statistics.numbers, strict=True):
         dtype = store.record.specs[leaf].dtype
@@ -132,21 +132,21 @@ def program_words(
     masses: Array,
     first_argument: int,
 ) -> tuple[Array, list[int]]:
-    """The struct of program.h, and the outputs that it fills.
+    """The struct of prepared_plan.h, and the outputs that it fills.
 
     Args:
         index_of: gives a setting its place among those that the driver looks up, and None -1.
         first_argument: the outputs from this one on are for a user's function, and so get no zeros.
     """
     filled = _outputs_to_fill(plan, store.schema)
-    pieces: list[Piece] = []
+    instructions: list[Instruction] = []
     scaled = None
     for output, index in enumerate(filled):
-        whole = Piece(output=output, reads_padding=index >= first_argument)
-        pieces += flatten(plan.outputs[index], whole, store.schema, index_of)
+        whole = Instruction(output=output, reads_padding=index >= first_argument)
+        instructions += flatten(plan.outputs[index], whole, store.schema, index_of)
         scaled = scaled or scaled_in(plan.outputs[index])
     shares, goals = plan.choice.shares, plan.relabelling
-    program = words.pack(
+    prepared = words.pack(
         *(plan.window.length, plan.window.burn_in, plan.window.boundary == "pad"),
         plan.window.final_rows,
         *plan.rule,
@@ -162,11 +162,11 @@ def program_words(
             if goals
             else [0] * 3
         ),
-        *(index_of(goals.fraction if goals else None), len(pieces)),
+        *(index_of(goals.fraction if goals else None), len(instructions)),
         sum(row_bytes(plan.record.specs[index]) for index in filled),
-        *(words.pack_each(in_runs(pieces)), masses),
+        *(words.pack_each(in_runs(instructions)), masses),
         store.state[plan.choice.first_undrawn] if plan.choice.first_undrawn else None,
         moments_words(words, store, scaled.statistics) if scaled else None,
         float(scaled.clip) if scaled and scaled.clip else math.inf,
     )
-    return program, filled
+    return prepared, filled

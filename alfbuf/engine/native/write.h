@@ -13,7 +13,9 @@ typedef struct {
     const char **final; /* the leaves of the final observation */
 } Part;
 
-static inline i64 first_kept(const Part *part) { return most(part->length - part->most_kept, 0); }
+static inline i64 first_kept(const Part *part) {
+    return most(part->length - part->most_kept, 0);
+}
 
 /* A part's share of the ring of bytes. */
 typedef struct {

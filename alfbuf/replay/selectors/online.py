@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar
 
-from alfbuf.engine.plan import Choice
+from alfbuf.engine.plan import DrawRule
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.replay.selectors.uniform import Uniform
 from alfbuf.replay.selectors.wrapper import Wrapper, as_base
@@ -27,8 +27,8 @@ class Online(Wrapper):
     _CHECKS: ClassVar = {"base": as_base}
     ADJUSTABLE = ("beta",)
 
-    def choice(self) -> Choice:
-        return (self.base.choice() or Choice())._replace(first_undrawn=_UNDRAWN)
+    def choice(self) -> DrawRule:
+        return (self.base.choice() or DrawRule())._replace(first_undrawn=_UNDRAWN)
 
     def entries_for(self, record: Record, episodes: Any, envs: int) -> dict[str, Entry]:
         return {_UNDRAWN: Entry(integers(envs))}

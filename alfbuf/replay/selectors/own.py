@@ -8,7 +8,7 @@ import numpy as np
 from alfbuf.engine import interface as words
 from alfbuf.engine import randomness
 from alfbuf.engine.anchors import ValidAnchors
-from alfbuf.engine.interface import Engine, Program, set_importance_weights
+from alfbuf.engine.interface import Engine, PreparedPlan, set_importance_weights
 from alfbuf.engine.plan import Plan
 from alfbuf.errors import InvalidValueError
 from alfbuf.replay.selectors.selector import Anchors, AnchorsInEnvs, Selector
@@ -27,19 +27,21 @@ class OwnDraws:
         """Under the lock: the selector's mass for each group."""
         return np.array([*map(self._mass, self.groups(plan))])
 
-    def sample(self, program: Program, picks: Array, spans: Array, outputs: Any, mode: int) -> int:
+    def sample(
+        self, prepared: PreparedPlan, anchor_infos: Array, row_infos: Array, outputs: Any, mode: int
+    ) -> int:
         """As `Engine.sample`. A pick that is overrun later is replaced by a uniform one."""
 
         def locked() -> int:
-            status, chances = self._pick(program, picks, mode)
-            if chances is None:
+            status, probabilities = self._pick(prepared, anchor_infos, mode)
+            if probabilities is None:
                 return status
-            if self._engine.read(program, picks, spans, outputs, mode & words.COUNTED):
+            if self._engine.read(prepared, anchor_infos, row_infos, outputs, mode & words.COUNTED):
                 raise InvalidValueError(f"{self._selector!r} drew what is not a valid anchor")
-            self._set_chances(picks, chances)
+            self._set_probabilities(anchor_infos, probabilities)
             return words.DONE
 
-        return self._engine.store.lock.call(locked, words.PATIENCE, words.BUSY)
+        return self._engine.store.lock.call(locked, words.LOCK_WAIT_SECONDS, words.BUSY)
 
     def groups(self, plan: Plan) -> Sequence[Anchors]:
         """Under the lock: the valid anchors of each group of envs."""
@@ -53,25 +55,27 @@ class OwnDraws:
         size = envs // plan.groups
         return [range(first, first + size) for first in range(0, envs, size)]
 
-    def _pick(self, program: Program, picks: Array, mode: int) -> tuple[int, Array | None]:
-        """Under the lock: puts anchors in `picks`. Gives a status, and their chances if DONE."""
-        groups = self.groups(program.plan)
-        count = picks.size // words.PICK_WORDS
+    def _pick(
+        self, prepared: PreparedPlan, anchor_infos: Array, mode: int
+    ) -> tuple[int, Array | None]:
+        """Under the lock: puts anchors in `anchor_infos`. Gives a status, and their chances if DONE."""
+        groups = self.groups(prepared.plan)
+        count = anchor_infos.size // words.ANCHOR_INFO_WORDS
         if status := self._engine.admit_draw(count, all(map(self._mass, groups)), mode):
             return status, None
-        by_group = picks.reshape(len(groups), -1, words.PICK_WORDS)
+        by_group = anchor_infos.reshape(len(groups), -1, words.ANCHOR_INFO_WORDS)
         for group, own in zip(groups, by_group, strict=True):
-            env_ids, positions, chances = self._draw(group, len(own))
+            env_ids, positions, probabilities = self._draw(group, len(own))
             own[:, words.ENV] = env_ids
             own[:, words.POSITION] = positions
-            own.view(np.float64)[:, words.CHANCE] = chances
-        return words.DONE, picks.view(np.float64)[..., words.CHANCE].copy()
+            own.view(np.float64)[:, words.PROBABILITY] = probabilities
+        return words.DONE, anchor_infos.view(np.float64)[..., words.PROBABILITY].copy()
 
-    def _set_chances(self, picks: Array, chances: Array) -> None:
+    def _set_probabilities(self, anchor_infos: Array, probabilities: Array) -> None:
         """After the engine's read, which gives the picks those of a uniform draw."""
-        picks.view(np.float64)[..., words.CHANCE] = chances
+        anchor_infos.view(np.float64)[..., words.PROBABILITY] = probabilities
         if correction := as_number("correction", self._selector.correction):
-            set_importance_weights(picks, correction)
+            set_importance_weights(anchor_infos, correction)
 
     def _mass(self, group: Anchors) -> float:
         return as_number("a selector's mass", self._selector.mass(group)) if group.count else 0
@@ -81,12 +85,12 @@ class OwnDraws:
         drawn = self._selector.draw(group, size, rng)
         if not (isinstance(drawn, tuple | list) and len(drawn) == len(_PARTS_OF_A_DRAW)):
             raise InvalidValueError(f"draw must give {[*_PARTS_OF_A_DRAW]}, got {drawn!r:.80}")
-        ids, positions, chances = (
+        ids, positions, probabilities = (
             as_values(f"the selector's {name}", values, TensorSpec((), dtype), (size,), None)
             for (name, dtype), values in zip(_PARTS_OF_A_DRAW.items(), drawn, strict=True)
         )
         if not ((group.envs.start <= ids) & (ids < group.envs.stop)).all():
             raise InvalidValueError(f"{self._selector!r} drew an env that is not in {group.envs}")
-        if not ((chances > 0) & (chances <= 1)).all():
+        if not ((probabilities > 0) & (probabilities <= 1)).all():
             raise InvalidValueError(f"{self._selector!r} gave a probability outside (0, 1]")
-        return [ids, positions, chances]
+        return [ids, positions, probabilities]

@@ -5,7 +5,7 @@ import functools
 import math
 from typing import Any, ClassVar
 
-from alfbuf.engine.plan import LARGEST_WEIGHT, Choice, Setting, Weighting
+from alfbuf.engine.plan import LARGEST_WEIGHT, DrawRule, Setting, Weighting
 from alfbuf.errors import InvalidValueError
 from alfbuf.replay.selectors.selector import EngineSelector
 from alfbuf.store.inputs import as_number
@@ -50,8 +50,8 @@ class Prioritized(EngineSelector):
     def correction(self) -> float:  # type: ignore[override]
         return self.beta
 
-    def choice(self) -> Choice:
-        return Choice(Setting(self, "beta"))
+    def choice(self) -> DrawRule:
+        return DrawRule(Setting(self, "beta"))
 
     def weighting(self) -> Weighting:
         return Weighting(Setting(self, "alpha"), Setting(self, "eps"))

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar
 
-from alfbuf.engine.plan import MOST_SHARES, Choice, Setting, Share
+from alfbuf.engine.plan import MOST_SHARES, DrawRule, Setting, Share
 from alfbuf.errors import InvalidValueError
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.replay.selectors.uniform import Uniform
@@ -13,7 +13,7 @@ from alfbuf.store.inputs import as_count, as_fraction
 
 def _as_base(name: str, value: Any) -> Selector:
     base = as_base(name, value)
-    if len((base.choice() or Choice()).shares) == MOST_SHARES:
+    if len((base.choice() or DrawRule()).shares) == MOST_SHARES:
         raise InvalidValueError(f"at most {MOST_SHARES} Recents can lie inside one another")
     return base
 
@@ -39,7 +39,7 @@ class Recent(Wrapper):
     _CHECKS: ClassVar = {"steps": as_count, "ratio": as_fraction, "base": _as_base}
     ADJUSTABLE = ("steps", "ratio", "beta")
 
-    def choice(self) -> Choice:
-        base = self.base.choice() or Choice()
+    def choice(self) -> DrawRule:
+        base = self.base.choice() or DrawRule()
         share = Share(Setting(self, "steps"), Setting(self, "ratio"))
         return base._replace(shares=(share, *base.shares))

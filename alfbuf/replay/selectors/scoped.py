@@ -10,8 +10,8 @@ from alfbuf.caching import cached_property
 from alfbuf.engine import interface as words
 from alfbuf.engine import randomness
 from alfbuf.engine.anchors import ValidAnchors
-from alfbuf.engine.interface import Engine, Program
-from alfbuf.engine.plan import Choice, Plan, Rule, Weighting
+from alfbuf.engine.interface import Engine, PreparedPlan
+from alfbuf.engine.plan import AnchorRule, DrawRule, Plan, Weighting
 from alfbuf.errors import InvalidValueError
 from alfbuf.replay.scope import Scope, lie_in
 from alfbuf.replay.selectors.own import OwnDraws
@@ -68,18 +68,22 @@ class ScopedDraws(OwnDraws):
         self._choice = selector.choice()
         self._weighting = selector.weighting()
         self._stamp: object = None
-        self._kept: dict[tuple[Rule, int, int], list[AnchorsInRuns]] = {}
+        self._kept: dict[tuple[AnchorRule, int, int], list[AnchorsInRuns]] = {}
 
-    def sample(self, program: Program, picks: Array, spans: Array, outputs: Any, mode: int) -> int:
+    def sample(
+        self, prepared: PreparedPlan, anchor_infos: Array, row_infos: Array, outputs: Any, mode: int
+    ) -> int:
         """Copies with no lock, unless a writer takes a pick away."""
         lock = self._engine.store.lock
         busy: tuple[int, Array | None] = words.BUSY, None
-        status, chances = lock.call(lambda: self._pick(program, picks, mode), words.PATIENCE, busy)
-        if chances is None:
+        status, probabilities = lock.call(
+            lambda: self._pick(prepared, anchor_infos, mode), words.LOCK_WAIT_SECONDS, busy
+        )
+        if probabilities is None:
             return status
-        if self._engine.read(program, picks, spans, outputs, mode) != words.DONE:
-            return super().sample(program, picks, spans, outputs, mode)
-        self._set_chances(picks, chances)
+        if self._engine.read(prepared, anchor_infos, row_infos, outputs, mode) != words.DONE:
+            return super().sample(prepared, anchor_infos, row_infos, outputs, mode)
+        self._set_probabilities(anchor_infos, probabilities)
         return words.DONE
 
     def groups(self, plan: Plan) -> Sequence[AnchorsInRuns]:
@@ -105,12 +109,12 @@ class ScopedDraws(OwnDraws):
     def _draw(self, group: Anchors, size: int) -> list[Array]:
         assert isinstance(group, AnchorsInRuns)
         if not self._choice:
-            env_ids, positions, chances = super()._draw(group, size)
+            env_ids, positions, probabilities = super()._draw(group, size)
             if not group.holds(env_ids, positions).all():
                 raise InvalidValueError(
                     f"{self._selector!r} drew what is not a valid anchor of the reader's episodes"
                 )
-            return [env_ids, positions, chances]
+            return [env_ids, positions, probabilities]
         if self._weighting:
             sums = _weights(self._weighting, group, *group.all()).cumsum()
             targets = (1 - randomness.next_fractions(self._engine, size)) * sums[-1]
@@ -119,16 +123,18 @@ class ScopedDraws(OwnDraws):
             env_ids, positions = group.draw_uniformly(size)
         shares = self._mix_in_recent(self._choice, group, env_ids, positions)
 
-        chances = np.full(size, 1 / group.count)
+        probabilities = np.full(size, 1 / group.count)
         if self._weighting:
-            chances = _weights(self._weighting, group, env_ids, positions) / sums[-1]
+            probabilities = _weights(self._weighting, group, env_ids, positions) / sums[-1]
         for ratio, lows, count in reversed(shares):
-            chances = (1 - ratio) * chances + (positions >= lows[env_ids]) * (ratio / count)
-        return [env_ids, positions, chances]
+            probabilities = (1 - ratio) * probabilities + (positions >= lows[env_ids]) * (
+                ratio / count
+            )
+        return [env_ids, positions, probabilities]
 
     def _mix_in_recent(
         self,
-        choice: Choice,
+        choice: DrawRule,
         group: AnchorsInRuns,
         env_ids: Array,
         positions: Array,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from alfbuf.engine.anchors import ValidAnchors
-from alfbuf.engine.plan import Choice, Weighting
+from alfbuf.engine.plan import DrawRule, Weighting
 from alfbuf.errors import FormatError, InvalidValueError, UnsupportedError
 from alfbuf.replay.part import Part, State
 from alfbuf.specs import CARRIERS, TensorSpec
@@ -134,7 +134,7 @@ class Selector(Part, abc.ABC):
     def draw(self, anchors: Anchors, size: int, rng: np.random.Generator) -> Draw:
         """The env ids, positions and probabilities of `size` of the `anchors`, each ``[size]``."""
 
-    def choice(self) -> Choice | None:
+    def choice(self) -> DrawRule | None:
         """How the engine draws in place of `draw`, if it can."""
         return None
 

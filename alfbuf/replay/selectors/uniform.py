@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from alfbuf.engine.plan import Choice
+from alfbuf.engine.plan import DrawRule
 from alfbuf.replay.selectors.selector import EngineSelector
 
 
@@ -10,5 +10,5 @@ from alfbuf.replay.selectors.selector import EngineSelector
 class Uniform(EngineSelector):
     """Every valid anchor is equally likely, however unevenly the envs are filled."""
 
-    def choice(self) -> Choice:
-        return Choice()
+    def choice(self) -> DrawRule:
+        return DrawRule()

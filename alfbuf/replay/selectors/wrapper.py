@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from alfbuf.engine.plan import Choice, Weighting
+from alfbuf.engine.plan import DrawRule, Weighting
 from alfbuf.errors import InvalidValueError, UnsupportedError
 from alfbuf.replay.selectors.selector import EngineSelector, Selector
 from alfbuf.replay.selectors.uniform import Uniform
@@ -42,7 +42,7 @@ class Wrapper(EngineSelector):
     def takes_priorities(self) -> bool:  # type: ignore[override]
         return self.base.takes_priorities
 
-    def choice(self) -> Choice | None:
+    def choice(self) -> DrawRule | None:
         return self.base.choice()
 
     def weighting(self) -> Weighting | None:

@@ -131,8 +131,11 @@ class Goals:
 
     def _with_sampled(self, leaf: str, drawn: Node, reading: Reading, _: Array) -> torch.Tensor:
         """The goals `drawn` from steps, with the user's in the windows whose strategy that is."""
-        goals, width = reading.value(drawn, HERE), len(reading.spans) // len(reading.picks)
-        strategies = reading.spans[:, words.MARKS] >> words.STRATEGY_SHIFT
+        goals, width = (
+            reading.value(drawn, HERE),
+            len(reading.row_infos) // len(reading.anchor_infos),
+        )
+        strategies = reading.row_infos[:, words.ROW_FLAGS] >> words.STRATEGY_SHIFT
         for index, sampler in self._samplers.items():
             if (where := strategies == index).any():
                 anchors = np.flatnonzero(where)[reading.window.burn_in :: width]

@@ -10,8 +10,8 @@ from alfbuf import Queue, ReplayBuffer, RingBuffer
 from alfbuf.data import mix, prefetch
 from alfbuf.errors import NotEnoughDataError, QueueClosedError
 from alfbuf.replay import SamplesPerInsert
-from tests.faults import REAL, STEP, each, outcome, steps, suspend, thread_states
 from tests.buffers.processes.children import Child, until
+from tests.faults import REAL, STEP, each, outcome, steps, suspend, thread_states
 
 LONG = 1000  # seconds
 

@@ -28,12 +28,12 @@ def numbers_in(batch, size):
 
 def stop_in_a_copy(child, buffer):
     """Leaves it stopped in a copy, without the lock."""
-    store = buffer.core_store
+    store = buffer.internals.store
 
     def is_caught():
         os.kill(child.pid, signal.SIGSTOP)
         until(child.is_stopped)
-        if child.pid in store.live.copiers() and store.lock.call(lambda: True, 0, False):
+        if child.pid in store.runtime.copiers() and store.lock.call(lambda: True, 0, False):
             return True
         os.kill(child.pid, signal.SIGCONT)
         return False
@@ -57,7 +57,7 @@ def test_writers_of_one_ring_leave_no_gap_and_tear_no_item():
             if len(buffer):
                 with buffer.frozen():
                     seen.update(numbers_in(buffer.get_all(), size) if len(buffer) else ())
-                    buffer.core_store.bytes.check()
+                    buffer.internals.store.bytes.check()
             return len(seen) == len(writers) and buffer.get_current_position() > 2000
 
         until(has_seen_all)
@@ -74,14 +74,14 @@ def test_a_write_goes_on_behind_a_stopped_one(fate):
 
     with Child(write, 1, 10**9) as first:
         stop_in_a_copy(first, buffer)
-        reserved = buffer.core_store.live.arrays["reserved_bytes"]
+        reserved = buffer.internals.store.runtime.arrays["reserved_bytes"]
         first_claim_end = int(reserved[0])
         end = int(buffer.get_current_position())
         with Child(write, 2, 1) as second:
             until(lambda: reserved[0] > first_claim_end)
             os.kill(first.pid, fate)
             second.result()
-    buffer.core_store.bytes.check()
+    buffer.internals.store.bytes.check()
     assert buffer.get_current_position() > end
     numbers = numbers_in(buffer.get_all(), LARGE)
     assert fate == signal.SIGCONT or numbers[-1] == 2
@@ -123,9 +123,9 @@ def test_a_clear_does_not_take_the_reference_from_a_write_that_is_being_copied()
 
     with Child(write) as writer:
         stop_in_a_copy(writer, buffer)
-        with buffer.core_store.lock:
+        with buffer.internals.store.lock:
             os.kill(writer.pid, signal.SIGCONT)
             buffer.clear()
         until(lambda: len(buffer))
-    buffer.core_store.bytes.check()
+    buffer.internals.store.bytes.check()
     assert (buffer.get_all().numpy() == frames[1]).all()

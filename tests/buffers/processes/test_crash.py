@@ -39,7 +39,7 @@ def test_ctrl_c_in_copy_from_frees_both_locks():
 
 @pytest.mark.parametrize("kind", [ReplayBuffer, DataBuffer, Queue])
 def test_every_public_call_is_interrupted_or_known_to_take_no_lock(kind):
-    public = {name for name in dir(kind) if not name.startswith(("_", "core_", "check_core"))}
+    public = {name for name in dir(kind) if not name.startswith("_")}
     calls = {name.rpartition(".")[2] for name in ctrl_c.CALLS}
     assert public - {*dir(torch.nn.Module)} - calls - ctrl_c.WITHOUT_LOCK == set()
 
@@ -51,7 +51,7 @@ def test_it_fails_if_slots_are_not_retired_before_the_copy(monkeypatch):
     write = crash.Arena.writer
 
     def write_over_a_live_row(arena, index, rng):
-        store = arena.replay.core_store
+        store = arena.replay.internals.store
         position = store.next[index]
         new_row = crash.steps_at(np.array(index), position)["observation"]
         store.columns[store.record.indices["observation"]][index, position % crash.LENGTH] = new_row
@@ -65,7 +65,7 @@ def test_it_fails_if_slots_are_not_retired_before_the_copy(monkeypatch):
 
 def test_it_fails_if_the_tree_is_not_marked_while_it_changes(monkeypatch):
     def set_before_marking(arena, index, rng):
-        store = arena.replay.core_store
+        store = arena.replay.internals.store
         position = store.next[index] - 1
         priority = rng.uniform(0.1, 9)
         with store.lock:

@@ -12,8 +12,8 @@ import pytest
 from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.replay import Prioritized, Uniform
 from tests import crash
-from tests.crash import ENVS, FLAG, INTEGER, check_steps, steps_at
 from tests.buffers.processes.children import PATIENCE, Child, shared_integers, until
+from tests.crash import ENVS, FLAG, INTEGER, check_steps, steps_at
 
 ROWS = 300
 

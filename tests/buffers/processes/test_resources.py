@@ -61,7 +61,7 @@ def test_nothing_is_left_when_everyone_has_ended(ending, tmp_path):
     """The kernel frees nameless memory with its last user, so all of it must be nameless."""
     is_ready = shared_integers(1)
 
-    def live():
+    def runtime():
         gc.freeze()
         os.environ["TMPDIR"] = tempfile.tempdir = str(tmp_path)
         os.chdir(tmp_path)
@@ -75,7 +75,7 @@ def test_nothing_is_left_when_everyone_has_ended(ending, tmp_path):
         if ending == "exception":
             raise KeyError
 
-    with Child(live) as child:
+    with Child(runtime) as child:
         until(lambda: is_ready[0] or child.is_done())
         if ending != "kill" or child.is_done():
             with contextlib.suppress(KeyError):
@@ -84,7 +84,7 @@ def test_nothing_is_left_when_everyone_has_ended(ending, tmp_path):
 
 
 def test_500_leaves_work_with_256_descriptors():
-    def live():
+    def runtime():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         replay, items, *_ = use_everything(500)
         here, there = torch.multiprocessing.Pipe()
@@ -93,7 +93,7 @@ def test_500_leaves_work_with_256_descriptors():
         other_replay.add(other_items.get())
         return [leaf.tolist() for leaf in replay.gather_all()[0]]
 
-    assert in_child(live) == [[[1, 1]]] * 500
+    assert in_child(runtime) == [[[1, 1]]] * 500
 
 
 @pytest.mark.parametrize("home", ["private", "shared", "disk"])

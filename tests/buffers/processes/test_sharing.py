@@ -134,7 +134,7 @@ def test_a_writer_killed_at_a_chosen_moment(moment, left):
     envs = mmap.PAGESIZE // 2  # so that a number for each env takes four pages
     ring = RingBuffer([NUMBER, NUMBER], envs, 2, allow_multiprocess=True)
     ring.extend([np.tile([1, 2], (envs, 1))] * 2)
-    store = ring.core_store
+    store = ring.internals.store
     half_written = {"in the copy": store.columns[1][:, 0], "in the commit": store.next}[moment]
 
     def write():

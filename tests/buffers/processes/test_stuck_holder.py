@@ -11,8 +11,8 @@ from alfbuf import Queue, ReplayBuffer, RingBuffer
 from alfbuf.data import mix, prefetch
 from alfbuf.replay import Prioritized, SamplesPerInsert
 from tests import faults
-from tests.faults import REAL, STEP, contents, each, outcome, steps, suspend
 from tests.buffers.processes.children import Child, holder
+from tests.faults import REAL, STEP, contents, each, outcome, steps, suspend
 
 ONE = {"observation": 1.0, "reward": 0.0, "terminated": False, "truncated": False}
 

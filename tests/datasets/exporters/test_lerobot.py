@@ -8,10 +8,10 @@ import pytest
 
 import alfbuf
 from alfbuf import RaggedSpec, ReplayBuffer, TensorSpec, TextSpec, errors, nest
+from alfbuf.cli import main
 from alfbuf.data import add_lerobot_meta, from_lerobot, to_lerobot
 from alfbuf.datasets.exporters import lerobot_files as layout
 from alfbuf.datasets.exporters import lerobot_videos
-from alfbuf.cli import main
 from alfbuf.replay import Map
 from tests.datasets.exporters.recordings import FLAG, TASKS, recording, step
 from tests.datasets.importers import lerobot_files as files

@@ -10,8 +10,8 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 from alfbuf import load
-from alfbuf.data import from_lerobot
 from alfbuf.cli import main
+from alfbuf.data import from_lerobot
 from tests.datasets.importers import lerobot_files
 from tests.datasets.importers.oracle import begins, column, rows_with
 from tests.datasets.importers.test_hdf5 import flat, kitchen, marks

@@ -7,8 +7,8 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 from alfbuf import load
-from alfbuf.data import from_arrays, from_hdf5, from_minari
 from alfbuf.cli import main
+from alfbuf.data import from_arrays, from_hdf5, from_minari
 from tests.datasets.importers.oracle import begins, column
 from tests.datasets.importers.test_hdf5 import flat
 from tests.engine.gpu.simulated import accelerator

@@ -22,8 +22,8 @@ from alfbuf.replay import (
 )
 from alfbuf.replay.batch_info import INFO_FIELDS
 from tests.conftest import use_twin
-from tests.engine.gpu.test_devices import GOALS, closeness, reached
 from tests.engine.gpu.simulated import accelerator
+from tests.engine.gpu.test_devices import GOALS, closeness, reached
 from tests.replay.test_combinations import LAYOUTS
 
 FLAG = TensorSpec((), torch.bool)

@@ -12,7 +12,7 @@ import torch
 import alfbuf
 from alfbuf import DataBuffer, ReplayBuffer, TensorSpec, errors, nest
 from alfbuf.data import compilable, mix, prefetch
-from alfbuf.engine.outputs import Blanks
+from alfbuf.engine.outputs import OutputAllocator
 from alfbuf.replay import (
     Chunk,
     EpisodeReturn,
@@ -25,8 +25,8 @@ from alfbuf.replay import (
     Scaler,
 )
 from tests.conftest import use_twin
-from tests.feeding.steps import SPEC, STEP, counting
 from tests.engine.gpu.simulated import accelerator
+from tests.feeding.steps import SPEC, STEP, counting
 
 CUDA = pytest.mark.cuda
 GOALS = dict.fromkeys(["achieved_goal", "desired_goal"], TensorSpec((2,)))
@@ -83,7 +83,7 @@ def placed(place):
 @contextlib.contextmanager
 def pinning_on_any_machine():
     """Takes the path of `output_device="cuda"` as far as the copy, with ordinary memory."""
-    empty, make, pins = torch.empty, Blanks.make, []
+    empty, make, pins = torch.empty, OutputAllocator.make, []
 
     def unpinned(*shape, pin_memory=False, **options):
         pins.append(pin_memory)
@@ -91,7 +91,7 @@ def pinning_on_any_machine():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "empty", unpinned)
-        patch.setattr(Blanks, "make", lambda blanks, outer, _: make(blanks, outer, True))
+        patch.setattr(OutputAllocator, "make", lambda blanks, outer, _: make(blanks, outer, True))
         yield
     assert any(pins)
 

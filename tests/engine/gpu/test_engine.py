@@ -12,8 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from alfbuf import DataBuffer, ReplayBuffer, TensorSpec, errors, nest
-from alfbuf.feeding import operators
 from alfbuf.data import compilable, mix
+from alfbuf.feeding import operators
 from alfbuf.replay import (
     Chunk,
     EpisodeReturn,
@@ -29,8 +29,8 @@ from alfbuf.replay import (
 )
 from alfbuf.replay.batch_info import INFO_FIELDS
 from alfbuf.store.index import CLOSED, CUT, PHASE
-from tests.engine.gpu.test_devices import GOALS, closeness, reached
 from tests.engine.gpu.places import KINDS, use_place
+from tests.engine.gpu.test_devices import GOALS, closeness, reached
 from tests.replay.helpers import NUMBER, STEP, assert_frequencies, distinct
 
 
@@ -153,8 +153,10 @@ def test_a_buffer_frees_its_tensors_without_the_garbage_collector(place):
     for _ in range(2):
         buffer.add_batch(step(place))
     buffer.get_batch(2)
-    state = buffer.core_engine.state
-    parts = [*map(weakref.ref, [state.constants, state.index, state.priorities, buffer.core_store])]
+    state = buffer.internals.engine.state
+    parts = [
+        *map(weakref.ref, [state.constants, state.index, state.priorities, buffer.internals.store])
+    ]
     gc.disable()
     try:
         del buffer, state

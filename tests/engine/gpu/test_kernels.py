@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from alfbuf import ReplayBuffer, TensorSpec, errors, nest
-from alfbuf.feeding import operators
 from alfbuf.data import compilable
-from alfbuf.engine.cuda import pieces, structs
+from alfbuf.engine.cuda import instructions, structs
 from alfbuf.engine.cuda.engine import CudaEngine
 from alfbuf.engine.cuda.structs import SOURCE
 from alfbuf.engine.device.phases import Effects
+from alfbuf.feeding import operators
 from alfbuf.replay import Chunk, EpisodeReturn, FrameStack, NStep, Prioritized, Recent, Uniform
 from alfbuf.replay.batch_info import INFO_FIELDS
 from alfbuf.system import choice, gpu
@@ -84,7 +84,7 @@ def test_an_old_card_gets_the_torch_engine_and_one_line_in_the_log(cache, monkey
             buffers = [ReplayBuffer(NUMBER, 1, 4, device=place.device) for _ in range(2)]
         buffers[0].add(3)
         assert buffers[0].get_batch(1)[0].tolist() == [3]
-    assert not any(isinstance(buffer.core_engine, CudaEngine) for buffer in buffers)
+    assert not any(isinstance(buffer.internals.engine, CudaEngine) for buffer in buffers)
     [line] = caplog.messages
     assert "torch engine" in line and "sm_60" in line
 
@@ -95,7 +95,7 @@ STRUCTS = {
     "Effects": Effects._fields,
     "Write": (*structs.Write._fields, "sources"),
     "Update": structs.Update._fields,
-    "Piece": pieces.Piece._fields,
+    "Piece": instructions.Piece._fields,
     "Sample": (*structs.SampleKind._fields, *structs.SampleCall._fields, *INFO_FIELDS, "outputs"),
 }
 
@@ -133,19 +133,19 @@ def twins(place, *arguments, **options):
         torchs = ReplayBuffer(
             *arguments, **{k: v() if callable(v) else v for k, v in options.items()}
         )
-    assert isinstance(ours.core_engine, CudaEngine)
-    assert not isinstance(torchs.core_engine, CudaEngine)
+    assert isinstance(ours.internals.engine, CudaEngine)
+    assert not isinstance(torchs.internals.engine, CudaEngine)
     return ours, torchs
 
 
 def tables_of(buffer):
     """Without their spare rows."""
-    state = buffer.core_engine.state
+    state = buffer.internals.engine.state
     index = state.index
     episode_rows = index.row_table[1:, : index.size].flatten()
     tables = [*index.cursors, index.by_slot(index.row_table), state.all_clear]
     tables += [index.episode_table[:, episode_rows], state.generator.words]
-    tables += [column[: index.size] for column in buffer.core_store.flat_columns]
+    tables += [column[: index.size] for column in buffer.internals.store.flat_columns]
     if state.priorities:
         tables += [index.by_slot(state.priorities.table), state.priorities.largest]
     return tables
@@ -263,7 +263,7 @@ def test_draws_are_fair_over_many_envs_and_come_again_with_the_seed(place, selec
         for first in (0, 2, 4):
             ids = torch.tensor([7, 7 + 256, 7 + 256 * 33, 8999][first // 2 :], device=place.device)
             buffer.add_batch(ids * 10 + first, ids)
-        monkeypatch.setattr("alfbuf.engine.cuda.batches._MOST_BLOCKS", 3)
+        monkeypatch.setattr("alfbuf.engine.cuda.batch_maker._MOST_BLOCKS", 3)
         return [buffer.get_batch(1000) for _ in range(2)]
 
     with pytest.MonkeyPatch.context() as monkeypatch:
@@ -290,7 +290,7 @@ def test_rings_of_several_chunks_are_drawn_from_by_priority(place):
 
 
 ODD_TENSORS = {
-    "a view of the buffer": lambda buffer, values: buffer.core_store.flat_columns[0][:2],
+    "a view of the buffer": lambda buffer, values: buffer.internals.store.flat_columns[0][:2],
     "negated lazily": lambda buffer, values: torch._neg_view(values),
     "with a gradient": lambda buffer, values: values.requires_grad_() * 2,
     "zeros with no memory": lambda _, values: torch._efficientzerotensor(2, device=values.device),

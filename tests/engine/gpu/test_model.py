@@ -29,7 +29,7 @@ class DrivenPair(Pair):
     """Tensors go to the device and come back, and a fault that was deferred is raised at once."""
 
     def call(self, method, *args, **kwargs):
-        assert not self.buffer.core_store.on_host
+        assert not self.buffer.internals.store.on_host
 
         def to(device, value):
             if isinstance(value, BatchInfo):

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from alfbuf import ReplayBuffer, errors
-from alfbuf.feeding import prefetching
 from alfbuf.data import prefetch
+from alfbuf.feeding import prefetching
 from alfbuf.replay import Map, Prioritized
 from alfbuf.system import captures, streams
 from tests.engine.gpu.places import use_place
@@ -161,7 +161,7 @@ def outputs_seem_on_a_gpu(cuda, monkeypatch):
         output_device = torch.device("cuda", 0)
 
         def __init__(self, buffer):
-            self.core_store, self.transforms = buffer.core_store, buffer.transforms
+            self.internals.store, self.transforms = buffer.internals.store, buffer.transforms
 
     monkeypatch.setattr(prefetching, "parts_of", lambda buffer: [Seeming(buffer)])
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: cuda.streams[1])

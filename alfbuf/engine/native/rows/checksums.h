@@ -5,7 +5,8 @@
 
 INLINE u64 little_endian(const unsigned char *bytes, int count) {
     u64 word = 0;
-    for (int at = 0; at < count; at++) word |= (u64)bytes[at] << 8 * at;
+    for (int at = 0; at < count; at++)
+        word |= (u64)bytes[at] << 8 * at;
     return word;
 }
 
@@ -23,7 +24,8 @@ INLINE u64 word_at(const unsigned char *bytes) {
 INLINE u64 leaf_term(i64 leaf, const char *row, i64 size) {
     const unsigned char *bytes = (const unsigned char *)row;
     u64 sum = 0, whole = size / 8;
-    for (u64 at = 0; at < whole; at++) sum += subkey(word_at(bytes + 8 * at), at);
+    for (u64 at = 0; at < whole; at++)
+        sum += subkey(word_at(bytes + 8 * at), at);
     if (size % 8) sum += subkey(little_endian(bytes + 8 * whole, size % 8), whole);
     return scramble(sum + leaf);
 }

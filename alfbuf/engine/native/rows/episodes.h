@@ -6,7 +6,7 @@
 typedef struct {
     i64 begin, stop;
     bool is_closed, has_final_row, is_terminated;
-} Extent;
+} EpisodeBounds;
 
 /* An env's episode cursors, while rows are added. */
 typedef struct {
@@ -24,13 +24,14 @@ INLINE i64 *start_of(const Index *index, i64 env, i64 episode) {
 
 INLINE Progress progress_of(const Index *index, i64 env) {
     Progress found = {*cursor(index, EPISODE, env), *cursor(index, OPENED_AT, env),
-                      *cursor(index, PHASE, env), index->doubts && index->doubts[env]};
+                      *cursor(index, PHASE, env),
+                      index->may_get_final_row && index->may_get_final_row[env]};
     return found;
 }
 
 /* Has the next row close the episode early. If it awaited its final row, that may still come. */
 INLINE void restart_episode(const Index *index, Progress *at) {
-    at->is_in_doubt |= index->doubts && at->phase & ENDING;
+    at->is_in_doubt |= index->may_get_final_row && at->phase & ENDING;
     if (at->phase != CLOSED) at->phase |= RESTART;
 }
 
@@ -79,8 +80,8 @@ INLINE i64 episode_of(const Index *index, i64 env, i64 position) {
 }
 
 /* The `begin`, `stop` and `is_closed` of a stored row's episode. */
-INLINE Extent bounds_of(const Index *index, i64 env, i64 position) {
-    Extent found = {*cursor(index, OPENED_AT, env), *cursor(index, NEXT, env)};
+INLINE EpisodeBounds bounds_of(const Index *index, i64 env, i64 position) {
+    EpisodeBounds found = {*cursor(index, OPENED_AT, env), *cursor(index, NEXT, env)};
     found.is_closed = *cursor(index, PHASE, env) == CLOSED;
     if (position >= found.begin) return found;
     i64 episode = episode_of(index, env, position);
@@ -100,8 +101,8 @@ INLINE bool is_cut(const Index *index, i64 env, i64 position) {
 }
 
 /* plan.py explains `final_rows`, under Window. */
-INLINE Extent extent_of(const Index *index, i64 env, i64 position, bool final_rows) {
-    Extent found = bounds_of(index, env, position);
+INLINE EpisodeBounds extent_of(const Index *index, i64 env, i64 position, bool final_rows) {
+    EpisodeBounds found = bounds_of(index, env, position);
     if (!found.is_closed && *cursor(index, PHASE, env) == OPEN) return found;
     /* A closed episode ends in a final row, unless its last row terminated and so needs none. */
     bool last_terminated = *tag_of(index, env, found.stop - 1) & 1;

@@ -19,7 +19,8 @@ INLINE double binary_log(double value) {
     number.bits -= (biased - 1023) << 52;
     exponent.bits = 0x4330000000000000ull | biased; /* 2**52 + biased */
     double ratio = (number.real - 1) / (number.real + 1), sum = 1.0 / 17;
-    for (int odd = 15; odd > 0; odd -= 2) sum = sum * (ratio * ratio) + 1.0 / odd;
+    for (int odd = 15; odd > 0; odd -= 2)
+        sum = sum * (ratio * ratio) + 1.0 / odd;
     return exponent.real - (0x1p52 + 1023) - (is_tiny ? 200 : 0) + ratio * sum * (2 / LN2);
 }
 
@@ -30,13 +31,15 @@ INLINE double power(double base, double exponent) {
     log = log > 960 ? 960 : log;
     Real rounded = {log + 0x1.8p52}, scale; /* the sum has the nearest integer in its last bits */
     double rest = (log - (rounded.real - 0x1.8p52)) * LN2, sum = 1;
-    for (int order = 11; order > 0; order--) sum = 1 + sum * (rest * (1.0 / order));
+    for (int order = 11; order > 0; order--)
+        sum = 1 + sum * (rest * (1.0 / order));
     scale.bits = (rounded.bits + 1023) << 52;
     return base > 0 ? sum * scale.real : 0;
 }
 
 INLINE double whole_power(double base, i64 exponent) {
     double result = 1;
-    for (; exponent > 0; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
+    for (; exponent > 0; exponent >>= 1, base *= base)
+        result *= exponent & 1 ? base : 1;
     return result;
 }

@@ -19,10 +19,14 @@ INLINE u64 scramble(u64 word) {
     return word ^ word >> 31;
 }
 
-INLINE u64 subkey(u64 key, u64 number) { return scramble(key + (number + 1) * GOLDEN); }
+INLINE u64 subkey(u64 key, u64 number) {
+    return scramble(key + (number + 1) * GOLDEN);
+}
 
 /* In [0, 1). */
-INLINE double uniform(u64 key, u64 number) { return (i64)(subkey(key, number) >> 11) * 0x1p-53; }
+INLINE double uniform(u64 key, u64 number) {
+    return (i64)(subkey(key, number) >> 11) * 0x1p-53;
+}
 
 INLINE u64 next_call(Generator *generator) {
     return scramble(subkey(generator->key[0], generator->calls++) ^ generator->key[1]);

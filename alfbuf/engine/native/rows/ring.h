@@ -17,14 +17,14 @@ enum { CLOSED = 0, OPEN = 1, ENDING = 2, RESTART = 4, EPISODE_MASK = (1 << 30) -
 #define CUT (1ll << 61)
 #define START_MASK (CUT - 1)
 
-/* The signals, as in store/live.py. */
+/* The signals, as in store/runtime.py. */
 enum {
     STOPS,
-    SHUT,
+    QUEUE_CLOSED,
     LOADS,
-    TICKETS_IN_USE,
+    LEASES_IN_USE,
     NEWEST_CLAIM,
-    TICKETS_WITHHELD,
+    LEASES_WITHHELD,
     HAS_DROPS,
     IS_INHERITED
 };
@@ -46,12 +46,19 @@ typedef struct {
     i64 *cursors; /* [CURSORS, envs] */
     Column tags, starts;
     i64 final_rows;
-    i64 *doubts; /* [envs], as in store/writers.py; 0 unless the caller gives the final rows */
+    i64 *may_get_final_row; /* [envs], as in store/writers.py; 0 unless the caller gives the final
+                               rows */
 } Index;
 
-INLINE i64 least(i64 one, i64 other) { return one < other ? one : other; }
-INLINE i64 most(i64 one, i64 other) { return one > other ? one : other; }
-INLINE i64 clamp(i64 value, i64 low, i64 high) { return least(most(value, low), high); }
+INLINE i64 least(i64 one, i64 other) {
+    return one < other ? one : other;
+}
+INLINE i64 most(i64 one, i64 other) {
+    return one > other ? one : other;
+}
+INLINE i64 clamp(i64 value, i64 low, i64 high) {
+    return least(most(value, low), high);
+}
 
 INLINE i64 *cursor(const Index *index, int which, i64 env) {
     return index->cursors + which * index->envs + env;

@@ -7,25 +7,27 @@
 typedef struct {
     i64 is_sound, version, last_used, loads;
     i64 has_drops, drops; /* the signal, and the count of the log's entries that it has seen */
-    Rule rule;
+    AnchorRule rule;
 } Header;
 
-_Static_assert(sizeof(Header) <= VIEW_HEADER * sizeof(i64), "a view's header has room");
+_Static_assert(sizeof(Header) <= CACHE_HEADER * sizeof(i64), "a view's header has room");
 
 /* An update leaves out, and drops, a view that this many draws did not use. */
 enum { LONGEST_REST = 256, ENVS_AHEAD = 8 };
 
-static i64 count_drops(const Store *store) { return store->drop_log ? store->drop_log->count : 0; }
-
-static Header *header_of(const Store *store, bool is_weighted, int at) {
-    i64 *views = is_weighted ? store->weighted_views : store->counting_views;
-    return (Header *)(views + at * store->view_words);
+static i64 count_drops(const Store *store) {
+    return store->drop_log ? store->drop_log->count : 0;
 }
 
-static View view_under(const Store *store, Header *header, bool is_weighted) {
-    i64 envs = store->index.envs, *low = (i64 *)header + VIEW_HEADER;
+static Header *header_of(const Store *store, bool is_weighted, int at) {
+    i64 *views = is_weighted ? store->weighted_caches : store->unweighted_caches;
+    return (Header *)(views + at * store->cache_words);
+}
+
+static AnchorCache view_under(const Store *store, Header *header, bool is_weighted) {
+    i64 envs = store->index.envs, *low = (i64 *)header + CACHE_HEADER;
     double *trees = (double *)low + ((2 * envs + FANOUT - 1) & -FANOUT);
-    return (View){
+    return (AnchorCache){
         .levels = &store->levels,
         .low = low,
         .high = low + envs,
@@ -53,13 +55,14 @@ static bool is_weighed_by(const Store *store, const double *alpha_and_eps) {
 bool prepare_weights(const Store *store, const double *alpha_and_eps) {
     if (is_weighed_by(store, alpha_and_eps)) return true;
     if (!is_admissible(*store->largest_priority, alpha_and_eps)) return false;
-    for (int at = 0; at < WEIGHTED_VIEWS; at++)
+    for (int at = 0; at < WEIGHTED_CACHES; at++)
         set_soundness(&header_of(store, true, at)->is_sound, false);
     *store->weighing = (Weighing){true, alpha_and_eps[0], alpha_and_eps[1]};
     return true;
 }
 
-VECTORISED static void catch_up_all(const Store *store, View view, Rule rule, Weighting by) {
+VECTORISED static void catch_up_all(const Store *store, AnchorCache view, AnchorRule rule,
+                                    Weighting by) {
     const Index index = store->index;
     for (i64 env = 0; env < index.envs; env++) {
         i64 later = least(env + ENVS_AHEAD, index.envs - 1),
@@ -71,7 +74,8 @@ VECTORISED static void catch_up_all(const Store *store, View view, Rule rule, We
 }
 
 /* Bars the anchors of the episodes that were dropped after the first `seen`. */
-static void bar_logged_drops(const Store *store, const View *view, const Rule *rule, i64 seen) {
+static void bar_logged_drops(const Store *store, const AnchorCache *view, const AnchorRule *rule,
+                             i64 seen) {
     for (; seen < count_drops(store); seen++) {
         Drop drop = store->drop_log->newest[seen % LOGGED_DROPS];
         Interval touched = {
@@ -90,11 +94,11 @@ static bool can_catch_up(const Store *store, const Header *header) {
 }
 
 /* The view with this rule, or else the least recently used, brought up to date. */
-View current_view(const Store *store, const Rule *rule, const double *alpha_and_eps) {
+AnchorCache current_cache(const Store *store, const AnchorRule *rule, const double *alpha_and_eps) {
     bool is_weighted = alpha_and_eps;
     Header *found = NULL, *oldest = header_of(store, is_weighted, 0);
     i64 latest = 0;
-    for (int at = 0; at < (is_weighted ? WEIGHTED_VIEWS : COUNTING_VIEWS); at++) {
+    for (int at = 0; at < (is_weighted ? WEIGHTED_CACHES : UNWEIGHTED_CACHES); at++) {
         Header *each = header_of(store, is_weighted, at);
         if (!each->last_used) { /* nor are those after it, whose pages need not be touched */
             oldest = each;
@@ -113,10 +117,10 @@ View current_view(const Store *store, const Rule *rule, const double *alpha_and_
     header->loads = store->signals[LOADS];
     header->has_drops = store->signals[HAS_DROPS];
     header->rule = *rule;
-    View view = view_under(store, header, is_weighted);
+    AnchorCache view = view_under(store, header, is_weighted);
     if (!is_kept)
         memset(view.low, 0,
-               8 * (view.has_tree ? store->view_words - VIEW_HEADER : 2 * store->index.envs));
+               8 * (view.has_tree ? store->cache_words - CACHE_HEADER : 2 * store->index.envs));
     Weighting by = {store->priorities};
     if (is_weighted) by.alpha = alpha_and_eps[0], by.eps = alpha_and_eps[1];
     catch_up_all(store, view, *rule, by);
@@ -140,7 +144,7 @@ static bool keep_stored(const Store *store, Update *update) {
         i64 env = update->envs[at], position = update->slots[at];
         if ((u64)env >= (u64)index.envs) return false;
         i64 next = *cursor(&index, NEXT, env);
-        if ((u64)position >= (u64)most(next, store->horizon[env])) return false;
+        if ((u64)position >= (u64)most(next, store->furthest_positions[env])) return false;
         update->envs[kept] = env, update->slots[kept] = slot_of(&index, position);
         update->priorities[kept] = update->priorities[at],
         update->weights[kept] = update->weights[at];
@@ -156,7 +160,7 @@ VECTORISED static void weigh_update(Update update, double alpha, double eps) {
         update.weights[at] = power(update.priorities[at] + eps, alpha);
 }
 
-VECTORISED static void add_up_above(View view, Update update) {
+VECTORISED static void add_up_above(AnchorCache view, Update update) {
     for (i64 level = 0; level < view.levels->count; level++)
         for (i64 at = 0; at < update.count; at++)
             add_up(&view, update.envs[at], level, update.slots[at] >> 3 * (level + 1));
@@ -164,12 +168,12 @@ VECTORISED static void add_up_above(View view, Update update) {
 
 static void set_weights(const Store *store, Update update) {
     i64 latest = 0;
-    View any = view_under(store, header_of(store, true, 0), true);
+    AnchorCache any = view_under(store, header_of(store, true, 0), true);
     for (i64 at = 0; at < update.count; at++)
         *weight_of(&any, update.envs[at], update.slots[at]) = update.weights[at];
-    for (int at = 0; at < WEIGHTED_VIEWS; at++)
+    for (int at = 0; at < WEIGHTED_CACHES; at++)
         latest = most(latest, header_of(store, true, at)->last_used);
-    for (int at = 0; at < WEIGHTED_VIEWS; at++) {
+    for (int at = 0; at < WEIGHTED_CACHES; at++) {
         Header *header = header_of(store, true, at);
         if (header->is_sound && latest - header->last_used > LONGEST_REST) header->is_sound = false;
         if (header->is_sound) add_up_above(view_under(store, header, true), update);

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from alfbuf.engine import interface as words
-from alfbuf.engine.batches import Batches, Outcome
+from alfbuf.engine.batch_maker import BatchMaker, RawBatch
 from alfbuf.engine.device.calls import Call
 from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.device.windows import INFO_FIELDS, Info
@@ -15,7 +15,7 @@ from alfbuf.system.memory import Array
 Drawn = tuple[list[torch.Tensor], Info]
 
 
-class DeviceBatches(Batches):
+class DeviceBatchMaker(BatchMaker):
     """Makes batches in torch alone. What it inherits serves users' parts, and words the errors."""
 
     engine: DeviceEngine
@@ -42,13 +42,13 @@ class DeviceBatches(Batches):
 
         self.engine.run(draw)
 
-    def at(self, env_ids: Array, positions: Array) -> Outcome:
+    def at(self, env_ids: Array, positions: Array) -> RawBatch:
         if not len(env_ids):
             return self._empty()
         if len(env_ids) > self._size_that_fits:
             self.require_memory(len(env_ids))
-        outcome = self.engine.run(self._read, env_ids, positions, may_defer=False)
-        return outcome or super().at(env_ids, positions)
+        raw_batch = self.engine.run(self._read, env_ids, positions, may_defer=False)
+        return raw_batch or super().at(env_ids, positions)
 
     def _draw(self, call: Call, size: int) -> Drawn | None:
         self._refuse_unchecked_goals(call)
@@ -65,7 +65,7 @@ class DeviceBatches(Batches):
             self.engine.remember(info)
         return leaves, info
 
-    def _read(self, call: Call, env_ids: Array, positions: Array) -> Outcome | None:
+    def _read(self, call: Call, env_ids: Array, positions: Array) -> RawBatch | None:
         size = len(env_ids)
         sample = self.engine.begin_sample(
             call, self.plan, size, self.engine.given(env_ids, positions, 1)
@@ -75,10 +75,10 @@ class DeviceBatches(Batches):
         leaves = sample.read(info, (size, *self.time))
         if leaves is None:
             return None
-        picks = np.empty((size, words.PICK_WORDS), np.int64)
-        spans = np.empty((size, *self.time, words.SPAN_WORDS), np.int64)
-        sample.copy_to_host(picks, spans, info)
-        return words.DONE, leaves, picks, spans
+        anchor_infos = np.empty((size, words.ANCHOR_INFO_WORDS), np.int64)
+        row_infos = np.empty((size, *self.time, words.ROW_INFO_WORDS), np.int64)
+        sample.copy_to_host(anchor_infos, row_infos, info)
+        return words.DONE, leaves, anchor_infos, row_infos
 
     def _refuse_unchecked_goals(self, call: Call) -> None:
         if call.is_deferred and self.plan.refuses_terminated:

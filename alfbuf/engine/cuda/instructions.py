@@ -6,14 +6,14 @@ from typing import NamedTuple
 from alfbuf.engine import plan
 from alfbuf.engine.cuda.structs import NARROW_BYTES
 from alfbuf.engine.device.constants import Constants
-from alfbuf.engine.native import pieces as host
+from alfbuf.engine.native import instructions as host
 from alfbuf.engine.native.words import row_bytes
 from alfbuf.store.store import Store
 
 _STEPS_FOR_A_LANE = 16
 
 
-class Piece(NamedTuple):
+class Instruction(NamedTuple):
     """Some bytes of one output's row: one stored value, or one number that is worked out.
 
     Attributes:
@@ -47,26 +47,28 @@ class Piece(NamedTuple):
         return is_long_sum or self.bytes > NARROW_BYTES
 
 
-def pieces_of(batch: plan.Plan, store: Store, constants: Constants) -> list[Piece] | None:
+def instructions_of(
+    batch: plan.Plan, store: Store, constants: Constants
+) -> list[Instruction] | None:
     """The narrow ones come first. None if the kernels cannot work out some node."""
 
     def address_of(setting: plan.Setting) -> int:
         return constants.setting(setting).data_ptr()
 
-    pieces: list[Piece] = []
+    instructions: list[Instruction] = []
     for output, (node, spec) in enumerate(zip(batch.outputs, batch.record.specs, strict=True)):
         if not host.can_flatten(node, store.schema):
             return None
-        for run in host.flatten(node, host.Piece(output=output), store.schema, address_of):
+        for run in host.flatten(node, host.Instruction(output=output), store.schema, address_of):
             if run.operation == host.SCALE or run.origin == host.FROM_GOAL:
                 return None
-            pieces += _split(run, row_bytes(spec), store)
-    return sorted(pieces, key=lambda piece: piece.is_wide)
+            instructions += _split(run, row_bytes(spec), store)
+    return sorted(instructions, key=lambda piece: piece.is_wide)
 
 
-def _split(run: host.Piece, output_pitch: int, store: Store) -> Iterator[Piece]:
+def _split(run: host.Instruction, output_pitch: int, store: Store) -> Iterator[Instruction]:
     """A piece for each frame of one of the host's, or for each number that it works out."""
-    piece = Piece(
+    piece = Instruction(
         operation=run.operation,
         output=run.output,
         output_pitch=output_pitch,

@@ -1,4 +1,4 @@
-"""Flattening the nodes of a plan to pieces, which rows/pieces.h explains."""
+"""Flattening the nodes of a plan to pieces, which rows/instructions.h explains."""
 
 import collections
 import math
@@ -17,7 +17,7 @@ COPY, SUM, DISCOUNT, IS_PAD, SCALE = range(5)
 FROM_HERE, FROM_STEPS, FROM_GOAL = range(3)
 
 
-class Piece(NamedTuple):
+class Instruction(NamedTuple):
     operation: int = COPY
     output: int = 0
     leaf: int = 0
@@ -46,11 +46,11 @@ class NeedsPythonError(Exception):
     """The node is one that only a `Reading` can work out."""
 
 
-def in_runs(pieces: list[Piece]) -> list[Piece]:
+def in_runs(instructions: list[Instruction]) -> list[Instruction]:
     """Puts copies that read at the same places side by side, so that those are worked out once."""
     runs = collections.defaultdict(list)
-    for index, piece in enumerate(pieces):
-        places = piece[Piece._fields.index("mask") :]
+    for index, piece in enumerate(instructions):
+        places = piece[Instruction._fields.index("mask") :]
         runs[places if piece.operation in (COPY, SCALE) else index].append(piece)
     return [piece._replace(alike=len(run)) for run in runs.values() for piece in run]
 
@@ -74,8 +74,8 @@ def _fixed_scale(node: plan.Scaled) -> Array | None:
 
 
 def flatten(
-    node: plan.Node, so_far: Piece, schema: Schema, index_of: Callable[[plan.Setting], int]
-) -> Iterator[Piece]:
+    node: plan.Node, so_far: Instruction, schema: Schema, index_of: Callable[[plan.Setting], int]
+) -> Iterator[Instruction]:
     """The pieces of `node`.
 
     Args:
@@ -85,10 +85,10 @@ def flatten(
 
     specs = schema.stored.specs
 
-    def inner(source: plan.Node, **settled: int | Array | None) -> Iterator[Piece]:
+    def inner(source: plan.Node, **settled: int | Array | None) -> Iterator[Instruction]:
         return flatten(source, so_far._replace(**settled), schema, index_of)  # type: ignore[arg-type]
 
-    def over(steps: plan.Steps, operation: int, dtype: torch.dtype) -> Piece:
+    def over(steps: plan.Steps, operation: int, dtype: torch.dtype) -> Instruction:
         is_moved = so_far.origin != FROM_HERE or so_far.stride or so_far.first_frame or so_far.mask
         needs_flags = steps.terminated if operation == DISCOUNT else steps.may_end_early
         if is_moved or needs_flags or dtype not in (torch.float32, torch.float64):
@@ -158,7 +158,7 @@ def flatten(
 
 def can_flatten(node: plan.Node, schema: Schema, reads_padding: bool = False) -> bool:
     try:
-        list(flatten(node, Piece(reads_padding=reads_padding), schema, lambda _: 0))
+        list(flatten(node, Instruction(reads_padding=reads_padding), schema, lambda _: 0))
     except NeedsPythonError:
         return False
     return True

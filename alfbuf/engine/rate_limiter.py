@@ -1,4 +1,4 @@
-"""The limiter's rule. pace.h says the same."""
+"""The limiter's rule. rate_limiter.h says the same."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from alfbuf.system.memory import Array
 _LAST_WRITE, _LAST_DRAW, _MAY_PASS = range(3)
 
 
-class Pace(NamedTuple):
+class RateLimiter(NamedTuple):
     """A limiter's settings and its state. `added` is always the number of rows added so far.
 
     Attributes:
@@ -53,7 +53,7 @@ class Pace(NamedTuple):
         could_pass, self.notes[_MAY_PASS] = self.notes[_MAY_PASS], True
         return not could_pass
 
-    def forgive(self, added: int) -> None:
+    def rebalance(self, added: int) -> None:
         """Makes neither side ahead, for rows that were added under another limiter."""
         self.drawn[...], self.notes[:] = min(self.ratio * max(added - self.min_size, 0), 2**61), 0
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from alfbuf.errors import StateError
 from alfbuf.formats import disk
 from alfbuf.formats.blocks import FileBlock
-from alfbuf.formats.disk import BLOCK, LIVE
-from alfbuf.store.live import LIVE_VERSION, live_bytes
+from alfbuf.formats.disk import BLOCK, RUNTIME
+from alfbuf.store.runtime import RUNTIME_VERSION, runtime_bytes
 from alfbuf.store.schema import Schema
 from alfbuf.system import choice, files
 
@@ -23,7 +23,7 @@ HEADER_BYTES = 256
 def created(file: Path, schema: Schema) -> FileBlock:
     """A new one, with no stamp."""
     files.remove(file)
-    disk.reserve_file(file, HEADER_BYTES + live_bytes(schema))
+    disk.reserve_file(file, HEADER_BYTES + runtime_bytes(schema))
     return mapped(file)
 
 
@@ -35,7 +35,7 @@ def is_stamped(folder: Path) -> bool:
     return _header(folder)[_STAMP_AT:] == _stamp(folder)
 
 
-def stamp(folder: Path, name: str = LIVE) -> None:
+def stamp(folder: Path, name: str = RUNTIME) -> None:
     with (folder / name).open("r+b") as file:
         file.write(_version() + _stamp(folder))
 
@@ -45,7 +45,7 @@ def require_joinable(folder: Path, is_current: bool) -> None:
     if not is_current or _header(folder)[:_STAMP_AT] != _version():
         raise StateError(
             f"{folder} is open in another release of alfbuf or under another ALFBUF_SYSTEM, or its "
-            f"{LIVE} was removed while in use: it can be opened when those processes have closed it"
+            f"{RUNTIME} was removed while in use: it can be opened when those processes have closed it"
         )
     boot = files.boot_id()
     if boot and not _header(folder)[_STAMP_AT:].startswith(boot.encode()):
@@ -56,11 +56,11 @@ def require_joinable(folder: Path, is_current: bool) -> None:
 
 
 def _version() -> bytes:
-    return f"alfbuf live {LIVE_VERSION} {choice.NAME}".encode().ljust(_STAMP_AT, b"\0")
+    return f"alfbuf live {RUNTIME_VERSION} {choice.NAME}".encode().ljust(_STAMP_AT, b"\0")
 
 
 def _header(folder: Path) -> bytes:
-    with contextlib.suppress(FileNotFoundError), (folder / LIVE).open("rb") as file:
+    with contextlib.suppress(FileNotFoundError), (folder / RUNTIME).open("rb") as file:
         return file.read(HEADER_BYTES)
     return b""
 

@@ -5,10 +5,10 @@ import torch
 from alfbuf.caching import cached_property
 from alfbuf.engine.cuda import structs
 from alfbuf.engine.cuda.engine import CudaEngine
-from alfbuf.engine.cuda.pieces import pieces_of
+from alfbuf.engine.cuda.instructions import instructions_of
 from alfbuf.engine.cuda.structs import BYTES_FOR_A_WARP, CHUNK_ROWS, MOST_TENSORS, WARPS
 from alfbuf.engine.device.anchors import has_holes
-from alfbuf.engine.device.batches import DeviceBatches, Drawn
+from alfbuf.engine.device.batch_maker import DeviceBatchMaker, Drawn
 from alfbuf.engine.device.calls import Call
 from alfbuf.engine.device.windows import INFO_FIELDS, Info
 from alfbuf.engine.native.words import row_bytes
@@ -30,7 +30,7 @@ class _FilledInfo(Info):
         vars(self).update(zip(INFO_FIELDS, fields, strict=True))
 
 
-class CudaBatches(DeviceBatches):
+class CudaBatchMaker(DeviceBatchMaker):
     """A batch is one launch, after a survey if rows may be invalid or have weights.
 
     Importance weights take one more.
@@ -68,8 +68,8 @@ class CudaBatches(DeviceBatches):
             chunks = engine.store.envs * chunks_per_env
             launches.insert(0, ("survey", -(-chunks // WARPS)))
             masses = chunks * (1 + kind.share_count)
-            chances_at = masses * (1 + _STRANDS)
-            least_at = chances_at + groups * size
+            probabilities_at = masses * (1 + _STRANDS)
+            least_at = probabilities_at + groups * size
             scratch = empty(least_at + groups, dtype=torch.float64, device=device)
             start = scratch.data_ptr()
             sample = structs.SampleCall(
@@ -79,8 +79,8 @@ class CudaBatches(DeviceBatches):
                 chunks_per_env,
                 chunk_masses=start,
                 strand_masses=start + 8 * masses,
-                chances=start + 8 * chances_at,
-                least_chances=start + 8 * least_at,
+                probabilities=start + 8 * probabilities_at,
+                least_probabilities=start + 8 * least_at,
             )
         else:
             sample = structs.SampleCall(size, call.is_deferred, may_have_drops)
@@ -105,8 +105,8 @@ class CudaBatches(DeviceBatches):
             return None
         if len(specs) > MOST_TENSORS or sum(map(row_bytes, specs)) > BYTES_FOR_A_WARP:
             return None
-        pieces = pieces_of(plan, engine.store, constants)
-        if pieces is None:
+        instructions = instructions_of(plan, engine.store, constants)
+        if instructions is None:
             return None
         shares = [
             (
@@ -131,7 +131,7 @@ class CudaBatches(DeviceBatches):
             beta=constants.setting(plan.choice.beta).data_ptr() if plan.choice.beta else 0,
             shares=engine.table_of(shares),
             share_count=len(shares),
-            pieces=engine.table_of(pieces),
-            narrow_pieces=sum(not piece.is_wide for piece in pieces),
-            piece_count=len(pieces),
+            instructions=engine.table_of(instructions),
+            narrow_instructions=sum(not piece.is_wide for piece in instructions),
+            instruction_count=len(instructions),
         )

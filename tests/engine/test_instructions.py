@@ -85,7 +85,7 @@ def test_all_three_ways_agree(layout, transforms, reward, is_native):
     with use_twin("c"):
         found, buffer = batches(layout, transforms, reward)
         through_bind, _ = batches(layout, [*map(with_own_bind, transforms)], reward)
-    program = buffer.core_sampler.kind(None, "cross", 0, None).program
+    program = buffer.internals.sampler.kind(None, "cross", 0, None).program
     assert (len(program.filled) == len(program.plan.outputs)) == is_native
     torch.testing.assert_close(found, expected, rtol=2e-7, atol=0, equal_nan=True)
     torch.testing.assert_close(through_bind, expected, rtol=0, atol=0, equal_nan=True)

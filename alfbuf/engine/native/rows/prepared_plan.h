@@ -2,7 +2,7 @@
 #pragma once
 
 #include "anchors.h"
-#include "pieces.h"
+#include "instructions.h"
 
 enum { MOST_SHARES = 4 };
 
@@ -26,16 +26,16 @@ typedef struct {
 /* A plan, as words.py prepares it. A setting is given by its index, or -1 if there is none. */
 typedef struct {
     Window window;
-    Rule rule;
+    AnchorRule rule;
     i64 groups, beta, shares, share_steps[MOST_SHARES], share_ratios[MOST_SHARES];
     Relabelling relabelling;
-    i64 fraction, piece_count, row_bytes;
-    const Piece *pieces;
+    i64 fraction, instruction_count, row_bytes;
+    const Instruction *instructions;
     double *masses;
-    i64 *first_undrawn; /* for each env, if the selector is Online */
+    i64 *first_undrawn;     /* for each env, if the selector is Online */
     const Moments *moments; /* if a piece is scaled */
     double clip;
-} Program;
+} PreparedPlan;
 
 /* Which share a group's sample comes from, counted from 1; or 0 for none. A share is spread evenly
  * from a random start, so it is exact but for its rounding. */
@@ -50,6 +50,6 @@ INLINE i64 share_of(const double *ratios, i64 shares, u64 key, i64 group, i64 or
 }
 
 /* An anchor's chance, after a share is mixed in whose view has this `mass`. */
-INLINE double mixed_chance(double chance, double ratio, double mass, bool is_in_share) {
-    return ratio ? (1 - ratio) * chance + is_in_share * (ratio / mass) : chance;
+INLINE double mixed_probability(double probability, double ratio, double mass, bool is_in_share) {
+    return ratio ? (1 - ratio) * probability + is_in_share * (ratio / mass) : probability;
 }

@@ -15,30 +15,30 @@ from alfbuf.system import lock
 from alfbuf.system.memory import Array
 
 # Processes can share a buffer only if they agree on this. Raise it with any change to this file.
-LIVE_VERSION = 4
+RUNTIME_VERSION = 4
 
 # The signals, by their indices. The first two are the words of events.
 STOPS = 0  # counts stops and revivals, so it is odd while the buffer is stopped
-SHUT = 1  # whether a queue is closed
+QUEUE_CLOSED = 1  # whether a queue is closed
 LOADS = 2  # counts loads, after which no cache holds
-TICKETS_IN_USE = 3  # a bit for each
+LEASES_IN_USE = 3  # a bit for each
 NEWEST_CLAIM = 4  # its serial number
-TICKETS_WITHHELD = 5  # how many of the next long copies get no ticket
+LEASES_WITHHELD = 5  # how many of the next long copies get no ticket
 HAS_DROPS = 6  # whether any episode may be dropped
 IS_INHERITED = 7  # whether this is a child's copy of a buffer that its parent did not share
 CONTENTS = 8  # counts the times that all rows were replaced
 SIGNALS = 9
 
 # A ticket stands for one copy outside the lock: a mutex that the copier holds, then these words.
-TICKETS, _TICKET_BYTES = 32, 128
+LEASES, _LEASE_BYTES = 32, 128
 _SERIAL, _IS_COPYING = range(2)
 
 _AGREED = 8  # how many settings the users of a folder can agree on
 
 FANOUT = 8  # of the sum trees
-WEIGHTED_VIEWS = 4  # how many windows keep their tree under priorities
-COUNTING_VIEWS = 8  # how many views each process keeps for draws that need no priorities
-VIEW_HEADER = 16  # int64 words
+WEIGHTED_CACHES = 4  # how many windows keep their tree under priorities
+UNWEIGHTED_CACHES = 8  # how many views each process keeps for draws that need no priorities
+CACHE_HEADER = 16  # int64 words
 LOGGED_DROPS = 256  # a view that has missed more of them is built anew
 
 
@@ -55,11 +55,11 @@ def tree_levels(max_length: int) -> list[int]:
     return offsets
 
 
-def view_words(schema: Schema) -> int:
+def cache_words(schema: Schema) -> int:
     """The int64 words of a view: its header, two bounds an env, the trees, and a bit a row."""
     levels = tree_levels(schema.max_length)
     bounds = 2 * schema.envs + -2 * schema.envs % FANOUT
-    words = VIEW_HEADER + bounds + schema.envs * (levels[-1] + levels[1] // 8)
+    words = CACHE_HEADER + bounds + schema.envs * (levels[-1] + levels[1] // 8)
     return words + -words % FANOUT
 
 
@@ -67,24 +67,24 @@ def _sizes(schema: Schema) -> dict[str, int]:
     """The int64 words of each array. Those that depend on `max_length` come last."""
     sizes = {"lock": lock.LOCK_BYTES // 8, "signals": SIGNALS, "limiter": 3}
     sizes["agreed"] = 2 * _AGREED
-    sizes["tickets"] = TICKETS * _TICKET_BYTES // 8
+    sizes["tickets"] = LEASES * _LEASE_BYTES // 8
     sizes |= dict.fromkeys(["horizon", "edits", "claims", "reserved"], schema.envs)
     sizes |= dict.fromkeys(["reserved_bytes", "writers", "doubts", "stalls"], schema.envs)
     if schema.endings:
         sizes["drop_log"] = 1 + 3 * LOGGED_DROPS
     if schema.is_weighted:
-        sizes |= {"weighting": 3, "views": WEIGHTED_VIEWS * view_words(schema)}
+        sizes |= {"weighting": 3, "views": WEIGHTED_CACHES * cache_words(schema)}
         sizes["weights"] = schema.envs * (schema.max_length + -schema.max_length % FANOUT)
     return {name: size + -size % (ALIGNMENT // 8) for name, size in sizes.items()}
 
 
-def live_bytes(schema: Schema) -> int:
+def runtime_bytes(schema: Schema) -> int:
     return 8 * sum(_sizes(schema).values())
 
 
 def _arrays_in(schema: Schema, memory: Array) -> dict[str, Array]:
     arrays = {}
-    words = memory[: live_bytes(schema)].view(np.int64)
+    words = memory[: runtime_bytes(schema)].view(np.int64)
     for name, size in _sizes(schema).items():
         arrays[name], words = words[:size], words[size:]
     return arrays
@@ -95,8 +95,8 @@ def _caches_in(schema: Schema, memory: Array) -> dict[str, Array]:
     return {name: arrays[name] for name in ("views", "weights") if name in arrays}
 
 
-class Live:
-    """Attaches to `live_bytes` of memory. If those are new, and so zero, call `initialize` next.
+class RuntimeState:
+    """Attaches to `runtime_bytes` of memory. If those are new, and so zero, call `initialize` next.
 
     Attributes:
         arrays: int64, by name. For each env, "horizon" is the furthest position that it reached
@@ -115,20 +115,20 @@ class Live:
         self.edits = self.arrays["edits"][: schema.envs]
         self.changes = np.zeros((), np.int64)
         self.is_read_only = False
-        self.horizon = self.arrays["horizon"][: schema.envs]
+        self.furthest_positions = self.arrays["horizon"][: schema.envs]
         self.writers = Writers(
             self.arrays["writers"][: schema.envs], self.arrays["doubts"][: schema.envs]
         )
         self.agreed = self.arrays["agreed"].view(np.float64).reshape(2, _AGREED)
-        self._tickets = self.arrays["tickets"].view(np.uint8).reshape(TICKETS, _TICKET_BYTES)
+        self._leases = self.arrays["tickets"].view(np.uint8).reshape(LEASES, _LEASE_BYTES)
 
     def initialize(self) -> None:
         """Makes the seal, a free lock and free tickets. Nobody may be using the old ones."""
-        self.lock_memory[lock.SEAL_AT :][:16] = np.frombuffer(os.urandom(8) * 2, np.uint8)
+        self.lock_memory[lock.STORE_ID_AT :][:16] = np.frombuffer(os.urandom(8) * 2, np.uint8)
         lock.reset_mutex(self.lock_memory, is_recursive=True)
         self._forget_claims()
-        for ticket in self._tickets:
-            lock.reset_mutex(ticket, is_recursive=False)
+        for lease in self._leases:
+            lock.reset_mutex(lease, is_recursive=False)
 
     def bind_caches(self, schema: Schema, memory: Array) -> None:
         """For another `max_length`. The other arrays stay in the first mapping, as a lock must."""
@@ -139,12 +139,12 @@ class Live:
         for cache in _caches_in(schema, memory).values():
             cache[:] = 0
 
-    def take_over_from(self, other: "Live") -> None:
+    def take_over_from(self, other: "RuntimeState") -> None:
         """For a store that takes the place of `other`'s, with the same rows."""
         self.writers.copy_from(other.writers)
         for name in ("horizon", "limiter", "agreed"):
             self.arrays[name][:] = other.arrays[name]
-        for signal in (STOPS, SHUT, HAS_DROPS):
+        for signal in (STOPS, QUEUE_CLOSED, HAS_DROPS):
             self.signals[signal] = other.signals[signal]
 
     def refuse_if_read_only(self) -> None:
@@ -185,17 +185,17 @@ class Live:
 
     def copiers(self) -> list[int]:
         """The ids of the living threads that are copying outside the lock."""
-        if not self.signals[TICKETS_IN_USE]:
+        if not self.signals[LEASES_IN_USE]:
             return []
-        busy = [t for t in self._tickets if t[lock.MUTEX_BYTES :].view(np.int64)[_IS_COPYING]]
+        busy = [t for t in self._leases if t[lock.MUTEX_BYTES :].view(np.int64)[_IS_COPYING]]
         return [thread for thread in map(lock.holder_of, busy) if thread]
 
     def is_overwriting(self, schema: Schema) -> bool:
         """Under the lock: whether a living writer has retired rows, and not yet replaced them."""
-        if not self.signals[TICKETS_IN_USE]:
+        if not self.signals[LEASES_IN_USE]:
             return False
         claimed = self.arrays["claims"] != 0
-        is_alive = any(map(lock.holder_of, self._tickets))
+        is_alive = any(map(lock.holder_of, self._leases))
         wraps = self.arrays["reserved"] > schema.max_length
         wraps |= self.arrays["reserved_bytes"] > schema.room
         return is_alive and bool(wraps[claimed].any())
@@ -210,11 +210,11 @@ class Live:
             if time.monotonic() > deadline:
                 return False
             time.sleep(1e-4)
-        if self.signals[TICKETS_IN_USE]:
+        if self.signals[LEASES_IN_USE]:
             self._forget_claims()
         return True
 
     def _forget_claims(self) -> None:
-        self._tickets[:, lock.MUTEX_BYTES :].view(np.int64)[:, [_SERIAL, _IS_COPYING]] = 0
+        self._leases[:, lock.MUTEX_BYTES :].view(np.int64)[:, [_SERIAL, _IS_COPYING]] = 0
         self.arrays["claims"][:] = 0
-        self.signals[TICKETS_IN_USE] = 0
+        self.signals[LEASES_IN_USE] = 0

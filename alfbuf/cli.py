@@ -194,7 +194,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not arguments or arguments[0] == "help" or {"-h", "--help"} & set(arguments):
         print(USAGE, end="")
         return 0
-    logger, handler = logging.getLogger("alfbuf"), logging.StreamHandler()
+    logger = logging.getLogger("alfbuf")
+    handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("alfbuf: %(message)s"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -232,7 +232,9 @@ class BoundedTensorSpec(TensorSpec):
 
     def numpy_sample(self, outer_dims: OuterDims = None, rng: Any = np.random) -> npt.NDArray[Any]:
         """`sample` as a NumPy array, from a ``Generator``, a ``RandomState`` or NumPy's own."""
-        low, high, shape = self.minimum, self.maximum, self._outer_shape(outer_dims)
+        low = self.minimum
+        high = self.maximum
+        shape = self._outer_shape(outer_dims)
         if not (np.isfinite(low).all() and np.isfinite(high).all()):
             raise InvalidValueError(f"cannot sample between infinite bounds: {self}")
         if not isinstance(rng, np.random.Generator):

@@ -101,7 +101,9 @@ def installed_versions() -> dict[str, str]:
 
 def record(name: str, measured: Iterable[Row], run: Run, folder: Path) -> list[Row]:
     """Prints each row as it is measured, and then writes them all to a file in `folder`."""
-    began, hardware, rows = time.perf_counter(), machine(), []
+    began = time.perf_counter()
+    hardware = machine()
+    rows = []
     for row in measured:
         show(row)
         rows.append(row)

@@ -14,8 +14,12 @@ from benchmarks.records import ALPHA, BATCH, BETA, MEAN_EPISODE, random_records,
 from benchmarks.timing import MICROSECONDS, Call, Measure, Row, Run, row, timer
 from benchmarks.vectors import QUICK_STEPS, STEPS
 
-ENVS, WINDOW, SHORT_WINDOW, ROUNDS = 16, 16, 8, 9
-STEADY, CHANGED = "steady", "this call"
+ENVS = 16
+WINDOW = 16
+SHORT_WINDOW = 8
+ROUNDS = 9
+STEADY = "steady"
+CHANGED = "this call"
 
 
 class Learner:
@@ -25,12 +29,14 @@ class Learner:
     """
 
     def __init__(self, steps: int, pattern: Any, adds: bool, selector: Any = None) -> None:
-        length, period = steps // ENVS, len(pattern)
+        length = steps // ENVS
+        period = len(pattern)
         ends = pattern[(np.arange(period)[:, None] + np.arange(ENVS) * period // ENVS) % period]
         data = random_records(ENVS, length)._replace(done=ends[np.arange(length) % period].T)
         episodes = Episodes("transitions", terminated="done", truncated=None)
         self.buffer = full_buffer(data._asdict(), episodes=episodes, selector=selector)
-        self.steps, self.ends = stream(ENVS), itertools.cycle(np.roll(ends, -length, axis=0))
+        self.steps = stream(ENVS)
+        self.ends = itertools.cycle(np.roll(ends, -length, axis=0))
         self.adds = adds
 
     def sample(self, length: int | None = None, boundary: str = "cross") -> Any:
@@ -69,14 +75,16 @@ def assigning_alpha(learner: Learner, alphas: Iterable[float]) -> Call:
 
 
 def alpha_measures(alphas: Any, steps: int, adds: bool, seconds: float) -> dict[str, Measure]:
-    steady, changed = prioritized_learner(steps, adds), prioritized_learner(steps, adds)
+    steady = prioritized_learner(steps, adds)
+    changed = prioritized_learner(steps, adds)
     calls = {CHANGED: assigning_alpha(changed, alphas.tolist()), STEADY: steady.sample}
     return {name: timer(call, seconds) for name, call in calls.items()}
 
 
 def two_window_measures(steps: int, adds: bool, seconds: float) -> dict[str, Measure]:
     """The steady figure is the mean of both windows' times, each on a buffer of its own."""
-    windows, changed = (SHORT_WINDOW, WINDOW), prioritized_learner(steps, adds)
+    windows = (SHORT_WINDOW, WINDOW)
+    changed = prioritized_learner(steps, adds)
     alone = [functools.partial(prioritized_learner(steps, adds).sample, n) for n in windows]
     timers = [timer(call, seconds) for call in alone]
     both = timer(lambda: [changed.sample(length) for length in windows], seconds)

@@ -18,16 +18,23 @@ from benchmarks.records import GAMMA
 from benchmarks.timing import MICROSECONDS, Row, Run, row, timer
 
 GAMES = {"Pong": 30, "MsPacman": 12}  # with how many times smaller each should be
-PLAYED, REPEATS, QUICK_PLAYED, QUICK_REPEATS = 10_000, 20, 500, 4
-CODECS, PLAIN, SPARE = ("lz4", "zstd"), "uncompressed", 1.02
+PLAYED = 10_000
+REPEATS = 20
+QUICK_PLAYED = 500
+QUICK_REPEATS = 4
+CODECS = ("lz4", "zstd")
+PLAIN = "uncompressed"
+SPARE = 1.02
 
 
 def play(game: str, steps: int) -> dict[str, Any]:
     """Random play, in the layout "next_step"."""
     gymnasium.register_envs(ale_py)
     env = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(f"ALE/{game}-v5", frameskip=1))
-    env, rows = gymnasium.wrappers.Autoreset(env), []
-    observation, actions = env.reset(seed=0)[0], np.random.default_rng(0).integers(6, size=steps)
+    env = gymnasium.wrappers.Autoreset(env)
+    rows = []
+    observation = env.reset(seed=0)[0]
+    actions = np.random.default_rng(0).integers(6, size=steps)
     for action in actions:
         following, reward, terminated, truncated, _ = env.step(action)
         rows.append((observation, action, np.float32(reward), terminated, truncated))
@@ -70,5 +77,6 @@ def rows(run: Run) -> Iterator[Row]:
                 measures["TorchRL"] = torchrl(frames, "sample")
                 ratios["TorchRL"] = [torchrl(frames, "ratio")()]
             yield row("compression", f"{game}: size", "times smaller", ratios, at_least=GAMES[game])
-            times, name = run.interleave(measures), f"{game}: sample {BATCH}"
+            times = run.interleave(measures)
+            name = f"{game}: sample {BATCH}"
             yield row("compression", name, MICROSECONDS, times, (CODECS[0], PLAIN), at_most=4)

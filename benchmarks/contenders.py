@@ -103,7 +103,8 @@ class AlfbufSameStep(Contender):
 
     def __init__(self, setting: Setting, **options: Any) -> None:
         super().__init__(setting)
-        self.ends, self.never = self.endings(setting.envs), np.zeros(setting.envs, bool)
+        self.ends = self.endings(setting.envs)
+        self.never = np.zeros(setting.envs, bool)
         observation, action, reward, _, done = random_records(1)
         step = {"observation": observation, "action": action, "reward": reward}
         step |= {"terminated": done, "truncated": done}
@@ -205,7 +206,8 @@ class Sb3(Contender):
         data = random_records(buffer.buffer_size, setting.envs)
         for name, leaf in zip(names, data, strict=True):
             getattr(buffer, name)[:] = leaf
-        buffer.timeouts[:], buffer.full = 0, True
+        buffer.timeouts[:] = 0
+        buffer.full = True
 
     def add(self) -> None:
         observation, action, reward, following, done = next(self.steps)
@@ -220,7 +222,8 @@ class Tianshou(Contender):
         from tianshou import data
 
         super().__init__(setting)
-        self.Batch, self.never = data.Batch, np.zeros(setting.envs, bool)
+        self.Batch = data.Batch
+        self.never = np.zeros(setting.envs, bool)
         options = {"alpha": ALPHA, "beta": BETA} if setting.prioritized else {}
         kind = getattr(data, "Prioritized" * setting.prioritized + "VectorReplayBuffer")
         self.buffer = buffer = kind(setting.steps, setting.envs, **options)
@@ -257,15 +260,20 @@ class ByHand(Contender):
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        self.arrays, self.rng = random_records(setting.steps), np.random.default_rng(0)
-        self.size, self.envs, self.cursor = setting.steps, setting.envs, 0
+        self.arrays = random_records(setting.steps)
+        self.rng = np.random.default_rng(0)
+        self.size = setting.steps
+        self.envs = setting.envs
+        self.cursor = 0
         if setting.prioritized:
-            self.tree, self.largest = np.zeros(2 * self.size), 1.0
+            self.tree = np.zeros(2 * self.size)
+            self.largest = 1.0
             self.depth = self.size.bit_length() - 1
             self.set_priorities(np.arange(self.size), random_priorities(self.size))
 
     def add(self) -> None:
-        start, stop = self.cursor, self.cursor + self.envs
+        start = self.cursor
+        stop = self.cursor + self.envs
         for array, leaf in zip(self.arrays, next(self.steps), strict=True):
             array[start:stop] = leaf
         self.cursor = stop % self.size
@@ -275,14 +283,16 @@ class ByHand(Contender):
     def sample(self) -> Any:
         if not self.prioritized:
             return self.read(self.rng.integers(self.size, size=self.batch))
-        mass, nodes = self.rng.random(self.batch) * self.tree[1], np.ones(self.batch, np.int64)
+        mass = self.rng.random(self.batch) * self.tree[1]
+        nodes = np.ones(self.batch, np.int64)
         for _ in range(self.depth):
             nodes *= 2
             left = self.tree[nodes]
             goes_right = mass >= left
             mass -= left * goes_right
             nodes += goes_right
-        weights, errors = self.tree[nodes] ** -BETA, next(self.errors)
+        weights = self.tree[nodes] ** -BETA
+        errors = next(self.errors)
         self.largest = max(self.largest, errors.max())
         self.set_priorities(nodes - self.size, errors)
         return [*self.read(nodes - self.size), torch.from_numpy(weights / weights.max())]
@@ -291,7 +301,8 @@ class ByHand(Contender):
         return [torch.from_numpy(array.take(rows, 0)) for array in self.arrays]
 
     def set_priorities(self, rows: Any, priorities: Any) -> None:
-        tree, nodes = self.tree, rows + self.size
+        tree = self.tree
+        nodes = rows + self.size
         tree[nodes] = priorities**ALPHA
         for _ in range(self.depth):
             nodes = nodes >> 1

@@ -20,12 +20,29 @@ from benchmarks.engines import kernels
 from benchmarks.records import ACTION, ALPHA, BATCH, BETA, GAMMA, OBSERVATION
 from benchmarks.timing import MICROSECONDS, Call, Measure, Row, Run, Samples, row, timer
 
-ENVS, LENGTH, QUICK_LENGTH, EPISODE, GOAL = 16, 16_384, 2048, 50, 3
+ENVS = 16
+LENGTH = 16_384
+QUICK_LENGTH = 2048
+EPISODE = 50
+GOAL = 3
 ROWS_AN_EPISODE = EPISODE + 1  # The last is its final row.
-LATENT, LATENT_WINDOW, LATENT_LENGTH = 2048, 65, 1024
-IMAGE, SCENES, ADDED_IMAGES, READ_IMAGES, QUALITY = (96, 96, 3), 256, 4, 32, 90
-TOKENS, LONG_WINDOW, EPISODES_A_BATCH, BACKLOG_ENVS, BACKLOG_LENGTH = 2048, 64, 16, 4000, 256
-WITH, BESIDE, SMALL, LARGE = "this call", "beside", "at one size", "at ten times the size"
+LATENT = 2048
+LATENT_WINDOW = 65
+LATENT_LENGTH = 1024
+IMAGE = (96, 96, 3)
+SCENES = 256
+ADDED_IMAGES = 4
+READ_IMAGES = 32
+QUALITY = 90
+TOKENS = 2048
+LONG_WINDOW = 64
+EPISODES_A_BATCH = 16
+BACKLOG_ENVS = 4000
+BACKLOG_LENGTH = 256
+WITH = "this call"
+BESIDE = "beside"
+SMALL = "at one size"
+LARGE = "at ten times the size"
 MOST_GROWTH = 1.5
 
 
@@ -109,7 +126,8 @@ def passes(run: Run) -> Samples:
 
 
 def adding(length: int, is_sliced: bool) -> Call:
-    buffer, steps = filled(random_steps(length)), following_steps(length)
+    buffer = filled(random_steps(length))
+    steps = following_steps(length)
     if is_sliced:
         for step in steps:
             wide = np.tile(step["action"], 2)
@@ -143,7 +161,8 @@ def latents_on_disk(run: Run) -> Samples:
 @functools.cache
 def scenes() -> Any:
     """Images like those of the task PushT: a disc, and two T shapes, on a plain background."""
-    rng, images = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    images = []
     corners = np.array([-60, 60, 60 + 30j, 15 + 30j, 15 + 120j, -15 + 120j, -15 + 30j, -60 + 30j])
     for _ in range(SCENES):
         image = Image.new("RGB", (512, 512), "white")
@@ -187,7 +206,8 @@ def as_jpeg(image: Any) -> bytes:
 def jpeg_read(run: Run) -> Samples:
     from simplejpeg import decode_jpeg
 
-    buffer, files = holding_scenes("jpeg", quality=QUALITY), [*map(as_jpeg, scenes())]
+    buffer = holding_scenes("jpeg", quality=QUALITY)
+    files = [*map(as_jpeg, scenes())]
     draws = np.random.default_rng(0).integers(SCENES, size=(256, READ_IMAGES))
     batches = itertools.cycle(draws.tolist())
     calls = {
@@ -229,7 +249,8 @@ def rationed(run: Run, call: Call, most_calls: int) -> Measure:
     calls_a_turn = max(most_calls // (run.rounds + 1), 1)
 
     def measure() -> float:
-        began, calls = time.perf_counter(), 0
+        began = time.perf_counter()
+        calls = 0
         while calls < calls_a_turn and time.perf_counter() - began < run.seconds:
             call()
             calls += 1
@@ -299,7 +320,8 @@ def long_write(run: Run) -> dict[str, Any]:
 
 
 def wide_write(run: Run) -> dict[str, Any]:
-    envs, length = 4096, 2 if run.quick else 8
+    envs = 4096
+    length = 2 if run.quick else 8
     steps = random_steps(length, envs)
     steps["observation"]["state"] = np.ones((envs, length, LATENT), np.float32)
     return steps

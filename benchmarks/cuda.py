@@ -22,8 +22,14 @@ from benchmarks.gpu_peer import ByHand
 from benchmarks.records import ALPHA, BETA, GAMMA
 from benchmarks.timing import MICROSECONDS, OURS, Call, Row, Run, Samples, against_fastest, row
 
-THEIRS, LIMIT, STEPS, STACK, FRAME = "torch by hand", "limit", 3, 4, (84, 84)
-PLAIN, WITH_STEPS, PRIORITIZED = "plain", "with 3 steps", "prioritized"
+THEIRS = "torch by hand"
+LIMIT = "limit"
+STEPS = 3
+STACK = 4
+FRAME = (84, 84)
+PLAIN = "plain"
+WITH_STEPS = "with 3 steps"
+PRIORITIZED = "prioritized"
 
 
 class Engine(NamedTuple):
@@ -184,7 +190,8 @@ def compare(bench: Bench, buffer: ReplayBuffer, workloads: Sequence[Workload]) -
 def vector_rows(bench: Bench) -> Iterator[Row]:
     shapes = {"observation": (128,), "next_observation": (128,), "action": (32,)}
     steps = bench.steps(bench.envs, bench.length, **shapes)
-    peer, adds = ByHand(steps), Calls(steps)
+    peer = ByHand(steps)
+    adds = Calls(steps)
     add_by_hand = functools.partial(peer.add, adds.step)
     plain = [Workload("add, no episodes", PLAIN, adds.add, add_by_hand)]
     same_step = [Workload("add, same_step", PLAIN, adds.add_with_final, add_by_hand)]
@@ -219,7 +226,9 @@ def frame_rows(bench: Bench) -> Iterator[Row]:
         times = bench.time({OURS: ours, LIMIT: limit})
         return row("frames", f"frames: {name}", MICROSECONDS, times, (OURS, LIMIT), at_most=target)
 
-    steps, size, device = bench.steps(16, bench.frames), bench.frame_batch, bench.device
+    steps = bench.steps(16, bench.frames)
+    size = bench.frame_batch
+    device = bench.device
     frames = torch.randint(256, (16, bench.frames, *FRAME), dtype=torch.uint8, device=device)
     steps["observation"] = frames
     transforms = [FrameStack("observation", STACK), NStep(STEPS, GAMMA)]

@@ -17,7 +17,8 @@ from alfbuf import ReplayBuffer, TensorSpec
 from benchmarks.timing import MICROSECONDS, Call, Row, Run, row
 
 ENVS = 16
-STEPS, QUICK_STEPS = 2**20, 2**16
+STEPS = 2**20
+QUICK_STEPS = 2**16
 VECTORS = {
     "observation": TensorSpec((17,)),
     "action": TensorSpec((6,)),
@@ -35,9 +36,11 @@ IMAGES = {
 }
 IMAGE_ROW_BYTES = sum(spec.numel * spec.dtype.itemsize for spec in IMAGES.values())
 EPISODE = 100
-GIGABYTE, QUICK_GIGABYTE = 10**9, 10**7
+GIGABYTE = 10**9
+QUICK_GIGABYTE = 10**7
 
-GROWING, RING = "growing", "ring"
+GROWING = "growing"
+RING = "ring"
 
 
 def seconds_of(call: Call) -> float:

@@ -16,12 +16,16 @@ from benchmarks import frames
 from benchmarks.timing import OURS, Call, Row, Run, against_fastest, row
 
 # The size of the Push-T demonstrations, and Diffusion Policy's window.
-EPISODES, LENGTH, OFFSETS, BATCH = 205, 125, range(-1, 15), 256
+EPISODES = 205
+LENGTH = 125
+OFFSETS = range(-1, 15)
+BATCH = 256
 LISTED, FOLDER_EPISODES, QUICK_FOLDER_EPISODES = 100_000, 710, 20  # of 7 MB each
 
 
 def demonstrations(count: int, length: int) -> dict[str, Any]:
-    rng, steps = np.random.default_rng(0), count * length
+    rng = np.random.default_rng(0)
+    steps = count * length
     shapes = {"observation": (steps, 5), "action": (steps, 2), "reward": (steps,)}
     data = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
     is_last = np.arange(steps) % length == length - 1
@@ -37,13 +41,15 @@ def holding(data: dict[str, Any], **options: Any) -> ReplayBuffer:
 
 class Slices(torch.utils.data.Dataset[Any]):
     def __init__(self, data: dict[str, Any]) -> None:
-        self.data, self.offsets = data, np.array(OFFSETS)
+        self.data = data
+        self.offsets = np.array(OFFSETS)
 
     def __len__(self) -> int:
         return len(self.data["action"])
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        wanted, first = index + self.offsets, index - index % LENGTH
+        wanted = index + self.offsets
+        first = index - index % LENGTH
         rows = np.minimum(np.maximum(wanted, first), first + LENGTH - 1)
         chunks = {name: self.data[name][rows] for name in ("observation", "action")}
         return chunks | {"is_pad": rows != wanted}
@@ -83,7 +89,8 @@ def rows(run: Run) -> Iterator[Row]:
         return {name: [t / 1000 for t in times] for name, times in run.time(calls, 5).items()}
 
     if run.wants(name := "an epoch of chunks"):
-        data, fields = demonstrations(EPISODES, LENGTH), ["observation", "action"]
+        data = demonstrations(EPISODES, LENGTH)
+        fields = ["observation", "action"]
         buffer = holding(data, transforms=[Chunk(field, OFFSETS) for field in fields])
         loader = torch.utils.data.DataLoader(Slices(data), BATCH, shuffle=True)
         calls = {

@@ -17,7 +17,8 @@ from benchmarks.vectors import QUICK_STEPS, STEPS
 
 # The sizes of gymnasium-robotics' FetchReach.
 GOAL_FIELDS = {"observation": 10, "achieved_goal": 3, "desired_goal": 3}
-GOAL_ACTION, GOAL_EPISODE = 4, 50
+GOAL_ACTION = 4
+GOAL_EPISODE = 50
 
 
 class CpprbThreeStep(Cpprb):
@@ -86,7 +87,8 @@ def sb3_hindsight(steps: int) -> Call:
     positions = np.arange(steps)[:, None]
     buffer.dones[:] = buffer.timeouts[:] = positions % GOAL_EPISODE == GOAL_EPISODE - 1
     buffer.ep_start[:] = positions - positions % GOAL_EPISODE
-    buffer.ep_length[:], buffer.full = GOAL_EPISODE, True
+    buffer.ep_length[:] = GOAL_EPISODE
+    buffer.full = True
     return lambda: buffer.sample(BATCH)
 
 
@@ -111,7 +113,9 @@ def alfbuf_windows(steps: int) -> Any:
 
 def window_rows(run: Run, steps: int) -> Iterator[Row]:
     setting = Setting(steps, windows=True)
-    ours, by_hand, offsets = alfbuf_windows(steps), ByHand(setting), np.arange(WINDOW_LENGTH)
+    ours = alfbuf_windows(steps)
+    by_hand = ByHand(setting)
+    offsets = np.arange(WINDOW_LENGTH)
     width = WINDOW_LENGTH * sum(leaf.nbytes for leaf in random_records(1))
     copy = BareCopy(Setting(steps // WINDOW_LENGTH, batch=WINDOWS), width)
 

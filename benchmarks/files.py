@@ -13,7 +13,10 @@ from benchmarks import frames, system
 from benchmarks.timing import OURS, Call, Row, Run, part, row
 
 EPISODES, QUICK_EPISODES = 568, 40  # of 7 MB each
-ENVS, ROUNDS, SHARE, MOST_MEGABYTES = 8, 3, 0.7, 300
+ENVS = 8
+ROUNDS = 3
+SHARE = 0.7
+MOST_MEGABYTES = 300
 FILE_COPY = "file copy"
 
 
@@ -40,9 +43,11 @@ def measure(call: Call, file: Path, scratch: Path) -> tuple[float, float]:
     with file.open("rb", buffering=0) as stream:
         while stream.read(2**22):  # into the page cache
             pass
-    before, began = system.resident(), time.perf_counter()
+    before = system.resident()
+    began = time.perf_counter()
     loaded = call()
-    seconds, extra = time.perf_counter() - began, system.peak() - before
+    seconds = time.perf_counter() - began
+    extra = system.peak() - before
     scratch.unlink(missing_ok=True)
     return seconds, max(extra - (0 if loaded is None else loaded.nbytes), 0) / 1e6
 
@@ -51,7 +56,8 @@ def rows(run: Run) -> Iterator[Row]:
     buffer = filled(QUICK_EPISODES if run.quick else EPISODES)
     size = f"{buffer.nbytes / 1e9:.1f} GB"
     with tempfile.TemporaryDirectory() as folder:
-        file, scratch = Path(folder, "buffer"), Path(folder, "scratch")
+        file = Path(folder, "buffer")
+        scratch = Path(folder, "scratch")
         buffer.save(file)
 
         def compare(name: str, call: Call, sync: bool) -> Iterator[Row]:
@@ -59,7 +65,8 @@ def rows(run: Run) -> Iterator[Row]:
             turns = {k: functools.partial(measure, v, file, scratch) for k, v in calls.items()}
             if run.wants(name):
                 samples = run.interleave(turns, ROUNDS, warm_up=0)
-                seconds, extra = part(samples, 0), {OURS: [max(part(samples, 1)[OURS])]}
+                seconds = part(samples, 0)
+                extra = {OURS: [max(part(samples, 1)[OURS])]}
                 yield row("files", name, "s", seconds, (FILE_COPY, OURS), at_least=SHARE)
                 yield row("files", f"{name}: extra memory", "MB", extra, at_most=MOST_MEGABYTES)
 

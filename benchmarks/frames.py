@@ -20,8 +20,14 @@ from benchmarks.contenders import BareCopy
 from benchmarks.records import GAMMA, Setting
 from benchmarks.timing import COPY, OURS, Call, Measure, Row, Run, against_fastest, row, timer
 
-FRAME, STACK, BATCH, EPISODE = (84, 84), 4, 32, 1000
-STEPS, QUICK_STEPS, MOST_BYTES, TARGET = 50_000, 5_000, 7_200, 3
+FRAME = (84, 84)
+STACK = 4
+BATCH = 32
+EPISODE = 1000
+STEPS = 50_000
+QUICK_STEPS = 5_000
+MOST_BYTES = 7_200
+TARGET = 3
 
 
 def episode() -> dict[str, Any]:
@@ -51,7 +57,8 @@ def kept_stacks() -> Any:
 
 
 def alfbuf(steps: int, size: int = BATCH) -> Call:
-    data, transforms = kept_episode(), [FrameStack("observation", STACK), NStep(1, GAMMA)]
+    data = kept_episode()
+    transforms = [FrameStack("observation", STACK), NStep(1, GAMMA)]
     spec = spec_like({name: leaf[0] for name, leaf in data.items()})
     buffer = ReplayBuffer(spec, 1, steps, episodes="next_step", transforms=transforms)
     for step in range(steps):
@@ -62,7 +69,8 @@ def alfbuf(steps: int, size: int = BATCH) -> Call:
 def cpprb(steps: int, size: int = BATCH, compress: bool = True) -> Call:
     from cpprb import ReplayBuffer
 
-    data, stacks = kept_episode(), kept_stacks()
+    data = kept_episode()
+    stacks = kept_stacks()
     fields = {"obs": {"shape": (*FRAME, STACK), "dtype": np.uint8}, "act": {"dtype": np.int64}}
     fields |= {"rew": {}, "done": {}}
     buffer = ReplayBuffer(steps, fields, next_of="obs", stack_compress="obs" if compress else None)
@@ -85,7 +93,8 @@ def sb3(steps: int, size: int = BATCH) -> Call:
     )
     for array in (buffer.observations, buffer.actions, buffer.rewards, buffer.dones):
         array[:] = 1
-    buffer.timeouts[:], buffer.full = 0, True
+    buffer.timeouts[:] = 0
+    buffer.full = True
     return lambda: buffer.sample(size)
 
 

@@ -24,7 +24,10 @@ from benchmarks.records import BATCH, GAMMA, Setting, random_priorities, random_
 from benchmarks.timing import COPY, MICROSECONDS, OURS, Call, Row, Run, part, row
 from benchmarks.vectors import QUICK_STEPS, STEPS
 
-ENVS, BLOCK, WINDOW, SLIM_BYTES = 16, 625, 16, 38
+ENVS = 16
+BLOCK = 625
+WINDOW = 16
+SLIM_BYTES = 38
 ROUNDS = 5
 
 # The buffer's options, and those of get_batch. Parts are made anew for each buffer.
@@ -57,7 +60,8 @@ def slim_round(case: str, steps: int, episode: int) -> Call:
         "terminated": np.zeros((ENVS, BLOCK), bool),
         "truncated": np.zeros((ENVS, BLOCK), bool),
     }
-    spec, length = spec_like(nest.map_structure(lambda leaf: leaf[0, 0], block)), steps // ENVS
+    spec = spec_like(nest.map_structure(lambda leaf: leaf[0, 0], block))
+    length = steps // ENVS
     buffer = ReplayBuffer(spec, ENVS, length, episodes="next_step", seed=0, **options())
     ends = np.arange(episode)[:, None] == np.arange(ENVS) * episode // ENVS
     for start in range(0, length, BLOCK):
@@ -114,11 +118,13 @@ def env_rows(run: Run) -> Iterator[Row]:
 
 
 def leaf_rows(run: Run) -> Iterator[Row]:
-    adds, samples = {}, {}
+    adds = {}
+    samples = {}
     for leaves in (5, 50, 500):
         leaf = np.ones((ENVS, 128 if run.quick else 2048, 4), np.float32)
         data = {f"field{index}": leaf for index in range(leaves)}
-        buffer, step = full_buffer(data), {name: leaf[:, 0].copy() for name in data}
+        buffer = full_buffer(data)
+        step = {name: leaf[:, 0].copy() for name in data}
         adds[leaves] = functools.partial(buffer.add_batch, step)
         samples[leaves] = functools.partial(buffer.get_batch, BATCH)
     yield sweep(run, "leaves", "add, 16 envs", adds)
@@ -135,7 +141,8 @@ def repeat_until(call: Call, deadline: float) -> int:
 
 def learn_beside(writers: list[Connection], sample: Call, seconds: float) -> tuple[float, ...]:
     """The learner's median and 99th-percentile µs a call, and the writers' steps a second."""
-    deadline, waits = time.monotonic() + seconds, []
+    deadline = time.monotonic() + seconds
+    waits = []
     for writer in writers:
         writer.send(deadline)
     while (began := time.monotonic()) < deadline or not waits:
@@ -147,7 +154,9 @@ def learn_beside(writers: list[Connection], sample: Call, seconds: float) -> tup
 
 def writer_rows(run: Run) -> Iterator[Row]:
     setting = Setting(QUICK_STEPS if run.quick else STEPS, prioritized=True, shared=True)
-    ours, cpprb, seconds = Alfbuf(setting), Cpprb(setting), 0.05 if run.quick else 0.3
+    ours = Alfbuf(setting)
+    cpprb = Cpprb(setting)
+    seconds = 0.05 if run.quick else 0.3
     # Processes that only spin show how much of a wait comes from having too few cores.
     kinds = {OURS: (ours.add, ours.sample), "cpprb": (cpprb.add, cpprb.sample)}
     for name, (add, sample) in (kinds | {"alfbuf beside spinners": (int, ours.sample)}).items():
@@ -192,7 +201,8 @@ def memory_rows(run: Run) -> Iterator[Row]:
         bytes_a_step(ENVS * BLOCK, tracked, shared)  # So that code loaded once is not counted.
         for steps in capacities(run):
             used, own = bytes_a_step(steps, tracked, shared)
-            sizes, most = {OURS: [used], "the data": [own]}, 1.05 * own + 32 * tracked
+            sizes = {OURS: [used], "the data": [own]}
+            most = 1.05 * own + 32 * tracked
             yield row("memory", f"{name}, {steps:,} steps", "bytes a step", sizes, at_most=most)
 
 
@@ -203,7 +213,8 @@ def import_rows(run: Run) -> Iterator[Row]:
         "from time import perf_counter as now; a = now(); import torch; b = now(); import alfbuf;"
         "print(now() - b, b - a)"
     )
-    command, tree = [sys.executable, "-c", script], Path(alfbuf.__file__).parent.parent
+    command = [sys.executable, "-c", script]
+    tree = Path(alfbuf.__file__).parent.parent
     repeats = 2 if run.quick else ROUNDS
     runs = [subprocess.check_output(command, cwd=tree).split() for _ in range(repeats)]
     ours, theirs = 1e3 * np.array(runs, float).T

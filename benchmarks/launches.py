@@ -21,8 +21,13 @@ from benchmarks.gpu_peer import ByHand
 from benchmarks.records import ALPHA, BETA, GAMMA
 from benchmarks.timing import MICROSECONDS, OURS, Call, Row, Run, row
 
-ENVS, LENGTH, EPISODE, BATCH, STEPS = 8, 100, 20, 64, 3
-WARM_UP, CALLS_A_TURN = 3, 20
+ENVS = 8
+LENGTH = 100
+EPISODE = 20
+BATCH = 64
+STEPS = 3
+WARM_UP = 3
+CALLS_A_TURN = 20
 THEIRS = "torch by hand"
 
 
@@ -275,7 +280,8 @@ def counts_of(workload: Workload, build: Callable[[str], Loop]) -> Counts:
 
 
 def workload_rows(run: Run, workload: Workload) -> Iterator[Row]:
-    name, sides = workload.name, {OURS: workload.ours}
+    name = workload.name
+    sides = {OURS: workload.ours}
     if workload.theirs:
         sides[THEIRS] = workload.theirs
     counts = {column: counts_of(workload, build) for column, build in sides.items()}

@@ -128,7 +128,9 @@ def cpu_seconds() -> float:
 
 
 def measure(name: str, seed: int, is_shared: bool) -> Run:
-    part, before, began = PARTS[name], cpu_seconds(), time.monotonic()
+    part = PARTS[name]
+    before = cpu_seconds()
+    began = time.monotonic()
     run = (run_sb3 if name.startswith("sb3") else run_alfbuf)(part, seed)
     at_goal = [at for _, at, mean in run["curve"] if part.goal is not None and mean >= part.goal]
     return {

@@ -14,7 +14,10 @@ from alfbuf import Queue, spec_like
 from benchmarks import system
 from benchmarks.timing import OURS, Row, Run, against_fastest, row
 
-CAPACITY, TIMEOUT, TARGET, MOST_WAKE_MICROSECONDS = 256, 60.0, 4, 1000
+CAPACITY = 256
+TIMEOUT = 60.0
+TARGET = 4
+MOST_WAKE_MICROSECONDS = 1000
 RECORDS = {
     "f32[17], f32[6], f32": (np.ones(17, np.float32), np.ones(6, np.float32), np.float32(1)),
     "u8[4, 84, 84], i64, f32": (np.ones((4, 84, 84), np.uint8), np.int64(1), np.float32(1)),

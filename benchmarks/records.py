@@ -7,10 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-OBSERVATION, ACTION, BATCH = 17, 6, 256
-ALPHA, BETA, GAMMA = 0.6, 0.4, 0.99
+OBSERVATION = 17
+ACTION = 6
+BATCH = 256
+ALPHA = 0.6
+BETA = 0.4
+GAMMA = 0.99
 MEAN_EPISODE = 200
-WINDOWS, WINDOW_LENGTH = 16, 64
+WINDOWS = 16
+WINDOW_LENGTH = 64
 
 
 class Setting(NamedTuple):
@@ -83,7 +88,8 @@ class Contender:
     takes_tensors = False
 
     def __init__(self, setting: Setting) -> None:
-        self.prioritized, self.batch = setting.prioritized, setting.batch
+        self.prioritized = setting.prioritized
+        self.batch = setting.batch
         self.steps = stream(setting.envs, self.takes_tensors)
         errors = random_priorities(MEAN_EPISODE, setting.batch)
         self.errors = itertools.cycle(torch.from_numpy(errors) if self.takes_tensors else errors)

@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from benchmarks import scaling_chart
 from benchmarks.timing import BY_HAND, COPY, OURS, Row, is_met, number, target_text
 
-RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parent.parent / "docs"
+RESULTS = Path(__file__).parent / "results"
+DOCS = Path(__file__).parent.parent / "docs"
 SUITES = [
     "vectors",
     "frames",
@@ -141,7 +142,8 @@ def settings(results: dict[str, Any]) -> str:
 
 def misses(rows: Sequence[Row]) -> str:
     verdicts = [is_met(row) for row in rows]
-    met, missed = verdicts.count(True), verdicts.count(False)
+    met = verdicts.count(True)
+    missed = verdicts.count(False)
     text = f"Of the {met + missed} rows with a target, {met} meet it."
     names = [row["name"] for row in rows if is_met(row) is False]
     return text + " These do not:\n\n" * bool(names) + "\n".join(f"- {n}" for n in names) + "\n"
@@ -156,7 +158,8 @@ def panel(axes: Axes, title: str, row: Row) -> None:
     names = sorted(times, key=lambda name: times[name][1])
     longest = times[names[-1]][1]
     for index, name in enumerate(names):
-        median, weight = times[name][1], "bold" if name == OURS else "normal"
+        median = times[name][1]
+        weight = "bold" if name == OURS else "normal"
         axes.barh(index, median, 0.72, color=COLORS.get(name, "#8d97a3"))
         axes.text(median + longest / 50, index, f"{number(median)} µs", va="center", weight=weight)
     axes.set(xlim=(0, 1.42 * longest), ylim=(5.6, -0.6), xticks=[])

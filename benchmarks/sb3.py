@@ -17,7 +17,8 @@ from benchmarks.__main__ import RESULTS, record
 from benchmarks.records import ACTION, BATCH, MEAN_EPISODE, OBSERVATION
 from benchmarks.timing import OURS, Call, Row, Run, against_fastest
 
-TABLE, THEIRS = "Stable-Baselines3", "SB3"
+TABLE = "Stable-Baselines3"
+THEIRS = "SB3"
 VECTOR = spaces.Box(0, 1, (OBSERVATION,))
 GOALS = spaces.Dict(dict.fromkeys(["observation", "achieved_goal", "desired_goal"], VECTOR))
 FRAMES = spaces.Box(0, 255, (4, 84, 84), np.uint8)
@@ -74,7 +75,8 @@ def training(kind: Any) -> Call:
 
 def rows(run: Run) -> Iterator[Row]:
     for name, theirs, space, size, envs, batch, options in WORKLOADS:
-        steps, arguments = make_steps(space, envs), (size, space, spaces.Box(0, 1, (ACTION,)))
+        steps = make_steps(space, envs)
+        arguments = (size, space, spaces.Box(0, 1, (ACTION,)))
         calls = {
             label: full_buffer(kind(*arguments, "cpu", envs, **options), steps, batch)
             for label, kind in [(OURS, SB3ReplayBuffer), (THEIRS, theirs)]

@@ -17,12 +17,16 @@ from benchmarks.timing import MICROSECONDS, Call, Row, Run, Samples, row, timer
 from benchmarks.workers import SharedReplay
 
 RATE = "calls a second"
-FRAME_LEARNERS, BARE_COPIES = "frame learners", "bare copies of a batch of frames"
-QUEUE_PAIRS, IMAGE = "queue of u8[3, 256, 256], by pairs", (3, 256, 256)
+FRAME_LEARNERS = "frame learners"
+BARE_COPIES = "bare copies of a batch of frames"
+QUEUE_PAIRS = "queue of u8[3, 256, 256], by pairs"
+IMAGE = (3, 256, 256)
 LARGE_BATCH = 512
 # The targets are for so many processes, and apply only where there are at least so many cores.
-TARGET_CORES, TARGET_PROCESSES = 16, 8
-SHARE_OF_BARE_COPIES, QUEUE_TARGET = 0.7, 2.5
+TARGET_CORES = 16
+TARGET_PROCESSES = 8
+SHARE_OF_BARE_COPIES = 0.7
+QUEUE_TARGET = 2.5
 
 
 class Kind(NamedTuple):
@@ -113,7 +117,8 @@ def frame_learner_rows(run: Run, cores: int) -> Iterator[Row]:
 
 def queue_rows(run: Run, cores: int) -> Iterator[Row]:
     """All pairs use one queue. A call is one record's put and its get."""
-    image, records = np.ones(IMAGE, np.uint8), 1024 if run.quick else 4096
+    image = np.ones(IMAGE, np.uint8)
+    records = 1024 if run.quick else 4096
     queue = Queue(spec_like(image), queues.CAPACITY)
     pair = [
         functools.partial(queues.produce, queue, image),
@@ -122,7 +127,8 @@ def queue_rows(run: Run, cores: int) -> Iterator[Row]:
     with workers.children(pair * (cores // 2)) as pipes:
 
         def rate(pairs: int) -> float:
-            each, began = records // pairs, time.perf_counter()
+            each = records // pairs
+            began = time.perf_counter()
             workers.ask(pipes[: 2 * pairs], each)
             return pairs * each / (time.perf_counter() - began)
 

@@ -14,14 +14,16 @@ BLUE, GREY = "#1565c0", "#8d97a3"
 
 
 def curve(axes: Axes, row: Row, label: str, color: str) -> None:
-    counts, values = [*map(int, row["values"])], row["values"].values()
+    counts = [*map(int, row["values"])]
+    values = row["values"].values()
     low, median, high = ([value[key] for value in values] for key in ("min", "median", "max"))
     axes.fill_between(counts, low, high, color=color, alpha=0.18, linewidth=0)
     axes.plot(counts, median, "o-", color=color, label=label)
 
 
 def panel(axes: Axes, row: Row, copies: Row | None) -> None:
-    counts, alone = [*map(int, row["values"])], row["values"]["1"]["median"]
+    counts = [*map(int, row["values"])]
+    alone = row["values"]["1"]["median"]
     curve(axes, row, OURS, BLUE)
     if copies:
         curve(axes, copies, COPY, GREY)
@@ -37,7 +39,8 @@ def panel(axes: Axes, row: Row, copies: Row | None) -> None:
     title = row["name"][0].upper() + row["name"][1:]
     axes.set_title(title, loc="left", pad=19, fontsize=10.5, weight="bold")
     if "ratio" in row:
-        count, ratio = row["ratio_of"].split(" / ")[0], number(row["ratio"]["median"])
+        count = row["ratio_of"].split(" / ")[0]
+        ratio = number(row["ratio"]["median"])
         text = f"{count} do {ratio}\N{MULTIPLICATION SIGN} the work of one"
         axes.text(0, 1.03, text, transform=axes.transAxes, color=BLUE)
 

@@ -33,7 +33,11 @@ RESULTS = Path(__file__).parent / "results" / "sharded.json"
 PAGE = Path(__file__).parents[1] / "docs" / "results" / "sharded.md"
 HEADER = "| Record | Call | Shards | Steps/s | MB/s | Learner µs | Others µs |"
 WRITE_STEPS, PREFETCH = 32, 8  # ShardedReplay's defaults
-SHARDS, ENVS, BATCH, TURNS, SECONDS = (1, 2, 4), 16, 256, 3, 0.5
+SHARDS = (1, 2, 4)
+ENVS = 16
+BATCH = 256
+TURNS = 3
+SECONDS = 0.5
 VECTOR = {
     **dict.fromkeys(["observation", "next_observation"], TensorSpec((17,))),
     "action": TensorSpec((6,)),
@@ -68,11 +72,14 @@ def measure(call: Callable[[], int], finish: Callable[[], Any]) -> dict[str, flo
     turns = []
     for seconds in [SECONDS / 2] + [SECONDS] * TURNS:
         rest = cpu_of_the_rest()
-        steps, own, began = 0, time.process_time(), time.perf_counter()
+        steps = 0
+        own = time.process_time()
+        began = time.perf_counter()
         while not steps or time.perf_counter() - began < seconds:
             steps += call()
         finish()
-        elapsed, own = time.perf_counter() - began, time.process_time() - own
+        elapsed = time.perf_counter() - began
+        own = time.process_time() - own
         turns.append((steps / elapsed, own / steps * 1e6, (cpu_of_the_rest() - rest) / steps * 1e6))
     names = "steps_per_second", "learner_cpu_us_a_step", "other_cpu_us_a_step"
     medians = map(statistics.median, zip(*turns[1:], strict=True))
@@ -155,11 +162,17 @@ def about(value: float) -> str:
 def page(result: dict[str, Any]) -> str:
     """The table, and the arithmetic for 100 machines, that docs/performance.md includes."""
     rows = {(row["record"], row["call"], row["shards"]): row for row in result["rows"]}
-    vector, actors = rows["vector", "add", 1], rows["CartPole", "actors", 2]
-    frame, sample = rows["frame", "add", 1], rows["frame", "sample", 1]
-    own, other = "learner_cpu_us_a_step", "other_cpu_us_a_step"
-    size, chunk, ordered = frame["bytes_a_step"], ENVS * WRITE_STEPS, actors["steps_a_chunk"]
-    call_ms, order_ms = vector[own] * chunk / 1e3, actors[own] * ordered / 1e3
+    vector = rows["vector", "add", 1]
+    actors = rows["CartPole", "actors", 2]
+    frame = rows["frame", "add", 1]
+    sample = rows["frame", "sample", 1]
+    own = "learner_cpu_us_a_step"
+    other = "other_cpu_us_a_step"
+    size = frame["bytes_a_step"]
+    chunk = ENVS * WRITE_STEPS
+    ordered = actors["steps_a_chunk"]
+    call_ms = vector[own] * chunk / 1e3
+    order_ms = actors[own] * ordered / 1e3
 
     def samples(prefetch: int) -> str:
         count = BATCH * prefetch
@@ -230,7 +243,8 @@ def write_page() -> None:
 
 def measure_all() -> None:
     torch.set_num_threads(1)
-    began, hardware = time.perf_counter(), machine()
+    began = time.perf_counter()
+    hardware = machine()
     print(HEADER)
     rows = [show(row) for record in RECORDS for row in buffer_rows(record, 0)]
     with network.Cluster():

@@ -15,7 +15,8 @@ Row = dict[str, Any]
 OURS = "alfbuf"
 MICROSECONDS = "µs a call"
 # Shown for scale. They are not libraries, so no target is set against them.
-BY_HAND, COPY = "NumPy by hand", "bare copy"
+BY_HAND = "NumPy by hand"
+COPY = "bare copy"
 
 
 @dataclasses.dataclass
@@ -43,7 +44,8 @@ class Run:
         self, measures: Mapping[str, Call], rounds: int | None = None, warm_up: int = 1
     ) -> dict[str, list[Any]]:
         """Each takes one turn a round, in a shuffled order. Gives what the turns returned."""
-        rng, samples = random.Random(0), {name: list[Any]() for name in measures}
+        rng = random.Random(0)
+        samples = {name: list[Any]() for name in measures}
         for _ in range(warm_up + (rounds or self.rounds)):
             for name in rng.sample(list(measures), len(measures)):
                 samples[name].append(measures[name]())
@@ -64,7 +66,8 @@ def timer(call: Call, seconds: float, clock: Measure = time.process_time) -> Mea
     def measure() -> float:
         nonlocal count
         call()  # The turn before was another contender's, and this one's code has left the cache.
-        began, calls = clock(), 0
+        began = clock()
+        calls = 0
         while (elapsed := clock() - began) < seconds:
             for _ in range(count):
                 call()

@@ -32,7 +32,9 @@ class TorchRL(Contender):
         from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer, SliceSampler
 
         super().__init__(setting)
-        steps, self.envs, self.TensorDict = setting.steps, setting.envs, TensorDict
+        steps = setting.steps
+        self.envs = setting.envs
+        self.TensorDict = TensorDict
         sampler = PrioritizedSampler(steps, ALPHA, BETA) if setting.prioritized else None
         if setting.windows:
             self.batch = WINDOWS * WINDOW_LENGTH
@@ -68,7 +70,8 @@ class CompressedFrames:
     def __init__(self, setting: Frames) -> None:
         from torchrl.data import CompressedListStorage
 
-        self.setting, self.frames = setting, torch.from_numpy(np.load(setting.file))
+        self.setting = setting
+        self.frames = torch.from_numpy(np.load(setting.file))
         self.storage = CompressedListStorage(len(self.frames))
         for index, frame in enumerate(self.frames):
             self.storage.set(index, frame)
@@ -113,13 +116,16 @@ def serve(connection: Connection) -> None:
     torch.set_num_threads(1)
     version = importlib.metadata.version
     connection.send({"torchrl": version("torchrl"), "torch under torchrl": version("torch")})
-    held, timers = None, dict[str, Measure]()
+    held = None
+    timers = dict[str, Measure]()
     with contextlib.suppress(EOFError):
         while True:
             setting, method, seconds = connection.recv()
             if setting != held:
                 kind: Any = TorchRL if isinstance(setting, Setting) else CompressedFrames
-                held, contender, timers = setting, kind(setting), {}
+                held = setting
+                contender = kind(setting)
+                timers = {}
             if method not in timers:
                 call = getattr(contender, method)
                 timers[method] = call if method == "ratio" else timer(call, seconds)

@@ -13,18 +13,22 @@ from alfbuf.data import pack
 from benchmarks.timing import MICROSECONDS, OURS, Call, Row, Run, Samples, row
 
 ENVS = 16
-STEPS, QUICK_STEPS = 10**7, 10**5
-ANCHORS, QUICK_ANCHORS = 10**8, 10**6
+STEPS = 10**7
+QUICK_STEPS = 10**5
+ANCHORS = 10**8
+QUICK_ANCHORS = 10**6
 EPISODE = 50
 BATCH = 256
 QUANTILES = (0.01, 0.99)
-SEQUENCES, MAX_TOKENS = 4096, 2048
+SEQUENCES = 4096
+MAX_TOKENS = 2048
 
 FLAG = TensorSpec((), "bool")
 FLAGS = {"terminated": FLAG, "truncated": FLAG}
 VECTORS = {"observation": TensorSpec((17,)), "action": TensorSpec((6,)), "reward": TensorSpec(())}
 
-NUMPY, PYTHON = "NumPy", "first-fit-decreasing in Python"
+NUMPY = "NumPy"
+PYTHON = "first-fit-decreasing in Python"
 
 
 def in_milliseconds(samples: Samples) -> Samples:

@@ -28,12 +28,16 @@ from alfbuf.envs import SharedVectorEnv
 from benchmarks.__main__ import machine
 
 RESULTS = Path(__file__).parent / "results" / "vector_env.json"
-ROUNDS, SECONDS = 17, 0.15
-WORKERS, MANY_WORKERS, HORIZON = 2, 8, 16
+ROUNDS = 17
+SECONDS = 0.15
+WORKERS = 2
+MANY_WORKERS = 8
+HORIZON = 16
 # The env, how many of it, and the share of the limit to reach.
 WORKLOADS = [("CartPole-v1", 64, 0.75), ("ALE/Pong-v5", 8, 0.85)]
 # The same for 14 workers. These rows need 16 cores.
-WIDE_CORES, WIDE_WORKERS = 16, 14
+WIDE_CORES = 16
+WIDE_WORKERS = 14
 WIDE_WORKLOADS = [
     ("CartPole-v1", 14, 0.5),
     ("CartPole-v1", 448, 0.85),
@@ -52,7 +56,8 @@ def make(env_id: str) -> gymnasium.Env[Any, Any]:
 
 def rate(work: Callable[[], Any], steps: int) -> float:
     """Steps a second, where each call of `work` takes `steps`."""
-    start, calls = time.perf_counter(), 0
+    start = time.perf_counter()
+    calls = 0
     while (elapsed := time.perf_counter() - start) < SECONDS:
         work()
         calls += 1
@@ -71,7 +76,8 @@ def stepping(envs: VectorEnv[Any, Any, Any]) -> Measure:
 
 def bare_loop(env_id: str, num_envs: int) -> Measure:
     """Steps envs and keeps nothing, not even a batch of observations."""
-    envs, ended = [make(env_id) for _ in range(num_envs)], [False] * num_envs
+    envs = [make(env_id) for _ in range(num_envs)]
+    ended = [False] * num_envs
     actions = random_actions(envs[0].action_space, num_envs)
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
@@ -140,7 +146,8 @@ def compare(contenders: dict[str, Measure], ratios: list[tuple[str, str]]) -> di
 
 def vector_row(env_id: str, num_envs: int, share: float) -> dict[str, Any]:
     env_fns = [functools.partial(make, env_id)] * num_envs
-    shared, many = "SharedVectorEnv", f"SharedVectorEnv, {MANY_WORKERS} workers"
+    shared = "SharedVectorEnv"
+    many = f"SharedVectorEnv, {MANY_WORKERS} workers"
     makers: dict[str, Callable[[], Any]] = {
         "AsyncVectorEnv": lambda: AsyncVectorEnv(env_fns),
         "SyncVectorEnv": lambda: SyncVectorEnv(env_fns),
@@ -164,7 +171,8 @@ def vector_row(env_id: str, num_envs: int, share: float) -> dict[str, Any]:
 
 
 def wide_row(env_id: str, num_envs: int, share: float, workers: int) -> dict[str, Any]:
-    shared, unconnected = "SharedVectorEnv", "unconnected SyncVectorEnvs"
+    shared = "SharedVectorEnv"
+    unconnected = "unconnected SyncVectorEnvs"
     env_fns = [functools.partial(make, env_id)] * num_envs
     with contextlib.ExitStack() as stack:
         envs = stack.enter_context(contextlib.closing(SharedVectorEnv(env_fns, workers)))
@@ -223,7 +231,8 @@ def report(row: dict[str, Any]) -> dict[str, Any]:
 
 def main() -> None:
     torch.set_num_threads(1)
-    began, hardware = time.perf_counter(), machine()
+    began = time.perf_counter()
+    hardware = machine()
     rows = [report(vector_row(*workload)) for workload in WORKLOADS]
     rows += [report(alternating_row(env_id, num_envs)) for env_id, num_envs, _ in WORKLOADS]
     if hardware["cores"] >= WIDE_CORES:

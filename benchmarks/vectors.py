@@ -21,7 +21,8 @@ from benchmarks.contenders import (
 from benchmarks.records import BATCH, Contender, Setting
 from benchmarks.timing import BY_HAND, COPY, OURS, Row, Run, against_fastest, timer
 
-STEPS, QUICK_STEPS = 2**20, 2**17
+STEPS = 2**20
+QUICK_STEPS = 2**17
 
 
 class Workload(NamedTuple):

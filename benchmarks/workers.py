@@ -27,7 +27,10 @@ from benchmarks.records import (
 )
 from benchmarks.timing import Call
 
-ENVS, N_STEP, BLOCK, DISTINCT_STEPS = 16, 3, 256, 16
+ENVS = 16
+N_STEP = 3
+BLOCK = 256
+DISTINCT_STEPS = 16
 # Long enough for every process to wake before a turn starts.
 WAKE_SECONDS = 0.01
 
@@ -50,8 +53,11 @@ class SharedReplay:
     """
 
     def __init__(self, frames: bool, prioritized: bool, writers: int, steps: int) -> None:
-        self.frames, self.prioritized = frames, prioritized
-        envs, length, block = ENVS * writers, steps // ENVS, random_steps(frames, ENVS, BLOCK)
+        self.frames = frames
+        self.prioritized = prioritized
+        envs = ENVS * writers
+        length = steps // ENVS
+        block = random_steps(frames, ENVS, BLOCK)
         self.buffer = ReplayBuffer(
             spec_like({name: leaf[0, 0] for name, leaf in block.items()}),
             envs,
@@ -72,8 +78,10 @@ class SharedReplay:
 
     def writer(self, index: int) -> Call:
         """Adds a step to each of the envs that are this writer's own."""
-        buffer, env_ids = self.buffer, ENVS * index + np.arange(ENVS)
-        block, ends = random_steps(self.frames, DISTINCT_STEPS, ENVS), random_endings(ENVS, index)
+        buffer = self.buffer
+        env_ids = ENVS * index + np.arange(ENVS)
+        block = random_steps(self.frames, DISTINCT_STEPS, ENVS)
+        ends = random_endings(ENVS, index)
         steps = itertools.cycle(
             [{name: leaf[at] for name, leaf in block.items()} for at in range(DISTINCT_STEPS)]
         )
@@ -112,10 +120,12 @@ def flat_out(call: Call, turn: tuple[float, float]) -> float:
     start, stop = turn
     while time.monotonic() < start:
         pass
-    calls, now = 0, start
+    calls = 0
+    now = start
     while now < stop:
         call()
-        calls, now = calls + 1, time.monotonic()
+        calls = calls + 1
+        now = time.monotonic()
     return calls / (now - start)
 
 

@@ -10,7 +10,9 @@ import torch
 
 from alfbuf import Queue, TensorSpec
 
-ARMS, BATCH, UPDATES = 4, 64, 150
+ARMS = 4
+BATCH = 64
+UPDATES = 150
 STEP = {
     "context": TensorSpec((ARMS,)),
     "action": TensorSpec((), torch.int64),

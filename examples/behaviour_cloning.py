@@ -7,12 +7,15 @@ from torch import nn
 from alfbuf import ReplayBuffer, spec_like
 from alfbuf.replay import Chunk
 
-HORIZON, EPOCHS = 8, 12
+HORIZON = 8
+EPOCHS = 12
 
 
 def demonstration(rng: np.random.Generator) -> dict[str, np.ndarray]:
     """An expert steers a point to the origin, along a spiral."""
-    place, places, moves = rng.uniform(-1, 1, 2), [], []
+    place = rng.uniform(-1, 1, 2)
+    places = []
+    moves = []
     while not places or np.hypot(*place) > 0.05:
         places.append(place)
         moves.append(place @ [[-0.5, 1], [-1, -0.5]])

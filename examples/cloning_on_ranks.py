@@ -22,8 +22,12 @@ import alfbuf
 from alfbuf.data import from_arrays, prefetch
 from alfbuf.replay import Chunk, Normalize, Scaler
 
-EPISODES, LENGTH, HELD_OUT = 61, 25, 10
-HORIZON, EPOCHS, BATCH_SIZE = 4, 4, 32
+EPISODES = 61
+LENGTH = 25
+HELD_OUT = 10
+HORIZON = 4
+EPOCHS = 4
+BATCH_SIZE = 32
 SAVE_EVERY, KILL_AT = 10, 34  # steps
 
 
@@ -62,7 +66,8 @@ def save(checkpoint: dict, file: Path) -> None:
 
 def train(folder: Path) -> None:
     dist.init_process_group("gloo")
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
     training, validation = split(folder / "demonstrations.safetensors")
     torch.manual_seed(0)
     layers = nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 2 * HORIZON), nn.Unflatten(1, (HORIZON, 2))

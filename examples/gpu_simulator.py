@@ -14,7 +14,11 @@ from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.replay import Normalize, NStep, Scaler
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ENVS, LIMIT, GAMMA, BATCH, ROUNDS = 256, 40, 0.9, 256, 200
+ENVS = 256
+LIMIT = 40
+GAMMA = 0.9
+BATCH = 256
+ROUNDS = 200
 PUSHES = 3  # left, none and right
 EXPLORATION = 0.2
 
@@ -40,7 +44,8 @@ class Pucks:
         self.time = self.time + 1
         distance = self.position.abs()
         reward = (1 - 2 * distance).clamp(min=0)
-        terminated, truncated = distance > 2, self.time == LIMIT
+        terminated = distance > 2
+        truncated = self.time == LIMIT
 
         ended = terminated | truncated
         self.position = torch.where(ended, self.random_positions(), self.position)

@@ -15,7 +15,11 @@ from alfbuf.data import pack
 
 END, STAR = 0, 1  # The token for the number n is STAR + n.
 LARGEST, LONGEST = 4, 8  # number, and sequence
-GENERATORS, GROUP, BATCH_SIZE, MAX_TOKENS, STEPS = 2, 16, 64, 32, 120
+GENERATORS = 2
+GROUP = 16
+BATCH_SIZE = 64
+MAX_TOKENS = 32
+STEPS = 120
 WIDTH = 32
 
 # Beside each token are the one that the model chose after it, and that choice's log-probability.

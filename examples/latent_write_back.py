@@ -11,7 +11,9 @@ from torch import nn
 from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.envs import step_spec
 
-ENVS, LATENT, LENGTH = 8, 32, 12
+ENVS = 8
+LATENT = 32
+LENGTH = 12
 
 torch.manual_seed(0)
 envs = gymnasium.make_vec("Pendulum-v1", ENVS, max_episode_steps=30)
@@ -32,12 +34,14 @@ for _ in range(200):
     observation = next_observation
 envs.close()
 
-cell, head = nn.GRUCell(4, LATENT), nn.Linear(LATENT, 3)
+cell = nn.GRUCell(4, LATENT)
+head = nn.Linear(LATENT, 3)
 optimizer = torch.optim.Adam([*cell.parameters(), *head.parameters()], 1e-2)
 for update in range(151):
     batch, info = buffer.get_batch(16, LENGTH)  # boundary="cross" is the default
     inputs = torch.cat([batch["observation"], batch["action"]], -1)
-    latent, states = batch["latent"][:, 0], []
+    latent = batch["latent"][:, 0]
+    states = []
     for t in range(LENGTH - 1):
         latent = cell(inputs[:, t], latent * ~info.is_first[:, t, None])
         states.append(latent)

@@ -9,12 +9,17 @@ from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.replay import NStep, Prioritized
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ENVS, CELLS, LIMIT, GAMMA, ROUNDS = 256, 6, 30, 0.8, 300
+ENVS = 256
+CELLS = 6
+LIMIT = 30
+GAMMA = 0.8
+ROUNDS = 300
 
 
 def main() -> None:
     torch.manual_seed(0)
-    number, flag = TensorSpec((), torch.int64), TensorSpec((), torch.bool)
+    number = TensorSpec((), torch.int64)
+    flag = TensorSpec((), torch.bool)
     spec = {"observation": number, "action": number, "reward": TensorSpec(())}
     spec |= {"terminated": flag, "truncated": flag}
     parts = {"episodes": "same_step", "selector": Prioritized(), "transforms": [NStep(1, GAMMA)]}
@@ -25,7 +30,8 @@ def main() -> None:
     def act() -> None:
         action = torch.randint(2, (ENVS,), device=DEVICE)
         reached = (cell + 2 * action - 1).clamp(min=0)
-        terminated, truncated = reached == CELLS - 1, time == LIMIT
+        terminated = reached == CELLS - 1
+        truncated = time == LIMIT
         step = {"observation": cell, "action": action, "reward": terminated.float()}
         step |= {"terminated": terminated, "truncated": truncated}
         buffer.add_batch(step, final_observation=reached)

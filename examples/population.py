@@ -11,7 +11,11 @@ from torch.func import functional_call, grad, stack_module_state, vmap
 from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.replay import NStep
 
-MEMBERS, ENVS_EACH, HORIZON, SIDE, ZOOM = 4, 8, 16, 4, 3
+MEMBERS = 4
+ENVS_EACH = 8
+HORIZON = 16
+SIDE = 4
+ZOOM = 3
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GOALS = torch.tensor([[0, 0], [0, SIDE - 1], [SIDE - 1, 0], [SIDE - 1, SIDE - 1]], device=DEVICE)
 MOVES = torch.tensor([[-1, 0], [1, 0], [0, -1], [0, 1]], device=DEVICE)
@@ -48,7 +52,8 @@ def greedy(cells):
 
 def roll_out():
     """Compact steps ``[MEMBERS * ENVS_EACH, HORIZON, ...]``, made on the learner's device."""
-    cells, steps = torch.randint(SIDE, (MEMBERS, ENVS_EACH, 2), device=DEVICE), []
+    cells = torch.randint(SIDE, (MEMBERS, ENVS_EACH, 2), device=DEVICE)
+    steps = []
     members = torch.arange(MEMBERS, device=DEVICE)[:, None].expand(-1, ENVS_EACH)
     for _ in range(HORIZON):
         actions = greedy(cells)
@@ -81,7 +86,8 @@ def loss(own_weights, batch):
 
 
 image = TensorSpec((SIDE * ZOOM, SIDE * ZOOM), torch.bool)
-integer, flag = TensorSpec((), torch.int64), TensorSpec((), torch.bool)
+integer = TensorSpec((), torch.int64)
+flag = TensorSpec((), torch.bool)
 spec = {"member": integer, "observation": image, "action": integer, "reward": TensorSpec(())}
 buffer = ReplayBuffer(
     spec | {"next_observation": image, "terminated": flag, "truncated": flag},

@@ -13,11 +13,16 @@ from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.envs import step_spec
 from alfbuf.replay import Prioritized
 
-ENVS, HIDDEN, BURN_IN, LENGTH, GAMMA = 8, 32, 4, 8, 0.97
+ENVS = 8
+HIDDEN = 32
+BURN_IN = 4
+LENGTH = 8
+GAMMA = 0.97
 
 torch.manual_seed(0)
 envs = gymnasium.make_vec("CartPole-v1", ENVS)
-cell, head = nn.GRUCell(2, HIDDEN), nn.Linear(HIDDEN, 2)
+cell = nn.GRUCell(2, HIDDEN)
+head = nn.Linear(HIDDEN, 2)
 optimizer = torch.optim.Adam([*cell.parameters(), *head.parameters()], 2e-3)
 buffer = ReplayBuffer(
     step_spec(envs) | {"state": TensorSpec((HIDDEN,))},
@@ -35,7 +40,8 @@ def advance(observation: torch.Tensor, state: torch.Tensor, is_first: torch.Tens
 def learn() -> float:
     # One row more than is learned from: the last one only gives a value to bootstrap from.
     batch, info = buffer.get_batch(32, LENGTH + 1, boundary="pad", burn_in=BURN_IN)
-    state, values = batch["state"][:, 0], []
+    state = batch["state"][:, 0]
+    values = []
     for t in range(BURN_IN + LENGTH + 1):
         with torch.set_grad_enabled(t >= BURN_IN):
             state = advance(batch["observation"][:, t], state, info.is_first[:, t])
@@ -59,7 +65,8 @@ def learn() -> float:
 
 observation, _ = envs.reset(seed=0)
 state = torch.zeros(ENVS, HIDDEN)
-is_first, is_final = torch.ones(ENVS, dtype=torch.bool), torch.zeros(ENVS, dtype=torch.bool)
+is_first = torch.ones(ENVS, dtype=torch.bool)
+is_final = torch.zeros(ENVS, dtype=torch.bool)
 for step in range(1, 301):
     with torch.no_grad():
         next_state = advance(torch.as_tensor(observation), state, is_first)
@@ -68,8 +75,10 @@ for step in range(1, 301):
     next_observation, reward, terminated, truncated, _ = envs.step(action.numpy())
     row = {"observation": observation, "state": state, "action": action, "reward": reward}
     buffer.add_batch(row | {"terminated": terminated, "truncated": truncated})
-    observation, state = next_observation, next_state
-    is_first, is_final = is_final, torch.as_tensor(terminated | truncated)
+    observation = next_observation
+    state = next_state
+    is_first = is_final
+    is_final = torch.as_tensor(terminated | truncated)
 
     if step >= 50 and step % 2 == 0:
         priority = learn()

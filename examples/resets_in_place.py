@@ -10,7 +10,9 @@ import torch
 from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.replay import NStep
 
-ENVS, LIMIT, GAMMA = 64, 12, 0.8
+ENVS = 64
+LIMIT = 12
+GAMMA = 0.8
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

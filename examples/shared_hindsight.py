@@ -13,7 +13,8 @@ from torch import nn
 from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.replay import Hindsight, NStep
 
-BITS, PLAYERS = 8, 2
+BITS = 8
+PLAYERS = 2
 
 
 def reached(achieved: torch.Tensor, desired: torch.Tensor) -> torch.Tensor:
@@ -25,7 +26,8 @@ def play(buffer: ReplayBuffer, env_id: int) -> None:
     for _ in range(300):
         bits, goal = rng.choice([-1, 1], (2, BITS))
         for t in range(BITS):
-            action, before = rng.integers(BITS), bits.copy()
+            action = rng.integers(BITS)
+            before = bits.copy()
             bits[action] *= -1
             success = (bits == goal).all()
             step = {
@@ -41,7 +43,8 @@ def play(buffer: ReplayBuffer, env_id: int) -> None:
 
 def main() -> None:
     torch.manual_seed(0)
-    state, flag = TensorSpec((BITS,)), TensorSpec((), torch.bool)
+    state = TensorSpec((BITS,))
+    flag = TensorSpec((), torch.bool)
     spec = {
         "observation": {"achieved_goal": state, "desired_goal": state},
         "action": TensorSpec((), torch.int64),

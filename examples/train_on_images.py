@@ -10,7 +10,11 @@ import torch
 from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.replay import SamplesPerInsert
 
-SIDE, SQUARE, CAMERAS, BATCH, UPDATES = 24, 4, 4, 32, 200
+SIDE = 24
+SQUARE = 4
+CAMERAS = 4
+BATCH = 32
+UPDATES = 200
 FRAME = {"image": TensorSpec((1, SIDE, SIDE), torch.uint8), "place": TensorSpec((2,))}
 
 

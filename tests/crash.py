@@ -23,13 +23,18 @@ from tests.buffers.processes.traffic import move_numbered_items, wake_latencies
 ROLES = ("writer", "sampler", "updater", "producer", "consumer", "waiter")
 QUEUE_ROLES = ("producer", "consumer")
 EACH = 2  # processes in a role; each writer has two envs
-ENVS, LENGTH, WIDTH, BATCH, ALPHA = 2 * EACH, 24, 2048, 4, 0.7
+ENVS = 2 * EACH
+LENGTH = 24
+WIDTH = 2048
+BATCH = 4
+ALPHA = 0.7
 PERIOD = 7  # rows of an episode, with its final row
 # The kinds of wide field, each with about the bytes that a row takes if they are not fixed.
 ROW_BYTES = {"fixed": 0, "lz4": 90, "text": 8 * WIDTH + 32}
 MOST_ITEMS = 2**23  # of one producer
 
-INTEGER, FLAG = TensorSpec((), torch.int64), TensorSpec((), torch.bool)
+INTEGER = TensorSpec((), torch.int64)
+FLAG = TensorSpec((), torch.bool)
 
 
 def wide_spec(kind):
@@ -70,7 +75,9 @@ class Arena:
     """The buffers, what each role does with them, and a ledger of what was acknowledged."""
 
     def __init__(self, kind):
-        self.kind, wide, row_bytes = kind, wide_spec(kind), ROW_BYTES[kind]
+        self.kind = kind
+        wide = wide_spec(kind)
+        row_bytes = ROW_BYTES[kind]
         # There are bytes for about half of the rows.
         room = {"max_bytes": ENVS * LENGTH * row_bytes // 2} if row_bytes else {}
         self.fewest_rows = LENGTH // 4 - BATCH if room else LENGTH - BATCH
@@ -99,7 +106,8 @@ class Arena:
 
     def writer(self, index, rng):
         env_ids = np.array([index, index + EACH])
-        end, count = int(self.replay.get_current_position()[index]), rng.randint(1, BATCH)
+        end = int(self.replay.get_current_position()[index])
+        count = rng.randint(1, BATCH)
         if count == 1:
             priorities = [rng.uniform(0.1, 9)] * 2
             self.replay.add_batch(steps_at(env_ids, end, self.kind), env_ids, priorities=priorities)
@@ -120,7 +128,8 @@ class Arena:
         self.replay.update_priority(np.arange(ENVS), positions, priorities)
 
     def producer(self, index, rng):
-        first, count = int(self.numbered[index]), rng.randint(1, BATCH)
+        first = int(self.numbered[index])
+        count = rng.randint(1, BATCH)
         self.numbered[index] += count
         numbers = (first + 1 + np.arange(count)) * EACH + index
         items = {"number": numbers, "copies": wide_values(self.kind, numbers)}
@@ -185,7 +194,10 @@ class Worker:
     """Plays a role for ever. After Ctrl-C it lives on, idle, so that a leaked lock would show."""
 
     def __init__(self, arena, role, index, patience):
-        self.arena, self.role, self.index, self._patience = arena, role, index, patience
+        self.arena = arena
+        self.role = role
+        self.index = index
+        self._patience = patience
         self._rounds, self._is_idle = shared_integers(2, 1)
         self._mutex = arena.buffer_of(role).frozen().memory
         self.child = None
@@ -284,7 +296,10 @@ def stop_and_check(victim, workers, arena, patience):
 
 def run(kills, interrupts, seed, roles=ROLES, patience=PATIENCE, stops=0, field="fixed"):
     """Raises AssertionError at the first broken guarantee. Returns what happened, as counts."""
-    rng, arena, on_holders, in_copies = random.Random(seed), Arena(field), 0, 0
+    rng = random.Random(seed)
+    arena = Arena(field)
+    on_holders = 0
+    in_copies = 0
     workers = [Worker(arena, role, index, patience) for role in roles for index in range(EACH)]
     kinds = [signal.SIGKILL] * kills + [signal.SIGINT] * interrupts + [signal.SIGSTOP] * stops
     rng.shuffle(kinds)

@@ -24,7 +24,8 @@ from alfbuf.replay import Normalize, NStep, Prioritized, Scaler
 from tests.buffers.processes.children import Child
 
 STORAGES = ("private", "shared", "compressed", "folder")
-WIDTH, EPISODE = 8, 4
+WIDTH = 8
+EPISODE = 4
 MANY = 1000  # more rows than a growing buffer has at first
 FLAG = TensorSpec((), "bool")
 

@@ -17,7 +17,9 @@ from alfbuf import ReplayBuffer, TensorSpec, TextSpec
 from alfbuf.replay import Prioritized
 from tests.buffers.processes.children import Child, shared_integers, until
 
-ENVS, EPISODE, WIDTH = 2, 3, 600
+ENVS = 2
+EPISODE = 3
+WIDTH = 600
 FLAG = TensorSpec((), "bool")
 SPEC = {
     "observation": TensorSpec((WIDTH,), "int64"),
@@ -168,7 +170,8 @@ class Curator:
 
 def run(kills, seed):
     """Raises AssertionError at the first broken guarantee. Gives how many episodes were added."""
-    rng, episodes = random.Random(seed), 0
+    rng = random.Random(seed)
+    episodes = 0
     rounds = shared_integers(1)
 
     def work(curator, own_rng):

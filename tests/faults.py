@@ -13,7 +13,8 @@ from alfbuf.replay import Prioritized, SamplesPerInsert
 from tests.buffers.processes.children import Child, until
 
 PATIENCE = 20  # seconds; only a failing test waits this long
-REAL, FLAG = TensorSpec(()), TensorSpec((), torch.bool)
+REAL = TensorSpec(())
+FLAG = TensorSpec((), torch.bool)
 STEP = {"observation": REAL, "reward": REAL, "terminated": FLAG, "truncated": FLAG}
 
 

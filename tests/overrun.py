@@ -17,7 +17,8 @@ from alfbuf.replay import FrameStack, NStep, Prioritized, Transform, Uniform
 from tests.buffers.processes.children import Child
 
 ENVS, LENGTH, PERIOD = 2, 16, 7  # an episode has PERIOD rows, with its final row
-INTEGER, FLAG = TensorSpec((), torch.int64), TensorSpec((), torch.bool)
+INTEGER = TensorSpec((), torch.int64)
+FLAG = TensorSpec((), torch.bool)
 
 
 class Unchanged(Transform):
@@ -57,7 +58,8 @@ def edit(buffer, width):
     """Gives all the rows of an env one new value, so a window may hold that, and zeros."""
     for version in itertools.count(1):
         time.sleep(0.0002)
-        env, end = version % ENVS, int(buffer.get_current_position()[version % ENVS])
+        env = version % ENVS
+        end = int(buffer.get_current_position()[version % ENVS])
         positions = np.arange(max(end - LENGTH, 0), end)
         buffer.set_field("edited", env, positions, np.full((len(positions), width), version))
 
@@ -118,8 +120,10 @@ def skew(batches, length=512, width=512, size=256):
     """
     buffer = ReplayBuffer(TensorSpec((width,), torch.int64), 1, length, allow_multiprocess=True)
     buffer.extend(np.zeros((1, length, width), np.int64))
-    row, cursor = np.zeros(width, np.int64), buffer.internals.store.next
-    counts, overwritten = np.zeros(17), 0.0
+    row = np.zeros(width, np.int64)
+    cursor = buffer.internals.store.next
+    counts = np.zeros(17)
+    overwritten = 0.0
 
     def keep_writing():
         while True:

@@ -73,7 +73,9 @@ def test_same_step_rows_store_the_final_observation_of_each_ending(workload):
     contender.steps, steps = itertools.tee(contender.steps)
     contender.ends, ends = itertools.tee(contender.ends)
     before = buffer.get_current_position().clone()
-    batch, step, ended = contender.round(), next(steps), next(ends)
+    batch = contender.round()
+    step = next(steps)
+    ended = next(ends)
     assert ended.any()
     assert (buffer.get_current_position() - before).tolist() == (1 + ended).tolist()
     finals = buffer.get_field("observation", np.flatnonzero(ended), before[ended] + 1)
@@ -158,13 +160,15 @@ def test_the_latents_on_disk_are_written(tmp_path, monkeypatch):
 
 
 def test_a_rationed_call_is_made_no_more_often_than_allowed():
-    run, calls = timing.Run(), []
+    run = timing.Run()
+    calls = []
     run.interleave({"only": costs.rationed(run, lambda: calls.append(1), 40)})
     assert run.rounds < len(calls) <= 40
 
 
 def test_both_hindsight_buffers_relabel_four_rewards_in_five():
-    ours, theirs = features.alfbuf_hindsight(1000)(), features.sb3_hindsight(1000)()
+    ours = features.alfbuf_hindsight(1000)()
+    theirs = features.sb3_hindsight(1000)()
     assert shapes(ours["next_observation"]) == shapes(theirs.next_observations)
     for reward in (ours["reward"], theirs.rewards):  # Stored rewards are positive.
         assert (reward <= 0).float().mean() == pytest.approx(0.8, abs=0.1)
@@ -299,7 +303,8 @@ def test_a_call_that_reads_back_is_counted_too():
 
 
 def test_named_rows_run_on_another_checkout_and_spare_the_stored_results(tmp_path):
-    ours, other = tmp_path / "ours", tmp_path / "other"
+    ours = tmp_path / "ours"
+    other = tmp_path / "other"
     shutil.copytree(report.RESULTS.parent, ours / "benchmarks", ignore=lambda *_: ["results"])
     for tree in (ours, other):
         shutil.copytree(Path(alfbuf.__file__).parent, tree / "alfbuf")

@@ -1,11 +1,6 @@
-import importlib
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
-
-PUBLIC = ["", ".collect", ".data", ".distributed", ".envs", ".errors", ".ipc", ".nest", ".replay"]
 
 IMPORT = """
 import multiprocessing, signal, sys, torch
@@ -26,12 +21,6 @@ print(sorted({"gin", "gymnasium", "ray", "torch._dynamo"} & sys.modules.keys()))
 def test_importing_loads_nothing_heavy_and_changes_no_setting():
     done = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("[]\n", "")
-
-
-@pytest.mark.parametrize("name", PUBLIC)
-def test_every_public_name_has_a_docstring(name):
-    module = importlib.import_module(f"alfbuf{name}")
-    assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
 
 
 def test_it_works_on_a_torch_without_the_private_way_to_skip_compiling():

@@ -124,12 +124,14 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
             self._shares[slot] = 0 if shares is None else shares
         self.pos += 1
         if self.pos == self.buffer_size:
-            self.pos, self.full = 0, True
+            self.pos = 0
+            self.full = True
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Transitions as SB3's own buffers give them, normalized by `env`, a ``VecNormalize``."""
         batch, info = self._draw(batch_size, env)
-        rewards, discounts = batch["reward"].numpy()[:, None], None
+        rewards = batch["reward"].numpy()[:, None]
+        discounts = None
         if self.n_steps > 1:
             discounts = batch["discount"].numpy()[:, None]
             dones = discounts == 0
@@ -195,7 +197,8 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
 
     def _end_reset_episodes(self, step: dict[str, Any]) -> None:
         """`learn` resets the envs and does not tell the buffer. No return is to cross that."""
-        seen, expected = _bytes(step["observation"]), self._expected
+        seen = _bytes(step["observation"])
+        expected = self._expected
         if expected and seen != expected:
             differs = [
                 (np.frombuffer(new, "u1") != np.frombuffer(old, "u1")).reshape(self.n_envs, -1)
@@ -265,7 +268,8 @@ class _Row:
     """One field of one step of every env."""
 
     def __init__(self, envs: int, path: str, spec: TensorSpec) -> None:
-        self.shape, self.dtype = (envs, *spec.shape), CARRIERS[spec.dtype]
+        self.shape = (envs, *spec.shape)
+        self.dtype = CARRIERS[spec.dtype]
         self.size = envs * spec.numel
         # An observation is reshaped only if it lacks axes, so that a transposed image is refused.
         is_observation = path.partition(".")[0] == "observation" and spec.shape != (1,)

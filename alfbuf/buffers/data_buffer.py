@@ -82,7 +82,8 @@ class DataBuffer(RingBuffer):
     def get_batch(self, batch_size: int, *, fields: Fields = None) -> Nest:
         """Items drawn uniformly, with replacement, as ``[batch_size, ...]``."""
         refuse_backward_pass("get_batch")
-        batch_size, kind = as_count("batch_size", batch_size), self._kind(as_fields(fields))
+        batch_size = as_count("batch_size", batch_size)
+        kind = self._kind(as_fields(fields))
         if isinstance(kind, DeviceBatchMaker) and (drawn := kind.draw(batch_size)):
             return self._deliver(kind.plan.record, drawn[0])
         refuse_capture()

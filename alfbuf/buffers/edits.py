@@ -27,12 +27,14 @@ def set_fields(store: Store, env_ids: Any, positions: Any, values: NamedValues) 
     store.runtime.require_writable()
     ids, positions = as_row_indices(env_ids, positions)
     leaves = _converted(store, values, ids.shape)
-    ids, positions = ids.ravel(), positions.ravel()
+    ids = ids.ravel()
+    positions = positions.ravel()
     with store.cursor_lock:
         kept = _rows_to_edit(store, ids, positions)
         if not (len(kept) and leaves):
             return
-        ids, positions = ids[kept], positions[kept]
+        ids = ids[kept]
+        positions = positions[kept]
         leaves = {leaf: rows[kept] for leaf, rows in leaves.items()}
         if byte_leaves := sorted(leaves.keys() & store.schema.byte_leaves):
             store.runtime.cancel_claims()

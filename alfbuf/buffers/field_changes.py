@@ -180,7 +180,8 @@ def _fill(store: Store, fills: dict[int, Array | None]) -> None:
             continue
         for env_ids, positions in Runs(store.oldest, store.next).in_chunks(row.nbytes):
             is_kept = ~store.are_dropped(env_ids, positions)
-            env_ids, positions = env_ids[is_kept], positions[is_kept]
+            env_ids = env_ids[is_kept]
+            positions = positions[is_kept]
             values = row.repeat(len(positions), 0)
             if leaf in store.schema.byte_leaves and len(positions):
                 values = store_values(store, env_ids, {leaf: values}, may_evict=False)[leaf]

@@ -300,7 +300,8 @@ class Pass(Generic[Batch]):
 
     def _number_anchors(self, stops: Array) -> NumberedAnchors:
         """Under the lock: those that lie before each env's position in `stops`."""
-        plan, stride = self._kind.plan, self._order.stride
+        plan = self._kind.plan
+        stride = self._order.stride
         crosses = plan.window.boundary == "cross" and plan.rule.behind + plan.rule.ahead > 0
         has_episodes = self._kind.engine.store.schema.endings is not None
         by_episode = stride > 1 and has_episodes and not crosses

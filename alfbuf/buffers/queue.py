@@ -205,7 +205,9 @@ class Queue(RingBuffer):
         return True
 
     def _put(self, batch: Nest, env_ids: Any, mode: int, timeout: float | None) -> None:
-        engine, mode, timeout = self.internals.engine, mode | NO_OVERWRITE, as_timeout(timeout)
+        engine = self.internals.engine
+        mode = mode | NO_OVERWRITE
+        timeout = as_timeout(timeout)
         status = engine.append(batch, env_ids, mode, None, None, None)
         if status == DONE:
             return
@@ -234,7 +236,9 @@ class Queue(RingBuffer):
             raise QueueFullError(f"no room came in time: {reason}")
 
     def _get(self, outer: tuple[int, ...], count: int, timeout: float | None) -> Nest:
-        engine, store, timeout = self.internals.engine, self.internals.store, as_timeout(timeout)
+        engine = self.internals.engine
+        store = self.internals.store
+        timeout = as_timeout(timeout)
         arrays, leaves = self._allocator.make(outer, self._pins)
         if not self._set_aside and engine.take(count, arrays) == DONE:
             return self._deliver(store.record, leaves)

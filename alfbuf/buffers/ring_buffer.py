@@ -105,9 +105,11 @@ class RingBuffer(Described):
         max_bytes: int | None = None,
     ) -> None:
         super().__init__()
-        self.name, self._persistent = name, persistent
+        self.name = name
+        self._persistent = persistent
         self._extend_mode = TIME_AXIS | (MUST_FIT if max_length is DEFAULT_LENGTH else 0)
-        home, self._output = inputs.as_device("device", device), None
+        home = inputs.as_device("device", device)
+        self._output = None
         if output_device is not None:
             self._output = inputs.as_device("output_device", output_device)
         self._pins = self._output is not None and self._output.type == "cuda"
@@ -172,9 +174,11 @@ class RingBuffer(Described):
         """
         writes.check_waiting(blocking, timeout)
         self.internals.store.runtime.require_writable()
-        store, chosen = self.internals.store, select(self.internals.store.record, fields)
+        store = self.internals.store
+        chosen = select(self.internals.store.record, fields)
         leaves: list[torch.Tensor] = []
-        ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n)
+        ids = as_distinct_env_ids(env_ids, store.envs)
+        n = as_count("n", n)
 
         def remove() -> int:
             if (is_short := store.sizes(ids) < n).any():
@@ -224,7 +228,8 @@ class RingBuffer(Described):
     def remove_up_to(self, n: int, env_ids: Any = None) -> None:
         """Removes the oldest `n` steps of each of the envs, or all that it has."""
         store = self.internals.store
-        ids, n = as_distinct_env_ids(env_ids, store.envs), as_count("n", n, 0)
+        ids = as_distinct_env_ids(env_ids, store.envs)
+        n = as_count("n", n, 0)
         store.runtime.require_writable()
         with store.cursor_lock:
             store.set_cursor(OLDEST, ids, store.oldest[ids] + np.minimum(store.sizes(ids), n))
@@ -266,7 +271,8 @@ class RingBuffer(Described):
             OutOfRangeError: if a position is not stored, or its episode is dropped.
         """
         store = self.internals.store
-        part, handles = store.record.part(path), as_row_indices(env_ids, positions)
+        part = store.record.part(path)
+        handles = as_row_indices(env_ids, positions)
         with store.cursor_lock:
             store.find_stored(*handles, may_be_gone=False)
             store.refuse_dropped(*handles)

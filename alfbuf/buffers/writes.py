@@ -34,7 +34,8 @@ class Write(NamedTuple):
 def convert_steps(store: Store, write: Write) -> Write:
     """Checks the ids and the record, whole, and gives leaves ``[envs, time, ...]``."""
     refuse_capture()
-    ids, has_time_axis = as_distinct_env_ids(write.env_ids, store.envs), write.mode & TIME_AXIS
+    ids = as_distinct_env_ids(write.env_ids, store.envs)
+    has_time_axis = write.mode & TIME_AXIS
     outer = (() if type(write.env_ids) is int else (len(ids),)) + ((-1,) if has_time_axis else ())
     leaves = store.record.convert(write.record, outer, store.device)
     steps = leaves[0].shape[len(outer) - 1] if has_time_axis else 1

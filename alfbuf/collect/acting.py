@@ -74,7 +74,8 @@ def _single(env: Any) -> gymnasium.Env[Any, Any]:
 def _checked_choice(result: Any) -> tuple[Nest, dict[str, Nest]]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
         raise InvalidValueError(f"a policy returns (action, a dict of extras), got {result!r}")
-    action, extras = result[0], result[1] or {}
+    action = result[0]
+    extras = result[1] or {}
     if taken := _OWN_FIELDS.intersection(extras):
         raise InvalidValueError(
             f"the actor writes {sorted(taken)}, so extras cannot have that name"
@@ -99,7 +100,9 @@ class Actor:
     def __init__(
         self, env_fn: EnvFactory, policy: nn.Module, env_ids: Sequence[int], seed: int
     ) -> None:
-        self.policy, self.totals, self.seconds = policy, Totals(), 0.0
+        self.policy = policy
+        self.totals = Totals()
+        self.seconds = 0.0
         # Gymnasium's own autoreset loses the final observation of an env that reuses one array.
         self._envs = _ActorEnvs(
             [lambda: _single(env_fn())] * len(env_ids), autoreset_mode=AutoresetMode.DISABLED
@@ -111,7 +114,8 @@ class Actor:
 
     def step(self, version: int | None) -> dict[str, Any]:
         """Steps each env once. Returns the arguments for ``add_batch``, layout "same_step"."""
-        observation, began = self._observation, time.perf_counter()
+        observation = self._observation
+        began = time.perf_counter()
         with torch.no_grad():
             seen = nest.map_structure(for_policy, observation)
             choice = self.policy(seen, for_policy(self._is_first), for_policy(self._env_ids))
@@ -124,7 +128,8 @@ class Actor:
         reached, reward, terminated, truncated, infos = outcome
         ended = terminated | truncated
         self._count(reward, ended, infos)
-        self._observation, final = reached, None
+        self._observation = reached
+        final = None
         if ended.any():
             self._observation, final = self._envs.reset(options={"reset_mask": ended})[0], reached
         batch = dict(extras, observation=observation, action=action, reward=reward)

@@ -78,9 +78,11 @@ class Actors:
     ) -> None:
         _check_arguments(buffer, num_actors, seed)
         self.failures: list[str] = []
-        self._policy, self._buffer = policy, buffer
+        self._policy = policy
+        self._buffer = buffer
         self._max_restarts = as_count("max_restarts", max_restarts, 0)
-        self._hang_timeout, self._owner = as_hang_timeout(hang_timeout), os.getpid()
+        self._hang_timeout = as_hang_timeout(hang_timeout)
+        self._owner = os.getpid()
         self._weights = SharedWeights(policy, version)
         self._env_fn = env_fn
         self._actors_policy = policy_copy(policy)
@@ -274,9 +276,13 @@ def _run(parcel: Parcel[_Job]) -> None:
 
 def _collect(actor: Actor, job: _Job) -> None:
     """Steps and writes until the learner sets the closing flag."""
-    closing, totals = job.board.closing(), job.board.totals()[job.number]
-    before_restart, is_tagged = totals.copy(), "version" in job.buffer.data_spec
-    heartbeat, version, write = job.heartbeat, None, None
+    closing = job.board.closing()
+    totals = job.board.totals()[job.number]
+    before_restart = totals.copy()
+    is_tagged = "version" in job.buffer.data_spec
+    heartbeat = job.heartbeat
+    version = None
+    write = None
     heartbeat.start()
     while not closing[0]:
         if write is None:

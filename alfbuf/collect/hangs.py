@@ -50,7 +50,8 @@ class Heartbeat:
     """
 
     def __init__(self, timeout: float) -> None:
-        self.timeout, self._is_stepping = timeout, False
+        self.timeout = timeout
+        self._is_stepping = False
         self._memory = SharedMemory(8)
 
     @property
@@ -96,12 +97,15 @@ class Watchdog:
 
     def __init__(self, process: BaseProcess, heartbeat: Heartbeat) -> None:
         self.verdict: str | None = None
-        self._process, self._heartbeat = process, heartbeat
+        self._process = process
+        self._heartbeat = heartbeat
         if heartbeat.timeout < np.inf:
             threading.Thread(target=self._watch, name="alfbuf-watchdog", daemon=True).start()
 
     def _watch(self) -> None:
-        heartbeat, silence, seen = self._heartbeat, Silence(), 0
+        heartbeat = self._heartbeat
+        silence = Silence()
+        seen = 0
         while not multiprocessing.connection.wait([self._process.sentinel], heartbeat.period):
             if (count := heartbeat.count) != seen:
                 seen = count

@@ -177,7 +177,8 @@ def _send(rollout: Rollout) -> tuple[Any, ...]:
 
 
 def _receive(shared: SharedArrays | None, state: dict[str, Any]) -> Rollout:
-    rollout, views = Rollout.__new__(Rollout), nest.flatten(shared.tensors()) if shared else []
+    rollout = Rollout.__new__(Rollout)
+    views = nest.flatten(shared.tensors()) if shared else []
     state = nest.map_structure(lambda leaf: views[leaf] if type(leaf) is _View else leaf, state)
     vars(rollout).update(state, _sharing=(shared, views))
     return rollout

@@ -73,7 +73,8 @@ class RolloutSampler:
         timeout: float | None = 300.0,
         cpu_affinity: Sequence[int] | None = None,
     ) -> None:
-        self.policy, self.horizon = policy, as_count("horizon", horizon)
+        self.policy = policy
+        self.horizon = as_count("horizon", horizon)
         self._gamma = as_fraction("gamma", gamma)
         self._decorrelation_steps = as_count("decorrelation_steps", decorrelation_steps, 0)
         num_groups = as_count("num_groups", num_groups)
@@ -94,7 +95,8 @@ class RolloutSampler:
             return EnvPool(factories, num_workers, mode, context, timeout, cpu_affinity)
 
         with contextlib.ExitStack() as closing:
-            self._pool, self._eval_pool = make_pool(env_fns), None
+            self._pool = make_pool(env_fns)
+            self._eval_pool = None
             closing.callback(self._pool.processes.close)
             if eval_env_fns:
                 self._eval_pool = make_pool(eval_env_fns)
@@ -130,7 +132,8 @@ class RolloutSampler:
         if self._needs_restart:
             self._restart()
         self._needs_restart = True
-        pool, writer = self._pool, None
+        pool = self._pool
+        writer = None
         in_flight: dict[int, list[Reply]] = {}
         with _drawing_from(self._generator):
             for time in range(self.horizon + 1):
@@ -169,10 +172,12 @@ class RolloutSampler:
         if pool is None:
             raise StateError("evaluate needs eval_env_fns")
         _reset(pool, self._eval_seed)
-        tracker, is_first = EpisodeTracker(pool.num_envs, self._gamma), np.ones(pool.num_envs, bool)
+        tracker = EpisodeTracker(pool.num_envs, self._gamma)
+        is_first = np.ones(pool.num_envs, bool)
         env_of_episode = np.arange(num_episodes, dtype=np.int64) % pool.num_envs
         left = np.bincount(env_of_episode, minlength=pool.num_envs)
-        group, acting = pool.everyone, self.policy if policy is None else policy
+        group = pool.everyone
+        acting = self.policy if policy is None else policy
         lengths = np.zeros(pool.num_envs, np.int64)
         with _drawing_from(torch.Generator().manual_seed(self._eval_seed)):
             while (counted := np.flatnonzero(left)).size:

@@ -27,7 +27,8 @@ class RolloutWriter:
     def __init__(
         self, pool: EnvPool, horizon: int, info_spec: dict[str, Nest], extras: Nest
     ) -> None:
-        self._pool, self._extras_spec = pool, nest.map_structure(_row_spec, extras)
+        self._pool = pool
+        self._extras_spec = nest.map_structure(_row_spec, extras)
         more = {"is_first": pool.spec["terminated"], "extras": self._extras_spec, "info": info_spec}
         self._shared = SharedArrays(
             {
@@ -48,9 +49,11 @@ class RolloutWriter:
         self._steps["is_first"][ids, time] = is_first
         _copy_rows(self._steps["observation"], self._pool.arrays["observation"], ids, time)
         write(self._steps["action"], (ids, time), action, "action")
-        leaves, rows = nest.flatten_up_to(self._extras_spec, extras), torch.from_numpy(ids)
+        leaves = nest.flatten_up_to(self._extras_spec, extras)
+        rows = torch.from_numpy(ids)
         for (path, stored), leaf in zip(self._extras, leaves, strict=True):
-            given, shape = torch.as_tensor(leaf, device="cpu"), (len(ids), *stored.shape[2:])
+            given = torch.as_tensor(leaf, device="cpu")
+            shape = (len(ids), *stored.shape[2:])
             if given.shape != shape or given.dtype != stored.dtype:
                 raise (DTypeError if given.shape == shape else ShapeError)(
                     f"field {join_path('extras', path)!r}: expected {stored.dtype} {shape}, "
@@ -71,7 +74,8 @@ class RolloutWriter:
             _copy_info(self._steps["info"], info, (env_id, time), "info")
 
     def finish(self, tracker: EpisodeTracker) -> Rollout:
-        pool, steps = self._pool, self._steps
+        pool = self._pool
+        steps = self._steps
         steps["reward"][:] = self._rewards
         ended = steps["terminated"] | steps["truncated"]
         for time in range(ended.shape[1]):

@@ -156,7 +156,8 @@ def _with_bar(episodes: Any, total: int, name: str, progress: bool) -> Any:
 
 def _fitted(record: Record, path: str, space: Any, is_hdf5: bool) -> Callable[[Nest], Nest]:
     """Checks a field against its space. The result puts its values in the space's containers."""
-    part, wanted = record.part(path), Record(spec_of(space, path), path)
+    part = record.part(path)
+    wanted = Record(spec_of(space, path), path)
     if is_hdf5:
         _require_hdf5_names(wanted.spec)
     specs = part.flatten(wanted.spec)

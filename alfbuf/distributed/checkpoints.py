@@ -21,7 +21,8 @@ from alfbuf.formats.description import reading
 from alfbuf.store.inputs import as_count, as_number
 from alfbuf.system import files
 
-MANIFEST, VERSION = "shards.json", 2
+MANIFEST = "shards.json"
+VERSION = 2
 
 _LOCK = ".lock"
 _MANIFEST_DRAFT = f"{MANIFEST}.partial"
@@ -171,7 +172,9 @@ class Checkpoints:
     def _is_leftover(self, name: str) -> bool:
         if not (match := _SHARD_FILE.fullmatch(name)):
             return name == _MANIFEST_DRAFT
-        shard, number, is_draft = int(match[1]), int(match[2]), bool(match[3])
+        shard = int(match[1])
+        number = int(match[2])
+        is_draft = bool(match[3])
         if is_draft or shard >= len(self.manifest.saves):
             return is_draft
         last = self.manifest.saves[shard]
@@ -216,7 +219,8 @@ def _read(file: Path) -> Manifest:
                 f"{file} has format version {fields['version']}, and this alfbuf reads up to "
                 f"{VERSION}: it was written by a newer release"
             )
-        saves, largest = fields["saves"], fields["largest_priority"]
+        saves = fields["saves"]
+        largest = fields["largest_priority"]
         if not isinstance(saves, list) or isinstance(largest, bool):
             raise FormatError(f"{file} is damaged: saves or largest_priority has the wrong type")
         settings = fields["settings"] if fields["version"] > 1 else ()

@@ -168,7 +168,8 @@ class _Host:
         # As multiprocessing does, so that the modules beside a user's config can be imported.
         sys.path.extend(path for path in paths if path not in sys.path)
         torch.set_num_threads(1)
-        self._recipe, self._guest = recipe, None
+        self._recipe = recipe
+        self._guest = None
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         try:

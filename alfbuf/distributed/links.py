@@ -41,8 +41,13 @@ class Link:
     remote: cluster.Remote
 
     def __init__(self, index: int, envs: range) -> None:
-        self.index, self.envs = index, envs
-        self.is_up, self.node, self.life, self.false_starts, self.size = False, "", 0, 0, 0
+        self.index = index
+        self.envs = envs
+        self.is_up = False
+        self.node = ""
+        self.life = 0
+        self.false_starts = 0
+        self.size = 0
         self.calls: collections.deque[Future[Any]] = collections.deque()
 
     def __str__(self) -> str:
@@ -70,8 +75,11 @@ class Links:
         patience: float,
     ) -> None:
         self.all = [Link(*pair) for pair in enumerate(shares)]
-        self.ends, self.patience = np.zeros(shares[-1].stop, np.int64), patience
-        self._arguments, self._seeds, self._checkpoints = arguments, seeds, checkpoints
+        self.ends = np.zeros(shares[-1].stop, np.int64)
+        self.patience = patience
+        self._arguments = arguments
+        self._seeds = seeds
+        self._checkpoints = checkpoints
         try:
             for link in self.all:
                 self._start(link)
@@ -112,7 +120,9 @@ class Links:
     def save(self, checkpoints: Checkpoints) -> list[int]:
         """Has the shards that are up write their next files. Returns those that did."""
         calls = {link: link.call("save", checkpoints.next_file(link.index)) for link in self.up}
-        deadline, done, errors = time.monotonic() + LONG_SECONDS, [], []
+        deadline = time.monotonic() + LONG_SECONDS
+        done = []
+        errors = []
         for link, call in calls.items():
             try:
                 if self.reply(link, call, deadline):
@@ -128,7 +138,8 @@ class Links:
         for link in self.all:
             if link.node:
                 link.remote.kill()
-            link.is_up, link.node = False, ""
+            link.is_up = False
+            link.node = ""
             link.calls.clear()
 
     def _read(self, link: Link, deadline: float) -> bool:

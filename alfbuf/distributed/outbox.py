@@ -49,7 +49,8 @@ class Outbox:
         )
         arguments = {**arguments, "max_length": 2 * steps, "max_bytes": room * len(envs)}
         self.buffer = ReplayBuffer(**arguments, num_environments=len(envs), seed=0)
-        self._first, self._store = envs.start, self.buffer.internals.store
+        self._first = envs.start
+        self._store = self.buffer.internals.store
         self._taken = np.zeros(len(envs), np.int64)
         self._serials = np.full(len(envs), secrets.randbits(62))  # not an earlier writer's
 
@@ -75,7 +76,8 @@ class Outbox:
 
     def take(self, envs: range) -> Chunk | None:
         """The rows of `envs` that were not taken yet."""
-        store, episodes = self._store, self.buffer.episodes
+        store = self._store
+        episodes = self.buffer.episodes
         ids = np.arange(envs.start, envs.stop, dtype=np.int64) - self._first
         ids = ids[store.next[ids] > self._taken[ids]]
         if not ids.size:

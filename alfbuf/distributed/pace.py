@@ -9,7 +9,8 @@ class Pace:
     """Counts rows added and anchors drawn, and asks the limiter, if there is one."""
 
     def __init__(self, limiter: SamplesPerInsert | None, added: int, drawn: int) -> None:
-        self.limiter, self.added = limiter, added
+        self.limiter = limiter
+        self.added = added
         self._drawn = np.array(drawn, np.int64)
         self._rule = limiter.rate_limiter(self._drawn, np.zeros(3, np.int64)) if limiter else None
 

@@ -81,7 +81,9 @@ class RemoteActors:
         self._seed = seed_of_this_rank(as_count("seed", seed, 0))
         self._version = as_count("version", version, 0)
         self._max_restarts = as_count("max_restarts", max_restarts, 0)
-        self._policy, self._replay, self.totals = policy, replay, Totals()
+        self._policy = policy
+        self._replay = replay
+        self.totals = Totals()
         self.env_seconds = 0.0
         self._hang_timeout = hangs.as_hang_timeout(hang_timeout)
         self._recipe = _Recipe(
@@ -132,7 +134,8 @@ class RemoteActors:
         Raises:
             WorkerError: an actor failed more than `max_restarts` times in a row. All are closed.
         """
-        intake, posts = self._intake, self._posts
+        intake = self._intake
+        posts = self._posts
         with intake.lock:
             intake.require_open()
             if not posts:
@@ -144,7 +147,8 @@ class RemoteActors:
             since = time.monotonic() - intake.links.patience
             promised = sum(each.rows for post in posts for each in post.orders if each.at > since)
             for _ in range(_ORDERS * len(posts)):
-                post, rows = posts[0], len(posts[0].envs) * intake.write_steps
+                post = posts[0]
+                rows = len(posts[0].envs) * intake.write_steps
                 if post.is_ready and post.link.is_up and len(post.orders) < _ORDERS:
                     if not intake.pace.admits_write(rows, promised):
                         break  # without rotating, so that this actor gets the next order
@@ -256,9 +260,13 @@ class _Post:
     """
 
     def __init__(self, link: Link, envs: range) -> None:
-        self.link, self.envs = link, envs
+        self.link = link
+        self.envs = envs
         self.remote: cluster.Remote | None = None
-        self.is_ready, self.life, self.starts, self.failures = False, 0, 0, 0
+        self.is_ready = False
+        self.life = 0
+        self.starts = 0
+        self.failures = 0
         self.orders: collections.deque[_Order] = collections.deque()
         self.silence = hangs.Silence()
 
@@ -272,7 +280,8 @@ class _Post:
     def dismiss(self) -> None:
         if self.remote:
             self.remote.kill()
-        self.remote, self.is_ready = None, False
+        self.remote = None
+        self.is_ready = False
         self.orders.clear()
 
 
@@ -283,8 +292,11 @@ class _Collector:
         seed_process(seed)
         self._actor = Actor(recipe.env_fn, recipe.policy, envs, seed)
         self._outbox = Outbox(recipe.buffer_arguments, envs, recipe.steps)
-        self._recipe, self._envs, self._shard = recipe, envs, shard
-        self._version, self._is_tagged = -1, "version" in recipe.buffer_arguments["data_spec"]
+        self._recipe = recipe
+        self._envs = envs
+        self._shard = shard
+        self._version = -1
+        self._is_tagged = "version" in recipe.buffer_arguments["data_spec"]
 
     def greet(self) -> None:
         """Answers once the envs are made."""
@@ -293,7 +305,8 @@ class _Collector:
         self, version: int, weights: Any, largest: float
     ) -> tuple[int, Totals, float] | None:
         """Makes a chunk and writes it. Returns its rows, totals and seconds, or None if lost."""
-        actor, outbox = self._actor, self._outbox
+        actor = self._actor
+        outbox = self._outbox
         deadline = time.monotonic() + self._recipe.seconds
         if version != self._version:
             own = actor.policy.state_dict()

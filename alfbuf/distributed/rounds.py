@@ -35,7 +35,9 @@ class Rounds:
     """
 
     def __init__(self, links: Links, prefetch: int, rng: np.random.Generator) -> None:
-        self._links, self._prefetch, self._rng = links, prefetch, rng
+        self._links = links
+        self._prefetch = prefetch
+        self._rng = rng
         self._ready: collections.deque[list[Array]] = collections.deque()
         self._ask: Ask | None = None
         self._round: _Round | None = None
@@ -77,7 +79,8 @@ class Rounds:
         return _Round(shares, owners, send([ask._replace(size=size) for size in sizes]))
 
     def _answers(self, calls: dict[int, Future[Any]]) -> list[Answer]:
-        links, deadline = self._links, time.monotonic() + self._links.patience
+        links = self._links
+        deadline = time.monotonic() + self._links.patience
         answers = [Answer(0.0, [])] * len(links.all)
         for index, call in calls.items():
             if reply := links.reply(links.all[index], call, deadline):

@@ -79,7 +79,8 @@ class Shard:
             self._buffer = ReplayBuffer(**arguments, num_environments=len(envs), seed=seed)
         else:
             self._buffer = _load(file, arguments, len(envs))
-        self._first, self._offset = envs.start, life * LIFE_SPAN
+        self._first = envs.start
+        self._offset = life * LIFE_SPAN
         self._serials = np.full(len(envs), -1, np.int64)
         self._attributes: Attributes = {}
 
@@ -112,11 +113,9 @@ class Shard:
         return self.exchange()
 
     def _write(self, chunk: Chunk) -> None:
-        engine, ids, leaves = (
-            self._buffer.internals.engine,
-            chunk.env_ids - self._first,
-            chunk.leaves,
-        )
+        engine = self._buffer.internals.engine
+        ids = chunk.env_ids - self._first
+        leaves = chunk.leaves
         if (gaps := ids[self._serials[ids] != chunk.serials]).size:
             self._buffer.end_episodes(gaps, cut=True)
         self._serials[ids] = chunk.serials + 1
@@ -128,7 +127,8 @@ class Shard:
                 leaf[is_stray, :-1] = leaf[is_stray, 1:]
         leaves = [np.require(leaf, requirements=["C", "A"]) for leaf in leaves]
         count = len(engine.store.columns)
-        priorities, lengths = leaves[count] if leaves[count:] else None, chunk.lengths - is_stray
+        priorities = leaves[count] if leaves[count:] else None
+        lengths = chunk.lengths - is_stray
         write = leaves[:count], ids, CONVERTED, None, priorities, extents_of(lengths)
         if engine.retry(lambda _: engine.append(*write), None)[0]:
             raise StateError("a chunk of rows does not fit the shard's buffer")
@@ -156,7 +156,8 @@ def _load(file: Path, arguments: dict[str, Any], envs: int) -> ReplayBuffer:
         raise FormatError(f"{file} is missing, or the shard's node cannot see it")
     names = ("data_spec", "max_length", "max_bytes", "selector", "transforms")
     buffer: ReplayBuffer = load(file, **{name: arguments[name] for name in names})
-    saved, wanted = (buffer.num_environments, buffer.episodes), (envs, arguments["episodes"])
+    saved = (buffer.num_environments, buffer.episodes)
+    wanted = (envs, arguments["episodes"])
     if saved != wanted:
         raise FormatError(f"{file} has the envs and episodes {saved}, and the shard {wanted}")
     return buffer

@@ -124,8 +124,10 @@ class ShardedReplay:
                 "Give it fixed statistics="
             )
         cluster.require_nothing_shared("a transform", transforms)
-        self.data_spec, self.output_spec = model.data_spec, model.output_spec
-        self.episodes, self.selector = model.episodes, model.selector
+        self.data_spec = model.data_spec
+        self.output_spec = model.output_spec
+        self.episodes = model.episodes
+        self.selector = model.selector
         self.transforms = model.transforms
         self._attributes = AttributeWatcher(self.transforms)
         self._skips_missing = skip_missing_shards
@@ -145,7 +147,9 @@ class ShardedReplay:
         self._settings = model.internals.settings
         self._updates: list[tuple[Array, Array, Array]] = []
         self._unsent: set[Link] = set()  # the missing shards whose rows wait in the outbox
-        self._writes, self._is_closed, self._lock = 0, False, threading.Condition()
+        self._writes = 0
+        self._is_closed = False
+        self._lock = threading.Condition()
         seeds = [derive_seed(seed, 1 + shard) for shard in range(num_shards)]
         shares = divide(range(envs), num_shards)
 
@@ -327,7 +331,8 @@ class ShardedReplay:
             if not self._skips_missing:
                 self._wait_for_all_shards()
             self._send()
-            pace, largest = self._pace, self._outbox.largest_priority
+            pace = self._pace
+            largest = self._outbox.largest_priority
             try:
                 shards = self._save_shards(checkpoints)
                 settings = self._settings.stored()
@@ -410,7 +415,8 @@ class ShardedReplay:
             self._unsent.discard(link)
             chunk = self._outbox.take(link.envs)
             own = _within(link.envs, [] if ended is None else [ended])
-            own_ended, own_updates = own[0] if own else None, _within(link.envs, updates)
+            own_ended = own[0] if own else None
+            own_updates = _within(link.envs, updates)
             ask = asks[link.index] if asks else None
             if link.is_up and (chunk or own or own_updates or ask):
                 calls[link.index] = link.call("exchange", chunk, own_ended, own_updates, ask)

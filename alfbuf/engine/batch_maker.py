@@ -77,7 +77,9 @@ class BatchMaker:
         self, engine: Engine, plan: Plan, *, is_grouped: bool, is_timed: bool, pinned: bool
     ) -> None:
         engine.store.follow_rank()  # the process group may be younger than the buffer
-        self.engine, self.plan, self.prepared = engine, plan, engine.prepare(plan)
+        self.engine = engine
+        self.plan = plan
+        self.prepared = engine.prepare(plan)
         self.groups = (plan.groups,) if is_grouped else ()
         self.time = (plan.window.burn_in + plan.window.length,) if is_timed else ()
         self._allocator = OutputAllocator(

@@ -34,10 +34,14 @@ DONE, REFUSED, BUSY, FULL, EMPTY, HELD_BACK, ENDED = range(7)
 
 # The bits of a call's mode. LIMITED: the limiter may hold it back, unless the buffer is stopped.
 # COUNTED: the limiter counts the anchors.
-LIMITED, COUNTED = 1, 2
+LIMITED = 1
+COUNTED = 2
 # For `append`: the leaves have a time axis; no row may be overwritten; the inputs have been through
 # Python's checks; the rows are one whole episode.
-TIME_AXIS, NO_OVERWRITE, CONVERTED, WHOLE_EPISODE = 4, 8, 16, 32
+TIME_AXIS = 4
+NO_OVERWRITE = 8
+CONVERTED = 16
+WHOLE_EPISODE = 32
 # For `read`: picks that are no longer valid are drawn anew, and not REFUSED.
 REDRAW = 64
 # For `append`: a write of more than `max_length` steps is REFUSED, and does not keep its last ones.
@@ -125,7 +129,9 @@ class Engine(abc.ABC):
     def __init__(
         self, store: Store, weighting: Weighting | None, rate_limiter: RateLimiter | None
     ) -> None:
-        self.store, self.weighting, self.rate_limiter = store, weighting, rate_limiter
+        self.store = store
+        self.weighting = weighting
+        self.rate_limiter = rate_limiter
         self.allocator = allocators_for(store.schema.stored.specs)
         self.value_allocator = allocators_for(store.record.specs)
 
@@ -252,7 +258,8 @@ class Engine(abc.ABC):
 
     def admit_write(self, env_ids: Array, lengths: Array, steps: int, mode: int) -> int:
         """Under the lock: DONE if the envs may get `lengths` rows for `steps` steps each."""
-        store, rate_limiter = self.store, self.rate_limiter if self.is_limited(mode) else None
+        store = self.store
+        rate_limiter = self.rate_limiter if self.is_limited(mode) else None
         if not store.runtime.cancel_claims(LOCK_WAIT_SECONDS):
             return BUSY
         self.prepare_write(env_ids, mode)
@@ -291,13 +298,14 @@ class Engine(abc.ABC):
         Gives up after `timeout` seconds, or on a stop, however brief. Returns the last status, and
         whether there was a stop.
         """
-        guard, runtime, began = self.store.lock, self.store.runtime, time.monotonic()
-        deadline, stop = (
-            math.inf if timeout is None else began + timeout,
-            runtime.signals[STOPS] | 1,
-        )
+        guard = self.store.lock
+        runtime = self.store.runtime
+        began = time.monotonic()
+        deadline = math.inf if timeout is None else began + timeout
+        stop = runtime.signals[STOPS] | 1
         while True:
-            seen, is_stopped = guard.version, runtime.signals[STOPS] >= stop
+            seen = guard.version
+            is_stopped = runtime.signals[STOPS] >= stop
             status = attempt(is_stopped)
             if status == DONE or _is_given_up.get()():
                 return status, is_stopped

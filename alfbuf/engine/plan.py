@@ -83,7 +83,9 @@ class AnchorRule(NamedTuple):
     @classmethod
     def of(cls, window: Window, before: int, after: int, bars_cut: bool = False) -> "AnchorRule":
         """For a window whose rows each read `before` rows behind them, and `after` ahead."""
-        behind, ahead, final_rows = window.burn_in, window.length - 1, window.final_rows
+        behind = window.burn_in
+        ahead = window.length - 1
+        final_rows = window.final_rows
         if window.boundary == "pad":  # the window, too, stops at the episode's edges
             before += behind
             after += ahead

@@ -30,7 +30,8 @@ class RateLimiter(NamedTuple):
             return True
         self.require_slack(rows=rows)
         may_pass = bool(self.notes[_MAY_PASS])
-        self.notes[_LAST_WRITE], self.notes[_MAY_PASS] = rows, False
+        self.notes[_LAST_WRITE] = rows
+        self.notes[_MAY_PASS] = False
         return may_pass or self._due(added + rows) <= self.tolerance
 
     def admits_draw(self, added: int, anchors: int) -> bool:

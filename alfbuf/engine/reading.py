@@ -78,9 +78,11 @@ def read_columns(
         return found
     env_ids = env_ids.reshape(env_ids.shape + (1,) * (positions.ndim - env_ids.ndim))
     rows = np.asarray(env_ids * store.max_length + positions % store.max_length)
-    index, found = tensors.to_device(rows.reshape(-1), store.device), []
+    index = tensors.to_device(rows.reshape(-1), store.device)
+    found = []
     for leaf in leaves:
-        spec, values = store.record.specs[leaf], store.columns[leaf].flatten(0, 1)
+        spec = store.record.specs[leaf]
+        values = store.columns[leaf].flatten(0, 1)
         found.append(values.index_select(0, index).view(spec.dtype).view(rows.shape + spec.shape))
     if not engine.gather([], env_ids.ravel(), positions, [], edits):
         raise OverrunError
@@ -134,7 +136,9 @@ class Reading:
         row_infos: Array,
         pinned: bool,
     ) -> None:
-        self.engine, self.window, self._pinned = engine, window, pinned
+        self.engine = engine
+        self.window = window
+        self._pinned = pinned
         self.anchor_infos = anchor_infos.reshape(-1, words.ANCHOR_INFO_WORDS)
         self.row_infos = row_infos.reshape(-1, words.ROW_INFO_WORDS)
         columns = self.row_infos.T.copy()
@@ -255,7 +259,8 @@ class Reading:
             case plan.AtGoal():
                 return self.value(node.source, self._to_goal[:, None] + node.shift)
             case plan.Relabelled():
-                goals, stored = self.kept(node.goal), self.value(node.stored, offsets)
+                goals = self.kept(node.goal)
+                stored = self.value(node.stored, offsets)
                 return tensors.assign(stored, self.marked(words.IS_RELABELLED), goals)
 
     def _scaled(self, node: plan.Scaled, values: torch.Tensor) -> torch.Tensor:
@@ -290,7 +295,8 @@ class Reading:
 
     def _chunked(self, node: plan.Chunked, offsets: Array) -> torch.Tensor:
         wanted = offsets[:, :, None] + self.numbers(node.offsets)
-        first, last = self.first, self.last if node.takes_last else self.steps - 1
+        first = self.first
+        last = self.last if node.takes_last else self.steps - 1
         if node.source is None:
             is_clamped = (wanted < first[:, None, None]) | (wanted > last[:, None, None])
             return tensors.to_device(is_clamped, self.engine.store.device)
@@ -316,7 +322,8 @@ class Reading:
                 flags = tensors.as_array(read) & (ahead < count[:, None])
                 first = ahead[0, 0] + (flags * 1).argmax(1)
                 has_flag = flags.any(1)
-                count, terminated = np.where(has_flag, first + 1, count), terminated | has_flag
+                count = np.where(has_flag, first + 1, count)
+                terminated = terminated | has_flag
         if start is HERE:
             self._known[steps] = count, terminated
         return count, terminated

@@ -21,7 +21,8 @@ _LARGE_ROW = 2**12  # bytes; smaller rows cost less to send twice than to sort
 
 def frames_of(engine: Engine, plan: Plan) -> dict[int, int]:
     """The outputs that are several rows of one large leaf, each with that leaf."""
-    specs, found = engine.store.record.specs, {}
+    specs = engine.store.record.specs
+    found = {}
     for index, node in enumerate(plan.outputs):
         leaf, *others = leaves_copied_by(node) or {-1}
         if others or leaf < 0 or isinstance(specs[leaf], ByteSpec):
@@ -43,18 +44,22 @@ class FrameTransfers(BatchMaker):
         device: torch.device,
         **shape: bool,
     ) -> None:
-        specs, nodes = [*plan.record.specs], [*plan.outputs]
+        specs = [*plan.record.specs]
+        nodes = [*plan.outputs]
         for index, leaf in frames.items():
             axes = specs[index].shape[: specs[index].ndim - engine.store.record.specs[leaf].ndim]
             specs[index], nodes[index] = TensorSpec(axes, torch.int64), _positions_of(nodes[index])
         changed = plan._replace(record=plan.record._replace(specs=specs), outputs=nodes)
         super().__init__(engine, changed, **shape)
-        self.plan, self._frames, self._device = plan, frames, device
+        self.plan = plan
+        self._frames = frames
+        self._device = device
 
     def _read_the_rest(
         self, anchor_infos: Array, row_infos: Array, filled: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        leaves, store = super()._read_the_rest(anchor_infos, row_infos, filled), self.engine.store
+        leaves = super()._read_the_rest(anchor_infos, row_infos, filled)
+        store = self.engine.store
         row_infos = row_infos.reshape(-1, words.ROW_INFO_WORDS)
         for leaf in {*self._frames.values()}:
             own = [index for index, each in self._frames.items() if each == leaf]
@@ -70,7 +75,8 @@ class FrameTransfers(BatchMaker):
                 self.engine, [leaf], ids, positions.ravel()[firsts], self._pinned, edits
             )
             self._recheck(row_infos, positions)
-            distinct, done = as_signed(move_all(found, self._device)[0]), 0
+            distinct = as_signed(move_all(found, self._device)[0])
+            done = 0
             for index in own:
                 shape = leaves[index].shape
                 columns = np.s_[:, done : (done := done + shape.numel() // len(row_infos))]
@@ -84,7 +90,8 @@ class FrameTransfers(BatchMaker):
 
     def _recheck(self, row_infos: Array, positions: Array) -> None:
         """Two samples may have read one slot at different positions, so each is checked."""
-        ids, edits = row_infos[:, words.ENV].copy(), row_infos[:, words.EDITS].copy()
+        ids = row_infos[:, words.ENV].copy()
+        edits = row_infos[:, words.EDITS].copy()
         read_rows(self.engine, [], ids, positions, edits=edits)
 
 

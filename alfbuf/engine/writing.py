@@ -13,7 +13,8 @@ from alfbuf.system.memory import Array
 def flags_of(store: Store, leaves: Sequence[Any]) -> tuple[Array, Array]:
     """Where a write's steps terminated, and where they have either flag, ``[envs, time]``."""
     assert store.schema.endings
-    terminated, truncated = store.schema.endings.terminated, store.schema.endings.truncated
+    terminated = store.schema.endings.terminated
+    truncated = store.schema.endings.truncated
     flags = [as_array(leaves[leaf]) for leaf in (terminated, truncated) if leaf >= 0]
     return flags[0], flags[0] | flags[-1]
 

@@ -24,7 +24,8 @@ class AgentsAsEnvs(VectorEnv[Any, Any, Any]):
     def __init__(self, game: Any, autoreset_mode: AutoresetMode) -> None:
         if hasattr(game, "agent_iter"):
             raise InvalidValueError(f"{game} takes turns; use PettingZoo's parallel_env")
-        self.env, self._mode = game, autoreset_mode
+        self.env = game
+        self._mode = autoreset_mode
         self._rows = {agent: row for row, agent in enumerate(game.possible_agents)}
         spaces = [(game.observation_space(agent), game.action_space(agent)) for agent in self._rows]
         for agent, own in zip(self._rows, spaces, strict=True):
@@ -73,7 +74,8 @@ class AgentsAsEnvs(VectorEnv[Any, Any, Any]):
             self._terminated[row] = terminations.get(agent, self._terminated[row])
         self._ended = not self.env.agents
         if self._ended:
-            terminated, truncated = self._terminated, ~self._terminated
+            terminated = self._terminated
+            truncated = ~self._terminated
         if not self._ended or self._mode is not AutoresetMode.SAME_STEP:
             return observation, reward, terminated, truncated, self._batch_infos(infos)
 

@@ -43,7 +43,9 @@ class SharedArrays:
         starts = np.cumsum(
             [0, *(math.ceil(size / _CACHE_LINE) * _CACHE_LINE for size in sizes)], dtype=np.int64
         )
-        self._spec, self.is_private, size = spec, is_private, int(starts[-1])
+        self._spec = spec
+        self.is_private = is_private
+        size = int(starts[-1])
         self._memory = None if is_private else memory or SharedMemory(size)
         block = self._memory.array if self._memory else private_memory(size)
         arrays = [

@@ -20,7 +20,9 @@ SLOT_BYTES = 2048
 CHECK_SECONDS = 0.1
 
 # A mailbox is a semaphore, a header of int64 words, and a ring of slots.
-_SENT, _HUNG_UP, _LENGTHS = 0, 1, 2
+_SENT = 0
+_HUNG_UP = 1
+_LENGTHS = 2
 _SLOTS_START = 512
 _MAILBOX_BYTES = _SLOTS_START + MAX_UNREAD * SLOT_BYTES
 CHANNEL_BYTES = 2 * _MAILBOX_BYTES
@@ -62,7 +64,9 @@ class Channel:
         requests, replies = (_Mailbox(half) for half in halves)
         self._outbox, self._inbox = (requests, replies) if is_parent else (replies, requests)
         self.unread = self._inbox.unread
-        self._end, self._timeout, self._is_peer_alive = end, timeout, is_peer_alive
+        self._end = end
+        self._timeout = timeout
+        self._is_peer_alive = is_peer_alive
         self._sent = self._received = 0
         end.settimeout(CHECK_SECONDS)
 
@@ -70,7 +74,9 @@ class Channel:
         """Sends a short message whole. Returns False for a long one: `finish` must follow."""
         if self._inbox.header[_HUNG_UP]:
             raise ConnectionResetError("the other process hung up")
-        outbox, slot, length = self._outbox, self._sent % MAX_UNREAD, len(message)
+        outbox = self._outbox
+        slot = self._sent % MAX_UNREAD
+        length = len(message)
         if length <= SLOT_BYTES:
             outbox.slots[slot][:length] = message
         outbox.header[_LENGTHS + slot] = length
@@ -83,7 +89,8 @@ class Channel:
         self._transfer(lambda rest: self._end.send(rest, NO_SIGPIPE), memoryview(message))
 
     def receive(self) -> bytes | bytearray:
-        inbox, slot = self._inbox, self._received % MAX_UNREAD
+        inbox = self._inbox
+        slot = self._received % MAX_UNREAD
         if inbox.header[_SENT] == self._received:
             raise ConnectionResetError("the other process hung up")
         self._received += 1
@@ -115,4 +122,5 @@ class Channel:
                 continue
             if not count:
                 raise ConnectionResetError("the other process hung up")
-            rest, last_progress = rest[count:], time.monotonic()
+            rest = rest[count:]
+            last_progress = time.monotonic()

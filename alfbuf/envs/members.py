@@ -41,7 +41,8 @@ class Member:
         observation_space: gymnasium.Space[Any],
         action_space: gymnasium.Space[Any],
     ) -> None:
-        self.env, self.size = env, size
+        self.env = env
+        self.size = size
         self.description = Description(
             size, observation_space, action_space, reward_shape(env), env.metadata, env.render_mode
         )
@@ -104,7 +105,9 @@ class Single(Member):
         row = self._first
         if self._ended and not self._resets_at_once:
             observation, info = self.env.reset()
-            reward, terminated, truncated = self._no_reward, False, False
+            reward = self._no_reward
+            terminated = False
+            truncated = False
         else:
             action = self._action[row] if self._action_is_scalar else take(self._action, row)
             observation, reward, terminated, truncated, info = self.env.step(action)
@@ -152,7 +155,8 @@ class Batch(Member):
     def reset(
         self, infos: PickledInfos, seeds: list[int | None], mask: Array, options: Options
     ) -> None:
-        mask, seeds = mask[self._rows], seeds[self._rows]
+        mask = mask[self._rows]
+        seeds = seeds[self._rows]
         if not mask.any():
             return
         if not mask.all():

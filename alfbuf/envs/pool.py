@@ -95,7 +95,9 @@ class EnvPool:
         ids = as_distinct_env_ids(env_ids, self.num_envs)
         if not ids.size:
             raise InvalidValueError("env_ids: expected at least one")
-        workers, requests, parts = self._worker_of[ids], [], []
+        workers = self._worker_of[ids]
+        requests = []
+        parts = []
         for worker in sorted(set(workers.tolist())):
             part = ids[workers == worker]
             members = sorted(set(self.member_of[part].tolist()))
@@ -130,7 +132,8 @@ class EnvPool:
         for answer in self.processes.wait(replies):
             for env_id, info in unpickle(answer):
                 infos[env_id] = infos[env_id] | info if env_id in infos else info
-        terminated, truncated = self.arrays["terminated"], self.arrays["truncated"]
+        terminated = self.arrays["terminated"]
+        truncated = self.arrays["truncated"]
         for env_id, info in infos.items():
             if "final_info" not in info and (terminated[env_id] or truncated[env_id]):
                 info["final_info"] = {key: info[key] for key in info if key not in FINAL_KEYS}

@@ -71,7 +71,8 @@ class Processes:
         self._workers: list[_Worker] = []
         self._bell_memory = SharedMemory(SEMAPHORE_BYTES)
         self._bell = Semaphore(self._bell_memory.array)
-        self._next_check, self._owner = 0.0, os.getpid()
+        self._next_check = 0.0
+        self._owner = os.getpid()
         # Unlike atexit's handlers, this runs before multiprocessing joins its children.
         self._finalize = multiprocessing.util.Finalize(self, _end, (self._workers,), exitpriority=1)
         context = as_context(context)
@@ -100,7 +101,8 @@ class Processes:
     def submit(self, requests: Iterable[tuple[int, bytes]], is_vital: bool = True) -> list[Reply]:
         """Sends each ``(worker, pickled request)``."""
         self.require_open()
-        replies, now = [], time.monotonic()
+        replies = []
+        now = time.monotonic()
         try:
             for index, request in requests:
                 worker = self._workers[index]
@@ -164,7 +166,8 @@ class Processes:
         # The bell is cleared before the replies are read, so no later reply is slept through.
         while self._bell.take():
             pass
-        any_came, now = False, time.monotonic()
+        any_came = False
+        now = time.monotonic()
         try:
             for worker in self._workers:
                 while worker.awaited and worker.channel.unread.take():
@@ -219,7 +222,8 @@ class Processes:
             value = WorkerError(f"{self._culprit(worker, index)} raised an exception:\n\n{trace}")
             if reply.is_vital:
                 raise value
-        reply.value, reply.arrived = value, True
+        reply.value = value
+        reply.arrived = True
 
     def _check_health(self, now: float) -> None:
         """`now` is from before the replies were read, so a pause of the parent is no hang."""

@@ -52,9 +52,11 @@ def step_spec(
             env's autoreset mode. Pass False if you rearrange its steps before you add them.
     """
     if isinstance(env, VectorEnv):
-        observation, action = env.single_observation_space, env.single_action_space
+        observation = env.single_observation_space
+        action = env.single_action_space
     elif isinstance(env, gymnasium.Env):
-        observation, action = env.observation_space, env.action_space
+        observation = env.observation_space
+        action = env.action_space
     else:
         raise InvalidValueError(f"expected a gymnasium Env or VectorEnv, got {env!r}")
     spec = _step_spec(observation, action, reward_shape(env), exclude)
@@ -132,13 +134,17 @@ def _leaf_spec(space: gymnasium.Space[Any], path: str) -> TensorSpec:
                 raise InvalidValueError(f"{where} is a Sequence of items that have no fixed size")
             return RaggedSpec(item.shape, item.dtype)
         case spaces.Box():
-            low, high = space.low, space.high
+            low = space.low
+            high = space.high
         case spaces.Discrete():
-            low, high = np.asarray(space.start), np.asarray(space.start + (space.n - 1))
+            low = np.asarray(space.start)
+            high = np.asarray(space.start + (space.n - 1))
         case spaces.MultiDiscrete():
-            low, high = space.start, space.start + (space.nvec - 1)
+            low = space.start
+            high = space.start + (space.nvec - 1)
         case spaces.MultiBinary():
-            low, high = np.asarray(0), np.asarray(1)
+            low = np.asarray(0)
+            high = np.asarray(1)
         case _:
             raise InvalidValueError(
                 f"{where} is {type(space).__name__}, which has no fixed shape and dtype: "

@@ -64,13 +64,16 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
             raise InvalidValueError(
                 f"autoreset_mode must be a gymnasium.vector.AutoresetMode, got {autoreset_mode!r}"
             )
-        self.autoreset_mode, self.copy = AutoresetMode(autoreset_mode), copy
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self.copy = copy
         self.env_fns = as_factories("env_fns", env_fns)
         pool = EnvPool(
             self.env_fns, num_workers, self.autoreset_mode, context, timeout, cpu_affinity
         )
-        self._pool, first = pool, pool.description
-        self.num_envs, self.num_workers = pool.num_envs, pool.num_workers
+        self._pool = pool
+        first = pool.description
+        self.num_envs = pool.num_envs
+        self.num_workers = pool.num_workers
         self.single_observation_space = first.observation_space
         self.single_action_space = first.action_space
         self.observation_space = batch_space(first.observation_space, self.num_envs)
@@ -288,7 +291,8 @@ class SharedVectorEnv(VectorEnv[Any, Any, Any]):
             )
 
     def _send(self, actions: Nest, group: Group) -> None:
-        ids, arrays = group.env_ids, self._pool.arrays
+        ids = group.env_ids
+        arrays = self._pool.arrays
         self._pool.processes.require_open()
         if self._pending:
             self._require_idle("the next step")

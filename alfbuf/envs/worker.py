@@ -61,7 +61,8 @@ class Host:
     """The members of one worker. Its public methods are the commands."""
 
     def __init__(self, env_fns: dict[int, Callable[[], Any]], busy_with: memoryview) -> None:
-        self._env_fns, self._busy_with = env_fns, busy_with
+        self._env_fns = env_fns
+        self._busy_with = busy_with
         self._members: dict[int, Single | Batch] = {}
         self.closing = contextlib.ExitStack()
 
@@ -88,7 +89,8 @@ class Host:
 
     def step(self, indices: Sequence[int]) -> PickledInfos:
         infos: PickledInfos = []
-        members, busy_with = self._members, self._busy_with
+        members = self._members
+        busy_with = self._busy_with
         for index in indices:
             busy_with[0] = index
             members[index].step(infos)
@@ -124,12 +126,14 @@ def serve(
     busy_with = link.busy_with()
     host = WorkerHost(env_fns.content, busy_with)
     channel = Channel(link.end, link.memory, is_parent=False)
-    bell, spin = Semaphore(link.bell.array), 0.0
+    bell = Semaphore(link.bell.array)
+    spin = 0.0
     with host.closing, contextlib.suppress(ConnectionError):
         while True:
             while not channel.unread.wait(spin, sleep=1.0):
                 spin = 0.0
-            request, began = channel.receive(), time.monotonic()
+            request = channel.receive()
+            began = time.monotonic()
             try:
                 command, *arguments = pickle.loads(request)
                 value = getattr(host, command)(*arguments)

@@ -72,7 +72,8 @@ def _check_sum(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> None:
 
 def _check_records(state: dict[str, Any]) -> None:
     """No module checks these as it loads them, and training would fail on them much later."""
-    counts, progress = state["_extra_state"], state["progress._extra_state"]
+    counts = state["_extra_state"]
+    progress = state["progress._extra_state"]
     whole = [counts[name] for name in ("updates", "samples", "steps", "episodes")]
     whole += [row["env_steps"] for row in progress["rows"]]
     if not all(type(count) is int and 0 <= count < 2**63 for count in whole):

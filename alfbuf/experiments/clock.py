@@ -24,8 +24,10 @@ class Clock:
             self._switch(outer)
 
     def _switch(self, part: str | None) -> str | None:
-        now, before = time.perf_counter(), self._part
+        now = time.perf_counter()
+        before = self._part
         if before:
             self.seconds[before] += now - self._since
-        self._part, self._since = part, now
+        self._part = part
+        self._since = now
         return before

@@ -309,7 +309,8 @@ def _look_up(selector: str) -> Any:
 
 def _check_brackets(selector: str, parameter: str, reference: Any) -> None:
     """A parameter that takes a callable may want a class itself, or an instance of it."""
-    kind, home = reference.configurable.wrapped, _look_up(selector).__module__
+    kind = reference.configurable.wrapped
+    home = _look_up(selector).__module__
     if not inspect.isclass(kind):
         return
     takes = f"{selector}.{parameter} takes @{reference.scoped_selector}"

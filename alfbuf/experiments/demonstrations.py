@@ -51,7 +51,8 @@ class Demonstrations:
         like_ours = ReplayBuffer(
             own["data_spec"], 1, 1, episodes=own["episodes"], transforms=transforms
         )
-        ours, theirs = like_ours.output_spec, self._buffer.output_spec
+        ours = like_ours.output_spec
+        theirs = self._buffer.output_spec
         self._fields = [key for key in ours if _shapes(ours, key) == _shapes(theirs, key)]
         for key in _NEEDED:
             if key not in self._fields:

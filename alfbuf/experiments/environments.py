@@ -99,11 +99,14 @@ class Evaluator:
     def play(self, policy: nn.Module, seeds: range) -> Iterator[None]:
         """Plays one episode from each seed. It yields after the reset, and after each step."""
         self._envs += [OwnReturn(self._env_fn) for _ in range(len(seeds) - len(self._envs))]
-        envs, count = self._envs, len(seeds)
+        envs = self._envs
+        count = len(seeds)
         observations = [envs[index].reset(seed=seed)[0] for index, seed in enumerate(seeds)]
-        space, action_space = envs[0].observation_space, batch_space(envs[0].action_space, count)
+        space = envs[0].observation_space
+        action_space = batch_space(envs[0].action_space, count)
         batch: Any = create_empty_array(space, count, np.zeros)
-        playing, wins = set(range(count)), [None] * count
+        playing = set(range(count))
+        wins = [None] * count
         yield
         for step in range(MAX_EPISODE_STEPS):
             inputs = nest.map_structure(for_policy, concatenate(space, observations, batch))

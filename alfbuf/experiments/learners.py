@@ -71,8 +71,10 @@ class Learner(nn.Module):
         super().__init__()
         self.step_spec = require_fixed(step_spec(env))
         self.action_space = env.action_space
-        self.updates, self.samples = 0, 0
-        self.clock, self.device = Clock(), HOST
+        self.updates = 0
+        self.samples = 0
+        self.clock = Clock()
+        self.device = HOST
         self._upload = Uploader(HOST)
         self._earlier = Totals()
 
@@ -207,7 +209,8 @@ class OffPolicy(Learner):
         if self._window and demonstrations is not None:
             raise ConfigError("OffPolicy.demonstrations cannot be combined with batch_length")
         self._rows_a_batch = batch_size * (batch_length or 1)
-        self._batch_size, self._publish_every = batch_size, publish_every
+        self._batch_size = batch_size
+        self._publish_every = publish_every
         self._is_prioritized = bool(selector and selector.takes_priorities)
         self._stacks = [each for each in transforms if isinstance(each, FrameStack)]
         rows_back = burn_in + max((each.size - 1 for each in self._stacks), default=0)
@@ -223,7 +226,8 @@ class OffPolicy(Learner):
             if not all(is_within(path, "observation") for path in normalizers[0].fields):
                 raise ConfigError("OffPolicy can only normalise fields of the observation")
             empty = ReplayBuffer(spec, 1, 1, episodes="same_step", transforms=normalizers)
-            self.scaler, seen = Scaler(empty), empty.output_spec
+            self.scaler = Scaler(empty)
+            seen = empty.output_spec
         self._demonstrations = None if demonstrations is None else Demonstrations(demonstrations)
         self._shown_size = (
             0 if demonstrations is None else share_of(batch_size, demonstration_share)
@@ -262,7 +266,8 @@ class OffPolicy(Learner):
         self.scaler = scaler
 
     def prepare(self, root_dir: Path, single_process: bool) -> None:
-        env_fn, policy = _env_factory(), self.policy(greedy=False)
+        env_fn = _env_factory()
+        policy = self.policy(greedy=False)
         if self._demonstrations:
             self._demonstrations.open(self._buffer_arguments)
         job = Job(env_fn, policy, self._buffer_arguments, root_dir, self.clock, self._window)
@@ -359,7 +364,8 @@ class OnPolicy(Learner):
         require_positive("OnPolicy", num_envs=num_envs, horizon=horizon)
         self.agent = agent(self.step_spec["observation"], self.step_spec["action"])
         self._require_update("rollout")
-        self._env_fns, self._horizon = [_env_factory()] * num_envs, horizon
+        self._env_fns = [_env_factory()] * num_envs
+        self._horizon = horizon
         self._options: Any = {
             "num_workers": num_workers,
             "num_groups": num_groups,
@@ -384,7 +390,8 @@ class OnPolicy(Learner):
     def step(self) -> Metrics:
         with self.clock.timing("envs"):
             rollout = self._sampler.collect()
-        steps, returns = len(self._env_fns) * self._horizon, rollout.steps["info"][OWN_RETURN]
+        steps = len(self._env_fns) * self._horizon
+        returns = rollout.steps["info"][OWN_RETURN]
         more = Totals(steps, len(rollout.episodes), float(returns.sum()))
         metrics = self.agent.update(self._uploaded(rollout))
         if self.device != HOST:  # the sampler then has a copy of the policy

@@ -75,7 +75,8 @@ class ConvNet(nn.Module):
         super().__init__()
         if nest.is_nested(input_spec) or input_spec.ndim != 3:
             raise ShapeError(f"ConvNet takes images [channels, height, width], got {input_spec}")
-        self.layers, channels = nn.Sequential(), input_spec.shape[0]
+        self.layers = nn.Sequential()
+        channels = input_spec.shape[0]
         for filters, kernel_size, stride in convolutions:
             self.layers.extend([nn.Conv2d(channels, filters, kernel_size, stride), nn.ReLU()])
             channels = filters

@@ -16,7 +16,8 @@ class Scaling(nn.Module):
 
     def __init__(self, policy: nn.Module, scaler: Scaler) -> None:
         super().__init__()
-        self.policy, self.scaler = policy, scaler
+        self.policy = policy
+        self.scaler = scaler
 
     def forward(self, observation: Nest, is_first: torch.Tensor, env_ids: torch.Tensor) -> Any:
         scaled = self.scaler({"observation": observation})["observation"]
@@ -28,7 +29,9 @@ class Stacking(nn.Module):
 
     def __init__(self, policy: nn.Module, field: str, size: int) -> None:
         super().__init__()
-        self.policy, self._field, self._size = policy, field, size
+        self.policy = policy
+        self._field = field
+        self._size = size
         self._stacks: Nest = None
 
     def forward(self, observation: Nest, is_first: torch.Tensor, env_ids: torch.Tensor) -> Any:

@@ -58,7 +58,8 @@ class RayExperience(nn.Module):
                 f"{num_shards} shards with {actors_per_shard} actors each need an env for each "
                 f"actor, but OffPolicy.num_envs is {envs}"
             )
-        self._job, self._address = job, address
+        self._job = job
+        self._address = address
         self._replay_options: Any = {
             "num_shards": num_shards,
             "write_steps": write_steps,
@@ -88,7 +89,8 @@ class RayExperience(nn.Module):
         return len(self._replay) / (self._replay.num_environments * self._replay.max_length)
 
     def start(self, seed: int, version: int) -> None:
-        job, folder = self._job, self._job.root_dir / SHARDS
+        job = self._job
+        folder = self._job.root_dir / SHARDS
         _join(self._address)
         self._replay = ShardedReplay(
             **job.buffer_arguments, **self._replay_options, seed=seed, checkpoint_dir=folder
@@ -132,7 +134,8 @@ class RayExperience(nn.Module):
 
 
 def _join(address: str | None) -> None:
-    ray, handler = import_ray(), signal.getsignal(signal.SIGTERM)
+    ray = import_ray()
+    handler = signal.getsignal(signal.SIGTERM)
     if ray.is_initialized():
         return
     if address is None:

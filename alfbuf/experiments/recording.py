@@ -14,7 +14,8 @@ from alfbuf.experiments.config import first_line
 from alfbuf.experiments.environments import Env, Evaluator, make_env
 from alfbuf.files.video_files import write_video
 
-_MODE, _USUAL_FPS = "rgb_array", 30
+_MODE = "rgb_array"
+_USUAL_FPS = 30
 
 _OPENGL = (
     "MuJoCo needs OpenGL: without a display, run `apt install libosmesa6` and set "

@@ -234,7 +234,8 @@ def _difference(
 ) -> str | None:
     """One binding that differs and may not, in words."""
     for name in sorted((held.keys() | given.keys()) - MAY_CHANGE):
-        old, new = held.get(name, "not set"), given.get(name, "not set")
+        old = held.get(name, "not set")
+        new = given.get(name, "not set")
         is_added = name in _MAY_BE_ADDED and held.get(name, "None") == "None"
         is_retired = name.rpartition("/")[2] in RETIRED
         if old != new and not (is_added or is_retired):

@@ -33,10 +33,12 @@ def describe(path: str | Path) -> str:
 
 def draw(path: str | Path, overview: bool, episode: int | None, output: str | None) -> list[Path]:
     """Writes pictures of what `describe` reports on, into the folder `output`."""
-    source, folder = Path(path).expanduser(), Path(output or ".").expanduser()
+    source = Path(path).expanduser()
+    folder = Path(output or ".").expanduser()
     if not folder.is_dir():
         raise InvalidValueError(f"--output names a folder to draw into, and there is no {folder}")
-    stem, files = folder / source.resolve().stem, []
+    stem = folder / source.resolve().stem
+    files = []
     if checkpoint := _checkpoint_of(source):
         with reading_checkpoint(checkpoint) as state:
             found = [*map(_saved, _buffers_in(state).values())]
@@ -71,7 +73,8 @@ def _is_from_torch(file: Path) -> bool:
 
 def _describe_checkpoint(file: Path) -> str:
     with reading_checkpoint(file) as state:
-        counts, bindings = state["_extra_state"], state["progress._extra_state"]["bindings"]
+        counts = state["_extra_state"]
+        bindings = state["progress._extra_state"]["bindings"]
         reports = [f"a run at {counts['steps']:,} env steps and {counts['updates']:,} updates"]
         for name, own in _buffers_in(state).items():
             reports.append(_describe_buffer(f"{printable(name)} in {file}", own, bindings))

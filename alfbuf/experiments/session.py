@@ -30,7 +30,8 @@ class Progress(nn.Module):
         super().__init__()
         self._bindings = bindings_of(config)
         self.rows: list[Row] = []
-        self.seconds, self.time = 0.0, dict.fromkeys(PARTS, 0.0)
+        self.seconds = 0.0
+        self.time = dict.fromkeys(PARTS, 0.0)
 
     @property
     def last_steps(self) -> int:

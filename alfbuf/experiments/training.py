@@ -30,7 +30,8 @@ from alfbuf.system.choice import why_not_shared
 from alfbuf.system.processes import STOP_SIGNALS
 
 # Evaluations in training use the seeds from 0, and decide when to stop. The score uses these.
-SCORE_SEEDS_FROM, SCORE_EPISODES = 1_000_000, 20
+SCORE_SEEDS_FROM = 1_000_000
+SCORE_EPISODES = 20
 
 _logger = logging.getLogger("alfbuf")
 

@@ -61,7 +61,8 @@ class Compilable:
     def __init__(self, buffer: ReplayBuffer | DataBuffer, fields: Fields = None) -> None:
         number = next(_numbers)
         self.buffer = _buffers[number] = buffer
-        self._order, self._handle = _ORDER, torch.tensor(number, device="cpu")
+        self._order = _ORDER
+        self._handle = torch.tensor(number, device="cpu")
         can_replay = (
             isinstance(buffer.internals.engine, DeviceEngine) and not buffer.internals.engine.sync
         )
@@ -83,7 +84,8 @@ class Compilable:
             raise UnsupportedError(
                 "a graph cannot hold text or ragged fields: leave them out with fields="
             )
-        self._fields, self._input = fields, _numbered(buffer.data_spec)
+        self._fields = fields
+        self._input = _numbered(buffer.data_spec)
         self._output = output.pack(range(len(output.specs)))
         episodes = getattr(buffer, "episodes", None)
         self._final = None

@@ -129,7 +129,8 @@ class _Pending:
     """A batch whose copies are queued on `stream`."""
 
     def __init__(self, result: Any, stream: Any) -> None:
-        self._result, self._device = result, stream.device
+        self._result = result
+        self._device = stream.device
         leaves = nest.flatten(result)
         for info in [leaf for leaf in leaves if isinstance(leaf, BatchInfo)]:
             leaves += [getattr(info, name) for name in INFO_FIELDS]
@@ -162,10 +163,12 @@ class _Drawer(threading.Thread):
         self.source = source
         self._buffers = parts_of(source)
         self._progress = source.progress if isinstance(source, Pass) else Progress()
-        self._batch_size, self._options = batch_size, options
+        self._batch_size = batch_size
+        self._options = options
         as_timeout(options.get("timeout"))
         device = self._buffers[0].output_device
-        self.stream, self._has_own_stream = None, False
+        self.stream = None
+        self._has_own_stream = False
         if device.type == "cuda":
             # Copies from the host overlap the learner on a stream of their own. Work that reads
             # GPU memory stays on the caller's, which a new thread would not start on.

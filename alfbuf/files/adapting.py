@@ -41,7 +41,8 @@ def adapted(source: Path, old: RingBuffer, record: Record, fill: Any) -> Fetch:
     def fetch(path: str, env_ids: Array, positions: Array) -> Any:
         if path in rows:
             return rows[path].repeat(len(positions), 0)
-        leaf, spec = stored.indices[path], record.specs[record.indices[path]]
+        leaf = stored.indices[path]
+        spec = record.specs[record.indices[path]]
         if record.shapes(path) == stored.shapes(path):
             return read_as_written(old.internals.engine, leaf, env_ids, positions, spec)
         values = present(

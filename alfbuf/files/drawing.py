@@ -22,8 +22,12 @@ from alfbuf.specs import TensorSpec
 from alfbuf.store.index import Runs
 from alfbuf.system.memory import Array
 
-MOST_PANELS, MOST_LINES, MOST_POINTS = 36, 16, 10_000
-_BINS, _FRAMES_A_SECOND, _LARGEST = 40, 20, 1e100
+MOST_PANELS = 36
+MOST_LINES = 16
+MOST_POINTS = 10_000
+_BINS = 40
+_FRAMES_A_SECOND = 20
+_LARGEST = 1e100
 
 
 def draw_overview(saved: Saved, file: Path) -> None:
@@ -44,8 +48,10 @@ def draw_episode(saved: Saved, number: int, stem: Path) -> list[Path]:
         raise needs_episodes("--episode")
     if not -(count := len(saved.listed.firsts)) <= number < count:
         raise OutOfRangeError(f"there is no episode {number}: {count:,} are stored, counted from 0")
-    found, record = saved.listed.only(np.array([number])), saved.schema.record
-    files, leaves = [stem.with_name(f"{stem.name}.png")], range(len(record.paths))[:MOST_PANELS]
+    found = saved.listed.only(np.array([number]))
+    record = saved.schema.record
+    files = [stem.with_name(f"{stem.name}.png")]
+    leaves = range(len(record.paths))[:MOST_PANELS]
 
     def rows(leaf: int, stride: int = 1) -> Iterator[Array]:
         is_seen = saved.episodes and record.paths[leaf] in record.paths_in(

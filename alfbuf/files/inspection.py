@@ -43,7 +43,8 @@ class Summary(NamedTuple):
             finite = values
         if not values.size:
             return self._replace(nans=self.nans + nans)
-        low, high = min(self.low, values.min().item()), max(self.high, values.max().item())
+        low = min(self.low, values.min().item())
+        high = max(self.high, values.max().item())
         with np.errstate(over="ignore"):
             total = self.total + float(finite.sum(dtype=float))
         return Summary(low, high, total, self.finite + finite.size, self.nans + nans)
@@ -81,7 +82,8 @@ def describe(path: PathLike) -> str:
 
 def report(saved: Saved, title: str, parts: dict[str, str], unread: Sequence[int] = ()) -> str:
     """`unread` has the leaves whose values cannot be decoded."""
-    schema, sizes = saved.schema, saved.sizes()
+    schema = saved.schema
+    sizes = saved.sizes()
     room = "any number (it grows)"
     if not schema.grows:
         room = f"{schema.max_length:,} ({sizes.sum() / (schema.envs * schema.max_length):.1%})"
@@ -148,12 +150,14 @@ def _mean_and_range(saved: Saved, leaf: int) -> tuple[str, str]:
 def complete_episodes(saved: Saved) -> dict[str, Array]:
     """The lengths and any returns of the episodes that are stored from start to end, by caption."""
     assert saved.episodes
-    found, record = saved.listed, saved.schema.record
+    found = saved.listed
+    record = saved.schema.record
     found = found.only(found.is_whole & found.extent.is_closed & ~found.extent.is_cut)
     reward = saved.episodes.reward
     if not len(found.firsts):
         return {}
-    count, ended = len(found.firsts), found.extent.is_terminated.sum()
+    count = len(found.firsts)
+    ended = found.extent.is_terminated.sum()
     figures = {f"lengths of the {count:,} complete ones ({ended:,} terminated)": found.lengths}
     if reward in record.indices:
         figures["returns"] = returns_of(record, reward, found, saved.read)
@@ -168,7 +172,8 @@ def numbers_of(saved: Saved, leaf: int) -> Iterator[Array]:
 def values_of(saved: Saved, leaf: int) -> Iterator[Array]:
     """A leaf's values, in pieces. Dropped rows are left out, and so is what a final row lacks."""
     env_ids = np.arange(saved.schema.envs, dtype=np.int64)
-    low, high = saved.oldest, saved.oldest + saved.sizes()
+    low = saved.oldest
+    high = saved.oldest + saved.sizes()
     if saved.episodes:
         env_ids, low, extent = saved.listed
         record = saved.schema.record

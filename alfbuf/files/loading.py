@@ -258,7 +258,8 @@ def _is_shorter(new: RingBuffer, old: RingBuffer) -> bool:
 def _read(source: Path, archive: Archive, arguments: dict[str, Any]) -> RingBuffer:
     buffer = _build(source, archive.description, arguments)
     archive.read_into(buffer.internals.store, buffer.internals.check_state)
-    limiter, rate_limiter = arguments.get("limiter"), buffer.internals.engine.rate_limiter
+    limiter = arguments.get("limiter")
+    rate_limiter = buffer.internals.engine.rate_limiter
     if limiter and rate_limiter and describe(limiter) != archive.description.get("limiter"):
         rate_limiter.rebalance(int(buffer.internals.store.next.sum()))
     return _seeded(buffer, arguments)

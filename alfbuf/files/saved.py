@@ -51,7 +51,8 @@ class Saved(abc.ABC):
     cursors: Array
 
     def __init__(self, description: dict[str, Any], schema: Schema | None = None) -> None:
-        self.description, self.schema = description, schema or bare_schema(description)
+        self.description = description
+        self.schema = schema or bare_schema(description)
         self.episodes: Episodes | None = rebuild(description.get("episodes"))
         self._entries = self.schema.entries.copy()
         for name, entry in self.episodes.entries().items() if self.episodes else ():
@@ -108,7 +109,8 @@ class SavedFolder(Saved):
     def __init__(self, source: Path) -> None:
         manifest = folder.read_manifest(source)
         super().__init__(manifest["buffer"])
-        self._source, self._listing = source, manifest["arrays"]
+        self._source = source
+        self._listing = manifest["arrays"]
         numbers = {listing.get("block", 0) for listing in self._listing.values()}
         self.nbytes = sum(blocks.size_of(source, number) for number in numbers)
         self.cursors = self.array(CURSORS_KEY).copy()
@@ -116,7 +118,8 @@ class SavedFolder(Saved):
             self._entries[CAPACITY_KEY] = self.schema.block_entries()[CAPACITY_KEY]
             self.schema = sized_by(self.schema, self.array(CAPACITY_KEY))
         # A live writer may have been between its cursors.
-        ends, length = self.cursors[NEXT], self.schema.max_length
+        ends = self.cursors[NEXT]
+        length = self.schema.max_length
         self.cursors[OLDEST] = self.oldest.clip(ends - length, ends)
         check_cursors(np.pad(self.cursors[: NEXT + 1], ((0, CURSORS - NEXT - 1), (0, 0))), length)
 
@@ -139,7 +142,8 @@ class SavedFile(Saved):
         archive = self._file.archive
         super().__init__(archive.description)
         archive.check_entries(self._entries)
-        self.nbytes, self.cursors = len(self._file.block), archive.cursors
+        self.nbytes = len(self._file.block)
+        self.cursors = archive.cursors
         self.schema = self._file.sized(self.schema)
 
     def array(self, key: str) -> Any:
@@ -151,7 +155,8 @@ class SavedState(Saved):
 
     def __init__(self, schema: Schema, episodes: Any, state: Mapping[str, torch.Tensor]) -> None:
         super().__init__({"episodes": episodes}, schema)
-        self._state, self.cursors = state, as_array(state[CURSORS_KEY])
+        self._state = state
+        self.cursors = as_array(state[CURSORS_KEY])
         self.nbytes = sum(each.nbytes for each in state.values() if torch.is_tensor(each))
         check_cursors(self.cursors, schema.max_length)
 

@@ -101,7 +101,8 @@ def decode_spec(node: dict[str, Any]) -> Nest:
     if node["type"] == "text":
         return TextSpec()
     if node["type"] == "tensor":
-        shape, dtype = node["shape"], str(node["dtype"])
+        shape = node["shape"]
+        dtype = str(node["dtype"])
         if "minimum" in node:
             return BoundedTensorSpec(shape, dtype, node["minimum"], node["maximum"])
         return TensorSpec(shape, dtype)

@@ -36,7 +36,9 @@ from alfbuf.system.memory import Array
 
 # Each env's next position at the last flush; how many bytes of the log have been applied; and the
 # ratio, min_size and tolerance of the limiter that the count of drawn anchors belongs to.
-FLUSHED, APPLIED, LIMITER = "folder|flushed", "folder|applied", "folder|limiter"
+FLUSHED = "folder|flushed"
+APPLIED = "folder|applied"
+LIMITER = "folder|limiter"
 
 _EDIT = struct.Struct("=QI")  # an edit in the log starts with the length and CRC-32 of the rest
 _NO_EDIT = bytes(_EDIT.size)
@@ -187,7 +189,8 @@ def edit_rows(
 
 def apply_log(store: Store) -> None:
     """Under the lock: carries out the edits that are whole and still due, and drops the rest."""
-    log, applied = main_block(store).log, own_array(store, APPLIED)
+    log = main_block(store).log
+    applied = own_array(store, APPLIED)
     size = os.fstat(log).st_size
     with open(log, "rb", closefd=False) as stream:
         stream.seek(int(applied))
@@ -301,7 +304,8 @@ def _parse_edit(store: Store, body: bytes) -> _Edit:
 
 def _apply_edit(store: Store, edit: _Edit) -> None:
     assert store.checksums is not None
-    env_ids, positions = edit.env_ids, edit.positions
+    env_ids = edit.env_ids
+    positions = edit.positions
     is_kept = (store.oldest[env_ids] <= positions) & (positions < store.next[env_ids])
     kept = slice(None) if is_kept.all() else is_kept  # a slice copies nothing
     rows = env_ids[kept], positions[kept] % store.max_length

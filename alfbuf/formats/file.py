@@ -68,7 +68,8 @@ class Archive:
     """
 
     def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self._name = stream, stream.name
+        self._stream = stream
+        self._name = stream.name
         size = os.fstat(stream.fileno()).st_size
         prefix = stream.read(9)
         length = int.from_bytes(prefix[:8], "little")
@@ -113,7 +114,8 @@ class Archive:
 
     def read_into(self, store: Store, check: Callable[[dict[str, Array]], None]) -> None:
         """Fills a new store of any `max_length` with the newest rows, if `check` accepts them."""
-        bounds, wanted = self._bounds.copy(), store.schema.entries
+        bounds = self._bounds.copy()
+        wanted = store.schema.entries
         cursors = bounds[:CURSORS]
         cursors[OLDEST] = np.maximum(cursors[OLDEST], cursors[NEXT] - store.schema.longest)
         length = growth.length_for(cursors[[OLDEST, NEXT]])
@@ -297,12 +299,14 @@ def _extent(kind: Kind, bounds: Array, version: int = VERSION) -> tuple[Array, A
 
 
 def _entry(entry: Entry, extent: tuple[Array, Array], offset: int) -> dict[str, Any]:
-    shape, dtype = list(entry.spec.shape), entry.spec.dtype
+    shape = list(entry.spec.shape)
+    dtype = entry.spec.dtype
     if entry.is_ring:
         low, high = extent
         shape.insert(0, int((high - low).sum()))
     if dtype.is_complex:
-        shape, dtype = [*shape, 2], dtype.to_real()
+        shape = [*shape, 2]
+        dtype = dtype.to_real()
     name = {torch.bool: "BOOL", torch.bfloat16: "BF16"}.get(dtype)
     return {
         "dtype": name or f"{CARRIERS[dtype].kind.upper()}{8 * dtype.itemsize}",
@@ -363,10 +367,12 @@ def _through(action: Callable[[Any], Any], chunks: Iterable[Array]) -> Iterator[
 
 def _checksum(chunks: Iterable[Array]) -> int:
     """CRC-32 of `chunks`. Each large one is summed while the next is being made."""
-    checksum, pending = 0, None
+    checksum = 0
+    pending = None
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         for chunk in chunks:
-            checksum, pending = pending.result() if pending else checksum, None
+            checksum = pending.result() if pending else checksum
+            pending = None
             if len(chunk) < CHUNK_BYTES // 16:
                 checksum = zlib.crc32(chunk.data, checksum)
             else:

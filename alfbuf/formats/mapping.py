@@ -84,7 +84,8 @@ def map_allocation(
 
 def sized_by(schema: Schema, capacity: Any) -> Schema:
     """`schema`, with the sizes that a folder's array "capacity" gives."""
-    rows, room = int(capacity[ROWS]), int(capacity[ROOM])
+    rows = int(capacity[ROWS])
+    room = int(capacity[ROOM])
     sized = schema.sized(rows, room)
     has_pieces = not schema.room_grows or (room > 0 and not room % PIECE)
     if (rows, room) != (sized.max_length, sized.room) or not (0 < rows <= 2**30 and has_pieces):

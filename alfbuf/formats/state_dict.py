@@ -69,7 +69,8 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
         check_tensor(VERSION_KEY, tensors[VERSION_KEY], (), torch.int64)
         check_version(tensors[VERSION_KEY].item(), VERSION, "the state_dict")
     saved = saved_entries(schema)
-    missing, extra = sorted(saved.keys() - tensors.keys()), sorted(tensors.keys() - saved.keys())
+    missing = sorted(saved.keys() - tensors.keys())
+    extra = sorted(tensors.keys() - saved.keys())
     if missing or extra:
         raise FormatError(
             "the state_dict is of a buffer with another spec or other parts: "

@@ -91,7 +91,8 @@ def find_field(nest: Nest, name: str, ignore_empty: bool = True) -> list[Nest]:
     It does not look inside a match. `ignore_empty` leaves out None and empty containers.
     """
     structure_of(nest)  # which refuses a nest that contains itself
-    found, pending = [], [(False, nest)]
+    found = []
+    pending = [(False, nest)]
     while pending:
         is_match, node = pending.pop()
         if is_match:

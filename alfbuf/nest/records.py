@@ -104,7 +104,9 @@ class Matcher:
     """
 
     def __init__(self, model: Nest, paths: Sequence[str], root: str) -> None:
-        self._paths, self._leaves, self._root = paths, set(paths), root
+        self._paths = paths
+        self._leaves = set(paths)
+        self._root = root
         self._containers: dict[str, Nest] = {}
         nodes = [(root, model)]
         for path, node in nodes:
@@ -150,7 +152,8 @@ class Matcher:
         return str(key) if is_whole else path
 
     def _items(self, path: str, node: Any) -> dict[Any, Any]:
-        model, items = self._containers.get(path, {}), named_items(node)
+        model = self._containers.get(path, {})
+        items = named_items(node)
         if items is not None and not (type(model) in (list, tuple) and isinstance(node, tuple)):
             return items
         if is_sequence(node) and not isinstance(model, dict) and len(node) == len(model):

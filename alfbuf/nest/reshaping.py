@@ -55,7 +55,8 @@ def prune_nest_like(nest: Nest, slim_nest: Nest, value_to_match: Any = None) -> 
             raise StructureError(
                 f"{describe_path(path)}: expected {describe_kind(slim)}, got {describe_kind(node)}"
             )
-        items, kept = children(node), children(slim)
+        items = children(node)
+        kept = children(slim)
         if missing := [join_path(path, key) for key in kept if key not in items]:
             raise wrong_keys(path, missing, [])
         for key, part in kept.items():

@@ -111,7 +111,8 @@ def flatten_up_to(shallow_nest: Nest, nest: Nest) -> list[Any]:
 @also_takes(flat_seq="flat")
 def pack_sequence_as(nest: Nest, flat: Iterable[Any]) -> Nest:
     """A nest shaped like `nest` whose leaves are `flat`: the inverse of `flatten`."""
-    structure, leaves = structure_of(nest), list(flat)
+    structure = structure_of(nest)
+    leaves = list(flat)
     if len(leaves) != structure.num_leaves:
         raise StructureError(f"expected {structure.num_leaves} leaves, got {len(leaves)}")
     return structure.unflatten(leaves)
@@ -180,7 +181,8 @@ def _conform(model: Nest, node: Nest, path: str) -> Nest:
         raise StructureError(
             f"{describe_path(path)}: expected {describe_kind(model)}, got {describe_kind(node)}"
         )
-    wanted, given = children(model), children(node)
+    wanted = children(model)
+    given = children(node)
     if wanted.keys() != given.keys():
         missing = [join_path(path, key) for key in wanted if key not in given]
         extra = [join_path(path, key) for key in given if key not in wanted]

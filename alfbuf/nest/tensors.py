@@ -43,7 +43,8 @@ def get_outer_rank(tensors: Nest, specs: Nest) -> int:
     ranks: list[int] = []
 
     def measure(path: str, spec: Any, tensor: Any) -> None:
-        shape, inner = tuple(tensor.shape), tuple(spec.shape)
+        shape = tuple(tensor.shape)
+        inner = tuple(spec.shape)
         ranks.append(max(len(shape) - len(inner), 0))
         if shape[ranks[0] :] != inner or ranks[-1] != ranks[0]:
             raise ShapeError(

@@ -104,9 +104,11 @@ def route(store: Store, old: Episodes, new: Episodes, envs: int) -> Route:
         found = found.only(np.lexsort((-ages, found.is_whole, ~found.extent.is_closed)))
         targets = _balanced(found, envs)
         order = np.argsort(targets, kind="stable")
-        found, targets = found.only(order), targets[order]
+        found = found.only(order)
+        targets = targets[order]
     ends = found.extent.is_closed | np.append(targets[1:] == targets[:-1], False)[: len(targets)]
-    counts, has_final_row = found.extent.stop - found.firsts, found.extent.has_final_row
+    counts = found.extent.stop - found.firsts
+    has_final_row = found.extent.has_final_row
     if old.stores_next:
         counts += ends * new.has_final_rows
     elif new.stores_next:  # the last row is no transition, unless it terminated
@@ -118,7 +120,8 @@ def route(store: Store, old: Episodes, new: Episodes, envs: int) -> Route:
 
 def _balanced(found: Stored, envs: int) -> Array:
     """Each goes to the env with the fewest rows so far. Open ones keep their env, if they can."""
-    fills, targets = [(0, env) for env in range(envs)], found.env_ids.copy()
+    fills = [(0, env) for env in range(envs)]
+    targets = found.env_ids.copy()
     moves = found.extent.is_closed | (found.env_ids >= envs)
     for at, length in zip(np.flatnonzero(moves), found.lengths[moves].tolist(), strict=True):
         rows, targets[at] = fills[0]
@@ -164,8 +167,10 @@ class _Copier:
     ) -> None:
         self._must_fit = must_fit
         self._keeps_own_rows = keeps_own_rows
-        self._source, self._fetch = source.internals.store, fetch
-        self._store, self._engine = target.internals.store, target.internals.engine
+        self._source = source.internals.store
+        self._fetch = fetch
+        self._store = target.internals.store
+        self._engine = target.internals.engine
         self._priorities = source.internals.store.state.get("priorities")
         if "priorities" not in target.internals.store.state:
             self._priorities = None
@@ -229,7 +234,8 @@ class _Copier:
         is_flagged &= self._flags(old, found.env_ids, np.maximum(last_steps, found.firsts))
         breaks = np.flatnonzero(~is_flagged | (np.diff(targets, append=-1) != 0)) + 1
         for first, stop in zip([0, *breaks], breaks, strict=False):
-            env, some = int(targets[first]), found.only(slice(first, stop))
+            env = int(targets[first])
+            some = found.only(slice(first, stop))
             self._begin(env, is_whole=some.is_whole[0])
             for which, positions in self._chunks(some.firsts, some.firsts + counts[first:stop]):
                 last = some.extent.stop[which] - 1
@@ -260,7 +266,9 @@ class _Copier:
         self, old: Episodes, new: Episodes, env_ids: Array, positions: Array, last: Array
     ) -> list[Any]:
         """The target's leaves. A position after its episode's `last` is a new final row."""
-        leaves, here, is_new = [], np.minimum(positions, last), positions > last
+        leaves = []
+        here = np.minimum(positions, last)
+        is_new = positions > last
         following = self._store.record.paths_in(new.next_observation)
         twins = next_paths(self._source.record, old)
         for path in self._store.record.paths:

@@ -83,7 +83,8 @@ class Episodes(Part):
     def check_state(self, state: State) -> None:
         if "episode_tags" not in state:  # a folder's, which its rows' checksums cover
             return
-        cursors, tags = state["cursors"], state["episode_tags"]
+        cursors = state["cursors"]
+        tags = state["episode_tags"]
         index = EpisodeIndex(cursors, tags, state["episode_starts"], self.has_final_rows)
         end = cursors[NEXT]
         for env_ids, positions in _edges_of_runs(cursors, tags):

@@ -127,7 +127,8 @@ class EpisodicBuffer(Readable, RingBuffer):
         """
         self._require_episodes("get_episodes")
         refuse_backward_pass("get_episodes")
-        store, size = self.internals.store, as_count("batch_size", batch_size)
+        store = self.internals.store
+        size = as_count("batch_size", batch_size)
         first_steps = self.internals.sampler.kind(None, "cross", 0, groups, fields, is_drawn=False)
         first_steps.require_memory(size)
         count = first_steps.plan.groups
@@ -257,7 +258,8 @@ class EpisodicBuffer(Readable, RingBuffer):
         """Under the lock: each as a padded window from its first stored row, valid or not."""
         refuse_capture()
         self.internals.settings.refresh()
-        store, longest = self.internals.store, int((found.extent.stop - found.firsts).max())
+        store = self.internals.store
+        longest = int((found.extent.stop - found.firsts).max())
         plan = pipeline.plan(store.envs, store.schema.longest, longest, "pad", fields=fields)
         kind = self.internals.sampler.batches(
             plan._replace(rule=AnchorRule()), is_grouped=False, is_timed=True
@@ -266,7 +268,8 @@ class EpisodicBuffer(Readable, RingBuffer):
         anchor_infos.view(np.float64)[:, words.PROBABILITY] = 1
         rule_of_steps = pipeline.plan(store.envs, store.schema.longest).rule
         low, high = ValidAnchors(self.internals.engine, rule_of_steps).intervals()
-        env_ids, positions = row_infos[..., words.ENV], row_infos[..., words.POSITION]
+        env_ids = row_infos[..., words.ENV]
+        positions = row_infos[..., words.POSITION]
         lacks_reach = (positions < low[env_ids]) | (positions >= high[env_ids])
         if rule_of_steps.bars_cut:
             lacks_reach |= found.extent.is_cut[:, None]

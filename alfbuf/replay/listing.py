@@ -131,7 +131,8 @@ class Stored(NamedTuple):
 
 def stored_episodes(store: Store, env_ids: Array) -> Stored:
     """Under the lock: those of some envs that have a stored step, and are not dropped."""
-    index, env_ids = store.index, env_ids[store.sizes(env_ids) > 0]
+    index = store.index
+    env_ids = env_ids[store.sizes(env_ids) > 0]
     stop = store.cursors[EPISODE, env_ids] + 1
     oldest = index.extent(env_ids, store.oldest[env_ids]).number
     which, numbers = positions_between(np.maximum(oldest, stop - store.sizes(env_ids)), stop)

@@ -61,7 +61,8 @@ class Moments:
         self._is_range = is_range
         self._fixed = fixed
         self.places: dict[str, Place] = {}
-        self.size, self._min_std = 0, min_std
+        self.size = 0
+        self._min_std = min_std
         for group in groups:
             spec = record.specs[record.indices[group[0]]]
             self.places |= dict.fromkeys(group, Place(self.size, tuple(spec.shape)))
@@ -100,10 +101,12 @@ def make_sense(state: State, prefix: str, is_range: bool) -> bool:
     """Whether the saved arrays of each `Moments` whose name starts with `prefix` could be real."""
     for key in state:
         if key.startswith(prefix) and key.endswith("_slot"):
-            name, slot = key.removesuffix("slot"), int(state[key])
+            name = key.removesuffix("slot")
+            slot = int(state[key])
             if slot not in (0, 1):
                 return False
-            sums, counted = state[name + "sums"][slot], state[name + "counted"][slot]
+            sums = state[name + "sums"][slot]
+            counted = state[name + "counted"][slot]
             if not (np.isfinite(sums).all() and (counted >= 0).all()):
                 return False
             if (sums[0] < 0).any() or (sums[2] < (sums[1] if is_range else 0)).any():

@@ -48,7 +48,8 @@ class Pipeline:
         source = source_of({path: Column(leaf) for path, leaf in record.indices.items()})
         record = Record(record.pack(map(uncompressed, record.specs)))
         stored = record.specs
-        self._episodes, self._relabelling = episodes, None
+        self._episodes = episodes
+        self._relabelling = None
         self._last: list[Map] = []
         self._terminated: Node | None = None
         self._checks: list[Check] = []
@@ -57,7 +58,9 @@ class Pipeline:
         )
         self._sums_whole_episodes = any(isinstance(each, EpisodeReturn) for each in transforms)
         self.needs_ending: Transform | None = None
-        before, after, keeps_flags = 0.0, 0.0, True
+        before = 0.0
+        after = 0.0
+        keeps_flags = True
         for index, transform in enumerate(transforms):
             if not isinstance(transform, Transform):
                 raise InvalidValueError(f"expected a Transform, got {transform!r}")
@@ -82,7 +85,8 @@ class Pipeline:
             behind, ahead = transform.reach(episodes)
             if not (behind >= 0 and ahead >= 0):
                 raise InvalidValueError(f"{transform!r} has a negative reach: {behind, ahead}")
-            before, after = before + behind, after + ahead
+            before = before + behind
+            after = after + ahead
             if ahead == math.inf and not transform.takes_cut_episodes and self.needs_ending is None:
                 self.needs_ending = transform
             keeps_flags = keeps_flags and transform.keeps_flags
@@ -94,8 +98,10 @@ class Pipeline:
             episodes.has_final_rows
             or (not episodes.stores_next and any(each.reads_next for each in transforms))
         )
-        self.output, self._nodes = record, [*map(source, record.paths)]
-        self.before, self.after = int(min(before, UNBOUNDED)), int(min(after, UNBOUNDED))
+        self.output = record
+        self._nodes = [*map(source, record.paths)]
+        self.before = int(min(before, UNBOUNDED))
+        self.after = int(min(after, UNBOUNDED))
 
     def finish(self, batch: Nest) -> Nest:
         """Applies the transforms that take a whole batch."""

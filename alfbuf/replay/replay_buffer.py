@@ -89,8 +89,10 @@ class ReplayBuffer(EpisodicBuffer):
         sync: bool = True,
     ) -> None:
         self._sync = sync
-        episodes, selector = from_config(episodes), from_config(selector)
-        transforms, limiter = from_config(transforms), from_config(limiter)
+        episodes = from_config(episodes)
+        selector = from_config(selector)
+        transforms = from_config(transforms)
+        limiter = from_config(limiter)
         self._parts = wiring.checked_parts(episodes, selector, transforms, limiter)
         self._episodes, self._selector, self._transforms, self._limiter = self._parts
         super().__init__(

@@ -194,16 +194,19 @@ class Sampler:
             return kind.prepared.masses.copy()
 
     def can_sample(self, kind: BatchMaker, size: int) -> bool:
-        store, rate_limiter = self._engine.store, self._pace
+        store = self._engine.store
+        rate_limiter = self._pace
         with store.cursor_lock:
             is_limited = not store.runtime.signals[STOPS] & 1
-            count, added = size * kind.plan.groups, int(store.next.sum())
+            count = size * kind.plan.groups
+            added = int(store.next.sum())
             if rate_limiter and is_limited and not rate_limiter.would_admit_draw(added, count):
                 return False
             return bool(self.masses(kind).all())
 
     def _retry(self, kind: BatchMaker, size: int, timeout: float | None) -> RawBatch:
-        engine, waits = self._engine, timeout is not None or self._pace is not None
+        engine = self._engine
+        waits = timeout is not None or self._pace is not None
         outcomes: list[RawBatch] = []
 
         def attempt(is_stopped: bool) -> int:
@@ -242,7 +245,8 @@ class Sampler:
 
     def _no_anchor(self, kind: BatchMaker, env: int, position: int) -> OutOfRangeError:
         """Under the lock: why a stored row is not a valid anchor, and which one near it is."""
-        store, rule = self._engine.store, kind.plan.rule
+        store = self._engine.store
+        rule = kind.plan.rule
         reason = self.needs(kind)
         if rule.must_be_step:
             episode = store.index.extent(
@@ -267,7 +271,8 @@ class Sampler:
 
     def _cut_row_in_window(self, kind: BatchMaker, env: int, anchor: int) -> int | None:
         """Under the lock: the position nearest to the anchor that is in a cut episode, if any."""
-        store, rule = self._engine.store, kind.plan.rule
+        store = self._engine.store
+        rule = kind.plan.rule
         low = max(anchor - rule.behind, store.oldest[env])
         high = min(anchor + rule.ahead + 1, store.next[env])
         positions = np.arange(low, high, dtype=np.int64)
@@ -275,8 +280,10 @@ class Sampler:
         return int(cut[abs(cut - anchor).argmin()]) if len(cut) else None
 
     def _shortage(self, kind: BatchMaker) -> NotEnoughDataError:
-        store, plan = self._engine.store, kind.plan
-        group, size = int(self.masses(kind).argmin()), store.envs // plan.groups
+        store = self._engine.store
+        plan = kind.plan
+        group = int(self.masses(kind).argmin())
+        size = store.envs // plan.groups
         envs = slice(group * size, (group + 1) * size)
         where = f" in envs {envs.start} to {envs.stop - 1}" if kind.groups else ""
         with store.lock:

@@ -25,15 +25,20 @@ PRIORITY = TensorSpec((), torch.float64)
 
 def convert(store: Store, episodes: Episodes | None, selector: Selector, given: Write) -> Write:
     """Checks a write whole, and changes nothing in the buffer."""
-    layout, is_whole = episodes.layout if episodes else None, bool(given.mode & WHOLE_EPISODE)
+    layout = episodes.layout if episodes else None
+    is_whole = bool(given.mode & WHOLE_EPISODE)
     if given.final is not None and not (
         layout == "same_step" or (is_whole and layout == "next_step")
     ):
         raise InvalidValueError(
             f"final_observation is for episodes='same_step', and not for {layout!r}"
         )
-    write, has_env_axis = convert_steps(store, given), type(given.env_ids) is not int
-    ids, steps, final, priorities = write.env_ids, write.record[0].shape[1], None, None
+    write = convert_steps(store, given)
+    has_env_axis = type(given.env_ids) is not int
+    ids = write.env_ids
+    steps = write.record[0].shape[1]
+    final = None
+    priorities = None
     if episodes:
         terminated, ends = flags_of(store, write.record)
         if is_whole:

@@ -37,7 +37,8 @@ from alfbuf.system.memory import Array
 
 # The flag says that the value was XORed with its leaf's reference before it was compressed.
 ADDRESS, WORD = range(2)
-_LENGTH_MASK, _CRC_SHIFT = 2**31 - 1, 32
+_LENGTH_MASK = 2**31 - 1
+_CRC_SHIFT = 32
 
 # An env with this end has starts that must be worked out again from its handles, before any write.
 STALE = -1
@@ -65,7 +66,8 @@ def words_for(pieces: Sequence[Any], is_relative: Array, reference: Array | None
 
 def cut(memory: Array, starts: Array, lengths: Array) -> list[bytes]:
     """Copies of some runs of the bytes `memory`."""
-    whole, bounds = memory.data, zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+    whole = memory.data
+    bounds = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
     return [whole[start:stop].tobytes() for start, stop in bounds]
 
 
@@ -322,6 +324,7 @@ class ByteRing:
 
     def _stored_rows(self, among: Any = True) -> Iterator[tuple[int, int, int]]:
         """Each env that has rows, with their first position and the one after their last."""
-        oldest, end = self._cursors[OLDEST], self._cursors[NEXT]
+        oldest = self._cursors[OLDEST]
+        end = self._cursors[NEXT]
         for env in np.flatnonzero((oldest < end) & among).tolist():
             yield env, int(oldest[env]), int(end[env])

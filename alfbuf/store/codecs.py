@@ -52,7 +52,8 @@ class _Lz4(Codec):
         self._mode = "high_compression" if self._level else "default"
 
     def encode(self, value: bytes) -> bytes:
-        store_size, acceleration = False, 1
+        store_size = False
+        acceleration = 1
         piece: bytes = self._library.compress(
             value, self._mode, store_size, acceleration, self._level
         )

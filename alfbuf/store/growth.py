@@ -136,7 +136,8 @@ def _grow_rows(store: Store, rows: int) -> None:
 
 
 def _grow_room(store: Store, room: int) -> None:
-    schema, ring = store.schema, store.bytes
+    schema = store.schema
+    ring = store.bytes
     assert ring
     lows, highs = ring.extents()
     rooms = _lengths_to_try(store, schema.room, room, int(highs.max()), schema.envs)

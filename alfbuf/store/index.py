@@ -14,7 +14,10 @@ OLDEST, NEXT, EPISODE, OPENED_AT, PHASE, CURSORS = range(6)
 
 # Phases. ENDING waits for a final row. With the bit RESTART, the next row begins a new episode
 # although this one has not closed yet.
-CLOSED, OPEN, ENDING, RESTART = 0, 1, 2, 4
+CLOSED = 0
+OPEN = 1
+ENDING = 2
+RESTART = 4
 
 # A row's tag is ``(episode & EPISODE_MASK) << 1 | terminated``.
 EPISODE_MASK = 2**30 - 1
@@ -138,7 +141,8 @@ class Runs:
 
     def __init__(self, low: Array, high: Array) -> None:
         self._ends = np.maximum(high - low, 0).cumsum()
-        self._shifts, self.size = high - self._ends, int(self._ends[-1:].sum())
+        self._shifts = high - self._ends
+        self.size = int(self._ends[-1:].sum())
 
     def at(self, numbers: Array) -> tuple[Array, Array]:
         """The runs and the positions with these numbers."""

@@ -120,7 +120,8 @@ def as_distinct_env_ids(values: Any, envs: int) -> Array:
 
 def as_row_indices(env_ids: Any, positions: Any) -> tuple[Array, Array]:
     """Env ids and positions, broadcast against each other."""
-    ids, places = as_integers("env_ids", env_ids), as_integers("positions", positions)
+    ids = as_integers("env_ids", env_ids)
+    places = as_integers("positions", positions)
     if ids.shape != places.shape:
         try:
             ids, places = (array.copy() for array in np.broadcast_arrays(ids, places))
@@ -181,7 +182,8 @@ def _packed(array: Array) -> Array:
 
 
 def with_shape(name: str, values: Any, spec: TensorSpec, outer: tuple[int, ...]) -> Any:
-    shape, wanted = tuple(values.shape), (*outer, *spec.shape)
+    shape = tuple(values.shape)
+    wanted = (*outer, *spec.shape)
     if shape == wanted:
         return values
     kept = shape[:-1] if not spec.shape and shape[len(outer) :] == (1,) else shape

@@ -75,7 +75,8 @@ def write(store: Store, text: bytes) -> None:
     """Under the lock: makes `text` the value. In a folder, it is then on the disk."""
     slots = store.arrays[METADATA_KEY]
     current = _current_slot(slots)
-    old, new = slots[current], slots[1 - current]
+    old = slots[current]
+    new = slots[1 - current]
     if new.any():  # A change was cut off, and its value may not be on the disk yet.
         sync(store)
         _erase(new)

@@ -69,7 +69,8 @@ def _too_large(name: str) -> ShapeError:
 
 def _rows(name: str, value: Any, depth: int) -> tuple[list[Any], tuple[int, ...]]:
     """The items that lie `depth` levels down in nested sequences, and the sizes of those."""
-    rows, shape = [value], []
+    rows = [value]
+    shape = []
     for _ in range(depth):
         for row in rows:
             if not (isinstance(row, list | tuple) or getattr(row, "ndim", 0) > 0):

@@ -132,7 +132,8 @@ class Record:
         return [] != self.shapes(path) == self.shapes(other)
 
     def require_alike(self, path: str, other: str) -> None:
-        one, another = self.part(path), self.part(other)
+        one = self.part(path)
+        another = self.part(other)
         if self.shapes(path) != self.shapes(other):
             raise StructureError(
                 f"fields {path!r} and {other!r} must have the same spec, "

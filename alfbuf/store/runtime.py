@@ -30,7 +30,8 @@ CONTENTS = 8  # counts the times that all rows were replaced
 SIGNALS = 9
 
 # A ticket stands for one copy outside the lock: a mutex that the copier holds, then these words.
-LEASES, _LEASE_BYTES = 32, 128
+LEASES = 32
+_LEASE_BYTES = 128
 _SERIAL, _IS_COPYING = range(2)
 
 _AGREED = 8  # how many settings the users of a folder can agree on
@@ -48,7 +49,8 @@ def tree_levels(max_length: int) -> list[int]:
     A node of the first level sums FANOUT slots. Every level is padded with zeros to a multiple of
     FANOUT, and the last one holds the root.
     """
-    offsets, width = [0], max_length
+    offsets = [0]
+    width = max_length
     while width > 1 or len(offsets) == 1:
         width = -(-width // FANOUT)
         offsets.append(offsets[-1] + width + -width % FANOUT)

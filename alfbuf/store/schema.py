@@ -15,12 +15,16 @@ from alfbuf.store.index import CURSORS, EPISODE_MASK
 from alfbuf.store.inputs import as_count, as_length
 from alfbuf.store.record import Record
 
-DATA, STATE = "data|", "state|"
-CURSORS_KEY, CHECKSUMS_KEY = STATE + "cursors", "folder|checksums"
+DATA = "data|"
+STATE = "state|"
+CURSORS_KEY = STATE + "cursors"
+CHECKSUMS_KEY = "folder|checksums"
 BYTES_KEY, HANDLE = STATE + "bytes", TensorSpec((2,), torch.int64)  # see byte_ring.py
-BYTE_STARTS_KEY, BYTE_ENDS_KEY = "bytes|starts", "bytes|ends"
+BYTE_STARTS_KEY = "bytes|starts"
+BYTE_ENDS_KEY = "bytes|ends"
 CAPACITY_KEY = "growth|capacity"  # see growth.py
-IS_CLEAN_KEY, CHANGES_KEY = "folder|untouched", "folder|changes"
+IS_CLEAN_KEY = "folder|untouched"
+CHANGES_KEY = "folder|changes"
 JOURNAL_KEYS = ("journal|length", "journal|indices", "journal|values")
 
 PIECE = 4096  # room for bytes that grows comes in pieces of this size
@@ -131,7 +135,9 @@ class Schema:
     ) -> None:
         if not record.paths:
             raise StructureError("data_spec has no fields")
-        self.record, self.endings, self.is_weighted = record, endings, is_weighted
+        self.record = record
+        self.endings = endings
+        self.is_weighted = is_weighted
         self.envs = as_count("num_environments", envs, maximum=2**40)
         self.grows = max_length is None
         self.longest = EPISODE_MASK + 1 if self.grows else as_length("max_length", max_length)

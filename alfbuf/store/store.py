@@ -58,7 +58,10 @@ from alfbuf.system.memory import Array, Memory, PrivateMemory, SharedMemory, req
 
 # The words of the array "generator": a checksum of the rows, which is set only in a state_dict; the
 # rank that the key belongs to; a count of calls; and the key.
-ROWS_CHECKSUM, RANK, CALLS, KEY = 0, 1, 2, slice(4, 6)
+ROWS_CHECKSUM = 0
+RANK = 1
+CALLS = 2
+KEY = slice(4, 6)
 
 # The words of the array "capacity": each env's rows and its room for bytes, and whether rows may
 # reuse slots.
@@ -116,8 +119,11 @@ class Store:
         allocation: Allocation,
         on_device: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
-        self.schema, self.device, self.allocation = schema, device, allocation
-        self.record, self.envs = schema.record, schema.envs
+        self.schema = schema
+        self.device = device
+        self.allocation = allocation
+        self.record = schema.record
+        self.envs = schema.envs
         self.is_shared = allocation.runtime.is_shared
         self.on_host = schema.data_keys[0] in allocation.places
         self.row_bytes = sum(spec.numel * spec.dtype.itemsize for spec in self.record.specs)
@@ -136,7 +142,8 @@ class Store:
         self.runtime = RuntimeState(schema, allocation.runtime.array[allocation.runtime_offset :])
         self._bind(schema, self.entries)
         self.cursors = self.arrays[CURSORS_KEY]
-        self.oldest, self.next = self.cursors[OLDEST], self.cursors[NEXT]
+        self.oldest = self.cursors[OLDEST]
+        self.next = self.cursors[NEXT]
         self.capacity = self.arrays.get(CAPACITY_KEY, np.zeros(3, np.int64))
         self.is_clean = np.zeros((), np.int64)
         if IS_CLEAN_KEY in allocation.places:
@@ -186,7 +193,8 @@ class Store:
         if sizes == self._bound_sizes:
             return
         self._bound_sizes = None  # in case Ctrl-C comes part-way
-        allocation, schema = self.allocation, self.schema.sized(*sizes)
+        allocation = self.allocation
+        schema = self.schema.sized(*sizes)
         growing = {key: entry for key, entry in self.entries.items() if schema.can_grow(entry)}
         for number, size in block_sizes(schema, growing, allocation.places).items():
             allocation.blocks[number].catch_up(size)
@@ -226,7 +234,8 @@ class Store:
     @property
     def index(self) -> EpisodeIndex:
         assert self.schema.endings
-        tags, starts = self.state["episode_tags"], self.state["episode_starts"]
+        tags = self.state["episode_tags"]
+        starts = self.state["episode_starts"]
         return EpisodeIndex(self.cursors, tags, starts, self.schema.endings.final_rows)
 
     def initial_rows(self) -> dict[str, Array]:
@@ -416,7 +425,8 @@ class Store:
             reached = np.maximum(self.next, self.runtime.furthest_positions)
             is_wrong = (positions < 0) | (positions >= reached[env_ids])
         if is_wrong.any():
-            env, position = env_ids[is_wrong][0], positions[is_wrong][0]
+            env = env_ids[is_wrong][0]
+            position = positions[is_wrong][0]
             raise OutOfRangeError(
                 f"position {position} of env {env} is not stored: that env holds "
                 f"positions from {self.oldest[env]} up to, but not including, {self.next[env]}"
@@ -513,7 +523,8 @@ def _follow_growth(store: Callable[[], Store | None], is_outermost: bool) -> Non
 
 
 def _apply_journal(cursors: Array, length: Array, words: Array, values: Array) -> None:
-    words, values = words[: max(length[0], 0)], values[: max(length[0], 0)]
+    words = words[: max(length[0], 0)]
+    values = values[: max(length[0], 0)]
     in_range = (words >= 0) & (words < cursors.size)
     cursors.reshape(-1)[words[in_range]] = values[in_range]
     length[0] = 0

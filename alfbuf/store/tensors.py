@@ -54,7 +54,8 @@ def has_memory(tensor: torch.Tensor) -> bool:
     if tensor._is_zerotensor() or not tensor.numel():
         return True
     try:
-        storage, steps = tensor.untyped_storage(), zip(tensor.shape, tensor.stride(), strict=True)
+        storage = tensor.untyped_storage()
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
         last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps)
         return storage.data_ptr() != 0 and (last + 1) * tensor.itemsize <= storage.nbytes()
     except RuntimeError:

@@ -49,7 +49,8 @@ def is_held_by_capture(stream: Any) -> bool:
 
 def id_of_capture(handle: int) -> int:
     """Of the capture that a stream is in. No other has it, but on another maker's GPU all are 0."""
-    status, found = ctypes.c_int(), ctypes.c_uint64()
+    status = ctypes.c_int()
+    found = ctypes.c_uint64()
     if driver := _driver():
         outputs = ctypes.pointer(status), ctypes.pointer(found), None, None, None
         driver.cuStreamGetCaptureInfo_v2(ctypes.c_void_p(handle), *outputs)
@@ -62,7 +63,8 @@ def apart_from_captures() -> Iterator[None]:
 
     By default, any thread that does so breaks one that `torch.cuda.graph` began.
     """
-    driver, mode = _driver(), ctypes.pointer(ctypes.c_int(_RELAXED))
+    driver = _driver()
+    mode = ctypes.pointer(ctypes.c_int(_RELAXED))
     if driver:
         driver.cuThreadExchangeStreamCaptureMode(mode)
     try:
@@ -90,7 +92,8 @@ class GraphMemory:
         """For a call on the current stream, which is in that capture."""
         if capture not in self._pools:
             self._pools[capture] = None if self._is_kept_by_torch() else _cuda.graph_pool_handle()
-        pool, index = self._pools[capture], self._device.index
+        pool = self._pools[capture]
+        index = self._device.index
         if pool is None or self._is_in_use:
             yield
             return

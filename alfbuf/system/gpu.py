@@ -62,7 +62,8 @@ def nvrtc_version() -> tuple[int, int]:
 def compile_kernels(source: Source, architecture: str) -> bytes:
     """A cubin. This needs no GPU."""
     nvrtc = _nvrtc()
-    text, name = source.file.read_bytes(), source.file.name.encode()
+    text = source.file.read_bytes()
+    name = source.file.name.encode()
     program = _result(nvrtc.nvrtcCreateProgram(text, name, 0, [], []))
     # Without fused multiplication, the GPU rounds as the host does.
     options = [f"--gpu-architecture={architecture}", "--std=c++17", "--fmad=false"]
@@ -88,7 +89,8 @@ def cached_kernels(source: Source, architecture: str) -> bytes:
     file = home / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
     with contextlib.suppress(OSError):
         kept = file.read_bytes()
-        digest, cubin = kept[:_DIGEST_BYTES], kept[_DIGEST_BYTES:]
+        digest = kept[:_DIGEST_BYTES]
+        cubin = kept[_DIGEST_BYTES:]
         if hashlib.sha256(cubin).digest() == digest:  # or its writer was cut off
             return cubin
     cubin = compile_kernels(source, architecture)

@@ -152,7 +152,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                     PyModule_AddType(module, &event_type) == 0 &&
                     PyModule_AddIntMacro(module, HAS_LINUX_BACKEND) == 0 &&
                     PyModule_AddIntConstant(module, "MUTEX_BYTES", sizeof(Mutex)) == 0 &&
-                    PyModule_AddIntConstant(module, "SEAL_AT", offsetof(Lock, store_id)) == 0;
+                    PyModule_AddIntConstant(module, "STORE_ID_AT", offsetof(Lock, store_id)) == 0;
     if (!is_ready) Py_CLEAR(module);
     return module;
 }

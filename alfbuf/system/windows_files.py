@@ -18,7 +18,9 @@ assert sys.platform == "win32"  # so that mypy skips the rest elsewhere
 import _winapi  # noqa: E402
 import msvcrt  # noqa: E402
 
-_SHARE_READ_WRITE_AND_DELETE, _OPEN_EXISTING, _OPEN_ALWAYS = 7, 3, 4
+_SHARE_READ_WRITE_AND_DELETE = 7
+_OPEN_EXISTING = 3
+_OPEN_ALWAYS = 4
 
 # A locked byte cannot be read or written by others, so it lies beyond the end of any file.
 _LOCKED_BYTE = 2**43

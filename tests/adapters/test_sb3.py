@@ -22,7 +22,8 @@ class Noise(gymnasium.Env):
     """Random observations and rewards. Episodes end both ways."""
 
     def __init__(self, observation_space, action_space):
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = observation_space
+        self.action_space = action_space
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -87,7 +88,8 @@ def transitions(samples):
 
 def assert_same_samples(own, ours, env=None):
     np.random.seed(0)
-    expected, found = own.sample(1500, env), ours.sample(1500, env)
+    expected = own.sample(1500, env)
+    found = ours.sample(1500, env)
     assert type(found) is type(expected)
     outlines = [
         nest.map_structure(lambda x: x if x is None else f"{x.shape} {x.dtype}", samples)

@@ -99,7 +99,8 @@ def random_arguments(rng, own, obs, dones):
 
 
 def play(own, ours, seed, dones):
-    rng, obs = np.random.default_rng(seed), None
+    rng = np.random.default_rng(seed)
+    obs = None
     for _ in range(rng.integers(1, 9)):
         if rng.random() < 0.1:
             own.reset(), ours.reset()
@@ -151,7 +152,8 @@ def test_cleanrls_loop_passes_gymnasiums_dict_of_infos():
         next_obs, rewards, terminations, _, infos = envs.step(actions)
         for buffer in pair:
             buffer.add(obs, next_obs, actions, rewards, terminations, infos)
-        obs, seen = next_obs, seen | infos.keys()
+        obs = next_obs
+        seen = seen | infos.keys()
     assert "episode" in seen
     assert_same_samples(*pair)
 

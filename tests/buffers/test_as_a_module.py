@@ -33,7 +33,8 @@ SHARED = {
 
 @each("make", SHARED)
 def test_the_tensors_of_a_shared_buffer_say_that_they_are_shared(make, tmp_path):
-    shared, private = make(tmp_path), RingBuffer(SPEC, 1, 2)
+    shared = make(tmp_path)
+    private = RingBuffer(SPEC, 1, 2)
     for key in ("data|a", "data|x"):
         assert shared.get_buffer(key).is_shared()
         assert not private.get_buffer(key).is_shared()
@@ -135,7 +136,9 @@ def test_a_transform_that_is_a_module_follows_its_model(kind):
 
 @pytest.mark.parametrize("wrap", [lambda buffer: buffer, torch.nn.Sequential], ids=["own", "child"])
 def test_a_load_pre_hook_runs_once_before_the_buffer_reads_its_keys(wrap):
-    old, new, calls = DataBuffer({"obs": REAL}, 2), DataBuffer({"observation": REAL}, 2), []
+    old = DataBuffer({"obs": REAL}, 2)
+    new = DataBuffer({"observation": REAL}, 2)
+    calls = []
     old.add_batch({"obs": [1.0, 2.0]})
 
     def migrate(module, state, prefix, *rest):

@@ -125,7 +125,8 @@ def test_a_value_that_does_not_decode_to_its_field_is_refused(codec, damage):
 
 
 def test_a_frame_is_decoded_once_a_batch(monkeypatch):
-    counts, decode = [], Codec.decode
+    counts = []
+    decode = Codec.decode
     monkeypatch.setattr(Codec, "decode", lambda *given: counts.append(1) or decode(*given))
     parts = {"episodes": "next_step", "transforms": [FrameStack("observation", 4), NStep(3, 1)]}
     buffer = ReplayBuffer(STEP | {"observation": CompressedSpec(IMAGE)}, 1, 32, **parts)
@@ -296,7 +297,8 @@ def test_a_state_dict_of_damaged_or_other_bytes_changes_nothing():
 
 @pytest.mark.parametrize("episodes", [None, "no_final"])
 def test_a_copy_with_a_row_that_can_never_fit_changes_nothing(episodes):
-    spec, flags = STEP | {"task": TextSpec()}, {"terminated": False, "truncated": False}
+    spec = STEP | {"task": TextSpec()}
+    flags = {"terminated": False, "truncated": False}
     source = ReplayBuffer(spec, 2, 4, episodes=episodes)
     for env, task in enumerate(["short", "long" * 50]):
         source.add({"observation": 0, "reward": 0, "task": task, **flags}, env)

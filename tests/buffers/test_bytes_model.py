@@ -31,7 +31,8 @@ def size_of(row):
 
 
 def rows_of(batch):
-    texts, items = batch["text"], batch["items"]
+    texts = batch["text"]
+    items = batch["items"]
     assert items.lengths.shape == (len(texts),)
     parts = items.values.split(items.lengths.tolist())
     return [(text, part.tolist()) for text, part in zip(texts, parts, strict=True)]

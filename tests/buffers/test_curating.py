@@ -126,7 +126,8 @@ def test_fields_stay_while_another_buffer_has_the_folder_open(tmp_path):
 
 
 def test_a_child_cannot_write_rows_that_lack_a_new_field():
-    buffer, has_changed = episodes(allow_multiprocess=True), shared_integers(1)
+    buffer = episodes(allow_multiprocess=True)
+    has_changed = shared_integers(1)
 
     def write():
         until(lambda: has_changed[0])

@@ -84,7 +84,8 @@ def test_it_draws_what_a_ring_with_ample_room_draws(parts, home, tmp_path):
     def make(length, **options):
         return ReplayBuffer(STEP, 2, length, episodes="next_step", seed=3, **parts(), **options)
 
-    growing, ring = make(None, **home(tmp_path)), make(128)
+    growing = make(None, **home(tmp_path))
+    ring = make(128)
     lengths = set()
     for time in range(100):
         step = {

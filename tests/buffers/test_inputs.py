@@ -28,7 +28,8 @@ SPEC = {
     "truncated": FLAG,
     "value": TensorSpec((), torch.int64),
 }
-FIRST, SECOND = "observation.joints.0", "observation.joints.1"
+FIRST = "observation.joints.0"
+SECOND = "observation.joints.1"
 
 
 def good(*outer):
@@ -137,7 +138,8 @@ def test_the_same_writes_succeed_without_a_fault():
 
 
 def test_leaves_must_agree_on_their_outer_sizes():
-    buffer, long = full_buffer(), torch.zeros(2, 3, dtype=torch.int64)
+    buffer = full_buffer()
+    long = torch.zeros(2, 3, dtype=torch.int64)
     assert_refused(buffer, lambda: buffer.enqueue(good(3)), ShapeError, r"\(2, 3\).*\(3, 3\)")
     assert_refused(buffer, lambda: buffer.enqueue(good(2), [1]), ShapeError, FIRST)
     assert_refused(buffer, lambda: buffer.enqueue(good(2) | {"value": 1}), ShapeError, "value")
@@ -158,7 +160,8 @@ def test_leaves_must_agree_on_their_outer_sizes():
     ],
 )
 def test_bad_env_ids_are_named_and_change_nothing(form, ids, error, message):
-    buffer, ids = full_buffer(), form(ids)
+    buffer = full_buffer()
+    ids = form(ids)
     for call in [
         lambda: buffer.enqueue(good(2), ids),
         lambda: buffer.extend(good(2, 1), ids),
@@ -242,8 +245,10 @@ def test_set_field_refuses_unknown_paths_and_flags():
 
 
 def test_same_step_needs_a_sound_final_observation_where_a_flag_is_set():
-    buffer, ending = full_buffer("same_step"), good(2) | {"truncated": np.array([False, True])}
-    one, wrong = good()["observation"], {"joints": (np.zeros(4), 0)}
+    buffer = full_buffer("same_step")
+    ending = good(2) | {"truncated": np.array([False, True])}
+    one = good()["observation"]
+    wrong = {"joints": (np.zeros(4), 0)}
     for final, message in [
         (None, r"envs \[1\].*final_observation"),
         ([one, None], r"final_observation.*envs \[1\]"),
@@ -261,14 +266,16 @@ def test_same_step_needs_a_sound_final_observation_where_a_flag_is_set():
 
 @pytest.mark.parametrize(("layout", "truncated"), [("same_step", False), ("next_step", True)])
 def test_add_episode_never_turns_the_last_step_into_a_final_row(layout, truncated):
-    buffer, steps = full_buffer(layout), good(2) | {"truncated": np.array([False, truncated])}
+    buffer = full_buffer(layout)
+    steps = good(2) | {"truncated": np.array([False, truncated])}
     assert_refused(
         buffer, lambda: buffer.add_episode(steps), InvalidValueError, "final_observation"
     )
 
 
 def test_add_episode_takes_exactly_one_episode():
-    buffer, two = full_buffer(), good(3) | {"terminated": np.array([True, False, True])}
+    buffer = full_buffer()
+    two = good(3) | {"terminated": np.array([True, False, True])}
     assert_refused(buffer, lambda: buffer.add_episode(two), InvalidValueError, "row 0 of 3")
     assert_refused(buffer, lambda: buffer.add_episode(good(0)), InvalidValueError, "at least one")
 
@@ -364,7 +371,8 @@ VIEWS = {
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_view_is_read_by_value(view):
-    buffer, values = RingBuffer(TensorSpec((3,)), 2), VIEWS[view]()
+    buffer = RingBuffer(TensorSpec((3,)), 2)
+    values = VIEWS[view]()
     buffer.enqueue(values)
     assert buffer.dequeue()[:, 0].tolist() == values.tolist()
 

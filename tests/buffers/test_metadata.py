@@ -75,7 +75,8 @@ CHANGES = [
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_each_change_is_stored_and_does_what_it_does_to_a_plain_dict(change):
-    buffer, plain = described(), facts()
+    buffer = described()
+    plain = facts()
     held = buffer.metadata
     assert change(held) == change(plain)
     assert json.dumps(buffer.metadata) == json.dumps(held) == json.dumps(plain)
@@ -110,7 +111,8 @@ def test_a_change_that_has_no_place_any_more_raises():
 
 def test_it_keeps_no_buffer_in_memory_and_still_reaches_a_folder(tmp_path):
     buffer = described()
-    held, store = buffer.metadata, weakref.ref(buffer.internals.store)
+    held = buffer.metadata
+    store = weakref.ref(buffer.internals.store)
     del buffer
     assert store() is None and held == facts()
     with pytest.raises(StateError, match="is gone"):
@@ -211,7 +213,8 @@ def test_the_limits_can_be_reached():
 @pytest.mark.parametrize("is_folder", [False, True])
 def test_processes_lose_none_of_each_others_changes(tmp_path, is_folder):
     buffer = described(allow_multiprocess=True, path=tmp_path if is_folder else None)
-    held, count = buffer.metadata, 10 if is_folder else 100
+    held = buffer.metadata
+    count = 10 if is_folder else 100
 
     def change(name):
         for number in range(count):

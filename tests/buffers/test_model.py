@@ -210,7 +210,8 @@ class DataMachine(RingMachine):
 
     @invariant()
     def reports_its_size(self):
-        buffer, items = self.buffer, self.lists[0]
+        buffer = self.buffer
+        items = self.lists[0]
         assert ids_in(buffer.get_all()) == items
         assert (buffer.current_size, buffer.current_pos) == (len(items), self.ends[0])
         assert buffer.is_full() is (len(items) == self.max_length)

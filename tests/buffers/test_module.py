@@ -74,7 +74,8 @@ def test_to_a_device_leaves_other_storage_and_moves_its_outputs(kind, home, devi
 )
 def test_casts_leave_stored_dtypes(kind, cast):
     agent = Agent(make(kind, [100_001]))
-    before, was_shared = state_of(agent.buffer), agent.buffer.is_shared
+    before = state_of(agent.buffer)
+    was_shared = agent.buffer.is_shared
     cast(agent)
     assert agent.net.weight.dtype != torch.float32
     assert agent.get_buffer("memory.replay.data|device|a%7Cb").dtype == torch.float32
@@ -83,7 +84,8 @@ def test_casts_leave_stored_dtypes(kind, cast):
 
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_state_dict_is_safe_and_loads_in_place(kind, assign):
-    source, target = Agent(make(kind, range(6))), Agent(make(kind, [9], allow_multiprocess=True))
+    source = Agent(make(kind, range(6)))
+    target = Agent(make(kind, [9], allow_multiprocess=True))
     leaf = target.get_buffer("memory.replay.data|type")
     state = through_torch_save(source.state_dict(), weights_only=True)
     assert all(type(value) is torch.Tensor for value in state.values())
@@ -104,7 +106,8 @@ def test_a_buffer_loads_its_own_uncopied_state(kind):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_state_dict_is_a_copy_unless_frozen(kind, shared):
-    agent, key = Agent(make(kind, [1], allow_multiprocess=shared)), "memory.replay.data|type"
+    agent = Agent(make(kind, [1], allow_multiprocess=shared))
+    key = "memory.replay.data|type"
     copied = agent.state_dict()[key]
     with agent.buffer.frozen():
         view = agent.state_dict()[key]
@@ -160,7 +163,8 @@ def test_built_under_inference_mode(kind):
 
 
 def test_a_buffer_that_is_not_persistent_is_left_out(kind):
-    policy, full = Agent(make(kind, [1], persistent=False)), Agent(make(kind, [2]))
+    policy = Agent(make(kind, [1], persistent=False))
+    full = Agent(make(kind, [2]))
     assert [*policy.state_dict()] == ["net.weight", "net.bias"]
     policy.load_state_dict(policy.state_dict())
     result = policy.load_state_dict(full.state_dict(), strict=False)
@@ -169,7 +173,8 @@ def test_a_buffer_that_is_not_persistent_is_left_out(kind):
 
 
 def test_a_policy_checkpoint_loads_if_not_strict(kind):
-    policy, full = Agent(make(kind, persistent=False)), Agent(make(kind, [2]))
+    policy = Agent(make(kind, persistent=False))
+    full = Agent(make(kind, [2]))
     with pytest.raises(RuntimeError, match="Missing key"):
         full.load_state_dict(policy.state_dict())
     result = full.load_state_dict(policy.state_dict(), strict=False)

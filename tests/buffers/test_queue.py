@@ -24,7 +24,9 @@ def queue_of(numbers, capacity):
 @settings(max_examples=30)
 @given(st.lists(st.tuples(st.booleans(), st.none() | st.integers(1, 4)), max_size=30))
 def test_it_follows_a_deque(operations):
-    items, model, numbers = Queue(NUMBER, 4), collections.deque(), iter(range(1000))
+    items = Queue(NUMBER, 4)
+    model = collections.deque()
+    numbers = iter(range(1000))
     for is_put, batch in operations:
         count = batch or 1
         new = [next(numbers) for _ in range(count)]
@@ -86,7 +88,8 @@ def test_no_method_overwrites():
 
 
 def test_a_batch_that_can_never_fit_raises_and_does_not_wait():
-    items, eight = Queue(NUMBER, 5), torch.arange(8)
+    items = Queue(NUMBER, 5)
+    eight = torch.arange(8)
     for call in (
         lambda: items.put_batch(eight),
         lambda: items.put_batch(eight, block=False),

@@ -33,7 +33,8 @@ class Learner(Agent):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_compiled_parent_does_what_the_plain_one_does(twin, kind):
-    plain, compiled = Learner(make(kind, [1], seed=0)), Learner(make(kind, [1], seed=0))
+    plain = Learner(make(kind, [1], seed=0))
+    compiled = Learner(make(kind, [1], seed=0))
     compiled.net.load_state_dict(plain.net.state_dict())
     graphs = []
     torch.compiler.reset()
@@ -149,7 +150,8 @@ def test_a_loop_that_averages_in_place_leaves_the_rows(average):
 
 @pytest.mark.parametrize("use_buffers", [False, True])
 def test_an_averaged_model_keeps_its_rows(use_buffers):
-    target, source = agent_holding(1.0), agent_holding(3.0)
+    target = agent_holding(1.0)
+    source = agent_holding(3.0)
     averaged = average_model(target, source, use_buffers)
     assert averaged.buffer.get_batch(2).tolist() == [1, 1]
     torch.testing.assert_close(averaged.net.bias, halfway(target.net.bias, source.net.bias))
@@ -166,7 +168,8 @@ AVERAGES = {
 @each("average", AVERAGES)
 @pytest.mark.parametrize("has_hook", [False, True])
 def test_an_averaged_state_dict_is_refused(average, has_hook):
-    target, source = agent_holding(1.0), agent_holding(3.0).state_dict()
+    target = agent_holding(1.0)
+    source = agent_holding(3.0).state_dict()
     if has_hook:
         target.buffer.register_load_state_dict_pre_hook(lambda *arguments: None)
     state = {key: average(own, source[key]) for key, own in target.state_dict().items()}

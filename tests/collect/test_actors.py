@@ -25,7 +25,8 @@ class Counter(gymnasium.Env):
     action_space = spaces.Box(-100, 100, (), np.float32)
 
     def __init__(self, length=3):
-        self.length, self.shown = length, np.zeros(2, np.int64)
+        self.length = length
+        self.shown = np.zeros(2, np.int64)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -82,7 +83,8 @@ def is_gone(pid):
 
 @pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
 def test_later_steps_hold_the_published_weight_and_its_version(context):
-    buffer, policy = make_buffer(), OneWeight()
+    buffer = make_buffer()
+    policy = OneWeight()
     start_method = multiprocessing.get_start_method(allow_none=True)
     with Actors(lambda: Counter(), policy, buffer, 2, context=context) as actors:
         draw_until(actors, lambda: buffer.get_current_position().min() > 0)

@@ -55,7 +55,8 @@ def test_vtrace_by_hand():
 
 def by_definition(rewards, values, next_values, terminated, truncated, rho, c, gamma):
     """One env's sums of weighted errors, and V-trace's advantages, as the papers write them."""
-    sums, advantages = [0.0] * len(rewards), [0.0] * len(rewards)
+    sums = [0.0] * len(rewards)
+    advantages = [0.0] * len(rewards)
     for t in reversed(range(len(rewards))):
         error = rewards[t] + (0 if terminated[t] else gamma * next_values[t]) - values[t]
         ends = terminated[t] or truncated[t] or t + 1 == len(rewards)

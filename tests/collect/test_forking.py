@@ -66,7 +66,9 @@ def test_a_rollout_sampler_starts_while_another_thread_draws(library):
 
 
 def test_a_child_that_finds_torchs_generator_locked_is_forked_again(monkeypatch):
-    fork, verdicts, runs = forking._fork, [], shared_integers(1)
+    fork = forking._fork
+    verdicts = []
+    runs = shared_integers(1)
 
     def fork_in_a_draw_at_first(*arguments):
         with monkeypatch.context() as patch:
@@ -89,7 +91,8 @@ def test_a_child_that_finds_torchs_generator_locked_is_forked_again(monkeypatch)
 
 
 def test_a_child_that_finds_the_generators_free_goes_on_with_their_streams():
-    numpys, torchs = np.random.RandomState(), torch.Generator()
+    numpys = np.random.RandomState()
+    torchs = torch.Generator()
     numpys.set_state(np.random.get_state())
     torchs.set_state(torch.get_rng_state())
 

@@ -42,7 +42,9 @@ class Faulty(Counter):
 
     def __init__(self, method, fault, mark):
         super().__init__()
-        self.method, self.fault, self.mark = method, fault, mark
+        self.method = method
+        self.fault = fault
+        self.mark = mark
 
     def reset(self, **options):
         self.strike("reset")
@@ -101,7 +103,8 @@ def stopping_with_the_lock(buffer, mark, env_id):
 
 
 def test_only_the_actor_that_stops_with_the_lock_is_killed_and_the_learner_goes_on(tmp_path):
-    buffer, mark = make_buffer(2), tmp_path / "stopped"
+    buffer = make_buffer(2)
+    mark = tmp_path / "stopped"
     policy = stopping_with_the_lock(buffer, mark, env_id=1)
     with Actors(Counter, policy, buffer, 2, context="fork", hang_timeout=TIMEOUT) as actors:
         wait_until(mark.exists)
@@ -113,7 +116,8 @@ def test_only_the_actor_that_stops_with_the_lock_is_killed_and_the_learner_goes_
 
 def test_close_ends_an_actor_that_stops_with_the_lock(tmp_path, monkeypatch):
     monkeypatch.setattr("alfbuf.collect.actors.GRACE_SECONDS", 0.2)
-    buffer, mark = make_buffer(2), tmp_path / "stopped"
+    buffer = make_buffer(2)
+    mark = tmp_path / "stopped"
     policy = stopping_with_the_lock(buffer, mark, env_id=1)
     with Actors(Counter, policy, buffer, 2, context="fork") as actors:
         pids = actors.pids

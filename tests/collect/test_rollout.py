@@ -97,7 +97,8 @@ def test_sequences_by_hand():
 @pytest.mark.parametrize("length", [1, 3, 5, 40])
 def test_a_gru_gives_in_sequences_the_states_that_it_had_when_it_acted(length):
     torch.manual_seed(0)
-    gru, states = torch.nn.GRU(1, 4, batch_first=True), torch.zeros(3, 4)
+    gru = torch.nn.GRU(1, 4, batch_first=True)
+    states = torch.zeros(3, 4)
 
     def policy(observation, is_first, env_ids):
         state = torch.where(is_first[:, None], 0, states[env_ids])

@@ -45,7 +45,8 @@ def test_a_hand_worked_rollout():
     env_fns = [lambda: Counter(3, truncates=True), lambda: Counter(2)]
     info_spec = {"count": TensorSpec((), torch.int32), "absent": TensorSpec((2,))}
     with RolloutSampler(env_fns, recurrent, 4, gamma=0.5, info_spec=info_spec) as sampler:
-        first, second = sampler.collect(), sampler.collect()
+        first = sampler.collect()
+        second = sampler.collect()
 
     steps = first.steps
     assert steps["observation"][..., 0].tolist() == [[0, 1, 2, 0], [0, 1, 0, 1]]
@@ -85,12 +86,14 @@ def test_rollouts_replay_on_plain_envs(num_groups, num_workers):
     info_spec = {"seed": TensorSpec((), torch.int64)}
     with RolloutSampler([make, pair, make, make], coin, 25, info_spec=info_spec, **options) as own:
         rollouts = [own.collect() for _ in range(3)]
-    envs, seeds = [cartpole() for _ in range(5)], rollouts[0].steps["info"]["seed"][:, 0].tolist()
+    envs = [cartpole() for _ in range(5)]
+    seeds = rollouts[0].steps["info"]["seed"][:, 0].tolist()
     assert len(set(seeds)) == 5
     current = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
     ages = [0] * 5
     for rollout in rollouts:
-        finals, lengths = [], []
+        finals = []
+        lengths = []
         for index, env in enumerate(envs):
             for time in range(25):
                 row = nest.map_structure(lambda x, at=(index, time): x[at].numpy(), rollout.steps)
@@ -136,7 +139,8 @@ def test_a_games_agents_are_envs():
 
 
 def test_one_group_is_served_while_the_other_steps():
-    stepping, served = multiprocessing.Event(), multiprocessing.Event()
+    stepping = multiprocessing.Event()
+    served = multiprocessing.Event()
 
     def slow_step():
         stepping.set()

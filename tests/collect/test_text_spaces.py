@@ -10,7 +10,8 @@ from alfbuf.errors import InvalidValueError
 
 def test_an_actor_refuses_text_with_the_reason():
     def make_env():
-        env, space = gymnasium.make("CartPole-v1"), gymnasium.spaces.Text(4)
+        env = gymnasium.make("CartPole-v1")
+        space = gymnasium.spaces.Text(4)
         return gymnasium.wrappers.TransformObservation(env, lambda _: "task", space)
 
     with pytest.raises(InvalidValueError, match="Text space"):

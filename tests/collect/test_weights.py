@@ -21,7 +21,8 @@ def mixed_module(value):
 
 
 def test_every_dtype_and_buffer_arrives_with_its_version():
-    source, copy = mixed_module(0), mixed_module(9)
+    source = mixed_module(0)
+    copy = mixed_module(9)
     weights = SharedWeights(source, version=4)
     assert weights.pull(copy) == 4
     torch.testing.assert_close(copy.state_dict(), source.state_dict())
@@ -34,7 +35,8 @@ def test_every_dtype_and_buffer_arrives_with_its_version():
 
 
 def test_the_newest_version_is_not_copied_again():
-    weights, copy = SharedWeights(mixed_module(1)), mixed_module(2)
+    weights = SharedWeights(mixed_module(1))
+    copy = mixed_module(2)
     assert weights.pull(copy, held=0) == 0
     assert copy[0].bias.tolist() == [2, 2]
 

@@ -50,7 +50,8 @@ def record(env, count=12):
     episodes = []
     env.action_space.seed(0)
     for seed in range(count):
-        observations, steps = [env.reset(seed=seed)[0]], []
+        observations = [env.reset(seed=seed)[0]]
+        steps = []
         while not (steps and any(steps[-1][2:])):
             action = env.action_space.sample()
             observation, *outcome, _ = env.step(action)

@@ -25,7 +25,8 @@ def home(tmp_path, monkeypatch):
 
 def counting(lengths, data_format):
     """Each observation is the number of its row in a "next_step" buffer."""
-    episodes, first = [], 0
+    episodes = []
+    first = 0
     for length in lengths:
         rows = np.arange(first, first + length + 1)
         episode = EpisodeBuffer(

@@ -19,7 +19,8 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
-HEAD, WORKER = "10.77.0.1", "10.77.0.2"
+HEAD = "10.77.0.1"
+WORKER = "10.77.0.2"
 ADDRESS = f"{HEAD}:6379"
 
 _OUTSIDE = "ALFBUF_OUTER_NETWORK"

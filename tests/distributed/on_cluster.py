@@ -151,7 +151,8 @@ def test_the_config_reaches_its_target_although_a_node_is_killed(cluster, run):
 
 
 def test_without_an_address_the_run_resumes_on_a_local_ray(run):
-    before, steps = manifest(run), int(run.read_metrics()[-1]["env_steps"])
+    before = manifest(run)
+    steps = int(run.read_metrics()[-1]["env_steps"])
     bindings = f"train.max_steps={steps + 3000}", "train.checkpoint_seconds=1e9"  # so, one save
     with training(run, *bindings) as (process, log):
         assert process.wait(200) == 0

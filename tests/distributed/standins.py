@@ -18,8 +18,12 @@ class Remote:
     """Answers at once, unless it is paused, cut off or dead, or its state is an error."""
 
     def __init__(self, cluster, node, make, *arguments):
-        self.node, self.guest, self.state, self.waiting = node, None, "up", []
-        self._make, self._arguments = make, copy.deepcopy(arguments)
+        self.node = node
+        self.guest = None
+        self.state = "up"
+        self.waiting = []
+        self._make = make
+        self._arguments = copy.deepcopy(arguments)
         cluster.remotes.append(self)
 
     def __deepcopy__(self, memo):

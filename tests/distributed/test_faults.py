@@ -367,7 +367,8 @@ def test_a_save_during_which_a_shard_dies_raises_and_keeps_the_last(remotes, tmp
     fill(replay, [0])
     replay.save()
     fill(replay, [1])
-    victim, call = remotes[1], remotes[1].call
+    victim = remotes[1]
+    call = remotes[1].call
 
     def die_in_save(method, *arguments):
         victim.state = "dead" if method == "save" else victim.state

@@ -24,7 +24,8 @@ def assert_whole_transitions(replay):
 
 
 def test_actors_run_beside_their_shard_and_take_each_version(remotes):
-    replay, policy = make_replay(), Constant(1)
+    replay = make_replay()
+    policy = Constant(1)
     with RemoteActors(Counting, policy, replay, 2, version=7) as actors:
         assert [remote.node for remote in remotes] == ["a", "b", "a", "a", "b", "b"]
         actors.check()
@@ -204,7 +205,9 @@ def test_a_users_error_leaves_its_process_as_text(remotes, monkeypatch):
     ids=["queue", "event", "tensor"],
 )
 def test_what_is_shared_on_this_machine_is_not_copied_in_silence(remotes, make):
-    replay, shared, policy = make_replay(), make(), Constant(1)
+    replay = make_replay()
+    shared = make()
+    policy = Constant(1)
     with pytest.raises(errors.UnsupportedError, match="env_fn holds a shared"):
         RemoteActors(lambda: (Counting(), shared)[0], policy, replay)
     policy.held = shared

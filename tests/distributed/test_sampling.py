@@ -68,7 +68,8 @@ def test_any_calls_give_what_one_buffer_gives(remotes, calls, layout, shards, wr
             else:
                 given = None if kind == "add" else priorities
                 buffer.add_batch(batch, ids, final_observation=final, priorities=given)
-    length, options = window[0], {"boundary": window[1], "burn_in": window[2]}
+    length = window[0]
+    options = {"boundary": window[1], "burn_in": window[2]}
     assert len(sharded) == len(single)
     assert sharded.can_sample(1, length, **options) == single.can_sample(1, length, **options)
     if single.can_sample(1, length, **options):
@@ -138,9 +139,11 @@ def test_the_limiter_counts_over_all_shards(remotes):
             return False
         return True
 
-    limiter, rng = SamplesPerInsert(ratio=2, min_size=10, tolerance=8), np.random.default_rng(0)
+    limiter = SamplesPerInsert(ratio=2, min_size=10, tolerance=8)
+    rng = np.random.default_rng(0)
     single = ReplayBuffer(SPEC, 4, limiter=limiter, allow_multiprocess=True)
-    sharded, outcomes = ShardedReplay(SPEC, 4, limiter=limiter, num_shards=3), set()
+    sharded = ShardedReplay(SPEC, 4, limiter=limiter, num_shards=3)
+    outcomes = set()
     for time in range(300):
         ids = rng.permutation(4)[: rng.integers(1, 4)]
         name, *arguments = (
@@ -190,7 +193,8 @@ def test_bad_input_is_refused_at_once_and_changes_nothing(remotes):
 
 @pytest.mark.parametrize(("name", "value"), [("alpha", 1), ("eps", 5), ("beta", 1), ("gamma", 0.5)])
 def test_an_assigned_number_holds_from_the_next_batch(remotes, name, value):
-    selector, n_step = Prioritized(), NStep(3, 0.9)
+    selector = Prioritized()
+    n_step = NStep(3, 0.9)
     parts = {"episodes": "same_step", "selector": selector, "transforms": [n_step], "seed": 0}
     single = ReplayBuffer(SPEC, 2, **parts)
     sharded = ShardedReplay(SPEC, 2, **parts, num_shards=2)
@@ -258,7 +262,8 @@ def test_fields_of_no_fixed_size_chunks_and_maps_are_sharded(remotes, tmp_path):
     with ShardedReplay(spec, 2, 8, **options) as sharded:
         batch, info = sharded.get_batch(50)
         assert sharded.get_batch(1, fields=["jpeg"])[0].keys() == {"jpeg", "mapped"}
-    ids, times = info.env_ids, info.positions
+    ids = info.env_ids
+    times = info.positions
     assert batch["text"] == [f"{'ab'[env]}{t}" for env, t in zip(ids, times, strict=True)]
     assert batch["items"].lengths.equal(times * (ids == 0))
     assert batch["lz4"][:, 1, 0, 0].tolist() == (times + 1).clamp(max=4).tolist()
@@ -275,7 +280,8 @@ def test_a_wait_for_the_limiter_that_no_thread_could_end_raises(remotes):
 
 class Shifted(Transform):
     def __init__(self):
-        self.shift, self.more = 0, torch.zeros((), dtype=torch.int64)
+        self.shift = 0
+        self.more = torch.zeros((), dtype=torch.int64)
 
     def bind(self, read, rows, rng):
         def shifted(path, offsets):

@@ -59,7 +59,9 @@ def batches(layout, transforms, reward):
     spec |= {"next_observation": SEEN} if layout == "transitions" else {}
     transforms = [*map(dataclasses.replace, transforms)]
     buffer = ReplayBuffer(spec, 3, 23, episodes=layout, transforms=transforms, seed=0)
-    rng, ended, found = np.random.default_rng(0), np.zeros(3, bool), []
+    rng = np.random.default_rng(0)
+    ended = np.zeros(3, bool)
+    found = []
 
     def random(spec):
         return nest.map_structure(lambda leaf: rng.integers(1, 99, (3, *leaf.shape)), spec)

@@ -41,14 +41,13 @@ def step(rng, envs):
 @pytest.mark.parametrize("selector", [Uniform(), Prioritized()], ids=str)
 def test_a_garbled_episode_index_gives_batches_of_stored_rows(selector):
     """A reader without the lock may see any tags and starts."""
-    rng, transforms = (
-        np.random.default_rng(0),
-        [FrameStack("observation", 3), EpisodeReturn(1), NStep(3, 1)],
-    )
+    rng = np.random.default_rng(0)
+    transforms = [FrameStack("observation", 3), EpisodeReturn(1), NStep(3, 1)]
     buffer = ReplayBuffer(
         STEP, 3, 13, episodes="next_step", selector=selector, transforms=transforms
     )
-    state, drawn = buffer.internals.store.state, 0
+    state = buffer.internals.store.state
+    drawn = 0
     for _ in range(300):
         buffer.add_batch(step(rng, 3))
         for name in ("episode_tags", "episode_starts"):

@@ -42,7 +42,8 @@ def test_weights_are_powers(twin, alpha, scale):
 def test_a_row_of_no_weight_is_never_drawn_and_each_other_gets_its_share(twin, max_length):
     rng = np.random.default_rng(max_length)
     priorities = rng.choice([0, 0, 0, 1e-300, 1, 3], (3, max_length))
-    priorities[1], priorities[2, -1] = 0, 2
+    priorities[1] = 0
+    priorities[2, -1] = 2
     buffer = ReplayBuffer(TensorSpec(()), 3, max_length, selector=Prioritized(1, eps=0), seed=0)
     buffer.extend(np.zeros((3, max_length + 5)))
     buffer.update_priority(np.arange(3)[:, None], 5 + np.arange(max_length), priorities)

@@ -21,7 +21,8 @@ def stacked(results):
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_it_matches_the_games_played_directly(mode):
-    games, rng = [spread(), spread()], np.random.default_rng(0)
+    games = [spread(), spread()]
+    rng = np.random.default_rng(0)
     with SharedVectorEnv([spread] * 2, 2, autoreset_mode=mode) as envs:
         assert envs.num_envs == 6
         firsts = [game.reset(seed=seed)[0] for game, seed in zip(games, [5, 8], strict=True)]
@@ -79,7 +80,8 @@ class Scripted(Duel):
     possible_agents = ("early", "late")
 
     def __init__(self, cast, blind=()):
-        self.cast, self.blind = cast, blind
+        self.cast = cast
+        self.blind = blind
 
     def observation_space(self, agent):
         return spaces.Discrete(99)

@@ -194,7 +194,8 @@ def test_a_forgotten_vector_env_frees_its_workers_and_descriptors(tmp_path):
 
 
 def test_ctrl_c_during_a_step_leaves_the_envs_usable():
-    release, parent = multiprocessing.Event(), os.getpid()
+    release = multiprocessing.Event()
+    parent = os.getpid()
 
     def press_ctrl_c():
         time.sleep(0.25)

@@ -24,14 +24,17 @@ FINALS = [[10.0, 11.0], [20.0, 21.0]]
 class Simulator(VectorEnv):
     """Two envs that speak tensors. Every step truncates the second, and gives `info`."""
 
-    num_envs, single_action_space = 2, spaces.Discrete(2)
+    num_envs = 2
+    single_action_space = spaces.Discrete(2)
 
     def __init__(self, info, space=BOX):
-        self.info, self.single_observation_space = info, space
+        self.info = info
+        self.single_observation_space = space
         self.metadata = {"autoreset_mode": SAME_STEP}
 
     def reset(self, *, seed=None, options=None):
-        zeros, space = torch.zeros(2, 2), self.single_observation_space
+        zeros = torch.zeros(2, 2)
+        space = self.single_observation_space
         if isinstance(space, spaces.Dict):
             return dict.fromkeys(space, zeros), {}
         return (zeros, zeros) if isinstance(space, spaces.Tuple) else zeros, {}
@@ -120,7 +123,8 @@ def test_an_atari_step_that_ends_an_episode_keeps_its_info(breakout):
 
 
 def test_the_manuals_way_with_lost_lives_loses_no_step(breakout):
-    page, manual = (Path(__file__).parents[2] / "docs/episodes.md").read_text(), {}
+    page = (Path(__file__).parents[2] / "docs/episodes.md").read_text()
+    manual = {}
     exec(re.search(r"def add_atari_step.*?(?=```)", page, re.S)[0], manual)
     options = {"life_loss_info": True, "noop_max": 0, "max_num_frames_per_episode": 140}
     envs = breakout(autoreset_mode=SAME_STEP, img_height=20, img_width=20, **options)

@@ -11,7 +11,9 @@ from alfbuf.envs import SharedVectorEnv, step_spec
 from alfbuf.errors import InvalidValueError
 from alfbuf.replay import Episodes, NStep
 
-NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
+NEXT = AutoresetMode.NEXT_STEP
+SAME = AutoresetMode.SAME_STEP
+DISABLED = AutoresetMode.DISABLED
 
 
 class Counter(gymnasium.Env):

@@ -19,8 +19,11 @@ NUMBER = TensorSpec((), torch.int64)
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_an_envs_function_reaches_the_callers_own_objects(method):
     context = multiprocessing.get_context(method)
-    queue, event, lock = Queue(NUMBER, 8), ipc.Event(), ipc.RLock()
-    level, private = torch.zeros(()).share_memory_(), torch.zeros(())
+    queue = Queue(NUMBER, 8)
+    event = ipc.Event()
+    lock = ipc.RLock()
+    level = torch.zeros(()).share_memory_()
+    private = torch.zeros(())
     count = context.Value("i", 0)
     receiver, sender = context.Pipe(duplex=False)
 
@@ -60,7 +63,9 @@ class Reporting(nn.Module):
     def __init__(self, queue, event):
         super().__init__()
         self.weight = nn.Parameter(torch.tensor(1.0))
-        self.queue, self.events, self.reported = queue, [event], None
+        self.queue = queue
+        self.events = [event]
+        self.reported = None
 
     def forward(self, observation, is_first, env_ids):
         if self.reported != int(self.weight):
@@ -72,7 +77,8 @@ class Reporting(nn.Module):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_an_actors_policy_and_env_reach_the_callers_own_objects(method):
-    queue, event = Queue(NUMBER, 8), ipc.Event()
+    queue = Queue(NUMBER, 8)
+    event = ipc.Event()
     buffer = ReplayBuffer(step_spec(Counter()), 1, episodes="same_step", allow_multiprocess=True)
     policy = Reporting(queue, event)
     policy.weight.share_memory_()  # the actor must still have weights of its own

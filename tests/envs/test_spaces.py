@@ -32,7 +32,8 @@ def test_a_leaf_keeps_its_shape_dtype_and_bounds(space, spec):
 
 
 def test_containers_become_dicts_and_tuples():
-    coin, spec = spaces.Discrete(2), BoundedTensorSpec((), torch.int64, 0, 1)
+    coin = spaces.Discrete(2)
+    spec = BoundedTensorSpec((), torch.int64, 0, 1)
     space = spaces.Dict(a=coin, b=spaces.Tuple([coin, spaces.Dict(c=coin)]))
     assert spec_from_space(space) == {"a": spec, "b": (spec, {"c": spec})}
 

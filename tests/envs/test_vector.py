@@ -41,7 +41,8 @@ def play_both(shared, oracle, mode, steps=40, seed=3):
     endings = 0
     for _ in range(steps):
         actions = oracle.action_space.sample()
-        got, wanted = shared.step(actions), oracle.step(actions)
+        got = shared.step(actions)
+        wanted = oracle.step(actions)
         for result in (got, wanted):
             result[4].get("episode", {}).pop("t", None)  # wall-clock time
         assert_same(got, wanted)
@@ -119,7 +120,8 @@ def test_a_natively_vectorized_env():
         oracle = make()
         assert_same(envs.reset(seed=1)[0], oracle.reset(seed=1)[0])
         for _ in range(30):
-            got, wanted = envs.step([1, 1, 0]), oracle.step(np.array([1, 1, 0]))
+            got = envs.step([1, 1, 0])
+            wanted = oracle.step(np.array([1, 1, 0]))
             for pair in zip(got[:4], wanted[:4], strict=True):
                 np.testing.assert_array_equal(*pair)
         envs.set_attr("gravity", 1.5)
@@ -283,7 +285,8 @@ def test_a_reset_drops_only_the_steps_in_flight_of_the_envs_that_it_resets():
 
 
 def test_misuse_is_refused_and_changes_nothing():
-    invalid, state = errors.InvalidValueError, errors.StateError
+    invalid = errors.InvalidValueError
+    state = errors.StateError
     with SharedVectorEnv([lambda: Counter(2)] * 2, autoreset_mode=AutoresetMode.DISABLED) as envs:
         with pytest.raises(state, match="need a reset before"):
             envs.step([0, 0])

@@ -28,10 +28,12 @@ class Unknown(gymnasium.Wrapper):
 
 @pytest.mark.parametrize("factories", [[treasure] * 2, [lambda: MOSyncVectorEnv([treasure] * 2)]])
 def test_rewards_keep_their_axis_and_can_be_stored(factories):
-    oracle, rng = MOSyncVectorEnv([treasure] * 2), np.random.default_rng(0)
+    oracle = MOSyncVectorEnv([treasure] * 2)
+    rng = np.random.default_rng(0)
     with SharedVectorEnv(factories, 1) as envs:
         assert step_spec(envs) == step_spec(treasure()) == step_spec(oracle)
-        buffer, expected = ReplayBuffer(step_spec(envs)["reward"], 2), []
+        buffer = ReplayBuffer(step_spec(envs)["reward"], 2)
+        expected = []
         envs.reset(seed=0), oracle.reset(seed=0)
         for action in rng.integers(4, size=(20, 2)):
             buffer.add_batch(envs.step(action)[1])

@@ -17,13 +17,18 @@ class Counter(gymnasium.Env):
     action_space = spaces.Discrete(1000)
 
     def __init__(self, length=3, truncates=False, on_step=None, closed_file=None):
-        self.length, self.truncates, self.on_step = length, truncates, on_step
-        self.closed_file, self.on_close = closed_file, None
-        self.count, self.info = np.zeros(1, np.int64), {}
+        self.length = length
+        self.truncates = truncates
+        self.on_step = on_step
+        self.closed_file = closed_file
+        self.on_close = None
+        self.count = np.zeros(1, np.int64)
+        self.info = {}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.count[0], self.options = 0, options
+        self.count[0] = 0
+        self.options = options
         self.info["count"] = 0
         return self.count, self.info
 

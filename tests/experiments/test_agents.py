@@ -13,7 +13,8 @@ from alfbuf.experiments.environments import Evaluator
 from alfbuf.experiments.toy_envs import BitFlip, Catch, goal_reached
 from alfbuf.replay import FrameStack, NStep
 
-NUMBER, TWO_ACTIONS = TensorSpec((1,)), BoundedTensorSpec((), torch.int64, 0, 1)
+NUMBER = TensorSpec((1,))
+TWO_ACTIONS = BoundedTensorSpec((), torch.int64, 0, 1)
 ONE_REAL = BoundedTensorSpec((1,), torch.float32, -1, 1)
 
 
@@ -99,7 +100,8 @@ def test_a_policy_sees_the_stacks_of_gymnasiums_wrapper():
         ],
         autoreset_mode="SameStep",
     )
-    stacks, is_first = envs.reset(seed=0)[0], np.ones(2, bool)
+    stacks = envs.reset(seed=0)[0]
+    is_first = np.ones(2, bool)
     for _ in range(12):
         seen = policy(torch.tensor(stacks[:, -1]), torch.tensor(is_first), torch.arange(2))
         np.testing.assert_array_equal(seen, stacks)
@@ -109,10 +111,12 @@ def test_a_policy_sees_the_stacks_of_gymnasiums_wrapper():
 
 def test_an_evaluation_is_one_whole_episode_from_each_seed():
     def play(seed):
-        env, total = gymnasium.make("CartPole-v1"), 1
+        env = gymnasium.make("CartPole-v1")
+        total = 1
         observation, _ = env.reset(seed=seed)
         while not any((outcome := env.step(int(observation[2] > 0)))[2:4]):
-            observation, total = outcome[0], total + 1
+            observation = outcome[0]
+            total = total + 1
         return total
 
     load_config("dqn_cartpole")

@@ -41,7 +41,8 @@ def run(alfbuf, *bindings):
 
 @pytest.fixture
 def updates(monkeypatch):
-    seen, update = [], SAC.update
+    seen = []
+    update = SAC.update
     monkeypatch.setattr(SAC, "update", lambda *given: seen.append(given[1:]) or update(*given))
     return seen
 

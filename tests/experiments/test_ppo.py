@@ -39,13 +39,16 @@ class Doubling(torch.nn.Linear):
 
 def test_a_box_action_is_gaussian_in_units_of_its_bounds():
     torch.manual_seed(0)
-    low, high = [[2, -np.inf], [-3e38, 5]], [[6, 0], [3e38, 5]]
+    low = [[2, -np.inf], [-3e38, 5]]
+    high = [[6, 0], [3e38, 5]]
     agent = PPO(NUMBER, BoundedTensorSpec((2, 2), torch.float32, low, high), ones, log_std=-1)
     inputs = torch.full((4000, 1), 0.5), None, None
-    middle, radius = torch.tensor([[4.0, 0], [0, 0]]), torch.tensor([[2.0, 1], [1, 1]])
+    middle = torch.tensor([[4.0, 0], [0, 0]])
+    radius = torch.tensor([[2.0, 1], [1, 1]])
     assert agent.policy(True)(*inputs)[0][0].tolist() == [[5, 0.5], [0.5, 0.5]]
     action, extras = agent.policy(False)(*inputs)
-    drawn, normal = (action - middle) / radius, distributions.Normal(0.5, np.exp(-1).item())
+    drawn = (action - middle) / radius
+    normal = distributions.Normal(0.5, np.exp(-1).item())
     torch.testing.assert_close(drawn.std(0), normal.stddev.expand(2, 2), atol=0.02, rtol=0)
     torch.testing.assert_close(extras["log_prob"], normal.log_prob(drawn).sum((1, 2)))
     torch.testing.assert_close(agent.distribution.entropy(drawn), 4 * normal.entropy())

@@ -214,7 +214,9 @@ def mutated(content, rng):
 
 @pytest.mark.parametrize("name", ["run.json", "config.gin", "metrics.csv", "checkpoint.pt"])
 def test_random_damage_gives_the_same_score_or_one_of_our_errors(name):
-    rng, wanted, refusals = random.Random(0), score(FIXTURE, 1), 0
+    rng = random.Random(0)
+    wanted = score(FIXTURE, 1)
+    refusals = 0
 
     def evaluate():
         assert score("run", 1) == wanted
@@ -241,7 +243,8 @@ def test_inspect_says_of_a_run_what_it_says_of_the_same_buffer_in_a_file(alfbuf)
         selector=Prioritized(),
         limiter=SamplesPerInsert(2, 40, 16),
     )
-    state, prefix = checkpoint(folder), "experience.buffer."
+    state = checkpoint(folder)
+    prefix = "experience.buffer."
     buffer.load_state_dict({k.removeprefix(prefix): v for k, v in state.items() if prefix in k})
     buffer.save("saved")
     head, table = describe("saved").split("\n\n")

@@ -46,7 +46,8 @@ def test_a_config_runs_is_killed_resumes_and_eval_repeats_its_score(alfbuf, monk
         command + params("train.max_steps=1e9", "train.checkpoint_seconds=0.1")
     )
     saved = checkpoint("run")
-    counts, progress = saved["_extra_state"], saved["progress._extra_state"]
+    counts = saved["_extra_state"]
+    progress = saved["progress._extra_state"]
 
     result = alfbuf(*command, *params(f"train.max_steps={counts['steps'] + 200}"))
     assert result.status == 0, result.err

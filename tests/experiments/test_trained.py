@@ -30,13 +30,16 @@ def train(alfbuf, name, *bindings):
 
 def play(env, policy, seed):
     observation, _ = env.reset(seed=seed)
-    total, is_first, has_ended = 0.0, True, False
+    total = 0.0
+    is_first = True
+    has_ended = False
     while not has_ended:
         action = policy(observation, is_first)
         assert env.action_space.contains(action)
         observation, reward, terminated, truncated, _ = env.step(action)
         total += float(reward)
-        is_first, has_ended = False, terminated or truncated
+        is_first = False
+        has_ended = terminated or truncated
     return total
 
 
@@ -52,7 +55,8 @@ def play(env, policy, seed):
 def test_a_loaded_policy_earns_the_runs_score_from_raw_observations(alfbuf, name, bindings):
     train(alfbuf, name, *bindings)
     wanted = score("run", 12)["eval_return"]
-    env, policy = make_env(), load_policy("run")
+    env = make_env()
+    policy = load_policy("run")
     returns = [play(env, policy, SCORE_SEEDS_FROM + episode) for episode in range(12)]
     assert np.mean(returns) == pytest.approx(wanted, rel=1e-5)
 
@@ -72,7 +76,8 @@ def test_it_takes_batches_and_tensors_and_names_a_wrong_shape():
 
 def test_a_policy_with_memory_asks_where_episodes_begin(alfbuf):
     train(alfbuf, "dqn_pixels")
-    policy, frame = load_policy("run"), np.zeros((7, 7), np.uint8)
+    policy = load_policy("run")
+    frame = np.zeros((7, 7), np.uint8)
     policy(frame, is_first=True)
     with pytest.raises(InvalidValueError, match="pass is_first"):
         policy(frame)
@@ -84,7 +89,8 @@ def test_a_policy_with_memory_asks_where_episodes_begin(alfbuf):
 def test_it_leaves_the_callers_bindings_and_generator_alone():
     load_config("sac_pendulum")
     gin.finalize()
-    bindings, state = gin.config_str(), torch.get_rng_state()
+    bindings = gin.config_str()
+    state = torch.get_rng_state()
     load_policy(FIXTURE)
     assert gin.config_str() == bindings
     assert gin.config_is_locked()

@@ -54,7 +54,8 @@ def test_a_killed_run_resumes_with_its_buffer_and_reaches_its_target(alfbuf):
         assert_refused(alfbuf("train", "--root_dir=run", *flags), "still going")
     assert len(actors) == 2
     assert_all_end(actors)
-    rows, counts = saved_rows("run"), checkpoint("run")["_extra_state"]
+    rows = saved_rows("run")
+    counts = checkpoint("run")["_extra_state"]
 
     result = alfbuf("train", "--root_dir=run", *params("train.tensorboard=False"))
     assert f"from {counts['steps']} env steps" in result.err
@@ -72,7 +73,8 @@ def test_a_killed_run_resumes_with_its_buffer_and_reaches_its_target(alfbuf):
 )
 def test_a_signal_to_the_whole_group_saves_and_exits_cleanly(name, number):
     with running(name, *brief("train.max_steps=1e9", "train.checkpoint_seconds=0.5")) as process:
-        children, logged = psutil.Process(process.pid).children(), metrics("run")
+        children = psutil.Process(process.pid).children()
+        logged = metrics("run")
         os.killpg(process.pid, number)
         assert process.wait() == 0
     assert_all_end(children)

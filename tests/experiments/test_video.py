@@ -22,7 +22,8 @@ class Dimmer(gymnasium.Env):
 
     def __init__(self, render_mode=None, steps=3):
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": 5}
-        self.render_mode, self._steps = render_mode, steps
+        self.render_mode = render_mode
+        self._steps = steps
 
     def reset(self, *, seed=None, options=None):
         self._step, self._wins = 0, seed is not None and seed % 2 == 0

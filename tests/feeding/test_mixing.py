@@ -55,7 +55,9 @@ def test_windows_and_groups():
 
 
 def test_priorities_go_back_to_their_own_buffer_and_skip_a_uniform_one():
-    first, uniform, last = prioritized(2), counting(2, base=100), prioritized(1, 2, base=200)
+    first = prioritized(2)
+    uniform = counting(2, base=100)
+    last = prioritized(1, 2, base=200)
     mixture = mix([first, uniform, last])
     batch, info = mixture.get_batch(90)
     wanted = {0: 1.0, 1: 3.0, 100: 9.0, 101: 9.0, 200: 4.0, 300: 1.0}

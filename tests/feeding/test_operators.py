@@ -35,7 +35,9 @@ def test_each_draw_is_new_and_none_is_merged_or_dropped():
         buffer.get_batch(8)
         return first + 1, buffer.get_batch(8)[0]["x"] + 1
 
-    view, twin, fast = compilable(counting(99, seed=0)), counting(99, seed=0), compiled(step)
+    view = compilable(counting(99, seed=0))
+    twin = counting(99, seed=0)
+    fast = compiled(step)
     drawn = [tuple(x.tolist()) for _ in range(3) for x in fast(view)]
     assert drawn == [tuple(x.tolist()) for _ in range(3) for x in step(twin)]
     assert len(set(drawn)) == 6
@@ -43,7 +45,8 @@ def test_each_draw_is_new_and_none_is_merged_or_dropped():
 
 def test_adds_and_draws_keep_their_order_across_views():
     buffer = counting(0, max_length=1)
-    writer, reader = compilable(buffer), compilable(buffer)
+    writer = compilable(buffer)
+    reader = compilable(buffer)
 
     @compiled
     def step(x):
@@ -69,7 +72,9 @@ def test_a_whole_training_step_is_one_graph():
         buffer.update_priority(info.env_ids, info.positions, (weight * batch["x"] - 1).abs())
 
     ours, twin = (counting(0, selector=Prioritized(), seed=0) for _ in range(2))
-    view, fast, weights = compilable(ours), compiled(step), [torch.zeros(()), torch.zeros(())]
+    view = compilable(ours)
+    fast = compiled(step)
+    weights = [torch.zeros(()), torch.zeros(())]
     for x in range(1, 6):
         fast(view, weights[0], torch.tensor([x]))
         step(twin, weights[1], torch.tensor([x]))
@@ -85,7 +90,9 @@ def test_backward_uses_the_batch_of_the_forward_pass_and_draws_no_other():
         return (info.importance_weights * error).sum()
 
     ours, twin = (counting(20, selector=Prioritized(), seed=0) for _ in range(2))
-    view, fast, weight = compilable(ours), compiled(loss), torch.tensor(0.1, requires_grad=True)
+    view = compilable(ours)
+    fast = compiled(loss)
+    weight = torch.tensor(0.1, requires_grad=True)
     for _ in range(3):
         gradients = [
             torch.autograd.grad(run(on, weight) + run(on, weight), weight)
@@ -118,7 +125,9 @@ def test_episodes_transforms_and_every_container(options):
     def filled(spec, value):
         return nest.map_structure(lambda leaf: leaf.constant(value, (2,)), spec)
 
-    view, twin, fast = compilable(make()), make(), compiled(step)
+    view = compilable(make())
+    twin = make()
+    fast = compiled(step)
     for time in range(1, 6):
         row = filled(twin.data_spec, 0) | {"observation": filled(observation, time)}
         row |= {"reward": torch.tensor([time, -2.0]), "truncated": torch.tensor([True, time == 1])}

@@ -96,7 +96,8 @@ def test_a_timeout_is_kept():
 
 
 def test_close_ends_a_waiting_draw_and_wakes_every_reader():
-    batches, results = prefetch(limited(), 1), []
+    batches = prefetch(limited(), 1)
+    results = []
     readers = [threading.Thread(target=lambda: results.append(list(batches))) for _ in range(2)]
     for reader in readers:
         reader.start()

@@ -108,7 +108,10 @@ def first_fit_decreasing(lengths, max_tokens):
 def test_pack_gives_the_rows_of_first_fit_decreasing(lengths, max_tokens):
     sequences = [[100 * index + at + 1 for at in range(n)] for index, n in enumerate(lengths)]
     packed = pack(ragged_of(sequences), max_tokens)
-    tokens, ids, positions, sizes = [], [], [], []
+    tokens = []
+    ids = []
+    positions = []
+    sizes = []
     for row in first_fit_decreasing(lengths, max_tokens):
         padding = max_tokens - sum(lengths[index] for index in row)
         for index, values in [*((index, sequences[index]) for index in row), (-1, [0] * padding)]:
@@ -133,7 +136,8 @@ def test_attention_over_packed_rows_equals_that_over_each_sequence(requires_grad
     halves = vectors.to(torch.bfloat16)
     batch = {"tokens": tokens, "vectors": vectors, "halves": halves, "reward": torch.arange(6.0)}
     packed = pack(batch, 4)
-    x, ids = packed.batch["vectors"], packed.sequence_ids
+    x = packed.batch["vectors"]
+    ids = packed.sequence_ids
     assert x.requires_grad == requires_grad
     assert torch.equal(packed.batch["halves"], x.bfloat16())
     assert not x[~packed.mask].any()

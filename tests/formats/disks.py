@@ -22,8 +22,12 @@ class Disk:
     """
 
     def __init__(self, monkeypatch):
-        self._fsync, self._path, self.syncs_left = os.fsync, None, -1
-        self._streams, self._states, self._listings = {}, {}, []
+        self._fsync = os.fsync
+        self._path = None
+        self.syncs_left = -1
+        self._streams = {}
+        self._states = {}
+        self._listings = []
         monkeypatch.setattr(os, "fsync", self._sync)
 
     def watch(self, path):
@@ -52,7 +56,8 @@ class Disk:
         if self._path:
             self.note()
         image.mkdir()
-        unit, share = rng.choice([SECTOR, 8 * SECTOR]), rng.choice([0, 0.5, 0.9])
+        unit = rng.choice([SECTOR, 8 * SECTOR])
+        share = rng.choice([0, 0.5, 0.9])
         for name in sorted({name for listing in self._listings for name in listing}):
             if (inode := rng.choice(self._listings).get(name)) is None:
                 continue

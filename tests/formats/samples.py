@@ -9,7 +9,8 @@ import torch
 from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.replay import Prioritized
 
-NUMBER, FLAG = TensorSpec((), torch.int64), TensorSpec((), torch.bool)
+NUMBER = TensorSpec((), torch.int64)
+FLAG = TensorSpec((), torch.bool)
 # Two of the names are also attributes of a module, and one has the keys' separator.
 SPEC = {"type": NUMBER, "device": {"a|b": TensorSpec((2,))}, "terminated": FLAG, "truncated": FLAG}
 

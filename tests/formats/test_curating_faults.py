@@ -17,15 +17,18 @@ def test_kills_at_any_time():
 
 
 def with_drops_and_edits(path):
-    curator, rng = Curator(path), random.Random(0)
+    curator = Curator(path)
+    rng = random.Random(0)
     for action in [curator.add] * 6 + [curator.edit] * 3 + [curator.drop]:
         action(rng)
     return curator
 
 
 def add_until_it_grows(curator):
-    store, rng = curator.buffer.internals.store, random.Random(1)
-    length, room = store.max_length, store.schema.room
+    store = curator.buffer.internals.store
+    rng = random.Random(1)
+    length = store.max_length
+    room = store.schema.room
     while store.max_length == length or store.schema.room == room:
         curator.add(rng)
 
@@ -61,7 +64,8 @@ def test_a_kill_at_each_line(change, names, tmp_path):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_power_cuts_in_a_row(seed, tmp_path, monkeypatch):
-    rng, disk = random.Random(seed), Disk(monkeypatch)
+    rng = random.Random(seed)
+    disk = Disk(monkeypatch)
     curator = with_drops_and_edits(tmp_path / "first")
     for cut in range(8):
         curator.buffer.flush()

@@ -29,7 +29,8 @@ def rewrite(file, edit):
     """Lets `edit` change the header, the description and the data, and mends the checksums."""
     raw = file.read_bytes()
     end = 8 + int.from_bytes(raw[:8], "little")
-    entries, data = json.loads(raw[8:end]), bytearray(raw[end:-8])
+    entries = json.loads(raw[8:end])
+    data = bytearray(raw[end:-8])
     description = json.loads(entries["__metadata__"]["buffer"])
     edit(entries, description, data)
     entries["__metadata__"]["buffer"] = json.dumps(description)

@@ -66,14 +66,16 @@ def round_trip(model, other, route, folder, save=dcp.save):
 @each("route", ROUTES)
 @pytest.mark.parametrize("shared", [False, True], ids=["private", "shared"])
 def test_one_process_saves_and_loads(route, shared, tmp_path):
-    model, other = agent(3, allow_multiprocess=shared), agent(allow_multiprocess=shared)
+    model = agent(3, allow_multiprocess=shared)
+    other = agent(allow_multiprocess=shared)
     round_trip(model, other, route, tmp_path)
     assert contents(other) == contents(model)
 
 
 @pytest.mark.parametrize("get_state", [torch.nn.Module.state_dict, get_model_state_dict])
 def test_a_load_in_place_restores_the_rows(get_state, tmp_path):
-    model, other = agent(3), agent(1)
+    model = agent(3)
+    other = agent(1)
     dcp.save(get_state(model), checkpoint_id=tmp_path)
     dcp.load(get_state(other), checkpoint_id=tmp_path)
     assert rows_of(other) == [3, 3, 3]
@@ -160,7 +162,8 @@ def test_one_ranks_state_dict_loads_on_any_rank_and_in_one_process(tmp_path):
         torch.save(agent(rank + 1).state_dict(), tmp_path / f"{rank}.pt")
 
     def load(rank):
-        plain, full = agent(), agent()
+        plain = agent()
+        full = agent()
         plain.load_state_dict(torch.load(tmp_path / f"{1 - rank}.pt"))
         options = StateDictOptions(full_state_dict=True)
         set_model_state_dict(full, torch.load(tmp_path / f"{1 - rank}.pt"), options=options)
@@ -198,11 +201,14 @@ def test_of_a_merged_checkpoint_the_other_ranks_rows_are_not_lost_in_silence(tmp
 
 def test_ranks_still_save_files_of_their_own_and_models_without_their_buffers(tmp_path):
     def run(rank):
-        model, other, file = agent(rank + 1), agent(), io.BytesIO()
+        model = agent(rank + 1)
+        other = agent()
+        file = io.BytesIO()
         torch.save(model.state_dict(), file)
         other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
         assert contents(other) == contents(model)
-        model, other = agent(rank + 1, persistent=False), agent(persistent=False)
+        model = agent(rank + 1, persistent=False)
+        other = agent(persistent=False)
         torch.nn.init.constant_(model.network.weight, 5)
         round_trip(model, other, ROUTES["get_model_state_dict"], tmp_path / "saved")
         return other.network.weight[0, 0].item(), len(other.buffer)

@@ -58,7 +58,8 @@ def test_an_empty_buffer(kind, file):
 def test_uneven_envs_keep_episodes_and_priorities(tmp_path_factory, steps, length, other, removed):
     spec = {"x": NUMBER, "terminated": FLAG, "truncated": FLAG}
     buffer = ReplayBuffer(spec, 3, length, episodes="transitions", selector=Prioritized())
-    rows, begins = [[], [], []], [0, 0, 0]
+    rows = [[], [], []]
+    begins = [0, 0, 0]
     for x, (env, ends) in enumerate(steps):
         buffer.add({"x": x, "terminated": ends, "truncated": False}, env, priorities=x + 0.5)
         rows[env].append((len(rows[env]), x, begins[env]))
@@ -78,7 +79,8 @@ def test_uneven_envs_keep_episodes_and_priorities(tmp_path_factory, steps, lengt
 
 def test_every_dtype_comes_back_bit_for_bit(twin, file):
     spec = {str(dtype)[6:]: TensorSpec((3,), dtype) for dtype in CARRIERS}
-    rng, steps = np.random.default_rng(0), {"nothing": torch.zeros(5, 0, 2)}
+    rng = np.random.default_rng(0)
+    steps = {"nothing": torch.zeros(5, 0, 2)}
     for name, leaf in spec.items():
         noise = rng.integers(2 if name == "bool" else 256, size=(5, 3 * leaf.dtype.itemsize))
         steps[name] = torch.from_numpy(noise.astype(np.uint8)).view(leaf.dtype)
@@ -213,7 +215,8 @@ def test_only_stored_rows_are_written_and_they_are_streamed(file):
     tracemalloc.start()
     try:
         buffer.save(file)
-        loaded, halved = alfbuf.load(file), alfbuf.load(file, capacity=10)
+        loaded = alfbuf.load(file)
+        halved = alfbuf.load(file, capacity=10)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -229,7 +232,8 @@ def test_a_killed_save_leaves_the_previous_file(twin, file):
     write(buffer, 2)
 
     def save():
-        as_bytes, calls = archive._as_bytes, iter(range(4, -1, -1))
+        as_bytes = archive._as_bytes
+        calls = iter(range(4, -1, -1))
         archive._as_bytes = lambda array: as_bytes(array) if next(calls) else die()
         buffer.save(file)
 

@@ -107,7 +107,8 @@ def test_a_buffer_that_is_dropped_lets_go_of_its_folder_at_once(kind, tmp_path):
 
 
 def test_after_a_kill_every_acknowledged_write_is_there(tmp_path):
-    acknowledged, rng = shared_integers(1), random.Random(0)
+    acknowledged = shared_integers(1)
+    rng = random.Random(0)
 
     def keep_writing():
         buffer = make(ReplayBuffer, capacity=16, path=tmp_path)
@@ -146,7 +147,9 @@ def test_a_sum_tree_from_before_a_power_cut_is_not_trusted(tmp_path):
 
 
 def test_flush_syncs_the_block_while_no_write_is_under_way(tmp_path, monkeypatch):
-    buffer, synced, fsync = make(RingBuffer, [1], path=tmp_path), [], os.fsync
+    buffer = make(RingBuffer, [1], path=tmp_path)
+    synced = []
+    fsync = os.fsync
 
     def record(descriptor):
         fsync(descriptor)
@@ -320,7 +323,8 @@ def test_under_another_limiter_neither_side_is_ahead(tmp_path):
                 buffer.add(1, timeout=0)
         return count
 
-    large, small = SamplesPerInsert(1, 0, tolerance=500), SamplesPerInsert(2, 0, tolerance=6)
+    large = SamplesPerInsert(1, 0, tolerance=500)
+    small = SamplesPerInsert(2, 0, tolerance=6)
     buffer = ReplayBuffer(NUMBER, 1, 8, limiter=large, path=tmp_path)
     buffer.extend(np.ones((1, 400), int))
     buffer.get_batch(100)

@@ -119,7 +119,8 @@ def test_rings_that_are_time_major_in_memory_are_stored_as_any_other(twin, tmp_p
     def build(**options):
         return alfbuf.RingBuffer(alfbuf.TensorSpec((2,)), 256, 3, **options)
 
-    buffer, steps = build(path=tmp_path / "folder"), torch.rand(256, 4, 2)
+    buffer = build(path=tmp_path / "folder")
+    steps = torch.rand(256, 4, 2)
     assert not buffer.get_buffer("data|").is_contiguous()
     buffer.extend(steps)
     buffer.save(tmp_path / "file")

@@ -22,7 +22,8 @@ from tests.buffers.processes.children import Child, die, in_child
 from tests.formats.disks import Disk, PowerCut
 from tests.formats.samples import NUMBER, contents, make
 
-KEY, MORE = "state|metadata", {"more": NUMBER}
+KEY = "state|metadata"
+MORE = {"more": NUMBER}
 OLD, NEW, THIRD = ({name: name * 1500} for name in ("old", "new", "third"))  # each of several pages
 
 
@@ -92,7 +93,8 @@ def test_of_two_slots_the_later_one_counts(serials, order):
 
 
 def test_a_state_dict_with_any_bit_of_it_flipped_is_refused():
-    state, buffer = described({"a": 1}).state_dict(), described(OLD)
+    state = described({"a": 1}).state_dict()
+    buffer = described(OLD)
     for byte, bit in itertools.product(range(12 + len('{"a":1}')), range(8)):
         damaged = state[KEY].clone()
         damaged[0, byte] ^= 1 << bit
@@ -148,7 +150,8 @@ def test_a_kill_at_any_line_leaves_the_old_value_or_the_new(old):
         buffer.metadata = NEW
         return True
 
-    found, has_ended = [], False
+    found = []
+    has_ended = False
     while not has_ended:
         buffer = described(old, allow_multiprocess=True)
         with contextlib.suppress(EOFError):
@@ -164,7 +167,8 @@ def test_a_kill_at_any_line_leaves_the_old_value_or_the_new(old):
 @pytest.mark.parametrize("change", [assign, restore])
 @pytest.mark.parametrize("old", [{}, OLD])
 def test_a_power_cut_leaves_the_old_value_or_the_new(tmp_path, monkeypatch, old, change):
-    disk, rng = Disk(monkeypatch), random.Random(0)
+    disk = Disk(monkeypatch)
+    rng = random.Random(0)
     for syncs, attempt in itertools.product(range(8), range(4)):
         path = tmp_path / f"{syncs}-{attempt}"
         disk.syncs_left = -1

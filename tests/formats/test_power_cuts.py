@@ -23,7 +23,9 @@ from tests.formats.samples import FLAG, NUMBER, contents, make, write
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-ENVS, LENGTH, STEPS = 3, 24, 3
+ENVS = 3
+LENGTH = 24
+STEPS = 3
 WIDE = TensorSpec((75,), torch.int64)  # so that rows lie across sectors and pages
 FLAGS = {"terminated": FLAG, "truncated": FLAG}
 SPEC = {"observation": WIDE, "note": WIDE, "reward": TensorSpec(()), **FLAGS}
@@ -43,7 +45,8 @@ class Story:
     """A buffer in a folder, beside every row that it was given."""
 
     def __init__(self, layout, path, rng, codec=None):
-        self.has_final_rows, self.rng = layout == "next_step", rng
+        self.has_final_rows = layout == "next_step"
+        self.rng = rng
         spec = SPEC if self.has_final_rows else SPEC | {"next_observation": WIDE}
         spec = spec | {"observation": alfbuf.CompressedSpec(WIDE, codec)} if codec else spec
         parts = {
@@ -54,11 +57,14 @@ class Story:
         }
         self.buffer = ReplayBuffer(spec, ENVS, LENGTH, path=path, **parts)
         self.rows = [[] for _ in range(ENVS)]
-        self.flushed, self.restarts = [0] * ENVS, set(range(ENVS))
+        self.flushed = [0] * ENVS
+        self.restarts = set(range(ENVS))
 
     def add(self):
-        env, rng = self.rng.randrange(ENVS), self.rng
-        rows, count = self.rows[env], rng.randint(1, 6)
+        env = self.rng.randrange(ENVS)
+        rng = self.rng
+        rows = self.rows[env]
+        count = rng.randint(1, 6)
         for _ in range(count):
             last = None if env in self.restarts else rows[-1]
             self.restarts.discard(env)
@@ -78,7 +84,8 @@ class Story:
         self.buffer.extend({name: [values] for name, values in steps.items()}, [env])
 
     def edit(self):
-        env, note = self.rng.randrange(ENVS), self.rng.getrandbits(40)
+        env = self.rng.randrange(ENVS)
+        note = self.rng.getrandbits(40)
         stored = range(int(self.buffer.get_earliest_position(env)), len(self.rows[env]))
         positions = self.rng.sample(stored, min(len(stored), 3))
         for position in positions:
@@ -98,17 +105,16 @@ class Story:
         """Checks what is there, and goes on with it. Returns how many flushed rows were due."""
         oldest = self.buffer.get_earliest_position().tolist()
         self.buffer = buffer = alfbuf.load(image)
-        lows, highs = (
-            buffer.get_earliest_position().tolist(),
-            buffer.get_current_position().tolist(),
-        )
+        lows = buffer.get_earliest_position().tolist()
+        highs = buffer.get_current_position().tolist()
         due = [range(*span) for span in zip(oldest, self.flushed, strict=True)]
         for env, rows in enumerate(self.rows):
             assert set(due[env]) <= set(range(lows[env], highs[env]))
             assert highs[env] <= len(rows)
             del rows[highs[env] :]
             for position in range(lows[env], highs[env]):
-                row, found = rows[position], buffer.get_field(None, env, position)
+                row = rows[position]
+                found = buffer.get_field(None, env, position)
                 assert found["observation"].unique().tolist() == [row.number]
                 assert (found["terminated"], found["truncated"]) == (row.terminated, row.truncated)
                 [note] = found["note"].unique().tolist()
@@ -142,8 +148,11 @@ class Story:
 )
 @pytest.mark.parametrize("seed", range(10))
 def test_ten_power_cuts_in_a_row(layout, codec, seed, tmp_path, monkeypatch):
-    rng, disk, path = random.Random(f"{layout}{seed}"), Disk(monkeypatch), tmp_path / "first"
-    story, due = Story(layout, path, rng, codec), 0
+    rng = random.Random(f"{layout}{seed}")
+    disk = Disk(monkeypatch)
+    path = tmp_path / "first"
+    story = Story(layout, path, rng, codec)
+    due = 0
     actions = [story.add] * 8 + [story.edit] * 3 + [story.remove, story.flush]
     for cut in range(10):
         disk.watch(path)

@@ -36,7 +36,8 @@ def resume(request, tmp_path):
         buffer = build(seed=1, path=tmp_path if route == "folder" else None)
         prepare(buffer)
         if route == "state_dict":
-            file, fresh = io.BytesIO(), build(seed=2)
+            file = io.BytesIO()
+            fresh = build(seed=2)
             torch.save(buffer.state_dict(), file)
             fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
             return fresh
@@ -72,7 +73,8 @@ SETUPS = {
 
 def train(buffer, request, seed, rounds):
     """Writes, draws and updates. Returns the bytes of everything that it saw."""
-    rng, seen = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    seen = []
     for _ in range(rounds):
         step = nest.map_structure(lambda spec: rng.random((3, *spec.shape)), SPEC)
         buffer.add_batch(step | {flag: step[flag] < 0.1 for flag in ("terminated", "truncated")})
@@ -156,7 +158,9 @@ def test_a_checkpoint_under_two_writers_is_one_moment(route, count, tmp_path):
             runtime.add_batch(crash.steps_at(env_ids, position), env_ids, priorities=[position] * 2)
             os.sched_yield()
 
-    runtime, loaded, env_ids = build(allow_multiprocess=True), build(), np.arange(4)[:, None]
+    runtime = build(allow_multiprocess=True)
+    loaded = build()
+    env_ids = np.arange(4)[:, None]
     ends = np.full(4, 8)
     with contextlib.ExitStack() as stack:
         for pair in ([0, 2], [1, 3]):

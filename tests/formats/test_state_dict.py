@@ -55,7 +55,8 @@ def test_other_parts_are_named():
 
 
 def test_a_load_replaces_what_samplers_had_cached():
-    buffer, other = make(ReplayBuffer, range(4)), make(ReplayBuffer, range(10, 14))
+    buffer = make(ReplayBuffer, range(4))
+    other = make(ReplayBuffer, range(10, 14))
     other.update_priority(0, [0, 1, 2, 3], [0, 0, 3, 0])
     buffer.get_batch(1)
     buffer.load_state_dict(other.state_dict())
@@ -75,7 +76,8 @@ def test_a_killed_load_leaves_the_buffer_empty_and_usable():
     state = make(ReplayBuffer, range(10, 13)).state_dict()
 
     def load():
-        copy_into, calls = snapshots.copy_into, iter(range(5, -1, -1))
+        copy_into = snapshots.copy_into
+        calls = iter(range(5, -1, -1))
         snapshots.copy_into = lambda *arrays: copy_into(*arrays) if next(calls) else die()
         buffer.load_state_dict(state)
 
@@ -96,7 +98,8 @@ def test_alfs_ring_buffer():
     leaves = {"o|x": [[3, 4, 2], [10, 0, 0]], "r|0": [[0.5, 1.5, 2.5], [9.0, 0.0, 0.0]]}
     model.load_state_dict(alf_state([3, 1], [5, 1], **leaves))
     assert model[0].get_current_position().tolist() == [5, 1]
-    first, second = model[0].dequeue([0], 3), model[0].dequeue([1])
+    first = model[0].dequeue([0], 3)
+    second = model[0].dequeue([1])
     assert (first["o"]["x"].tolist(), first["r"][0].tolist()) == ([[2, 3, 4]], [[2.5, 0.5, 1.5]])
     assert (second["o"]["x"].tolist(), len(model[0])) == ([[10]], 0)
 

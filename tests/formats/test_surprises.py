@@ -25,7 +25,8 @@ def test_a_limiter_added_at_a_load_counts_from_there(tmp_path):
 
 
 def test_saving_keeps_a_files_permissions_and_names_a_wrong_place(tmp_path):
-    ring, file = RingBuffer(NUMBER, 1), tmp_path / "file"
+    ring = RingBuffer(NUMBER, 1)
+    file = tmp_path / "file"
     file.touch(0o600)
     ring.save(file)
     assert file.stat().st_mode & 0o777 == 0o600

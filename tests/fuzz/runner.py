@@ -16,7 +16,8 @@ from tests.buffers.processes.children import Child
 from tests.fuzz.targets import TARGETS
 
 SECONDS, BYTES = 1, 200 * 10**6  # of processor time, and of new resident memory, for one call
-HANG_SECONDS, BATCH = 20, 500
+HANG_SECONDS = 20
+BATCH = 500
 
 
 def memory(name):
@@ -26,7 +27,8 @@ def memory(name):
 def attempt(read):
     """Gives "loaded", "refused", or what went wrong."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, began = memory("VmRSS"), time.process_time()
+    before = memory("VmRSS")
+    began = time.process_time()
     try:
         read()
         outcome = "loaded"
@@ -35,7 +37,8 @@ def attempt(read):
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         return f"{error!r:.200} at {frame.filename}:{frame.lineno}"
-    seconds, taken = time.process_time() - began, memory("VmHWM") - before
+    seconds = time.process_time() - began
+    taken = memory("VmHWM") - before
     return (
         f"took {seconds:.1f} s and {taken:,} bytes"
         if seconds > SECONDS or taken > BYTES

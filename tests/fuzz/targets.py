@@ -69,7 +69,9 @@ def file(home, rng):
     name = rng.choice(NAMES)
     raw = (sample_of(name) / "buffer.safetensors").read_bytes()
     end = 8 + int.from_bytes(raw[:8], "little")
-    entries, data, kind = json.loads(raw[8:end]), raw[end:-8], rng.randrange(10)
+    entries = json.loads(raw[8:end])
+    data = raw[end:-8]
+    kind = rng.randrange(10)
     if kind < 5:
         metadata = entries["__metadata__"]
         metadata["buffer"] = json.dumps(in_json(json.loads(metadata["buffer"]), rng))
@@ -87,7 +89,8 @@ def file(home, rng):
 def folder(home, rng):
     name = rng.choice([*NAMES, None, None, None])
     sample = sample_of(name) if name else TESTS / "fixtures" / "version_2"
-    path, kind = shutil.copytree(sample / "folder", home / "folder"), rng.randrange(10)
+    path = shutil.copytree(sample / "folder", home / "folder")
+    kind = rng.randrange(10)
     manifest = path / "alfbuf.json"
     block = rng.choice([path / "alfbuf.bin", rng.choice(sorted(path.glob("*.bin")))])
     if kind < 7:
@@ -109,7 +112,8 @@ def saved(path):
 def state_dict(home, rng):
     name = rng.choice(NAMES)
     build = BUILDERS.get(name, lambda: ReplayBuffer(**stories.replay_arguments(name)))
-    buffer, state = build(), in_state(saved(sample_of(name) / "state_dict.pt"), rng)
+    buffer = build()
+    state = in_state(saved(sample_of(name) / "state_dict.pt"), rng)
     return [lambda: buffer.load_state_dict(state, strict=False), lambda: use(buffer)]
 
 

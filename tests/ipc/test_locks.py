@@ -40,7 +40,8 @@ def test_only_the_holder_can_release():
 
 
 def test_processes_and_threads_exclude_each_other():
-    lock, counter = locks.RLock(), shared_integers(1)
+    lock = locks.RLock()
+    counter = shared_integers(1)
 
     def count():
         for _ in range(100):
@@ -162,7 +163,8 @@ def test_ctrl_c_ends_a_wait_for_an_event():
 
 def test_a_buffer_locks_and_waits_on_these_classes():
     items = Queue(TensorSpec(()), 1)
-    stopped, closed = items.internals.store.stopped, items.internals.store.closed
+    stopped = items.internals.store.stopped
+    closed = items.internals.store.closed
     assert (type(items.frozen()), type(stopped)) == (locks.RLock, locks.Event)
     with Child(stopped.wait) as first, Child(closed.wait) as second:
         first.await_sleep()
@@ -189,7 +191,8 @@ def test_a_lock_that_was_acquired_and_released_is_freed():
 
 
 def test_a_lock_that_waits_for_its_moment_is_free_meanwhile():
-    lock, is_ready = locks.RLock(), shared_integers(1)
+    lock = locks.RLock()
+    is_ready = shared_integers(1)
     with Child(lock.when(lambda: is_ready[0], PATIENCE).acquire) as choosy:
         choosy.await_sleep()
         with lock:
@@ -232,7 +235,8 @@ class NamedEvent(locks.Event):
 
 
 def test_a_subclass_travels_with_its_attributes():
-    lock, event = NamedLock("a"), NamedEvent("b")
+    lock = NamedLock("a")
+    event = NamedEvent("b")
     sender, receiver = multiprocessing.Pipe()
     sender.send((lock, event))
     other_lock, other_event = receiver.recv()

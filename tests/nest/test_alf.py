@@ -119,7 +119,8 @@ def test_arithmetic_and_batch_axes():
 
 
 def test_specs_describe_and_copy_themselves():
-    plain, bounded = TensorSpec((2,), "int32"), BoundedTensorSpec((2,), "int32", -1, [3, 4])
+    plain = TensorSpec((2,), "int32")
+    bounded = BoundedTensorSpec((2,), "int32", -1, [3, 4])
     assert TensorSpec.from_spec(bounded) == plain != bounded == BoundedTensorSpec.from_spec(bounded)
     assert (TensorSpec.is_bounded(), bounded.is_bounded()) == (False, True)
     assert (plain.is_continuous, TensorSpec(()).is_continuous) == (False, True)
@@ -138,7 +139,8 @@ def test_specs_describe_and_copy_themselves():
 @pytest.mark.parametrize("make", [np.random.RandomState, np.random.default_rng])
 def test_specs_make_numpy_arrays(dtype, make):
     high = 1 if dtype == "bool" else 255
-    spec, dtype = BoundedTensorSpec((2,), dtype, [0, 1], high), dtype.replace("bfloat16", "float32")
+    spec = BoundedTensorSpec((2,), dtype, [0, 1], high)
+    dtype = dtype.replace("bfloat16", "float32")
     np.testing.assert_array_equal(spec.numpy_zeros(), np.zeros(2, dtype), strict=True)
     np.testing.assert_array_equal(spec.numpy_constant(1, [3]), np.ones((3, 2), dtype), strict=True)
     values = spec.numpy_sample(outer_dims=[5000], rng=make(0))

@@ -7,7 +7,8 @@ import torch
 from alfbuf import BoundedTensorSpec, TensorSpec, nest, spec_like
 from alfbuf.errors import DTypeError, FieldError, ShapeError, StructureError
 
-DEPTH, LEAVES = 500, 2**20
+DEPTH = 500
+LEAVES = 2**20
 AXES = 32 if np.__version__.startswith("1.") else 64
 
 WALKS = {

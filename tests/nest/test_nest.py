@@ -78,7 +78,8 @@ def test_a_mismatch_names_the_path(other, named):
 
 
 def test_up_to_stops_at_the_shallow_leaves():
-    shallow, deep = {"a": 0, "b": [0]}, {"a": (1, 2), "b": [[3]]}
+    shallow = {"a": 0, "b": [0]}
+    deep = {"a": (1, 2), "b": [[3]]}
     assert nest.flatten_up_to(shallow, deep) == [(1, 2), [3]]
     assert nest.map_structure_up_to(shallow, len, deep) == {"a": 2, "b": [1]}
 

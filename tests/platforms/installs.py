@@ -26,7 +26,8 @@ def main():
 
         run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
         run(sys.executable, "-m", "venv", "venv")
-        python, alfbuf = folder / "venv/bin/python", folder / "venv/bin/alfbuf"
+        python = folder / "venv/bin/python"
+        alfbuf = folder / "venv/bin/alfbuf"
         install = [python, "-m", "pip", "install", "-q", "--no-compile", *sys.argv[1:]]
         sdist = next(folder.glob("*.tar.gz"))
         # pip would keep the wheel that it builds from an sdist, and use it for the next install.

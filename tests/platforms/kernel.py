@@ -8,10 +8,17 @@ import struct
 # memfd_create, set_robust_list, sched_setaffinity and pidfd_open; and then futex.
 NUMBERS = {"x86_64": ([319, 273, 203, 434], 202), "aarch64": ([279, 99, 122, 434], 98)}
 
-_LOAD, _IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
-_ALLOW, _REFUSE = 0x7FFF0000, 0x00050000 | errno.ENOSYS
-_NUMBER_AT, _SECOND_ARGUMENT_AT, _FUTEX_WAIT = 0, 24, 0
-_SET_NO_NEW_PRIVS, _SET_SECCOMP, _FILTER = 38, 22, 2
+_LOAD = 0x20
+_IF_EQUAL = 0x15
+_RETURN = 0x06
+_ALLOW = 0x7FFF0000
+_REFUSE = 0x00050000 | errno.ENOSYS
+_NUMBER_AT = 0
+_SECOND_ARGUMENT_AT = 24
+_FUTEX_WAIT = 0
+_SET_NO_NEW_PRIVS = 38
+_SET_SECCOMP = 22
+_FILTER = 2
 
 
 def remove_linux_calls():
@@ -24,7 +31,8 @@ def remove_linux_calls():
     steps += [(_IF_EQUAL, 0, 1, _FUTEX_WAIT), (_RETURN, 0, 0, _REFUSE), (_RETURN, 0, 0, _ALLOW)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
-    prctl, word = ctypes.CDLL(None, use_errno=True).prctl, ctypes.c_ulong
+    prctl = ctypes.CDLL(None, use_errno=True).prctl
+    word = ctypes.c_ulong
     if prctl(_SET_NO_NEW_PRIVS, word(1), word(0), word(0), word(0)) or prctl(
         _SET_SECCOMP, word(_FILTER), program
     ):

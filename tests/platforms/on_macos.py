@@ -46,7 +46,8 @@ def test_a_killed_holder_that_its_parent_has_not_waited_for_passes_the_lock_on()
 
 
 def test_a_holder_with_another_roll_keeps_the_lock_until_it_dies(tmp_path):
-    lock, holds = RLock(), shared_integers(1)
+    lock = RLock()
+    holds = shared_integers(1)
 
     def hold():
         tempfile.tempdir = str(tmp_path)

@@ -47,7 +47,8 @@ class View(types.ModuleType):
 
     def __init__(self, name, lacks=None, **changes):
         super().__init__(name)
-        self._real, self._lacks = importlib.import_module(name), lacks
+        self._real = importlib.import_module(name)
+        self._lacks = lacks
         vars(self).update(changes)
 
     def __reduce__(self):
@@ -121,7 +122,8 @@ def _show_to_alfbuf(views):
         return views.get(wanted, found)
 
     loader = importlib.machinery.SourceFileLoader
-    own_builtins, execute = vars(builtins) | {"__import__": import_view}, loader.exec_module
+    own_builtins = vars(builtins) | {"__import__": import_view}
+    execute = loader.exec_module
 
     def exec_module(self, module):
         if module.__name__.startswith("alfbuf."):

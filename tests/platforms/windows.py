@@ -11,8 +11,12 @@ from types import SimpleNamespace
 
 from tests.platforms.simulation import is_called_by_alfbuf
 
-_UNLOCK, _LOCK = 0, 2
-_READ, _WRITE, _SHARE_DELETE, _OPEN_ALWAYS = 0x80000000, 0x40000000, 4, 4
+_UNLOCK = 0
+_LOCK = 2
+_READ = 0x80000000
+_WRITE = 0x40000000
+_SHARE_DELETE = 4
+_OPEN_ALWAYS = 4
 
 _renamable = set()  # the inodes of the files that were opened with _SHARE_DELETE
 

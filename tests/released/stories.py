@@ -21,8 +21,11 @@ from alfbuf.replay import (
 from tests.replay import model, model_parts
 
 LAYOUTS = ["next_step", "same_step", "transitions"]
-MAX_LENGTH, DRAWN = 8, 7
-RATIO, MIN_SIZE, TOLERANCE = 2000, 3, 1_000_000
+MAX_LENGTH = 8
+DRAWN = 7
+RATIO = 2000
+MIN_SIZE = 3
+TOLERANCE = 1_000_000
 
 # For each env: "." is a step, "T" one that terminates, "t" one that is truncated, and "|" a call
 # of end_episodes. Each flagged step is followed by its final row, unless "!" follows: then, in
@@ -39,12 +42,14 @@ SCRIPTS = [
 
 def parts(layout):
     """The buffer's selector and transforms, and the model's."""
-    selector, twin = Prioritized(0.5, 0.25, 0.125), model_parts.Prioritized(0.5, 0.25, 0.125)
+    selector = Prioritized(0.5, 0.25, 0.125)
+    twin = model_parts.Prioritized(0.5, 0.25, 0.125)
     if layout == "next_step":
         transforms = [FrameStack("observation", 2), NStep(2, 0.5)]
         twins = [model_parts.FrameStack("observation", 2), model_parts.NStep(2, 0.5)]
     elif layout == "same_step":
-        selector, twin = Recent(3, 0.25, selector), model_parts.Recent(3, 0.25, twin)
+        selector = Recent(3, 0.25, selector)
+        twin = model_parts.Recent(3, 0.25, twin)
         transforms = [EpisodeReturn(0.75), NStep(1, 0.5)]
         twins = [model_parts.EpisodeReturn(0.75), model_parts.NStep(1, 0.5)]
     else:
@@ -83,7 +88,9 @@ class Story:
     """Makes each call on the model, and on `buffer` if there is one."""
 
     def __init__(self, layout, buffer=None):
-        self.layout, self.buffer, self.drawn = layout, buffer, 0
+        self.layout = layout
+        self.buffer = buffer
+        self.drawn = 0
         self.model = model.Model(len(SCRIPTS), MAX_LENGTH, layout, *parts(layout)[1])
 
     def tell(self):

@@ -144,7 +144,8 @@ def test_every_class_dtype_and_container(twin, copy_of, name, form):
             found, stories.flat(stories.items(env, positions)), rtol=0, atol=0
         )
 
-    buffer, fresh = opened(copy_of(name) / form, stories.PLAIN[name]), stories.PLAIN[name]()
+    buffer = opened(copy_of(name) / form, stories.PLAIN[name])
+    fresh = stories.PLAIN[name]()
     assert (type(buffer), buffer.name, buffer.max_length) == (type(fresh), fresh.name, 4)
     assert stories.flat(buffer.data_spec) == stories.flat(stories.ITEM_SPEC)
     assert buffer.data_spec["pose"]._fields == stories.Pose._fields
@@ -162,7 +163,8 @@ def test_every_class_dtype_and_container(twin, copy_of, name, form):
 @pytest.mark.parametrize("name", ["her_bitflip", "sac_pendulum", "ppo_cartpole"])
 def test_a_run_is_scored_and_resumed(alfbuf, copy_of, name):
     run = copy_of(f"experiments/{name}")
-    summary, rows = json.loads((run / "summary.json").read_text()), metrics(run)
+    summary = json.loads((run / "summary.json").read_text())
+    rows = metrics(run)
     before = torch.load(run / "checkpoint.pt", weights_only=True)
     scored = json.loads(alfbuf("eval", run).out)
     assert scored["eval_return"] == pytest.approx(summary["eval_return"], rel=1e-3)

@@ -46,7 +46,8 @@ def breaks(old, new):
         return None
     if not (isinstance(old, list) and isinstance(new, list)):
         return f"was {old}, and is {new}"
-    old, new = parsed(old), parsed(new)
+    old = parsed(old)
+    new = parsed(new)
     before, now = ([name for name, (kind, _) in each.items() if not kind] for each in (old, new))
     if now[: len(before)] != before or ("var_positional" in old and now != before):
         return f"took {before} by position, and takes {now}"

@@ -53,14 +53,16 @@ class Pair(Operations):
 
     def check_samples(self, window, batch_size):
         """Checks a batch, and then draws until every valid anchor came. Gives their number."""
-        chances, arguments = self.model.chances(window), window._asdict()
+        chances = self.model.chances(window)
+        arguments = window._asdict()
         if not all(chances):
             with pytest.raises(NotEnoughDataError):
                 self.call("get_batch", batch_size, **arguments)
             assert not self.call("can_sample", **arguments)
             return 0
         missing = {anchor for group in chances for anchor in group}
-        count, rarest = len(missing), min(min(group.values()) for group in chances)
+        count = len(missing)
+        rarest = min(min(group.values()) for group in chances)
         size = math.ceil(3 / rarest)  # an anchor is missed 10 times with a chance under 1e-13
         online = isinstance(self.model.selector, Online) * self.envs * self.max_length
         for draws in [batch_size] + [size + online] * 10:
@@ -77,9 +79,12 @@ class Pair(Operations):
         outer = (window.groups, size) if window.groups else (size,)
         selector = selector or self.model.selector
         assert info.env_ids.shape == info.positions.shape == outer
-        anchors, wanted, weights = anchors_of(info), [], []
+        anchors = anchors_of(info)
+        wanted = []
+        weights = []
         for at, group in enumerate(np.split(np.arange(self.envs), len(chances))):
-            own, new = anchors[at * size :][:size], []
+            own = anchors[at * size :][:size]
+            new = []
             if isinstance(selector, Online):
                 new = selector.take(self.model, group.tolist(), window, size)
             assert own[: len(new)] == new
@@ -100,7 +105,9 @@ class Pair(Operations):
             and window.burn_in + (window.batch_length or 1) > self.max_length
         ):
             return
-        size, shuffle, seen = random.randint(1, 5), random.random() < 0.5, []
+        size = random.randint(1, 5)
+        shuffle = random.random() < 0.5
+        seen = []
         for batch, info in self.call("batches", size, shuffle=shuffle, **arguments):
             assert len(info.positions) == min(size, len(valid) - len(seen))
             self.check_batch(batch, info, window)
@@ -141,7 +148,8 @@ class Pair(Operations):
 
     def check_reader(self, reader, episodes, window):
         """Its draws, its reads and its pass on three ranks keep to those episodes of the model."""
-        valid, arguments = self.anchors_within(episodes, window), window._asdict()
+        valid = self.anchors_within(episodes, window)
+        arguments = window._asdict()
         selector = self.model.selector
         selector = selector.base if isinstance(selector, Online) else selector
         chances = [selector.chances(self.model, group) for group in valid]
@@ -173,7 +181,8 @@ class Pair(Operations):
     def check_episodes(self, random):
         if self.layout is None:
             return
-        listed, whole = [], {}
+        listed = []
+        whole = {}
         are_cut = []
         for env in range(self.envs):
             for episode in self.model.episodes(env):
@@ -210,8 +219,10 @@ class Pair(Operations):
             self.check_batch(batch, info, Window(max(len(each.rows) for each in episodes), "pad"))
 
     def check_batch(self, batch, info, window):
-        anchors, outer = anchors_of(info), tuple(info.positions.shape)
-        found, width = flat(batch) | marks_of(info), window.burn_in + (window.batch_length or 1)
+        anchors = anchors_of(info)
+        outer = tuple(info.positions.shape)
+        found = flat(batch) | marks_of(info)
+        width = window.burn_in + (window.batch_length or 1)
         goals = found[DESIRED].reshape(len(anchors), width, -1)[:, window.burn_in, -1].tolist()
         distinct = {}
         which = [
@@ -241,10 +252,8 @@ class Pair(Operations):
         rows = self.model.window_at(*handle, window)
         zeros = None in rows and {path: np.zeros_like(v) for path, v in read(anchor).items()}
         values = stacked([read(row) if row else zeros for row in rows])
-        marks, endings = (
-            self.marks(rows, window.burn_in),
-            self.model.early_endings(anchor.episode, goal),
-        )
+        marks = self.marks(rows, window.burn_in)
+        endings = self.model.early_endings(anchor.episode, goal)
         if end := next((row for row in rows if row in endings), None):
             for at, row in enumerate(rows):
                 if row and row.episode is end.episode and row.index >= end.index:

@@ -6,13 +6,15 @@ import torch
 
 from alfbuf import ReplayBuffer, TensorSpec
 
-NUMBER, FLAG = TensorSpec((), torch.int64), TensorSpec((), torch.bool)
+NUMBER = TensorSpec((), torch.int64)
+FLAG = TensorSpec((), torch.bool)
 STEP = {"observation": NUMBER, "reward": TensorSpec(()), "terminated": FLAG, "truncated": FLAG}
 
 
 def assert_frequencies(draws, weights):
     """Each count, and chi-squared over all of them, is within five standard deviations."""
-    counts, total = collections.Counter(draws), sum(weights.values())
+    counts = collections.Counter(draws)
+    total = sum(weights.values())
     assert counts.keys() == weights.keys()
     squares = []
     for key, weight in weights.items():

@@ -62,12 +62,15 @@ def is_flagged(fields):
 
 class Model:
     def __init__(self, envs, max_length, layout, selector, transforms):
-        self.max_length, self.layout = max_length, layout
-        self.selector, self.transforms = selector, transforms
+        self.max_length = max_length
+        self.layout = layout
+        self.selector = selector
+        self.transforms = transforms
         self.history = [[] for _ in range(envs)]
         self.was_loaded = set()
         self.in_doubt = set()  # the envs whose next row may be a final row that lost its episode
-        self.largest_priority, self.first_undrawn = 1, [0] * envs
+        self.largest_priority = 1
+        self.first_undrawn = [0] * envs
 
     def stored(self, env):
         return [row for row in self.history[env] if row.is_stored]
@@ -130,8 +133,10 @@ class Model:
 
     def window_at(self, env, position, window):
         """The rows of the sample at an anchor, with None for padding; or None if it is invalid."""
-        history, length = self.history[env], window.batch_length or 1
-        anchor, rows = history[position], []
+        history = self.history[env]
+        length = window.batch_length or 1
+        anchor = history[position]
+        rows = []
         if anchor.is_final and (length == 1 or window.boundary == "pad"):
             return None
         for at in range(position - window.burn_in, position + length):
@@ -152,8 +157,10 @@ class Model:
         if row.episode.is_cut and any(isinstance(each, EpisodeReturn) for each in self.transforms):
             return False
         reaches = [each.reach(row.episode.has_final_rows, self.layout) for each in self.transforms]
-        before, after = sum(reach[0] for reach in reaches), sum(reach[1] for reach in reaches)
-        earlier, later = row.episode.rows[: row.index + 1], row.episode.rows[row.index + 1 :]
+        before = sum(reach[0] for reach in reaches)
+        after = sum(reach[1] for reach in reaches)
+        earlier = row.episode.rows[: row.index + 1]
+        later = row.episode.rows[row.index + 1 :]
         if any(not other.is_stored and row.index - other.index <= before for other in earlier):
             return False
         return row.episode.is_closed or len(later) >= after

@@ -8,7 +8,8 @@ import numpy as np
 ANY = math.inf  # a value that means nothing, and is not compared
 UNKNOWN = math.nan  # a value that is not known yet, which no valid sample holds
 
-ACHIEVED, DESIRED = "observation.achieved_goal", "observation.desired_goal"
+ACHIEVED = "observation.achieved_goal"
+DESIRED = "observation.desired_goal"
 
 
 def normalized(weights):
@@ -69,7 +70,8 @@ class Online:
 
     def take(self, model, group, window, size):
         """The anchors that a group's next batch begins with."""
-        found, length = [], window.batch_length or 1
+        found = []
+        length = window.batch_length or 1
         for env in group:
             reached = model.first_undrawn[env]
             for row in model.stored(env):
@@ -110,9 +112,11 @@ class FrameStack:
 
 def discounted(episode, rows, first, limit, gamma, takes_all=False):
     """The sum of up to `limit` rewards from row `first` on, their count, and the discount."""
-    total, count = 0 * np.nan_to_num(rows[first]["reward"]), 0
+    total = 0 * np.nan_to_num(rows[first]["reward"])
+    count = 0
     for row in rows[first : None if takes_all else len(episode.steps)]:
-        total, count = total + gamma**count * np.array(row["reward"]), count + 1
+        total = total + gamma**count * np.array(row["reward"])
+        count = count + 1
         if row["terminated"]:
             return total, count, 0
         if count == limit:

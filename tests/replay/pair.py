@@ -58,14 +58,19 @@ class Operations:
         self.codec = options.pop("codec", None)
         self.goal_dtype = options.pop("goal_dtype", torch.float64)
         self.model = Model(envs, max_length, layout, selector, transforms)
-        self.envs, self.max_length, self.layout = envs, max_length, layout
-        self.end_rate, self.options = end_rate, options
+        self.envs = envs
+        self.max_length = max_length
+        self.layout = layout
+        self.end_rate = end_rate
+        self.options = options
         self.has_priorities = "Prioritized" in repr(selector)
-        self.serial, self.checkpoint = itertools.count(1), None
+        self.serial = itertools.count(1)
+        self.checkpoint = None
         self.buffer = self.new_buffer()
 
     def new_buffer(self):
-        goal, flag = TensorSpec((), self.goal_dtype), TensorSpec((), torch.bool)
+        goal = TensorSpec((), self.goal_dtype)
+        flag = TensorSpec((), torch.bool)
         seen = {"achieved_goal": goal, "desired_goal": goal, "frame": TensorSpec((2,), torch.int32)}
         if self.codec:
             seen = {name: alfbuf.CompressedSpec(leaf, self.codec) for name, leaf in seen.items()}
@@ -100,7 +105,8 @@ class Operations:
 
     def next_step(self, random, env):
         """As `step`, with nonsense where the row will be a final row."""
-        fields, history = self.step(random), self.model.history[env]
+        fields = self.step(random)
+        history = self.model.history[env]
         is_open = history and not history[-1].episode.is_closed and env not in self.model.was_loaded
         if self.layout == "next_step" and is_open and model.is_flagged(history[-1].fields):
             return self.step(random, 0.5) | {"reward": math.nan}
@@ -136,7 +142,8 @@ class Operations:
         ids, given_ids = self.some_envs(random)
         steps = [self.next_step(random, env) for env in ids]
         priorities, given = self.some_priorities(random, len(ids))
-        finals, final = [self.observation() for _ in ids], None
+        finals = [self.observation() for _ in ids]
+        final = None
         ends = [self.layout == "same_step" and model.is_flagged(step) for step in steps]
         if self.layout == "same_step" and random.random() < 0.5:
             final = nested(stacked(finals))["observation"]
@@ -156,7 +163,8 @@ class Operations:
 
     def add(self, random):
         env, (priority,) = random.randrange(self.envs), self.some_priorities(random, 1)[0]
-        step, final = self.next_step(random, env), self.observation()
+        step = self.next_step(random, env)
+        final = self.observation()
         given = nested(final)["observation"] if self.layout == "same_step" else None
         self.call("add", nested(step), env, final_observation=given, priorities=priority)
         self.model.append(env, step, priority)
@@ -181,12 +189,11 @@ class Operations:
     def add_episode(self, random):
         if self.layout is None:
             return
-        env, count = (
-            random.randrange(self.envs),
-            random.choice([1, 1, 2, 3, 4, self.max_length + 2]),
-        )
+        env = random.randrange(self.envs)
+        count = random.choice([1, 1, 2, 3, 4, self.max_length + 2])
         steps = [self.step(random, 0) for _ in range(count - 1)] + [self.step(random, 0.7)]
-        final, ends = None, model.is_flagged(steps[-1])
+        final = None
+        ends = model.is_flagged(steps[-1])
         needs_final = self.layout == "same_step" or (ends and not steps[-1]["terminated"])
         if self.layout == "next_step" and ends and random.random() < 0.5:
             steps.append(self.step(random, 0.5) | {"reward": math.nan})
@@ -270,7 +277,8 @@ class Operations:
         if count := len(listed.begins):
             index = random.randrange(-count, count)
             self.call("drop_episodes", listed.select(index))
-            env, position = listed.env_ids[index].item(), listed.begins[index].item()
+            env = listed.env_ids[index].item()
+            position = listed.begins[index].item()
             self.model.history[env][position].episode.is_dropped = True
 
     def take_checkpoint(self, random):

@@ -96,7 +96,8 @@ def some_window(random, envs, layout):
 
 
 def some_pair(random, layout, **options):
-    envs, max_length = random.choice([1, 2, 3, 4]), random.choice([1, 2, 4, 5, 7, 8, 9, 12, 18])
+    envs = random.choice([1, 2, 3, 4])
+    max_length = random.choice([1, 2, 4, 5, 7, 8, 9, 12, 18])
     parts = some_selector(random), some_transforms(random, layout) if layout else []
     end_rate = random.choice([0.05, 0.2, 0.3, 0.7])
     note(f"{envs} x {max_length}, {layout}, {parts}, {end_rate=}")
@@ -150,7 +151,8 @@ def test_with_rows_laid_out_as_for_many_envs(twin, seed):
     random = Random(f"many {twin} {seed}")
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
         patch.setattr("alfbuf.store.layout._MANY_ENVS", 1)
-        layout, shared = random.choice([*LAYOUTS, "same_step"]), random.random() < 0.5
+        layout = random.choice([*LAYOUTS, "same_step"])
+        shared = random.random() < 0.5
         pair = some_pair(random, layout, allow_multiprocess=shared)
         play(random, pair, OPERATIONS | CHECKPOINTS | {"resume": 1}, Path(folder))
 
@@ -189,7 +191,8 @@ def serve(buffer, connection):
 @contextlib.contextmanager
 def calls_from_two_processes(pair, random):
     """Each call is made here or in a child, by chance."""
-    context, call_here = multiprocessing.get_context("fork"), pair.call
+    context = multiprocessing.get_context("fork")
+    call_here = pair.call
     near, far = context.Pipe()
     child = context.Process(target=serve, args=(pair.buffer, far), daemon=True)
     child.start()

@@ -82,7 +82,8 @@ def test_a_pass_beside_a_writer_gives_no_anchor_twice_and_nothing_overwritten(tw
     with Child(write):
         passes_cut_short = 0
         while passes_cut_short < 5:
-            is_full, seen = len(buffer) == 256, []
+            is_full = len(buffer) == 256
+            seen = []
             for batch, info in buffer.batches(4):
                 assert (batch == info.positions[:, None]).all()
                 seen += info.positions.tolist()
@@ -228,7 +229,8 @@ def test_a_copy_has_every_transition_in_any_layout_and_number_of_envs(twin, old,
         is_open = ~target.list_episodes().is_closed
         assert is_open.sum() <= (~filled.buffer.list_episodes().is_closed).sum()
         target.end_episodes()
-        priorities, found = target.state_dict()["state|priorities"], []
+        priorities = target.state_dict()["state|priorities"]
+        found = []
         for batch, info in target.batches(7):
             seen, following = (
                 batch[x]["achieved_goal"].tolist() for x in ("observation", "next_observation")

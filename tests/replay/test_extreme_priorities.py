@@ -45,7 +45,8 @@ def test_assigning_such_settings_is_refused_and_costs_no_priority(settings, orde
             for name in order(settings):
                 setattr(buffer.selector, name, settings[name])
             buffer.get_batch(4)
-        buffer.selector.eps, buffer.selector.alpha = 0, 1
+        buffer.selector.eps = 0
+        buffer.selector.alpha = 1
         check_draws(buffer, [0.5, 1], alpha=1, eps=0)
 
     isolated(run)

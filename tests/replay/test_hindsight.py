@@ -11,7 +11,8 @@ from alfbuf.errors import InvalidValueError
 from alfbuf.replay import EpisodeReturn, FrameStack, GoalEnvReward, Hindsight, NStep
 from tests.replay.helpers import NUMBER, STEP, assert_frequencies, distinct, episode
 
-STORED_GOAL, STORED_REWARD = -1, -5
+STORED_GOAL = -1
+STORED_REWARD = -5
 
 
 @pytest.fixture(params=["next_step", "same_step", "transitions"])
@@ -293,7 +294,8 @@ def with_infos(reward_fn, spec, infos, earlier=(), later=()):
     return buffer
 
 
-COST, COSTS = TensorSpec(()), [0.25, 0.5]
+COST = TensorSpec(())
+COSTS = [0.25, 0.5]
 
 
 @pytest.mark.parametrize("spec", [{"info": {"cost": COST}}, {"info.cost": COST}])

@@ -14,7 +14,10 @@ from tests.replay.helpers import FLAG, NUMBER, STEP, distinct, episode
 
 pytestmark = pytest.mark.usefixtures("twin")
 
-ENVS, EPISODES, LIMIT, GAMMA = 3, 5, 18, 0.5
+ENVS = 3
+EPISODES = 5
+LIMIT = 18
+GAMMA = 0.5
 
 
 def policy(observation):
@@ -35,7 +38,8 @@ def single_env_steps(stack=None):
                 action = int(policy(observation[-1] if stack else observation))
                 following, reward, terminated, truncated, _ = env.step(action)
                 yield env_id, observation, action, reward, terminated, truncated, following
-                observation, ended = following, terminated or truncated
+                observation = following
+                ended = terminated or truncated
 
 
 def from_single_envs(layout, transforms):
@@ -58,7 +62,8 @@ def from_vector_env(layout, transforms):
     envs = gymnasium.make_vec("CartPole-v1", ENVS, "sync", options, max_episode_steps=LIMIT)
     buffer = ReplayBuffer(step_spec(envs), ENVS, episodes=layout, transforms=transforms, seed=0)
     observation, _ = envs.reset(seed=0)
-    played, was_ending = np.zeros(ENVS, int), np.zeros(ENVS, bool)
+    played = np.zeros(ENVS, int)
+    was_ending = np.zeros(ENVS, bool)
     while (ids := np.flatnonzero(played < EPISODES)).size:
         action = policy(observation)
         following, reward, terminated, truncated, infos = envs.step(action)
@@ -69,16 +74,20 @@ def from_vector_env(layout, transforms):
             {key: leaf[ids] for key, leaf in step.items()}, ids, final_observation=final
         )
         played += was_ending if layout == "next_step" else terminated | truncated
-        observation, was_ending = following, terminated | truncated
+        observation = following
+        was_ending = terminated | truncated
     return buffer
 
 
 def played_transitions(n, stack):
-    steps, columns = [*single_env_steps(stack)], []
+    steps = [*single_env_steps(stack)]
+    columns = []
     for first, (env_id, observation, action, *_) in enumerate(steps):
-        total, discount = 0, 1
+        total = 0
+        discount = 1
         for *_, reward, terminated, truncated, following in steps[first : first + n]:  # noqa: B007
-            total, discount = total + discount * reward, 0 if terminated else discount * GAMMA
+            total = total + discount * reward
+            discount = 0 if terminated else discount * GAMMA
             if terminated or truncated:
                 break
         columns.append((env_id, observation, action, total, discount, following))

@@ -46,9 +46,11 @@ def test_anchors_count_in_every_group_and_windows_count_once():
 
 @pytest.mark.parametrize(("ratio", "tolerance"), [(0.25, 3), (1, 4), (3.5, 6)])
 def test_any_order_of_calls_follows_the_formula_and_one_side_can_always_move(ratio, tolerance):
-    buffer, random = limited(ratio, 6, tolerance, envs=2, max_length=4), Random(0)
+    buffer = limited(ratio, 6, tolerance, envs=2, max_length=4)
+    random = Random(0)
     buffer.add_batch([0, 0])
-    added, drawn = 2, 0
+    added = 2
+    drawn = 0
     for _ in range(300):
         due = ratio * (added - 6) - drawn
         may_add = added < 6 or due + 2 * ratio <= tolerance
@@ -87,7 +89,8 @@ def test_stop_releases_both_sides():
 
 
 def test_the_counts_survive_a_checkpoint():
-    saved, loaded = limited(1, 1, 3), limited(1, 1, 3)
+    saved = limited(1, 1, 3)
+    loaded = limited(1, 1, 3)
     assert (admitted(saved.add, 0), admitted(saved.get_batch, 1, most=4)) == (4, 4)
     loaded.load_state_dict(saved.state_dict())
     assert admitted(loaded.get_batch, 1) == 2

@@ -30,7 +30,8 @@ def make(*transforms, spec=SPEC, layout="same_step", envs=1, size=64, **options)
 
 def write(buffer, observations, env=0):
     """One episode, which is truncated. The last observation is the final one."""
-    count, layout = len(observations) - 1, buffer.episodes.layout
+    count = len(observations) - 1
+    layout = buffer.episodes.layout
     steps = {"observation": observations[:-1], "reward": np.ones(count)}
     steps |= {"terminated": np.zeros(count, bool), "truncated": np.arange(count) == count - 1}
     if layout == "transitions":
@@ -50,9 +51,11 @@ def statistics(buffer, path="observation"):
 def test_batches_are_scaled_by_all_the_steps_written_so_far(layout, lengths, seed):
     rng = np.random.default_rng(seed)
     buffer = make(Normalize(clip=1.5), NStep(1, 0.9), layout=layout, envs=2, size=8, seed=seed)
-    written, rows = [], {0: [], 1: []}
+    written = []
+    rows = {0: [], 1: []}
     for length in lengths:
-        env, episode = int(rng.integers(2)), rng.normal([1e6, -3], [2, 50], (length + 1, 2))
+        env = int(rng.integers(2))
+        episode = rng.normal([1e6, -3], [2, 50], (length + 1, 2))
         write(buffer, episode, env)
         written += list(episode[:-1])
         rows[env] += itertools.pairwise(episode)
@@ -226,7 +229,8 @@ def test_what_would_be_wrong_is_refused(transforms, words):
 
 
 def test_a_scaler_takes_the_records_that_a_buffer_takes():
-    buffer, seen = make(), torch.tensor([[3, 3]])
+    buffer = make()
+    seen = torch.tensor([[3, 3]])
     write(buffer, np.array([[0, 0], [2, 4], [0, 0]]))
     step = dataclasses.make_dataclass("Step", ["observation"])
     for record in (TensorDict({"observation": seen}, [1]), step(seen)):

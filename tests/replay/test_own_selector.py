@@ -68,7 +68,8 @@ def test_its_state_is_shared_saved_and_renewed_with_the_rows(home, tmp_path):
 def test_it_sees_only_valid_anchors_of_its_group():
     def by_rank(anchors, size, rng):
         assert anchors.count == size == 5
-        ranked, listed = anchors.at(np.arange(size)), anchors.all()
+        ranked = anchors.at(np.arange(size))
+        listed = anchors.all()
         assert sorted(zip(*ranked, strict=True)) == [*zip(*listed, strict=True)]
         return *listed, [0.1, 0.2, 0.4, 0.2, 0.1]
 
@@ -144,7 +145,8 @@ def test_recent_takes_only_a_built_in_base():
 class Keeping(Giving):
     def __init__(self, slots, function=None, takes_priorities=False):
         super().__init__(function)
-        self.kept, self.takes_priorities = slots, takes_priorities
+        self.kept = slots
+        self.takes_priorities = takes_priorities
 
     def slots(self):
         return self.kept

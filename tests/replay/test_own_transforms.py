@@ -78,7 +78,8 @@ def test_the_next_observation_is_transformed_as_the_observation_is(case, layout,
     episode = steps(SEEN[:-1], terminated=True) | {"observation": {"x": SEEN[:-1]}}
     final = {"x": SEEN[-1]}
     if layout == "transitions":
-        spec, final = spec | {"next_observation": {"x": REAL}}, None
+        spec = spec | {"next_observation": {"x": REAL}}
+        final = None
         episode["next_observation"] = {"x": SEEN[1:]}
     transforms = [*transforms, NStep(n, 0.5)] if n else transforms
     buffer = ReplayBuffer(spec, 1, episodes=layout, transforms=transforms, seed=0)

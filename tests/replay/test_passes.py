@@ -51,7 +51,8 @@ def counted_in(batches):
 
 
 def test_seed_and_epoch_fix_the_order_whatever_else_was_drawn(twin):
-    buffer, other = demonstrations(seed=1), demonstrations(seed=2)
+    buffer = demonstrations(seed=1)
+    other = demonstrations(seed=2)
     other.get_batch(5)
     order = values_of(buffer.batches(8, seed=5, epoch=3))
     assert values_of(other.batches(8, seed=5, epoch=3)) == order
@@ -88,7 +89,8 @@ def test_a_resumed_pass_also_has_the_random_choices_of_the_transforms(twin, tran
     whole = rewards(make(0).batches(8, seed=1))
     assert len({*itertools.chain(*whole)}) >= len(whole)
     first = make(1).batches(8, seed=1)
-    buffer, twin_buffer = make(2), make(2)
+    buffer = make(2)
+    twin_buffer = make(2)
     resumed = buffer.batches(8, seed=1)
     before = rewards(itertools.islice(first, 2))
     resumed.load_state_dict(first.state_dict())

@@ -30,8 +30,10 @@ from alfbuf.replay import (
 from tests.conftest import use_twin
 from tests.replay.helpers import STEP, episode
 
-STEPS, GAMMA = 4, 0.5
-ACHIEVED, DESIRED = "observation.achieved_goal", "observation.desired_goal"
+STEPS = 4
+GAMMA = 0.5
+ACHIEVED = "observation.achieved_goal"
+DESIRED = "observation.desired_goal"
 FLAGS = ["terminated", "truncated"]
 SEEN = ["observation.a", "observation.a.b", "observation.a.b.c", "observation.ab", f"{DESIRED}.x"]
 OTHERS = ["action", "action.joint", "action.joint.0", "action.grip", "reward.cost", "terminated.by"]
@@ -74,7 +76,8 @@ class Story:
     """
 
     def __init__(self, draw, layout):
-        self.draw, self.layout = draw, layout
+        self.draw = draw
+        self.layout = layout
         self.has_goals = draw(st.booleans())
         paths = [ACHIEVED, DESIRED] if self.has_goals else ["observation"]
         paths += draw(st.lists(st.sampled_from(SEEN + OTHERS), min_size=2, unique=True))
@@ -144,7 +147,8 @@ class Story:
 
     def chunks(self):
         wanted = np.arange(STEPS + 1)[:, None] + [-1, 0, 2]
-        taken, chunks = ["reward", *self.seen], []
+        taken = ["reward", *self.seen]
+        chunks = []
         for _ in range(self.draw(st.integers(0, 3))):
             field, paths = self.some_field(without=taken)
             if field:
@@ -205,7 +209,8 @@ def test_a_field_is_its_leaf_or_else_all_that_begins_with_it(engine, layout, dat
             buffer.save(Path(folder, "file"))
             buffer = alfbuf.load(Path(folder, "file"), transforms=transforms)
 
-    wanted, everywhere = story.leaves(), np.arange(STEPS)
+    wanted = story.leaves()
+    everywhere = np.arange(STEPS)
     assert_leaves(buffer.read(0, everywhere)[0], wanted)
     batch, info = buffer.get_batch(16, 2, boundary="pad")
     anchors = {path: leaf[info.positions.numpy()] for path, leaf in wanted.items()}

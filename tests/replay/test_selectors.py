@@ -40,7 +40,8 @@ def uneven_pair(selector):
 )
 def test_frequencies_are_those_of_the_model(selector, window, batch_size):
     """Small batches take another path: they redraw barred rows, and round `Recent`'s share."""
-    pair, calls = uneven_pair(selector), 600 if batch_size < 100 else 1
+    pair = uneven_pair(selector)
+    calls = 600 if batch_size < 100 else 1
     infos = [pair.buffer.get_batch(batch_size, **window._asdict())[1] for _ in range(calls)]
     drawn = torch.cat([torch.stack([info.env_ids, info.positions], -1) for info in infos], -2)
     groups = pair.model.chances(window)
@@ -100,7 +101,8 @@ class TestPrioritized:
         assert chances_in(buffer) == {50: 0.5, 51: 0.5}
 
     def test_many_updates_leave_no_drift(self):
-        buffer, rng = proportional(10, max_length=1000), np.random.default_rng(0)
+        buffer = proportional(10, max_length=1000)
+        rng = np.random.default_rng(0)
         buffer.get_batch(1)
         for _ in range(1000):
             buffer.update_priority(0, rng.integers(10, size=100), 10 ** rng.uniform(-6, 6, 100))
@@ -119,7 +121,8 @@ class TestPrioritized:
         assert_frequencies(buffer.get_batch(20_000)[0].tolist(), wanted | {129: 1})
 
     def test_a_load_brings_back_priorities_generator_and_cursor(self):
-        saved, loaded = proportional(6, max_length=4), proportional(1, max_length=4)
+        saved = proportional(6, max_length=4)
+        loaded = proportional(1, max_length=4)
         saved.update_priority(0, [2, 3, 4, 5], [1, 2, 3, 4])
         saved.get_batch(1), loaded.get_batch(3)
         loaded.load_state_dict(saved.state_dict())

@@ -23,7 +23,8 @@ from alfbuf.replay import (
 )
 from tests.buffers.processes.children import Child, in_child
 
-NUMBER, FLAG = TensorSpec(()), TensorSpec((), torch.bool)
+NUMBER = TensorSpec(())
+FLAG = TensorSpec((), torch.bool)
 SPEC = {"observation": NUMBER, "reward": NUMBER, "terminated": FLAG, "truncated": FLAG}
 
 
@@ -51,13 +52,15 @@ def test_what_cannot_take_effect_is_refused(part, name, value, error):
 
 
 def test_numbers_can_be_annealed():
-    n_step, selector = NStep(1, 0.5), Recent(1, 0, Prioritized(alpha=1, beta=0, eps=0))
+    n_step = NStep(1, 0.5)
+    selector = Recent(1, 0, Prioritized(alpha=1, beta=0, eps=0))
     buffer = ReplayBuffer(
         SPEC, 1, episodes="next_step", selector=selector, transforms=[n_step], seed=0
     )
     for priority in (1, 4, 1):
         buffer.add(dict.fromkeys(SPEC, False), priorities=priority)
-    n_step.gamma, buffer.selector.beta = 0.25, 1
+    n_step.gamma = 0.25
+    buffer.selector.beta = 1
     batch, info = buffer.get_batch(100)
     assert set(batch["discount"].tolist()) == {0.25}
     assert set(info.importance_weights.tolist()) == {1, 0.25}

@@ -95,7 +95,9 @@ def test_n_steps_shorten_at_an_end_but_never_in_an_open_episode(ending, last):
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
 @pytest.mark.parametrize("layout", ["next_step", "same_step", "transitions", "no_final"])
 def test_n_steps_have_the_flags_of_the_last_step_that_was_summed(twin, layout, ending):
-    spec, steps, final = STEP, episode([1, 2, 3, 4], ending=ending), None
+    spec = STEP
+    steps = episode([1, 2, 3, 4], ending=ending)
+    final = None
     if layout == "transitions":
         spec = spec | {"next_observation": NUMBER}
         steps["next_observation"] = [2, 3, 4, 5]
@@ -148,7 +150,8 @@ def test_a_return_waits_for_its_episode_to_close():
 def test_returns_over_more_rewards_than_are_read_at_once(ends_on_loss):
     rewards = np.random.default_rng(0).random(3000)
     rewards[[700, 2500]] = -1
-    returns, following = np.zeros(3000), 0
+    returns = np.zeros(3000)
+    following = 0
     for at in reversed(range(3000)):
         goes_on = not (ends_on_loss and rewards[at] < 0)
         returns[at] = following = rewards[at] + 0.999 * following * goes_on
@@ -199,7 +202,8 @@ def test_a_transform_that_changes_the_flag_that_it_says_it_keeps_is_named(fields
 
 class Shifted(Transform):
     def __init__(self, shift, reach):
-        self.shift, self.declared = shift, reach
+        self.shift = shift
+        self.declared = reach
 
     def reach(self, episodes):
         return self.declared
@@ -246,7 +250,8 @@ def test_a_users_transform_may_give_expanded_tensors():
 
             return read_bonus
 
-    summed, padded = replay(AliveBonus(), NStep(2, 1)), replay(AliveBonus())
+    summed = replay(AliveBonus(), NStep(2, 1))
+    padded = replay(AliveBonus())
     for buffer in (summed, padded):
         buffer.add_episode(episode([1, 2]), final_observation=3)
     assert drawn(summed, "reward") == {(1, 2), (2, 1)}
@@ -269,7 +274,8 @@ def test_a_transform_that_breaks_its_spec_is_named_and_the_buffer_goes_on():
 
 
 GOALS = STEP | {"observation": {"achieved_goal": NUMBER, "desired_goal": NUMBER}}
-HINDSIGHT, ONE_STEP = Hindsight(torch.eq), NStep(1, 0.5)
+HINDSIGHT = Hindsight(torch.eq)
+ONE_STEP = NStep(1, 0.5)
 
 
 @pytest.mark.parametrize(

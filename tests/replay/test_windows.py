@@ -138,7 +138,8 @@ PADDED = {"boundary": "pad", "batch_size": 2**10}
     ],
 )
 def test_a_huge_request_is_refused_and_draws_nothing(options, error, message):
-    buffer, untouched = one_episode(seed=0), one_episode(seed=0)
+    buffer = one_episode(seed=0)
+    untouched = one_episode(seed=0)
     with pytest.raises(error, match=message):
         buffer.get_batch(**options)
     assert buffer.get_batch(50)[1].positions.equal(untouched.get_batch(50)[1].positions)

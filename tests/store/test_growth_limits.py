@@ -41,7 +41,8 @@ def test_with_no_room_to_grow_nothing_is_lost_and_it_goes_on_later(home, spec, t
 
 def test_a_folder_larger_than_the_memory_that_a_cap_allows(tmp_path):
     """The cap counts the process's own memory, and not the pages of files that the system lends."""
-    frame, cap = TensorSpec((2**19,), "uint8"), 64 * 2**20
+    frame = TensorSpec((2**19,), "uint8")
+    cap = 64 * 2**20
     spec = {"observation": frame, "scan": RaggedSpec((), "uint8"), "terminated": FLAG}
 
     def run():

@@ -103,7 +103,8 @@ def test_masked_ids_and_positions_are_refused(call):
 
 
 def test_masked_indices_and_single_numbers_are_refused():
-    items, buffer = DataBuffer(REAL, 4), ReplayBuffer(REAL, 2, 4)
+    items = DataBuffer(REAL, 4)
+    buffer = ReplayBuffer(REAL, 2, 4)
     items.add_batch(TWO)
     with pytest.raises(InvalidValueError, match="mask"):
         items.get_batch_by_indices(masked([0, 1]))

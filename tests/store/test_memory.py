@@ -23,7 +23,8 @@ from tests.faults import REAL, STEP, each, isolated, steps
 
 pytestmark = pytest.mark.usefixtures("twin")
 
-ROW, ROWS = TensorSpec((2**20,), "uint8"), 96
+ROW = TensorSpec((2**20,), "uint8")
+ROWS = 96
 
 
 @contextlib.contextmanager

@@ -160,7 +160,8 @@ CHANGES = {
 def test_an_input_that_changes_while_its_writer_waits_gives_the_old_or_new_values(case, change):
     def run():
         make, write = case
-        buffer, batch = make(), {"x": torch.full((1, LARGE), 1.0)}
+        buffer = make()
+        batch = {"x": torch.full((1, LARGE), 1.0)}
         writer = threading.Thread(target=write, args=(buffer, batch))
         new = torch.full((1, LARGE), 2.0)
         with buffer.frozen():

@@ -24,13 +24,15 @@ pytestmark = [
 ]
 sharing = pytest.mark.parametrize("shared", [False, True], ids=["private", "shared"])
 
-FORKS, ROWS = 12, 2**14
+FORKS = 12
+ROWS = 2**14
 
 
 @contextlib.contextmanager
 def repeated(call):
     """Has a thread make `call` flat out during the block."""
-    done, errors = threading.Event(), []
+    done = threading.Event()
+    errors = []
 
     def repeat():
         try:

@@ -4,10 +4,13 @@ import numpy as np
 
 from alfbuf import CompressedSpec, TensorSpec
 
-HEIGHT, WIDTH, SQUARE = 16, 64, 8
+HEIGHT = 16
+WIDTH = 64
+SQUARE = 8
 SHAPE = (HEIGHT, WIDTH, 3)
 BITS = 1 << np.arange(HEIGHT * WIDTH // SQUARE**2)
-DARK, LIGHT = 40, 210
+DARK = 40
+LIGHT = 210
 
 
 def video(block=4, shape=SHAPE, **settings):

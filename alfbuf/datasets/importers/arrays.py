@@ -33,7 +33,8 @@ def read(arrays: Nest, episodes: Episodes | str, episode_ends: Any) -> Source:
             "episodes='next_step' if they are rows, and 'no_final' if they are lost"
         )
     tree = _as_columns(arrays)
-    rows, leaves = count_rows(tree, _KIND), dict(nest.flatten_with_path(tree))
+    rows = count_rows(tree, _KIND)
+    leaves = dict(nest.flatten_with_path(tree))
     names = [episodes.terminated, *filter(None, [episodes.truncated])]
     if episode_ends is None and not leaves.keys() & names:
         raise InvalidValueError(
@@ -60,7 +61,8 @@ def read(arrays: Nest, episodes: Episodes | str, episode_ends: Any) -> Source:
 def _mark_ends(flags: list[Array], ends: Array, has_final_rows: bool) -> Array:
     """Truncates each last step that has no flag. Returns the ends that no flag can mark."""
     has_step = np.diff(ends, prepend=0) > has_final_rows
-    last_steps, is_set = ends[has_step] - 1 - has_final_rows, flags[0] | flags[-1]
+    last_steps = ends[has_step] - 1 - has_final_rows
+    is_set = flags[0] | flags[-1]
     is_stray = is_set.copy()
     is_stray[last_steps] = False
     if has_final_rows:  # whose flags may repeat those of the step before

@@ -32,7 +32,8 @@ def read_flat(file: Any, *, exclude: Sequence[str] = ()) -> Source:
     is_last = terminals = read_flags(columns.pop("terminals"), "terminals")
     if "episode_terminals" in columns:  # and then `terminals` may be set on earlier rows too
         is_last = read_flags(columns.pop("episode_terminals"), "episode_terminals")
-    ends, build = ends_at(is_last), from_steps
+    ends = ends_at(is_last)
+    build = from_steps
     if "version" not in file:  # an action's reward then lies beside the observation after it
         columns["reward"], build = np.roll(columns["reward"][:], -1, axis=0), from_final_rows
         columns["reward"][ends - 1] = 0
@@ -46,7 +47,9 @@ def read_episodes(file: Any, *, exclude: Sequence[str] = ()) -> Source:
     keys = [key for key in file["columns"].asstr()[()] if key != "terminated"]
 
     def read(name: str) -> tuple[Columns, bool]:
-        index, arrays, tuples = name.removeprefix("episode "), Columns(), Columns()
+        index = name.removeprefix("episode ")
+        arrays = Columns()
+        tuples = Columns()
         for key in keys:
             if f"{key}_{index}" in file:
                 arrays[key] = file[f"{key}_{index}"]

@@ -84,7 +84,8 @@ def _is_kitchen(columns: Columns) -> bool:
 
 def _limits(is_last: Array, limit: int) -> Array:
     """The rows that are the `limit`-th step since an ending."""
-    marks, ends = np.zeros_like(is_last), ends_at(is_last).tolist()
+    marks = np.zeros_like(is_last)
+    ends = ends_at(is_last).tolist()
     for start, stop in zip([0, *ends], ends, strict=False):
         marks[start + limit - 1 : stop : limit] = True
     return marks

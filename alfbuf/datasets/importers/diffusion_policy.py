@@ -61,7 +61,8 @@ def read(
 
     def array(key: str) -> Any:
         codecs = _checked_codecs(found[key], f"{path}: {key!r}")
-        place, zarr_format = prefix + key, found[key]["zarr_format"]
+        place = prefix + key
+        zarr_format = found[key]["zarr_format"]
         opened = zarr.open_array(store, path=place, mode="r", zarr_format=zarr_format)
         stack.callback(store.close)  # only now: closing a zip store that was never read raises
         is_blosc = codecs[-1:] == ["blosc"] and not opened.shards
@@ -90,7 +91,8 @@ def read(
     if "reward" in columns:
         columns["reward"] = Scalars(columns["reward"])
     ends = checked_ends(array(_ENDS)[...], count_rows(columns, str(path)), f"{path}: {_ENDS}")
-    is_terminated, columns = terminations(columns, terminated, ends), {k: columns[k] for k in kept}
+    is_terminated = terminations(columns, terminated, ends)
+    columns = {k: columns[k] for k in kept}
     source = from_steps("Diffusion Policy", columns, ends, is_terminated, left_out)
     groups = (root / f"{prefix}{name}" for name in ("", "data/", "meta/"))
     attributes = {key: value for group in groups for key, value in _attributes(group).items()}

@@ -259,7 +259,8 @@ def _array(column: Any, key: str) -> Array:
         lengths = pyarrow.compute.list_value_length(column).unique().to_pylist()
         if len(lengths) > 1:
             raise ShapeError(f"the column {key!r} has rows of unequal length: {lengths[:5]}")
-        shape, column = [*shape, *lengths], column.flatten()
+        shape = [*shape, *lengths]
+        column = column.flatten()
 
 
 def _tasks(meta: Meta, batch: Any) -> Array:

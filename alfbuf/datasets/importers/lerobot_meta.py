@@ -41,14 +41,16 @@ class Meta:
     """
 
     def __init__(self, root: Path) -> None:
-        self.root, self._bounds = root, root.resolve()
+        self.root = root
+        self._bounds = root.resolve()
         if self._bounds.match("datasets--*/snapshots/*"):  # whose files are links into the cache
             self._bounds = self._bounds.parents[2]
         if not (root / "meta/info.json").is_file():
             raise FormatError(f"{root} is not a LeRobot dataset: it has no meta/info.json")
         with reading(root / "meta/info.json"):
             self._info = json.loads((root / "meta/info.json").read_bytes())
-            self.version, self.features = self._info["codebase_version"], self._info["features"]
+            self.version = self._info["codebase_version"]
+            self.features = self._info["features"]
         if self._info.get("storage_format") == STORAGE_FORMAT:
             raise FormatError(f"{root} is a buffer's own folder: open it with alfbuf.load")
         if self.version not in _VERSIONS or self._info.get("storage_format") not in (
@@ -83,7 +85,8 @@ class Meta:
 
     def video(self, key: str, index: int) -> tuple[Path, float]:
         """The file with an episode's frames, and the time in it at which they begin."""
-        values, start = {"video_key": key, "episode_index": index}, 0.0
+        values = {"video_key": key, "episode_index": index}
+        start = 0.0
         if self._is_v3:
             episode = self.episodes[index]
             values |= {x: int(episode[f"videos/{key}/{x}"]) for x in ("chunk_index", "file_index")}

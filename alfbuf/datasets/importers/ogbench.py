@@ -20,7 +20,8 @@ _FOREIGN = ("rewards", "next_observations", "timeouts", "valids", "masks")
 
 
 def read(path: Path, stack: contextlib.ExitStack, *, exclude: Sequence[str] = ()) -> Source:
-    archive, left_out = stack.enter_context(zipfile.ZipFile(path)), dict[str, str]()
+    archive = stack.enter_context(zipfile.ZipFile(path))
+    left_out = dict[str, str]()
     names = {name.removesuffix(".npy"): name for name in archive.namelist()}
     if names.keys() & _FOREIGN or _REQUIRED - names.keys():
         raise FormatError(
@@ -42,7 +43,8 @@ class _Member:
         is_first = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
         self.shape, self._is_column_major, self.dtype = read_header(stream)
-        self._stream, self._start = stream, stream.tell()
+        self._stream = stream
+        self._start = stream.tell()
         self._whole: Array | None = None
 
     def __getitem__(self, rows: slice) -> Array:

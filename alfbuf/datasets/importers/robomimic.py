@@ -60,7 +60,8 @@ def _robot_type(robots: Any) -> Any:
 
 def _demos(file: Any, split: str | None) -> list[str]:
     """The names of the demos to take, by their numbers."""
-    masks, names = file.get("mask", {}), set(file["data"])
+    masks = file.get("mask", {})
+    names = set(file["data"])
     if odd := [name for name in names if not re.fullmatch(r"demo_\d+", name)]:
         raise FormatError(f"{file.filename} is not robomimic's: {odd[0]!r} is no name of a demo")
     offered = [*masks, _EVERY_DEMO]

@@ -239,7 +239,8 @@ class Scalars:
     """A column ``[rows]`` or ``[rows, 1]``, read as the first. Any other is left as it is."""
 
     def __init__(self, column: Any) -> None:
-        self._column, self.dtype = column, column.dtype
+        self._column = column
+        self.dtype = column.dtype
         self.shape = column.shape[:1] if column.shape[1:] == (1,) else column.shape
 
     def __getitem__(self, rows: slice) -> Any:
@@ -251,7 +252,8 @@ def read_flags(column: Any, name: str) -> Array:
     column = Scalars(column)
     if len(column.shape) != 1:
         raise ShapeError(f"{name!r} must hold one flag for each row, got shape {column.shape}")
-    flags, step = np.empty(column.shape, bool), rows_in_a_piece(1)
+    flags = np.empty(column.shape, bool)
+    step = rows_in_a_piece(1)
     for low in range(0, len(flags), step):
         values = np.array(column[low : low + step].tolist())
         flags[low : low + step] = values == 1
@@ -318,7 +320,8 @@ def from_final_rows(
 ) -> Source:
     """The source for flat columns in which each episode's last row is its final observation."""
     require_readable(columns)
-    rows, has_step = int(ends[-1]) if ends.size else 0, np.diff(ends, prepend=0) > 1
+    rows = int(ends[-1]) if ends.size else 0
+    has_step = np.diff(ends, prepend=0) > 1
     tree = nested(columns | flags_at(rows, ends[has_step] - 2, terminated[has_step]))
     skipped = ends[~has_step].tolist()
     if skipped:
@@ -341,7 +344,8 @@ def from_episodes(
 
     `read` gives an episode's columns, and whether it terminated. Only one is open at a time.
     """
-    lengths, paths = {}, None
+    lengths = {}
+    paths = None
     for name in names:
         columns, _ = read(name)
         with naming(name):

@@ -48,8 +48,10 @@ class CudaBatchMaker(DeviceBatchMaker):
         kind = self._kind if has_tables else None
         if kind is None:
             return super()._draw(call, size)
-        engine, plan = self.engine, self.plan
-        device, groups = engine.store.device, plan.groups
+        engine = self.engine
+        plan = self.plan
+        device = engine.store.device
+        groups = plan.groups
         anchors = (*self.groups, size)
         rows = anchors + self.time
         empty = torch.empty  # It is quicker with its size named.
@@ -79,7 +81,7 @@ class CudaBatchMaker(DeviceBatchMaker):
                 chunks_per_env,
                 chunk_masses=start,
                 strand_masses=start + 8 * masses,
-                probabilities=start + 8 * probabilities_at,
+                exact_probabilities=start + 8 * probabilities_at,
                 least_probabilities=start + 8 * least_at,
             )
         else:
@@ -98,8 +100,11 @@ class CudaBatchMaker(DeviceBatchMaker):
     @cached_property
     def _kind(self) -> structs.SampleKind | None:
         """None if the torch engine has to make these batches."""
-        engine, plan = self.engine, self.plan
-        constants, rule, window = engine.state.constants, plan.rule, plan.window
+        engine = self.engine
+        plan = self.plan
+        constants = engine.state.constants
+        rule = plan.rule
+        window = plan.window
         specs = plan.record.specs
         if plan.relabelling or plan.terminated or plan.checks:
             return None

@@ -41,7 +41,7 @@ struct Sample {
     i64 chunks_per_env;
     double *chunk_masses;        /* [pools, chunks]; null without a survey */
     double *strand_masses;       /* [pools, chunks, LANES] */
-    double *probabilities;       /* [groups, size] */
+    double *exact_probabilities; /* [groups, size] */
     double *least_probabilities; /* [groups] */
     i64 *env_ids;
     i64 *positions;

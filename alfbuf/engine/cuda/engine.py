@@ -43,7 +43,8 @@ class CudaEngine(DeviceEngine):
         super().__init__(store, needs)
         self.gpu = gpu
         self.streams = self._link.streams
-        endings, record = store.schema.endings, store.record
+        endings = store.schema.endings
+        record = store.record
         self._takes_finals = bool(endings and endings.adds_final_rows)
         self._observation = record.part(endings.observation if endings else None)
         self._matcher = QuickMatcher(record)
@@ -118,16 +119,20 @@ class CudaEngine(DeviceEngine):
         self, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any
     ) -> tuple[structs.Write, list[int]] | None:
         """A write and its sources, if the kernels can take a caller's arguments as they are."""
-        store, device, own_memory = self.store, self.store.device, self._own_memory
+        store = self.store
+        device = self.store.device
+        own_memory = self._own_memory
         if final is not None and not self._takes_finals:
             return None
         values = self._matcher.leaves_of(record)
 
-        envs, ids = store.envs, 0
+        envs = store.envs
+        ids = 0
         batch_shape: tuple[int, ...] = (envs,)
         has_unseen_ids = False
         if type(env_ids) is int and 0 <= env_ids < envs:
-            envs, batch_shape = 1, ()
+            envs = 1
+            batch_shape = ()
             ids = self.state.index.env_ids.data_ptr() + 8 * env_ids
         elif env_ids is not None:
             envs = env_ids.numel() if type(env_ids) is torch.Tensor else 0
@@ -135,9 +140,11 @@ class CudaEngine(DeviceEngine):
             found = addresses_of([env_ids], [_INTEGER], batch_shape, device, own_memory)
             if not (envs and found):
                 return None
-            ids, has_unseen_ids = found[0], True
+            ids = found[0]
+            has_unseen_ids = True
 
-        time, outer = 1, batch_shape
+        time = 1
+        outer = batch_shape
         if mode & words.TIME_AXIS:
             if type(values[0]) is not torch.Tensor or values[0].ndim <= len(batch_shape):
                 return None
@@ -241,8 +248,11 @@ class CudaEngine(DeviceEngine):
         return self.table_of(zip(*phases.effects_table(layout), strict=True))
 
     def _describe(self) -> structs.Buffer:
-        store, state, index = self.store, self.state, self.state.index
-        endings, specs = store.schema.endings, store.record.specs
+        store = self.store
+        state = self.state
+        index = self.state.index
+        endings = store.schema.endings
+        specs = store.record.specs
         finals = {leaf: len(specs) + at for at, leaf in enumerate(self._final_leaves)}
         leaves = [
             structs.Leaf(column.data_ptr(), row_bytes(spec), finals.get(leaf, -1))

@@ -66,7 +66,9 @@ def addresses_of(
             if not value.is_contiguous() or value.is_conj() or value.is_neg():
                 return None
             storage = value.untyped_storage()
-            start, address, size = storage.data_ptr(), value.data_ptr(), value.nbytes
+            start = storage.data_ptr()
+            address = value.data_ptr()
+            size = value.nbytes
             lacks_memory = (size and not start) or address + size > start + storage.nbytes()
             if lacks_memory or start in own_memory:
                 return None

@@ -37,7 +37,7 @@ KERNEL(make_sample, Sample) {
             call.positions[index] = anchor.position;
             call.probabilities[index] = probability;
             call.importance_weights[index] = has_anchors;
-            if (call.beta) call.probabilities[index] = probability;
+            if (call.beta) call.exact_probabilities[index] = probability;
             least_probability = fmin(least_probability, probability);
         }
         read_row(buffer, call, here, group * call.size * call.width + row, offset < 0);
@@ -49,7 +49,8 @@ KERNEL(make_sample, Sample) {
 /* A thread has one anchor. A group's least likely anchor weighs most. */
 KERNEL(weigh_sample, Sample) {
     const i64 index = thread_in_grid();
-    if (index >= call.groups * call.size || call.probabilities[index] == 0) return;
-    const double ratio = call.least_probabilities[index / call.size] / call.probabilities[index];
+    if (index >= call.groups * call.size || call.exact_probabilities[index] == 0) return;
+    const double ratio =
+        call.least_probabilities[index / call.size] / call.exact_probabilities[index];
     call.importance_weights[index] = pow(ratio, *call.beta);
 }

@@ -107,7 +107,7 @@ class SampleCall(NamedTuple):
     chunks_per_env: int = 1
     chunk_masses: int = 0
     strand_masses: int = 0
-    probabilities: int = 0
+    exact_probabilities: int = 0
     least_probabilities: int = 0
 
 

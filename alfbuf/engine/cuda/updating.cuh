@@ -59,7 +59,8 @@ KERNEL(check_update, Update) {
         const i64 position = call.positions[index];
         faults = faults_of_priority(buffer, real_at(call.priorities, call.are_doubles, index));
         if (has_env(buffer, env)) {
-            const i64 reached = larger(cursor(buffer, NEXT, env), cursor(buffer, HORIZON, env));
+            const i64 reached =
+                larger(cursor(buffer, NEXT, env), cursor(buffer, FURTHEST_POSITIONS, env));
             if (position < 0 || position >= reached) faults |= 1 << NEVER_STORED;
         } else {
             faults |= 1 << UNKNOWN_ENV;

@@ -201,7 +201,8 @@ class DeviceEngine(Engine):
 
     def surely_has_anchors(self, call: Call, plan: Plan) -> bool:
         """Whether the host knows that every group has a valid anchor."""
-        rule, index = plan.rule, self.state.index
+        rule = plan.rule
+        index = self.state.index
         has_enough_rows = self.host_copy.fewest_rows > rule.behind + rule.ahead
         return has_enough_rows and not (index.has_episodes or plan.choice.beta or call.is_captured)
 
@@ -359,7 +360,8 @@ class DeviceEngine(Engine):
         self, leaves: Any, env_ids: Array, mode: int, final: Any, priorities: Any, extents: Any
     ) -> int:
         """Under the lock: a write that the host has checked, whose envs may differ in length."""
-        store, steps = self.store, leaves[0].shape[1]
+        store = self.store
+        steps = leaves[0].shape[1]
         lengths = np.full(len(env_ids), steps) if extents is None else extents[words.LENGTHS]
         if status := self.admit_write(env_ids, lengths, steps, mode):
             return status
@@ -384,7 +386,8 @@ class DeviceEngine(Engine):
         self, inputs: Inputs, leaves: Any, final: Any, priorities: Any, some: Any, time: int
     ) -> Write:
         """The first `time` steps of some of a converted write's envs."""
-        record, endings = self.store.record, self.store.schema.endings
+        record = self.store.record
+        endings = self.store.schema.endings
         rows = [
             inputs.upload(leaf[some, :time], spec.dtype).flatten(0, 1)
             for leaf, spec in zip(leaves, record.specs, strict=True)
@@ -404,7 +407,8 @@ class DeviceEngine(Engine):
 
     def _write_episode(self, call: Call, write: Write, env_ids: Array) -> None:
         """A whole episode begins after a cut. A final row that was awaited may still come."""
-        store, may_get_final_row = self.store, self.store.runtime.writers.may_get_final_row
+        store = self.store
+        may_get_final_row = self.store.runtime.writers.may_get_final_row
         if write.priorities is not None and self.state.priorities:
             self.state.priorities.weigh(call, write.priorities)
             if faults := call.faults():
@@ -458,7 +462,8 @@ class DeviceEngine(Engine):
         are_given: bool,
     ) -> int:
         """For the parts that need a batch's rows on the host. It fills no output."""
-        plan, count = prepared.plan, anchor_infos.size // words.ANCHOR_INFO_WORDS
+        plan = prepared.plan
+        count = anchor_infos.size // words.ANCHOR_INFO_WORDS
 
         def draw(call: Call) -> int:
             selection = self.select(call, plan)

@@ -183,7 +183,7 @@ class HostCopy:
             "removed_to": oldest,
             "phase_on_restart": np.where(restarts, phase_if_closed, -1),
             "dropped_from": np.where(is_dropped, opened_at, -1),
-            "horizon": store.runtime.furthest_positions,
+            "furthest_positions": store.runtime.furthest_positions,
             "first_row": env_ids * store.max_length,
         }
         return [by_name[name] for name in Cursors._fields]
@@ -211,7 +211,9 @@ class HostCopy:
 
     def _push_rows(self) -> None:
         """Makes all the tables from the stored arrays, given the cursors."""
-        store, index, priorities = self._store, self._index, self._state.priorities
+        store = self._store
+        index = self._index
+        priorities = self._state.priorities
         is_empty = not store.sizes().any()
         if is_empty:
             index.row_table[:1, : index.size] = BARRED
@@ -227,8 +229,10 @@ class HostCopy:
         self._push_moments()
 
     def _push_entries(self) -> None:
-        store, index = self._store, self._index
-        cursors, length = index.cursors, index.max_length
+        store = self._store
+        index = self._index
+        cursors = index.cursors
+        length = index.max_length
         slots = torch.arange(length, device=store.device)
         positions = cursors.removed_to + (slots - cursors.removed_to) % length
         is_barred = positions >= cursors.next
@@ -267,7 +271,9 @@ class HostCopy:
 
     def _push_moments(self) -> None:
         """The host counts steps only when it is asked to, so some may be left to count."""
-        store, moments, endings = self._store, self._state.moments, self._store.schema.endings
+        store = self._store
+        moments = self._state.moments
+        endings = self._store.schema.endings
         if not (moments and endings):
             return
         slot, sums, counted = (store.state[name] for name in moments.statistics.state_names)
@@ -284,7 +290,9 @@ class HostCopy:
             self._lacks_rows = True
 
     def _pull_cursors(self) -> None:
-        store, index, state = self._store, self._index, self._state
+        store = self._store
+        index = self._index
+        state = self._state
         opened_at = index.cursors.open_from
         if index.has_episodes:
             newest = index.cursors.episode - (opened_at == index.cursors.next).long()
@@ -305,7 +313,8 @@ class HostCopy:
 
     def _take_cursors(self, found: dict[str, Array], opened_at: Array) -> None:
         """Only for envs that have changed, since the host knows more of the others' restarts."""
-        store, writers = self._store, self._store.runtime.writers
+        store = self._store
+        writers = self._store.runtime.writers
         got_rows = found["next"] != self._cursors[stored.NEXT]
         is_closed = found["open_from"] == found["next"]
         is_in_doubt = found["phase"] == _IN_DOUBT
@@ -332,7 +341,9 @@ class HostCopy:
 
     def _pull_rows(self) -> None:
         """What is kept of the rows and the episodes that came since the last time."""
-        store, index, priorities = self._store, self._index, self._state.priorities
+        store = self._store
+        index = self._index
+        priorities = self._state.priorities
         initial_rows = store.initial_rows()
         first = np.maximum(self._pulled_to[stored.NEXT], store.oldest)
         new_rows = stored.Runs(first, store.next).in_chunks(0)
@@ -375,7 +386,8 @@ class HostCopy:
 
     def _pull_starts(self) -> None:
         """An episode whose start the host has already may be dropped, and so is left as it is."""
-        store, starts = self._store, self._store.index.starts
+        store = self._store
+        starts = self._store.index.starts
         got_rows = store.next > self._pulled_to[stored.NEXT]
         stop = store.cursors[stored.EPISODE] + 1
         was_closed = self._pulled_to[stored.PHASE] == stored.CLOSED

@@ -122,5 +122,6 @@ def _holds_all(wanted: torch.dtype, given: torch.dtype) -> bool:
         return True
     if given.is_floating_point:
         return False
-    outer, inner = torch.iinfo(wanted), torch.iinfo(given)
+    outer = torch.iinfo(wanted)
+    inner = torch.iinfo(given)
     return outer.min <= inner.min and inner.max <= outer.max

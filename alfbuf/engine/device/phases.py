@@ -21,7 +21,9 @@ class Phase(enum.IntEnum):
 
 
 # A row's *code* is the phase before it, plus these. CLOSES closes the episode whatever its flags.
-TERMINATED, TRUNCATED, CLOSES = 4, 8, 16
+TERMINATED = 4
+TRUNCATED = 8
+CLOSES = 16
 
 
 class Layout(NamedTuple):

@@ -40,7 +40,9 @@ class Sample:
         self._state = state
         self._call = call
         self._plan = plan
-        index, constants, window = state.index, state.constants, plan.window
+        index = state.index
+        constants = state.constants
+        window = plan.window
 
         # The first of the spare numbers seeds users' code on the host.
         spare_numbers = 1 + (goals.NUMBERS_PER_GOAL if plan.relabelling else 0)
@@ -91,7 +93,9 @@ class Sample:
 
     def read(self, info: Info, outer: tuple[int, ...]) -> list[torch.Tensor] | None:
         """The batch's leaves, ``[*outer, *shape]``. None if the call reads back a fault."""
-        plan, reading, call = self._plan, self._reading, self._call
+        plan = self._plan
+        reading = self._reading
+        call = self._call
         if plan.refuses_terminated:
             is_refused = reading.goals.is_relabelled & goals.has_terminated(reading)
             call.require(~is_refused.any(), Fault.RELABELLED_TERMINATION)
@@ -159,7 +163,8 @@ class Sample:
 
     def _row_infos(self, info: Info) -> torch.Tensor:
         """``[N, words.EDITS]``. In a span, padding stands at its anchor."""
-        located, reading = self._rows, self._reading
+        located = self._rows
+        reading = self._reading
         if self._plan.window.boundary == "pad":
             is_real = info.is_real.view(-1, *self._window_shape())
             rows = torch.where(is_real, located.rows.view(is_real.shape), self._anchors.rows)

@@ -94,14 +94,17 @@ class Selection:
             rows, are_valid = self._look_up(given)
             found = self._mixed(are_valid, Found(rows, given.positions), found)
 
-        weights, masses = base.weights_at(found.rows), base.masses
+        weights = base.weights_at(found.rows)
+        masses = base.masses
         if shares:
             weights = self._mixed_probabilities(found, weights, shares, ratios)
             masses = self._constants.scalar(1, self._constants.real)
         return AnchorInfos(found, self.has_anchors(), weights, masses, spare_numbers), are_valid
 
     def _candidates(self, weights: torch.Tensor | None, newest: torch.Tensor | None) -> Candidates:
-        index, rule, groups = self._index, self._plan.rule, self._plan.groups
+        index = self._index
+        rule = self._plan.rule
+        groups = self._plan.groups
         interval = anchors.interval_of(index, rule, newest)
         if weights is None and not anchors.has_holes(rule, self._may_have_drops):
             return WholeIntervals(index, interval, groups)

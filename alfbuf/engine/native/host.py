@@ -63,7 +63,8 @@ class HostEngine(_host.Driver, Engine):
         self, store: Store, weighting: Weighting | None, rate_limiter: RateLimiter | None
     ) -> None:
         Engine.__init__(self, store, weighting, rate_limiter)
-        record, endings = store.schema.stored, store.schema.endings
+        record = store.schema.stored
+        endings = store.schema.endings
         observation = (
             record.part(endings.observation)
             if endings and endings.observation is not None
@@ -84,10 +85,13 @@ class HostEngine(_host.Driver, Engine):
 
     def bind_store(self) -> None:
         """Gives the C the store's arrays as they are now."""
-        store, rate_limiter = self.store, self.rate_limiter
+        store = self.store
+        rate_limiter = self.rate_limiter
         record = store.schema.stored
         kept = Words()
-        state, runtime, extras = store.state, store.runtime.arrays, store.initial_rows()
+        state = store.state
+        runtime = store.runtime.arrays
+        extras = store.initial_rows()
         pack = kept.pack
         columns = store.columns if store.on_host else [None] * len(store.columns)
         words = pack(
@@ -160,7 +164,8 @@ class HostEngine(_host.Driver, Engine):
         )
 
     def _byte_ring_words(self, kept: Words) -> tuple[Any, ...]:
-        store, schema = self.store, self.store.schema
+        store = self.store
+        schema = self.store.schema
         references = [store.arrays.get(reference_key(at)) for at in range(len(store.columns))]
         return (
             column_words(store.arrays.get(BYTES_KEY))[0],
@@ -202,7 +207,9 @@ class HostEngine(_host.Driver, Engine):
             plan, handles = with_handles(self.store.schema, plan)
         first_argument = len(plan.outputs)
         plan, rewards = with_arguments(plan, self.store.schema)
-        words, masses, settings = Words(), np.zeros(plan.groups), []
+        words = Words()
+        masses = np.zeros(plan.groups)
+        settings = []
 
         def index_of(setting: Setting | None) -> int:
             settings.extend([setting] if setting else [])

@@ -59,7 +59,8 @@ def _even_runs(offsets: tuple[int, ...]) -> Iterator[tuple[int, range]]:
     """Splits `offsets` into ranges that rise, each with the index at which it begins."""
     at = 0
     while at < len(offsets):
-        step, count = max(offsets[min(at + 1, len(offsets) - 1)] - offsets[at], 1), 1
+        step = max(offsets[min(at + 1, len(offsets) - 1)] - offsets[at], 1)
+        count = 1
         while offsets[at + count : at + count + 1] == (offsets[at] + count * step,):
             count += 1
         yield at, range(offsets[at], offsets[at] + count * step, step)
@@ -93,7 +94,8 @@ def flatten(
         needs_flags = steps.terminated if operation == DISCOUNT else steps.may_end_early
         if is_moved or needs_flags or dtype not in (torch.float32, torch.float64):
             raise NeedsPythonError
-        gamma, is_double = index_of(steps.gamma), dtype is torch.float64
+        gamma = index_of(steps.gamma)
+        is_double = dtype is torch.float64
         return so_far._replace(
             operation=operation,
             limit=steps.limit,

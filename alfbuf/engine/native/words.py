@@ -85,7 +85,8 @@ def index_words(store: Store) -> tuple[Any, ...]:
 
 def ending_words(store: Store) -> tuple[Any, ...]:
     """The flags' leaves, the observation's first leaf and their count, and `adds_final_rows`."""
-    endings, record = store.schema.endings, store.record
+    endings = store.schema.endings
+    record = store.record
     if endings is None:
         return (0,) * 5
     paths = [] if endings.observation is None else record.part(endings.observation).paths
@@ -145,7 +146,8 @@ def program_words(
         whole = Instruction(output=output, reads_padding=index >= first_argument)
         instructions += flatten(plan.outputs[index], whole, store.schema, index_of)
         scaled = scaled or scaled_in(plan.outputs[index])
-    shares, goals = plan.choice.shares, plan.relabelling
+    shares = plan.choice.shares
+    goals = plan.relabelling
     prepared = words.pack(
         *(plan.window.length, plan.window.burn_in, plan.window.boundary == "pad"),
         plan.window.final_rows,

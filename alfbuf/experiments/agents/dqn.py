@@ -22,7 +22,8 @@ class Dueling(nn.Module):
 
     def forward(self, observation: Nest) -> torch.Tensor:
         outputs: torch.Tensor = self.network(observation)
-        value, advantages = outputs[:, :1], outputs[:, 1:]
+        value = outputs[:, :1]
+        advantages = outputs[:, 1:]
         return advantages + (value - advantages.mean(1, keepdim=True))
 
 

@@ -31,7 +31,8 @@ class SquashedGaussian(nn.Module):
         self.network = network
         self.greedy = greedy
         self.dtype = action_spec.dtype
-        low, high = torch.tensor(action_spec.minimum), torch.tensor(action_spec.maximum)
+        low = torch.tensor(action_spec.minimum)
+        high = torch.tensor(action_spec.maximum)
         self.register_buffer("middle", ((high + low) / 2).float(), persistent=False)
         self.register_buffer("radius", ((high - low) / 2).float(), persistent=False)
 

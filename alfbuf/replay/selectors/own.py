@@ -21,7 +21,8 @@ _PARTS_OF_A_DRAW = {"env ids": "int64", "positions": "int64", "probabilities": "
 
 class OwnDraws:
     def __init__(self, engine: Engine, selector: Selector) -> None:
-        self._engine, self._selector = engine, selector
+        self._engine = engine
+        self._selector = selector
 
     def masses(self, plan: Plan) -> Array:
         """Under the lock: the selector's mass for each group."""

@@ -87,7 +87,8 @@ class ScopedDraws(OwnDraws):
         return words.DONE
 
     def groups(self, plan: Plan) -> Sequence[AnchorsInRuns]:
-        store, scope = self._engine.store, self._scope
+        store = self._engine.store
+        scope = self._scope
         stamp = scope.stamp(store) if scope else object()
         if stamp != self._stamp or len(self._kept) > _KEPT_RULES:
             self._kept.clear()

@@ -178,7 +178,8 @@ class Selector(Part, abc.ABC):
         """Raises if some of `priorities` cannot be used; else gives the largest."""
         if not self.takes_priorities:
             raise UnsupportedError("priorities need selector=Prioritized()")
-        lowest, largest = float(priorities.min(initial=0)), float(priorities.max(initial=0))
+        lowest = float(priorities.min(initial=0))
+        largest = float(priorities.max(initial=0))
         if not 0 <= lowest <= largest < math.inf:
             wrong = largest if lowest >= 0 else lowest
             raise InvalidValueError(f"priorities must be finite and at least 0, got {wrong}")

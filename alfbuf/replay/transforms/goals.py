@@ -41,8 +41,12 @@ class Goals:
         source: Source,
         stage: Stage,
     ) -> None:
-        self._hindsight, self._fields, self._samplers = hindsight, fields, samplers
-        self._source, self._record, self._episodes = source, stage.record, stage.episodes
+        self._hindsight = hindsight
+        self._fields = fields
+        self._samplers = samplers
+        self._source = source
+        self._record = stage.record
+        self._episodes = stage.episodes
         self._twins = next_paths(stage.record, stage.episodes)
         self._shift = int(not stage.episodes.stores_next)
         self._desired, self._achieved = map(stage.record.part, next(iter(fields.items())))
@@ -120,7 +124,8 @@ class Goals:
             result = getattr(self._hindsight, name)(*arguments)
             return _like(reading, f"the result of {name}", result, values, values.shape[:2])
 
-        paths, width = self._desired.paths, offsets.shape[1]
+        paths = self._desired.paths
+        width = offsets.shape[1]
         # These are copies, since the user's function may change them.
         new = judge([repeat(reading.kept(self._goals[leaf]), width) for leaf in paths])
         if is_flag:  # a termination that the old goal does not explain, such as a fall, stays
@@ -131,10 +136,8 @@ class Goals:
 
     def _with_sampled(self, leaf: str, drawn: Node, reading: Reading, _: Array) -> torch.Tensor:
         """The goals `drawn` from steps, with the user's in the windows whose strategy that is."""
-        goals, width = (
-            reading.value(drawn, HERE),
-            len(reading.row_infos) // len(reading.anchor_infos),
-        )
+        goals = reading.value(drawn, HERE)
+        width = len(reading.row_infos) // len(reading.anchor_infos)
         strategies = reading.row_infos[:, words.ROW_FLAGS] >> words.STRATEGY_SHIFT
         for index, sampler in self._samplers.items():
             if (where := strategies == index).any():

@@ -48,8 +48,10 @@ def lower(
     transform: Transform, source: Source, stage: Stage, given: Record
 ) -> tuple[Record, Source, list[Check]]:
     """The record after `transform`, whose `output_spec` gave the record `given`; and its nodes."""
-    episodes, record = stage.episodes, given
-    observation, following = episodes.observation, episodes.next_observation
+    episodes = stage.episodes
+    record = given
+    observation = episodes.observation
+    following = episodes.next_observation
     has_twins = episodes.stores_next and stage.record.are_alike(observation, following)
     if has_twins and _lacks_change(stage.record, given, observation, following):
         record = Record(nest.set_field(given.spec, following, given.part(observation).spec))
@@ -122,7 +124,8 @@ class _Bound:
         self._transform = transform
 
     def _read(self, path: str, offsets: Array) -> torch.Tensor:
-        reading, bind = self._reading, self._transform.bind
+        reading = self._reading
+        bind = self._transform.bind
         # The reading keeps it. Here it would make a cycle, which would keep the store open.
         read = reading.once(self, lambda: bind(self._read_in_reach, self._rows, reading.rng))
         self._asked = offsets
@@ -130,9 +133,11 @@ class _Bound:
         if not isinstance(values, torch.Tensor):
             raise DTypeError(f"field {path!r}: {self._name} gave {type(values)}, not a tensor")
         spec = self._promise.record.spec_at(path)
-        shape, dtype = (len(self._rows.positions), offsets.shape[1], *spec.shape), spec.dtype
+        shape = (len(self._rows.positions), offsets.shape[1], *spec.shape)
+        dtype = spec.dtype
         if is_object(spec):  # which passes through as a handle
-            shape, dtype = shape + HANDLE.shape, HANDLE.dtype
+            shape = shape + HANDLE.shape
+            dtype = HANDLE.dtype
         if values.shape != shape or values.dtype is not dtype:
             raise ShapeError(
                 f"field {path!r}: the output_spec of {self._name} promises {dtype} of shape "
@@ -163,19 +168,23 @@ class _Bound:
             is_passed_on = values is self._last_read
             if not (is_passed_on and _have_same_bits(values, self._read_source(path, offsets))):
                 return tensors.dense_copy(values)
-        columns, last, parts = rows.clip(offsets).T[..., None], rows.last, []
+        columns = rows.clip(offsets).T[..., None]
+        last = rows.last
+        parts = []
         try:
             rows.last = last + 1
             for self._newest in columns:
                 parts.append(self.read(original, self._newest + 1))
         finally:
-            rows.last, self._newest = last, None
+            rows.last = last
+            self._newest = None
         return tensors.concatenate(parts, 1)
 
     def _read_in_reach(self, path: str, offsets: Array) -> torch.Tensor:
         """The `read` that the transform gets."""
         if offsets is not HERE:
-            offsets, count = as_integers("offsets", offsets), len(self._rows.positions)
+            offsets = as_integers("offsets", offsets)
+            count = len(self._rows.positions)
             if offsets.ndim != 2 or len(offsets) not in (1, count):
                 raise ShapeError(f"offsets are [{count}, k] or [1, k], got {offsets.shape}")
             if offsets is not self._asked:

@@ -52,10 +52,14 @@ class Rows:
 
     def __init__(self, reading: Reading, stage: Stage) -> None:
         self.reading, self.stage = reading, stage  # for the `bind` of a built-in transform
-        self.episodes, self.burn_in = stage.episodes, reading.window.burn_in
+        self.episodes = stage.episodes
+        self.burn_in = reading.window.burn_in
         self.width = reading.window.burn_in + reading.window.length
-        self.env_ids, self.positions = reading.env_ids, reading.positions
-        self.first, self.last, self.steps = reading.first, reading.last, reading.steps
+        self.env_ids = reading.env_ids
+        self.positions = reading.positions
+        self.first = reading.first
+        self.last = reading.last
+        self.steps = reading.steps
 
     def clip(self, offsets: Array) -> Array:
         """`offsets` as ``[N, k]``, stopped at the edges of each row's episode, as reads are."""
@@ -159,7 +163,8 @@ def source_of(nodes: dict[str, Node]) -> Source:
 
 
 def refuse_order(earlier: Transform, later: Transform, reason: str) -> InvalidValueError:
-    first, second = type(later).__name__, type(earlier).__name__
+    first = type(later).__name__
+    second = type(earlier).__name__
     return InvalidValueError(f"list {first} before {second} in transforms: {reason}")
 
 

@@ -69,7 +69,8 @@ def test_a_write_waits_until_all_its_envs_have_room_for_all_its_steps():
 
 
 def test_a_timeout_changes_nothing():
-    ring, began = ring_of(1), time.monotonic()
+    ring = ring_of(1)
+    began = time.monotonic()
     assert ring.extend([[2, 3], [2, 3]], blocking=True, timeout=0.03) is False
     assert take(ring, n=2, timeout=0.03) is None
     assert time.monotonic() - began >= 0.06
@@ -117,7 +118,8 @@ def test_waits_that_could_never_end_are_refused():
 
 def waits():
     """A buffer of each kind with a call that must wait, and what its timeout gives or raises."""
-    ring, items = ring_of(1), Queue(NUMBER, 2)
+    ring = ring_of(1)
+    items = Queue(NUMBER, 2)
     crowded = Queue(NUMBER, 2)
     items.put(1)
     crowded.put(1)

@@ -48,7 +48,8 @@ def curate(buffer, kind, is_over):
                 continue
             if turn % 4 == 0 and buffer.get_earliest_position().max() < ROWS // 2:
                 buffer.remove_up_to(1)
-            env_ids, positions = np.arange(ENVS), buffer.get_earliest_position().numpy()
+            env_ids = np.arange(ENVS)
+            positions = buffer.get_earliest_position().numpy()
             observations = steps_at(env_ids, positions, kind)["observation"]
             buffer.set_field("observation", env_ids, positions, observations)
         if turn % 8 == 0:
@@ -90,7 +91,9 @@ def test_processes_that_are_killed_now_and_then(kind, selector, is_on_disk, tmp_
 
 @pytest.mark.parametrize("kind", ["fixed", "text"])
 def test_threads_of_a_private_buffer(kind):
-    buffer, draws, is_over = growing(kind, Prioritized()), [0], [False]
+    buffer = growing(kind, Prioritized())
+    draws = [0]
+    is_over = [False]
     with ThreadPoolExecutor(4) as pool:
         others = [pool.submit(sample, buffer, kind, draws, is_over) for _ in range(2)]
         try:

@@ -20,11 +20,15 @@ SINGLE = -1  # the observation of a step that `add` wrote; an episode's are 0, 1
 @pytest.mark.parametrize("layout", ["next_step", "same_step", "transitions"])
 @pytest.mark.parametrize("priorities", [None, 2.0])
 def test_an_interrupted_add_episode_adds_and_closes_all_or_changes_nothing(layout, priorities):
-    spec, episode, options = STEP, steps([0.0, 1.0, 2.0]), {}
+    spec = STEP
+    episode = steps([0.0, 1.0, 2.0])
+    options = {}
     if layout == "same_step":
-        episode, options = steps([0.0, 1.0]), {"final_observation": 2.0}
+        episode = steps([0.0, 1.0])
+        options = {"final_observation": 2.0}
     if layout == "transitions":
-        spec, episode = STEP | {"next_observation": REAL}, episode | {"next_observation": [1, 2, 3]}
+        spec = STEP | {"next_observation": REAL}
+        episode = episode | {"next_observation": [1, 2, 3]}
     if priorities:
         options["priorities"] = [priorities] * len(episode["reward"])
     step = nest.map_structure_up_to(spec, lambda leaf: leaf[0], episode) | {"observation": SINGLE}
@@ -43,7 +47,8 @@ def test_an_interrupted_add_episode_adds_and_closes_all_or_changes_nothing(layou
             buffer.add(step)
             rows, info = buffer.gather_all()
             seen = rows["observation"][0].numpy()
-            before, after = seen[:-1], seen[1:]
+            before = seen[:-1]
+            after = seen[1:]
             is_inside = np.isin(before, (0, 1))
             assert np.array_equal(after > 0, is_inside), f"a part of an episode is in {seen}"
             begins = (after == 0) | (before == 2)

@@ -44,7 +44,8 @@ def test_two_writers_and_two_learners_keep_the_ratio():
 
     def check():
         state = buffer.state_dict()
-        added, drawn = int(state["state|cursors"][1].sum()), int(state["state|drawn"])
+        added = int(state["state|cursors"][1].sum())
+        drawn = int(state["state|drawn"])
         assert drawn == 0 if added < 10 else abs(4 * (added - 10) - drawn) <= 8
 
     def repeat(call, count):
@@ -61,7 +62,9 @@ def test_two_writers_and_two_learners_keep_the_ratio():
 
 
 def test_stop_releases_both_sides():
-    ahead, behind, empty = limited(1, 0, 1), limited(1, 5, 1), limited(1, 5, 1)
+    ahead = limited(1, 0, 1)
+    behind = limited(1, 5, 1)
+    empty = limited(1, 5, 1)
     ahead.add(7)
     behind.add(7)
     with (

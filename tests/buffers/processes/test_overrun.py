@@ -41,7 +41,8 @@ def test_no_sample_is_torn(case):
 def test_it_fails_without_the_recheck(tmp_path):
     ignored = shutil.ignore_patterns("_host*.so")
     package = shutil.copytree(Path(alfbuf.__file__).parent, tmp_path / "alfbuf", ignore=ignored)
-    native, check = package / "engine/native", "return atomic_load_explicit(oldest"
+    native = package / "engine/native"
+    check = "return atomic_load_explicit(oldest"
     source = (native / "host.h").read_text()
     assert check in source
     (native / "host.h").write_text(source.replace(check, check.replace("return", "return true ||")))
@@ -76,7 +77,8 @@ def two_threads():
 
 
 def test_threads_that_write_and_gather_large_rows_see_whole_ones(twin, two_threads):
-    buffer, is_over = DataBuffer(ROW, 4), threading.Event()
+    buffer = DataBuffer(ROW, 4)
+    is_over = threading.Event()
     buffer.add_batch(np.zeros((4, *ROW.shape), np.int64))
 
     def write(value):

@@ -35,7 +35,9 @@ def held_by_this_process():
 def use_everything(leaves=1, **options):
     spec = [NUMBER] * leaves
     replay = ReplayBuffer(spec, 1, 8, selector=Prioritized(), allow_multiprocess=True, **options)
-    items, lock, event = Queue(spec, 2), RLock(), Event()
+    items = Queue(spec, 2)
+    lock = RLock()
+    event = Event()
     replay.add([1] * leaves)
     items.put([leaf[0] for leaf in replay.get_batch(1)[0]])
     with lock:
@@ -65,7 +67,8 @@ def test_nothing_is_left_when_everyone_has_ended(ending, tmp_path):
         gc.freeze()
         os.environ["TMPDIR"] = tempfile.tempdir = str(tmp_path)
         os.chdir(tmp_path)
-        before, kept = held_by_this_process(), use_everything()
+        before = held_by_this_process()
+        kept = use_everything()
         for name in set(held_by_this_process()) - set(before):
             assert re.fullmatch(r"(/memfd:alfbuf|/dev/shm/alfbuf-\w+) \(deleted\)", name)
         assert not Path(f"/proc/self/task/{os.getpid()}/children").read_text()

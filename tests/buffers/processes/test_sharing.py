@@ -13,7 +13,8 @@ from alfbuf import DataBuffer, ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.replay import FrameStack, NStep, Prioritized
 from tests.buffers.processes.children import Child, die_on_writing_to, holder, in_child
 
-NUMBER, FLAG = TensorSpec((), torch.int64), TensorSpec((), torch.bool)
+NUMBER = TensorSpec((), torch.int64)
+FLAG = TensorSpec((), torch.bool)
 
 
 # Processes share a buffer, which is always on the C engine.
@@ -74,7 +75,8 @@ def test_writers_and_learners_each_use_every_feature(twin, runner):
     def learn(length):
         for _ in range(50):
             batch, info = buffer.get_batch(8, length, boundary="pad")
-            now, after = batch["observation"][info.mask], batch["next_observation"][info.mask]
+            now = batch["observation"][info.mask]
+            after = batch["next_observation"][info.mask]
             t = now[:, 1] % 10
             assert torch.equal(now[:, 0], now[:, 1] - (t > 0).long())
             assert torch.equal(after[:, 1], now[:, 1] + (4 - t).clamp(max=2))

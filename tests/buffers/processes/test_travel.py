@@ -41,7 +41,9 @@ class Cargo:
         ]
         self.private = RingBuffer(NUMBER, 1)
         self.private.enqueue([7])
-        self.lock, self.event, self.memory = RLock(), Event(), SharedMemory(1)
+        self.lock = RLock()
+        self.event = Event()
+        self.memory = SharedMemory(1)
         assert multiprocessing.get_start_method(allow_none=True) == before
 
     def visit(self):
@@ -66,7 +68,8 @@ def visit_both(cargo, inbox):
 
 
 def test_through_a_process_and_a_queue(context, tmp_path):
-    first, inbox = Cargo(tmp_path / "first"), context.Queue()
+    first = Cargo(tmp_path / "first")
+    inbox = context.Queue()
     with first.lock:
         process = context.Process(target=visit_both, args=(first, inbox), daemon=True)
         process.start()
@@ -88,7 +91,8 @@ def make_queue():
 
 
 def test_through_a_pool_and_back(context, tmp_path):
-    first, second = Cargo(tmp_path / "first"), Cargo(tmp_path / "second")
+    first = Cargo(tmp_path / "first")
+    second = Cargo(tmp_path / "second")
     with first.lock, second.lock, context.Pool(1, Cargo.visit, (first,)) as pool:
         pool.apply_async(Cargo.visit, (second,)).get(PATIENCE)
         returned = pool.apply_async(make_queue).get(PATIENCE)
@@ -99,7 +103,8 @@ def test_through_a_pool_and_back(context, tmp_path):
 
 class Draws(torch.utils.data.IterableDataset):
     def __init__(self, cargo, buffer):
-        self.cargo, self.buffer = cargo, buffer
+        self.cargo = cargo
+        self.buffer = buffer
 
     def __iter__(self):
         self.cargo.visit()
@@ -107,7 +112,8 @@ class Draws(torch.utils.data.IterableDataset):
 
 
 def test_through_a_data_loader(context, tmp_path):
-    cargo, buffer = Cargo(tmp_path), DataBuffer(NUMBER, 1000, allow_multiprocess=True)
+    cargo = Cargo(tmp_path)
+    buffer = DataBuffer(NUMBER, 1000, allow_multiprocess=True)
     buffer.add_batch(torch.arange(1000))
     alone = copy.deepcopy(buffer)
     loader = torch.utils.data.DataLoader(

@@ -11,7 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet
 from PIL import Image
 
-FPS, LENGTHS, CAMERA = 10, [4, 25, 3], "observation.images.top"
+FPS = 10
+LENGTHS = [4, 25, 3]
+CAMERA = "observation.images.top"
 TASKS = ["push the T", 'öffne die "Tür"\n']
 EPISODE_OF = np.repeat(range(3), LENGTHS)
 STARTS = np.cumsum([0, *LENGTHS]).tolist()

@@ -20,10 +20,13 @@ from tests.datasets.importers.oracle import ONE_STEP, begins, column, paths, row
     st.sampled_from(["flags", "ends", "both"]),
 )
 def test_transitions_are_those_of_the_episodes(episodes, layout, marked_by):
-    rows, ends, expected = [], [], {}
+    rows = []
+    ends = []
+    expected = {}
     for index, (length, terminates) in enumerate(episodes):
         for step in range(length):
-            value, is_last = 100 * index + step, step == length - 1
+            value = 100 * index + step
+            is_last = step == length - 1
             flags = {"terminated": is_last and terminates, "truncated": is_last and not terminates}
             rows.append(
                 {"observation": value, "next_observation": value + 1, "reward": 1.0} | flags

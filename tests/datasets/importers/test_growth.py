@@ -27,7 +27,8 @@ def test_one_more_demonstration_overwrites_nothing(saved, tmp_path, home):
     else:
         buffer = from_hdf5(file, path=tmp_path / home if home == "path" else None)
     assert buffer.max_length is None
-    rows, tasks = np.arange(MORE), [f"task {row}" for row in range(MORE)]
+    rows = np.arange(MORE)
+    tasks = [f"task {row}" for row in range(MORE)]
     steps = {"observation": np.zeros((MORE, 2)), "action": rows, "reward": rows, "task": tasks}
     buffer.add_episode(steps | {"terminated": rows == MORE - 1, "truncated": rows < 0})
     if (tmp_path / home).is_dir():

@@ -44,7 +44,8 @@ def test_a_field_can_say_which_episodes_terminated(tmp_path):
 
 
 def test_an_image_cache_is_decoded(tmp_path):
-    path, codec = store(tmp_path), imagecodecs.numcodecs.Jpeg2k()
+    path = store(tmp_path)
+    codec = imagecodecs.numcodecs.Jpeg2k()
     numcodecs.register_codec(type(codec))
     zarr.open_group(path).create_array(
         "data/img", data=IMAGES, chunks=(1, 8, 8, 3), compressors=codec

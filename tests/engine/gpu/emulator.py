@@ -22,7 +22,8 @@ def library():
     if not shutil.which("g++"):
         pytest.skip("there is no C++ compiler")
     with tempfile.TemporaryDirectory() as folder:
-        built, source = Path(folder, "kernels.so"), Path(__file__).with_suffix(".cpp")
+        built = Path(folder, "kernels.so")
+        source = Path(__file__).with_suffix(".cpp")
         flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-U_FORTIFY_SOURCE"]
         flags += ["-fno-strict-aliasing", f"-I{SOURCE.file.parent}", *SOURCE.definitions()]
         # A GPU faults where the host would let a misaligned word pass.

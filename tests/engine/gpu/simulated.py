@@ -209,7 +209,8 @@ def _waits(function, arguments):
 def _require_one_device(function, arguments, options, written):
     if function.overloadpacket in _INDEXING:
         indexed, _, *others = arguments
-        arguments, written = others, [indexed]
+        arguments = others
+        written = [indexed]
     for value in tree_leaves((arguments, options)):
         if isinstance(value, torch.Generator):
             raise RuntimeError(f"{function} expected a generator on {DEVICE}, but found 'cpu'")

@@ -43,9 +43,11 @@ def test_every_row_runs_on_the_host_with_its_engines_target(name, targets):
 def test_its_peer_gives_the_same_transitions():
     bench = cuda.Bench("cpu")
     steps = bench.steps(2, 6, observation=(), next_observation=(), action=())
-    steps["terminated"][0, 3], steps["truncated"][1, 2] = True, True
+    steps["terminated"][0, 3] = True
+    steps["truncated"][1, 2] = True
     buffer = bench.filled(steps, episodes="transitions", transforms=[NStep(3, GAMMA)])
-    peer, step = ByHand(steps), {name: leaf[:, 5] for name, leaf in steps.items()}
+    peer = ByHand(steps)
+    step = {name: leaf[:, 5] for name, leaf in steps.items()}
     buffer.add_batch(step), peer.add(step)
     batch, info = next(buffer.batches(99))
     theirs = peer.read(info.env_ids, info.positions % 6, 3)

@@ -198,7 +198,8 @@ def test_a_compiled_round_gives_the_eager_samples_and_is_compiled_once():
         return batch, info.env_ids, info.positions, info.importance_weights
 
     torch._dynamo.reset()
-    eager, other = make(), make()
+    eager = make()
+    other = make()
     view = compilable(other)
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(lambda step: round_on(view, step), fullgraph=True, backend=counter)

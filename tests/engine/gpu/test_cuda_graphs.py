@@ -47,6 +47,7 @@ def test_a_call_that_needs_the_host_is_refused_during_a_capture(name, option):
 
 
 def test_a_data_buffer_on_the_host_refuses_a_capture():
-    items, values = DataBuffer(REAL, 8, output_device="cuda"), torch.ones(2, device="cuda")
+    items = DataBuffer(REAL, 8, output_device="cuda")
+    values = torch.ones(2, device="cuda")
     check_refusal(items, lambda: items.add_batch(values))
     check_refusal(items, lambda: items.get_batch(4))

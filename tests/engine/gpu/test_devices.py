@@ -83,7 +83,9 @@ def placed(place):
 @contextlib.contextmanager
 def pinning_on_any_machine():
     """Takes the path of `output_device="cuda"` as far as the copy, with ordinary memory."""
-    empty, make, pins = torch.empty, OutputAllocator.make, []
+    empty = torch.empty
+    make = OutputAllocator.make
+    pins = []
 
     def unpinned(*shape, pin_memory=False, **options):
         pins.append(pin_memory)
@@ -203,7 +205,8 @@ def test_every_dtype_through_writes_edits_and_padding(dtype, place):
 def test_full_batches_in_and_out_of_step(place):
     def run(options, device):
         spec = {"y": TensorSpec((2,)), "x": [SPEC["x"]]}
-        buffer, results = ReplayBuffer(spec, 2, 4, selector=Prioritized(), seed=0, **options), []
+        buffer = ReplayBuffer(spec, 2, 4, selector=Prioritized(), seed=0, **options)
+        results = []
         for time in range(12):
             x = torch.tensor([time, 100 + time], device=device)
             batch = {"y": torch.stack([x, -x], 1).float().requires_grad_(), "x": [x]}
@@ -229,10 +232,12 @@ def test_full_batches_in_and_out_of_step(place):
 def test_inputs_and_outputs_are_copies(place):
     with placed(place) as (options, device):
         buffer = DataBuffer(TensorSpec(()), 2, **options)
-        host, there = np.ones(1, "f4"), torch.ones(1, device=device, requires_grad=True)
+        host = np.ones(1, "f4")
+        there = torch.ones(1, device=device, requires_grad=True)
         buffer.add_batch(host)
         buffer.add_batch(there)
-        host[:], there.data[:] = 5, 5
+        host[:] = 5
+        there.data[:] = 5
         before = buffer.get_all()
         buffer.add_batch([7, 7])
         assert (before.tolist(), before.requires_grad) == ([1, 1], False)
@@ -301,7 +306,8 @@ def test_an_add_and_a_uniform_draw_do_not_synchronize(name, episodes):
 @CUDA
 @pytest.mark.parametrize("name", ["device", "output_device"])
 def test_staging_memory_is_not_reused_while_the_gpu_is_behind(name):
-    buffer, drawn = counting(0, max_length=1, **{name: "cuda"}), []
+    buffer = counting(0, max_length=1, **{name: "cuda"})
+    drawn = []
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         torch.cuda._sleep(10**8)
@@ -333,7 +339,8 @@ def test_storage_moves_with_the_model():
 
 @CUDA
 def test_a_compiled_step_on_the_gpu_draws_from_the_host():
-    view, twin = compilable(counting(99, seed=0, output_device="cuda")), counting(99, seed=0)
+    view = compilable(counting(99, seed=0, output_device="cuda"))
+    twin = counting(99, seed=0)
     step = torch.compile(lambda: view.get_batch(8)[0]["x"] + 1, fullgraph=True)
     for _ in range(3):
         assert_same(step(), twin.get_batch(8)[0]["x"] + 1, "cuda")

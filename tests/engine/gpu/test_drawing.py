@@ -62,7 +62,8 @@ def test_running_sums_are_exact_so_no_order_of_adding_gives_an_invalid_row_a_sha
 
 @REALS
 def test_many_small_priorities_keep_their_share_beside_a_large_one(numbers):
-    buffer, count = numbers(1, 200_003, selector=Prioritized(1, 1, 0)), 200_003
+    buffer = numbers(1, 200_003, selector=Prioritized(1, 1, 0))
+    count = 200_003
     priorities = torch.full((count,), 1e-3)
     priorities[0] = 1e-3 * (count - 1)
     buffer.update_priority(0, torch.arange(count), priorities)

@@ -190,7 +190,8 @@ FEATURES = {
 def test_each_replay_of_a_graph_does_what_the_calls_would(place, features):
     spec = STEP | {"observation": GOALS, "action": NUMBER}
     inputs = nest.map_structure(lambda leaf: leaf.zeros((4,)).to(place.device), spec)
-    final, rng = copy.deepcopy(inputs["observation"]), np.random.default_rng(0)
+    final = copy.deepcopy(inputs["observation"])
+    rng = np.random.default_rng(0)
     graphed, eager = (
         ReplayBuffer(
             *(spec, 4, 16),
@@ -261,7 +262,8 @@ def test_a_huge_batch_is_refused(place):
 
 
 def test_what_cannot_be_captured_raises_during_the_capture(place):
-    buffer, values = prioritized(place), step(place)
+    buffer = prioritized(place)
+    values = step(place)
     buffer.add_batch(values)
     for call in (
         buffer.gather_all,
@@ -300,7 +302,8 @@ def test_rows_of_any_width_are_copied_from_any_address(place, dtype, width):
 @pytest.mark.cuda
 def test_calls_on_different_streams_happen_in_their_order():
     buffer = ReplayBuffer(NUMBER, 1, 1, device="cuda", sync=False)
-    values, drawn = torch.arange(20, device="cuda")[:, None], []
+    values = torch.arange(20, device="cuda")[:, None]
+    drawn = []
     buffer.add_batch(values[0]), buffer.get_batch(1), torch.cuda.synchronize()
     for value in values:
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -312,7 +315,8 @@ def test_calls_on_different_streams_happen_in_their_order():
 
 def test_compiled_code_adds_and_draws_afresh(place):
     buffer = ReplayBuffer(NUMBER, 1, 1, device=place.device, sync=False)
-    view, values = compilable(buffer), torch.arange(6, device=place.device)[:, None]
+    view = compilable(buffer)
+    values = torch.arange(6, device=place.device)[:, None]
 
     def add_and_draw(value):
         view.add_batch(value)
@@ -435,7 +439,8 @@ def test_no_tensor_outlives_a_compiled_call():
     with use_place("emulated") as place:
         transforms = [FrameStack("observation", 2), NStep(2, 0.9)]
         parts = {"selector": Recent(2, 0.5, Prioritized()), "transforms": transforms}
-        buffer, record = prioritized(place, episodes="no_final", sync=False, **parts), step(place)
+        buffer = prioritized(place, episodes="no_final", sync=False, **parts)
+        record = step(place)
         view = compilable(buffer)
         run = operators._run
         with Results():
@@ -445,7 +450,8 @@ def test_no_tensor_outlives_a_compiled_call():
 
 
 def test_a_graph_outlives_a_move_that_moves_nothing(place):
-    buffer, record = prioritized(place, episodes="no_final", sync=False), step(place)
+    buffer = prioritized(place, episodes="no_final", sync=False)
+    record = step(place)
     buffer.add_batch(record)
     buffer.get_batch(4, np.int64(1))
     with place.capture() as graph:

@@ -34,7 +34,8 @@ def place(request):
 @pytest.fixture
 def launched(monkeypatch):
     """The names of the kernels, as they are launched."""
-    names, launch = [], gpu.Gpu.launch
+    names = []
+    launch = gpu.Gpu.launch
 
     def noting(self, launches, *rest):
         names.extend(name for name, _ in launches)
@@ -95,7 +96,7 @@ STRUCTS = {
     "Effects": Effects._fields,
     "Write": (*structs.Write._fields, "sources"),
     "Update": structs.Update._fields,
-    "Piece": instructions.Piece._fields,
+    "Instruction": instructions.Instruction._fields,
     "Sample": (*structs.SampleKind._fields, *structs.SampleCall._fields, *INFO_FIELDS, "outputs"),
 }
 
@@ -154,7 +155,8 @@ def tables_of(buffer):
 @pytest.mark.parametrize("sync", [True, False])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_after_the_same_calls_the_tables_are_the_torch_engines(place, launched, layout, sync):
-    spec, rng = spec_for(layout), np.random.default_rng(0)
+    spec = spec_for(layout)
+    rng = np.random.default_rng(0)
     buffers = twins(place, spec, 11, 6, episodes=layout, selector=Prioritized, sync=sync)
 
     def on(values):
@@ -199,12 +201,14 @@ def test_each_call_has_few_launches_and_an_add_has_few_frames(place, launched):
         call(*arguments, **options)
         return launched
 
-    rng, options = np.random.default_rng(0), {"device": place.device, "sync": False}
+    rng = np.random.default_rng(0)
+    options = {"device": place.device, "sync": False}
     spec = spec_for("transitions")
     step = some_steps(place, rng, spec, (2,))
     plain = ReplayBuffer(spec, 2, 8, episodes="transitions", transforms=[NStep(3, 0.9)], **options)
     weighted = ReplayBuffer(spec, 2, 8, selector=Prioritized(), **options)
-    ids, priorities = torch.arange(2, device=place.device), torch.ones(2, device=place.device)
+    ids = torch.arange(2, device=place.device)
+    priorities = torch.ones(2, device=place.device)
     with place.reading_nothing_back():
         for _ in range(4):
             assert kernels_of(plain.add_batch, step) == ["make_write"]
@@ -238,7 +242,8 @@ READINGS = {
 @pytest.mark.parametrize("reading", READINGS)
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
 def test_a_batch_is_what_torch_reads_at_its_anchors(place, launched, layout, reading):
-    spec, rng = spec_for(layout), np.random.default_rng(0)
+    spec = spec_for(layout)
+    rng = np.random.default_rng(0)
     options = {"episodes": layout, "transforms": READINGS[reading](), "device": place.device}
     buffer = ReplayBuffer(spec, 3, 150, **options)
     for _ in range(200):

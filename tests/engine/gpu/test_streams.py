@@ -19,7 +19,9 @@ from tests.replay.helpers import NUMBER
 
 class Stream:
     def __init__(self, cuda, handle):
-        self.cuda_stream, self.capture, self._cuda = handle, None, cuda
+        self.cuda_stream = handle
+        self.capture = None
+        self._cuda = cuda
 
     def wait_stream(self, other):
         assert self.capture == other.capture, "this would break a capture"
@@ -35,7 +37,9 @@ class Cuda:
         self.current_device = 0
         self.blocks_default_stream = False
         self.torch_pool = (0, 0)
-        self.waits, self.pool_calls, self.modes = [], [], {}
+        self.waits = []
+        self.pool_calls = []
+        self.modes = {}
         self._pools = iter(range(1, 99))
 
     @contextlib.contextmanager
@@ -132,7 +136,8 @@ def test_a_call_waits_only_for_the_last_one_in_its_own_capture_or_in_none(cuda, 
 
 def test_a_capture_as_warp_makes_it_is_recorded_and_never_broken(cuda):
     order = streams.Streams(torch.device("cuda", 0))
-    cuda.streams[1].capture, cuda.blocks_default_stream = 7, True
+    cuda.streams[1].capture = 7
+    cuda.blocks_default_stream = True
     assert turn(cuda, order, 1)
     with pytest.raises(errors.UnsupportedError, match="stream_to_torch"):
         turn(cuda, order, 0)
@@ -161,7 +166,8 @@ def outputs_seem_on_a_gpu(cuda, monkeypatch):
         output_device = torch.device("cuda", 0)
 
         def __init__(self, buffer):
-            self.internals.store, self.transforms = buffer.internals.store, buffer.transforms
+            self.internals.store = buffer.internals.store
+            self.transforms = buffer.transforms
 
     monkeypatch.setattr(prefetching, "parts_of", lambda buffer: [Seeming(buffer)])
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: cuda.streams[1])
@@ -229,7 +235,8 @@ def test_a_capture_that_torch_did_not_begin_keeps_its_memory(kind):
 @pytest.mark.cuda
 @pytest.mark.parametrize("option", ["device", "output_device"])
 def test_prefetch_does_not_break_a_capture(option):
-    buffer, total = ReplayBuffer(NUMBER, 1, 4, **{option: "cuda"}), torch.zeros(1, device="cuda")
+    buffer = ReplayBuffer(NUMBER, 1, 4, **{option: "cuda"})
+    total = torch.zeros(1, device="cuda")
     buffer.add(3)
     with prefetch(buffer, 2**16, depth=200) as batches:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

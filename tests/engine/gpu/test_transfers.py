@@ -33,7 +33,9 @@ def filled(transforms, **options):
     [[FrameStack("observation", 3), NStep(2, 0.5)], [Chunk("observation", [-2, 0, 1])]],
 )
 def test_batches_are_the_hosts_and_each_frame_is_sent_once(device, transforms, window, monkeypatch):
-    wanted, sent, move = filled(transforms).get_batch(40, **window)[0], [], transfers.move_all
+    wanted = filled(transforms).get_batch(40, **window)[0]
+    sent = []
+    move = transfers.move_all
     monkeypatch.setattr(sampler, "is_host", lambda _: False)
     monkeypatch.setattr(transfers, "move_all", lambda *given: sent.append(given[0]) or move(*given))
     with prefetch(filled(transforms, output_device=device), 40, depth=1, **window) as batches:

@@ -21,12 +21,12 @@ from alfbuf.store.tensors import refuse_capture
 from alfbuf.system.memory import Array
 
 _MOST_BYTES_AT_ONCE = 2**25
-_FEWEST_BYTES_AT_ONCE = 2**16  # with less room to work in, closing a gap takes too many steps
-_SPARE_BYTES = 2**23
+_FEWEST_BYTES_AT_ONCE = 2**16  # With less room to work in, closing a gap takes too many steps.
+_SPARE_BYTES = 2**23  # The room grows by this much, if it can, for values to pass through.
 
 
 class _Values(NamedTuple):
-    """Values that are not empty, in the order of their addresses. Each array is ``[n]``.
+    """One env's byte values that are not empty, in the order of their addresses. Each is ``[n]``.
 
     The position of a packet of video is that of the first row that has it.
     """
@@ -41,22 +41,30 @@ class _Values(NamedTuple):
 
 
 def compact(store: Store) -> None:
+    """Does the work of `RingBuffer.compact`."""
     refuse_capture()
     store.runtime.require_writable()
     with store.lock_when_no_write_is_open():
         store.runtime.cancel_claims()
-        durability.flush(store)  # so that no power cut can bring back what is erased
+        durability.flush(store)  # After it, no power cut can bring back what is erased.
         store.lock.notify()
         store.runtime.note_edits()
-        _blank_rows(store, erasing.find_dropped(store))
+        _erase_rows(store, erasing.find_dropped(store))
         if store.bytes:
             _compact_bytes(store)
         durability.flush(store)
 
 
-def _blank_rows(store: Store, dropped: dict[int, list[int]]) -> None:
+def _erase_rows(store: Store, dropped: dict[int, list[int]]) -> None:
+    """Makes dropped rows read as zeros. In a folder, they first get the checksums of such rows.
+
+    Args:
+        dropped: for some envs, the first position and the stop of each dropped run, in turn.
+    """
     runs = [
-        (env, run) for env, edges in dropped.items() for run in map(range, edges[::2], edges[1::2])
+        (env, range(first, stop))
+        for env, edges in dropped.items()
+        for first, stop in zip(edges[::2], edges[1::2], strict=True)
     ]
     if store.checksums is not None:
         for env, run in runs:
@@ -67,13 +75,16 @@ def _blank_rows(store: Store, dropped: dict[int, list[int]]) -> None:
     for leaf in range(len(store.columns)):
         for env, run in runs:
             for slots in slots_between(run.start, run.stop, store.max_length):
-                _blank_slots(store, leaf, env, slots)
+                _erase_slots(store, leaf, env, slots)
     if store.checksums is not None:
-        durability.sync(store)  # before the bytes that their handles named are reused
+        durability.sync(store)  # This must come before the bytes of their handles are reused.
 
 
-def _blank_slots(store: Store, leaf: int, env: int, slots: slice) -> None:
-    """Only slots that nobody will read or write again give their pages back."""
+def _erase_slots(store: Store, leaf: int, env: int, slots: slice) -> None:
+    """Zeroes some slots of one leaf, or gives their pages back if nobody will use them again.
+
+    A ring that wraps writes to its slots again, and scans of all rows read the flags and handles.
+    """
     key = store.schema.data_keys[leaf]
     row_bytes = store.schema.entries[key].row_bytes
     endings = store.schema.endings
@@ -91,16 +102,18 @@ def _blank_slots(store: Store, leaf: int, env: int, slots: slice) -> None:
 
 
 def _compact_bytes(store: Store) -> None:
+    """Moves each env's byte values together, shrinks the room, and zeroes the bytes set free."""
     assert store.bytes
     old_lows, old_highs = store.bytes.extents()
     if old_highs.max() <= store.bytes.room:
-        with contextlib.suppress(NoSpaceError):  # it only makes the work quicker
+        with contextlib.suppress(NoSpaceError):  # Spare room only makes the work quicker.
             spare = min(_SPARE_BYTES, int(old_highs.max()))
             growth.make_room(store, room=int(old_highs.max()) + spare)
     ring = store.bytes
     ring.ends[:] = STALE
+    # An env whose bytes have wrapped round its ring cannot move them below its oldest.
     bases = np.where(old_highs <= ring.room, 0, old_lows).tolist()
-    touched = [
+    used_up_to = [
         _close_gaps(store, env, bases[env], int(old_highs[env])) for env in range(store.envs)
     ]
     durability.flush(store)
@@ -108,51 +121,65 @@ def _compact_bytes(store: Store) -> None:
     ring = store.bytes
     lows, highs = ring.extents()
     for env, (low, high) in enumerate(zip(lows.tolist(), highs.tolist(), strict=True)):
-        for part in ring.parts(env, high, min(touched[env], low + ring.room)):
+        for part in ring.parts(env, high, min(used_up_to[env], low + ring.room)):
             part[...] = 0
 
 
 def give_back_spare_room(store: Store) -> None:
-    """Under the lock, with no claims: room for bytes that grows shrinks to what is in use."""
+    """Shrinks the room for bytes to what is in use, unless the user has fixed its size.
+
+    Hold the lock, and let no write be open.
+    """
     if store.bytes and store.schema.room_grows:
-        end = int(store.bytes.extents()[1].max())
+        _, highs = store.bytes.extents()
+        end = int(highs.max())
         if end <= store.bytes.room:
             sizes = store.schema.sized(store.max_length, growth.whole_pieces(end))
             growth.resize(store, growth.reserve(store, sizes))
 
 
 def _close_gaps(store: Store, env: int, base: int, high: int) -> int:
-    """Moves an env's values down, towards `base`. Gives the address after all that it used.
+    """Moves an env's values down towards the address `base`, a group of neighbours at a time.
 
-    Args:
-        high: the address from which on its bytes are free.
+    A group goes straight into the gap below it if it fits there. Otherwise it would overwrite
+    itself, so it goes by way of the free bytes from the address `high` on.
+
+    Returns:
+        The address after all the bytes that were used on the way.
     """
     assert store.bytes
     values = _values_of(store, env)
     spare = base + store.bytes.room - high
+    # Where each value would end and start if all lay side by side from address 0.
     ends = values.lengths.cumsum()
-    before = ends - values.lengths
-    shifts = values.addresses - before  # which never falls, and is `base` for a value in its place
-    used = high
+    starts = ends - values.lengths
+    # A value is in its place if its shift is `base`. The shifts never fall from one to the next.
+    shifts = values.addresses - starts
+    used_up_to = high
     first = 0
-    while (first := max(first, int(np.searchsorted(shifts, base, "right")))) < len(ends):
+    while True:
+        first = max(first, int(np.searchsorted(shifts, base, "right")))
+        if first >= len(ends):
+            return used_up_to
         gap = int(shifts[first]) - base
-        reach = max(gap, spare)
-        if reach < max(values.lengths[first], min(ends[-1] - before[first], _FEWEST_BYTES_AT_ONCE)):
-            base += gap
+        working_room = max(gap, spare)
+        bytes_left = ends[-1] - starts[first]
+        if working_room < max(values.lengths[first], min(bytes_left, _FEWEST_BYTES_AT_ONCE)):
+            base += gap  # There is too little room to work in, so this gap stays.
             continue
-        limit = before[first] + min(reach, _MOST_BYTES_AT_ONCE)
+        limit = starts[first] + min(working_room, _MOST_BYTES_AT_ONCE)
         stop = max(int(np.searchsorted(ends, limit, "right")), first + 1)
-        some = values.only(slice(first, stop))
-        if (size := int(ends[stop - 1] - before[first])) > gap:  # they would overwrite themselves
-            some = _move(store, env, some, high)
-            used = max(used, high + size)
-        _move(store, env, some, base + int(before[first]))
+        group = values.only(slice(first, stop))
+        group_bytes = int(ends[stop - 1] - starts[first])
+        if group_bytes > gap:
+            group = _move(store, env, group, high)
+            used_up_to = max(used_up_to, high + group_bytes)
+        _move(store, env, group, base + int(starts[first]))
         first = stop
-    return used
 
 
 def _values_of(store: Store, env: int) -> _Values:
+    """Lists the values of an env's rows that are not dropped. One that rows share comes once."""
     assert store.bytes
     found = [np.empty((4, 0), np.int64)]
     for positions, handles in packing.kept_handles(store, env):
@@ -162,11 +189,16 @@ def _values_of(store: Store, env: int) -> _Values:
         leaves = store.bytes.leaf_of_handle[slots]
         found.append(np.stack([addresses, lengths[rows, slots], leaves, positions[rows]]))
     values = _Values(*np.concatenate(found, axis=1))
-    return values.only(np.unique(values.addresses, return_index=True)[1])
+    _, first_of_each = np.unique(values.addresses, return_index=True)
+    return values.only(first_of_each)
 
 
 def _move(store: Store, env: int, values: _Values, address: int) -> _Values:
-    """Puts some values side by side in free bytes, and gives them with their new addresses."""
+    """Copies some values side by side to the free bytes at `address`, and updates their handles.
+
+    Returns:
+        The same values, with their new addresses.
+    """
     ring = store.bytes
     assert ring
     moved = values._replace(addresses=address + values.lengths.cumsum() - values.lengths)
@@ -174,13 +206,14 @@ def _move(store: Store, env: int, values: _Values, address: int) -> _Values:
         ring.write(env, address, ring.read(env, low, high))
         address += high - low
     for leaf in np.unique(moved.leaves).tolist():
-        is_own = moved.leaves == leaf
-        _readdress(store, env, leaf, values.only(is_own), moved.addresses[is_own])
+        is_of_leaf = moved.leaves == leaf
+        _readdress(store, env, leaf, values.only(is_of_leaf), moved.addresses[is_of_leaf])
     return moved
 
 
 def _readdress(store: Store, env: int, leaf: int, values: _Values, addresses: Array) -> None:
-    """Gives new `addresses` to all handles of some values of one leaf."""
+    """Changes every handle of some values of one leaf, so that it has the value's new address."""
+    # The rows of one block of video share their packets.
     rows_that_share = np.arange(max(block_of(store.record.specs[leaf]), 1), dtype=np.int64)
     positions = np.unique(values.positions[:, None] + rows_that_share)
     positions = positions[positions < store.next[env]]

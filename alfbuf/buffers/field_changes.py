@@ -1,8 +1,8 @@
 """Adding and removing fields. The buffer gets a new store, over the columns that it keeps."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
@@ -26,18 +26,23 @@ from alfbuf.store.store import Store, new_memory
 from alfbuf.store.tensors import refuse_capture
 from alfbuf.system.memory import Array
 from alfbuf.system.signals import run_uninterrupted
+from alfbuf.typing import Json
+
+# A dict in a spec.
+_Dict: TypeAlias = dict[Hashable, Nest]
 
 
-def with_field(data_spec: Nest, path: Any, spec: Nest) -> Nest:
-    """`data_spec` with one more field. Dicts that are missing on the way to it are made."""
+def with_field(data_spec: Nest, path: str, spec: Nest) -> Nest:
+    """Returns `data_spec` with one more field. Dicts that are missing on its path are made."""
     _require_path(path)
     if any(is_within(each, path) for each in Record(data_spec).paths):
         raise FieldError(f"there is a field {path!r} already. set_field changes its values")
     if not Record(spec, path).paths:
         raise InvalidValueError(f"the spec of {path!r} has no fields")
 
-    def add(node: dict[Any, Any], rest: str) -> Nest:
+    def add(node: _Dict, rest: str) -> Nest:
         first, dot, later = rest.partition(".")
+        # Beside a flat key such as "a.b", a new "a.c" is a flat key too.
         has_dotted_keys = any(is_within(str(key), first) for key in node)
         if has_dotted_keys or not dot:
             return node | {rest: spec}
@@ -46,24 +51,28 @@ def with_field(data_spec: Nest, path: Any, spec: Nest) -> Nest:
     return _changed(data_spec, path, add)
 
 
-def fills_of(path: str, spec: Nest, fill: Any) -> dict[str, Any]:
-    """The value of each leaf of a new field, by its path. A dict has one for each."""
+def fills_of(path: str, spec: Nest, fill: Nest) -> dict[str, Nest]:
+    """Returns the fill of each leaf of a new field, by the leaf's path.
+
+    For a nested `spec`, a `fill` that is a dict has a value for each leaf. Any other serves all.
+    """
     record = Record(spec, path)
-    is_one_each = isinstance(fill, Mapping) and nest.is_nested(record.spec)
-    values = record.flatten(fill) if is_one_each else [fill] * len(record.paths)
+    has_one_for_each = isinstance(fill, Mapping) and nest.is_nested(record.spec)
+    values = record.flatten(fill) if has_one_for_each else [fill] * len(record.paths)
     return dict(zip(record.paths, values, strict=True))
 
 
-def without_field(data_spec: Nest, path: Any) -> Nest:
-    """`data_spec` without a field, and without the dicts that held nothing else."""
+def without_field(data_spec: Nest, path: str) -> Nest:
+    """Returns `data_spec` without a field, and without the dicts that held nothing else."""
     _require_path(path)
     record = Record(data_spec)
     if not record.paths_in(path):
         raise FieldError(f"there is no field {path!r}, only {record.paths}")
 
-    def remove(node: dict[Any, Any], rest: str) -> Nest:
+    def remove(node: _Dict, rest: str) -> Nest:
         named = [key for key in node if str(key) == rest]
-        named = named or [key for key in node if is_within(str(key), rest)]
+        if not named:
+            named = [key for key in node if is_within(str(key), rest)]
         return {key: value for key, value in node.items() if key not in named}
 
     return _changed(data_spec, path, remove)
@@ -72,30 +81,37 @@ def without_field(data_spec: Nest, path: Any) -> Nest:
 def change_fields(
     old: Store,
     schema: Schema,
-    description: dict[str, Any],
-    fills: Mapping[str, Any],
+    description: dict[str, Json],
+    fills: Mapping[str, Nest],
     attach: Callable[[Store], None],
 ) -> None:
-    """Has `attach` take a store with the fields of `schema`. If it raises, `old` goes on.
+    """Makes a store with the fields of `schema`, which shares the columns that stay with `old`.
+
+    If anything fails, the buffer goes on with `old`.
 
     Args:
+        description: of the new buffer, for a folder's manifest.
         fills: the value of each new leaf, by its path.
+        attach: gives the buffer a store.
     """
     refuse_capture()
     old.runtime.require_writable()
     if old.lock.held():
         raise StateError("fields cannot change inside frozen(), since the buffer gets another lock")
     record = schema.record
-    values = {record.indices[path]: value for path, value in fills.items()}
-    rows = {leaf: _row(record.paths[leaf], record.specs[leaf], values[leaf]) for leaf in values}
+    fill_rows = {}
+    for path, fill in fills.items():
+        leaf = record.indices[path]
+        fill_rows[leaf] = _fill_row(path, record.specs[leaf], fill)
 
     def switch(new: Store, publish: Callable[[], None]) -> None:
         try:
             attach(new)
-            old.retire()  # first, so that no child goes on writing rows that lack a field
+            old.retire()  # This comes first, so that no child writes rows that lack a field.
             publish()
         except BaseException:
-            attach(old)  # If a rename failed, it is retired, and the folder has to be opened again.
+            # If `publish` failed, `old` is retired by now, and the folder has to be opened again.
+            attach(old)
             raise
 
     with old.lock_when_no_write_is_open():
@@ -104,29 +120,32 @@ def change_fields(
             new.begin_alone()
             new.runtime.take_over_from(old.runtime)
             with new.lock:
-                _fill(new, rows)
+                _fill_columns(new, fill_rows)
                 if durability.is_on_disk(new):
-                    _sum_again(old, new, [*rows])
+                    _update_checksums(old, new, list(fill_rows))
                     durability.sync(new)
                 run_uninterrupted(lambda: switch(new, publish))
                 new.runtime.note_edits()
                 reshaping.free_old_arrays(old, new)
 
 
-def _require_path(path: Any) -> None:
+def _require_path(path: str) -> None:
     if not isinstance(path, str) or not all(path.split(".")):
         raise InvalidValueError(f"path: expected a field's name, such as 'label', got {path!r:.80}")
 
 
-def _changed(node: Nest, path: str, change: Callable[[dict[Any, Any], str], Nest]) -> Nest:
-    """`node`, with `change` made to the deepest container on the way to `path`."""
+def _changed(node: Nest, path: str, change: Callable[[_Dict, str], Nest]) -> Nest:
+    """Returns a copy of `node` in which the deepest container on the way to `path` is changed.
+
+    `change` gets that container and the rest of the path, and returns the new container.
+    """
     items = children(node) if nest.is_nested(node) else {}
     for key, child in items.items():
         if nest.is_nested(child) and path.startswith(f"{key}."):
             changed = _changed(child, path.removeprefix(f"{key}."), change)
             if changed or not isinstance(node, dict):
                 return with_children(node, {**items, key: changed})
-            return change(node, str(key))  # which removes the dict that is empty now
+            return change(node, str(key))  # This removes the dict that is empty now.
     if not isinstance(node, dict):
         raise UnsupportedError(
             f"only a dict can gain or lose a field, and {path!r} is in a {type(node).__name__}"
@@ -134,26 +153,29 @@ def _changed(node: Nest, path: str, change: Callable[[dict[Any, Any], str], Nest
     return change(node, path)
 
 
-def _row(path: str, spec: TensorSpec, fill: Any) -> Array | None:
-    """`fill` as one converted value ``[1, *shape]``, or None if a new column has it already."""
+def _fill_row(path: str, spec: TensorSpec, fill: Nest) -> Array | None:
+    """Converts `fill` to one row ``[1, *shape]``. Returns None for 0, which a new column has."""
     name = f"the fill of {path!r}"
     if type(fill) in (int, bool) and not fill:
         return None
     if is_object(spec):
         return as_objects(name, [fill], spec, (1,))
     is_number = np.isscalar(fill) or getattr(fill, "ndim", None) == 0
-    one = TensorSpec((), spec.dtype) if is_number else spec
-    return np.broadcast_to(as_values(name, fill, one, (), None), (1, *spec.shape))
+    fill_spec = TensorSpec((), spec.dtype) if is_number else spec
+    return np.broadcast_to(as_values(name, fill, fill_spec, (), None), (1, *spec.shape))
 
 
 @contextlib.contextmanager
 def _reshaped(
-    old: Store, schema: Schema, description: dict[str, Any]
+    old: Store, schema: Schema, description: dict[str, Json]
 ) -> Iterator[tuple[Store, Callable[[], None]]]:
-    """As `folder.reshaped`, for any store."""
+    """Yields a store for `schema` over the columns of `old`, and a function that publishes it.
+
+    For a folder, publishing replaces the manifest. In memory, there is nothing to publish.
+    """
     if durability.is_on_disk(old):
-        with folder.reshaped(old, schema, description) as both:
-            yield both
+        with folder.reshaped(old, schema, description) as (new, publish):
+            yield new, publish
         return
     schema = reshaping.with_sizes_of(old, schema)
     if not old.on_host and schema.stays_on_host:
@@ -172,7 +194,8 @@ def _reshaped(
     yield new, lambda: None
 
 
-def _fill(store: Store, fills: dict[int, Array | None]) -> None:
+def _fill_columns(store: Store, fills: dict[int, Array | None]) -> None:
+    """Gives every stored row that is not dropped the fill of each new leaf. Hold the lock."""
     if store.bytes:
         store.bytes.ends[:] = STALE
     for leaf, row in fills.items():
@@ -182,15 +205,19 @@ def _fill(store: Store, fills: dict[int, Array | None]) -> None:
             is_kept = ~store.are_dropped(env_ids, positions)
             env_ids = env_ids[is_kept]
             positions = positions[is_kept]
+            if not len(positions):
+                continue
             values = row.repeat(len(positions), 0)
-            if leaf in store.schema.byte_leaves and len(positions):
+            if leaf in store.schema.byte_leaves:
                 values = store_values(store, env_ids, {leaf: values}, may_evict=False)[leaf]
-            if len(positions):
-                scatter((env_ids, positions % store.max_length), [store.columns[leaf]], [values])
+            scatter((env_ids, positions % store.max_length), [store.columns[leaf]], [values])
 
 
-def _sum_again(old: Store, new: Store, added: list[int]) -> None:
-    """The new checksums, from the old ones and from only the leaves that come or go."""
+def _update_checksums(old: Store, new: Store, added: list[int]) -> None:
+    """Works out the checksums of the new store's rows, reading only the leaves that come or go.
+
+    A row's checksum is a sum with a term for each leaf, so the old sum can be corrected.
+    """
     assert old.checksums is not None and new.checksums is not None
     removed = [leaf for leaf, path in enumerate(old.record.paths) if path not in new.record.indices]
     row_bytes = sum(new.columns[leaf][:1, :1].nbytes for leaf in added)
@@ -199,8 +226,9 @@ def _sum_again(old: Store, new: Store, added: list[int]) -> None:
         # A dropped row gets the checksum of a blank one, since it may be blank already.
         sums = durability.place_terms(new, new.cursors, env_ids, positions)
         is_kept = ~new.are_dropped(env_ids, positions)
-        kept = env_ids[is_kept], positions[is_kept]
-        sums[is_kept] = old.checksums[kept[0], kept[1] % old.max_length]
-        sums[is_kept] -= durability.stored_terms(old, removed, *kept)
-        sums[is_kept] += durability.stored_terms(new, added, *kept)
+        kept_ids = env_ids[is_kept]
+        kept_positions = positions[is_kept]
+        sums[is_kept] = old.checksums[kept_ids, kept_positions % old.max_length]
+        sums[is_kept] -= durability.stored_terms(old, removed, kept_ids, kept_positions)
+        sums[is_kept] += durability.stored_terms(new, added, kept_ids, kept_positions)
         new.checksums[env_ids, positions % new.max_length] = sums

@@ -1,23 +1,17 @@
 """Queue: typed items between processes, first in, first out."""
 
-import collections
-import contextlib
-import os
-import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-import numpy as np
 import torch
 
 from alfbuf.buffers import writes
 from alfbuf.buffers.eager import eager
+from alfbuf.buffers.partial_takes import QUEUE_ENV_IDS, Item, SetAside, Take
 from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
 from alfbuf.engine.interface import (
     BUSY,
     DONE,
     EMPTY,
-    ENDED,
     FULL,
     LOCK_WAIT_SECONDS,
     NO_OVERWRITE,
@@ -38,23 +32,25 @@ from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_length, as_tim
 from alfbuf.store.runtime import QUEUE_CLOSED
 from alfbuf.store.selection import Fields
 from alfbuf.store.store import Store
-from alfbuf.system.memory import Array
+from alfbuf.typing import Integers
 
-_THE_ENV = np.zeros(1, np.int64)
-
-# One item, as a leaf ``[1, ...]`` for each field.
-Item = list[Array]
+_THE_ENV = 0
 
 
 @eager
 class Queue(RingBuffer):
-    """A bounded queue for many producers and consumers, used like `queue.Queue`.
+    """A bounded queue for many producers and consumers, which is used like `queue.Queue`.
 
     It is always shared, pickles nothing, and never overwrites an item. After `stop`, a call that
-    would have to wait raises `QueueClosedError`. The options are `RingBuffer`'s.
+    would have to wait raises a `QueueClosedError`. It is a `RingBuffer` with one env, and `seed`,
+    `output_device`, `path`, `persistent` and `max_bytes` are as in that class.
+
+    Args:
+        data_spec: a nest of `TensorSpec` for one item.
+        capacity: how many items it holds before producers have to wait.
     """
 
-    _KIND = "Queue"
+    _SAVED_CLASS = "Queue"
     _REBUILT = ("_allocator", "_set_aside")
 
     def __init__(
@@ -89,89 +85,77 @@ class Queue(RingBuffer):
     def put(self, item: Nest, block: bool = True, timeout: float | None = None) -> None:
         """Adds one item.
 
+        Args:
+            item: a nest that fits the spec, with no batch axis.
+            block: whether to wait for room.
+            timeout: the most seconds to wait. By default there is no limit.
+
         Raises:
             queue.Full: if there is no room in time, or the queue is closed.
         """
-        self._put(item, 0, 0, timeout if block else 0)
+        self._put(item, _THE_ENV, 0, timeout if block else 0)
 
     def put_nowait(self, item: Nest) -> None:
-        """``put(item, block=False)``."""
+        """Adds `item` if there is room now, as ``put(item, block=False)`` does."""
         self.put(item, False)
 
     def put_batch(self, items: Nest, block: bool = True, timeout: float | None = None) -> None:
-        """Adds items with leaves ``[n, ...]``: all of them together, or none."""
-        self._put(items, 0, TIME_AXIS, timeout if block else 0)
+        """Adds `items`, whose leaves are ``[n, ...]``: either all of them together, or none.
+
+        `block`, `timeout` and the errors are as in `put`.
+        """
+        self._put(items, _THE_ENV, TIME_AXIS, timeout if block else 0)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Nest:
-        """Removes and returns the oldest item.
+        """Removes and returns the oldest item, whose leaves have no batch axis.
+
+        Args:
+            block: whether to wait for an item.
+            timeout: the most seconds to wait. By default there is no limit.
 
         Raises:
-            queue.Empty: if none comes in time, or the queue is closed and drained.
+            queue.Empty: if no item comes in time, or the queue is closed and drained.
         """
         return self._get((), 1, timeout if block else 0)
 
     def get_nowait(self) -> Nest:
-        """``get(block=False)``."""
+        """Removes and returns the oldest item if there is one, as ``get(block=False)`` does."""
         return self.get(False)
 
     def get_batch(self, n: int, block: bool = True, timeout: float | None = None) -> Nest:
-        """Removes and returns the oldest `n` items, as ``[n, ...]``.
+        """Removes and returns the oldest `n` items, with leaves ``[n, ...]``.
 
-        Only a closed queue gives fewer: those that are left. If a producer finds no room before
-        there are `n`, the call takes them in parts. Should it then time out, those that it took
-        stay with this object, whose next gets give them first.
+        Only a closed queue gives fewer, namely those that are left. If a producer finds no room
+        before there are `n`, the call takes them in parts. Should it then time out, those that it
+        took stay with this object, whose next gets give them first. `block` and `timeout` are as in
+        `get`.
 
         Raises:
+            queue.Empty: if the items do not come in time, or the queue is closed and drained.
+            InvalidValueError: if `n` is more than the capacity.
             NoSpaceError: if `n` items do not fit a `max_bytes` that you gave.
         """
         n = as_count("n", n)
         writes.require_room(self.internals.store, n)
         return self._get((n,), n, timeout if block else 0)
 
-    def dequeue(
-        self,
-        env_ids: Any = None,
-        n: int = 1,
-        blocking: bool = False,
-        timeout: float | None = None,
-        *,
-        fields: Fields = None,
-    ) -> Nest:
-        """As in `RingBuffer`."""
-        self._require_none_set_aside()
-        return super().dequeue(env_ids, n, blocking, timeout, fields=fields)
-
-    def remove_up_to(self, n: int, env_ids: Any = None) -> None:
-        """As in `RingBuffer`."""
-        removed: list[Item] = []
-        if as_distinct_env_ids(env_ids, 1).size:
-            self._take_set_aside(removed, as_count("n", n, 0))
-        super().remove_up_to(n - len(removed), env_ids)
-
-    def clear(self, env_ids: Any = None) -> None:
-        """Removes every item."""
-        self.remove_up_to(len(self._set_aside), env_ids)
-        super().clear(env_ids)
-
-    @property
-    def total_size(self) -> int:
-        """How many items it holds. The same as `len`."""
-        return super().total_size + len(self._set_aside)
-
     def qsize(self) -> int:
-        """How many items it holds."""
+        """Returns how many items the queue holds."""
         return self.total_size
 
     def empty(self) -> bool:
-        """Whether it holds none."""
+        """Whether the queue holds no item."""
         return not self.qsize()
 
     def full(self) -> bool:
-        """Whether it has no room."""
+        """Whether the queue has no room for another item."""
         return not self.has_space()
 
     def close(self) -> None:
-        """Refuses new items, in every process. Readers can still drain it. A copy is open."""
+        """Makes the queue refuse new items, in every process.
+
+        Consumers can still get those that it holds. A copy of a closed queue is open.
+        """
         self.internals.store.closed.set()
 
     def __iter__(self) -> Iterator[Nest]:
@@ -183,106 +167,129 @@ class Queue(RingBuffer):
                 return
             yield item
 
+    # RingBuffer's methods, which have to count the items that are set aside
+
+    @property
+    def total_size(self) -> int:
+        return super().total_size + len(self._set_aside)
+
+    def dequeue(
+        self,
+        env_ids: Integers | None = None,
+        n: int = 1,
+        blocking: bool = False,
+        timeout: float | None = None,
+        *,
+        fields: Fields = None,
+    ) -> Nest:
+        self._require_none_set_aside()
+        return super().dequeue(env_ids, n, blocking, timeout, fields=fields)
+
+    def remove_up_to(self, n: int, env_ids: Integers | None = None) -> None:
+        removed: list[Item] = []
+        if as_distinct_env_ids(env_ids, 1).size:
+            self._set_aside.move_to(removed, as_count("n", n, 0))
+        super().remove_up_to(n - len(removed), env_ids)
+
+    def clear(self, env_ids: Integers | None = None) -> None:
+        self.remove_up_to(len(self._set_aside), env_ids)
+        super().clear(env_ids)
+
     def _attach(self, store: Store) -> None:
         super()._attach(store)
         self._allocator = OutputAllocator(store.record.specs)
-        self._set_aside: collections.deque[Item] = collections.deque()
-        _in_this_process.add(self)
+        self._set_aside = SetAside()
 
     def _load(self, tensors: dict[str, torch.Tensor]) -> None:
         super()._load(tensors)
         self._set_aside.clear()
 
-    def _write(
-        self, batch: Nest, env_ids: Any, mode: int, blocking: bool, timeout: float | None
-    ) -> bool:
-        if not blocking:
-            writes.check_waiting(blocking, timeout)
-            self._put(batch, env_ids, mode, 0)
-        elif not super()._write(batch, env_ids, mode, blocking, timeout):
-            self._require_open(is_stopped=False)
-            return False
-        return True
-
-    def _put(self, batch: Nest, env_ids: Any, mode: int, timeout: float | None) -> None:
-        engine = self.internals.engine
-        mode = mode | NO_OVERWRITE
-        timeout = as_timeout(timeout)
-        status = engine.append(batch, env_ids, mode, None, None, None)
-        if status == DONE:
-            return
-        write = writes.Write(batch, env_ids, mode)
-        attempt = writes.attempts(engine, write, self._convert, is_refused=status == REFUSED)
-        is_waiting_batch = bool(mode & TIME_AXIS) and timeout != 0
-
-        def attempt_batch(is_stopped: bool) -> int:
-            store = self.internals.store
-            before = stalls.stamps(store, _THE_ENV)
-            status = attempt(is_stopped)
-            if status == FULL and store.sizes(0) < store.max_length:
-                store.lock.call(
-                    lambda: stalls.note(store, _THE_ENV, before), LOCK_WAIT_SECONDS, None
-                )
-            return status
-
-        status, is_stopped = engine.retry(
-            attempt_batch if is_waiting_batch else attempt, timeout, (FULL,)
-        )
-        if status != DONE:
-            if is_waiting_batch:
-                stalls.forget(self.internals.store, _THE_ENV)
-            self._require_open(is_stopped)
-            reason = engine.describe_obstacle() if status == BUSY else "the queue is too full"
-            raise QueueFullError(f"no room came in time: {reason}")
-
-    def _get(self, outer: tuple[int, ...], count: int, timeout: float | None) -> Nest:
-        engine = self.internals.engine
-        store = self.internals.store
-        timeout = as_timeout(timeout)
-        arrays, leaves = self._allocator.make(outer, self._pins)
-        if not self._set_aside and engine.take(count, arrays) == DONE:
-            return self._deliver(store.record, leaves)
-        taken: list[Item] = []
-
-        def attempt(_: bool) -> int:
-            is_closed = store.runtime.signals[
-                QUEUE_CLOSED
-            ]  # read first, since no item can come after it
-            self._take_set_aside(taken, count)
-            if taken:
-                status = self._take_into(taken, count - len(taken))
-            else:
-                status = engine.take(count, arrays)
-            if status != EMPTY:
-                return status
-            if outer and (is_closed or store.runtime.arrays["stalls"][0]):
-                status = store.lock.call(
-                    lambda: self._take_part(taken, count), LOCK_WAIT_SECONDS, BUSY
-                )
-            if status == EMPTY and is_closed:
-                return DONE if taken else ENDED
-            return status
-
-        try:
-            status, is_stopped = engine.retry(attempt, timeout, (EMPTY,))
-            if status != DONE:
-                if status != BUSY:
-                    self._require_open(is_stopped)
-                shortage = f"has fewer than {count} items" if outer else "is empty"
-                reason = engine.describe_obstacle() if status == BUSY else f"the queue {shortage}"
-                raise QueueEmptyError(f"no item came in time: {reason}")
-            if taken:
-                arrays, leaves = self._allocator.make((len(taken),) if outer else (), self._pins)
-                for array, parts in zip(arrays, zip(*taken, strict=True), strict=True):
-                    array[...] = np.concatenate(parts).reshape(array.shape)
-        except BaseException:
-            self._set_aside.extendleft(reversed(taken))
-            raise
-        return self._deliver(store.record, leaves)
-
-    def _change_fields(self, data_spec: Nest, fills: Mapping[str, Any]) -> None:
+    def _change_fields(self, data_spec: Nest, fills: Mapping[str, Nest]) -> None:
         self._require_none_set_aside()
         super()._change_fields(data_spec, fills)
+
+    def _write(
+        self,
+        batch: Nest,
+        env_ids: Integers | None,
+        mode: int,
+        blocking: bool,
+        timeout: float | None,
+    ) -> bool:
+        """Makes `enqueue` and `extend` raise where a ring would overwrite, or if it is closed."""
+        if not blocking:
+            writes.check_waiting(blocking, timeout)
+            self._put(batch, env_ids, mode, timeout=0)
+            return True
+        is_written = super()._write(batch, env_ids, mode, blocking, timeout)
+        if not is_written:
+            self._require_open(is_stopped=False)
+        return is_written
+
+    # The work of put and get
+
+    def _put(self, batch: Nest, env_ids: Integers | None, mode: int, timeout: float | None) -> None:
+        engine = self.internals.engine
+        mode |= NO_OVERWRITE
+        timeout = as_timeout(timeout)
+        status = engine.append(batch, env_ids, mode, None, None, None)
+        if status != DONE:
+            self._put_slowly(writes.Write(batch, env_ids, mode), timeout, status == REFUSED)
+
+    def _put_slowly(self, write: writes.Write, timeout: float | None, is_refused: bool) -> None:
+        """Makes a write that has to be converted first, or has to wait."""
+        store = self.internals.store
+        engine = self.internals.engine
+        attempt = writes.make_attempt(engine, write, self._convert, is_refused)
+
+        def attempt_and_note_stall(is_stopped: bool) -> int:
+            """Tells consumers if a batch finds no room in a ring that is not full."""
+            before = stalls.stamps(store, QUEUE_ENV_IDS)
+            status = attempt(is_stopped)
+            if status == FULL and store.sizes(_THE_ENV) < store.max_length:
+                store.lock.call(
+                    lambda: stalls.note(store, QUEUE_ENV_IDS, before), LOCK_WAIT_SECONDS, None
+                )
+            return status
+
+        is_waiting_batch = bool(write.mode & TIME_AXIS) and timeout != 0
+        each_try = attempt_and_note_stall if is_waiting_batch else attempt
+        status, is_stopped = engine.retry(each_try, timeout, (FULL,))
+        if status == DONE:
+            return
+        if is_waiting_batch:
+            stalls.forget(store, QUEUE_ENV_IDS)
+        self._require_open(is_stopped)
+        reason = engine.describe_obstacle() if status == BUSY else "the queue is too full"
+        raise QueueFullError(f"no room came in time: {reason}")
+
+    def _get(self, batch_shape: tuple[int, ...], count: int, timeout: float | None) -> Nest:
+        """Takes `count` items. `batch_shape` is ``(count,)``, or ``()`` for a single item."""
+        engine = self.internals.engine
+        record = engine.store.record
+        timeout = as_timeout(timeout)
+        arrays, leaves = self._allocator.make(batch_shape, self._pins)
+        if not self._set_aside and engine.take(count, arrays) == DONE:
+            return self._deliver(record, leaves)
+
+        is_batch = bool(batch_shape)
+        take = Take(engine, self._allocator, self._set_aside, arrays, count, is_batch)
+        try:
+            status, is_stopped = engine.retry(take.attempt, timeout, (EMPTY,))
+            if status == BUSY:
+                raise QueueEmptyError(f"no item came in time: {engine.describe_obstacle()}")
+            if status != DONE:
+                self._require_open(is_stopped)
+                shortage = f"has fewer than {count} items" if is_batch else "is empty"
+                raise QueueEmptyError(f"no item came in time: the queue {shortage}")
+            if take.items:
+                shape = (len(take.items),) if is_batch else ()
+                arrays, leaves = self._allocator.make(shape, self._pins)
+                take.join_items(arrays)
+        except BaseException:
+            take.give_up()
+            raise
+        return self._deliver(record, leaves)
 
     def _require_none_set_aside(self) -> None:
         if self._set_aside:
@@ -291,45 +298,8 @@ class Queue(RingBuffer):
                 "use get or get_batch, which give those first"
             )
 
-    def _take_set_aside(self, taken: list[Item], count: int) -> None:
-        with contextlib.suppress(IndexError):  # another thread may take the last one
-            while self._set_aside and len(taken) < count:
-                taken.append(self._set_aside.popleft())
-
-    def _take_into(self, taken: list[Item], count: int) -> int:
-        """Moves that many items from the ring to `taken`, or none."""
-        if not count:
-            return DONE
-        arrays, _ = self._allocator.make((count,), False)
-        status = self.internals.engine.take(count, arrays)
-        if status == DONE:
-            taken.extend([array[at : at + 1] for array in arrays] for at in range(count))
-        return status
-
-    def _take_part(self, taken: list[Item], count: int) -> int:
-        """Under the lock: takes what the ring holds, if it will get no more before that."""
-        store = self.internals.store
-        there = min(int(store.sizes(0)), count - len(taken))
-        if not store.runtime.signals[QUEUE_CLOSED]:
-            if not stalls.are_stalled(store, _THE_ENV).any():
-                return EMPTY
-            if store.schema.given_sizes[1] and len(taken) + there < count:
-                raise writes.too_few_bytes(store, count)
-        status = self._take_into(taken, there)
-        return EMPTY if status == DONE and len(taken) < count else status
-
     def _require_open(self, is_stopped: bool) -> None:
-        if (is_closed := self.internals.store.runtime.signals[QUEUE_CLOSED]) or is_stopped:
-            raise QueueClosedError(f"the queue is {'closed' if is_closed else 'stopped'}")
-
-
-_in_this_process: weakref.WeakSet[Queue] = weakref.WeakSet()
-
-
-def _leave_items_to_parent() -> None:
-    for queue in _in_this_process:
-        queue._set_aside.clear()  # noqa: SLF001
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_items_to_parent)
+        if self.internals.store.runtime.signals[QUEUE_CLOSED]:
+            raise QueueClosedError("the queue is closed")
+        if is_stopped:
+            raise QueueClosedError("the queue is stopped")

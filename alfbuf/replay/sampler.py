@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.buffers.ring_buffer import deliver
+from alfbuf.buffers.outputs import deliver
 from alfbuf.engine import batch_maker_for
 from alfbuf.engine import interface as words
 from alfbuf.engine.anchors import ValidAnchors

@@ -232,7 +232,8 @@ class Tianshou(Contender):
         names = ("obs", "act", "rew", "obs_next", "terminated")
         for name, leaf in zip(names, random_records(setting.steps), strict=True):
             getattr(buffer, name)[:] = leaf
-        buffer.done[:], buffer.truncated[:] = buffer.terminated, False
+        buffer.done[:] = buffer.terminated
+        buffer.truncated[:] = False
         for index, child in enumerate(buffer.buffers):
             child._size = buffer._lengths[index] = child.maxsize
         if setting.prioritized:

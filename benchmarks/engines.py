@@ -9,7 +9,8 @@ from alfbuf.system import choice
 @contextlib.contextmanager
 def kernels(name: str | None) -> Iterator[None]:
     """Buffers made inside act as if ALFBUF_KERNELS were `name`, or were not set."""
-    before, choice.KERNELS = choice.KERNELS, name
+    before = choice.KERNELS
+    choice.KERNELS = name
     try:
         yield
     finally:

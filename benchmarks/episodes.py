@@ -20,7 +20,9 @@ EPISODES = 205
 LENGTH = 125
 OFFSETS = range(-1, 15)
 BATCH = 256
-LISTED, FOLDER_EPISODES, QUICK_FOLDER_EPISODES = 100_000, 710, 20  # of 7 MB each
+LISTED = 100_000
+FOLDER_EPISODES = 710  # of 7 MB each
+QUICK_FOLDER_EPISODES = 20
 
 
 def demonstrations(count: int, length: int) -> dict[str, Any]:

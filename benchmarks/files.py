@@ -12,7 +12,8 @@ import alfbuf
 from benchmarks import frames, system
 from benchmarks.timing import OURS, Call, Row, Run, part, row
 
-EPISODES, QUICK_EPISODES = 568, 40  # of 7 MB each
+EPISODES = 568  # of 7 MB each
+QUICK_EPISODES = 40
 ENVS = 8
 ROUNDS = 3
 SHARE = 0.7

@@ -109,7 +109,8 @@ def tianshou(steps: int, size: int = BATCH) -> Call:
         ("obs", "act", "rew", "terminated", "truncated"), data.values(), strict=True
     ):
         getattr(buffer, name).reshape(-1, *leaf.shape)[:] = leaf
-    buffer.done[:], buffer._size = buffer.terminated, steps
+    buffer.done[:] = buffer.terminated
+    buffer._size = steps
 
     def sample() -> Any:
         batch, _ = buffer.sample(size)

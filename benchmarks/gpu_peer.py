@@ -12,7 +12,8 @@ class ByHand:
 
     def __init__(self, steps: dict[str, torch.Tensor]) -> None:
         self.fields = {name: leaf.clone() for name, leaf in steps.items()}
-        (self.envs, self.length), self.device = steps["reward"].shape, steps["reward"].device
+        self.envs, self.length = steps["reward"].shape
+        self.device = steps["reward"].device
         self.slot = torch.zeros(1, dtype=torch.int64, device=self.device)
         self.weights = torch.ones(self.envs, self.length, device=self.device)
 

@@ -10,7 +10,8 @@ from matplotlib.ticker import EngFormatter
 from benchmarks.scaling import BARE_COPIES, FRAME_LEARNERS, QUEUE_PAIRS
 from benchmarks.timing import COPY, OURS, Row, number
 
-BLUE, GREY = "#1565c0", "#8d97a3"
+BLUE = "#1565c0"
+GREY = "#8d97a3"
 
 
 def curve(axes: Axes, row: Row, label: str, color: str) -> None:

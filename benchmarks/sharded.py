@@ -32,7 +32,9 @@ from tests.distributed import network
 RESULTS = Path(__file__).parent / "results" / "sharded.json"
 PAGE = Path(__file__).parents[1] / "docs" / "results" / "sharded.md"
 HEADER = "| Record | Call | Shards | Steps/s | MB/s | Learner µs | Others µs |"
-WRITE_STEPS, PREFETCH = 32, 8  # ShardedReplay's defaults
+# These two are ShardedReplay's defaults.
+WRITE_STEPS = 32
+PREFETCH = 8
 SHARDS = (1, 2, 4)
 ENVS = 16
 BATCH = 256

@@ -28,7 +28,8 @@ HELD_OUT = 10
 HORIZON = 4
 EPOCHS = 4
 BATCH_SIZE = 32
-SAVE_EVERY, KILL_AT = 10, 34  # steps
+SAVE_EVERY = 10  # steps
+KILL_AT_STEP = 34
 
 
 def record(file: Path) -> None:
@@ -106,7 +107,7 @@ def train(folder: Path) -> None:
                 states = {"policy": policy, "optimizer": optimizer, "pass": one_pass}
                 checkpoint = {name: each.state_dict() for name, each in states.items()}
                 save(checkpoint | {"step": step, "times_seen": times_seen}, file)
-            if rank == 1 and step == KILL_AT and not saved:
+            if rank == 1 and step == KILL_AT_STEP and not saved:
                 os.kill(os.getpid(), signal.SIGKILL)
 
     assert (times_seen[: HELD_OUT * LENGTH] == 0).all()

@@ -13,8 +13,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from alfbuf import Queue, RaggedSpec, TensorSpec
 from alfbuf.data import pack
 
-END, STAR = 0, 1  # The token for the number n is STAR + n.
-LARGEST, LONGEST = 4, 8  # number, and sequence
+END = 0
+STAR = 1  # The token for the number n is STAR + n.
+LARGEST = 4  # the largest number in a prompt
+LONGEST = 8  # the most tokens in a sequence
 GENERATORS = 2
 GROUP = 16
 BATCH_SIZE = 64

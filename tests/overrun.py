@@ -16,7 +16,9 @@ from alfbuf.errors import NotEnoughDataError
 from alfbuf.replay import FrameStack, NStep, Prioritized, Transform, Uniform
 from tests.buffers.processes.children import Child
 
-ENVS, LENGTH, PERIOD = 2, 16, 7  # an episode has PERIOD rows, with its final row
+ENVS = 2
+LENGTH = 16
+PERIOD = 7  # the rows of an episode, with its final row
 INTEGER = TensorSpec((), torch.int64)
 FLAG = TensorSpec((), torch.bool)
 

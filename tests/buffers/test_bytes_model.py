@@ -42,7 +42,9 @@ class BytesMachine(RuleBasedStateMachine):
     @initialize(length=st.integers(1, 6), room=st.integers(1, 50), on_disk=st.booleans())
     def build(self, length, room, on_disk):
         self.home = tempfile.TemporaryDirectory()
-        self.length, self.room, self.rows = length, room, [[] for _ in range(ENVS)]
+        self.length = length
+        self.room = room
+        self.rows = [[] for _ in range(ENVS)]
         self.path = Path(self.home.name, "folder") if on_disk else None
         self.buffer = self.new(self.path)
 
@@ -88,7 +90,8 @@ class BytesMachine(RuleBasedStateMachine):
             with pytest.raises(NotEnoughDataError):
                 self.buffer.dequeue([env])
             return
-        batch, (text, items) = self.buffer.dequeue([env]), self.rows[env].pop(0)
+        batch = self.buffer.dequeue([env])
+        text, items = self.rows[env].pop(0)
         assert (batch["text"], batch["items"].padded()[0, 0].tolist()) == ([[text]], items)
 
     @rule(how=st.sampled_from(["state", "file", "copy"]))

@@ -69,7 +69,9 @@ class GrowthMachine(RuleBasedStateMachine):
     def build(self, envs, length, names):
         self.scratch = tempfile.TemporaryDirectory()
         self.path = Path(self.scratch.name, "folder") if self.home == "disk" else None
-        self.envs, self.length, self.names = envs, length, names | {"wide"}
+        self.envs = envs
+        self.length = length
+        self.names = names | {"wide"}
         self.rows = [[] for _ in range(envs)]
         self.oldest = [0] * envs
         self.buffer = self.new(self.path)

@@ -55,9 +55,14 @@ class RingMachine(RuleBasedStateMachine):
     @initialize(envs=st.integers(1, 4), max_length=st.integers(1, 7), shared=st.booleans())
     def build(self, envs, max_length, shared):
         self.buffer = self.new_buffer(envs, max_length, shared)
-        self.envs, self.max_length, self.shared = self.buffer.num_environments, max_length, shared
-        self.lists, self.ends = [[] for _ in range(self.envs)], [0] * self.envs
-        self.serial, self.is_stopped, self.outputs = itertools.count(), False, []
+        self.envs = self.buffer.num_environments
+        self.max_length = max_length
+        self.shared = shared
+        self.lists = [[] for _ in range(self.envs)]
+        self.ends = [0] * self.envs
+        self.serial = itertools.count()
+        self.is_stopped = False
+        self.outputs = []
 
     def new_buffer(self, envs, max_length, shared):
         return RingBuffer(SPEC, envs, max_length, allow_multiprocess=shared)
@@ -87,7 +92,8 @@ class RingMachine(RuleBasedStateMachine):
 
     @rule(choice=st.integers(0, 200), steps=st.none() | SMALL, form=FORMS, blocking=st.booleans())
     def write(self, choice, steps, form, blocking):
-        (ids, given), count = self.some_envs(choice), 1 if steps is None else steps
+        ids, given = self.some_envs(choice)
+        count = 1 if steps is None else steps
         items = [[next(self.serial) for _ in range(count)] for _ in ids]
         method = self.buffer.enqueue if steps is None else self.buffer.extend
         batch = record([each[0] for each in items] if steps is None else items, form)

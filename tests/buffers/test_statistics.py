@@ -54,7 +54,8 @@ def test_what_is_not_finite_is_left_out(monkeypatch):
     monkeypatch.setattr(statistics, "_NUMBERS_AT_ONCE", 12)
     values = np.random.default_rng(0).normal(size=(20, 3))
     values[:6, 0] = values[:, 2] = np.nan
-    values[9, 1], values[10, 1] = np.inf, -np.inf
+    values[9, 1] = np.inf
+    values[10, 1] = -np.inf
     assert_agrees(holding(values).statistics(), np.where(np.isfinite(values), values, np.nan))
 
 

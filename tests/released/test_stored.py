@@ -113,7 +113,8 @@ def test_a_folder_whose_writer_was_killed_has_its_last_write(copy_of):
     folder = copy_of("killed")
     assert np.fromfile(folder / "alfbuf.bin", np.int64, 1, offset=72) > 0  # the journal is pending
     story = reopened(folder, "next_step")
-    buffer, story.buffer = story.buffer, None
+    buffer = story.buffer
+    story.buffer = None
     story.model.was_loaded.remove(0)
     story.play(0, "T!", has_priorities=False)
     story.model.was_loaded.add(0)

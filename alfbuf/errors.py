@@ -1,4 +1,4 @@
-"""The errors that alfbuf raises. Each is an `AlfbufError` and the matching built-in."""
+"""The errors that alfbuf raises. Each is both an `AlfbufError` and the matching built-in error."""
 
 import queue
 
@@ -28,7 +28,7 @@ __all__ = [
 
 
 class AlfbufError(Exception):
-    """The base of every error below."""
+    """The base of every error that alfbuf defines."""
 
 
 class InvalidValueError(AlfbufError, ValueError):
@@ -54,7 +54,7 @@ class BoundsError(InvalidValueError, AssertionError):
 class FieldError(InvalidValueError, KeyError):
     """A path names no field."""
 
-    __str__ = Exception.__str__  # KeyError would put the message in quotes
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
 
 class OutOfRangeError(InvalidValueError, IndexError):
@@ -74,7 +74,7 @@ class NotEnoughDataError(AlfbufError, AssertionError):
 
 
 class BlockingError(AlfbufError, AssertionError):
-    """A call would wait where nobody could end the wait."""
+    """A call would have to wait, and no other thread or process could end the wait."""
 
 
 class WaitTimeoutError(AlfbufError, TimeoutError):
@@ -102,12 +102,12 @@ class MissingExtraError(AlfbufError, ImportError):
 
 
 class QueueEmptyError(WaitTimeoutError, queue.Empty):
-    """No item came in time."""
+    """The queue got no item before the timeout."""
 
 
 class QueueFullError(WaitTimeoutError, queue.Full):
-    """No room came in time."""
+    """The queue had no room for an item before the timeout."""
 
 
 class QueueClosedError(AlfbufError, queue.Empty, queue.Full):
-    """A put on a closed queue, or a get on one that is closed and drained."""
+    """An item was put on a closed queue, or asked of one that is closed and empty."""

@@ -8,7 +8,7 @@ from alfbuf.errors import MissingExtraError
 
 @contextlib.contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Turns a failed import in the block into an error that says what to install."""
+    """Turns a failed import in the `with` block into an error that says to install `extra`."""
     try:
         yield
     except ImportError as error:

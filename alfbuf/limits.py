@@ -1,17 +1,22 @@
 """The largest nests and shapes that are accepted. The Limits table of the docs states them."""
 
-# Containers inside one another. Code that walks a nest may use one Python frame for each.
+# The most containers inside one another. Code that walks a nest may use only one Python frame for
+# each level, or it would reach Python's recursion limit first.
 MAX_DEPTH = 500
 
-# Of one nest. Each inner container counts as one too, or a walk over empty ones would not end.
+# The most leaves of one nest. Each inner container counts as a leaf too, because otherwise there
+# would be no limit to a walk over empty containers.
 MAX_LEAVES = 2**20
 
-# Of one array, with the env, batch and time axes that a buffer adds. They are NumPy's own limits.
+# The most axes of one array, including the env, batch and time axes that a buffer adds. These are
+# NumPy's own limits.
 MAX_AXES = 64
 MAX_AXES_ON_NUMPY_1 = 32
 
-# Of one array, with each size of 0 taken as 1: its strides must fit 64 bits even if it is empty.
+# The most bytes of one array. A size of 0 counts as 1 here, because even an empty array's strides
+# must fit 64 bits.
 MAX_BYTES = 2**63 - 1
 
-# The rows in one stack or chunk. A file that asked for more could make one sample fill the memory.
+# The most rows in one frame stack or chunk. Without this limit, a file could ask for a transform
+# with which a single sample fills the memory.
 MAX_FRAMES = 2**16

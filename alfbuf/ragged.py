@@ -1,4 +1,4 @@
-"""Rows of different lengths, as a ragged field is read."""
+"""`Ragged`, the type in which a batch gives the rows of a ragged field."""
 
 from collections.abc import Iterator
 from typing import Any, Self
@@ -8,14 +8,15 @@ from torch.utils import _pytree
 
 
 class Ragged:
-    """A sequence of rows of different lengths. It moves and pins as a tensor does.
+    """A batch of rows of different lengths. It can be moved and pinned as a tensor can.
 
-    `len`, iteration and indexing go by the axes of `lengths`. An index that names one row gives
-    that row, ``[length, *item_shape]``, as a view of `values`. Any other gives a `Ragged`.
+    `len`, iteration and indexing work on the axes of `lengths`. An index that names one row gives
+    that row as a tensor ``[length, *item_shape]``, which is a view of `values`. Any other index
+    gives a `Ragged`.
 
     Attributes:
-        values: ``[lengths.sum(), *item_shape]``, row after row.
-        lengths: int64, in the shape of the batch.
+        values: the items of all rows, row after row, as ``[lengths.sum(), *item_shape]``.
+        lengths: the number of items in each row, as int64 in the shape of the batch.
     """
 
     __slots__ = ("lengths", "values")
@@ -30,7 +31,7 @@ class Ragged:
         ragged.lengths = lengths
         return ragged
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Ragged, (self.values, self.lengths)
 
     def __repr__(self) -> str:
@@ -43,7 +44,7 @@ class Ragged:
 
     @property
     def offsets(self) -> torch.Tensor:
-        """int64 ``[lengths.numel() + 1]``: where each row begins in `values`, and then the end."""
+        """Where each row begins in `values`, and last the end: int64 ``[lengths.numel() + 1]``."""
         return torch.nn.functional.pad(self.lengths.flatten().cumsum(0), (1, 0))
 
     def __len__(self) -> int:
@@ -63,17 +64,23 @@ class Ragged:
         return map(Ragged, parts, self.lengths)
 
     def __getitem__(self, index: Any) -> Any:
-        firsts = self.offsets[:-1].view(self.shape)[index]
+        starts = self.offsets[:-1].view(self.shape)[index]
         lengths = self.lengths[index]
         if not lengths.ndim:
-            return self.values.narrow(0, int(firsts), int(lengths))
-        flat = lengths.flatten()
-        shifts = (firsts.flatten() - (flat.cumsum(0) - flat)).repeat_interleave(flat)
-        items = shifts + torch.arange(len(shifts), device=shifts.device)
-        return Ragged(self.values.index_select(0, items), lengths)
+            return self.values.narrow(0, int(starts), int(lengths))
+        flat_lengths = lengths.flatten()
+        new_starts = flat_lengths.cumsum(0) - flat_lengths
+        # For each item of the result, how much further on it lies in `self.values`.
+        shifts = (starts.flatten() - new_starts).repeat_interleave(flat_lengths)
+        item_indices = shifts + torch.arange(len(shifts), device=shifts.device)
+        return Ragged(self.values.index_select(0, item_indices), lengths)
 
     def padded(self, fill: complex = 0) -> torch.Tensor:
-        """``[*lengths.shape, longest, *item_shape]``, with `fill` after the end of each row."""
+        """Returns a tensor ``[*lengths.shape, longest, *item_shape]`` of the padded rows.
+
+        Args:
+            fill: the value that follows the end of each row, up to the length of the longest.
+        """
         longest = int(self.lengths.max()) if self.lengths.numel() else 0
         is_real = torch.arange(longest, device=self.lengths.device) < self.lengths[..., None]
         result = self.values.new_full((*is_real.shape, *self.values.shape[1:]), fill)
@@ -81,21 +88,26 @@ class Ragged:
         return result
 
     def to(self, *arguments: Any, **options: Any) -> "Ragged":
-        """As `torch.Tensor.to`. The lengths go to the same device, and stay int64."""
+        """Moves or converts `values` as `torch.Tensor.to` does, and returns the new `Ragged`.
+
+        The lengths go to the same device, and stay int64.
+        """
         values = self.values.to(*arguments, **options)
         is_async = options.get("non_blocking", False)
         return Ragged(values, self.lengths.to(values.device, non_blocking=is_async))
 
     def cpu(self) -> "Ragged":
-        """As `torch.Tensor.cpu`."""
+        """Returns these rows on the CPU."""
         return self.to("cpu")
 
     def cuda(self, *arguments: Any, **options: Any) -> "Ragged":
-        """As `torch.Tensor.cuda`."""
-        return Ragged(*(part.cuda(*arguments, **options) for part in (self.values, self.lengths)))
+        """Returns these rows on a GPU. It takes the arguments of `torch.Tensor.cuda`."""
+        values = self.values.cuda(*arguments, **options)
+        lengths = self.lengths.cuda(*arguments, **options)
+        return Ragged(values, lengths)
 
     def pin_memory(self) -> "Ragged":
-        """As `torch.Tensor.pin_memory`. A DataLoader that pins its batches calls it."""
+        """Returns these rows in pinned memory. A DataLoader that pins its batches calls this."""
         return Ragged(self.values.pin_memory(), self.lengths.pin_memory())
 
 

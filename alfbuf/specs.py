@@ -7,7 +7,8 @@ import math
 import operator
 import reprlib
 from collections.abc import Sequence
-from typing import Any, Self
+from types import ModuleType
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -20,49 +21,70 @@ from alfbuf.nest.structure import Nest, describe_path
 
 __all__ = ["BoundedTensorSpec", "TensorSpec", "spec_like"]
 
-# Every dtype that can be stored, and the NumPy dtype that carries its bits.
+# Every dtype that can be stored, and the NumPy dtype that holds its bits. NumPy has no bfloat16,
+# so those bits are held as int16.
 CARRIERS: dict[torch.dtype, np.dtype[Any]] = {
-    getattr(torch, name): np.dtype(name)
-    for name in (
-        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
-        *("float16", "float32", "float64", "complex64", "complex128"),
-    )
-} | {torch.bfloat16: np.dtype("int16")}
+    torch.bool: np.dtype("bool"),
+    torch.uint8: np.dtype("uint8"),
+    torch.uint16: np.dtype("uint16"),
+    torch.uint32: np.dtype("uint32"),
+    torch.uint64: np.dtype("uint64"),
+    torch.int8: np.dtype("int8"),
+    torch.int16: np.dtype("int16"),
+    torch.int32: np.dtype("int32"),
+    torch.int64: np.dtype("int64"),
+    torch.float16: np.dtype("float16"),
+    torch.float32: np.dtype("float32"),
+    torch.float64: np.dtype("float64"),
+    torch.complex64: np.dtype("complex64"),
+    torch.complex128: np.dtype("complex128"),
+    torch.bfloat16: np.dtype("int16"),
+}
 
+# The most axes that an array can have under the installed NumPy.
 AXES = limits.MAX_AXES_ON_NUMPY_1 if np.__version__.startswith("1.") else limits.MAX_AXES
 
-OuterDims = Sequence[int] | None
+# A torch dtype, a NumPy dtype, or the name of one.
+DTypeLike: TypeAlias = torch.dtype | npt.DTypeLike
+
+# The sizes of the axes that come before a spec's own, such as a batch axis. None means no axes.
+OuterDims: TypeAlias = Sequence[int] | None
+
+_SEED_LIMIT = 2**62
 
 
 def dtype_name(dtype: torch.dtype | str) -> str:
+    """Returns the name of `dtype` without the "torch." in front, such as ``"float32"``."""
     return str(dtype).removeprefix("torch.")
 
 
 _DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in CARRIERS}
 
 
-def as_dtype(dtype: Any) -> torch.dtype:
-    """The torch dtype for a torch dtype, a NumPy dtype or a name."""
+def as_dtype(dtype: DTypeLike) -> torch.dtype:
+    """Converts `dtype` to a torch dtype. Raises a `DTypeError` if a buffer cannot store it."""
     try:
         name = dtype_name(dtype) if isinstance(dtype, torch.dtype | str) else np.dtype(dtype).name
         return _DTYPES_BY_NAME[name]
     except (KeyError, TypeError, ValueError, RecursionError):
-        shown = reprlib.repr(dtype)
-        raise DTypeError(f"cannot store dtype {shown}; use one of {[*_DTYPES_BY_NAME]}") from None
+        raise DTypeError(
+            f"cannot store dtype {reprlib.repr(dtype)}; use one of {list(_DTYPES_BY_NAME)}"
+        ) from None
 
 
 def as_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
-    """`shape` as a tuple. Raises a `ShapeError` unless an array of `dtype` can have it."""
+    """Returns `shape` as a tuple. Raises a `ShapeError` unless an array of `dtype` can have it."""
     try:
+        # One size too many is enough to refuse the shape, which may be an endless iterator.
         sizes = tuple(map(operator.index, itertools.islice(shape, AXES + 1)))
     except TypeError:
         raise ShapeError(f"a shape is a sequence of integers, got {reprlib.repr(shape)}") from None
     if len(sizes) > AXES:
         raise ShapeError(f"an array has at most {AXES} axes, with those that a buffer adds")
-    extent = dtype.itemsize
+    nbytes = dtype.itemsize
     for size in sizes:
-        extent *= abs(size) or 1
-        if extent > limits.MAX_BYTES:
+        nbytes *= max(abs(size), 1)
+        if nbytes > limits.MAX_BYTES:
             raise ShapeError(f"the sizes of a shape multiply to over {limits.MAX_BYTES:,} bytes")
     if sizes and min(sizes) < 0:
         raise ShapeError(f"a shape has no negative sizes, got {sizes}")
@@ -71,52 +93,67 @@ def as_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class TensorSpec:
-    """The shape and dtype of one field of one step. Immutable, hashable and picklable.
+    """The shape and dtype of one field of one step. A spec is immutable, hashable and picklable.
 
     Args:
         shape: the field's shape, without env, batch or time axes.
         dtype: a torch dtype, a NumPy dtype or the name of one.
+
+    Raises:
+        ShapeError: if no array can have this shape.
+        DTypeError: if a buffer cannot store this dtype.
     """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-    def __init__(self, shape: Sequence[int], dtype: Any = torch.float32) -> None:
-        dtype = as_dtype(dtype)
-        object.__setattr__(self, "shape", as_shape(shape, dtype))
-        object.__setattr__(self, "dtype", dtype)
+    def __init__(self, shape: Sequence[int], dtype: DTypeLike = torch.float32) -> None:
+        torch_dtype = as_dtype(dtype)
+        object.__setattr__(self, "shape", as_shape(shape, torch_dtype))
+        object.__setattr__(self, "dtype", torch_dtype)
 
     def __repr__(self) -> str:
         return f"TensorSpec({self.shape}, {self.dtype})"
 
     @classmethod
     def from_tensor(cls, tensor: torch.Tensor, from_dim: int = 0) -> Self:
-        """The spec of `tensor` without its first `from_dim` axes."""
+        """Returns the spec of `tensor` without its first `from_dim` axes."""
         return cls(tensor.shape[from_dim:], tensor.dtype)
 
     @classmethod
     def from_array(cls, array: npt.ArrayLike, from_dim: int = 0) -> Self:
-        """The spec of a NumPy array or scalar without its first `from_dim` axes."""
+        """Returns the spec of `array`, a NumPy array or scalar, less its first `from_dim` axes."""
         values = np.asarray(array)
         return cls(values.shape[from_dim:], values.dtype)
 
     @classmethod
     def from_spec(cls, spec: "TensorSpec") -> Self:
-        """A spec of this class with the settings of `spec`, which must have them all."""
+        """Returns a spec of this class that has the values of `spec`.
+
+        So ``TensorSpec.from_spec(bounded)`` leaves the bounds out.
+
+        Raises:
+            InvalidValueError: if `spec` is not an instance of this class or of a subclass.
+        """
         if not isinstance(spec, cls):
             raise InvalidValueError(f"expected a {cls.__name__}, got {reprlib.repr(spec)}")
         return cls(**{field.name: getattr(spec, field.name) for field in dataclasses.fields(cls)})
 
     @classmethod
     def is_bounded(cls) -> bool:
-        """Whether it has a `minimum` and a `maximum`."""
+        """Returns whether specs of this class have a `minimum` and a `maximum`."""
         return issubclass(cls, BoundedTensorSpec)
 
     def replace(self, *values: Any, **changes: Any) -> Self:
-        """A copy with some of the constructor's arguments changed. None changes nothing."""
+        """Returns a copy in which some of the constructor's arguments are changed.
+
+        It takes the arguments as the constructor does, by position or by name. An argument that
+        is left out, or is None, keeps its value.
+        """
         if values:
             changes = inspect.signature(type(self)).bind_partial(*values, **changes).arguments
-        return dataclasses.replace(self, **{k: v for k, v in changes.items() if v is not None})
+        given = {name: value for name, value in changes.items() if value is not None}
+        return dataclasses.replace(self, **given)
 
     @property
     def numel(self) -> int:
@@ -144,34 +181,50 @@ class TensorSpec:
         return dtype_name(self.dtype)
 
     def constant(self, value: complex, outer_dims: OuterDims = None) -> torch.Tensor:
-        """A tensor ``[*outer_dims, *shape]`` filled with `value`."""
-        return torch.full(self._outer_shape(outer_dims), value, dtype=self.dtype)
+        """Returns a tensor ``[*outer_dims, *shape]`` that is filled with one value.
+
+        Args:
+            value: the number to fill it with.
+            outer_dims: the sizes of the axes in front of the spec's own. None means no such axes.
+        """
+        return torch.full(self._full_shape(outer_dims), value, dtype=self.dtype)
 
     def zeros(self, outer_dims: OuterDims = None) -> torch.Tensor:
-        """Zeros, ``[*outer_dims, *shape]``."""
+        """Returns a tensor of zeros whose shape is `outer_dims` followed by `shape`."""
         return self.constant(0, outer_dims)
 
     def ones(self, outer_dims: OuterDims = None) -> torch.Tensor:
-        """Ones, ``[*outer_dims, *shape]``."""
+        """Returns a tensor of ones whose shape is `outer_dims` followed by `shape`."""
         return self.constant(1, outer_dims)
 
     def numpy_constant(self, value: complex, outer_dims: OuterDims = None) -> npt.NDArray[Any]:
-        """`constant` as a NumPy array. That has no bfloat16, so it is float32 for such a spec."""
-        return np.full(self._outer_shape(outer_dims), value, self._numpy_dtype())
+        """Returns a NumPy array full of `value`, whose shape is `outer_dims` followed by `shape`.
+
+        NumPy has no bfloat16, so a bfloat16 spec gives float32.
+        """
+        return np.full(self._full_shape(outer_dims), value, self._numpy_dtype())
 
     def numpy_zeros(self, outer_dims: OuterDims = None) -> npt.NDArray[Any]:
-        """`zeros` as a NumPy array."""
+        """Returns a NumPy array of zeros whose shape is `outer_dims` followed by `shape`."""
         return self.numpy_constant(0, outer_dims)
 
     def rand(self, outer_dims: OuterDims = None) -> torch.Tensor:
-        """Uniform values in [0, 1), ``[*outer_dims, *shape]``. Not for discrete specs."""
-        return torch.rand(self._outer_shape(outer_dims), dtype=self._continuous_dtype())
+        """Returns uniform values in [0, 1), whose shape is `outer_dims` followed by `shape`.
+
+        Raises:
+            DTypeError: if the spec is discrete.
+        """
+        return torch.rand(self._full_shape(outer_dims), dtype=self._continuous_dtype())
 
     def randn(self, outer_dims: OuterDims = None) -> torch.Tensor:
-        """Standard normal values, ``[*outer_dims, *shape]``. Not for discrete specs."""
-        return torch.randn(self._outer_shape(outer_dims), dtype=self._continuous_dtype())
+        """Returns standard normal values, whose shape is `outer_dims` followed by `shape`.
 
-    def _outer_shape(self, outer_dims: OuterDims) -> tuple[int, ...]:
+        Raises:
+            DTypeError: if the spec is discrete.
+        """
+        return torch.randn(self._full_shape(outer_dims), dtype=self._continuous_dtype())
+
+    def _full_shape(self, outer_dims: OuterDims) -> tuple[int, ...]:
         outer = () if outer_dims is None else as_shape(outer_dims, self.dtype)
         return as_shape(outer + self.shape, self.dtype)
 
@@ -186,11 +239,19 @@ class TensorSpec:
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
 class BoundedTensorSpec(TensorSpec):
-    """A `TensorSpec` with inclusive bounds. They describe the field; writes do not check them.
+    """A `TensorSpec` with inclusive bounds. They describe the field, and writes do not check them.
 
     Args:
-        minimum: a number, or an array that broadcasts to `shape`. Kept as a read-only array.
-        maximum: likewise.
+        shape: the field's shape, without env, batch or time axes.
+        dtype: a torch dtype, a NumPy dtype or the name of one.
+        minimum: the lower bound, as a number or an array that broadcasts to `shape`. The spec
+            keeps it as a read-only NumPy array.
+        maximum: the upper bound, which is given and kept in the same way.
+
+    Raises:
+        BoundsError: if `minimum` exceeds `maximum` anywhere, or either is NaN.
+        ShapeError: if a bound does not broadcast to `shape`.
+        DTypeError: if `dtype` cannot hold a bound.
     """
 
     minimum: npt.NDArray[Any]
@@ -199,7 +260,7 @@ class BoundedTensorSpec(TensorSpec):
     def __init__(
         self,
         shape: Sequence[int],
-        dtype: Any = torch.float32,
+        dtype: DTypeLike = torch.float32,
         minimum: npt.ArrayLike = 0,
         maximum: npt.ArrayLike = 1,
     ) -> None:
@@ -222,29 +283,49 @@ class BoundedTensorSpec(TensorSpec):
     def __hash__(self) -> int:
         return hash((self.shape, self.dtype))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.shape, self.dtype, self.minimum, self.maximum)
 
     def sample(self, outer_dims: OuterDims = None) -> torch.Tensor:
-        """Uniform values within the bounds, ``[*outer_dims, *shape]``, from torch's generator."""
-        rng = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+        """Returns a tensor ``[*outer_dims, *shape]`` of uniform values within the bounds.
+
+        The values depend only on torch's global generator.
+
+        Args:
+            outer_dims: the sizes of the axes in front of the spec's own. None means no such axes.
+
+        Raises:
+            InvalidValueError: if a bound is infinite.
+        """
+        seed = int(torch.randint(_SEED_LIMIT, (), device="cpu"))
+        rng = np.random.default_rng(seed)
         return torch.tensor(self.numpy_sample(outer_dims, rng), dtype=self.dtype)
 
-    def numpy_sample(self, outer_dims: OuterDims = None, rng: Any = np.random) -> npt.NDArray[Any]:
-        """`sample` as a NumPy array, from a ``Generator``, a ``RandomState`` or NumPy's own."""
+    def numpy_sample(self, outer_dims: OuterDims = None, rng: np.random.Generator | np.random.RandomState | ModuleType = np.random) -> npt.NDArray[Any]:
+        """Returns a NumPy array ``[*outer_dims, *shape]`` of uniform values within the bounds.
+
+        Args:
+            outer_dims: the sizes of the axes in front of the spec's own. None means no such axes.
+            rng: a ``Generator`` or a ``RandomState``. The default is NumPy's global state.
+
+        Raises:
+            InvalidValueError: if a bound is infinite.
+        """
         low = self.minimum
         high = self.maximum
-        shape = self._outer_shape(outer_dims)
+        shape = self._full_shape(outer_dims)
         if not (np.isfinite(low).all() and np.isfinite(high).all()):
             raise InvalidValueError(f"cannot sample between infinite bounds: {self}")
         if not isinstance(rng, np.random.Generator):
-            rng = np.random.default_rng(rng.randint(2**62, dtype=np.int64))
+            rng = np.random.default_rng(rng.randint(_SEED_LIMIT, dtype=np.int64))
         if self.is_discrete:
             return np.asarray(rng.integers(low, high, shape, low.dtype, endpoint=True))
-        share = rng.random(shape)
-        return np.asarray(np.clip((1 - share) * low + share * high, low, high), low.dtype)
+        fraction = rng.random(shape)
+        values = (1 - fraction) * low + fraction * high  # `high - low` could overflow.
+        return np.asarray(np.clip(values, low, high), low.dtype)
 
     def _as_bound(self, name: str, value: npt.ArrayLike) -> npt.NDArray[Any]:
+        """Checks the bound called `name`, and returns it as a read-only array of this dtype."""
         try:
             given = np.asarray(value)
             with np.errstate(invalid="ignore", over="ignore"):
@@ -262,10 +343,18 @@ class BoundedTensorSpec(TensorSpec):
 
 
 def spec_like(example: Nest) -> Nest:
-    """The nested spec of one example record.
+    """Returns the spec of a step, given an example of one.
 
-    Leaves are tensors, arrays or Python numbers; a Python float gives float32, and an int int64.
-    Any mapping, such as a TensorDict, and any dataclass gives a dict.
+    Args:
+        example: one step, with no batch axis. Its leaves are tensors, arrays or Python numbers. A
+            Python float gives float32, and an int gives int64.
+
+    Returns:
+        A nest of `TensorSpec` with the structure of `example`. Any mapping, such as a TensorDict,
+        and any dataclass becomes a dict.
+
+    Raises:
+        DTypeError: if a leaf has no dtype that can be stored, as a string has none.
     """
 
     def spec_of(path: str, leaf: Any) -> TensorSpec:

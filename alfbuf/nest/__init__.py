@@ -1,7 +1,8 @@
-"""Nests: dicts, lists, tuples and namedtuples, with anything else as a leaf.
+"""Functions on nests, which are dicts, lists, tuples and namedtuples inside one another.
 
-Dict key order never matters. ``None`` is a leaf and an empty container has none. A path reads
-``observation.joints.0``; the path of the nest itself is the empty string.
+Any other value is a leaf, including ``None``. An empty container has no leaves. The order of a
+dict's keys never matters. A *path* names a part of a nest by its keys and indices, as in
+``observation.joints.0``. The path of the whole nest is the empty string.
 """
 
 from alfbuf.nest.fields import find_field, get_field, set_field, transform_nest, transform_nests

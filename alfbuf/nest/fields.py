@@ -1,8 +1,8 @@
-"""Reading and replacing one part of a nest, by its path."""
+"""Reading, replacing, adding and removing the parts of a nest, by their paths."""
 
 import contextlib
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from alfbuf.errors import FieldError, StructureError
@@ -23,51 +23,68 @@ from alfbuf.nest.structure import (
 )
 
 
-class _Group(NamedTuple):
-    """A dict's keys that begin with `name` and a dot. They spell a dict under the key `name`."""
+class _DottedKeys(NamedTuple):
+    """The keys of a dict that begin with `name` and a dot, taken together as one field.
+
+    For example, the keys "a.b" and "a.c" stand for a dict with the keys "b" and "c" at the key "a".
+    """
 
     name: str
 
-    def take(self, items: dict[Any, Nest]) -> dict[str, Nest]:
-        """Removes the group from `items`, and gives it as that dict."""
+    def pop_from(self, items: dict[Any, Nest]) -> dict[str, Nest]:
+        """Removes these keys from `items`, and returns the dict that they stand for."""
         prefix = f"{self.name}."
         keys = [key for key in items if isinstance(key, str) and key.startswith(prefix)]
         return {key.removeprefix(prefix): items.pop(key) for key in keys}
 
-    def spell(self, part: Nest) -> dict[str, Nest]:
-        if not isinstance(part, dict):
-            return {self.name: part}
-        return {f"{self.name}.{key}": item for key, item in part.items()}
+    def items_for(self, value: Nest) -> dict[str, Nest]:
+        """Returns the items that store `value` as this field. It is the inverse of `pop_from`."""
+        if not isinstance(value, dict):
+            return {self.name: value}
+        return {f"{self.name}.{key}": item for key, item in value.items()}
 
 
 @also_takes(nested="nest", field="path")
 def get_field(nest: Nest, path: str | None) -> Nest:
-    """The leaf or sub-nest at `path`. An empty path gives `nest` itself.
+    """Returns the leaf or the sub-nest of `nest` at `path`. An empty path, or None, gives `nest`.
 
-    Dotted keys count as the paths that they spell: ``"a"`` of ``{"a.b": 1}`` is ``{"b": 1}``.
-    A path that a leaf has names only that leaf: ``"a"`` of ``{"a": 0, "a.b": 1}`` is 0.
+    A key with dots counts as a path, so ``"a"`` of ``{"a.b": 1}`` is ``{"b": 1}``. But the path of
+    a leaf names only that leaf, so ``"a"`` of ``{"a": 0, "a.b": 1}`` is 0.
+
+    Raises:
+        FieldError: if there is no field at that path.
     """
     return _follow(nest, _keys_to(nest, path))
 
 
 @also_takes(nested="nest", field="path", new_value="value")
 def set_field(nest: Nest, path: str | None, value: Nest) -> Nest:
-    """A copy of `nest` with `value` at `path`, which must exist. `nest` is left as it is."""
+    """Returns a copy of `nest` with `value` at `path`. It leaves `nest` as it is.
+
+    Raises:
+        FieldError: if there is no field at that path.
+    """
     return transform_nest(nest, path, lambda _: value)
 
 
 @also_takes(nested="nest", field="path", func="fn")
 def transform_nest(nest: Nest, path: str | None, fn: Callable[[Nest], Nest]) -> Nest:
-    """A copy of `nest` in which the part at `path` is replaced by ``fn(part)``."""
+    """Returns a copy of `nest` in which the part at `path` is replaced by what `fn` makes of it.
 
-    def replace(node: Nest, keys: list[Any]) -> Nest:
+    Raises:
+        FieldError: if there is no field at that path.
+    """
+
+    def replace(node: Nest, keys: list[Hashable]) -> Nest:
         if not keys:
             return fn(node)
+        key, *inner_keys = keys
         items = children(node)
-        if isinstance(keys[0], _Group):
-            items.update(keys[0].spell(fn(keys[0].take(items))))
+        if isinstance(key, _DottedKeys):
+            new_part = fn(key.pop_from(items))
+            items.update(key.items_for(new_part))
         else:
-            items[keys[0]] = replace(items[keys[0]], keys[1:])
+            items[key] = replace(items[key], inner_keys)
         return with_children(node, items)
 
     return replace(nest, _keys_to(nest, path))
@@ -76,7 +93,17 @@ def transform_nest(nest: Nest, path: str | None, fn: Callable[[Nest], Nest]) -> 
 def transform_nests(
     nests: Sequence[Nest], field: str | None, func: Callable[[list[Nest]], Sequence[Nest]]
 ) -> list[Nest]:
-    """Copies of `nests`. `func` takes the list of `field` from each, and gives its replacements."""
+    """Replaces one field in several nests with one call, and returns a list of the new nests.
+
+    Args:
+        nests: the nests, which are left as they are.
+        field: the path of the field.
+        func: takes a list with each nest's value of the field, and returns as many new values.
+
+    Raises:
+        FieldError: if a nest has no field at that path.
+        StructureError: if `func` returns another number of values.
+    """
     parts = func([get_field(nest, field) for nest in nests])
     if len(parts) != len(nests):
         raise StructureError(
@@ -86,31 +113,41 @@ def transform_nests(
 
 
 def find_field(nest: Nest, name: str, ignore_empty: bool = True) -> list[Nest]:
-    """The values of the fields called `name`, at any depth, in the order of `flatten`.
+    """Returns the values of all fields with a given name, in the order of `flatten`.
 
-    It does not look inside a match. `ignore_empty` leaves out None and empty containers.
+    Args:
+        nest: the nest to search, at every depth. The search does not go on inside a match.
+        name: a key of a dict, or the name of a namedtuple's field.
+        ignore_empty: whether to leave out the matches that are None or empty containers.
     """
-    structure_of(nest)  # which refuses a nest that contains itself
+    structure_of(nest)  # This raises for a nest that contains itself.
     found = []
-    pending = [(False, nest)]
-    while pending:
-        is_match, node = pending.pop()
+    stack = [(False, nest)]
+    while stack:
+        is_match, node = stack.pop()
         if is_match:
-            if not (ignore_empty and (node is None or (is_nested(node) and not node))):
+            is_empty = node is None or (is_nested(node) and not node)
+            if not (ignore_empty and is_empty):
                 found.append(node)
         elif is_nested(node):
-            items = [*children(node).items()]
-            order = flatten(with_children(node, {key: at for at, (key, _) in enumerate(items)}))
-            pending += [
-                (has_names(node) and items[at][0] == name, items[at][1]) for at in order[::-1]
-            ]
+            for key, item in reversed(_children_in_flat_order(node)):
+                stack.append((has_names(node) and key == name, item))
     return found
 
 
-def add_field(nest: Nest, path: str, value: Nest) -> Nest:
-    """A copy of a dict or namedtuple with a new field, in the innermost one that `path` names.
+def _children_in_flat_order(container: Nest) -> list[tuple[Hashable, Nest]]:
+    """Returns ``(key, item)`` for each child, in the order in which `flatten` visits them."""
+    items = list(children(container).items())
+    numbered = with_children(container, {key: index for index, (key, _) in enumerate(items)})
+    return [items[index] for index in flatten(numbered)]
 
-    A namedtuple gives one of the same name with one more field, or a dict if it cannot have that.
+
+def add_field(nest: Nest, path: str, value: Nest) -> Nest:
+    """Returns a copy of a dict or namedtuple that has `value` at the new `path`.
+
+    The field goes into the innermost dict or namedtuple that lies on the path, with the rest of the
+    path as its key. A namedtuple becomes one of the same name with one more field, or a dict if the
+    key is not a valid name for a field.
     """
     items = children(nest)
     for key, item in items.items():
@@ -120,93 +157,117 @@ def add_field(nest: Nest, path: str, value: Nest) -> Nest:
     items[path] = value
     if isinstance(nest, dict):
         return items
-    extended = make_namedtuple(type(nest).__name__, (*items,), [*items.values()])
-    return extended if extended._fields == (*items,) else items
+    extended = make_namedtuple(type(nest).__name__, tuple(items), list(items.values()))
+    return extended if extended._fields == tuple(items) else items
 
 
 def without_fields(nest: Nest, paths: list[str]) -> Nest:
-    """A copy of a nest of dicts, lists and tuples, less the fields at `paths`, which must exist."""
+    """Returns a copy of a nest of dicts, lists and tuples that lacks the fields at `paths`.
+
+    Raises:
+        FieldError: if a path is empty, or names no field.
+    """
     for path in paths:
         if not _keys_to(nest, path):
             raise FieldError(f"expected the path of a field, got {path!r}")
-    leaves = set(map(str, paths)) & {path for path, _ in flatten_with_path(nest)}
-    branches = set(map(str, paths)) - leaves
+    unwanted = {str(path) for path in paths}
+    unwanted_leaves = unwanted & {path for path, _ in flatten_with_path(nest)}
+    unwanted_containers = unwanted - unwanted_leaves
 
     def is_unwanted(path: str, node: Nest) -> bool:
-        if path in leaves and not is_nested(node):
+        if path in unwanted_leaves and not is_nested(node):
             return True
-        return any(f"{path}.".startswith(f"{branch}.") for branch in branches)
+        return any(f"{path}.".startswith(f"{container}.") for container in unwanted_containers)
 
-    def rest(node: Nest, path: str) -> Nest:
+    def prune(node: Nest, path: str) -> Nest:
         if not is_nested(node):
             return node
-        items = ((key, join_path(path, key), item) for key, item in children(node).items())
-        kept = {
-            key: rest(item, inner) for key, inner, item in items if not is_unwanted(inner, item)
-        }
+        kept = {}
+        for key, item in children(node).items():
+            item_path = join_path(path, key)
+            if not is_unwanted(item_path, item):
+                kept[key] = prune(item, item_path)
         return with_children(node, kept)
 
-    return rest(nest, "")
+    return prune(nest, "")
 
 
 def has_field(nest: Nest, path: str) -> bool:
-    return _search(nest, path, 1) is not None
+    """Returns whether `path` names a leaf or a sub-nest of `nest`."""
+    return _search(nest, path) is not None
 
 
 def is_dotted(nest: Nest, path: str) -> bool:
-    """Whether the field at `path` is there only as dotted keys that begin with its name."""
-    return any(isinstance(key, _Group) for key in _keys_to(nest, path))
+    """Returns whether the field at `path` exists only as dotted keys, as "a" in ``{"a.b": 1}``."""
+    return any(isinstance(key, _DottedKeys) for key in _keys_to(nest, path))
 
 
 def has_names(nest: Nest) -> bool:
+    """Returns whether `nest` is a container whose children have names: a dict or a namedtuple."""
     return isinstance(nest, dict) or is_namedtuple(nest)
 
 
-def _keys_to(nest: Nest, path: str | None) -> list[Any]:
+def _keys_to(nest: Nest, path: str | None) -> list[Hashable]:
+    """Returns the keys that lead from `nest` to the field at `path`, or raises a `FieldError`.
+
+    Each is a key of `children`, except that the last may be a `_DottedKeys`.
+    """
     if path is None:
         return []
     if not isinstance(path, str):
-        return _key_like(nest, path)
-    keys = _search(nest, str(path), 1) if path else []
+        return _keys_to_non_string(nest, path)
+    if not path:
+        return []
+    keys = _search(nest, str(path))
     if keys is None:
         known = [leaf_path for leaf_path, _ in flatten_with_path(nest)]
         raise FieldError(f"there is no field {path!r}; the fields are {known}")
     return keys
 
 
-def _key_like(nest: Nest, key: Any) -> list[Any]:
-    """A key that is no string, such as an index, stands for the path that it prints as."""
-    with contextlib.suppress(RecursionError):
-        if keys := _search(nest, str(key), 1):
+def _keys_to_non_string(nest: Nest, path: object) -> list[Hashable]:
+    """Takes a path that is not a string, such as an index, for the string that it prints as."""
+    with contextlib.suppress(RecursionError):  # It may be a deep nest that was passed by mistake.
+        keys = _search(nest, str(path))
+        if keys:
             return keys
-    raise FieldError(f"a path is a string such as 'observation.joints.0', got {reprlib.repr(key)}")
+    raise FieldError(f"a path is a string such as 'observation.joints.0', got {reprlib.repr(path)}")
 
 
-def _search(node: Nest, path: str, depth: int) -> list[Any] | None:
-    """Matches keys against the path, rather than splitting it, since a key may hold a dot.
+def _search(node: Nest, path: str, depth: int = 1) -> list[Hashable] | None:
+    """Returns the keys that lead from `node` to the field at `path`, or None if there is none.
 
-    So a path can match in several places. If one of them is a leaf, that is the one.
+    A key may contain a dot, so the path cannot simply be split. Instead each key is compared with
+    the start of the path. If the path matches in several places, a leaf wins over a container.
     """
     if not is_nested(node):
         return None
     if depth > MAX_DEPTH:
         raise too_deep()
-    matches = []
+    matches: list[list[Hashable]] = []
     for key, item in children(node).items():
         prefix = f"{key}."
         if path == str(key):
             matches.append([key])
-        elif path.startswith(prefix) and (keys := _search(item, path[len(prefix) :], depth + 1)):
-            matches.append([key, *keys])
+        elif path.startswith(prefix):
+            inner_keys = _search(item, path.removeprefix(prefix), depth + 1)
+            if inner_keys:
+                matches.append([key, *inner_keys])
     if len(matches) > 1:
-        return min(matches, key=lambda keys: is_nested(_follow(node, keys)))
+        for keys in matches:
+            if not is_nested(_follow(node, keys)):
+                return keys
     if matches:
         return matches[0]
-    return [_Group(path)] if isinstance(node, dict) and _Group(path).take(dict(node)) else None
+    dotted = _DottedKeys(path)
+    if isinstance(node, dict) and dotted.pop_from(dict(node)):
+        return [dotted]
+    return None
 
 
-def _follow(nest: Nest, keys: list[Any]) -> Nest:
+def _follow(nest: Nest, keys: list[Hashable]) -> Nest:
+    """Returns the part of `nest` that `keys` lead to."""
     for key in keys:
         items = children(nest)
-        nest = key.take(items) if isinstance(key, _Group) else items[key]
+        nest = key.pop_from(items) if isinstance(key, _DottedKeys) else items[key]
     return nest

@@ -9,28 +9,30 @@ from alfbuf.errors import StructureError
 from alfbuf.limits import MAX_DEPTH, MAX_LEAVES
 from alfbuf.nest.keywords import also_takes
 
+# A leaf, or containers of any depth. Python's types cannot say more about it than that.
 Nest: TypeAlias = Any
 
 
-def is_nested(value: Any) -> bool:
-    """Whether `value` is a dict, list, tuple or namedtuple."""
+def is_nested(value: object) -> bool:
+    """Returns whether `value` is a container: a dict, list, tuple or namedtuple."""
     return isinstance(value, dict) or type(value) in (list, tuple) or is_namedtuple(value)
 
 
-def is_namedtuple(value: Any) -> bool:
-    """Whether `value` is an instance of a namedtuple class."""
+def is_namedtuple(value: object) -> bool:
+    """Returns whether `value` is an instance of a namedtuple class."""
     return optree.is_namedtuple_instance(value)
 
 
 def children(container: Nest) -> dict[Any, Nest]:
-    """What a container holds, by key, field name or index."""
+    """Returns a new dict of what `container` holds, by key, field name or index."""
     if isinstance(container, dict):
         return dict(container)
-    return dict(zip(getattr(container, "_fields", range(len(container))), container, strict=True))
+    keys = getattr(container, "_fields", range(len(container)))
+    return dict(zip(keys, container, strict=True))
 
 
 def with_children(container: Nest, items: dict[Any, Nest]) -> Nest:
-    """A container of the same kind that holds `items`. Any kind of dict gives a plain one."""
+    """Returns a container of the same kind that holds `items`. Any dict gives a plain dict."""
     if isinstance(container, dict):
         return items
     if is_namedtuple(container):
@@ -38,79 +40,110 @@ def with_children(container: Nest, items: dict[Any, Nest]) -> Nest:
     return type(container)(items.values())
 
 
-def join_path(*parts: Any) -> str:
+def join_path(*parts: object) -> str:
+    """Joins paths, keys and indices into one dotted path. Empty strings are left out."""
     return ".".join(str(part) for part in parts if part != "")
 
 
 def describe_path(path: str) -> str:
+    """Returns the words by which an error message names the part at `path`."""
     return f"field {path!r}" if path else "the record"
 
 
 def too_deep() -> StructureError:
+    """Returns the error for a nest that is deeper than `MAX_DEPTH`."""
     return StructureError(f"the nest is more than {MAX_DEPTH} levels deep, or it contains itself")
 
 
 def too_large() -> StructureError:
+    """Returns the error for a nest that has more than `MAX_LEAVES`."""
     return StructureError(f"the nest has more than {MAX_LEAVES:,} leaves and containers")
 
 
 def wrong_keys(path: str, missing: list[str], extra: list[str]) -> StructureError:
-    faults = [
-        f"{what} {paths}" for what, paths in [("lacks", missing), ("has extra", extra)] if paths
-    ]
+    """Returns the error for a container at `path` that lacks some paths, or has extra ones."""
+    faults = []
+    if missing:
+        faults.append(f"lacks {missing}")
+    if extra:
+        faults.append(f"has extra {extra}")
     return StructureError(f"{describe_path(path)} {' and '.join(faults)}")
 
 
+def wrong_kind(path: str, expected: Nest, actual: Nest) -> StructureError:
+    """Returns the error for a part at `path` that is another kind of container than expected."""
+    return StructureError(
+        f"{describe_path(path)}: expected {describe_kind(expected)}, got {describe_kind(actual)}"
+    )
+
+
 def structure_of(nest: Nest) -> optree.PyTreeSpec:
-    """optree's description of `nest`, for those who flatten or pack it many times.
+    """Returns optree's description of `nest`, with which it can be flattened or packed many times.
+
+    This also checks the nest's size. So call it before you walk a nest recursively yourself.
 
     Raises:
-        StructureError: if `nest` is beyond `alfbuf.limits`. Call this before any other walk.
+        StructureError: if `nest` exceeds `alfbuf.limits`, or contains itself.
     """
-    room = MAX_LEAVES
+    leaves_left = MAX_LEAVES
 
-    # optree keeps an OrderedDict's order and opens deques, so it is shown only our containers.
-    # The walks in this file use loops, since a comprehension would take a second frame a level.
-    def outline(container: Nest, depth: int) -> Nest:
-        nonlocal room
-        room -= len(container)
-        if room < 0:
+    # optree would keep an OrderedDict's order and look inside a deque. So it is given a copy that
+    # has only plain containers, with 0 for each leaf. The recursive functions in this file use
+    # loops, because a comprehension would take a second Python frame for each level.
+    def skeleton(container: Nest, depth: int) -> Nest:
+        nonlocal leaves_left
+        leaves_left -= len(container)
+        if leaves_left < 0:
             raise too_large()
         if depth > MAX_DEPTH:
             raise too_deep()
         items = children(container)
         for key, item in items.items():
-            items[key] = outline(item, depth + 1) if is_nested(item) else 0
+            items[key] = skeleton(item, depth + 1) if is_nested(item) else 0
         return with_children(container, items)
 
-    tree: Any = outline(nest, 1) if is_nested(nest) else 0
+    tree: Nest = skeleton(nest, 1) if is_nested(nest) else 0
     return optree.tree_structure(tree)
 
 
 def flatten(nest: Nest) -> list[Any]:
-    """The leaves of `nest`, depth first, with dict keys sorted."""
+    """Returns a list of the leaves of `nest`, depth first, with each dict's keys in sorted order."""
     return flatten_up_to(nest, nest)
 
 
 def flatten_with_path(nest: Nest) -> list[tuple[str, Any]]:
-    """``(path, leaf)`` for each leaf, in the order of `flatten`."""
-    leaves = flatten(nest)
-    return list(zip(flatten(_paths(nest, "")), leaves, strict=True))
+    """Returns ``(path, leaf)`` for each leaf of `nest`, in the order of `flatten`."""
+    leaves = flatten(nest)  # This comes first, because it checks the nest's size.
+    paths = flatten(_leaves_as_paths(nest, ""))
+    return list(zip(paths, leaves, strict=True))
 
 
 def flatten_up_to(shallow_nest: Nest, nest: Nest) -> list[Any]:
-    """The parts of `nest` that stand where `shallow_nest` has its leaves."""
+    """Returns a list of the parts of `nest` that lie where `shallow_nest` has its leaves.
+
+    Those parts may be nests themselves. They come in the order of `flatten`.
+
+    Raises:
+        StructureError: if `nest` does not have the containers of `shallow_nest`.
+    """
     structure = structure_of(shallow_nest)
     try:
         return structure.flatten_up_to(nest)
-    except (ValueError, RecursionError):  # optree's message prints the part, however deep
+    except (ValueError, RecursionError):  # optree recurses to print the part that did not fit.
         pass
+    # optree is stricter about classes than we are. If the nests do differ, this raises our error.
     return structure.flatten_up_to(_conform(shallow_nest, nest, ""))
 
 
 @also_takes(flat_seq="flat")
-def pack_sequence_as(nest: Nest, flat: Iterable[Any]) -> Nest:
-    """A nest shaped like `nest` whose leaves are `flat`: the inverse of `flatten`."""
+def pack_sequence_as(nest: Nest, flat: Iterable[object]) -> Nest:
+    """Returns a nest with the structure of `nest`, whose leaves are the items of `flat`.
+
+    This is the inverse of `flatten`.
+
+    Raises:
+        StructureError: if `flat` does not have one item for each leaf of `nest`.
+    """
     structure = structure_of(nest)
     leaves = list(flat)
     if len(leaves) != structure.num_leaves:
@@ -120,53 +153,90 @@ def pack_sequence_as(nest: Nest, flat: Iterable[Any]) -> Nest:
 
 @also_takes(nest1="nest", nest2="other")
 def assert_same_structure(nest: Nest, other: Nest) -> None:
-    """Raises a `StructureError` that names the path where the two differ."""
+    """Checks that `nest` and `other` have the same containers and keys.
+
+    Raises:
+        StructureError: if they differ. The message names the path at which they do.
+    """
     _flatten_alike(nest, other)
 
 
 def assert_same_structure_up_to(shallow_nest: Nest, deep_nest: Nest) -> None:
-    """Raises a `StructureError` unless `deep_nest` has the containers of `shallow_nest`."""
+    """Checks that `deep_nest` has the containers of `shallow_nest`.
+
+    Where `shallow_nest` has a leaf, `deep_nest` may have anything.
+
+    Raises:
+        StructureError: if it does not have them.
+    """
     flatten_up_to(shallow_nest, deep_nest)
 
 
-def map_structure(fn: Callable[..., Any], *nests: Nest) -> Nest:
-    """``fn(*leaves)`` at each leaf of nests that share one structure."""
+def map_structure(fn: Callable[..., object], *nests: Nest) -> Nest:
+    """Calls `fn` on the leaves of some nests, and returns a nest of the results.
+
+    Args:
+        fn: is called as ``fn(*leaves)`` at each path, with one leaf from each nest.
+        *nests: one or more nests of the same structure, which is also that of the result.
+
+    Raises:
+        StructureError: if the nests differ in structure.
+    """
     return map_structure_with_path(lambda _, *leaves: fn(*leaves), *nests)
 
 
-def fast_map_structure(func: Callable[..., Any], *structure: Nest) -> Nest:
-    """`map_structure`, under the name that ALF gives to its unchecked form. This one checks."""
+def fast_map_structure(func: Callable[..., object], *structure: Nest) -> Nest:
+    """Returns ``map_structure(func, *structure)``.
+
+    ALF's function of this name calls `func` without checking that the nests have the same
+    structure. This one does check.
+    """
     return map_structure(func, *structure)
 
 
-def map_structure_with_path(fn: Callable[..., Any], *nests: Nest) -> Nest:
-    """``fn(path, *leaves)`` at each leaf of nests that share one structure."""
+def map_structure_with_path(fn: Callable[..., object], *nests: Nest) -> Nest:
+    """Works like `map_structure`, but calls `fn` as ``fn(path, *leaves)``."""
     first, *others = nests
-    columns = [_flatten_alike(first, other) for other in others]
-    rows = zip(flatten_with_path(first), *columns, strict=True)
-    return pack_sequence_as(first, [fn(*named, *leaves) for named, *leaves in rows])
+    leaves_of_others = [_flatten_alike(first, other) for other in others]
+    results = []
+    for (path, leaf), *other_leaves in zip(flatten_with_path(first), *leaves_of_others, strict=True):
+        results.append(fn(path, leaf, *other_leaves))
+    return pack_sequence_as(first, results)
 
 
-def map_structure_up_to(shallow_nest: Nest, fn: Callable[..., Any], *nests: Nest) -> Nest:
-    """``fn(*parts)`` on the parts of `nests` that stand at each leaf of `shallow_nest`."""
-    columns = [flatten_up_to(shallow_nest, nest) for nest in nests]
-    return pack_sequence_as(shallow_nest, [fn(*parts) for parts in zip(*columns, strict=True)])
+def map_structure_up_to(shallow_nest: Nest, fn: Callable[..., object], *nests: Nest) -> Nest:
+    """Works like `map_structure`, but goes only as deep as `shallow_nest` does.
+
+    Args:
+        shallow_nest: gives the structure of the result. Its leaves are not used.
+        fn: is called as ``fn(*parts)`` at the path of each leaf of `shallow_nest`, with the part
+            that each nest has there.
+        *nests: the nests to take the parts from.
+
+    Raises:
+        StructureError: if a nest does not have the containers of `shallow_nest`.
+    """
+    flattened = [flatten_up_to(shallow_nest, nest) for nest in nests]
+    results = [fn(*parts) for parts in zip(*flattened, strict=True)]
+    return pack_sequence_as(shallow_nest, results)
 
 
-def _paths(node: Nest, path: str) -> Nest:
+def _leaves_as_paths(node: Nest, path: str) -> Nest:
+    """Returns a copy of `node`, whose own path is `path`, with each leaf replaced by its path."""
     if not is_nested(node):
         return path
     items = children(node)
     for key, item in items.items():
-        items[key] = _paths(item, join_path(path, key))
+        items[key] = _leaves_as_paths(item, join_path(path, key))
     return with_children(node, items)
 
 
 def _flatten_alike(nest: Nest, other: Nest) -> list[Any]:
+    """Returns the leaves of `other`, and raises unless it has exactly the structure of `nest`."""
     leaves = flatten_up_to(nest, other)
     for index, leaf in enumerate(leaves):
         if is_nested(leaf):
-            path = flatten_with_path(nest)[index][0]
+            path, _ = flatten_with_path(nest)[index]
             raise StructureError(
                 f"{describe_path(path)}: expected a leaf, got {describe_kind(leaf)}"
             )
@@ -174,13 +244,14 @@ def _flatten_alike(nest: Nest, other: Nest) -> list[Any]:
 
 
 def _conform(model: Nest, node: Nest, path: str) -> Nest:
-    """`node` in the containers of `model`. Namedtuples match by their fields, not their class."""
+    """Returns a copy of `node` in the container classes of `model`, or raises where they differ.
+
+    Two namedtuples match if they have the same fields, whatever their classes.
+    """
     if not is_nested(model):
         return node
     if describe_kind(model) != describe_kind(node):
-        raise StructureError(
-            f"{describe_path(path)}: expected {describe_kind(model)}, got {describe_kind(node)}"
-        )
+        raise wrong_kind(path, model, node)
     wanted = children(model)
     given = children(node)
     if wanted.keys() != given.keys():
@@ -193,6 +264,7 @@ def _conform(model: Nest, node: Nest, path: str) -> Nest:
 
 
 def describe_kind(node: Nest) -> str:
+    """Returns words such as "a list of 3". Two containers can match only if these are equal."""
     if isinstance(node, dict):
         return "a dict"
     if is_namedtuple(node):

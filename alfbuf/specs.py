@@ -44,8 +44,8 @@ CARRIERS: dict[torch.dtype, np.dtype[Any]] = {
 # The most axes that an array can have under the installed NumPy.
 AXES = limits.MAX_AXES_ON_NUMPY_1 if np.__version__.startswith("1.") else limits.MAX_AXES
 
-# A torch dtype, a NumPy dtype, or the name of one.
-DTypeLike: TypeAlias = torch.dtype | npt.DTypeLike
+# A torch dtype, a NumPy dtype, or the name of one. As in NumPy, None means float64.
+DTypeLike: TypeAlias = torch.dtype | npt.DTypeLike | None
 
 # The sizes of the axes that come before a spec's own, such as a batch axis. None means no axes.
 OuterDims: TypeAlias = Sequence[int] | None
@@ -301,7 +301,11 @@ class BoundedTensorSpec(TensorSpec):
         rng = np.random.default_rng(seed)
         return torch.tensor(self.numpy_sample(outer_dims, rng), dtype=self.dtype)
 
-    def numpy_sample(self, outer_dims: OuterDims = None, rng: np.random.Generator | np.random.RandomState | ModuleType = np.random) -> npt.NDArray[Any]:
+    def numpy_sample(
+        self,
+        outer_dims: OuterDims = None,
+        rng: np.random.Generator | np.random.RandomState | ModuleType = np.random,
+    ) -> npt.NDArray[Any]:
         """Returns a NumPy array ``[*outer_dims, *shape]`` of uniform values within the bounds.
 
         Args:

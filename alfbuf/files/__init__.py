@@ -1,1 +1,1 @@
-"""Our own saved files and folders: loading them, and reporting on what they hold."""
+"""Loading alfbuf's own saved files and folders, and reporting on what they hold."""

@@ -1,4 +1,8 @@
-"""A stored buffer, read where it lies: with no lock, no change, and no copy of the whole."""
+"""Looks into a saved file, a folder or a state_dict, without making a buffer of it.
+
+Nothing here takes a lock, changes what is stored, or copies a whole ring. So it can be used on a
+folder that is being written to, although the rows that it then reads may be torn.
+"""
 
 import abc
 from collections.abc import Mapping
@@ -12,10 +16,11 @@ from alfbuf.byte_specs import ByteSpec
 from alfbuf.caching import cached_property
 from alfbuf.engine.byte_fields import ByteField
 from alfbuf.errors import FormatError
-from alfbuf.formats import blocks, folder
+from alfbuf.formats import blocks
 from alfbuf.formats.description import bare_schema
+from alfbuf.formats.manifest import block_numbers, read_manifest
 from alfbuf.formats.mapped_file import MappedFile
-from alfbuf.formats.mapping import sized_by
+from alfbuf.formats.mapping import with_capacity
 from alfbuf.formats.state_dict import check_cursors
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.listing import Stored, stored_episodes
@@ -24,6 +29,7 @@ from alfbuf.store import layout
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CURSORS, NEXT, OLDEST, EpisodeIndex, Runs
 from alfbuf.store.layout import Place
+from alfbuf.store.read_only import STARTS_KEY, TAGS_KEY
 from alfbuf.store.schema import (
     BYTES_KEY,
     CAPACITY_KEY,
@@ -36,15 +42,22 @@ from alfbuf.store.schema import (
     reference_key,
 )
 from alfbuf.store.tensors import as_array
+from alfbuf.store.unrolled import Unrolled
 from alfbuf.system.memory import Array
 
 
 class Saved(abc.ABC):
-    """It has as much of a `Store` as listing episodes needs.
+    """A stored buffer whose rows and episodes can be read.
+
+    It has `cursors`, `oldest`, `sizes` and `index` as a `Store` has them, so that `stored_episodes`
+    can list its episodes.
 
     Attributes:
-        description: of the buffer, as a file holds it.
-        nbytes: that it takes where it lies.
+        description: the buffer's description, as a file's header holds it.
+        schema: has the arrays of the data, and none of the parts.
+        episodes: the buffer's `Episodes` part, or None.
+        nbytes: its size on the disk, or in the state_dict.
+        cursors: int64 ``[CURSORS, envs]``.
     """
 
     nbytes: int
@@ -55,120 +68,160 @@ class Saved(abc.ABC):
         self.schema = schema or bare_schema(description)
         self.episodes: Episodes | None = rebuild(description.get("episodes"))
         self._entries = self.schema.entries.copy()
-        for name, entry in self.episodes.entries().items() if self.episodes else ():
-            self._entries[STATE + name] = entry
+        if self.episodes:
+            for name, entry in self.episodes.entries().items():
+                self._entries[STATE + name] = entry
 
     @abc.abstractmethod
     def array(self, key: str) -> Any:
-        """A ring among them need only have a `shape`, and take ``[env_ids, slots]``."""
+        """Returns an array by its key in a state_dict, or raises a `KeyError`.
+
+        A ring may come as an `Unrolled`, which has a `shape` and takes ``[env_ids, slots]``.
+        """
 
     @property
     def oldest(self) -> Array:
-        return self.cursors[OLDEST]  # type: ignore[no-any-return]
+        """Each env's oldest stored position."""
+        oldest: Array = self.cursors[OLDEST]
+        return oldest
 
-    def sizes(self, env_ids: Any = slice(None)) -> Array:
-        return (self.cursors[NEXT] - self.oldest)[env_ids]  # type: ignore[no-any-return]
+    def sizes(self, env_ids: Array | slice = slice(None)) -> Array:
+        """Returns how many rows each of these envs stores. The default is all envs."""
+        sizes: Array = self.cursors[NEXT] - self.oldest
+        return sizes[env_ids]
 
     @property
     def index(self) -> EpisodeIndex:
+        """The index of the episodes. Only a buffer with episodes has one."""
         assert self.episodes
-        rings = (self.array(f"{STATE}episode_{name}") for name in ("tags", "starts"))
-        return EpisodeIndex(self.cursors, next(rings), next(rings), self.episodes.has_final_rows)
+        tags = self.array(TAGS_KEY)
+        starts = self.array(STARTS_KEY)
+        return EpisodeIndex(self.cursors, tags, starts, self.episodes.has_final_rows)
 
     @cached_property
-    def listed(self) -> Stored:
-        """Its episodes. Those that a live writer or damage has garbled are left out."""
-        found = stored_episodes(self, np.arange(self.schema.envs, dtype=np.int64))  # type: ignore[arg-type]
-        follows = np.append(True, found.firsts[1:] >= found.extent.stop[:-1])[: len(found.firsts)]
-        follows |= np.diff(found.env_ids, prepend=-1) != 0
-        return found.only(follows & (found.extent.stop <= self.cursors[NEXT, found.env_ids]))
+    def listed_episodes(self) -> Stored:
+        """The stored episodes that are not dropped, env by env and oldest first.
 
-    def dropped_steps(self) -> int:
-        rows = Runs(self.oldest, self.cursors[NEXT]).in_chunks(0)
-        return sum(int(self.index.extent(*each).is_dropped.sum()) for each in rows)
+        Damage, or a writer at work, can garble the index. So an episode is left out if it overlaps
+        the one before it, or reaches past the end of its env.
+        """
+        all_envs = np.arange(self.schema.envs, dtype=np.int64)
+        found = stored_episodes(self, all_envs)  # type: ignore[arg-type]
+        overlaps = np.zeros(len(found.firsts), bool)
+        is_same_env = found.env_ids[1:] == found.env_ids[:-1]
+        overlaps[1:] = is_same_env & (found.firsts[1:] < found.extent.stop[:-1])
+        ends_in_range = found.extent.stop <= self.cursors[NEXT, found.env_ids]
+        return found.only(ends_in_range & ~overlaps)
+
+    def count_dropped_rows(self) -> int:
+        """Returns how many of the stored rows belong to dropped episodes."""
+        count = 0
+        for env_ids, positions in Runs(self.oldest, self.cursors[NEXT]).in_chunks(0):
+            count += int(self.index.extent(env_ids, positions).is_dropped.sum())
+        return count
+
+    def is_observation(self, leaf: int) -> bool:
+        """Returns whether a leaf is part of the observation, and so has values in final rows."""
+        if not self.episodes:
+            return False
+        record = self.schema.record
+        return record.paths[leaf] in record.paths_in(self.episodes.observation)
 
     def read(self, leaf: int, env_ids: Array, positions: Array) -> Array:
-        """``[N, *shape]``; for text and ragged fields, `bytes` objects."""
+        """Returns a leaf's values in n rows, decoded, as ``[n, *shape]``.
+
+        A text or ragged field gives an array of n `bytes` objects.
+        """
         spec = self.schema.record.specs[leaf]
-        rows: Array = self.array(self.schema.data_keys[leaf])[
-            env_ids, positions % self.schema.max_length
-        ]
+        column = self.array(self.schema.data_keys[leaf])
+        rows: Array = column[env_ids, positions % self.schema.max_length]
         if not isinstance(spec, ByteSpec):
             return rows
         key = reference_key(leaf)
-        field = ByteField(spec, self.array(key) if key in self._entries else None)
-        return field.decode(self._bytes(env_ids, rows), rows)
+        reference = self.array(key) if key in self._entries else None
+        return ByteField(spec, reference).decode(self._bytes_at(env_ids, rows), rows)
 
-    def _bytes(self, env_ids: Array, handles: Array) -> list[bytes]:
+    def _bytes_at(self, env_ids: Array, handles: Array) -> list[bytes]:
         keys = [BYTES_KEY, *self.schema.data_keys]
         arrays = {key: self.array(key) for key in keys} | {CURSORS_KEY: self.cursors}
         return ByteRing(self.schema, arrays).get(env_ids, handles)
 
 
 class SavedFolder(Saved):
+    """A buffer's folder, which may be in use. Its cursors are copied, and its rows are mapped."""
+
     def __init__(self, source: Path) -> None:
-        manifest = folder.read_manifest(source)
+        manifest = read_manifest(source)
         super().__init__(manifest["buffer"])
         self._source = source
-        self._listing = manifest["arrays"]
-        numbers = {listing.get("block", 0) for listing in self._listing.values()}
-        self.nbytes = sum(blocks.size_of(source, number) for number in numbers)
+        self._listings = manifest["arrays"]
+        self.nbytes = sum(blocks.size_of(source, number) for number in block_numbers(manifest))
         self.cursors = self.array(CURSORS_KEY).copy()
-        if self.schema.grows or self.schema.room_grows:  # after the cursors, so that it holds them
+        # The capacity is read after the cursors, so that it is large enough for them.
+        if self.schema.grows or self.schema.room_grows:
             self._entries[CAPACITY_KEY] = self.schema.block_entries()[CAPACITY_KEY]
-            self.schema = sized_by(self.schema, self.array(CAPACITY_KEY))
-        # A live writer may have been between its cursors.
+            self.schema = with_capacity(self.schema, self.array(CAPACITY_KEY))
+        # A writer may have moved some cursors and not yet the others. So the oldest positions are
+        # made to fit the next ones, and the cursors of the episodes are not checked.
         ends = self.cursors[NEXT]
-        length = self.schema.max_length
-        self.cursors[OLDEST] = self.oldest.clip(ends - length, ends)
-        check_cursors(np.pad(self.cursors[: NEXT + 1], ((0, CURSORS - NEXT - 1), (0, 0))), length)
+        self.cursors[OLDEST] = self.oldest.clip(ends - self.schema.max_length, ends)
+        positions_only = np.zeros((CURSORS, self.schema.envs), np.int64)
+        positions_only[[OLDEST, NEXT]] = self.cursors[[OLDEST, NEXT]]
+        check_cursors(positions_only, self.schema.max_length)
 
     def count_of_edits(self) -> int:
-        """It goes up whenever stored rows change. A folder of an earlier version has none."""
+        """Returns a number that goes up whenever stored rows change. It is 0 before version 3."""
+        if CHANGES_KEY not in self._listings:
+            return 0
         self._entries[CHANGES_KEY] = Entry(integers())
-        return int(self.array(CHANGES_KEY)) if CHANGES_KEY in self._listing else 0
+        return int(self.array(CHANGES_KEY))
 
-    def array(self, key: str) -> Any:
-        listing = self._listing[key]
-        block = blocks.viewed(self._source, listing.get("block", 0))
+    def array(self, key: str) -> Array:
+        listing = self._listings[key]
+        block = blocks.map_read_only(self._source, listing.get("block", 0))
         place = Place(listing["offset"], listing.get("time_major", False))
         return layout.view(self.schema, block, self._entries[key], place)
 
 
 class SavedFile(Saved):
+    """A file that `save` wrote. The constructor verifies its checksum."""
+
     def __init__(self, source: Path) -> None:
         self._file = MappedFile(source)
         self._file.verify()
-        archive = self._file.archive
-        super().__init__(archive.description)
-        archive.check_entries(self._entries)
-        self.nbytes = len(self._file.block)
-        self.cursors = archive.cursors
+        reader = self._file.reader
+        super().__init__(reader.description)
+        reader.check_entries(self._entries)
+        self.nbytes = len(self._file.file_bytes)
+        self.cursors = reader.contents.cursors
         self.schema = self._file.sized(self.schema)
 
-    def array(self, key: str) -> Any:
+    def array(self, key: str) -> Array | Unrolled:
         return self._file.array(self.schema, key, self._entries[key])
 
 
 class SavedState(Saved):
-    """A state_dict, which says neither what its fields were called nor how they are encoded."""
+    """A buffer's state_dict. That has no description, so the caller gives what is needed of one.
 
-    def __init__(self, schema: Schema, episodes: Any, state: Mapping[str, torch.Tensor]) -> None:
+    Args:
+        episodes: the description of the buffer's `Episodes` part, or None.
+    """
+
+    def __init__(self, schema: Schema, episodes: object, state: Mapping[str, torch.Tensor]) -> None:
         super().__init__({"episodes": episodes}, schema)
         self._state = state
         self.cursors = as_array(state[CURSORS_KEY])
-        self.nbytes = sum(each.nbytes for each in state.values() if torch.is_tensor(each))
+        self.nbytes = sum(value.nbytes for value in state.values() if torch.is_tensor(value))
         check_cursors(self.cursors, schema.max_length)
 
-    def array(self, key: str) -> Any:
-        entry: Entry = self._entries[key]
-        if (self._state[key].shape, self._state[key].dtype) != (
-            self.schema.shape(entry),
-            entry.spec.dtype,
-        ):
+    def array(self, key: str) -> Array:
+        entry = self._entries[key]
+        tensor = self._state[key]
+        if tensor.shape != self.schema.shape(entry) or tensor.dtype != entry.spec.dtype:
             raise FormatError(f"{key!r} does not fit the buffer's other arrays")
-        return as_array(self._state[key])
+        return as_array(tensor)
 
 
 def open_saved(source: Path) -> Saved:
+    """Opens a buffer's folder, or a file that `save` wrote."""
     return SavedFolder(source) if source.is_dir() else SavedFile(source)

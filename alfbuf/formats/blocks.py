@@ -1,24 +1,27 @@
-"""The files of a folder that hold its arrays, as mapped memory."""
+"""The *blocks* of a folder, which are the files that hold its arrays, and how they are mapped.
+
+Block 0 is ``alfbuf.bin``, and block N is ``alfbuf.N.bin``.
+"""
 
 import os
 import re
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from multiprocessing import reduction
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from alfbuf.errors import FormatError, NoSpaceError, StateError
 from alfbuf.formats import disk
-from alfbuf.formats.disk import BLOCK, FILLING, LOG
+from alfbuf.formats.disk import BLOCK, LOG, STAGING_FOLDER
 from alfbuf.system import files
 from alfbuf.system.memory import Array, PrivateMemory, SharedMemory, sendable
 
 
 class FileBlock(SharedMemory):
-    """A file of a folder, mapped."""
+    """A file of a folder, mapped so that writes reach the file and every other process."""
 
     share_to_grow_by = 1 / 16
 
@@ -29,46 +32,55 @@ class FileBlock(SharedMemory):
 
 
 class MainBlock(FileBlock):
-    """Block 0, which every user of the folder marks as used.
+    """Block 0. Every buffer that has the folder open for writing holds a shared lock on its file.
 
     Attributes:
-        log: the descriptor of the folder's log of edits.
+        log: the file descriptor of the folder's edit log.
     """
 
     log: int
     _folder: Path
 
-    def in_folder(self, folder: Path, log: int) -> "MainBlock":
+    def attach(self, folder: Path, log: int) -> None:
+        """Tells a new block its folder, and gives it the edit log's descriptor to keep and close."""
         self._folder = folder.resolve()
         self.log = log
         os.set_inheritable(log, False)
         weakref.finalize(self, os.close, log).atexit = False
-        return self
 
     def folder(self) -> Path:
-        """Where the block is now. A folder that was being filled has moved up."""
-        folder = self._folder.parent if self._folder.name == FILLING else self._folder
-        for each in (folder, self._folder):
-            file = each / BLOCK
-            if file.exists() and os.path.samestat(file.stat(), os.fstat(self.descriptor)):
-                return each
-        raise StateError(f"{folder} was moved or deleted: open the buffer again where it is now")
+        """Returns the folder that the block's file is in now.
 
-    def reduced(self) -> tuple[Any, ...]:
-        return _receive, (sendable(self.descriptor), self._folder, sendable(self.log))
+        If the buffer was made in a staging folder, its files may since have moved up out of that.
+
+        Raises:
+            StateError: if the file is in neither place.
+        """
+        final = self._folder.parent if self._folder.name == STAGING_FOLDER else self._folder
+        for folder in (final, self._folder):
+            file = folder / BLOCK
+            if file.exists() and os.path.samestat(file.stat(), os.fstat(self.descriptor)):
+                return folder
+        raise StateError(f"{final} was moved or deleted: open the buffer again where it is now")
+
+    def reduce_for_multiprocessing(self) -> tuple[Callable[..., "MainBlock"], tuple[object, ...]]:
+        """Pickles the block as its two file descriptors, for another process to map."""
+        return _receive_main_block, (sendable(self.descriptor), self._folder, sendable(self.log))
 
 
 class PrivateBlock(PrivateMemory):
-    """The first `size` bytes of a folder's file, mapped so that no write reaches it.
+    """The first `size` bytes of a block, mapped copy-on-write, so that no write reaches its file.
 
     Attributes:
-        status: of the file, when it was mapped.
+        status: what `os.fstat` said of the file when it was mapped.
     """
 
     def __init__(self, folder: Path, number: int, size: int) -> None:
         descriptor = files.open_file(file_of(folder, number), os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor).atexit = False
-        if number:  # so that nobody shortens it. A mark on block 0 would pass for a writer's.
+        # This lock keeps writers from shortening the file. Block 0 is never shortened, and a lock
+        # on it would be taken for that of a writer.
+        if number != 0:
             files.mark_read(descriptor)
         self.status = os.fstat(descriptor)
         try:
@@ -77,58 +89,89 @@ class PrivateBlock(PrivateMemory):
             raise NoSpaceError(f"cannot map {size:,} bytes of {folder}: {error}") from None
 
 
-def _receive(descriptor: Any, folder: Path, log: Any) -> MainBlock:
-    return MainBlock.over(descriptor.detach()).in_folder(folder, log.detach())
+class _SentDescriptor(Protocol):
+    """What `sendable` gives, once it has arrived in another process."""
+
+    def detach(self) -> int: ...
 
 
-reduction.register(MainBlock, MainBlock.reduced)
+def _receive_main_block(
+    descriptor: _SentDescriptor, folder: Path, log: _SentDescriptor
+) -> MainBlock:
+    block = MainBlock.over(descriptor.detach())
+    block.attach(folder, log.detach())
+    return block
+
+
+reduction.register(MainBlock, MainBlock.reduce_for_multiprocessing)
 
 
 def file_of(folder: Path, number: int) -> Path:
+    """Returns the path of a block's file, which need not exist."""
     return folder / (f"alfbuf.{number}.bin" if number else BLOCK)
 
 
+def existing_file_of(folder: Path, number: int) -> Path:
+    """Returns the path of a block's file, or raises a `FormatError` if the file is missing."""
+    file = file_of(folder, number)
+    if not file.is_file():
+        raise FormatError(f"{folder} is damaged: its {file.name}, which holds the rows, is missing")
+    return file
+
+
+def size_of(folder: Path, number: int) -> int:
+    """Returns the size in bytes of a block's file, or raises a `FormatError` if it is missing."""
+    return existing_file_of(folder, number).stat().st_size
+
+
 def numbered_files(folder: Path) -> dict[int, Path]:
-    """Those of all blocks but 0, whether or not the manifest names them."""
-    matches = (re.fullmatch(disk.NUMBERED_BLOCK, file.name) for file in folder.iterdir())
-    return {int(match[1]): folder / match[0] for match in matches if match}
+    """Returns the files of all blocks but block 0 by number, even those that no manifest names."""
+    found = {}
+    for file in folder.iterdir():
+        match = re.fullmatch(disk.NUMBERED_BLOCK, file.name)
+        if match:
+            found[int(match[1])] = file
+    return found
 
 
-def remove_others(folder: Path, numbers: Collection[int]) -> None:
-    """For the only user: removes the blocks that were replaced, or that a killed change left."""
+def is_folder_unused(folder: Path) -> bool:
+    """Returns whether no buffer, in any process, has the folder open for writing."""
+    with disk.opened(existing_file_of(folder, 0), os.O_RDWR) as descriptor:
+        return files.is_unused(descriptor)
+
+
+def remove_all_but(folder: Path, numbers: Collection[int]) -> None:
+    """Removes every block but block 0 and these. The caller must be the folder's only user.
+
+    Other blocks are left over when their arrays were replaced, or when a change was killed.
+    """
     for number, file in numbered_files(folder).items():
         if number not in numbers:
             files.remove(file)
 
 
-def size_of(folder: Path, number: int) -> int:
-    file = file_of(folder, number)
-    if not file.is_file():
-        raise FormatError(f"{folder} is damaged: its {file.name}, which holds the rows, is missing")
-    return file.stat().st_size
+def map_read_only(folder: Path, number: int) -> Array:
+    """Returns a read-only view of a block's bytes, which shows other processes' later writes."""
+    return np.asarray(np.memmap(existing_file_of(folder, number), mode="r"))
 
 
-def viewed(folder: Path, number: int) -> Array:
-    """A block's bytes as every process sees them, to read only."""
-    size_of(folder, number)  # which says if it is missing
-    return np.asarray(np.memmap(file_of(folder, number), mode="r"))
-
-
-def mapped(folder: Path, number: int) -> FileBlock:
+def map_shared(folder: Path, number: int) -> FileBlock:
+    """Maps a whole block for writing. For block 0, it also opens or makes the edit log."""
     descriptor = files.open_file(file_of(folder, number), os.O_RDWR)
-    if number:
+    if number != 0:
         return FileBlock.over(descriptor)
     block = MainBlock.over(descriptor)
     if not (folder / LOG).exists():
         (folder / LOG).touch()
         files.sync_folder(folder)
-    return block.in_folder(folder, files.open_file(folder / LOG, os.O_RDWR))
+    block.attach(folder, files.open_file(folder / LOG, os.O_RDWR))
+    return block
 
 
-def created(folder: Path, number: int, size: int) -> FileBlock:
-    """A block of zeros, which others may use as they may use block 0."""
+def create(folder: Path, number: int, size: int) -> FileBlock:
+    """Makes and maps a block of `size` zero bytes, which gets the permissions of block 0."""
     file = file_of(folder, number)
     files.remove(file)
     disk.reserve_file(file, size)
     file.chmod((folder / BLOCK).stat().st_mode)
-    return mapped(folder, number)
+    return map_shared(folder, number)

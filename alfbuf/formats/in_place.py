@@ -1,79 +1,98 @@
-"""Tensors that give a buffer its rows when torch.distributed.checkpoint loads into them.
+"""Lets torch.distributed.checkpoint load a buffer, although it never calls `load_state_dict`.
 
-That load writes to a state_dict's tensors, and counts on their being the model's own. A buffer's
-are copies. So they note which of them a load plans to fill, and hand over when the last is filled.
+That loader writes into the tensors of a model's state_dict, and relies on their being the model's
+own. A buffer's tensors are copies, so the buffer would not get the rows. So a buffer's state_dict
+has tensors of a subclass. They note which of them a load plans to fill, and when the last of those
+has been filled, they hand all of them to the buffer.
 """
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Self, SupportsIndex, TypeAlias
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-Restore = Callable[[dict[str, torch.Tensor]], None]
+Restore: TypeAlias = Callable[[dict[str, torch.Tensor]], None]
 
 
-class _Group:
-    """The tensors of one state_dict. It keeps neither them nor their buffer alive."""
+class _TensorGroup:
+    """The tensors of one buffer's state_dict. It keeps neither them nor their buffer alive.
+
+    Attributes:
+        unfilled: the ids of the tensors that a load plans to fill, and has not filled yet.
+        lock: guards the removal of ids, since a load may fill the tensors in several threads.
+    """
 
     def __init__(self, restore: Restore) -> None:
         self.restore = weakref.WeakMethod(restore)
         self.tensors = weakref.WeakValueDictionary[str, torch.Tensor]()
-        self.unfilled: set[int] = set()  # by their ids
-        self.lock = threading.Lock()  # a reader may fill them in several threads
+        self.unfilled: set[int] = set()
+        self.lock = threading.Lock()
 
     def note_filled(self, tensor: torch.Tensor) -> None:
+        """Notes that `tensor` has its values. If it was the last, it restores the buffer."""
         with self.lock:
             self.unfilled.remove(id(tensor))
             is_last = not self.unfilled
-        if is_last and (restore := self.restore()):
+        restore = self.restore()
+        if is_last and restore is not None:
             restore(dict(self.tensors))
 
 
-# Not an attribute of the tensors, since async_save would copy that.
-_groups: Any = WeakIdKeyDictionary()
+# Each tensor's group. It is not an attribute of the tensor, because `async_save` would copy that.
+_groups: MutableMapping[torch.Tensor, _TensorGroup] = WeakIdKeyDictionary()
 
 
 class StateTensor(torch.Tensor):
-    """A tensor of a buffer's state_dict. Its results, copies and pickles are plain tensors."""
+    """A tensor in a buffer's state_dict. Its results, copies and pickles are plain tensors."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
 
     def __create_chunk_list__(self) -> list[object]:
-        """torch asks for this as it plans a load, before it fills any tensor, and in no save."""
-        # Imported here, because it is slow and not every build of torch has it.
+        """Marks this tensor as one that a load will fill, and describes it as a single chunk.
+
+        torch calls this as it plans a load, before it fills any tensor. It never does for a save.
+        """
+        # This import is slow, and not every build of torch has the module.
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
-        if self.numel():  # nothing is read for an empty one
+        if self.numel():  # torch reads nothing into an empty tensor.
             _groups[self].unfilled.add(id(self))
         return [ChunkStorageMetadata(torch.Size([0] * self.ndim), self.size())]
 
     def detach(self) -> torch.Tensor:
-        """torch's readers fill a tensor by ``detach().copy_(values)``."""
-        return self if self._is_awaited() else super().detach()
+        """Returns this very tensor during a load, which fills it by ``detach().copy_(values)``."""
+        return self if self._is_unfilled() else super().detach()
 
     def copy_(self, other: torch.Tensor, non_blocking: bool = False) -> Self:
-        is_awaited = self._is_awaited()
-        super().copy_(other, non_blocking and not is_awaited)
-        if is_awaited:
-            _groups[self].note_filled(self)
+        """Copies as any tensor does. During a load, it waits for the copy and then reports it."""
+        if not self._is_unfilled():
+            super().copy_(other, non_blocking)
+            return self
+        super().copy_(other, non_blocking=False)
+        _groups[self].note_filled(self)
         return self
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return super().detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        plain: object = super().detach()
+        return plain.__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         return self.clone()
 
-    def _is_awaited(self) -> bool:
+    def _is_unfilled(self) -> bool:
         return self in _groups and id(self) in _groups[self].unfilled
 
 
 def watched(tensors: Mapping[str, torch.Tensor], restore: Restore) -> dict[str, torch.Tensor]:
-    """Aliases of `tensors`. After a load in place, the bound method `restore` gets them."""
-    group = _Group(restore)
+    """Returns a `StateTensor` over the memory of each of `tensors`, under the same keys.
+
+    Args:
+        restore: a bound method, which is called with those tensors once a load has filled them.
+    """
+    group = _TensorGroup(restore)
     aliases: dict[str, torch.Tensor] = {}
     for key, tensor in tensors.items():
         aliases[key] = tensor.as_subclass(StateTensor)

@@ -1,36 +1,57 @@
-"""A file that `save` wrote, mapped. Opening it reads only its header and its cursors."""
+"""Reads a saved file in place, through a mapping. Opening it reads no rows."""
 
 import os
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from alfbuf.formats.file import Archive
+from alfbuf.formats.file_reader import FileReader
 from alfbuf.specs import CARRIERS
 from alfbuf.store import growth, metadata_slots
 from alfbuf.store.index import NEXT, OLDEST
 from alfbuf.store.read_only import Rows, changed, keys_of_rows
-from alfbuf.store.schema import METADATA_KEY, Entry, Kind, Schema
+from alfbuf.store.schema import METADATA_KEY, Entry, Schema
 from alfbuf.store.unrolled import Unrolled
 from alfbuf.system import files
 from alfbuf.system.memory import Array
 
-# A file's inode, its size and when it was last written to.
-Signature = tuple[int, int, int]
+
+class FileSignature(NamedTuple):
+    """What the file system says of a file. It changes if the file is written to or replaced."""
+
+    inode: int
+    size: int
+    modified_ns: int
 
 
-def signature_of(status: os.stat_result) -> Signature:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+class OpenedInPlace(NamedTuple):
+    """A file or a folder that was opened for reading in place.
+
+    Attributes:
+        schema: the schema that was asked for, with the sizes that the stored rings need.
+        rows: the arrays that stay where they lie.
+        state: the other arrays that were found, by key. The caller copies them. A ring among them
+            may be an `Unrolled`.
+    """
+
+    schema: Schema
+    rows: Rows
+    state: dict[str, Any]
+
+
+def signature_of(status: os.stat_result) -> FileSignature:
+    return FileSignature(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 class MappedFile:
-    """It stays the same file, even if another takes its name.
+    """A saved file, mapped read-only. It stays the same file, even if another takes its name.
 
     Attributes:
-        block: all its bytes.
-        signature: from before any of them was read.
+        reader: has checked the file's header, and knows where its tensors lie.
+        file_bytes: the whole file, as uint8.
+        signature: the file's signature from before any of it was read.
     """
 
     def __init__(self, file: Path) -> None:
@@ -38,40 +59,49 @@ class MappedFile:
         self._descriptor = files.open_file(file, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self.signature = signature_of(os.fstat(self._descriptor))
+        # The stream is named after the path, for messages, but reads the file that is open already.
         with open(file, "rb", opener=lambda *_: os.dup(self._descriptor)) as stream:
-            self.archive = Archive(stream)
-            self.block = np.asarray(np.memmap(stream, mode="r"))
+            self.reader = FileReader(stream)
+            self.file_bytes = np.asarray(np.memmap(stream, mode="r"))
 
     def sized(self, schema: Schema) -> Schema:
-        """`schema`, with rings that hold the file's if they grow."""
-        length = growth.length_for(self.archive.cursors[[OLDEST, NEXT]])
-        room = growth.room_for(np.array(self.archive.extent(Kind.BY_ADDRESS)))
-        return schema.sized(length, room)
+        """Returns `schema` with each size that can grow set large enough for the file's rows."""
+        contents = self.reader.contents
+        length = growth.length_for(contents.cursors[[OLDEST, NEXT]])
+        return schema.sized(length, growth.room_for(contents.addresses))
 
-    def array(self, schema: Schema, key: str, entry: Entry) -> Any:
-        """One whose entry the archive has checked. A ring is an `Unrolled`."""
+    def array(self, schema: Schema, key: str, entry: Entry) -> Array | Unrolled:
+        """Returns one of the file's arrays. `reader.check_entries` must have accepted its entry.
+
+        A ring comes as an `Unrolled`. Only the metadata is copied.
+        """
         if key == METADATA_KEY:
-            text = self._tensor(key, entry, (*self.archive.entries[key]["shape"],))
+            text = self._tensor(key, entry, tuple(self.reader.tensor_headers[key]["shape"]))
             return metadata_slots.holding(text.tobytes())
         if not entry.is_ring:
             return self._tensor(key, entry, entry.spec.shape)
-        lows, highs = self.archive.extent(entry.kind)
+        lows, highs = self.reader.contents.item_range(entry.kind)
         items = self._tensor(key, entry, (int((highs - lows).sum()), *entry.spec.shape))
-        return Unrolled(items, lows, highs, schema.shape(entry)[1])
+        ring_length = schema.shape(entry)[1]
+        return Unrolled(items, lows, highs, ring_length)
 
     def verify(self) -> None:
-        self.archive.verify_mapped(self.block)
+        """Reads the whole file, and raises a `FormatError` if it fails its checksum."""
+        self.reader.verify_mapped(self.file_bytes)
 
     def was_written_to(self) -> bool:
-        """`save` never does that: it puts a new file in the place of this one."""
+        """Returns whether the file was changed in place. `save` never does that: it replaces it."""
         return signature_of(os.fstat(self._descriptor)) != self.signature
 
     def _tensor(self, key: str, entry: Entry, shape: tuple[int, ...]) -> Array:
-        offset = self.archive.data_start + self.archive.entries[key]["data_offsets"][0]
-        return np.ndarray(shape, CARRIERS[entry.spec.dtype], self.block, offset)
+        begin, _ = self.reader.tensor_headers[key]["data_offsets"]
+        offset = self.reader.data_start + begin
+        return np.ndarray(shape, CARRIERS[entry.spec.dtype], self.file_bytes, offset)
 
 
 class FileRows(Rows):
+    """The rows of a mapped file."""
+
     def __init__(self, mapped: MappedFile, schema: Schema) -> None:
         self.source = str(mapped.file)
         self.arrays = {
@@ -86,25 +116,28 @@ class FileRows(Rows):
     def verify(self) -> None:
         self._mapped.verify()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _map_again, (self._mapped.file, self._mapped.signature, self._schema)
 
 
-def open_file(file: Path, schema: Schema) -> tuple[Schema, Rows, dict[str, Any]]:
-    """The schema with the file's sizes, its rows, and those other arrays that it has."""
+def open_file(file: Path, schema: Schema) -> OpenedInPlace:
+    """Maps a saved file, and checks that its tensors fit `schema`."""
     mapped = MappedFile(file)
     schema = mapped.sized(schema)
-    left_out = {*mapped.archive.fresh_keys(schema.entries), *keys_of_rows(schema)}
+    left_out = {*mapped.reader.absent_keys(schema.entries), *keys_of_rows(schema)}
     state = {
         key: mapped.array(schema, key, entry)
         for key, entry in schema.entries.items()
         if key not in left_out
     }
-    return schema, FileRows(mapped, schema), state
+    return OpenedInPlace(schema, FileRows(mapped, schema), state)
 
 
-def _map_again(file: Path, signature: Signature, schema: Schema) -> FileRows:
-    mapped = MappedFile(file) if file.exists() else None
-    if mapped is None or mapped.signature != signature:
+def _map_again(file: Path, signature: FileSignature, schema: Schema) -> FileRows:
+    """Unpickles a `FileRows`. It raises a `StateError` if the file is no longer the same."""
+    if not file.exists():
+        raise changed(file)
+    mapped = MappedFile(file)
+    if mapped.signature != signature:
         raise changed(file)
     return FileRows(mapped, schema)

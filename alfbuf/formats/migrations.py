@@ -1,7 +1,7 @@
-"""Reading what older releases, and ALF, stored. No other module knows an older layout.
+"""Reads what older releases, and ALF, have stored. No other module knows an older layout.
 
-The state_dict, the file and the folder share their version numbers. Each leniency here applies
-only to the versions that need it, so that a newer format that lacks something counts as damaged.
+The state_dict, the file and the folder share their version numbers. Each allowance here is made
+only for the versions that need it, so a newer format that lacks something counts as damaged.
 """
 
 import re
@@ -15,7 +15,15 @@ import torch
 from alfbuf.byte_specs import is_object
 from alfbuf.engine.interface import TIME_AXIS
 from alfbuf.formats import durability
-from alfbuf.formats.description import bare_schema, check_tensor
+from alfbuf.formats.description import ArrayListing, Manifest, bare_schema, check_tensor
+from alfbuf.formats.folder_store import (
+    APPLIED_KEY,
+    FLUSHED_KEY,
+    LIMITER_KEY,
+    extra_array,
+    limiter_settings,
+)
+from alfbuf.formats.row_checksums import write_checksums
 from alfbuf.store import growth, snapshots
 from alfbuf.store import tensors as store_tensors
 from alfbuf.store.index import CURSORS, NEXT, OLDEST
@@ -35,14 +43,14 @@ from alfbuf.store.schema import (
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 
-# The arrays that came after version 1, each with the first version that has it. What was stored
-# before that gets the array with its initial value. To add an array, raise `state_dict.VERSION`,
-# list the array here, and write the new version's fixtures.
+# The arrays that came after version 1, each with the first version that has it. A buffer that was
+# stored before that version gets the array with its initial value. To add an array, raise
+# `state_dict.VERSION`, list the array here, and write the new version's fixtures.
 _FIRST_VERSIONS = {
     CHECKSUMS_KEY: 2,
-    durability.FLUSHED: 2,
-    durability.APPLIED: 2,
-    durability.LIMITER: 2,
+    FLUSHED_KEY: 2,
+    APPLIED_KEY: 2,
+    LIMITER_KEY: 2,
     STATE + "settings": 3,
     STATE + "metadata": 3,
     IS_CLEAN_KEY: 3,
@@ -59,75 +67,100 @@ _VERSION_1_CACHES = {STATE + name for name in ("version", "signals", "horizon", 
 
 
 def added_after(version: int, keys: Iterable[str]) -> list[str]:
-    """Those of `keys` whose arrays `version` did not have yet."""
+    """Returns the keys among `keys` whose arrays `version` did not have yet."""
     return [key for key in keys if _FIRST_VERSIONS.get(key, 1) > version]
 
 
 def required_in(version: int) -> list[str]:
-    """The later arrays that `version` had. Unlike a part's state, they may not be missing."""
+    """Returns the keys of the arrays that came after version 1, and that `version` must have.
+
+    Some of these keys look like the state of a part, which a stored buffer is allowed to lack.
+    """
     return [key for key, first in _FIRST_VERSIONS.items() if first <= version]
 
 
 def upgrade_description(version: int, description: dict[str, Any]) -> dict[str, Any]:
-    """A buffer that had the default `max_bytes` of version 2 gets room that grows."""
+    """Returns a description of the given version as the current version would have it.
+
+    Before version 3 the room for bytes could not grow. A buffer that had the default `max_bytes`
+    of that time gets today's default, which is room that grows.
+    """
     if version < 3 and description.get("max_bytes") and had_default_room(bare_schema(description)):
         return description | {"max_bytes": None}
     return description
 
 
 def had_default_room(schema: Schema) -> bool:
-    """Version 2 stored only the number, so its default is known by its value."""
-    specs = [schema.record.specs[leaf] for leaf in schema.byte_leaves]
+    """Returns whether the schema's room for bytes equals what version 2 gave it by default.
+
+    Version 2 stored only the number, and not whether the user chose it. This is its formula.
+    """
     rows = schema.envs * schema.max_length
-    plain = rows * sum(s.numel * s.dtype.itemsize + 1024 for s in specs if not is_object(s))
-    for_objects = sum(map(is_object, specs)) * max(256 * rows, 2**24)
-    default = min(2 * plain, max(plain // 4, 2**26)) + for_objects + schema.envs
-    return schema.room == default // schema.envs
+    uncompressed_bytes = 0
+    ragged_and_text_bytes = 0
+    for leaf in schema.byte_leaves:
+        spec = schema.record.specs[leaf]
+        if is_object(spec):
+            ragged_and_text_bytes += max(256 * rows, 2**24)
+        else:
+            uncompressed_bytes += rows * (spec.numel * spec.dtype.itemsize + 1024)
+    compressed_bytes = min(2 * uncompressed_bytes, max(uncompressed_bytes // 4, 2**26))
+    default_max_bytes = compressed_bytes + ragged_and_text_bytes + schema.envs
+    return schema.room == default_max_bytes // schema.envs
 
 
 # The state_dict
 
 
 def upgrade_state_dict(store: Store, entries: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """The buffer's part of a state_dict, with today's keys; and the keys that it had.
+    """Picks the buffer's own entries out of a state_dict, and upgrades them to the current version.
 
     Args:
         entries: the state_dict's entries under the buffer's prefix, without that prefix.
+
+    Returns:
+        A pair. The first has the buffer's entries under the current keys, with initial values for
+        the arrays that their version lacked. The second has the keys of `entries` that were used.
     """
-    if _is_alfs(entries):
-        used = {key for key in entries if "." not in key}  # the others are a submodule's
-        own = _from_alf(store, {key: entries[key] for key in used})
+    if _is_from_alf(entries):
+        used_keys = {key for key in entries if "." not in key}  # The others are a submodule's.
+        upgraded = _convert_from_alf(store, {key: entries[key] for key in used_keys})
     else:
-        own = {key: entries[key] for key in entries if key.startswith((DATA, STATE))}
-        used = set(own)
-    if (version := _version_of(own)) is not None:
-        schema = store.schema
-        for key in added_after(version, schema.entries):
-            entry = schema.entries[key]
-            initial = torch.full(
-                schema.shape(entry), entry.initial, dtype=entry.spec.dtype, device="cpu"
-            )
-            own.setdefault(key, initial)
-    return own, used
+        upgraded = {key: entries[key] for key in entries if key.startswith((DATA, STATE))}
+        used_keys = set(upgraded)
+    version = _version_of(upgraded)
+    if version is not None:
+        for key in added_after(version, store.schema.entries):
+            entry = store.schema.entries[key]
+            shape = store.schema.shape(entry)
+            initial = torch.full(shape, entry.initial, dtype=entry.spec.dtype, device="cpu")
+            upgraded.setdefault(key, initial)
+    return upgraded, used_keys
 
 
 def keep_unsaved_transforms(
     buffer: torch.nn.Module, state_dict: dict[str, Any], prefix: str
 ) -> None:
-    """Version 1 saved nothing of transforms that are modules, so those keep their parameters.
+    """Adds the present parameters of the buffer's transforms to an old state_dict, and warns.
 
-    It adds their present values to `state_dict`. Call it while that still has the buffer's keys.
+    Version 1 and ALF saved nothing of a transform that is a module, so such a transform keeps the
+    values that it has. Call this while `state_dict` still has the buffer's own keys.
     """
-    entries = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-    if not (_is_alfs(entries) or _version_of(entries) == 1):
+    entries = {
+        key.removeprefix(prefix): value
+        for key, value in state_dict.items()
+        if key.startswith(prefix)
+    }
+    if not (_is_from_alf(entries) or _version_of(entries) == 1):
         return
     for name, child in buffer.named_children():
         is_saved = any(key.startswith(f"{name}.") for key in entries)
         if is_saved or not re.fullmatch(r"transform\d+", name):
             continue
-        if current := child.state_dict(prefix=f"{prefix}{name}."):
+        current = child.state_dict(prefix=f"{prefix}{name}.")
+        if current:
             warnings.warn(
-                f"the state_dict lacks {[*current]}, which stay as they are", stacklevel=2
+                f"the state_dict lacks {list(current)}, which stay as they are", stacklevel=2
             )
             state_dict.update(current)
 
@@ -139,17 +172,17 @@ def _version_of(entries: Mapping[str, Any]) -> int | None:
     return int(entries[_VERSION_KEY])
 
 
-def _is_alfs(entries: Mapping[str, Any]) -> bool:
+def _is_from_alf(entries: Mapping[str, Any]) -> bool:
     return any(key in entries for key in _ALF_CURSORS)
 
 
-def _from_alf(store: Store, entries: Mapping[str, Any]) -> dict[str, Any]:
-    """ALF's state_dict as one of version 1. It has no generator, so the buffer keeps its own."""
-    renamed = {
-        path.replace(".", "|") or "_buffer0": key
-        for path, key in zip(store.record.paths, store.schema.data_keys, strict=True)
-    }
-    own = {renamed.get(key, key): entries[key] for key in entries if key not in _ALF_CURSORS}
+def _convert_from_alf(store: Store, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns ALF's state_dict as one of version 1. It has no generator, so the store's stays."""
+    our_keys = {}
+    for path, key in zip(store.record.paths, store.schema.data_keys, strict=True):
+        alf_key = path.replace(".", "|") if path else "_buffer0"
+        our_keys[alf_key] = key
+    own = {our_keys.get(key, key): entries[key] for key in entries if key not in _ALF_CURSORS}
     own[CURSORS_KEY] = _alf_cursors(snapshots.sized_like(store.schema, own), entries)
     own[_VERSION_KEY] = torch.tensor(1, device="cpu")
     own[STATE + "generator"] = torch.tensor(store.state["generator"], device="cpu")
@@ -157,11 +190,12 @@ def _from_alf(store: Store, entries: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _alf_cursors(schema: Schema, entries: Mapping[str, Any]) -> torch.Tensor:
+    """Returns our cursors for the size and the position that ALF saves for each env."""
     for key in _ALF_CURSORS:
         check_tensor(key, entries.get(key), (schema.envs,), torch.int64)
     size, end = (as_array(entries[key]) for key in _ALF_CURSORS)
     cursors = np.zeros((CURSORS, schema.envs), np.int64)
-    # ALF's DataBuffer wraps its position.
+    # ALF's DataBuffer keeps its position modulo the capacity, so it can be less than the size.
     cursors[NEXT] = np.where((end >= 0) & (end < size), end + schema.max_length, end)
     cursors[OLDEST] = cursors[NEXT] - size
     return torch.from_numpy(cursors)
@@ -215,7 +249,7 @@ def upgrade_pickle(
 
 
 def fewest_episodes_in_file(version: int) -> int:
-    """How many episode starts a file has for an env without rows. Before version 3 it had none."""
+    """Returns how many episode starts a file of this version has for an env with no rows."""
     return 1 if version >= 3 else 0
 
 
@@ -223,12 +257,12 @@ def fewest_episodes_in_file(version: int) -> int:
 
 
 def has_checksums(version: int) -> bool:
-    """Whether a folder's rows have checksums, and its live file a stamp."""
+    """Returns whether a folder of this version has row checksums and a stamp."""
     return version >= _FIRST_VERSIONS[CHECKSUMS_KEY]
 
 
-def folder_arrays(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """The arrays that a folder has, listed as a manifest of today lists them."""
+def folder_arrays(manifest: Manifest) -> dict[str, ArrayListing]:
+    """Returns the arrays of a folder of any version, as a current manifest would list them."""
     arrays = dict(manifest["arrays"])
     if manifest["version"] > 1:
         return arrays
@@ -239,28 +273,35 @@ def folder_arrays(manifest: Mapping[str, Any]) -> dict[str, Any]:
     }
     # Version 1 did not list its journal, which lay in and after the block's header.
     words = CURSORS * manifest["buffer"]["num_environments"]
-    offsets = (72, 128 + 8 * words, 128 + 16 * words)
-    for key, offset, length in zip(JOURNAL_KEYS, offsets, (1, words, words), strict=True):
-        arrays[key] = {"offset": offset, "dtype": "int64", "shape": [length]}
+    length_key, indices_key, values_key = JOURNAL_KEYS
+    arrays[length_key] = ArrayListing(offset=72, dtype="int64", shape=[1])
+    arrays[indices_key] = ArrayListing(offset=128 + 8 * words, dtype="int64", shape=[words])
+    arrays[values_key] = ArrayListing(offset=128 + 16 * words, dtype="int64", shape=[words])
     return arrays
 
 
-def folder_salts(manifest: Mapping[str, Any], leaves: int) -> list[int]:
-    """Before version 3, a leaf's salt was its index."""
-    return [*manifest["salts"]] if manifest["version"] >= 3 else [*range(leaves)]
+def folder_salts(manifest: Manifest, leaf_count: int) -> list[int]:
+    """Returns the salt of each leaf's checksum term. Before version 3, it was the leaf's index."""
+    if manifest["version"] < 3:
+        return list(range(leaf_count))
+    return list(manifest["salts"])
 
 
-def folder_schema(manifest: Mapping[str, Any], schema: Schema) -> Schema:
-    """`schema`, but with the fixed room for bytes that an older folder has."""
+def folder_schema(manifest: Manifest, schema: Schema) -> Schema:
+    """Returns `schema`, but with fixed room for bytes if the folder is older and still has that."""
     max_bytes = manifest["buffer"].get("max_bytes")
     return schema.with_room(max_bytes) if schema.room_grows and max_bytes else schema
 
 
-def fill_added_arrays(old: Store, store: Store, manifest: Mapping[str, Any]) -> None:
-    """Under the lock: works out those arrays that a folder with this manifest lacked.
+def fill_added_arrays(old: Store, store: Store, manifest: Manifest) -> None:
+    """Works out the contents of the arrays that `store` has and the older folder lacked.
 
-    They lie in new files. So the folder stays whole at its old version until a new manifest has its
-    name, and a kill before that loses nothing.
+    The added arrays lie in new files. So the folder stays valid at its old version until a new
+    manifest is published, and a kill before that loses nothing. The caller must hold the lock of
+    `store`.
+
+    Args:
+        old: a store of the arrays that `manifest` lists.
     """
     if old.bytes and store.schema.room_grows and not old.schema.room_grows:
         extents = old.bytes.find_extents()
@@ -270,6 +311,5 @@ def fill_added_arrays(old: Store, store: Store, manifest: Mapping[str, Any]) -> 
         for env, (low, high) in enumerate(extents.T.tolist()):
             store.bytes.copy_from(old.bytes, env, low, high)
     if not has_checksums(manifest["version"]):
-        durability.write_checksums(store, store.cursors)
-        limiter = durability.limiter_settings(manifest["buffer"])
-        durability.own_array(store, durability.LIMITER)[:] = limiter
+        write_checksums(store, store.cursors)
+        extra_array(store, LIMITER_KEY)[:] = limiter_settings(manifest["buffer"])

@@ -1,20 +1,17 @@
-"""What a file gets of a store's arrays: the stored rows, with nothing of what was removed.
+"""The values that a file gets from a store: the stored rows, with nothing of what was removed.
 
-A dropped row keeps its position, so it is saved as a row of zeros whose values of bytes are empty.
+A dropped row has to keep its position. So it is saved as a row of zeros, with empty byte fields.
 """
 
 import itertools
-import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
+from alfbuf.formats.chunks import ring_chunks
 from alfbuf.store import metadata_slots, packing
 from alfbuf.store.byte_ring import are_relative
 from alfbuf.store.erasing import find_dropped
-from alfbuf.store.index import CHUNK_BYTES
-from alfbuf.store.occupancy import slots_between
 from alfbuf.store.schema import METADATA_KEY, reference_key
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
@@ -22,63 +19,63 @@ from alfbuf.system.memory import Array
 
 
 class SavedRows:
-    """Hold the store still for as long as this is in use.
+    """Gives a store's arrays as a file holds them.
+
+    The caller must be inside `Store.lock_when_no_write_is_open` for as long as it uses this.
 
     Attributes:
-        addresses: ``[2, envs]``, from and up to which the file holds each env's bytes.
+        addresses: ``[2, envs]``, the first address of each env's bytes in the file, and the one
+            after its last. The values are packed with no gaps, so the first is always 0.
     """
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._envs = np.flatnonzero(store.sizes()).tolist()
-        self._dropped = find_dropped(store)
+        self._envs_with_rows = np.flatnonzero(store.sizes()).tolist()
+        self._dropped_edges = find_dropped(store)
         self.addresses = np.zeros((2, store.envs), np.int64)
-        for env in self._envs if store.bytes else ():
-            self.addresses[1, env] = packing.packed_size(store, env)
+        if store.bytes:
+            for env in self._envs_with_rows:
+                self.addresses[1, env] = packing.packed_size(store, env)
 
-    def data(self, leaf: int) -> Iterator[Array]:
-        """A leaf's stored rows, env after env, in contiguous pieces."""
-        is_handle = leaf in self._store.schema.byte_leaves
-        for env in self._envs:
-            yield from self._handles(leaf, env) if is_handle else self._values(leaf, env)
+    def leaf_chunks(self, leaf: int) -> Iterator[Array]:
+        """Yields a leaf's stored rows in chunks, env after env. A byte field gives its handles."""
+        for env in self._envs_with_rows:
+            if leaf in self._store.schema.byte_leaves:
+                yield from self._handles(leaf, env)
+            else:
+                yield from self._values(leaf, env)
 
-    def bytes(self) -> Iterator[Array]:
-        """The values of no fixed size, env after env."""
-        for env in self._envs:
+    def byte_chunks(self) -> Iterator[Array]:
+        """Yields the values of all byte fields in chunks, env after env."""
+        for env in self._envs_with_rows:
             yield from packing.packed_bytes(self._store, env)
 
-    def whole(self, key: str) -> Array:
-        """An array that is no ring.
+    def whole_array(self, key: str) -> Array:
+        """Returns an array that is not a ring.
 
-        A leaf's reference is its first value, which may be gone. So it is saved only if needed.
+        A leaf's reference is the first value that the leaf ever got, and that row may be gone. So a
+        reference is saved as zeros unless some saved value was encoded against it.
         """
         array = self._store.arrays[key]
         if key == METADATA_KEY:
             return np.frombuffer(metadata_slots.text_in(array), np.uint8)
         for leaf in self._store.schema.byte_leaves:
             if key == reference_key(leaf):
-                is_needed = any(are_relative(handles).any() for handles in self.data(leaf))
+                is_needed = any(are_relative(handles).any() for handles in self.leaf_chunks(leaf))
                 return array if is_needed else np.zeros_like(array)
         return array
 
     def _values(self, leaf: int, env: int) -> Iterator[Array]:
         store = self._store
         key = store.schema.data_keys[leaf]
-        whole: Any = store.arrays[key] if key in store.arrays else store.alias(key)
-        edges = [int(store.oldest[env]), *self._dropped.get(env, ()), int(store.next[env])]
-        for is_dropped, run in zip(itertools.cycle([False, True]), itertools.pairwise(edges)):
-            for rows in map(as_array, slices(whole, env, *run)):
-                yield np.zeros(rows.shape, rows.dtype) if is_dropped else np.ascontiguousarray(rows)
+        # These edges divide the env's rows into runs that are kept and dropped in turn.
+        edges = [int(store.oldest[env]), *self._dropped_edges.get(env, ()), int(store.next[env])]
+        is_dropped = False
+        for first, stop in itertools.pairwise(edges):
+            for rows in map(as_array, ring_chunks(store, key, env, first, stop)):
+                yield np.zeros(rows.shape, rows.dtype) if is_dropped else rows
+            is_dropped = not is_dropped
 
     def _handles(self, leaf: int, env: int) -> Iterator[Array]:
         for _, handles in packing.packed_handles(self._store, env):
             yield packing.handles_of(self._store, leaf, handles)
-
-
-def slices(ring: Any, env: int, low: int, high: int) -> Iterator[Any]:
-    """Slices of one env's ring that cover the numbers from `low` to `high`, in order."""
-    _, length, *row_shape = ring.shape
-    longest = max(CHUNK_BYTES // max(math.prod(row_shape) * ring.dtype.itemsize, 1), 1)
-    for slots in slots_between(low, high, length):
-        for first in range(slots.start, slots.stop, longest):
-            yield ring[env, first : min(first + longest, slots.stop)]

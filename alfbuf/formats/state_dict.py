@@ -1,4 +1,8 @@
-"""The state_dict: every array whole. It is checked before any of it is taken over."""
+"""What a buffer's state_dict holds, and the checks that it must pass before any of it is loaded.
+
+A state_dict has each of the buffer's arrays in full. The file and the folder use the same keys,
+and share some of these checks.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,25 +31,32 @@ from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
-VERSION = 3  # of the state_dict, the file and the folder
+VERSION = 3  # The state_dict, the file and the folder share one version number.
 VERSION_KEY = STATE + "version"
+PRIORITIES_KEY = STATE + "priorities"
 
-_PHASES = (CLOSED, OPEN, ENDING, OPEN | RESTART, ENDING | RESTART)
+# Every stored position, episode number and address is below this, so sums of two fit an int64.
+COUNTER_LIMIT = 2**62
+
+_VALID_PHASES = (CLOSED, OPEN, ENDING, OPEN | RESTART, ENDING | RESTART)
 
 
 def saved_entries(schema: Schema) -> dict[str, Entry]:
-    """What a state_dict or a file holds, in its order."""
+    """Describes the arrays that a state_dict or a file holds, in the order of a state_dict."""
     version = Entry(integers(), Kind.CONSTANT, VERSION)
     return {CURSORS_KEY: schema.entries[CURSORS_KEY], VERSION_KEY: version} | schema.entries
 
 
 def check_cursors(cursors: Array, max_length: int) -> None:
-    start, end, episode, opened, phase = cursors
-    sound = (start >= 0) & (start <= end) & (end < 2**62) & (end - start <= max_length)
-    sound &= (episode >= 0) & (episode <= end) & (opened >= 0) & (opened <= end)
-    sound &= np.isin(phase, _PHASES)
-    if not sound.all():
-        env = int(sound.argmin())
+    """Raises a `FormatError` unless a buffer can have these cursors, ``[CURSORS, envs]``."""
+    oldest, end, episode, opened_at, phase = cursors
+    is_valid = (oldest >= 0) & (oldest <= end) & (end < COUNTER_LIMIT)
+    is_valid &= end - oldest <= max_length
+    is_valid &= (episode >= 0) & (episode <= end)
+    is_valid &= (opened_at >= 0) & (opened_at <= end)
+    is_valid &= np.isin(phase, _VALID_PHASES)
+    if not is_valid.all():
+        env = int(is_valid.argmin())
         raise FormatError(
             f"the cursors of env {env} make no sense for a max_length of {max_length}: "
             f"start, end, episode, its start and its phase are {cursors[:, env].tolist()}"
@@ -53,18 +64,29 @@ def check_cursors(cursors: Array, max_length: int) -> None:
 
 
 def check_constants(schema: Schema, arrays: Mapping[str, Array], what: str) -> None:
+    """Raises a `FormatError` about `what` if a constant, such as the layout, has another value."""
     for key, entry in schema.entries.items():
         if entry.kind is Kind.CONSTANT and arrays[key] != entry.initial:
             raise FormatError(f"{what} has another {key.removeprefix(STATE).replace('_', ' ')}")
 
 
 def own_entries(store: Store, entries: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """The buffer's part of a state_dict of any version, under today's keys; and the keys it had."""
+    """Returns the buffer's own entries of a state_dict of any version, with the current keys.
+
+    The second result has the keys that those entries had in `entries`.
+    """
     return migrations.upgrade_state_dict(store, entries)
 
 
 def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array]:
-    """Checks that `tensors` fit `schema`, and gives all but the data as `Store.state` has it."""
+    """Checks that the tensors of a state_dict fit `schema`, and that their values make sense.
+
+    Returns:
+        Every array but the data, by its name in `Store.state`.
+
+    Raises:
+        FormatError: if a key is missing or extra, or if any tensor fails a check.
+    """
     if VERSION_KEY in tensors:
         check_tensor(VERSION_KEY, tensors[VERSION_KEY], (), torch.int64)
         check_version(tensors[VERSION_KEY].item(), VERSION, "the state_dict")
@@ -93,23 +115,27 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
     return {key.removeprefix(STATE): array for key, array in arrays.items()}
 
 
-def _with_room_of(schema: Schema, saved_bytes: Any) -> Schema:
-    room = [*getattr(saved_bytes, "shape", ())[1:]]
-    schema = schema.sized(schema.max_length, max([1, *room]))
-    if room != [schema.room]:
+def _with_room_of(schema: Schema, saved_bytes: object) -> Schema:
+    """Returns `schema` with the room that `saved_bytes` has, or raises if it cannot have that."""
+    room_shape = list(getattr(saved_bytes, "shape", ())[1:])
+    schema = schema.sized(schema.max_length, max([1, *room_shape]))
+    if room_shape != [schema.room]:
         raise FormatError(
-            f"the state_dict has {room} bytes for each env, and max_bytes gives {schema.room}"
+            f"the state_dict has {room_shape} bytes for each env, and max_bytes gives {schema.room}"
         )
     return schema
 
 
 def _require_same_length(schema: Schema, tensors: Mapping[str, Any]) -> None:
-    """Raises if every leaf has one `max_length`, and it is not the buffer's."""
+    """Raises a helpful error if the state_dict is that of a buffer with another `max_length`.
+
+    Any other mismatch of shapes is left for `check_tensor` to report.
+    """
     leaves = [tensors[key] for key in schema.data_keys]
     if not all(torch.is_tensor(leaf) and not leaf.is_nested for leaf in leaves):
         return
-    sizes = {tuple(leaf.shape[:2]) for leaf in leaves}
-    match [*sizes]:
+    outer_shapes = {tuple(leaf.shape[:2]) for leaf in leaves}
+    match list(outer_shapes):
         case [(schema.envs, length)] if length != schema.max_length:
             raise FormatError(
                 f"the state_dict is of a buffer whose max_length or capacity is {length}, and this "

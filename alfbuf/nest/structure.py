@@ -107,7 +107,7 @@ def structure_of(nest: Nest) -> optree.PyTreeSpec:
 
 
 def flatten(nest: Nest) -> list[Any]:
-    """Returns a list of the leaves of `nest`, depth first, with each dict's keys in sorted order."""
+    """Returns a list of the leaves of `nest`, depth first, with each dict's keys sorted."""
     return flatten_up_to(nest, nest)
 
 
@@ -199,7 +199,9 @@ def map_structure_with_path(fn: Callable[..., object], *nests: Nest) -> Nest:
     first, *others = nests
     leaves_of_others = [_flatten_alike(first, other) for other in others]
     results = []
-    for (path, leaf), *other_leaves in zip(flatten_with_path(first), *leaves_of_others, strict=True):
+    for (path, leaf), *other_leaves in zip(
+        flatten_with_path(first), *leaves_of_others, strict=True
+    ):
         results.append(fn(path, leaf, *other_leaves))
     return pack_sequence_as(first, results)
 

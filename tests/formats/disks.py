@@ -32,7 +32,8 @@ class Disk:
 
     def watch(self, path):
         """Starts with a folder that is all on the disk."""
-        self._path, self.syncs_left = path, -1
+        self._path = path
+        self.syncs_left = -1
         self.note()
         for states in [self._listings, *self._states.values()]:
             del states[:-1]
@@ -70,7 +71,10 @@ class Disk:
                 stream.truncate(size)
         for stream in self._streams.values():
             stream.close()
-        self._path, self._streams, self._states, self._listings = None, {}, {}, []
+        self._path = None
+        self._streams = {}
+        self._states = {}
+        self._listings = []
         return image
 
     def _sync(self, descriptor):

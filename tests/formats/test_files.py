@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import alfbuf
 from alfbuf import BoundedTensorSpec, DataBuffer, Queue, ReplayBuffer, RingBuffer, TensorSpec, nest
 from alfbuf.errors import FormatError, InvalidValueError, UnsupportedError
-from alfbuf.formats import file as archive
+from alfbuf.formats import file as file_writer
 from alfbuf.replay import Episodes, NStep, Prioritized, Recent, SamplesPerInsert, Uniform
 from alfbuf.specs import CARRIERS
 from alfbuf.store.tensors import as_array
@@ -232,9 +232,9 @@ def test_a_killed_save_leaves_the_previous_file(twin, file):
     write(buffer, 2)
 
     def save():
-        as_bytes = archive._as_bytes
+        as_bytes = file_writer.as_bytes
         calls = iter(range(4, -1, -1))
-        archive._as_bytes = lambda array: as_bytes(array) if next(calls) else die()
+        file_writer.as_bytes = lambda array: as_bytes(array) if next(calls) else die()
         buffer.save(file)
 
     with pytest.raises(EOFError):

@@ -68,7 +68,8 @@ def test_a_waiter_is_woken_through_the_folder(tmp_path):
     is_open = shared_integers(1)
 
     def consume():
-        items, is_open[0] = alfbuf.load(tmp_path), 1
+        items = alfbuf.load(tmp_path)
+        is_open[0] = 1
         return [*map(int, items)]
 
     with Child(consume) as consumer:

@@ -175,7 +175,8 @@ def test_a_power_cut_leaves_the_old_value_or_the_new(tmp_path, monkeypatch, old,
         buffer = described(old, path=path)
         buffer.flush()
         disk.watch(path)
-        disk.syncs_left, allowed = syncs, [old, NEW]
+        disk.syncs_left = syncs
+        allowed = [old, NEW]
         with contextlib.suppress(PowerCut):
             change(buffer, NEW)
             allowed = [NEW]

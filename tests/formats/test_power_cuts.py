@@ -13,7 +13,7 @@ import torch
 import alfbuf
 from alfbuf import ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.errors import FormatError
-from alfbuf.formats import durability, recovery
+from alfbuf.formats import edit_log, recovery
 from alfbuf.replay import NStep, Prioritized
 from alfbuf.store.index import NEXT, OPEN, PHASE
 from alfbuf.store.schema import Kind
@@ -121,7 +121,8 @@ class Story:
                 assert note in row.notes
                 row.notes = [note]
                 assert buffer.get_episode_begin_position(position, env) == row.begin
-        self.flushed, self.restarts = highs, set(range(ENVS))
+        self.flushed = highs
+        self.restarts = set(range(ENVS))
         self.check_samples()
         buffer.end_episodes()  # no final row from before the cut will come
         return sum(map(len, due))
@@ -297,7 +298,7 @@ def test_recovery_does_not_undo_an_edit_of_rows_that_were_not_flushed(tmp_path):
 
 @pytest.mark.parametrize("is_flushed", [True, False])
 def test_the_log_of_edits_stays_short(tmp_path, monkeypatch, is_flushed):
-    monkeypatch.setattr(durability, "_LONGEST_LOG", 500)
+    monkeypatch.setattr(edit_log, "_MAX_LOG_BYTES", 500)
     buffer = RingBuffer(NUMBER, 1, 4, path=tmp_path)
     buffer.enqueue([0])
     if is_flushed:

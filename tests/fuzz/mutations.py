@@ -14,7 +14,8 @@ DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16, tor
 
 
 def in_bytes(data, rng):
-    data, at = bytearray(data), rng.randrange(len(data) + 1)
+    data = bytearray(data)
+    at = rng.randrange(len(data) + 1)
     match rng.randrange(5):
         case 0:
             del data[at:]
@@ -51,7 +52,8 @@ def in_json(value, rng):
     root = [copy.deepcopy(value)]
     for _ in range(rng.choice([1, 1, 1, 2, 3])):
         places = [*places_in(root)]
-        (node, key), (other, other_key) = rng.choice(places), rng.choice(places)
+        node, key = rng.choice(places)
+        other, other_key = rng.choice(places)
         match rng.randrange(8):
             case 0 if node is not root:
                 del node[key]
@@ -69,7 +71,8 @@ def in_json(value, rng):
 
 
 def in_state(state, rng):
-    state, key = dict(state), rng.choice(list(state))
+    state = dict(state)
+    key = rng.choice(list(state))
     value = state[key]
     match rng.randrange(10):
         case 0:

@@ -15,7 +15,8 @@ from alfbuf.errors import AlfbufError
 from tests.buffers.processes.children import Child
 from tests.fuzz.targets import TARGETS
 
-SECONDS, BYTES = 1, 200 * 10**6  # of processor time, and of new resident memory, for one call
+SECONDS = 1  # The most processor time that one call may take.
+BYTES = 200 * 10**6  # The most new resident memory that one call may take.
 HANG_SECONDS = 20
 BATCH = 500
 

@@ -42,7 +42,7 @@ class MainBlock(FileBlock):
     _folder: Path
 
     def attach(self, folder: Path, log: int) -> None:
-        """Tells a new block its folder, and gives it the edit log's descriptor to keep and close."""
+        """Tells a new block its folder, and hands the edit log's descriptor over to it."""
         self._folder = folder.resolve()
         self.log = log
         os.set_inheritable(log, False)

@@ -129,9 +129,8 @@ class FolderRows(Rows):
         schema = snapshot.schema
         self.source = str(folder.path)
         keys = keys_of_rows(schema)
-        if (
-            TAGS_KEY in schema.entries
-        ):  # Copying the tags would make opening take time for each row.
+        # The tags are read in place too. Copying them would make opening take time for each row.
+        if TAGS_KEY in schema.entries:
             keys.append(TAGS_KEY)
         self.arrays = {
             key: store.allocation.array(schema, key, schema.entries[key]) for key in keys
@@ -150,9 +149,8 @@ class FolderRows(Rows):
         lock.fence()
         if self._folder.change_marker(self._shared_arrays) != self._snapshot.change_marker:
             return True
-        oldest = (
-            self._shared_oldest.tobytes()
-        )  # This runs on every read, and bytes compare fastest.
+        # This runs on every read, and bytes are the fastest to compare.
+        oldest = self._shared_oldest.tobytes()
         if oldest != self._last_checked_oldest:
             if (np.frombuffer(oldest, np.int64) > self._oldest_limits).any():
                 return True
@@ -346,9 +344,8 @@ def _give_up_broken_rows(store: Store, path: Path) -> None:
     kept = recovery.runs_to_keep(store, path)
     recovery.report_losses(store, kept, path)
     for env, run in enumerate(kept):
-        if (
-            run.first == store.oldest[env]
-        ):  # The run reaches back to the hidden rows, so it has them.
+        # A run that reaches back to the hidden rows includes them.
+        if run.first == store.oldest[env]:
             kept[env] = Run(int(true_oldest[env]), run.stop)
     store.cursors[...] = recovery.prepare_cursors(store, kept)
 

@@ -53,9 +53,7 @@ class ReadOnlyPath:
         store = ReadOnlyStore.holding(opened.schema, opened.rows, opened.state, is_shared)
         opened.rows.require_unchanged()  # Otherwise the copied episode index may be of other rows.
         check_constants(opened.schema, store.arrays, str(path))
-        metadata_slots.decode(
-            store.arrays[METADATA_KEY], str(path)
-        )  # This raises if it is damaged.
+        metadata_slots.decode(store.arrays[METADATA_KEY], str(path))  # It raises for damage.
         if "priorities" in store.state:
             if PRIORITIES_KEY in opened.state:
                 # A learner may have raised a priority after the largest one was copied.

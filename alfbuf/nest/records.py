@@ -12,16 +12,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from alfbuf.errors import StructureError
-from alfbuf.limits import MAX_DEPTH, MAX_LEAVES
+from alfbuf.limits import MAX_DEPTH
 from alfbuf.nest.structure import (
     Nest,
+    SizeCheck,
     children,
     describe_path,
     is_namedtuple,
     is_nested,
     join_path,
     too_deep,
-    too_large,
     with_children,
     wrong_keys,
     wrong_kind,
@@ -69,20 +69,15 @@ def as_nest(record: object, is_leaf: Callable[[object], bool] = lambda _: False)
     Raises:
         StructureError: if `record` exceeds `alfbuf.limits`.
     """
-    leaves_left = MAX_LEAVES
+    size_check = SizeCheck()
 
     def rebuild(node: Nest, depth: int) -> Nest:
-        nonlocal leaves_left
         if not is_nested(node):
             named = None if is_leaf(node) else named_items(node)
             if named is None:
                 return node
             node = named
-        leaves_left -= len(node)
-        if leaves_left < 0:
-            raise too_large()
-        if depth > MAX_DEPTH:
-            raise too_deep()
+        size_check.enter(node, depth)
         items = children(node)
         for key, item in items.items():
             items[key] = rebuild(item, depth + 1)

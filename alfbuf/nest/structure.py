@@ -1,6 +1,6 @@
 """Flattening, packing and comparing nests."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import Any, TypeAlias
 
 import optree
@@ -55,9 +55,19 @@ def too_deep() -> StructureError:
     return StructureError(f"the nest is more than {MAX_DEPTH} levels deep, or it contains itself")
 
 
-def too_large() -> StructureError:
-    """Returns the error for a nest that has more than `MAX_LEAVES`."""
-    return StructureError(f"the nest has more than {MAX_LEAVES:,} leaves and containers")
+class SizeCheck:
+    """Stops one walk over a nest as soon as the nest turns out to exceed `alfbuf.limits`."""
+
+    def __init__(self) -> None:
+        self._leaves_left = MAX_LEAVES
+
+    def enter(self, container: Sized, depth: int) -> None:
+        """Counts a container's children. The outermost container has the depth 1."""
+        self._leaves_left -= len(container)
+        if self._leaves_left < 0:
+            raise StructureError(f"the nest has more than {MAX_LEAVES:,} leaves and containers")
+        if depth > MAX_DEPTH:
+            raise too_deep()
 
 
 def wrong_keys(path: str, missing: list[str], extra: list[str]) -> StructureError:
@@ -85,18 +95,13 @@ def structure_of(nest: Nest) -> optree.PyTreeSpec:
     Raises:
         StructureError: if `nest` exceeds `alfbuf.limits`, or contains itself.
     """
-    leaves_left = MAX_LEAVES
+    size_check = SizeCheck()
 
     # optree would keep an OrderedDict's order and look inside a deque. So it is given a copy that
     # has only plain containers, with 0 for each leaf. The recursive functions in this file use
     # loops, because a comprehension would take a second Python frame for each level.
     def skeleton(container: Nest, depth: int) -> Nest:
-        nonlocal leaves_left
-        leaves_left -= len(container)
-        if leaves_left < 0:
-            raise too_large()
-        if depth > MAX_DEPTH:
-            raise too_deep()
+        size_check.enter(container, depth)
         items = children(container)
         for key, item in items.items():
             items[key] = skeleton(item, depth + 1) if is_nested(item) else 0

@@ -158,7 +158,7 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
 
     @cached_property
     def _rows(self) -> Nest:
-        row = functools.partial(_Row, self.n_envs)
+        row = functools.partial(FieldConverter, self.n_envs)
         return nest.map_structure_with_path(row, self.buffer.data_spec)
 
     @cached_property
@@ -264,7 +264,7 @@ def _return_settings_of(
     return n_steps, model.gamma
 
 
-class _Row:
+class FieldConverter:
     """One field of one step of every env."""
 
     def __init__(self, envs: int, path: str, spec: TensorSpec) -> None:

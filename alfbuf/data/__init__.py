@@ -3,6 +3,7 @@
 `alfbuf.data.sb3` is imported by its own name, since it needs Stable-Baselines3.
 """
 
+from alfbuf.data.old_pickles import register_old_modules
 from alfbuf.datasets.exporters.functions import add_lerobot_meta, to_lerobot
 from alfbuf.datasets.importers.functions import (
     from_arrays,
@@ -35,3 +36,5 @@ __all__ = [
     "to_lerobot",
     "to_minari",
 ]
+
+register_old_modules()

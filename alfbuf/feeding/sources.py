@@ -1,6 +1,6 @@
-"""What `prefetch` and `BatchDataset` take their batches from."""
+"""The sources that `prefetch` and `BatchDataset` take their batches from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from alfbuf.buffers.data_buffer import DataBuffer
@@ -11,16 +11,22 @@ from alfbuf.replay.reader import Reader
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.inputs import as_count
 
-Source: TypeAlias = ReplayBuffer | Reader | DataBuffer | Mixture | Pass[Any]
+BufferOrReader: TypeAlias = ReplayBuffer | Reader | DataBuffer
+RandomSource: TypeAlias = BufferOrReader | Mixture  # each of these has `get_batch`
+Source: TypeAlias = RandomSource | Pass[Any]
 
 
-def parts_of(source: object) -> tuple[ReplayBuffer | Reader | DataBuffer, ...]:
-    """The buffers and readers that make the batches."""
+def parts_of(source: object) -> tuple[BufferOrReader, ...]:
+    """Returns the buffers and readers that make the batches of `source`.
+
+    Raises:
+        InvalidValueError: if it is no `Source`.
+    """
     if isinstance(source, Pass):
         return parts_of(source.source)
     if isinstance(source, Mixture):
         return source.buffers
-    if isinstance(source, ReplayBuffer | Reader | DataBuffer):
+    if isinstance(source, BufferOrReader):
         return (source,)
     raise InvalidValueError(
         "expected a ReplayBuffer, a Reader, a DataBuffer, a mix or a Pass, "
@@ -29,14 +35,21 @@ def parts_of(source: object) -> tuple[ReplayBuffer | Reader | DataBuffer, ...]:
 
 
 def buffers_of(source: Source) -> list[ReplayBuffer | DataBuffer]:
-    """The buffers that hold the rows."""
-    return [part.buffer if isinstance(part, Reader) else part for part in parts_of(source)]
+    """Returns the buffers that hold the rows of `source`. A reader stands for its buffer."""
+    return [each.buffer if isinstance(each, Reader) else each for each in parts_of(source)]
 
 
-def checked_batch_size(source: Source, batch_size: Any, options: Mapping[str, Any]) -> int:
-    """It is 0 for a pass, which takes neither a size nor options."""
+def checked_batch_size(source: Source, batch_size: int | None, option_names: Iterable[str]) -> int:
+    """Returns the size of the batches to draw, or 0 for a pass, which has a size of its own.
+
+    Raises:
+        InvalidValueError: if a pass is given a size or any option.
+    """
     if not isinstance(source, Pass):
         return as_count("batch_size", batch_size)
-    if given := ["batch_size"] * (batch_size is not None) + [*options]:
+    given = list(option_names)
+    if batch_size is not None:
+        given.insert(0, "batch_size")
+    if given:
         raise InvalidValueError(f"a pass has its arguments from batches(), so it takes no {given}")
     return 0

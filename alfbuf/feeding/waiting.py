@@ -3,20 +3,25 @@
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from alfbuf.store.inputs import as_timeout
 
 
-def deadline_of(timeout: Any) -> float:
-    """When `timeout` runs out, by `time.monotonic`."""
+def deadline_of(timeout: float | None) -> float:
+    """Returns the `time.monotonic` at which `timeout` runs out. For None that is infinity."""
     seconds = as_timeout(timeout)
     return math.inf if seconds is None else time.monotonic() + seconds
 
 
-def slices(timeout: Any, longest: float) -> Iterator[float]:
-    """A timeout of at most `longest` for each try, until `timeout` is up. There is always one."""
+def slices(timeout: float | None, longest: float) -> Iterator[float]:
+    """Yields a timeout of at most `longest` seconds for each try, until `timeout` has run out.
+
+    There is always a first try, even if `timeout` is 0.
+    """
     deadline = deadline_of(timeout)
-    yield min(max(deadline - time.monotonic(), 0), longest)
-    while (left := deadline - time.monotonic()) > 0:
+    left = max(deadline - time.monotonic(), 0)
+    while True:
         yield min(left, longest)
+        left = deadline - time.monotonic()
+        if left <= 0:
+            return

@@ -147,7 +147,9 @@ def test_cleanrls_loop_passes_gymnasiums_dict_of_infos():
     arguments = (200, envs.single_observation_space, envs.single_action_space, "cpu", 2)
     kinds = (buffers.ReplayBuffer, SB3ReplayBuffer)
     pair = [kind(*arguments, handle_timeout_termination=False) for kind in kinds]
-    (obs, _), actions, seen = envs.reset(seed=0), np.array([0, 1]), set()
+    obs, _ = envs.reset(seed=0)
+    actions = np.array([0, 1])
+    seen = set()
     for _ in range(25):
         next_obs, rewards, terminations, _, infos = envs.step(actions)
         for buffer in pair:

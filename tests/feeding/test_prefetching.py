@@ -55,7 +55,7 @@ def test_it_gives_the_batches_of_get_batch_in_order(make, options):
 def test_it_keeps_depth_batches_ready_and_then_passes_the_error_on():
     buffer = counting(4)
     with prefetch(buffer, 2, depth=3) as batches:
-        while batches._drawer.ready.qsize() < 3:
+        while batches._producer.ready.qsize() < 3:
             time.sleep(0.005)
         time.sleep(0.05)
         buffer.clear()

@@ -1,4 +1,4 @@
-"""What buffers must have in common for their samples to share a batch."""
+"""Checks that the samples of several buffers can share a batch."""
 
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
@@ -10,7 +10,7 @@ from alfbuf.replay.reader import Reader
 from alfbuf.replay.replay_buffer import ReplayBuffer, buffer_of
 from alfbuf.store.record import Record
 
-Member: TypeAlias = ReplayBuffer | Reader
+Member: TypeAlias = ReplayBuffer | Reader  # one of the things that are mixed
 
 
 def require_mixable(buffers: Sequence[Member]) -> None:
@@ -31,7 +31,7 @@ def require_same_settings(buffers: Sequence[Member]) -> None:
     """Raises if two buffers make one field with settings that give it different meanings."""
     first_seen: dict[str, tuple[int, object]] = {}
     for index, buffer in enumerate(buffers):
-        for name, value in _settings_with_meaning(buffer):
+        for name, value in _settings_that_must_agree(buffer):
             first_index, first_value = first_seen.setdefault(name, (index, value))
             if value != first_value:
                 raise InvalidValueError(
@@ -41,8 +41,11 @@ def require_same_settings(buffers: Sequence[Member]) -> None:
                 )
 
 
-def _settings_with_meaning(buffer: Member) -> Iterator[tuple[str, object]]:
-    """`NStep.n` is not one of them, since each sample's ``discount`` accounts for it."""
+def _settings_that_must_agree(buffer: Member) -> Iterator[tuple[str, object]]:
+    """Yields the name and the value of each setting that decides what a field's values mean.
+
+    `NStep.n` is not one of them, since each sample's ``discount`` accounts for it.
+    """
     for transform in buffer.transforms:
         if isinstance(transform, NStep):
             yield "the gamma of NStep", transform.gamma
@@ -53,10 +56,12 @@ def _settings_with_meaning(buffer: Member) -> Iterator[tuple[str, object]]:
         if isinstance(transform, Chunk):
             offsets.setdefault(transform.field, []).append(list(transform.offsets))
     for field, chunks in offsets.items():
-        yield f"the Chunk of {field!r}", " of ".join(map(str, reversed(chunks)))
+        outermost_first = [str(chunk) for chunk in reversed(chunks)]
+        yield f"the Chunk of {field!r}", " of ".join(outermost_first)
 
 
 def _require_one_scaling(buffers: Sequence[Member]) -> None:
+    """Raises unless a value is normalized in the same way, whichever buffer it comes from."""
     has_one_buffer = all(buffer_of(each) is buffer_of(buffers[0]) for each in buffers)
     remedy = "Give all of them the same Normalize(..., statistics=), or Map(scaler) with one Scaler"
     for index, buffer in enumerate(buffers):
@@ -88,13 +93,14 @@ def _scalers_of(buffer: Member) -> list[Scaler]:
 
 
 def _require_same_outputs(first: Member, other: Member, index: int) -> None:
+    """Raises unless the batches of buffer number `index` have the form of the first buffer's."""
     nest.assert_same_structure(first.output_spec, other.output_spec)
-    ours = Record(first.output_spec)
-    theirs = Record(other.output_spec)
-    for path, one, two in zip(ours.paths, ours.specs, theirs.specs, strict=True):
-        if (one.shape, one.dtype) != (two.shape, two.dtype):
+    record = Record(first.output_spec)
+    other_specs = Record(other.output_spec).specs
+    for path, spec, other_spec in zip(record.paths, record.specs, other_specs, strict=True):
+        if spec.shape != other_spec.shape or spec.dtype != other_spec.dtype:
             raise StructureError(
-                f"field {path!r} is {one} in buffer 0 and {two} in buffer {index}: "
+                f"field {path!r} is {spec} in buffer 0 and {other_spec} in buffer {index}: "
                 "give them the same data_spec"
             )
     if first.output_device != other.output_device:

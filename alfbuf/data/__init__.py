@@ -4,15 +4,15 @@
 """
 
 from alfbuf.data.old_pickles import register_old_modules
-from alfbuf.datasets.exporters.functions import add_lerobot_meta, to_lerobot
-from alfbuf.datasets.importers.functions import (
+from alfbuf.datasets.exporting import add_lerobot_meta, to_lerobot, to_minari
+from alfbuf.datasets.importing import (
     from_arrays,
     from_hdf5,
     from_lerobot,
+    from_minari,
     from_rlds,
     from_zarr,
 )
-from alfbuf.datasets.minari import from_minari, to_minari
 from alfbuf.feeding.dataset import BatchDataset
 from alfbuf.feeding.mixing import mix
 from alfbuf.feeding.operators import compilable

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-DEPTH_PIXELS = "gray12le"
+DEPTH_PIXELS = "gray12le"  # FFmpeg's name for the pixel format
 _TOP_LEVEL = 4095
+_LARGEST_DEPTH = 1e30
 
 
 class DepthScale(NamedTuple):
@@ -16,7 +17,7 @@ class DepthScale(NamedTuple):
 
     Attributes:
         depth_min: the metres of level 0.
-        depth_max: those of the top level.
+        depth_max: the metres of the top level.
         shift: metres that are added before the logarithm is taken.
         use_log: whether the levels are evenly spaced in that logarithm, and not in metres.
     """
@@ -28,32 +29,42 @@ class DepthScale(NamedTuple):
 
     @classmethod
     def from_info(cls, info: Mapping[str, Any]) -> "DepthScale":
-        """From a feature's `info`. Raises a `ValueError` for a scale that has no levels."""
+        """Reads the scale from the ``info`` of a LeRobot feature.
+
+        Raises:
+            ValueError: if its depths make no finite range.
+        """
         given = {name: info.get(f"video.{name}") for name in cls._fields}
         scale = cls(**{name: value for name, value in given.items() if value is not None})
-        if not -math.inf < scale._stretch(scale.depth_min) < scale._stretch(scale.depth_max) < 1e30:
+        low, high = scale._coded_range()
+        if not -math.inf < low < high < _LARGEST_DEPTH:
             raise ValueError(f"its depths make no range: {scale}")
         return scale
 
     def as_info(self) -> dict[str, float | bool]:
+        """Returns the items that the ``info`` of a LeRobot feature has for this scale."""
         return {f"video.{name}": value for name, value in self._asdict().items()}
 
     def to_metres(self, levels: NDArray[np.uint16]) -> NDArray[np.float32]:
-        low = self._stretch(self.depth_min)
-        table = np.linspace(low, self._stretch(self.depth_max), _TOP_LEVEL + 1)
+        """Returns the distance that each level stands for."""
+        low, high = self._coded_range()
+        table = np.linspace(low, high, _TOP_LEVEL + 1)
         if self.use_log:
             table = np.exp(table) - self.shift
         return table.astype(np.float32).take(levels, mode="clip")
 
     def to_levels(self, metres: NDArray[np.float32]) -> NDArray[np.uint16]:
-        """The nearest levels. NaN gets level 0."""
+        """Returns the nearest level to each distance. NaN counts as a distance of 0."""
         values = np.nan_to_num(metres.astype(np.float64)).clip(self.depth_min, self.depth_max)
         if self.use_log:
             values = np.log(values + self.shift)
-        low = self._stretch(self.depth_min)
-        shares = (values - low) / (self._stretch(self.depth_max) - low)
-        levels: NDArray[np.uint16] = np.rint(shares * _TOP_LEVEL).astype(np.uint16)
+        low, high = self._coded_range()
+        fractions = (values - low) / (high - low)
+        levels: NDArray[np.uint16] = np.rint(fractions * _TOP_LEVEL).astype(np.uint16)
         return levels
 
-    def _stretch(self, metres: float) -> float:
-        return math.log(metres + self.shift) if self.use_log else metres
+    def _coded_range(self) -> tuple[float, float]:
+        """Returns the two ends between which the levels are evenly spaced."""
+        if self.use_log:
+            return math.log(self.depth_min + self.shift), math.log(self.depth_max + self.shift)
+        return self.depth_min, self.depth_max

@@ -17,13 +17,16 @@ _FRAME_RATE = 30
 
 
 class Encoder:
-    """Each image gives its packet at once. It starts no thread, and serves one at a time."""
+    """Encodes one camera's images as H.264. Each image gives its packet at once.
+
+    It starts no thread, and only one thread at a time may use it.
+    """
 
     def __init__(self, spec: CompressedSpec) -> None:
         height, width, _ = spec.shape
-        self._block = spec.block
-        self._packets: tuple[bytes, ...] = ()
-        self._count = 0
+        self._block_length = spec.block
+        self._packets: tuple[bytes, ...] = ()  # those of the current block
+        self._frames_encoded = 0
         self._converter = Converter()
         # Colour at half the resolution needs even sides.
         self._pixel_format = "yuv444p" if height % 2 or width % 2 else "yuv420p"
@@ -42,27 +45,30 @@ class Encoder:
         self._packets = ()
 
     def encode(self, image: NDArray[np.uint8]) -> Frame:
-        """`image` is RGB, ``[height, width, 3]``."""
-        if len(self._packets) == self._block:
+        """Encodes the next RGB image ``[height, width, 3]``. A full block is ended first."""
+        if len(self._packets) == self._block_length:
             self.end_block()
         pixels = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(image), "rgb24")
         frame = self._converter.convert(pixels, self._pixel_format)
-        frame.pts = self._count
+        frame.pts = self._frames_encoded
         types = av.video.frame.PictureType
         frame.pict_type = types.P if self._packets else types.I
         (packet,) = self._context.encode(frame)
-        self._count += 1
+        self._frames_encoded += 1
         distance = len(self._packets)
         self._packets = (*self._packets, bytes(packet))
         return Frame("h264", distance, self._packets, own_packet=distance)
 
 
-def depth_frames(images: Iterable[NDArray[np.uint16]]) -> Iterator[Frame]:
-    """HEVC that loses nothing, of one or more images ``[height, width]`` of 12 bits."""
+def encode_depth(images: Iterable[NDArray[np.uint16]]) -> Iterator[Frame]:
+    """Encodes one or more images ``[height, width]`` of 12-bit levels as lossless HEVC."""
     packets: tuple[bytes, ...] = ()
     for packet in _depth_packets(iter(images)):
-        packets = (bytes(packet),) if packet.is_keyframe else (*packets, bytes(packet))
-        yield Frame("hevc", len(packets) - 1, packets, own_packet=len(packets) - 1)
+        if packet.is_keyframe:
+            packets = ()
+        distance = len(packets)
+        packets = (*packets, bytes(packet))
+        yield Frame("hevc", distance, packets, own_packet=distance)
 
 
 def _depth_packets(images: Iterator[NDArray[np.uint16]]) -> Iterator[Packet]:
@@ -76,7 +82,7 @@ def _depth_packets(images: Iterator[NDArray[np.uint16]]) -> Iterator[Packet]:
     for count, image in enumerate(itertools.chain([first], images)):
         frame = av.VideoFrame(width, height, DEPTH_PIXELS)
         plane = frame.planes[0]
-        padded = np.zeros((height, plane.line_size // 2), "<u2")
+        padded = np.zeros((height, plane.line_size // 2), "<u2")  # FFmpeg pads each line
         padded[:, :width] = image
         plane.update(padded.tobytes())
         frame.pts = count
@@ -85,6 +91,7 @@ def _depth_packets(images: Iterator[NDArray[np.uint16]]) -> Iterator[Packet]:
 
 
 def _new_context(encoder: str, height: int, width: int, pixel_format: str) -> av.VideoCodecContext:
+    """Returns one of FFmpeg's encoders, which uses no thread of its own and is not yet open."""
     context = av.CodecContext.create(encoder, "w")
     assert isinstance(context, av.VideoCodecContext)
     context.height = height

@@ -1,4 +1,4 @@
-"""PyAV, and its conversion of pixels."""
+"""The import of PyAV, which is optional, and its conversion of pixels."""
 
 from typing import Any, TypeAlias
 
@@ -9,12 +9,13 @@ with needs_extra("video"):
 
 Packet: TypeAlias = "av.Packet[Any]"
 
-# From this release on, a converter starts threads unless told not to. A forked child lacks them.
-_ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
+# From PyAV 17 on, a converter starts threads unless told not to. A forked child lacks them.
+_MAJOR_VERSION = int(av.__version__.partition(".")[0])
+_ONE_THREAD: dict[str, Any] = {"threads": 1} if _MAJOR_VERSION >= 17 else {}
 
 
 class Converter:
-    """Gives frames another pixel format or size. It is slow at first, so keep it."""
+    """Gives frames another pixel format or size. Its first call is slow, so reuse it."""
 
     def __init__(self) -> None:
         self._reformatter = av.video.reformatter.VideoReformatter()
@@ -22,7 +23,7 @@ class Converter:
     def convert(
         self, frame: av.VideoFrame, pixel_format: str, size: tuple[int, int] | None = None
     ) -> av.VideoFrame:
-        """`size` is the new height and width."""
+        """Returns `frame` in `pixel_format`, and with the height and width `size` if given."""
         height, width = size or (None, None)
         method = "AREA" if size else None
         return self._reformatter.reformat(

@@ -82,8 +82,8 @@ def test_a_batch_decodes_each_block_once_and_no_further_than_it_needs():
     buffer = DataBuffer(video(), None)
     buffer.add_batch(pictures(range(8)))
     frames = stored_frames(buffer)
-    blocks = decoding._blocks_of([frames[at] for at in (1, 6, 0, 1, 4)])
-    assert [(len(block.packets), block.places) for block in blocks] == [
+    blocks = decoding._group_into_blocks([frames[at] for at in (1, 6, 0, 1, 4)])
+    assert [(len(block.packets), block.outputs) for block in blocks] == [
         (3, {2: [1], 0: [4]}),
         (2, {1: [0, 3], 0: [2]}),
     ]

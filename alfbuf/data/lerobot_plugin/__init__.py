@@ -3,7 +3,7 @@
 It is a package, since LeRobot's ``discover_packages_path`` takes no single module.
 """
 
-from alfbuf.datasets.importers.lerobot_meta import STORAGE_FORMAT
+from alfbuf.datasets.lerobot_format import STORAGE_FORMAT
 from alfbuf.errors import MissingExtraError
 
 try:

@@ -1,1 +1,4 @@
-"""Writing a buffer's episodes in other projects' formats."""
+"""Writing a buffer's episodes in the formats of other projects: LeRobot's and Minari's.
+
+Both exporters read the buffer through `episodes.py`.
+"""

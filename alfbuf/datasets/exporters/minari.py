@@ -1,158 +1,169 @@
-"""A buffer's episodes in the form that Minari takes: n steps, and n + 1 observations and infos."""
+"""Writing a buffer's episodes as a Minari dataset."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
-
-from alfbuf import nest
-from alfbuf.byte_specs import RaggedSpec, TextSpec
-from alfbuf.datasets.importers.minari import INFOS, with_blank_row
-from alfbuf.datasets.importers.source import without
-from alfbuf.engine.byte_fields import present
-from alfbuf.engine.interface import Engine
-from alfbuf.engine.reading import read_rows
-from alfbuf.errors import InvalidValueError
-from alfbuf.nest.structure import Nest
-from alfbuf.replay.episodes import Episodes
-from alfbuf.replay.listing import Stored, runs_of, stored_episodes
-from alfbuf.store.store import Store
-from alfbuf.store.tensors import as_array
+from alfbuf.datasets.exporters.episodes import EpisodeChoice, StoredEpisode, list_stored_episodes
+from alfbuf.datasets.exporters.minari_episodes import EpisodeReader
+from alfbuf.datasets.minari_format import holds_exactly, spec_of_space, with_progress_bar
+from alfbuf.datasets.paths import nest_by_dots
+from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
+from alfbuf.extras import needs_extra
+from alfbuf.nest.structure import Nest, children, is_nested
+from alfbuf.replay.episodes import needs_episodes
+from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.store.record import Record
 from alfbuf.system.memory import Array
 
-
-class Run(NamedTuple):
-    """The stored positions of one episode, from `first` up to `stop`."""
-
-    env: int
-    first: int
-    stop: int
-    has_final_row: bool
+if TYPE_CHECKING:
+    import gymnasium
+    import minari
+    from minari.data_collector import EpisodeBuffer
 
 
-def episode_runs(store: Store, episodes: Any = None) -> Iterator[Run]:
-    """The named episodes, by default all, that are not dropped, env by env. Hold the lock."""
-    if episodes is None:
-        found = stored_episodes(store, np.arange(store.envs, dtype=np.int64))
-    else:
-        env_ids, firsts, _ = runs_of(store, episodes)
-        found = Stored.holding(store, env_ids, firsts)
-        found = found.only(~found.extent.is_dropped)
-    columns = found.env_ids, found.firsts, found.extent.stop, found.extent.has_final_row
-    return map(Run, *(column.tolist() for column in columns))
+def write_minari_dataset(
+    buffer: ReplayBuffer,
+    dataset_id: str,
+    episodes: EpisodeChoice | None,
+    action: str,
+    exclude: Sequence[str],
+    progress: bool,
+    options: dict[str, Any],
+) -> "minari.MinariDataset":
+    """Does the work of `to_minari`, which describes the arguments."""
+    with needs_extra("minari"):
+        import minari
+        from minari.storage import get_dataset_path
+
+    layout = getattr(buffer, "episodes", None)
+    if layout is None:
+        raise needs_episodes("to_minari")
+    _require_valid_id(dataset_id)
+    _require_spaces(options)
+    folder = get_dataset_path(dataset_id)
+    if folder.exists():
+        raise InvalidValueError(f"the dataset {dataset_id} exists already, in {folder}")
+    engine = buffer.internals.engine
+    reader = EpisodeReader(engine, layout, action, exclude)
+
+    with buffer.frozen():
+        chosen = list_stored_episodes(engine, episodes)
+        try:
+            with needs_extra("minari"):  # Minari imports the library of a format only now
+                options = {"jpeg_encoding": False} | options
+                dataset = minari.create_dataset_from_buffers(dataset_id, [], **options)
+            is_hdf5 = dataset.storage.FORMAT == "hdf5"
+            record = engine.store.record
+            observations = _SpaceField(
+                record, layout.observation, dataset.observation_space, is_hdf5
+            )
+            actions = _SpaceField(record, action, dataset.action_space, is_hdf5)
+            if is_hdf5:
+                _require_hdf5_names(nest_by_dots(reader.info_paths))
+            counted = with_progress_bar(chosen, len(chosen), dataset_id, progress)
+            dataset.storage.update_episodes(_read_episodes(counted, reader, observations, actions))
+            if not dataset.storage.total_episodes:
+                raise NotEnoughDataError("the buffer holds no whole transition")
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+    return minari.MinariDataset(dataset.storage)
 
 
-class EpisodeReader:
-    """Reads episodes as the arguments of Minari's ``EpisodeBuffer``.
+def _require_valid_id(dataset_id: str) -> None:
+    from minari.dataset.minari_dataset import parse_dataset_id
 
-    Attributes:
-        info_paths: for each dotted key of the infos, the path of the field that it holds.
+    try:
+        parse_dataset_id(dataset_id)
+    except (TypeError, ValueError):  # the first is Minari's answer to a missing version
+        raise InvalidValueError(
+            "expected an id such as 'name-v0' or 'namespace/name-v0', with no spaces and a "
+            f"namespace of two or more characters, got {dataset_id!r}"
+        ) from None
+
+
+def _require_spaces(options: Mapping[str, object]) -> None:
+    has_spaces = all(options.get(key) is not None for key in ("observation_space", "action_space"))
+    if options.get("env") is None and not has_spaces:
+        raise InvalidValueError(
+            "Minari needs the spaces: pass env=, or both observation_space= and action_space="
+        )
+
+
+class _SpaceField:
+    """The field at `path`, which Minari is to store as the values of `space`.
+
+    Making one checks the field's shapes and dtypes against the space.
     """
 
     def __init__(
-        self, engine: Engine, episodes: Episodes, action: str, exclude: Sequence[str]
+        self, record: Record, path: str, space: "gymnasium.Space[Any]", is_hdf5: bool
     ) -> None:
-        self._engine = engine
-        self._record = engine.store.record
-        self._episodes = episodes
-        self._action = action
-        self._record.part(action)  # a wrong path is named before its field is taken for an info
-        self._kept = without(dict.fromkeys(self._record.paths), exclude, {})
-        self.info_paths = self._find_info_paths()
-
-    def read(self, run: Run) -> dict[str, Any]:
-        """Hold the lock. The infos are flat, by their dotted keys."""
-        episodes = self._episodes
-        rows = np.arange(run.first, run.stop, dtype=np.int64)
-        terminated = self._field(episodes.terminated, run.env, rows)
-        observations = self._field(episodes.observation, run.env, rows)
-        infos = {key: self._leaf(path, run.env, rows) for key, path in self.info_paths.items()}
-        steps = rows[:-1]
-        if episodes.stores_next or (terminated[-1] and not run.has_final_row):
-            steps = rows
-            observations = self._with_final_observation(observations, run.env, rows)
-            infos = {key: with_blank_row(values) for key, values in infos.items()}
-        terminated = terminated[: len(steps)]
-        truncated = np.zeros_like(terminated)
-        if episodes.truncated:
-            truncated = self._field(episodes.truncated, run.env, steps)
-        truncated[-1:] |= ~terminated[-1:]
-        return {
-            "observations": observations,
-            "actions": self._field(self._action, run.env, steps),
-            "rewards": self._field(episodes.reward, run.env, steps),
-            "terminations": terminated,
-            "truncations": truncated,
-            "infos": infos,
-        }
-
-    def _find_info_paths(self) -> dict[str, str]:
-        episodes = self._episodes
-        needed = [episodes.observation, self._action, episodes.reward, episodes.terminated]
-        needed += [episodes.truncated] if episodes.truncated else []
-        needed_paths = {path for field in needed for path in self._record.paths_in(field)}
-        following = self._record.paths_in(episodes.next_observation)
-        info_paths: dict[str, str] = {}
-        for path, spec in zip(self._record.paths, self._record.specs, strict=True):
-            if path in needed_paths:
-                if path not in self._kept:
-                    raise InvalidValueError(f"exclude: every Minari episode needs {path!r}")
-                continue
-            is_next = episodes.stores_next and path in following
-            if is_next or path not in self._kept:
-                continue
-            if isinstance(spec, RaggedSpec):
-                raise InvalidValueError(
-                    f"Minari has no place for the ragged field {path!r}: "
-                    f"exclude=[{path!r}] leaves it out"
+        field = record.part(path)
+        self._space = Record(spec_of_space(space, path), path)
+        self._is_hdf5 = is_hdf5
+        if is_hdf5:
+            _require_hdf5_names(self._space.spec)
+        space_specs = field.flatten(self._space.spec)
+        for leaf, stored, spec in zip(field.paths, field.specs, space_specs, strict=True):
+            if stored.shape != spec.shape:
+                raise ShapeError(
+                    f"field {leaf!r} has shape {stored.shape}, and its space {spec.shape}"
                 )
-            # What `from_minari` put under "infos" goes back to where it was.
-            key = path.removeprefix(f"{INFOS}.")
-            if key in info_paths:
-                raise InvalidValueError(
-                    f"{info_paths[key]!r} and {path!r} would both be the info {key!r}: "
-                    "name one of them in exclude="
+            if spec.is_discrete and not stored.is_discrete:
+                raise DTypeError(f"field {leaf!r} is {stored.dtype}, and its space {spec.dtype}")
+
+    def in_containers_of_space(self, values: Nest) -> Nest:
+        """Returns the field's values in the space's dicts and tuples, if Minari will keep them."""
+        leaves = self._space.flatten(values)
+        for leaf, array, spec in zip(self._space.paths, leaves, self._space.specs, strict=True):
+            # HDF5 keeps a field's own dtype, and the other formats take that of its space.
+            if not self._is_hdf5 and not holds_exactly(spec.dtype, array):
+                raise DTypeError(
+                    f"field {leaf!r} has values that its space's {spec.dtype} would change: "
+                    f"give the space the dtype {array.dtype}, or pass data_format='hdf5'"
                 )
-            info_paths[key] = path
-        return info_paths
+        return self._space.pack(leaves)
 
-    def _with_final_observation(self, observations: Nest, env: int, rows: Array) -> Nest:
-        episodes = self._episodes
-        if episodes.stores_next:
-            self._require_unbroken(env, rows)
-        # If the observation after a termination never came, the one before it stands in.
-        path = episodes.next_observation if episodes.stores_next else episodes.observation
-        final = self._field(path, env, rows[-1:])
-        return nest.map_structure(lambda *pair: np.concatenate(pair), observations, final)
 
-    def _require_unbroken(self, env: int, rows: Array) -> None:
-        """Minari stores a step's next observation only as the observation of the step after it."""
-        for path in self._record.part(self._episodes.observation).paths:
-            next_path = self._episodes.next_path(path)
-            if next_path is None or next_path not in self._kept:
-                continue
-            stored = self._leaf(next_path, env, rows[:-1])
-            following = self._leaf(path, env, rows[1:])
-            # NaN differs from itself, and counts as equal here.
-            differs = (stored != following) & ((stored == stored) | (following == following))
-            if differs.any():
-                raise InvalidValueError(
-                    f"{next_path!r} at position {rows[np.nonzero(differs)[0][0]]} of env {env} "
-                    "differs from the observation after it, and Minari keeps only one of them. "
-                    "Set 'truncated' where the steps do not go on, or pass "
-                    f"exclude=[{self._episodes.next_observation!r}] to keep the observation"
-                )
+def _read_episodes(
+    episodes: Iterable[StoredEpisode],
+    reader: EpisodeReader,
+    observations: _SpaceField,
+    actions: _SpaceField,
+) -> Iterator["EpisodeBuffer"]:
+    """Yields each episode that has a step, as Minari's storage takes it."""
+    from minari.data_collector import EpisodeBuffer
 
-    def _field(self, path: str, env: int, rows: Array) -> Nest:
-        part = self._record.part(path)
-        return part.pack([self._leaf(leaf, env, rows) for leaf in part.paths])
+    for stored in episodes:
+        episode = reader.read(stored)
+        if not len(episode.rewards):
+            continue
+        yield EpisodeBuffer(
+            observations=observations.in_containers_of_space(episode.observations),
+            actions=actions.in_containers_of_space(episode.actions),
+            rewards=episode.rewards,
+            terminations=episode.terminations,
+            truncations=episode.truncations,
+            infos=_nested_infos(episode.infos),
+        )
 
-    def _leaf(self, path: str, env: int, rows: Array) -> Array:
-        index = self._record.indices[path]
-        spec = self._record.specs[index]
-        (values,) = read_rows(self._engine, [index], np.array(env, np.int64), rows)
-        if isinstance(spec, TextSpec):
-            return np.array(present(spec, values), object)
-        # NumPy has no bfloat16.
-        return as_array(values.float() if values.dtype is torch.bfloat16 else values)
+
+def _nested_infos(columns: Mapping[str, Array]) -> Nest:
+    """Returns the infos as nested dicts, or None if there are none."""
+    # Minari reads single values back from arrow and parquet only if it was given them as lists.
+    infos = {key: list(values) if values.ndim == 1 else values for key, values in columns.items()}
+    return nest_by_dots(infos) or None
+
+
+def _require_hdf5_names(node: Nest) -> None:
+    """Refuses a key that HDF5 would take for a path, since Minari could not read that back."""
+    if not is_nested(node):
+        return
+    for key, child in children(node).items():
+        if key in ("", ".") or "/" in str(key) or "\0" in str(key):
+            raise InvalidValueError(
+                f"HDF5 cannot hold the key {key!r}: rename it, or pass data_format='arrow'"
+            )
+        _require_hdf5_names(child)

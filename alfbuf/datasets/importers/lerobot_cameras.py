@@ -4,13 +4,16 @@ import abc
 import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from alfbuf.byte_specs import CompressedSpec
-from alfbuf.datasets.importers import stills, videos
-from alfbuf.datasets.importers.lerobot_meta import Meta, info_of, is_depth
+from alfbuf.datasets.importers import images, videos
+from alfbuf.datasets.importers.lerobot_meta import Meta
+from alfbuf.datasets.importers.lerobot_tables import TableRows
+from alfbuf.datasets.importers.videos import FrameRequest
+from alfbuf.datasets.lerobot_format import info_of, is_depth
 from alfbuf.errors import FormatError
 from alfbuf.specs import TensorSpec
 from alfbuf.store.objects import Encoded, object_array
@@ -18,8 +21,8 @@ from alfbuf.system.memory import Array
 from alfbuf.video.depth import DepthScale
 
 
-class Choices(NamedTuple):
-    """What the caller asked for.
+class CameraOptions(NamedTuple):
+    """How the caller wants the pictures.
 
     Attributes:
         keeps_bytes: whether pictures stay encoded, where they can.
@@ -32,114 +35,144 @@ class Choices(NamedTuple):
     tolerance: float
 
 
-class Rows(NamedTuple):
-    """Some rows of a data file: their episodes' indices, their times, and their columns."""
-
-    episodes: Array
-    times: Array
-    columns: Any
-
-
 class Camera(abc.ABC):
-    """Reads one feature.
+    """Reads the pictures of one feature.
 
     Attributes:
-        codec: what its pictures are stored with if they come as pixels, and no codec was named.
+        fallback_codec: stores the pictures if they are read as pixels, and the caller's
+            ``compress=`` does not apply to them.
     """
 
-    codec: str
+    fallback_codec: str
 
-    def __init__(self, meta: Meta, key: str, choices: Choices) -> None:
+    def __init__(self, meta: Meta, name: str, options: CameraOptions) -> None:
         self._meta = meta
-        self._key = key
-        self._choices = choices
+        self._name = name
+        self._options = options
 
     @abc.abstractmethod
-    def read(self, rows: Rows) -> Array | Encoded: ...
+    def read(self, rows: TableRows) -> Array | Encoded:
+        """Returns the rows' pictures: ``[rows, height, width, channels]``, or still encoded."""
 
-    def _moments(self, rows: Rows) -> Iterator[tuple[Path, float, float]]:
-        """For each row: its video, its time in there, and how near to that its frame must be."""
+    def _frame_requests(self, rows: TableRows) -> Iterator[FrameRequest]:
+        """Yields for each row where its frame is in the videos."""
         episodes = rows.episodes.tolist()
-        places = {index: self._meta.video(self._key, index) for index in set(episodes)}
-        for index, time in zip(episodes, rows.times, strict=True):
-            path, start = places[index]
+        video_of_episode = {each: self._meta.video_of(self._name, each) for each in set(episodes)}
+        for episode, time in zip(episodes, rows.times, strict=True):
+            video = video_of_episode[episode]
             # Late in a long episode, float32 itself is coarser than the tolerance.
             rounding = float(np.spacing(np.float32(time)))
-            yield path, start + float(time), self._choices.tolerance + rounding
+            tolerance = self._options.tolerance + rounding
+            yield FrameRequest(video.path, video.start_seconds + float(time), tolerance)
 
     def _resized(self, image: Array) -> Array:
-        return stills.resized(image, self._choices.size) if self._choices.size else image
+        return images.resize(image, self._options.size) if self._options.size else image
 
 
-class _Video(Camera):
-    codec = "h264"
+class _DecodedVideo(Camera):
+    """Reads a video as RGB pixels."""
 
-    def __init__(self, meta: Meta, key: str, choices: Choices, reader: videos.PixelReader) -> None:
-        super().__init__(meta, key, choices)
-        self._reader = reader
-
-    def read(self, rows: Rows) -> Array:
-        size = self._choices.size
-        return np.stack([self._reader.image(*moment, size) for moment in self._moments(rows)])
-
-
-class _DepthVideo(_Video):
-    codec = "zstd"
-
-    def read(self, rows: Rows) -> Array:
-        scale = DepthScale.from_info(info_of(self._meta.features[self._key]))
-        levels = [self._reader.depth_levels(*moment)[..., None] for moment in self._moments(rows)]
-        return scale.to_metres(np.stack([*map(self._resized, levels)]))
-
-
-class _Packets(Camera):
-    codec = "h264"
+    fallback_codec = "h264"
 
     def __init__(
-        self, meta: Meta, key: str, choices: Choices, reader: videos.PacketReader, files: list[Path]
+        self, meta: Meta, name: str, options: CameraOptions, reader: videos.PixelReader
     ) -> None:
-        super().__init__(meta, key, choices)
+        super().__init__(meta, name, options)
+        self._reader = reader
+
+    def read(self, rows: TableRows) -> Array:
+        size = self._options.size
+        return np.stack([self._reader.rgb(request, size) for request in self._frame_requests(rows)])
+
+
+class _DepthVideo(_DecodedVideo):
+    """Reads a depth video as float32 metres, with one channel."""
+
+    fallback_codec = "zstd"
+
+    def read(self, rows: TableRows) -> Array:
+        scale = DepthScale.from_info(info_of(self._meta.features[self._name]))
+        levels = [
+            self._resized(self._reader.depth_levels(request)[..., None])
+            for request in self._frame_requests(rows)
+        ]
+        return scale.to_metres(np.stack(levels))
+
+
+class _CopiedVideo(Camera):
+    """Reads a video as its packets, which the buffer stores as they are."""
+
+    fallback_codec = "h264"
+
+    def __init__(
+        self,
+        meta: Meta,
+        name: str,
+        options: CameraOptions,
+        reader: videos.PacketReader,
+        files: list[Path],
+    ) -> None:
+        super().__init__(meta, name, options)
         self._reader = reader
         self._spec = videos.spec_for_packets(files)
 
-    def read(self, rows: Rows) -> Encoded:
-        frames = [self._reader.nearest(*moment).as_values() for moment in self._moments(rows)]
-        return Encoded(self._spec, object_array(frames, (-1,)))
+    def read(self, rows: TableRows) -> Encoded:
+        frames = [self._reader.nearest(*request) for request in self._frame_requests(rows)]
+        return Encoded(self._spec, object_array([frame.as_values() for frame in frames], (-1,)))
 
 
-class _Images(Camera):
-    codec = "zstd"
-    _is_first = True
-    _spec: CompressedSpec | None = None
+class _SingleImages(Camera):
+    """Reads an image file for each row. The first decides whether their bytes can be kept."""
 
-    def read(self, rows: Rows) -> Array | Encoded:
-        cells = rows.columns[self._key].to_pylist()
-        images = [cell["bytes"] or self._meta.inside(cell["path"]).read_bytes() for cell in cells]
-        if self._is_first and self._choices.keeps_bytes:
-            pixels = stills.decoded(images[0])
-            self._spec = stills.spec_that_keeps(images[0], TensorSpec(pixels.shape, pixels.dtype))
-        self._is_first = False
-        if self._spec:
-            return stills.kept(images, self._spec, self._key)
-        return np.stack([self._resized(stills.decoded(data)) for data in images])
+    fallback_codec = "zstd"
+
+    def __init__(self, meta: Meta, name: str, options: CameraOptions) -> None:
+        super().__init__(meta, name, options)
+        self._has_read = False
+        self._spec_for_bytes: CompressedSpec | None = None
+
+    def read(self, rows: TableRows) -> Array | Encoded:
+        # A cell has either the bytes of a file, or the path of one.
+        files = [
+            cell["bytes"] or self._meta.checked_path(cell["path"]).read_bytes()
+            for cell in rows.columns[self._name].to_pylist()
+        ]
+        if self._options.keeps_bytes and not self._has_read:
+            first = images.decode(files[0])
+            pixels = TensorSpec(first.shape, first.dtype)
+            self._spec_for_bytes = images.spec_for_bytes(files[0], pixels)
+        self._has_read = True
+        if self._spec_for_bytes is not None:
+            return images.as_encoded(files, self._spec_for_bytes, self._name)
+        return np.stack([self._resized(images.decode(data)) for data in files])
 
 
 def open_camera(
-    meta: Meta, key: str, episodes: Iterable[int], choices: Choices, stack: contextlib.ExitStack
+    meta: Meta,
+    name: str,
+    episodes: Iterable[int],
+    options: CameraOptions,
+    stack: contextlib.ExitStack,
 ) -> Camera:
-    """For a feature of the dtype "video" or "image". `stack` gets what has to be closed."""
-    feature = meta.features[key]
-    if feature["dtype"] == "image":
-        return _Images(meta, key, choices)
-    files = {meta.video(key, index)[0]: index for index in episodes}
-    for file, index in files.items():
+    """Returns the reader for a feature of the dtype "video" or "image".
+
+    It checks that the videos of `episodes` are there. `stack` gets what has to be closed.
+    """
+    listing = meta.features[name]
+    if listing["dtype"] == "image":
+        return _SingleImages(meta, name, options)
+    episode_of_file = {meta.video_of(name, episode).path: episode for episode in episodes}
+    for file, episode in episode_of_file.items():
         if not file.is_file():
             raise FormatError(
-                f"the video of episode {index} is missing: {str(file)!r}. "
-                f"exclude=[{key!r}] leaves that camera out"
+                f"the video of episode {episode} is missing: {str(file)!r}. "
+                f"exclude=[{name!r}] leaves that camera out"
             )
-    if choices.keeps_bytes and files and not is_depth(feature):
-        packets = stack.enter_context(contextlib.closing(videos.PacketReader()))
-        return _Packets(meta, key, choices, packets, [*files])
-    pixels = stack.enter_context(contextlib.closing(videos.PixelReader()))
-    return (_DepthVideo if is_depth(feature) else _Video)(meta, key, choices, pixels)
+    files = list(episode_of_file)
+    if options.keeps_bytes and files and not is_depth(listing):
+        packet_reader = stack.enter_context(contextlib.closing(videos.PacketReader()))
+        return _CopiedVideo(meta, name, options, packet_reader, files)
+    pixel_reader = stack.enter_context(contextlib.closing(videos.PixelReader()))
+    if is_depth(listing):
+        return _DepthVideo(meta, name, options, pixel_reader)
+    return _DecodedVideo(meta, name, options, pixel_reader)

@@ -2,68 +2,87 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from alfbuf.datasets.importers import facts
-from alfbuf.datasets.importers.groups import arrays_in, columns_of
-from alfbuf.datasets.importers.source import Columns, Source, from_episodes, terminations, without
+from alfbuf.datasets.importers.column_sources import EpisodeColumns, source_from_episodes
+from alfbuf.datasets.importers.columns import Columns
+from alfbuf.datasets.importers.episode_ends import read_terminations
+from alfbuf.datasets.importers.metadata import parse_if_json
+from alfbuf.datasets.importers.named_arrays import arrays_in, as_columns, read_attributes
+from alfbuf.datasets.importers.source import Source
+from alfbuf.datasets.paths import drop_excluded, lookup
 from alfbuf.errors import FormatError, InvalidValueError
 
-_EVERY_DEMO = "all"
+if TYPE_CHECKING:
+    import h5py
+
+_EVERY_DEMO = "all"  # the value of split= that takes all of them
 
 
 def read(
-    file: Any,
+    file: "h5py.File",
     *,
     exclude: Sequence[str] = (),
     split: str | None = None,
     terminated: str | None = None,
 ) -> Source:
+    """Reads a file. `from_hdf5` describes the options."""
     left_out: dict[str, str] = {}
-    demos = _demos(file, split)
-    if others := len(file["data"]) - len(demos):
-        left_out[f"{others:,} demos"] = f"not in the split {split!r}"
+    demos = _demos_in_split(file, split)
+    other_demos = len(file["data"]) - len(demos)
+    if other_demos:
+        left_out[f"{other_demos:,} demos"] = f"not in the split {split!r}"
 
-    def columns_in(demo: str) -> Columns:
-        return columns_of(arrays_in(file["data"][demo]), demo, ("actions",), left_out)
+    def columns_of(demo: str) -> Columns:
+        return as_columns(arrays_in(file["data"][demo]), demo, ("actions",), left_out)
 
-    # A field that only some demos have can be excluded too.
-    known = {path: None for demo in demos for path in columns_in(demo)} if exclude else {}
-    dropped = known.keys() - without(known, exclude, left_out).keys()
+    # The paths of all demos count, so that a field which only some have can be excluded too.
+    all_paths: dict[str, None] = {}
+    if exclude:
+        for demo in demos:
+            all_paths |= dict.fromkeys(columns_of(demo))
+    dropped = all_paths.keys() - drop_excluded(all_paths, exclude, left_out).keys()
 
-    def read_demo(demo: str) -> tuple[Columns, bool]:
-        columns = columns_in(demo)
-        ends = np.array(file["data"][demo]["actions"].shape[:1], np.int64)
-        is_terminated = bool(terminations(columns, terminated, ends[ends > 0]).any())
-        return {path: columns[path] for path in columns if path not in dropped}, is_terminated
+    def open_demo(demo: str) -> EpisodeColumns:
+        columns = columns_of(demo)
+        length = file["data"][demo]["actions"].shape[0]
+        ends = np.array([length] if length else [], np.int64)
+        is_terminated = bool(read_terminations(columns, terminated, ends).any())
+        kept = {path: column for path, column in columns.items() if path not in dropped}
+        return EpisodeColumns(kept, is_terminated)
 
-    source = from_episodes("robomimic", demos, read_demo, left_out)
-    attributes = facts.attributes_of(file["data"])
+    source = source_from_episodes("robomimic", demos, open_demo, left_out)
+    return source.with_metadata(split=split, **_metadata_of(file))
+
+
+def _metadata_of(file: "h5py.File") -> dict[str, object]:
+    attributes = read_attributes(file["data"])
     attributes.pop("total", None)  # the count of steps, which a split or a later write changes
-    env_args = facts.parsed(attributes.pop("env_args", None))
-    return source.with_facts(
-        split=split,
-        env_id=facts.at(env_args, "env_name"),
-        fps=facts.at(env_args, "env_kwargs", "control_freq"),
-        robot_type=_robot_type(facts.at(env_args, "env_kwargs", "robots")),
-        env_args=env_args,
-        attributes=attributes,
-    )
+    env_args = parse_if_json(attributes.pop("env_args", None))
+    robot_type = lookup(env_args, "env_kwargs", "robots")
+    if isinstance(robot_type, list) and len(robot_type) == 1:  # robosuite lists even a single robot
+        robot_type = robot_type[0]
+    return {
+        "env_id": lookup(env_args, "env_name"),
+        "fps": lookup(env_args, "env_kwargs", "control_freq"),
+        "robot_type": robot_type,
+        "env_args": env_args,
+        "attributes": attributes,
+    }
 
 
-def _robot_type(robots: Any) -> Any:
-    """robosuite lists even a single robot."""
-    return robots[0] if isinstance(robots, list) and len(robots) == 1 else robots
+def _demos_in_split(file: "h5py.File", split: str | None) -> list[str]:
+    """Returns the names of the demos to take, in the order of their numbers.
 
-
-def _demos(file: Any, split: str | None) -> list[str]:
-    """The names of the demos to take, by their numbers."""
+    robomimic calls a split a mask. It is an array of the names of its demos.
+    """
     masks = file.get("mask", {})
     names = set(file["data"])
-    if odd := [name for name in names if not re.fullmatch(r"demo_\d+", name)]:
-        raise FormatError(f"{file.filename} is not robomimic's: {odd[0]!r} is no name of a demo")
+    for name in names:
+        if not re.fullmatch(r"demo_\d+", name):
+            raise FormatError(f"{file.filename} is not robomimic's: {name!r} is no name of a demo")
     offered = [*masks, _EVERY_DEMO]
     if split is None and len(masks):
         raise InvalidValueError(
@@ -74,7 +93,8 @@ def _demos(file: Any, split: str | None) -> list[str]:
         raise InvalidValueError(f"split must be one of {offered}, got {split!r}")
     if split is not None and split in masks:
         chosen = set(masks[split].asstr()[()]) if masks[split].size else set()
-        if missing := chosen - names:
+        missing = chosen - names
+        if missing:
             raise FormatError(f"{file.filename} lacks {min(missing)!r}, which {split!r} lists")
         names = chosen
     return sorted(names, key=lambda name: int(name.removeprefix("demo_")))

@@ -3,13 +3,18 @@
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from alfbuf.errors import FormatError
 
+# One record: a ``tf.train.Feature`` for each key. A feature's values are in ``bytes_list.value``,
+# ``float_list.value`` or ``int64_list.value``.
+Example: TypeAlias = Mapping[str, Any]
+
+# A record is its length, a checksum of that, its bytes, and a checksum of those.
 _LENGTH_BYTES = 8
 _CRC_BYTES = 4
 _CRC_OFFSET = 0xA282EAD8
@@ -24,7 +29,11 @@ _LISTS = {
 
 
 def _example_class() -> Any:
-    """On the wire, a map is a repeated pair of a key and a value, so that is what this declares."""
+    """Has protobuf make a class that parses a ``tf.train.Example``.
+
+    TensorFlow declares the features as a map. On the wire, that is a repeated pair of a key and a
+    value, so that is what this declares.
+    """
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
     feature = file.message_type.add(name="Feature")
     for name, (number, kind) in _LISTS.items():
@@ -43,11 +52,11 @@ def _example_class() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
-_Example = _example_class()
+_ExampleMessage = _example_class()
 
 
-def examples_in(path: Path) -> Iterator[Mapping[str, Any]]:
-    """Each record's features, by key. One has a ``bytes_list``, ``float_list`` and ``int64_list``.
+def read_examples(path: Path) -> Iterator[Example]:
+    """Yields the records of a file.
 
     Raises:
         FormatError: if a record is cut off, or fails its checksum.
@@ -56,14 +65,16 @@ def examples_in(path: Path) -> Iterator[Mapping[str, Any]]:
     with path.open("rb") as stream:
         while stream.tell() < size:
             (length,) = struct.unpack("<Q", _checked_read(stream, _LENGTH_BYTES, size, path))
+            record = _checked_read(stream, length, size, path)
             try:
-                example = _Example.FromString(_checked_read(stream, length, size, path))
+                example = _ExampleMessage.FromString(record)
             except message.DecodeError:
                 raise FormatError(f"{path} is damaged: a record is no tf.train.Example") from None
             yield {entry.key: entry.value for entry in example.features.feature}
 
 
 def _checked_read(stream: BinaryIO, count: int, file_size: int, path: Path) -> bytes:
+    """Reads `count` bytes, and checks them against the checksum that follows them."""
     start = stream.tell()
     if start + count + _CRC_BYTES > file_size:
         raise FormatError(f"{path} is truncated: the record at byte {start:,} does not end in it")
@@ -74,6 +85,6 @@ def _checked_read(stream: BinaryIO, count: int, file_size: int, path: Path) -> b
 
 
 def masked_crc(data: bytes) -> bytes:
-    """The format rotates a CRC-32C by 15 bits, and adds a constant."""
+    """Returns the format's checksum: a CRC-32C that is rotated by 15 bits, plus a constant."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + _CRC_OFFSET) % 2**32)

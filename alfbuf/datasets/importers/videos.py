@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
@@ -10,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from alfbuf.byte_specs import LONGEST_BLOCK, CompressedSpec
-from alfbuf.datasets.importers.source import reading
+from alfbuf.datasets.importers.error_context import reporting_damage
 from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.specs import TensorSpec
 from alfbuf.system.memory import Array
@@ -19,7 +18,7 @@ from alfbuf.video.depth import DEPTH_PIXELS
 from alfbuf.video.ffmpeg import Converter, Packet, av
 from alfbuf.video.frames import CODECS, Frame
 
-Kept = TypeVar("Kept")
+FrameT = TypeVar("FrameT")  # a frame in the form that a reader gives it
 
 _SEEK_SECONDS = 2  # to a nearer frame, reading on is quicker than seeking
 # An mp4 file keeps these codecs' parameters in its header. The filters put them into key frames.
@@ -27,27 +26,42 @@ _SEEK_SECONDS = 2  # to a nearer frame, reading on is quicker than seeking
 _FILTERS = {"h264": "h264_mp4toannexb", "hevc": "hevc_mp4toannexb,filter_units=remove_types=39"}
 
 
-class _Timed(NamedTuple, Generic[Kept]):
+class FrameRequest(NamedTuple):
+    """Asks for the frame of a video that is at most `tolerance` seconds from `time`."""
+
+    path: Path
     time: float
-    frame: Kept
+    tolerance: float
 
 
-class _Seeker(abc.ABC, Generic[Kept]):
-    """Reads from one video after another. It is quickest if the times rise."""
+class _Timed(NamedTuple, Generic[FrameT]):
+    """A frame, and the second of its video at which it is shown."""
+
+    time: float
+    frame: FrameT
+
+
+class _VideoReader(abc.ABC, Generic[FrameT]):
+    """Finds frames by their times, with one file open at a time. It is quickest if they rise."""
 
     def __init__(self) -> None:
         self._path: Path | None = None
         self._container: av.container.InputContainer | None = None
-        self._frames: Iterator[_Timed[Kept]] = iter(())
-        self._current: _Timed[Kept] | None = None
-        self._upcoming: _Timed[Kept] | None = None
+        self._frames: Iterator[_Timed[FrameT]] = iter(())
+        self._current: _Timed[FrameT] | None = None
+        self._next: _Timed[FrameT] | None = None
 
     @abc.abstractmethod
-    def _frames_of(self, path: Path, stream: av.VideoStream) -> Iterator[_Timed[Kept]]:
-        """In the order of their times, from the key frame that the stream's file stands at."""
+    def _frames_of(self, path: Path, stream: av.VideoStream) -> Iterator[_Timed[FrameT]]:
+        """Yields the frames in the order of their times, from the key frame that a seek found."""
 
-    def nearest(self, path: Path, time: float, tolerance: float) -> Kept:
-        with _reading_video(path):
+    def nearest(self, path: Path, time: float, tolerance: float) -> FrameT:
+        """Returns the frame of the video at `path` that is nearest to `time`, in seconds.
+
+        Raises:
+            FormatError: if the video is damaged, or has no frame within `tolerance` of `time`.
+        """
+        with _reporting_video_damage(path):
             self._move_to(path, time, tolerance)
         if self._current is None or not abs(self._current.time - time) <= tolerance:
             nearest = "none" if self._current is None else f"{self._current.time:.5f} s"
@@ -63,9 +77,10 @@ class _Seeker(abc.ABC, Generic[Kept]):
         self._path = None
         self._container = None
         self._current = None
-        self._upcoming = None
+        self._next = None
 
     def _move_to(self, path: Path, time: float, tolerance: float) -> None:
+        """Makes the frame that is nearest to `time` the current one."""
         if path != self._path or self._container is None:
             self.close()
             self._container = _open(path)
@@ -76,36 +91,30 @@ class _Seeker(abc.ABC, Generic[Kept]):
             self._container.seek(int(max(time - tolerance, 0) / stream.time_base), stream=stream)
             self._frames = self._frames_of(path, stream)
             self._current = next(self._frames, None)
-            self._upcoming = next(self._frames, None)
-        while (
-            self._current
-            and self._upcoming
-            and self._upcoming.time - time < time - self._current.time
-        ):
-            self._current = self._upcoming
-            self._upcoming = next(self._frames, None)
+            self._next = next(self._frames, None)
+        while self._current and self._next and self._next.time - time < time - self._current.time:
+            self._current = self._next
+            self._next = next(self._frames, None)
 
 
-class PixelReader(_Seeker[av.VideoFrame]):
-    """Decodes any video."""
+class PixelReader(_VideoReader[av.VideoFrame]):
+    """Gives the frames of any video as pixels."""
 
     def __init__(self) -> None:
         super().__init__()
         self._converter = Converter()
 
-    def image(
-        self, path: Path, time: float, tolerance: float, size: tuple[int, int] | None
-    ) -> Array:
-        """The frame that is nearest to `time`, as RGB uint8 ``[height, width, 3]``."""
-        frame = self.nearest(path, time, tolerance)
-        _refuse_depth(path, frame.format)
-        with _reading_video(path):
+    def rgb(self, request: FrameRequest, size: tuple[int, int] | None) -> Array:
+        """Returns a frame as uint8 ``[height, width, 3]``, resized to `size` if that is given."""
+        frame = self.nearest(*request)
+        _refuse_depth(request.path, frame.format)
+        with _reporting_video_damage(request.path):
             return self._converter.convert(frame, "rgb24", size).to_ndarray()
 
-    def depth_levels(self, path: Path, time: float, tolerance: float) -> Array:
-        """The frame of a depth video that is nearest to `time`, as uint16 ``[height, width]``."""
-        frame = self.nearest(path, time, tolerance)
-        with _reading_video(path):
+    def depth_levels(self, request: FrameRequest) -> Array:
+        """Returns a frame of a depth video as uint16 ``[height, width]``."""
+        frame = self.nearest(*request)
+        with _reporting_video_damage(request.path):
             return self._converter.convert(frame, DEPTH_PIXELS).to_ndarray()
 
     def _frames_of(self, path: Path, stream: av.VideoStream) -> Iterator[_Timed[av.VideoFrame]]:
@@ -113,7 +122,7 @@ class PixelReader(_Seeker[av.VideoFrame]):
         return (_Timed(frame.time, frame) for frame in self._container.decode(stream))
 
 
-class PacketReader(_Seeker[Frame]):
+class PacketReader(_VideoReader[Frame]):
     """Gives frames as a video field stores them, and decodes nothing."""
 
     def _frames_of(self, path: Path, stream: av.VideoStream) -> Iterator[_Timed[Frame]]:
@@ -122,15 +131,16 @@ class PacketReader(_Seeker[Frame]):
 
 
 def spec_for_packets(paths: Iterable[Path]) -> CompressedSpec:
-    """That of a field which can take the packets of these videos as they are.
+    """Returns the spec of a field that can take the packets of one or more videos as they are.
 
     Raises:
         InvalidValueError: if no field can.
+        FormatError: if a video is damaged, or their frames differ in size.
     """
     sizes = set()
-    longest = 1
+    longest_block = 1
     for path in paths:
-        with _reading_video(path), _open(path) as container:
+        with _reporting_video_damage(path), _open(path) as container:
             stream = container.streams.video[0]
             if stream.format:
                 _refuse_depth(path, stream.format)
@@ -141,12 +151,16 @@ def spec_for_packets(paths: Iterable[Path]) -> CompressedSpec:
             frames = (timed.frame for timed in _encoded_frames(path, container, stream))
             first = next(frames, None)
             _require_decodable(path, first, spec)
-            longest = max([longest, *(len(frame.packets) for frame in frames)])
-    return CompressedSpec(spec.spec, "h264", block=longest)
+            for frame in frames:
+                longest_block = max(longest_block, len(frame.packets))
+    return CompressedSpec(spec.spec, "h264", block=longest_block)
 
 
 def _require_decodable(path: Path, frame: Frame | None, spec: TensorSpec) -> None:
-    """A packet that needs more of its file's header would fail only once training reads it."""
+    """Decodes a frame from its packets alone, as the buffer will.
+
+    Otherwise a packet that needs more of its file's header would fail only once training reads it.
+    """
     try:
         Decoder(*spec.shape[:2]).decode([frame], np.empty((1, *spec.shape), np.uint8))
     except FormatError as error:
@@ -159,6 +173,7 @@ def _require_decodable(path: Path, frame: Frame | None, spec: TensorSpec) -> Non
 def _encoded_frames(
     path: Path, container: av.container.InputContainer, stream: av.VideoStream
 ) -> Iterator[_Timed[Frame]]:
+    """Yields the frames in the order in which they are shown, each with the packets it needs."""
     codec = stream.codec.canonical_name
     if codec not in CODECS:
         raise _cannot_copy(path, f"its codec is {codec!r}, and only {CODECS} can be kept")
@@ -166,17 +181,18 @@ def _encoded_frames(
         times = [float(packet.pts * packet.time_base) for packet in block]  # type: ignore[operator]
         if min(times) < times[0]:
             raise _cannot_copy(path, "some of its frames depend on two key frames")
-        packets = tuple(map(bytes, block))
-        shown = sorted(range(len(block)), key=times.__getitem__)
-        for distance, last in enumerate(itertools.accumulate(shown, max)):
-            own_packet = shown[distance]
-            yield _Timed(times[own_packet], Frame(codec, distance, packets[: last + 1], own_packet))
+        packets = tuple(bytes(packet) for packet in block)
+        order_shown = np.argsort(times, kind="stable").tolist()
+        needed = 0  # a frame needs every packet that is decoded before it can be shown
+        for distance, own_packet in enumerate(order_shown):
+            needed = max(needed, own_packet + 1)
+            yield _Timed(times[own_packet], Frame(codec, distance, packets[:needed], own_packet))
 
 
 def _blocks(
     path: Path, container: av.container.InputContainer, stream: av.VideoStream
 ) -> Iterator[list[Packet]]:
-    """The packets from each key frame up to the next."""
+    """Yields the packets from each key frame up to the next, in the order of decoding."""
     bitstream_filter = av.bitstream.BitStreamFilterContext(
         _FILTERS.get(stream.codec.canonical_name, "null"), stream
     )
@@ -184,7 +200,9 @@ def _blocks(
     for stored in container.demux(stream):
         if stored.is_corrupt:
             raise FormatError(f"{path} is truncated or damaged: it ends inside a frame")
-        for packet in bitstream_filter.filter(stored) if stored.size else ():
+        if not stored.size:  # PyAV ends each stream with an empty packet
+            continue
+        for packet in bitstream_filter.filter(stored):
             packet.time_base = stream.time_base  # type: ignore[assignment]
             if packet.is_keyframe and block:
                 yield block
@@ -204,6 +222,7 @@ def _cannot_copy(path: Path, reason: str) -> InvalidValueError:
 
 
 def _refuse_depth(path: Path, pixels: av.VideoFormat) -> None:
+    """Raises if a video that is to be read as colours has one channel of more than 8 bits."""
     if len(pixels.components) == 1 and pixels.components[0].bits > 8:
         raise FormatError(
             f"{path} holds {pixels.name}, as a depth video does, but its dataset does not call it "
@@ -217,8 +236,9 @@ def _open(path: Path) -> av.container.InputContainer:
 
 
 @contextlib.contextmanager
-def _reading_video(path: Path) -> Iterator[None]:
-    with reading(path):
+def _reporting_video_damage(path: Path) -> Iterator[None]:
+    """Does what `reporting_damage` does, also for FFmpeg's errors."""
+    with reporting_damage(path):
         try:
             yield
         except av.FFmpegError as error:

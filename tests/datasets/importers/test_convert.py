@@ -133,8 +133,14 @@ import os, signal, sys
 from alfbuf.datasets import convert
 from alfbuf.datasets.importers import source, writer
 
-source.PIECE_BYTES, add = 128, writer._add
-writer._add = lambda *arguments: [add(*arguments), os.kill(os.getpid(), signal.SIGKILL)]
+add_piece = writer._add_piece
+
+def add_piece_and_die(*arguments):
+    add_piece(*arguments)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+source.PIECE_BYTES = 128
+writer._add_piece = add_piece_and_die
 convert.convert(*sys.argv[1:])
 """
 

@@ -115,7 +115,8 @@ def test_bad_input_is_named(tmp_path, changes, message):
 @pytest.mark.parametrize("pattern", ["data/*/*0.parquet", "videos/*/*/*0.mp4"])
 def test_a_link_is_followed_only_within_the_hubs_cache(tmp_path, pattern):
     root = files.write(tmp_path / "datasets--a--b/snapshots/main", "v3.0")
-    (file,), blob = root.glob(pattern), tmp_path / "datasets--a--b/blob"
+    (file,) = root.glob(pattern)
+    blob = tmp_path / "datasets--a--b/blob"
     file.symlink_to(file.rename(blob))
     assert len(from_lerobot(root)) == 32
     with pytest.raises(errors.FormatError, match="outside its folder"):

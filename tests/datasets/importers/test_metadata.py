@@ -71,7 +71,7 @@ def test_robomimic_gives_its_env(saved):
     }
 
 
-def test_facts_that_are_odd_or_too_large_are_left_out_and_named(saved, tmp_path, caplog):
+def test_metadata_that_is_odd_or_too_large_is_left_out_and_named(saved, tmp_path, caplog):
     large = {"a": "a" * 15_000, "b": "b" * 14_000, "c": "c" * 99_000}
     file = robomimic(saved, env_args="{cut", phase=1j, **large)
     report = convert(file, tmp_path / "out", split="all")

@@ -1,14 +1,15 @@
 """Reading every step of a Minari dataset, in any of its formats.
 
-In the arrow and parquet formats a long episode is stored in pieces. Before its 0.6, Minari stored
-them in any order, and read each as a whole episode. These formats are therefore read here.
+In the arrow and parquet formats, a long episode is stored in several record batches. Before its
+release 0.6, Minari stored them in any order, and read each as a whole episode. These formats are
+therefore read here, and only HDF5 is left to Minari.
 """
 
 import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
@@ -18,20 +19,25 @@ from alfbuf.errors import FormatError
 from alfbuf.nest.structure import Nest
 from alfbuf.system.memory import Array
 
-_PIECE_ROWS = 32_768  # pyarrow cuts what it writes into pieces of this many rows
+if TYPE_CHECKING:
+    import minari
+    import pyarrow
+
+_BATCH_ROWS = 32_768  # pyarrow cuts what it writes into record batches of this many rows
+_UNLIMITED_ROWS = 2**30  # as a batch_size, it keeps pyarrow from cutting them again
 _KEEPS_ORDER_SINCE = (0, 6)  # the version of Minari that wrote the dataset
 _TABLE_FORMATS = ("arrow", "parquet")
 
 
-def read_episodes(dataset: Any) -> Iterator[Any]:
-    """Each episode of a ``MinariDataset``, as an ``EpisodeData``.
+def read_episodes(dataset: "minari.MinariDataset") -> Iterator["minari.EpisodeData"]:
+    """Yields each episode of a dataset.
 
     Raises:
         FormatError: if the steps that were read are not as many as the dataset says.
     """
     episodes = dataset
     if dataset.storage.FORMAT in _TABLE_FORMATS:
-        episodes = (_read_table(dataset, int(index)) for index in dataset.episode_indices)
+        episodes = (_read_episode_table(dataset, int(index)) for index in dataset.episode_indices)
     steps = 0
     for episode in episodes:
         steps += len(episode.rewards)
@@ -43,12 +49,12 @@ def read_episodes(dataset: Any) -> Iterator[Any]:
         )
 
 
-def read_rewards(dataset: Any) -> Iterator[Array]:
-    """The rewards of all episodes, in parts, with no observation decoded."""
+def read_rewards(dataset: "minari.MinariDataset") -> Iterator[Array]:
+    """Yields the rewards of all episodes, in parts, and decodes no observation."""
     if dataset.storage.FORMAT in _TABLE_FORMATS:
         for index in dataset.episode_indices:
-            for piece in _pieces_in_order(dataset, int(index), ["rewards"]):
-                yield _decode(piece["rewards"], None)
+            for batch in _batches_in_order(dataset, int(index), ["rewards"]):
+                yield _decode(batch["rewards"], None)
         return
     import h5py
 
@@ -57,19 +63,18 @@ def read_rewards(dataset: Any) -> Iterator[Array]:
             yield file[f"episode_{index}/rewards"][()]
 
 
-def _read_table(dataset: Any, index: int) -> Any:
+def _read_episode_table(dataset: "minari.MinariDataset", index: int) -> "minari.EpisodeData":
+    """Reads one episode of a dataset in the format arrow or parquet."""
     from minari import EpisodeData
 
-    pieces = _pieces_in_order(dataset, index)
+    batches = _batches_in_order(dataset, index)
 
-    def column(name: str, space: Any = None) -> Nest:
-        parts = [_decode(piece[name], space) for piece in pieces]
-        return nest.map_structure(lambda *leaves: np.concatenate(leaves), *parts)
+    def column(name: str, space: spaces.Space[Any] | None = None) -> Nest:
+        return _concatenate([_decode(batch[name], space) for batch in batches])
 
     infos = {}
-    if "infos" in pieces[0].schema.names:
-        parts = [_decode_infos(piece["infos"]) for piece in pieces]
-        infos = nest.map_structure(lambda *leaves: np.concatenate(leaves), *parts)
+    if "infos" in batches[0].schema.names:
+        infos = _concatenate([_decode_infos(batch["infos"]) for batch in batches])
     # The last row holds the final observation. Its other columns are padding.
     actions = column("actions", dataset.action_space)
     return EpisodeData(
@@ -83,11 +88,17 @@ def _read_table(dataset: Any, index: int) -> Any:
     )
 
 
-def _pieces_in_order(dataset: Any, index: int, columns: list[str] | None = None) -> list[Any]:
-    """An episode's record batches, first to last.
+def _concatenate(parts: list[Nest]) -> Nest:
+    return nest.map_structure(lambda *leaves: np.concatenate(leaves), *parts)
+
+
+def _batches_in_order(
+    dataset: "minari.MinariDataset", index: int, columns: list[str] | None = None
+) -> list["pyarrow.RecordBatch"]:
+    """Returns an episode's record batches, first to last, with `columns` or by default all.
 
     Before Minari 0.6, pyarrow's threads stored them in any order, and no column numbers the rows.
-    Only the last piece is short. So there the order of two can be told, but not that of more.
+    Only the last batch is short. So there the order of two can be told, but not that of more.
     """
     import pyarrow.dataset
 
@@ -96,28 +107,32 @@ def _pieces_in_order(dataset: Any, index: int, columns: list[str] | None = None)
         stored = pyarrow.dataset.dataset(
             folder, format=dataset.storage.FORMAT, ignore_prefixes=["_", ".", "metadata.json"]
         )
-        pieces = []
+        batches = []
         if stored.files:
-            pieces = list(stored.to_batches(columns=columns, batch_size=2**30, use_threads=False))
+            batches = list(
+                stored.to_batches(columns=columns, batch_size=_UNLIMITED_ROWS, use_threads=False)
+            )
     except (OSError, pyarrow.ArrowInvalid) as error:
         raise FormatError(f"episode {index} of {dataset.id} cannot be read: {error!r}") from None
-    if not pieces:
+    if not batches:
         raise FormatError(f"episode {index} of {dataset.id} has no rows in {folder}")
-    version = tuple(map(int, re.findall(r"\d+", dataset.minari_version)))
+    version = tuple(int(number) for number in re.findall(r"\d+", dataset.minari_version))
     if version >= _KEEPS_ORDER_SINCE:
-        return pieces
-    pieces.sort(key=len, reverse=True)
-    if len(pieces) == 1 or (len(pieces) == 2 and len(pieces[0]) == _PIECE_ROWS > len(pieces[1])):
-        return pieces
+        return batches
+    batches.sort(key=len, reverse=True)
+    lengths = [len(batch) for batch in batches]
+    is_full_and_short = len(lengths) == 2 and lengths[0] == _BATCH_ROWS and lengths[1] < _BATCH_ROWS
+    if len(batches) == 1 or is_full_and_short:
+        return batches
     raise FormatError(
-        f"episode {index} of {dataset.id} is stored in {len(pieces)} pieces, and their order was "
-        f"not recorded. Episodes of more than {2 * _PIECE_ROWS - 2:,} steps must be written by "
+        f"episode {index} of {dataset.id} is stored in {len(batches)} pieces, and their order was "
+        f"not recorded. Episodes of more than {2 * _BATCH_ROWS - 2:,} steps must be written by "
         'Minari 0.6 or later, or with data_format="hdf5"'
     )
 
 
-def _decode(values: Any, space: Any) -> Nest:
-    """A pyarrow array as a nest of NumPy arrays ``[rows, ...]``. `space` is None for scalars."""
+def _decode(values: "pyarrow.Array", space: Any) -> Nest:
+    """Returns a column as a nest of arrays ``[rows, ...]``. Its `space` is None for scalars."""
     import pyarrow
     from PIL import Image
 
@@ -132,11 +147,11 @@ def _decode(values: Any, space: Any) -> Nest:
     return values.to_numpy(zero_copy_only=False)
 
 
-def _decode_infos(values: Any) -> dict[str, Any]:
-    """A pyarrow struct as a nest of arrays. An array's shape is in its field's metadata."""
+def _decode_infos(values: "pyarrow.StructArray") -> dict[str, Nest]:
+    """Returns the column of infos as a nest of arrays. Their shapes are in pyarrow's metadata."""
     import pyarrow
 
-    infos: dict[str, Any] = {}
+    infos: dict[str, Nest] = {}
     for index, field in enumerate(values.type):
         column = values.field(index)
         if pyarrow.types.is_struct(field.type):

@@ -116,15 +116,15 @@ class _Worker:
         try:
             for frame in self._frames_of(block):
                 if frame.is_corrupt or (frame.height, frame.width) != self._size:
-                    raise _damaged(block, "it does not give a whole frame of the field's size")
+                    raise _damage_error(block, "it does not give a whole frame of the field's size")
                 if frame.pts in missing:
                     pixels = self._converter.convert(frame, "rgb24").to_ndarray()
                     for output in missing.pop(frame.pts):
                         images[output] = pixels
         except av.FFmpegError as error:
-            raise _damaged(block, str(error.strerror)) from None
+            raise _damage_error(block, str(error.strerror)) from None
         if missing:
-            raise _damaged(block, "it gives no frame")
+            raise _damage_error(block, "it gives no frame")
 
     def _frames_of(self, block: _Block) -> Iterator[av.VideoFrame]:
         """Yields the frames of a block. The `pts` of each is the index of its packet.
@@ -154,5 +154,5 @@ class _Worker:
         return self._contexts[codec]
 
 
-def _damaged(block: _Block, reason: str) -> FormatError:
+def _damage_error(block: _Block, reason: str) -> FormatError:
     return FormatError(f"a stored {block.codec} packet is damaged: {reason}")

@@ -72,6 +72,7 @@ def encode_depth(images: Iterable[NDArray[np.uint16]]) -> Iterator[Frame]:
 
 
 def _depth_packets(images: Iterator[NDArray[np.uint16]]) -> Iterator[Packet]:
+    """Yields a packet for each image. Every second one is a key frame."""
     first = next(images)
     height, width = first.shape
     context = _new_context("libx265", height, width, DEPTH_PIXELS)

@@ -93,7 +93,7 @@ class Mp4File:
             FormatError: if a packet is damaged.
         """
         try:
-            self._write(block)
+            self._mux_packets(block)
         except OSError:  # such as a full disk, which PyAV raises as an FFmpegError too
             raise
         except av.FFmpegError as error:
@@ -102,7 +102,7 @@ class Mp4File:
     def close(self) -> None:
         self._container.close()
 
-    def _write(self, block: list[Frame]) -> None:
+    def _mux_packets(self, block: list[Frame]) -> None:
         packets = block[-1].packets
         if self._stream is None:
             self._stream = self._new_stream(packets[0])

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
@@ -20,10 +21,13 @@ from alfbuf.video.frames import CODECS, Frame
 
 FrameT = TypeVar("FrameT")  # a frame in the form that a reader gives it
 
-_SEEK_SECONDS = 2  # to a nearer frame, reading on is quicker than seeking
+_READ_ON_SECONDS = 2  # up to a frame this far ahead, reading on is quicker than seeking
 # An mp4 file keeps these codecs' parameters in its header. The filters put them into key frames.
 # HEVC's units of type 39 are notes, among them 2 kB in which x265 lists its settings.
-_FILTERS = {"h264": "h264_mp4toannexb", "hevc": "hevc_mp4toannexb,filter_units=remove_types=39"}
+_BITSTREAM_FILTERS = {
+    "h264": "h264_mp4toannexb",
+    "hevc": "hevc_mp4toannexb,filter_units=remove_types=39",
+}
 
 
 class FrameRequest(NamedTuple):
@@ -42,7 +46,7 @@ class _Timed(NamedTuple, Generic[FrameT]):
 
 
 class _VideoReader(abc.ABC, Generic[FrameT]):
-    """Finds frames by their times, with one file open at a time. It is quickest if they rise."""
+    """Finds frames by their times, with one file open at a time. Rising times are quickest."""
 
     def __init__(self) -> None:
         self._path: Path | None = None
@@ -85,14 +89,18 @@ class _VideoReader(abc.ABC, Generic[FrameT]):
             self.close()
             self._container = _open(path)
             self._path = path
-        if self._current is None or not -tolerance <= time - self._current.time <= _SEEK_SECONDS:
+        seconds_ahead = math.inf if self._current is None else time - self._current.time
+        if not -tolerance <= seconds_ahead <= _READ_ON_SECONDS:
             stream = self._container.streams.video[0]
             assert stream.time_base
             self._container.seek(int(max(time - tolerance, 0) / stream.time_base), stream=stream)
             self._frames = self._frames_of(path, stream)
             self._current = next(self._frames, None)
             self._next = next(self._frames, None)
-        while self._current and self._next and self._next.time - time < time - self._current.time:
+        while self._current and self._next:
+            is_next_nearer = self._next.time - time < time - self._current.time
+            if not is_next_nearer:
+                break
             self._current = self._next
             self._next = next(self._frames, None)
 
@@ -194,7 +202,7 @@ def _blocks(
 ) -> Iterator[list[Packet]]:
     """Yields the packets from each key frame up to the next, in the order of decoding."""
     bitstream_filter = av.bitstream.BitStreamFilterContext(
-        _FILTERS.get(stream.codec.canonical_name, "null"), stream
+        _BITSTREAM_FILTERS.get(stream.codec.canonical_name, "null"), stream
     )
     block: list[Packet] = []
     for stored in container.demux(stream):

@@ -75,7 +75,8 @@ def write_table(file, table):
 
 
 def png(image):
-    Image.fromarray(image).save(stream := io.BytesIO(), "PNG")
+    stream = io.BytesIO()
+    Image.fromarray(image).save(stream, "PNG")
     return {"bytes": stream.getvalue(), "path": "frame.png"}
 
 

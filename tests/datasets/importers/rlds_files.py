@@ -59,7 +59,8 @@ def example(features):
 
 
 def image_file(pixels, kind):
-    Image.fromarray(pixels).save(stream := io.BytesIO(), kind)
+    stream = io.BytesIO()
+    Image.fromarray(pixels).save(stream, kind)
     return stream.getvalue()
 
 

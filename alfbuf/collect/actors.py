@@ -11,26 +11,30 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import nn
 
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, policy_copy
 from alfbuf.collect.hangs import HANG_SECONDS, Heartbeat, Watchdog, as_hang_timeout
 from alfbuf.collect.weights import SharedWeights
-from alfbuf.envs.processes import as_context
-from alfbuf.envs.seeds import derive_seed, given_or_drawn, seed_of_this_rank, seed_process
-from alfbuf.envs.sending import Parcel
-from alfbuf.envs.worker import GRACE_SECONDS, set_up_process
+from alfbuf.envs.arrays import SharedArrays
+from alfbuf.envs.child_process import GRACE_SECONDS, as_context, set_up_child_process
+from alfbuf.envs.seeds import derive_seed, given_or_random_seed, seed_of_this_rank, seed_process
+from alfbuf.envs.sending import ProcessArgument
 from alfbuf.errors import InvalidValueError, StateError, WaitTimeoutError, WorkerError
 from alfbuf.feeding.waiting import slices
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count
 from alfbuf.system.forking import start_process
-from alfbuf.system.memory import Array, SharedMemory
 
+# A wait for the buffer is interrupted this often: by the learner to check on the actors, and by an
+# actor to see whether it should close.
 _POLL_SECONDS = 0.25
-_REPORT_CHARACTERS = 8000  # fits in a pipe, so that a failing actor never waits to send it
+# A traceback of this length fits in a pipe, so a failing actor never waits to send it.
+_MAX_TRACEBACK_CHARACTERS = 8000
 
 _logger = logging.getLogger("alfbuf")
 
@@ -61,6 +65,10 @@ class Actors:
 
     Attributes:
         failures: a description of each death or hang so far, with its traceback or exit code.
+
+    Raises:
+        InvalidValueError: if the buffer is private or has another layout, if it has fewer envs than
+            `num_actors`, or if a number is out of range.
     """
 
     def __init__(
@@ -82,17 +90,17 @@ class Actors:
         self._buffer = buffer
         self._max_restarts = as_count("max_restarts", max_restarts, 0)
         self._hang_timeout = as_hang_timeout(hang_timeout)
-        self._owner = os.getpid()
+        self._owner_pid = os.getpid()
         self._weights = SharedWeights(policy, version)
         self._env_fn = env_fn
-        self._actors_policy = policy_copy(policy)
-        self._seed = seed_of_this_rank(given_or_drawn(seed))
-        self._context: Any = as_context(context)
+        self._policy_for_actors = policy_copy(policy)
+        self._seed = seed_of_this_rank(given_or_random_seed(seed))
+        self._context = as_context(context)
         shares = np.array_split(np.arange(buffer.num_environments, dtype=np.int64), num_actors)
-        self._env_ids = [share.tolist() for share in shares]
-        self._board = _Board(num_actors)
-        self._deaths = [0] * num_actors
-        self._running: dict[int, _Child] = {}
+        self._env_ids_by_actor = [share.tolist() for share in shares]
+        self._status = _new_status(num_actors)
+        self._num_failures = [0] * num_actors
+        self._actors: dict[int, _ActorProcess] = {}
         try:
             for index in range(num_actors):
                 self._start(index)
@@ -108,24 +116,27 @@ class Actors:
 
     @property
     def totals(self) -> Totals:
-        """``steps``, ``episodes`` and ``return_sum``, over all actors since the start."""
-        steps, episodes, return_sum, _ = self._board.totals().sum(0).tolist()
+        """The ``steps``, ``episodes`` and ``return_sum`` that all actors have written so far."""
+        steps, episodes, return_sum = self._status.arrays["totals"].sum(0).tolist()
         return Totals(int(steps), int(episodes), return_sum)
 
     @property
     def env_seconds(self) -> float:
         """The time that the actors have spent in their policies and envs, added up."""
-        return float(self._board.totals()[:, -1].sum())
+        return float(self._status.arrays["env_seconds"].sum())
 
     @property
     def pids(self) -> list[int | None]:
         """Each actor's process id."""
-        return [child.process.pid for child in self._running.values()]
+        return [actor.process.pid for actor in self._actors.values()]
 
     def publish(self) -> int:
-        """Calls `check`, then sends the policy's current weights. Returns their version.
+        """Calls `check`, and then sends the policy's current weights to the actors.
 
         Each actor takes them before it next chooses an action.
+
+        Returns:
+            The version of these weights, which is one more than the last.
         """
         self.check()
         return self._weights.publish(self._policy)
@@ -133,7 +144,20 @@ class Actors:
     def get_batch(
         self, *arguments: Any, timeout: float | None = None, **options: Any
     ) -> tuple[Nest, BatchInfo]:
-        """The buffer's ``get_batch``. It waits for data, and calls `check` while it does."""
+        """Draws a batch from the buffer. It waits for data, and calls `check` while it does.
+
+        Args:
+            *arguments: passed to the buffer's ``get_batch``.
+            timeout: the most seconds to wait. With None, it waits as long as it takes.
+            **options: passed to the buffer's ``get_batch``.
+
+        Returns:
+            The batch and its info, as the buffer gives them.
+
+        Raises:
+            WaitTimeoutError: if no batch could be drawn in `timeout` seconds.
+            WorkerError: as in `check`.
+        """
         for seconds in slices(timeout, _POLL_SECONDS):
             self.check()
             with contextlib.suppress(TimeoutError):
@@ -144,98 +168,107 @@ class Actors:
         """Logs each actor that has died or hung, closes its open episodes, and starts it again.
 
         Raises:
-            WorkerError: an actor died more than `max_restarts` times. All are then closed.
+            WorkerError: if an actor died more than `max_restarts` times. All are then closed.
+            StateError: after `close`, or in another process than the one that started the actors.
         """
-        if os.getpid() != self._owner:
+        if os.getpid() != self._owner_pid:
             raise StateError("the actors can be used only in the process that started them")
-        if not self._running:
+        if not self._actors:
             raise StateError("the actors are closed")
-        for index, child in self._running.items():
-            if child.process.exitcode is None:
-                continue
-            failure = f"actor {index} (envs {self._env_ids[index]}) {_cause(child)}"
-            self.failures.append(failure)
-            self._deaths[index] += 1
-            if self._deaths[index] > self._max_restarts:
-                self.close()
-                raise WorkerError(f"after {self._max_restarts} restarts, {failure}")
-            _logger.warning("restarting: %s", failure)
-            self._buffer.end_episodes(self._env_ids[index])
-            self._start(index)
-            child.reports.close()
+        for index, actor in self._actors.items():
+            if actor.process.exitcode is not None:
+                self._restart(index)
 
     def close(self) -> None:
         """Ends the actors and closes their open episodes. The buffer stays usable."""
-        if os.getpid() != self._owner:  # a forked child must not end its parent's actors
+        if os.getpid() != self._owner_pid:  # A forked child must not end its parent's actors.
             return
-        running, self._running = self._running, {}
-        self._board.closing()[0] = 1
+        actors = self._actors
+        self._actors = {}
+        self._status.arrays["is_closing"][0] = True
         deadline = time.monotonic() + GRACE_SECONDS
-        for child in running.values():
-            child.process.join(max(deadline - time.monotonic(), 0))
-            child.process.kill()
-            child.process.join()
-            child.reports.close()
-        for index in running:  # only now, since a stopped actor may have held the buffer's lock
-            self._buffer.end_episodes(self._env_ids[index])
+        for actor in actors.values():
+            actor.process.join(max(deadline - time.monotonic(), 0))
+            actor.process.kill()
+            actor.process.join()
+            actor.traceback_reader.close()
+        # This waits until all are dead, since a stopped actor may be holding the buffer's lock.
+        for index in actors:
+            self._buffer.end_episodes(self._env_ids_by_actor[index])
 
     def _start(self, index: int) -> None:
-        reports, reporter = self._context.Pipe(duplex=False)
-        job = _Job(
+        traceback_reader, traceback_writer = self._context.Pipe(duplex=False)
+        job = _ActorJob(
             env_fn=self._env_fn,
-            policy=self._actors_policy,
-            number=index,
-            env_ids=self._env_ids[index],
-            seed=derive_seed(self._seed, index, self._deaths[index]),
+            policy=self._policy_for_actors,
+            actor_index=index,
+            env_ids=self._env_ids_by_actor[index],
+            seed=derive_seed(self._seed, index, self._num_failures[index]),
             buffer=self._buffer,
             weights=self._weights,
-            board=self._board,
+            status=self._status,
             heartbeat=Heartbeat(self._hang_timeout),
-            reporter=reporter,
+            traceback_writer=traceback_writer,
         )
-        with reporter:
+        with traceback_writer:
             process = start_process(
-                self._context, _run, (Parcel(job),), name=f"alfbuf-actor-{index}", daemon=True
+                self._context,
+                _run_actor,
+                (ProcessArgument(job),),
+                name=f"alfbuf-actor-{index}",
+                daemon=True,
             )
-        self._running[index] = _Child(process, reports, Watchdog(process, job.heartbeat))
+        watchdog = Watchdog(process, job.heartbeat)
+        self._actors[index] = _ActorProcess(process, traceback_reader, watchdog)
+
+    def _restart(self, index: int) -> None:
+        """Replaces an actor whose process has ended, or raises if it has no restarts left."""
+        dead = self._actors[index]
+        env_ids = self._env_ids_by_actor[index]
+        failure = f"actor {index} (envs {env_ids}) {_describe_exit(dead)}"
+        self.failures.append(failure)
+        self._num_failures[index] += 1
+        if self._num_failures[index] > self._max_restarts:
+            self.close()
+            raise WorkerError(f"after {self._max_restarts} restarts, {failure}")
+        _logger.warning("restarting: %s", failure)
+        self._buffer.end_episodes(env_ids)
+        self._start(index)
+        dead.traceback_reader.close()
 
 
-class _Board:
-    """Shared memory with a flag that tells the actors to close, and each one's `Totals`."""
-
-    _WORDS = len(Totals._fields) + 1  # the last is the actor's seconds
-
-    def __init__(self, num_actors: int) -> None:
-        self._memory = SharedMemory(8 + 8 * self._WORDS * num_actors)
-
-    def closing(self) -> Array:
-        return self._memory.array[:1]
-
-    def totals(self) -> Array:
-        return self._memory.array[8:].view(np.float64).reshape(-1, self._WORDS)
-
-
-class _Job(NamedTuple):
-    """All that an actor's process is given."""
+class _ActorJob(NamedTuple):
+    """Everything that an actor's process is given."""
 
     env_fn: EnvFactory
     policy: nn.Module
-    number: int
+    actor_index: int
     env_ids: list[int]
     seed: int
     buffer: ReplayBuffer
     weights: SharedWeights
-    board: _Board
+    status: SharedArrays
     heartbeat: Heartbeat
-    reporter: Connection
+    traceback_writer: Connection
 
 
-class _Child(NamedTuple):
-    """The learner's end of one actor. `reports` brings its traceback if it raises."""
+class _ActorProcess(NamedTuple):
+    """What the learner keeps about one actor. If the actor raises, it sends its traceback."""
 
     process: BaseProcess
-    reports: Connection
+    traceback_reader: Connection
     watchdog: Watchdog
+
+
+def _new_status(num_actors: int) -> SharedArrays:
+    """Returns the arrays through which the learner stops the actors, and they report progress."""
+    return SharedArrays(
+        {
+            "is_closing": TensorSpec((1,), torch.bool),
+            "totals": TensorSpec((num_actors, len(Totals._fields)), torch.float64),
+            "env_seconds": TensorSpec((num_actors,), torch.float64),
+        }
+    )
 
 
 def _check_arguments(buffer: ReplayBuffer, num_actors: int, seed: int | None) -> None:
@@ -250,46 +283,54 @@ def _check_arguments(buffer: ReplayBuffer, num_actors: int, seed: int | None) ->
         as_count("seed", seed, 0, 2**64)
 
 
-def _cause(child: _Child) -> str:
+def _describe_exit(actor: _ActorProcess) -> str:
+    """Says why an actor's process ended: by an exception, by the watchdog, or with which code."""
     with contextlib.suppress(EOFError):
-        if child.reports.poll():
-            return f"raised:\n{child.reports.recv_bytes().decode(errors='replace')}"
-    if child.watchdog.verdict and child.process.exitcode == -signal.SIGKILL:
-        return child.watchdog.verdict
-    return f"exited with code {child.process.exitcode}"
+        if actor.traceback_reader.poll():
+            return f"raised:\n{actor.traceback_reader.recv_bytes().decode(errors='replace')}"
+    if actor.watchdog.kill_reason and actor.process.exitcode == -signal.SIGKILL:
+        return actor.watchdog.kill_reason
+    return f"exited with code {actor.process.exitcode}"
 
 
-def _run(parcel: Parcel[_Job]) -> None:
-    job = parcel.content
-    set_up_process()
+def _run_actor(argument: ProcessArgument[_ActorJob]) -> None:
+    """Makes the envs and fills the buffer. This is the main function of an actor's process."""
+    job = argument.value
+    set_up_child_process()
     seed_process(job.seed)
-    # The envs are closed after the report is sent, since a broken env may hang in `close`.
-    with contextlib.ExitStack() as closing:
+    # The envs are closed after the traceback is sent, since a broken env may hang in `close`.
+    with contextlib.ExitStack() as on_exit:
         try:
             actor = Actor(job.env_fn, job.policy, job.env_ids, job.seed)
-            closing.callback(actor.close)
-            _collect(actor, job)
+            on_exit.callback(actor.close)
+            _fill_buffer(actor, job)
         except Exception:
-            report = traceback.format_exc().rstrip()[-_REPORT_CHARACTERS:]
-            job.reporter.send_bytes(report.encode(errors="replace"))
+            text = traceback.format_exc().rstrip()[-_MAX_TRACEBACK_CHARACTERS:]
+            job.traceback_writer.send_bytes(text.encode(errors="replace"))
 
 
-def _collect(actor: Actor, job: _Job) -> None:
-    """Steps and writes until the learner sets the closing flag."""
-    closing = job.board.closing()
-    totals = job.board.totals()[job.number]
-    before_restart = totals.copy()
-    is_tagged = "version" in job.buffer.data_spec
-    heartbeat = job.heartbeat
+def _fill_buffer(actor: Actor, job: _ActorJob) -> None:
+    """Steps the envs and adds their steps to the buffer, until the learner sets ``is_closing``."""
+    is_closing = job.status.arrays["is_closing"]
+    totals = job.status.arrays["totals"]
+    env_seconds = job.status.arrays["env_seconds"]
+    # After a restart, the counts go on from those of the actor that this one replaces.
+    earlier_totals = totals[job.actor_index].copy()
+    earlier_seconds = float(env_seconds[job.actor_index])
+    stores_version = "version" in job.buffer.data_spec
     version = None
-    write = None
-    heartbeat.start()
-    while not closing[0]:
-        if write is None:
+    unwritten_step = None
+    job.heartbeat.start()
+    while not is_closing[0]:
+        if unwritten_step is None:
             version = job.weights.pull(actor.policy, version)
-            heartbeat.begin_step()
-            write = actor.step(version if is_tagged else None)
-            heartbeat.end_step()
-        with contextlib.suppress(TimeoutError):
-            job.buffer.add_batch(**write, timeout=_POLL_SECONDS)
-            totals[:], write = np.add(before_restart, (*actor.totals, actor.seconds)), None
+            job.heartbeat.begin_step()
+            unwritten_step = actor.step(version if stores_version else None)
+            job.heartbeat.end_step()
+        try:
+            job.buffer.add_batch(**unwritten_step, timeout=_POLL_SECONDS)
+        except TimeoutError:  # The limiter is holding the write back, so it is tried again.
+            continue
+        unwritten_step = None
+        totals[job.actor_index] = np.add(earlier_totals, actor.totals)
+        env_seconds[job.actor_index] = earlier_seconds + actor.seconds

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from multiprocessing import reduction
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,12 @@ class Rollout:
     """`horizon` steps of every env, in shared memory of its own that nothing overwrites.
 
     Sending it through multiprocessing does not copy the steps. ``pickle`` and ``deepcopy`` do.
-    A sampler without workers gives ordinary tensors.
+    `RolloutSampler.collect` makes rollouts. If it has no workers, they hold ordinary tensors.
+
+    Args:
+        shared: the arrays that hold `steps` and `bootstrap_observation`.
+        final_observation: becomes the attribute of that name.
+        episodes: becomes the attribute of that name.
 
     Attributes:
         steps: a dict of tensors ``[envs, horizon, ...]``. A row holds an ``observation``, whether
@@ -35,25 +39,31 @@ class Rollout:
         self, shared: SharedArrays, final_observation: Nest, episodes: EpisodeStats
     ) -> None:
         tensors = shared.tensors()
-        self._sharing: tuple[SharedArrays | None, list[Any]] = (
-            (None, []) if shared.is_private else (shared, nest.flatten(tensors))
-        )
+        # The shared arrays and the tensors that view them, by which `_reduce_rollout` knows which
+        # tensors need not be copied.
+        self._sharing: tuple[SharedArrays | None, list[torch.Tensor]] = (None, [])
+        if not shared.is_private:
+            self._sharing = (shared, nest.flatten(tensors))
         self.steps: dict[str, Nest] = tensors["steps"]
         self.bootstrap_observation: Nest = tensors["bootstrap_observation"]
         self.final_observation: Nest = final_observation
         self.episodes: EpisodeStats = episodes
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_sharing": (None, [])}
 
     def flat(self) -> dict[str, Nest]:
-        """`steps` as views ``[envs * horizon, ...]``, one env after another."""
+        """Returns `steps` as views ``[envs * horizon, ...]``, one env after another.
+
+        Raises:
+            ShapeError: if a field that you added to `steps` is not ``[envs, horizon, ...]``.
+        """
         flat: dict[str, Nest] = self._flattened("steps", self.steps)
         return flat
 
     @torch.no_grad()
     def next_values(self, value_fn: Callable[..., torch.Tensor], *inputs: Nest) -> torch.Tensor:
-        """The value of the observation that each step reached, as `gae` and `vtrace` take it.
+        """Returns the value of the observation that each step reached, for `gae` and `vtrace`.
 
         At a time limit, that observation is the episode's true last one, and not the first of the
         next episode. After a termination the value is 0, whatever `value_fn` gives. Scale the
@@ -73,17 +83,22 @@ class Rollout:
         """
         terminated = self.steps["terminated"]
 
-        def reached(seen: torch.Tensor, last: torch.Tensor, final: torch.Tensor) -> torch.Tensor:
-            following = torch.cat([seen[:, 1:], last[:, None]], 1)
+        def next_observation(
+            observation: torch.Tensor, bootstrap: torch.Tensor, final: torch.Tensor
+        ) -> torch.Tensor:
+            following = torch.cat([observation[:, 1:], bootstrap[:, None]], 1)
             following[self.steps["truncated"]] = final.to(following.dtype)
             return following.flatten(0, 1)
 
-        observations = nest.map_structure(
-            reached, self.steps["observation"], self.bootstrap_observation, self.final_observation
+        next_observations = nest.map_structure(
+            next_observation,
+            self.steps["observation"],
+            self.bootstrap_observation,
+            self.final_observation,
         )
-        values = value_fn(observations, *self._flattened("inputs", inputs))
+        values = value_fn(next_observations, *self._flattened("inputs", inputs))
         count = terminated.numel()
-        found = [*values.shape] if isinstance(values, torch.Tensor) else type(values).__name__
+        found = list(values.shape) if isinstance(values, torch.Tensor) else type(values).__name__
         if found not in [[count], [count, 1]]:
             raise ShapeError(
                 f"value_fn must give a tensor with one value for each of {count} observations, "
@@ -92,7 +107,7 @@ class Rollout:
         return torch.where(terminated.to(values.device), 0, values.reshape(terminated.shape))
 
     def minibatches(self, size: int, length: int | None = None) -> Iterator[dict[str, Nest]]:
-        """One pass over `steps`, in a random order that follows ``torch.manual_seed``.
+        """Iterates once over `steps`, in a random order that follows ``torch.manual_seed``.
 
         Each step comes once. Fields that you have added to `steps`, such as advantages, come too.
 
@@ -111,41 +126,54 @@ class Rollout:
 
         Raises:
             ShapeError: if a field of `steps` is not ``[envs, horizon, ...]``.
-            InvalidValueError: if one has the name ``mask`` or ``first_state``, with `length`.
+            InvalidValueError: if `length` is given, and a field of `steps` is named ``mask`` or
+                ``first_state``.
         """
         size = as_count("size", size)
         flat = self.flat()
         is_first = self.steps["is_first"]
         if length is None:
             order = torch.randperm(is_first.numel()).to(is_first.device)
-            return (_take(flat, rows) for rows in torch.split(order, size))
-        if taken := sorted(flat.keys() & {"mask", "first_state"}):
-            raise InvalidValueError(f"sequences add the fields {taken}; rename those in steps")
+            return (_take_rows(flat, rows) for rows in torch.split(order, size))
+        clashes = sorted(flat.keys() & {"mask", "first_state"})
+        if clashes:
+            raise InvalidValueError(f"sequences add the fields {clashes}; rename those in steps")
         rows, mask = _cut_into_sequences(is_first.cpu(), as_count("length", length))
         order = torch.randperm(len(rows))
         rows = rows[order].to(is_first.device)
         mask = mask[order].to(is_first.device)
-        parts = zip(torch.split(rows, size), torch.split(mask, size), strict=True)
-        return (_take_sequences(flat, *part) for part in parts)
+        batches = zip(torch.split(rows, size), torch.split(mask, size), strict=True)
+        return (_take_sequences(flat, batch_rows, batch_mask) for batch_rows, batch_mask in batches)
 
     def _flattened(self, name: str, steps: Nest) -> Nest:
-        """Joins the axes of envs and time. A field that lacks them would be paired wrongly."""
+        """Joins the axes of envs and time in each leaf. `name` is the nest's name in errors.
+
+        A leaf that lacks those axes is refused, since its values would go with the wrong steps.
+        """
         shape = self.steps["is_first"].shape
         for path, leaf in nest.flatten_with_path(steps):
             if np.shape(leaf)[:2] != shape:
                 raise ShapeError(
-                    f"{join_path(name, path)} must begin with [envs, horizon], {[*shape]}, "
-                    f"got {[*np.shape(leaf)]}"
+                    f"{join_path(name, path)} must begin with [envs, horizon], {list(shape)}, "
+                    f"got {list(np.shape(leaf))}"
                 )
         return nest.map_structure(lambda leaf: torch.as_tensor(leaf).flatten(0, 1), steps)
 
 
-def _take(flat: Nest, rows: torch.Tensor) -> Nest:
+def _take_rows(flat: Nest, rows: torch.Tensor) -> Nest:
     return nest.map_structure(lambda leaf: leaf[rows], flat)
 
 
 def _cut_into_sequences(is_first: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each sequence's rows in the flat steps, and which are no padding: ``[sequences, length]``."""
+    """Divides the steps into sequences of at most `length`, each within one episode of one env.
+
+    Args:
+        is_first: ``[envs, horizon]``, true where an episode begins.
+
+    Returns:
+        Each sequence's indices into the flat steps, and a mask that is false on padding. Both are
+        ``[sequences, length]``. The padding repeats the index of the sequence's last step.
+    """
     time = torch.arange(is_first.shape[1])
     episode_began_at = torch.where(is_first, time, 0).cummax(1).values
     begins_sequence = (time - episode_began_at) % length == 0
@@ -158,30 +186,38 @@ def _cut_into_sequences(is_first: torch.Tensor, length: int) -> tuple[torch.Tens
 def _take_sequences(
     flat: dict[str, Nest], rows: torch.Tensor, mask: torch.Tensor
 ) -> dict[str, Nest]:
-    batch: dict[str, Nest] = _take(flat, rows) | {"mask": mask}
+    """Returns the minibatch of these sequences, with ``mask`` and perhaps ``first_state``."""
+    batch: dict[str, Nest] = _take_rows(flat, rows) | {"mask": mask}
     if isinstance(flat["extras"], dict) and "state" in flat["extras"]:
-        batch["first_state"] = _take(flat["extras"]["state"], rows[:, 0])
+        batch["first_state"] = _take_rows(flat["extras"]["state"], rows[:, 0])
     return batch
 
 
-class _View(int):
-    """Stands in for the tensor with this index in a rollout's shared memory."""
+class _ViewIndex(int):
+    """Stands in a pickle for the tensor that has this index among the views of shared memory."""
 
 
-def _send(rollout: Rollout) -> tuple[Any, ...]:
-    """Sends the memory by handle. Tensors that the user added or replaced are sent beside it."""
+def _reduce_rollout(rollout: Rollout) -> tuple[Callable[..., Rollout], tuple[object, ...]]:
+    """Pickles a rollout for multiprocessing, which passes its shared memory on without a copy.
+
+    Tensors that the user has added or replaced are not in that memory, and are sent as usual.
+    """
     shared, views = vars(rollout)["_sharing"]
-    marks = {id(view): _View(index) for index, view in enumerate(views)}
-    state = nest.map_structure(lambda leaf: marks.get(id(leaf), leaf), rollout.__getstate__())
-    return _receive, (shared, state)
+    index_of_view = {id(view): _ViewIndex(index) for index, view in enumerate(views)}
+    state = rollout.__getstate__()
+    state = nest.map_structure(lambda leaf: index_of_view.get(id(leaf), leaf), state)
+    return _rebuild_rollout, (shared, state)
 
 
-def _receive(shared: SharedArrays | None, state: dict[str, Any]) -> Rollout:
-    rollout = Rollout.__new__(Rollout)
+def _rebuild_rollout(shared: SharedArrays | None, state: dict[str, Nest]) -> Rollout:
+    """Undoes `_reduce_rollout`, in the process that receives the rollout."""
     views = nest.flatten(shared.tensors()) if shared else []
-    state = nest.map_structure(lambda leaf: views[leaf] if type(leaf) is _View else leaf, state)
+    state = nest.map_structure(
+        lambda leaf: views[leaf] if type(leaf) is _ViewIndex else leaf, state
+    )
+    rollout = Rollout.__new__(Rollout)
     vars(rollout).update(state, _sharing=(shared, views))
     return rollout
 
 
-reduction.register(Rollout, _send)
+reduction.register(Rollout, _reduce_rollout)

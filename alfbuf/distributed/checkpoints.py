@@ -2,7 +2,8 @@
 
 A save writes new files, replaces the manifest, and only then deletes the old files. So the
 manifest names whole files, wherever a save is cut short. What such a save leaves behind is deleted
-when the folder is next used.
+when the folder is next used. Each shard's files are numbered from 1, and each save takes the next
+number.
 """
 
 import contextlib
@@ -12,33 +13,39 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from alfbuf.errors import FormatError, InvalidValueError, NoSpaceError, StateError
 from alfbuf.formats.description import reading
+from alfbuf.formats.disk import replacing
 from alfbuf.store.inputs import as_count, as_number
 from alfbuf.system import files
 
 MANIFEST = "shards.json"
 VERSION = 2
 
-_LOCK = ".lock"
-_MANIFEST_DRAFT = f"{MANIFEST}.partial"
-_SHARD_FILE = re.compile(r"shard-([0-9]+)\.([0-9]+)\.safetensors(\..*partial)?")
+_LOCK_FILE = ".lock"
+# Release 0.1.0 called the manifest's draft "shards.json.partial". `replacing` adds a random part.
+_MANIFEST_DRAFT = re.compile(r"shards\.json(\.alfbuf-[0-9a-f]+)?\.partial")
+_SHARD_FILE = re.compile(
+    r"shard-(?P<shard>[0-9]+)\.(?P<number>[0-9]+)\.safetensors(?P<draft_suffix>\..*partial)?"
+)
 _MAX_MANIFEST_BYTES = 2**20
-_MAX_COUNT = 2**60  # leaves room to count on in an int64
+_MAX_COUNT = 2**60  # This leaves room to count on in an int64.
 
 
 class Manifest(NamedTuple):
-    """What a checkpoint holds beside the shards' rows.
+    """What a checkpoint holds beside the shards' rows. The fields are the keys of the JSON file.
 
     Attributes:
-        saves: for each shard, the number of its file; 0 if it has none.
-        added: the rows added so far, for the limiter.
-        drawn: the anchors drawn so far, for the limiter.
-        settings: the parts' assigned settings, as a buffer stores them; or none.
+        num_environments: the number of envs in all shards together.
+        saves: for each shard, the number of its file, or 0 if it has none.
+        added: the number of rows added so far, for the limiter.
+        drawn: the number of anchors drawn so far, for the limiter.
+        largest_priority: the priority that a step gets if its writer gives none.
+        settings: the parts' assigned settings, as a buffer stores them. Version 1 has none.
     """
 
     num_environments: int
@@ -49,11 +56,11 @@ class Manifest(NamedTuple):
     settings: tuple[float, ...] = ()
 
 
-class _Claim:
-    """Holds a folder against every other `ShardedReplay`, until `release` or its own end."""
+class _FolderLock:
+    """Keeps every other `ShardedReplay` out of a folder, until it is released or collected."""
 
-    # The lock on the file keeps out only other processes, so this one's claims are listed too.
-    _held: ClassVar[weakref.WeakValueDictionary[Path, "_Claim"]] = weakref.WeakValueDictionary()
+    # The lock on the file keeps out only other processes, so this process's are also listed here.
+    _held: ClassVar[MutableMapping[Path, "_FolderLock"]] = weakref.WeakValueDictionary()
     _held_lock: ClassVar = threading.Lock()
 
     def __init__(self, folder: Path) -> None:
@@ -65,32 +72,34 @@ class _Claim:
         with self._held_lock:
             if folder in self._held:
                 raise in_use
-            descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-            self._close = weakref.finalize(self, os.close, descriptor)
+            descriptor = os.open(folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
+            self._close_file = weakref.finalize(self, os.close, descriptor)
             if not files.claim(descriptor):
-                self._close()
+                self._close_file()
                 raise in_use
             self._held[folder] = self
 
     def release(self) -> None:
         with self._held_lock:
-            if self._close.alive:
-                self._close()
+            if self._close_file.alive:
+                self._close_file()
                 del self._held[self._folder]
 
 
 class Checkpoints:
-    """The folder `path`, and the manifest that it holds; if it has none, an empty one.
+    """The checkpoint folder of a `ShardedReplay`. Nobody else can use the folder until `close`.
 
-    Nobody else can use the folder until `close`.
+    Attributes:
+        path: the folder, which is made if it does not exist.
+        manifest: the folder's manifest, or an empty one if nothing has been saved yet.
     """
 
     def __init__(self, path: Path, num_environments: int, num_shards: int) -> None:
         self.path = path.expanduser().resolve()
-        with _writing(self.path):
+        with _converting_os_errors(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             # A folder that cannot be written can still be loaded, and no reader can harm it.
-            self._claim = _Claim(self.path) if os.access(self.path, os.W_OK) else None
+            self._folder_lock = _FolderLock(self.path) if os.access(self.path, os.W_OK) else None
         try:
             self.manifest = self._load_manifest(num_environments, num_shards)
         except BaseException:
@@ -98,38 +107,54 @@ class Checkpoints:
             raise
 
     def close(self) -> None:
-        if self._claim:
-            self._claim.release()
+        if self._folder_lock:
+            self._folder_lock.release()
 
     def last_file(self, shard: int) -> Path | None:
+        """Returns the shard's file in the current checkpoint, or None if it has none."""
         number = self.manifest.saves[shard]
         return self._file(shard, number) if number else None
 
     def next_file(self, shard: int) -> Path:
+        """Returns the file that the shard has to write for the next checkpoint."""
         return self._file(shard, self.manifest.saves[shard] + 1)
 
     def commit(
         self,
         shards: list[int],
+        *,
         added: int,
         drawn: int,
         largest_priority: float,
         settings: tuple[float, ...],
     ) -> None:
-        """Makes the `next_file` of each of `shards` its last. The others keep theirs."""
-        for file in map(self.next_file, shards):
+        """Replaces the manifest by one that names the `next_file` of each of `shards`.
+
+        The other shards keep their last files. The other arguments are fields of `Manifest`.
+        """
+        saves = list(self.manifest.saves)
+        for shard in shards:
+            file = self.next_file(shard)
             if not file.exists():
                 raise StateError(f"a shard wrote {file} on its own disk: use a shared folder")
-        saves = [number + (shard in shards) for shard, number in enumerate(self.manifest.saves)]
-        envs = self.manifest.num_environments
-        manifest = Manifest(envs, saves, added, drawn, largest_priority, settings)
+            saves[shard] += 1
+        manifest = self.manifest._replace(
+            saves=saves,
+            added=added,
+            drawn=drawn,
+            largest_priority=largest_priority,
+            settings=settings,
+        )
         text = json.dumps({"version": VERSION, **manifest._asdict()})
-        draft = self.path / _MANIFEST_DRAFT
-        with _writing(self.path):
-            with draft.open("w", encoding="utf-8") as stream:
-                print(text, file=stream, flush=True)
-                files.sync(stream.fileno())
-            files.replace(draft, self.path / MANIFEST)
+        try:
+            with _converting_os_errors(self.path), replacing(self.path / MANIFEST) as stream:
+                stream.write(f"{text}\n".encode())
+        except BaseException:
+            # `replacing` syncs the folder last, so it can fail with the new manifest in place.
+            # `remove_leftovers` must then not take that manifest's files for leftovers.
+            with contextlib.suppress(FormatError):
+                self.manifest = _read_manifest(self.path / MANIFEST)
+            raise
         self.manifest = manifest
 
     def remove_leftovers(self) -> None:
@@ -141,54 +166,66 @@ class Checkpoints:
         with contextlib.suppress(OSError):
             leftovers = [file for file in self.path.iterdir() if self._is_leftover(file.name)]
             if leftovers:
-                files.sync_folder(self.path)  # or a power cut could bring back the old manifest
+                files.sync_folder(self.path)  # Or a power cut could bring back the old manifest.
             for file in leftovers:
                 with contextlib.suppress(OSError):
                     file.unlink()
 
     def _load_manifest(self, num_environments: int, num_shards: int) -> Manifest:
+        """Returns the folder's manifest or an empty one. It raises if the sizes do not match."""
         if not os.path.lexists(self.path / MANIFEST):
             self._require_no_lost_manifest()
             return Manifest(num_environments, [0] * num_shards)
-        manifest = _read(self.path / MANIFEST)
-        held = manifest.num_environments, len(manifest.saves)
-        if held != (num_environments, num_shards):
+        manifest = _read_manifest(self.path / MANIFEST)
+        saved_envs = manifest.num_environments
+        saved_shards = len(manifest.saves)
+        if saved_envs != num_environments or saved_shards != num_shards:
             raise FormatError(
-                f"{self.path} holds {held[0]} envs in {held[1]} shards, "
+                f"{self.path} holds {saved_envs} envs in {saved_shards} shards, "
                 f"and not {num_environments} in {num_shards}"
             )
         return manifest
 
     def _require_no_lost_manifest(self) -> None:
-        """A first save that was cut short leaves files with the number 1, and no later ones."""
+        """Raises if the folder, which has no manifest, shows that it once had one.
+
+        Files with the number 1 do not show that, since a first save that was cut short leaves them.
+        """
         for file in self.path.iterdir():
             match = _SHARD_FILE.fullmatch(file.name)
-            if match and int(match[2]) > 1:
+            if match and int(match["number"]) > 1:
                 raise FormatError(
                     f"{self.path} has {file.name} but no {MANIFEST}, so its rows would be lost: "
                     "restore that file, or pass an empty checkpoint_dir"
                 )
 
     def _is_leftover(self, name: str) -> bool:
-        if not (match := _SHARD_FILE.fullmatch(name)):
-            return name == _MANIFEST_DRAFT
-        shard = int(match[1])
-        number = int(match[2])
-        is_draft = bool(match[3])
-        if is_draft or shard >= len(self.manifest.saves):
-            return is_draft
+        """Whether the file of this name is one that `remove_leftovers` should delete."""
+        if _MANIFEST_DRAFT.fullmatch(name):
+            return True
+        match = _SHARD_FILE.fullmatch(name)
+        if match is None:
+            return False
+        if match["draft_suffix"]:
+            return True
+        shard = int(match["shard"])
+        number = int(match["number"])
+        if shard >= len(self.manifest.saves):
+            return False
         last = self.manifest.saves[shard]
-        # Without a last save, or further beyond it, the file may belong to a manifest that was
-        # lost. It is then the only copy of its rows.
-        return number < last or (last > 0 and number == last + 1)
+        was_replaced = number < last
+        # If the shard has no last file, or this one is further beyond it, this one may belong to
+        # a manifest that was lost. It is then the only copy of its rows, and stays.
+        was_never_committed = last > 0 and number == last + 1
+        return was_replaced or was_never_committed
 
     def _file(self, shard: int, number: int) -> Path:
         return self.path / _file_name(shard, number)
 
 
 def shard_files(manifest: Path) -> list[Path]:
-    """The files that `manifest` names. Nothing is changed."""
-    saves = enumerate(_read(manifest).saves)
+    """Returns the files that `manifest` names. It does not lock or change the folder."""
+    saves = enumerate(_read_manifest(manifest).saves)
     return [manifest.with_name(_file_name(shard, number)) for shard, number in saves if number]
 
 
@@ -197,15 +234,18 @@ def _file_name(shard: int, number: int) -> str:
 
 
 @contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def _converting_os_errors(folder: Path) -> Iterator[None]:
+    """Turns an `OSError` from writing to `folder` into one of alfbuf's errors."""
     try:
         yield
     except OSError as error:
-        kind = NoSpaceError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InvalidValueError
-        raise kind(f"cannot save to {folder}: {error}") from None
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        error_class = NoSpaceError if is_full else InvalidValueError
+        raise error_class(f"cannot save to {folder}: {error}") from None
 
 
-def _read(file: Path) -> Manifest:
+def _read_manifest(file: Path) -> Manifest:
+    """Reads and checks a manifest of any version. Whatever is wrong, it raises `FormatError`."""
     try:
         if not file.is_file() or file.stat().st_size > _MAX_MANIFEST_BYTES:
             raise FormatError(f"{file} is damaged: expected a file of at most 1 MiB")
@@ -225,10 +265,10 @@ def _read(file: Path) -> Manifest:
             raise FormatError(f"{file} is damaged: saves or largest_priority has the wrong type")
         settings = fields["settings"] if fields["version"] > 1 else ()
         return Manifest(
-            as_count("num_environments", fields["num_environments"]),
-            [as_count("saves", number, 0, _MAX_COUNT) for number in saves],
-            as_count("added", fields["added"], 0, _MAX_COUNT),
-            as_count("drawn", fields["drawn"], 0, _MAX_COUNT),
-            as_number("largest_priority", largest),
-            tuple(as_number("settings", value, -1) for value in settings),
+            num_environments=as_count("num_environments", fields["num_environments"]),
+            saves=[as_count("saves", number, 0, _MAX_COUNT) for number in saves],
+            added=as_count("added", fields["added"], 0, _MAX_COUNT),
+            drawn=as_count("drawn", fields["drawn"], 0, _MAX_COUNT),
+            largest_priority=as_number("largest_priority", largest),
+            settings=tuple(as_number("settings", value, -1) for value in settings),
         )

@@ -1,4 +1,4 @@
-"""All that alfbuf asks of Ray: objects in processes on chosen nodes, and the object store."""
+"""Everything that alfbuf asks of Ray: objects in processes on chosen nodes, and stored values."""
 
 import functools
 import os
@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -15,16 +15,22 @@ from alfbuf.envs.sending import shared_objects_in
 from alfbuf.errors import AlfbufError, StateError, UnsupportedError, WorkerError
 from alfbuf.extras import needs_extra
 
+Result = TypeVar("Result")
+# Names a value in Ray's object store. It is Ray's reference in a list, since Ray would fetch the
+# value of a bare reference before each call that it is passed to.
+StoredValue: TypeAlias = list[object]
 
-class AwayError(Exception):
+
+class NoAnswerError(Exception):
     """A process did not answer, but may still be alive."""
 
 
-class DeadError(AwayError):
+class ProcessDiedError(NoAnswerError):
     """A process has ended, or its node has."""
 
 
 def import_ray() -> Any:
+    """Returns the module ``ray``, or raises an error that says how to install it."""
     with needs_extra("ray"):
         import ray
     return ray
@@ -42,7 +48,8 @@ def start_on_this_machine() -> None:
             "you: set RAY_AUTH_MODE=token, or start Ray yourself and give its address"
         )
     # Ray replaces a loopback address that it is given, unless clusters are switched off, as they
-    # are on macOS and Windows. This process has read the switch already; Ray's own will read it.
+    # are on macOS and Windows. This process has read that switch into a constant already, and the
+    # processes that Ray starts will read it from the environment, so both are set.
     switch = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
     variable_before = os.environ.get(switch)
     constant_before = ray_constants.ENABLE_RAY_CLUSTER
@@ -59,12 +66,17 @@ def start_on_this_machine() -> None:
 
 
 def is_rays_thread(thread: threading.Thread) -> bool:
-    return thread.name.startswith("ray_") or type(thread).__module__.startswith("ray.")
+    """Whether `thread` is one that Ray runs for itself in every process that uses it."""
+    if thread.name.startswith("ray_"):
+        return True
+    gc_module = sys.modules.get("ray._private.gc_collect_manager")
+    return gc_module is not None and isinstance(thread, gc_module.PythonGCThread)
 
 
 def require_nothing_shared(name: str, value: object) -> None:
-    """Raises if `value` holds what only the processes of one machine can share."""
-    if found := shared_objects_in(value):
+    """Raises if `value` holds something that only the processes of one machine can share."""
+    found = shared_objects_in(value)
+    if found:
         raise UnsupportedError(
             f"{name} holds a shared {type(found[0]).__name__}, and a Ray actor would get only a "
             "copy of it. Leave it out, or make it where it is used. If a copy of a tensor is what "
@@ -73,41 +85,43 @@ def require_nothing_shared(name: str, value: object) -> None:
 
 
 def nodes() -> list[str]:
-    """The ids of the live nodes that offer CPUs; if none does, of all live nodes."""
+    """Returns the ids of the live nodes that offer CPUs, or of all live nodes if none does."""
     ray = import_ray()
-    if not ray.is_initialized():  # or Ray would start a cluster of its own accord
+    if not ray.is_initialized():  # Otherwise Ray would start a cluster of its own accord.
         raise StateError("Ray is not running: call ray.init() first")
-    live = [node for node in ray.nodes() if node["Alive"]]
-    return [node["NodeID"] for node in [n for n in live if n["Resources"].get("CPU")] or live]
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    with_cpus = [node for node in alive if node["Resources"].get("CPU")]
+    return [node["NodeID"] for node in with_cpus or alive]
 
 
-def put(value: Any) -> Any:
-    """Stores `value`, and gives a ticket for `get`. Sending the ticket does not send the value."""
-    return [import_ray().put(value)]  # Ray would resolve a bare reference before each call
+def put(value: object) -> StoredValue:
+    """Puts `value` into Ray's object store. Sending the result does not send the value."""
+    return [import_ray().put(value)]
 
 
-def get(ticket: Any) -> Any:
-    return import_ray().get(ticket[0])
+def get(stored: StoredValue) -> Any:
+    """Fetches a value that `put` has stored, in any process of the cluster."""
+    return import_ray().get(stored[0])
 
 
 class Remote:
-    """The object that ``make(*arguments)`` returns, in a process of its own on `node`.
+    """Makes the object ``make(*arguments)`` in a new process on `node`, and calls its methods.
 
     One caller's calls run one at a time, in order. If `make` raises, the first call does.
     """
 
-    def __init__(self, node: str, make: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(self, node: str, make: Callable[..., object], *arguments: object) -> None:
         strategies = import_ray().util.scheduling_strategies
         # No CPU is reserved, so that a small cluster is slow rather than stuck. The affinity is
         # hard, because Ray ignores a soft one for an actor that reserves nothing.
-        place = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
-        host = _host_class().options(num_cpus=0, scheduling_strategy=place)
-        self._handle = host.remote(sys.path, put((make, arguments)))
-        self._session = _session()
+        on_node = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+        actor_class = _ray_actor_class().options(num_cpus=0, scheduling_strategy=on_node)
+        self._handle = actor_class.remote(sys.path, put((make, arguments)))
+        self._session = _current_session()
 
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """Returns at once. Read the future with `result`."""
-        if self._session != _session():
+    def call(self, method: str, *arguments: object) -> Future[Any]:
+        """Starts a call of `method`, and returns at once. `result` reads the future."""
+        if self._session != _current_session():
             raise StateError(
                 "Ray was shut down, and the shards and actors ended with it: make new ones"
             )
@@ -115,12 +129,16 @@ class Remote:
         return future
 
     def kill(self) -> None:
-        if self._session == _session():
+        """Ends the process, unless it has already ended with Ray."""
+        if self._session == _current_session():
             import_ray().kill(self._handle)
 
 
-def _session() -> tuple[str, str] | None:
-    """Names the time from one ``ray.init`` to its ``ray.shutdown``, within which a handle works."""
+def _current_session() -> tuple[str, str] | None:
+    """Returns a value that identifies the latest ``ray.init``, or None if Ray is not running.
+
+    The handle of a Ray actor works only in the session in which it was made.
+    """
     ray = import_ray()
     if not ray.is_initialized():
         return None
@@ -128,61 +146,63 @@ def _session() -> tuple[str, str] | None:
     return context.get_session_name(), context.get_job_id()
 
 
-def result(future: Future[Any], timeout: float) -> Any:
-    """What a call gave.
+def result(future: Future[Result], timeout: float) -> Result:
+    """Waits up to `timeout` seconds for a `Remote.call`, and returns what the method returned.
 
     Raises:
-        AwayError: if there is no answer; a `DeadError` if there never will be one.
-        AlfbufError: the call's own, or a `WorkerError` with the traceback of any other error.
+        NoAnswerError: if there is no answer. It is a `ProcessDiedError` if there never will be
+            one. Its message is a predicate, such as "died (...)", to put after the process's name.
+        AlfbufError: if the method raised one. Any other error of the method becomes a
+            `WorkerError` with its traceback.
     """
     try:
         error = future.exception(max(timeout, 0))
     except TimeoutError:
-        raise AwayError("gave no answer in time") from None
+        raise NoAnswerError("gave no answer in time") from None
     if error is None:
         return future.result()
-    kinds = import_ray().exceptions
-    if isinstance(error, kinds.RayTaskError):
+    ray_errors = import_ray().exceptions
+    if isinstance(error, ray_errors.RayTaskError):
         cause = error.cause
         raise cause if isinstance(cause, AlfbufError) else WorkerError(str(error))
-    if isinstance(error, kinds.OutOfMemoryError):
-        raise DeadError("died (Ray killed it, because its node was short of memory)")
+    if isinstance(error, ray_errors.OutOfMemoryError):
+        raise ProcessDiedError("died (Ray killed it, because its node was short of memory)")
     # Ray gives a death the class of its cause, and these have no base class of their own.
-    deaths = (
-        kinds.ActorDiedError,
-        kinds.ActorUnschedulableError,
-        kinds.NodeDiedError,
-        kinds.RuntimeEnvSetupError,
-        kinds.WorkerCrashedError,
+    death_classes = (
+        ray_errors.ActorDiedError,
+        ray_errors.ActorUnschedulableError,
+        ray_errors.NodeDiedError,
+        ray_errors.RuntimeEnvSetupError,
+        ray_errors.WorkerCrashedError,
     )
-    if isinstance(error, deaths):
+    if isinstance(error, death_classes):
         last_line = str(error).strip().rpartition("\n")[2].strip()
-        raise DeadError(f"died ({last_line or type(error).__name__})")
-    raise AwayError(f"cannot be reached ({type(error).__name__})")
+        raise ProcessDiedError(f"died ({last_line or type(error).__name__})")
+    raise NoAnswerError(f"cannot be reached ({type(error).__name__})")
 
 
-class _Host:
+class _RayActor:
     """The Ray actor behind a `Remote`. It makes its object at the first call."""
 
-    def __init__(self, paths: list[str], recipe: Any) -> None:
-        # As multiprocessing does, so that the modules beside a user's config can be imported.
-        sys.path.extend(path for path in paths if path not in sys.path)
+    def __init__(self, import_paths: list[str], make_and_arguments: StoredValue) -> None:
+        # multiprocessing does this too. It lets the modules beside a user's config be imported.
+        sys.path.extend(path for path in import_paths if path not in sys.path)
         torch.set_num_threads(1)
-        self._recipe = recipe
-        self._guest = None
+        self._make_and_arguments = make_and_arguments
+        self._object: object = None
 
-    def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+    def call(self, method: str, arguments: tuple[object, ...]) -> object:
         try:
-            if self._guest is None:
-                make, given = get(self._recipe)
-                self._guest = make(*given)
-            return getattr(self._guest, method)(*arguments)
+            if self._object is None:
+                make, make_arguments = get(self._make_and_arguments)
+                self._object = make(*make_arguments)
+            return getattr(self._object, method)(*arguments)
         except AlfbufError:
             raise
-        except Exception:  # as text, since a user's error may not survive pickling
+        except Exception:  # It is sent as text, since a user's error may not survive pickling.
             raise WorkerError(traceback.format_exc()) from None
 
 
 @functools.cache
-def _host_class() -> Any:
-    return import_ray().remote(enable_task_events=False)(_Host)
+def _ray_actor_class() -> Any:
+    return import_ray().remote(enable_task_events=False)(_RayActor)

@@ -1,8 +1,9 @@
-"""Actors that run beside the shard that they fill."""
+"""Actors on a Ray cluster, each of which runs on the node of the shard that it fills."""
 
 import collections
 import concurrent.futures
 import contextlib
+import logging
 import time
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Self
@@ -13,12 +14,13 @@ from torch import nn
 from alfbuf.collect import hangs
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, add_totals, policy_copy
 from alfbuf.distributed import cluster
-from alfbuf.distributed.cluster import AwayError
-from alfbuf.distributed.links import LONG_SECONDS, Link, divide, logger
+from alfbuf.distributed.buffer_arguments import BufferArguments
+from alfbuf.distributed.cluster import NoAnswerError
+from alfbuf.distributed.connections import LONG_WAIT_SECONDS, ShardConnection, divide_envs
 from alfbuf.distributed.outbox import Outbox
 from alfbuf.distributed.sharded_replay import POLL_SECONDS, ShardedReplay
-from alfbuf.envs.seeds import derive_seed, given_or_drawn, seed_of_this_rank, seed_process
-from alfbuf.envs.worker import GRACE_SECONDS
+from alfbuf.envs.child_process import GRACE_SECONDS
+from alfbuf.envs.seeds import derive_seed, given_or_random_seed, seed_of_this_rank, seed_process
 from alfbuf.errors import AlfbufError, InvalidValueError, StateError, WaitTimeoutError, WorkerError
 from alfbuf.feeding.waiting import deadline_of
 from alfbuf.nest.structure import Nest
@@ -26,30 +28,49 @@ from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.store.inputs import as_count
 from alfbuf.store.tensors import as_array, as_tensor
 
-# An actor may have two chunks on order, so that it need not wait for the learner between them.
-_ORDERS = 2
-# An actor sends its chunk early once that has taken this share of `hang_timeout`. So a slow
+# An actor may be asked for two chunks at once, so that it need not wait for the learner in between.
+_MAX_PENDING_CHUNKS = 2
+# An actor sends its chunk early once the chunk has taken this fraction of `hang_timeout`. So a slow
 # actor answers after each step, and a whole chunk need not fit in the timeout.
-_CHUNK_SHARE = 0.25
+_CHUNK_FRACTION_OF_TIMEOUT = 0.25
+
+_logger = logging.getLogger("alfbuf")
 
 
 class RemoteActors:
-    """As `Actors`, for a `ShardedReplay`: Ray actors on each shard's node, which write to it.
+    """Ray actors that run envs and a CPU copy of a policy, and fill a `ShardedReplay`.
 
-    The learner orders each chunk of ``write_steps`` steps, when the limiter admits it, so actors
-    run at most two chunks past its last call of `get_batch` or `check`. Steps never pass through
-    the learner. Weights go through Ray's object store, and so once to each node.
+    They do on a cluster what `Actors` do on one machine. Each runs on the node of one shard, and
+    writes to that shard directly, so steps never pass through the learner. Weights go through Ray's
+    object store, and so once to each node.
+
+    The learner asks for each chunk of ``write_steps`` steps, when the limiter admits it. It does so
+    in `get_batch` and `check`, so an actor runs at most two chunks past the last call of those.
 
     Args:
-        replay: with ``episodes="same_step"``.
-        actors_per_shard: they divide the shard's envs, and follow it when it is started again.
-        max_restarts: how often in a row an actor is started again without having made a chunk.
-
-    The other arguments are those of `Actors`.
+        env_fn: makes one gymnasium env.
+        policy: ``policy(observation, is_first, env_ids) -> (action, extras)``, as for `Actors`.
+        replay: the buffer to fill, with ``episodes="same_step"``. If it has an integer field
+            ``version``, each step gets the version of the weights that chose its action.
+        actors_per_shard: the number of actors that divide each shard's envs among them. When a
+            shard is restarted, its actors are restarted on its new node.
+        seed: fixes each actor's envs and random draws. None follows ``torch.manual_seed``. Each
+            rank of torch.distributed derives its own.
+        version: the number of the first weights.
+        max_restarts: how often in a row an actor is restarted without having made a chunk.
+        hang_timeout: an actor is killed and restarted when one step of its envs, with the policy
+            and any resets, takes more seconds than this. That may be noticed up to a quarter of
+            it late. Starting may take 10 minutes more. With None, no actor is killed.
 
     Attributes:
-        totals: ``steps``, ``episodes`` and ``return_sum``, of the chunks that reached a shard.
+        totals: the ``steps``, ``episodes`` and ``return_sum`` of the chunks that reached a shard.
         env_seconds: the time that those chunks took in the policies and envs.
+
+    Raises:
+        InvalidValueError: if an argument has the wrong type or is out of range, or if `replay` has
+            another layout.
+        UnsupportedError: if `env_fn` or `policy` holds a shared buffer, lock or tensor, which
+            cannot reach another machine.
     """
 
     def __init__(
@@ -64,40 +85,35 @@ class RemoteActors:
         max_restarts: int = 3,
         hang_timeout: float | None = hangs.HANG_SECONDS,
     ) -> None:
-        for name, value, is_right, wanted in [
-            ("env_fn", env_fn, callable(env_fn), "a function that makes an env"),
-            ("policy", policy, isinstance(policy, nn.Module), "an nn.Module"),
-            ("replay", replay, isinstance(replay, ShardedReplay), "a ShardedReplay"),
-        ]:
-            if not is_right:
-                raise InvalidValueError(f"{name}: expected {wanted}, got {type(value).__name__}")
-        if not (replay.episodes and replay.episodes.layout == "same_step"):
-            raise InvalidValueError('RemoteActors need a replay with episodes="same_step"')
-        self._intake = replay.intake
-        links = self._intake.links.all
-        fewest = min(len(link.envs) for link in links)
-        count = as_count("actors_per_shard", actors_per_shard, maximum=fewest)
-        seed = given_or_drawn(seed)
-        self._seed = seed_of_this_rank(as_count("seed", seed, 0))
-        self._version = as_count("version", version, 0)
-        self._max_restarts = as_count("max_restarts", max_restarts, 0)
+        _check_arguments(env_fn, policy, replay)
         self._policy = policy
         self._replay = replay
+        self._intake = replay.intake
+        shards = self._intake.shards.all
+        fewest_envs = min(len(shard.envs) for shard in shards)
+        actors_per_shard = as_count("actors_per_shard", actors_per_shard, maximum=fewest_envs)
+        self._seed = seed_of_this_rank(as_count("seed", given_or_random_seed(seed), 0))
+        self._version = as_count("version", version, 0)
+        self._max_restarts = as_count("max_restarts", max_restarts, 0)
+        self._hang_timeout = hangs.as_hang_timeout(hang_timeout)
         self.totals = Totals()
         self.env_seconds = 0.0
-        self._hang_timeout = hangs.as_hang_timeout(hang_timeout)
-        self._recipe = _Recipe(
+
+        self._config = _ActorConfig(
             env_fn=env_fn,
             policy=policy_copy(policy),
             buffer_arguments=self._intake.buffer_arguments,
-            steps=self._intake.write_steps,
-            seconds=self._hang_timeout * _CHUNK_SHARE,
+            chunk_steps=self._intake.write_steps,
+            chunk_seconds=self._hang_timeout * _CHUNK_FRACTION_OF_TIMEOUT,
         )
         cluster.require_nothing_shared("env_fn", env_fn)
-        cluster.require_nothing_shared("policy", self._recipe.policy)
-        self._weights = self._put_weights()
+        cluster.require_nothing_shared("policy", self._config.policy)
+        self._weights = self._store_weights()
+        # The actors take turns at being asked for a chunk, and the first one here is next.
         self._posts = collections.deque(
-            _Post(link, envs) for link in links for envs in divide(link.envs, count)
+            _ActorConnection(shard, envs)
+            for shard in shards
+            for envs in divide_envs(shard.envs, actors_per_shard)
         )
         self.check()
 
@@ -108,14 +124,32 @@ class RemoteActors:
         self.close()
 
     def publish(self) -> int:
-        """Sends the policy's current weights with all later orders. Returns their version."""
-        self._weights, self._version = self._put_weights(), self._version + 1
+        """Has the actors use the policy's current weights, for all chunks asked for from now on.
+
+        Returns:
+            The version of these weights, which is one more than the last.
+        """
+        self._weights = self._store_weights()
+        self._version += 1
         return self._version
 
     def get_batch(
         self, *arguments: Any, timeout: float | None = None, **options: Any
     ) -> tuple[Nest, BatchInfo]:
-        """The replay's ``get_batch``. It waits for data, and calls `check` while it does."""
+        """Draws a batch from the replay. It waits for data, and calls `check` while it does.
+
+        Args:
+            *arguments: passed to `ShardedReplay.get_batch`.
+            timeout: the most seconds to wait. With None, it waits as long as it takes.
+            **options: passed to `ShardedReplay.get_batch`.
+
+        Returns:
+            The batch and its info, as the replay gives them.
+
+        Raises:
+            WaitTimeoutError: if no batch could be drawn in `timeout` seconds.
+            WorkerError: as in `check`.
+        """
         deadline = deadline_of(timeout)
         while True:
             self.check()
@@ -123,207 +157,282 @@ class RemoteActors:
                 return self._replay.get_batch(*arguments, timeout=0, **options)
             if time.monotonic() >= deadline:
                 raise WaitTimeoutError(f"the actors gave no batch in {timeout} s")
-            if calls := [post.orders[0].call for post in self._posts if post.orders]:
-                concurrent.futures.wait(calls, POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
-            else:
-                time.sleep(POLL_SECONDS)
+            self._wait_briefly_for_any_actor()
 
     def check(self) -> None:
-        """Counts the chunks that were made, orders more, and restarts dead and hung actors.
+        """Counts the chunks that were made, restarts dead and hung actors, and asks for more.
 
         Raises:
-            WorkerError: an actor failed more than `max_restarts` times in a row. All are closed.
+            WorkerError: if an actor failed more than `max_restarts` times in a row. All actors are
+                then closed.
+            StateError: if the actors or the replay are closed.
         """
-        intake = self._intake
-        posts = self._posts
-        with intake.lock:
-            intake.require_open()
-            if not posts:
+        with self._intake.lock:
+            self._intake.require_open()
+            if not self._posts:
                 raise StateError("the actors are closed")
-            intake.links.settle()
-            for post in posts:
-                self._tend(post)
-            # An order that is overdue may never come, and must not hold the others back.
-            since = time.monotonic() - intake.links.patience
-            promised = sum(each.rows for post in posts for each in post.orders if each.at > since)
-            for _ in range(_ORDERS * len(posts)):
-                post = posts[0]
-                rows = len(posts[0].envs) * intake.write_steps
-                if post.is_ready and post.link.is_up and len(post.orders) < _ORDERS:
-                    if not intake.pace.admits_write(rows, promised):
-                        break  # without rotating, so that this actor gets the next order
-                    largest = intake.outbox.largest_priority
-                    post.order(rows, "collect", self._version, self._weights, largest)
-                    promised += rows
-                posts.rotate(-1)
+            self._intake.shards.read_replies()
+            for actor in self._posts:
+                self._supervise(actor)
+            self._request_chunks()
 
     def close(self) -> None:
         """Ends the actors and closes their open episodes. The replay stays usable."""
-        posts, self._posts = self._posts, collections.deque()
-        last = []
-        with contextlib.suppress(StateError):  # Ray was shut down, and the actors with it
-            last = [post.order(0, "close") for post in posts if post.is_ready and post.link.is_up]
-        concurrent.futures.wait(last, GRACE_SECONDS)
+        actors = self._posts
+        self._posts = collections.deque()
+        close_calls = []
+        with contextlib.suppress(StateError):  # Ray was shut down, and the actors with it.
+            close_calls = [actor.call("close") for actor in actors if actor.can_work]
+        concurrent.futures.wait(close_calls, GRACE_SECONDS)
         with self._intake.lock:
-            for post in posts:
-                with contextlib.suppress(AwayError, AlfbufError):
-                    self._count(post)
-                post.dismiss()
-            if posts:
-                with contextlib.suppress(AlfbufError):  # a replay that is closed, or has failed
+            for actor in actors:
+                with contextlib.suppress(NoAnswerError, AlfbufError):
+                    self._read_replies(actor)
+                actor.kill()
+            if actors:
+                with contextlib.suppress(AlfbufError):  # The replay is closed, or has failed.
                     self._replay.end_episodes()
 
-    def _tend(self, post: "_Post") -> None:
+    def _wait_briefly_for_any_actor(self) -> None:
+        oldest_calls = [actor.pending[0].future for actor in self._posts if actor.pending]
+        if oldest_calls:
+            concurrent.futures.wait(oldest_calls, POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
+        else:
+            time.sleep(POLL_SECONDS)
+
+    def _store_weights(self) -> cluster.StoredValue:
+        """Puts the policy's current weights into Ray's object store, as arrays by name."""
+        state = self._policy.state_dict()
+        arrays = {name: as_array(value) for name, value in state.items() if torch.is_tensor(value)}
+        return cluster.put(arrays)
+
+    # The caller of each method below must hold the replay's lock.
+
+    def _request_chunks(self) -> None:
+        """Asks the actors in turn for more chunks, until all are busy or the limiter refuses."""
+        intake = self._intake
+        actors = self._posts
+        # A chunk that is overdue may never come, and must not hold the other actors back.
+        overdue_before = time.monotonic() - intake.shards.patience
+        expected_rows = sum(
+            call.expected_rows
+            for actor in actors
+            for call in actor.pending
+            if call.started_at > overdue_before
+        )
+        for _ in range(_MAX_PENDING_CHUNKS * len(actors)):
+            actor = actors[0]
+            if actor.can_work and len(actor.pending) < _MAX_PENDING_CHUNKS:
+                rows = len(actor.envs) * intake.write_steps
+                if not intake.limiter.admits_write(rows, expected_rows):
+                    return  # This actor stays first, and so gets the next request.
+                priority = intake.outbox.largest_priority
+                actor.call("make_chunk", self._version, self._weights, priority, expected_rows=rows)
+                expected_rows += rows
+            actors.rotate(-1)
+
+    def _supervise(self, actor: "_ActorConnection") -> None:
         """Reads an actor's replies, and starts it if it has failed or is not running yet."""
         try:
-            self._count(post)
-        except (AwayError, AlfbufError) as error:
-            cause: str | None = str(error) if isinstance(error, AwayError) else f"raised:\n{error}"
+            self._read_replies(actor)
+        except NoAnswerError as error:
+            cause: str | None = str(error)
+        except AlfbufError as error:
+            cause = f"raised:\n{error}"
         else:
-            cause = self._find_hang(post)
+            cause = self._describe_hang(actor)
         if cause:
-            failure = f"the actor of envs {post.envs[0]} to {post.envs[-1]} {cause}"
-            post.dismiss()
-            post.failures += 1
-            if post.failures > self._max_restarts:
-                self.close()
-                raise WorkerError(f"after {self._max_restarts} restarts, {failure}")
-            logger.warning("restarting: %s", failure)
-            self._replay.end_episodes(post.envs)
-        link = post.link
-        if post.life != link.life:
-            post.dismiss()
-        if post.remote is None and link.is_up:
-            seed = derive_seed(self._seed, post.envs.start, post.starts)
-            post.life, post.starts = link.life, post.starts + 1
-            post.remote = cluster.Remote(
-                link.node, _Collector, self._recipe, post.envs, seed, link.remote
-            )
-            post.order(0, "greet")
+            self._handle_failure(actor, cause)
+        if actor.shard_restarts != actor.shard.num_restarts:
+            actor.kill()  # It knows only the shard's old process.
+        if actor.remote is None and actor.shard.is_up:
+            actor.start(self._config, derive_seed(self._seed, actor.envs.start, actor.num_starts))
 
-    def _find_hang(self, post: "_Post") -> str | None:
-        """A description of the actor's hang, or None if it has not hung."""
-        if not (post.orders and post.link.is_up):
-            post.silence.reset()
+    def _read_replies(self, actor: "_ActorConnection") -> None:
+        """Reads the replies that have come from an actor, and counts its chunks. It never waits."""
+        while actor.pending and actor.pending[0].future.done():
+            report = cluster.result(actor.pending.popleft().future, 0)
+            actor.is_ready = True
+            actor.stall_timer.reset()
+            if report is not None:
+                self.totals = add_totals(self.totals, report.totals)
+                self.env_seconds += report.env_seconds
+                self._intake.limiter.added += report.rows
+                actor.failures_in_a_row = 0
+
+    def _describe_hang(self, actor: "_ActorConnection") -> str | None:
+        """Returns a description of the actor's hang, or None if it has not hung."""
+        if not (actor.pending and actor.shard.is_up):
+            actor.stall_timer.reset()
             return None
-        allowed = self._hang_timeout + (0 if post.is_ready else hangs.START_SECONDS)
-        if not post.silence.exceeds(allowed + self._recipe.seconds):
+        limit = hangs.hang_limit(self._hang_timeout, has_started=actor.is_ready)
+        # A chunk's last step may begin up to `chunk_seconds` after the chunk did.
+        if not actor.stall_timer.exceeds(limit + self._config.chunk_seconds):
             return None
-        # The actor may only be waiting for a shard that nobody has found to be away yet.
-        if self._intake.links.answers(post.link) and not post.orders[0].call.done():
-            return hangs.describe_hang(allowed, has_started=post.is_ready)
+        # The actor may only be waiting for a shard that nobody has found to be missing yet.
+        if self._intake.shards.answers_ping(actor.shard) and not actor.pending[0].future.done():
+            return hangs.describe_hang(limit, has_started=actor.is_ready)
         return None
 
-    def _count(self, post: "_Post") -> None:
-        while post.orders and post.orders[0].call.done():
-            made = cluster.result(post.orders.popleft().call, 0)
-            post.is_ready = True
-            post.silence.reset()
-            if made:
-                rows, totals, seconds = made
-                self.env_seconds += seconds
-                self._intake.pace.added += rows
-                self.totals = add_totals(self.totals, totals)
-                post.failures = 0
-
-    def _put_weights(self) -> Any:
-        state = self._policy.state_dict().items()
-        return cluster.put({name: as_array(each) for name, each in state if torch.is_tensor(each)})
+    def _handle_failure(self, actor: "_ActorConnection", cause: str) -> None:
+        """Kills a failed actor and closes its episodes, or raises if it has no restarts left."""
+        failure = f"the actor of envs {actor.envs[0]} to {actor.envs[-1]} {cause}"
+        actor.kill()
+        actor.failures_in_a_row += 1
+        if actor.failures_in_a_row > self._max_restarts:
+            self.close()
+            raise WorkerError(f"after {self._max_restarts} restarts, {failure}")
+        _logger.warning("restarting: %s", failure)
+        self._replay.end_episodes(actor.envs)
 
 
-class _Recipe(NamedTuple):
-    """What every actor is made from. A chunk ends after `steps`, or else after `seconds`."""
+def _check_arguments(env_fn: object, policy: object, replay: object) -> None:
+    def wrong_type(name: str, value: object, expected: str) -> InvalidValueError:
+        return InvalidValueError(f"{name}: expected {expected}, got {type(value).__name__}")
+
+    if not callable(env_fn):
+        raise wrong_type("env_fn", env_fn, "a function that makes an env")
+    if not isinstance(policy, nn.Module):
+        raise wrong_type("policy", policy, "an nn.Module")
+    if not isinstance(replay, ShardedReplay):
+        raise wrong_type("replay", replay, "a ShardedReplay")
+    if not (replay.episodes and replay.episodes.layout == "same_step"):
+        raise InvalidValueError('RemoteActors need a replay with episodes="same_step"')
+
+
+class _ActorConfig(NamedTuple):
+    """What every actor is made from. A chunk ends after `chunk_steps`, or else `chunk_seconds`."""
 
     env_fn: EnvFactory
     policy: nn.Module
-    buffer_arguments: dict[str, Any]
-    steps: int
-    seconds: float
+    buffer_arguments: BufferArguments
+    chunk_steps: int
+    chunk_seconds: float
 
 
-class _Order(NamedTuple):
+class _ChunkReport(NamedTuple):
+    """What an actor tells the learner about a chunk that has reached its shard."""
+
+    rows: int
+    totals: Totals
+    env_seconds: float
+
+
+class _PendingCall(NamedTuple):
     """A call to an actor, the rows that it is expected to add, and when it was made."""
 
-    call: Future[Any]
-    rows: int
-    at: float
+    future: Future[_ChunkReport | None]
+    expected_rows: int
+    started_at: float
 
 
-class _Post:
-    """The learner's end of one actor.
+class _ActorConnection:
+    """What the learner keeps about one actor, across that actor's restarts.
 
     Attributes:
-        is_ready: whether the actor has made its envs.
-        life: the `Link.life` of its shard when it was started. It cannot write to a later one.
-        failures: how often it has failed since its last chunk.
-        orders: the calls whose replies have not been read yet, oldest first.
+        shard: the shard that the actor writes to.
+        envs: the ids of the actor's envs.
+        remote: its Ray actor, or None while it is not running.
+        is_ready: whether it has made its envs.
+        shard_restarts: the shard's `num_restarts` when the actor was started.
+        num_starts: how often it has been started.
+        failures_in_a_row: how often it has failed since its last chunk.
+        pending: the calls whose replies have not been read yet, oldest first.
+        stall_timer: measures how long it has owed a reply.
     """
 
-    def __init__(self, link: Link, envs: range) -> None:
-        self.link = link
+    def __init__(self, shard: ShardConnection, envs: range) -> None:
+        self.shard = shard
         self.envs = envs
         self.remote: cluster.Remote | None = None
         self.is_ready = False
-        self.life = 0
-        self.starts = 0
-        self.failures = 0
-        self.orders: collections.deque[_Order] = collections.deque()
-        self.silence = hangs.Silence()
+        self.shard_restarts = 0
+        self.num_starts = 0
+        self.failures_in_a_row = 0
+        self.pending: collections.deque[_PendingCall] = collections.deque()
+        self.stall_timer = hangs.StallTimer()
 
-    def order(self, rows: int, method: str, *arguments: Any) -> Future[Any]:
-        assert self.remote
-        if not self.orders:
-            self.silence.reset()
-        self.orders.append(_Order(self.remote.call(method, *arguments), rows, time.monotonic()))
-        return self.orders[-1].call
+    @property
+    def can_work(self) -> bool:
+        return self.is_ready and self.shard.is_up
 
-    def dismiss(self) -> None:
-        if self.remote:
+    def start(self, config: _ActorConfig, seed: int) -> None:
+        """Starts the actor on its shard's node. It is ready once it has answered the ping."""
+        shard = self.shard
+        self.shard_restarts = shard.num_restarts
+        self.num_starts += 1
+        self.remote = cluster.Remote(shard.node, _ChunkMaker, config, self.envs, seed, shard.remote)
+        self.call("ping")
+
+    def call(
+        self, method: str, *arguments: object, expected_rows: int = 0
+    ) -> Future[_ChunkReport | None]:
+        """Starts a call of a method of the `_ChunkMaker`, and returns at once."""
+        assert self.remote is not None
+        if not self.pending:
+            self.stall_timer.reset()
+        future = self.remote.call(method, *arguments)
+        self.pending.append(_PendingCall(future, expected_rows, time.monotonic()))
+        return future
+
+    def kill(self) -> None:
+        """Ends the actor's process, if it has one, and forgets its pending calls."""
+        if self.remote is not None:
             self.remote.kill()
         self.remote = None
         self.is_ready = False
-        self.orders.clear()
+        self.pending.clear()
 
 
-class _Collector:
-    """An `Actor` in its own process."""
+class _ChunkMaker:
+    """Lives in an actor's process. It steps an `Actor`, and sends the steps to the shard."""
 
-    def __init__(self, recipe: _Recipe, envs: range, seed: int, shard: cluster.Remote) -> None:
+    def __init__(self, config: _ActorConfig, envs: range, seed: int, shard: cluster.Remote) -> None:
         seed_process(seed)
-        self._actor = Actor(recipe.env_fn, recipe.policy, envs, seed)
-        self._outbox = Outbox(recipe.buffer_arguments, envs, recipe.steps)
-        self._recipe = recipe
+        self._actor = Actor(config.env_fn, config.policy, envs, seed)
+        self._outbox = Outbox(config.buffer_arguments, envs, config.chunk_steps)
+        self._config = config
         self._envs = envs
         self._shard = shard
-        self._version = -1
-        self._is_tagged = "version" in recipe.buffer_arguments["data_spec"]
+        self._loaded_version: int | None = None
+        self._stores_version = "version" in config.buffer_arguments.data_spec
 
-    def greet(self) -> None:
-        """Answers once the envs are made."""
+    def ping(self) -> None:
+        """Does nothing. Its reply tells the learner that the envs have been made."""
 
-    def collect(
-        self, version: int, weights: Any, largest: float
-    ) -> tuple[int, Totals, float] | None:
-        """Makes a chunk and writes it. Returns its rows, totals and seconds, or None if lost."""
+    def make_chunk(
+        self, version: int, weights: cluster.StoredValue, largest_priority: float
+    ) -> _ChunkReport | None:
+        """Steps the envs with these weights, and writes the steps to the shard.
+
+        The steps get at least `largest_priority`. It returns None if the shard did not answer.
+        """
         actor = self._actor
         outbox = self._outbox
-        deadline = time.monotonic() + self._recipe.seconds
-        if version != self._version:
-            own = actor.policy.state_dict()
-            for name, array in cluster.get(weights).items():
-                own[name].copy_(as_tensor(array.copy(), own[name].dtype))
-            self._version = version
-        actor.totals, outbox.largest_priority, before = Totals(), largest, outbox.added
+        deadline = time.monotonic() + self._config.chunk_seconds
+        if version != self._loaded_version:
+            self._load_weights(weights)
+            self._loaded_version = version
+        outbox.raise_largest_priority(largest_priority)
+        rows_before = outbox.rows_added
+        actor.totals = Totals()
         actor.seconds = 0.0
-        for _ in range(self._recipe.steps):
-            write = actor.step(version if self._is_tagged else None)
-            outbox.buffer.add_batch(write["batch"], final_observation=write["final_observation"])
+        for _ in range(self._config.chunk_steps):
+            step = actor.step(version if self._stores_version else None)
+            outbox.buffer.add_batch(step["batch"], final_observation=step["final_observation"])
             if time.monotonic() > deadline:
                 break
-        with contextlib.suppress(AwayError):  # the learner notices a missing shard by itself
-            cluster.result(self._shard.call("exchange", outbox.take(self._envs)), LONG_SECONDS)
-            return outbox.added - before, actor.totals, actor.seconds
-        return None
+        try:
+            cluster.result(self._shard.call("exchange", outbox.take(self._envs)), LONG_WAIT_SECONDS)
+        except NoAnswerError:  # The learner notices a missing shard by itself.
+            return None
+        return _ChunkReport(outbox.rows_added - rows_before, actor.totals, actor.seconds)
 
     def close(self) -> None:
         self._actor.close()
+
+    def _load_weights(self, weights: cluster.StoredValue) -> None:
+        state = self._actor.policy.state_dict()
+        for name, array in cluster.get(weights).items():
+            # The array is copied, since those in Ray's object store are read-only.
+            state[name].copy_(as_tensor(array.copy(), state[name].dtype))

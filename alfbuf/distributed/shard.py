@@ -1,13 +1,20 @@
-"""One shard: a `ReplayBuffer` for a run of envs, and the messages that it answers."""
+"""One shard: a `ReplayBuffer` for some consecutive envs, in a Ray actor."""
 
 import traceback
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from alfbuf.distributed.attributes import Attributes, apply_attributes
-from alfbuf.distributed.outbox import Chunk
+from alfbuf.distributed.attributes import PickledAttributes, apply_attributes
+from alfbuf.distributed.buffer_arguments import BufferArguments
+from alfbuf.distributed.messages import (
+    Chunk,
+    PriorityUpdates,
+    SampleRequest,
+    SampleResponse,
+    Samples,
+    ShardReply,
+)
 from alfbuf.engine.interface import CONVERTED, extents_of
 from alfbuf.errors import FormatError, StateError
 from alfbuf.files.loading import load
@@ -16,148 +23,176 @@ from alfbuf.store.index import ENDING, PHASE
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
-# A shard that comes back has lost rows, and will use their positions again. So each life's
-# positions start this far above those of the life before, which makes the old handles void.
-LIFE_SPAN = 2**44
-
-
-class Ask(NamedTuple):
-    """A request for the shard's mass, and `size` samples, with the window of ``get_batch``.
-
-    Attributes:
-        settings: the numbers that can be assigned, for the selector and then each transform.
-        attributes: those of the user's own transforms that have changed.
-    """
-
-    size: int
-    batch_length: int | None
-    boundary: str
-    burn_in: int
-    settings: list[dict[str, Any]]
-    fields: tuple[str, ...] | None
-    attributes: Attributes
-
-
-class Answer(NamedTuple):
-    """The reply to an `Ask`.
-
-    Attributes:
-        mass: the count of valid anchors, or the sum of their weights.
-        columns: the samples' probabilities within the shard, env ids, positions, mask, is_first
-            and is_last, then their leaves. Empty if none were drawn.
-        error: the traceback, if drawing raised.
-    """
-
-    mass: float
-    columns: list[Array]
-    error: str | None = None
-
-
-class Reply(NamedTuple):
-    """The shard's stored rows, each env's next position, and any `Answer`."""
-
-    size: int
-    ends: Array
-    answer: Answer | None
+# A shard that restarts has lost rows, and its buffer will use their positions again. So each
+# restart raises the positions that the learner sees by this much. A priority update for a row from
+# before the restart can then be told apart, and skipped.
+_POSITIONS_PER_RESTART = 2**44
 
 
 class Shard:
-    """Env ids and positions in its messages are those of the whole buffer.
+    """Holds the rows of some envs, and answers the messages of messages.py.
+
+    Its buffer numbers envs from 0, so the shard translates env ids and positions both ways.
 
     Args:
-        arguments: for `ReplayBuffer`, without the number of envs, and with one env's bytes.
-        life: how often this shard has been started before.
-        file: the checkpoint to start from.
+        arguments: what to make the buffer from.
+        envs: the ids of the shard's envs.
+        seed: the seed of a new buffer. A checkpoint brings its own.
+        num_restarts: how often this shard has been started before.
+        checkpoint: the file to start from, or None to start empty.
     """
 
     def __init__(
-        self, arguments: dict[str, Any], envs: range, seed: int, life: int, file: Path | None
+        self,
+        arguments: BufferArguments,
+        envs: range,
+        seed: int,
+        num_restarts: int,
+        checkpoint: Path | None,
     ) -> None:
-        if arguments["max_bytes"] is not None:  # which is for one env
-            arguments = arguments | {"max_bytes": arguments["max_bytes"] * len(envs)}
-        if file is None:
-            self._buffer = ReplayBuffer(**arguments, num_environments=len(envs), seed=seed)
+        if checkpoint is None:
+            self._buffer = arguments.make_buffer(len(envs), seed)
         else:
-            self._buffer = _load(file, arguments, len(envs))
-        self._first = envs.start
-        self._offset = life * LIFE_SPAN
-        self._serials = np.full(len(envs), -1, np.int64)
-        self._attributes: Attributes = {}
+            self._buffer = _load_buffer(checkpoint, arguments, len(envs))
+        self._first_env_id = envs.start
+        self._position_offset = num_restarts * _POSITIONS_PER_RESTART
+        # No chunk has the number -1, so each env's first chunk closes any episode that was loaded.
+        self._expected_sequence_numbers = np.full(len(envs), -1, np.int64)
+        self._applied_attributes: PickledAttributes = {}
 
     def exchange(
         self,
         chunk: Chunk | None = None,
-        ended: Array | None = None,
-        updates: list[Array] | None = None,
-        ask: Ask | None = None,
-    ) -> Reply:
-        """Writes, ends episodes, updates priorities, then draws: all in one call, as calls cost."""
-        buffer = self._buffer
+        ended_env_ids: Array | None = None,
+        updates: PriorityUpdates | None = None,
+        request: SampleRequest | None = None,
+    ) -> ShardReply:
+        """Writes rows, ends episodes, updates priorities and draws samples, in that order.
+
+        All four are one call, because each call through Ray is slow. With no arguments, it only
+        reports the shard's state, and so shows that the shard is alive.
+        """
         if chunk is not None:
             self._write(chunk)
-        if ended is not None:
-            buffer.end_episodes(ended - self._first)
+        if ended_env_ids is not None:
+            self._buffer.end_episodes(ended_env_ids - self._first_env_id)
         if updates is not None:
-            env_ids, positions, priorities = (each[updates[1] >= self._offset] for each in updates)
-            buffer.update_priority(env_ids - self._first, positions - self._offset, priorities)
-        try:
-            answer = self._answer(ask) if ask else None
-        except Exception:  # a user's transform: the fault of that batch, and not of the writes
-            answer = Answer(0, [], traceback.format_exc())
-        return Reply(len(buffer), buffer.internals.store.next + self._offset, answer)
+            self._update_priorities(updates)
+        response = None
+        if request is not None:
+            try:
+                response = self._sample(request)
+            except Exception:  # A user's transform may raise. That must not fail the writes.
+                response = SampleResponse(mass=0, error=traceback.format_exc())
+        next_positions = self._buffer.internals.store.next + self._position_offset
+        return ShardReply(len(self._buffer), next_positions, response)
 
-    def save(self, file: Path) -> Reply:
+    def save(self, file: Path) -> ShardReply:
         if not file.parent.is_dir():
             raise StateError(f"a shard's node cannot see {file.parent}: use a shared folder")
         self._buffer.save(file)
         return self.exchange()
 
     def _write(self, chunk: Chunk) -> None:
+        """Appends the chunk's rows. Where earlier rows were lost, it first cuts the episode."""
         engine = self._buffer.internals.engine
-        ids = chunk.env_ids - self._first
-        leaves = chunk.leaves
-        if (gaps := ids[self._serials[ids] != chunk.serials]).size:
-            self._buffer.end_episodes(gaps, cut=True)
-        self._serials[ids] = chunk.serials + 1
-        # A final row whose episode was lost would pass for the first row of the next.
-        is_stray = chunk.begins_final & (engine.store.cursors[PHASE, ids] != ENDING)
-        if is_stray.any():
-            leaves = [leaf.copy() for leaf in leaves]
-            for leaf in leaves:
-                leaf[is_stray, :-1] = leaf[is_stray, 1:]
-        leaves = [np.require(leaf, requirements=["C", "A"]) for leaf in leaves]
-        count = len(engine.store.columns)
-        priorities = leaves[count] if leaves[count:] else None
-        lengths = chunk.lengths - is_stray
-        write = leaves[:count], ids, CONVERTED, None, priorities, extents_of(lengths)
-        if engine.retry(lambda _: engine.append(*write), None)[0]:
+        ids = chunk.env_ids - self._first_env_id
+        ids_after_gap = ids[self._expected_sequence_numbers[ids] != chunk.sequence_numbers]
+        if ids_after_gap.size:
+            self._buffer.end_episodes(ids_after_gap, cut=True)
+        self._expected_sequence_numbers[ids] = chunk.sequence_numbers + 1
+
+        # A final row whose episode was lost would pass for the first row of the next episode.
+        awaits_final_row = engine.store.cursors[PHASE, ids] == ENDING
+        has_stray_final_row = chunk.begins_with_final_row & ~awaits_final_row
+        if has_stray_final_row.any():
+            chunk = _without_first_rows(chunk, has_stray_final_row)
+
+        leaves = [_as_engine_input(leaf) for leaf in chunk.leaves]
+        priorities = None if chunk.priorities is None else _as_engine_input(chunk.priorities)
+        extents = extents_of(chunk.lengths)
+        status, _ = engine.retry(
+            lambda _: engine.append(leaves, ids, CONVERTED, None, priorities, extents), None
+        )
+        if status:
             raise StateError("a chunk of rows does not fit the shard's buffer")
 
-    def _answer(self, ask: Ask) -> Answer:
+    def _update_priorities(self, updates: PriorityUpdates) -> None:
+        """Applies the updates, except those for rows from before the shard's last restart."""
+        current = updates.where(updates.positions >= self._position_offset)
+        self._buffer.update_priority(
+            current.env_ids - self._first_env_id,
+            current.positions - self._position_offset,
+            current.priorities,
+        )
+
+    def _sample(self, request: SampleRequest) -> SampleResponse:
+        self._apply_learners_changes(request)
+        sampler = self._buffer.internals.sampler
+        maker = sampler.kind(
+            request.batch_length, request.boundary, request.burn_in, None, request.fields
+        )
+        mass = float(sampler.masses(maker)[0])
+        if mass == 0 or request.size == 0:
+            return SampleResponse(mass)
+        leaves, info = sampler.sample(maker, request.size, None)
+        samples = Samples(
+            probabilities=as_array(info.probabilities),
+            env_ids=as_array(info.env_ids + self._first_env_id),
+            positions=as_array(info.positions + self._position_offset),
+            mask=as_array(info.mask),
+            is_first=as_array(info.is_first),
+            is_last=as_array(info.is_last),
+            leaves=[as_array(leaf) for leaf in leaves],
+        )
+        return SampleResponse(mass, samples)
+
+    def _apply_learners_changes(self, request: SampleRequest) -> None:
+        """Copies the learner's settings and attributes to the shard's selector and transforms."""
         buffer = self._buffer
-        size, length, boundary, burn_in, settings, fields, attributes = ask
-        apply_attributes(buffer.transforms, attributes, self._attributes)
-        self._attributes = attributes
-        for part, values in zip((buffer.selector, *buffer.transforms), settings, strict=True):
-            for name, value in values.items():
+        apply_attributes(buffer.transforms, request.attributes, self._applied_attributes)
+        self._applied_attributes = request.attributes
+        parts = (buffer.selector, *buffer.transforms)
+        for part, settings in zip(parts, request.settings, strict=True):
+            for name, value in settings.items():
                 setattr(part, name, value)
-        kind = buffer.internals.sampler.kind(length, boundary, burn_in, None, fields)
-        mass = float(buffer.internals.sampler.masses(kind)[0])
-        if not (mass and size):
-            return Answer(mass, [])
-        leaves, info = buffer.internals.sampler.sample(kind, size, None)
-        anchors = info.probabilities, info.env_ids + self._first, info.positions + self._offset
-        columns = *anchors, info.mask, info.is_first, info.is_last, *leaves
-        return Answer(mass, [*map(as_array, columns)])
 
 
-def _load(file: Path, arguments: dict[str, Any], envs: int) -> ReplayBuffer:
+def _as_engine_input(array: Array) -> Array:
+    """Returns `array`, or a copy of it if it is not contiguous and aligned."""
+    return np.require(array, requirements=["C", "A"])
+
+
+def _without_first_rows(chunk: Chunk, mask: Array) -> Chunk:
+    """Returns a copy of `chunk` that lacks the first row of each env where `mask` is true."""
+
+    def shifted(rows: Array) -> Array:
+        rows = rows.copy()
+        rows[mask, :-1] = rows[mask, 1:]
+        return rows
+
+    return chunk._replace(
+        lengths=np.where(mask, chunk.lengths - 1, chunk.lengths),
+        begins_with_final_row=chunk.begins_with_final_row & ~mask,
+        leaves=[shifted(leaf) for leaf in chunk.leaves],
+        priorities=None if chunk.priorities is None else shifted(chunk.priorities),
+    )
+
+
+def _load_buffer(file: Path, arguments: BufferArguments, num_envs: int) -> ReplayBuffer:
+    """Loads a shard's checkpoint, or raises unless it has this shard's envs and layout."""
     if not file.is_file():
         raise FormatError(f"{file} is missing, or the shard's node cannot see it")
-    names = ("data_spec", "max_length", "max_bytes", "selector", "transforms")
-    buffer: ReplayBuffer = load(file, **{name: arguments[name] for name in names})
+    buffer: ReplayBuffer = load(
+        file,
+        data_spec=arguments.data_spec,
+        max_length=arguments.max_length,
+        max_bytes=arguments.total_max_bytes(num_envs),
+        selector=arguments.selector,
+        transforms=arguments.transforms,
+    )
     saved = (buffer.num_environments, buffer.episodes)
-    wanted = (envs, arguments["episodes"])
+    wanted = (num_envs, arguments.episodes)
     if saved != wanted:
         raise FormatError(f"{file} has the envs and episodes {saved}, and the shard {wanted}")
     return buffer

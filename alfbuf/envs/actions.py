@@ -1,6 +1,4 @@
-"""Keeping a policy's actions within what the env says that it takes."""
-
-from typing import Any
+"""Clipping a policy's actions to the bounds of the env's action space."""
 
 import gymnasium
 import numpy as np
@@ -9,19 +7,22 @@ from gymnasium import spaces
 from alfbuf.nest.structure import Nest
 
 
-def clip_in_place(actions: Nest, space: gymnasium.Space[Any]) -> None:
-    """Clips the floating arrays ``[B, ...]`` in `actions` to the bounds of one env's `space`."""
+def clip_in_place(actions: Nest, space: gymnasium.Space[object]) -> None:
+    """Clips the floating arrays ``[B, ...]`` in `actions` to the bounds of one env's `space`.
+
+    A leaf of any other type, dtype or shape is left as it is.
+    """
     if isinstance(space, spaces.Dict):
-        for key, part in space.items():
-            clip_in_place(actions[key], part)
+        for key, subspace in space.items():
+            clip_in_place(actions[key], subspace)
     elif isinstance(space, spaces.Tuple):
-        for index, part in enumerate(space):
-            clip_in_place(actions[index], part)
+        for index, subspace in enumerate(space):
+            clip_in_place(actions[index], subspace)
     elif isinstance(space, spaces.Box) and _is_float_batch(actions, space):
         np.clip(actions, space.low, space.high, out=actions)
 
 
-def _is_float_batch(actions: Nest, space: spaces.Box) -> bool:
+def _is_float_batch(actions: object, space: spaces.Box) -> bool:
     if not isinstance(actions, np.ndarray):
         return False
     return bool(actions.dtype.kind == "f" and actions.shape[1:] == space.shape)

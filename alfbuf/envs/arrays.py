@@ -1,13 +1,13 @@
 """Nests of NumPy arrays in shared memory, and checked writes into them.
 
-`map_arrays` and `write` run for every step, so they know only the nests that spaces give: plain
-dicts and tuples. `alfbuf.nest` knows more, and is slower.
+`map_arrays`, `copy_rows` and `write_rows` run for every step, so they know only the nests that
+spaces give: plain dicts and tuples. `alfbuf.nest` knows more kinds, and is slower.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -18,92 +18,118 @@ from alfbuf.nest.structure import Nest
 from alfbuf.specs import CARRIERS, TensorSpec
 from alfbuf.store.inputs import as_values
 from alfbuf.store.tensors import as_tensor
-from alfbuf.system.memory import SharedMemory, private_memory
+from alfbuf.system.memory import Array, SharedMemory, private_memory
 
-ALL = slice(None)
-_CACHE_LINE = 64
+# An index into the first axis of an array, or into its first two.
+Rows: TypeAlias = int | slice | Array | tuple[int | Array, int]
+
+ALL_ROWS = slice(None)
+_CACHE_LINE_BYTES = 64
 
 
-def batched(spec: Nest, *outer: int) -> Nest:
-    """`spec` with the axes `outer` before each shape."""
+def batched_spec(spec: Nest, *outer: int) -> Nest:
+    """Returns `spec` with the axes `outer` put before the shape of each leaf."""
     return nest.map_structure(lambda leaf: TensorSpec((*outer, *leaf.shape), leaf.dtype), spec)
 
 
 class SharedArrays:
-    """One zeroed array for each leaf of `spec`, in a block that travels through multiprocessing.
+    """One zeroed array for each leaf of a spec, all in one block of shared memory.
 
-    With `is_private` the block is this process's own, and stays here.
+    A process that gets this object through multiprocessing sees the same memory.
+
+    Args:
+        spec: the shapes and dtypes of the arrays.
+        memory: the block to use, in a process that receives the object. By default it is new.
+        is_private: whether to use private memory, for arrays that stay in this process.
+
+    Attributes:
+        arrays: the arrays, in the structure of `spec`.
     """
 
     def __init__(
         self, spec: Nest, memory: SharedMemory | None = None, is_private: bool = False
     ) -> None:
-        leaves = nest.flatten(spec)
-        sizes = [leaf.numel * leaf.dtype.itemsize for leaf in leaves]
-        starts = np.cumsum(
-            [0, *(math.ceil(size / _CACHE_LINE) * _CACHE_LINE for size in sizes)], dtype=np.int64
-        )
         self._spec = spec
         self.is_private = is_private
-        size = int(starts[-1])
-        self._memory = None if is_private else memory or SharedMemory(size)
-        block = self._memory.array if self._memory else private_memory(size)
+        leaves = nest.flatten(spec)
+        offsets = []
+        size = 0
+        for leaf in leaves:
+            offsets.append(size)
+            cache_lines = math.ceil(leaf.numel * leaf.dtype.itemsize / _CACHE_LINE_BYTES)
+            size += cache_lines * _CACHE_LINE_BYTES
+
+        if is_private:
+            self._memory = None
+            block = private_memory(size)
+        else:
+            self._memory = memory or SharedMemory(size)
+            block = self._memory.array
         arrays = [
-            np.ndarray(leaf.shape, CARRIERS[leaf.dtype], block, start)
-            for leaf, start in zip(leaves, starts, strict=False)
+            np.ndarray(leaf.shape, CARRIERS[leaf.dtype], block, offset)
+            for leaf, offset in zip(leaves, offsets, strict=True)
         ]
         self.arrays: Nest = nest.pack_sequence_as(spec, arrays)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Self], tuple[Nest, SharedMemory | None]]:
         return type(self), (self._spec, self._memory)
 
     def tensors(self) -> Nest:
-        """Tensors on the same memory as `arrays`."""
+        """Returns tensors on the same memory as `arrays`."""
         return nest.map_structure(
             lambda array, leaf: as_tensor(array, leaf.dtype), self.arrays, self._spec
         )
 
 
-def map_arrays(fn: Callable[[Any], Any], arrays: Nest) -> Nest:
+def map_arrays(fn: Callable[[Nest], object], arrays: Nest) -> Nest:
+    """Applies `fn` to each leaf of a nest of plain dicts and tuples."""
     if type(arrays) is dict:
-        return {key: map_arrays(fn, part) for key, part in arrays.items()}
+        return {key: map_arrays(fn, child) for key, child in arrays.items()}
     if type(arrays) is tuple:
-        return tuple(map_arrays(fn, part) for part in arrays)
+        return tuple(map_arrays(fn, child) for child in arrays)
     return fn(arrays)
 
 
-def take(arrays: Nest, rows: Any) -> Nest:
-    """A copy of `rows` of each array."""
+def copy_rows(arrays: Nest, rows: Rows) -> Nest:
+    """Returns a copy of ``array[rows]`` for each array of the nest."""
     if type(arrays) is not np.ndarray:
-        return map_arrays(lambda array: take(array, rows), arrays)
-    # Indexing by an array copies already.
-    return arrays[rows] if type(rows) is np.ndarray else arrays[rows].copy()
+        return map_arrays(lambda array: copy_rows(array, rows), arrays)
+    if type(rows) is np.ndarray:
+        return arrays[rows]  # Indexing by an array copies already.
+    return arrays[rows].copy()
 
 
-def write(arrays: Nest, index: Any, value: Nest, path: str) -> None:
-    """``array[index] = leaf`` for each array, with no broadcasting and no lossy change of kind."""
+def write_rows(arrays: Nest, rows: Rows, value: Nest, path: str) -> None:
+    """Does ``array[rows] = leaf`` for each array of `arrays` and the matching leaf of `value`.
+
+    Unlike NumPy, it refuses to broadcast, and refuses a conversion that would lose information,
+    such as from a fraction to an integer. `path` is the field's name in error messages.
+    """
     if type(arrays) is np.ndarray:
-        if index is ALL:
+        # The first two cases find the shape without indexing, for speed.
+        if rows is ALL_ROWS:
             shape = arrays.shape
+        elif type(rows) is int:
+            shape = arrays.shape[1:]
         else:
-            shape = arrays.shape[1:] if type(index) is int else arrays[index].shape
+            shape = arrays[rows].shape
         if type(value) is not np.ndarray or value.dtype != arrays.dtype or value.shape != shape:
             value = as_values(f"field {path!r}", value, _scalar_spec(arrays.dtype), shape, None)
-        arrays[index] = value
+        arrays[rows] = value
     elif type(arrays) is dict:
         items = value if type(value) is dict else named_items(value)
         if items is None or items.keys() != arrays.keys():
             got = type(value).__name__ if items is None else list(items)
             raise StructureError(f"field {path!r}: expected a dict of {list(arrays)}, got {got}")
-        for key, part in arrays.items():
-            write(part, index, items[key], f"{path}.{key}")
+        for key, child in arrays.items():
+            write_rows(child, rows, items[key], f"{path}.{key}")
     else:
         if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(arrays):
             raise StructureError(f"field {path!r}: expected {len(arrays)} parts, got {value!r}")
-        for key, part in enumerate(arrays):
-            write(part, index, value[key], f"{path}.{key}")
+        for index, child in enumerate(arrays):
+            write_rows(child, rows, value[index], f"{path}.{index}")
 
 
 @functools.cache
-def _scalar_spec(dtype: np.dtype[Any]) -> TensorSpec:
+def _scalar_spec(dtype: np.dtype[np.generic]) -> TensorSpec:
     return TensorSpec((), dtype)

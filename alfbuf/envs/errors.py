@@ -1,4 +1,8 @@
-"""Our errors that are also those which gymnasium's ``AsyncVectorEnv`` raises in the same case."""
+"""The vector env's errors.
+
+Each inherits from one of alfbuf's errors, and from the error that gymnasium's ``AsyncVectorEnv``
+raises in the same case. So code that was written for either library catches it.
+"""
 
 import multiprocessing
 
@@ -23,7 +27,7 @@ class AlreadyPendingError(gymnasium.error.AlreadyPendingCallError, StateError):
 
 
 class NothingPendingError(gymnasium.error.NoAsyncCallError, StateError):
-    """Results were asked for, of a request that was never started."""
+    """The caller asked for the results of a request that was never started."""
 
     def __init__(self, message: str, name: str = "step") -> None:
         super().__init__(message, name)

@@ -8,29 +8,34 @@ import torch
 import torch.distributed
 
 
-def given_or_drawn(seed: int | None) -> int:
-    """`seed`, or else one that follows ``torch.manual_seed``."""
-    return int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+def given_or_random_seed(seed: int | None) -> int:
+    """Returns `seed`. For None it draws a seed from torch, so ``torch.manual_seed`` fixes it."""
+    if seed is not None:
+        return seed
+    return int(torch.randint(2**62, (), device="cpu"))
 
 
 def derive_seed(*parts: int) -> int:
-    return int(np.random.SeedSequence(parts).generate_state(1, np.uint64)[0] >> np.uint64(2))
+    """Mixes some numbers into one seed below 2**62. Different numbers give unrelated seeds."""
+    random_bits = np.random.SeedSequence(parts).generate_state(1, np.uint64)[0]
+    return int(random_bits) >> 2
 
 
 def is_distributed() -> bool:
+    """Whether this process has joined a process group of torch.distributed."""
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def current_rank() -> int | None:
-    """This process's rank in torch.distributed, or the one that torchrun gave it, or None."""
+    """Returns this process's rank in torch.distributed, or else torchrun's, or else None."""
     if is_distributed():
         return torch.distributed.get_rank()
-    announced = os.environ.get("RANK", "")
-    return int(announced) if announced.isdecimal() else None
+    from_torchrun = os.environ.get("RANK", "")
+    return int(from_torchrun) if from_torchrun.isdecimal() else None
 
 
 def seed_of_this_rank(seed: int) -> int:
-    """`seed` on rank 0 or without ranks, and another one on each other rank."""
+    """Returns `seed` on rank 0 or without ranks. Every other rank derives a seed of its own."""
     rank = current_rank()
     return derive_seed(seed, rank) if rank else seed
 

@@ -1,7 +1,7 @@
 """Sending a user's functions and objects to another process, so that what is shared stays shared.
 
-cloudpickle can send a lambda, but copies a shared buffer that the lambda uses. multiprocessing
-sends the buffer itself, but no lambda. The pickler here does both.
+cloudpickle can send a lambda, but it copies a shared buffer that the lambda uses. multiprocessing
+sends the buffer itself, but cannot send a lambda. The pickler here does both.
 """
 
 import contextlib
@@ -9,9 +9,11 @@ import copyreg
 import functools
 import io
 import pickle
+import sys
 import types
+from multiprocessing import connection, queues, sharedctypes, synchronize
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import cloudpickle
 import torch
@@ -19,10 +21,10 @@ import torch
 from alfbuf.buffers.ring_buffer import RingBuffer
 from alfbuf.system.memory import SharedMemory
 
-Content = TypeVar("Content")
+Value = TypeVar("Value")
 
-# multiprocessing's way with these is worse than cloudpickle's: it looks a method up by name, and
-# moves every tensor into shared memory.
+# multiprocessing pickles these worse than cloudpickle does: it looks a method up by its name, and
+# it moves every tensor into shared memory.
 _LEFT_TO_CLOUDPICKLE = (
     types.MethodType,
     functools.partial,
@@ -30,42 +32,51 @@ _LEFT_TO_CLOUDPICKLE = (
     torch.TypedStorage,
     torch.UntypedStorage,
 )
-_MODULES_OF_SHARED_OBJECTS = {
-    "multiprocessing.connection",
-    "multiprocessing.queues",
-    "multiprocessing.sharedctypes",
-    "multiprocessing.synchronize",
-}
+# The objects of these classes are always shared between processes.
+_SHARED_CLASSES: tuple[type, ...] = (
+    SharedMemory,
+    connection.Connection,
+    connection.Listener,
+    queues.Queue,
+    queues.SimpleQueue,
+    sharedctypes.SynchronizedBase,
+    synchronize.Barrier,
+    synchronize.Condition,
+    synchronize.Event,
+    synchronize.SemLock,  # the base class of the locks and semaphores
+)
+if sys.platform == "win32":
+    _SHARED_CLASSES += (connection.PipeConnection,)
 
 
 def dumps(value: object) -> bytes:
-    """`value`, for one other process on this machine to read with ``pickle.loads``, once."""
+    """Pickles `value`, for one other process on this machine to ``pickle.loads`` once."""
     stream = io.BytesIO()
     _SharingPickler(stream).dump(value)
     return stream.getvalue()
 
 
-class Parcel(Generic[Content]):
-    """An argument of a new process, which goes through `dumps` unless the process is forked.
+class ProcessArgument(Generic[Value]):
+    """Wraps an argument of a new process, so that it is pickled by `dumps`. A fork pickles nothing.
 
-    Put all that may hold the same shared object into one parcel, since a process cannot be given
-    one file descriptor twice.
+    Put all values that may hold the same shared object into one `ProcessArgument`, since a process
+    cannot be given one file descriptor twice.
     """
 
-    def __init__(self, content: Content) -> None:
-        self.content = content
+    def __init__(self, value: Value) -> None:
+        self.value = value
 
     def __getstate__(self) -> bytes:
-        return dumps(self.content)
+        return dumps(self.value)
 
     def __setstate__(self, pickled: bytes) -> None:
-        self.content = pickle.loads(pickled)
+        self.value = pickle.loads(pickled)
 
 
 def shared_objects_in(value: object) -> list[object]:
-    """The shared buffers, tensors, locks and the like that cloudpickle would reach from `value`."""
-    finder = _Finder()
-    # `value` may never have to be pickled. If it has to be, the error comes then.
+    """Returns the shared buffers, tensors, locks and the like that pickling `value` would reach."""
+    finder = _SharedObjectFinder()
+    # `value` may never have to be pickled. If it has to be, the error is raised then.
     with contextlib.suppress(Exception):
         finder.dump(value)
     return finder.found
@@ -81,39 +92,60 @@ def _is_shared_tensor(value: object) -> bool:
     return value.is_cpu and value.layout is torch.strided and value.untyped_storage().is_shared()
 
 
+def _is_ray_handle(value: object) -> bool:
+    """Whether `value` refers to an object, an actor or code that Ray keeps."""
+    ray = sys.modules.get("ray")
+    if ray is None:
+        return False
+    handle_classes = (
+        ray.ObjectRef,
+        ray.ObjectRefGenerator,
+        ray.actor.ActorClass,
+        ray.actor.ActorHandle,
+        ray.remote_function.RemoteFunction,
+    )
+    return isinstance(value, handle_classes)
+
+
 class _SharingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A cloudpickle pickler that pickles shared objects as multiprocessing does."""
+
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream)
-        self._reducers = {
-            kind: reducer
-            for kind, reducer in ForkingPickler(stream).dispatch_table.items()
-            if reducer is not copyreg.dispatch_table.get(kind)
-            and not issubclass(kind, _LEFT_TO_CLOUDPICKLE)
+        # multiprocessing's table also holds a copy of pickle's ordinary reducers.
+        self._multiprocessing_reducers = {
+            value_type: reducer
+            for value_type, reducer in ForkingPickler(stream).dispatch_table.items()
+            if reducer is not copyreg.dispatch_table.get(value_type)
+            and not issubclass(value_type, _LEFT_TO_CLOUDPICKLE)
         }
 
-    def reducer_override(self, value: object) -> Any:
-        if reducer := self._reducers.get(type(value)):
+    def reducer_override(self, value: object) -> object:
+        reducer = self._multiprocessing_reducers.get(type(value))
+        if reducer is not None:
             return reducer(value)
         if _is_shared_tensor(value):
             return pickle.loads, (bytes(ForkingPickler.dumps(value)),)
         return super().reducer_override(value)
 
 
-class _Finder(cloudpickle.Pickler):  # type: ignore[misc]
+class _SharedObjectFinder(cloudpickle.Pickler):  # type: ignore[misc]
+    """Walks through a value by pickling it, and lists the shared objects in `found`."""
+
     def __init__(self) -> None:
         super().__init__(io.BytesIO())
         self.found: list[object] = []
 
     def persistent_id(self, value: object) -> bool | None:
-        """True for an object that need not be looked into."""
-        module = str(type(value).__module__)
+        """Sees every object. Returns None to have pickle look inside it, and True to skip it."""
         if (
             is_shared_buffer(value)
             or _is_shared_tensor(value)
-            or isinstance(value, SharedMemory)
-            or module in _MODULES_OF_SHARED_OBJECTS
+            or isinstance(value, _SHARED_CLASSES)
         ):
             self.found.append(value)
             return True
-        # Pickling a tensor would copy it, and pickling one of Ray's references would pin it.
-        return isinstance(value, torch.Tensor) or module.startswith("ray.") or None
+        # Pickling a tensor would copy it. Pickling a handle would make Ray keep its target alive.
+        if isinstance(value, torch.Tensor) or _is_ray_handle(value):
+            return True
+        return None

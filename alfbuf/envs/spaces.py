@@ -1,4 +1,4 @@
-"""From gymnasium's spaces to specs."""
+"""Making specs from gymnasium's spaces."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -18,62 +18,85 @@ from alfbuf.nest.fields import without_fields
 from alfbuf.nest.structure import Nest, join_path
 from alfbuf.replay.layouts import FlagSpec, autoreset_mode_of
 from alfbuf.specs import BoundedTensorSpec, TensorSpec, as_dtype
+from alfbuf.system.memory import Array
 
 
-def spec_from_space(space: gymnasium.Space[Any]) -> Nest:
-    """The nested spec of one element of `space`, with its dtypes and bounds.
+def spec_from_space(space: gymnasium.Space[object]) -> Nest:
+    """Returns the nested spec of one element of `space`, with its dtypes and bounds.
 
     ``Dict`` gives a dict and ``Tuple`` a tuple. ``Box``, ``Discrete``, ``MultiDiscrete`` and
     ``MultiBinary`` give a `BoundedTensorSpec`. ``Text`` gives a `TextSpec`, and a ``Sequence``
     of arrays a `RaggedSpec`.
 
+    Args:
+        space: a gymnasium space.
+
+    Returns:
+        A spec, or a nest of specs, with no batch axis.
+
     Raises:
-        InvalidValueError: for any other space.
+        InvalidValueError: for any other kind of space.
+        DTypeError: if a buffer cannot store the space's dtype.
     """
     return _specs_of(_as_nest(space))
 
 
 def step_spec(
     env: gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any],
-    float_dtype: Any = None,
+    float_dtype: torch.dtype | npt.DTypeLike | None = None,
     exclude: Iterable[str] = (),
     *,
     check_layout: bool = True,
 ) -> dict[str, Nest]:
-    """The spec of one step of a single env, or of one of a vector env's envs.
-
-    Its fields are ``observation``, ``action``, ``reward`` (float32, in the shape of the env's
-    ``reward_space`` if it has one), ``terminated`` and ``truncated`` (bool).
+    """Returns the spec of one step of an env.
 
     Args:
+        env: a gymnasium env or vector env. For a vector env, the spec describes one of its envs.
         float_dtype: the dtype of every floating field, in place of its own.
         exclude: the paths of fields to leave out, such as ``"observation.mission"``.
         check_layout: a `ReplayBuffer` with this spec refuses a layout that does not fit the
             env's autoreset mode. Pass False if you rearrange its steps before you add them.
+
+    Returns:
+        A dict of specs with no batch axis. Its fields are ``observation``, ``action``, ``reward``
+        (float32, in the shape of the env's ``reward_space`` if it has one), ``terminated`` and
+        ``truncated`` (bool).
+
+    Raises:
+        InvalidValueError: if `env` is no env, or has a space that `spec_from_space` refuses.
+        DTypeError: if `float_dtype` is not a floating dtype.
     """
     if isinstance(env, VectorEnv):
-        observation = env.single_observation_space
-        action = env.single_action_space
+        observation_space = env.single_observation_space
+        action_space = env.single_action_space
     elif isinstance(env, gymnasium.Env):
-        observation = env.observation_space
-        action = env.action_space
+        observation_space = env.observation_space
+        action_space = env.action_space
     else:
         raise InvalidValueError(f"expected a gymnasium Env or VectorEnv, got {env!r}")
-    spec = _step_spec(observation, action, reward_shape(env), exclude)
+    spec = _step_spec(observation_space, action_space, reward_shape(env), exclude)
     if float_dtype is not None:
-        spec = _with_floats(spec, as_dtype(float_dtype))
-    if check_layout and (mode := autoreset_mode_of(env)):
+        spec = _with_float_dtype(spec, as_dtype(float_dtype))
+    mode = autoreset_mode_of(env) if check_layout else None
+    if mode:
+        # The flags' specs carry the autoreset mode to the buffer, which checks its layout by it.
         spec |= {name: FlagSpec(mode) for name in ("terminated", "truncated") if name in spec}
     return spec
 
 
-def step_spec_of(*spaces_and_reward_shape: Any) -> dict[str, Nest]:
-    """The spec of a step that lies in arrays, as those of a vector env or an agent do."""
-    return require_fixed(_step_spec(*spaces_and_reward_shape))
+def fixed_size_step_spec(
+    observation_space: gymnasium.Space[object],
+    action_space: gymnasium.Space[object],
+    reward_shape: tuple[int, ...] = (),
+) -> dict[str, Nest]:
+    """Returns the spec of a step that has to fit into arrays. It raises for Text and Sequence."""
+    return require_fixed(_step_spec(observation_space, action_space, reward_shape))
 
 
 def require_fixed(spec: dict[str, Nest]) -> dict[str, Nest]:
-    for path, leaf in reversed(nest.flatten_with_path(spec)):  # the observation before the action
+    """Returns `spec`, or raises if one of its fields has no fixed shape and dtype."""
+    # The paths are sorted, so in reverse the observation is reported before the action.
+    for path, leaf in reversed(nest.flatten_with_path(spec)):
         if is_object(leaf):
             kind = "Text" if isinstance(leaf, TextSpec) else "Sequence"
             raise InvalidValueError(
@@ -84,8 +107,8 @@ def require_fixed(spec: dict[str, Nest]) -> dict[str, Nest]:
 
 
 def _step_spec(
-    observation_space: gymnasium.Space[Any],
-    action_space: gymnasium.Space[Any],
+    observation_space: gymnasium.Space[object],
+    action_space: gymnasium.Space[object],
     reward_shape: tuple[int, ...] = (),
     exclude: Iterable[str] = (),
 ) -> dict[str, Nest]:
@@ -97,23 +120,32 @@ def _step_spec(
         "truncated": TensorSpec((), torch.bool),
     }
     paths = [exclude] if isinstance(exclude, str) else list(exclude)
-    return {name: _specs_of(part, name) for name, part in without_fields(step, paths).items()}
+    # Fields are left out before they are converted, since their spaces may have no spec.
+    kept = without_fields(step, paths)
+    return {name: _specs_of(field, name) for name, field in kept.items()}
 
 
-def _as_nest(space: gymnasium.Space[Any]) -> Nest:
+def _as_nest(space: gymnasium.Space[object]) -> Nest:
+    """Turns ``Dict`` and ``Tuple`` spaces into dicts and tuples, with spaces as their leaves."""
     if isinstance(space, spaces.Dict):
-        return {key: _as_nest(part) for key, part in space.items()}
-    return tuple(map(_as_nest, space)) if isinstance(space, spaces.Tuple) else space
+        return {key: _as_nest(subspace) for key, subspace in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_as_nest(subspace) for subspace in space)
+    return space
 
 
-def _specs_of(parts: Nest, root: str = "") -> Nest:
-    def spec_of(path: str, part: Any) -> TensorSpec:
-        return part if isinstance(part, TensorSpec) else _leaf_spec(part, join_path(root, path))
+def _specs_of(nested_spaces: Nest, root: str = "") -> Nest:
+    """Replaces each space in a nest by its spec. `root` is the nest's path in error messages."""
 
-    return nest.map_structure_with_path(spec_of, parts)
+    def spec_of(path: str, leaf: TensorSpec | gymnasium.Space[object]) -> TensorSpec:
+        if isinstance(leaf, TensorSpec):
+            return leaf
+        return _leaf_spec(leaf, join_path(root, path))
+
+    return nest.map_structure_with_path(spec_of, nested_spaces)
 
 
-def _with_floats(spec: dict[str, Nest], dtype: torch.dtype) -> dict[str, Nest]:
+def _with_float_dtype(spec: dict[str, Nest], dtype: torch.dtype) -> dict[str, Nest]:
     if not dtype.is_floating_point:
         raise DTypeError(f"float_dtype must be a floating dtype, got {dtype}")
 
@@ -123,7 +155,8 @@ def _with_floats(spec: dict[str, Nest], dtype: torch.dtype) -> dict[str, Nest]:
     return dict(nest.map_structure(retyped, spec))
 
 
-def _leaf_spec(space: gymnasium.Space[Any], path: str) -> TensorSpec:
+def _leaf_spec(space: gymnasium.Space[object], path: str) -> TensorSpec:
+    """Returns the spec of a space that is neither a ``Dict`` nor a ``Tuple``."""
     where = f"the space of {path!r}" if path else "the space"
     match space:
         case spaces.Text():
@@ -157,6 +190,9 @@ def _leaf_spec(space: gymnasium.Space[Any], path: str) -> TensorSpec:
         raise DTypeError(f"{where}: {error}") from None
 
 
-def _compact(bound: npt.NDArray[Any]) -> Any:
-    """One number for a bound that is the same everywhere, as an image's is."""
-    return bound.flat[0] if bound.size and np.all(bound == bound.flat[0]) else bound
+def _compact(bound: Array) -> npt.ArrayLike:
+    """Returns one number if the bound is the same everywhere, as an image's is, or else `bound`."""
+    if bound.size and np.all(bound == bound.flat[0]):
+        number: np.generic = bound.flat[0]
+        return number
+    return bound

@@ -1,181 +1,181 @@
-"""What runs in a worker process: it makes its members, then answers requests in order.
+"""What runs in a worker process: it makes its envs, and then answers requests in order.
 
-A request is a pickled ``(command, *arguments)``. A reply is ``(True, value)``, or
-``(False, (member, traceback))``, or empty for an empty list.
+A request is a pickled ``(command, *arguments)``, where the command names a method of `Worker`.
+The reply is the pickled list that the method returned, or a pickled `Failure`. If the method
+returned nothing or an empty list, as most steps do, the reply is empty.
 """
 
 import contextlib
-import multiprocessing
-import os
 import pickle
-import signal
 import socket
-import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
-import torch
 from gymnasium.vector import AutoresetMode
 
 from alfbuf.envs import sending
 from alfbuf.envs.arrays import SharedArrays
 from alfbuf.envs.channel import CHANNEL_BYTES, Channel
+from alfbuf.envs.child_process import set_up_child_process
 from alfbuf.envs.infos import PickledInfos
-from alfbuf.envs.members import Batch, Description, Options, Single, as_member
+from alfbuf.envs.runners import EnvDescription, EnvRunner, ResetOptions, Seeds, make_runner
 from alfbuf.envs.seeds import derive_seed, seed_process
 from alfbuf.system.memory import Array, SharedMemory
 from alfbuf.system.processes import pin_to
 from alfbuf.system.semaphore import Semaphore
 
+# One worker's functions that make envs, by their index in the user's `env_fns`.
+FactoriesByIndex: TypeAlias = dict[int, Callable[[], object]]
+
+# The value of `current_runner` while a worker is not inside any env.
 IDLE = -1
-GRACE_SECONDS = 5.0
+# A worker's shared memory holds its channel, and then the int64 `current_runner`.
+WORKER_MEMORY_BYTES = CHANNEL_BYTES + 8
 # How long a process polls for a message before it sleeps. Waking a core costs more than a cheap
-# step, and the kernel may wake two workers on the same one.
+# step, and the kernel may wake two workers on the same core.
 SPIN_SECONDS = 500e-6
 _MAX_SPIN_SECONDS = 5e-3
 
 
-class Link(NamedTuple):
-    """What a worker shares with its parent.
+class Failure(NamedTuple):
+    """The reply to a request that raised: the index of the runner, or `IDLE`, and the traceback."""
+
+    runner: int
+    traceback: str
+
+
+class WorkerResources(NamedTuple):
+    """What a worker gets from its parent in order to talk to it.
 
     Attributes:
-        end: the worker's socket.
-        memory: the channel's bytes, and then those of `busy_with`.
-        bell: the semaphore that the parent sleeps on. Every worker posts it after each reply.
+        own_socket: the worker's socket of the channel.
+        memory: `WORKER_MEMORY_BYTES` bytes, which only this worker shares with the parent.
+        any_reply: the memory of the semaphore that the parent sleeps on. Every worker posts that
+            semaphore after each reply.
     """
 
-    end: socket.socket
+    own_socket: socket.socket
     memory: SharedMemory
-    bell: SharedMemory
+    any_reply: SharedMemory
 
-    def busy_with(self) -> memoryview:
-        """One int: the member that is running, or `IDLE`. It names the env of a hang or a crash."""
-        return self.memory.array[CHANNEL_BYTES : CHANNEL_BYTES + 8].data.cast("q")
+    def current_runner(self) -> memoryview:
+        """Returns a view of one shared int64: the index of the runner at work, or `IDLE`.
+
+        The parent reads it to say which env hung or crashed.
+        """
+        return self.memory.array[CHANNEL_BYTES:WORKER_MEMORY_BYTES].data.cast("q")
 
 
-class Host:
-    """The members of one worker. Its public methods are the commands."""
+class Worker:
+    """Holds one worker's runners. Requests name its methods as their commands."""
 
-    def __init__(self, env_fns: dict[int, Callable[[], Any]], busy_with: memoryview) -> None:
+    def __init__(self, env_fns: FactoriesByIndex, current_runner: memoryview) -> None:
         self._env_fns = env_fns
-        self._busy_with = busy_with
-        self._members: dict[int, Single | Batch] = {}
-        self.closing = contextlib.ExitStack()
+        self._current_runner = current_runner
+        self._runners: dict[int, EnvRunner] = {}
+        self._on_close = contextlib.ExitStack()
 
-    def make(self, mode: AutoresetMode, cpu: int | None) -> list[Description]:
+    def make_envs(self, mode: AutoresetMode, cpu: int | None) -> list[EnvDescription]:
+        """Pins this process to `cpu`, if there is one, and makes a runner from each function."""
         if cpu is not None:
             pin_to(cpu)
         for index, env_fn in self._env_fns.items():
-            self._busy_with[0] = index
+            self._current_runner[0] = index
             env = env_fn()
             if hasattr(env, "close"):
-                self.closing.callback(env.close)
-            self._members[index] = as_member(env, mode)
-        return [member.description for member in self._members.values()]
+                self._on_close.callback(env.close)
+            self._runners[index] = make_runner(env, mode)
+        return [runner.description for runner in self._runners.values()]
 
-    def attach(self, shared: SharedArrays, firsts: list[int]) -> None:
-        for index, member in self._members.items():
-            member.attach(shared.arrays, firsts[index])
+    def attach(self, shared: SharedArrays, first_env_ids: list[int]) -> None:
+        """Gives the runners the shared arrays. `first_env_ids` covers the whole pool's runners."""
+        for index, runner in self._runners.items():
+            runner.attach(shared.arrays, first_env_ids[index])
 
-    def reset(self, seeds: list[int | None], mask: Array, options: Options) -> PickledInfos:
+    def reset(self, seeds: Seeds, mask: Array, options: ResetOptions) -> PickledInfos:
+        """Resets this worker's envs where `mask` is true, and returns their nonempty infos."""
         infos: PickledInfos = []
-        for member in self._visit():
-            member.reset(infos, seeds, mask, options)
+        for runner in self._visit_runners():
+            runner.reset(infos, seeds, mask, options)
         return infos
 
-    def step(self, indices: Sequence[int]) -> PickledInfos:
+    def step(self, runner_indices: Sequence[int]) -> PickledInfos:
+        """Steps the envs of these runners, and returns their nonempty infos."""
         infos: PickledInfos = []
-        members = self._members
-        busy_with = self._busy_with
-        for index in indices:
-            busy_with[0] = index
-            members[index].step(infos)
+        runners = self._runners
+        current_runner = self._current_runner
+        for index in runner_indices:
+            current_runner[0] = index
+            runners[index].step(infos)
         return infos
 
-    def each(self, method: str, *arguments: Any) -> list[Any]:
-        """The results of a method of the members, one for each env."""
-        return [one for member in self._visit() for one in getattr(member, method)(*arguments)]
+    def call_runners(self, method: str, *arguments: object) -> list[object]:
+        """Calls a method of every runner, and joins the lists that they return."""
+        results = []
+        for runner in self._visit_runners():
+            results += getattr(runner, method)(*arguments)
+        return results
 
-    def _visit(self) -> Iterator[Single | Batch]:
-        for index, member in self._members.items():
-            self._busy_with[0] = index
-            yield member
+    def close(self) -> None:
+        """Closes every env that has been made, even if some of them raise."""
+        self._on_close.close()
+
+    def _visit_runners(self) -> Iterator[EnvRunner]:
+        """Yields each runner, after noting that it is the current one."""
+        for index, runner in self._runners.items():
+            self._current_runner[0] = index
+            yield runner
 
 
-class WorkerHost(Host):
-    """A host that has its process to itself, and so may seed the global generators."""
+class _SubprocessWorker(Worker):
+    """A worker that has its process to itself, and so may seed the global generators."""
 
-    def reset(self, seeds: list[int | None], mask: Array, options: Options) -> PickledInfos:
-        own = [env_id for member in self._members.values() for env_id in member.env_ids]
-        given = [seed for env_id in own if mask[env_id] and (seed := seeds[env_id]) is not None]
-        # After a reset of only some envs, the others would draw the same numbers again.
-        if len(given) == len(own):
-            seed_process(derive_seed(*given))
+    def reset(self, seeds: Seeds, mask: Array, options: ResetOptions) -> PickledInfos:
+        env_ids = [env_id for runner in self._runners.values() for env_id in runner.env_ids]
+        seeds_of_reset_envs = [seeds[env_id] for env_id in env_ids if mask[env_id]]
+        given_seeds = [seed for seed in seeds_of_reset_envs if seed is not None]
+        # If only some envs are seeded, seeding the process would make the others repeat draws.
+        if len(given_seeds) == len(env_ids):
+            seed_process(derive_seed(*given_seeds))
         return super().reset(seeds, mask, options)
 
 
 def serve(
-    link: Link, env_fns: sending.Parcel[dict[int, Callable[[], Any]]], may_spin: bool
+    resources: WorkerResources, env_fns: sending.ProcessArgument[FactoriesByIndex], may_spin: bool
 ) -> None:
-    """A worker's main function. It returns when the parent hangs up."""
-    set_up_process(patience=1.0)  # a worker that was hung up on may still be closing its envs
-    busy_with = link.busy_with()
-    host = WorkerHost(env_fns.content, busy_with)
-    channel = Channel(link.end, link.memory, is_parent=False)
-    bell = Semaphore(link.bell.array)
-    spin = 0.0
-    with host.closing, contextlib.suppress(ConnectionError):
+    """Answers the parent's requests until it hangs up. This is a worker process's main function.
+
+    With `may_spin`, the worker polls for the next request for a short time before it sleeps.
+    """
+    # The delay lets a worker that the parent has hung up on finish closing its envs.
+    set_up_child_process(sigterm_delay=1.0)
+    current_runner = resources.current_runner()
+    worker = _SubprocessWorker(env_fns.value, current_runner)
+    channel = Channel(resources.own_socket, resources.memory, is_parent=False)
+    any_reply = Semaphore(resources.any_reply.array)
+    spin_seconds = 0.0
+    with contextlib.closing(worker), contextlib.suppress(ConnectionError):
         while True:
-            while not channel.unread.wait(spin, sleep=1.0):
-                spin = 0.0
+            while not channel.unread.wait(spin_seconds, sleep=1.0):
+                spin_seconds = 0.0
             request = channel.receive()
             began = time.monotonic()
             try:
                 command, *arguments = pickle.loads(request)
-                value = getattr(host, command)(*arguments)
+                results = getattr(worker, command)(*arguments)
+                # A step's infos are bytes already, so the plain pickler will do, and it is faster.
                 dumps = pickle.dumps if command == "step" else sending.dumps
-                reply = dumps((True, value)) if value else b""
+                reply = dumps(results) if results else b""
             except Exception:
-                reply = pickle.dumps((False, (busy_with[0], traceback.format_exc())))
-            busy_with[0] = IDLE
-            is_sent = channel.announce(reply)
-            bell.post()
+                reply = pickle.dumps(Failure(current_runner[0], traceback.format_exc()))
+            current_runner[0] = IDLE
+
+            is_sent = channel.start_send(reply)
+            any_reply.post()  # It comes first, since a long reply blocks until the parent reads.
             if not is_sent:
-                channel.finish(reply)
+                channel.finish_send(reply)
             if may_spin:
                 # The longer a step takes, the further behind the slowest worker can be.
-                spin = min(SPIN_SECONDS + time.monotonic() - began, _MAX_SPIN_SECONDS)
-
-
-def set_up_process(patience: float = 0.0) -> None:
-    """Makes this child leave Ctrl-C to its parent, unwind on SIGTERM, and end with the parent.
-
-    `patience` seconds after the parent has ended, the child sends itself SIGTERM.
-    """
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    threading.Thread(target=_end_with_parent, args=(os.getppid(), patience), daemon=True).start()
-    torch.set_num_threads(1)  # after a fork, torch's thread pool would hang
-    # Forked workers would all draw the same numbers.
-    np.random.seed()
-    torch.default_generator.seed()
-
-
-def _end_with_parent(parent_id: int, patience: float) -> None:
-    """Waits for the parent's end, and then ends this process.
-
-    It watches both the parent's pipe and this process's parent id. The parent's other children
-    can keep the pipe open, and under forkserver `parent_id` is that of the server.
-    """
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    while parent.is_alive() and os.getppid() == parent_id:
-        parent.join(1.0)
-    time.sleep(patience)
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-    time.sleep(GRACE_SECONDS)
-    os._exit(1)
+                spin_seconds = min(SPIN_SECONDS + time.monotonic() - began, _MAX_SPIN_SECONDS)

@@ -66,21 +66,26 @@ def by_definition(rewards, values, next_values, terminated, truncated, rho, c, g
     return sums, advantages
 
 
-def random_steps(envs, horizon, chance, seed):
+def random_steps(envs, horizon, flag_probability, seed):
     rng = np.random.default_rng(seed)
-    return [*rng.normal(size=(3, envs, horizon)), *(rng.random((2, envs, horizon)) < chance)]
+    return [
+        *rng.normal(size=(3, envs, horizon)),
+        *(rng.random((2, envs, horizon)) < flag_probability),
+    ]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
     envs=st.integers(1, 4),
     horizon=st.integers(1, 70),
-    chance=st.sampled_from([0, 0.03, 0.3]),
+    flag_probability=st.sampled_from([0, 0.03, 0.3]),
     seed=st.integers(0, 99),
     poison=st.sampled_from([0.5, math.nan, math.inf]),
 )
-def test_both_equal_their_definitions_even_beside_a_nan(envs, horizon, chance, seed, poison):
-    steps = random_steps(envs, horizon, chance, seed)
+def test_both_equal_their_definitions_even_beside_a_nan(
+    envs, horizon, flag_probability, seed, poison
+):
+    steps = random_steps(envs, horizon, flag_probability, seed)
     rng = np.random.default_rng(seed + 1)
     log_ratios = rng.normal(size=(envs, horizon))
     steps[2][steps[3]] = poison

@@ -106,7 +106,8 @@ def test_rollouts_replay_on_plain_envs(num_groups, num_workers):
                     finals.append(current[index])
                 if row["terminated"] or row["truncated"]:
                     lengths.append((time, index, ages[index]))
-                    current[index], ages[index] = env.reset()[0], 0
+                    current[index] = env.reset()[0]
+                    ages[index] = 0
         assert_same(rollout.final_observation.numpy(), np.stack(finals))
         assert_same(rollout.bootstrap_observation.numpy(), np.stack(current))
         assert rollout.episodes.lengths.tolist() == [length for *_, length in sorted(lengths)]

@@ -151,7 +151,7 @@ class Cluster(contextlib.AbstractContextManager):
         networks = []
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error, OSError):
-                if "".join(process.cmdline()).startswith("ray::_Host"):
+                if "".join(process.cmdline()).startswith("ray::_RayActor"):
                     networks.append(os.readlink(f"/proc/{process.pid}/ns/net"))
         on_head = networks.count(os.readlink("/proc/self/ns/net"))
         return on_head, len(networks) - on_head

@@ -11,7 +11,7 @@ class StandInCluster:
         monkeypatch.setattr(cluster, "Remote", lambda *arguments: Remote(self, *arguments))
         monkeypatch.setattr(cluster, "nodes", lambda: ["a", "b"])
         monkeypatch.setattr(cluster, "put", copy.deepcopy)
-        monkeypatch.setattr(cluster, "get", lambda ticket: ticket)
+        monkeypatch.setattr(cluster, "get", lambda stored: stored)
 
 
 class Remote:

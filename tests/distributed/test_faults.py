@@ -1,5 +1,6 @@
 """Shards that die, stall or lose messages, and the checkpoints that they come back from."""
 
+import errno
 import itertools
 import json
 import multiprocessing
@@ -16,9 +17,10 @@ import torch
 
 from alfbuf import TensorSpec, errors
 from alfbuf.distributed import ShardedReplay
-from alfbuf.distributed.links import BACKLOG
+from alfbuf.distributed.connections import MAX_PENDING_CALLS
 from alfbuf.distributed.shard import Shard
 from alfbuf.replay import NStep, Prioritized, SamplesPerInsert
+from alfbuf.system import files
 from tests.distributed.data import SPEC, fill, observations, step
 
 FIXTURE = Path(__file__).parent / "fixtures" / "version_1"
@@ -42,7 +44,7 @@ def saved_observations(folder):
             return observations(replay)
 
 
-def chances(replay):
+def probabilities(replay):
     replay.flush()
     batch, info = replay.get_batch(2000)
     return dict(zip(batch["observation"].tolist(), info.probabilities.tolist(), strict=True))
@@ -72,10 +74,12 @@ def test_a_checkpoint_brings_back_rows_priorities_and_counts(remotes, tmp_path, 
     assert replay.selector.beta == (0.75 if source in ("version 2", "saved now") else 0.4)
     assert replay.can_sample(12_000)  # 7,000 were due, and 5,000 drawn
     assert not replay.can_sample(12_001)
-    assert chances(replay) == pytest.approx({2: 0.05, 3: 0.1, 4: 0.15, 5: 0.2, 1000: 0.5})
+    assert probabilities(replay) == pytest.approx({2: 0.05, 3: 0.1, 4: 0.15, 5: 0.2, 1000: 0.5})
     fill(replay, [6], [0])  # evicts 2, and gets the largest priority of the other shard
     weights = {3: 2, 4: 3, 5: 4, 6: 10, 1000: 10}
-    assert chances(replay) == pytest.approx({key: value / 29 for key, value in weights.items()})
+    assert probabilities(replay) == pytest.approx(
+        {key: value / 29 for key, value in weights.items()}
+    )
 
 
 @pytest.mark.parametrize(
@@ -153,8 +157,8 @@ def test_a_save_killed_at_any_point_leaves_one_whole_checkpoint_and_no_more(remo
         saver.start()
         saver.join()
         saves = {(0, 1000): 1, (0, 1, 1000, 1001): 2}[*sorted(observations(prioritized(folder)))]
-        files = [f"shard-{shard}.{saves}.safetensors" for shard in (0, 1)]
-        assert names_in(folder) == ["notes.partial", *files, "shards.json"]
+        shard_files = [f"shard-{shard}.{saves}.safetensors" for shard in (0, 1)]
+        assert names_in(folder) == ["notes.partial", *shard_files, "shards.json"]
         if saver.exitcode != -signal.SIGKILL:
             break
         outcomes.add(saves)
@@ -168,6 +172,36 @@ def test_the_draft_of_a_missing_shard_goes_at_the_next_save(remotes, tmp_path):
     remotes[1].become("cut off")
     replay.save()
     assert names_in(tmp_path) == ["shard-0.2.safetensors", "shard-1.1.safetensors", "shards.json"]
+
+
+@pytest.mark.parametrize("draft", ["shards.json.partial", "shards.json.alfbuf-0123abcd.partial"])
+def test_the_manifests_draft_of_a_killed_run_is_removed(remotes, tmp_path, draft):
+    """The first name is that of release 0.1.0."""
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    (tmp_path / draft).touch()
+    prioritized(tmp_path)
+    assert names_in(tmp_path) == names_in(FIXTURE)
+
+
+def test_a_save_that_fails_after_replacing_the_manifest_keeps_its_files(
+    remotes, tmp_path, monkeypatch
+):
+    replay = prioritized(tmp_path)
+    fill(replay, [0])
+    replay.save()
+    fill(replay, [1])
+    sync_folder = files.sync_folder
+
+    def fail_once_after_the_new_manifest(folder):
+        if json.loads((folder / "shards.json").read_text())["saves"] == [2, 2]:
+            monkeypatch.setattr(files, "sync_folder", sync_folder)
+            raise OSError(errno.EIO, "cannot sync")
+        sync_folder(folder)
+
+    monkeypatch.setattr(files, "sync_folder", fail_once_after_the_new_manifest)
+    with pytest.raises(errors.InvalidValueError, match="cannot sync"):
+        replay.save()
+    assert saved_observations(tmp_path) == {0, 1, 1000, 1001}
 
 
 def test_shard_files_whose_manifest_is_lost_are_not_deleted(remotes, tmp_path):
@@ -221,17 +255,17 @@ def test_a_dead_shard_comes_back_from_its_checkpoint(remotes, tmp_path, caplog):
     fill(replay, [1, 2])
     replay.flush()
     remotes[1].kill()
-    assert chances(replay) == pytest.approx(dict.fromkeys([0, 1, 2, 1000], 1 / 4))
+    assert probabilities(replay) == pytest.approx(dict.fromkeys([0, 1, 2, 1000], 1 / 4))
     assert "shard 1 (envs 1 to 1) died" in caplog.text
     assert "is back, with 1 rows" in caplog.text
     assert [remote.node for remote in remotes] == ["a", "b", "b"]
 
     fill(replay, [7], [1])  # in the place that position 1 had
     replay.update_priority([0, 1, 1], [1, 1, 2], [6, 0, 0])
-    assert chances(replay) == pytest.approx({0: 0.1, 1: 0.6, 2: 0.1, 1000: 0.1, 1007: 0.1})
+    assert probabilities(replay) == pytest.approx({0: 0.1, 1: 0.6, 2: 0.1, 1000: 0.1, 1007: 0.1})
     batch, info = replay.get_batch(2000)
     replay.update_priority(info.env_ids, info.positions, batch["observation"] == 1007)
-    assert chances(replay) == {1007: 1}
+    assert probabilities(replay) == {1007: 1}
 
 
 @pytest.mark.parametrize("name", ["OutOfMemoryError", "NodeDiedError", "RuntimeEnvSetupError"])
@@ -266,7 +300,7 @@ def test_a_stalled_shard_has_a_bounded_backlog_and_keeps_its_rows(remotes, tmp_p
     replay.save()
     remotes[1].become("paused")
     fill(replay, range(1, 100))
-    assert len(remotes[1].waiting) == BACKLOG + 1  # and one that asks whether it is back
+    assert len(remotes[1].waiting) == MAX_PENDING_CALLS + 1  # and one that asks whether it is back
     assert replay.missing_shards == [1]
     assert caplog.text.count("going on without it") == 1
     assert observations(replay) == {96, 97, 98, 99}
@@ -323,7 +357,7 @@ def test_an_error_in_a_draw_is_that_batchs_alone(remotes, monkeypatch):
     replay = ShardedReplay(SPEC, 2, num_shards=2)
     fill(replay, [0])
     with monkeypatch.context() as patch:
-        patch.setattr(Shard, "_answer", lambda *_: 1 / 0)
+        patch.setattr(Shard, "_sample", lambda *_: 1 / 0)
         with pytest.raises(errors.WorkerError, match=r"(?s)shard 0.*ZeroDivisionError"):
             replay.get_batch(1)
     assert observations(replay) == {0, 1000}

@@ -196,7 +196,7 @@ def test_what_actors_cannot_fill_is_refused(remotes):
 def test_a_users_error_leaves_its_process_as_text(remotes, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     with pytest.raises(errors.WorkerError, match=r"(?s)in step.*ValueError: boom"):
-        cluster._Host([], (Counting, ())).call("step", (13,))
+        cluster._RayActor([], (Counting, ())).call("step", (13,))
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,8 @@ def test_any_calls_give_what_one_buffer_gives(remotes, calls, layout, shards, wr
         SPEC, ENVS, 8, **parts, num_shards=shards, write_steps=write_steps, prefetch=0
     )
     for time, (kind, ids, flags) in enumerate(calls):
-        ids, flags = np.array(ids), np.array(flags)[ids]
+        flags = np.array(flags)[ids]
+        ids = np.array(ids)
         newest = single.get_current_position().numpy()[ids] - 1
         batch = step(ids, time, flags == 1, flags == 2)
         final = batch["observation"] + data.FINAL if layout == "same_step" else None
@@ -201,10 +202,10 @@ def test_an_assigned_number_holds_from_the_next_batch(remotes, name, value):
     for buffer in (single, sharded):
         data.fill_unevenly(buffer, [12, 7], with_priorities=True)
     sharded.get_batch(2000)
-    ahead = sharded._rounds._round
+    ahead = sharded._round_sampler._next_round
     setattr(n_step if name == "gamma" else selector, name, value)
     data.assert_same_anchors(sharded, single, 2000)
-    assert (sharded._rounds._round is ahead) == (name == "beta")
+    assert (sharded._round_sampler._next_round is ahead) == (name == "beta")
 
 
 def test_a_window_that_can_never_fit_cannot_be_sampled(remotes):
@@ -302,9 +303,9 @@ def test_a_change_to_an_own_transform_holds_from_the_next_batch(remotes):
     assert data.observations(replay) == {25, 1025}
     transform.shift = 0
     assert data.observations(replay) == {20, 1020}
-    ahead = replay._rounds._round
+    ahead = replay._round_sampler._next_round
     replay.get_batch(2000)
-    assert replay._rounds._round is ahead
+    assert replay._round_sampler._next_round is ahead
 
 
 def test_video_reaches_the_shards_as_its_packets(remotes):

@@ -38,7 +38,8 @@ def test_it_matches_the_games_played_directly(mode):
             if step % 4 == 0:
                 assert got[3].all()
                 if mode is AutoresetMode.SAME_STEP:
-                    first, got[0] = got[0], np.stack(info["final_obs"])
+                    first = got[0]
+                    got[0] = np.stack(info["final_obs"])
                 elif mode is AutoresetMode.NEXT_STEP:
                     first = envs.step([0] * 6)[0]
                 else:
@@ -87,7 +88,8 @@ class Scripted(Duel):
         return spaces.Discrete(99)
 
     def reset(self, seed=None, options=None):
-        self.time, self.agents = 0, self.cast[0]
+        self.time = 0
+        self.agents = self.cast[0]
         return dict.fromkeys(self.agents, 20), {}
 
     def step(self, actions):

@@ -108,8 +108,8 @@ def test_an_actor_takes_envs_whose_infos_differ_in_shape():
         assert actors.get_batch(4, timeout=60)[0]["reward"].tolist() == [1] * 4
 
 
-def test_frozen_lakes_chances_survive_another_envs_reset():
+def test_frozen_lakes_probabilities_survive_another_envs_reset():
     with SharedVectorEnv([lambda: gymnasium.make("FrozenLake-v1")] * 3, 0) as envs:
         envs.reset(seed=0)
-        chances = np.array([envs.step([1, 1, 1])[4]["prob"] for _ in range(40)])
-    assert np.unique(chances.round(3)).tolist() == [0.333, 1]
+        probabilities = np.array([envs.step([1, 1, 1])[4]["prob"] for _ in range(40)])
+    assert np.unique(probabilities.round(3)).tolist() == [0.333, 1]

@@ -130,7 +130,9 @@ def test_the_manuals_way_with_lost_lives_loses_no_step(breakout):
     envs = breakout(autoreset_mode=SAME_STEP, img_height=20, img_width=20, **options)
     spec = step_spec(envs) | {"id": TensorSpec((), torch.int64)}
     buffer = ReplayBuffer(spec, 2, episodes="same_step", transforms=[NStep(1, 0.5)], seed=0)
-    (observation, _), expected, action = envs.reset(seed=0), {}, np.array([1, 0])
+    observation, _ = envs.reset(seed=0)
+    expected = {}
+    action = np.array([1, 0])
     for time in range(45):
         reached, reward, terminated, truncated, infos = envs.step(action)
         step = {"observation": observation, "action": action, "id": [2 * time, 2 * time + 1]}

@@ -11,6 +11,7 @@ from torch import nn
 from alfbuf import Queue, ReplayBuffer, TensorSpec, ipc
 from alfbuf.collect import Actors
 from alfbuf.envs import SharedVectorEnv, step_spec
+from alfbuf.envs.sending import shared_objects_in
 from tests.envs.toys import Counter, wait_for
 
 NUMBER = TensorSpec((), torch.int64)
@@ -44,6 +45,35 @@ def test_an_envs_function_reaches_the_callers_own_objects(method):
     assert count.value == 2
     assert receiver.poll() and receiver.recv() == "hello"
     assert private == 0 and not private.is_shared()
+
+
+def test_every_shared_object_of_multiprocessing_is_found():
+    context = multiprocessing.get_context("spawn")
+    shared = [
+        *context.Pipe(),
+        context.Queue(),
+        context.JoinableQueue(),
+        context.SimpleQueue(),
+        context.Value("i"),
+        context.Array("i", 2),
+        context.Lock(),
+        context.RLock(),
+        context.BoundedSemaphore(),
+        context.Condition(),
+        context.Event(),
+        context.Barrier(2),
+    ]
+    found = shared_objects_in({"private": torch.zeros(1), "shared": shared})
+    assert [id(each) for each in found] == [id(each) for each in shared]
+
+
+def test_the_search_for_shared_objects_does_not_look_into_rays_handles():
+    ray = pytest.importorskip("ray")  # It is only imported, and not started.
+    hidden = ipc.Event()
+    event = ipc.Event()
+    function = ray.remote(lambda: hidden.set())
+    assert len(shared_objects_in([ray.ObjectRef.nil(), function])) == 0
+    assert len(shared_objects_in([ray.ObjectRef.nil(), function, event])) == 1
 
 
 def test_a_queue_stays_itself_in_calls_attributes_options_and_results():

@@ -1,5 +1,7 @@
 """Envs with several objectives, held to MO-Gymnasium's own vector env."""
 
+import functools
+
 import gymnasium
 import mo_gymnasium
 import numpy as np
@@ -26,6 +28,19 @@ class Unknown(gymnasium.Wrapper):
         return self.env.step(action)
 
 
+class Renamed(gymnasium.wrappers.TimeLimit):
+    """A user's class that steps as gymnasium's does."""
+
+
+class Impostor(gymnasium.Wrapper):
+    """Gives one number, though its `step` has taken on the name and module of gymnasium's."""
+
+    @functools.wraps(gymnasium.Wrapper.step)
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation, reward.sum(), *rest
+
+
 @pytest.mark.parametrize("factories", [[treasure] * 2, [lambda: MOSyncVectorEnv([treasure] * 2)]])
 def test_rewards_keep_their_axis_and_can_be_stored(factories):
     oracle = MOSyncVectorEnv([treasure] * 2)
@@ -50,6 +65,8 @@ def test_rewards_keep_their_axis_and_can_be_stored(factories):
         (lambda env: gymnasium.wrappers.TimeLimit(LinearReward(env), 9), ()),
         (lambda env: MOClipReward(env, 0, -1, 1), (2,)),
         (gymnasium.wrappers.FlattenObservation, (2,)),
+        (lambda env: Renamed(env, 9), (2,)),
+        (Impostor, ()),
     ],
 )
 def test_a_wrapper_that_gives_one_number_hides_the_space(wrap, shape):

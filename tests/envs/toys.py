@@ -86,7 +86,8 @@ class Duel(ParallelEnv):
     action_space = observation_space
 
     def reset(self, seed=None, options=None):
-        self.agents, self.time = list(self.possible_agents), 0
+        self.agents = list(self.possible_agents)
+        self.time = 0
         return dict.fromkeys(self.agents, 0), {agent: {} for agent in self.agents}
 
     def step(self, actions):

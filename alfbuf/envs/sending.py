@@ -8,11 +8,15 @@ import contextlib
 import copyreg
 import functools
 import io
+import multiprocessing.connection
 import pickle
 import sys
 import types
-from multiprocessing import connection, queues, sharedctypes, synchronize
+from multiprocessing.connection import Connection, Listener
+from multiprocessing.queues import Queue, SimpleQueue
 from multiprocessing.reduction import ForkingPickler
+from multiprocessing.sharedctypes import SynchronizedBase
+from multiprocessing.synchronize import Barrier, Condition, Event, SemLock
 from typing import Generic, TypeVar
 
 import cloudpickle
@@ -35,18 +39,17 @@ _LEFT_TO_CLOUDPICKLE = (
 # The objects of these classes are always shared between processes.
 _SHARED_CLASSES: tuple[type, ...] = (
     SharedMemory,
-    connection.Connection,
-    connection.Listener,
-    queues.Queue,
-    queues.SimpleQueue,
-    sharedctypes.SynchronizedBase,
-    synchronize.Barrier,
-    synchronize.Condition,
-    synchronize.Event,
-    synchronize.SemLock,  # the base class of the locks and semaphores
+    Connection,
+    getattr(multiprocessing.connection, "PipeConnection", Connection),  # Only Windows has it.
+    Listener,
+    Queue,
+    SimpleQueue,
+    SynchronizedBase,
+    Barrier,
+    Condition,
+    Event,
+    SemLock,  # the base class of the locks and semaphores
 )
-if sys.platform == "win32":
-    _SHARED_CLASSES += (connection.PipeConnection,)
 
 
 def dumps(value: object) -> bytes:

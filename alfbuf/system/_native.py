@@ -1,6 +1,6 @@
-"""Python finds this file only if the extension module of its name is not built.
+"""Python finds this file only if the extension module with the same name has not been built.
 
-import-linter, which sees no extension modules, also needs it.
+import-linter also needs the file, because it sees no extension modules.
 """
 
 raise ImportError("alfbuf's C core is not built for this Python: install alfbuf with pip")

@@ -9,15 +9,17 @@ _Result = TypeVar("_Result")
 
 HAS_LINUX_BACKEND: int
 MUTEX_BYTES: int
-STORE_ID_AT: int
+STORE_ID_AT: int  # the offset of the store id, and of its copy after it, in a lock's memory
 
 class Lock:
     """A recursive lock that passes to the next in line when its holder dies.
 
     Args:
         memory: the `Lock` of lock.h, which starts with a mutex that `reset_mutex` has made.
-        repair: called by whoever takes the lock and finds it unsettled, or its seal broken.
-        refresh: called next, each time, with whether this is the thread's outermost hold.
+        repair: is called by a new holder who finds that the last one was in the middle of a
+            change, or that the store id differs from its copy.
+        refresh: is called each time the lock is taken, after any repair. Its argument says whether
+            this is the thread's outermost hold.
     """
 
     def __init__(
@@ -27,10 +29,12 @@ class Lock:
         refresh: Callable[[bool], None] | None = None,
     ) -> None: ...
     @property
-    def memory(self) -> Array: ...
+    def memory(self) -> Array:
+        """The bytes that the lock lies in."""
+
     @property
     def version(self) -> int:
-        """Counts changes, modulo 2**32."""
+        """The number of calls of `notify`, modulo 2**32."""
 
     def __enter__(self, timeout: float = ...) -> bool: ...
     def __exit__(self, *error: object) -> None: ...
@@ -42,24 +46,29 @@ class Lock:
     def call(
         self, function: Callable[[], _Result], timeout: float, otherwise: _Result, /
     ) -> _Result:
-        """Calls `function` with the lock held, if that comes in `timeout` seconds."""
+        """Returns ``function()``, called under the lock, or `otherwise` after `timeout` seconds."""
 
-    def when(self, is_ready: Callable[[], bool], patience: float, /) -> Self:
-        """The same lock, to be taken at a moment when `is_ready`, called under it, is true.
+    def when(self, is_ready: Callable[[], bool], max_wait: float, /) -> Self:
+        """Returns the same lock, set to be taken only at a moment when `is_ready()` is true.
 
-        After `patience` seconds, or if this thread holds the lock already, any moment will do.
+        `is_ready` is called under the lock. After `max_wait` seconds, or if this thread holds the
+        lock already, any moment will do.
         """
 
     def set_mid_change(self, value: bool, /) -> None:
-        """Says whether the holder is in the middle of a change, which `repair` can finish."""
+        """Records whether the holder is in the middle of a change, which `repair` can finish."""
 
     def notify(self) -> None:
-        """Wakes all waiters. Call it under the lock, before the change, so a death loses nobody."""
+        """Wakes all waiters.
+
+        Call it under the lock and before the change. If the caller then dies, no waiter is left
+        asleep after a change that has happened.
+        """
 
     def wait(self, seen: int, timeout: float, /) -> None:
-        """Sleeps, without the lock, while `version` is `seen`. It may return early."""
+        """Sleeps while `version` is `seen`, and may return early. Do not hold the lock."""
 
-class Flag:
+class Event:
     """A flag that `lock` guards. `word` is one int64, which counts its sets and clears."""
 
     def __init__(self, lock: Lock, word: Array) -> None: ...
@@ -69,7 +78,7 @@ class Flag:
     def wait(self, timeout: float | None = None) -> bool: ...
 
 def choose_backend(name: str, /) -> object:
-    """Gives a capsule for the engine's module. Only the first call chooses."""
+    """Chooses the back end at its first call, and returns it in a capsule for the C engine."""
 
 def fence() -> None:
     """Makes other processors see this thread's earlier writes before its later ones."""
@@ -78,13 +87,21 @@ def reset_mutex(mutex: Array, is_recursive: bool) -> None:
     """Makes a free mutex that passes on when its holder dies. Nobody may be using the old one."""
 
 def holder_of(mutex: Array, /) -> int:
-    """The id of the living thread or process that holds the mutex in these bytes, or 0."""
+    """Returns the id of the living thread or process that holds the mutex in these bytes, or 0."""
 
-def post(semaphore: memoryview, /) -> None: ...
-def take_post(semaphore: memoryview, /) -> bool: ...
+def post(semaphore: memoryview, /) -> None:
+    """Adds one post to the semaphore in these bytes, and wakes those who wait for one."""
+
+def take_post(semaphore: memoryview, /) -> bool:
+    """Takes one post if there is one, without waiting. Returns whether it did."""
+
 def await_post(semaphore: memoryview, seconds: float, /) -> None:
-    """Sleeps while there is no post. A signal ends it."""
+    """Sleeps until there is a post, for at most `seconds`. A signal ends the sleep."""
 
-# Not on Windows.
-def enrol(roll: int, /) -> None: ...
-def write_back(mapped: Array, /) -> None: ...
+# Windows lacks the rest.
+
+def register_process(registry: int, /) -> None:
+    """Enters this process in the portable back end's process registry, given its descriptor."""
+
+def write_back(mapped: Array, /) -> None:
+    """Writes the changed pages of a mapping to its file, with msync."""

@@ -4,28 +4,53 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-# For cgroups 2 and 1: the mount, the limit, the use, and the counters of reclaimable file cache.
+# With this flag of mmap, Linux does not count a mapping as used memory until its pages are used.
+# Python's mmap module lacks the name before 3.13.
+MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+class _CgroupFiles(NamedTuple):
+    """Where one version of cgroups reports memory."""
+
+    mount: str  # the folder under /sys/fs/cgroup
+    limit: str
+    usage: str
+    cache_counters: tuple[str, ...]  # the lines of memory.stat that count reclaimable file cache
+
+
+# The keys are the controllers as /proc/self/cgroup names them: "" in version 2, "memory" in 1.
 _CGROUP_FILES = {
-    "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
-    "memory": (
-        "memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
+    "": _CgroupFiles(
+        mount="",
+        limit="memory.max",
+        usage="memory.current",
+        cache_counters=("active_file", "inactive_file"),
+    ),
+    "memory": _CgroupFiles(
+        mount="memory",
+        limit="memory.limit_in_bytes",
+        usage="memory.usage_in_bytes",
+        cache_counters=("total_active_file", "total_inactive_file"),
     ),
 }
 
 
 def available_memory(root: Path = Path("/")) -> int | None:
-    """Bytes available on the machine and in every cgroup around this process, if any says."""
+    """Returns the bytes that are available both on the machine and in each cgroup of this process.
+
+    It is None if the system gives no figure. `root` is the folder that holds proc and sys.
+    """
+    headrooms = list(_cgroup_headrooms(root))
     kilobytes = _counters(_read(root / "proc/meminfo")).get("MemAvailable:")
-    on_machine = [] if kilobytes is None else [1024 * kilobytes]
-    return min([*on_machine, *_cgroup_headrooms(root)], default=None)
+    if kilobytes is not None:
+        headrooms.append(1024 * kilobytes)
+    return min(headrooms, default=None)
 
 
 def installed_memory() -> int | None:
-    """The machine's bytes. None on Windows, which itself refuses what it cannot provide."""
+    """Returns the bytes of memory that the machine has, or None on Windows."""
     if not hasattr(os, "sysconf"):
         return None
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -37,12 +62,12 @@ def has_addresses_to_spare() -> bool:
         return False
     import resource
 
-    limits = map(resource.getrlimit, [resource.RLIMIT_AS, resource.RLIMIT_DATA])
+    limits = [resource.getrlimit(resource.RLIMIT_AS), resource.getrlimit(resource.RLIMIT_DATA)]
     return all(soft == resource.RLIM_INFINITY for soft, _ in limits)
 
 
 def _read(file: Path) -> str:
-    """Empty where the system has no such file."""
+    """Returns a file's text, or "" if the system has no such file."""
     try:
         return file.read_text()
     except FileNotFoundError:
@@ -50,23 +75,30 @@ def _read(file: Path) -> str:
 
 
 def _counters(text: str) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, text.splitlines())}
+    """Parses lines that each begin with a name and a number."""
+    counters = {}
+    for line in text.splitlines():
+        name, value, *_ = line.split()
+        counters[name] = int(value)
+    return counters
 
 
 def _cgroup_headrooms(root: Path) -> Iterator[int]:
+    """Yields the bytes left under each limit of this process's cgroups and their parents."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controller, group = line.split(":", 2)
         if controller not in _CGROUP_FILES:
             continue
-        mount, limit_file, usage_file, cache_names = _CGROUP_FILES[controller]
-        own = Path(group.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / mount / path for path in (own, *own.parents)):
+        files = _CGROUP_FILES[controller]
+        own_group = Path(group.lstrip("/"))
+        for path in (own_group, *own_group.parents):
+            folder = root / "sys/fs/cgroup" / files.mount / path
             try:
-                limit = (folder / limit_file).read_text().strip()
-                usage = int((folder / usage_file).read_text())
+                limit = (folder / files.limit).read_text().strip()
+                usage = int((folder / files.usage).read_text())
                 counters = _counters((folder / "memory.stat").read_text())
-            except OSError:  # a container sees only some of the groups around it
+            except OSError:  # A container sees only some of the groups around it.
                 continue
             if limit != "max":
-                cache = sum(counters.get(name, 0) for name in cache_names)
+                cache = sum(counters.get(name, 0) for name in files.cache_counters)
                 yield max(int(limit) - usage + cache, 0)

@@ -1,22 +1,23 @@
-/* A flag that a lock guards, as a Python type, the base of alfbuf.ipc.Event.
+/* The Python type behind alfbuf.ipc.Event: a flag that a lock guards.
  *
- * Its word counts sets and clears. So it is odd while the flag is set, and a waiter sees even a
- * set that was cleared before it woke. Waiters sleep on the lock's count of changes.
+ * Its word counts the sets and the clears. So it is odd while the flag is set, and a waiter notices
+ * even a set that was cleared before it woke. Waiters sleep on the lock's count of changes.
  */
 #include "native.h"
 
-/* How long a waiter gives a `set` that has woken it to finish, before it looks at the word. */
-static const double SETTING = 0.02;
+/* `set` wakes the waiters before it changes the word, under the lock. So a waiter takes the lock,
+ * for at most this long, before it looks at the word. */
+static const double SETTER_WAIT_SECONDS = 0.02;
 
 typedef struct {
     PyObject_HEAD
-    LockObject *guard; /* NULL until `__init__` */
+    LockObject *lock_object; /* NULL until `__init__` */
     Py_buffer memory;
 } EventObject;
 
-/* NULL, with an exception, if a subclass has not called `__init__`. */
+/* Returns the event's word, or NULL with an exception if a subclass has not called `__init__`. */
 static _Atomic int64_t *count_of(EventObject *self) {
-    if (self->guard) return self->memory.buf;
+    if (self->lock_object) return self->memory.buf;
     PyErr_SetString(PyExc_RuntimeError, "the event's __init__ was not called");
     return NULL;
 }
@@ -28,18 +29,18 @@ static PyObject *is_set(EventObject *self, PyObject *unused) {
 
 static PyObject *set(EventObject *self, PyObject *unused) {
     _Atomic int64_t *count = count_of(self);
-    if (!count || take_lock(self->guard, INFINITY) < 0) return NULL;
-    lock_notify(shared_lock_of(self->guard));
+    if (!count || take_lock(self->lock_object, INFINITY) < 0) return NULL;
+    lock_notify(shared_lock_of(self->lock_object));
     *count |= 1;
-    lock_release(shared_lock_of(self->guard));
+    lock_release(shared_lock_of(self->lock_object));
     Py_RETURN_NONE;
 }
 
 static PyObject *clear(EventObject *self, PyObject *unused) {
     _Atomic int64_t *count = count_of(self);
-    if (!count || take_lock(self->guard, INFINITY) < 0) return NULL;
-    *count += *count & 1;
-    lock_release(shared_lock_of(self->guard));
+    if (!count || take_lock(self->lock_object, INFINITY) < 0) return NULL;
+    *count += *count & 1; /* This makes an odd count even, and leaves an even one. */
+    lock_release(shared_lock_of(self->lock_object));
     Py_RETURN_NONE;
 }
 
@@ -50,12 +51,12 @@ static PyObject *wait_until_set(EventObject *self, PyObject *arguments, PyObject
     if (!count ||
         !PyArg_ParseTupleAndKeywords(arguments, keywords, "|O&:wait", names, as_timeout, &timeout))
         return NULL;
-    Lock *lock = shared_lock_of(self->guard);
-    int64_t wanted = *count | 1;
+    Lock *lock = shared_lock_of(self->lock_object);
+    int64_t wanted = *count | 1; /* the count at the next set, or now if the flag is set */
     double deadline = now() + timeout;
     while (*count < wanted) {
         uint32_t seen = lock->version;
-        int is_taken = take_lock(self->guard, SETTING);
+        int is_taken = take_lock(self->lock_object, SETTER_WAIT_SECONDS);
         if (is_taken == 1) lock_release(lock);
         if (is_taken < 0 || PyErr_CheckSignals() < 0) return NULL;
         double left = deadline - now();
@@ -67,27 +68,29 @@ static PyObject *wait_until_set(EventObject *self, PyObject *arguments, PyObject
 
 static int initialize(EventObject *self, PyObject *arguments, PyObject *keywords) {
     static char *names[] = {"lock", "word", NULL};
-    LockObject *guard;
+    LockObject *lock_object;
     PyObject *word;
-    if (self->guard) {
+    if (self->lock_object) {
         PyErr_SetString(PyExc_RuntimeError, "the event has its memory already");
         return -1;
     }
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!O", names, &lock_type, &guard, &word))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!O", names, &lock_type, &lock_object,
+                                     &word))
         return -1;
-    if (!shared_lock_of(guard) || !borrow_words(word, sizeof(int64_t), &self->memory)) return -1;
-    self->guard = (LockObject *)Py_NewRef(guard);
+    if (!shared_lock_of(lock_object) || !borrow_words(word, sizeof(int64_t), &self->memory))
+        return -1;
+    self->lock_object = (LockObject *)Py_NewRef(lock_object);
     return 0;
 }
 
 static int traverse(EventObject *self, visitproc visit, void *arg) {
-    Py_VISIT(self->guard);
+    Py_VISIT(self->lock_object);
     return 0;
 }
 
 static void deallocate(EventObject *self) {
     PyObject_GC_UnTrack(self);
-    Py_XDECREF(self->guard);
+    Py_XDECREF(self->lock_object);
     PyBuffer_Release(&self->memory);
     Py_TYPE(self)->tp_free(self);
 }
@@ -95,7 +98,7 @@ static void deallocate(EventObject *self) {
 static PyMethodDef methods[] = {
     {"is_set", AS_METHOD(is_set), METH_NOARGS,
      "is_set($self, /)\n--\n\n"
-     "Whether the flag is set."},
+     "Returns whether the flag is set."},
     {"set", AS_METHOD(set), METH_NOARGS,
      "set($self, /)\n--\n\n"
      "Sets the flag and wakes all waiters."},
@@ -104,12 +107,16 @@ static PyMethodDef methods[] = {
      "Clears the flag."},
     {"wait", AS_METHOD(wait_until_set), METH_VARARGS | METH_KEYWORDS,
      "wait($self, /, timeout=None)\n--\n\n"
-     "Waits until the flag is set, however briefly. False after `timeout` seconds."},
+     "Waits until the flag is set, however briefly.\n\n"
+     "Args:\n"
+     "    timeout: the most seconds to wait, or None for no limit.\n\n"
+     "Returns:\n"
+     "    True if the flag was set, and False if the time ran out."},
     {NULL},
 };
 
 PyTypeObject event_type = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "alfbuf.system._native.Flag",
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "alfbuf.system._native.Event",
     .tp_basicsize = sizeof(EventObject),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
     .tp_new = PyType_GenericNew,

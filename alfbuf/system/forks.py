@@ -12,20 +12,23 @@ import torch
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
 
-_IMPORTED_BY = os.getpid()
+_IMPORTING_PROCESS = os.getpid()
 
 
-def give_up_lost_threads() -> None:
-    """In a forked child, torch uses one thread from now on."""
-    if os.getpid() != _IMPORTED_BY:
+def limit_threads_if_forked() -> None:
+    """Makes torch use one thread from now on, if this process is a forked child."""
+    if os.getpid() != _IMPORTING_PROCESS:
         torch.set_num_threads(1)
 
 
 def call_without_lost_threads(
     function: Callable[[*_Arguments], _Result], *arguments: *_Arguments
 ) -> _Result:
-    """Calls `function`. In a forked child, torch uses one thread meanwhile."""
-    if os.getpid() == _IMPORTED_BY or (threads := torch.get_num_threads()) == 1:
+    """Returns ``function(*arguments)``. In a forked child, torch uses one thread for the call."""
+    if os.getpid() == _IMPORTING_PROCESS:
+        return function(*arguments)
+    threads = torch.get_num_threads()
+    if threads == 1:
         return function(*arguments)
     torch.set_num_threads(1)
     try:

@@ -14,14 +14,17 @@ static pthread_mutex_t *as_pthread(Mutex *mutex) {
 }
 
 static int reset(Mutex *mutex, bool is_recursive) {
-    pthread_mutexattr_t kind;
-    pthread_mutexattr_init(&kind);
-    pthread_mutexattr_settype(&kind, is_recursive ? PTHREAD_MUTEX_RECURSIVE : PTHREAD_MUTEX_NORMAL);
-    pthread_mutexattr_setpshared(&kind, PTHREAD_PROCESS_SHARED);
-    pthread_mutexattr_setrobust(&kind, PTHREAD_MUTEX_ROBUST);
-    return pthread_mutex_init(as_pthread(mutex), &kind);
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+    pthread_mutexattr_settype(&attributes,
+                              is_recursive ? PTHREAD_MUTEX_RECURSIVE : PTHREAD_MUTEX_NORMAL);
+    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+    return pthread_mutex_init(as_pthread(mutex), &attributes);
 }
 
+/* Whether a call that returned `status` has taken the mutex. A dead holder's mutex counts as taken,
+ * and is made usable again. */
 static bool is_taken(Mutex *mutex, int status) {
     if (status == EOWNERDEAD) status = pthread_mutex_consistent(as_pthread(mutex));
     return status == 0;
@@ -40,7 +43,7 @@ static void release(Mutex *mutex) {
     pthread_mutex_unlock(as_pthread(mutex));
 }
 
-/* The kernel clears the thread's id at its death. */
+/* glibc keeps the holder's thread id in the mutex, and the kernel clears it if that thread dies. */
 static int holder(Mutex *mutex) {
     return __atomic_load_n(&as_pthread(mutex)->__data.__lock, __ATOMIC_ACQUIRE) & FUTEX_TID_MASK;
 }

@@ -1,41 +1,46 @@
-/* The lock as a Python type, the base of alfbuf.ipc.RLock.
+/* The Python type behind alfbuf.ipc.RLock.
  *
  * Python raises KeyboardInterrupt only while it runs Python code. None runs between `__enter__`
- * and the `with` block, or before `__exit__`, and an exception in a hook lets go of the lock. So
- * Ctrl-C never leaves it held.
+ * and the `with` block, or before `__exit__`, and an exception in a hook releases the lock. So
+ * Ctrl-C never leaves it held. _native.pyi describes the methods and the hooks.
  */
 #include "native.h"
 
-/* Waits are cut into slices, because a signal may arrive just before one, or at another thread. */
-static const double WAIT_SLICE = 0.2;
-static const double RETRY_AFTER = 1e-4;
+/* A signal that arrives just before a sleep, or at another thread, does not end that sleep. So no
+ * sleep is longer than this. */
+static const double LONGEST_SLEEP_SECONDS = 0.2;
+/* How long a lock from `when` leaves the mutex to others before it tries again. */
+static const double RETRY_SECONDS = 1e-4;
 
 struct LockObject {
     PyObject_HEAD
-    Lock *lock;       /* NULL until `__init__` */
-    PyObject *repair; /* or NULL, as the other hooks may be */
-    PyObject *refresh;
-    /* In a lock that `when` made. */
-    LockObject *origin;
+    Lock *lock;        /* NULL until `__init__` */
+    PyObject *repair;  /* a hook, or NULL */
+    PyObject *refresh; /* a hook, or NULL */
+
+    /* Only a lock that `when` made has these. */
+    LockObject *origin; /* the lock that owns the memory */
     PyObject *is_ready;
-    double patience;
-    /* In any other. */
+    double max_wait;
+
+    /* Only a lock that `when` did not make has these. */
     Py_buffer memory;
-    Py_ssize_t acquisitions; /* each holds a reference to this object */
+    Py_ssize_t acquisitions; /* the open calls of `acquire`, each with a reference to this object */
 };
 
 static LockObject *origin_of(LockObject *self) {
     return self->origin ? self->origin : self;
 }
 
-/* NULL, with an exception, if a subclass has not called `__init__`. */
+/* Returns the lock's memory, or NULL with an exception if a subclass has not called `__init__`. */
 Lock *shared_lock_of(LockObject *self) {
     if (!self->lock) PyErr_SetString(PyExc_RuntimeError, "the lock's __init__ was not called");
     return self->lock;
 }
 
-/* Those that follow give 1 for yes, 0 for no, or -1 with an exception. */
+/* The next four functions return 1 for yes, 0 for no, or -1 with an exception. */
 
+/* Whether it took the mutex within `timeout` seconds. It handles signals while it waits. */
 static int take_mutex(Lock *lock, double timeout) {
     if (lock_take_mutex(lock, 0)) return 1;
     double deadline = now() + timeout;
@@ -46,6 +51,7 @@ static int take_mutex(Lock *lock, double timeout) {
     return 0;
 }
 
+/* Whether the hook returned a true value. With NULL as `argument`, the hook gets none. */
 static int call_hook(PyObject *hook, PyObject *argument) {
     PyObject *result = PyObject_CallFunctionObjArgs(hook, argument, NULL);
     int truth = result ? PyObject_IsTrue(result) : -1;
@@ -53,7 +59,8 @@ static int call_hook(PyObject *hook, PyObject *argument) {
     return truth;
 }
 
-/* Under the lock: whether its new holder keeps it. */
+/* Runs the hooks for a new holder of the mutex, and says whether the holder should keep it. That is
+ * no only if `may_retry` is set and `is_ready` says no. */
 static int run_hooks(LockObject *self, bool may_retry) {
     if (lock_needs_repair(self->lock)) {
         if (self->repair && call_hook(self->repair, NULL) < 0) return -1;
@@ -64,25 +71,27 @@ static int run_hooks(LockObject *self, bool may_retry) {
     return may_retry && is_outermost ? call_hook(self->is_ready, NULL) : 1;
 }
 
-/* Unless it gives 1, the lock is as it was. */
+/* Whether it took the lock within `timeout` seconds and ran its hooks. If not, it holds nothing
+ * new. */
 int take_lock(LockObject *self, double timeout) {
     if (!shared_lock_of(self)) return -1;
     double began = self->is_ready ? now() : 0;
     for (double waited = 0;; waited = now() - began) {
         int is_taken = take_mutex(self->lock, timeout - waited);
         if (is_taken != 1) return is_taken;
-        int is_kept = run_hooks(self, waited < Py_MIN(self->patience, timeout));
+        int is_kept = run_hooks(self, waited < Py_MIN(self->max_wait, timeout));
         if (is_kept == 1) return 1;
         lock_release(self->lock);
         if (is_kept < 0 || PyErr_CheckSignals() < 0) return -1;
         Py_BEGIN_ALLOW_THREADS
-        nap(RETRY_AFTER);
+        sleep_for(RETRY_SECONDS);
         Py_END_ALLOW_THREADS
     }
 }
 
+/* Waits while the lock's version is `seen`, for at most `timeout` seconds. It may return early. */
 void wait_for_change(Lock *lock, uint32_t seen, double timeout) {
-    lock_wait_at_most(lock, seen, timeout > 0 ? Py_MIN(timeout, WAIT_SLICE) : 0);
+    lock_wait_at_most(lock, seen, timeout > 0 ? Py_MIN(timeout, LONGEST_SLEEP_SECONDS) : 0);
 }
 
 static PyObject *enter(LockObject *self, PyObject *arguments, PyObject *keywords) {
@@ -130,11 +139,13 @@ static PyObject *release(LockObject *self, PyObject *unused) {
 }
 
 static PyObject *call(LockObject *self, PyObject *arguments) {
-    PyObject *function, *otherwise;
+    PyObject *function;
+    PyObject *otherwise;
     double timeout;
     if (!PyArg_ParseTuple(arguments, "OdO:call", &function, &timeout, &otherwise)) return NULL;
     int is_taken = take_lock(self, timeout);
-    if (is_taken != 1) return is_taken < 0 ? NULL : Py_NewRef(otherwise);
+    if (is_taken < 0) return NULL;
+    if (!is_taken) return Py_NewRef(otherwise);
     PyObject *result = PyObject_CallNoArgs(function);
     lock_release(self->lock);
     return result;
@@ -142,18 +153,18 @@ static PyObject *call(LockObject *self, PyObject *arguments) {
 
 static PyObject *when(LockObject *self, PyObject *arguments) {
     PyObject *is_ready;
-    double patience;
-    if (!shared_lock_of(self) || !PyArg_ParseTuple(arguments, "Od:when", &is_ready, &patience))
+    double max_wait;
+    if (!shared_lock_of(self) || !PyArg_ParseTuple(arguments, "Od:when", &is_ready, &max_wait))
         return NULL;
-    LockObject *choosy = (LockObject *)Py_TYPE(self)->tp_alloc(Py_TYPE(self), 0);
-    if (!choosy) return NULL;
-    choosy->lock = self->lock;
-    choosy->repair = Py_XNewRef(self->repair);
-    choosy->refresh = Py_XNewRef(self->refresh);
-    choosy->origin = (LockObject *)Py_NewRef(origin_of(self));
-    choosy->is_ready = Py_NewRef(is_ready);
-    choosy->patience = patience;
-    return (PyObject *)choosy;
+    LockObject *conditional = (LockObject *)Py_TYPE(self)->tp_alloc(Py_TYPE(self), 0);
+    if (!conditional) return NULL;
+    conditional->lock = self->lock;
+    conditional->repair = Py_XNewRef(self->repair);
+    conditional->refresh = Py_XNewRef(self->refresh);
+    conditional->origin = (LockObject *)Py_NewRef(origin_of(self));
+    conditional->is_ready = Py_NewRef(is_ready);
+    conditional->max_wait = max_wait;
+    return (PyObject *)conditional;
 }
 
 static PyObject *held(LockObject *self, PyObject *unused) {
@@ -191,7 +202,9 @@ static PyObject *get_memory(LockObject *self, void *unused) {
 
 static int initialize(LockObject *self, PyObject *arguments, PyObject *keywords) {
     static char *names[] = {"memory", "repair", "refresh", NULL};
-    PyObject *memory, *repair = Py_None, *refresh = Py_None;
+    PyObject *memory;
+    PyObject *repair = Py_None;
+    PyObject *refresh = Py_None;
     if (self->lock) {
         PyErr_SetString(PyExc_RuntimeError, "the lock has its memory already");
         return -1;
@@ -227,26 +240,48 @@ static void deallocate(LockObject *self) {
 static PyMethodDef methods[] = {
     {"__enter__", AS_METHOD(enter), METH_VARARGS | METH_KEYWORDS,
      "__enter__($self, /, timeout=math.inf)\n--\n\n"
-     "Takes the lock."},
+     "Takes the lock, and returns whether it came within `timeout` seconds."},
     {"__exit__", AS_METHOD(leave), METH_FASTCALL},
     {"acquire", AS_METHOD(acquire), METH_VARARGS | METH_KEYWORDS,
      "acquire($self, /, block=True, timeout=None)\n--\n\n"
-     "Takes the lock, and says whether it came in time."},
+     "Takes the lock. A thread that holds it may take it again.\n\n"
+     "Args:\n"
+     "    block: whether to wait if another thread or process holds the lock.\n"
+     "    timeout: the most seconds to wait, or None for no limit.\n\n"
+     "Returns:\n"
+     "    Whether the lock was taken."},
     {"release", AS_METHOD(release), METH_NOARGS,
      "release($self, /)\n--\n\n"
-     "Lets go of the lock, which this thread must hold."},
-    {"call", AS_METHOD(call), METH_VARARGS},
-    {"when", AS_METHOD(when), METH_VARARGS},
-    {"held", AS_METHOD(held), METH_NOARGS},
-    {"notify", AS_METHOD(notify), METH_NOARGS},
-    {"wait", AS_METHOD(wait_while), METH_VARARGS},
-    {"set_mid_change", AS_METHOD(set_mid_change), METH_O},
+     "Releases one hold on the lock.\n\n"
+     "Raises:\n"
+     "    AssertionError: if this thread does not hold the lock."},
+    {"call", AS_METHOD(call), METH_VARARGS,
+     "call($self, function, timeout, otherwise, /)\n--\n\n"
+     "Returns ``function()``, called under the lock, or `otherwise` after `timeout` seconds."},
+    {"when", AS_METHOD(when), METH_VARARGS,
+     "when($self, is_ready, max_wait, /)\n--\n\n"
+     "Returns the same lock, set to be taken only when ``is_ready()`` is true under it.\n\n"
+     "After `max_wait` seconds, or if this thread holds the lock already, any moment will do."},
+    {"held", AS_METHOD(held), METH_NOARGS,
+     "held($self, /)\n--\n\n"
+     "Returns whether this thread holds the lock."},
+    {"notify", AS_METHOD(notify), METH_NOARGS,
+     "notify($self, /)\n--\n\n"
+     "Increases `version` and wakes all waiters. Call it under the lock, before the change."},
+    {"wait", AS_METHOD(wait_while), METH_VARARGS,
+     "wait($self, seen, timeout, /)\n--\n\n"
+     "Sleeps while `version` is `seen`, for at most `timeout` seconds. It may return early."},
+    {"set_mid_change", AS_METHOD(set_mid_change), METH_O,
+     "set_mid_change($self, value, /)\n--\n\n"
+     "Records as `value` whether the holder is in a change that the next one must finish."},
     {NULL},
 };
 
 static PyGetSetDef attributes[] = {
-    {.name = "version", .get = (getter)get_version},
-    {.name = "memory", .get = (getter)get_memory},
+    {.name = "version",
+     .get = (getter)get_version,
+     .doc = "The number of calls of `notify`, modulo 2**32."},
+    {.name = "memory", .get = (getter)get_memory, .doc = "The bytes that the lock lies in."},
     {NULL},
 };
 

@@ -1,24 +1,33 @@
-/* The lock: a mutex and a count of changes, in memory that processes may share. The engine calls
- * these functions directly, and Python calls them through the type in lock.c. */
+/* The lock: a mutex and a count of changes, in memory that processes may share.
+ *
+ * The engine calls these functions directly, and Python calls them through the type in lock.c. The
+ * caller must hold the GIL, which a function here releases while it sleeps.
+ */
 #pragma once
 
 #include "backend.h"
 
 typedef struct {
     Mutex mutex;
-    _Atomic uint32_t version;       /* counts changes */
-    _Atomic uint32_t sleepers;      /* whether anyone may be asleep on that count */
-    _Atomic uint32_t wanted;        /* whether a waiter asks for its turn */
+    _Atomic uint32_t version;       /* counts the calls of lock_notify */
+    _Atomic uint32_t has_sleepers;  /* whether anyone may be asleep on that count */
+    _Atomic uint32_t is_requested;  /* whether a waiter has asked for its turn */
     _Atomic uint32_t is_mid_change; /* whether the holder is in the middle of a change */
-    int64_t store_id,
-        store_id_copy; /* a random number; they differ once what it guards has moved */
+    /* A random number and its copy. They are made to differ when the store has been replaced. */
+    int64_t store_id;
+    int64_t store_id_copy;
 } Lock;
 
-static const double ASK_AFTER = 10e-6; /* how long one waits before asking for a turn */
-static const double TURN = 200e-6;     /* how long a newcomer leaves the lock to one who asked */
-static const double SPIN = 100e-6;     /* a peer at work usually answers sooner than this */
-static const double SLICE = 0.01;      /* how long one sleeps before looking again */
-/* The engine never waits longer. Python tries again, and so answers signals and timeouts. */
+/* How long a waiter waits before it asks for its turn. */
+static const double LOCK_ASK_AFTER_SECONDS = 10e-6;
+/* How long a newcomer leaves the lock to a waiter that has asked. */
+static const double LOCK_TURN_SECONDS = 200e-6;
+/* How long a waiter spins before it sleeps. A peer that is running usually answers sooner. */
+static const double LOCK_SPIN_SECONDS = 100e-6;
+/* How long a waiter sleeps before it looks again. */
+static const double LOCK_SLEEP_SECONDS = 0.01;
+/* The engine never waits longer than this. It returns to Python, which handles any signal or
+ * timeout and then tries again. */
 static const double LOCK_WAIT_SECONDS = 0.1;
 
 static inline bool mutex_try(Mutex *self) {
@@ -38,41 +47,46 @@ static inline bool lock_is_nested(const Lock *self) {
     return backend->depth((Mutex *)&self->mutex) > 1;
 }
 
-/* Whoever has waited a while asks for its turn, and newcomers give way, so nobody starves. */
+/* Waits for the mutex for at most `timeout` seconds, and returns whether it took it.
+ *
+ * Whoever has waited a while asks for its turn, and newcomers then give way, so nobody starves. */
 static inline bool lock_contend(Lock *self, double timeout) {
     double began = now();
-    if (self->wanted && !backend->is_mine(&self->mutex)) {
-        while (self->wanted && now() - began < TURN)
+    if (self->is_requested && !backend->is_mine(&self->mutex)) {
+        while (self->is_requested && now() - began < LOCK_TURN_SECONDS)
             yield_core();
-        self->wanted = false; /* the waiter may be dead */
+        self->is_requested = false; /* The waiter that asked may have died. */
         began = now();
     }
-    bool taken = mutex_try(&self->mutex);
+    bool is_taken = mutex_try(&self->mutex);
     bool has_asked = false;
-    for (double waited = 0; !taken && waited < timeout; waited = now() - began) {
-        if (waited > ASK_AFTER && !self->wanted) {
-            self->wanted = true;
+    for (double waited = 0; !is_taken && waited < timeout; waited = now() - began) {
+        if (waited > LOCK_ASK_AFTER_SECONDS && !self->is_requested) {
+            self->is_requested = true;
             has_asked = true;
         }
-        if (waited < SPIN) {
-            relax();
-            taken = backend->seems_free(&self->mutex) && mutex_try(&self->mutex);
+        if (waited < LOCK_SPIN_SECONDS) {
+            pause_in_spin();
+            is_taken = backend->seems_free(&self->mutex) && mutex_try(&self->mutex);
             continue;
         }
-        double slice = waited < SLICE ? SLICE : 2 * SLICE; /* a long wait wakes less often */
+        /* A long wait wakes less often. */
+        double slice = waited < LOCK_SLEEP_SECONDS ? LOCK_SLEEP_SECONDS : 2 * LOCK_SLEEP_SECONDS;
         Py_BEGIN_ALLOW_THREADS
-        taken = backend->take_within(&self->mutex, Py_MIN(slice, timeout - waited));
+        is_taken = backend->take_within(&self->mutex, Py_MIN(slice, timeout - waited));
         Py_END_ALLOW_THREADS
     }
-    if (has_asked) self->wanted = false;
-    return taken;
+    if (has_asked) self->is_requested = false;
+    return is_taken;
 }
 
+/* Takes the mutex within `timeout` seconds, without checking whether a repair is needed. */
 static inline bool lock_take_mutex(Lock *self, double timeout) {
-    bool is_wanted = atomic_load_explicit(&self->wanted, memory_order_relaxed);
-    return (!is_wanted && mutex_try(&self->mutex)) || lock_contend(self, timeout);
+    bool is_requested = atomic_load_explicit(&self->is_requested, memory_order_relaxed);
+    return (!is_requested && mutex_try(&self->mutex)) || lock_contend(self, timeout);
 }
 
+/* Whether the last holder's change was cut off, or the store has been replaced. */
 static inline bool lock_needs_repair(const Lock *self) {
     return self->is_mid_change || self->store_id != self->store_id_copy;
 }
@@ -81,7 +95,8 @@ static inline void lock_release(Lock *self) {
     mutex_release(&self->mutex);
 }
 
-/* False if the lock did not come in time, or if Python has to repair what it guards first. */
+/* Takes the lock for the engine. Returns false, without the lock, if it did not come in time or if
+ * Python must first repair what it guards. */
 static inline bool lock_take(Lock *self) {
     if (!lock_take_mutex(self, LOCK_WAIT_SECONDS)) return false;
     if (!lock_needs_repair(self)) return true;
@@ -89,27 +104,28 @@ static inline bool lock_take(Lock *self) {
     return false;
 }
 
-/* Wakes all waiters. Call it under the lock, before the change, so that a death loses nobody. */
+/* Wakes all waiters. Call it under the lock and before the change. If the caller then dies, no
+ * waiter is left asleep after a change that has happened. */
 static inline void lock_notify(Lock *self) {
     self->version++;
-    if (self->sleepers) {
+    if (self->has_sleepers) {
         backend->wake_all(&self->version);
-        self->sleepers = false;
+        self->has_sleepers = false;
     }
 }
 
-/* Waits, without the lock, while its version is `seen`. It may return early. */
+/* Waits while the lock's version is `seen`, and may return early. Do not hold the lock. */
 static inline void lock_wait_at_most(Lock *self, uint32_t seen, double seconds) {
     double began = now();
-    while (self->version == seen && now() - began < SPIN)
-        relax();
+    while (self->version == seen && now() - began < LOCK_SPIN_SECONDS)
+        pause_in_spin();
     if (self->version != seen) return;
-    self->sleepers = true;
+    self->has_sleepers = true;
     Py_BEGIN_ALLOW_THREADS
     backend->sleep(&self->version, seen, seconds);
     Py_END_ALLOW_THREADS
 }
 
 static inline void lock_wait(Lock *self, uint32_t seen) {
-    lock_wait_at_most(self, seen, SLICE);
+    lock_wait_at_most(self, seen, LOCK_SLEEP_SECONDS);
 }

@@ -9,10 +9,11 @@ const Backend *backend;
 
 typedef struct {
     _Atomic uint32_t posts;
-    _Atomic uint32_t sleepers; /* one that is killed stays counted, which costs only wake-ups */
+    _Atomic uint32_t sleepers; /* A killed sleeper stays counted, which only costs wake-ups. */
 } Semaphore;
 
-/* False, with an exception, unless `memory` has `size` writable bytes that are aligned as words. */
+/* Fills `view` with the buffer of `memory`, which the caller must release. Returns false, with an
+ * exception, unless that has at least `size` writable bytes and is aligned as an int64. */
 bool borrow_words(PyObject *memory, size_t size, Py_buffer *view) {
     if (PyObject_GetBuffer(memory, view, PyBUF_WRITABLE) < 0) return false;
     if ((size_t)view->len >= size && (uintptr_t)view->buf % sizeof(int64_t) == 0) return true;
@@ -21,7 +22,7 @@ bool borrow_words(PyObject *memory, size_t size, Py_buffer *view) {
     return false;
 }
 
-/* A converter for PyArg_Parse, to a double. None is for ever. */
+/* Converts seconds to a double, for the format "O&" of PyArg_Parse. None becomes infinity. */
 int as_timeout(PyObject *seconds, void *timeout) {
     *(double *)timeout = seconds == Py_None ? INFINITY : PyFloat_AsDouble(seconds);
     return !PyErr_Occurred();
@@ -104,10 +105,10 @@ static PyObject *await_post(PyObject *module, PyObject *arguments) {
 }
 
 #ifndef _WIN32
-static PyObject *enrol(PyObject *module, PyObject *roll) {
-    int descriptor = PyObject_AsFileDescriptor(roll);
+static PyObject *register_process(PyObject *module, PyObject *registry) {
+    int descriptor = PyObject_AsFileDescriptor(registry);
     if (descriptor < 0) return NULL;
-    portable_enrol(descriptor);
+    portable_register_process(descriptor);
     Py_RETURN_NONE;
 }
 
@@ -133,7 +134,7 @@ static PyMethodDef functions[] = {
     {"take_post", take_post, METH_O},
     {"await_post", await_post, METH_VARARGS},
 #ifndef _WIN32
-    {"enrol", enrol, METH_O},
+    {"register_process", register_process, METH_O},
     {"write_back", write_back, METH_O},
 #endif
     {NULL},
@@ -148,7 +149,8 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    bool is_ready = module && PyModule_AddType(module, &lock_type) == 0 &&
+    if (!module) return NULL;
+    bool is_ready = PyModule_AddType(module, &lock_type) == 0 &&
                     PyModule_AddType(module, &event_type) == 0 &&
                     PyModule_AddIntMacro(module, HAS_LINUX_BACKEND) == 0 &&
                     PyModule_AddIntConstant(module, "MUTEX_BYTES", sizeof(Mutex)) == 0 &&

@@ -1,10 +1,12 @@
-/* The portable back end: a mutex and sleeps from atomic words and naps, with no futex.
+/* The portable back end, which uses only atomic words and polling, and no futex.
  *
- * A mutex holds the mark of the process that has it. Whoever finds a dead process's mark there puts
- * its own in its place. To tell the dead from the living, each process that shares memory locks one
- * byte of an empty file, the roll, at the offset of its mark. The kernel lets go of that at a
- * death. A process id alone would not do: it lives on until the parent has waited for it, and may
- * then be given to another.
+ * Each process has a 64-bit token, and a mutex holds the token of the process that has it. Whoever
+ * finds the token of a dead process there replaces it with its own.
+ *
+ * The process registry tells the dead from the living. It is an empty file, in which each process
+ * that shares memory locks the byte at the offset of its token. The kernel releases that lock when
+ * the process dies. A process id alone would not do: it lives on until the parent has waited for
+ * it, and may then be given to another process.
  */
 #include "native.h"
 
@@ -17,70 +19,88 @@
 #include <sys/stat.h>
 #endif
 
-/* From its low end, a mark has the process id, random bits, and the number of the roll, or 0. */
-enum { PID_BITS = 23, IDENTITY_BITS = 38, ROLL_BITS = 24 };
+/* From its low end, a token has the process id, some bits of the clock, and a hash that tells which
+ * registry file the process is in. That hash is 0 if it is in none. */
+enum {
+    PID_BITS = 23,
+    IDENTITY_BITS = 38, /* the process id and the bits of the clock together */
+    REGISTRY_BITS = 24,
+};
 
-static const double SHORTEST_NAP = 20e-6, LONGEST_NAP = 2e-3;
+static const double SHORTEST_SLEEP_SECONDS = 20e-6;
+static const double LONGEST_SLEEP_SECONDS = 2e-3;
 
 typedef struct {
-    _Atomic uint64_t holder;          /* the mark of a process, or 0 */
-    _Atomic uint64_t process, thread; /* which the holder fills in once it has the mutex */
-    uint32_t depth, is_recursive;
+    _Atomic uint64_t holder; /* the token of a process, or 0 */
+    /* The holder fills in its identity and its thread once it has the mutex. */
+    _Atomic uint64_t process;
+    _Atomic uint64_t thread;
+    uint32_t depth;
+    uint32_t is_recursive;
 } PortableMutex;
 
-static _Atomic uint64_t own_mark;
+static _Atomic uint64_t own_token;
 
 static uint64_t low_bits(uint64_t word, int count) {
     return word & ((1ull << count) - 1);
 }
 
-static uint64_t identity(uint64_t mark) {
-    return low_bits(mark, IDENTITY_BITS);
+static uint64_t identity(uint64_t token) {
+    return low_bits(token, IDENTITY_BITS);
 }
 
 static void choose_identity(void) {
     uint64_t nanoseconds = now() * 1e9;
-    own_mark = identity(nanoseconds >> 10 << PID_BITS | low_bits(getpid(), PID_BITS));
+    uint64_t clock_bits = nanoseconds >> 10; /* about microseconds */
+    own_token = identity((clock_bits << PID_BITS) | low_bits(getpid(), PID_BITS));
 }
 
 #ifdef _WIN32
-static bool is_alive(uint64_t mark) {
-    return true; /* no memory is shared there */
+static bool is_alive(uint64_t token) {
+    return true; /* Processes share no memory on Windows. */
 }
 #else
-static int roll = -1;
+static const uint64_t GOLDEN_RATIO = 0x9E3779B97F4A7C15ull; /* the multiplier of a Fibonacci hash */
 
-static struct flock byte_of(uint64_t mark) {
-    return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = mark, .l_len = 1};
+static int registry = -1; /* the descriptor of the registry file */
+
+/* Describes the lock that a living process holds in the registry. */
+static struct flock entry_of(uint64_t token) {
+    return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = token, .l_len = 1};
 }
 
-static bool is_alive(uint64_t mark) {
-    if (identity(mark) == identity(own_mark)) return true;
-    uint64_t its_roll = mark >> IDENTITY_BITS;
-    struct flock byte = byte_of(mark);
-    if (its_roll && its_roll == own_mark >> IDENTITY_BITS && fcntl(roll, F_GETLK, &byte) == 0)
-        return byte.l_type != F_UNLCK;
-    /* It has another roll: it is another user's, say, or the file was cleaned away in between. */
-    return kill(low_bits(mark, PID_BITS), 0) == 0 || errno != ESRCH;
+static bool is_alive(uint64_t token) {
+    if (identity(token) == identity(own_token)) return true;
+    uint64_t its_registry = token >> IDENTITY_BITS;
+    bool is_in_same_registry = its_registry && its_registry == (own_token >> IDENTITY_BITS);
+    struct flock entry = entry_of(token);
+    if (is_in_same_registry && fcntl(registry, F_GETLK, &entry) == 0)
+        return entry.l_type != F_UNLCK;
+    /* It may be another user's process, or the file may have been deleted and made again. Then only
+     * the process id is left to go by. */
+    return kill(low_bits(token, PID_BITS), 0) == 0 || errno != ESRCH;
 }
 
-/* `descriptor` is the roll. Closing any descriptor of that file would drop this process's lock. */
-void portable_enrol(int descriptor) {
+/* Enters this process in the registry file `descriptor`, and adds that file's hash to its token.
+ * Closing any descriptor of that file would drop this process's lock. */
+void portable_register_process(int descriptor) {
     struct stat file;
-    if (fstat(roll = descriptor, &file) < 0) return;
-    uint64_t hash = (file.st_ino ^ (uint64_t)file.st_dev << 32) * 0x9E3779B97F4A7C15ull;
-    uint64_t mark = identity(own_mark) | hash >> (64 - ROLL_BITS) << IDENTITY_BITS;
-    struct flock byte = byte_of(mark);
-    if (fcntl(roll, F_SETLK, &byte) == 0) own_mark = mark;
+    registry = descriptor;
+    if (fstat(descriptor, &file) < 0) return;
+    uint64_t hash = (file.st_ino ^ ((uint64_t)file.st_dev << 32)) * GOLDEN_RATIO;
+    uint64_t registry_hash = hash >> (64 - REGISTRY_BITS);
+    uint64_t token = identity(own_token) | (registry_hash << IDENTITY_BITS);
+    struct flock entry = entry_of(token);
+    if (fcntl(registry, F_SETLK, &entry) == 0) own_token = token;
 }
 
 static void after_fork(void) {
     choose_identity();
-    if (roll >= 0) portable_enrol(roll);
+    if (registry >= 0) portable_register_process(registry);
 }
 #endif
 
-/* Called once, before any mutex is used. */
+/* Call this once, before any mutex is used. */
 void portable_start(void) {
     choose_identity();
 #ifndef _WIN32
@@ -88,10 +108,12 @@ void portable_start(void) {
 #endif
 }
 
-/* Naps grow with the wait, so they add little to it. False once it is over, or after a signal. */
-static bool nap_within(double began, double seconds) {
-    double waited = now() - began, length = SHORTEST_NAP + waited / 8;
-    return waited < seconds && nap(length < LONGEST_NAP ? length : LONGEST_NAP);
+/* Sleeps between two polls of a wait that started at `began` and may last `seconds`. Returns false
+ * if that time is over, or a signal came. Each sleep is a small share of the wait so far. */
+static bool sleep_between_polls(double began, double seconds) {
+    double waited = now() - began;
+    double length = SHORTEST_SLEEP_SECONDS + waited / 8;
+    return waited < seconds && sleep_for(Py_MIN(length, LONGEST_SLEEP_SECONDS));
 }
 
 static PortableMutex *as_portable(Mutex *mutex) {
@@ -105,38 +127,47 @@ static int reset(Mutex *mutex, bool is_recursive) {
 
 static bool is_mine(Mutex *mutex) {
     PortableMutex *self = as_portable(mutex);
-    return self->process == identity(own_mark) && self->thread == PyThread_get_thread_ident();
+    return self->process == identity(own_token) && self->thread == PyThread_get_thread_ident();
 }
 
 static bool try_take(Mutex *mutex) {
     PortableMutex *self = as_portable(mutex);
     uint64_t found = 0;
-    while (!atomic_compare_exchange_strong(&self->holder, &found, own_mark)) {
-        if (is_mine(mutex)) return self->is_recursive && ++self->depth;
+    /* A failed exchange puts the holder's token in `found`. If it is dead, the next replaces it. */
+    while (!atomic_compare_exchange_strong(&self->holder, &found, own_token)) {
+        if (is_mine(mutex)) {
+            if (!self->is_recursive) return false;
+            self->depth++;
+            return true;
+        }
         if (found && is_alive(found)) return false;
     }
     self->depth = 1;
     atomic_store_explicit(&self->thread, PyThread_get_thread_ident(), memory_order_relaxed);
-    atomic_store_explicit(&self->process, identity(own_mark), memory_order_release);
+    atomic_store_explicit(&self->process, identity(own_token), memory_order_release);
     return true;
 }
 
 static bool take_within(Mutex *mutex, double seconds) {
-    for (double began = now(); !try_take(mutex);)
-        if (!nap_within(began, seconds)) return false;
+    double began = now();
+    while (!try_take(mutex)) {
+        if (!sleep_between_polls(began, seconds)) return false;
+    }
     return true;
 }
 
 static void release(Mutex *mutex) {
     PortableMutex *self = as_portable(mutex);
-    if (!is_mine(mutex) || --self->depth) return;
+    if (!is_mine(mutex)) return;
+    self->depth--;
+    if (self->depth > 0) return;
     atomic_store_explicit(&self->process, 0, memory_order_relaxed);
     atomic_store_explicit(&self->holder, 0, memory_order_release);
 }
 
 static int holder(Mutex *mutex) {
-    uint64_t mark = as_portable(mutex)->holder;
-    return mark && is_alive(mark) ? low_bits(mark, PID_BITS) : 0;
+    uint64_t token = as_portable(mutex)->holder;
+    return token && is_alive(token) ? low_bits(token, PID_BITS) : 0;
 }
 
 static bool seems_free(Mutex *mutex) {
@@ -148,11 +179,14 @@ static unsigned depth(Mutex *mutex) {
 }
 
 static void sleep_on(_Atomic uint32_t *word, uint32_t seen, double seconds) {
-    for (double began = now(); *word == seen && nap_within(began, seconds);)
-        continue;
+    double began = now();
+    while (*word == seen) {
+        if (!sleep_between_polls(began, seconds)) return;
+    }
 }
 
-static void wake_all(_Atomic uint32_t *word) { /* sleepers poll */
+/* There is nothing to do, because sleepers poll the word. */
+static void wake_all(_Atomic uint32_t *word) {
 }
 
 const Backend portable_backend = {

@@ -1,13 +1,15 @@
 """The back end for macOS and other POSIX systems, and for the threads of a process on Windows.
 
-It offers the names of linux.py, which describes them. portable.c has its mutex and its sleeps.
+`choice.Backend` describes each function. portable.c has the mutex and the sleeps.
 """
 
 import functools
 import os
 import sys
 import tempfile
-from typing import Any
+
+import numpy as np
+import numpy.typing as npt
 
 from alfbuf.system import _native
 
@@ -17,7 +19,7 @@ def describe_holder(process: int) -> str:
 
 
 def nameless_file() -> int:
-    # What multiprocessing uses.
+    # This is the module that multiprocessing.shared_memory uses.
     import _posixshmem
 
     name = f"/alfbuf-{os.urandom(8).hex()}"
@@ -27,7 +29,7 @@ def nameless_file() -> int:
 
 
 def growing_file() -> int:
-    """macOS lets shared memory get its length only once, so this is a temporary file."""
+    """Uses a temporary file, because macOS lets shared memory get its length only once."""
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
@@ -38,15 +40,19 @@ def free_pages(address: int, size: int, is_shared: bool) -> bool:
 
 @functools.cache
 def prepare_to_share() -> None:
-    """Enters this process in the roll, which stays open. Nobody can read it, and so close it."""
+    """Enters this process in the process registry, which portable.c describes.
+
+    Closing any descriptor of that file would drop this process's entry. So it stays open, and it is
+    write-only, so that no code that reads the temporary folder opens and closes it.
+    """
     if sys.platform != "win32":
-        roll = os.path.join(tempfile.gettempdir(), f"alfbuf-{os.getuid()}.roll")
+        registry = os.path.join(tempfile.gettempdir(), f"alfbuf-{os.getuid()}.roll")
         flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
-        _native.enrol(os.open(roll, flags, 0o200))
+        _native.register_process(os.open(registry, flags, 0o200))
 
 
-def write_back(mapped: Any) -> None:
+def write_back(mapped: npt.NDArray[np.uint8]) -> None:
     if sys.platform == "win32":
-        mapped.base.obj.flush()  # the mmap
+        mapped.base.obj.flush()  # The array's base is a memoryview of an mmap object.
     else:
         _native.write_back(mapped)

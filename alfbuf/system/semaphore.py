@@ -9,12 +9,12 @@ from alfbuf.system import _native
 from alfbuf.system.memory import Array
 from alfbuf.system.processes import yield_core
 
-# It takes 8 bytes. With a cache line to itself, it is not slowed by writes beside it.
+# A semaphore needs only 8 bytes. It gets a whole cache line, so that no write beside it slows it.
 SEMAPHORE_BYTES = 64
 
 
 class Semaphore:
-    """Whoever takes a post sees all that the poster wrote before it.
+    """A counting semaphore. Whoever takes a post sees all that the poster wrote before it.
 
     Neither side makes a system call unless a taker has to sleep.
 
@@ -26,6 +26,7 @@ class Semaphore:
         self._memory = memory.data
 
     def post(self) -> None:
+        """Adds one post, and wakes those who wait for one."""
         _native.post(self._memory)
 
     def take(self) -> bool:
@@ -33,9 +34,10 @@ class Semaphore:
         return _native.take_post(self._memory)
 
     def wait(self, spin: float, sleep: float) -> bool:
-        """Like `take`, but polls for `spin` seconds and then sleeps for up to `sleep` seconds.
+        """Waits for a post and takes it. Returns False if none came in time.
 
-        A signal ends the sleep early, so that Python can run its handler.
+        It polls for `spin` seconds, and then sleeps for up to `sleep` seconds. A signal ends the
+        sleep early, so that Python can run its handler.
         """
         stop_spinning = time.monotonic() + spin
         while not _native.take_post(self._memory):

@@ -8,10 +8,14 @@ from types import FrameType
 
 
 def run_uninterrupted(work: Callable[[], None]) -> None:
-    """Calls `work`, which must not wait for others, and then answers the signals that came."""
-    if threading.current_thread() is not threading.main_thread():  # where no handler runs
+    """Calls `work`, and only then runs the handlers of any signals that came meanwhile.
+
+    `work` must not wait for another thread or process, because Ctrl-C could not end that wait.
+    """
+    if threading.current_thread() is not threading.main_thread():  # Only that one runs handlers.
         work()
         return
+    # Each signal with a Python handler wraps the work in one more `_postpone`.
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             work = functools.partial(_postpone, number, work)
@@ -19,6 +23,7 @@ def run_uninterrupted(work: Callable[[], None]) -> None:
 
 
 def _postpone(number: int, work: Callable[[], None]) -> None:
+    """Calls `work` with the signal `number` held back, and then runs its handler if it came."""
     handler = signal.getsignal(number)
     assert callable(handler)
     arrivals: list[FrameType | None] = []

@@ -8,15 +8,19 @@ import torch
 from alfbuf.errors import UnsupportedError
 from alfbuf.system import captures
 
+# torch gives no types for several of the functions that are used here.
 _cuda: Any = torch.cuda
 _core: Any = torch._C
 
 
 class Streams:
-    """Use it under the buffer's lock. Other devices have one queue, so there it does nothing.
+    """Makes each call on a buffer wait on the device for the call before it.
 
-    A graph cannot wait for work outside it, nor that for a graph. So a call goes behind the last
-    one in the same capture, or behind the last one that was in none.
+    Use it under the buffer's lock. It does nothing on other devices, which have one queue.
+
+    A CUDA graph cannot wait for work outside it, and such work cannot wait for a graph. So a
+    captured call waits for the last call in the same capture, and any other call waits for the last
+    call that was not captured.
 
     Attributes:
         current: the handle of the stream of the last call.
@@ -28,29 +32,32 @@ class Streams:
         self._has_streams = device.type == "cuda"
         self._capture: int | None = None
         self._memory = captures.GraphMemory(device)
-        # The stream of the last call in each capture, and under None of the last that was in none.
-        self._last: dict[int | None, Any] = {}
+        # The stream of the last call in each capture. The key None is for calls outside captures.
+        self._last_streams: dict[int | None, torch.cuda.Stream] = {}
         if self._has_streams:
-            self._last[None] = _cuda.current_stream(device)
-            self.current = self._last[None].cuda_stream
+            self._last_streams[None] = _cuda.current_stream(device)
+            self.current = self._last_streams[None].cuda_stream
 
     @property
     def capture(self) -> int | None:
-        """The id of the capture that the last call was in, if any. It is 0 if that is unknown."""
+        """The id of the capture that the last call was in: None if none, and 0 if it is unknown."""
         return self._capture
 
     def is_capturing(self) -> bool:
-        """Whether a CUDA graph is recording the call that last took its turn."""
+        """Whether a CUDA graph was being captured at the last call of `take_turn`."""
         return self._capture is not None
 
     def keeping_memory(self) -> contextlib.AbstractContextManager[None]:
-        """For the call that last took its turn: what it allocates stays its graph's."""
+        """Returns a context in which a captured call's allocations stay with its graph."""
         if self._capture is None:
             return contextlib.nullcontext()
         return self._memory.kept(self._capture)
 
     def take_turn(self) -> bool:
-        """Puts the current stream behind the last call's. Says whether it is being captured."""
+        """Begins a call, by making the current stream wait for the last call's stream.
+
+        Returns whether the current stream is being captured.
+        """
         if not self._has_streams:
             return False
         index = self._device.index
@@ -71,14 +78,15 @@ class Streams:
             ) from None
         capture = captures.id_of_capture(handle) if is_captured else None
         if handle != self.current or capture != self._capture:
-            self._go_behind_last_call(capture)
+            self._wait_for_last_call(capture)
             self.current = handle
             self._capture = capture
         return capture is not None
 
-    def _go_behind_last_call(self, capture: int | None) -> None:
+    def _wait_for_last_call(self, capture: int | None) -> None:
+        """Makes the current stream wait for the last call in `capture`. None means no capture."""
         stream = _cuda.current_stream(self._device)
-        earlier = self._last.get(capture, stream)
+        earlier = self._last_streams.get(capture, stream)
         if earlier != stream:
             is_held = captures.is_held_by_capture(earlier)
             if is_held and capture is None:  # To wait for it would join its capture, or break it.
@@ -88,4 +96,4 @@ class Streams:
                 )
             if is_held or capture is None:
                 stream.wait_stream(earlier)
-        self._last[capture] = stream
+        self._last_streams[capture] = stream

@@ -9,47 +9,54 @@
 
 enum { MOST_THREADS = 8 };
 
+/* A range of a job's items, from `from` up to `to`, and the function that does them. */
 typedef struct {
     void (*work)(const void *job, int64_t from, int64_t to);
     const void *job;
-    int64_t from, to;
+    int64_t from;
+    int64_t to;
 } Share;
 
-static inline void do_share(const Share *share) {
-    share->work(share->job, share->from, share->to);
+static inline void run_task(const Share *task) {
+    task->work(task->job, task->from, task->to);
 }
 
 #ifdef _WIN32
 #include <process.h>
 
-/* Declared here, since windows.h takes many names that the engine uses. */
+/* These are declared here, because windows.h defines many names that the engine uses. */
 __declspec(dllimport) unsigned long WaitForSingleObject(void *handle, unsigned long milliseconds);
 __declspec(dllimport) int CloseHandle(void *handle);
 
 typedef void *Thread;
 
-static inline unsigned thread_main(void *share) {
-    return do_share(share), 0;
+static inline unsigned thread_main(void *task) {
+    run_task(task);
+    return 0;
 }
 
-static inline bool start_thread(Thread *thread, Share *share) {
-    return (*thread = (Thread)_beginthreadex(NULL, 0, thread_main, share, 0, NULL));
+static inline bool start_thread(Thread *thread, Share *task) {
+    *thread = (Thread)_beginthreadex(NULL, 0, thread_main, task, 0, NULL);
+    return *thread != NULL;
 }
 
 static inline void join_thread(Thread thread) {
-    WaitForSingleObject(thread, -1), CloseHandle(thread);
+    const unsigned long for_ever = -1;
+    WaitForSingleObject(thread, for_ever);
+    CloseHandle(thread);
 }
 #else
 #include <pthread.h>
 
 typedef pthread_t Thread;
 
-static inline void *thread_main(void *share) {
-    return do_share(share), NULL;
+static inline void *thread_main(void *task) {
+    run_task(task);
+    return NULL;
 }
 
-static inline bool start_thread(Thread *thread, Share *share) {
-    return pthread_create(thread, NULL, thread_main, share) == 0;
+static inline bool start_thread(Thread *thread, Share *task) {
+    return pthread_create(thread, NULL, thread_main, task) == 0;
 }
 
 static inline void join_thread(Thread thread) {
@@ -57,21 +64,23 @@ static inline void join_thread(Thread thread) {
 }
 #endif
 
-/* Does `whole` in equal parts. This thread does the first, and any whose thread did not start. */
+/* Does `whole` in `count` equal parts, at most MOST_THREADS, and returns when all are done.
+ *
+ * This thread does the first part, and any part whose own thread could not be started. */
 static inline void split_among_threads(Share whole, int count) {
-    Share shares[MOST_THREADS];
+    Share tasks[MOST_THREADS];
     Thread threads[MOST_THREADS];
     bool started[MOST_THREADS];
-    for (int at = 0; at < count; at++) {
-        shares[at] = whole;
-        shares[at].from = whole.from + (whole.to - whole.from) * at / count;
-        shares[at].to = whole.from + (whole.to - whole.from) * (at + 1) / count;
-        started[at] = at && start_thread(&threads[at], &shares[at]);
+    for (int part = 0; part < count; part++) {
+        tasks[part] = whole;
+        tasks[part].from = whole.from + (whole.to - whole.from) * part / count;
+        tasks[part].to = whole.from + (whole.to - whole.from) * (part + 1) / count;
+        started[part] = part > 0 && start_thread(&threads[part], &tasks[part]);
     }
-    for (int at = 0; at < count; at++) {
-        if (started[at])
-            join_thread(threads[at]);
+    for (int part = 0; part < count; part++) {
+        if (started[part])
+            join_thread(threads[part]);
         else
-            do_share(&shares[at]);
+            run_task(&tasks[part]);
     }
 }

@@ -7,13 +7,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
+import numpy.typing as npt
 
 from alfbuf.errors import StateError
 
-assert sys.platform == "win32"  # so that mypy skips the rest elsewhere
+assert sys.platform == "win32"  # On other systems, this makes mypy skip the rest.
 
 import _winapi  # noqa: E402
 import msvcrt  # noqa: E402
@@ -22,23 +23,27 @@ _SHARE_READ_WRITE_AND_DELETE = 7
 _OPEN_EXISTING = 3
 _OPEN_ALWAYS = 4
 
-# A locked byte cannot be read or written by others, so it lies beyond the end of any file.
+# Others cannot read or write a locked byte, so the byte to lock lies beyond the end of any file.
 _LOCKED_BYTE = 2**43
 
-_SCAN_SECONDS = 30.0  # how long a virus scanner or an indexer is waited for
+_SCAN_SECONDS = 30.0  # how long to wait for a virus scanner or an indexer to close a file
 
 
 def open_file(path: Path, flags: int) -> int:
-    # os.open would forbid renaming.
-    access = _winapi.GENERIC_READ | _winapi.GENERIC_WRITE * bool(flags & os.O_RDWR)
-    making = _OPEN_ALWAYS if flags & os.O_CREAT else _OPEN_EXISTING
-    handle = _winapi.CreateFile(str(path), access, _SHARE_READ_WRITE_AND_DELETE, 0, making, 0, 0)
+    # A file that os.open has opened cannot be renamed.
+    access = _winapi.GENERIC_READ
+    if flags & os.O_RDWR:
+        access |= _winapi.GENERIC_WRITE
+    disposition = _OPEN_ALWAYS if flags & os.O_CREAT else _OPEN_EXISTING
+    handle = _winapi.CreateFile(
+        str(path), access, _SHARE_READ_WRITE_AND_DELETE, 0, disposition, 0, 0
+    )
     return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """A folder cannot be opened, so a file in it is locked."""
+    """Locks a file in the folder, because Windows cannot open a folder itself."""
     file = folder / "alfbuf.lock"
     try:
         with file.open("ab") as stream:
@@ -46,7 +51,7 @@ def locked(folder: Path) -> Iterator[None]:
                 time.sleep(0.01)
             yield
     finally:
-        with contextlib.suppress(OSError):  # the next in line has it open
+        with contextlib.suppress(OSError):  # The next process in line may have it open.
             file.unlink()
 
 
@@ -59,22 +64,24 @@ def claim(descriptor: int) -> bool:
 
 
 def is_unused(descriptor: int) -> bool:
-    if is_claimed := claim(descriptor):
+    is_claimed = claim(descriptor)
+    if is_claimed:
         _lock(descriptor, msvcrt.LK_UNLCK)
     return is_claimed
 
 
 def mark_used(descriptor: int) -> None:
-    """There can be one mark only."""
+    """Takes an exclusive lock, so a file can have only one mark on Windows."""
     _lock(descriptor, msvcrt.LK_NBLCK)
 
 
 def is_only_user(descriptor: int) -> bool:
+    """Returns True, because the caller's mark is the only one that the file can have."""
     return True
 
 
 def remove_unused(file: Path) -> None:
-    file.unlink()  # which fails while it is open
+    file.unlink()  # This fails while the file is open.
 
 
 def replace(draft: Path, file: Path) -> None:
@@ -108,19 +115,19 @@ def sync(descriptor: int) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Python has no call for it."""
+    """Does nothing, because Python offers no way to sync a folder on Windows."""
 
 
 def boot_id() -> str | None:
     return None
 
 
-def map_shared(descriptor: int, size: int) -> Any:
+def map_shared(descriptor: int, size: int) -> npt.NDArray[np.uint8]:
     return np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
 
 
-def map_private(descriptor: int, size: int) -> Any:
-    """A file that is too short, as only a power cut leaves it, has to be copied."""
+def map_private(descriptor: int, size: int) -> npt.NDArray[np.uint8]:
+    """A file that is too short is copied and padded. Only a power cut leaves such a file."""
     in_file = min(size, os.fstat(descriptor).st_size)
     mapping = mmap.mmap(descriptor, in_file, access=mmap.ACCESS_COPY) if in_file else b""
     array = np.frombuffer(mapping, np.uint8)
@@ -128,11 +135,14 @@ def map_private(descriptor: int, size: int) -> Any:
 
 
 def mark_read(descriptor: int) -> None:
-    """Windows shortens no file that is mapped, so it needs no mark."""
+    """Does nothing, because Windows itself refuses to shorten a file that is mapped."""
 
 
 def _when_closed(file: Path, change: Callable[[], object]) -> None:
-    """Windows refuses to rename or remove a file that is open, and scanners open every new one."""
+    """Calls `change`, and tries again for as long as another program has `file` open.
+
+    Windows refuses to rename or remove an open file, and virus scanners open every new one.
+    """
     deadline = time.monotonic() + _SCAN_SECONDS
     while True:
         try:
@@ -148,6 +158,7 @@ def _when_closed(file: Path, change: Callable[[], object]) -> None:
 
 
 def _lock(descriptor: int, action: int) -> None:
+    """Locks or unlocks `_LOCKED_BYTE`, by `action`, and keeps the file's position."""
     position = os.lseek(descriptor, 0, os.SEEK_CUR)
     os.lseek(descriptor, _LOCKED_BYTE, os.SEEK_SET)
     try:

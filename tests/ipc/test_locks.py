@@ -106,7 +106,8 @@ def test_ctrl_c_ends_a_wait_for_the_lock():
 
 
 def test_ctrl_c_never_leaks_the_lock():
-    lock, (turns, leaks) = locks.RLock(), shared_integers(2, 1)
+    lock = locks.RLock()
+    turns, leaks = shared_integers(2, 1)
 
     def spin():
         while True:

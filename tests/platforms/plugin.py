@@ -47,7 +47,8 @@ def pytest_runtest_makereport(item, call):
     report = yield
     refusal = "sharing between processes is not supported on Windows"
     if report.failed and SYSTEM == "windows" and _mentions(call.excinfo.value, refusal):
-        report.outcome, report.longrepr = "skipped", (str(item.path), 0, "it needs sharing")
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), 0, "it needs sharing")
     return report
 
 

@@ -1,35 +1,39 @@
 """Counts the memory that this process's private buffers will still take as they fill.
 
-The system hands out a page at its first use, so its own figures do not show that yet.
+The system provides a page only at its first use, so its own figures leave that memory out.
 """
 
 import gc
 import os
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 
 from alfbuf.errors import NoSpaceError
 from alfbuf.store.index import NEXT
 from alfbuf.store.schema import Schema
-from alfbuf.system.memory import Array, require_memory
+from alfbuf.system.memory import UNCHECKED_BYTES, Array, require_memory
 
-_SMALL_BYTES = 2**20  # a buffer of this size decides nothing
 
-# For each buffer, by the id of its cursors: its schema, and those cursors.
-_filling: dict[int, tuple[Schema, weakref.ref[Array]]] = {}
+class _CountedBuffer(NamedTuple):
+    schema: Schema
+    cursors: weakref.ref[Array]
+
+
+_counted: dict[int, _CountedBuffer] = {}  # by the id of the cursors
 
 
 def require_room(schema: Schema) -> None:
-    """Raises unless a new buffer can fill up beside all the others."""
+    """Raises a `NoSpaceError` unless a new buffer can fill up, along with all the others."""
     size = _size_of(schema)
-    if size <= _SMALL_BYTES:
+    if size <= UNCHECKED_BYTES:
         return
     require_memory(size)
     try:
         require_memory(size + _still_to_take())
     except NoSpaceError:
-        gc.collect()  # a buffer that nobody uses may be waiting for the collector
+        gc.collect()  # A buffer that nobody uses may be waiting for the collector.
         others = _still_to_take()
         try:
             require_memory(size + others)
@@ -41,29 +45,34 @@ def require_room(schema: Schema) -> None:
 
 
 def hold_room(schema: Schema, cursors: Array) -> None:
-    """Counts a buffer for as long as its `cursors` live."""
+    """Counts a buffer's unused memory as taken, for as long as its `cursors` live."""
     key = id(cursors)
-    forget = _filling.pop  # the module's names may be gone when the last buffer goes
-    _filling[key] = (schema, weakref.ref(cursors, lambda _: forget(key, None)))
+    forget = _counted.pop  # At exit, the module's names may be gone before the last buffer is.
+    _counted[key] = _CountedBuffer(schema, weakref.ref(cursors, lambda _: forget(key, None)))
 
 
 def release_room(cursors: Array) -> None:
-    _filling.pop(id(cursors), None)
+    """Stops counting the buffer that has these `cursors`."""
+    _counted.pop(id(cursors), None)
 
 
 def _size_of(schema: Schema) -> int:
-    return sum(map(schema.nbytes, schema.entries.values()))
+    return sum(schema.nbytes(entry) for entry in schema.entries.values())
 
 
 def _still_to_take() -> int:
+    """Returns the bytes of the counted buffers' slots that have never been written."""
     total = 0
-    for schema, reference in _filling.copy().values():
-        if (cursors := reference()) is not None:
-            rows = schema.envs * schema.max_length
-            written = int(np.minimum(cursors[NEXT], schema.max_length).sum())
-            total += _size_of(schema) * (rows - written) // rows
+    for buffer in _counted.copy().values():
+        cursors = buffer.cursors()
+        if cursors is None:
+            continue
+        schema = buffer.schema
+        slots = schema.envs * schema.max_length
+        written = int(np.minimum(cursors[NEXT], schema.max_length).sum())
+        total += _size_of(schema) * (slots - written) // slots
     return total
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_filling.clear)  # a child does not fill what it inherits
+    os.register_at_fork(after_in_child=_counted.clear)  # A child does not fill what it inherits.

@@ -1,22 +1,25 @@
-"""The column of bytes: for each env, a ring that holds the fields of no fixed size.
+"""The ring of bytes, in which each env keeps the values of its fields of no fixed size.
 
-A byte's *address* counts up as a position does, and the byte lies at ``address % room``. In its
-place among the fixed columns, each value has a *handle*: its address, and a word with its CRC-32,
-its length and one flag. The address of an empty value means nothing.
+A byte's *address* counts up as a position does, and the byte lies at ``address % room``.
 
-A row of video has several values, and so several handles. Rows of one block may have the same one
-among theirs, and then share those bytes.
+The column of such a field holds a *handle* for each value. A handle is two int64 words: the value's
+address, and a word that packs its CRC-32, its length and one flag. The address of an empty value
+means nothing. A row of video has several values, and so several handles. Rows of one block may have
+a handle in common, and then share those bytes.
 
-New values go at the ring's end, so one that has replaced another lies after those of later rows.
-Each row has a *start*, below which no value of it, or of a later row, lies. A writer that wants
-bytes first moves its env's oldest position past the rows that start in them. So the rule for rows
-serves bytes too: what was read is intact if its row is still stored afterwards.
+A compressed leaf may have a *reference*, which is the first value that it was given. A *relative*
+value was XORed with the reference before it was compressed. The handle's flag says so.
+
+New values go at the ring's end, so a value that has replaced another lies after those of later
+rows. Each row therefore has a *start*: the lowest address of any value of that row or a later one.
+A writer that needs bytes first evicts the rows whose starts lie in them. So the rule for rows also
+holds for bytes: what was read is intact if its row is still stored afterwards.
 """
 
 import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,99 +38,142 @@ from alfbuf.store.schema import (
 from alfbuf.store.unrolled import Unrolled
 from alfbuf.system.memory import Array
 
-# The flag says that the value was XORed with its leaf's reference before it was compressed.
-ADDRESS, WORD = range(2)
-_LENGTH_MASK = 2**31 - 1
-_CRC_SHIFT = 32
+# The indices of a handle's two words.
+ADDRESS = 0
+WORD = 1  # ``crc << _CRC_SHIFT | length << _LENGTH_SHIFT | is_relative``
 
-# An env with this end has starts that must be worked out again from its handles, before any write.
+_CRC_SHIFT = 32
+_LENGTH_SHIFT = 1
+_LENGTH_MASK = 2**31 - 1
+_HANDLE_BYTES = HANDLE.numel * HANDLE.dtype.itemsize
+
+# If an env's end is this, its starts must be worked out again from its handles before any write.
 STALE = -1
 
-_NO_ADDRESS = 2**62  # above all
+_ADDRESS_LIMIT = 2**61  # Only a damaged handle has an address this high.
+_NO_ADDRESS = 2**62  # It loses against any real address in a search for the lowest.
 
 
 def lengths_of(handles: Array) -> Array:
-    return handles[..., WORD] >> 1 & _LENGTH_MASK
+    """Returns the length in bytes of the value of each of the handles ``[..., 2]``."""
+    return (handles[..., WORD] >> _LENGTH_SHIFT) & _LENGTH_MASK
 
 
 def are_relative(handles: Array) -> Array:
-    return handles[..., WORD] & 1 == 1  # type: ignore[no-any-return]
+    """Returns a mask of the handles ``[..., 2]`` whose values were XORed with the reference."""
+    is_relative: Array = (handles[..., WORD] & 1) == 1
+    return is_relative
 
 
-def words_for(pieces: Sequence[Any], is_relative: Array, reference: Array | None) -> Array:
-    """The second words of handles. A relative value's CRC covers the reference too."""
-    salt = zlib.crc32(reference.data) if reference is not None and is_relative.any() else 0
-    sums = np.fromiter(
-        map(zlib.crc32, pieces, (salt * is_relative).tolist()), np.int64, len(pieces)
+def words_for(values: Sequence[bytes], is_relative: Array, reference: Array | None) -> Array:
+    """Returns the second word of each value's handle.
+
+    The CRC of a relative value covers the `reference` too, so damage to that is also found.
+    """
+    reference_crc = 0
+    if reference is not None and is_relative.any():
+        reference_crc = zlib.crc32(reference.data)
+    first_crcs = np.where(is_relative, np.int64(reference_crc), 0).tolist()
+    crcs = np.fromiter(map(zlib.crc32, values, first_crcs), np.int64, len(values))
+    lengths = np.fromiter(map(len, values), np.int64, len(values))
+    words: Array = (crcs << _CRC_SHIFT) | (lengths << _LENGTH_SHIFT) | is_relative
+    return words
+
+
+def never_fits(schema: Schema, needed: int, is_whole_write: bool) -> InvalidValueError:
+    """Returns the error for something that needs more bytes than an env has room for.
+
+    That is one row, or with `is_whole_write`, a write whose rows must all be stored together.
+    """
+    subject = "this write" if is_whole_write else "a row"
+    return InvalidValueError(
+        f"{subject} needs {needed:,} bytes, and so can never "
+        f"fit in {schema.room:,}: pass a max_bytes of at least {needed * schema.envs:,}, or none"
     )
-    lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
-    return sums << _CRC_SHIFT | lengths << 1 | is_relative  # type: ignore[no-any-return]
 
 
-def cut(memory: Array, starts: Array, lengths: Array) -> list[bytes]:
-    """Copies of some runs of the bytes `memory`."""
+def _copy_runs(memory: Array, starts: Array, lengths: Array) -> list[bytes]:
+    """Returns a copy of each of some runs of the flat bytes `memory`."""
     whole = memory.data
     bounds = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
     return [whole[start:stop].tobytes() for start, stop in bounds]
 
 
-def never_fits(schema: Schema, needed: int, is_whole_write: bool) -> InvalidValueError:
-    """For one row, or a write that must be kept whole, with more bytes than an env has."""
-    return InvalidValueError(
-        f"{'this write' if is_whole_write else 'a row'} needs {needed:,} bytes, and so can never "
-        f"fit in {schema.room:,}: pass a max_bytes of at least {needed * schema.envs:,}, or none"
-    )
+class PackedAddresses(NamedTuple):
+    """Where a `Packer` has put the values of some handles. Both arrays are ``[rows, handles]``.
+
+    Attributes:
+        addresses: the new address of each value.
+        is_new: whether the value takes new bytes, being neither empty nor placed before.
+    """
+
+    addresses: Array
+    is_new: Array
 
 
 class Packer:
-    """Lays the values of an env's rows side by side, from address 0. A shared one is laid once.
+    """Assigns new addresses to the values of one env's rows, so they lie end to end from address 0.
+
+    It moves no bytes. A packet of video that several rows share is placed only once.
 
     Attributes:
-        size: the bytes of the values so far.
+        size: the bytes of the values that have been placed so far.
     """
 
     def __init__(self, schema: Schema) -> None:
         self.size = 0
-        self._rows_that_share = schema.longest_block
-        # Of the values in the last of those rows: the old addresses, and the new ones.
+        self._longest_block = schema.longest_block
+        # The old addresses, stacked on the new, of the last rows that may share with later ones.
         self._recent: Array | None = None
 
-    def pack(self, handles: Array) -> tuple[Array, Array]:
-        """Takes the handles ``[rows, handles, 2]`` of the next rows.
-
-        Gives the new address of each, and whether its value is one that has not been laid before.
-        """
+    def pack(self, handles: Array) -> PackedAddresses:
+        """Places the values of the next rows, whose handles are ``[rows, handles, 2]``."""
         lengths = lengths_of(handles)
-        if self._rows_that_share:
-            return self._pack_shared(np.where(lengths > 0, handles[..., ADDRESS], -1), lengths)
-        return self._lay(lengths), lengths > 0
+        if not self._longest_block:
+            return PackedAddresses(self._place(lengths), lengths > 0)
+        old_addresses = np.where(lengths > 0, handles[..., ADDRESS], -1)
+        return self._pack_shared(old_addresses, lengths)
 
-    def _lay(self, lengths: Array) -> Array:
+    def _place(self, lengths: Array) -> Array:
+        """Returns the addresses of values with these lengths, after all that came before."""
         addresses: Array = self.size + lengths.cumsum().reshape(lengths.shape) - lengths
         self.size += int(lengths.sum())
         return addresses
 
-    def _pack_shared(self, old: Array, lengths: Array) -> tuple[Array, Array]:
-        recent_old, recent_new = (old[:0], old[:0]) if self._recent is None else self._recent
-        known = len(recent_old)
+    def _pack_shared(self, old: Array, lengths: Array) -> PackedAddresses:
+        """Gives values with the same `old` address the same new one. An empty value has -1."""
+        if self._recent is None:
+            self._recent = np.stack([old[:0], old[:0]])
+        recent_old, recent_new = self._recent
+        recent_rows = len(recent_old)
         old = np.concatenate([recent_old, old])
-        _, firsts, which = np.unique(old.ravel(), return_index=True, return_inverse=True)
-        first_use = firsts[which].reshape(old.shape)
-        numbers = np.arange(old.size, dtype=np.int64).reshape(old.shape)
-        is_new = (first_use == numbers)[known:] & (lengths > 0)
-        laid = np.concatenate([recent_new, self._lay(lengths * is_new)])
-        new = np.where(old < 0, 0, laid.ravel()[first_use])
-        self._recent = np.stack([old, new])[:, -self._rows_that_share :]
-        return new[known:], is_new
+
+        # For each handle, find the flat index of the first handle that has its old address.
+        _, first_indices, inverse = np.unique(old.ravel(), return_index=True, return_inverse=True)
+        first_use = first_indices[inverse].reshape(old.shape)
+        own_index = np.arange(old.size, dtype=np.int64).reshape(old.shape)
+        is_new = (first_use == own_index)[recent_rows:] & (lengths > 0)
+
+        placed = np.concatenate([recent_new, self._place(np.where(is_new, lengths, 0))])
+        new = np.where(old < 0, 0, placed.ravel()[first_use])
+        self._recent = np.stack([old, new])[:, -self._longest_block :]
+        return PackedAddresses(new[recent_rows:], is_new)
 
 
 class ByteRing:
-    """Over the arrays of a store, or of a state_dict, which has no starts and no ends.
+    """Reads and writes the rings of bytes of all envs.
+
+    Args:
+        schema: says which leaves have handles.
+        arrays: those of a store or of a state_dict, by their keys. A state_dict stores neither
+            starts nor ends, so `ends`, `renew_starts`, `starts_at`, `extents` and `in_use` need a
+            store.
 
     Attributes:
         room: the bytes of each env.
-        piece: how many of those lie together. The envs' pieces take turns.
-        leaf_of_handle: for each of a row's handles, in the order of `handles_at`, its leaf.
+        piece: how many of an env's bytes lie together in memory. If that segment is smaller than
+            `room`, the envs' segments take turns.
+        leaf_of_handle: the leaf of each of a row's handles, in the order of `handles_at`.
     """
 
     def __init__(self, schema: Schema, arrays: Mapping[str, Array]) -> None:
@@ -135,7 +181,9 @@ class ByteRing:
         self._arrays = dict(arrays)
         memory = arrays[BYTES_KEY]
         self._unrolled = memory if isinstance(memory, Unrolled) else None
-        self._pieces = memory if self._unrolled or memory.ndim == 3 else memory[:, None]
+        self._segments = memory  # [envs, segments, bytes], unless the bytes are unrolled
+        if not self._unrolled and memory.ndim != 3:
+            self._segments = memory[:, None]
         self.piece = memory.shape[-1]
         self.room = math.prod(memory.shape[1:])
         self._cursors = arrays[CURSORS_KEY]
@@ -150,28 +198,36 @@ class ByteRing:
         return self._arrays[BYTE_ENDS_KEY]
 
     def reference(self, leaf: int) -> Array | None:
-        """The leaf's reference row, and then one byte that says whether it has been set."""
+        """Returns the leaf's reference, followed by a byte that says whether it has been set.
+
+        It is None for a leaf that uses no reference.
+        """
         return self._arrays.get(reference_key(leaf))
 
-    # Bytes, by their addresses
+    # Bytes, by their addresses. Each range is from `low` up to, but not including, `high`.
 
     def parts(self, env: int, low: int, high: int) -> Iterator[Array]:
-        """Views of a few megabytes each that cover some addresses, in order. Some have two axes."""
+        """Yields views that cover a range of addresses in order, each of at most `CHUNK_BYTES`.
+
+        A view of whole segments is ``[segments, bytes]``. Any other view is flat.
+        """
         if self._unrolled:
             for first in range(low, high, CHUNK_BYTES):
                 yield self._unrolled.between(env, first, min(first + CHUNK_BYTES, high))
             return
-        pieces = self._pieces[env]
+        segments = self._segments[env]
         while low < high:
-            piece, offset = divmod(low % self.room, self.piece)
+            segment, offset = divmod(low % self.room, self.piece)
             size = min(high - low, CHUNK_BYTES)
-            count = 0 if offset else size // self.piece
-            part = pieces[piece : piece + count] if count else pieces[piece, offset : offset + size]
+            if offset == 0 and size >= self.piece:
+                part = segments[segment : segment + size // self.piece]
+            else:
+                part = segments[segment, offset : offset + size]
             yield part
             low += part.size
 
     def read(self, env: int, low: int, high: int) -> Array:
-        """A copy."""
+        """Returns a flat copy of the bytes in a range of addresses."""
         values = np.empty(high - low, np.uint8)
         done = 0
         for part in self.parts(env, low, high):
@@ -180,107 +236,129 @@ class ByteRing:
         return values
 
     def write(self, env: int, address: int, values: Array) -> None:
+        """Copies the flat bytes `values` into an env's ring, from `address` on."""
         done = 0
         for part in self.parts(env, address, address + len(values)):
             part[...] = values[done : done + part.size].reshape(part.shape)
             done += part.size
 
     def copy_from(self, source: "ByteRing", env: int, low: int, high: int) -> None:
-        """Takes some bytes of a ring of any size, at the same addresses."""
+        """Copies a range of addresses from `source`, whose room may differ from this ring's."""
         for part in source.parts(env, low, high):
             self.write(env, low, part.reshape(-1))
             low += part.size
 
-    # Values, by their handles
+    # Values, by their handles. Each range of positions is from `first` up to `stop`.
 
-    def handles_at(self, env_ids: Any, positions: Array) -> Array:
-        """``[rows, handles, 2]``: all that each row has, leaf after leaf."""
+    def handles_at(self, env_ids: Array | int, positions: Array) -> Array:
+        """Returns a copy of all the handles of some rows, leaf by leaf: ``[rows, handles, 2]``."""
         slots = positions % self._max_length
-        found = [column[env_ids, slots] for column in self._handles.values()]
-        return np.concatenate([each if each.ndim == 3 else each[:, None] for each in found], 1)
+        by_leaf = []
+        for column in self._handles.values():
+            handles = column[env_ids, slots]
+            by_leaf.append(handles if handles.ndim == 3 else handles[:, None])
+        return np.concatenate(by_leaf, axis=1)
 
     def handles_between(self, env: int, first: int, stop: int) -> Iterator[tuple[Array, Array]]:
-        """The positions and handles of some rows, a few megabytes at a time."""
+        """Yields the positions and the handles of a range of rows, one chunk at a time."""
         rows = Runs(np.array([first], np.int64), np.array([stop], np.int64))
-        for _, positions in rows.in_chunks(16 * len(self.leaf_of_handle)):
+        for _, positions in rows.in_chunks(_HANDLE_BYTES * len(self.leaf_of_handle)):
             yield positions, self.handles_at(env, positions)
 
     def get(self, env_ids: Array, handles: Array) -> list[bytes]:
-        """Copies of the values of the handles ``[n, ..., 2]``. Any handle is safe to read at."""
+        """Returns a copy of the value of each of the handles ``[n, ..., 2]``, in a flat list.
+
+        `env_ids` is ``[n]``. A damaged handle gives garbage, but never reads outside the memory.
+        """
         env_ids = np.repeat(env_ids, math.prod(handles.shape[1:-1]))
-        handles = handles.reshape(-1, 2)
+        handles = handles.reshape(-1, HANDLE.numel)
         addresses = handles[:, ADDRESS] % self.room
         lengths = np.minimum(lengths_of(handles), self.room)
         if self._unrolled:
-            return cut(self._unrolled.items, self._unrolled.find(env_ids, addresses), lengths)
-        pieces, offsets = np.divmod(addresses, self.piece)
+            starts = self._unrolled.find(env_ids, addresses)
+            return _copy_runs(self._unrolled.items, starts, lengths)
+
+        # Most values lie within one segment, and so are one run of the flat memory.
+        segments, offsets = np.divmod(addresses, self.piece)
         is_split = offsets + lengths > self.piece
-        starts = (pieces * self._schema.envs + env_ids) * self.piece + offsets
-        values = cut(np.swapaxes(self._pieces, 0, 1).reshape(-1), starts, lengths * ~is_split)
-        for at in np.flatnonzero(is_split).tolist():
-            low = int(addresses[at])
-            values[at] = self.read(env_ids[at], low, low + int(lengths[at])).tobytes()
+        flat = np.swapaxes(self._segments, 0, 1).reshape(-1)
+        starts = (segments * self._schema.envs + env_ids) * self.piece + offsets
+        values = _copy_runs(flat, starts, np.where(is_split, 0, lengths))
+        for index in np.flatnonzero(is_split).tolist():
+            low = int(addresses[index])
+            values[index] = self.read(env_ids[index], low, low + int(lengths[index])).tobytes()
         return values
 
     def are_sound(self, env_ids: Array, positions: Array) -> Array:
-        """Which rows' values have their CRCs."""
+        """Returns a mask of the rows in which every value matches the CRC in its handle."""
         is_sound = np.ones(len(positions), bool)
         all_handles = self.handles_at(env_ids, positions).swapaxes(0, 1)
         for leaf, handles in zip(self.leaf_of_handle.tolist(), all_handles, strict=True):
-            is_sound &= (handles[:, ADDRESS] >= 0) & (handles[:, ADDRESS] < 2**61)
-            is_sound &= lengths_of(handles) <= self.room
-            # Garbage can claim the whole ring in every row, so only so much is read at once.
-            batch = (lengths_of(handles) * is_sound).cumsum() >> 24
-            for rows in np.split(
-                np.flatnonzero(is_sound), np.flatnonzero(np.diff(batch[is_sound])) + 1
-            ):
-                pieces = self.get(env_ids[rows], handles[rows])
-                words = words_for(pieces, are_relative(handles[rows]), self.reference(leaf))
+            lengths = lengths_of(handles)
+            is_sound &= (handles[:, ADDRESS] >= 0) & (handles[:, ADDRESS] < _ADDRESS_LIMIT)
+            is_sound &= lengths <= self.room
+            # Every damaged handle may claim the whole ring, so the values are read chunk by chunk.
+            candidates = np.flatnonzero(is_sound)
+            chunk_numbers = lengths[candidates].cumsum() // CHUNK_BYTES
+            chunk_starts = np.flatnonzero(np.diff(chunk_numbers)) + 1
+            for rows in np.split(candidates, chunk_starts):
+                values = self.get(env_ids[rows], handles[rows])
+                words = words_for(values, are_relative(handles[rows]), self.reference(leaf))
                 is_sound[rows] = words == handles[rows, WORD]
         return is_sound
 
     def check(self) -> None:
-        """Raises a `FormatError` unless every stored row is sound."""
-        oldest, end = self._cursors[: NEXT + 1]
+        """Raises a `FormatError` unless each env's values fit its room and match their CRCs."""
         low, high = self.find_extents()
-        for env_ids, positions in Runs(oldest, end).in_chunks(0):
-            is_sound = (high - low)[env_ids] <= self.room
-            if not (is_sound.all() and (is_sound := self.are_sound(env_ids, positions)).all()):
+        env_fits = high - low <= self.room
+        for env_ids, positions in self._all_rows().in_chunks(0):
+            is_sound = env_fits[env_ids]
+            if is_sound.all():
+                is_sound = self.are_sound(env_ids, positions)
+            if not is_sound.all():
                 raise FormatError(
                     f"the stored bytes are damaged at position {positions[~is_sound][0]} "
                     f"of env {env_ids[~is_sound][0]}"
                 )
 
     def size_between(self, env: int, first: int, stop: int) -> int:
-        """The bytes of some rows' values."""
+        """Returns the bytes of the values of a range of rows. A shared value counts once."""
         packer = Packer(self._schema)
         for _, handles in self.handles_between(env, first, stop):
             packer.pack(handles)
         return packer.size
 
     def row_bound(self) -> int:
-        """No stored row has more bytes."""
-        return sum(int(lengths_of(column).max((0, 1)).sum()) for column in self._handles.values())
+        """Returns an upper bound on the bytes of any one stored row."""
+        longest_values = [lengths_of(column).max(axis=(0, 1)) for column in self._handles.values()]
+        return sum(int(lengths.sum()) for lengths in longest_values)
 
     def ratio(self) -> float:
-        """The size of the compressed fields' values when decoded, over their stored size."""
-        plain = 0
-        stored = 0
-        for env_ids, positions in Runs(*self._cursors[: NEXT + 1]).in_chunks(0):
+        """Returns the decoded size of the compressed fields' values, over their stored size."""
+        decoded_bytes = 0
+        stored_bytes = 0
+        for env_ids, positions in self._all_rows().in_chunks(0):
             for leaf, column in self._handles.items():
-                if isinstance(spec := self._schema.record.specs[leaf], CompressedSpec):
-                    handles = column[env_ids, positions % self._max_length]
-                    lengths = lengths_of(handles).reshape(len(positions), -1)
-                    plain += int(np.count_nonzero(lengths[:, 0])) * spec.numel * spec.dtype.itemsize
-                    if spec.block:
-                        lengths[1:][(handles[1:] == handles[:-1]).all(-1)] = 0
-                    stored += int(lengths.sum())
-        return plain / stored if stored else 1.0
+                spec = self._schema.record.specs[leaf]
+                if not isinstance(spec, CompressedSpec):
+                    continue
+                handles = column[env_ids, positions % self._max_length]
+                lengths = lengths_of(handles).reshape(len(positions), -1)
+                rows_with_values = int(np.count_nonzero(lengths[:, 0]))
+                decoded_bytes += rows_with_values * spec.numel * spec.dtype.itemsize
+                if spec.block:
+                    is_shared_with_row_before = (handles[1:] == handles[:-1]).all(axis=-1)
+                    lengths[1:][is_shared_with_row_before] = 0
+                stored_bytes += int(lengths.sum())
+        return decoded_bytes / stored_bytes if stored_bytes else 1.0
 
     # Which addresses are in use
 
     def find_starts(self, env: int, first: int, stop: int) -> tuple[Array, int]:
-        """From the handles of some rows: the start of each, and the address after their values."""
+        """Works out the starts of a range of rows from their handles.
+
+        Returns each row's start, and the address after the last byte of all their values.
+        """
         starts = np.empty(stop - first, np.int64)
         end = 0
         for positions, handles in self.handles_between(env, first, stop):
@@ -288,42 +366,52 @@ class ByteRing:
             addresses = handles[..., ADDRESS]
             starts[positions - first] = addresses.min(1, initial=_NO_ADDRESS, where=lengths > 0)
             end = int((addresses + lengths).max(initial=end, where=lengths > 0))
-        np.minimum.accumulate(starts[::-1], out=starts[::-1])
-        return np.minimum(starts, end, out=starts), end
+        np.minimum.accumulate(starts[::-1], out=starts[::-1])  # A start covers later rows too.
+        np.minimum(starts, end, out=starts)
+        return starts, end
 
     def find_extents(self) -> Array:
-        """As `extents`, but from the handles."""
+        """Returns what `extents` does, but works it out from the handles, and changes nothing."""
         extents = np.zeros((2, self._schema.envs), np.int64)
-        for env, first, stop in self._stored_rows():
+        for env, first, stop in self._envs_with_rows():
             starts, end = self.find_starts(env, first, stop)
             extents[:, env] = starts[0], end
         return extents
 
     def renew_starts(self) -> None:
-        """Under the lock: works out those that are stale."""
-        for env, first, stop in self._stored_rows(self.ends == STALE):
+        """Works out the starts and the end of each env whose end is `STALE`. Hold the lock."""
+        for env, first, stop in self._envs_with_rows(among=self.ends == STALE):
             starts, end = self.find_starts(env, first, stop)
             slots = np.arange(first, stop, dtype=np.int64) % self._max_length
             self._arrays[BYTE_STARTS_KEY][env, slots] = starts
             self.ends[env] = end
-        self.ends[self.ends == STALE] = 0
+        self.ends[self.ends == STALE] = 0  # These envs have no rows.
 
-    def starts_at(self, env_ids: Any, positions: Any) -> Array:
-        return self._arrays[BYTE_STARTS_KEY][env_ids, positions % self._max_length]  # type: ignore[no-any-return]
+    def starts_at(self, env_ids: Array | int, positions: Array | int) -> Array:
+        """Returns the stored starts of some rows, whose envs must not be stale."""
+        starts: Array = self._arrays[BYTE_STARTS_KEY][env_ids, positions % self._max_length]
+        return starts
 
     def extents(self) -> Array:
-        """Under the lock: ``[2, envs]``, from and up to where each env holds bytes; 0 if empty."""
+        """Returns ``[2, envs]``: each env's lowest address in use, and the one after its highest.
+
+        Both are 0 for an env with no rows. Hold the lock.
+        """
         self.renew_starts()
-        oldest, end = self._cursors[: NEXT + 1]
+        oldest = self._cursors[OLDEST]
         lows = self.starts_at(np.arange(len(oldest), dtype=np.int64), oldest)
-        return np.where(oldest < end, [lows, self.ends], 0)
+        return np.where(oldest < self._cursors[NEXT], [lows, self.ends], 0)
 
     def in_use(self) -> int:
+        """Returns the bytes within the `extents` of all envs. Hold the lock."""
         low, high = self.extents()
         return int((high - low).sum())
 
-    def _stored_rows(self, among: Any = True) -> Iterator[tuple[int, int, int]]:
-        """Each env that has rows, with their first position and the one after their last."""
+    def _all_rows(self) -> Runs:
+        return Runs(self._cursors[OLDEST], self._cursors[NEXT])
+
+    def _envs_with_rows(self, among: Array | bool = True) -> Iterator[tuple[int, int, int]]:
+        """Yields each env in the mask `among` that stores rows, with their range of positions."""
         oldest = self._cursors[OLDEST]
         end = self._cursors[NEXT]
         for env in np.flatnonzero((oldest < end) & among).tolist():

@@ -15,7 +15,12 @@ from alfbuf.specs import TensorSpec
 
 
 class Codec(abc.ABC):
-    """Turns the `size` bytes of a field's value into fewer, and back. Any thread may call it."""
+    """Compresses and decompresses the values of one field. Any thread may call it.
+
+    Attributes:
+        name: the codec's name, such as "lz4".
+        size: the bytes of one value when it is not compressed.
+    """
 
     def __init__(self, spec: CompressedSpec) -> None:
         self.name = spec.codec
@@ -23,23 +28,28 @@ class Codec(abc.ABC):
         self._settings = dict(spec.settings)
 
     @abc.abstractmethod
-    def encode(self, value: bytes) -> bytes: ...
+    def encode(self, value: bytes) -> bytes:
+        """Compresses one value of `size` bytes."""
 
-    def decode(self, piece: bytes) -> bytes | bytearray:
-        """Exactly `size` bytes. No damage makes it take memory for more."""
+    def decode(self, encoded: bytes) -> bytes | bytearray:
+        """Returns the `size` bytes of one value. No damage makes it take memory for more.
+
+        Raises:
+            FormatError: if `encoded` is damaged.
+        """
         try:
-            value = self._decode(piece)
+            value = self._decode(encoded)
         except MemoryError:
             raise
-        except Exception as error:  # each library has its own
+        except Exception as error:  # Each library has its own classes of errors.
             raise FormatError(f"a stored {self.name} value is damaged: {error}") from None
         if len(value) != self.size:
             raise FormatError(f"a stored {self.name} value is damaged: its size is wrong")
         return value
 
     @abc.abstractmethod
-    def _decode(self, piece: bytes) -> bytes | bytearray:
-        """At most `size` bytes."""
+    def _decode(self, encoded: bytes) -> bytes | bytearray:
+        """Returns at most `size` bytes. Returning any other length, or raising, reports damage."""
 
 
 class _Lz4(Codec):
@@ -54,13 +64,13 @@ class _Lz4(Codec):
     def encode(self, value: bytes) -> bytes:
         store_size = False
         acceleration = 1
-        piece: bytes = self._library.compress(
+        encoded: bytes = self._library.compress(
             value, self._mode, store_size, acceleration, self._level
         )
-        return piece
+        return encoded
 
-    def _decode(self, piece: bytes) -> bytes:
-        value: bytes = self._library.decompress(piece, self.size)
+    def _decode(self, encoded: bytes) -> bytes:
+        value: bytes = self._library.decompress(encoded, self.size)
         return value
 
 
@@ -72,7 +82,7 @@ class _Zstd(Codec):
         level = self._settings["level"]
 
         class Contexts(threading.local):
-            """Each serves one thread at a time."""
+            """Gives each thread its own contexts, because one serves only one thread at a time."""
 
             def __init__(self) -> None:
                 self.compressor = zstandard.ZstdCompressor(level)
@@ -84,10 +94,10 @@ class _Zstd(Codec):
     def encode(self, value: bytes) -> bytes:
         return self._contexts.compressor.compress(value)
 
-    def _decode(self, piece: bytes) -> bytes:
-        if self._size_of(piece) != self.size:
+    def _decode(self, encoded: bytes) -> bytes:
+        if self._size_of(encoded) != self.size:
             return b""
-        return self._contexts.decompressor.decompress(piece)
+        return self._contexts.decompressor.decompress(encoded)
 
 
 class _Jpeg(Codec):
@@ -97,33 +107,35 @@ class _Jpeg(Codec):
         super().__init__(spec)
         self._library = simplejpeg
         self._has_channels_first = spec.has_channels_first
-        self._shape = (*spec.shape, 1)[:3]
-        self._image_shape = (
-            (*spec.shape[1:], spec.shape[0]) if spec.has_channels_first else self._shape
-        )
-        has_colour = self._image_shape[2] == 3
+        self._shape = spec.shape if len(spec.shape) == 3 else (*spec.shape, 1)
+        if spec.has_channels_first:
+            channels, height, width = self._shape
+        else:
+            height, width, channels = self._shape
+        self._image_shape = (height, width, channels)
+        has_colour = channels == 3
         self._colours = "RGB" if has_colour else "GRAY"
         self._subsampling = "420" if has_colour else "Gray"
 
     def encode(self, value: bytes) -> bytes:
         image = np.frombuffer(value, np.uint8).reshape(self._shape)
         if self._has_channels_first:
-            image = np.stack([*image], axis=-1)
-        piece: bytes = self._library.encode_jpeg(
+            image = np.stack(list(image), axis=-1)
+        encoded: bytes = self._library.encode_jpeg(
             image, self._settings["quality"], self._colours, self._subsampling, fastdct=False
         )
-        return piece
+        return encoded
 
-    def _decode(self, piece: bytes) -> bytes | bytearray:
-        value = bytearray(self.size)  # the library refuses an image that does not fit it
-        image = self._library.decode_jpeg(piece, self._colours, buffer=value)
+    def _decode(self, encoded: bytes) -> bytes | bytearray:
+        value = bytearray(self.size)  # The library refuses an image that does not fit in this.
+        image = self._library.decode_jpeg(encoded, self._colours, buffer=value)
         if image.shape != self._image_shape:
             return b""
         return image.transpose(2, 0, 1).tobytes() if self._has_channels_first else value
 
 
 class _Png(Codec):
-    """As in TensorFlow's datasets, the four bytes of a float32 are a pixel's four channels."""
+    """A float32 is stored as one pixel of four channels, as in TensorFlow's datasets."""
 
     def __init__(self, spec: CompressedSpec) -> None:
         from PIL import Image
@@ -132,21 +144,25 @@ class _Png(Codec):
         self._library = Image
         height, width, channels = spec.shape
         self._size = (width, height)
-        modes = ("L", "LA", "RGB", "RGBA")
-        is_uint16 = spec.dtype is torch.uint16
-        self._mode = "I;16" if is_uint16 else modes[channels * spec.dtype.itemsize - 1]
+        if spec.dtype is torch.uint16:
+            self._mode = "I;16"
+        else:
+            modes_by_pixel_bytes = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+            self._mode = modes_by_pixel_bytes[channels * spec.dtype.itemsize]
 
     def encode(self, value: bytes) -> bytes:
         stream = io.BytesIO()
         self._library.frombytes(self._mode, self._size, value).save(stream, "PNG", compress_level=3)
         return stream.getvalue()
 
-    def _decode(self, piece: bytes) -> bytes:
+    def _decode(self, encoded: bytes) -> bytes:
         # A dataset that calls its images PNG may have JPEGs among them.
-        with self._library.open(io.BytesIO(piece), formats=["PNG", "JPEG"]) as image:
+        with self._library.open(io.BytesIO(encoded), formats=["PNG", "JPEG"]) as image:
             if image.size != self._size:
                 return b""
-            return (image if image.mode == self._mode else image.convert(self._mode)).tobytes()
+            if image.mode != self._mode:
+                return image.convert(self._mode).tobytes()
+            return image.tobytes()
 
 
 _CODECS: dict[str, Callable[[CompressedSpec], Codec]] = {
@@ -158,7 +174,7 @@ _CODECS: dict[str, Callable[[CompressedSpec], Codec]] = {
 
 
 def codec_for(spec: TensorSpec) -> Codec | None:
-    """None unless the field is compressed one value at a time."""
+    """Returns a new codec for a field, or None if the field is not compressed or is a video."""
     if not isinstance(spec, CompressedSpec) or spec.block:
         return None
     with needs_extra(spec.codec):

@@ -13,22 +13,29 @@ from alfbuf.system.memory import Array
 
 
 def erase_unused(ring: Array | torch.Tensor, occupancy: Occupancy, key: str) -> None:
-    """Zeroes the slots that are not in use. Host memory that is zero already stays untouched."""
+    """Zeroes the slots of the ring `key` that are not in use.
+
+    Host memory that is already zero is not written to, since that would make it take real pages.
+    """
     for region in occupancy.unused(key):
         if isinstance(ring, torch.Tensor) or ring[region].any():
             ring[region] = 0
 
 
 def find_dropped(store: Store) -> dict[int, list[int]]:
-    """Under the lock: for each env that stores dropped rows, the edges of their runs.
+    """Returns the runs of dropped rows of each env that stores any. Hold the lock.
 
-    Those are the first position of a run and the one after its last, and so on for each run.
+    An env's list is ``[first, stop, first, stop, ...]``: for each run, its first position and the
+    position after its last.
     """
+    if not store.runtime.signals[HAS_DROPS]:
+        return {}
     edges = {}
-    for env in np.flatnonzero(store.sizes()).tolist() if store.runtime.signals[HAS_DROPS] else ():
+    for env in np.flatnonzero(store.sizes()).tolist():
         chunks = Runs(store.oldest[[env]], store.next[[env]]).in_chunks(0)
         env_id = np.array(env, np.int64)
-        is_dropped = np.concatenate([store.are_dropped(env_id, chunk) for _, chunk in chunks])
+        masks = [store.are_dropped(env_id, positions) for _, positions in chunks]
+        is_dropped = np.concatenate(masks)
         if is_dropped.any():
             is_edge = np.diff(is_dropped, prepend=False, append=False)
             edges[env] = (store.oldest[env] + np.flatnonzero(is_edge)).tolist()
@@ -36,8 +43,12 @@ def find_dropped(store: Store) -> dict[int, list[int]]:
 
 
 def erase_idle_references(schema: Schema, copy: Contents) -> None:
-    """A leaf's reference is its first value, which may be gone. It stays only if it is needed."""
+    """Zeroes each leaf's reference in a copy of a store, if no value is relative to it.
+
+    A reference is the leaf's first value, whose row may have been removed since.
+    """
     arrays = host_arrays(copy)
     for leaf in schema.byte_leaves:
-        if reference_key(leaf) in arrays and not are_relative(arrays[schema.data_keys[leaf]]).any():
-            arrays[reference_key(leaf)][...] = 0
+        reference = arrays.get(reference_key(leaf))
+        if reference is not None and not are_relative(arrays[schema.data_keys[leaf]]).any():
+            reference[...] = 0

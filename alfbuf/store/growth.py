@@ -1,11 +1,12 @@
-"""Giving a store more rows, or more room for bytes, while other processes use it.
+"""Giving a store more slots, or more room for bytes, while other processes use it.
 
 The array "capacity" says how large the rings are. A ring grows at its end, so the memory that
 others have mapped stays where it is, and each of them maps more when it next takes the lock. The
 new size is one word, which is written last, so a kill before that has changed nothing.
 
-A ring wraps only if rows were removed or overwritten. It then grows to a multiple of its length.
-Each item keeps its slot or gets one of the new ones, so copying it there destroys nothing.
+A growing ring wraps only if rows were removed or overwritten. It then grows to a multiple of its
+length. That way, each item either keeps its slot or moves to a new one, so no move overwrites
+another item.
 """
 
 import contextlib
@@ -24,19 +25,30 @@ from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
 from alfbuf.system.memory import Array, Memory
 from alfbuf.system.signals import run_uninterrupted
 
-# A small ring doubles, until its steps are this large. From then on it grows by a share.
-_SMALLEST_STEP_BYTES = 2**23
+# A ring doubles until one such step takes this many bytes. From then on, it grows by this much or
+# by `Memory.share_to_grow_by`, whichever is more.
+_LARGEST_DOUBLING_BYTES = 2**23
+
+# If memory is short, the step is divided by each of these in turn.
+_STEP_DIVISORS = (1, 8, 64)
 
 
 class Reserved(NamedTuple):
-    """Memory for a store to have the sizes of `schema`: what each of some blocks is to become."""
+    """Memory that has been set aside for new sizes, but that the store does not use yet.
+
+    Attributes:
+        schema: the store's schema with the new sizes.
+        arrays: for each block that has been enlarged, the bytes that will become its `array`.
+    """
 
     schema: Schema
     arrays: dict[Memory, Array]
 
 
 def make_room(store: Store, rows: int = 0, room: int = 0) -> None:
-    """Lets each env hold so many rows and bytes, if those grow. Hold the lock, with no claims.
+    """Grows the store until each env has at least `rows` slots and `room` bytes.
+
+    A size that cannot grow is left as it is. Hold the lock, with no writer copying outside it.
 
     Raises:
         NoSpaceError: if the memory or the disk is full. The store then holds what it held.
@@ -48,33 +60,41 @@ def make_room(store: Store, rows: int = 0, room: int = 0) -> None:
 
 
 def allow_wrapping(store: Store) -> None:
-    """Under the lock, before a growing ring first reuses a slot, which `compact` may have freed."""
+    """Lets a growing ring reuse its slots from now on. Hold the lock.
+
+    `compact` may have freed the pages of those slots, so this first reserves them again.
+    """
     resize(store, reserve(store, store.schema, is_whole=True))
     store.capacity[MAY_WRAP] = True
     store.allocation.block_of(CAPACITY_KEY).sync()
 
 
 def reserve(store: Store, schema: Schema, is_whole: bool = False) -> Reserved:
-    """Under the lock: takes the memory for other sizes, and changes nothing that is stored.
+    """Sets aside the memory for the sizes of `schema`, and changes nothing stored. Hold the lock.
 
     Args:
-        is_whole: also take back the pages that were freed.
+        is_whole: whether to reserve each block from its start, and so take back any pages that were
+            freed. Otherwise, only the added bytes are reserved.
     """
     allocation = store.allocation
     sizes = _growing_sizes(store, schema)
-    starts = _growing_sizes(store, store.schema)
-    more = sum(max(sizes[block] - starts[block], 0) for block in sizes)
-    allocation.blocks[0].require_room(more)
-    arrays = {
-        block: block.enlarged(size, 0 if is_whole else starts[block])
-        for block, size in sizes.items()
-        if is_whole or size > starts[block]
-    }
+    old_sizes = _growing_sizes(store, store.schema)
+    added_bytes = sum(max(sizes[block] - old_sizes[block], 0) for block in sizes)
+    allocation.blocks[0].require_room(added_bytes)
+    arrays = {}
+    for block, size in sizes.items():
+        if is_whole:
+            arrays[block] = block.enlarged(size, start=0)
+        elif size > old_sizes[block]:
+            arrays[block] = block.enlarged(size, start=old_sizes[block])
     return Reserved(schema, arrays)
 
 
 def resize(store: Store, reserved: Reserved) -> None:
-    """Under the lock: takes up other sizes, at whose slots the stored items must lie already."""
+    """Switches the store to the reserved sizes, which may be smaller. Hold the lock.
+
+    Every stored item must already lie in the slot that it has under the new sizes.
+    """
     old_sizes = _growing_sizes(store, store.schema)
     schema = reserved.schema
 
@@ -83,78 +103,89 @@ def resize(store: Store, reserved: Reserved) -> None:
             block.array = array
         if schema.max_length != store.max_length:
             store.runtime.signals[LOADS] += 1
-            store.runtime.forget_caches(
-                schema, store.allocation.runtime.array[store.allocation.runtime_offset :]
-            )
+            store.runtime.forget_caches(schema, store.allocation.runtime_memory)
         store.capacity[ROWS] = schema.max_length
         store.capacity[ROOM] = schema.room
         store.follow_growth()
 
-    run_uninterrupted(switch)  # Ctrl-C must not leave the store on memory that has moved
-    store.allocation.block_of(
-        CAPACITY_KEY
-    ).sync()  # before any row lies where only this size finds it
+    run_uninterrupted(switch)  # Ctrl-C must not leave the store on memory that has moved.
+    # The new size must be on the disk before any row is written where only that size finds it.
+    store.allocation.block_of(CAPACITY_KEY).sync()
     for block, size in _growing_sizes(store, schema).items():
         block.discard(size, max(old_sizes[block], size))
 
 
 def length_for(extents: Array) -> int:
-    """The shortest rings for the numbers from and up to `extents`. They wrap only to save half."""
+    """Returns a ring length that holds each env's items.
+
+    `extents` is ``[2, envs]``: the number of each env's first item, and the number after its last.
+    The length is one at which no ring wraps, unless wrapping saves more than half of it.
+    """
     low, high = extents
     needed = max(int((high - low).max()), 1)
-    return max(int(high.max()), needed) if high.max() <= 2 * needed else needed
+    highest = int(high.max())
+    if highest > 2 * needed:
+        return needed
+    return max(highest, needed)
 
 
 def room_for(extents: Array) -> int:
-    """As `length_for`, for addresses."""
+    """Returns the room that holds each env's range of addresses, by the rule of `length_for`."""
     return whole_pieces(length_for(extents))
 
 
 def whole_pieces(size: int) -> int:
-    return max(size + -size % PIECE, PIECE)
+    """Rounds a room for bytes up to whole segments, and to at least one."""
+    return max(layout.round_up(size, PIECE), PIECE)
 
 
 def _grow_rows(store: Store, rows: int) -> None:
+    """Gives each env at least `rows` slots."""
     schema = store.schema
     if rows > schema.longest:
         raise NoSpaceError(f"an env can hold {schema.longest:,} rows, and {rows:,} do not fit")
-    rings = {key: entry for key, entry in store.entries.items() if _has_rows(entry)}
-    row_bytes = schema.envs * sum(entry.row_bytes for entry in rings.values())
-    lengths = _lengths_to_try(store, schema.max_length, rows, int(store.next.max()) + 1, row_bytes)
+    rings = {key: entry for key, entry in store.entries.items() if _has_slots(entry)}
+    slot_bytes = schema.envs * sum(entry.row_bytes for entry in rings.values())
+    furthest = int(store.next.max())
+    lengths = _lengths_to_try(store, schema.max_length, rows, furthest + 1, slot_bytes)
     lengths = [length for length in lengths if length <= schema.longest] or [schema.longest]
-    if lengths[0] <= store.next.max() and lengths[0] % schema.max_length:
+    if lengths[0] <= furthest and lengths[0] % schema.max_length:
         raise NoSpaceError(f"the rings have wrapped, and cannot grow beyond {schema.max_length:,}")
     reserved = _reserve_first(store, [schema.sized(length, schema.room) for length in lengths])
     moved = set()
     for key, entry in rings.items():
-        target = _view_in(store, reserved, key)
-        if _move_items(target, store.arrays[key], *numbers_in_use(store.cursors, entry.kind)):
+        lows, highs = numbers_in_use(store.cursors, entry.kind)
+        has_moved = _move_items(_view_in(store, reserved, key), store.arrays[key], lows, highs)
+        if has_moved:
             moved.add(entry.kind)
-    _finish(store, reserved, moved)
+    _finish_growing(store, reserved, moved)
     if store.next.max() < store.max_length:
         store.capacity[MAY_WRAP] = False
 
 
 def _grow_room(store: Store, room: int) -> None:
+    """Gives each env at least `room` bytes."""
     schema = store.schema
     ring = store.bytes
     assert ring
     lows, highs = ring.extents()
     rooms = _lengths_to_try(store, schema.room, room, int(highs.max()), schema.envs)
-    reserved = _reserve_first(
-        store, [schema.sized(schema.max_length, whole_pieces(each)) for each in rooms]
-    )
+    schemas = [schema.sized(schema.max_length, whole_pieces(size)) for size in rooms]
+    reserved = _reserve_first(store, schemas)
     larger = ByteRing(schema, store.arrays | {BYTES_KEY: _view_in(store, reserved, BYTES_KEY)})
     wrapped = np.flatnonzero(highs > ring.room).tolist()
     for env in wrapped:
         larger.copy_from(ring, env, max(int(lows[env]), ring.room), int(highs[env]))
-    _finish(store, reserved, moved={Kind.BY_ADDRESS} if wrapped else set())
+    _finish_growing(store, reserved, moved={Kind.BY_ADDRESS} if wrapped else set())
 
 
-def _finish(store: Store, reserved: Reserved, moved: set[Kind]) -> None:
-    # Those who only read have a copy of the episodes' starts, which wrap if each has one row.
+def _finish_growing(store: Store, reserved: Reserved, moved: set[Kind]) -> None:
+    """Switches to the reserved sizes. `moved` has the kinds of rings in which items have moved."""
+    # Read-only users have their own copy of the episode starts, so a move of those alone does not
+    # concern them. The starts wrap before the rows do if each episode has only one row.
     have_rows_moved = bool(moved - {Kind.BY_EPISODE})
-    if moved:  # their old slots will be reused under those who still read there
+    if moved:
+        # The old slots will be reused, so those who still read there must be warned.
         store.runtime.note_edits(are_of_rows=have_rows_moved)
         for block, array in reserved.arrays.items():
             if block.is_shared:
@@ -162,21 +193,32 @@ def _finish(store: Store, reserved: Reserved, moved: set[Kind]) -> None:
                 block.sync()
     resize(store, reserved)
     if have_rows_moved:
-        store.runtime.note_edits()  # again, for a reader who opened the folder since the first time
+        store.runtime.note_edits()  # A reader may have opened the folder since the first warning.
 
 
 def _lengths_to_try(
     store: Store, length: int, needed: int, highest: int, item_bytes: int
 ) -> list[int]:
-    """New lengths for a ring whose items have numbers below `highest`, the most generous first."""
+    """Returns new lengths for a ring, the most generous first.
+
+    Args:
+        length: the ring's present length.
+        needed: the least that will do.
+        highest: a number above that of every item in the ring.
+        item_bytes: the memory that it takes to make the ring one longer.
+    """
     share = store.allocation.blocks[0].share_to_grow_by
-    step = max(int(length * share), min(length, _SMALLEST_STEP_BYTES // max(item_bytes, 1)))
-    multiple = needed + -needed % length
-    wanted = [max(needed, length + (step >> shift)) for shift in (0, 3, 6, 63)]
-    return [min(max(each, highest), multiple) if highest > each else each for each in wanted]
+    doubling = min(length, _LARGEST_DOUBLING_BYTES // max(item_bytes, 1))
+    step = max(int(length * share), doubling)
+    wanted = [max(needed, length + step // divisor) for divisor in _STEP_DIVISORS]
+    wanted.append(max(needed, length))
+    # A length is safe if no item wraps in it, or if it is a multiple of the present one.
+    shortest_safe = min(highest, layout.round_up(needed, length))
+    return [size if size >= highest else shortest_safe for size in wanted]
 
 
 def _reserve_first(store: Store, schemas: list[Schema]) -> Reserved:
+    """Reserves the memory for the first of `schemas` for which there is enough."""
     for schema in schemas[:-1]:
         with contextlib.suppress(NoSpaceError):
             return reserve(store, schema)
@@ -190,7 +232,10 @@ def _reserve_first(store: Store, schemas: list[Schema]) -> Reserved:
 
 
 def _move_items(target: Array, source: Array, lows: Array, highs: Array) -> bool:
-    """Copies the items whose numbers have wrapped to their slots in a longer ring, if any has."""
+    """Copies each item that has wrapped in `source` to its slot in the longer ring `target`.
+
+    Each env has the items numbered from `lows` up to `highs`. Returns whether any had wrapped.
+    """
     length = source.shape[1]
     wrapped = Runs(np.maximum(lows, length), highs)
     for env_ids, numbers in wrapped.in_chunks(source[:1, :1].nbytes):
@@ -198,18 +243,20 @@ def _move_items(target: Array, source: Array, lows: Array, highs: Array) -> bool
     return bool(wrapped.size)
 
 
-def _has_rows(entry: Entry) -> bool:
+def _has_slots(entry: Entry) -> bool:
+    """Whether the array is a ring whose length is `max_length`."""
     return entry.kind in (Kind.BY_POSITION, Kind.BY_EPISODE)
 
 
 def _view_in(store: Store, reserved: Reserved, key: str) -> Array:
+    """Returns the array `key` as it will be once the store has the reserved sizes."""
     block = store.allocation.block_of(key)
     memory = reserved.arrays.get(block, block.array)
     return layout.view(reserved.schema, memory, store.entries[key], store.allocation.places[key])
 
 
 def _growing_sizes(store: Store, schema: Schema) -> dict[Memory, int]:
-    """The bytes that each block that can grow needs for the sizes of `schema`."""
+    """Returns the bytes that each growing block needs for the sizes of `schema`."""
     allocation = store.allocation
     growing = {key: entry for key, entry in store.entries.items() if schema.can_grow(entry)}
     numbered = layout.block_sizes(schema, growing, allocation.places)

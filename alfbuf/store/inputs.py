@@ -1,10 +1,13 @@
-"""Checking and converting what callers pass in. Every message about a bad input is here."""
+"""Checking and converting what callers pass in. Every message about a bad input is here.
+
+The argument `name` is always what an error message calls the value.
+"""
 
 import math
 import numbers
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -24,17 +27,23 @@ from alfbuf.store.index import EPISODE_MASK
 from alfbuf.store.tensors import as_array, has_memory, is_host
 from alfbuf.system.memory import Array
 
-# A value may move up this order. It moves down only to bool or an integer, and only unchanged.
-_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
-_NUMBERS = {bool, int, float}
-_FOREIGN = 2  # `isbuiltin` of a dtype that a library added, such as JAX's bfloat16
+_Values = TypeVar("_Values", Array, torch.Tensor)
+
+# NumPy's kinds of dtype in order: bool, integer, float and complex. A value may be converted up
+# this order. It is converted down only to a bool or an integer, and only if it stays the same.
+_KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
+_PYTHON_NUMBERS = {bool, int, float}
+_USER_DEFINED = 2  # `dtype.isbuiltin` of a dtype that a library added, such as JAX's bfloat16
 _INT64 = CARRIERS[torch.int64]
+_EXACT_FLOAT_LIMIT = 2**53  # From here on, float64 does not hold every integer.
+_BFLOAT16_NAN = 0x7FC0
 
 
-def as_count(name: str, value: Any, minimum: int = 1, maximum: int = 2**62) -> int:
+def as_count(name: str, value: object, minimum: int = 1, maximum: int = 2**62) -> int:
+    """Returns `value` as an int from `minimum` to `maximum`. A bool or a float is refused."""
     _refuse_mask(name, value)
     try:
-        count = operator.index(value)
+        count = operator.index(value) if hasattr(value, "__index__") else None
     except TypeError:
         count = None
     if count is None or isinstance(value, bool):
@@ -46,7 +55,8 @@ def as_count(name: str, value: Any, minimum: int = 1, maximum: int = 2**62) -> i
     return count
 
 
-def as_number(name: str, value: Any, minimum: float = 0, maximum: float = math.inf) -> float:
+def as_number(name: str, value: object, minimum: float = 0, maximum: float = math.inf) -> float:
+    """Returns `value` as a finite float from `minimum` to `maximum`."""
     if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0:
         value = value.item()
     if not isinstance(value, numbers.Real):
@@ -59,26 +69,27 @@ def as_number(name: str, value: Any, minimum: float = 0, maximum: float = math.i
     return number
 
 
-def as_length(name: str, value: Any) -> int:
-    """A number of rows of one env."""
+def as_length(name: str, value: object) -> int:
+    """Returns `value` as a positive number of rows that one env could hold."""
     return as_count(name, value, maximum=EPISODE_MASK + 1)
 
 
-def as_fraction(name: str, value: Any) -> float:
+def as_fraction(name: str, value: object) -> float:
+    """Returns `value` as a float from 0 to 1."""
     return as_number(name, value, maximum=1)
 
 
-def as_timeout(timeout: Any) -> float | None:
-    """Seconds, or None for no limit. A time that has already passed means not to wait."""
+def as_timeout(timeout: float | None) -> float | None:
+    """Returns `timeout` in seconds, or None for no limit. A negative time becomes 0."""
     if timeout is None or timeout == math.inf:
         return None
     if type(timeout) in (int, float) and timeout >= 0:
         return float(timeout)
-    return max(as_number("timeout", timeout, -math.inf), 0)
+    return max(as_number("timeout", timeout, minimum=-math.inf), 0)
 
 
-def as_device(name: str, device: Any) -> torch.device:
-    """The device with its index filled in."""
+def as_device(name: str, device: torch.device | str | int) -> torch.device:
+    """Returns the device with its index filled in. Raises if this machine cannot use it."""
     try:
         return torch.empty(0, device=torch.device(device)).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
@@ -86,19 +97,19 @@ def as_device(name: str, device: Any) -> torch.device:
         raise UnsupportedError(f"{name}={device!r} cannot be used here: {reason}") from None
 
 
-def as_integers(name: str, values: Any) -> Array:
-    """A contiguous int64 array of any shape."""
+def as_integers(name: str, values: object) -> Array:
+    """Returns `values` as a contiguous int64 array of any shape. It may be the caller's own."""
     array = values if type(values) is np.ndarray else _as_numbers(name, values)
     if array.dtype is not _INT64:
         if array.dtype.kind not in "iu" and array.size:
             hint = "; np.flatnonzero gives a mask's indices" if array.dtype == bool else ""
             raise DTypeError(f"{name}: expected integers, got {array.dtype}{hint}")
         array = _cast(name, array, torch.int64)
-    return _packed(array)
+    return _contiguous(array)
 
 
-def as_env_ids(values: Any, envs: int) -> Array:
-    """Env ids of any shape. They may repeat."""
+def as_env_ids(values: object, envs: int) -> Array:
+    """Returns `values` as an array of ids below `envs`. It may have any shape, and repeats."""
     ids = as_integers("env_ids", values)
     outside = ids[(ids < 0) | (ids >= envs)]
     if outside.size:
@@ -106,8 +117,8 @@ def as_env_ids(values: Any, envs: int) -> Array:
     return ids
 
 
-def as_distinct_env_ids(values: Any, envs: int) -> Array:
-    """A list of env ids in which none repeats. None means all."""
+def as_distinct_env_ids(values: object, envs: int) -> Array:
+    """Returns `values` as a new array ``[n]`` of env ids with no repeats. None means all envs."""
     if values is None:
         return np.arange(envs, dtype=np.int64)
     ids = np.atleast_1d(as_env_ids(values, envs)).copy()
@@ -118,48 +129,69 @@ def as_distinct_env_ids(values: Any, envs: int) -> Array:
     return ids
 
 
-def as_row_indices(env_ids: Any, positions: Any) -> tuple[Array, Array]:
-    """Env ids and positions, broadcast against each other."""
-    ids = as_integers("env_ids", env_ids)
-    places = as_integers("positions", positions)
-    if ids.shape != places.shape:
-        try:
-            ids, places = (array.copy() for array in np.broadcast_arrays(ids, places))
-        except ValueError:
-            raise ShapeError(
-                f"env_ids of shape {ids.shape} and positions of {places.shape} do not broadcast"
-            ) from None
-    return ids, places
+def as_row_indices(env_ids: object, positions: object) -> tuple[Array, Array]:
+    """Returns env ids and positions as int64 arrays of one shape. Their ranges are not checked."""
+    id_array = as_integers("env_ids", env_ids)
+    position_array = as_integers("positions", positions)
+    if id_array.shape == position_array.shape:
+        return id_array, position_array
+    try:
+        all_ids, all_positions = np.broadcast_arrays(id_array, position_array)
+        return all_ids.copy(), all_positions.copy()
+    except ValueError:
+        raise ShapeError(
+            f"env_ids of shape {id_array.shape} and positions of {position_array.shape} "
+            "do not broadcast"
+        ) from None
 
 
 def as_values(
-    name: str, value: Any, spec: TensorSpec, outer: tuple[int, ...], device: torch.device | None
+    name: str, value: object, spec: TensorSpec, outer: tuple[int, ...], device: torch.device | None
 ) -> Any:
-    """`value` in the dtype of `spec`, with shape ``[*outer, *spec.shape]``; -1 is any size.
+    """Converts one leaf's values to the dtype of `spec`, and checks their shape.
 
-    Returns a contiguous array of the dtype's carrier. A tensor on an accelerator stays there if
-    `device`, where it is going, is one too. A scalar may come with a last axis of 1.
+    Args:
+        value: an array, a tensor, a number or nested lists, of the shape ``[*outer, *spec.shape]``.
+            The values of a scalar field may have an extra last axis of 1.
+        outer: the sizes of the leading axes, where -1 allows any size.
+        device: where the values are going, or None for the host.
+
+    Returns:
+        A contiguous NumPy array, with bfloat16 carried as int16. But if both `value` and `device`
+        are on an accelerator, it is a tensor that stays there, unless the values need a check.
     """
-    stays = device is not None and not is_host(device)
-    is_there = stays and isinstance(value, torch.Tensor) and not is_host(value.device)
-    if is_there and (value.is_meta or has_memory(value)):
+    goes_to_accelerator = device is not None and not is_host(device)
+    if goes_to_accelerator and isinstance(value, torch.Tensor) and _is_on_accelerator(value):
         value = with_shape(name, value, spec, outer)
-        if value.dtype == spec.dtype or (
-            not spec.is_discrete and torch.can_cast(value.dtype, spec.dtype)
-        ):
-            result = value.detach().to(spec.dtype).resolve_conj().resolve_neg()
-            is_narrowed = may_overflow(value.dtype, spec.dtype) and not value.is_meta
-            if not (is_narrowed and has_overflowed(value, result)):
-                return result
+        converted = _cast_on_device(value, spec)
+        if converted is not None:
+            return converted
     array = with_shape(name, _as_numbers(name, value), spec, outer)
     may_be_rounded = array.dtype.kind == "f" and spec.is_discrete and is_sequence(value)
-    if may_be_rounded and (np.abs(array, dtype=float) >= 2**53).any():
+    if may_be_rounded and (np.abs(array, dtype=float) >= _EXACT_FLOAT_LIMIT).any():
         raise DTypeError(f"{name}: a list with numbers this large is read as floats; pass an array")
-    return _packed(_cast(name, array, spec.dtype))
+    return _contiguous(_cast(name, array, spec.dtype))
+
+
+def _is_on_accelerator(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has its values off the host. The device "meta" counts as having them."""
+    return not is_host(tensor.device) and (tensor.is_meta or has_memory(tensor))
+
+
+def _cast_on_device(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor | None:
+    """Returns `tensor` in the dtype of `spec`, or None if the host must check its values."""
+    needs_cast = tensor.dtype != spec.dtype
+    if needs_cast and (spec.is_discrete or not torch.can_cast(tensor.dtype, spec.dtype)):
+        return None
+    result = tensor.detach().to(spec.dtype).resolve_conj().resolve_neg()
+    is_narrowed = may_overflow(tensor.dtype, spec.dtype) and not tensor.is_meta
+    if is_narrowed and has_overflowed(tensor, result):
+        return None
+    return result
 
 
 def may_overflow(given: torch.dtype, wanted: torch.dtype) -> bool:
-    """Whether the floating dtype `wanted` lacks room for some finite value of `given`."""
+    """Whether some finite value of the dtype `given` is too large for the float dtype `wanted`."""
     if given in (wanted, torch.bool):
         return False
     limits = torch.finfo if given.is_floating_point or given.is_complex else torch.iinfo
@@ -167,35 +199,51 @@ def may_overflow(given: torch.dtype, wanted: torch.dtype) -> bool:
 
 
 def has_overflowed(given: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    """One bool, on their device: whether converting made a finite value infinite."""
+    """Returns whether a finite value of `given` is infinite in `result`, as a bool tensor."""
     return (result.isinf() & given.isfinite()).any()
 
 
-def _refuse_mask(name: str, value: Any) -> None:
+def _refuse_mask(name: str, value: object) -> None:
+    """Raises for a NumPy masked array that hides some of its values."""
     if hasattr(value, "mask") and np.ma.is_masked(value):
         raise DTypeError(f"{name}: a mask cannot be stored; pass array.filled(value)")
 
 
-def _packed(array: Array) -> Array:
+def _contiguous(array: Array) -> Array:
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy()
 
 
-def with_shape(name: str, values: Any, spec: TensorSpec, outer: tuple[int, ...]) -> Any:
+def with_shape(name: str, values: _Values, spec: TensorSpec, outer: tuple[int, ...]) -> _Values:
+    """Returns `values` if their shape is ``[*outer, *spec.shape]``, and else raises a `ShapeError`.
+
+    A size of -1 in `outer` allows any size. If a scalar field's values have an extra last axis of
+    1, the result is a view without it.
+    """
     shape = tuple(values.shape)
     wanted = (*outer, *spec.shape)
     if shape == wanted:
         return values
-    kept = shape[:-1] if not spec.shape and shape[len(outer) :] == (1,) else shape
-    if len(kept) != len(wanted) or any(
-        size not in (-1, given) for size, given in zip(wanted, kept, strict=True)
-    ):
-        shown = str(wanted).replace("-1", "n")
-        raise ShapeError(f"{name}: expected shape {shown}, got {shape}")
-    return values if kept is shape else values[..., 0]
+    has_extra_axis = not spec.shape and shape[len(outer) :] == (1,)
+    if not matches_shape(shape[:-1] if has_extra_axis else shape, wanted):
+        raise ShapeError(f"{name}: expected shape {describe_shape(wanted)}, got {shape}")
+    return values[..., 0] if has_extra_axis else values
 
 
-def _as_numbers(name: str, value: Any) -> Array:
+def matches_shape(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Whether `shape` is `wanted`, in which -1 stands for any size."""
+    if len(shape) != len(wanted):
+        return False
+    return all(wanted_size in (-1, size) for size, wanted_size in zip(shape, wanted, strict=True))
+
+
+def describe_shape(wanted: tuple[int, ...]) -> str:
+    """Returns a shape as a message shows it, with "n" in place of -1."""
+    return str(wanted).replace("-1", "n")
+
+
+def _as_numbers(name: str, value: object) -> Array:
+    """Returns `value` as a NumPy array of numbers. A dtype that NumPy lacks becomes float32."""
     try:
         if isinstance(value, torch.Tensor):
             if value.layout is torch.strided and not has_memory(value):
@@ -207,7 +255,7 @@ def _as_numbers(name: str, value: Any) -> Array:
         if type(value) is not np.ndarray and isinstance(value, Mapping):
             raise StructureError(f"{name}: expected a leaf, got a {type(value).__name__}")
         _refuse_mask(name, value)
-        if isinstance(value, list | tuple) and not _NUMBERS.issuperset(map(type, value)):
+        if isinstance(value, list | tuple) and not _PYTHON_NUMBERS.issuperset(map(type, value)):
             value = [_as_numbers(name, item) for item in value]
         array = np.asarray(value)
     except AlfbufError:
@@ -216,26 +264,28 @@ def _as_numbers(name: str, value: Any) -> Array:
         raise ShapeError(f"{name}: expected one regular array: {error}") from None
     except (TypeError, RuntimeError) as error:
         raise DTypeError(f"{name}: cannot read the values: {error}") from None
-    if array.dtype.isbuiltin == _FOREIGN and np.can_cast(array.dtype, np.float32):
+    if array.dtype.isbuiltin == _USER_DEFINED and np.can_cast(array.dtype, np.float32):
         return array.astype(np.float32)
-    if array.dtype.kind not in _RANKS:
+    if array.dtype.kind not in _KIND_ORDER:
         raise DTypeError(f"{name}: expected numbers of at most 64 bits, got {value!r:.80}")
     return array
 
 
 def _cast(name: str, array: Array, dtype: torch.dtype) -> Array:
-    if dtype is torch.float64 and array.dtype.char in "efd":  # priorities, which need no checks
+    """Converts `array` to the NumPy dtype that carries `dtype`.
+
+    Floats may be rounded. Any other change to a value raises a `DTypeError`.
+    """
+    # Priorities take this short cut: float16, float32 and float64 fit float64 with no checks.
+    if dtype is torch.float64 and array.dtype.char in "efd":
         return array.astype(np.float64, copy=False)
     given = array
-    target: Any = np.dtype(np.float32) if dtype is torch.bfloat16 else CARRIERS[dtype]
+    target = CARRIERS[torch.float32 if dtype is torch.bfloat16 else dtype]
     if array.dtype != target:
-        if array.size and _RANKS[array.dtype.kind] > _RANKS[target.kind]:
+        if array.size and _KIND_ORDER[array.dtype.kind] > _KIND_ORDER[target.kind]:
             _require_unchanged(name, array, dtype)
         if array.size and target.kind in "iu" and not np.can_cast(array.dtype, target):
-            limits = np.iinfo(target)
-            for extreme in (int(array.min()), int(array.max())):
-                if not limits.min <= extreme <= limits.max:
-                    raise DTypeError(f"{name}: {extreme} does not fit {target}")
+            _require_in_range(name, array, target)
         with np.errstate(over="ignore"):
             array = array.astype(target)
     if dtype is torch.bfloat16:
@@ -246,10 +296,20 @@ def _cast(name: str, array: Array, dtype: torch.dtype) -> Array:
     return array
 
 
+def _require_in_range(name: str, array: Array, target: np.dtype[np.integer]) -> None:
+    limits = np.iinfo(target)
+    for extreme in (int(array.min()), int(array.max())):
+        if not limits.min <= extreme <= limits.max:
+            raise DTypeError(f"{name}: {extreme} does not fit {target}")
+
+
 def _require_finite(name: str, given: Array, result: Array, dtype: torch.dtype) -> None:
     """Raises if converting made a finite value infinite."""
     is_infinite = np.isinf(result)
-    if is_infinite.any() and (is_lost := is_infinite & np.isfinite(given)).any():
+    if not is_infinite.any():
+        return
+    is_lost = is_infinite & np.isfinite(given)
+    if is_lost.any():
         raise DTypeError(
             f"{name}: {given[is_lost][0]} does not fit {dtype_name(dtype)}, which ends at "
             f"{torch.finfo(dtype).max:.6g}: give the field a wider dtype, or clip the values"
@@ -257,29 +317,33 @@ def _require_finite(name: str, given: Array, result: Array, dtype: torch.dtype) 
 
 
 def _require_unchanged(name: str, array: Array, dtype: torch.dtype) -> None:
-    """Raises unless the values are 0 and 1 for a bool, or whole numbers for an integer."""
+    """Raises unless the values are real, and are 0 or 1 for a bool, or whole for an integer."""
+    mismatch = f"{name}: expected {dtype_name(dtype)}, got {array.dtype}"
     if array.dtype.kind == "c":
-        cause = ""
+        raise DTypeError(mismatch)
+    if dtype is torch.bool:
+        wanted = "0 or 1"
+        fits = (array == 0) | (array == 1)
     else:
-        if dtype is torch.bool:
-            fits = (array == 0) | (array == 1)
-        else:
-            fits = np.isfinite(array) & (np.trunc(array) == array)
-        if fits.all():
-            return
-        wanted = "0 or 1" if dtype is torch.bool else "whole"
-        cause = f" with the value {array[~fits][0]}, which is not {wanted}"
-    raise DTypeError(f"{name}: expected {dtype_name(dtype)}, got {array.dtype}{cause}")
+        wanted = "whole"
+        fits = np.isfinite(array) & (np.trunc(array) == array)
+    if not fits.all():
+        raise DTypeError(f"{mismatch} with the value {array[~fits][0]}, which is not {wanted}")
 
 
 def widen_bfloat16(carrier: Array) -> Array:
+    """Returns float32 values, given bfloat16 values that are carried as int16."""
     bits = carrier.view(np.uint16).astype(np.uint32)
-    bits <<= np.uint32(16)  # in place, or NumPy 1 widens a single number to int64
+    bits <<= np.uint32(16)  # Unless this is in place, NumPy 1 widens a single number to int64.
     return bits.view(np.float32)
 
 
 def _round_to_bfloat16(array: Array) -> Array:
-    """To the nearest, and at a tie to the even one, as torch rounds."""
+    """Rounds float32 to the nearest bfloat16, and at a tie to the even one, as torch does.
+
+    A bfloat16 is the upper half of a float32. The result is carried as int16.
+    """
     bits = array.view(np.uint32).astype(np.int64)
-    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return np.where(np.isnan(array), 0x7FC0, rounded).astype(np.int16)
+    is_odd = (bits >> 16) & 1
+    rounded = (bits + 0x7FFF + is_odd) >> 16
+    return np.where(np.isnan(array), _BFLOAT16_NAN, rounded).astype(np.int16)

@@ -1,9 +1,11 @@
 """A buffer's metadata, as a dict whose changes are stored at once.
 
-The dict, and each dict and list in it, is a copy that knows its place. A change is made under the
-lock to what is stored at that place now, so it keeps what other processes have changed meanwhile.
+The dict, and each dict and list within it, is a *linked* copy, which knows where in the metadata it
+belongs. A change is made under the lock, to what is stored at that place at that moment. So it
+keeps whatever other processes have changed meanwhile.
 """
 
+import abc
 import json
 import operator
 import weakref
@@ -13,22 +15,26 @@ from typing import Any, NamedTuple, Self, SupportsIndex
 from alfbuf.errors import InvalidValueError, StateError, UnsupportedError
 from alfbuf.ipc import RLock
 from alfbuf.store import json_values, metadata_slots
+from alfbuf.store.json_values import KeyPath
 from alfbuf.store.metadata_slots import MAX_BYTES
 from alfbuf.store.schema import METADATA_KEY
 from alfbuf.store.store import Store
 
 
 def read(store: Store) -> dict[str, Any]:
-    """It writes nothing."""
+    """Returns the store's metadata as a linked dict. Reading it writes nothing to the store."""
     with _lock_of(store):
         value = _stored(store)
-    # A folder outlives its buffer, so a change to it still counts. No other store is kept alive.
-    get_store = weakref.ref(store) if store.checksums is None else lambda: store
+    # A folder outlives its buffer, so a later change still matters, and the dict keeps its store
+    # alive. It keeps no other kind of store alive.
+    is_folder = store.checksums is not None
+    get_store = (lambda: store) if is_folder else weakref.ref(store)
     linked: dict[str, Any] = _linked(value, _Place(get_store, ()))
     return linked
 
 
-def replace(store: Store, metadata: Mapping[str, Any]) -> None:
+def replace(store: Store, metadata: Mapping[str, object]) -> None:
+    """Stores `metadata` in place of all that the store had."""
     if not isinstance(metadata, Mapping):
         raise InvalidValueError(f"metadata must be a dict, got {metadata!r:.80}")
     text = json_values.encode(metadata, MAX_BYTES)
@@ -41,27 +47,34 @@ def _stored(store: Store) -> dict[str, Any]:
 
 
 def _lock_of(store: Store) -> RLock:
-    """The store's mutex, with no wait for a device: metadata is only ever on the host."""
+    """Returns the store's lock in the form that never waits for a device, which has no metadata."""
     return store.link.launch_lock if store.link else store.lock
 
 
 def _lock_to_change(store: Store) -> RLock:
+    """Checks that the store may be changed, and returns the lock to take for the change."""
     store.runtime.require_writable()
-    metadata_slots.sync(store)  # a folder's unflushed rows, without holding anyone up
+    # The change will sync a folder. Syncing its unflushed rows now keeps that wait out of the lock.
+    metadata_slots.sync(store)
     return _lock_of(store)
 
 
 class _Place(NamedTuple):
-    """Where a dict or a list is stored: `path` has the keys and indices that lead to it."""
+    """Where a dict or a list is stored.
+
+    Attributes:
+        get_store: returns the store, or None if that has been freed.
+        path: the keys and the indices that lead to the dict or the list.
+    """
 
     get_store: Callable[[], Store | None]
-    path: tuple[str | int, ...]
+    path: KeyPath
 
     def below(self, key: str | int) -> "_Place":
         return _Place(self.get_store, (*self.path, key))
 
     def find(self, metadata: dict[str, Any]) -> Any:
-        """What lies here in `metadata`, or None."""
+        """Returns what lies at this place in `metadata`, or None if there is no such place."""
         value: Any = metadata
         try:
             for key in self.path:
@@ -71,53 +84,60 @@ class _Place(NamedTuple):
         return value
 
 
-def _linked(value: Any, place: _Place) -> Any:
+def _linked(value: object, place: _Place) -> Any:
+    """Returns a linked copy of a dict or a list. Any other value is returned as it is."""
     if not isinstance(value, dict | list):
         return value
     node: _Linked = dict.__new__(_Dict) if isinstance(value, dict) else list.__new__(_List)
     node.place = place
-    node.show(value)
+    node.load_items(value)
     return node
 
 
 def _stored_at_once(method: str) -> Callable[..., Any]:
-    """A method of dict or list, as one that changes what is stored."""
+    """Returns a method that calls the dict's or the list's `method` on the stored value."""
 
-    def change(self: "_Linked", *arguments: Any, **options: Any) -> Any:
+    def change(self: "_Linked", *arguments: object, **options: object) -> Any:
         return self._change(operator.methodcaller(method, *arguments, **options))
 
     return change
 
 
 class _Linked:
-    """What the dicts and the lists share."""
+    """The base of the linked dicts and lists."""
 
     place: _Place
     plain_type: type
 
-    def __new__(cls, *arguments: Any, **items: Any) -> Any:
-        """Code that rebuilds a container by its type, as `dataclasses.asdict`, gets a plain one."""
+    def __new__(cls, *arguments: object, **items: object) -> Any:
+        """Makes a plain container, for code like `dataclasses.asdict` that rebuilds one by type."""
         return cls.plain_type(*arguments, **items)
 
-    def show(self, value: Any) -> None:
-        """Takes on the items of `value`, and stores nothing."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def load_items(self, value: Any) -> None:
+        """Replaces the items of this copy with those of `value`, and stores nothing."""
 
     def copy(self) -> Any:
-        """Plain dicts and lists throughout, which have nothing to do with the buffer."""
+        """Returns a deep copy made of plain dicts and lists, which is not linked to the buffer."""
         return json.loads(json.dumps(self))
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return self.plain_type, (self.copy(),)
 
-    def _child(self, key: str | int, value: Any, shown: Any) -> Any:
-        """An item that has not changed stays the same object, since the caller may hold it."""
-        if isinstance(shown, _Linked) and json.dumps(shown) == json.dumps(value):
-            return shown
+    def _child(self, key: str | int, value: object, held: object) -> object:
+        """Returns the item to hold at `key` for the stored `value`, given the item `held` so far.
+
+        An item that has not changed stays the same object, because the caller may still have it.
+        """
+        if isinstance(held, _Linked) and json.dumps(held) == json.dumps(value):
+            return held
         return _linked(value, self.place.below(key))
 
     def _change(self, edit: Callable[[Any], Any]) -> Any:
-        """Calls `edit` with a plain copy of what is stored here now, and stores the outcome."""
+        """Calls `edit` on a plain copy of what is stored here now, and stores the edited copy.
+
+        Returns what `edit` returned.
+        """
         store = self.place.get_store()
         if store is None:
             raise StateError(
@@ -131,11 +151,14 @@ class _Linked:
             result = edit(target)
             text = json_values.encode(metadata, MAX_BYTES)
             metadata_slots.write(store, text)
-        self.show(self.place.find(json.loads(text)))
+        self.load_items(self.place.find(json.loads(text)))
         return result
 
-    def _require_same(self, stored: Any) -> None:
-        """A list's items may have shifted, so one of those is known only by its value."""
+    def _require_same(self, stored: object) -> None:
+        """Raises a `StateError` unless `stored` is the container that this copy was made from.
+
+        The items of a list may have shifted, so anything within a list must also be equal in value.
+        """
         is_in_a_list = any(isinstance(key, int) for key in self.place.path)
         is_another = is_in_a_list and json.dumps(stored) != json.dumps(self)
         if is_another or not isinstance(stored, self.plain_type):
@@ -154,7 +177,7 @@ class _Dict(_Linked, dict[str, Any]):
     plain_type = dict
     popitem = _stored_at_once("popitem")
 
-    def show(self, value: dict[str, Any]) -> None:
+    def load_items(self, value: dict[str, Any]) -> None:
         items = {key: self._child(key, item, self.get(key)) for key, item in value.items()}
         dict.clear(self)
         dict.update(self, items)
@@ -188,9 +211,9 @@ class _List(_Linked, list[Any]):
     reverse = _stored_at_once("reverse")
     sort = _stored_at_once("sort")
 
-    def show(self, value: list[Any]) -> None:
-        shown = dict(enumerate(self))
-        items = [self._child(index, item, shown.get(index)) for index, item in enumerate(value)]
+    def load_items(self, value: list[Any]) -> None:
+        held = dict(enumerate(self))
+        items = [self._child(index, item, held.get(index)) for index, item in enumerate(value)]
         list.clear(self)
         list.extend(self, items)
 

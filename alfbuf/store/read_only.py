@@ -1,4 +1,7 @@
-"""A store whose rows stay in the files that hold them. All its other arrays are its own."""
+"""A store that reads its rows in place, from the files that hold them.
+
+It keeps its own copy of all its other arrays, such as the cursors and the generator.
+"""
 
 import abc
 import contextlib
@@ -20,23 +23,27 @@ from alfbuf.store.schema import BYTES_KEY, CAPACITY_KEY, CURSORS_KEY, STATE, Ent
 from alfbuf.store.store import Store, new_allocation
 from alfbuf.system.memory import Array
 
-_NOWHERE = Place(0, block=-1)
+_NOWHERE = Place(0, block=-1)  # the place of an array that lies in none of the store's own blocks
 STARTS_KEY = STATE + "episode_starts"
 TAGS_KEY = STATE + "episode_tags"
 
 
 def keys_of_rows(schema: Schema) -> list[str]:
-    """The arrays that are always read in place."""
-    return [*schema.data_keys, BYTES_KEY] if schema.byte_leaves else [*schema.data_keys]
+    """Returns the keys of the arrays that are always read in place: the columns and the bytes."""
+    keys = list(schema.data_keys)
+    if schema.byte_leaves:
+        keys.append(BYTES_KEY)
+    return keys
 
 
 class Rows(abc.ABC):
     """The rows of a file or a folder, as they were when it was opened.
 
-    A pickle holds no rows: whoever takes it maps the same files again.
+    A pickle of this holds no rows. Whoever loads the pickle maps the same files again.
 
     Attributes:
-        arrays: those of `keys_of_rows`, and a folder's tags. Each is a ring, or an `Unrolled`.
+        arrays: the arrays of `keys_of_rows`, and in a folder also the episode tags. Each is a NumPy
+            ring or an `Unrolled`.
         source: the name of the file or the folder.
     """
 
@@ -46,20 +53,24 @@ class Rows(abc.ABC):
 
     @abc.abstractmethod
     def differ(self) -> bool:
-        """Whether any of them may have changed. It turns true before one does."""
+        """Whether any row may have changed since opening. It turns true before a row changes."""
 
     def verify(self) -> None:
-        """Raises a `FormatError` if they fail a checksum that opening had no time for."""
+        """Raises a `FormatError` if the rows fail a checksum that opening skipped to save time."""
         return
 
     def require_unchanged(self) -> None:
-        """Call it before a read, and again before anybody sees what was read."""
+        """Raises a `StateError` if the rows may have changed, now or at any earlier call.
+
+        Call it before a read, and again before anybody sees what was read.
+        """
         if self._has_changed or self.differ():
             self._has_changed = True
             raise changed(self.source)
 
 
 def changed(source: object) -> StateError:
+    """Returns the error for rows of the file or folder `source` that changed after opening."""
     return StateError(
         f"rows of {source} were overwritten, removed, edited or moved after it was opened with "
         "read_only=True, so they can no longer be read: open it again"
@@ -68,6 +79,8 @@ def changed(source: object) -> StateError:
 
 @dataclasses.dataclass
 class _AllocationWithRows(Allocation):
+    """An allocation that takes the arrays in `rows` from there, and not from its blocks."""
+
     rows: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def array(self, schema: Schema, key: str, entry: Entry) -> Array:
@@ -75,10 +88,11 @@ class _AllocationWithRows(Allocation):
 
 
 class ReadOnlyStore(Store):
-    """Its rings never grow, and its `columns` and its bytes must not be written to.
+    """A store whose rings never grow, and whose columns and bytes must not be written to.
 
     Args:
-        own_allocation: the memory of all arrays but the rows.
+        own_allocation: the memory of all arrays but those in `rows`.
+        rows: the arrays that are read in place.
     """
 
     def __init__(self, schema: Schema, own_allocation: Allocation, rows: Rows) -> None:
@@ -100,11 +114,20 @@ class ReadOnlyStore(Store):
     def holding(
         cls, schema: Schema, rows: Rows, state: Mapping[str, Any], is_shared: bool = False
     ) -> Self:
-        """One with a copy of `state`, whose cursors are sound. What that lacks starts afresh."""
+        """Makes a store over `rows`, with its own copy of the other arrays.
+
+        Args:
+            state: those other arrays by their keys, each a NumPy array or an `Unrolled`. The
+                cursors must be there, and valid. Any other array that is missing starts afresh.
+            is_shared: whether the copy goes into shared memory.
+
+        Raises:
+            FormatError: if an episode starts after its env's last row.
+        """
         left_out = {*rows.arrays, CAPACITY_KEY}
         own = {key: entry for key, entry in schema.block_entries().items() if key not in left_out}
         fixed = copy.copy(schema)
-        fixed.grows = False  # so that the rings share one block, each env's slots side by side
+        fixed.grows = False  # The rings then share one block, with each env's slots side by side.
         store = cls(schema, new_allocation(fixed, own, is_shared), rows)
         store.initialize(seed=0)
         occupancy = Occupancy(schema, {CURSORS_KEY: state[CURSORS_KEY]})
@@ -112,21 +135,14 @@ class ReadOnlyStore(Store):
             entry = own[key]
             if entry.is_ring:
                 for region in occupancy.used(key):
-                    store.arrays[key][region] = (
-                        state[key][region] if key in state else entry.initial
-                    )
+                    values = state[key][region] if key in state else entry.initial
+                    store.arrays[key][region] = values
             elif key in state:
                 store.arrays[key][...] = state[key]
         if store.bytes:
             store.bytes.ends[:] = STALE
-        for envs, slots in occupancy.used(STARTS_KEY) if schema.endings else ():
-            starts = store.arrays[STARTS_KEY][envs, slots]
-            # With these in range, no damaged tag can make an episode longer than its env.
-            if (starts & START_MASK > store.next[envs, None]).any():
-                rows.require_unchanged()
-                raise FormatError(f"the episode index of {rows.source} makes no sense")
-            if starts.max() >= DROPPED:  # as `look_for_drops`, which would take every page
-                store.runtime.signals[HAS_DROPS] = True
+        if schema.endings:
+            _check_episode_starts(store, occupancy)
         return store
 
     @property
@@ -136,17 +152,21 @@ class ReadOnlyStore(Store):
 
     @property
     def own_state(self) -> dict[str, Array]:
-        """`state`, without the arrays that are read in place."""
-        return {k: array for k, array in self.state.items() if STATE + k not in self.rows.arrays}
+        """The arrays of `state` that are the store's own copies, and not read in place."""
+        in_place = self.rows.arrays
+        return {name: array for name, array in self.state.items() if STATE + name not in in_place}
 
     def copy_of_state(self) -> dict[str, Array]:
-        """Under the lock: what `holding` takes."""
+        """Returns copies of the store's own arrays by their keys. Hold the lock."""
         keys = self.schema.entries.keys() - self.rows.arrays.keys()
         return {key: np.array(self.arrays[key]) for key in keys}
 
     @contextlib.contextmanager
     def copying_out(self) -> Iterator[None]:
-        """The copy gets checksums of its own, so no damage may pass into it."""
+        """Verifies the rows before they are copied, and raises if they change during the copy.
+
+        The copy gets new checksums, so any damage that passed into it would never be found.
+        """
         self.rows.require_unchanged()
         try:
             if not self._is_verified:
@@ -159,5 +179,20 @@ class ReadOnlyStore(Store):
             self.rows.require_unchanged()
 
     def registered_tensors(self) -> dict[str, torch.Tensor]:
-        """There are none, since a tensor cannot be kept from being written to."""
+        """Returns no tensors, because nothing could keep a user from writing to one."""
         return {}
+
+
+def _check_episode_starts(store: ReadOnlyStore, occupancy: Occupancy) -> None:
+    """Checks that the starts are in range, and sets `HAS_DROPS` if any episode is dropped.
+
+    With the starts in range, no damaged tag can make an episode longer than its env's rows. This
+    reads only the slots in use, where `Store.look_for_drops` would touch every page.
+    """
+    for envs, slots in occupancy.used(STARTS_KEY):
+        starts = store.arrays[STARTS_KEY][envs, slots]
+        if ((starts & START_MASK) > store.next[envs, None]).any():
+            store.rows.require_unchanged()
+            raise FormatError(f"the episode index of {store.rows.source} makes no sense")
+        if starts.max() >= DROPPED:
+            store.runtime.signals[HAS_DROPS] = True

@@ -1,6 +1,7 @@
-"""A nested spec, flattened once."""
+"""`Record`: a nested spec that has been flattened once, so its leaves can be found by path."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,11 +24,26 @@ from alfbuf.store.objects import Encoded, as_objects
 
 
 def is_within(path: str, field: str) -> bool:
-    """Whether `path` is `field`, or begins with it and a dot.
+    """Whether `path` is `field`, or begins with `field` and a dot. Every path is within "".
 
-    That does not make it a part of `field`, which may be a leaf beside it. `Record.paths_in` knows.
+    This compares only the text. A leaf ``action.joint`` may stand beside a leaf ``action`` without
+    being a part of it, and `Record.paths_in` tells those cases apart.
     """
     return not field or path == field or path.startswith(f"{field}.")
+
+
+class LeafShape(NamedTuple):
+    """What two leaves must have in common for one to take the other's values.
+
+    Attributes:
+        path: the leaf's path without that of the field that it is in, such as "" or ".joints".
+        shape: the shape of one value.
+        dtype: its dtype. For a text or ragged leaf, this is its whole spec.
+    """
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype | TensorSpec
 
 
 class Record:
@@ -35,12 +51,13 @@ class Record:
 
     Args:
         spec: a nest of `TensorSpec`.
-        root: where `spec` stands in a larger nest.
+        root: the path at which `spec` stands in a larger nest. Every leaf's path begins with it.
 
     Attributes:
-        paths: of the leaves, in the order of `nest.flatten`.
-        specs: likewise.
-        pack: makes a nest from leaves in that order.
+        paths: the path of each leaf, in the order of `nest.flatten`.
+        specs: the spec of each leaf, in that order.
+        indices: the index of each leaf in that order, by its path.
+        pack: a function that makes a nest from leaves in that order.
     """
 
     def __init__(self, spec: Nest, root: str = "") -> None:
@@ -58,24 +75,34 @@ class Record:
         self._root = root
         self._parts: dict[str, Record] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # pickle recurses only into what it has not seen, so the deepest containers come first.
+    def __reduce__(self) -> tuple[Callable[..., "Record"], tuple[list[Nest], str]]:
+        # pickle does not recurse into an object that it has seen. So giving it every container,
+        # the deepest first, keeps a deep nest from exhausting the stack.
         nodes = [self.spec]
-        for node in nodes:
-            nodes += filter(nest.is_nested, children(node).values()) if nest.is_nested(node) else ()
+        for node in nodes:  # The list grows as the loop goes, level by level.
+            if nest.is_nested(node):
+                nodes += [child for child in children(node).values() if nest.is_nested(child)]
         return _from_nodes, (nodes[::-1], self._root)
 
     @property
     def spec(self) -> Nest:
+        """The nested spec."""
         return self.pack(self.specs)
 
+    @property
+    def row_bytes(self) -> int:
+        """The size of one value of every leaf."""
+        return sum(spec.numel * spec.dtype.itemsize for spec in self.specs)
+
     def outline(self) -> Nest:
-        """A nest of indices in which every dict lists its keys in the order of the leaves."""
+        """Returns a nest of the leaves' indices, in which each dict is sorted by those."""
 
         def ordered(node: Nest) -> Nest:
             if not nest.is_nested(node):
                 return node
-            items = dict(zip(children(node), map(ordered, children(node).values()), strict=True))
+            items = {}
+            for key, child in children(node).items():  # A comprehension would take another frame.
+                items[key] = ordered(child)
             if isinstance(node, dict):
                 return dict(sorted(items.items(), key=lambda item: nest.flatten(item[1])))
             return with_children(node, items)
@@ -83,9 +110,9 @@ class Record:
         return ordered(self.pack(range(len(self.paths))))
 
     def part(self, path: str | None) -> "Record":
-        """The leaf or sub-nest at `path`."""
+        """Returns the record of the leaf or the sub-nest at `path`. None stands for the whole."""
         if not isinstance(path, str):
-            nest.get_field(self.spec, path)  # which takes an index, and refuses the rest
+            nest.get_field(self.spec, path)  # This raises for all but None or an index.
             path = "" if path is None else str(path)
         if path not in self._parts:
             part = Record(nest.get_field(self.spec, path), path)
@@ -95,43 +122,53 @@ class Record:
         return self._parts[path]
 
     def _require_together(self, field: str, paths: list[str]) -> None:
-        """The engine takes a part for a run of leaves, and transforms for all that lie within."""
+        """Raises unless the `paths` of `field` are adjacent, and no other path lies within it.
+
+        The engines take a field to be one run of leaves, and transforms take it to be every path
+        within it. So the two must be the same.
+        """
         within = [path for path in self.paths if is_within(path, field)]
         first = self.indices[paths[0]] if paths else 0
-        if not paths == within == self.paths[first : first + len(paths)]:
+        if paths != within or paths != self.paths[first : first + len(paths)]:
             raise FieldError(
                 f"field {field!r} is spread over {within}: nest them all, or give all dotted keys"
             )
 
     def paths_in(self, field: str) -> list[str]:
-        """The paths of the leaves that `field` names, if any.
+        """Returns the paths of the leaves that `field` names, or an empty list if there are none.
 
         A leaf's path names that leaf alone: ``action.joint`` is no part of a leaf ``action``.
         """
         within = [path for path in self.paths if is_within(path, field)]
-        return self.part(field).paths if len(within) > 1 and field in self.indices else within
+        if len(within) > 1 and field in self.indices:
+            return self.part(field).paths
+        return within
 
     def spec_at(self, path: str) -> TensorSpec:
-        """The spec of the leaf at `path`."""
+        """Returns the spec of the leaf at `path`."""
         return self.specs[self.indices[path]]
 
     def with_specs(self, changed: dict[str, TensorSpec]) -> Nest:
-        """The nested spec, with other specs for the leaves at some paths."""
-        return self.pack(map(changed.get, self.paths, self.specs))
+        """Returns the nested spec, with the specs in `changed` at their paths."""
+        leaves = zip(self.paths, self.specs, strict=True)
+        return self.pack([changed.get(path, spec) for path, spec in leaves])
 
-    def shapes(self, field: str) -> list[Any]:
-        """The path within `field`, the shape and the dtype of each of its leaves, if it has any."""
-        specs = {path: self.spec_at(path) for path in self.paths_in(field)}
-        return [
-            (path.removeprefix(field), spec.shape, spec if is_object(spec) else spec.dtype)
-            for path, spec in specs.items()
-        ]
+    def shapes(self, field: str) -> list[LeafShape]:
+        """Describes each leaf of `field`. The list is empty if there is no such field."""
+        shapes = []
+        for path in self.paths_in(field):
+            spec = self.spec_at(path)
+            dtype = spec if is_object(spec) else spec.dtype
+            shapes.append(LeafShape(path.removeprefix(field), spec.shape, dtype))
+        return shapes
 
     def are_alike(self, path: str, other: str) -> bool:
-        """Whether two fields are there, with the same structure, shapes and dtypes."""
-        return [] != self.shapes(path) == self.shapes(other)
+        """Whether both fields exist, and have the same structure, shapes and dtypes."""
+        shapes = self.shapes(path)
+        return bool(shapes) and shapes == self.shapes(other)
 
     def require_alike(self, path: str, other: str) -> None:
+        """Raises unless both fields exist, and have the same structure, shapes and dtypes."""
         one = self.part(path)
         another = self.part(other)
         if self.shapes(path) != self.shapes(other):
@@ -140,8 +177,8 @@ class Record:
                 f"got {one.spec} and {another.spec}"
             )
 
-    def flatten(self, values: Any) -> list[Any]:
-        """The parts of a record, in any kind of container, that stand at `paths`."""
+    def flatten(self, values: Nest) -> list[Any]:
+        """Returns the value at each of `paths` in `values`, which may use any kind of container."""
         return self._matcher.match(values)
 
     @cached_property
@@ -151,17 +188,25 @@ class Record:
     def convert(
         self, values: Nest, outer: tuple[int, ...], device: torch.device | None = None
     ) -> list[Any]:
-        """The leaves of `values` through `as_values`. The first one settles any size of -1."""
+        """Flattens `values`, and checks and converts each leaf with `as_values` or `as_objects`.
+
+        Args:
+            outer: the sizes of the leading axes. A size of -1 is taken from the first leaf.
+            device: where the values are going, or None for the host.
+        """
         leaves = []
         for path, spec, leaf in zip(self.paths, self.specs, self.flatten(values), strict=True):
-            given = describe_path(path), leaf, spec, outer
             if isinstance(leaf, Encoded) and leaf.spec == spec:
-                leaves.append(leaf.values)
+                converted = leaf.values
+            elif is_object(spec):
+                converted = as_objects(describe_path(path), leaf, spec, outer)
             else:
-                leaves.append(as_objects(*given) if is_object(spec) else as_values(*given, device))
-            outer = tuple(leaves[-1].shape[: len(outer)])
+                converted = as_values(describe_path(path), leaf, spec, outer, device)
+            leaves.append(converted)
+            outer = tuple(converted.shape[: len(outer)])
         return leaves
 
 
 def _from_nodes(nodes: list[Nest], root: str) -> Record:
+    """Rebuilds a pickled record. Stored pickles name this function, so it must keep its name."""
     return Record(nodes[-1], root)

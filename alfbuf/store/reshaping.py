@@ -1,4 +1,7 @@
-"""A store with other arrays than an old one, which keeps all that they have in common in place."""
+"""Making a store whose arrays differ from those of an old one, as when a field is added.
+
+The arrays that both have in common are not copied: the new store uses the old one's memory.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -13,25 +16,29 @@ NewBlock = Callable[[int, int], Memory]
 
 
 def with_sizes_of(old: Store, schema: Schema) -> Schema:
-    """`schema`, with the sizes that the rings which it keeps have grown to."""
-    return schema.sized(old.max_length, old.schema.room if old.schema.room_grows else schema.room)
+    """Returns `schema` with the sizes that the growing rings of `old` have reached."""
+    room = old.schema.room if old.schema.room_grows else schema.room
+    return schema.sized(old.max_length, room)
 
 
-def common_keys(old: Store, schema: Schema) -> dict[str, str]:
-    """For each array of `schema` that `old` has already, its key there."""
-    wanted = schema.block_entries(old.on_host, has_checksums=True)
-    earlier_keys = {key: key for key in wanted}
+def _common_keys(old: Store, schema: Schema) -> dict[str, str]:
+    """Maps the key of each array of `schema` that can be taken from `old` to its key in `old`."""
+    wanted = schema.block_entries(has_data=old.on_host, has_checksums=True)
+    old_keys = {key: key for key in wanted}
     for leaf, path in enumerate(schema.record.paths):
-        if reference_key(leaf) in wanted:  # whose key has the leaf's index, which may have changed
-            earlier_keys[reference_key(leaf)] = reference_key(old.record.indices.get(path, -1))
-    if schema.room_grows != old.schema.room_grows:  # it has to change along with the fields
-        earlier_keys.pop(CAPACITY_KEY, None)
+        if (
+            reference_key(leaf) in wanted
+        ):  # This key holds the leaf's index, which may have changed.
+            old_keys[reference_key(leaf)] = reference_key(old.record.indices.get(path, -1))
+    # These two arrays must change in the same step as the fields, so the new store gets its own.
+    if schema.room_grows != old.schema.room_grows:
+        old_keys.pop(CAPACITY_KEY, None)
     if schema.record.paths != old.record.paths:
-        del earlier_keys[CHECKSUMS_KEY]
+        del old_keys[CHECKSUMS_KEY]
     return {
-        key: earlier
-        for key, earlier in earlier_keys.items()
-        if old.entries.get(earlier) == wanted[key]
+        key: old_key
+        for key, old_key in old_keys.items()
+        if old.entries.get(old_key) == wanted[key]
         and old.schema.can_grow(wanted[key]) == schema.can_grow(wanted[key])
     }
 
@@ -44,10 +51,20 @@ def reshaped_allocation(
     runtime: Memory,
     runtime_offset: int = 0,
 ) -> Allocation:
-    """Memory for `entries`, of which only those that `old` lacks get new blocks."""
+    """Returns the memory for a new store. Only the arrays that `old` lacks get new blocks.
+
+    Args:
+        schema: that of the new store.
+        entries: the arrays that the new store has on the host.
+        new_block: makes each new block.
+        runtime: the block for the new store's runtime state.
+        runtime_offset: where in that block the runtime state begins.
+    """
     allocation = old.allocation
-    places = {key: allocation.places[earlier] for key, earlier in common_keys(old, schema).items()}
-    places |= {key: allocation.places[key] for key in allocation.places.keys() - old.entries.keys()}
+    places = {key: allocation.places[old_key] for key, old_key in _common_keys(old, schema).items()}
+    # A folder's own words, such as `Store.is_clean`, have places but are no entries.
+    for key in allocation.places.keys() - old.entries.keys():
+        places[key] = allocation.places[key]
     blocks = {place.block: allocation.blocks[place.block] for place in places.values()}
     blocks[0] = allocation.blocks[0]
     lacking = {key: entry for key, entry in entries.items() if key not in places}
@@ -60,31 +77,38 @@ def reshaped_allocation(
 
 def fill_new_arrays(old: Store, new: Store) -> None:
     """Gives the arrays that `old` lacked the values that they have in a new buffer."""
-    for key in new.entries.keys() - common_keys(old, new.schema).keys():
+    for key in new.entries.keys() - _common_keys(old, new.schema).keys():
         if new.entries[key].initial:
             new.arrays[key][...] = new.entries[key].initial
-    if "priorities" in new.state.keys() - old.state.keys():
+    if "priorities" in new.state and "priorities" not in old.state:
         new.state["priorities"][...] = new.state["largest_priority"]
-    new.capacity[[ROWS, ROOM]] = new.max_length, new.schema.room
+    new.capacity[ROWS] = new.max_length
+    new.capacity[ROOM] = new.schema.room
     new.capacity[MAY_WRAP] = old.capacity[MAY_WRAP]
 
 
 def free_old_arrays(old: Store, new: Store) -> None:
-    """Once `new` has taken over: gives back the memory of the rings that only `old` had."""
-    kept = set(common_keys(old, new.schema).values())
+    """Erases the arrays that only `old` had from the blocks that `new` goes on using.
+
+    Call it once `new` has taken over. Where it can, it gives their pages back to the system.
+    """
+    kept = set(_common_keys(old, new.schema).values())
     for key, entry in old.entries.items():
         place = old.allocation.places[key]
         if key in kept or place.block not in new.allocation.blocks:
             continue
-        if place.pitch and key.startswith(DATA):
-            old.arrays[key][...] = 0
-        elif not place.pitch:
+        if not place.pitch:
             stop = place.offset + old.schema.nbytes(entry)
             old.allocation.block_of(key).discard(place.offset, stop)
+        elif key.startswith(DATA):  # An interleaved ring shares its pages with others.
+            old.arrays[key][...] = 0
 
 
 def _salts(old: Store, schema: Schema) -> list[int]:
-    """A leaf keeps its own, so that its terms of the checksums stay as they are."""
+    """Returns the checksum salt of each leaf of `schema`.
+
+    An old leaf keeps its salt, so that its terms of the rows' checksums stay as they are.
+    """
     salts = dict(zip(old.record.paths, old.allocation.salts, strict=False))
     for path in schema.record.paths:
         salts.setdefault(path, max(salts.values(), default=-1) + 1)

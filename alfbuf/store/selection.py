@@ -1,4 +1,4 @@
-"""Some of a record's fields, as ``fields=`` names them."""
+"""Choosing some of a record's fields, as the argument ``fields=`` does."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
@@ -14,7 +14,14 @@ Fields: TypeAlias = Iterable[str] | None
 
 
 class Selection(NamedTuple):
-    """As a `Record`, with `leaves`: the index of each chosen leaf in the whole record."""
+    """The chosen leaves of a record.
+
+    Attributes:
+        leaves: the index of each chosen leaf in the whole record.
+        paths: the path of each chosen leaf.
+        specs: the spec of each chosen leaf.
+        pack: a function that makes a nest from the values of those leaves.
+    """
 
     leaves: list[int]
     paths: list[str]
@@ -22,31 +29,46 @@ class Selection(NamedTuple):
     pack: Callable[[Iterable[Any]], Nest]
 
 
-def as_fields(fields: Any) -> tuple[str, ...] | None:
-    """A caller's `fields` in a form that can be a key. None stands for all."""
-    if fields is None or isinstance(fields, str):
-        return fields if fields is None else (fields,)
+def as_fields(fields: object) -> tuple[str, ...] | None:
+    """Checks a caller's `fields`, and returns them as a tuple of paths. None stands for all."""
+    if fields is None:
+        return None
+    if isinstance(fields, str):
+        return (fields,)
     paths = tuple(fields) if isinstance(fields, Iterable) else ()
     if not (paths and all(isinstance(path, str) for path in paths)):
         raise InvalidValueError(f"fields: expected a list of at least one path, got {fields!r:.80}")
     return paths
 
 
-def select(record: Record, fields: Any = None) -> Selection:
-    """Dicts lose the other keys. Tuples and lists have None in the others' places."""
-    if (paths := as_fields(fields)) is None:
-        return Selection([*range(len(record.paths))], record.paths, record.specs, record.pack)
+def select(record: Record, fields: Fields = None) -> Selection:
+    """Chooses the leaves of `record` that lie in `fields`, or all of them for None.
+
+    In the nests that the selection packs, dicts lack the keys that were not chosen. Tuples and
+    lists have None in those places.
+    """
+    all_leaves = list(range(len(record.paths)))
+    paths = as_fields(fields)
+    if paths is None:
+        return Selection(all_leaves, record.paths, record.specs, record.pack)
     wanted = {record.indices[leaf] for path in paths for leaf in record.part(path).paths}
     if not wanted:
-        raise InvalidValueError(f"fields: {[*paths]} hold no values")
+        raise InvalidValueError(f"fields: {list(paths)} hold no values")
 
     def prune(node: Nest) -> Nest:
+        """Returns a nest of leaf indices with only the wanted ones, or None if it has none."""
         if not is_nested(node):
             return node if node in wanted else None
         items = {key: prune(item) for key, item in children(node).items()}
         kept = {key: item for key, item in items.items() if item is not None}
-        return with_children(node, kept if isinstance(node, dict) else items) if kept else None
+        if not kept:
+            return None
+        return with_children(node, kept if isinstance(node, dict) else items)
 
-    leaves, structure = optree.tree_flatten(prune(record.pack(range(len(record.paths)))))
-    chosen = [record.paths[leaf] for leaf in leaves], [record.specs[leaf] for leaf in leaves]
-    return Selection(leaves, *chosen, structure.unflatten)
+    leaves, structure = optree.tree_flatten(prune(record.pack(all_leaves)))
+    return Selection(
+        leaves=leaves,
+        paths=[record.paths[leaf] for leaf in leaves],
+        specs=[record.specs[leaf] for leaf in leaves],
+        pack=structure.unflatten,
+    )

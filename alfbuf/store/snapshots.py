@@ -1,10 +1,9 @@
-"""A store's contents, out and in: for state_dicts, copies, and moves to other memory.
+"""Copying all of a store's contents out or in, for state_dicts, copies and moves.
 
-Each of these touches only the slots that are in use.
+Each function here touches only the slots that are in use.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,17 +21,21 @@ from alfbuf.store.occupancy import (
     host_arrays,
     zeros_like,
 )
-from alfbuf.store.runtime import CONTENTS, LOADS
+from alfbuf.store.runtime import CONTENTS, LOADS, LONGEST_COPY_SECONDS
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, METADATA_KEY, Schema
-from alfbuf.store.store import LONGEST_COPY, MAY_WRAP, Store
+from alfbuf.store.store import MAY_WRAP, Store
 from alfbuf.store.tensors import as_array, is_host
 from alfbuf.system.memory import Array, require_memory
 
 
 def snapshot(store: Store) -> dict[str, torch.Tensor]:
-    """Every entry of the schema at one moment, with zeros in place of all that was removed.
+    """Returns every entry of the schema as it is at one moment, with zeros for all that is removed.
 
-    The tensors are copies. But if the caller holds the lock, the data may be the store's own.
+    The tensors are copies. But if the caller holds the lock, as inside `frozen()`, the columns and
+    the bytes may be *lent*: the tensors then share the store's memory.
+
+    Raises:
+        NoSpaceError: if there is not enough memory for the copies.
     """
     is_frozen = store.lock.held() and not store.runtime.is_read_only
     with store.lock_when_no_write_is_open(), store.copying_out():
@@ -40,8 +43,8 @@ def snapshot(store: Store) -> dict[str, torch.Tensor]:
         own = contents_of(store)
         dropped = erasing.find_dropped(store)
         occupancy = Occupancy(schema, own, dropped)
-        # A write that is under way fills slots that are not in use yet, and so would be erased.
-        may_lend = is_frozen and not dropped and store.runtime.cancel_claims(LONGEST_COPY)
+        # Lending erases the slots that are not in use, and a write that is under way fills those.
+        may_lend = is_frozen and not dropped and store.runtime.cancel_claims(LONGEST_COPY_SECONDS)
         lent = _keys_to_lend(store, occupancy) if may_lend else set()
         try:
             contents = _copies(schema, own, occupancy, own.keys() - lent - {BYTES_KEY})
@@ -53,7 +56,8 @@ def snapshot(store: Store) -> dict[str, torch.Tensor]:
                 f"cannot copy the buffer: {error}. `buffer.save` needs no copy{other_way}"
             ) from None
         if lent and store.checksums is not None:
-            store.allocation.sync()  # or after a power cut, old cursors could count erased rows
+            # Without this, a power cut could bring back old cursors that count the erased rows.
+            store.allocation.sync()
         for key in lent:
             if key == BYTES_KEY:
                 _erase_unused_bytes(store)
@@ -65,11 +69,15 @@ def snapshot(store: Store) -> dict[str, torch.Tensor]:
     return as_tensors(schema, contents)
 
 
-def sized_like(schema: Schema, tensors: Mapping[str, Any]) -> Schema:
-    """`schema`, with the length of a snapshot's rings if its own grow."""
-    shape = [*getattr(tensors.get(schema.data_keys[0]), "shape", ())]
-    length = shape[1] if len(shape) > 1 and 0 < shape[1] <= schema.longest else schema.max_length
-    return schema.sized(length, schema.room)
+def sized_like(schema: Schema, tensors: Mapping[str, object]) -> Schema:
+    """Returns `schema` with the ring length of the snapshot `tensors`, if its rings can grow.
+
+    The snapshot need not have been checked. If it shows no valid length, the length stays.
+    """
+    first_column = tensors.get(schema.data_keys[0])
+    shape = tuple(getattr(first_column, "shape", ()))
+    has_valid_length = len(shape) > 1 and 0 < shape[1] <= schema.longest
+    return schema.sized(shape[1] if has_valid_length else schema.max_length, schema.room)
 
 
 def replace_contents(
@@ -79,25 +87,21 @@ def replace_contents(
     sizes: Schema,
     when_empty: Callable[[], None] | None = None,
 ) -> None:
-    """Empties the store, has `fill` write its arrays, and then publishes `cursors`.
+    """Replaces all that a store holds, under its lock.
+
+    The store is first emptied, and gets its new cursors last. So a kill in between leaves it empty.
 
     Args:
+        cursors: the new cursors, ``[CURSORS, envs]``.
+        fill: writes all the other arrays.
         sizes: a schema with the sizes that the rings get, if they can grow.
-        when_empty: is called before they get them.
+        when_empty: is called once the store is empty, before the rings get those sizes.
     """
-    cursors = cursors.copy()  # they may be the store's own
+    cursors = cursors.copy()  # They may be the store's own.
     with store.lock:
         store.runtime.cancel_claims()
         reserved = growth.reserve(store, sizes, is_whole=True) if store.can_grow else None
-        store.runtime.signals[LOADS] += 1
-        store.runtime.signals[CONTENTS] += 1
-        store.runtime.note_edits()
-        store.expect_final_rows(np.arange(store.envs, dtype=np.int64))
-        np.maximum(
-            store.runtime.furthest_positions, store.next, out=store.runtime.furthest_positions
-        )
-        store.set_cursor(OLDEST, np.arange(store.envs, dtype=np.int64), store.next)
-        store.runtime.note_edits()  # again, for a reader who opened the folder since the first time
+        _evict_all_rows(store)
         if when_empty:
             when_empty()
         if reserved:
@@ -108,18 +112,34 @@ def replace_contents(
             store.bytes.ends[:] = STALE
         store.follow_rank()
         store.look_for_drops()
-        store.runtime.signals[LOADS] += 1  # again, since a device has been told of the empty store
+        store.runtime.signals[LOADS] += 1  # Any device has been sent only the empty store so far.
         store.commit(np.arange(cursors.size, dtype=np.int64), cursors)
 
 
+def _evict_all_rows(store: Store) -> None:
+    """Empties the store, and tells every cache and reader. Hold the lock."""
+    runtime = store.runtime
+    all_envs = np.arange(store.envs, dtype=np.int64)
+    runtime.signals[LOADS] += 1
+    runtime.signals[CONTENTS] += 1
+    runtime.note_edits()
+    store.expect_final_rows(all_envs)
+    np.maximum(runtime.furthest_positions, store.next, out=runtime.furthest_positions)
+    store.set_cursor(OLDEST, all_envs, store.next)
+    runtime.note_edits()  # A reader may have opened the folder since the first warning.
+
+
 class Source:
-    """A snapshot, or another store's arrays, that is known to fit a store.
+    """Contents to copy into a store: a snapshot that has been checked, or another store's arrays.
 
     Args:
-        dropped: as for `Occupancy`. Those rows are not copied.
+        schema: that of the store to copy into.
+        contents: the values of every entry.
+        dropped: the rows to leave out, in the form that `find_dropped` returns.
 
     Attributes:
-        sizes: the store's schema, with the sizes that hold it.
+        sizes: `schema`, with the sizes that a growing store needs for these contents.
+        cursors: the cursors among the contents.
     """
 
     def __init__(
@@ -136,13 +156,14 @@ class Source:
 
     @classmethod
     def of(cls, schema: Schema, tensors: Mapping[str, torch.Tensor]) -> "Source":
+        """Makes a source from the tensors of a snapshot."""
         return cls(schema, as_contents(schema, tensors))
 
     def copy_to(self, store: Store) -> None:
-        """Writes all of it but the cursors, to a store that has those sizes."""
+        """Writes everything but the cursors to a store, which must already have the `sizes`."""
         schema = store.schema
         occupancy = Occupancy(schema, self._contents, self._dropped)
-        # A plain copy that was cut off would leave it damaged.
+        # A plain copy of the metadata would leave it damaged if it were cut off.
         metadata_slots.write(store, metadata_slots.text_in(as_array(self._contents[METADATA_KEY])))
         for key, target in contents_of(store).items():
             if key in (CURSORS_KEY, BYTES_KEY, METADATA_KEY):
@@ -156,10 +177,10 @@ class Source:
 
 
 def copy_of(store: Store, device: torch.device, shared: bool) -> Store:
-    """An independent store with the same contents, in which open episodes go on."""
+    """Returns an independent store with the same contents, in which open episodes go on."""
     with store.lock_when_no_write_is_open(), store.copying_out():
         other = Store.new(store.schema, device, shared, is_copy=True)
-        if store.device.type == "meta":  # which has no rows
+        if store.device.type == "meta":  # It has no values to copy.
             other.state["generator"][...] = store.state["generator"]
         else:
             source = Source(store.schema, contents_of(store), erasing.find_dropped(store))
@@ -169,32 +190,40 @@ def copy_of(store: Store, device: torch.device, shared: bool) -> Store:
 
 
 def contents_of(store: Store) -> Contents:
-    def content(key: str) -> Array | torch.Tensor:
+    """Returns every entry of the store's schema, as a view of the store's own memory."""
+    contents: Contents = {}
+    for key in store.schema.entries:
         if key in store.arrays:
-            return store.arrays[key]
-        return as_array(store.alias(key)) if is_host(store.device) else store.alias(key)
-
-    return {key: content(key) for key in store.schema.entries}
+            contents[key] = store.arrays[key]
+        elif is_host(store.device):
+            contents[key] = as_array(store.alias(key))
+        else:
+            contents[key] = store.alias(key)
+    return contents
 
 
 def _keys_to_lend(store: Store, occupancy: Occupancy) -> set[str]:
-    """The large arrays, but for those that are not contiguous, if a copy of them can be had."""
+    """Returns the keys of the arrays that a snapshot shares with the store.
+
+    Those are the columns and the bytes, with two exceptions. If the bytes have to be packed, they
+    and their handles are copied. And a column that is not contiguous is copied, if memory allows.
+    """
     schema = store.schema
-    large = set(schema.data_keys)
-    scattered = {key for key in large if not store.alias(key).is_contiguous()}
+    lent = set(schema.data_keys)
+    scattered = {key for key in lent if not store.alias(key).is_contiguous()}
     if _can_lend_bytes(store):
-        large.add(BYTES_KEY)
+        lent.add(BYTES_KEY)
     else:
-        large -= {schema.data_keys[leaf] for leaf in schema.byte_leaves}
+        lent -= {schema.data_keys[leaf] for leaf in schema.byte_leaves}
     try:
-        require_memory(sum(map(occupancy.nbytes, scattered)))
+        require_memory(sum(occupancy.nbytes(key) for key in scattered))
     except NoSpaceError:
-        return large
-    return large - scattered
+        return lent
+    return lent - scattered
 
 
 def _can_lend_bytes(store: Store) -> bool:
-    """Whether they lie as in a snapshot, with no replaced value among them."""
+    """Whether each env's bytes are contiguous in memory, and hold no value that was replaced."""
     ring = store.bytes
     if not ring or ring.piece < ring.room:
         return False
@@ -210,11 +239,12 @@ def _erase_unused_bytes(store: Store) -> None:
 
 
 def _pack_bytes(store: Store, copies: Contents) -> None:
-    """Adds the bytes to the copies of a store's other arrays, and gives those the new handles."""
+    """Adds the store's bytes to `copies` in packed form, and points the copied handles at them."""
     assert store.bytes
     schema = store.schema
     require_memory(store.bytes.in_use())
-    copies[BYTES_KEY] = packed = np.zeros((store.envs, schema.room), np.uint8)
+    packed = np.zeros((store.envs, schema.room), np.uint8)
+    copies[BYTES_KEY] = packed
     arrays = host_arrays(copies)
     for env in np.flatnonzero(store.sizes()).tolist():
         for positions, handles in packing.packed_handles(store, env):
@@ -228,8 +258,9 @@ def _pack_bytes(store: Store, copies: Contents) -> None:
 
 
 def _copies(schema: Schema, source: Contents, occupancy: Occupancy, keys: set[str]) -> Contents:
-    """Contiguous copies. The host takes no memory for their zeros."""
-    require_memory(sum(map(occupancy.nbytes, keys & host_arrays(source).keys())))
+    """Returns contiguous copies of some entries. On the host, unused slots take no real memory."""
+    keys_on_host = keys & host_arrays(source).keys()
+    require_memory(sum(occupancy.nbytes(key) for key in keys_on_host))
     copies: Contents = {}
     for key in keys:
         copies[key] = zeros_like(source[key], source[key].shape)
@@ -244,6 +275,7 @@ def _copy_used(
     source: Array | torch.Tensor,
     occupancy: Occupancy,
 ) -> None:
+    """Copies the entry `key`: the kept slots if it is a ring, and else all of it."""
     if not schema.entries[key].is_ring:
         copy_into(target, source)
         return

@@ -1,7 +1,8 @@
-"""Writers that wait for room in a ring that is not full.
+"""Noting that a writer waits for room in a ring that is not full.
 
-A reader that waits for more rows than such a ring holds would wait for ever, and so would the
-writer. A ring is not full, and yet has no room, if its bytes have run out or the write is a batch.
+A ring can lack room without being full, if its bytes have run out or the write is a whole batch. A
+reader that waits for more rows than such a ring holds would wait for ever, and so would the writer.
+So the writer notes that it has *stalled*, and the reader checks for that.
 """
 
 from alfbuf.store.store import Store
@@ -9,12 +10,17 @@ from alfbuf.system.memory import Array
 
 
 def stamps(store: Store, env_ids: Array) -> Array:
-    """For each env, a positive number that changes with every write and removal."""
-    return store.oldest[env_ids] + store.next[env_ids] + 1  # type: ignore[no-any-return]
+    """Returns for each env a positive number that changes with every write and every removal."""
+    counts: Array = store.oldest[env_ids] + store.next[env_ids] + 1
+    return counts
 
 
 def note(store: Store, env_ids: Array, when: Array) -> None:
-    """Under the lock: a writer found no room in the envs, whose `stamps` were `when`."""
+    """Notes that a writer found no room in these envs, and wakes the readers. Hold the lock.
+
+    Args:
+        when: the envs' `stamps` at the time of that attempt.
+    """
     stalls = store.runtime.arrays["stalls"]
     if (stalls[env_ids] != when).any():
         store.lock.notify()
@@ -22,10 +28,11 @@ def note(store: Store, env_ids: Array, when: Array) -> None:
 
 
 def forget(store: Store, env_ids: Array) -> None:
-    """For a writer that has given up. One that still waits notes its stall again."""
+    """Clears the note when a writer gives up. Any writer that still waits will note it again."""
     store.runtime.arrays["stalls"][env_ids] = 0
 
 
 def are_stalled(store: Store, env_ids: Array) -> Array:
-    """Under the lock: which envs have not changed since a writer found no room in them."""
-    return store.runtime.arrays["stalls"][env_ids] == stamps(store, env_ids)  # type: ignore[no-any-return]
+    """Returns a mask of the envs that have not changed since a writer stalled. Hold the lock."""
+    is_stalled: Array = store.runtime.arrays["stalls"][env_ids] == stamps(store, env_ids)
+    return is_stalled

@@ -1,6 +1,6 @@
-"""A ring as a file holds it: each env's items oldest first, env after env."""
+"""Reading a ring in the form that a file holds: each env's items oldest first, env after env."""
 
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 
@@ -8,20 +8,26 @@ from alfbuf.system.memory import Array
 
 
 class Unrolled:
-    """It is read as the ring ``[envs, length, ...]`` would be. A slot with no item means nothing.
+    """A flat array of items that can be indexed as if it were the ring ``[envs, length, ...]``.
 
-    It takes ``[env_ids, slots]`` as two arrays or two slices, ``[env, slice]`` and ``[..., word]``.
+    It takes these indices:
+
+    - ``[env_ids, slots]``, as two arrays or as two slices;
+    - ``[env, slots]``, as an int and a slice;
+    - ``[..., word]``, which gives that word of every item.
+
+    Reading a slot that holds no item gives a value that means nothing.
 
     Args:
-        items: ``[n, ...]``, all that the envs hold.
-        lows: the number of each env's first item: a position, an episode or an address.
-        highs: the number after its last.
-        length: of the ring.
+        items: ``[n, ...]``, the items of all envs.
+        lows: the number of each env's first item, which is a position, an episode or an address.
+        highs: the number after each env's last item.
+        length: the length of the ring.
 
     Attributes:
-        items: never empty, so that there is always one to read.
+        items: the items, or one item of zeros if there are none, so that every read finds one.
         firsts: where each env's items begin in `items`.
-        counts: how many it has.
+        counts: how many items each env has.
     """
 
     def __init__(self, items: Array, lows: Array, highs: Array, length: int) -> None:
@@ -32,13 +38,18 @@ class Unrolled:
         self.shape = (len(lows), length, *items.shape[1:])
         self.dtype = items.dtype
 
-    def find(self, env_ids: Any, slots: Any) -> Array:
-        """The indices in `items` of some slots."""
+    def find(self, env_ids: Array | int, slots: Array | int) -> Array:
+        """Returns the index in `items` of each of some slots. It is always in range."""
         indices = self.firsts[env_ids] + (slots - self.lows[env_ids]) % self.shape[1]
-        return np.minimum(indices, len(self.items) - 1)  # type: ignore[no-any-return]
+        in_range: Array = np.minimum(indices, len(self.items) - 1)
+        return in_range
 
     def between(self, env: int, low: int, high: int) -> Array:
-        """An env's items with these numbers or slots. It copies them only if it has to."""
+        """Returns an env's items with the numbers, or in the slots, from `low` up to `high`.
+
+        It is a view if they are one run of stored items. Otherwise it is a copy, with zeros for the
+        slots that hold no item.
+        """
         own = self.items[self.firsts[env] :][: self.counts[env]]
         start = int(low - self.lows[env]) % self.shape[1]
         before_wrapping = own[start : start + high - low]
@@ -50,13 +61,15 @@ class Unrolled:
         after_wrapping[: len(own)] = own[: len(after_wrapping)]
         return found
 
-    def __getitem__(self, at: tuple[Any, Any]) -> Any:
-        envs, slots = at
-        if envs is Ellipsis:
-            return self.items[at]
-        if not isinstance(slots, slice):
-            return self.items[self.find(envs, slots)]
+    def __getitem__(
+        self, index: tuple[Array | int | slice | EllipsisType, Array | int | slice]
+    ) -> Array:
+        envs, slots = index
+        if isinstance(envs, EllipsisType):
+            return self.items[..., slots]
         if isinstance(envs, slice):
             return np.stack([self[env, slots] for env in range(self.shape[0])[envs]])
-        start, stop, _ = slots.indices(self.shape[1])
-        return self.between(envs, start, stop)
+        if isinstance(slots, slice):
+            start, stop, _ = slots.indices(self.shape[1])
+            return self.between(int(envs), start, stop)
+        return self.items[self.find(envs, slots)]

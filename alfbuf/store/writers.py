@@ -1,6 +1,6 @@
 """Who writes to each env, so that no episode joins the steps of two writers.
 
-A *writer* is one buffer object in one process. append.c applies the same rules.
+A *writer* is one buffer object in one process. The C engine applies the same rules in append.c.
 """
 
 import os
@@ -11,22 +11,24 @@ import numpy as np
 from alfbuf.errors import StateError
 from alfbuf.system.memory import Array
 
-# An env with this writer goes on with its open episode, whoever writes next.
+# If this is an env's last writer, its open episode goes on, whoever writes next.
 ANYONE = 0
 
-# A writer's id holds its pid, under random bits.
+# A writer's id has its process id in these low bits, and random bits above them.
 _PID_BITS = 32
 
 
 class Writers:
-    """Use it under the store's lock. Each array has one int64 for each env.
+    """One writer's record of who wrote to each env. Use it under the store's lock.
 
     Attributes:
-        own_id: private: one int64, the id of this writer.
-        last: shared: the id of the env's last writer, or `ANYONE`.
-        doubts: shared: whether the env's next row may be a final row whose episode was cut off.
-            Such a row is stored as an episode with no steps, so no transition touches it.
-        left_open: private: whether this writer's last write left the env's episode open.
+        own_id: int64 ``[1]``, the id of this writer. It is private to this object.
+        left_open: int64 ``[envs]``, whether this writer's last write left the env's episode open.
+            It is private to this object.
+        last: int64 ``[envs]``, the id of the env's last writer, or `ANYONE`. All writers share it.
+        may_get_final_row: int64 ``[envs]``, whether the env's next row may be the final row of an
+            episode that was cut off. Such a row is stored as an episode with no steps, so that no
+            transition includes it. All writers share this array.
     """
 
     def __init__(self, last: Array, may_get_final_row: Array) -> None:
@@ -34,21 +36,22 @@ class Writers:
         self.may_get_final_row = may_get_final_row
         self.left_open = np.zeros(len(last), np.int64)
         self.own_id = np.zeros(1, np.int64)
-        self.become_new()
+        self.take_new_id()
         _in_this_process.add(self)
 
-    def become_new(self) -> None:
-        """Takes an id that has written nothing."""
-        self.own_id[0] = int.from_bytes(os.urandom(4)) >> 1 << _PID_BITS | os.getpid()
+    def take_new_id(self) -> None:
+        """Makes this a new writer, which has written nothing."""
+        random_bits = int.from_bytes(os.urandom(4)) >> 1  # 31 of them, so that the id is positive
+        self.own_id[0] = (random_bits << _PID_BITS) | os.getpid()
         self.left_open[:] = False
 
     def are_others(self, env_ids: Array) -> Array:
-        """Which of the envs another writer wrote to last."""
+        """Returns a mask of the envs that another writer wrote to last."""
         last = self.last[env_ids]
         return np.asarray((last != ANYONE) & (last != self.own_id))
 
     def refuse_turns(self, env_ids: Array) -> None:
-        """Raises if another writer has written into an episode that this one left open."""
+        """Raises a `StateError` if another writer wrote into an episode that this one left open."""
         taken = env_ids[self.are_others(env_ids) & (self.left_open[env_ids] != 0)]
         if taken.size:
             env = taken[0]
@@ -59,13 +62,16 @@ class Writers:
             )
 
     def release(self, env_ids: Array) -> None:
-        """For a caller who has said how the envs go on: their next rows are taken as they come."""
+        """Lets any writer go on in these envs, with no special treatment of their next rows.
+
+        Call it when the user has said whether their episodes go on or end.
+        """
         self.last[env_ids] = ANYONE
         self.may_get_final_row[env_ids] = False
         self.left_open[env_ids] = False
 
     def copy_from(self, other: "Writers") -> None:
-        """For a store that takes the place of `other`'s, as the same writer."""
+        """Becomes the same writer as `other`, for a store that replaces the store of `other`."""
         self.own_id[:] = other.own_id
         self.last[:] = other.last
         self.may_get_final_row[:] = other.may_get_final_row
@@ -77,7 +83,7 @@ _in_this_process: weakref.WeakSet[Writers] = weakref.WeakSet()
 
 def _renew_after_fork() -> None:
     for writers in _in_this_process:
-        writers.become_new()
+        writers.take_new_id()
 
 
 if hasattr(os, "register_at_fork"):

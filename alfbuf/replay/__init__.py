@@ -1,4 +1,13 @@
-"""The parts of a `ReplayBuffer`: episodes, selectors, transforms and the limiter."""
+"""The parts of a `ReplayBuffer`: its episodes, its selector, its transforms and its limiter."""
+
+# To follow `get_batch` from replay_buffer.py to the engine, read these in order:
+#
+#   part.py       what all parts have in common
+#   wiring.py     checks a buffer's parts, and makes its schema and its engine from them
+#   pipeline.py   turns the transforms and the arguments of `get_batch` into a plan
+#   sampler.py    has the engine carry out that plan, and waits or raises if it cannot
+#
+# The __init__.py files of selectors/ and transforms/ say how to add a built-in part.
 
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.limiter import SamplesPerInsert

@@ -1,8 +1,13 @@
-"""What comes with a batch."""
+"""`BatchInfo`, which comes with each batch, and which makes its tensors only when they are read.
+
+Most learners read few of the seven tensors, and making them all would take a large share of the
+time of a small batch. So `info_of` and `info_on_device` skip the constructor. They only note where
+the values can be found, under the key "_origin", and `_LazyField` makes each tensor from that.
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 import torch
@@ -13,23 +18,24 @@ from alfbuf.engine.native import _host
 from alfbuf.store.tensors import to_device
 from alfbuf.system.memory import Array
 
-# It makes a field from picks and spans.
-_Maker: TypeAlias = Callable[[Array, Array], torch.Tensor]
+# Makes one tensor of a `BatchInfo` from an engine's anchor infos and row infos.
+_FieldMaker: TypeAlias = Callable[[Array, Array], torch.Tensor]
 
 
 @dataclasses.dataclass(eq=False)
 class BatchInfo:
     """Where a batch came from, and how to learn from it. Each tensor is made when first read.
 
-    The last three are ``[B]`` for single steps, and ``[B, burn_in + T]`` for windows. With
-    `groups`, all have one more axis in front.
+    `mask`, `is_first` and `is_last` have one bool for each row of the batch. They are ``[B]`` for
+    single steps, and ``[B, burn_in + T]`` for windows. With `groups`, every tensor has one more
+    axis in front.
 
     Attributes:
-        env_ids: of the anchors, ``[B]``.
-        positions: of the anchors, ``[B]``.
-        probabilities: that one draw gives the anchor, ``[B]``.
-        importance_weights: at most 1, ``[B]``.
-        mask: true on the rows to learn from: not padding, burn-in or final rows.
+        env_ids: the env of each anchor, ``[B]``.
+        positions: the position of each anchor, ``[B]``.
+        probabilities: for each anchor, the probability that one draw gives it, ``[B]``.
+        importance_weights: the weights that correct the selector's bias, ``[B]``. The largest is 1.
+        mask: true on the rows to learn from, and false on padding, burn-in and final rows.
         is_first: true on an episode's first row.
         is_last: true on a closed episode's last row, which is its final row if it has one.
 
@@ -50,14 +56,17 @@ INFO_FIELDS = tuple(field.name for field in dataclasses.fields(BatchInfo))
 
 
 def info_of(anchor_infos: Array, row_infos: Array, device: torch.device | None) -> BatchInfo:
-    """The info of a batch that an engine made. A `device` of None is the host."""
+    """Returns the info of a batch whose anchor infos and row infos lie on the host.
+
+    Its tensors go to `device`. None leaves them on the host.
+    """
     info = object.__new__(BatchInfo)
-    info.__dict__["_origin"] = anchor_infos, row_infos, device
+    info.__dict__["_origin"] = anchor_infos, row_infos, device  # A NamedTuple is slower to make.
     return info
 
 
 def info_on_device(origin: Info, device: torch.device) -> BatchInfo:
-    """The info of a batch that the device engine made, for a caller who wants it on `device`."""
+    """Returns the info of a batch that the device engine made, with its tensors on `device`."""
     if device != origin.device:
         return BatchInfo(*(getattr(origin, name).to(device) for name in INFO_FIELDS))
     info = object.__new__(BatchInfo)
@@ -65,18 +74,21 @@ def info_on_device(origin: Info, device: torch.device) -> BatchInfo:
     return info
 
 
-class _MadeWhenRead:
-    """A field of an info from those two. Once it is made, the instance's own value hides this."""
+class _LazyField:
+    """A descriptor that makes one tensor of a `BatchInfo` the first time that it is read.
 
-    def __init__(self, name: str, make: _Maker) -> None:
+    It stores the tensor in the info's `__dict__`, where Python finds it first from then on.
+    """
+
+    def __init__(self, name: str, make: _FieldMaker) -> None:
         self._name = name
         self._make = make
 
-    def __get__(self, info: BatchInfo | None, owner: type) -> Any:
+    def __get__(self, info: BatchInfo | None, owner: type) -> torch.Tensor | Self:
         if info is None:
             return self
         origin = info.__dict__["_origin"]
-        if type(origin) is tuple:
+        if type(origin) is tuple:  # `info_of` made this info.
             anchor_infos, row_infos, device = origin
             tensor = self._make(np.ascontiguousarray(anchor_infos), np.ascontiguousarray(row_infos))
             if device is not None:
@@ -87,7 +99,7 @@ class _MadeWhenRead:
         return tensor
 
 
-_MAKERS: dict[str, _Maker] = {
+_FIELD_MAKERS: dict[str, _FieldMaker] = {
     "env_ids": lambda anchor_infos, _: _host.copy_word(anchor_infos, words.ENV),
     "positions": lambda anchor_infos, _: _host.copy_word(anchor_infos, words.POSITION),
     "probabilities": lambda anchor_infos, _: _host.copy_real(anchor_infos, words.PROBABILITY),
@@ -96,5 +108,6 @@ _MAKERS: dict[str, _Maker] = {
     "is_first": lambda _, row_infos: _host.copy_flag(row_infos, words.ROW_FLAGS, words.IS_FIRST),
     "is_last": lambda _, row_infos: _host.copy_flag(row_infos, words.ROW_FLAGS, words.IS_LAST),
 }
-for _name, _make in _MAKERS.items():
-    setattr(BatchInfo, _name, _MadeWhenRead(_name, _make))
+# In the class's body, `dataclass` would take the descriptors for the fields' defaults.
+for _name, _make in _FIELD_MAKERS.items():
+    setattr(BatchInfo, _name, _LazyField(_name, _make))

@@ -1,4 +1,4 @@
-"""Which layouts fit an env. It reads gymnasium's envs without importing gymnasium."""
+"""Which layouts fit an env's autoreset mode. It reads gymnasium's envs without importing that."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
@@ -24,15 +24,16 @@ class Env(Protocol):
     """A gymnasium env or vector env."""
 
     @property
-    def unwrapped(self) -> Any: ...
+    def unwrapped(self) -> object: ...
 
-    def step(self, action: Any, /) -> Any: ...
+    def step(self, action: Any, /) -> object: ...
 
 
 class FlagSpec(TensorSpec):
-    """The spec of an env's flag. It equals a bool's, and remembers the env's autoreset mode.
+    """The spec of an env's flag. It equals a bool's spec, and remembers the env's autoreset mode.
 
-    The mode is kept in a leaf, so that it outlives any change to the nest round it.
+    `step_spec` puts it in the specs that it makes, so that a buffer can refuse a layout that does
+    not fit the env. The mode is kept in a leaf so that it survives changes to the nest around it.
     """
 
     autoreset_mode: str
@@ -48,37 +49,29 @@ class FlagSpec(TensorSpec):
         return super().__hash__()
 
     def replace(self, *values: Any, **changes: Any) -> Any:
+        """Returns a plain `TensorSpec` with these changes, which does not remember the mode."""
         return TensorSpec(self.shape, self.dtype).replace(*values, **changes)
 
 
-def autoreset_mode_of(envs: Any) -> str | None:
-    """The value of an env's AutoresetMode, if it has one that is known."""
-    if not _is_vector(envs):
-        return "NextStep" if _has_autoreset_wrapper(envs) else None
-    # gymnasium's own vector envs write their mode into a `metadata` that all envs of a class
-    # share, so that has the mode of the vector env that was made last. Their attribute is right.
-    mode = getattr(envs.unwrapped, "autoreset_mode", None)
-    if mode is None and isinstance(envs.metadata, Mapping):
-        mode = envs.metadata.get("autoreset_mode")
-    mode = getattr(mode, "value", mode)
+def autoreset_mode_of(env: Env) -> str | None:
+    """Returns the value of an env's AutoresetMode, such as "NextStep", or None if it is unknown."""
+    if not _is_vector(env):
+        return "NextStep" if _has_autoreset_wrapper(env) else None
+    # gymnasium's own vector envs write their mode into a `metadata` dict that all envs of a class
+    # share, so it holds the mode of the vector env that was made last. Their attribute is right.
+    mode = getattr(env.unwrapped, "autoreset_mode", None)
+    if mode is None:
+        metadata = getattr(env, "metadata", None)
+        if isinstance(metadata, Mapping):
+            mode = metadata.get("autoreset_mode")
+    mode = getattr(mode, "value", mode)  # It may be the enum's member, or that member's value.
     return mode if mode in _LAYOUTS_BY_MODE else None
 
 
-def _is_vector(env: Any) -> bool:
-    return hasattr(env.unwrapped, "num_envs")
-
-
-def _has_autoreset_wrapper(env: Any) -> bool:
-    while env is not None:
-        if any(kind.__name__ == "Autoreset" for kind in type(env).__mro__):
-            return True
-        env = vars(env).get("env")
-    return False
-
-
 def layout_for(env: Env) -> str:
-    """The layout that takes an env's steps as they come."""
-    if mode := autoreset_mode_of(env):
+    """Returns the layout in which a buffer takes an env's steps as they come."""
+    mode = autoreset_mode_of(env)
+    if mode:
         return _LAYOUTS_BY_MODE[mode][0]
     if not _is_vector(env):
         return "same_step"
@@ -89,9 +82,10 @@ def layout_for(env: Env) -> str:
 
 
 def checked_spec(data_spec: Nest, episodes: Episodes | None) -> Nest:
-    """Refuses a layout that does not fit the vector env that `step_spec` made the spec from.
+    """Raises if the layout does not fit the env that `step_spec` made `data_spec` from.
 
-    Gives the spec without that memory, since a buffer's rows can be copied to any layout.
+    Returns the spec with a plain `TensorSpec` in place of each `FlagSpec`. A buffer's own spec
+    must not remember the mode, because its rows can be copied into a buffer of any layout.
     """
     record = Record(data_spec)
     modes = {spec.autoreset_mode for spec in record.specs if isinstance(spec, FlagSpec)}
@@ -103,6 +97,18 @@ def checked_spec(data_spec: Nest, episodes: Episodes | None) -> Nest:
                 f"episodes={_LAYOUTS_BY_MODE[mode][0]!r}, or episodes=envs. If you rearrange the "
                 "steps, or add those of other envs, use step_spec(envs, check_layout=False)"
             )
-    return record.pack(
-        [spec.replace() if isinstance(spec, FlagSpec) else spec for spec in record.specs]
-    )
+    plain_specs = [spec.replace() if isinstance(spec, FlagSpec) else spec for spec in record.specs]
+    return record.pack(plain_specs)
+
+
+def _is_vector(env: Env) -> bool:
+    return hasattr(env.unwrapped, "num_envs")
+
+
+def _has_autoreset_wrapper(env: Env) -> bool:
+    wrapper: object = env
+    while wrapper is not None:
+        if any(cls.__name__ == "Autoreset" for cls in type(wrapper).__mro__):
+            return True
+        wrapper = vars(wrapper).get("env")
+    return False

@@ -1,7 +1,10 @@
-"""Which episodes a store holds."""
+"""Lists the episodes that a store holds, and finds the ones that a user names.
+
+Users see episodes as an `EpisodeList` of tensors. Inside alfbuf they are a `Stored`, of arrays.
+"""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -15,16 +18,21 @@ from alfbuf.store.record import Record
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
+from alfbuf.typing import Integers
 
+# Advice that several error messages give.
 WHAT_CUTS = (
     "An episode is cut if end_episodes, a restore or another writer closes it with no flag. For a "
     "complete one, flag its last step, or use add_episode or end_episodes(cut=False)"
 )
 HOW_TO_SELECT = "buffer.list_episodes().select(3) names the fourth episode"
-_MORE_THAN_A_RING = 2**31
+
+_MORE_THAN_A_RING = 2**31  # No env can hold this many rows.
 
 
 class _EpisodeColumns(NamedTuple):
+    """The seven attributes that unpacking an `EpisodeList` gives. Users' programs rely on them."""
+
     env_ids: torch.Tensor
     begins: torch.Tensor
     lengths: torch.Tensor
@@ -35,19 +43,19 @@ class _EpisodeColumns(NamedTuple):
 
 
 class EpisodeList(_EpisodeColumns):
-    """What `list_episodes` gives: tensors ``[N]``, env by env and oldest first.
+    """The episodes that `list_episodes` found, env by env and oldest first.
 
-    It is taken wherever episodes are named, and its `len` is their number. Unpacking it gives the
-    first seven attributes.
+    Each attribute is a tensor with one value for each of the N episodes, and `len` gives N. Every
+    call that takes episodes takes such a list. Unpacking it gives all attributes but `is_cut`.
 
     Attributes:
-        env_ids: of the episodes.
-        begins: the first stored position of each.
-        lengths: its stored steps, without a final row.
-        returns: the sum of their rewards, as float64; NaN if there is no reward field.
+        env_ids: the env of each episode.
+        begins: the position of its first stored row.
+        lengths: the number of its stored steps, which does not count a final row.
+        returns: the sum of those steps' rewards, as float64. It is NaN if there is no reward field.
         terminated: whether its last step terminated.
-        is_whole: whether its start is stored.
-        is_closed: whether no more rows will come.
+        is_whole: whether its first step is still stored.
+        is_closed: whether it will get no more rows.
         is_cut: whether it was closed or interrupted before its end came,
             so that its return is partial.
     """
@@ -59,29 +67,39 @@ class EpisodeList(_EpisodeColumns):
 
     @classmethod
     def _make(cls, columns: Iterable[torch.Tensor]) -> "EpisodeList":  # type: ignore[override]
-        """A named tuple's own would take `len` for the number of columns."""
+        # A named tuple's `_make` checks that `len` is the number of columns, which here it is not.
         return cls(*columns)
 
-    def select(self, which: Any) -> "EpisodeList":
-        """Some of these episodes, in the order given.
+    def select(self, which: Integers | slice) -> "EpisodeList":
+        """Returns a list of some of these episodes, in the order given.
 
         Args:
             which: an index, a slice, indices ``[n]``, or a mask of bools ``[N]``. A negative
                 index counts from the end.
+
+        Raises:
+            OutOfRangeError: if an index is out of range.
+            ShapeError: if the indices have several axes, or the mask has another length than N.
+            DTypeError: if `which` holds neither integers nor bools.
         """
         indices = torch.from_numpy(_as_indices(which, len(self.begins)))
         chosen = EpisodeList(*(column[indices] for column in self))
-        for name, column in vars(self).items():
+        for name, column in vars(self).items():  # These columns are not in the tuple.
             setattr(chosen, name, column[indices])
         return chosen
 
     def __repr__(self) -> str:
         columns = self._asdict() | vars(self)
-        return f"EpisodeList({', '.join(f'{name}={value}' for name, value in columns.items())})"
+        arguments = ", ".join(f"{name}={column}" for name, column in columns.items())
+        return f"EpisodeList({arguments})"
 
 
-def _as_indices(which: Any, count: int) -> Array:
-    """int64 ``[n]``: the indices, from 0, that the argument of `select` stands for."""
+# How a user names episodes: by a list, or by the env ids and positions of any of their rows.
+NamedEpisodes: TypeAlias = EpisodeList | tuple[Integers, Integers]
+
+
+def _as_indices(which: Integers | slice, count: int) -> Array:
+    """Converts the argument of `select` to int64 indices ``[n]``, each from 0 to ``count - 1``."""
     try:
         if isinstance(which, slice):
             return np.arange(count, dtype=np.int64)[which].copy()
@@ -105,7 +123,13 @@ def _as_indices(which: Any, count: int) -> Array:
 
 
 class Stored(NamedTuple):
-    """Some episodes. Each array is ``[N]``, and `firsts` has their first stored positions."""
+    """Some episodes of a store, as arrays with one value for each.
+
+    Attributes:
+        env_ids: the env of each episode.
+        firsts: the position of its first row that is still stored.
+        extent: where it began and stops, and how it ended.
+    """
 
     env_ids: Array
     firsts: Array
@@ -113,43 +137,59 @@ class Stored(NamedTuple):
 
     @classmethod
     def holding(cls, store: Store, env_ids: Array, positions: Array) -> "Stored":
+        """Returns the episode of each of some stored rows. The caller must hold the lock."""
         extent = store.index.extent(env_ids, positions)
-        return cls(env_ids, np.maximum(extent.begin, store.oldest[env_ids]), extent)
+        firsts = np.maximum(extent.begin, store.oldest[env_ids])
+        return cls(env_ids, firsts, extent)
 
     @property
     def lengths(self) -> Array:
-        return self.extent.stop - self.extent.has_final_row - self.firsts  # type: ignore[no-any-return]
+        """The number of stored steps in each episode. A final row is not a step."""
+        lengths: Array = self.extent.stop - self.firsts - self.extent.has_final_row
+        return lengths
 
     @property
     def is_whole(self) -> Array:
-        return self.firsts == self.extent.begin  # type: ignore[no-any-return]
+        """Whether each episode's first row is still stored."""
+        is_whole: Array = self.firsts == self.extent.begin
+        return is_whole
 
     def only(self, which: Array | slice) -> "Stored":
-        extent = EpisodeBounds(*(each[which] for each in self.extent))
+        """Returns the episodes that a mask, some indices or a slice selects."""
+        extent = EpisodeBounds(*(column[which] for column in self.extent))
         return Stored(self.env_ids[which], self.firsts[which], extent)
 
 
 def stored_episodes(store: Store, env_ids: Array) -> Stored:
-    """Under the lock: those of some envs that have a stored step, and are not dropped."""
+    """Returns the envs' episodes that have a stored step and are not dropped, oldest first.
+
+    The caller must hold the store's lock.
+    """
     index = store.index
     env_ids = env_ids[store.sizes(env_ids) > 0]
-    stop = store.cursors[EPISODE, env_ids] + 1
-    oldest = index.extent(env_ids, store.oldest[env_ids]).number
-    which, numbers = positions_between(np.maximum(oldest, stop - store.sizes(env_ids)), stop)
-    env_ids = env_ids[which]
-    firsts = np.maximum(index.start_of(env_ids, numbers), store.oldest[env_ids])
-    found = Stored.holding(store, env_ids, firsts)
+    # Each env numbers its episodes. It cannot hold more of them than it holds rows.
+    stop_numbers = store.cursors[EPISODE, env_ids] + 1
+    oldest_numbers = index.extent(env_ids, store.oldest[env_ids]).number
+    first_numbers = np.maximum(oldest_numbers, stop_numbers - store.sizes(env_ids))
+    env_indices, numbers = positions_between(first_numbers, stop_numbers)
+    episode_envs = env_ids[env_indices]
+    firsts = np.maximum(index.start_of(episode_envs, numbers), store.oldest[episode_envs])
+    found = Stored.holding(store, episode_envs, firsts)
     return found.only(~found.extent.is_dropped & (found.lengths > 0))
 
 
 def are_interrupted(store: Store, found: Stored) -> Array:
-    """Under the lock: which a restore has left open, for the env's next row to cut."""
-    restarts = store.cursors[PHASE, found.env_ids] & RESTART != 0
-    return restarts & ~found.extent.is_closed & ~found.extent.is_terminated  # type: ignore[no-any-return]
+    """Returns which of the episodes a restore has left open, so that the env's next row cuts them.
+
+    The caller must hold the store's lock.
+    """
+    will_restart = (store.cursors[PHASE, found.env_ids] & RESTART) != 0
+    is_interrupted: Array = will_restart & ~found.extent.is_closed & ~found.extent.is_terminated
+    return is_interrupted
 
 
 def cut_episodes_in(store: Store, envs: slice) -> str:
-    """For the end of an error: a sentence on the envs' cut episodes, if there are any."""
+    """Returns text to append to an error, which counts the envs' cut episodes, or "" if none is."""
     with store.lock:
         found = stored_episodes(store, np.arange(store.envs, dtype=np.int64)[envs])
     count = found.extent.is_cut.sum()
@@ -160,69 +200,116 @@ def cut_episodes_in(store: Store, envs: slice) -> str:
     )
 
 
-def named_rows(method: str, env_ids: Any, positions: Any) -> tuple[Array, Array]:
-    """The env ids and positions ``[N]`` of a method's `EpisodeList`, or of its two arguments."""
-    is_list = isinstance(env_ids, EpisodeList)
-    if is_list != (positions is None):
+def named_rows(
+    method: str, env_ids: EpisodeList | Integers, positions: Integers | None
+) -> tuple[Array, Array]:
+    """Checks the arguments by which a user names episodes to a method such as `drop_episodes`.
+
+    The user gives either an `EpisodeList` alone, or env ids and positions. This returns the env ids
+    and the positions ``[N]`` of one row of each episode. That row need not be stored any more.
+    """
+    if isinstance(env_ids, EpisodeList) and positions is None:
+        env_id_array, position_array = as_row_indices(env_ids.env_ids, env_ids.begins)
+    elif not isinstance(env_ids, EpisodeList) and positions is not None:
+        env_id_array, position_array = as_row_indices(env_ids, positions)
+    else:
         raise InvalidValueError(
             f"{method} takes an EpisodeList alone, or env ids and positions of rows. "
             + HOW_TO_SELECT
         )
-    if is_list:
-        env_ids, positions = env_ids.env_ids, env_ids.begins
-    env_ids, positions = as_row_indices(env_ids, positions)
-    return env_ids.ravel(), positions.ravel()
+    return env_id_array.ravel(), position_array.ravel()
 
 
 def rows_naming(store: Store, env_ids: Array, positions: Array) -> tuple[Array, Array]:
-    """Under the lock: a stored row of each position's episode, and whether there is one."""
+    """Finds a stored row in the episode of each given row, which may itself have been evicted.
+
+    The caller must hold the store's lock.
+
+    Returns:
+        The position of that stored row, and whether there is one. Where the whole episode is gone,
+        the position means nothing.
+
+    Raises:
+        OutOfRangeError: if there is no such env, or a position has not been written yet.
+    """
     as_env_ids(env_ids, store.envs)
     try:
         is_stored = store.find_stored(env_ids, positions, may_be_gone=True)
     except OutOfRangeError as error:
         raise OutOfRangeError(f"{error}. A position is that of a row; {HOW_TO_SELECT}") from None
+    # Only an env's oldest episode can have both evicted rows and stored ones.
     oldest = store.oldest[env_ids]
-    was_evicted = (store.index.extent(env_ids, oldest).begin <= positions) & (positions < oldest)
-    return np.maximum(positions, oldest), is_stored | was_evicted & (store.sizes(env_ids) > 0)
+    oldest_episode = store.index.extent(env_ids, oldest)
+    was_evicted_from_it = (oldest_episode.begin <= positions) & (positions < oldest)
+    has_rows = store.sizes(env_ids) > 0
+    return np.maximum(positions, oldest), is_stored | (was_evicted_from_it & has_rows)
 
 
-def runs_of(store: Store, episodes: Any) -> tuple[Array, Array, Array]:
-    """Under the lock: the env ids, first positions and ends of the episodes that a caller names."""
+def runs_of(store: Store, episodes: NamedEpisodes) -> tuple[Array, Array, Array]:
+    """Checks a user's ``episodes=``, and finds the stored rows of those episodes.
+
+    The caller must hold the store's lock.
+
+    Returns:
+        For each episode, its env id, its first stored position and the position after its last.
+        They are sorted, each episode comes once, and those that are gone are left out.
+    """
     if not store.schema.endings:
         raise needs_episodes("episodes=")
-    # A list is refused, since one of two (env, position) pairs would name other episodes.
-    is_pair = isinstance(episodes, tuple) and len(episodes) == 2
-    if not (is_pair or isinstance(episodes, EpisodeList)):
+    if isinstance(episodes, EpisodeList):
+        env_ids, positions = as_row_indices(episodes.env_ids, episodes.begins)
+    # Only a tuple is taken. A list might hold two (env, position) pairs, which would be misread.
+    elif isinstance(episodes, tuple) and len(episodes) == 2:
+        env_ids, positions = as_row_indices(*episodes)
+    else:
         raise InvalidValueError(
             "episodes: expected an EpisodeList or the tuple (env_ids, positions), "
             f"got {episodes!r:.80}. {HOW_TO_SELECT}"
         )
-    env_ids, positions = (each.ravel() for each in as_row_indices(episodes[0], episodes[1]))
-    rows, is_there = rows_naming(store, env_ids, positions)
-    found = Stored.holding(store, env_ids[is_there], rows[is_there])
-    found = found.only(np.unique(keys_of(store, found.env_ids, found.firsts), return_index=True)[1])
+    env_ids = env_ids.ravel()
+    stored_positions, is_stored = rows_naming(store, env_ids, positions.ravel())
+    found = Stored.holding(store, env_ids[is_stored], stored_positions[is_stored])
+    _, distinct = np.unique(sort_keys_of(store, found.env_ids, found.firsts), return_index=True)
+    found = found.only(distinct)
     return found.env_ids, found.firsts, found.extent.stop
 
 
-def keys_of(store: Store, env_ids: Array, positions: Array) -> Array:
-    """Under the lock: one number for each row, which sorts stored rows env by env."""
+def sort_keys_of(store: Store, env_ids: Array, positions: Array) -> Array:
+    """Returns one int64 for each row, by which stored rows sort by env and then by position.
+
+    The keys hold only while the caller holds the store's lock.
+    """
     offsets = np.clip(positions - store.oldest[env_ids], -1, _MORE_THAN_A_RING)
-    return env_ids * 2 * _MORE_THAN_A_RING + offsets  # type: ignore[no-any-return]
+    keys: Array = env_ids * 2 * _MORE_THAN_A_RING + offsets
+    return keys
 
 
 def returns_of(
-    record: Record, reward: str, found: Stored, read: Callable[[int, Array, Array], Any]
+    record: Record,
+    reward: str,
+    found: Stored,
+    read: Callable[[int, Array, Array], torch.Tensor | Array],
 ) -> Array:
-    """float64 ``[N, *shape]``. ``read(leaf, env_ids, positions)`` gives stored values."""
+    """Sums the rewards of the stored steps of each episode.
+
+    Args:
+        reward: the path of the reward in `record`.
+        read: ``read(leaf, env_ids, positions)`` returns the stored values of a leaf at some rows.
+
+    Returns:
+        float64 ``[N, *reward_shape]``, or N times NaN if the record has no reward of real numbers.
+    """
     leaf = record.indices.get(reward)
     if leaf is None or record.specs[leaf].dtype.is_complex or is_object(record.specs[leaf]):
         return np.full(len(found.firsts), np.nan)
     spec = record.specs[leaf]
     sums = np.zeros((len(found.firsts), *spec.shape))
-    for which, positions in Runs(found.firsts, found.firsts + found.lengths).in_chunks(spec.numel):
-        rewards = as_array(read(leaf, found.env_ids[which], positions))
-        rewards = widen_bfloat16(rewards) if spec.dtype is torch.bfloat16 else rewards
-        starts = np.flatnonzero(np.diff(which, prepend=-1))
+    steps = Runs(found.firsts, found.firsts + found.lengths)
+    for episode_of_row, positions in steps.in_chunks(spec.numel):
+        rewards = as_array(read(leaf, found.env_ids[episode_of_row], positions))
+        if spec.dtype is torch.bfloat16:
+            rewards = widen_bfloat16(rewards)
+        first_rows = np.flatnonzero(np.diff(episode_of_row, prepend=-1))
         with np.errstate(invalid="ignore", over="ignore"):
-            sums[which[starts]] += np.add.reduceat(rewards, starts, dtype=float)
+            sums[episode_of_row[first_rows]] += np.add.reduceat(rewards, first_rows, dtype=float)
     return sums

@@ -1,7 +1,6 @@
-"""One process's way of drawing batches from a replay buffer."""
+"""`Sampler`, which draws and reads the batches of one buffer or reader in one process."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,34 +22,42 @@ from alfbuf.engine.interface import (
     REFUSED,
     Engine,
 )
-from alfbuf.engine.plan import UNBOUNDED, DrawRule, Plan
+from alfbuf.engine.plan import DrawRule, Plan
 from alfbuf.engine.transfers import FrameTransfers, frames_of
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError, WaitTimeoutError
 from alfbuf.nest.structure import Nest
+from alfbuf.replay import anchor_errors
 from alfbuf.replay.batch_info import BatchInfo, info_of, info_on_device
-from alfbuf.replay.listing import WHAT_CUTS, cut_episodes_in
+from alfbuf.replay.listing import NamedEpisodes
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.scope import Scope
 from alfbuf.replay.selectors.online import Online
-from alfbuf.replay.selectors.own import OwnDraws
+from alfbuf.replay.selectors.python_draws import PythonDraws
 from alfbuf.replay.selectors.scoped import ScopedDraws
 from alfbuf.replay.selectors.selector import Selector
-from alfbuf.store.runtime import HAS_DROPS, STOPS
-from alfbuf.store.selection import as_fields
+from alfbuf.store.selection import Fields, as_fields
 from alfbuf.store.tensors import is_host, refuse_capture, widest_float
 from alfbuf.system.memory import Array
 
-_KEPT_KINDS = 256
-_NEARBY = 4096  # how many rows to either side an error looks at for a valid anchor
+_MAX_CACHED_MAKERS = 256
 _NO_ANCHOR_INFOS = np.empty((0, words.ANCHOR_INFO_WORDS), np.int64)
 
 
 class Sampler:
-    """Joins an engine, the transforms and a selector. It keeps nothing that cannot be rebuilt.
+    """Makes batches from an engine, a list of transforms and a selector.
+
+    `get_batch` takes three steps, all of which are on its hot path. It looks up the `BatchMaker`
+    for its arguments, has `sample` draw anchors and read the leaves there, and has `finish` turn
+    the leaves into the caller's batch. A sampler holds only caches, so it can be made anew at any
+    time.
 
     Args:
-        scope: the only episodes to read, if any.
-        is_limited: whether the engine's limiter, if it has one, holds draws back and counts them.
+        output: the device that batches are delivered to.
+        scope: the only episodes to read. None reads all.
+        is_limited: whether the engine's limiter, if it has one, counts draws and holds them back.
+
+    Attributes:
+        info_device: the device for the tensors of a `BatchInfo`, or None for the host.
     """
 
     def __init__(
@@ -68,91 +75,122 @@ class Sampler:
         self._engine = engine
         self._selector = selector
         self._scope = scope
-        self._pace = engine.rate_limiter if is_limited else None
-        self._own = _draws_for(engine, selector, scope)
-        self._sample: Callable[..., int] = self._own.sample if self._own else engine.sample
-        self._mode = LIMITED | COUNTED if self._pace else 0
-        # The engine would replace an anchor that a writer overran by one from any episode.
-        self._mend = 0 if scope else REDRAW
-        self._pins = output.type == "cuda"
-        self._uses_gpu = self._pins or not engine.store.on_host
-        self._draws_on_host = bool(self._own or self._pace) or isinstance(selector, Online)
-        self._moves_to = None if output == engine.store.device else output
-        self._kinds: dict[Any, BatchMaker] = {}
+        self._makers: dict[tuple[object, ...], BatchMaker] = {}
+
+        self._rate_limiter = engine.rate_limiter if is_limited else None
+        self._mode = LIMITED | COUNTED if self._rate_limiter else 0
+        # The engine would replace an anchor that a writer overran by one from any episode. So with
+        # a scope it refuses the batch instead, and `_wait_for_batch` draws all of it again.
+        self._overrun_mode = 0 if scope else REDRAW
+
+        self._python_draws = _python_draws_for(engine, selector, scope)
+        self._draw_and_read: Callable[..., int] = engine.sample
+        if self._python_draws:
+            self._draw_and_read = self._python_draws.sample
+        self._draws_on_host = bool(
+            self._python_draws or self._rate_limiter or isinstance(selector, Online)
+        )
+
+        self._pins_outputs = output.type == "cuda"
+        self._uses_gpu = self._pins_outputs or not engine.store.on_host
+        self._move_to = None if output == engine.store.device else output
 
     def kind(
         self,
-        length: Any,
-        boundary: Any,
-        burn_in: Any,
-        groups: Any,
-        fields: Any = None,
+        length: int | None,
+        boundary: str,
+        burn_in: int,
+        groups: int | None,
+        fields: Fields = None,
         is_drawn: bool = True,
     ) -> BatchMaker:
-        """The kind of batch that `get_batch` makes with these arguments.
+        """Returns the batch maker for these arguments of `get_batch`, and raises if they are bad.
 
-        If it is not drawn, but read at the caller's anchors, the selector has no part in it.
+        The arguments are checked only the first time, since the maker is cached. Pass
+        ``is_drawn=False`` to read at anchors that the caller names, with no part for the selector.
         """
-        fields = fields if fields is None else as_fields(fields)
-        # With their types, since 1.0 and True are equal to 1.
+        if fields is not None:
+            fields = as_fields(fields)
+        # The key holds the types too, since 1.0 and True equal 1, but must be refused.
         types = type(length), type(burn_in), type(groups)
         key = length, boundary, burn_in, groups, fields, is_drawn, types
         try:
-            return self._kinds[key]
-        except (KeyError, TypeError):
+            return self._makers[key]
+        except (KeyError, TypeError):  # The TypeError is for an argument that cannot be hashed.
             pass
+
         store = self._engine.store
-        choice = (is_drawn and not self._own and self._selector.choice()) or DrawRule()
-        arguments = length, boundary, burn_in, groups, fields
-        plan = self.pipeline.plan(store.envs, store.schema.longest, *arguments)
-        kind = self.batches(plan._replace(choice=choice), groups is not None, length is not None)
-        has_plain_key = all(issubclass(each, int | np.integer | None) for each in types)
-        if has_plain_key and len(self._kinds) < _KEPT_KINDS:
-            self._kinds[key] = kind
-        return kind
+        plan = self.pipeline.plan(
+            store.envs, store.schema.longest, length, boundary, burn_in, groups, fields
+        )
+        if is_drawn and not self._python_draws:
+            plan = plan._replace(choice=self._selector.draw_rule() or DrawRule())
+        maker = self.batches(plan, is_grouped=groups is not None, is_timed=length is not None)
+        # A tensor can stand for a number, but it makes no key, since its value may change.
+        is_cacheable = all(issubclass(each, int | np.integer | None) for each in types)
+        if is_cacheable and len(self._makers) < _MAX_CACHED_MAKERS:
+            self._makers[key] = maker
+        return maker
 
     def batches(self, plan: Plan, is_grouped: bool, is_timed: bool) -> BatchMaker:
-        shape = {"is_grouped": is_grouped, "is_timed": is_timed, "pinned": self._pins}
-        if (
-            self._engine.store.on_host
-            and self.info_device
-            and (frames := frames_of(self._engine, plan))
-        ):
-            return FrameTransfers(self._engine, plan, frames, self.output, **shape)
-        return batch_maker_for(self._engine, plan, **shape)
+        """Returns a new batch maker for `plan`, which is not cached.
+
+        Args:
+            is_grouped: whether batches have a first axis for the plan's groups.
+            is_timed: whether batches have an axis for the rows of a window.
+        """
+        options = {"is_grouped": is_grouped, "is_timed": is_timed, "pinned": self._pins_outputs}
+        goes_from_host_to_device = self._engine.store.on_host and self.info_device
+        if goes_from_host_to_device:
+            frames = frames_of(self._engine, plan)
+            if frames:
+                return FrameTransfers(self._engine, plan, frames, self.output, **options)
+        return batch_maker_for(self._engine, plan, **options)
 
     def sample(
-        self, kind: BatchMaker, size: int, timeout: float | None
+        self, maker: BatchMaker, size: int, timeout: float | None
     ) -> tuple[list[torch.Tensor], BatchInfo]:
+        """Draws `size` anchors for each group, and returns the leaves read there, with their info.
+
+        `timeout` and the errors are those of `get_batch`. Pass the leaves on to `finish`.
+        """
         if self._uses_gpu:
-            is_plain = not self._draws_on_host
-            if is_plain and isinstance(kind, DeviceBatchMaker) and (drawn := kind.draw(size)):
-                return drawn[0], info_on_device(drawn[1], self.output)
+            if not self._draws_on_host and isinstance(maker, DeviceBatchMaker):
+                drawn = maker.draw(size)
+                if drawn:
+                    leaves, device_info = drawn
+                    return leaves, info_on_device(device_info, self.output)
             refuse_capture()
-        status, leaves, anchor_infos, row_infos = kind.make(
-            size, self._mode, self._sample, self._mend
+        status, leaves, anchor_infos, row_infos = maker.make(
+            size, self._mode, self._draw_and_read, self._overrun_mode
         )
         if status:
-            _, leaves, anchor_infos, row_infos = self._retry(kind, size, timeout)
+            _, leaves, anchor_infos, row_infos = self._wait_for_batch(maker, size, timeout)
         return leaves, info_of(anchor_infos, row_infos, self.info_device)
 
     def finish(
-        self, kind: BatchMaker, leaves: list[torch.Tensor], pipeline: Pipeline | None = None
+        self, maker: BatchMaker, leaves: list[torch.Tensor], pipeline: Pipeline | None = None
     ) -> Nest:
-        """A batch as its caller gets it. `pipeline` is that of `kind`, if not this sampler's."""
-        batch = deliver(self._engine.store, kind.plan.record, leaves, self._moves_to)
+        """Packs the leaves into a nest on the output device, and passes that through each `Map`.
+
+        Give `pipeline` if the maker's plan came from another pipeline than this sampler's.
+        """
+        batch = deliver(self._engine.store, maker.plan.record, leaves, self._move_to)
         return (pipeline or self.pipeline).finish(batch)
 
     def hand_over(
-        self, kind: BatchMaker, raw_batch: RawBatch, pipeline: Pipeline | None = None
+        self, maker: BatchMaker, raw_batch: RawBatch, pipeline: Pipeline | None = None
     ) -> tuple[Nest, BatchInfo]:
+        """Turns a raw batch into the batch and the info that a user gets, through `finish`."""
         _, leaves, anchor_infos, row_infos = raw_batch
-        return self.finish(kind, leaves, pipeline), info_of(
-            anchor_infos, row_infos, self.info_device
-        )
+        batch = self.finish(maker, leaves, pipeline)
+        return batch, info_of(anchor_infos, row_infos, self.info_device)
 
-    def rows(self, episodes: object = None) -> Array | None:
-        """The runs of rows that it may read, within `episodes` if they are given. None for all."""
+    def rows(self, episodes: NamedEpisodes | None = None) -> Array | None:
+        """Returns the rows that this sampler may read, in the form that `Scope.rows` gives.
+
+        With `episodes`, it returns only those in these episodes. None stands for all rows.
+        """
         if episodes is None and self._scope is None:
             return None
         store = self._engine.store
@@ -161,164 +199,147 @@ class Sampler:
             assert scope
             return scope.rows(store)
 
-    def read(self, kind: BatchMaker, env_ids: Array, positions: Array) -> RawBatch:
-        """The batch at a caller's anchors ``[N]``."""
+    def read(self, maker: BatchMaker, env_ids: Array, positions: Array) -> RawBatch:
+        """Reads the batch at a caller's anchors, whose env ids and positions are ``[N]``.
+
+        Raises:
+            OutOfRangeError: if one of them is not a valid anchor, or lies outside the scope.
+        """
         refuse_capture()
-        store = self._engine.store
-        while (raw_batch := kind.at(env_ids, positions))[0]:
-            with store.lock:
-                store.find_stored(env_ids, positions, may_be_gone=False)
-                store.refuse_dropped(env_ids, positions)
-                is_valid = ValidAnchors(self._engine, kind.plan.rule).holds(env_ids, positions)
-                if not is_valid.all():
-                    raise self._no_anchor(kind, env_ids[~is_valid][0], positions[~is_valid][0])
-        if isinstance(self._own, ScopedDraws) and self._scope and len(env_ids):
-            with store.lock:
-                (own,) = self._own.groups(kind.plan)
-                if not (is_own := own.holds(env_ids, positions)).all():
-                    raise OutOfRangeError(
-                        f"a sample at position {positions[~is_own][0]} of env "
-                        f"{env_ids[~is_own][0]} does not lie in the reader's episodes"
-                    )
-            raw_batch[2].view(np.float64)[:, words.PROBABILITY] = 1 / own.count
+        while True:
+            raw_batch = maker.at(env_ids, positions)
+            status, _, anchor_infos, _ = raw_batch
+            if status == DONE:
+                break
+            # If this does not raise, a writer has made the anchors valid since, so read again.
+            self._require_valid(maker, env_ids, positions)
+        if self._scope and len(env_ids):
+            anchors_in_scope = self._require_in_scope(maker, env_ids, positions)
+            anchor_infos.view(np.float64)[:, words.PROBABILITY] = 1 / anchors_in_scope
         return raw_batch
 
-    def masses(self, kind: BatchMaker) -> Array:
-        """For each group, the sum of its anchors' weights."""
+    def masses(self, maker: BatchMaker) -> Array:
+        """Returns the sum of the valid anchors' weights for each group, or 0 if it has none."""
         store = self._engine.store
-        with store.lock if self._own else store.cursor_lock:
-            if self._own:
-                return self._own.masses(kind.plan)
-            if self._engine.draw(kind.prepared, _NO_ANCHOR_INFOS, 0) == REFUSED:
-                raise self._refusal(kind, 0)
-            return kind.prepared.masses.copy()
-
-    def can_sample(self, kind: BatchMaker, size: int) -> bool:
-        store = self._engine.store
-        rate_limiter = self._pace
+        if self._python_draws:
+            with store.lock:
+                return self._python_draws.masses(maker.plan)
         with store.cursor_lock:
-            is_limited = not store.runtime.signals[STOPS] & 1
-            count = size * kind.plan.groups
-            added = int(store.next.sum())
-            if rate_limiter and is_limited and not rate_limiter.would_admit_draw(added, count):
-                return False
-            return bool(self.masses(kind).all())
+            # A draw of no anchors only works out the masses.
+            if self._engine.draw(maker.prepared, _NO_ANCHOR_INFOS, 0) == REFUSED:
+                raise self._refusal_error(maker, 0)
+            return maker.prepared.masses.copy()
 
-    def _retry(self, kind: BatchMaker, size: int, timeout: float | None) -> RawBatch:
+    def can_sample(self, maker: BatchMaker, size: int) -> bool:
+        """Returns whether `sample` would give a batch of `size` now, without waiting."""
+        store = self._engine.store
+        with store.cursor_lock:
+            if self._rate_limiter and self._engine.is_limited(self._mode):
+                added = int(store.next.sum())
+                if not self._rate_limiter.would_admit_draw(added, size * maker.plan.groups):
+                    return False
+            return bool(self.masses(maker).all())
+
+    def _require_valid(self, maker: BatchMaker, env_ids: Array, positions: Array) -> None:
+        """Raises, with the reason, unless all these rows are valid anchors."""
+        store = self._engine.store
+        with store.lock:
+            store.find_stored(env_ids, positions, may_be_gone=False)
+            store.refuse_dropped(env_ids, positions)
+            is_valid = ValidAnchors(self._engine, maker.plan.rule).holds(env_ids, positions)
+            if not is_valid.all():
+                env = env_ids[~is_valid][0]
+                position = positions[~is_valid][0]
+                raise anchor_errors.invalid_anchor(maker, self.pipeline, env, position)
+
+    def _require_in_scope(self, maker: BatchMaker, env_ids: Array, positions: Array) -> int:
+        """Raises unless the anchors are in the scope. Returns how many valid ones the scope has."""
+        assert isinstance(self._python_draws, ScopedDraws)
+        with self._engine.store.lock:
+            (anchors,) = self._python_draws.anchors_by_group(maker.plan)
+            is_outside = ~anchors.holds(env_ids, positions)
+        if is_outside.any():
+            raise OutOfRangeError(
+                f"a sample at position {positions[is_outside][0]} of env "
+                f"{env_ids[is_outside][0]} does not lie in the reader's episodes"
+            )
+        return anchors.count
+
+    def _wait_for_batch(self, maker: BatchMaker, size: int, timeout: float | None) -> RawBatch:
+        """Tries again after a first try failed, for as long as the call may wait, or raises."""
         engine = self._engine
-        waits = timeout is not None or self._pace is not None
-        outcomes: list[RawBatch] = []
+        raw_batch: RawBatch | None = None
 
         def attempt(is_stopped: bool) -> int:
-            mode = self._mode & ~(LIMITED * is_stopped)
-            outcomes[:] = [kind.make(size, mode, self._sample, self._mend)]
-            was_overrun = self._scope and outcomes[0][0] == REFUSED
-            return BUSY if was_overrun else outcomes[0][0]
+            nonlocal raw_batch
+            mode = self._mode & ~LIMITED if is_stopped else self._mode
+            raw_batch = maker.make(size, mode, self._draw_and_read, self._overrun_mode)
+            status, *_ = raw_batch
+            was_overrun = self._scope and status == REFUSED
+            return BUSY if was_overrun else status
 
-        can_wait = waits and bool(engine.store.is_shared or timeout == 0)
-        waits_for = (EMPTY, HELD_BACK) if can_wait else (HELD_BACK,)
+        # Nobody can add to a private buffer meanwhile. But timeout=0 never sleeps, so it can still
+        # end in the timeout error that its caller expects.
+        wants_to_wait = timeout is not None or self._rate_limiter is not None
+        waits_for_data = wants_to_wait and (engine.store.is_shared or timeout == 0)
+        waits_for = (EMPTY, HELD_BACK) if waits_for_data else (HELD_BACK,)
         status, is_stopped = engine.retry(attempt, timeout, waits_for)
         if status == DONE:
-            return outcomes[0]
+            assert raw_batch is not None
+            return raw_batch
         if status == REFUSED:
-            raise self._refusal(kind, size)
-        if status == EMPTY and (is_stopped or not can_wait):
-            raise self._shortage(kind)
-        held = ", or the limiter held it back" if self._pace else ""
-        reason = (
-            engine.describe_obstacle() if status == BUSY else f"there was too little data{held}"
-        )
+            raise self._refusal_error(maker, size)
+        if status == EMPTY and (is_stopped or not waits_for_data):
+            raise self._no_data_error(maker)
+        if status == BUSY:
+            reason = engine.describe_obstacle()
+        elif self._rate_limiter:
+            reason = "there was too little data, or the limiter held it back"
+        else:
+            reason = "there was too little data"
         raise WaitTimeoutError(f"no batch in {timeout} s: {reason}")
 
-    def _refusal(self, kind: BatchMaker, size: int) -> InvalidValueError:
-        engine = self._engine
-        if self._pace and size:
-            self._pace.require_slack(anchors=size * kind.plan.groups)
-        with engine.store.lock:
-            self._selector.check_priorities(engine.store.state["largest_priority"])
-        has_float64 = widest_float(engine.store.device) is torch.float64
-        return InvalidValueError(
-            "every (priority + eps) ** alpha is too near 0 to draw by"
-            + ("" if has_float64 else ", or one is too large for this device's float32")
-            + ": lower alpha, or raise eps"
-        )
+    def _refusal_error(self, maker: BatchMaker, size: int) -> InvalidValueError:
+        """Finds out why the engine refused to draw `size` anchors for each group.
 
-    def _no_anchor(self, kind: BatchMaker, env: int, position: int) -> OutOfRangeError:
-        """Under the lock: why a stored row is not a valid anchor, and which one near it is."""
+        It raises if the batch is too large for the limiter, or if a priority is too large.
+        Otherwise the weights are out of range, and it returns the error that says so.
+        """
         store = self._engine.store
-        rule = kind.plan.rule
-        reason = self.needs(kind)
-        if rule.must_be_step:
-            episode = store.index.extent(
-                np.array([env], np.int64), np.array([position], np.int64), True
-            )
-            if episode.has_final_row[0] and position == episode.stop[0] - 1:
-                reason = (
-                    "it is its episode's final row, which holds only an observation. Only a "
-                    "'cross' window of more than one row can begin there"
-                )
-        if rule.bars_cut and (cut := self._cut_row_in_window(kind, env, position)) is not None:
-            name = type(self.pipeline.needs_ending).__name__
-            where = "its episode" if cut == position else f"the episode at position {cut}"
-            reason = f"{name} needs an episode's end, and {where} is cut. {WHAT_CUTS}"
-        nearby = position + np.arange(-_NEARBY, _NEARBY, dtype=np.int64)
-        valid = nearby[ValidAnchors(self._engine, rule).holds(np.full_like(nearby, env), nearby)]
-        if len(valid):
-            reason += (
-                f". The nearest valid anchor is position {valid[abs(valid - position).argmin()]}"
-            )
-        return OutOfRangeError(f"position {position} of env {env} is not a valid anchor: {reason}")
-
-    def _cut_row_in_window(self, kind: BatchMaker, env: int, anchor: int) -> int | None:
-        """Under the lock: the position nearest to the anchor that is in a cut episode, if any."""
-        store = self._engine.store
-        rule = kind.plan.rule
-        low = max(anchor - rule.behind, store.oldest[env])
-        high = min(anchor + rule.ahead + 1, store.next[env])
-        positions = np.arange(low, high, dtype=np.int64)
-        cut = positions[store.index.extent(np.full_like(positions, env), positions).is_cut]
-        return int(cut[abs(cut - anchor).argmin()]) if len(cut) else None
-
-    def _shortage(self, kind: BatchMaker) -> NotEnoughDataError:
-        store = self._engine.store
-        plan = kind.plan
-        group = int(self.masses(kind).argmin())
-        size = store.envs // plan.groups
-        envs = slice(group * size, (group + 1) * size)
-        where = f" in envs {envs.start} to {envs.stop - 1}" if kind.groups else ""
+        if self._rate_limiter and size:
+            self._rate_limiter.require_slack(anchors=size * maker.plan.groups)
         with store.lock:
-            draws = self._own or OwnDraws(self._engine, self._selector)
-            has_anchors = draws.groups(plan)[group].count > 0
-        if has_anchors:
-            is_built_in = self._selector.choice()
-            verdict = "a priority of 0" if is_built_in else "a weight of 0 for the selector"
-            return NotEnoughDataError(f"every valid anchor{where} has {verdict}")
-        drops = ", in no dropped episode" if store.runtime.signals[HAS_DROPS] else ""
-        drops += ", in the reader's episodes" if self._scope else ""
-        cuts = cut_episodes_in(store, envs) if plan.rule.bars_cut else ""
-        return NotEnoughDataError(
-            f"no valid anchor{where} among {store.sizes(envs).sum()} stored rows: "
-            f"{self.needs(kind)}{drops}{cuts}"
-        )
+            self._selector.check_priorities(store.state["largest_priority"])
+        problem = "every (priority + eps) ** alpha is too near 0 to draw by"
+        if widest_float(store.device) is not torch.float64:
+            problem += ", or one is too large for this device's float32"
+        return InvalidValueError(f"{problem}: lower alpha, or raise eps")
 
-    def needs(self, kind: BatchMaker) -> str:
-        """What makes an anchor valid, in words."""
-        window = f"a {kind.plan.window.boundary!r} window of {sum(kind.time)} rows"
-        needs = f"a sample needs {window if kind.time else 'a step'}"
-        reaches = {"behind": self.pipeline.before, "ahead": self.pipeline.after}
-        for (side, reach), edge in zip(reaches.items(), ["start", "close"], strict=True):
-            if reach:
-                rows = "" if reach == UNBOUNDED else f"{reach} rows {side} or "
-                needs += f", and {rows}its episode's {edge}"
-        return needs
+    def _no_data_error(self, maker: BatchMaker) -> NotEnoughDataError:
+        """Returns the error that says why some group has nothing to draw."""
+        group = int(self.masses(maker).argmin())
+        draws = self._python_draws or PythonDraws(self._engine, self._selector)
+        with self._engine.store.lock:
+            anchors = draws.anchors_by_group(maker.plan)[group]
+        if anchors.count:
+            return anchor_errors.all_weights_are_zero(maker, self._selector, anchors.envs)
+        has_scope = self._scope is not None
+        return anchor_errors.no_valid_anchor(maker, self.pipeline, anchors.envs, has_scope)
 
 
-def _draws_for(engine: Engine, selector: Selector, scope: Scope | None) -> OwnDraws | None:
-    """None if the engine can draw. Its sum trees cover all episodes, with the buffer's weights."""
-    weighting = selector.weighting()
-    has_other_weights = weighting and not (
-        engine.weighting and weighting.alpha.owner is engine.weighting.alpha.owner
-    )
-    if scope or has_other_weights:
+def _python_draws_for(
+    engine: Engine, selector: Selector, scope: Scope | None
+) -> PythonDraws | None:
+    """Returns the object that draws anchors in Python, or None if the engine can draw them.
+
+    The engine's sum trees cover all episodes, and hold the weights of the buffer's own selector.
+    So the engine cannot draw for a reader that has a scope, or another `Prioritized`.
+    """
+    if scope:
         return ScopedDraws(engine, selector, scope)
-    return None if selector.choice() else OwnDraws(engine, selector)
+    weighting = selector.weighting()
+    if weighting:
+        is_engines = engine.weighting and weighting.alpha.owner is engine.weighting.alpha.owner
+        if not is_engines:
+            return ScopedDraws(engine, selector, None)
+    return None if selector.draw_rule() else PythonDraws(engine, selector)

@@ -1,53 +1,100 @@
-"""The episodes that a reader, or a pass, keeps to."""
+"""`Scope`: the episodes to which a reader or a pass is restricted."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from alfbuf.replay.listing import keys_of, runs_of
+from alfbuf.replay.listing import NamedEpisodes, runs_of, sort_keys_of
 from alfbuf.store.index import NEXT, PHASE
 from alfbuf.store.runtime import LOADS
 from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
 
 
-class Scope:
-    """Some episodes, with the rows that open ones get later. Use it under the store's lock.
+class ScopeVersion(NamedTuple):
+    """All that the valid anchors of a scope depend on. It is only compared with another.
 
-    Args:
-        episodes: as a caller names them.
-        within: another scope, outside which they do not count.
+    Attributes:
+        loads: how often the buffer was loaded into.
+        drops: how many episodes of the buffer were dropped.
+        first_positions: for each env of the scope, the position from which its rows are stored.
+        open_ends: the next position of each env in which an episode of the scope was open.
+        open_phases: the phase of each of those envs.
     """
 
-    def __init__(self, store: Store, episodes: object, within: "Scope | None" = None) -> None:
+    loads: int
+    drops: int
+    first_positions: bytes
+    open_ends: bytes
+    open_phases: bytes
+
+
+class Scope:
+    """A fixed set of episodes, including the rows that the open ones get later.
+
+    The caller must hold the store's lock to make it, and to call any of its methods.
+
+    Args:
+        episodes: the episodes, as a user names them.
+        within: another scope. Episodes that lie outside it are left out.
+    """
+
+    def __init__(
+        self, store: Store, episodes: NamedEpisodes, within: "Scope | None" = None
+    ) -> None:
         env_ids, firsts, _ = runs_of(store, episodes)
         if within:
-            is_within = lie_in(store, within.rows(store), env_ids, firsts)
+            is_within = are_in_runs(store, within.rows(store), env_ids, firsts)
             env_ids = env_ids[is_within]
             firsts = firsts[is_within]
+        # Each episode is remembered by its env and its first stored position, in sorted order.
         self._env_ids = env_ids
         self._firsts = firsts
         self._open_envs = env_ids[~store.index.extent(env_ids, firsts).is_closed]
-        self._envs, first_in_env = np.unique(env_ids, return_index=True)
-        self._lowest = firsts[first_in_env]
+        self._envs, first_episode_of_env = np.unique(env_ids, return_index=True)
+        self._lowest_positions = firsts[first_episode_of_env]
 
     def rows(self, store: Store) -> Array:
-        """int64 ``[3, n]``: the env, first position and end of each unbroken run of its rows."""
-        is_written = self._firsts < store.next[self._env_ids]  # A load may have gone back.
-        named = self._env_ids[is_written], self._firsts[is_written]
-        env_ids, firsts, stops = runs_of(store, named)
+        """Returns the stored rows of the episodes, as runs of consecutive positions.
+
+        The result is int64 ``[3, n]``: the env, the first position and the position after the last
+        of each run, in sorted order. Episodes that follow one another make one run.
+        """
+        # Loading an earlier checkpoint can take an env back to before an episode began.
+        is_written = self._firsts < store.next[self._env_ids]
+        episodes = self._env_ids[is_written], self._firsts[is_written]
+        env_ids, firsts, stops = runs_of(store, episodes)
         begins_run = np.ones(len(env_ids), bool)
         begins_run[1:] = (env_ids[1:] != env_ids[:-1]) | (firsts[1:] != stops[:-1])
-        return np.stack([env_ids[begins_run], firsts[begins_run], stops[np.roll(begins_run, -1)]])
+        ends_run = np.roll(begins_run, -1)
+        return np.stack([env_ids[begins_run], firsts[begins_run], stops[ends_run]])
 
-    def stamp(self, store: Store) -> tuple[object, ...]:
-        """It differs whenever the valid anchors may. Writes to other episodes leave it as it is."""
-        evicted_to = np.maximum(store.oldest[self._envs], self._lowest)
-        open_ends = [store.cursors[which, self._open_envs].tobytes() for which in (NEXT, PHASE)]
-        drops = int(store.runtime.arrays["drop_log"][0])
-        return store.runtime.signals[LOADS], drops, evicted_to.tobytes(), *open_ends
+    def version(self, store: Store) -> ScopeVersion:
+        """Returns a value that changes whenever the scope's valid anchors may have changed.
+
+        A write to an env in which the scope has no open episode leaves the value as it is, unless
+        it evicts rows from the scope's first episode in that env onwards.
+        """
+        first_positions = np.maximum(store.oldest[self._envs], self._lowest_positions)
+        return ScopeVersion(
+            loads=store.runtime.signals[LOADS],
+            drops=int(store.runtime.arrays["drop_log"][0]),
+            first_positions=first_positions.tobytes(),
+            open_ends=store.cursors[NEXT, self._open_envs].tobytes(),
+            open_phases=store.cursors[PHASE, self._open_envs].tobytes(),
+        )
 
 
-def lie_in(store: Store, runs: Array, env_ids: Array, positions: Array) -> Array:
-    """Which of some rows lie in `runs`, which are as `Scope.rows` gives them."""
+def are_in_runs(store: Store, runs: Array, env_ids: Array, positions: Array) -> Array:
+    """Returns bool ``[N]``: which of the rows lie in `runs`, which are as `Scope.rows` gives them.
+
+    The caller must hold the store's lock.
+    """
     run_envs, firsts, stops = runs
-    edges = np.stack([keys_of(store, run_envs, firsts), keys_of(store, run_envs, stops)], axis=1)
-    return edges.ravel().searchsorted(keys_of(store, env_ids, positions), "right") % 2 == 1  # type: ignore[no-any-return]
+    first_keys = sort_keys_of(store, run_envs, firsts)
+    stop_keys = sort_keys_of(store, run_envs, stops)
+    edges = np.stack([first_keys, stop_keys], axis=1).ravel()
+    # The edges alternate between firsts and stops, so a row inside a run has passed an odd number.
+    edges_passed = edges.searchsorted(sort_keys_of(store, env_ids, positions), "right")
+    is_inside: Array = edges_passed % 2 == 1
+    return is_inside

@@ -29,19 +29,19 @@ class Pair(Operations):
         example = next(row.fields for rows in stored for row in rows)
         zeros = {path: np.zeros_like(value) for path, value in example.items()}
         wanted = stacked([stacked([row.fields if row else zeros for row in w]) for w in windows])
-        wanted |= stacked([self.marks(rows, 0, as_stored=True) for rows in windows])
-        for path, leaf in (flat(batch) | marks_of(info)).items():
+        wanted |= stacked([self.info_flags(rows, 0, as_stored=True) for rows in windows])
+        for path, leaf in (flat(batch) | info_flags_of(info)).items():
             assert_matches(path, leaf, wanted[path])
         if self.layout:
             ids = [env for env, rows in enumerate(stored) for _ in rows]
             rows = [row for rows in stored for row in rows]
-            handles = [row.position for row in rows], ids
+            row_indices = [row.position for row in rows], ids
             begins = [row.episode.rows[0].position for row in rows]
-            assert self.call("get_episode_begin_position", *handles).tolist() == begins
+            assert self.call("get_episode_begin_position", *row_indices).tolist() == begins
             left = [len(row.episode.rows) - 1 - row.index for row in rows]
-            assert self.call("steps_to_episode_end", *handles).tolist() == left
+            assert self.call("steps_to_episode_end", *row_indices).tolist() == left
 
-    def marks(self, rows, burn_in, as_stored=False):
+    def info_flags(self, rows, burn_in, as_stored=False):
         all_steps = as_stored and self.layout == "no_final"
         steps = [r and (all_steps or not r.is_final) for r in rows]
         known = [row if self.layout else None for row in rows]
@@ -99,7 +99,8 @@ class Pair(Operations):
 
     def check_pass(self, random, window):
         """`batches` gives each valid anchor once, and `read` takes those and no others."""
-        (valid,), arguments = self.model.anchors(window), window._asdict()
+        (valid,) = self.model.anchors(window)
+        arguments = window._asdict()
         if (
             window.boundary != "pad"
             and window.burn_in + (window.batch_length or 1) > self.max_length
@@ -114,15 +115,15 @@ class Pair(Operations):
             seen += anchors_of(info)
         assert (sorted(seen) if shuffle else seen) == valid
         del arguments["groups"]
-        for handle in self.some_handles(random):
-            if handle not in valid:
+        for row_index in self.some_row_indices(random):
+            if row_index not in valid:
                 with pytest.raises(OutOfRangeError):
-                    self.call("read", *handle, **arguments)
+                    self.call("read", *row_index, **arguments)
                 continue
-            batch, info = self.call("read", *handle, **arguments)
-            assert anchors_of(info) == [handle]
+            batch, info = self.call("read", *row_index, **arguments)
+            assert anchors_of(info) == [row_index]
             self.check_batch(batch, info, window)
-            some = self.call("read", *handle, fields=["action", "terminated"], **arguments)[0]
+            some = self.call("read", *row_index, fields=["action", "terminated"], **arguments)[0]
             assert some.keys() - {"negative"} == {"action", "terminated"}
             assert some["action"].equal(batch["action"])
 
@@ -135,8 +136,11 @@ class Pair(Operations):
             if random.random() < 0.6
         ]
         random.shuffle(chosen)
-        handles = [env for env, _ in chosen], [episode.rows[-1].position for _, episode in chosen]
-        return handles, {episode for _, episode in chosen}
+        row_indices = (
+            [env for env, _ in chosen],
+            [episode.rows[-1].position for _, episode in chosen],
+        )
+        return row_indices, {episode for _, episode in chosen}
 
     def anchors_within(self, episodes, window):
         def is_within(anchor):
@@ -188,14 +192,16 @@ class Pair(Operations):
             for episode in self.model.episodes(env):
                 rows = [row for row in episode.rows if row.is_stored]
                 steps = [row for row in rows if self.layout == "no_final" or not row.is_final]
-                handle = env, random.choice(episode.rows).position
+                row_index = env, random.choice(episode.rows).position
                 if episode.is_dropped:
                     with pytest.raises(OutOfRangeError, match="dropped"):
-                        self.call("get_episode", *handle)
+                        self.call("get_episode", *row_index)
                     continue
-                batch, info = self.call("get_episode", *handle, transformed=False)
-                wanted = stacked([row.fields for row in rows]) | self.marks(rows, 0, as_stored=True)
-                for path, leaf in (flat(batch) | marks_of(info)).items():
+                batch, info = self.call("get_episode", *row_index, transformed=False)
+                wanted = stacked([row.fields for row in rows]) | self.info_flags(
+                    rows, 0, as_stored=True
+                )
+                for path, leaf in (flat(batch) | info_flags_of(info)).items():
                     assert_matches(path, leaf, wanted[path])
                 if steps:
                     total = sum(row.fields["reward"] for row in steps)
@@ -221,7 +227,7 @@ class Pair(Operations):
     def check_batch(self, batch, info, window):
         anchors = anchors_of(info)
         outer = tuple(info.positions.shape)
-        found = flat(batch) | marks_of(info)
+        found = flat(batch) | info_flags_of(info)
         width = window.burn_in + (window.batch_length or 1)
         goals = found[DESIRED].reshape(len(anchors), width, -1)[:, window.burn_in, -1].tolist()
         distinct = {}
@@ -237,11 +243,11 @@ class Pair(Operations):
                 path, found[path], values[which].reshape(outer + time + values.shape[2:])
             )
 
-    def sample_at(self, handle, goal, window, cache):
+    def sample_at(self, row_index, goal, window, cache):
         """What the sample at an anchor must be, given the goal that came with it."""
-        anchor = self.model.history[handle[0]][handle[1]]
+        anchor = self.model.history[row_index[0]][row_index[1]]
         goal = None if goal < 0 else goal  # as all stored goals are
-        assert goal in self.model.goals(anchor), f"the goal at {handle}"
+        assert goal in self.model.goals(anchor), f"the goal at {row_index}"
 
         def read(row):
             key = row.episode, goal if row.episode is anchor.episode else None
@@ -249,22 +255,22 @@ class Pair(Operations):
                 cache[key] = self.model.transformed(*key)
             return cache[key][row.index]
 
-        rows = self.model.window_at(*handle, window)
+        rows = self.model.window_at(*row_index, window)
         zeros = None in rows and {path: np.zeros_like(v) for path, v in read(anchor).items()}
         values = stacked([read(row) if row else zeros for row in rows])
-        marks = self.marks(rows, window.burn_in)
+        info_flags = self.info_flags(rows, window.burn_in)
         endings = self.model.early_endings(anchor.episode, goal)
         if end := next((row for row in rows if row in endings), None):
             for at, row in enumerate(rows):
                 if row and row.episode is end.episode and row.index >= end.index:
-                    marks["mask"][at] &= row is end
-                    marks["is_last"][at] = row is end
-        return values | marks
+                    info_flags["mask"][at] &= row is end
+                    info_flags["is_last"][at] = row is end
+        return values | info_flags
 
 
 def anchors_of(info):
     return [*zip(info.env_ids.ravel().tolist(), info.positions.ravel().tolist(), strict=True)]
 
 
-def marks_of(info):
+def info_flags_of(info):
     return {name: getattr(info, name).numpy() for name in ("mask", "is_first", "is_last")}

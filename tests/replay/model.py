@@ -128,8 +128,10 @@ class Model:
         return removed
 
     def set_priority(self, env, position, priority):
-        if (row := self.history[env][position]).is_stored:
-            row.priority, self.largest_priority = priority, max(self.largest_priority, priority)
+        row = self.history[env][position]
+        if row.is_stored:
+            row.priority = priority
+            self.largest_priority = max(self.largest_priority, priority)
 
     def window_at(self, env, position, window):
         """The rows of the sample at an anchor, with None for padding; or None if it is invalid."""

@@ -129,14 +129,14 @@ class Operations:
             return given, given
         return [None] * count, None
 
-    def some_handles(self, random):
+    def some_row_indices(self, random):
         """Stored and recently evicted positions, with duplicates."""
-        handles = [
+        row_indices = [
             (env, row.position)
             for env, history in enumerate(self.model.history)
             for row in history[-self.max_length - 2 :]
         ]
-        return random.choices(handles, k=random.randint(1, 6)) if handles else []
+        return random.choices(row_indices, k=random.randint(1, 6)) if row_indices else []
 
     def add_batch(self, random):
         ids, given_ids = self.some_envs(random)
@@ -162,7 +162,8 @@ class Operations:
                 self.append_final_row(env, finals[index], priorities[index])
 
     def add(self, random):
-        env, (priority,) = random.randrange(self.envs), self.some_priorities(random, 1)[0]
+        env = random.randrange(self.envs)
+        (priority,) = self.some_priorities(random, 1)[0]
         step = self.next_step(random, env)
         final = self.observation()
         given = nested(final)["observation"] if self.layout == "same_step" else None
@@ -172,10 +173,8 @@ class Operations:
             self.append_final_row(env, final, priority)
 
     def extend(self, random):
-        (ids, given_ids), count = (
-            self.some_envs(random),
-            random.choice([1, 2, 3, self.max_length + 2]),
-        )
+        ids, given_ids = self.some_envs(random)
+        count = random.choice([1, 2, 3, self.max_length + 2])
         rate = 0 if self.layout == "same_step" else None
         steps = [[self.step(random, rate) for _ in range(count)] for _ in ids]
         if count == 1 and random.random() < 0.5:
@@ -228,7 +227,8 @@ class Operations:
             self.model.in_doubt.discard(env)
 
     def remove(self, random):
-        (ids, given_ids), count = self.some_envs(random), random.randint(1, 2)
+        ids, given_ids = self.some_envs(random)
+        count = random.randint(1, 2)
         how = random.choice(["clear", "remove_up_to", "dequeue"])
         if how == "dequeue" and any(len(self.model.stored(env)) < count for env in ids):
             with pytest.raises(NotEnoughDataError):
@@ -248,25 +248,25 @@ class Operations:
                 assert_matches(path, leaf, wanted[path])
 
     def update_priority(self, random):
-        if self.has_priorities and (handles := self.some_handles(random)):
-            priorities = random.choices(PRIORITIES, k=len(handles))
-            self.call("update_priority", *zip(*handles, strict=True), priorities)
-            for handle, priority in zip(handles, priorities, strict=True):
-                self.model.set_priority(*handle, priority)
+        if self.has_priorities and (row_indices := self.some_row_indices(random)):
+            priorities = random.choices(PRIORITIES, k=len(row_indices))
+            self.call("update_priority", *zip(*row_indices, strict=True), priorities)
+            for row_index, priority in zip(row_indices, priorities, strict=True):
+                self.model.set_priority(*row_index, priority)
 
     def set_field(self, random):
-        if handles := self.some_handles(random):
+        if row_indices := self.some_row_indices(random):
             path = random.choice(["action", "reward", "observation.frame"][: 3 - bool(self.codec)])
-            values = [self.step(random)[path] for _ in handles]
-            self.call("set_field", path, *zip(*handles, strict=True), values)
-            for (env, position), value in zip(handles, values, strict=True):
+            values = [self.step(random)[path] for _ in row_indices]
+            self.call("set_field", path, *zip(*row_indices, strict=True), values)
+            for (env, position), value in zip(row_indices, values, strict=True):
                 if (row := self.model.history[env][position]).is_stored:
                     row.fields[path] = value
 
     def drop_episodes(self, random):
-        if self.layout and (handles := self.some_handles(random)[:1]):
-            self.call("drop_episodes", *zip(*handles, strict=True))
-            for env, position in handles:
+        if self.layout and (row_indices := self.some_row_indices(random)[:1]):
+            self.call("drop_episodes", *zip(*row_indices, strict=True))
+            for env, position in row_indices:
                 episode = self.model.history[env][position].episode
                 episode.is_dropped |= episode in self.model.episodes(env) or not episode.is_closed
 
@@ -302,7 +302,8 @@ class Operations:
         if how != "copy":  # only the buffer that saw a cut remembers it
             self.model.in_doubt = set()
         if how == "state":
-            state, self.buffer = self.buffer.state_dict(), self.new_buffer()
+            state = self.buffer.state_dict()
+            self.buffer = self.new_buffer()
             self.buffer.load_state_dict(state)
         elif how == "copy":
             self.buffer = copy.deepcopy(self.buffer)

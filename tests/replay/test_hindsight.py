@@ -29,9 +29,11 @@ def holding(layout, *transforms, firsts=(0,), steps=3, max_length=32, observe=pl
     for first in firsts:
         achieved = np.arange(first, first + steps)
         rows = episode(achieved, ending="truncated") | {"observation": observe(achieved)}
-        rows["reward"], final = np.full(steps, STORED_REWARD, "f4"), observe(achieved[-1] + 1)
+        rows["reward"] = np.full(steps, STORED_REWARD, "f4")
+        final = observe(achieved[-1] + 1)
         if layout == "transitions":
-            rows["next_observation"], final = observe(achieved + 1), None
+            rows["next_observation"] = observe(achieved + 1)
+            final = None
         if buffer is None:
             spec = spec_like(nest.map_structure(lambda leaf: leaf[0], rows))
             buffer = ReplayBuffer(

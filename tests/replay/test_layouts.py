@@ -184,7 +184,9 @@ def test_fields_can_have_other_names_and_truncated_can_be_absent(layout):
     steps = {"s": ([1, 2, 3],), "out": {"r": [4, 8, 16], "done": [False, False, True]}}
     final = (4,)
     if layout == "transitions":
-        spec["s2"], steps["s2"], final = (NUMBER,), ([2, 3, 4],), None
+        spec["s2"] = (NUMBER,)
+        steps["s2"] = ([2, 3, 4],)
+        final = None
     transforms = [FrameStack("s", 2), NStep(2, 0.5)]
     buffer = ReplayBuffer(spec, 1, episodes=names, transforms=transforms, seed=0)
     buffer.add_episode(steps, final_observation=final)

@@ -194,9 +194,8 @@ def count_and_die(buffer):
     write(buffer, np.array([[0, 0], [0, 0], [9, 9]]))
     buffer.get_batch(1)
     write(buffer, np.array([[2, 4], [2, 4], [9, 9]]))
-    buffer.internals.engine.decoded_rows = lambda *_: os._exit(
-        7
-    )  # The observation is counted by then.
+    # It dies as it decodes the rewards, by when it has counted the observations.
+    buffer.internals.engine.decoded_rows = lambda *_: os._exit(7)
     buffer.get_batch(1)
 
 

@@ -277,7 +277,7 @@ def test_a_built_in_whose_subclass_promises_another_spec_is_refused():
 def test_the_c_core_writes_to_no_output_of_the_wrong_size(fault):
     with use_twin("c"):
         buffer = droid(Chunk("action", range(50)), NStep(2, 0.5))
-    kind = buffer.internals.sampler.kind(None, "cross", 0, None)
+    maker = buffer.internals.sampler.kind(None, "cross", 0, None)
 
     def spoiled(arrays, index):
         if fault == "missing":
@@ -287,15 +287,15 @@ def test_the_c_core_writes_to_no_output_of_the_wrong_size(fault):
         is_same = wrong.nbytes == array.nbytes
         return [*arrays[:index], wrong[:1].copy() if is_same else wrong, *arrays[index + 1 :]]
 
-    for index in range(len(kind.plan.outputs)):
+    for index in range(len(maker.plan.outputs)):
 
-        def sample(program, picks, spans, arrays, mode, index=index):
+        def sample(prepared, anchor_infos, row_infos, arrays, mode, index=index):
             return buffer.internals.engine.sample(
-                program, picks, spans, spoiled(arrays, index), mode
+                prepared, anchor_infos, row_infos, spoiled(arrays, index), mode
             )
 
         with pytest.raises(ShapeError, match="does not have the size"):
-            kind.make(64, 0, sample)
+            maker.make(64, 0, sample)
     outputs = spoiled([np.empty((4, 7), "f4")], 0)
     with pytest.raises(ShapeError, match="does not have the size"):
         buffer.internals.engine.gather([0], np.zeros(4, int), np.arange(4), outputs, None)

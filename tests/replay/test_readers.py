@@ -78,8 +78,8 @@ def test_a_reader_agrees_with_the_model_while_the_buffer_changes(twin, layout, s
     for _ in range(2):
         for _ in range(8):
             write()
-        handles, episodes = pair.some_split(random)
-        reader = pair.buffer.reader(handles, selector=own_selector, transforms=transforms)
+        row_indices, episodes = pair.some_split(random)
+        reader = pair.buffer.reader(row_indices, selector=own_selector, transforms=transforms)
         window = some_window(random, pair.envs, layout)
         for _ in range(5):
             pair.check_reader(reader, episodes, window)
@@ -93,8 +93,8 @@ def test_a_reader_agrees_with_the_model_while_the_buffer_changes(twin, layout, s
 )
 def test_frequencies_are_those_of_the_model(selector, window, batch_size):
     pair = uneven_pair(selector)
-    handles, episodes = pair.some_split(Random(3))
-    reader = pair.buffer.reader(handles, selector=pair.buffer.selector)
+    row_indices, episodes = pair.some_split(Random(3))
+    reader = pair.buffer.reader(row_indices, selector=pair.buffer.selector)
     calls = 600 if batch_size < 100 else 1
     infos = [reader.get_batch(batch_size, **window._asdict())[1] for _ in range(calls)]
     drawn = torch.cat([torch.stack([info.env_ids, info.positions], -1) for info in infos], -2)

@@ -44,7 +44,7 @@ def marked_windows(*arguments, **options):
     batch, info = buffer.get_batch(200, *arguments, **options)
     found = distinct(batch["observation"], info.mask, info.is_first, info.is_last)
     return {
-        rows: " ".join("".join(f"{bit:d}" for bit in m) for m in marks) for rows, *marks in found
+        rows: " ".join("".join(f"{bit:d}" for bit in m) for m in flags) for rows, *flags in found
     }
 
 

@@ -1,28 +1,37 @@
-"""Draws in proportion to priority."""
+"""`Prioritized`, which draws anchors in proportion to their priority."""
 
 import dataclasses
 import functools
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from alfbuf.engine.plan import LARGEST_WEIGHT, DrawRule, Setting, Weighting
 from alfbuf.errors import InvalidValueError
+from alfbuf.replay.part import built_in
 from alfbuf.replay.selectors.selector import EngineSelector
 from alfbuf.store.inputs import as_number
 
+_as_alpha = functools.partial(as_number, maximum=1000)
 
+
+@built_in
 @dataclasses.dataclass
 class Prioritized(EngineSelector):
-    """Anchors in proportion to ``(priority + eps) ** alpha``.
+    """Draws anchors in proportion to ``(priority + eps) ** alpha``.
 
-    A new step gets the writer's priority, or else the largest seen so far, at first 1. Importance
-    weights are ``(N * probability) ** -beta``, over the batch's largest. Each argument can be
-    assigned at any time, which holds in every process and is saved with the buffer.
+    A new step gets the priority that its writer passes, or else the largest seen so far, which is
+    at first 1. Importance weights are ``(N * probability) ** -beta``, divided by the batch's
+    largest. Each argument can be assigned at any time, as in ``buffer.selector.beta = 1``. The new
+    value holds in every process, and is saved with the buffer.
 
     Args:
-        alpha: from 0, which draws uniformly, to 1,000.
-        beta: at least 0, which corrects nothing; 1 corrects the bias in full.
-        eps: with 0, a step of priority 0 is never drawn.
+        alpha: how much priorities count, from 0, which draws uniformly, to 1,000.
+        beta: how much of the bias the importance weights correct: 0 for none, and 1 for all.
+        eps: what is added to each priority. With 0, a step of priority 0 is never drawn.
+
+    Raises:
+        InvalidValueError: if an argument is negative or not finite, if `alpha` is too large, or if
+            ``(1 + eps) ** alpha`` exceeds 1e280.
     """
 
     alpha: float = 0.6
@@ -30,19 +39,17 @@ class Prioritized(EngineSelector):
     eps: float = 1e-6
 
     takes_priorities = True
+    _CHECKS: ClassVar = {"alpha": _as_alpha, "beta": as_number, "eps": as_number}
     ADJUSTABLE = ("alpha", "beta", "eps")
-    _CHECKS: ClassVar = dict.fromkeys(ADJUSTABLE, as_number) | {
-        "alpha": functools.partial(as_number, maximum=1000)
-    }
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        settings = {"alpha": 0, "eps": 0} | vars(self)
-        if name in ("alpha", "eps"):
-            settings[name] = self._CHECKS[name](name, value)
-        if settings["alpha"] * math.log1p(settings["eps"]) > math.log(LARGEST_WEIGHT):
+    def __setattr__(self, name: str, value: object) -> None:
+        # The constructor sets one field after another, so the other may not be there yet.
+        alpha = _as_alpha(name, value) if name == "alpha" else vars(self).get("alpha", 0)
+        eps = as_number(name, value) if name == "eps" else vars(self).get("eps", 0)
+        # A new step can get the priority 1 at any time, so that priority's weight must be usable.
+        if alpha * math.log1p(eps) > math.log(LARGEST_WEIGHT):
             raise InvalidValueError(
-                f"(1 + eps) ** alpha must be under 1e280, got alpha={settings['alpha']} "
-                f"and eps={settings['eps']}"
+                f"(1 + eps) ** alpha must be under 1e280, got alpha={alpha} and eps={eps}"
             )
         super().__setattr__(name, value)
 
@@ -50,7 +57,7 @@ class Prioritized(EngineSelector):
     def correction(self) -> float:  # type: ignore[override]
         return self.beta
 
-    def choice(self) -> DrawRule:
+    def draw_rule(self) -> DrawRule:
         return DrawRule(Setting(self, "beta"))
 
     def weighting(self) -> Weighting:

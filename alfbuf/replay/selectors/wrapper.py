@@ -1,6 +1,4 @@
-"""What the selectors that leave a part of the batch to another have in common."""
-
-from typing import Any
+"""The base class of the selectors that leave a part of the batch to another selector."""
 
 from alfbuf.engine.plan import DrawRule, Weighting
 from alfbuf.errors import InvalidValueError, UnsupportedError
@@ -8,7 +6,8 @@ from alfbuf.replay.selectors.selector import EngineSelector, Selector
 from alfbuf.replay.selectors.uniform import Uniform
 
 
-def as_base(name: str, value: Any) -> Selector:
+def as_base(name: str, value: object) -> Selector:
+    """Checks the `base` of a wrapper, and returns it. None stands for `Uniform`."""
     base = Uniform() if value is None else value
     if not isinstance(base, EngineSelector):
         raise InvalidValueError(f"{name} must be a selector of alfbuf's own, got {value!r}")
@@ -18,14 +17,20 @@ def as_base(name: str, value: Any) -> Selector:
 
 
 class Wrapper(EngineSelector):
-    """Priorities and importance weights are those of `base`."""
+    """A selector that draws a part of the batch itself, and has `base` draw the rest.
+
+    It takes priorities if `base` does, and gives importance weights by `base`'s rule.
+
+    Attributes:
+        can_be_base: whether this selector may itself be the base of another wrapper.
+    """
 
     base: Selector
     can_be_base = True
 
     @property
     def beta(self) -> float:
-        """That of `base`, which can be assigned if that is `Prioritized`."""
+        """The `beta` of a `Prioritized` base, which you can assign. With `Uniform` it is 0."""
         return self.base.correction
 
     @beta.setter
@@ -42,8 +47,8 @@ class Wrapper(EngineSelector):
     def takes_priorities(self) -> bool:  # type: ignore[override]
         return self.base.takes_priorities
 
-    def choice(self) -> DrawRule | None:
-        return self.base.choice()
+    def draw_rule(self) -> DrawRule | None:
+        return self.base.draw_rule()
 
     def weighting(self) -> Weighting | None:
         return self.base.weighting()

@@ -1,1 +1,33 @@
-"""What is read at an anchor. Stored data never changes."""
+"""Transforms decide what is read at an anchor. They never change the stored data.
+
+    transform.py         `Transform` and `PlannedTransform`, the two base classes. Read it first.
+    frame_stack.py, chunk.py, returns.py, normalize.py, hindsight.py, map.py   the built-in ones
+    next_observation.py  the rules that all of them follow for the next observation
+    overlaps.py          the pairs of transforms that cannot work on the same field
+    scales.py            reads the fixed statistics of `Normalize`
+    goals.py             the nodes of `Hindsight`
+    user_nodes.py        runs a user's transform, and checks what it declared
+
+A user's transform reads its values in Python, in its method `bind`. A built-in one only describes
+its output as *nodes*, such as ``Frames(source, offsets)`` for a stack of frames, and the engine
+fills the batch from those. The nodes are defined in alfbuf/engine/plan.py.
+
+To add a built-in transform:
+
+1. Write a dataclass that subclasses `PlannedTransform` in a new file here, and decorate it with
+   `part.built_in`, so that files can store it. Its fields are its settings, which must be numbers,
+   strings, or tuples of those. Give them checks in `_CHECKS`. frame_stack.py is a short example.
+2. Write `lower`, which gives the node for each leaf. Write `output_spec` if it changes the spec,
+   and `reach` if it reads other rows. Set `keeps_flags = True` unless it changes `terminated`.
+3. If it changes the observation, follow next_observation.py. If some order of transforms would give
+   wrong samples, refuse that in `check_order` or `check_followed_by`, or in overlaps.py.
+4. If no node does what it needs, wrap a Python function in `Computed`. Set `needs_host = True`, so
+   that the function gets its offsets as NumPy arrays on a GPU too. A new kind of node is faster,
+   but every engine has to learn it: engine/plan.py, engine/reading.py, and the code in
+   engine/native/, engine/device/ and engine/cuda/.
+5. If a setting may be assigned later, list it in `ADJUSTABLE`, give it an index in
+   replay/settings.py, and put a `Setting` in the node, not the number.
+6. Export the class from alfbuf/replay/__init__.py. That also puts it on the API page, and makes it
+   known to gin.
+7. Add a brute-force version of it to tests/replay/model_parts.py, and a row to docs/transforms.md.
+"""

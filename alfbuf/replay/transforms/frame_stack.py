@@ -1,4 +1,4 @@
-"""Stacks of the last few frames, from frames that are stored once."""
+"""`FrameStack`, which gives stacks of the last few frames although each is stored only once."""
 
 import dataclasses
 import functools
@@ -9,24 +9,34 @@ from alfbuf.errors import InvalidValueError
 from alfbuf.limits import MAX_FRAMES
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
-from alfbuf.replay.transforms.transform import (
-    PlannedTransform,
-    Source,
-    Stage,
-    check_next_observation,
+from alfbuf.replay.part import built_in
+from alfbuf.replay.transforms.next_observation import (
+    is_in_next_observation,
+    needs_transitions_error,
     next_paths,
-    with_axis,
+    require_matching_next,
+    stored_next_paths,
 )
+from alfbuf.replay.transforms.transform import PlannedTransform, Source, Stage, with_axis
 from alfbuf.store.inputs import as_count
 from alfbuf.store.record import Record
 
 
+@built_in
 @dataclasses.dataclass
 class FrameStack(PlannedTransform):
-    """Gives `field` a new first axis that holds its last `size` values, oldest first.
+    """Gives a field a new first axis that holds its last few values, oldest first.
 
-    An episode's first frame repeats before it. A field of the observation is stacked in the next
-    observation too.
+    Near the start of an episode, its first frame is repeated to fill the stack. A field of the
+    observation is stacked in the next observation too.
+
+    Args:
+        field: the path of the field. Each of its leaves gets the shape ``[size, *shape]``.
+        size: how many values to stack, including the row's own.
+
+    Raises:
+        InvalidValueError: if `size` is out of range. A buffer also refuses to stack a flag, or to
+            stack the next observation on its own.
     """
 
     field: str
@@ -40,47 +50,46 @@ class FrameStack(PlannedTransform):
 
     def output_spec(self, spec: Nest, episodes: Episodes) -> Nest:
         record = Record(spec)
-        own = record.part(self.field).paths
-        twins = next_paths(record, episodes)
-        following = record.paths_in(episodes.next_observation)
-        for path in own:
-            if path in (episodes.terminated, episodes.truncated):
-                raise InvalidValueError(f"FrameStack cannot stack the flag {path!r}")
-            successor = twins.get(path, path)
-            if not episodes.stores_next and successor in following:
-                raise InvalidValueError(
-                    f"FrameStack cannot stack the stored {successor!r} in this layout: "
-                    "pass episodes='transitions', or leave the next observation to NStep"
-                )
-            if path in following:
-                raise InvalidValueError(
-                    f"FrameStack stacks {path!r} along with the observation: name that instead"
-                )
-            if episodes.stores_next and path in twins and not episodes.next_path(self.field):
-                raise InvalidValueError(
-                    f"FrameStack({self.field!r}) would leave the next observation unstacked: "
-                    f"list one for {episodes.observation!r}, and one for each other field"
-                )
-        if stored_twins := self._stored_twins(record, episodes):
-            check_next_observation(record, episodes, self.field)
-        return with_axis(record, [*own, *stored_twins], self.size)
+        paths = record.part(self.field).paths
+        for path in paths:
+            self._require_stackable(record, episodes, path)
+        stored_next = stored_next_paths(record, episodes, paths)
+        if stored_next:
+            require_matching_next(record, episodes, self.field)
+        return with_axis(record, [*paths, *stored_next.values()], self.size)
 
     def lower(self, source: Source, stage: Stage) -> Source:
-        own = set(stage.record.part(self.field).paths)
-        stored_twins = self._stored_twins(stage.record, stage.episodes)
+        paths = set(stage.record.part(self.field).paths)
+        stored_next = stored_next_paths(stage.record, stage.episodes, paths)
+        observation_path_of = {next_path: path for path, next_path in stored_next.items()}
 
-        def stacked(path: str) -> Node:
-            if path in own:
+        def node(path: str) -> Node:
+            if path in paths:
                 return Frames(source(path), range(1 - self.size, 1))
-            if path in stored_twins:
-                earlier = source(stored_twins[path])
-                return Frames(earlier, range(2 - self.size, 1), newest=source(path))
+            if path in observation_path_of:
+                # The next stack has the last `size - 1` observations, and then the stored next one.
+                observation = source(observation_path_of[path])
+                return Frames(observation, range(2 - self.size, 1), newest=source(path))
             return source(path)
 
-        return stacked
+        return node
 
-    def _stored_twins(self, record: Record, episodes: Episodes) -> dict[str, str]:
-        """The leaves of a stored next observation to stack, each with that of the observation."""
-        twins = next_paths(record, episodes)
-        own = record.part(self.field).paths
-        return {twins[path]: path for path in own if twins.get(path) in record.indices}
+    def _require_stackable(self, record: Record, episodes: Episodes, path: str) -> None:
+        if path in (episodes.terminated, episodes.truncated):
+            raise InvalidValueError(f"FrameStack cannot stack the flag {path!r}")
+        next_path_of = next_paths(record, episodes)
+        next_path = next_path_of.get(path, path)
+        if not episodes.stores_next and is_in_next_observation(record, episodes, next_path):
+            raise needs_transitions_error(
+                f"FrameStack cannot stack the stored {next_path!r} in this layout"
+            )
+        if is_in_next_observation(record, episodes, path):
+            raise InvalidValueError(
+                f"FrameStack stacks {path!r} along with the observation: name that instead"
+            )
+        field_encloses_observation = path in next_path_of and not episodes.next_path(self.field)
+        if episodes.stores_next and field_encloses_observation:
+            raise InvalidValueError(
+                f"FrameStack({self.field!r}) would leave the next observation unstacked: "
+                f"list one for {episodes.observation!r}, and one for each other field"
+            )

@@ -1,8 +1,8 @@
 """`BatchInfo`, which comes with each batch, and which makes its tensors only when they are read.
 
-Most learners read few of the seven tensors, and making them all would take a large share of the
-time of a small batch. So `info_of` and `info_on_device` skip the constructor. They only note where
-the values can be found, under the key "_origin", and `_LazyField` makes each tensor from that.
+Most learners read few of the seven tensors, so making them all would waste time in every batch.
+`info_of` and `info_on_device` therefore skip the constructor. They only note where the values can
+be found, under the key "_origin", and `_LazyField` makes each tensor from that.
 """
 
 import dataclasses
@@ -34,7 +34,7 @@ class BatchInfo:
         env_ids: the env of each anchor, ``[B]``.
         positions: the position of each anchor, ``[B]``.
         probabilities: for each anchor, the probability that one draw gives it, ``[B]``.
-        importance_weights: the weights that correct the selector's bias, ``[B]``. The largest is 1.
+        importance_weights: weights of at most 1 that correct the selector's bias, ``[B]``.
         mask: true on the rows to learn from, and false on padding, burn-in and final rows.
         is_first: true on an episode's first row.
         is_last: true on a closed episode's last row, which is its final row if it has one.

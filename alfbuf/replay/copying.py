@@ -204,12 +204,12 @@ def _require_same_fields(
         record: Record, episodes: Episodes | None
     ) -> set[tuple[str, object, object]]:
         """Returns the path, the shape and the dtype of each leaf that the other must have too."""
-        fields = set(record.shapes(""))
-        if not (converts_next and episodes and episodes.stores_next):
-            return fields
-        # The copy makes the next observation from the observation, or the other way round.
-        record.require_alike(episodes.observation, episodes.next_observation)
-        left_out = record.paths_in(episodes.next_observation)
+        left_out = []
+        if converts_next and episodes and episodes.stores_next:
+            # The copy makes the next observation from the observation, or the other way round.
+            record.require_alike(episodes.observation, episodes.next_observation)
+            left_out = record.paths_in(episodes.next_observation)
+        fields = record.shapes("")
         return {(path, shape, dtype) for path, shape, dtype in fields if path not in left_out}
 
     differing = {path for path, _, _ in compared_fields(source, old) ^ compared_fields(target, new)}

@@ -72,8 +72,7 @@ class Scope:
     def version(self, store: Store) -> ScopeVersion:
         """Returns a value that changes whenever the scope's valid anchors may have changed.
 
-        A write to an env in which the scope has no open episode leaves the value as it is, unless
-        it evicts rows from the scope's first episode in that env onwards.
+        Most writes to other episodes leave it as it is, so anchors can be cached by it.
         """
         first_positions = np.maximum(store.oldest[self._envs], self._lowest_positions)
         return ScopeVersion(

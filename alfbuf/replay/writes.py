@@ -60,11 +60,13 @@ def convert(store: Store, episodes: Episodes | None, selector: Selector, given: 
 
     priorities = None
     if given.priorities is not None:
-        shape: tuple[int, ...] = ()
+        shape: tuple[int, ...]
         if is_whole_episode:
             shape = (steps,)
         elif has_env_axis:
             shape = (envs,)
+        else:
+            shape = ()
         priorities = as_values("priorities", given.priorities, PRIORITY, shape, None)
         priorities = priorities.reshape(envs, steps).copy()
         selector.check_priorities(priorities)

@@ -162,7 +162,11 @@ class Hindsight(PlannedTransform):
             )
 
     def fields_used(self, episodes: Episodes) -> list[str]:
-        """Lists the fields that it replaces or passes on. `episodes` names the reward."""
+        """Returns the paths of the fields that it replaces, or that your functions are given.
+
+        Args:
+            episodes: the buffer's `Episodes`, which names the reward.
+        """
         fields = [*self._fields.keys(), *self._fields.values(), episodes.reward]
         if self._info is not None:
             fields.append(self._info)

@@ -78,22 +78,27 @@ EXTRAS["bench"] = [
 
 
 def c_module(name: str) -> Extension:
-    """An extension module, made of all the C files in its package's folder."""
+    """Returns an extension module that is made of all the C files in its package's folder."""
     folder = Path(*name.split(".")[:-1])
     return Extension(
         name,
         sources=sorted(path.as_posix() for path in folder.rglob("*.c")),
         depends=sorted(path.as_posix() for path in PACKAGE.rglob("*.h")),
         extra_compile_args=[
-            *("-O3", "-Wall", "-fvisibility=hidden"),
-            "-fno-trapping-math",  # or loops that compare floats are not vectorised
-            "-ffp-contract=off",  # so that a seed gives the same batches on every processor
+            "-O3",
+            "-Wall",
+            "-fvisibility=hidden",
+            "-fno-trapping-math",  # Without it, loops that compare floats are not vectorised.
+            "-ffp-contract=off",  # With it, a seed gives the same batches on every processor.
         ],
     )
 
 
 def zig_options() -> list[str]:
-    """For a module that this Python can load. With a target named, any such processor runs it."""
+    """Returns the options with which zig builds a module that this Python can load.
+
+    They name a target, because zig would otherwise build for this machine's exact processor.
+    """
     machine = platform.machine().lower()
     machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
     if sys.platform == "win32":
@@ -109,7 +114,7 @@ def zig_options() -> list[str]:
 
 
 class BuildWithZig(build_ext):
-    """For a machine that has no compiler for GNU C. build_backend.py has fetched this one."""
+    """Compiles with zig, which build_backend.py fetches if there is no compiler for GNU C."""
 
     def build_extension(self, extension: Extension) -> None:
         output = Path(self.get_ext_fullpath(extension.name))
@@ -141,7 +146,7 @@ setup(
     install_requires=[
         "absl-py>=2",
         "cloudpickle>=2",
-        "gin-config>=0.5",
+        "gin-config==0.5.0",  # alfbuf/experiments/gin_internals.py uses its private names.
         "gymnasium>=1.1",
         "numpy>=1.26",
         "optree>=0.13",

@@ -1,215 +1,430 @@
-"""The ``alfbuf`` command."""
+"""The ``alfbuf`` command.
 
-import functools
+Each command has a function that runs it, and one that adds its parser, with its flags and help.
+"""
+
+import argparse
 import importlib.metadata
 import json
 import logging
 import os
 import platform
 import sys
-import traceback
-from collections.abc import Callable, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NoReturn, TypeAlias
 
-import gin
 from absl import flags
+from absl.flags import argparse_flags
 
 from alfbuf import engine
 from alfbuf.datasets.convert import convert
 from alfbuf.errors import AlfbufError, ConfigError
 from alfbuf.experiments import plots, run_report, training
-from alfbuf.experiments.config import first_line, load_config, shipped_configs, suggest
+from alfbuf.experiments.config import load_config, shipped_configs
+from alfbuf.experiments.gin_internals import was_raised_by_gin
+from alfbuf.experiments.messages import first_line, suggest
 
-USAGE = """\
-usage: alfbuf COMMAND
+_EXIT_OK = 0
+_EXIT_FAILED = 1
+_EXIT_WRONG_USAGE = 2
+_EXIT_INTERRUPTED = 130  # A shell reports 128 plus the signal's number, here SIGINT's.
+_EXIT_BROKEN_PIPE = 141  # The signal here is SIGPIPE.
 
-  train [CONFIG...]    run or resume an experiment (default: dqn_cartpole)
-    --root_dir=DIR       the run folder (default: runs/CONFIG)
-    --gin_param=BINDING  such as train.seed=1; may be repeated
-  configs              list the configs that ship with alfbuf
-  eval DIR             score a run's checkpoint
-    --episodes=N         how many greedy episodes (default: 20)
-    --video=FILE         also film one episode, such as episode.mp4
-    --best               take the agent of the best evaluation, and not the last
-    --gin_param=BINDING  such as another setting of the env; may be repeated
-  plot DIR...          draw the runs' curves
-    --output=FILE        the PNG (default: curves.png in the first DIR)
-  inspect PATH         describe a saved buffer's file or folder, or a run's buffer
-    --plot               also draw its fields' values, and its episodes' lengths and returns
-    --episode=N          also plot that episode, and write its frames as videos
-    --output=DIR         where those go (default: here)
-  convert FROM TO      make a buffer's folder, or .safetensors file, of a dataset or a saved buffer
-    --format=lerobot     write a LeRobot dataset instead; it may need --fps=N, and
-                         --task=TEXT or --task_field=FIELD
-    --compress=CODEC     store images as h264 (with --crf=N and --block=N), jpeg, png, lz4,
-                         zstd or none (default: as the source has them)
-    --resize=H,W         from LeRobot: a new size for the frames
-    --episodes=0,5       from or to LeRobot: the only episodes to take
-    --max_length=N, --max_bytes=N   fixed sizes (default: the buffer grows)
-    --exclude=A,B        fields to leave out
-    --terminated=FIELD   what marks the last row of an episode that terminated
-    --split=NAME, --max_episode_steps=N, --split_on_terminals=BOOL, --tolerance_s=SECONDS,
-    --terminals_are_truncations=BOOL, --allow_missing_chunks   for when an error asks for one
-  info                 show the kernels in use, and the versions of what is installed
-"""
+_DEFAULT_CONFIG = "dqn_cartpole"
 
+# The packages whose versions ``alfbuf info`` shows: first the required ones, then some extras.
 _PACKAGES = (
-    *("alfbuf", "torch", "numpy", "gymnasium", "gin-config", "absl-py", "optree", "tqdm"),
-    *("ale-py", "matplotlib", "minari", "ray", "stable-baselines3", "tensorboard"),
+    "alfbuf",
+    "torch",
+    "numpy",
+    "gymnasium",
+    "gin-config",
+    "absl-py",
+    "optree",
+    "tqdm",
+    "ale-py",
+    "matplotlib",
+    "minari",
+    "ray",
+    "stable-baselines3",
+    "tensorboard",
 )
 
 
-class _IntegerList(flags.ArgumentParser[list[int]]):
-    def parse(self, argument: str) -> list[int]:
-        return [int(item) for item in argument.split(",")]
+class _CommandParser(argparse_flags.ArgumentParser):
+    """The parser of one command. argparse handles its operands and help, and absl its flags.
+
+    argparse alone would refuse some of absl's forms: ``--flag=false``, ``-flag``, a value that
+    starts with a dash, and a flag between two operands. It would also accept abbreviations.
+
+    Args:
+        run: runs the command, as ``run(operands, options)``.
+        takes: says in words which operands the command takes, for an error message.
+        options: the command's flags. They are not absl's global flags, because a user's module may
+            define flags of the same names there.
+        **settings: arguments for ``argparse.ArgumentParser``.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[argparse.Namespace, flags.FlagValues], None],
+        takes: str,
+        options: flags.FlagValues,
+        **settings: Any,
+    ) -> None:
+        for name in options:  # absl shows help only for the main module's "key" flags.
+            options.register_key_flag_for_module(sys.argv[0], options[name])
+        super().__init__(inherited_absl_flags=options, add_help=False, **settings)  # type: ignore[no-untyped-call]
+        self.run = run
+        self.options = options
+        self._takes = takes
+        self._name = self.prog.split()[-1]
+        self._operands: list[str] = []
+
+    def parse_known_args(
+        self, args: Iterable[str] | None = None, namespace: object = None
+    ) -> tuple[Any, list[str]]:
+        """Sets `options` from the flags in `args`, and returns a namespace of the operands."""
+        self._operands = self._parse_flags(args or [])
+        only_operands = ["--", *self._operands] if self._operands else []
+        operands, surplus = super().parse_known_args(only_operands, namespace)  # type: ignore[no-untyped-call]
+        if surplus:
+            self.error("too many operands")
+        return operands, []
+
+    def error(self, message: str) -> NoReturn:
+        """Raises instead of exiting. argparse sees only operands, so their number must be wrong."""
+        raise flags.Error(f"{self._name} takes {self._takes}, got {self._operands}")
+
+    def _parse_flags(self, arguments: Iterable[str]) -> list[str]:
+        """Sets `options` from the flags among `arguments`, and returns the other arguments."""
+        try:
+            _, *operands = self.options([self._name, *arguments])
+        except flags.UnrecognizedFlagError as error:
+            hint = suggest(error.flagname, [f"--{name}" for name in self.options])
+            raise flags.Error(f"{self._name} has no flag --{error.flagname}{hint}") from None
+        except ValueError as error:  # absl raises this for ``--noflag=value``.
+            raise flags.Error(str(error)) from None
+        return operands
 
 
-_CONVERT_FLAGS: dict[str, Callable[..., object]] = {
-    "format": flags.DEFINE_string,
-    "fps": flags.DEFINE_float,
-    "task": flags.DEFINE_string,
-    "task_field": flags.DEFINE_string,
-    "compress": flags.DEFINE_string,
-    "crf": flags.DEFINE_integer,
-    "block": flags.DEFINE_integer,
-    "resize": functools.partial(flags.DEFINE, _IntegerList()),
-    "episodes": functools.partial(flags.DEFINE, _IntegerList()),
-    "max_length": flags.DEFINE_integer,
-    "max_bytes": flags.DEFINE_integer,
-    "exclude": flags.DEFINE_list,
-    "terminated": flags.DEFINE_string,
-    "split": flags.DEFINE_string,
-    "max_episode_steps": flags.DEFINE_integer,
-    "split_on_terminals": flags.DEFINE_boolean,
-    "terminals_are_truncations": flags.DEFINE_boolean,
-    "tolerance_s": flags.DEFINE_float,
-    "allow_missing_chunks": flags.DEFINE_boolean,
-}
+# What ``add_subparsers`` returns. argparse has no public name for it.
+_Commands: TypeAlias = "argparse._SubParsersAction[_CommandParser]"  # noqa: SLF001
 
 
-def _train(configs: list[str], options: flags.FlagValues) -> None:
+def _new_flags() -> flags.FlagValues:
+    return flags.FlagValues()  # type: ignore[no-untyped-call]
+
+
+def _add_train(commands: _Commands) -> None:
+    options = _new_flags()
+    flags.DEFINE_string(
+        "root_dir", None, "the run folder (default: runs/NAME, after the last CONFIG)", options
+    )
+    flags.DEFINE_multi_string(
+        "gin_param",
+        [],
+        "a binding, such as train.seed=1, that overrides the configs",
+        options,
+    )
+    parser = commands.add_parser(
+        "train",
+        description="Run an experiment, or resume it, and print its summary.",
+        run=_train,
+        takes="configs",
+        options=options,
+    )
+    parser.add_argument(
+        "configs",
+        nargs="*",
+        metavar="CONFIG",
+        help=f"a gin file, or a shipped config; later ones win (default: {_DEFAULT_CONFIG})",
+    )
+
+
+def _train(operands: argparse.Namespace, options: flags.FlagValues) -> None:
     if options.root_dir == "":
         raise flags.Error("--root_dir is empty")
-    configs = configs or ["dqn_cartpole"]
+    configs = operands.configs or [_DEFAULT_CONFIG]
+    root_dir = options.root_dir or Path("runs", Path(configs[-1]).stem)
     load_config(*configs, bindings=options.gin_param)
     try:
-        summary = training.train(options.root_dir or Path("runs", Path(configs[-1]).stem))
+        summary = training.train(root_dir)
     except TypeError as error:
-        if traceback.extract_tb(error.__traceback__)[-1].filename != gin.config.__file__:
-            raise
-        raise ConfigError(first_line(error)) from None  # gin lacked a binding for its call
+        if was_raised_by_gin(error):  # The config lacks a binding for a required parameter.
+            raise ConfigError(first_line(error)) from None
+        raise
     if summary:
         print(json.dumps(summary))
 
 
-def _configs(_: list[str], options: flags.FlagValues) -> None:
+def _add_configs(commands: _Commands) -> None:
+    commands.add_parser(
+        "configs",
+        description="List the configs that ship with alfbuf.",
+        run=_configs,
+        takes="no arguments",
+        options=_new_flags(),
+    )
+
+
+def _configs(operands: argparse.Namespace, options: flags.FlagValues) -> None:
     for name, description in shipped_configs().items():
-        print(f"{name:<18}{description}")
+        _print_row(name, description)
 
 
-def _eval(folders: list[str], options: flags.FlagValues) -> None:
+def _add_eval(commands: _Commands) -> None:
+    options = _new_flags()
+    flags.DEFINE_integer(
+        "episodes",
+        training.SCORE_EPISODES,
+        f"how many episodes to play (default: {training.SCORE_EPISODES})",
+        lower_bound=1,
+        flag_values=options,
+    )
+    flags.DEFINE_string("video", None, "also film one episode, into this .mp4 or .webm", options)
+    flags.DEFINE_boolean(
+        "best", False, "take the agent of the best evaluation, and not the last one", options
+    )
+    flags.DEFINE_multi_string(
+        "gin_param",
+        [],
+        "a binding for this score alone, such as another setting of the env",
+        options,
+    )
+    parser = commands.add_parser(
+        "eval",
+        description="Score the greedy policy of a run's checkpoint.",
+        run=_eval,
+        takes="one run folder",
+        options=options,
+    )
+    parser.add_argument("folder", metavar="DIR", help="the run folder")
+
+
+def _eval(operands: argparse.Namespace, options: flags.FlagValues) -> None:
     scores = training.score(
-        folders[0], options.episodes, options.video, options.best, options.gin_param
+        operands.folder, options.episodes, options.video, options.best, options.gin_param
     )
     print(json.dumps(scores))
 
 
-def _plot(folders: list[str], options: flags.FlagValues) -> None:
-    print(plots.plot_runs(folders, options.output))
+def _add_plot(commands: _Commands) -> None:
+    options = _new_flags()
+    flags.DEFINE_string(
+        "output", None, "the PNG to write (default: curves.png in the first DIR)", options
+    )
+    parser = commands.add_parser(
+        "plot",
+        description="Draw the returns, buffer fill and replay ratio of runs.",
+        run=_plot,
+        takes="one or more run folders",
+        options=options,
+    )
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="a run folder")
 
 
-def _inspect(paths: list[str], options: flags.FlagValues) -> None:
-    print(run_report.describe(paths[0]))
+def _plot(operands: argparse.Namespace, options: flags.FlagValues) -> None:
+    print(plots.plot_runs(operands.folders, options.output))
+
+
+def _add_inspect(commands: _Commands) -> None:
+    options = _new_flags()
+    flags.DEFINE_boolean(
+        "plot",
+        False,
+        "also draw the fields' values, and the episodes' lengths and returns",
+        options,
+    )
+    flags.DEFINE_integer(
+        "episode",
+        None,
+        "also plot the episode of this number, and write its frames as videos",
+        flag_values=options,
+    )
+    flags.DEFINE_string(
+        "output", None, "the folder for the plots and videos (default: the current one)", options
+    )
+    parser = commands.add_parser(
+        "inspect",
+        description="Describe a saved buffer, or the buffer of a run.",
+        run=_inspect,
+        takes="one file or folder",
+        options=options,
+    )
+    parser.add_argument(
+        "path", metavar="PATH", help="a buffer's file or folder, a run folder, or its checkpoint"
+    )
+
+
+def _inspect(operands: argparse.Namespace, options: flags.FlagValues) -> None:
+    print(run_report.describe(operands.path))
     if options.plot or options.episode is not None:
-        for file in run_report.draw(paths[0], options.plot, options.episode, options.output):
+        for file in run_report.draw(operands.path, options.plot, options.episode, options.output):
             print(f"wrote {file}")
 
 
-def _convert(paths: list[str], options: flags.FlagValues) -> None:
-    print(convert(paths[0], paths[1], **{name: options[name].value for name in _CONVERT_FLAGS}))
+class _IntegerListParser(flags.ArgumentParser[list[int]]):
+    def parse(self, argument: str) -> list[int]:
+        return [int(item) for item in argument.split(",")]
 
 
-def _info(_: list[str], options: flags.FlagValues) -> None:
-    print(f"{'kernels':<18}{engine.NAME}")
-    print(f"{'python':<18}{platform.python_version()}")
+def _convert_flags() -> flags.FlagValues:
+    """Returns a flag for each option of `convert`. A flag that is not given stays None."""
+    options = _new_flags()
+    text = flags.DEFINE_string
+    integer = flags.DEFINE_integer
+    number = flags.DEFINE_float
+    switch = flags.DEFINE_boolean
+
+    def integers(name: str, default: None, help: str, flag_values: flags.FlagValues) -> None:
+        flags.DEFINE(_IntegerListParser(), name, default, help, flag_values)
+
+    table: list[tuple[Callable[..., object], str, str]] = [
+        (text, "format", "alfbuf (the default), or lerobot to write a LeRobot dataset"),
+        (number, "fps", "to LeRobot: the steps in a second"),
+        (text, "task", "to LeRobot: the text of the task, for all steps"),
+        (text, "task_field", "to LeRobot: the text field that has each step's task"),
+        (
+            text,
+            "compress",
+            "store images as h264, jpeg, png, lz4, zstd or none (default: as the source has them)",
+        ),
+        (integer, "crf", "for h264: the constant rate factor; a lower one keeps more detail"),
+        (integer, "block", "for h264: the frames from one key frame to the next"),
+        (integers, "resize", "from LeRobot: a new size for the frames, as HEIGHT,WIDTH"),
+        (integers, "episodes", "from or to LeRobot: the only episodes to take, such as 0,5"),
+        (integer, "max_length", "a fixed number of rows (default: the buffer grows)"),
+        (integer, "max_bytes", "fixed room for compressed images and text (default: it grows)"),
+        (flags.DEFINE_list, "exclude", "the fields to leave out, such as a,b"),
+        (text, "terminated", "the field that marks the last row of an episode that terminated"),
+        (text, "split", "from RLDS or robomimic: the split or the mask to take"),
+        (integer, "max_episode_steps", "from D4RL: the time limit, for a file without timeouts"),
+        (switch, "split_on_terminals", "from D4RL: whether every terminal row ends an episode"),
+        (
+            switch,
+            "terminals_are_truncations",
+            "from D4RL: whether terminals marks only where a recording stopped",
+        ),
+        (number, "tolerance_s", "from LeRobot: the most seconds between a row and its frame"),
+        (switch, "allow_missing_chunks", "from zarr: read a missing chunk as the fill value"),
+    ]
+    for define, name, help_text in table:
+        define(name, None, help_text, flag_values=options)
+    return options
+
+
+def _add_convert(commands: _Commands) -> None:
+    parser = commands.add_parser(
+        "convert",
+        description="Make a buffer, or a LeRobot dataset, of a dataset or a saved buffer.",
+        run=_convert,
+        takes="a dataset and a target",
+        options=_convert_flags(),
+    )
+    parser.add_argument("source", metavar="FROM", help="a dataset, or a buffer's file or folder")
+    parser.add_argument("target", metavar="TO", help="a new folder, or a new .safetensors file")
+
+
+def _convert(operands: argparse.Namespace, options: flags.FlagValues) -> None:
+    print(convert(operands.source, operands.target, **options.flag_values_dict()))
+
+
+def _add_info(commands: _Commands) -> None:
+    commands.add_parser(
+        "info",
+        description="Show the kernels in use, and the versions of what is installed.",
+        run=_info,
+        takes="no arguments",
+        options=_new_flags(),
+    )
+
+
+def _info(operands: argparse.Namespace, options: flags.FlagValues) -> None:
+    _print_row("kernels", engine.NAME)
+    _print_row("python", platform.python_version())
     for package in _PACKAGES:
         try:
-            print(f"{package:<18}{importlib.metadata.version(package)}")
+            version = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
-            print(f"{package:<18}not installed")
+            version = "not installed"
+        _print_row(package, version)
 
 
-class _Command(NamedTuple):
-    run: Callable[[list[str], flags.FlagValues], None]
-    takes: str
-    counts: range
-    flags: tuple[str, ...] = ()
+def _print_row(name: str, value: str) -> None:
+    print(f"{name:<18}{value}")
 
 
-_COMMANDS = {
-    "train": _Command(_train, "configs", range(sys.maxsize), ("root_dir", "gin_param")),
-    "configs": _Command(_configs, "no arguments", range(1)),
-    "eval": _Command(
-        _eval, "one run folder", range(1, 2), ("episodes", "video", "best", "gin_param")
-    ),
-    "plot": _Command(_plot, "one or more run folders", range(1, sys.maxsize), ("output",)),
-    "inspect": _Command(_inspect, "one file or folder", range(1, 2), ("plot", "episode", "output")),
-    "convert": _Command(_convert, "a dataset and a target", range(2, 3), (*_CONVERT_FLAGS,)),
-    "info": _Command(_info, "no arguments", range(1)),
-}
+def _make_parsers() -> tuple[argparse.ArgumentParser, dict[str, _CommandParser]]:
+    """Returns the parser of the whole command line, and its subparsers by command."""
+    parser = argparse_flags.ArgumentParser(  # type: ignore[no-untyped-call]
+        prog="alfbuf",
+        usage="alfbuf COMMAND ...",
+        description="`alfbuf help COMMAND` explains a command's operands and flags.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        inherited_absl_flags=None,
+        add_help=False,
+    )
+    commands = parser.add_subparsers(
+        prog="alfbuf", dest="command", parser_class=_CommandParser, help=argparse.SUPPRESS
+    )
+    _add_train(commands)
+    _add_configs(commands)
+    _add_eval(commands)
+    _add_plot(commands)
+    _add_inspect(commands)
+    _add_convert(commands)
+    _add_info(commands)
+    parser.epilog = _list_commands(commands.choices)
+    return parser, commands.choices
 
 
-def _run(name: str, arguments: Sequence[str]) -> None:
-    if name not in _COMMANDS:
-        raise flags.Error(f"there is no command {name!r}{suggest(name, _COMMANDS)}")
-    command = _COMMANDS[name]
-    # Not absl's global flags, of which a user's module may define the same.
-    options = flags.FlagValues()  # type: ignore[no-untyped-call]
-    flags.DEFINE_string("root_dir", None, "", options)
-    flags.DEFINE_multi_string("gin_param", [], "", options)
-    flags.DEFINE_integer("episodes", training.SCORE_EPISODES, "", 1, flag_values=options)
-    flags.DEFINE_string("video", None, "", options)
-    flags.DEFINE_boolean("best", False, "", options)
-    flags.DEFINE_string("output", None, "", options)
-    flags.DEFINE_boolean("plot", False, "", options)
-    flags.DEFINE_integer("episode", None, "", flag_values=options)
-    for flag, define in _CONVERT_FLAGS.items() if name == "convert" else ():
-        define(flag, None, "", flag_values=options, allow_override=True)
-    for flag in set(options) - set(command.flags):
-        delattr(options, flag)
-    try:
-        _, *operands = options([name, *arguments])
-    except flags.UnrecognizedFlagError as error:
-        hint = suggest(error.flagname, [f"--{flag}" for flag in command.flags])
-        raise flags.Error(f"{name} has no flag --{error.flagname}{hint}") from None
-    if len(operands) not in command.counts:
-        raise flags.Error(f"{name} takes {command.takes}, got {operands}")
-    command.run(operands, options)
+def _list_commands(commands: dict[str, _CommandParser]) -> str:
+    """Returns the part of the main help that gives each command's purpose and its flags' names."""
+    lines = ["commands:"]
+    for name, command in commands.items():
+        lines.append(f"  {name:<10}{command.description}")
+        flag_names = " ".join(f"--{flag}" for flag in command.options)
+        lines += [" " * 12 + line for line in textwrap.wrap(flag_names, width=68)]
+    return "\n".join(lines)
+
+
+def _run(arguments: Sequence[str]) -> None:
+    parser, commands = _make_parsers()
+    if not arguments or arguments[0] == "help" or "-h" in arguments or "--help" in arguments:
+        named = [commands[word] for word in arguments[:2] if word in commands]
+        print((named[0] if named else parser).format_help(), end="")
+        return
+    name = arguments[0]
+    if name not in commands:
+        raise flags.Error(f"there is no command {name!r}{suggest(name, commands)}")
+    operands = parser.parse_args(arguments)
+    command = commands[name]
+    command.run(operands, command.options)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command, and returns the exit status."""
-    arguments = sys.argv[1:] if argv is None else argv
-    if not arguments or arguments[0] == "help" or {"-h", "--help"} & set(arguments):
-        print(USAGE, end="")
-        return 0
+    """Runs the command in `argv`, by default ``sys.argv[1:]``, and returns the exit status."""
     logger = logging.getLogger("alfbuf")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("alfbuf: %(message)s"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        _run(arguments[0], arguments[1:])
+        _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
-    except BrokenPipeError:  # a reader such as head has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
-        return 141
+    except BrokenPipeError:  # A reader such as `head` has had enough.
+        # Python flushes stdout again as it exits, which must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _EXIT_BROKEN_PIPE
     except (AlfbufError, OSError, flags.Error) as error:
-        logger.error(str(error).partition("\n  In call to configurable")[0])  # gin's addition
-        return 2 if isinstance(error, flags.Error) else 1
+        message, _, _ = str(error).partition("\n  In call to configurable")  # gin adds the rest.
+        logger.error(message)
+        return _EXIT_WRONG_USAGE if isinstance(error, flags.Error) else _EXIT_FAILED
     except KeyboardInterrupt:
-        return 130
+        return _EXIT_INTERRUPTED
     finally:
         logger.removeHandler(handler)
-    return 0
+    return _EXIT_OK

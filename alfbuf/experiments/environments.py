@@ -13,11 +13,12 @@ from alfbuf import nest
 from alfbuf.collect.acting import for_env, for_policy
 from alfbuf.envs.actions import clip_in_place
 from alfbuf.errors import ConfigError, MissingExtraError
-from alfbuf.experiments.config import configurable, first_line, suggest
-from alfbuf.experiments.returns import TALLY, OwnReturn, RewardTally
+from alfbuf.experiments.configurables import configurable
+from alfbuf.experiments.messages import first_line, one_line, suggest
+from alfbuf.experiments.returns import TALLY_ATTRIBUTE, OwnReturn, RewardTally
 from alfbuf.nest.structure import Nest
 
-Env: TypeAlias = gymnasium.Env[Any, Any]
+Env: TypeAlias = gymnasium.Env[Nest, Nest]
 
 # An env without a time limit must not keep an evaluation going for ever.
 MAX_EPISODE_STEPS = 100_000
@@ -26,104 +27,133 @@ MAX_EPISODE_STEPS = 100_000
 @configurable
 def make_env(
     env: str | Callable[..., Env] | None = None,
-    options: Mapping[str, Any] | None = None,
+    options: Mapping[str, object] | None = None,
     wrappers: Sequence[Callable[[Env], Env]] = (),
 ) -> Env:
-    """One env of the experiment.
+    """Makes one env of the experiment.
 
     Args:
         env: a gymnasium id, or a reference to a class or function that makes an env.
         options: keyword arguments for ``gymnasium.make``, or for that class or function.
         wrappers: references to wrappers, innermost first. The agent learns from their rewards,
             but the returns that a run reports are those of the env inside them.
+
+    Returns:
+        The env inside its wrappers.
+
+    Raises:
+        ConfigError: if `env` is not given, or gymnasium cannot make an env of that id.
+        MissingExtraError: if a wrapper needs a package that is not installed.
     """
+    options = options or {}
     if isinstance(env, str):
-        made = _make_registered(env, options or {})
+        instance = _make_registered(env, options)
     elif callable(env):
-        made = env(**options or {})
+        instance = env(**options)
     else:
         raise ConfigError(f"make_env.env must be a gymnasium id or a @reference, got {env!r}")
-    tally = RewardTally(made) if wrappers else None
+    if not wrappers:
+        return instance
+
+    tally = RewardTally(instance)
     for wrapper in wrappers:
         try:
-            made = wrapper(made)
+            instance = wrapper(instance)
         except gymnasium.error.DependencyNotInstalled as error:
             raise MissingExtraError(first_line(error)) from None
-    if tally:
-        setattr(made, TALLY, tally)
-    return made
+    setattr(instance, TALLY_ATTRIBUTE, tally)
+    return instance
 
 
-def _make_registered(name: str, options: Mapping[str, Any]) -> Env:
-    if ":" not in name and name not in gymnasium.registry:
-        raise ConfigError(f"there is no env {name!r}{suggest(name, gymnasium.registry)}")
+def _make_registered(env_id: str, options: Mapping[str, Any]) -> Env:
+    # An id of the form "module:Name" is registered only once gymnasium has imported that module.
+    if ":" not in env_id and env_id not in gymnasium.registry:
+        raise ConfigError(f"there is no env {env_id!r}{suggest(env_id, gymnasium.registry)}")
     try:
-        return gymnasium.make(name, **options)
+        return gymnasium.make(env_id, **options)
     except (gymnasium.error.Error, ImportError, TypeError) as error:
-        raise ConfigError(f"cannot make {name!r}: {' '.join(str(error).split())}") from None
+        raise ConfigError(f"cannot make {env_id!r}: {one_line(error)}") from None
 
 
 @torch.no_grad()
 def choose_actions(
-    policy: nn.Module, observations: Nest, is_first: torch.Tensor, space: gymnasium.Space[Any]
+    policy: nn.Module, observations: Nest, is_first: torch.Tensor, space: gymnasium.Space[Nest]
 ) -> Nest:
-    """The actions for envs 0, 1 and so on, as arrays ``[B, ...]`` within one env's `space`."""
-    env_ids = torch.arange(len(nest.flatten(observations)[0]))
-    action, _ = policy(observations, is_first, env_ids)
-    action = nest.map_structure(for_env, action)
-    clip_in_place(action, space)
-    return action
+    """Calls `policy` on observations ``[B, ...]``, as those of the envs 0 to B - 1.
+
+    Returns the actions as arrays ``[B, ...]``, clipped to `space`, which is that of one env.
+    """
+    num_envs = len(nest.flatten(observations)[0])
+    actions, _ = policy(observations, is_first, torch.arange(num_envs))
+    actions = nest.map_structure(for_env, actions)
+    clip_in_place(actions, space)
+    return actions
 
 
 class Evaluator:
-    """Plays episodes side by side, on envs that it keeps.
+    """Plays episodes side by side, on envs that it makes when it first needs them and then keeps.
 
     Attributes:
-        successes: of the last episodes, if they all ended with ``info["is_success"]``: the share
-            in which that was true, under the name ``eval_success``. Otherwise it is empty.
+        success_metrics: ``{"eval_success": share}``, the share of the last evaluation's episodes
+            that ended with a true ``info["is_success"]``. It is empty unless the last info of each
+            episode had that key.
     """
 
     def __init__(self, env_fn: Callable[[], Env] = make_env) -> None:
         self._env_fn = env_fn
         self._envs: list[OwnReturn] = []
-        self.successes: dict[str, float] = {}
+        self.success_metrics: dict[str, float] = {}
 
     def mean_return(
         self, policy: nn.Module, seeds: range, is_stopped: Callable[[], bool] = lambda: False
     ) -> float | None:
-        """The mean over one episode from each seed, or None if `is_stopped` said so first."""
-        if any(is_stopped() for _ in self.play(policy, seeds)):
-            return None
+        """Returns the mean return of one episode from each seed.
+
+        It calls `is_stopped` after each step, and returns None as soon as that is true.
+        """
+        for _ in self.play(policy, seeds):
+            if is_stopped():
+                return None
         return sum(env.own_return for env in self._envs[: len(seeds)]) / len(seeds)
 
     def play(self, policy: nn.Module, seeds: range) -> Iterator[None]:
-        """Plays one episode from each seed. It yields after the reset, and after each step."""
-        self._envs += [OwnReturn(self._env_fn) for _ in range(len(seeds) - len(self._envs))]
-        envs = self._envs
-        count = len(seeds)
-        observations = [envs[index].reset(seed=seed)[0] for index, seed in enumerate(seeds)]
-        space = envs[0].observation_space
-        action_space = batch_space(envs[0].action_space, count)
-        batch: Any = create_empty_array(space, count, np.zeros)
-        playing = set(range(count))
-        wins = [None] * count
+        """Plays one episode from each seed. It yields after the reset, and after each step.
+
+        The policy always gets the whole batch. An env that has ended repeats its last observation.
+        """
+        num_envs = len(seeds)
+        while len(self._envs) < num_envs:
+            self._envs.append(OwnReturn(self._env_fn))
+        envs = self._envs[:num_envs]
+        observations = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
+        observation_space = envs[0].observation_space
+        action_space = envs[0].action_space
+        batched_action_space = batch_space(action_space, num_envs)
+        batch: Nest = create_empty_array(observation_space, num_envs, np.zeros)
+        still_playing = set(range(num_envs))
+        successes: list[object] = [None] * num_envs
         yield
+
         for step in range(MAX_EPISODE_STEPS):
-            inputs = nest.map_structure(for_policy, concatenate(space, observations, batch))
-            is_first = torch.full((count,), step == 0)
-            action = choose_actions(policy, inputs, is_first, envs[0].action_space)
-            actions = list(iterate(action_space, action))
-            for index in sorted(playing):
-                outcome = envs[index].step(actions[index])
-                observations[index], _, terminated, truncated, info = outcome
-                wins[index] = info.get("is_success")
+            arrays = concatenate(observation_space, observations, batch)
+            inputs = nest.map_structure(for_policy, arrays)
+            is_first = torch.full((num_envs,), step == 0)
+            batched_actions = choose_actions(policy, inputs, is_first, action_space)
+            actions = list(iterate(batched_action_space, batched_actions))
+            for index in sorted(still_playing):
+                observation, _, terminated, truncated, info = envs[index].step(actions[index])
+                observations[index] = observation
+                successes[index] = info.get("is_success")
                 if terminated or truncated:
-                    playing.remove(index)
+                    still_playing.remove(index)
             yield
-            if not playing:
+            if not still_playing:
                 break
-        is_told = all(win is not None for win in wins)
-        self.successes = {"eval_success": sum(map(bool, wins)) / count} if is_told else {}
+
+        self.success_metrics = {}
+        if all(success is not None for success in successes):
+            wins = sum(1 for success in successes if success)
+            self.success_metrics["eval_success"] = wins / num_envs
 
     def close(self) -> None:
         while self._envs:

@@ -1,14 +1,15 @@
 """The two ways to learn: from a replay buffer, and from fresh rollouts."""
 
+import abc
 import contextlib
 import copy
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import TypeAlias
 
-import gymnasium
 import torch
 from torch import nn
 
@@ -22,52 +23,73 @@ from alfbuf.envs.spaces import require_fixed
 from alfbuf.errors import ConfigError
 from alfbuf.experiments.agents import DQN, PPO, SAC
 from alfbuf.experiments.agents.agent import Agent, Metrics
-from alfbuf.experiments.agents.optimizers import OPTIMIZERS, load_optimizers, save_optimizers
+from alfbuf.experiments.agents.optimizers import OPTIMIZERS_KEY, load_optimizers, save_optimizers
 from alfbuf.experiments.bindings import WithBindings
+from alfbuf.experiments.checkpoints import StateDict
 from alfbuf.experiments.clock import Clock
-from alfbuf.experiments.config import configurable, require_positive
-from alfbuf.experiments.demonstrations import Demonstrations, share_of
+from alfbuf.experiments.configurables import configurable, require_positive
+from alfbuf.experiments.demonstrations import Demonstrations
 from alfbuf.experiments.devices import HOST, Uploader
-from alfbuf.experiments.experience import Experience, Job, LocalExperience, SerialExperience
+from alfbuf.experiments.environments import Env
+from alfbuf.experiments.experience import (
+    BufferArguments,
+    Experience,
+    Job,
+    LocalExperience,
+    SerialExperience,
+    WindowArguments,
+)
 from alfbuf.experiments.policies import Scaling, Stacking
 from alfbuf.experiments.returns import OwnReturn
 from alfbuf.nest.structure import Nest
-from alfbuf.replay import Episodes, FrameStack, Normalize, NStep, Scaler
+from alfbuf.replay import (
+    Episodes,
+    FrameStack,
+    Normalize,
+    NStep,
+    SamplesPerInsert,
+    Scaler,
+    Selector,
+    Transform,
+)
+from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.pipeline import BOUNDARIES
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count
 from alfbuf.store.record import is_within
 
-_EXTRA = ("get_extra_state", "set_extra_state")
-# The fields of a batch's info that come with a batch of windows.
+# It is called as ``agent(observation_spec, action_spec)``.
+AgentFactory: TypeAlias = Callable[[Nest, Nest], Agent]
+
+# These go into `derive_seed`, so that one run's seed gives each user its own random numbers.
+LEARNER_SEED_STREAM = 1
+_DEMONSTRATIONS_SEED_STREAM = 2
+
+# The fields of a `BatchInfo` that are added to a batch of windows.
 _WINDOW_FLAGS = ("mask", "is_first", "is_last")
 
 
-def _env_factory() -> EnvFactory:
-    return functools.partial(OwnReturn, WithBindings("make_env"))
+class Learner(nn.Module, abc.ABC):
+    """An agent and its source of experience. Its ``state_dict`` is the run's checkpoint.
 
-
-class Learner(nn.Module):
-    """An agent and its source of experience. Its ``state_dict`` is the checkpoint.
-
-    A subclass is built as ``learner(env)``. It has ``start(seed)``, which follows `prepare` and any
-    load; ``step()``, which returns soon, with the metrics of any update that it made; and
-    ``policy(greedy)`` and ``close()``.
+    `train` builds one as ``learner(env)``. It then calls `move_to` and `prepare`, loads any
+    checkpoint, calls `start`, and calls `step` until the run ends. After that come `close`, the
+    last checkpoint, and `release`. To score a run, only the constructor and `policy` are needed.
 
     Attributes:
-        step_spec: of the env, before any transform.
-        action_space: of the env.
-        updates: the calls of the agent's ``update``.
-        samples: the steps that those learned from, each counted as often as it was used.
+        agent: the agent, which a subclass's constructor makes.
+        step_spec: the spec of one step of the env, before any transform.
+        action_space: the env's action space.
+        updates: how often the agent's ``update`` has been called.
+        samples: the steps that those updates learned from, each counted as often as it was used.
         clock: times this process, since the learner was made.
         device: where the agent is, and where its batches go.
     """
 
-    agent: Any
-    policy: Callable[..., nn.Module]
+    agent: Agent
 
-    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+    def __init__(self, env: Env) -> None:
         super().__init__()
         self.step_spec = require_fixed(step_spec(env))
         self.action_space = env.action_space
@@ -76,118 +98,130 @@ class Learner(nn.Module):
         self.clock = Clock()
         self.device = HOST
         self._upload = Uploader(HOST)
-        self._earlier = Totals()
+        self._totals = Totals()  # These leave out what running actors have counted themselves.
+
+    @abc.abstractmethod
+    def policy(self, greedy: bool) -> nn.Module:
+        """Returns the agent's greedy or exploring policy, in a form that takes raw observations."""
+
+    @abc.abstractmethod
+    def start(self, seed: int) -> None:
+        """Starts the envs and whatever steps them."""
+
+    @abc.abstractmethod
+    def step(self) -> Metrics:
+        """Makes at most one update, and returns its metrics. It never waits long."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Ends the envs and whatever steps them. The ``state_dict`` can still be taken."""
 
     @property
     def totals(self) -> Totals:
         """The env steps and episodes of the whole run."""
-        return self._earlier
+        return self._totals
 
     @property
-    def seconds(self) -> dict[str, float]:
-        """The time in each part, with that of actors in other processes."""
+    def seconds_by_activity(self) -> dict[str, float]:
+        """The time spent since the learner was made, with that of actors in other processes."""
         return dict(self.clock.seconds)
 
     def move_to(self, device: torch.device) -> None:
-        """Comes before `prepare`. The buffer and the actors stay on the host."""
-        self.device, self._upload = device, Uploader(device)
-        if device != HOST:  # an agent that chose a device for itself keeps it
+        """Puts the agent on `device`. Call it before `prepare`, so the buffer stays on the host."""
+        self.device = device
+        self._upload = Uploader(device)
+        if device != HOST:  # By default, an agent that chose a device for itself keeps it.
             self.to(device)
 
     def host_policy(self, greedy: bool) -> nn.Module:
-        """``policy(greedy)``; or a copy of it on the host, if the agent is not there."""
-        policy: nn.Module = self.policy(greedy)
+        """Returns ``policy(greedy)``, or a copy of it on the host if the agent is elsewhere."""
+        policy = self.policy(greedy)
         if self.device == HOST:
             return policy
         return policy_copy(policy).train(policy.training)
 
     def prepare(self, root_dir: Path, single_process: bool) -> None:
-        """Allocates what training needs, and scoring does not."""
+        """Allocates what training needs and scoring does not, such as the buffer."""
 
     def release(self) -> None:
-        """Frees what `start` took and the last checkpoint still needed."""
+        """Frees what had to outlast `close` for the sake of the last checkpoint."""
 
-    def gauges(self) -> Metrics:
-        """Metrics that describe this moment, rather than an update."""
+    def status_metrics(self) -> Metrics:
+        """Returns the metrics that describe the run at this moment, rather than one update."""
         return {"replay_ratio": self.samples / max(self.totals.steps, 1)}
 
-    def frozen(self) -> contextlib.AbstractContextManager[Any]:
-        """Keeps the ``state_dict`` still."""
+    def frozen(self) -> contextlib.AbstractContextManager[object]:
+        """Returns a context in which nothing else changes the ``state_dict``."""
         return contextlib.nullcontext()
 
-    def get_extra_state(self) -> dict[str, Any]:
-        state = {"updates": self.updates, "samples": self.samples, **self.totals._asdict()}
-        if any(getattr(type(self.agent), name) is not getattr(Agent, name) for name in _EXTRA):
-            state[OPTIMIZERS] = save_optimizers(self.agent)  # which its own extra state may lack
+    def get_extra_state(self) -> StateDict:
+        state: StateDict = {"updates": self.updates, "samples": self.samples}
+        state |= self.totals._asdict()
+        if _overrides_extra_state(self.agent):  # Then its own may well lack the optimizers.
+            state[OPTIMIZERS_KEY] = save_optimizers(self.agent)
         return state
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.updates, self.samples = state["updates"], state["samples"]
-        self._earlier = Totals(*(state[name] for name in Totals._fields))
-        if OPTIMIZERS in state:
-            load_optimizers(self.agent, state[OPTIMIZERS])
+    def set_extra_state(self, state: StateDict) -> None:
+        self.updates = state["updates"]
+        self.samples = state["samples"]
+        self._totals = Totals(state["steps"], state["episodes"], state["return_sum"])
+        if OPTIMIZERS_KEY in state:
+            load_optimizers(self.agent, state[OPTIMIZERS_KEY])
 
-    def _require_update(self, *arguments: str) -> None:
+    def _require_update_method(self, *parameters: str) -> None:
+        """Raises `ConfigError` unless the agent has an ``update`` that takes so many arguments."""
         try:
-            inspect.signature(self.agent.update).bind(*arguments)
+            inspect.signature(self.agent.update).bind(*parameters)
         except (AttributeError, TypeError):
-            needs = f"{type(self).__name__} needs an agent with update({', '.join(arguments)})"
+            needs = f"{type(self).__name__} needs an agent with update({', '.join(parameters)})"
             raise ConfigError(f"{needs}; {type(self.agent).__name__} has none") from None
-
-
-def _compressed(observation: Nest, codec: str) -> Nest:
-    def stored(leaf: TensorSpec) -> TensorSpec:
-        return CompressedSpec(leaf, codec) if leaf.ndim >= 2 else leaf
-
-    return nest.map_structure(stored, observation)
-
-
-def _window_of(batch_length: int | None, burn_in: int, boundary: str) -> dict[str, Any]:
-    """The arguments with which ``get_batch`` draws windows, or none for single steps."""
-    if batch_length is None:
-        if burn_in or boundary != "cross":
-            raise ConfigError("OffPolicy.burn_in and boundary need OffPolicy.batch_length")
-        return {}
-    require_positive("OffPolicy", batch_length=batch_length)
-    as_count("OffPolicy.burn_in", burn_in, minimum=0)
-    if boundary not in BOUNDARIES:
-        raise ConfigError(f"OffPolicy.boundary must be one of {BOUNDARIES}, got {boundary!r}")
-    return {"batch_length": batch_length, "burn_in": burn_in, "boundary": boundary}
 
 
 @configurable
 class OffPolicy(Learner):
     """Actors fill a replay buffer while the agent learns from it.
 
+    The policies get their observations as the agent does: scaled by any `Normalize` among the
+    transforms, and stacked by any `FrameStack`.
+
     Args:
-        agent: makes the agent.
+        env: one env, whose spaces give the specs. `train` passes it.
+        agent: makes the agent, as ``agent(observation_spec, action_spec)``.
         experience: makes the buffer and the actors, and so decides where they live.
-        num_envs: over all actors.
+        num_envs: the number of envs, over all actors.
         capacity: the buffer's rows, over all envs.
-        selector: this, `transforms` and `limiter` are the buffer's. The policies get the
-            observations that its `Normalize` and `FrameStack` transforms give the agent.
+        selector: the buffer's selector. None draws uniformly.
+        transforms: the buffer's transforms. Without `batch_length`, the last must be `NStep`.
+        limiter: the buffer's limiter, which sets how many samples are drawn for each new row.
+        batch_size: the samples in each update, demonstrations included.
         publish_every: the updates from one version of the actors' weights to the next.
         demonstrations: the path of a saved buffer or a converted dataset. It is read through the
-            same transforms, and `demonstration_share` of each batch comes from it.
+            same transforms.
+        demonstration_share: the share of each batch that comes from `demonstrations`.
         codec: stores the observation's images compressed, as `CompressedSpec` does.
-        max_bytes: the buffer's room for those.
-        batch_length: makes each sample a window of so many rows, as in `ReplayBuffer.get_batch`,
-            whose `burn_in` and `boundary` these are. The batch then also has the ``mask``,
-            ``is_first`` and ``is_last`` of its info, and `transforms` need not end with `NStep`.
+        max_bytes: the buffer's room for the compressed images.
+        batch_length: makes each sample a window of so many rows. The batch then also has the
+            window's ``mask``, ``is_first`` and ``is_last``.
+        burn_in: the rows before each window that the agent gets too, to warm up its state.
+        boundary: what a window does at the ends of an episode, as in `ReplayBuffer.get_batch`.
+
+    Raises:
+        ConfigError: if the settings do not fit each other, or the agent has no
+            ``update(batch, weights)``.
     """
 
     experience: Experience
 
     def __init__(
         self,
-        env: Any,
-        agent: Callable[[Nest, Nest], Any] = DQN,
+        env: Env,
+        agent: AgentFactory = DQN,
         experience: Callable[[Job], Experience] = LocalExperience,
         num_envs: int = 8,
         capacity: int = 100_000,
-        selector: Any = None,
-        transforms: Sequence[Any] = (),
-        limiter: Any = None,
+        selector: Selector | None = None,
+        transforms: Sequence[Transform] = (),
+        limiter: SamplesPerInsert | None = None,
         batch_size: int = 256,
         publish_every: int = 10,
         demonstrations: str | None = None,
@@ -201,159 +235,198 @@ class OffPolicy(Learner):
         super().__init__(env)
         require_positive("OffPolicy", num_envs=num_envs, capacity=capacity)
         require_positive("OffPolicy", batch_size=batch_size, publish_every=publish_every)
-        self._window = _window_of(batch_length, burn_in, boundary)
-        if not (self._window or (transforms and isinstance(transforms[-1], NStep))):
+        self._window = _window_arguments(batch_length, burn_in, boundary)
+        makes_transitions = bool(transforms) and isinstance(transforms[-1], NStep)
+        if not (self._window or makes_transitions):
             raise ConfigError(
                 "OffPolicy.transforms must end with @NStep(), which makes transitions"
             )
         if self._window and demonstrations is not None:
             raise ConfigError("OffPolicy.demonstrations cannot be combined with batch_length")
-        self._rows_a_batch = batch_size * (batch_length or 1)
-        self._batch_size = batch_size
+        rows_per_sample = batch_length or 1
+        _require_capacity(capacity, num_envs, burn_in + rows_per_sample, transforms)
+
+        self._rows_per_batch = batch_size * rows_per_sample
         self._publish_every = publish_every
         self._is_prioritized = bool(selector and selector.takes_priorities)
-        self._stacks = [each for each in transforms if isinstance(each, FrameStack)]
-        rows_back = burn_in + max((each.size - 1 for each in self._stacks), default=0)
-        rows_ahead = sum(each.n for each in transforms if isinstance(each, NStep))
-        needed = num_envs * (rows_back + (batch_length or 1) + rows_ahead)
-        if capacity < needed:
-            raise ConfigError(
-                f"OffPolicy.capacity is {capacity}; a sample of each env needs {needed}"
-            )
-        seen = spec = self.step_spec
-        self.scaler: Scaler | None = None
-        if normalizers := [each for each in transforms if isinstance(each, Normalize)]:
-            if not all(is_within(path, "observation") for path in normalizers[0].fields):
-                raise ConfigError("OffPolicy can only normalise fields of the observation")
-            empty = ReplayBuffer(spec, 1, 1, episodes="same_step", transforms=normalizers)
-            self.scaler = Scaler(empty)
-            seen = empty.output_spec
-        self._demonstrations = None if demonstrations is None else Demonstrations(demonstrations)
-        self._shown_size = (
-            0 if demonstrations is None else share_of(batch_size, demonstration_share)
-        )
-        for stack in self._stacks:
-            seen = stack.output_spec(seen, Episodes("same_step"))
-        self.agent = agent(seen["observation"], spec["action"])
-        self._require_update("batch", "weights")
-        if self._window and getattr(type(self.agent), "update", None) in (DQN.update, SAC.update):
-            raise ConfigError(
-                f"{type(self.agent).__name__} learns from single steps, so "
-                "OffPolicy.batch_length needs an agent of your own"
-            )
-        if codec is not None:
-            spec = spec | {"observation": _compressed(spec["observation"], codec)}
-        spec = spec | {"version": TensorSpec((), torch.int64)}
-        extras_spec = dict(getattr(self.agent, "extras_spec", {}))
-        if taken := sorted(extras_spec.keys() & {*spec, *_WINDOW_FLAGS}):
-            raise ConfigError(f"a batch has {taken}, so the agent's extras_spec cannot")
-        self._buffer_arguments = {
-            "max_bytes": max_bytes,
-            "data_spec": spec | extras_spec,
-            "num_environments": num_envs,
-            "max_length": -(-capacity // num_envs),
-            "episodes": "same_step",
-            "selector": selector,
-            "transforms": transforms,
-            "limiter": limiter,
-        }
         self._make_experience = experience
 
+        self.scaler: Scaler | None = None
+        self._normalizers = [each for each in transforms if isinstance(each, Normalize)]
+        self._frame_stacks = [each for each in transforms if isinstance(each, FrameStack)]
+        transformed_spec = self.step_spec
+        if self._normalizers:
+            empty_buffer = _normalizing_buffer(self.step_spec, self._normalizers)
+            self.scaler = Scaler(empty_buffer)
+            transformed_spec = empty_buffer.output_spec
+        for frame_stack in self._frame_stacks:
+            transformed_spec = frame_stack.output_spec(transformed_spec, Episodes("same_step"))
+
+        self._demonstrations = None
+        self._own_batch_size = batch_size  # the samples that come from the run's own buffer
+        if demonstrations is not None:
+            self._demonstrations = Demonstrations(demonstrations, batch_size, demonstration_share)
+            self._own_batch_size -= self._demonstrations.per_batch
+
+        self.agent = agent(transformed_spec["observation"], self.step_spec["action"])
+        self._check_agent()
+        self._buffer_arguments = BufferArguments(
+            data_spec=self._stored_spec(codec),
+            num_environments=num_envs,
+            max_length=math.ceil(capacity / num_envs),
+            max_bytes=max_bytes,
+            episodes="same_step",
+            selector=selector,
+            transforms=transforms,
+            limiter=limiter,
+        )
+
     def move_to(self, device: torch.device) -> None:
-        """The scaler stays on the host too, where the policies and the demonstrations use it."""
-        scaler, self.scaler = self.scaler, None
+        # The scaler stays on the host, where the policies and the demonstrations use it.
+        scaler = self.scaler
+        self.scaler = None
         super().move_to(device)
         self.scaler = scaler
 
     def prepare(self, root_dir: Path, single_process: bool) -> None:
-        env_fn = _env_factory()
-        policy = self.policy(greedy=False)
+        job = Job(
+            env_fn=_env_factory(),
+            policy=self.policy(greedy=False),
+            buffer_arguments=self._buffer_arguments,
+            root_dir=root_dir,
+            clock=self.clock,
+            window=self._window,
+        )
         if self._demonstrations:
             self._demonstrations.open(self._buffer_arguments)
-        job = Job(env_fn, policy, self._buffer_arguments, root_dir, self.clock, self._window)
         self.experience = SerialExperience(job) if single_process else self._make_experience(job)
 
     @property
     def totals(self) -> Totals:
-        return add_totals(self._earlier, self.experience.totals)
+        return add_totals(self._totals, self.experience.totals)
 
     @property
-    def seconds(self) -> dict[str, float]:
-        seconds = super().seconds
+    def seconds_by_activity(self) -> dict[str, float]:
+        seconds = super().seconds_by_activity
         seconds["envs"] += getattr(self.experience, "env_seconds", 0.0)
         return seconds
 
     def policy(self, greedy: bool) -> nn.Module:
-        policy: nn.Module = self.agent.policy(greedy)
-        for stack in reversed(self._stacks):
-            policy = Stacking(policy, stack.field, stack.size)
-        return policy if self.scaler is None else Scaling(policy, self.scaler)
+        policy = self.agent.policy(greedy)
+        for frame_stack in reversed(self._frame_stacks):
+            policy = Stacking(policy, frame_stack.field, frame_stack.size)
+        if self.scaler is not None:
+            policy = Scaling(policy, self.scaler)
+        return policy
 
     def start(self, seed: int) -> None:
-        version = -(-self.updates // self._publish_every)
+        # The seeds depend on the env steps, so that a resumed run does not repeat its episodes.
+        steps = self.totals.steps
         if self._demonstrations:
-            self._demonstrations.seed(derive_seed(seed, self.totals.steps, 2))
-        self.experience.start(derive_seed(seed, self.totals.steps), version)
+            self._demonstrations.seed(derive_seed(seed, steps, _DEMONSTRATIONS_SEED_STREAM))
+        weights_version = math.ceil(self.updates / self._publish_every)
+        self.experience.start(derive_seed(seed, steps), weights_version)
 
     def step(self) -> Metrics:
-        own = self._batch_size - self._shown_size
         with self.clock.timing("buffer"):
-            if (drawn := self.experience.get_batch(own)) is None:
+            drawn = self.experience.get_batch(self._own_batch_size)
+            if drawn is None:
                 return {}
-            batch, info = drawn
-            weights = info.importance_weights
-            if self._window:
-                batch = batch | {name: getattr(info, name) for name in _WINDOW_FLAGS}
-            if self._demonstrations:
-                self._refresh_scaler()
-                batch = self._demonstrations.after(batch, self._shown_size, self.scaler)
-                # With the mean weight, demonstrations have their share of the loss, and no more.
-                weights = torch.cat([weights, weights.mean().expand(self._shown_size)])
-            batch, weights = self._upload((batch, weights))
+            own_batch, info = drawn
+            batch, weights = self._upload(self._complete_batch(own_batch, info))
         metrics, priorities = self.agent.update(batch, weights)
         if self._is_prioritized:
             with self.clock.timing("buffer"):
-                self.experience.update_priority(info, priorities[:own])
+                self.experience.update_priority(info, priorities[: self._own_batch_size])
         self.updates += 1
-        self.samples += self._rows_a_batch
+        self.samples += self._rows_per_batch
         if self.updates % self._publish_every == 0:
             self._refresh_scaler()
             self.experience.publish()
         return dict(metrics)
 
-    def _refresh_scaler(self) -> None:
-        if self.scaler is not None:
-            self.scaler.refresh(cast(Any, self.experience).buffer)
+    def status_metrics(self) -> Metrics:
+        return {**super().status_metrics(), "buffer_fill": self.experience.fill}
 
-    def gauges(self) -> Metrics:
-        return {**super().gauges(), "buffer_fill": self.experience.fill}
-
-    def frozen(self) -> contextlib.AbstractContextManager[Any]:
+    def frozen(self) -> contextlib.AbstractContextManager[object]:
         return self.experience.frozen()
 
     def close(self) -> None:
         self.experience.close()
 
     def release(self) -> None:
-        if release := getattr(self.experience, "release", None):
-            release()
+        if hasattr(self.experience, "release"):
+            self.experience.release()
+
+    def _check_agent(self) -> None:
+        self._require_update_method("batch", "weights")
+        update_method = getattr(type(self.agent), "update", None)
+        if self._window and update_method in (DQN.update, SAC.update):
+            raise ConfigError(
+                f"{type(self.agent).__name__} learns from single steps, so "
+                "OffPolicy.batch_length needs an agent of your own"
+            )
+
+    def _stored_spec(self, codec: str | None) -> Nest:
+        """Returns the spec of a row: the env's step, the weights' version and any extras."""
+        spec = dict(self.step_spec)
+        if codec is not None:
+            spec["observation"] = _with_compressed_images(spec["observation"], codec)
+        spec["version"] = TensorSpec((), torch.int64)
+        extras_spec = dict(getattr(self.agent, "extras_spec", {}))
+        taken_names = sorted(extras_spec.keys() & {*spec, *_WINDOW_FLAGS})
+        if taken_names:
+            raise ConfigError(f"a batch has {taken_names}, so the agent's extras_spec cannot")
+        return spec | extras_spec
+
+    def _complete_batch(self, batch: Nest, info: BatchInfo) -> tuple[Nest, torch.Tensor]:
+        """Adds any window flags or demonstrations. Returns the batch and its weights, ``[B]``."""
+        weights = info.importance_weights
+        if self._window:
+            batch = batch | {name: getattr(info, name) for name in _WINDOW_FLAGS}
+        if self._demonstrations:
+            self._refresh_scaler()
+            batch = self._demonstrations.append_to(batch, self.scaler)
+            # With the mean weight, demonstrations have their share of the loss, and no more.
+            weights = torch.cat([weights, weights.mean().expand(self._demonstrations.per_batch)])
+        return batch, weights
+
+    def _refresh_scaler(self) -> None:
+        """Gives the scaler the statistics that the buffer scales by now."""
+        if self.scaler is None:
+            return
+        if hasattr(self.experience, "buffer"):
+            self.scaler.refresh(self.experience.buffer)
+        elif self._normalizers[0].statistics is None:  # Shards allow only fixed statistics.
+            raise ConfigError("Normalize needs fixed statistics with this OffPolicy.experience")
 
 
 @configurable
 class OnPolicy(Learner):
-    """A `RolloutSampler` collects, then the agent learns from that rollout, in turn.
+    """A `RolloutSampler` collects a rollout, and then the agent learns from it, in turn.
 
     The result depends on the seed alone, with or without ``train.single_process``.
 
     Args:
-        agent: makes the agent.
-        horizon: this, `num_workers`, `num_groups` and `context` are the sampler's.
+        env: one env, whose spaces give the specs. `train` passes it.
+        agent: makes the agent, as ``agent(observation_spec, action_spec)``.
+        num_envs: the number of envs, over all workers.
+        horizon: the steps of each env in one rollout.
+        num_workers: the processes that step the envs. With 0, this process does.
+        num_groups: the groups into which the sampler splits the envs, so that some can step while
+            the policy acts for others.
+        context: how the workers are started, such as ``"fork"`` or ``"spawn"``.
+
+    Raises:
+        ConfigError: if a size is below 1, or the agent has no ``update(rollout)``.
     """
+
+    _sampler: RolloutSampler
 
     def __init__(
         self,
-        env: Any,
-        agent: Callable[[Nest, Nest], Any] = PPO,
+        env: Env,
+        agent: AgentFactory = PPO,
         num_envs: int = 16,
         horizon: int = 128,
         num_workers: int = 1,
@@ -363,52 +436,115 @@ class OnPolicy(Learner):
         super().__init__(env)
         require_positive("OnPolicy", num_envs=num_envs, horizon=horizon)
         self.agent = agent(self.step_spec["observation"], self.step_spec["action"])
-        self._require_update("rollout")
+        self._require_update_method("rollout")
         self._env_fns = [_env_factory()] * num_envs
         self._horizon = horizon
-        self._options: Any = {
-            "num_workers": num_workers,
-            "num_groups": num_groups,
-            "context": context,
-            "info_spec": {OWN_RETURN: TensorSpec((), torch.float64)},
-        }
-        self._sampler: Any = None
+        self._num_workers = num_workers
+        self._num_groups = num_groups
+        self._context = context
+        self._is_started = False
 
     def prepare(self, root_dir: Path, single_process: bool) -> None:
         if single_process:
-            self._options["num_workers"] = 0
+            self._num_workers = 0
 
     def policy(self, greedy: bool) -> nn.Module:
-        policy: nn.Module = self.agent.policy(greedy)
-        return policy
+        return self.agent.policy(greedy)
 
     def start(self, seed: int) -> None:
-        parts = self._env_fns, self.host_policy(greedy=False), self._horizon
-        seed = derive_seed(seed, self.totals.steps)
-        self._sampler = RolloutSampler(*parts, seed=seed, **self._options)
+        self._sampler = RolloutSampler(
+            self._env_fns,
+            self.host_policy(greedy=False),
+            self._horizon,
+            num_workers=self._num_workers,
+            num_groups=self._num_groups,
+            context=self._context,
+            seed=derive_seed(seed, self.totals.steps),
+            info_spec={OWN_RETURN: TensorSpec((), torch.float64)},
+        )
+        self._is_started = True
 
     def step(self) -> Metrics:
         with self.clock.timing("envs"):
             rollout = self._sampler.collect()
-        steps = len(self._env_fns) * self._horizon
-        returns = rollout.steps["info"][OWN_RETURN]
-        more = Totals(steps, len(rollout.episodes), float(returns.sum()))
-        metrics = self.agent.update(self._uploaded(rollout))
-        if self.device != HOST:  # the sampler then has a copy of the policy
-            self._sampler.policy.load_state_dict(self.policy(greedy=False).state_dict())
-        self._earlier = add_totals(self._earlier, more)
+        collected = Totals(
+            steps=len(self._env_fns) * self._horizon,
+            episodes=len(rollout.episodes),
+            return_sum=float(rollout.steps["info"][OWN_RETURN].sum()),
+        )
+        metrics = self.agent.update(self._on_device(rollout))
+        if self.device != HOST:  # The sampler then acts with a copy, which needs the new weights.
+            host_copy = self._sampler.policy
+            assert isinstance(host_copy, nn.Module)
+            host_copy.load_state_dict(self.policy(greedy=False).state_dict())
+        self._totals = add_totals(self._totals, collected)
         self.updates += 1
-        self.samples += steps * getattr(self.agent, "epochs", 1)
+        self.samples += collected.steps * getattr(self.agent, "epochs", 1)
         return dict(metrics)
 
     def close(self) -> None:
-        if self._sampler:
+        if self._is_started:
             self._sampler.close()
 
-    def _uploaded(self, rollout: Rollout) -> Rollout:
+    def _on_device(self, rollout: Rollout) -> Rollout:
         if self.device == HOST:
             return rollout
         moved = copy.copy(rollout)
-        for name in ("steps", "bootstrap_observation", "final_observation"):
-            setattr(moved, name, self._upload(getattr(rollout, name)))
+        moved.steps = self._upload(rollout.steps)
+        moved.bootstrap_observation = self._upload(rollout.bootstrap_observation)
+        moved.final_observation = self._upload(rollout.final_observation)
         return moved
+
+
+def _env_factory() -> EnvFactory:
+    """Returns a factory of the experiment's env, which takes gin's bindings to other processes."""
+    return functools.partial(OwnReturn, WithBindings("make_env"))
+
+
+def _overrides_extra_state(agent: Agent) -> bool:
+    agent_class = type(agent)
+    return (
+        agent_class.get_extra_state is not Agent.get_extra_state
+        or agent_class.set_extra_state is not Agent.set_extra_state
+    )
+
+
+def _window_arguments(batch_length: int | None, burn_in: int, boundary: str) -> WindowArguments:
+    """Checks the settings of a window. The result is empty if samples are single steps."""
+    if batch_length is None:
+        if burn_in or boundary != "cross":
+            raise ConfigError("OffPolicy.burn_in and boundary need OffPolicy.batch_length")
+        return WindowArguments()
+    require_positive("OffPolicy", batch_length=batch_length)
+    as_count("OffPolicy.burn_in", burn_in, minimum=0)
+    if boundary not in BOUNDARIES:
+        raise ConfigError(f"OffPolicy.boundary must be one of {BOUNDARIES}, got {boundary!r}")
+    return WindowArguments(batch_length=batch_length, burn_in=burn_in, boundary=boundary)
+
+
+def _require_capacity(
+    capacity: int, num_envs: int, window_rows: int, transforms: Sequence[Transform]
+) -> None:
+    """Raises `ConfigError` unless each env's ring can hold all the rows that one sample reads."""
+    stack_sizes = [each.size for each in transforms if isinstance(each, FrameStack)]
+    rows_before = max(stack_sizes, default=1) - 1
+    rows_after = sum(each.n for each in transforms if isinstance(each, NStep))
+    needed = num_envs * (rows_before + window_rows + rows_after)
+    if capacity < needed:
+        raise ConfigError(f"OffPolicy.capacity is {capacity}; a sample of each env needs {needed}")
+
+
+def _normalizing_buffer(spec: Nest, normalizers: Sequence[Normalize]) -> ReplayBuffer:
+    """Returns a buffer of one row with these transforms, from which a `Scaler` can be made."""
+    if not all(is_within(path, "observation") for path in normalizers[0].fields):
+        raise ConfigError("OffPolicy can only normalise fields of the observation")
+    return ReplayBuffer(spec, 1, 1, episodes="same_step", transforms=normalizers)
+
+
+def _with_compressed_images(observation_spec: Nest, codec: str) -> Nest:
+    """Returns the spec with `codec` on each leaf that has two axes or more."""
+
+    def compress_if_image(leaf: TensorSpec) -> TensorSpec:
+        return CompressedSpec(leaf, codec) if leaf.ndim >= 2 else leaf
+
+    return nest.map_structure(compress_if_image, observation_spec)

@@ -9,12 +9,12 @@ from torch import nn
 
 from alfbuf import nest
 from alfbuf.errors import ShapeError
-from alfbuf.experiments.config import configurable
+from alfbuf.experiments.configurables import configurable
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_count
 
-# Called as ``network(input_spec, outputs)``.
+# It is called as ``network(input_spec, outputs)``.
 NetworkFactory: TypeAlias = Callable[[Nest, int], nn.Module]
 
 
@@ -22,10 +22,12 @@ NetworkFactory: TypeAlias = Callable[[Nest, int], nn.Module]
 class MLP(nn.Module):
     """Flattens and joins all leaves of its input, then applies fully connected layers.
 
+    It maps a nest of ``[B, ...]`` to float32 ``[B, outputs]``.
+
     Args:
         input_spec: the nested spec of one input.
         outputs: the width of the last layer, which is linear.
-        hidden: the widths of the others.
+        hidden: the widths of the layers before it.
         activation: makes the module that follows each hidden layer.
     """
 
@@ -40,29 +42,36 @@ class MLP(nn.Module):
         hidden = [as_count("each width in hidden", width) for width in hidden]
         widths = [sum(spec.numel for spec in nest.flatten(input_spec)), *hidden]
         self.layers = nn.Sequential()
-        for before, after in itertools.pairwise(widths):
-            self.layers.extend([nn.Linear(before, after), activation()])
+        for in_features, out_features in itertools.pairwise(widths):
+            self.layers.extend([nn.Linear(in_features, out_features), activation()])
         self.layers.append(nn.Linear(widths[-1], outputs))
 
     def forward(self, inputs: Nest) -> torch.Tensor:
-        outputs: torch.Tensor = self.layers(joined(inputs))
+        outputs: torch.Tensor = self.layers(_flatten_and_join(inputs))
         return outputs
 
 
-def joined(inputs: Nest) -> torch.Tensor:
-    """All leaves side by side, as float32 ``[B, features]``."""
+def _flatten_and_join(inputs: Nest) -> torch.Tensor:
+    """Returns all leaves side by side, as float32 ``[B, features]``."""
     if isinstance(inputs, torch.Tensor):
         return inputs.reshape(len(inputs), -1).float()
-    return torch.cat([joined(leaf) for leaf in nest.flatten(inputs)], 1)
+    return torch.cat([_flatten_and_join(leaf) for leaf in nest.flatten(inputs)], 1)
 
 
 @configurable
 class ConvNet(nn.Module):
     """Convolutions and then an `MLP`, for images ``[channels, height, width]`` in 0..255.
 
+    It maps ``[B, channels, height, width]`` to ``[B, outputs]``, and divides by 255 itself.
+
     Args:
+        input_spec: the spec of one image.
+        outputs: the width of the last layer, which is linear.
         convolutions: ``(channels, kernel size, stride)`` for each layer. The default is DQN's.
-        hidden: the widths of the layers that follow.
+        hidden: the widths of the fully connected layers that follow.
+
+    Raises:
+        ShapeError: if `input_spec` is nested, or does not have three axes.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Tells gin of the classes that do not import it themselves."""
+"""Registering with gin the classes whose own modules do not import gin."""
 
 import inspect
 
@@ -13,25 +13,23 @@ import alfbuf.envs
 import alfbuf.replay
 from alfbuf.experiments import toy_envs
 
-
-def register_all() -> None:
-    """Registers each under its own name, leaving the class itself unchanged."""
-    public = {
-        getattr(package, name)
-        for package in (alfbuf, alfbuf.replay, alfbuf.data, alfbuf.envs, alfbuf.collect)
-        for name in package.__all__
-    }
-    for each in (*filter(inspect.isclass, public), *_TOYS):
-        gin.external_configurable(each, module="alfbuf")
-    for each in (nn.ReLU, nn.Tanh):
-        gin.external_configurable(each, module="torch.nn")
-    for each in _WRAPPERS:
-        gin.external_configurable(each, module="gymnasium.wrappers")
-
-
-_TOYS = (toy_envs.BitFlip, toy_envs.Catch)
+_PACKAGES = (alfbuf, alfbuf.replay, alfbuf.data, alfbuf.envs, alfbuf.collect)
+_TOY_ENVS = (toy_envs.BitFlip, toy_envs.Catch)
+_ACTIVATIONS = (nn.ReLU, nn.Tanh)
 _WRAPPERS = (
     gymnasium.wrappers.AtariPreprocessing,
     gymnasium.wrappers.FlattenObservation,
     gymnasium.wrappers.TimeLimit,
 )
+
+
+def register_all() -> None:
+    """Lets a config name alfbuf's public classes and a few others. The classes do not change."""
+    public = {getattr(package, name) for package in _PACKAGES for name in package.__all__}
+    public_classes = [each for each in public if inspect.isclass(each)]
+    for own_class in (*public_classes, *_TOY_ENVS):
+        gin.external_configurable(own_class, module="alfbuf")
+    for activation in _ACTIVATIONS:
+        gin.external_configurable(activation, module="torch.nn")
+    for wrapper in _WRAPPERS:
+        gin.external_configurable(wrapper, module="gymnasium.wrappers")

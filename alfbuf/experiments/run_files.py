@@ -1,6 +1,6 @@
-"""The names in a run folder."""
+"""The names in a run folder. docs/experiments.md says what each file holds."""
 
-MARK = "run.json"
+RUN_INFO = "run.json"  # A folder that has this file is a run folder.
 CONFIG = "config.gin"
 OPERATIVE_CONFIG = "operative_config.gin"
 METRICS = "metrics.csv"
@@ -10,3 +10,4 @@ BEST = "best.pt"
 SUMMARY = "summary.json"
 SHARDS = "shards"
 EVENTS = "tensorboard"
+LOCK = ".lock"

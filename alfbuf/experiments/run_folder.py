@@ -2,292 +2,262 @@
 
 import contextlib
 import csv
-import errno
 import importlib.util
 import io
 import json
-import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import TypeAlias
 
 import torch
 
-from alfbuf.errors import AlfbufError, FormatError, NoSpaceError, StateError
-from alfbuf.experiments import config as configs
-from alfbuf.experiments.bindings import unbind, unwritable, unwritable_by_gin
-from alfbuf.experiments.config import RETIRED, bindings_of, first_line, suggest
+from alfbuf.errors import FormatError, StateError
+from alfbuf.experiments.bindings import bindings_that_gin_omits, unwritable_bindings
+from alfbuf.experiments.comparing import MAY_CHANGE, describe_difference
+from alfbuf.experiments.config import allow_imports_from, bindings_of, import_folders, load_config
 from alfbuf.experiments.events import EventLog
+from alfbuf.experiments.file_errors import reading, writing
+from alfbuf.experiments.messages import printable, suggest
 from alfbuf.experiments.run_files import (
     BEST,
     CHECKPOINT,
     CONFIG,
     EVENTS,
-    MARK,
+    LOCK,
     METRICS,
     OPERATIVE_CONFIG,
+    RUN_INFO,
     SHARDS,
     SUMMARY,
     TRAINING_LOG,
 )
+from alfbuf.formats.disk import replacing
 from alfbuf.system import files
+from alfbuf.typing import Json
 
 # Format 1 had no best.pt and no training log, and its checkpoint held one optimizer of the agent.
 FORMAT = 2
 
-_FILES = (CONFIG, OPERATIVE_CONFIG, METRICS, TRAINING_LOG, CHECKPOINT, BEST, SUMMARY)
+# The files that a run writes, apart from run.json.
+_RUN_FILES = (CONFIG, OPERATIVE_CONFIG, METRICS, TRAINING_LOG, CHECKPOINT, BEST, SUMMARY)
 
-# Bindings that say how long and how a run goes on, rather than which experiment it is.
-MAY_CHANGE = {
-    *("train.max_steps", "train.target_return", "train.eval_every", "train.eval_episodes"),
-    *("train.checkpoint_seconds", "train.threads", "train.tensorboard", "train.single_process"),
-    *("LocalExperience.num_actors", "LocalExperience.max_restarts", "LocalExperience.context"),
-    *("OnPolicy.num_workers", "OnPolicy.context", "train.device", "train.target_success"),
-    *("RayExperience.address", "RayExperience.actors_per_shard", "RayExperience.max_restarts"),
-    *("RayExperience.write_steps", "RayExperience.prefetch", "RayExperience.patience"),
-    *("LocalExperience.hang_timeout", "RayExperience.hang_timeout", "RayExperience.resume_empty"),
-    "train.log_every",
-}
-# `Hindsight` asks for this only when it meets a termination, which may be after a checkpoint.
-_MAY_BE_ADDED = {"Hindsight.terminated_fn"}
-
+# When bindings are compared, this stands for a value that has no text.
 _FROM_PYTHON = "a value bound from Python"
 
-Row = dict[str, float]
+# One row of metrics.csv or training.jsonl, by column.
+MetricRow: TypeAlias = dict[str, float]
 
 
 class RunFolder:
-    """Reads and writes a run's files. Each is replaced whole, so a kill never leaves half."""
+    """Reads and writes a run's files. Each is replaced whole, so a kill never leaves half of one.
+
+    ``folder / name`` gives the path of a file. run.json has these keys, of which release 0.1 wrote
+    only the first two:
+
+    - ``format``: the version of the folder's layout.
+    - ``import_folders``: the folders from which the config imports modules.
+    - ``left_out``: the bindings whose values config.gin cannot hold, such as lambdas.
+    - ``unchecked``: the bindings that release 0.1 may have failed to record when it began the run.
+      Their absence from the run's records does not make a config another experiment.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self._unchecked: set[str] = set()  # bindings that release 0.1 may have failed to record
+        self._unchecked: set[str] = set()  # `claim` finds these, and `write_configs` stores them.
 
     def __truediv__(self, name: str) -> Path:
         return self.path / name
 
     def require_run(self) -> None:
         """Raises `FormatError` unless the folder holds a run that this version can read."""
-        if not (self / MARK).is_file():
-            near = [str(mark.parent) for mark in self.path.parent.glob(f"*/{MARK}")]
-            near += [str(mark.parent) for mark in self.path.glob(f"*/{MARK}")]
-            raise FormatError(f"{self.path} is not a run folder{suggest(str(self.path), near)}")
-        with reading(self / MARK):
-            found = self._read_mark()["format"]
-        if found not in range(1, FORMAT + 1):
+        if not (self / RUN_INFO).is_file():
+            beside = self.path.parent.glob(f"*/{RUN_INFO}")
+            inside = self.path.glob(f"*/{RUN_INFO}")
+            hint = suggest(str(self.path), [str(file.parent) for file in (*beside, *inside)])
+            raise FormatError(f"{self.path} is not a run folder{hint}")
+        with reading(self / RUN_INFO):
+            version = self._read_info()["format"]
+        if version not in range(1, FORMAT + 1):
             raise FormatError(
-                f"{self.path} has run format {found!r}; this alfbuf reads 1 to {FORMAT}"
+                f"{self.path} has run format {version!r}; this alfbuf reads 1 to {FORMAT}"
             )
 
     @contextlib.contextmanager
     def claim(self, config: str) -> Iterator[None]:
-        """Holds the folder for a run of `config`. Refuses one that is live, or another's."""
-        if (self / MARK).exists():
+        """Makes the folder if need be, and locks it for a run of `config` until the block ends.
+
+        Raises:
+            StateError: if a run is still going in the folder, if it holds another experiment, or if
+                it is no run folder and has a file that a run would overwrite.
+        """
+        if (self / RUN_INFO).exists():
             self.require_run()
         else:
-            for name in _FILES:
+            for name in _RUN_FILES:
                 if (self / name).exists():
                     raise StateError(f"{self.path} is no run folder, yet has a {name}; use another")
         with contextlib.ExitStack() as stack:
             with writing(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
-                lock = stack.enter_context(open(self / ".lock", "w"))
+                lock = stack.enter_context(open(self / LOCK, "w"))
             if not files.claim(lock.fileno()):
                 raise StateError(f"{self.path} is in use by a run that is still going")
             with writing(self.path):
                 self._remove_drafts()
-            if any((self / name).exists() for name in (CHECKPOINT, BEST, METRICS)):
-                self._require_resumable(config)
+            has_results = any((self / name).exists() for name in (CHECKPOINT, BEST, METRICS))
+            if has_results:
+                self._require_config_file_matches(config)
             yield
 
-    def keep_storage(self) -> bool:
-        """Unbinds a codec if the folder's run began with none, as those of release 0.1 did.
+    def began_without_codec(self) -> bool:
+        """Returns whether the folder has a checkpoint, and no ``OffPolicy.codec`` is recorded."""
+        has_begun = all((self / name).exists() for name in (RUN_INFO, CONFIG, CHECKPOINT))
+        return has_begun and "OffPolicy.codec" not in self._read_bindings()
 
-        Returns whether there was one to unbind.
-        """
-        has_begun = all((self / name).exists() for name in (MARK, CONFIG, CHECKPOINT))
-        if not has_begun or "OffPolicy.codec" in self._read_bindings():
-            return False
-        return unbind("OffPolicy", "codec", "max_bytes")
-
-    def left_out(self) -> set[str]:
-        """The run's bindings whose values config.gin does not hold."""
-        return self._read_names("left_out", []) - MAY_CHANGE
+    def unrecorded_bindings(self) -> set[str]:
+        """Returns the names of the experiment's bindings whose values config.gin does not hold."""
+        return self._read_names("left_out", default=set()) - MAY_CHANGE
 
     def write_configs(self, config: str, operative_config: str) -> None:
-        mark = {"format": FORMAT, "import_folders": configs.import_folders(config)}
-        mark |= {"left_out": unwritable(), "unchecked": sorted(self._unchecked)}
-        self.write_text(MARK, json.dumps(mark) + "\n")
+        """Writes run.json, config.gin and operative_config.gin."""
+        info = {
+            "format": FORMAT,
+            "import_folders": import_folders(config),
+            "left_out": unwritable_bindings(),
+            "unchecked": sorted(self._unchecked),
+        }
+        self.write_text(RUN_INFO, json.dumps(info) + "\n")
         self.write_text(CONFIG, config)
         self.write_text(OPERATIVE_CONFIG, operative_config)
 
     def load_config(self, bindings: Sequence[str] = ()) -> None:
-        """Replaces gin's bindings with the run's, and then `bindings`."""
+        """Replaces gin's bindings with the run's, and then applies `bindings`."""
         self.require_run()
-        with reading(self / MARK):
-            folders = self._read_mark()["import_folders"]
+        with reading(self / RUN_INFO):
+            folders = self._read_info()["import_folders"]
             if not isinstance(folders, list):
                 raise TypeError("import_folders is no list")
             for folder in folders:
-                configs.allow_imports_from(Path(folder))
-        configs.load_config(self / CONFIG, bindings=bindings)
+                allow_imports_from(Path(folder))
+        load_config(self / CONFIG, bindings=bindings)
 
-    def write_metrics(self, rows: list[Row]) -> None:
+    def write_metrics(self, rows: list[MetricRow]) -> None:
+        """Writes metrics.csv anew. A row that lacks a column gets an empty cell."""
+        columns = dict.fromkeys(["env_steps"])  # A dict keeps the order in which names first come.
+        for row in rows:
+            columns |= dict.fromkeys(row)
         text = io.StringIO()
-        columns = dict.fromkeys(["env_steps", *(name for row in rows for name in row)])
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(_as_heading(str(name)) for name in columns)
-        writer.writerows([row.get(name) for name in columns] for row in rows)
+        for row in rows:
+            writer.writerow(row.get(name) for name in columns)
         self.write_text(METRICS, text.getvalue())
 
-    def read_metrics(self) -> list[Row]:
+    def read_metrics(self) -> list[MetricRow]:
+        """Returns the rows of metrics.csv in order of env steps, without their empty cells."""
         self.require_run()
         with reading(self / METRICS), open(self / METRICS, encoding="utf-8-sig") as file:
-            rows = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
-            return sorted(filter(None, rows), key=lambda row: row["env_steps"])
+            rows = []
+            for cells in csv.DictReader(file):
+                row = {name: float(cell) for name, cell in cells.items() if cell}
+                if row:
+                    rows.append(row)
+            return sorted(rows, key=lambda row: row["env_steps"])
 
-    def remove_summary(self) -> None:
-        with writing(self / SUMMARY):
-            (self / SUMMARY).unlink(missing_ok=True)
-
-    def write_summary(self, summary: dict[str, Any]) -> None:
+    def write_summary(self, summary: Mapping[str, Json]) -> None:
         self.write_text(SUMMARY, json.dumps(summary, indent=2) + "\n")
 
-    def write_checkpoint(self, state: dict[str, Any], name: str = CHECKPOINT) -> None:
-        with self._replacing(name) as file:
-            torch.save(state, file)
+    def write_checkpoint(self, state: Mapping[str, object], name: str = CHECKPOINT) -> None:
+        with writing(self / name), replacing(self / name) as stream:
+            torch.save(state, stream)
 
     def write_text(self, name: str, text: str) -> None:
-        with self._replacing(name) as file:
-            file.write(text.encode())
+        with writing(self / name), replacing(self / name) as stream:
+            stream.write(text.encode())
 
-    def tensorboard(self, first_step: int) -> EventLog | None:
-        """A log that voids what was logged from `first_step` on. None without TensorBoard."""
+    def remove(self, name: str) -> None:
+        """Deletes a file of the run, if it is there."""
+        with writing(self / name):
+            (self / name).unlink(missing_ok=True)
+
+    def open_tensorboard(self, first_step: int) -> EventLog | None:
+        """Starts an `EventLog` from `first_step`. Returns None if TensorBoard is not installed."""
         if importlib.util.find_spec("tensorboard") is None:
             return None
         with writing(self / EVENTS):
             return EventLog(self / EVENTS, first_step)
 
-    def require_config_of(self, state: dict[str, Any]) -> None:
-        """Raises `StateError` if config.gin is another experiment than the checkpoint `state`."""
-        held = state["progress._extra_state"]["bindings"]
-        given = _without(self._read_bindings(), self._read_names("unchecked", []) - held.keys())
-        if difference := _difference(held, given, "in the checkpoint", "there"):
+    def require_config_file_intact(self, checkpoint_bindings: Mapping[str, str]) -> None:
+        """Raises `StateError` if config.gin is not the experiment that a checkpoint recorded."""
+        difference = describe_difference(
+            checkpoint_bindings,
+            self._read_bindings(),
+            unchecked=self._read_names("unchecked", default=set()),
+            stored_place="in the checkpoint",
+            given_place="there",
+        )
+        if difference:
             raise StateError(f"{self / CONFIG} is damaged or was edited: {difference}")
 
-    def require_same(self, held: dict[str, str], config: str) -> None:
-        """Raises `StateError` if `config` is another experiment than the bindings `held`."""
-        self._require_equal(held, bindings_of(config))
+    def require_same_experiment(self, stored: Mapping[str, str], given: Mapping[str, str]) -> None:
+        """Raises `StateError` if the `given` bindings may not resume a run of the `stored` ones.
 
-    def _require_resumable(self, config: str) -> None:
-        held = self._read_bindings()
-        self._unchecked = self._read_names("unchecked", sorted({*unwritable_by_gin()} - {*held}))
-        was_left_out = self._read_names("left_out", sorted(self._unchecked & {*unwritable()}))
-        self._require_equal(
-            held | dict.fromkeys(was_left_out, _FROM_PYTHON),
-            bindings_of(config) | dict.fromkeys(unwritable(), _FROM_PYTHON),
-        )
-
-    def _require_equal(self, held: dict[str, str], given: dict[str, str]) -> None:
-        if difference := _difference(held, _without(given, self._unchecked - held.keys())):
+        The caller must have claimed the folder.
+        """
+        difference = describe_difference(stored, given, unchecked=self._unchecked)
+        if difference:
             raise StateError(
                 f"{self.path} holds a different experiment: {difference}; use another folder"
             )
+
+    def _require_config_file_matches(self, config: str) -> None:
+        """Raises `StateError` if `config`, which gin now holds, differs from config.gin.
+
+        Values that have no text cannot be compared, but the same names must have them.
+        """
+        stored = self._read_bindings()
+        unwritable_now = set(unwritable_bindings())
+        # The defaults are for a folder of release 0.1, which did not say what it had left out.
+        maybe_omitted = set(bindings_that_gin_omits()) - stored.keys()
+        self._unchecked = self._read_names("unchecked", default=maybe_omitted)
+        unwritable_then = self._read_names("left_out", default=self._unchecked & unwritable_now)
+        self.require_same_experiment(
+            stored | dict.fromkeys(unwritable_then, _FROM_PYTHON),
+            bindings_of(config) | dict.fromkeys(unwritable_now, _FROM_PYTHON),
+        )
 
     def _read_bindings(self) -> dict[str, str]:
         with reading(self / CONFIG):
             return bindings_of((self / CONFIG).read_text(encoding="utf-8-sig"))
 
-    def _read_names(self, key: str, default: list[str]) -> set[str]:
-        """A list in run.json, which release 0.1 did not write."""
-        with reading(self / MARK):
-            names = self._read_mark().get(key, default)
+    def _read_names(self, key: str, default: set[str]) -> set[str]:
+        """Returns the names that run.json lists under `key`, or `default` if it has no such key."""
+        with reading(self / RUN_INFO):
+            names = self._read_info().get(key, list(default))
             if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
                 raise TypeError(f"{key} is no list of names")
         return set(names)
 
-    def _read_mark(self) -> Any:
-        return json.loads((self / MARK).read_text(encoding="utf-8-sig"))
+    def _read_info(self) -> dict[str, object]:
+        """Returns run.json unchecked, so the caller must use it inside `reading`."""
+        info: dict[str, object] = json.loads((self / RUN_INFO).read_text(encoding="utf-8-sig"))
+        return info
 
     def _remove_drafts(self) -> None:
-        """Deletes what a killed save left. A draft of a checkpoint may be as large as one."""
-        drafts = [self / _draft_of(name) for name in (MARK, *_FILES)]
-        for draft in (*drafts, *(self / SHARDS).glob("shard*.partial")):
+        """Deletes the drafts of killed saves that `replacing` would not delete by itself.
+
+        Those are the shards' drafts, and the ones that release 0.1 named ``.<file>.partial``. The
+        draft of a checkpoint may be as large as the checkpoint.
+        """
+        drafts = [self / f".{name}.partial" for name in (RUN_INFO, *_RUN_FILES)]
+        drafts.extend((self / SHARDS).glob("shard*.partial"))
+        for draft in drafts:
             draft.unlink(missing_ok=True)
-
-    @contextlib.contextmanager
-    def _replacing(self, name: str) -> Iterator[IO[bytes]]:
-        draft = self / _draft_of(name)
-        with writing(self / name):
-            try:
-                with open(draft, "wb") as file:
-                    yield file
-                    file.flush()
-                    files.sync(file.fileno())
-                files.replace(draft, self / name)
-            finally:
-                draft.unlink(missing_ok=True)
-
-
-def _difference(
-    held: dict[str, str], given: dict[str, str], there: str = "there", here: str = "here"
-) -> str | None:
-    """One binding that differs and may not, in words."""
-    for name in sorted((held.keys() | given.keys()) - MAY_CHANGE):
-        old = held.get(name, "not set")
-        new = given.get(name, "not set")
-        is_added = name in _MAY_BE_ADDED and held.get(name, "None") == "None"
-        is_retired = name.rpartition("/")[2] in RETIRED
-        if old != new and not (is_added or is_retired):
-            return printable(f"{name} is {old} {there}, and {new} {here}")
-    return None
-
-
-def _without(bindings: dict[str, str], names: set[str]) -> dict[str, str]:
-    return {name: value for name, value in bindings.items() if name not in names}
-
-
-def _draft_of(name: str) -> str:
-    return f".{name}.partial"
-
-
-def printable(text: str) -> str:
-    """`text` with Python's escapes in place of line breaks and other control characters."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _as_heading(name: str) -> str:
-    """A spreadsheet runs a cell that starts as a formula does, unless an apostrophe comes first."""
+    """Returns a metric's name in a form that a spreadsheet shows as text, and does not run."""
     text = printable(name)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@", "'")) else text
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write `path` into one of our errors."""
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        # After a failed write, torch.save raises an error of its own as it closes the archive.
-        cause = error if isinstance(error, OSError) else error.__context__
-        if isinstance(error, AlfbufError) or not isinstance(cause, OSError):
-            raise
-        is_full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        kind = NoSpaceError if is_full else StateError
-        raise kind(f"cannot write {path}: {cause.strerror or cause}") from None
-
-
-@contextlib.contextmanager
-def reading(file: Path) -> Iterator[None]:
-    """Turns a failure to read or use `file` into one of our errors."""
-    if not file.is_file():
-        raise FormatError(f"{file.parent} has no {file.name}")
-    try:
-        yield
-    except (StateError, NoSpaceError):
-        raise
-    except (pickle.UnpicklingError, EOFError, OSError) as error:
-        raise FormatError(f"cannot read {file}: {printable(first_line(error))}") from None
-    except Exception as error:  # zipfile, pickle, csv and gin each have many errors of their own
-        cause = printable(" ".join(str(error).split())[:300]) or type(error).__name__
-        raise FormatError(f"{file} is damaged, or is not this run's: {cause}") from None
+    if text.lstrip().startswith(("=", "+", "-", "@", "'")):
+        return f"'{text}"
+    return text

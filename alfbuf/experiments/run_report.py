@@ -1,16 +1,22 @@
-"""Describing the buffer of a run. It reads the files where they lie, and runs no config."""
+"""What ``alfbuf inspect`` says and draws. It reads a run's files in place, and runs no config."""
 
 import re
 import urllib.parse
 import zipfile
 from pathlib import Path
-from typing import Any
 
 from alfbuf.distributed.checkpoints import MANIFEST, shard_files
 from alfbuf.errors import InvalidValueError
-from alfbuf.experiments.checkpoints import reading_checkpoint
-from alfbuf.experiments.run_files import CHECKPOINT, MARK, SHARDS
-from alfbuf.experiments.run_folder import RunFolder, printable
+from alfbuf.experiments.checkpoints import (
+    COUNTS_KEY,
+    PROGRESS_KEY,
+    StateDict,
+    entries_under,
+    reading_checkpoint,
+)
+from alfbuf.experiments.messages import printable
+from alfbuf.experiments.run_files import CHECKPOINT, RUN_INFO, SHARDS
+from alfbuf.experiments.run_folder import RunFolder
 from alfbuf.files import drawing, inspection
 from alfbuf.files.saved import Saved, SavedState, open_saved
 from alfbuf.formats.description import check_version, reading
@@ -21,109 +27,130 @@ from alfbuf.specs import TensorSpec
 from alfbuf.store.record import Record
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, DATA, HANDLE, STATE, Schema
 
-_PARTS = ("selector", "transforms", "limiter")
+_ZIP_SIGNATURE = b"PK\x03\x04"
 
 
 def describe(path: str | Path) -> str:
-    """A report on a run folder, on its checkpoint, or on a buffer's own file or folder."""
+    """Returns a report on a run folder, on its checkpoint, or on a buffer's own file or folder."""
     source = Path(path).expanduser()
-    checkpoint = _checkpoint_of(source)
+    checkpoint = _find_checkpoint(source)
     return _describe_checkpoint(checkpoint) if checkpoint else inspection.describe(source)
 
 
 def draw(path: str | Path, overview: bool, episode: int | None, output: str | None) -> list[Path]:
-    """Writes pictures of what `describe` reports on, into the folder `output`."""
+    """Draws the buffer that `describe` reports on, and returns the files that it wrote.
+
+    Args:
+        path: a run folder, its checkpoint, or a buffer's own file or folder.
+        overview: whether to draw the fields' values, and the episodes' lengths and returns.
+        episode: the number of an episode to draw, and to write videos of.
+        output: the folder for the files. None means the current one.
+    """
     source = Path(path).expanduser()
     folder = Path(output or ".").expanduser()
     if not folder.is_dir():
         raise InvalidValueError(f"--output names a folder to draw into, and there is no {folder}")
     stem = folder / source.resolve().stem
+    saved = _open_first_buffer(source)
     files = []
-    if checkpoint := _checkpoint_of(source):
-        with reading_checkpoint(checkpoint) as state:
-            found = [*map(_saved, _buffers_in(state).values())]
-    else:
-        with reading(source):
-            found = [open_saved(source)]
-    if not found:
-        raise InvalidValueError(f"{checkpoint} holds no buffer to draw")
     if episode is not None:
-        files += drawing.draw_episode(
-            found[0], episode, stem.with_name(f"{stem.name}-episode{episode}")
-        )
+        episode_stem = stem.with_name(f"{stem.name}-episode{episode}")
+        files += drawing.draw_episode(saved, episode, episode_stem)
     if overview:
-        files.append(stem.with_name(f"{stem.name}-overview.png"))
-        drawing.draw_overview(found[0], files[-1])
+        overview_file = stem.with_name(f"{stem.name}-overview.png")
+        drawing.draw_overview(saved, overview_file)
+        files.append(overview_file)
     return files
 
 
-def _checkpoint_of(source: Path) -> Path | None:
-    if (source / MARK).exists():
+def _open_first_buffer(source: Path) -> Saved:
+    checkpoint = _find_checkpoint(source)
+    if checkpoint is None:
+        with reading(source):
+            return open_saved(source)
+    with reading_checkpoint(checkpoint) as state:
+        buffers = [_as_saved(buffer_state) for buffer_state in _buffers_in(state).values()]
+    if not buffers:
+        raise InvalidValueError(f"{checkpoint} holds no buffer to draw")
+    return buffers[0]
+
+
+def _find_checkpoint(source: Path) -> Path | None:
+    """Returns the run's checkpoint that `source` is or holds, or None if it is something else."""
+    if (source / RUN_INFO).exists():
         RunFolder(source).require_run()
         return source / CHECKPOINT
-    return source if source.name == CHECKPOINT or _is_from_torch(source) else None
+    if source.name == CHECKPOINT or _is_zip_archive(source):  # as ``torch.save`` writes
+        return source
+    return None
 
 
-def _is_from_torch(file: Path) -> bool:
+def _is_zip_archive(file: Path) -> bool:
     if not file.is_file():
         return False
     with file.open("rb") as stream:
-        return stream.read(4) == b"PK\x03\x04" and zipfile.is_zipfile(stream)
+        return stream.read(len(_ZIP_SIGNATURE)) == _ZIP_SIGNATURE and zipfile.is_zipfile(stream)
 
 
 def _describe_checkpoint(file: Path) -> str:
     with reading_checkpoint(file) as state:
-        counts = state["_extra_state"]
-        bindings = state["progress._extra_state"]["bindings"]
-        reports = [f"a run at {counts['steps']:,} env steps and {counts['updates']:,} updates"]
-        for name, own in _buffers_in(state).items():
-            reports.append(_describe_buffer(f"{printable(name)} in {file}", own, bindings))
-    if (manifest := file.parent / SHARDS / MANIFEST).exists():
-        reports += map(inspection.describe, shard_files(manifest))
-    if len(reports) == 1:
+        counts = state[COUNTS_KEY]
+        bindings = state[PROGRESS_KEY]["bindings"]
+        heading = f"a run at {counts['steps']:,} env steps and {counts['updates']:,} updates"
+        reports = [
+            _describe_buffer(f"{printable(name)} in {file}", buffer_state, bindings)
+            for name, buffer_state in _buffers_in(state).items()
+        ]
+    manifest = file.parent / SHARDS / MANIFEST
+    if manifest.exists():
+        reports += [inspection.describe(shard) for shard in shard_files(manifest)]
+    if not reports:
         reports.append(f"{file} holds no buffer")
-    return "\n\n".join(reports)
+    return "\n\n".join([heading, *reports])
 
 
-def _describe_buffer(title: str, state: dict[str, Any], bindings: dict[str, str]) -> str:
-    bound = {name: bindings.get(f"OffPolicy.{name}", "None") for name in _PARTS}
-    parts = {k: _with_arguments(text, bindings) for k, text in bound.items() if text != "None"}
-    saved = _saved(state)
-    leaves = enumerate(saved.schema.record.specs)
-    unread = [leaf for leaf, spec in leaves if BYTES_KEY in state and spec == HANDLE]
-    return inspection.report(saved, title, parts, unread)
+def _describe_buffer(title: str, state: StateDict, bindings: dict[str, str]) -> str:
+    """Reports on a buffer's ``state_dict``. That does not name its parts, but `bindings` do."""
+    parts = {}
+    for name in ("selector", "transforms", "limiter"):
+        value = bindings.get(f"OffPolicy.{name}", "None")
+        if value != "None":
+            parts[name] = _spell_out_calls(value, bindings)
+    saved = _as_saved(state)
+    undecodable_leaves = []
+    if BYTES_KEY in state:  # A state_dict does not name the codecs of its byte fields either.
+        specs = saved.schema.record.specs
+        undecodable_leaves = [index for index, spec in enumerate(specs) if spec == HANDLE]
+    return inspection.report(saved, title, parts, undecodable_leaves)
 
 
-def _saved(state: dict[str, Any]) -> Saved:
-    """`state` has the keys that docs/formats.md gives for a buffer's state_dict."""
+def _as_saved(state: StateDict) -> Saved:
+    """Works out a buffer's schema from its ``state_dict``, whose keys docs/formats.md describes."""
     check_version(int(state[VERSION_KEY]), VERSION, "its buffer")
-    rings = {key.removeprefix(DATA): state[key] for key in state if key.startswith(DATA)}
-    [(envs, length)] = {each.shape[:2] for each in rings.values()}
-    spec = {
-        urllib.parse.unquote(key.replace("|", ".")): TensorSpec.from_tensor(each, 2)
-        for key, each in rings.items()
-    }
+    rings = entries_under(DATA, state)
+    # Each ring is [num_envs, max_length, ...]. If they disagree, the unpacking raises.
+    [(num_envs, max_length)] = {ring.shape[:2] for ring in rings.values()}
+    spec = {}
+    for key, ring in rings.items():
+        path = urllib.parse.unquote(key.replace("|", "."))
+        spec[path] = TensorSpec.from_tensor(ring, 2)
     layout = state.get(STATE + "episode_layout")
     episodes = None if layout is None else part.describe(Episodes(LAYOUTS[int(layout)]))
-    return SavedState(Schema(Record(spec), envs, length), episodes, state)
+    return SavedState(Schema(Record(spec), num_envs, max_length), episodes, state)
 
 
-def _buffers_in(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The entries of each buffer in a checkpoint, by its name."""
-    return {
-        prefix.rstrip("."): {
-            k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)
-        }
-        for prefix in [key.removesuffix(CURSORS_KEY) for key in state if key.endswith(CURSORS_KEY)]
-    }
+def _buffers_in(state: StateDict) -> dict[str, StateDict]:
+    """Returns the ``state_dict`` of each buffer in a checkpoint, by the buffer's name."""
+    prefixes = [key.removesuffix(CURSORS_KEY) for key in state if key.endswith(CURSORS_KEY)]
+    return {prefix.rstrip("."): entries_under(prefix, state) for prefix in prefixes}
 
 
-def _with_arguments(bound: str, bindings: dict[str, str]) -> str:
-    """Writes ``@NStep()`` as ``NStep(n=3)``, if `bindings` say so."""
+def _spell_out_calls(value: str, bindings: dict[str, str]) -> str:
+    """Turns the text ``[@NStep()]`` into ``NStep(n=3)``, if `bindings` have ``NStep.n = 3``."""
 
-    def spell(match: re.Match[str]) -> str:
-        owner = f"{match[1]}."
-        given = [f"{k.removeprefix(owner)}={v}" for k, v in bindings.items() if k.startswith(owner)]
-        return f"{match[1]}({', '.join(given)})"
+    def spell_out(reference: re.Match[str]) -> str:
+        name = reference[1]
+        arguments = entries_under(f"{name}.", bindings)
+        return f"{name}({', '.join(f'{key}={text}' for key, text in arguments.items())})"
 
-    return re.sub(r"@([\w./]+)\(\)", spell, bound).removeprefix("[").removesuffix("]")
+    return re.sub(r"@([\w./]+)\(\)", spell_out, value).removeprefix("[").removesuffix("]")

@@ -1,198 +1,278 @@
-"""One stretch of training: its progress bar, metrics and checkpoints."""
+"""The training that one call of `train` does, with its progress bar, metrics and checkpoints."""
 
 import logging
 import math
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 from torch import nn
 from tqdm import tqdm
 
 from alfbuf.errors import WorkerError
-from alfbuf.experiments.agents.agent import require_finite
-from alfbuf.experiments.checkpoints import EXPERIENCE, reading_checkpoint
-from alfbuf.experiments.clock import PARTS
+from alfbuf.experiments.agents.agent import Metrics, require_finite
+from alfbuf.experiments.checkpoints import (
+    COUNTS_KEY,
+    EXPERIENCE,
+    PROGRESS_KEY,
+    StateDict,
+    reading_checkpoint,
+)
+from alfbuf.experiments.clock import ACTIVITIES
 from alfbuf.experiments.config import bindings_of
 from alfbuf.experiments.devices import on_host
 from alfbuf.experiments.environments import Evaluator
-from alfbuf.experiments.run_files import BEST, EVENTS, METRICS
-from alfbuf.experiments.run_folder import Row, RunFolder, printable, writing
-from alfbuf.experiments.training_log import Means, TrainingLog
+from alfbuf.experiments.file_errors import writing
+from alfbuf.experiments.learners import Learner
+from alfbuf.experiments.messages import printable
+from alfbuf.experiments.run_files import BEST, EVENTS, METRICS, SUMMARY
+from alfbuf.experiments.run_folder import MetricRow, RunFolder
+from alfbuf.experiments.training_log import MetricWindow, TrainingLog
+
+# The columns that the run itself measures. No metric of the agent may take one of these names.
+_RESERVED_METRICS = {
+    "env_steps",
+    "updates",
+    "seconds",
+    "eval_return",
+    "eval_success",
+    "train_return",
+    "buffer_fill",
+    "replay_ratio",
+}
 
 _logger = logging.getLogger("alfbuf")
 
 
 class Progress(nn.Module):
-    """The rows of metrics.csv, the time trained and the bindings, as a part of the checkpoint."""
+    """A run's history. It is a submodule of the learner, so that the checkpoint holds it.
+
+    The checkpoint also gets the bindings of `config`, to tell later if config.gin was edited.
+
+    Attributes:
+        rows: the rows of metrics.csv, one for each evaluation.
+        seconds: the time that the run had trained when it was last saved.
+        seconds_by_activity: how that time was spent, for each of `ACTIVITIES`.
+    """
 
     def __init__(self, config: str) -> None:
         super().__init__()
         self._bindings = bindings_of(config)
-        self.rows: list[Row] = []
+        self.rows: list[MetricRow] = []
         self.seconds = 0.0
-        self.time = dict.fromkeys(PARTS, 0.0)
+        self.seconds_by_activity = dict.fromkeys(ACTIVITIES, 0.0)
 
     @property
-    def last_steps(self) -> int:
+    def steps_at_last_evaluation(self) -> int:
         return int(self.rows[-1]["env_steps"]) if self.rows else 0
 
-    def last(self, name: str) -> float:
-        return self.rows[-1].get(name, -math.inf) if self.rows else -math.inf
+    def has_reached(self, metric: str, target: float | None) -> bool:
+        """Returns whether there is a `target`, and the last evaluation's `metric` reached it."""
+        last_row = self.rows[-1] if self.rows else {}
+        return target is not None and last_row.get(metric, -math.inf) >= target
 
-    def get_extra_state(self) -> dict[str, Any]:
-        times = {"seconds": self.seconds, "time": self.time}
-        return {"rows": self.rows, **times, "bindings": self._bindings}
+    def get_extra_state(self) -> StateDict:
+        return {
+            "rows": self.rows,
+            "seconds": self.seconds,
+            "time": self.seconds_by_activity,
+            "bindings": self._bindings,
+        }
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.rows, self.seconds = state["rows"], state["seconds"]
-        self.time = {part: state.get("time", {}).get(part, 0.0) for part in PARTS}
+    def set_extra_state(self, state: StateDict) -> None:
+        self.rows = state["rows"]
+        self.seconds = state["seconds"]
+        stored_times = state.get("time", {})
+        self.seconds_by_activity = {name: stored_times.get(name, 0.0) for name in ACTIVITIES}
 
 
-def best_return(folder: RunFolder) -> float:
-    """The evaluation that won best.pt its place. After a kill, it may postdate the checkpoint."""
+def read_best_return(folder: RunFolder) -> float:
+    """Returns the ``eval_return`` of the agent in best.pt, or minus infinity if there is none.
+
+    After a kill, best.pt may be newer than the checkpoint, whose rows then lack this return.
+    """
     if not (folder / BEST).exists():
         return -math.inf
     with reading_checkpoint(folder / BEST) as state:
-        return float(state["progress._extra_state"]["rows"][-1]["eval_return"])
+        return float(state[PROGRESS_KEY]["rows"][-1]["eval_return"])
 
 
 class Session:
-    """Steps a learner, and records it. Leaving the block ends its actors, and saves.
+    """Steps a learner, and records what happens. Leaving its block ends the actors, and saves.
+
+    Making one removes the summary, and the metrics that a killed run logged after its checkpoint.
 
     Args:
-        model: a `Learner`, with its `Progress` as ``progress``.
-        best: the return that an evaluation must reach to replace best.pt.
+        folder: the run folder, which the caller has claimed.
+        learner: the learner, with any checkpoint loaded.
+        progress: the run's history, which is also ``learner.progress``.
+        max_steps: the env steps at which the progress bar is full.
+        best_return: the return that an evaluation must reach to replace best.pt.
+        tensorboard: whether to log there too, if it is installed.
+        is_stopped: tells whether a signal has asked the run to stop.
     """
 
     def __init__(
         self,
         folder: RunFolder,
-        model: Any,
+        learner: Learner,
+        progress: Progress,
+        *,
         max_steps: int,
-        best: float,
+        best_return: float,
         tensorboard: bool,
         is_stopped: Callable[[], bool],
     ) -> None:
         self._folder = folder
-        self._model = model
+        self._learner = learner
+        self._progress = progress
         self._max_steps = max_steps
-        self._best = best
+        self._best_return = best_return
         self._is_stopped = is_stopped
-        self._progress: Progress = model.progress
-        self._earlier_time = self._progress.time
-        self._since_evaluation = Means(model.totals)
-        self._since_log = Means(model.totals)
-        steps = model.totals.steps
-        folder.remove_summary()
+        self._earlier_seconds_by_activity = progress.seconds_by_activity
+        self._since_evaluation = MetricWindow(learner.totals)
+        self._since_log = MetricWindow(learner.totals)
+        self._ignored_metrics: set[str] = set()
+
+        steps = learner.totals.steps
+        folder.remove(SUMMARY)
         if (folder / METRICS).exists():
-            folder.write_metrics(self._progress.rows)  # drops the rows after the checkpoint
-        self._log = TrainingLog(folder, steps)
-        self._events = folder.tensorboard(steps + 1) if tensorboard else None
+            folder.write_metrics(progress.rows)
+        self._training_log = TrainingLog(folder, steps)
+        self._events = folder.open_tensorboard(steps + 1) if tensorboard else None
         self._bar = tqdm(total=max_steps, initial=steps, unit="step", mininterval=1)
         self._saved_at = time.monotonic()
-        self._began_at = self._saved_at - self._progress.seconds
+        # This is when the run would have begun, had it never been stopped.
+        self._began_at = self._saved_at - progress.seconds
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+    def __exit__(self, error_class: object, error: BaseException | None, traceback: object) -> bool:
+        """Saves unless the error may have cut an update short.
+
+        A signal to the whole process group ends the workers too. That is an ordinary stop, so the
+        `WorkerError` that it causes is suppressed.
+        """
+        learner = self._learner
         self._bar.close()
-        self._model.close()
-        if (
-            error is None
-            and self._model.totals.steps >= self._max_steps
-            and not self._model.updates
-        ):
+        learner.close()
+        if error is None and learner.totals.steps >= self._max_steps and not learner.updates:
             _logger.warning(
                 "the run made no update: it ended before the limiter's min_size, or before the "
                 "buffer held a whole sample"
             )
-        is_lost = isinstance(error, WorkerError)  # any other error may have cut an update short
-        is_signalled = is_lost and self._is_stopped()  # the signal hit the workers too
+        lost_a_worker = isinstance(error, WorkerError)
+        signal_ended_a_worker = lost_a_worker and self._is_stopped()
         try:
-            if error is None or is_signalled or (is_lost and self._model.updates):
-                self._save()
+            if error is None or signal_ended_a_worker or (lost_a_worker and learner.updates):
+                self._save_checkpoint()
         finally:
-            self._model.release()
-        return is_signalled
+            learner.release()
+        return signal_ended_a_worker
 
     def step(self) -> int:
-        """One step of the learner. Returns the env steps so far."""
-        with self._model.clock.timing("learner"):
-            metrics = {str(name): float(value) for name, value in self._model.step().items()}
+        """Takes one step of the learner, and returns the run's env steps so far."""
+        with self._learner.clock.timing("learner"):
+            metrics = self._as_loggable(self._learner.step())
         self._since_evaluation.add(metrics)
         self._since_log.add(metrics)
-        steps: int = self._model.totals.steps
+        steps = self._learner.totals.steps
         self._bar.update(min(steps, self._max_steps) - self._bar.n)
         return steps
 
-    def log_every(self, env_steps: int) -> None:
-        """Adds a row to the training log, if the run has passed a multiple of `env_steps`."""
-        if self._model.totals.steps // env_steps > self._since_log.since.steps // env_steps:
-            row = _joined(self._counts(), self._since_log.take(self._model.totals))
-            self._log.add(row)
-            self._add_event("training/", row)
+    def log_if_due(self, log_every: int) -> None:
+        """Adds a row to training.jsonl if the env steps have passed a multiple of `log_every`."""
+        if self._learner.totals.steps // log_every > self._since_log.start.steps // log_every:
+            row = self._current_metrics() | self._since_log.take_means(self._learner.totals)
+            self._training_log.add(row)
+            self._log_to_tensorboard(row, prefix="training/")
 
-    def evaluate(self, evaluator: Evaluator, episodes: int, is_timed: bool) -> None:
-        """Adds a row to metrics.csv, and keeps the agent if none has done better."""
-        measured = self._counts()
-        means = self._since_evaluation.take(self._model.totals)
-        with self._model.clock.timing("evaluation"):
-            policy = self._model.host_policy(True)
+    def evaluate(self, evaluator: Evaluator, episodes: int, with_seconds: bool) -> None:
+        """Scores the greedy policy, adds a row to metrics.csv, and saves best.pt if none beat it.
+
+        If a signal cuts the evaluation short, nothing is recorded.
+        """
+        row = self._current_metrics()
+        means = self._since_evaluation.take_means(self._learner.totals)
+        with self._learner.clock.timing("evaluation"):
+            policy = self._learner.host_policy(greedy=True)
             eval_return = evaluator.mean_return(policy, range(episodes), self._is_stopped)
         if eval_return is None:
             return
-        measured |= {"eval_return": eval_return, **evaluator.successes}
-        if is_timed:
-            measured["seconds"] = round(time.monotonic() - self._began_at, 2)
-        row = _joined(measured, means)
+        row["eval_return"] = eval_return
+        row |= evaluator.success_metrics
+        if with_seconds:
+            row["seconds"] = round(time.monotonic() - self._began_at, 2)
+        row |= means
+
         self._progress.rows.append(row)
         self._folder.write_metrics(self._progress.rows)
         self._bar.set_postfix(eval_return=eval_return, refresh=False)
-        self._add_event("", row)
-        if eval_return >= self._best:
+        self._log_to_tensorboard(row, prefix="")
+        if eval_return >= self._best_return:
             self._save_best()
-            self._best = eval_return
+            self._best_return = eval_return
 
-    def save_every(self, seconds: float) -> None:
-        if time.monotonic() - self._saved_at >= seconds:
-            self._save()
+    def save_if_due(self, checkpoint_seconds: float) -> None:
+        """Writes checkpoint.pt if `checkpoint_seconds` have passed since it was last written."""
+        if time.monotonic() - self._saved_at >= checkpoint_seconds:
+            self._save_checkpoint()
 
-    def _counts(self) -> Row:
-        model = self._model
-        return {"env_steps": model.totals.steps, "updates": model.updates, **model.gauges()}
+    def _as_loggable(self, agent_metrics: Metrics) -> Metrics:
+        """Returns the metrics as floats by name. A reserved name is dropped, with one warning."""
+        metrics = {}
+        for key, value in agent_metrics.items():
+            name = str(key)
+            if name not in _RESERVED_METRICS:
+                metrics[name] = float(value)
+            elif name not in self._ignored_metrics:
+                self._ignored_metrics.add(name)
+                _logger.warning(
+                    "the agent's metric %r is not logged, because the run has a column of that "
+                    "name: rename it",
+                    name,
+                )
+        return metrics
 
-    def _add_event(self, prefix: str, row: Row) -> None:
+    def _current_metrics(self) -> MetricRow:
+        learner = self._learner
+        counts: MetricRow = {"env_steps": learner.totals.steps, "updates": learner.updates}
+        return counts | learner.status_metrics()
+
+    def _log_to_tensorboard(self, row: MetricRow, prefix: str) -> None:
         if self._events:
-            tagged = {prefix + printable(name): value for name, value in row.items()}
+            scalars = {prefix + printable(name): value for name, value in row.items()}
             with writing(self._folder / EVENTS):
-                self._events.add(tagged, int(row["env_steps"]))
+                self._events.add(scalars, int(row["env_steps"]))
 
-    def _save(self) -> None:
-        self._prepare_to_save()
-        with self._model.clock.timing("checkpoints"), self._model.frozen():
-            self._folder.write_checkpoint(on_host(self._model.state_dict()))
+    def _save_checkpoint(self) -> None:
+        self._require_finite_weights()
+        self._record_times()
+        with self._learner.clock.timing("checkpoints"), self._learner.frozen():
+            self._folder.write_checkpoint(on_host(self._learner.state_dict()))
         self._saved_at = time.monotonic()
 
     def _save_best(self) -> None:
-        """As `_save`, without the buffer. So it is quick, and the actors need not stop."""
-        self._prepare_to_save()
-        with self._model.clock.timing("checkpoints"):
-            state = {"_extra_state": self._model.get_extra_state()}
-            for name, part in self._model.named_children():
+        """Writes best.pt. It has no buffer, so this is quick and the actors need not stop."""
+        self._require_finite_weights()
+        self._record_times()
+        with self._learner.clock.timing("checkpoints"):
+            state = {COUNTS_KEY: self._learner.get_extra_state()}
+            for name, child in self._learner.named_children():
                 if name != EXPERIENCE:
-                    state |= part.state_dict(prefix=f"{name}.")
+                    state |= child.state_dict(prefix=f"{name}.")
             self._folder.write_checkpoint(on_host(state), BEST)
 
-    def _prepare_to_save(self) -> None:
-        for name, weight in self._model.agent.named_parameters():
+    def _require_finite_weights(self) -> None:
+        for name, weight in self._learner.agent.named_parameters():
             require_finite(f"the weight {name}", weight)
+
+    def _record_times(self) -> None:
+        """Brings the times in `Progress` up to date, by adding this session's to the earlier."""
         self._progress.seconds = time.monotonic() - self._began_at
-        spent = self._model.seconds
-        self._progress.time = {part: self._earlier_time[part] + spent[part] for part in PARTS}
-
-
-def _joined(measured: Row, means: Row) -> Row:
-    """What the loop measured comes first, and no metric of the agent can replace it."""
-    return measured | means | measured
+        earlier = self._earlier_seconds_by_activity
+        spent = self._learner.seconds_by_activity
+        self._progress.seconds_by_activity = {
+            name: earlier[name] + spent[name] for name in ACTIVITIES
+        }

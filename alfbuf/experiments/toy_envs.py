@@ -1,22 +1,21 @@
 """Two small envs, each of which cannot be learned without one of the replay transforms."""
 
-from typing import Any
-
 import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
 
-from alfbuf.experiments.config import configurable
+from alfbuf.experiments.configurables import configurable
+from alfbuf.experiments.returns import Info, StepResult
+from alfbuf.nest.structure import Nest
 from alfbuf.system.memory import Array
 
-Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
-
-class BitFlip(gymnasium.Env[Any, Any]):
+class BitFlip(gymnasium.Env[Nest, Nest]):
     """Flip one bit a step until all match a random goal, in at most `bits` steps.
 
-    The only reward is 1 for success, so the mean return is the success rate.
+    A bit is -1 or 1. The only reward is 1 for success, so the mean return is the success rate.
+    Random flips almost never succeed, so learning needs `Hindsight`.
     """
 
     def __init__(self, bits: int = 20) -> None:
@@ -27,7 +26,7 @@ class BitFlip(gymnasium.Env[Any, Any]):
         self.action_space = spaces.Discrete(bits)
         self._size = bits
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Nest, Info]:
         super().reset(seed=seed)
         self._steps = 0
         while True:
@@ -36,14 +35,15 @@ class BitFlip(gymnasium.Env[Any, Any]):
             if not self._is_solved():
                 return self._observe(), {}
 
-    def step(self, action: int) -> Step:
+    def step(self, action: int) -> StepResult:
         self._bits[action] *= -1
         self._steps += 1
-        solved = self._is_solved()
-        return self._observe(), float(solved), solved, self._steps >= self._size, {}
+        terminated = self._is_solved()
+        truncated = self._steps >= self._size
+        return self._observe(), float(terminated), terminated, truncated, {}
 
-    def compute_reward(self, achieved: Array, desired: Array, info: Any) -> Array:
-        """The rewards for a batch of goals, as a goal env gives them to `GoalEnvReward`."""
+    def compute_reward(self, achieved: Array, desired: Array, info: object) -> Array:
+        """Returns the rewards ``[B]`` for goals ``[B, bits]``. `GoalEnvReward` calls this."""
         return np.asarray((achieved == desired).all(-1), np.float32)
 
     def _is_solved(self) -> bool:
@@ -53,17 +53,19 @@ class BitFlip(gymnasium.Env[Any, Any]):
         return {"achieved_goal": self._bits.copy(), "desired_goal": self._goal.copy()}
 
 
-@configurable  # in place, so that it can be pickled for a spawned actor
+# The wrapper that `registry` would make of this function could not be pickled for a spawned actor.
+@configurable
 def goal_reached(achieved: torch.Tensor, desired: torch.Tensor) -> torch.Tensor:
-    """`BitFlip`'s reward and its termination, for `Hindsight`."""
+    """Returns whether each goal is reached. It is `BitFlip`'s reward and its termination."""
     return (achieved == desired).all(-1)
 
 
-class Catch(gymnasium.Env[Any, Any]):
+class Catch(gymnasium.Env[Nest, Nest]):
     """Move a paddle under a ball that falls at a random slant and wraps round the screen's sides.
 
-    A frame, uint8 ``[size, size]``, does not show the slant. The only reward is 1 for a catch, so
-    the mean return is the catch rate.
+    A frame, uint8 ``[size, size]``, does not show the slant, so learning needs `FrameStack`. The
+    actions are left, stay and right. The only reward is 1 for a catch, so the mean return is the
+    catch rate.
     """
 
     def __init__(self, size: int = 7) -> None:
@@ -71,21 +73,25 @@ class Catch(gymnasium.Env[Any, Any]):
         self.action_space = spaces.Discrete(3)
         self._size = size
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Nest, Info]:
         super().reset(seed=seed)
-        self._row, self._paddle = 0, self._size // 2
+        self._row = 0
+        self._paddle = self._size // 2
         self._column = int(self.np_random.integers(self._size))
         self._slant = int(self.np_random.integers(-2, 3))
         return self._observe(), {}
 
-    def step(self, action: int) -> Step:
-        self._paddle = min(max(self._paddle + int(action) - 1, 0), self._size - 1)
+    def step(self, action: int) -> StepResult:
+        move = int(action) - 1
+        self._paddle = min(max(self._paddle + move, 0), self._size - 1)
         self._row += 1
         self._column = (self._column + self._slant) % self._size
-        landed = self._row == self._size - 2
-        return self._observe(), float(landed and self._column == self._paddle), landed, False, {}
+        has_landed = self._row == self._size - 2  # The last row is the paddle's.
+        is_caught = has_landed and self._column == self._paddle
+        return self._observe(), float(is_caught), has_landed, False, {}
 
     def _observe(self) -> Array:
         frame = np.zeros((self._size, self._size), np.uint8)
-        frame[self._row, self._column] = frame[-1, self._paddle] = 255
+        frame[self._row, self._column] = 255
+        frame[-1, self._paddle] = 255
         return frame

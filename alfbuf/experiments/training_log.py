@@ -1,4 +1,4 @@
-"""What training measures between evaluations."""
+"""What training measures between evaluations, and the file training.jsonl that holds it."""
 
 import collections
 import contextlib
@@ -8,59 +8,69 @@ import statistics
 from collections.abc import Mapping
 
 from alfbuf.collect.acting import Totals
+from alfbuf.experiments.file_errors import writing
 from alfbuf.experiments.run_files import TRAINING_LOG
-from alfbuf.experiments.run_folder import Row, RunFolder, writing
+from alfbuf.experiments.run_folder import MetricRow, RunFolder
 
 
-class Means:
-    """The means of the agent's metrics, and of the episodes' returns, since they were last taken.
+class MetricWindow:
+    """Collects the agent's metrics over a stretch of training, to report their means.
 
     Attributes:
-        since: the run's totals at that time.
+        start: the run's totals when the stretch began.
     """
 
-    def __init__(self, since: Totals) -> None:
-        self.since = since
-        self._metrics: dict[str, list[float]] = collections.defaultdict(list)
+    def __init__(self, start: Totals) -> None:
+        self.start = start
+        self._values: dict[str, list[float]] = collections.defaultdict(list)
 
     def add(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
-            self._metrics[name].append(value)
+            self._values[name].append(value)
 
-    def take(self, totals: Totals) -> Row:
-        row = {}
-        if ended := totals.episodes - self.since.episodes:
-            row["train_return"] = (totals.return_sum - self.since.return_sum) / ended
-        for name, values in self._metrics.items():
-            row.setdefault(name, statistics.fmean(values))
-        self.since = totals
-        self._metrics.clear()
-        return row
+    def take_means(self, totals: Totals) -> MetricRow:
+        """Returns the means of the stretch that ends at `totals`, and begins the next stretch.
+
+        If any episodes ended in it, their mean return is there too, as ``train_return``.
+        """
+        means = {}
+        episodes = totals.episodes - self.start.episodes
+        if episodes:
+            means["train_return"] = (totals.return_sum - self.start.return_sum) / episodes
+        for name, values in self._values.items():
+            means[name] = statistics.fmean(values)
+        self.start = totals
+        self._values.clear()
+        return means
 
 
 class TrainingLog:
-    """A file with one JSON object a line. It grows at its end, so a row costs little.
+    """A file with one JSON object a line. Rows are appended, so each costs little.
 
     Opening it drops the rows after `env_steps`, which a resumed run is about to make again.
     """
 
     def __init__(self, folder: RunFolder, env_steps: int) -> None:
         self._file = folder / TRAINING_LOG
-        kept = []
         with writing(self._file):
             lines = self._file.read_bytes().splitlines() if self._file.exists() else []
+        kept_rows = []
         for line in lines:
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # a kill can cut a line
-                if (row := json.loads(line))["env_steps"] <= env_steps:
-                    kept.append(row)
-        folder.write_text(TRAINING_LOG, "".join(map(_as_line, kept)))
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # A kill can cut a line.
+                row = json.loads(line)
+                if row["env_steps"] <= env_steps:
+                    kept_rows.append(row)
+        folder.write_text(TRAINING_LOG, "".join(_as_line(row) for row in kept_rows))
 
-    def add(self, row: Row) -> None:
+    def add(self, row: MetricRow) -> None:
         with writing(self._file), open(self._file, "ab") as file:
             file.write(_as_line(row).encode())
 
 
-def _as_line(row: Row) -> str:
-    """JSON has no NaN or infinity, so those are null."""
-    finite = {name: it if it is None or math.isfinite(it) else None for name, it in row.items()}
-    return json.dumps(finite) + "\n"
+def _as_line(row: Mapping[str, float | None]) -> str:
+    """Returns `row` as a line of JSON, with null in place of NaN and infinity, which JSON lacks."""
+    values = dict(row)
+    for name, value in row.items():
+        if value is not None and not math.isfinite(value):
+            values[name] = None
+    return json.dumps(values) + "\n"

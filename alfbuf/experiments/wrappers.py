@@ -1,18 +1,19 @@
 """Finding the wrappers whose running statistics would make a run's scores wrong.
 
-Each env has a wrapper of its own. Those of an evaluation start with no statistics, and so scale
-by other numbers than those that the policy learned from.
+Each env has its own instance of a wrapper. The instances in an evaluation start with no statistics,
+and so scale by other numbers than the ones that the policy learned from.
 """
 
 from gymnasium import Wrapper, wrappers
 
 from alfbuf.experiments.environments import Env
-from alfbuf.experiments.returns import TALLY, RewardTally
+from alfbuf.experiments.returns import TALLY_ATTRIBUTE, RewardTally
 
 
 def why_evaluation_differs(env: Env) -> str | None:
-    """The message for a wrapper that is at fault in an env from `make_env`, or None."""
-    is_scored = not hasattr(env, TALLY)  # whether this layer's rewards count in the returns
+    """Returns a message about the first such wrapper in an env from `make_env`, or else None."""
+    # Going inwards, rewards count in the scores once the layer with the tally is reached.
+    is_scored = not hasattr(env, TALLY_ATTRIBUTE)
     while isinstance(env, Wrapper):
         name = type(env).__name__
         is_scored = is_scored or isinstance(env.step, RewardTally)
@@ -32,7 +33,10 @@ def why_evaluation_differs(env: Env) -> str | None:
     return None
 
 
-def _keeps_statistics(wrapper: Env, kind: type, attribute: str) -> bool:
-    """Copies of gymnasium's wrappers are common, and are known by the name of their statistics."""
-    has_statistics = isinstance(wrapper, kind) or attribute in vars(wrapper)
+def _keeps_statistics(wrapper: Env, wrapper_class: type, attribute: str) -> bool:
+    """Returns whether `wrapper` updates running statistics as `wrapper_class` does.
+
+    People often copy gymnasium's wrappers, so a copy is recognised by its statistics' `attribute`.
+    """
+    has_statistics = isinstance(wrapper, wrapper_class) or attribute in vars(wrapper)
     return has_statistics and bool(getattr(wrapper, "update_running_mean", True))

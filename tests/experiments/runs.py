@@ -46,9 +46,12 @@ def converted(observation_size, action_size, **settings):
     rows = np.arange(30, dtype=np.float32)
     observations = rows[:, None].repeat(observation_size, 1)
     with h5py.File("d4rl.hdf5", "w") as file:
-        file["observations"], file["next_observations"] = observations, observations + 1
-        file["actions"], file["rewards"] = np.zeros((30, action_size), np.float32), 1000 + rows
-        file["terminals"], file["timeouts"] = rows == 29, (rows == 9) | (rows == 19)
+        file["observations"] = observations
+        file["next_observations"] = observations + 1
+        file["actions"] = np.zeros((30, action_size), np.float32)
+        file["rewards"] = 1000 + rows
+        file["terminals"] = rows == 29
+        file["timeouts"] = (rows == 9) | (rows == 19)
     return from_hdf5("d4rl.hdf5", progress=False, **settings)
 
 

@@ -10,6 +10,7 @@ import torch
 
 from alfbuf.experiments import SAC, load_config, train
 from alfbuf.experiments.agents.sac import SquashedGaussian
+from alfbuf.experiments.experience import SerialExperience
 from alfbuf.replay import Normalize, NStep
 from tests.experiments.runs import assert_refused, checkpoint, converted, params, shrunk
 
@@ -103,6 +104,31 @@ def test_actors_and_evaluations_see_scaled_observations(alfbuf, monkeypatch, sin
     assert actions[0, 200].item() == pytest.approx(0.01, abs=1e-3)
     score = json.loads(alfbuf("eval", "run").out)["eval_return"]
     assert score == json.loads(result.out)["eval_return"] == pytest.approx(0.04, abs=1e-3)
+
+
+@gin.configurable
+class WithoutOneBuffer(torch.nn.Module):
+    """Like `RayExperience`, it has no attribute ``buffer``."""
+
+    def __init__(self, job):
+        super().__init__()
+        self.inner = SerialExperience(job)
+
+    def __getattr__(self, name):
+        if name in ("inner", "buffer"):
+            return super().__getattr__(name)
+        return getattr(self.inner, name)
+
+
+def test_fixed_statistics_need_no_single_buffer(alfbuf, updates):
+    bindings = [NORMALIZED, "OffPolicy.experience=@WithoutOneBuffer", "train.single_process=False"]
+    running = run(alfbuf, *bindings)
+    assert "Normalize needs fixed statistics" in running.err
+    fixed = "Normalize.statistics={'observation': {'mean': [100.0], 'std': [5.0]}}"
+    result = run(alfbuf, *bindings, fixed)
+    assert result.status == 0, result.err
+    batch, _ = updates[-1]
+    assert batch["observation"].abs().flatten().tolist() == pytest.approx([2] * 4)
 
 
 def test_eval_refuses_a_run_whose_normalize_was_not_recorded(alfbuf):

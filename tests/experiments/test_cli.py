@@ -5,8 +5,9 @@ import sys
 import matplotlib.image
 import pytest
 import torch
+from absl import flags
 
-from alfbuf import DataBuffer, TensorSpec, engine
+from alfbuf import DataBuffer, TensorSpec, cli, engine
 from alfbuf.experiments import plots
 from alfbuf.files.inspection import describe
 from tests.experiments.runs import FIXTURE, assert_refused
@@ -41,6 +42,107 @@ def test_a_closed_pipe_ends_the_command_quietly(alfbuf, monkeypatch):
 @pytest.mark.parametrize("arguments", [[], ["--help"], ["train", "-h"]])
 def test_help(alfbuf, arguments):
     assert "--gin_param" in alfbuf(*arguments).out
+
+
+@pytest.mark.parametrize("arguments", [["help"], ["help", "trian"], ["trian", "-h"]])
+def test_the_main_help_lists_every_command(alfbuf, arguments):
+    status, out, _ = alfbuf(*arguments)
+    assert status == 0
+    for name in ("train", "configs", "eval", "plot", "inspect", "convert", "info"):
+        assert f"\n  {name} " in out
+
+
+@pytest.mark.parametrize("arguments", [["help", "eval"], ["eval", "run", "--wrong", "--help"]])
+def test_a_commands_help_explains_its_own_flags(alfbuf, arguments):
+    status, out, _ = alfbuf(*arguments)
+    assert status == 0
+    assert "how many episodes" in out
+    assert "--root_dir" not in out
+
+
+@pytest.fixture
+def converted(alfbuf, monkeypatch):
+    """Runs ``alfbuf convert``, and returns the operands and options that it would have used."""
+    calls = []
+
+    def record(source, target, **options):
+        given = {name: value for name, value in options.items() if value is not None}
+        calls.append((source, target, given))
+
+    def run(*arguments):
+        assert alfbuf("convert", *arguments).status == 0
+        return calls.pop()
+
+    monkeypatch.setattr(cli, "convert", record)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options"),
+    [
+        (["--split_on_terminals"], {"split_on_terminals": True}),
+        (["--nosplit_on_terminals"], {"split_on_terminals": False}),
+        (["--split_on_terminals=false"], {"split_on_terminals": False}),
+        (["--split_on_terminals=1"], {"split_on_terminals": True}),
+        (["--crf", "3", "-block=4"], {"crf": 3, "block": 4}),
+        (["--crf=3", "--crf=5"], {"crf": 5}),
+        (["--task", "--pick up"], {"task": "--pick up"}),
+        (["--episodes=0,5", "--exclude=x,y"], {"episodes": [0, 5], "exclude": ["x", "y"]}),
+        (["--undefok=colour", "--colour=red"], {}),
+    ],
+)
+def test_each_of_absls_forms_works_anywhere_among_the_operands(converted, arguments, options):
+    assert converted(*arguments, "a", "b") == ("a", "b", options)
+    assert converted("a", *arguments, "b") == ("a", "b", options)
+    assert converted("a", "b", *arguments) == ("a", "b", options)
+
+
+def test_flags_may_come_from_a_file_and_operands_may_look_like_flags(converted, tmp_path):
+    (tmp_path / "flags").write_text("--fps=2.5\n")
+    assert converted("--flagfile=flags", "--", "--a", "-") == ("--a", "-", {"fps": 2.5})
+
+
+def test_configs_and_bindings_may_alternate(alfbuf, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(
+        cli, "load_config", lambda *names, bindings: loaded.append((names, bindings))
+    )
+    monkeypatch.setattr(cli.training, "train", str)
+    assert alfbuf("train", "a", "--gin_param=x", "b", "--gin_param", "y").out == '"runs/b"\n'
+    assert alfbuf("train").out == '"runs/dqn_cartpole"\n'
+    assert loaded == [(("a", "b"), ["x", "y"]), (("dqn_cartpole",), [])]
+
+
+def test_a_users_global_flags_are_neither_used_nor_changed(alfbuf, converted):
+    flags.DEFINE_string("crf", None, "a user's own", required=True)
+    flags.DEFINE_string("colour", None, "a user's own")
+    try:
+        assert converted("a", "b", "--crf=3") == ("a", "b", {"crf": 3})
+        assert flags.FLAGS["crf"].value is None
+        assert_refused(alfbuf("info", "--colour=red"), "no flag --colour")
+    finally:
+        del flags.FLAGS.crf
+        del flags.FLAGS.colour
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--root_dir=run", "train"],
+        ["train", "--root=run"],
+        ["eval", "a", "b"],
+        ["eval", "a", "--nobest=true"],
+        ["eval", "a", "--best=perhaps"],
+        ["plot"],
+        ["convert", "a"],
+        ["convert", "a", "b", "--resize=big"],
+        ["info", "a"],
+    ],
+)
+def test_wrong_usage_has_the_status_2(alfbuf, arguments):
+    result = alfbuf(*arguments)
+    assert_refused(result)
+    assert result.status == 2
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import json
 import pickle
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import gin
@@ -45,7 +46,8 @@ class Telling(DQN):
 
 def test_every_public_class_is_configurable():
     for package in (alfbuf, replay, data, envs, collect):
-        for each in filter(inspect.isclass, vars(package).values()):
+        public = [getattr(package, name) for name in package.__all__]
+        for each in filter(inspect.isclass, public):
             assert issubclass(gin.get_configurable(each.__name__), each)
     gin.parse_config("""
         ReplayBuffer.max_length = 7
@@ -123,6 +125,9 @@ def test_a_file_reads_the_same_however_it_was_saved(start, newline):
         ("DQN.learning_rate=-1", ["learning_rate"]),
         ("OffPolicy.agent='DQN'", ["@reference"]),
         ("OffPolicy.agent=@DQN()", ["without ()"]),
+        ("DQN.network=@MLP()", ["DQN.network takes @MLP without ()"]),
+        ("MLP.activation=@Tanh()", ["MLP.activation takes @Tanh without ()"]),
+        ("Map.fn=@Tanh", ["Map.fn takes @Tanh(), with the brackets"]),
         ("OffPolicy.transforms=[]", ["NStep"]),
         ("OffPolicy.transforms=[@FrameStack(), @NStep()]", ["FrameStack", "'size'"]),
         ("OffPolicy.capacity=80", ["capacity", "88"]),
@@ -137,6 +142,17 @@ def test_a_file_reads_the_same_however_it_was_saved(start, newline):
 )
 def test_a_mistake_gives_one_line(alfbuf, binding, words):
     assert_refused(alfbuf("train", *params(binding)), *words)
+
+
+@gin.configurable
+def takes_a_callable(function: Callable[..., object]):
+    return function
+
+
+@pytest.mark.parametrize("reference", ["@Tanh", "@Tanh()"])
+def test_a_users_own_parameter_may_take_a_module_or_its_class(reference):
+    load_config(bindings=[f"takes_a_callable.function = {reference}"])
+    assert inspect.isclass(takes_a_callable()) == (reference == "@Tanh")
 
 
 def test_a_mistake_in_a_file_gives_its_line(alfbuf):

@@ -23,7 +23,6 @@ from alfbuf.experiments import (
     DQN,
     events,
     load_config,
-    run_folder,
     run_report,
     score,
     train,
@@ -51,15 +50,21 @@ def messages(result):
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["checkpoint.pt", "metrics.csv", "summary.json", "tfevents", "best.pt", "/training.jsonl"],
+    ("name", "failing_mode"),
+    [
+        *((name, "xb") for name in ("checkpoint.pt", "metrics.csv", "summary.json", "best.pt")),
+        *((name, "ab") for name in ("tfevents", "training.jsonl")),
+    ],
 )
-def test_a_full_disk_gives_one_line(alfbuf, run, monkeypatch, name):
-    def opening(file, mode="r", **options):
-        is_full = name in str(file) and mode != "r"
-        return open("/dev/full" if is_full else file, mode, **options)
+def test_a_full_disk_gives_one_line(alfbuf, run, monkeypatch, name, failing_mode):
+    def opening(file, mode="r", *arguments, **options):
+        if name in str(file) and mode == failing_mode:
+            open(file, mode).close()  # A full disk still takes an empty file.
+            return open("/dev/full", "wb")
+        return open(file, mode, *arguments, **options)
 
-    for module in (run_folder, events, training_log):
+    monkeypatch.setattr(Path, "open", opening)
+    for module in (events, training_log):
         monkeypatch.setattr(module, "open", opening, raising=False)
     result = alfbuf(*RESUME, *params("train.tensorboard=True", "train.log_every=50"))
     [line] = messages(result)
@@ -92,9 +97,10 @@ def test_the_drafts_of_a_killed_save_go_even_if_the_run_never_saves_again(alfbuf
     )
     saver.start()
     saver.join()
-    assert (run / ".checkpoint.pt.partial").exists()
+    assert list(run.glob("checkpoint.pt.*.partial"))
     (run / "shards").mkdir()
-    for name in (".metrics.csv", "shards/shard-0.2.safetensors.0123abcd", "notes"):
+    of_release_0_1 = [".checkpoint.pt", ".metrics.csv", ".run.json"]
+    for name in (*of_release_0_1, "shards/shard-0.2.safetensors.0123abcd", "notes"):
         (run / f"{name}.partial").touch()
     assert alfbuf("train", run / "config.gin", "--root_dir=run").status == 0
     assert [file.name for file in run.rglob("*.partial")] == ["notes.partial"]
@@ -186,7 +192,7 @@ def test_a_checkpoint_that_makes_no_sense_is_refused_by_every_command(alfbuf, ru
         ("metrics.csv", "x" * 200_000, ("plot", "run"), "metrics.csv is damaged"),
         ("run.json", '{"format": 1, "import_folders": "ab"}', ("eval", "run"), "run.json is dam"),
     ],
-    ids=["config-train", "config-eval", "metrics", "mark"],
+    ids=["config-train", "config-eval", "metrics", "info"],
 )
 def test_damaged_text_gives_one_line(alfbuf, run, name, text, command, words):
     (run / name).write_text(text)
@@ -261,7 +267,8 @@ def test_inspect_reads_only_the_rows_in_use_and_runs_no_config(alfbuf):
     alfbuf("train", "--root_dir=run", *brief("train.single_process=True"))
     state = checkpoint("run")
     rewards = state["experience.buffer.data|reward"]
-    rewards[:, -1], rewards[0, 0] = 99, torch.nan
+    rewards[:, -1] = 99
+    rewards[0, 0] = torch.nan
     torch.save(state, "run/checkpoint.pt")
     Path("run/config.gin").write_text("import no_such_module")
     [line] = [x for x in alfbuf("inspect", "run").out.splitlines() if x.startswith("reward")]

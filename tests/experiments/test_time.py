@@ -62,5 +62,5 @@ def test_only_a_draw_that_was_not_ready_counts_as_waiting(now):
     clock = Clock()
     job = experience.Job(None, None, {}, None, clock)
     with clock.timing("buffer"):
-        assert [experience.batch_from(Actors(), size, job) for size in (1, 2)] == ["batch"] * 2
+        assert [experience.try_get_batch(Actors(), size, job) for size in (1, 2)] == ["batch"] * 2
     assert (clock.seconds["buffer"], clock.seconds["waiting"]) == (2, 5)

@@ -189,6 +189,16 @@ def test_the_best_is_kept_through_resuming_and_through_a_kill(alfbuf):
     assert best_and_last() == [7, 4]
 
 
+def test_a_run_that_starts_over_does_not_keep_the_best_of_the_lost_attempt(alfbuf):
+    scripted(alfbuf, 3)
+    for name in ("checkpoint.pt", "summary.json"):  # as if a kill had come before the first save
+        Path("run", name).unlink()
+    assert load_policy("run", best=True)([0]) == 5
+    scripted(alfbuf, 1)
+    assert [row["eval_return"] for row in metrics("run")] == [1]
+    assert best_and_last() == [1, 1]
+
+
 def test_the_best_has_no_buffer(alfbuf):
     train(alfbuf, "sac_pendulum", NORMALIZED, SHORT_EPISODES)
     best = torch.load("run/best.pt", weights_only=True)
@@ -224,6 +234,18 @@ def test_training_metrics_are_logged_between_evaluations_and_once_each(alfbuf):
     assert [(row["env_steps"], row["number"]) for row in metrics("run")] == [(40, 2.5), (60, 5.5)]
     events = EventAccumulator("run/tensorboard").Reload().Scalars("training/number")
     assert [(event.step, event.value) for event in events] == [row[:2] for row in rows]
+
+
+@pytest.mark.parametrize("name", ["eval_return", "eval_success", "seconds", "env_steps"])
+def test_an_agents_metric_cannot_pass_for_one_that_the_run_measures(
+    alfbuf, monkeypatch, caplog, name
+):
+    monkeypatch.setattr(Scripted, "update", lambda agent, rollout: {name: 777, "own": 1})
+    scripted(alfbuf, 2, "train.log_every=10")
+    rows = logged() + metrics("run")
+    assert len(rows) == 4
+    assert all(row["own"] == 1 and row.get(name) != 777 for row in rows)
+    assert caplog.text.count(f"metric {name!r} is not logged") == 1
 
 
 def test_eval_refuses_to_drop_the_scaling_that_was_trained_with(alfbuf):

@@ -26,7 +26,8 @@ class Dimmer(gymnasium.Env):
         self._steps = steps
 
     def reset(self, *, seed=None, options=None):
-        self._step, self._wins = 0, seed is not None and seed % 2 == 0
+        self._step = 0
+        self._wins = seed is not None and seed % 2 == 0
         return np.zeros(1, np.float32), {}
 
     def step(self, action):

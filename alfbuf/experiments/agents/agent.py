@@ -2,38 +2,45 @@
 
 import abc
 import copy
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 from alfbuf.errors import InvalidValueError, StateError
 from alfbuf.experiments.agents.optimizers import (
-    OPTIMIZERS,
+    OPTIMIZERS_KEY,
     find_optimizers,
     load_optimizers,
     save_optimizers,
 )
+from alfbuf.experiments.checkpoints import StateDict
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import BoundedTensorSpec
 from alfbuf.store.inputs import as_number
 
-Metrics = dict[str, float]
-Choice = tuple[Nest, dict[str, torch.Tensor]]  # an action, and extras
+Metrics: TypeAlias = dict[str, float]
+# A policy's actions, and its extras by name.
+PolicyOutput: TypeAlias = tuple[Nest, dict[str, torch.Tensor]]
 
 
 class Agent(nn.Module, abc.ABC):
-    """The base of agents. A loop builds one as ``agent(observation_spec, action_spec)``.
+    """The base of agents. A learner builds one as ``agent(observation_spec, action_spec)``.
 
-    For `OffPolicy`, define ``update(batch, weights) -> (metrics, priorities)``. For `OnPolicy`,
-    define ``update(rollout) -> metrics``. `metrics` is a dict of numbers for metrics.csv.
+    A subclass defines `policy`, and an ``update`` for the learner that it is meant for:
+
+    - For `OffPolicy`, ``update(batch, weights) -> (metrics, priorities)``. The importance weights
+      and the new priorities are tensors ``[B]``.
+    - For `OnPolicy`, ``update(rollout) -> metrics``, which gets a `Rollout`.
+
+    ``metrics`` is a dict of numbers, whose means go into metrics.csv.
 
     The ``state_dict`` has every optimizer and learning-rate scheduler that the agent holds: as an
     attribute, or inside a list, a dict, a submodule or another object. Make them in ``__init__``.
 
     Attributes:
-        optimizer: the one that `descend` steps.
+        optimizer: the optimizer that `descend` steps.
         max_gradient_norm: if it is not None, `descend` shortens a longer gradient to this.
         extras_spec: optional, for `OffPolicy`. It is a dict with a spec for each of the extras that
             the exploring policy gives, such as its recurrent state. They become fields of a batch.
@@ -41,16 +48,28 @@ class Agent(nn.Module, abc.ABC):
 
     optimizer: torch.optim.Optimizer
     max_gradient_norm: float | None = None
+    update: Callable[..., Any]  # Its signature depends on the learner.
 
     @abc.abstractmethod
     def policy(self, greedy: bool) -> nn.Module:
-        """A module that shares the agent's weights. The greedy one is scored; the other explores.
+        """Returns a module that chooses actions, and that shares the agent's weights.
 
-        It is called as ``policy(observation, is_first, env_ids) -> (action, extras)``.
+        The module is called as ``policy(observation, is_first, env_ids) -> (action, extras)``.
+        All of those have a row for each env, ``[B, ...]``, and ``extras`` is a dict.
+
+        Args:
+            greedy: True for the policy that is scored, and False for the one that explores.
         """
 
     def descend(self, loss: torch.Tensor) -> None:
-        """One step of the optimizer. A loss that is not finite raises, and changes nothing."""
+        """Takes one step of `optimizer` down the gradient of a loss.
+
+        Args:
+            loss: a scalar tensor.
+
+        Raises:
+            StateError: if `loss` is NaN or infinite. No weight changes then.
+        """
         require_finite("the loss", loss)
         self.optimizer.zero_grad()
         torch.autograd.backward(loss)
@@ -58,19 +77,20 @@ class Agent(nn.Module, abc.ABC):
             nn.utils.clip_grad_norm_(self.parameters(), self.max_gradient_norm)
         self.optimizer.step()
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return {OPTIMIZERS: save_optimizers(self)}
+    def get_extra_state(self) -> StateDict:
+        return {OPTIMIZERS_KEY: save_optimizers(self)}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        states = state.get(OPTIMIZERS)
-        if states is None:  # format 1 held only `optimizer`, which may have another name too
+    def set_extra_state(self, state: StateDict) -> None:
+        states = state.get(OPTIMIZERS_KEY)
+        if states is None:
+            # Format 1 held only `self.optimizer`, which may now be found under another path.
             paths = [path for path, each in find_optimizers(self).items() if each is self.optimizer]
             states = dict.fromkeys(paths, state["optimizer"])
         load_optimizers(self, states)
 
 
 class Target(nn.Module):
-    """A copy of a network that trails behind it."""
+    """A target network: a copy that gets no gradients, and follows the original slowly."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -79,16 +99,18 @@ class Target(nn.Module):
 
     @torch.no_grad()
     def follow(self, rate: float) -> None:
-        """Moves that share of the way to the original."""
+        """Moves each weight the share `rate` of the way to the original's."""
         for own, original in self._pairs:
             own.lerp_(original, rate)
 
 
 def adam(parameters: Iterable[nn.Parameter], learning_rate: float) -> torch.optim.Adam:
+    """Returns a fused Adam, after checking that `learning_rate` is a number from 0 up."""
     return torch.optim.Adam(parameters, as_number("learning_rate", learning_rate), fused=True)
 
 
 def require_finite(name: str, values: torch.Tensor) -> None:
+    """Raises a `StateError` that mentions `name` if any of `values` is NaN or infinite."""
     if not values.isfinite().all():
         raise StateError(
             f"{name} is NaN or infinite, so training stopped without saving; "
@@ -96,13 +118,15 @@ def require_finite(name: str, values: torch.Tensor) -> None:
         )
 
 
-def count_actions(action_spec: Nest, agent: str) -> int:
-    """The size of a ``Discrete`` action space."""
+def count_actions(action_spec: Nest, agent_name: str) -> int:
+    """Returns the size of a ``Discrete`` action space, and refuses any other for `agent_name`."""
     if not (
         isinstance(action_spec, BoundedTensorSpec)
         and action_spec.is_discrete
         and action_spec.shape == ()
         and action_spec.minimum == 0
     ):
-        raise InvalidValueError(f"{agent} needs Discrete actions from 0; the env has {action_spec}")
+        raise InvalidValueError(
+            f"{agent_name} needs Discrete actions from 0; the env has {action_spec}"
+        )
     return int(action_spec.maximum) + 1

@@ -12,13 +12,13 @@ from alfbuf import nest
 from alfbuf.collect import Rollout, gae
 from alfbuf.experiments.agents.agent import (
     Agent,
-    Choice,
     Metrics,
+    PolicyOutput,
     adam,
     count_actions,
     require_finite,
 )
-from alfbuf.experiments.config import configurable, require_positive
+from alfbuf.experiments.configurables import configurable, require_positive
 from alfbuf.experiments.networks import MLP, NetworkFactory
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import BoundedTensorSpec
@@ -28,10 +28,16 @@ from alfbuf.store.inputs import as_fraction, as_number
 LARGEST_REAL_BOUND = 1e9
 # Scaled observations and rewards are clipped to this many standard deviations.
 SCALED_LIMIT = 10.0
+# This keeps a division by a standard deviation finite.
+EPSILON = 1e-8
 
 
 class Categorical(nn.Module):
-    """The distribution of a ``Discrete`` action. The actor's outputs are its logits."""
+    """The distribution of a ``Discrete`` action. The actor's outputs are its logits.
+
+    Like `Gaussian`, it has methods that take the actor's outputs ``[B, outputs]``. `mode` and
+    `sample` return actions, `log_prob` returns ``[B]``, and `entropy` the mean over the batch.
+    """
 
     def __init__(self, action_spec: Nest) -> None:
         super().__init__()
@@ -57,7 +63,8 @@ class Gaussian(nn.Module):
     """The distribution of a ``Box`` action. The actor's outputs are its mean.
 
     It works in units in which the bounds are -1 and 1, so that one set of settings suits any
-    `Box`. The standard deviation is learned, and is the same in every state.
+    `Box`. A dimension without two real bounds keeps its own units. The standard deviation is
+    learned, and is the same in every state.
     """
 
     middle: torch.Tensor
@@ -84,8 +91,8 @@ class Gaussian(nn.Module):
         return self.mode(outputs + self.log_std.exp() * torch.randn_like(outputs))
 
     def log_prob(self, outputs: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
-        drawn = (action.float().reshape_as(outputs) - self.middle) / self.radius
-        noise = (drawn - outputs) / self.log_std.exp()
+        unit_action = (action.float().reshape_as(outputs) - self.middle) / self.radius
+        noise = (unit_action - outputs) / self.log_std.exp()
         return (-0.5 * (noise.square() + math.log(2 * math.pi)) - self.log_std).sum(1)
 
     def entropy(self, outputs: torch.Tensor) -> torch.Tensor:
@@ -93,7 +100,7 @@ class Gaussian(nn.Module):
 
 
 class RunningMoments(nn.Module):
-    """The mean and variance of all that was added. As buffers, they are saved with the weights."""
+    """The mean and variance of all samples so far. They are buffers, so checkpoints have them."""
 
     count: torch.Tensor
     mean: torch.Tensor
@@ -107,15 +114,15 @@ class RunningMoments(nn.Module):
 
     @property
     def std(self) -> torch.Tensor:
-        return (self.variance + 1e-8).sqrt()
+        return (self.variance + EPSILON).sqrt()
 
     def add(self, samples: torch.Tensor) -> None:
-        """Takes in `samples`, ``[B, *shape]``."""
+        """Merges the moments of `samples`, ``[B, *shape]``, into the running ones."""
         variance, mean = torch.var_mean(samples.float(), 0, correction=0)
         self.count += len(samples)
         share = len(samples) / self.count
-        between = share * (1 - share) * (mean - self.mean).square()
-        self.variance += share * (variance - self.variance) + between
+        variance_of_means = share * (1 - share) * (mean - self.mean).square()
+        self.variance += share * (variance - self.variance) + variance_of_means
         self.mean += share * (mean - self.mean)
 
 
@@ -128,17 +135,19 @@ class ObservationScaler(nn.Module):
         self.moments = nn.ModuleList(RunningMoments(spec.shape) for spec in specs)
 
     def add(self, observations: Nest) -> None:
-        for moments, leaf in self._pair(observations):
+        for moments, leaf in self._moments_and_leaves(observations):
             moments.add(leaf)
 
     def forward(self, observations: Nest) -> Nest:
         scaled = [
             ((leaf.float() - moments.mean) / moments.std).clamp(-SCALED_LIMIT, SCALED_LIMIT)
-            for moments, leaf in self._pair(observations)
+            for moments, leaf in self._moments_and_leaves(observations)
         ]
         return nest.pack_sequence_as(observations, scaled)
 
-    def _pair(self, observations: Nest) -> Iterator[tuple[RunningMoments, torch.Tensor]]:
+    def _moments_and_leaves(
+        self, observations: Nest
+    ) -> Iterator[tuple[RunningMoments, torch.Tensor]]:
         moments = cast(Iterable[RunningMoments], self.moments)
         return zip(moments, nest.flatten(observations), strict=True)
 
@@ -150,10 +159,10 @@ class RewardScaler(nn.Module):
         super().__init__()
         self.moments = RunningMoments(())
         self._gamma = gamma
-        self._sums = torch.zeros(())  # each env's, in the episode that it is in
+        self._sums = torch.zeros(())  # each env's discounted sum in its current episode
 
     def add(self, rewards: torch.Tensor, is_first: torch.Tensor) -> None:
-        """Takes in the ``[envs, horizon]`` steps that follow the last ones."""
+        """Counts the rewards ``[envs, horizon]`` of the rollout that follows the last one added."""
         sums = []
         for reward, begins in zip(rewards.unbind(1), is_first.unbind(1), strict=True):
             self._sums = torch.where(begins, reward, reward + self._gamma * self._sums)
@@ -165,15 +174,17 @@ class RewardScaler(nn.Module):
 
 
 def initialize_orthogonally(network: nn.Module, last_gain: float) -> None:
+    """Gives each linear or convolutional layer orthogonal weights, and biases of zero."""
     layers = [each for each in network.modules() if isinstance(each, nn.Linear | nn.Conv2d)]
     for layer in layers:
-        nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else math.sqrt(2))
+        gain = last_gain if layer is layers[-1] else math.sqrt(2)
+        nn.init.orthogonal_(layer.weight, gain)
         if layer.bias is not None:
             nn.init.zeros_(layer.bias)
 
 
 class Policy(nn.Module):
-    """Takes raw observations. The exploring one also gives each action's log-probability."""
+    """PPO's policy, which takes raw observations. The exploring one has the extra ``log_prob``."""
 
     def __init__(self, agent: "PPO", greedy: bool) -> None:
         super().__init__()
@@ -182,7 +193,9 @@ class Policy(nn.Module):
         self.distribution = agent.distribution
         self.greedy = greedy
 
-    def forward(self, observation: Nest, is_first: torch.Tensor, env_ids: torch.Tensor) -> Choice:
+    def forward(
+        self, observation: Nest, is_first: torch.Tensor, env_ids: torch.Tensor
+    ) -> PolicyOutput:
         outputs = self.actor(self.observation_scaler(observation))
         if self.greedy:
             return self.distribution.mode(outputs), {}
@@ -195,19 +208,29 @@ class PPO(Agent):
     """PPO with a clipped objective and generalized advantages, for ``Discrete`` or ``Box`` actions.
 
     Args:
-        network: makes the actor and the critic.
+        observation_spec: the nested spec of one observation.
+        action_spec: the spec of one action, which must be ``Discrete`` or a ``Box`` of floats.
+        network: makes the actor and the critic, as ``network(input_spec, outputs)``.
+        learning_rate: Adam's learning rate.
+        gamma: the discount.
+        gae_lambda: the lambda of generalized advantage estimation.
         epochs: the passes over each rollout.
         batch_size: the steps in a minibatch.
         clip: how far from 1 an action's probability ratio is rewarded for moving.
+        entropy_weight: the weight of the policy's entropy in the objective.
         scale_observations: whether the networks see observations that are standardised by running
             statistics. Those are saved, and every policy of the agent applies them. Leave it off
             for `ConvNet`, which scales images itself.
         scale_rewards: whether to learn from rewards that are divided by the running standard
             deviation of their discounted sum, which is saved too. It changes no score.
-        log_std: the first log standard deviation of a ``Box`` action, in units of half its range.
-        orthogonal_init: whether to draw the networks' first weights anew, as orthogonal matrices.
+        log_std: the initial log standard deviation of a ``Box`` action, in units of half its range.
+        orthogonal_init: whether to draw the networks' initial weights anew, as orthogonal matrices.
             The actor's last layer is then small, so that the first policy prefers no action.
         max_gradient_norm: if given, a longer gradient is shortened to this.
+
+    Raises:
+        InvalidValueError: if the actions are of another kind, or a setting is out of range.
+        ConfigError: if `epochs` or `batch_size` is below 1.
     """
 
     def __init__(
@@ -259,7 +282,17 @@ class PPO(Agent):
         return Policy(self, greedy)
 
     def update(self, rollout: Rollout) -> Metrics:
-        """Several passes over one rollout. Returns the metrics of the last minibatch."""
+        """Makes `epochs` passes over one rollout, with a gradient step for each minibatch.
+
+        Args:
+            rollout: the steps that this agent's exploring policy has just taken. It is not changed.
+
+        Returns:
+            The critic's ``loss`` and the policy's ``entropy`` on the last minibatch.
+
+        Raises:
+            StateError: if a loss is NaN or infinite.
+        """
         steps = rollout.steps
         # The statistics move first, so that the networks are trained with those that they act with.
         if isinstance(self.observation_scaler, ObservationScaler):
@@ -267,24 +300,33 @@ class PPO(Agent):
         if isinstance(self.reward_scaler, RewardScaler):
             self.reward_scaler.add(steps["reward"], steps["is_first"])
 
-        advantage, value = (each.view(steps["reward"].shape) for each in self.advantages(rollout))
-        lesson = copy.copy(rollout)
-        lesson.steps = {
+        advantage, value = self.advantages(rollout)
+        advantage = advantage.view_as(steps["reward"])
+        value = value.view_as(steps["reward"])
+        training_data = copy.copy(rollout)
+        training_data.steps = {
             "observation": self.observation_scaler(steps["observation"]),
             "is_first": steps["is_first"],
             "action": steps["action"],
             "log_prob": steps["extras"]["log_prob"],
-            "advantage": (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8),
+            "advantage": (advantage - advantage.mean()) / (advantage.std(correction=0) + EPSILON),
             "return": advantage + value,
         }
         for _ in range(self.epochs):
-            for batch in lesson.minibatches(self._batch_size):
-                loss, entropy = self._learn(batch)
+            for batch in training_data.minibatches(self._batch_size):
+                loss, entropy = self._step_on_minibatch(batch)
         return {"loss": loss.item(), "entropy": entropy.item()}
 
     @torch.no_grad()
     def advantages(self, rollout: Rollout) -> tuple[torch.Tensor, torch.Tensor]:
-        """Advantages and values, ``[envs * horizon]``. A time limit bootstraps."""
+        """Estimates the advantage and the value of each step, with the current critic.
+
+        Args:
+            rollout: the steps. At a time limit, the estimate bootstraps from the last observation.
+
+        Returns:
+            The advantages and the values, each ``[envs * horizon]``.
+        """
         steps = rollout.steps
         values = self._value(rollout.flat()["observation"]).view(steps["reward"].shape)
         advantages, _ = gae(
@@ -302,14 +344,16 @@ class PPO(Agent):
         value: torch.Tensor = self.critic(self.observation_scaler(observation))
         return value
 
-    def _learn(self, batch: Nest) -> tuple[torch.Tensor, torch.Tensor]:
-        """One gradient step. Returns the critic's loss and the policy's entropy."""
+    def _step_on_minibatch(self, batch: Nest) -> tuple[torch.Tensor, torch.Tensor]:
+        """Takes one gradient step. Returns the critic's loss and the policy's entropy."""
         outputs = self.actor(batch["observation"])
         log_prob = self.distribution.log_prob(outputs, batch["action"])
         ratio = torch.exp(log_prob - batch["log_prob"])
         clipped = ratio.clamp(1 - self._clip, 1 + self._clip)
-        gain = torch.minimum(ratio * batch["advantage"], clipped * batch["advantage"]).mean()
+        advantage = batch["advantage"]
+        objective = torch.minimum(ratio * advantage, clipped * advantage).mean()
         entropy = self.distribution.entropy(outputs)
-        loss = (self.critic(batch["observation"])[:, 0] - batch["return"]).square().mean()
-        self.descend(loss - gain - self._entropy_weight * entropy)
-        return loss, entropy
+        value = self.critic(batch["observation"])[:, 0]
+        critic_loss = (value - batch["return"]).square().mean()
+        self.descend(critic_loss - objective - self._entropy_weight * entropy)
+        return critic_loss, entropy

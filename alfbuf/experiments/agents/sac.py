@@ -9,19 +9,22 @@ import torch
 from torch import nn
 
 from alfbuf.errors import InvalidValueError
-from alfbuf.experiments.agents.agent import Agent, Choice, Metrics, Target, adam
-from alfbuf.experiments.config import configurable
+from alfbuf.experiments.agents.agent import Agent, Metrics, PolicyOutput, Target, adam
+from alfbuf.experiments.configurables import configurable
 from alfbuf.experiments.networks import MLP, NetworkFactory
 from alfbuf.nest.structure import Nest
 from alfbuf.specs import BoundedTensorSpec, TensorSpec
 from alfbuf.store.inputs import as_fraction, as_number
 
 LOG_STD_BOUNDS = (-10, 2)
-TANH_MARGIN = 1e-6  # keeps the log density finite where tanh is flat
+TANH_MARGIN = 1e-6  # This keeps the log density finite where tanh is flat.
 
 
 class SquashedGaussian(nn.Module):
-    """A Gaussian, put through tanh and stretched to the action bounds."""
+    """SAC's policy: a Gaussian that is put through tanh, and stretched to the action's bounds.
+
+    `network` gives the mean, and then the log standard deviation. The greedy policy takes the mean.
+    """
 
     middle: torch.Tensor
     radius: torch.Tensor
@@ -36,14 +39,18 @@ class SquashedGaussian(nn.Module):
         self.register_buffer("middle", ((high + low) / 2).float(), persistent=False)
         self.register_buffer("radius", ((high - low) / 2).float(), persistent=False)
 
-    def forward(self, observation: Nest, is_first: torch.Tensor, env_ids: torch.Tensor) -> Choice:
+    def forward(
+        self, observation: Nest, is_first: torch.Tensor, env_ids: torch.Tensor
+    ) -> PolicyOutput:
         if self.greedy:
             mean, _ = self.network(observation).chunk(2, 1)
-            return (self.middle + self.radius * torch.tanh(mean)).to(self.dtype), {}
-        return self.sample(observation)[0].to(self.dtype), {}
+            action = self.middle + self.radius * torch.tanh(mean)
+        else:
+            action, _ = self.sample(observation)
+        return action.to(self.dtype), {}
 
     def sample(self, observation: Nest) -> tuple[torch.Tensor, torch.Tensor]:
-        """Actions, and their log densities before the stretch."""
+        """Returns actions ``[B, size]``, and their log densities ``[B]`` before the stretch."""
         mean, log_std = self.network(observation).chunk(2, 1)
         log_std = log_std.clamp(*LOG_STD_BOUNDS)
         noise = torch.randn_like(mean)
@@ -54,14 +61,19 @@ class SquashedGaussian(nn.Module):
 
 
 class TwinCritic(nn.ModuleList):
+    """Two Q networks. SAC trusts the lower of their values."""
+
     def forward(self, observation: Nest, action: torch.Tensor) -> torch.Tensor:
-        """Values ``[B, 2]``."""
+        """Returns both networks' values, ``[B, 2]``."""
         return torch.cat([critic((observation, action)) for critic in self], 1)
 
 
 @contextlib.contextmanager
-def frozen(network: nn.Module) -> Iterator[None]:
-    """What the block computes does not train `network`. Layers that were frozen stay so."""
+def _not_training(network: nn.Module) -> Iterator[None]:
+    """Lets gradients of what the block computes pass through `network`, but not into its weights.
+
+    Weights that were frozen before stay frozen afterwards.
+    """
     trained = [weight for weight in network.parameters() if weight.requires_grad]
     for weight in trained:
         weight.requires_grad_(False)
@@ -77,9 +89,17 @@ class SAC(Agent):
     """Soft actor-critic, with a learned temperature. Use it with ``NStep(1, gamma)``.
 
     Args:
-        network: makes the actor, and each critic, whose input is ``(observation, action)``.
-        target_rate: how far the target critics move to the critics at each update.
-        temperature: the entropy's first weight. It is tuned to an entropy of -1 a dimension.
+        observation_spec: the nested spec of one observation.
+        action_spec: the spec of one action, which must be a flat ``Box`` with finite bounds.
+        network: makes the actor and each critic, as ``network(input_spec, outputs)``. A critic's
+            input is the pair ``(observation, action)``.
+        learning_rate: Adam's learning rate, for the actor, the critics and the temperature.
+        target_rate: the share of the way to the critics that their targets move at each update.
+        temperature: the initial weight of the entropy. It is tuned until the entropy is -1 for each
+            dimension of the action.
+
+    Raises:
+        InvalidValueError: if the actions are of another kind, or a setting is out of range.
     """
 
     def __init__(
@@ -116,7 +136,20 @@ class SAC(Agent):
         return policy.to(self.log_temperature.device)
 
     def update(self, batch: Nest, weights: torch.Tensor) -> tuple[Metrics, torch.Tensor]:
-        """One gradient step. Returns metrics, and each sample's absolute TD error."""
+        """Takes one gradient step, and moves the target networks.
+
+        Args:
+            batch: transitions from `NStep`, with leaves ``[B, ...]``. It must have ``observation``,
+                ``action``, ``reward``, ``discount`` and ``next_observation``.
+            weights: the importance weight of each sample, ``[B]``.
+
+        Returns:
+            The metrics ``loss`` (the critics'), ``entropy`` and ``temperature``, and each sample's
+            absolute TD error, ``[B]``, as the mean over the two critics.
+
+        Raises:
+            StateError: if the loss is NaN or infinite.
+        """
         temperature = math.exp(self.log_temperature.item())
 
         with torch.no_grad():
@@ -128,7 +161,7 @@ class SAC(Agent):
         critic_loss = (weights[:, None] * errors.square()).mean()
 
         action, log_density = self.actor.sample(batch["observation"])
-        with frozen(self.critic):
+        with _not_training(self.critic):
             value = self.critic(batch["observation"], action).amin(1)
         actor_loss = (temperature * log_density - value).mean()
 

@@ -1,4 +1,15 @@
-"""Plans, and what runs them: C on the host, and plain torch on a device."""
+"""The engines, which carry out a buffer's writes and samples.
+
+Start with plan.py, which says how a kind of batch is described, and interface.py, which lists the
+calls of an engine. Three packages implement those calls:
+
+- device/ is in plain torch, for rows on a GPU. It states the rules most simply.
+- cuda/ replaces the device engine's most frequent calls with CUDA kernels.
+- native/ is in C, for rows on the host.
+
+The other modules here are the Python that the engines share. The main one is batch_maker.py, which
+turns a plan into batches.
+"""
 
 from alfbuf.engine.batch_maker import BatchMaker
 from alfbuf.engine.cuda.batch_maker import CudaBatchMaker
@@ -15,27 +26,32 @@ from alfbuf.store.read_only import ReadOnlyStore
 from alfbuf.store.store import Store
 from alfbuf.system import choice, gpu
 
-# Which engine serves private buffers on the host.
+# The engine that serves private buffers on the host: the device engine ("plain"), or the C.
 NAME = "plain" if choice.KERNELS == "plain" else "c"
 
 
-def engine_for(store: Store, needs: EngineOptions) -> Engine:
+def engine_for(store: Store, options: EngineOptions) -> Engine:
+    """Returns the engine that suits the place and the kind of the store's rows."""
     if store.link:
-        if isinstance(running := store.link.engine, DeviceEngine):  # as for a shallow copy
-            return running
-        if choice.KERNELS == "cuda" and (kernels := gpu.load(store.device, SOURCE)):
-            return CudaEngine(store, needs, kernels)
-        return DeviceEngine(store, needs)
+        existing = store.link.engine
+        if isinstance(existing, DeviceEngine):  # A shallow copy of a buffer shares its engine.
+            return existing
+        kernels = gpu.load(store.device, SOURCE) if choice.KERNELS == "cuda" else None
+        if kernels:
+            return CudaEngine(store, options, kernels)
+        return DeviceEngine(store, options)
     if isinstance(store, ReadOnlyStore):
-        return ReadOnlyEngine(store, needs.weighting)
-    kind = VideoEngine if store.schema.longest_block else HostEngine
-    return kind(store, needs.weighting, needs.rate_limiter)
+        return ReadOnlyEngine(store, options.weighting)
+    if store.schema.longest_block:
+        return VideoEngine(store, options.weighting, options.rate_limiter)
+    return HostEngine(store, options.weighting, options.rate_limiter)
 
 
 def batch_maker_for(
     engine: Engine, plan: Plan, *, is_grouped: bool, is_timed: bool, pinned: bool
 ) -> BatchMaker:
+    """Returns the fastest `BatchMaker` that can run `plan`. That class describes the arguments."""
     if isinstance(engine, DeviceEngine) and not plan.needs_host:
-        kind = CudaBatchMaker if isinstance(engine, CudaEngine) else DeviceBatchMaker
-        return kind(engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=False)
+        maker_class = CudaBatchMaker if isinstance(engine, CudaEngine) else DeviceBatchMaker
+        return maker_class(engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=False)
     return BatchMaker(engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=pinned)

@@ -1,15 +1,15 @@
-"""What Python does for fields of no fixed size. native/bytes.h says what the C does."""
+"""Python's part in reading and writing byte fields. native/bytes.h describes the C's part."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from alfbuf.byte_specs import RaggedSpec, TextSpec, block_of, is_object
-from alfbuf.engine import plan
 from alfbuf.engine.native import _host
+from alfbuf.engine.plan import Computed, Node, Plan, leaves_copied_by
 from alfbuf.errors import FormatError
 from alfbuf.ragged import Ragged
 from alfbuf.specs import CARRIERS, TensorSpec
@@ -22,41 +22,54 @@ from alfbuf.system import lock
 from alfbuf.system.memory import Array
 from alfbuf.video.codec import VideoCodec
 
+if TYPE_CHECKING:
+    from alfbuf.engine.reading import Reading
 
-def with_handles(schema: Schema, whole: plan.Plan) -> tuple[plan.Plan, dict[int, int]]:
-    """A plan in which the outputs that only copy one field of bytes give its handles.
 
-    Also gives the stored leaf for each such output, or -1 if its values need no decoding.
+def with_handles(schema: Schema, plan: Plan) -> tuple[Plan, dict[int, int]]:
+    """Rewrites a plan so that an output that only copies one byte field gives its handles.
+
+    The C can copy handles like any other leaf, and each distinct value is then decoded once.
+
+    Returns:
+        The new plan, and the value for `PreparedPlan.handles`.
     """
-    specs = [*whole.record.specs]
-    nodes = [*whole.outputs]
+    specs = list(plan.record.specs)
+    nodes = list(plan.outputs)
     handles = {}
-    for index, node in enumerate(nodes):
-        leaves = plan.leaves_copied_by(node)
-        if is_object(specs[index]):
+    for index, node in enumerate(plan.outputs):
+        spec = specs[index]
+        leaves = leaves_copied_by(node)
+        if is_object(spec):  # Text and ragged values need no decoding.
             handles[index] = -1
-            shape = specs[index].shape + HANDLE.shape
+            specs[index] = TensorSpec(spec.shape + HANDLE.shape, HANDLE.dtype)
         elif leaves.isdisjoint(schema.byte_leaves):
             continue
         elif len(leaves) == 1:
-            (handles[index],) = leaves
-            added = specs[index].ndim - schema.record.specs[handles[index]].ndim
-            shape = specs[index].shape[:added] + schema.stored.specs[handles[index]].shape
-        else:  # each field has to be decoded by itself
-            nodes[index] = plan.Computed(functools.partial(_value, node))
-            continue
-        specs[index] = TensorSpec(shape, HANDLE.dtype)
-    return whole._replace(record=whole.record._replace(specs=specs), outputs=nodes), handles
+            (leaf,) = leaves
+            handles[index] = leaf
+            added_axes = spec.ndim - schema.record.specs[leaf].ndim
+            shape = spec.shape[:added_axes] + schema.stored.specs[leaf].shape
+            specs[index] = TensorSpec(shape, HANDLE.dtype)
+        else:  # The output mixes fields, and only a `Reading` decodes each by itself.
+            nodes[index] = Computed(functools.partial(_read_in_python, node))
+    return plan._replace(record=plan.record._replace(specs=specs), outputs=nodes), handles
 
 
-def _value(node: plan.Node, reading: Any, offsets: Array) -> Any:
+def _read_in_python(node: Node, reading: "Reading", offsets: Array) -> torch.Tensor:
     return reading.value(node, offsets)
 
 
-def present(spec: TensorSpec, leaf: Any, device: torch.device | None = None) -> Any:
-    """What a user gets for a leaf that was read: a `Ragged` on `device`, text, or itself."""
+def present(
+    spec: TensorSpec, leaf: torch.Tensor | Array, device: torch.device | None = None
+) -> Any:
+    """Returns a leaf that was read in the form in which users get it.
+
+    `spec` decides the type of the result. A ragged field becomes a `Ragged`, on `device` if that
+    is given. A text field becomes strings. Any other leaf is returned as it is.
+    """
     if not isinstance(spec, RaggedSpec):
-        return as_texts(leaf) if isinstance(spec, TextSpec) else leaf
+        return as_texts(np.asarray(leaf)) if isinstance(spec, TextSpec) else leaf
     rows = np.asarray(leaf, order="C")
     is_bfloat16 = spec.dtype is torch.bfloat16
     parts = _host.join_ragged(rows, spec.item_shape, CARRIERS[spec.dtype], is_bfloat16)
@@ -68,15 +81,18 @@ def present(spec: TensorSpec, leaf: Any, device: torch.device | None = None) -> 
 
 
 def decoded(images: Encoded) -> Array:
-    """The pixels ``[n, *shape]`` of some single images."""
-    return ByteField(images.spec, None).decode([*images.values], np.empty(0))
+    """Returns the pixels ``[n, *shape]`` of n encoded images, which are not frames of a video."""
+    return ByteField(images.spec, None).decode(list(images.values), handles=np.empty(0))
 
 
 class ByteField:
-    """One field, for those who measure, encode or decode its values with no engine.
+    """Measures, encodes and decodes the values of one byte field, without an engine.
 
     Args:
-        reference: as `ByteRing.reference` gives it.
+        spec: The field's spec.
+        reference: The field's array from `ByteRing.reference`, or None. It holds the bytes of one
+            value, and then a flag that says whether they are set. A value is *relative* if it was
+            XORed with those bytes before it was compressed.
     """
 
     def __init__(self, spec: TensorSpec, reference: Array | None) -> None:
@@ -86,45 +102,26 @@ class ByteField:
         self._video = VideoCodec(spec) if block_of(spec) else None
 
     def sizes(self, values: Array) -> list[int]:
-        """The bytes that each of some values would take, as `encode` takes them."""
+        """Returns the bytes that each value would take. `values` is what `encode` takes."""
         if self._video:
             return self._video.sizes(values)
-        return [*map(len, self._encoded(values)[0])]
+        encoded, _ = self._encode_values(values)
+        return [len(value) for value in encoded]
 
     def encode(self, values: Array) -> tuple[list[bytes], Array]:
-        """The bytes of some converted values ``[n, ...]``, and the second words of their handles.
+        """Encodes converted values ``[n, ...]``. The caller must hold the store's lock.
 
-        A frame of video becomes a key frame, and gives as many pieces as it has handles.
-        As in a write, the first becomes the reference if there is none. So hold the lock.
+        As in a write, the first value becomes the reference if that is not set yet.
+
+        Returns:
+            The bytes for each handle, and the second word of each handle. A frame of video becomes
+            a key frame, and has several handles.
         """
-        pieces, is_relative = self._encoded(values)
-        return pieces, words_for(pieces, np.array(is_relative, bool), self._reference)
-
-    def _encoded(self, values: Array) -> tuple[list[bytes], list[bool]]:
-        if self._video:
-            pieces = self._video.key_frames(values)
-            return pieces, [False] * len(pieces)
-        none_relative = [False] * len(values)
-        if self._codec is None or values.dtype.hasobject:
-            return [value or b"" for value in values], none_relative  # a final row's may be 0
-        rows = np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(-1, self._codec.size)
-        reference = self._reference
-        if reference is None:
-            return [self._codec.encode(row.tobytes()) for row in rows], none_relative
-        if len(rows) and not reference[-1]:
-            reference[:-1] = rows[0]
-            lock.fence()
-            reference[-1] = True
-        pieces = []
-        is_relative = []
-        for row in rows:
-            plain = _host.plainer(row, reference)
-            pieces.append(self._codec.encode(plain))
-            is_relative.append(plain != row.tobytes())
-        return pieces, is_relative
+        encoded, is_relative = self._encode_values(values)
+        return encoded, words_for(encoded, np.array(is_relative, bool), self._reference)
 
     def decode(self, pieces: Sequence[bytes], handles: Array) -> Array:
-        """The values ``[n, *shape]`` of the handles of n rows, from their bytes."""
+        """Returns the values ``[n, *shape]`` of n rows, given their bytes and their handles."""
         if self._video:
             images = np.empty((len(handles), *self._spec.shape), np.uint8)
             self._video.deliver(object_array(pieces, handles.shape[:2]), images)
@@ -138,3 +135,29 @@ class ByteField:
         if self._reference is not None:
             rows[are_relative(handles)] ^= self._reference[:-1]
         return rows.view(CARRIERS[self._spec.dtype]).reshape(-1, *self._spec.shape)
+
+    def _encode_values(self, values: Array) -> tuple[list[bytes], list[bool]]:
+        """Returns the bytes for each handle, and whether each is relative to the reference."""
+        if self._video:
+            packets = self._video.key_frames(values)
+            return packets, [False] * len(packets)
+        none_relative = [False] * len(values)
+        if self._codec is None or values.dtype.hasobject:  # The values are bytes already.
+            return [value or b"" for value in values], none_relative  # A final row may hold 0.
+        rows = np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(-1, self._codec.size)
+        reference = self._reference
+        if reference is None:
+            return [self._codec.encode(row.tobytes()) for row in rows], none_relative
+
+        is_reference_set = reference[-1]
+        if len(rows) and not is_reference_set:
+            reference[:-1] = rows[0]
+            lock.fence()  # Nobody may see the flag before the bytes.
+            reference[-1] = True
+        encoded = []
+        is_relative = []
+        for row in rows:
+            to_compress = _host.plainer(row, reference)  # It is the row, or their XOR.
+            encoded.append(self._codec.encode(to_compress))
+            is_relative.append(to_compress != row.tobytes())
+        return encoded, is_relative

@@ -1,4 +1,4 @@
-"""Unfilled outputs on the host. A large one gets the memory of one that was freed."""
+"""Allocating a batch's outputs on the host. The C reuses the memory of large ones once freed."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,14 +14,16 @@ from alfbuf.specs import AXES, TensorSpec
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
+_CACHED_ALLOCATORS = 1024
+
 
 class OutputAllocator:
-    """Makes one output for each spec, as an array and as a tensor."""
+    """Allocates one unfilled output for each of some specs."""
 
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
         self._specs = specs
         self._most_outer_axes = AXES - max((len(spec.shape) for spec in specs), default=0)
-        self._objects = [index for index, spec in enumerate(specs) if is_object(spec)]
+        self._object_indices = [index for index, spec in enumerate(specs) if is_object(spec)]
         self._layouts = tuple(
             (tuple(spec.shape), carrier_of(spec), spec.dtype is torch.bfloat16)
             for spec in specs
@@ -29,17 +31,19 @@ class OutputAllocator:
         )
 
     def make(self, outer: tuple[int, ...], pinned: bool) -> tuple[list[Array], list[torch.Tensor]]:
-        """Each is ``[*outer, *shape]``. An array and its tensor share their memory.
+        """Returns new outputs ``[*outer, *spec.shape]``, as arrays and as tensors over them.
 
-        An array of objects stands in for its own tensor.
+        A text or ragged field gets an array of objects. No tensor can hold those, so that array is
+        in both lists.
         """
         if len(outer) > self._most_outer_axes:
             raise ShapeError(f"a batch has at most {AXES} axes, with those that a buffer adds")
         outputs = self._make_pinned(outer) if pinned else _host.new_outputs(outer, self._layouts)
-        for index in self._objects:
+        for index in self._object_indices:
+            arrays, tensors = outputs
             objects: Any = np.empty(outer + self._specs[index].shape, object)
-            for leaves in outputs:
-                leaves.insert(index, objects)
+            arrays.insert(index, objects)
+            tensors.insert(index, objects)
         return outputs
 
     def _make_pinned(self, outer: tuple[int, ...]) -> tuple[list[Array], list[torch.Tensor]]:
@@ -52,5 +56,10 @@ class OutputAllocator:
 
 
 def allocators_for(specs: Sequence[TensorSpec]) -> Callable[..., OutputAllocator]:
-    """Given the indices of some of `specs`, it gives their `OutputAllocator`."""
-    return functools.lru_cache(1024)(lambda *leaves: OutputAllocator([specs[at] for at in leaves]))
+    """Returns a cached function that takes indices into `specs`, and returns their allocator."""
+
+    @functools.lru_cache(_CACHED_ALLOCATORS)
+    def allocator(*leaves: int) -> OutputAllocator:
+        return OutputAllocator([specs[leaf] for leaf in leaves])
+
+    return allocator

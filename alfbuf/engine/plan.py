@@ -1,13 +1,29 @@
-"""A plan says, as plain data, which anchors are valid, how to draw them, and what to read there.
+"""Plans, which describe a kind of batch as plain data, so that any engine can make it.
 
-What to read is a tree of *nodes* for each output. A node has a value at each row of an episode.
+A `Plan` answers three questions:
+
+1. Which rows are valid anchors? `Window` and `AnchorRule` say that.
+2. How are the anchors drawn? `DrawRule` says that.
+3. What is read at them? Each output of the batch has a small tree of *nodes*.
+
+A node has a value at each row of an episode. The simplest, `Column`, is a stored leaf. The others
+compute their values from those of their child nodes at nearby rows. An *offset* counts rows from
+the row that is being read, and one that would leave the episode is clamped to the episode's edge.
+
+For example, if the observation is leaf 0 and the reward is leaf 1:
+
+    Frames(Column(0), range(-3, 1))  # The last four observations, stacked.
+    Sum(Column(1), Steps(3, gamma, None))  # The three-step return.
+    AfterSteps(Column(0), Steps(3, gamma, None), shift=1)  # The observation after those steps.
+
+device/reading.py computes each kind of node in a few lines of torch.
 """
 
 import dataclasses
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
@@ -15,20 +31,48 @@ from alfbuf.engine.rate_limiter import RateLimiter
 from alfbuf.specs import TensorSpec
 from alfbuf.store.selection import Selection
 
-UNBOUNDED = 2**40  # a reach that only an episode's edge stops
-MOST_SHARES = 4
-LARGEST_WEIGHT = 1e280  # so that a sum of weights is finite
-# Weights are rounded up to 2**-960, which must not show in a sum of them.
+if TYPE_CHECKING:
+    from alfbuf.engine.reading import Reading
+
+# The C in native/ relies on these limits and strategies. Do not change them on one side alone.
+UNBOUNDED = 2**40  # A number of rows that stands for "up to the episode's edge".
+MOST_SHARES = 4  # The greatest length of `DrawRule.shares`.
+LARGEST_WEIGHT = 1e280  # The greatest weight of an anchor, which keeps any sum of weights finite.
+# The least sum of weights that can be drawn from. Tiny weights are rounded up to 2**-960, and that
+# error must be negligible beside the sum.
 SMALLEST_MASS = 2.0**-880
 
-# How a new goal is chosen. A user's function takes no step's goal.
-FUTURE, FINAL, ANY_STEP, BY_USER = range(4)
+# The strategies by which a sample gets a new goal.
+FUTURE = 0  # The goal is what the anchor's step, or a later one of its episode, achieved.
+FINAL = 1  # The goal is what the episode's last step achieved.
+ANY_STEP = 2  # The goal is what any stored step of the episode achieved.
+BY_USER = 3  # A user's function gives the goal, so no step does.
+
+# In the result of `leaves_copied_by`, this stands for values that are not plain copies.
+NOT_A_COPY = -1
+
+
+class SettingOwner(Protocol):
+    """A part that has settings, such as a selector or a transform. `Part` describes the members."""
+
+    is_rebuilt: bool
+
+    def checked(self, name: str, value: object) -> object: ...
+
+    def adopt(self, name: str, value: float, source: object) -> None: ...
 
 
 class Setting(NamedTuple):
-    """A number that the user may assign at any time, so the engine looks it up at each call."""
+    """Refers to a number that the user may assign at any time, such as a selector's `beta`.
 
-    owner: Any
+    A plan holds the reference and not the number, so that the engine can look it up at each call.
+
+    Attributes:
+        owner: The part that has the number.
+        name: The name of its attribute.
+    """
+
+    owner: SettingOwner
     name: str
 
     @property
@@ -36,17 +80,34 @@ class Setting(NamedTuple):
         return float(getattr(self.owner, self.name))
 
 
-# A replayed CUDA graph runs no Python. So those who keep settings on a GPU are told of each
-# assignment, through their methods ``before_assignment(setting)`` and ``assigned(setting)``.
-setting_watchers: weakref.WeakSet[Any] = weakref.WeakSet()
+class SettingWatcher(Protocol):
+    """Keeps copies of settings, and so has to hear of each assignment.
+
+    A device engine is one. It keeps settings on the GPU, because a replayed CUDA graph runs no
+    Python that could look them up.
+    """
+
+    def before_assignment(self, setting: Setting) -> None:
+        """Raises if `setting` must not be assigned now."""
+
+    def assigned(self, setting: Setting) -> None:
+        """Updates any copy of `setting`, which has just been assigned."""
+
+
+# Every part tells all of these watchers of each assignment.
+setting_watchers: weakref.WeakSet[SettingWatcher] = weakref.WeakSet()
 
 
 class Window(NamedTuple):
-    """The rows of one sample: `burn_in` before its anchor, and `length` from it on.
+    """The rows that make up one sample.
 
     Attributes:
-        final_rows: whether the last row of a closed episode, unless it terminated, serves only as
-            an observation. So it does if no row holds the one after it, and that is needed.
+        length: The number of rows from the anchor on, with the anchor.
+        burn_in: The number of rows before the anchor.
+        boundary: What the window does at an episode's edge: "cross", "within" or "pad".
+        final_rows: Whether the last row of a closed episode counts as a final row, unless it
+            terminated. It is set if the layout stores final rows, and also if the batch needs
+            each step's next observation and no row holds the last one.
     """
 
     length: int = 1
@@ -54,20 +115,34 @@ class Window(NamedTuple):
     boundary: str = "cross"
     final_rows: bool = False
 
+    @property
+    def width(self) -> int:
+        """The number of all its rows."""
+        return self.burn_in + self.length
+
 
 class AnchorRule(NamedTuple):
-    """Which rows are valid anchors.
+    """Says which rows are valid anchors. The C mirrors the order of the fields.
+
+    A sample reads these rows:
+
+        ... before ... | ... behind ... | anchor | ... ahead ... | ... after ...
+
+    The rows `behind` and `ahead` make up the window, and must always be stored. The rows `before`
+    and `after` are read by transforms, which stop at an episode's edge and so may need fewer.
 
     Attributes:
-        behind: the rows before the anchor that must be stored, in whichever episode.
-        ahead: likewise, after it.
-        before: the rows before those that must be stored, unless their episode's start is.
-        after: the rows after those that must be stored, unless their episode has closed.
-        is_within: whether the rows `behind` and `ahead` must be in one episode.
-        must_be_step: whether a final row is barred.
-        newest: if not 0, only that many of each env's newest rows count.
-        must_be_first: whether only the first row of an episode counts. No plan sets it.
-        bars_cut: whether no row of the window may be in a cut episode. `after` is then unbounded.
+        behind: The number of rows before the anchor that must be stored, in whichever episode.
+        ahead: The number of rows after the anchor that must be stored, in whichever episode.
+        before: The number of further rows that must be stored before the window, unless the first
+            row of its episode is stored.
+        after: The number of further rows that must be stored after the window, unless its episode
+            has closed.
+        is_within: Whether the whole window must lie in one episode.
+        must_be_step: Whether the anchor must not be a final row.
+        newest: If it is not 0, only that many of each env's newest rows can be anchors.
+        must_be_first: Whether the anchor must be the first row of an episode. No plan sets this.
+        bars_cut: Whether no row of the window may lie in a cut episode. `after` is then UNBOUNDED.
     """
 
     behind: int = 0
@@ -82,40 +157,54 @@ class AnchorRule(NamedTuple):
 
     @classmethod
     def of(cls, window: Window, before: int, after: int, bars_cut: bool = False) -> "AnchorRule":
-        """For a window whose rows each read `before` rows behind them, and `after` ahead."""
+        """Returns the rule for a window whose rows each read `before` rows back and `after` on."""
         behind = window.burn_in
         ahead = window.length - 1
-        final_rows = window.final_rows
-        if window.boundary == "pad":  # the window, too, stops at the episode's edges
-            before += behind
-            after += ahead
-            return cls(before=before, after=after, must_be_step=final_rows, bars_cut=bars_cut)
-        is_within = window.boundary == "within" and behind + ahead > 0
-        must_be_step = final_rows and not ahead
-        return cls(behind, ahead, before, after, is_within, must_be_step, bars_cut=bars_cut)
+        if window.boundary == "pad":  # A padded window stops at the episode's edges too.
+            return cls(
+                before=before + behind,
+                after=after + ahead,
+                must_be_step=window.final_rows,
+                bars_cut=bars_cut,
+            )
+        return cls(
+            behind=behind,
+            ahead=ahead,
+            before=before,
+            after=after,
+            is_within=window.boundary == "within" and behind + ahead > 0,
+            must_be_step=window.final_rows and not ahead,
+            bars_cut=bars_cut,
+        )
 
 
 class Weighting(NamedTuple):
-    """An anchor weighs ``(priority + eps) ** alpha``."""
+    """Says that an anchor is drawn in proportion to its weight, ``(priority + eps) ** alpha``."""
 
     alpha: Setting
     eps: Setting
 
     def admits(self, priority: float) -> bool:
-        """Whether its weight is small enough."""
+        """Says whether the weight of `priority` is at most LARGEST_WEIGHT."""
         base = priority + self.eps.value
         return base <= 1 or self.alpha.value * math.log(base) <= math.log(LARGEST_WEIGHT)
 
 
 class Statistics(NamedTuple):
-    """What some leaves are scaled by. Unless it is `fixed`, the buffer keeps it as steps come.
+    """Describes the means and standard deviations by which some leaves are scaled.
+
+    The numbers of all those leaves are laid end to end in one vector, and each has its own mean
+    and std. Unless they are `fixed`, the buffer keeps them up to date as steps are added.
 
     Attributes:
-        leaves: their indices in the record.
-        numbers: for each, where its numbers lie among all `size`. Leaves that agree are pooled.
-        state_names: of the arrays that `Moments` in replay/moments.py describes.
-        is_range: whether the range's middle and half its width stand for the mean and the std.
-        fixed: the mean of each number, and the std of each.
+        leaves: The indices of the leaves in the record.
+        numbers: For each leaf, its slice of the vector. Leaves with the same slice are pooled.
+        size: The length of the vector.
+        min_std: The lower bound of a running std.
+        state_names: The names of the store's arrays that hold the running statistics. `Moments` in
+            replay/moments.py describes them.
+        is_range: Whether to use the middle and half the width of the range as the mean and the std.
+        fixed: The vector of means and the vector of stds, or None for running statistics.
     """
 
     leaves: Sequence[int]
@@ -128,11 +217,14 @@ class Statistics(NamedTuple):
 
 
 class EngineOptions(NamedTuple):
-    """What a buffer's parts ask of its engine, for all kinds of batch.
+    """What a buffer's parts ask of its engine, whatever the kind of batch.
 
     Attributes:
-        final_rows: whether some `Window` may have that set.
-        sync: whether a call on a device reads back what it has to check.
+        weighting: How priorities become weights, or None without priorities.
+        rate_limiter: The rate limiter, or None.
+        final_rows: Whether any plan may set `Window.final_rows`.
+        statistics: The running statistics to keep, or None.
+        sync: Whether a call on a device waits for the results of its checks, and so can raise.
     """
 
     weighting: Weighting | None = None
@@ -143,20 +235,26 @@ class EngineOptions(NamedTuple):
 
 
 class Share(NamedTuple):
-    """The share `ratio` of a batch is drawn uniformly among each env's newest `steps` rows."""
+    """A part of a batch that is drawn uniformly among recent rows, as `Recent` asks.
+
+    Attributes:
+        steps: How many of each env's newest rows count as recent.
+        ratio: The fraction of the batch that this share takes, of what earlier shares left.
+    """
 
     steps: Setting
     ratio: Setting
 
 
 class DrawRule(NamedTuple):
-    """How anchors are drawn.
+    """Says how anchors are drawn. By default, every valid anchor is equally likely.
 
     Attributes:
-        beta: the exponent of the importance weights. With it, draws go by the engine's weighting.
-        shares: taken out of the batch one after another.
-        first_undrawn: if new rows come first, the name of the state's array that holds each env's
-            first position that was not given yet.
+        beta: The exponent of the importance weights. If it is set, anchors are drawn by the
+            engine's `Weighting`.
+        shares: The parts of the batch that come from recent rows. They are taken in this order.
+        first_undrawn: If it is set, rows that were never drawn come first, as `Online` asks. It
+            names the store's array that holds each env's first such position.
     """
 
     beta: Setting | None = None
@@ -165,11 +263,13 @@ class DrawRule(NamedTuple):
 
 
 class Relabelling(NamedTuple):
-    """The share `fraction` of the anchors gets a goal, by one of `strategies`.
+    """Says which samples get a new goal, and from where, as `Hindsight` asks.
 
     Attributes:
-        thresholds: the running sum of the strategies' chances.
-        refuses_terminated: whether it is an error if an episode that terminated gets a goal.
+        fraction: The probability that a sample gets a new goal.
+        strategies: The strategies to choose from, such as FUTURE.
+        thresholds: The cumulative sum of the strategies' probabilities.
+        refuses_terminated: Whether it is an error if an episode that terminated gets a new goal.
     """
 
     fraction: Setting
@@ -178,16 +278,22 @@ class Relabelling(NamedTuple):
     refuses_terminated: bool
 
 
+# Nodes compare and hash by identity, so that an engine can cache the value of each.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Column:
-    """A stored leaf, by its index in the record."""
+    """The stored values of one leaf. `leaf` is its index in the record."""
 
     leaf: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Frames:
-    """A new first axis: `source` at each of `offsets`, and then `newest`, if there is one."""
+    """Stacks the values of `source` at each of `offsets` along a new first axis.
+
+    If there is a node `newest`, its value at the row itself is added as the last frame.
+    """
 
     source: "Node"
     offsets: range
@@ -196,11 +302,14 @@ class Frames:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chunked:
-    """A new first axis: `source` at each of `offsets`, clamped to the episode's steps.
+    """Stacks the values of `source` at each of `offsets` along a new first axis.
+
+    Unlike `Frames`, it clamps the offsets to the episode's steps, so it reads no final row.
 
     Attributes:
-        source: None gives, in place of values, whether each offset was clamped.
-        takes_last: whether the episode's last row is a step, even if it has no next observation.
+        source: The node to read. With None, the value is instead whether each offset was clamped.
+        offsets: The offsets, in any order.
+        takes_last: Whether the episode's last row counts as a step even with no next observation.
     """
 
     source: "Node | None"
@@ -210,11 +319,13 @@ class Chunked:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Steps:
-    """Up to `limit` steps, fewer at an episode's end.
+    """The steps from a row on, which `Sum`, `Discount` and `AfterSteps` share. It is not a node.
 
     Attributes:
-        terminated: replaces the stored flag.
-        takes_last: whether the episode's last row is a step, even if it has no next observation.
+        limit: The greatest number of steps, or UNBOUNDED. There are fewer near an episode's end.
+        gamma: The discount factor.
+        terminated: A node that replaces the stored flag, or None. The steps end where it is true.
+        takes_last: Whether the episode's last row counts as a step even with no next observation.
     """
 
     limit: int
@@ -224,13 +335,13 @@ class Steps:
 
     @property
     def may_end_early(self) -> bool:
-        """Whether `terminated` decides how many steps there are."""
+        """Whether the node `terminated` can change the number of steps."""
         return self.terminated is not None and self.limit > 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sum:
-    """The discounted sum of `rewards` over `steps`: float64 if they are, else float32."""
+    """The discounted sum of `rewards` over `steps`, in the dtype that `real_dtype` gives."""
 
     rewards: "Node"
     steps: Steps
@@ -238,7 +349,7 @@ class Sum:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Discount:
-    """``gamma ** steps``, or 0 after a termination and on a final row."""
+    """``gamma ** n`` for the n `steps`. It is 0 if the last one terminated, and on a final row."""
 
     steps: Steps
     dtype: torch.dtype
@@ -246,7 +357,10 @@ class Discount:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AfterSteps:
-    """`source`, `shift` rows on from the last of `steps`. On a final row, at that row."""
+    """The value of `source` at the last of `steps`, or at the row after that if `shift` is 1.
+
+    A final row has no steps, and gives the value at that row itself.
+    """
 
     source: "Node"
     steps: Steps
@@ -255,7 +369,7 @@ class AfterSteps:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AtGoal:
-    """`source`, `shift` rows on from the step that gives the sample its goal."""
+    """The value of `source`, `shift` rows after the step that gives the sample its new goal."""
 
     source: "Node"
     shift: int
@@ -263,7 +377,7 @@ class AtGoal:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Relabelled:
-    """`goal` on the rows that get one, and `stored` on the rest."""
+    """The value of `goal` on the rows that get a new goal, and that of `stored` on the others."""
 
     stored: "Node"
     goal: "Node"
@@ -271,10 +385,13 @@ class Relabelled:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scaled:
-    """``(source - mean) / std``, at most `clip` either way: float64 if `source` is, else float32.
+    """``(source - mean) / std``, in the dtype that `real_dtype` gives.
 
     Attributes:
-        numbers: where those of `source` lie among the numbers of `statistics`.
+        source: The node to scale.
+        statistics: The means and the stds.
+        numbers: The slice of their vectors that belongs to `source`.
+        clip: The result is clamped between ``-clip`` and `clip`, unless this is None.
     """
 
     source: "Node"
@@ -285,20 +402,31 @@ class Scaled:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Computed:
-    """What a Python function gives: ``function(reading, offsets)``, as `Reading.value` does."""
+    """The result of a Python function. Users' code enters a plan through this node.
+
+    Attributes:
+        function: It is called as ``function(reading, offsets)``, and returns a new tensor
+            ``[N, k, *shape]``, as `Reading.value` does. The arguments are the `Reading` of
+            reading.py and an array, or else the `Reading` of device/reading.py and its
+            `SourceRows`. A function that cannot take the latter needs `Plan.needs_host`.
+    """
 
     function: Callable[[Any, Any], torch.Tensor]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rewarded(Computed):
-    """A reward that `function` works out again for new goals. The rest lets an engine do the same.
+    """A reward that `function` computes again for the rows that get a new goal.
+
+    The further fields spell out what `function` does, so that the C can do most of it faster.
 
     Attributes:
-        stored: the reward of a step that keeps its goal.
-        achieved: the leaves of what a step achieved, when they are read `shift` rows on.
-        goals: the leaves of the new goal.
-        reward_fn: gives n rewards for the leaves of `achieved` and then `goals`, each ``[n, ...]``.
+        stored: The reward of a step that keeps its goal.
+        achieved: The leaves of the goal that a step achieved.
+        shift: The offset from a step at which to read `achieved`.
+        goals: The leaves of the new goal.
+        reward_fn: Takes the leaves of `achieved` and then those of `goals`, each ``[n, ...]``, and
+            returns n rewards.
     """
 
     stored: "Node"
@@ -321,22 +449,26 @@ Node: TypeAlias = (
     | Computed
 )
 
-
-# Gets the `Reading` of a batch, and raises if a user's code has broken its word there.
-Check: TypeAlias = Callable[[Any], None]
+# A function that looks at a batch, and raises if a user's transform did not do what it declared.
+Check: TypeAlias = Callable[["Reading"], None]
 
 
 class Plan(NamedTuple):
-    """All that an engine needs to make one kind of batch.
+    """Everything that an engine needs to make one kind of batch.
 
     Attributes:
-        record: the fields of one row of the batch.
-        outputs: a node for each of its leaves.
-        groups: into how many equal runs the envs are split, to draw a batch from each.
-        terminated: each row's flag, if a transform may change it. Episodes then end where it says.
-        checks: each is called for every batch.
-        needs_host: whether some node has to know the batch's rows on the host.
-        sums_whole_episodes: whether some node reads from a row to its episode's end.
+        record: The fields of one row of the batch.
+        outputs: One node for each leaf of `record`.
+        window: The rows of each sample.
+        rule: Which rows are valid anchors.
+        choice: How the anchors are drawn.
+        relabelling: Which samples get a new goal, or None.
+        groups: The number of equal sets of consecutive envs. A batch is drawn from each.
+        terminated: The node that gives each row's flag `terminated`, if a transform may change it.
+            The batch's episodes then end where this node is true.
+        checks: Functions that are called for every batch.
+        needs_host: Whether some node has to know the batch's rows on the host.
+        sums_whole_episodes: Whether some node reads from a row to the end of its episode.
     """
 
     record: Selection
@@ -353,46 +485,60 @@ class Plan(NamedTuple):
 
     @property
     def refuses_terminated(self) -> bool:
+        """Whether it is an error if an episode that terminated gets a new goal."""
         return self.relabelling is not None and self.relabelling.refuses_terminated
 
 
 def real_dtype(dtype: torch.dtype) -> torch.dtype:
-    """That of the numbers that are worked out from values of `dtype`."""
+    """Returns the dtype of sums and scaled values: float64 for float64, and otherwise float32."""
     return dtype if dtype is torch.float64 else torch.float32
 
 
 def scaled_in(node: Node) -> Scaled | None:
-    """The first in the tree of `node` that is not fixed. A `Computed` hides what it reads."""
+    """Returns the first `Scaled` in the tree of `node` that uses running statistics, or None.
+
+    It cannot see the nodes that the function of a `Computed` reads.
+    """
     if isinstance(node, Scaled) and not node.statistics.fixed:
         return node
-    parts = [part for part in vars(node).values() if isinstance(part, Node)]
-    return next(filter(None, map(scaled_in, parts)), None)
+    children = [child for child in vars(node).values() if isinstance(child, Node)]
+    for child in children:
+        if scaled := scaled_in(child):
+            return scaled
+    return None
 
 
 def spec_of(node: Node, stored: Sequence[TensorSpec]) -> TensorSpec | None:
-    """The shape and dtype of `node` at one row, given the stored leaves'. None if code decides."""
+    """Returns the shape and dtype of `node` at one row, or None if a `Computed` decides them.
 
-    def with_axis(source: Node, size: int) -> TensorSpec | None:
+    Args:
+        node: The node.
+        stored: The spec of each stored leaf.
+    """
+
+    def with_first_axis(source: Node, size: int) -> TensorSpec | None:
         inner = spec_of(source, stored)
         return None if inner is None else TensorSpec((size, *inner.shape), inner.dtype)
 
-    def as_real(source: Node) -> TensorSpec | None:
+    def with_real_dtype(source: Node) -> TensorSpec | None:
         inner = spec_of(source, stored)
         return None if inner is None else TensorSpec(inner.shape, real_dtype(inner.dtype))
 
     match node:
         case Column():
             return stored[node.leaf]
+        case Frames(newest=None):
+            return with_first_axis(node.source, len(node.offsets))
         case Frames():
-            return with_axis(node.source, len(node.offsets) + (node.newest is not None))
+            return with_first_axis(node.source, len(node.offsets) + 1)
         case Chunked():
             if node.source is None:
                 return TensorSpec((len(node.offsets),), torch.bool)
-            return with_axis(node.source, len(node.offsets))
+            return with_first_axis(node.source, len(node.offsets))
         case Sum():
-            return as_real(node.rewards)
+            return with_real_dtype(node.rewards)
         case Scaled():
-            return as_real(node.source)
+            return with_real_dtype(node.source)
         case Discount():
             return TensorSpec((), node.dtype)
         case AfterSteps() | AtGoal():
@@ -404,7 +550,11 @@ def spec_of(node: Node, stored: Sequence[TensorSpec]) -> TensorSpec | None:
 
 
 def leaves_copied_by(node: Node | None) -> set[int]:
-    """The stored leaves whose values `node` moves about. -1 stands for values that it works out."""
+    """Returns the indices of the stored leaves whose values `node` copies to its output.
+
+    The set also holds NOT_A_COPY if the node does more than copy: if it computes values, or
+    chooses them by a flag or by relabelling.
+    """
     match node:
         case None:
             return set()
@@ -412,9 +562,10 @@ def leaves_copied_by(node: Node | None) -> set[int]:
             return {node.leaf}
         case Frames():
             return leaves_copied_by(node.source) | leaves_copied_by(node.newest)
+        case AfterSteps() if node.steps.terminated:
+            return leaves_copied_by(node.source) | {NOT_A_COPY}
         case Chunked() | AfterSteps() | AtGoal():
-            is_plain = not (isinstance(node, AfterSteps) and node.steps.terminated)
-            return leaves_copied_by(node.source) | (set() if is_plain else {-1})
+            return leaves_copied_by(node.source)
         case Relabelled():
-            return leaves_copied_by(node.stored) | leaves_copied_by(node.goal) | {-1}
-    return {-1}
+            return leaves_copied_by(node.stored) | leaves_copied_by(node.goal) | {NOT_A_COPY}
+    return {NOT_A_COPY}

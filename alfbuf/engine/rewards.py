@@ -1,7 +1,8 @@
-"""Hindsight's rewards on the host: the C reads the arguments, and Python makes one call.
+"""The fast path for the rewards of `Hindsight` on the host.
 
-The C fills the output from the stored rewards. The goals that the user's function takes are more
-outputs at the end of the plan, and what it gives then replaces the rewards of the relabelled rows.
+The C fills the reward's output from the stored rewards. It also reads the arguments of the user's
+`reward_fn`, as extra outputs at the end of the plan. Python then calls that function once, and its
+results replace the rewards of the relabelled rows.
 """
 
 import dataclasses
@@ -9,10 +10,10 @@ import math
 
 import torch
 
-from alfbuf.engine import plan
 from alfbuf.engine.interface import DONE, REFUSED
 from alfbuf.engine.native._host import Driver
 from alfbuf.engine.native.instructions import can_flatten
+from alfbuf.engine.plan import Column, Frames, Node, Plan, Rewarded, Steps, Sum, spec_of
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_values
 from alfbuf.store.schema import Schema
@@ -24,33 +25,38 @@ _MOST_STEPS = 16  # A longer sum is left to a `Reading`, which stops at the batc
 
 @dataclasses.dataclass(frozen=True)
 class NewRewards:
-    """One output that holds a reward, or a sum of them.
+    """Describes the output that holds a relabelled reward, or a discounted sum of such rewards.
 
     Attributes:
-        output: its index among the plan's.
-        leaf: the index of the stored reward.
-        spec: of that leaf.
-        steps: those that are summed, or None for the row's own reward.
-        first_argument: the index of the first output that only the user's function gets.
+        node: The node of the reward.
+        output: The index of the output in the plan.
+        leaf: The index of the stored reward in the record.
+        spec: The spec of the stored reward.
+        steps: The steps that are summed, or None if the output is the row's own reward.
+        first_argument: The index of the first output that is only an argument of `reward_fn`.
     """
 
-    node: plan.Rewarded
+    node: Rewarded
     output: int
     leaf: int
     spec: TensorSpec
-    steps: plan.Steps | None
+    steps: Steps | None
     first_argument: int
 
     def finish(
         self, driver: Driver, leaves: list[torch.Tensor], row_infos: Array
     ) -> list[torch.Tensor]:
-        """Puts the new rewards in `leaves`, and gives those without the arguments."""
+        """Writes the new rewards to their output. Returns the leaves without the arguments."""
         limit = self.steps.limit if self.steps else 1
         gamma = self.steps.gamma.value if self.steps else 1.0
         arguments = leaves[self.first_argument :]
-        if last_outer_axis := row_infos.ndim - 2 + (limit > 1):
-            arguments = [leaf.flatten(0, last_outer_axis) for leaf in arguments]
+        outer_axes = row_infos.ndim - 1
+        if limit > 1:  # The arguments also have an axis for the steps.
+            outer_axes += 1
+        if outer_axes > 1:
+            arguments = [leaf.flatten(0, outer_axes - 1) for leaf in arguments]
         rewards = call_without_lost_threads(self.node.reward_fn, arguments)
+
         output = leaves[self.output].numpy()
         if driver.put_rewards(row_infos, rewards, self.leaf, output, limit, gamma) == REFUSED:
             count = math.prod(row_infos.shape[:-1]) * limit
@@ -60,34 +66,54 @@ class NewRewards:
         return leaves[: self.first_argument]
 
 
-def with_arguments(whole: plan.Plan, schema: Schema) -> tuple[plan.Plan, NewRewards | None]:
-    """A plan that reads the arguments of `reward_fn`, if it has one and the C can read them."""
-    stored = schema.stored.specs
-    for index, output in enumerate(whole.outputs):
-        node = output.rewards if isinstance(output, plan.Sum) else output
-        steps = output.steps if isinstance(output, plan.Sum) else None
-        limit = steps.limit if steps else 1
-        if not (isinstance(node, plan.Rewarded) and isinstance(node.stored, plan.Column)):
-            continue
-        spec = stored[node.stored.leaf]
-        as_stored = plan.Sum(node.stored, steps) if steps else node.stored
-        is_real = spec.dtype in (torch.float32, torch.float64)
-        if not (is_real and limit <= _MOST_STEPS and can_flatten(as_stored, schema)):
-            continue
-        offsets = range(node.shift, node.shift + limit)
-        sources = [*node.achieved, *node.goals]
-        arguments = [plan.Frames(source, offsets) for source in sources]
-        if not all(can_flatten(each, schema, reads_padding=True) for each in arguments):
-            continue
+def with_arguments(plan: Plan, schema: Schema) -> tuple[Plan, NewRewards | None]:
+    """Rewrites a plan so that it also reads the arguments of `reward_fn`.
 
-        outputs = [*whole.outputs, *arguments]
-        outputs[index] = as_stored
-        # One step needs no axis, which saves reshaping it.
-        specs = [plan.spec_of(each, stored) for each in (arguments if limit > 1 else sources)]
-        record = whole.record._replace(
-            paths=whole.record.paths + ["an argument of reward_fn"] * len(arguments),
-            specs=whole.record.specs + [each for each in specs if each is not None],
-        )
-        rewards = NewRewards(node, index, node.stored.leaf, spec, steps, len(whole.outputs))
-        return whole._replace(record=record, outputs=outputs), rewards
-    return whole, None
+    Returns:
+        The new plan and the `NewRewards` that finishes its batches. If the plan has no
+        `reward_fn`, or the C cannot read its arguments, they are the same plan and None.
+    """
+    for index in range(len(plan.outputs)):
+        if rewritten := _rewrite_output(plan, index, schema):
+            return rewritten
+    return plan, None
+
+
+def _rewrite_output(plan: Plan, index: int, schema: Schema) -> tuple[Plan, NewRewards] | None:
+    """Does the work of `with_arguments` for one output, or returns None if that does not suit."""
+    output = plan.outputs[index]
+    reward = output.rewards if isinstance(output, Sum) else output
+    steps = output.steps if isinstance(output, Sum) else None
+    limit = steps.limit if steps else 1
+    if not (isinstance(reward, Rewarded) and isinstance(reward.stored, Column)):
+        return None
+    stored_specs = schema.stored.specs
+    reward_spec = stored_specs[reward.stored.leaf]
+    from_stored_rewards: Node = Sum(reward.stored, steps) if steps else reward.stored
+    is_float = reward_spec.dtype in (torch.float32, torch.float64)
+    if not (is_float and limit <= _MOST_STEPS and can_flatten(from_stored_rewards, schema)):
+        return None
+    offsets = range(reward.shift, reward.shift + limit)
+    sources = [*reward.achieved, *reward.goals]
+    arguments = [Frames(source, offsets) for source in sources]
+    if not all(can_flatten(argument, schema, reads_padding=True) for argument in arguments):
+        return None
+
+    outputs = [*plan.outputs, *arguments]
+    outputs[index] = from_stored_rewards
+    # The arguments for a single step get no axis for the steps, which saves reshaping them.
+    shaped_like = arguments if limit > 1 else sources
+    argument_specs = [spec_of(node, stored_specs) for node in shaped_like]
+    record = plan.record._replace(
+        paths=plan.record.paths + ["an argument of reward_fn"] * len(arguments),
+        specs=plan.record.specs + [spec for spec in argument_specs if spec is not None],
+    )
+    rewards = NewRewards(
+        node=reward,
+        output=index,
+        leaf=reward.stored.leaf,
+        spec=reward_spec,
+        steps=steps,
+        first_argument=len(plan.outputs),
+    )
+    return plan._replace(record=record, outputs=outputs), rewards

@@ -1,40 +1,59 @@
-"""Batches that go from host memory to a GPU, with each frame crossing the link once."""
+"""Batches that go from host memory to a GPU, with each distinct frame sent only once.
+
+Stacks of frames overlap, so a batch holds many frames several times. The engine therefore reads
+only the positions of the frames. The distinct ones are sent, and the GPU builds the stacks.
+"""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 import torch
 
 from alfbuf.byte_specs import ByteSpec
-from alfbuf.engine import interface as words
 from alfbuf.engine.batch_maker import BatchMaker
-from alfbuf.engine.interface import Engine
-from alfbuf.engine.plan import Column, Computed, Node, Plan, leaves_copied_by
+from alfbuf.engine.interface import EDITS, ENV, POSITION, ROW_INFO_WORDS, Engine
+from alfbuf.engine.plan import (
+    NOT_A_COPY,
+    AfterSteps,
+    AtGoal,
+    Chunked,
+    Column,
+    Computed,
+    Frames,
+    Node,
+    Plan,
+    leaves_copied_by,
+)
 from alfbuf.engine.reading import Reading, read_rows
 from alfbuf.specs import TensorSpec
 from alfbuf.store.tensors import as_array, as_signed, move_all, to_device
 from alfbuf.system.memory import Array
 
-_LARGE_ROW = 2**12  # bytes; smaller rows cost less to send twice than to sort
+_LARGE_ROW_BYTES = 2**12  # Smaller rows cost less to send twice than to sort.
 
 
 def frames_of(engine: Engine, plan: Plan) -> dict[int, int]:
-    """The outputs that are several rows of one large leaf, each with that leaf."""
-    specs = engine.store.record.specs
-    found = {}
+    """Finds the outputs that stack several rows of one large leaf, and maps each to that leaf."""
+    frames = {}
     for index, node in enumerate(plan.outputs):
-        leaf, *others = leaves_copied_by(node) or {-1}
-        if others or leaf < 0 or isinstance(specs[leaf], ByteSpec):
+        leaves = leaves_copied_by(node)
+        if len(leaves) != 1 or NOT_A_COPY in leaves:
             continue
-        is_large = specs[leaf].numel * specs[leaf].dtype.itemsize >= _LARGE_ROW
-        if is_large and plan.record.specs[index].numel > specs[leaf].numel:
-            found[index] = leaf
-    return found
+        (leaf,) = leaves
+        stored = engine.store.record.specs[leaf]
+        if isinstance(stored, ByteSpec):
+            continue
+        is_large = stored.numel * stored.dtype.itemsize >= _LARGE_ROW_BYTES
+        if is_large and plan.record.specs[index].numel > stored.numel:
+            frames[index] = leaf
+    return frames
 
 
 class FrameTransfers(BatchMaker):
-    """It finds the frames' positions, gathers the distinct ones, and spreads them on `device`."""
+    """Makes batches whose stacks of frames are put together on `device`.
+
+    `frames` is the result of `frames_of`. `BatchMaker` describes the other arguments.
+    """
 
     def __init__(
         self,
@@ -42,67 +61,100 @@ class FrameTransfers(BatchMaker):
         plan: Plan,
         frames: dict[int, int],
         device: torch.device,
-        **shape: bool,
+        *,
+        is_grouped: bool,
+        is_timed: bool,
+        pinned: bool,
     ) -> None:
-        specs = [*plan.record.specs]
-        nodes = [*plan.outputs]
+        specs = list(plan.record.specs)
+        nodes = list(plan.outputs)
         for index, leaf in frames.items():
-            axes = specs[index].shape[: specs[index].ndim - engine.store.record.specs[leaf].ndim]
-            specs[index], nodes[index] = TensorSpec(axes, torch.int64), _positions_of(nodes[index])
-        changed = plan._replace(record=plan.record._replace(specs=specs), outputs=nodes)
-        super().__init__(engine, changed, **shape)
+            added_axes = specs[index].ndim - engine.store.record.specs[leaf].ndim
+            specs[index] = TensorSpec(specs[index].shape[:added_axes], torch.int64)
+            nodes[index] = _reading_positions(nodes[index])
+        of_positions = plan._replace(record=plan.record._replace(specs=specs), outputs=nodes)
+        super().__init__(
+            engine, of_positions, is_grouped=is_grouped, is_timed=is_timed, pinned=pinned
+        )
         self.plan = plan
-        self._frames = frames
         self._device = device
+        self._outputs_by_leaf: dict[int, list[int]] = {}
+        for index, leaf in frames.items():
+            self._outputs_by_leaf.setdefault(leaf, []).append(index)
 
-    def _read_the_rest(
+    def _finish(
         self, anchor_infos: Array, row_infos: Array, filled: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        leaves = super()._read_the_rest(anchor_infos, row_infos, filled)
-        store = self.engine.store
-        row_infos = row_infos.reshape(-1, words.ROW_INFO_WORDS)
-        for leaf in {*self._frames.values()}:
-            own = [index for index, each in self._frames.items() if each == leaf]
-            wanted = np.hstack(
-                [as_array(leaves[index]).reshape(len(row_infos), -1) for index in own]
-            )
-            is_padding = wanted == 0
-            positions = np.where(is_padding, row_infos[:, words.POSITION, None], wanted - 1)
-            rows = row_infos[:, words.ENV, None] * store.max_length + positions % store.max_length
-            _, firsts, which = np.unique(rows, return_index=True, return_inverse=True)
-            ids, edits = (row_infos[firsts // rows.shape[1], at] for at in (words.ENV, words.EDITS))
-            found = read_rows(
-                self.engine, [leaf], ids, positions.ravel()[firsts], self._pinned, edits
-            )
-            self._recheck(row_infos, positions)
-            distinct = as_signed(move_all(found, self._device)[0])
-            done = 0
-            for index in own:
-                shape = leaves[index].shape
-                columns = np.s_[:, done : (done := done + shape.numel() // len(row_infos))]
-                chosen = to_device(which.reshape(rows.shape)[columns].ravel(), self._device)
-                values = distinct.index_select(0, chosen)
-                if is_padding.any():
-                    blank = np.flatnonzero(is_padding[columns])
-                    values.index_fill_(0, to_device(blank, self._device), 0)
-                leaves[index] = values.view(found[0].dtype).view(shape + values.shape[1:])
+        leaves = super()._finish(anchor_infos, row_infos, filled)
+        row_infos = row_infos.reshape(-1, ROW_INFO_WORDS)
+        for leaf, outputs in self._outputs_by_leaf.items():
+            stacks = self._stack_frames(leaf, [leaves[index] for index in outputs], row_infos)
+            for index, stack in zip(outputs, stacks, strict=True):
+                leaves[index] = stack
         return leaves
 
-    def _recheck(self, row_infos: Array, positions: Array) -> None:
-        """Two samples may have read one slot at different positions, so each is checked."""
-        ids = row_infos[:, words.ENV].copy()
-        edits = row_infos[:, words.EDITS].copy()
-        read_rows(self.engine, [], ids, positions, edits=edits)
+    def _stack_frames(
+        self, leaf: int, outputs: list[torch.Tensor], row_infos: Array
+    ) -> list[torch.Tensor]:
+        """Turns outputs that hold positions plus 1 into the frames of `leaf`, on the device."""
+        row_count = len(row_infos)
+        position_codes = np.hstack([as_array(output).reshape(row_count, -1) for output in outputs])
+        is_padding = position_codes == 0
+        positions = np.where(is_padding, row_infos[:, POSITION, None], position_codes - 1)
+        distinct, frame_indices = self._send_distinct_frames(leaf, row_infos, positions)
+        indexable = as_signed(distinct)
+
+        stacks = []
+        start = 0
+        for output in outputs:
+            stop = start + output.numel() // row_count
+            chosen = to_device(frame_indices[:, start:stop].ravel(), self._device)
+            frames = indexable.index_select(0, chosen)
+            if is_padding.any():
+                padding = np.flatnonzero(is_padding[:, start:stop])
+                frames.index_fill_(0, to_device(padding, self._device), 0)
+            stacks.append(frames.view(distinct.dtype).view(output.shape + frames.shape[1:]))
+            start = stop
+        return stacks
+
+    def _send_distinct_frames(
+        self, leaf: int, row_infos: Array, positions: Array
+    ) -> tuple[torch.Tensor, Array]:
+        """Sends each frame at `positions`, ``[N, k]``, to the device once.
+
+        Returns:
+            The distinct frames, and for each position the index of its frame among them.
+        """
+        max_length = self.engine.store.max_length
+        env_ids = row_infos[:, ENV].copy()
+        edits = row_infos[:, EDITS].copy()
+        slots = env_ids[:, None] * max_length + positions % max_length
+        _, first_uses, frame_indices = np.unique(slots, return_index=True, return_inverse=True)
+        users = first_uses // positions.shape[1]
+        distinct_positions = positions.ravel()[first_uses]
+        frames = read_rows(
+            self.engine, [leaf], env_ids[users], distinct_positions, self._pinned, edits[users]
+        )
+        # Two samples may name one slot by different positions, so each is checked for an overrun.
+        read_rows(self.engine, [], env_ids, positions, edits=edits)
+        return move_all(frames, self._device)[0], frame_indices.reshape(positions.shape)
 
 
-def _positions_of(node: Any) -> Node:
-    """`node`, with 1 more than each row's position in place of its value. 0 is left for padding."""
-    if isinstance(node, Column):
-        return Computed(_positions)
-    parts = [name for name in ("source", "newest") if getattr(node, name, None)]
-    changes = {name: _positions_of(getattr(node, name)) for name in parts}
-    return dataclasses.replace(node, **changes)  # type: ignore[no-any-return]
+def _reading_positions(node: Node) -> Node:
+    """Returns `node` with each stored value replaced by its row's position plus 1.
+
+    That leaves 0 for padding. The node must only copy values.
+    """
+    match node:
+        case Column():
+            return Computed(_positions_plus_one)
+        case Frames():
+            newest = _reading_positions(node.newest) if node.newest else None
+            return Frames(_reading_positions(node.source), node.offsets, newest)
+        case Chunked() | AfterSteps() | AtGoal() if node.source:
+            return dataclasses.replace(node, source=_reading_positions(node.source))
+    return node
 
 
-def _positions(reading: Reading, offsets: Array) -> torch.Tensor:
+def _positions_plus_one(reading: Reading, offsets: Array) -> torch.Tensor:
     return torch.from_numpy(reading.positions[:, None] + reading.clip(offsets) + 1)

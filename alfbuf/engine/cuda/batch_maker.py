@@ -1,4 +1,6 @@
-"""Batches by the kernels. What they do not cover goes on to the torch engine."""
+"""Making batches with the kernels. A plan that they cannot run goes to the device engine."""
+
+import math
 
 import torch
 
@@ -6,9 +8,9 @@ from alfbuf.caching import cached_property
 from alfbuf.engine.cuda import structs
 from alfbuf.engine.cuda.engine import CudaEngine
 from alfbuf.engine.cuda.instructions import instructions_of
-from alfbuf.engine.cuda.structs import BYTES_FOR_A_WARP, CHUNK_ROWS, MOST_TENSORS, WARPS
+from alfbuf.engine.cuda.structs import CHUNK_ROWS, LANES, MOST_BYTES_FOR_A_WARP, MOST_TENSORS, WARPS
 from alfbuf.engine.device.anchors import has_holes
-from alfbuf.engine.device.batch_maker import DeviceBatchMaker, Drawn
+from alfbuf.engine.device.batch_maker import DeviceBatch, DeviceBatchMaker
 from alfbuf.engine.device.calls import Call
 from alfbuf.engine.device.windows import INFO_FIELDS, Info
 from alfbuf.engine.native.words import row_bytes
@@ -16,14 +18,15 @@ from alfbuf.system.gpu import THREADS
 
 # Each block sums its group's masses, so there are only about as many as a large GPU runs at once.
 _MOST_BLOCKS = 512
-_STRANDS = 32  # of a chunk
 
-_OF_ANCHORS = (torch.int64, torch.int64, torch.float32, torch.float32)
-_OF_ROWS = (torch.bool,) * 3
+# The dtypes of INFO_FIELDS. The first four have a value for each anchor, and the rest for each row.
+_ANCHOR_FIELD_DTYPES = (torch.int64, torch.int64, torch.float32, torch.float32)
+_ROW_FIELD_DTYPES = (torch.bool, torch.bool, torch.bool)
+_DOUBLE_BYTES = torch.float64.itemsize
 
 
 class _FilledInfo(Info):
-    """An info whose fields the kernels have written."""
+    """An `Info` whose fields the kernels have written, so that it has nothing left to compute."""
 
     def __init__(self, fields: list[torch.Tensor]) -> None:
         self.device = fields[0].device
@@ -31,75 +34,92 @@ class _FilledInfo(Info):
 
 
 class CudaBatchMaker(DeviceBatchMaker):
-    """A batch is one launch, after a survey if rows may be invalid or have weights.
+    """Makes a batch in one to three launches.
 
-    Importance weights take one more.
+    1. `sum_chunks` sums the weights of the valid anchors, if they differ or intervals have holes.
+    2. `make_sample` draws the anchors, and reads their rows.
+    3. `weigh_sample` computes the importance weights, if there are priorities.
     """
 
     engine: CudaEngine
 
     def rehearse(self) -> None:
         super().rehearse()
-        self.engine.run(lambda _: self._kind)
+        self.engine.run(lambda _: self._sample_plan)
 
-    def _draw(self, call: Call, size: int) -> Drawn | None:
-        # A call in a graph cannot upload the kind's tables.
-        has_tables = "_kind" in vars(self) or self.engine.state.constants.may_keep()
-        kind = self._kind if has_tables else None
-        if kind is None:
-            return super()._draw(call, size)
+    def _draw(self, call: Call, size: int) -> DeviceBatch | None:
         engine = self.engine
+        # The first use of `_sample_plan` uploads tables, which a call in a graph cannot do.
+        has_tables = "_sample_plan" in vars(self) or engine.state.constants.may_cache()
+        sample_plan = self._sample_plan if has_tables else None
+        if sample_plan is None:
+            return super()._draw(call, size)
         plan = self.plan
-        device = engine.store.device
-        groups = plan.groups
-        anchors = (*self.groups, size)
-        rows = anchors + self.time
-        empty = torch.empty  # It is quicker with its size named.
-        info = [empty(size=anchors, dtype=dtype, device=device) for dtype in _OF_ANCHORS]
-        info += [empty(size=rows, dtype=dtype, device=device) for dtype in _OF_ROWS]
-        leaves = [
-            empty(size=rows + spec.shape, dtype=spec.dtype, device=device)
-            for spec in plan.record.specs
-        ]
+        info_fields, leaves = self._new_outputs(size)
 
-        blocks = min(-(-size * kind.width // WARPS), max(_MOST_BLOCKS // groups, 1))
-        launches = [("make_sample", groups * blocks)]
-        may_have_drops = engine.may_have_drops(call)
-        if kind.beta or has_holes(plan.rule, may_have_drops):
-            chunks_per_env = -(-engine.store.max_length // CHUNK_ROWS)
-            chunks = engine.store.envs * chunks_per_env
-            launches.insert(0, ("survey", -(-chunks // WARPS)))
-            masses = chunks * (1 + kind.share_count)
-            probabilities_at = masses * (1 + _STRANDS)
-            least_at = probabilities_at + groups * size
-            scratch = empty(least_at + groups, dtype=torch.float64, device=device)
-            start = scratch.data_ptr()
-            sample = structs.SampleCall(
-                size,
-                call.is_deferred,
-                may_have_drops,
-                chunks_per_env,
-                chunk_masses=start,
-                strand_masses=start + 8 * masses,
-                exact_probabilities=start + 8 * probabilities_at,
-                least_probabilities=start + 8 * least_at,
-            )
-        else:
-            sample = structs.SampleCall(size, call.is_deferred, may_have_drops)
-        if kind.beta:
-            launches.append(("weigh_sample", -(-groups * size // THREADS)))
+        launches = []
+        sample_call = structs.SampleCall(size, call.is_deferred, engine.may_have_drops(call))
+        if sample_plan.beta or has_holes(plan.rule, sample_call.may_have_drops):
+            # The tensor has to stay alive until the kernels are launched.
+            sample_call, _scratch = self._with_scratch(sample_call)
+            chunks = engine.store.envs * sample_call.chunks_per_env
+            launches.append(("sum_chunks", math.ceil(chunks / WARPS)))
+        blocks_for_all_rows = math.ceil(size * sample_plan.width / WARPS)
+        blocks_per_group = min(blocks_for_all_rows, max(_MOST_BLOCKS // plan.groups, 1))
+        launches.append(("make_sample", plan.groups * blocks_per_group))
+        if sample_plan.beta:
+            launches.append(("weigh_sample", math.ceil(plan.groups * size / THREADS)))
 
-        struct = (*kind, *sample, *map(torch.Tensor.data_ptr, info + leaves))
+        words = (*sample_plan, *sample_call, *map(torch.Tensor.data_ptr, info_fields + leaves))
         engine.host_copy.note_draw()
-        engine.gpu.launch(launches, engine.streams.current, engine.parameters, struct)
-        if not (call.is_deferred or engine.surely_has_anchors(call, plan)) and engine.read_faults():
+        engine.gpu.launch(launches, engine.streams.current, engine.parameters, words)
+        must_check = not (call.is_deferred or engine.surely_has_anchors(call, plan))
+        if must_check and engine.read_faults():
             engine.undo_draw()
             return None
-        return leaves, _FilledInfo(info)
+        return leaves, _FilledInfo(info_fields)
+
+    def _new_outputs(self, size: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Allocates the fields of a batch's info, and its leaves."""
+        device = self.engine.store.device
+        anchors = (*self.groups, size)
+        rows = anchors + self.time
+        empty = torch.empty  # It parses its arguments faster if `size` is a keyword.
+        info = [empty(size=anchors, dtype=dtype, device=device) for dtype in _ANCHOR_FIELD_DTYPES]
+        info += [empty(size=rows, dtype=dtype, device=device) for dtype in _ROW_FIELD_DTYPES]
+        leaves = [
+            empty(size=rows + spec.shape, dtype=spec.dtype, device=device)
+            for spec in self.plan.record.specs
+        ]
+        return info, leaves
+
+    def _with_scratch(self, call: structs.SampleCall) -> tuple[structs.SampleCall, torch.Tensor]:
+        """Returns `call` with its four scratch arrays, and the one tensor that they all lie in."""
+        store = self.engine.store
+        groups = self.plan.groups
+        chunks_per_env = math.ceil(store.max_length / CHUNK_ROWS)
+        pools = 1 + len(self.plan.choice.shares)
+        chunk_count = pools * store.envs * chunks_per_env
+        lanes_at = chunk_count
+        exact_at = lanes_at + chunk_count * LANES
+        least_at = exact_at + groups * call.size
+        scratch = torch.empty(least_at + groups, dtype=torch.float64, device=store.device)
+        start = scratch.data_ptr()
+        with_scratch = structs.SampleCall(
+            size=call.size,
+            is_deferred=call.is_deferred,
+            may_have_drops=call.may_have_drops,
+            chunks_per_env=chunks_per_env,
+            chunk_masses=start,
+            lane_masses=start + _DOUBLE_BYTES * lanes_at,
+            exact_probabilities=start + _DOUBLE_BYTES * exact_at,
+            least_probabilities=start + _DOUBLE_BYTES * least_at,
+        )
+        return with_scratch, scratch
 
     @cached_property
-    def _kind(self) -> structs.SampleKind | None:
-        """None if the torch engine has to make these batches."""
+    def _sample_plan(self) -> structs.SamplePlan | None:
+        """The plan as the kernels take it, or None if they cannot run it."""
         engine = self.engine
         plan = self.plan
         constants = engine.state.constants
@@ -108,19 +128,19 @@ class CudaBatchMaker(DeviceBatchMaker):
         specs = plan.record.specs
         if plan.relabelling or plan.terminated or plan.checks:
             return None
-        if len(specs) > MOST_TENSORS or sum(map(row_bytes, specs)) > BYTES_FOR_A_WARP:
+        if len(specs) > MOST_TENSORS or sum(map(row_bytes, specs)) > MOST_BYTES_FOR_A_WARP:
             return None
         instructions = instructions_of(plan, engine.store, constants)
         if instructions is None:
             return None
         shares = [
-            (
-                constants.setting(share.steps, torch.int64).data_ptr(),
-                constants.setting(share.ratio).data_ptr(),
+            structs.Share(
+                steps=constants.setting(share.steps, torch.int64).data_ptr(),
+                ratio=constants.setting(share.ratio).data_ptr(),
             )
             for share in plan.choice.shares
         ]
-        return structs.SampleKind(
+        return structs.SamplePlan(
             groups=plan.groups,
             behind=rule.behind,
             ahead=rule.ahead,
@@ -130,13 +150,13 @@ class CudaBatchMaker(DeviceBatchMaker):
             must_be_step=rule.must_be_step,
             bars_cut=rule.bars_cut,
             burn_in=window.burn_in,
-            width=window.burn_in + window.length,
+            width=window.width,
             pads=window.boundary == "pad",
             has_final_rows=window.final_rows,
             beta=constants.setting(plan.choice.beta).data_ptr() if plan.choice.beta else 0,
-            shares=engine.table_of(shares),
+            shares=engine.upload_structs(shares),
             share_count=len(shares),
-            instructions=engine.table_of(instructions),
-            narrow_instructions=sum(not piece.is_wide for piece in instructions),
+            instructions=engine.upload_structs(instructions),
+            narrow_instructions=sum(not instruction.is_wide for instruction in instructions),
             instruction_count=len(instructions),
         )

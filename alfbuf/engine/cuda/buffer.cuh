@@ -1,19 +1,19 @@
-/* A buffer's tensors, as device/index.py and device/priorities.py describe them. */
+/* Access to a buffer's tensors, which device/index.py and device/priorities.py describe. */
 
 struct Leaf {
     char *column;
     i64 bytes;
-    i64 final_source; /* where a write's sources have its final observation, or -1 */
+    i64 final_source; /* the index of its final observation among a write's sources, or -1 */
 };
 
-/* The first two are 0 between calls. */
-struct Tally {
-    unsigned blocks_done;
-    unsigned faults;
-    unsigned verdict; /* the faults of the last call that was checked, a bit for each */
+/* Collects the faults that the blocks of one launch find, as one bit for each `Fault`. */
+struct FaultTally {
+    unsigned blocks_done; /* 0 between launches */
+    unsigned faults;      /* those found so far; 0 between launches */
+    unsigned last_faults; /* the result of the last launch that checked anything */
 };
 
-/* What a buffer lacks is null, or -1 if it is a leaf's index. */
+/* A tensor that the buffer lacks is null, and the index of a leaf that it lacks is -1. */
 struct Buffer {
     i64 envs;
     i64 max_length;
@@ -29,9 +29,9 @@ struct Buffer {
     i64 *episode_table;
     i64 *cut_stops;
     u64 *generator;
-    bool *all_clear;
-    Tally *tally;
-    int *is_named; /* for each env; 0 between calls */
+    bool *is_fault_free;
+    FaultTally *tally;
+    int *is_env_seen; /* one for each env; 0 between calls */
     double *priorities;
     double *weights;
     double *largest;
@@ -42,13 +42,19 @@ struct Buffer {
     int *last_writers; /* not negative between calls */
 };
 
+/* The `EpisodeEntries` of one episode. */
 struct Episode {
-    i64 begin, last, steps_stop, closing;
+    i64 begin;
+    i64 last;
+    i64 steps_stop;
+    i64 closing;
 };
 
-/* A position of an env, and its slot. */
-struct Place {
-    i64 env, position, slot;
+/* A position in an env, together with its slot, which is slow to compute. */
+struct RingPosition {
+    i64 env;
+    i64 position;
+    i64 slot;
 };
 
 DEVICE bool has_episodes(const Buffer &buffer) {
@@ -58,6 +64,7 @@ DEVICE bool has_env(const Buffer &buffer, i64 env) {
     return 0 <= env && env < buffer.envs;
 }
 
+/* `which` is the name of one of the `Cursors` in capitals, such as NEXT. */
 DEVICE i64 &cursor(const Buffer &buffer, int which, i64 env) {
     return buffer.cursor_table[which * (buffer.envs + SPARE_ROWS) + env];
 }
@@ -66,27 +73,32 @@ DEVICE i64 oldest(const Buffer &buffer, i64 env) {
     return larger(cursor(buffer, NEXT, env) - buffer.max_length, cursor(buffer, REMOVED_TO, env));
 }
 
+/* Returns the row number of a position. For an episode's number, it is its entry's index. */
 DEVICE i64 row_of(const Buffer &buffer, i64 env, i64 number) {
     return env * buffer.max_length + number % buffer.max_length;
 }
 
-/* The row of a position that is less than a ring away from `place`. It needs no division. */
-DEVICE i64 row_near(const Buffer &buffer, Place place, i64 position) {
-    i64 slot = place.slot + position - place.position;
+/* Returns the row number of a position less than a ring away from `known`, with no division. */
+DEVICE i64 row_near(const Buffer &buffer, RingPosition known, i64 position) {
+    i64 slot = known.slot + position - known.position;
     if (slot < 0) slot += buffer.max_length;
     if (slot >= buffer.max_length) slot -= buffer.max_length;
-    return place.env * buffer.max_length + slot;
+    return known.env * buffer.max_length + slot;
 }
 
 DEVICE i64 &episode_entry(const Buffer &buffer, int which, i64 episode_row) {
-    return buffer
-        .episode_table[which * (buffer.envs * buffer.max_length + SPARE_ROWS) + episode_row];
+    const i64 width = buffer.envs * buffer.max_length + SPARE_ROWS;
+    return buffer.episode_table[which * width + episode_row];
 }
 
 DEVICE Episode episode_of(const Buffer &buffer, i64 row) {
-    const i64 at = buffer.episode_rows[row];
-    return {episode_entry(buffer, BEGIN, at), episode_entry(buffer, LAST, at),
-            episode_entry(buffer, STEPS_STOP, at), episode_entry(buffer, CLOSING, at)};
+    const i64 episode_row = buffer.episode_rows[row];
+    Episode episode;
+    episode.begin = episode_entry(buffer, BEGIN, episode_row);
+    episode.last = episode_entry(buffer, LAST, episode_row);
+    episode.steps_stop = episode_entry(buffer, STEPS_STOP, episode_row);
+    episode.closing = episode_entry(buffer, CLOSING, episode_row);
+    return episode;
 }
 
 DEVICE void set_episode(const Buffer &buffer, i64 episode_row, Episode episode) {
@@ -96,6 +108,7 @@ DEVICE void set_episode(const Buffer &buffer, i64 episode_row, Episode episode) 
     episode_entry(buffer, CLOSING, episode_row) = episode.closing;
 }
 
+/* Says whether the row, which is at `position`, lies in a cut episode. */
 DEVICE bool is_cut(const Buffer &buffer, i64 row, i64 position) {
     return position < buffer.cut_stops[buffer.episode_rows[row]];
 }
@@ -104,19 +117,24 @@ DEVICE bool has_terminated(const Buffer &buffer, i64 row) {
     return buffer.leaves[buffer.terminated].column[row];
 }
 
-/* Every thread of a launch hands in the faults that it found. The last to do so joins them into
- * the verdict, and only it gets true. */
-DEVICE bool report(const Buffer &buffer, unsigned faults, bool is_deferred) {
-    Tally *tally = buffer.tally;
+/* Hands in the faults that this thread found. Every thread of the launch must call it. The first
+ * thread of the last block to arrive publishes them all as `last_faults`, and only it gets true. */
+DEVICE bool report_faults(const Buffer &buffer, unsigned faults, bool is_deferred) {
+    FaultTally *tally = buffer.tally;
     if (faults) atomicOr(&tally->faults, faults);
     __threadfence();
     __syncthreads();
-    const unsigned last_block = gridDim.x - 1;
-    if (threadIdx.x || atomicInc(&tally->blocks_done, last_block) != last_block) return false;
+    if (threadIdx.x != 0) return false;
+    const unsigned other_blocks = gridDim.x - 1;
+    /* For the last block, this wraps the count round to 0. */
+    const unsigned blocks_before = atomicInc(&tally->blocks_done, other_blocks);
+    if (blocks_before != other_blocks) return false;
     __threadfence();
-    unsigned verdict = atomicExch(&tally->faults, 0u);
-    tally->verdict = verdict;
-    for (; is_deferred && verdict; verdict &= verdict - 1)
-        buffer.all_clear[__ffs(verdict) - 1] = false;
+    const unsigned all_faults = atomicExch(&tally->faults, 0u);
+    tally->last_faults = all_faults;
+    if (is_deferred) {
+        for (unsigned bits = all_faults; bits; bits &= bits - 1)
+            buffer.is_fault_free[__ffs(bits) - 1] = false;
+    }
     return true;
 }

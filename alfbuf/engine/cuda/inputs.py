@@ -1,40 +1,52 @@
-"""Finding the addresses of inputs that the kernels can read as they lie."""
+"""Finding the addresses of inputs that the kernels can read in place."""
 
-from collections.abc import Container, Sequence
-from typing import Any
+from collections.abc import Container, Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from alfbuf.errors import InvalidValueError
+from alfbuf.nest.structure import Nest
 from alfbuf.specs import TensorSpec
 from alfbuf.store.record import Record
 
 
+class _DictNode(NamedTuple):
+    """A dict in a record: its index among all nodes in breadth-first order, and its keys."""
+
+    node_index: int
+    keys: tuple[Hashable, ...]
+
+
 class QuickMatcher:
-    """`Record.flatten`, in one frame for plain dicts that are nested as the spec is."""
+    """Does `Record.flatten` in a single Python call, if the values are plain nested dicts."""
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        nodes: list[Any] = [record.pack(range(len(record.specs)))]
-        self._dicts: list[tuple[int, tuple[Any, ...]]] = []  # each one's place, and its keys
-        for at, node in enumerate(nodes):
+        self._dicts: list[_DictNode] = []
+        node_index_of_leaf: dict[int, int] = {}
+        # This walks breadth first through a nest that has each leaf's index in the leaf's place.
+        nodes = [record.pack(range(len(record.specs)))]
+        for node_index, node in enumerate(nodes):
             if type(node) is dict:
-                self._dicts.append((at, tuple(node)))
+                self._dicts.append(_DictNode(node_index, tuple(node)))
                 nodes += node.values()
-        places = {node: at for at, node in enumerate(nodes) if type(node) is int}
-        self._leaves = [places[leaf] for leaf in sorted(places)]
-        self._has_only_dicts = len(self._leaves) + len(self._dicts) == len(nodes)
+            elif type(node) is int:
+                node_index_of_leaf[node] = node_index
+        self._leaf_nodes = [node_index_of_leaf[leaf] for leaf in sorted(node_index_of_leaf)]
+        self._has_only_dicts = len(self._leaf_nodes) + len(self._dicts) == len(nodes)
 
-    def leaves_of(self, values: Any) -> list[Any]:
-        """If `values` does not match, some leaf is no tensor."""
-        nodes = [values]
-        for at, keys in self._dicts:
-            if type(nodes[at]) is not dict or len(nodes[at]) != len(keys):
-                break
-            nodes += map(nodes[at].get, keys)
-        else:
-            if self._has_only_dicts:
-                return [*map(nodes.__getitem__, self._leaves)]
+    def leaves_of(self, values: Nest) -> list[object]:
+        """Returns the leaves in the record's order. If `values` does not match, some are None."""
+        if self._has_only_dicts:
+            nodes = [values]
+            for node_index, keys in self._dicts:
+                node = nodes[node_index]
+                if type(node) is not dict or len(node) != len(keys):
+                    break
+                nodes += map(node.get, keys)
+            else:
+                return list(map(nodes.__getitem__, self._leaf_nodes))  # This needs no Python frame.
         try:
             return self._record.flatten(values)
         except InvalidValueError:
@@ -42,22 +54,19 @@ class QuickMatcher:
 
 
 def addresses_of(
-    values: Sequence[Any],
+    values: Sequence[object],
     specs: Sequence[TensorSpec],
-    outer: tuple[int, ...] | None,
+    outer: tuple[int, ...],
     device: torch.device,
     own_memory: Container[int] = (),
 ) -> list[int] | None:
-    """None unless each is a dense tensor ``[*outer, *shape]`` whose bytes are its values.
+    """Returns the address of each value, or None if a kernel cannot read one of them in place.
 
-    Args:
-        outer: None stands for the shape of the last value, which must be a tensor.
-        own_memory: the addresses of storages in which no value may lie.
+    Each must be a plain, contiguous tensor on `device`, with the dtype of its spec and the shape
+    ``[*outer, *spec.shape]``. None may lie in a storage whose address is in `own_memory`.
     """
     addresses = []
     try:
-        if outer is None:
-            outer = tuple(values[-1].shape)
         for value, spec in zip(values, specs, strict=True):
             if type(value) is not torch.Tensor or value.dtype is not spec.dtype:
                 return None
@@ -73,11 +82,11 @@ def addresses_of(
             if lacks_memory or start in own_memory:
                 return None
             addresses.append(address)
-    except RuntimeError:  # as from a sparse tensor, or a tracer's stand-in
+    except RuntimeError:  # A sparse or nested tensor raises this, and so does a tracer's stand-in.
         return None
     return addresses
 
 
 def dense_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A copy whose bytes are its values, in order."""
+    """Returns a contiguous copy in `dtype`, which a kernel can read whatever `tensor` was."""
     return torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor)

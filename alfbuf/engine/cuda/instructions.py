@@ -1,28 +1,41 @@
-"""The pieces that the host engine makes of a plan, cut smaller for reading.cuh."""
+"""Turning a plan's outputs into the instructions that reading.cuh runs.
+
+They are the host engine's instructions, split until each writes a single value.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from alfbuf.engine import plan
+import torch
+
 from alfbuf.engine.cuda.structs import NARROW_BYTES
 from alfbuf.engine.device.constants import Constants
 from alfbuf.engine.native import instructions as host
 from alfbuf.engine.native.words import row_bytes
+from alfbuf.engine.plan import Plan, Setting
 from alfbuf.store.store import Store
 
-_STEPS_FOR_A_LANE = 16
+_MOST_STEPS_FOR_A_LANE = 16  # A whole warp shares the work of a longer sum.
 
 
 class Instruction(NamedTuple):
-    """Some bytes of one output's row: one stored value, or one number that is worked out.
+    """Writes some bytes of one output's row: one stored value, or one computed number.
 
     Attributes:
-        output_pitch: the bytes of the output's whole row.
-        column: the address of the value in row 0.
-        limit: with `takes_last` and `gamma`, as in `plan.Steps`.
-        is_after_steps: whether it reads `shift` rows on from the last of those steps.
-        offset: it then moves on by this many rows, and stops at the episode's edges.
-        skips_final_row: whether the episode's last step is its edge.
+        operation: The host engine's COPY, SUM, DISCOUNT or IS_PAD.
+        output: The index of the output.
+        output_pitch: The size in bytes of a whole row of that output.
+        output_offset: The byte of that row at which to write.
+        bytes: The number of bytes to write.
+        column: The address of the stored value in row 0.
+        column_pitch: The distance in bytes between two rows of that column.
+        limit: The `limit` of the node's `Steps`.
+        takes_last: Their `takes_last`.
+        gamma: The address of their `gamma`.
+        is_after_steps: Whether reading starts from the last of those steps, and not from the row.
+        shift: In that case, it starts this many rows after that step.
+        offset: It then moves on by this many rows, and stops at the episode's edges.
+        skips_final_row: Whether the episode's last step is its edge, and not its last row.
     """
 
     operation: int
@@ -42,53 +55,51 @@ class Instruction(NamedTuple):
 
     @property
     def is_wide(self) -> bool:
-        """Whether it is work for a whole warp."""
-        is_long_sum = self.operation == host.SUM and self.limit > _STEPS_FOR_A_LANE
+        """Whether a whole warp runs it. A single lane runs one that is not wide, but *narrow*."""
+        is_long_sum = self.operation == host.SUM and self.limit > _MOST_STEPS_FOR_A_LANE
         return is_long_sum or self.bytes > NARROW_BYTES
 
 
-def instructions_of(
-    batch: plan.Plan, store: Store, constants: Constants
-) -> list[Instruction] | None:
-    """The narrow ones come first. None if the kernels cannot work out some node."""
+def instructions_of(plan: Plan, store: Store, constants: Constants) -> list[Instruction] | None:
+    """Returns the instructions, narrow ones first, or None if the kernels lack some node."""
 
-    def address_of(setting: plan.Setting) -> int:
+    def address_of(setting: Setting) -> int:
         return constants.setting(setting).data_ptr()
 
     instructions: list[Instruction] = []
-    for output, (node, spec) in enumerate(zip(batch.outputs, batch.record.specs, strict=True)):
+    for output, (node, spec) in enumerate(zip(plan.outputs, plan.record.specs, strict=True)):
         if not host.can_flatten(node, store.schema):
             return None
-        for run in host.flatten(node, host.Instruction(output=output), store.schema, address_of):
-            if run.operation == host.SCALE or run.origin == host.FROM_GOAL:
+        for whole in host.flatten(node, host.Instruction(output=output), store.schema, address_of):
+            if whole.operation == host.SCALE or whole.origin == host.FROM_GOAL:
                 return None
-            instructions += _split(run, row_bytes(spec), store)
-    return sorted(instructions, key=lambda piece: piece.is_wide)
+            instructions += _split(whole, row_bytes(spec), store)
+    return sorted(instructions, key=lambda instruction: instruction.is_wide)
 
 
-def _split(run: host.Instruction, output_pitch: int, store: Store) -> Iterator[Instruction]:
-    """A piece for each frame of one of the host's, or for each number that it works out."""
-    piece = Instruction(
-        operation=run.operation,
-        output=run.output,
+def _split(whole: host.Instruction, output_pitch: int, store: Store) -> Iterator[Instruction]:
+    """Yields an instruction for each frame that `whole` copies, or each number that it computes."""
+    template = Instruction(
+        operation=whole.operation,
+        output=whole.output,
         output_pitch=output_pitch,
         output_offset=0,
-        bytes=output_pitch // run.frames,
-        column=store.flat_columns[run.leaf].data_ptr(),
-        column_pitch=row_bytes(store.record.specs[run.leaf]),
-        limit=run.limit,
-        takes_last=run.takes_last,
-        gamma=run.gamma,
-        is_after_steps=run.origin == host.FROM_STEPS,
-        shift=run.shift,
+        bytes=output_pitch // whole.frames,
+        column=store.flat_columns[whole.leaf].data_ptr(),
+        column_pitch=row_bytes(store.record.specs[whole.leaf]),
+        limit=whole.limit,
+        takes_last=whole.takes_last,
+        gamma=whole.gamma,
+        is_after_steps=whole.origin == host.FROM_STEPS,
+        shift=whole.shift,
         offset=0,
-        skips_final_row=run.skips_final,
+        skips_final_row=whole.skips_final,
     )
-    if run.operation in (host.SUM, host.DISCOUNT):
-        size = 8 if run.is_double else 4
+    if whole.operation in (host.SUM, host.DISCOUNT):
+        size = (torch.float64 if whole.is_double else torch.float32).itemsize
         for start in range(0, output_pitch, size):
-            yield piece._replace(output_offset=start, bytes=size, column=piece.column + start)
+            yield template._replace(output_offset=start, bytes=size, column=template.column + start)
         return
-    for frame in range(run.taken):
-        start = (run.first_frame + frame) * piece.bytes
-        yield piece._replace(output_offset=start, offset=run.first + frame * run.stride)
+    for frame in range(whole.taken):
+        start = (whole.first_frame + frame) * template.bytes
+        yield template._replace(output_offset=start, offset=whole.first + frame * whole.stride)

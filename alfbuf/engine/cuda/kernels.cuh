@@ -1,4 +1,5 @@
-/* All the kernels. The names in capitals that no header defines come from structs.py. */
+/* All the kernels. structs.py defines the constants in capitals that no header does, and describes
+ * the fields of the kernels' parameters. */
 #include "warps.cuh"
 #include "buffer.cuh"
 #include "updating.cuh"

@@ -1,4 +1,4 @@
-"""One call to the engine: its checks, and the changes that it makes at its end."""
+"""The checks of one call to the engine, and the changes that it makes at its end."""
 
 import collections
 import enum
@@ -21,9 +21,9 @@ Arguments = ParamSpec("Arguments")
 
 
 class Fault(enum.IntEnum):
-    """What can be wrong with a call, but shows only in a tensor's values.
+    """A mistake in a call that shows only in a tensor's values.
 
-    One that can cause another comes before it.
+    A fault that can cause another one is listed before it.
     """
 
     UNKNOWN_ENV = 0
@@ -61,88 +61,102 @@ _ERRORS: dict[Fault, tuple[type[AlfbufError], str]] = {
 
 
 def error_for(faults: Sequence[Fault], prefix: str = "") -> AlfbufError:
-    """It has the type of the first fault, and names them all."""
-    kind, _ = _ERRORS[faults[0]]
-    return kind(prefix + "; and ".join(_ERRORS[fault][1] for fault in faults))
+    """Returns an error that has the class of the first fault, and the messages of all."""
+    error_class, _ = _ERRORS[faults[0]]
+    messages = []
+    for fault in faults:
+        _, message = _ERRORS[fault]
+        messages.append(message)
+    return error_class(prefix + "; and ".join(messages))
 
 
 class Call:
-    """Gathers a call's checks and its changes.
+    """Collects the checks and the changes of one call, so that it does all of its work or none.
 
-    A call that is *deferred* reads nothing back. It notes its faults for later, and steers its
-    changes to spare rows. Any other asks `faults` before it changes anything.
+    The result of a check is a bool on the device, and *reading it back* makes the host wait.
+
+    - An ordinary call reads back all its checks at once, with `read_faults`. It calls `commit`
+      only if there is no fault.
+    - A *deferred* call reads nothing back, and always calls `commit`. If it has a fault, it is
+      *refused*: `unless_refused` steers its changes to the spare rows. The fault is noted on the
+      device, and raised later.
 
     Args:
-        all_clear: for each `Fault`, one bool that stays true until a deferred call has it.
-        is_captured: whether a CUDA graph is recording the call.
+        is_fault_free: One bool for each `Fault`, which stays true until a deferred call has it.
+        is_deferred: Whether the call is deferred.
+        is_captured: Whether a CUDA graph is recording the call.
     """
 
     def __init__(
-        self, all_clear: Sequence[torch.Tensor], is_deferred: bool, is_captured: bool
+        self, is_fault_free: Sequence[torch.Tensor], is_deferred: bool, is_captured: bool
     ) -> None:
         self.is_deferred = is_deferred
         self.is_captured = is_captured
-        self._all_clear = all_clear
-        self._checks: list[tuple[Fault, torch.Tensor]] = []
-        self._is_sound: torch.Tensor | None = None
-        self._changes: list[Callable[[], object]] = []
+        self._is_fault_free = is_fault_free
+        self._unread_checks: list[tuple[Fault, torch.Tensor]] = []  # Only if it is not deferred.
+        self._passed_all: torch.Tensor | None = None  # Only if it is deferred.
+        self._staged: list[Callable[[], object]] = []
 
     @property
     def may_be_refused(self) -> bool:
-        """Whether the host cannot know if this call's changes will count."""
-        return self._is_sound is not None
+        """Whether the call is deferred and has a check, so the host cannot know if it counts."""
+        return self._passed_all is not None
 
     @property
     def has_checks(self) -> bool:
-        """Whether some check may yet keep this call's changes from counting."""
-        return self.may_be_refused or bool(self._checks)
+        """Whether the call has any check whose result the host does not know."""
+        return self.may_be_refused or bool(self._unread_checks)
 
-    def require(self, is_sound: torch.Tensor, fault: Fault) -> None:
-        """The call has that fault unless `is_sound`, which is one bool."""
+    def require(self, condition: torch.Tensor, fault: Fault) -> None:
+        """Adds a check: the call has `fault` unless `condition`, which is one bool, is true."""
         if not self.is_deferred:
-            self._checks.append((fault, is_sound))
+            self._unread_checks.append((fault, condition))
             return
-        self._all_clear[fault].logical_and_(is_sound)
-        self._is_sound = is_sound if self._is_sound is None else self._is_sound & is_sound
+        self._is_fault_free[fault].logical_and_(condition)
+        self._passed_all = condition if self._passed_all is None else self._passed_all & condition
 
     def unless_refused(self, values: torch.Tensor, otherwise: torch.Tensor) -> torch.Tensor:
-        if self._is_sound is None:
+        """Returns `values`, or `otherwise` if this deferred call has failed a check so far."""
+        if self._passed_all is None:
             return values
-        return torch.where(self._is_sound, values, otherwise)
+        return torch.where(self._passed_all, values, otherwise)
 
     def unconditionally(self) -> "Call":
-        """A call whose changes are made with this one's, even if this one is refused."""
-        other = Call(self._all_clear, self.is_deferred, self.is_captured)
-        other._changes = self._changes
+        """Returns a call whose changes are committed with this one's, even if this is refused."""
+        other = Call(self._is_fault_free, self.is_deferred, self.is_captured)
+        other._staged = self._staged
         return other
 
-    def faults(self) -> list[Fault]:
-        """Reads back the checks that were made since it was last asked, if there are any."""
-        return self.read_back()[0]
+    def read_faults(self) -> list[Fault]:
+        """Reads back the checks that have not been read yet, and returns the faults in order."""
+        faults, _ = self.read_back()
+        return faults
 
     def read_back(self, *numbers: torch.Tensor) -> tuple[list[Fault], list[int]]:
-        """`faults`, and in the same transfer some integers."""
-        checks = self._checks
-        self._checks = []
-        wanted = [*numbers, *(is_sound for _, is_sound in checks)]
-        if not wanted:
+        """Does `read_faults`, and reads back some integer scalars in the same transfer."""
+        checks = self._unread_checks
+        self._unread_checks = []
+        scalars = list(numbers) + [condition for _, condition in checks]
+        if not scalars:
             return [], []
-        values = (wanted[0][None] if len(wanted) == 1 else torch.stack(wanted)).cpu().tolist()
-        verdicts = zip(checks, values[len(numbers) :], strict=True)
-        faults = sorted(fault for (fault, _), is_sound in verdicts if not is_sound)
+        stacked = scalars[0][None] if len(scalars) == 1 else torch.stack(scalars)
+        values = stacked.cpu().tolist()
+        results = zip(checks, values[len(numbers) :], strict=True)
+        faults = sorted(fault for (fault, _), has_passed in results if not has_passed)
         return faults, values[: len(numbers)]
 
-    def change(
+    def stage(
         self,
         operation: Callable[Arguments, object],
         *arguments: Arguments.args,
         **options: Arguments.kwargs,
     ) -> None:
-        """Keeps an operation, which must be written in C, for `commit`."""
-        self._changes.append(functools.partial(operation, *arguments, **options))
+        """Keeps an in-place operation for `commit`. It must be written in C, as torch's are."""
+        self._staged.append(functools.partial(operation, *arguments, **options))
 
     def commit(self) -> None:
-        """Makes all the changes. No Python runs between them, so Ctrl-C cannot leave half."""
-        changes = self._changes
-        self._changes = []
-        collections.deque(map(operator.call, changes), maxlen=0)
+        """Runs the staged operations in order."""
+        staged = self._staged
+        self._staged = []
+        # This loops in C. No Python runs between two operations, so Ctrl-C cannot stop it midway.
+        collections.deque(map(operator.call, staged), maxlen=0)

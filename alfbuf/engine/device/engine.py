@@ -1,73 +1,78 @@
-"""The device engine's calls: their lock, their inputs, and when they read back."""
+"""The device engine's calls: how each takes the lock, and when it waits for the device."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar, TypeVarTuple
+from typing import Generic, NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 import torch
 
 from alfbuf.caching import cached_property
-from alfbuf.engine import interface as words
+from alfbuf.engine import interface
 from alfbuf.engine.device.calls import Call, Fault, error_for
 from alfbuf.engine.device.constants import IN_COMPILED_GRAPH
 from alfbuf.engine.device.host_copy import HostCopy
 from alfbuf.engine.device.inputs import Inputs
 from alfbuf.engine.device.online import sample_online
-from alfbuf.engine.device.sampling import Sample
-from alfbuf.engine.device.selection import Given, Selection
+from alfbuf.engine.device.sampling import DrawnBatch
+from alfbuf.engine.device.selection import AnchorSampler, GivenAnchors
 from alfbuf.engine.device.state import DeviceState
 from alfbuf.engine.device.windows import Info
+from alfbuf.engine.device.write_arguments import ConvertedWrite, WriteBuilder, with_final_row
 from alfbuf.engine.device.writing import Write
 from alfbuf.engine.interface import BUSY, DONE, LOCK_WAIT_SECONDS, REFUSED, Engine, PreparedPlan
 from alfbuf.engine.native.host import HostEngine
 from alfbuf.engine.plan import DrawRule, EngineOptions, Plan, Setting, Statistics, setting_watchers
-from alfbuf.errors import InvalidValueError, ShapeError, UnsupportedError
-from alfbuf.nest.structure import describe_path
+from alfbuf.errors import InvalidValueError, UnsupportedError
+from alfbuf.nest.structure import Nest
 from alfbuf.store import index as stored
 from alfbuf.store import tensors
-from alfbuf.store.inputs import as_distinct_env_ids
 from alfbuf.store.runtime import HAS_DROPS
 from alfbuf.store.store import CALLS, Store
 from alfbuf.system.memory import Array
 from alfbuf.system.signals import run_uninterrupted
+from alfbuf.typing import Integers, Numbers
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 Value = TypeVar("Value")
 
 
-class _Kept(NamedTuple, Generic[Value]):
-    """Something that holds until the index changes, or the stream does."""
+class _Cached(NamedTuple, Generic[Value]):
+    """A value that is good only while `DeviceEngine._version` is still `version`."""
 
     value: Value
-    moment: Hashable
+    version: Hashable
 
 
 class DeviceEngine(Engine):
-    """Runs a store whose rows are tensors.
+    """The engine for a store whose rows are tensors on a device.
 
-    With `sync`, a call reads back once if it has anything to check. If that finds a fault, the call
-    is REFUSED and made again the slow way, so each error is worded in one place, on the host.
+    With `sync`, a call that has anything to check reads back once. If that finds a fault, the call
+    is REFUSED. The buffer then checks the inputs on the host, so each error is worded in one place.
+    Without `sync`, calls are deferred, as `Call` describes.
+
+    Attributes:
+        sync: Whether calls wait for the results of their checks.
+        state: The engine's tensors.
+        host_copy: What keeps the store's arrays on the host in step with those tensors.
     """
 
-    def __init__(self, store: Store, needs: EngineOptions) -> None:
-        super().__init__(store, needs.weighting, needs.rate_limiter)
+    def __init__(self, store: Store, options: EngineOptions) -> None:
+        super().__init__(store, options.weighting, options.rate_limiter)
         assert store.link
-        self.sync = needs.sync
+        self.sync = options.sync
         self._link = store.link
         with torch.inference_mode(False):
-            self.state = DeviceState(store, store.link.streams, needs)
+            self.state = DeviceState(store, store.link.streams, options)
         self.host_copy = HostCopy(store, self.state)
-        self._all_clear = self.state.all_clear.unbind()
-        self._names = [describe_path(path) for path in store.record.paths]
-        self._own_memory = {column.untyped_storage().data_ptr() for column in store.flat_columns}
-        self._own_memory.discard(0)  # as on "meta"
-        self._last_selection: _Kept[tuple[Plan, Selection]] | None = None
-        self._last_info: _Kept[Info] | None = None
-        if self.state.priorities:
-            for setting in needs.weighting or ():
-                self.state.constants.follow(setting, self.state.priorities.weigh_all)
+        self._write_builder = WriteBuilder(store, self.state)
+        self._is_fault_free = self.state.is_fault_free.unbind()
+        self._last_sampler: _Cached[AnchorSampler] | None = None
+        self._last_info: _Cached[Info] | None = None
+        if self.state.priorities and options.weighting:
+            for setting in options.weighting:
+                self.state.constants.on_assignment(setting, self.state.priorities.weigh_all)
         store.link.attach(self, self.host_copy)
         setting_watchers.add(self)
 
@@ -86,21 +91,33 @@ class DeviceEngine(Engine):
         with self.store.cursor_lock:
             self.host_copy.raise_faults()
 
+    def mean_and_std(self, statistics: Statistics) -> tuple[torch.Tensor, torch.Tensor]:
+        moments = self.state.moments
+        assert moments
+        return self.run(lambda _: moments.mean_and_std())
+
+    # Settings
+
     def before_assignment(self, setting: Setting) -> None:
-        if self.state.constants.followers_of(setting):
-            with self._link.launch_lock:
-                if self._link.streams.take_turn():
-                    raise UnsupportedError(
-                        f"{setting.name} cannot be assigned while a CUDA graph is captured, since "
-                        "each replay would assign it again: assign it between replays"
-                    )
+        """Raises if the device has a copy of `setting`, and a CUDA graph is being captured."""
+        if not self.state.constants.callbacks_for(setting):
+            return
+        with self._link.launch_lock:
+            is_captured = self._link.streams.take_turn()
+            if is_captured:
+                raise UnsupportedError(
+                    f"{setting.name} cannot be assigned while a CUDA graph is captured, since "
+                    "each replay would assign it again: assign it between replays"
+                )
 
     def assigned(self, setting: Setting) -> None:
-        """Called after each assignment to any part."""
-        for refresh in self.state.constants.followers_of(setting):
+        """Updates the tensors that depend on `setting`, which has just been assigned."""
+        for callback in self.state.constants.callbacks_for(setting):
             with self._link.launch_lock:
                 self._link.streams.take_turn()
-                refresh()
+                callback()
+
+    # Running a call
 
     def run(
         self,
@@ -108,11 +125,15 @@ class DeviceEngine(Engine):
         *arguments: *Arguments,
         may_defer: bool = True,
     ) -> Result:
-        """Calls `function` in its turn, on the current stream."""
+        """Returns ``function(call, *arguments)`` for a new `Call`, under the lock.
+
+        The function's operations go to the current stream, after those of all earlier calls. With
+        `may_defer` false, the call reads back its checks even without `sync`.
+        """
         lock = self._link.launch_lock
-        is_held = lock.held()
+        was_held = lock.held()
         with lock:
-            return self._run_locked(is_held, may_defer, function, arguments)
+            return self._run_locked(was_held, may_defer, function, arguments)
 
     def run_unless_busy(
         self,
@@ -120,10 +141,18 @@ class DeviceEngine(Engine):
         function: Callable[[Call, *Arguments], Result],
         *arguments: *Arguments,
     ) -> Result:
-        """As `run`, for a caller who has a timeout to keep if another thread holds the lock."""
+        """Does `run`, but returns `if_busy` if another thread keeps the lock for too long."""
         lock = self._link.launch_lock
-        locked = functools.partial(self._run_locked, lock.held(), True, function, arguments)
-        return lock.call(locked, LOCK_WAIT_SECONDS, if_busy)
+        run_locked = functools.partial(self._run_locked, lock.held(), True, function, arguments)
+        return lock.call(run_locked, LOCK_WAIT_SECONDS, if_busy)
+
+    def may_have_drops(self, call: Call) -> bool:
+        """Says whether `call` has to allow for dropped episodes.
+
+        A captured call always has to, since episodes may be dropped before the graph is replayed.
+        """
+        has_drops = call.is_captured or bool(self.store.runtime.signals[HAS_DROPS])
+        return has_drops and self.state.index.has_episodes
 
     def _run_locked(
         self,
@@ -132,113 +161,285 @@ class DeviceEngine(Engine):
         function: Callable[[Call, *Arguments], Result],
         arguments: tuple[*Arguments],
     ) -> Result:
+        """Does the work of `run`. `was_held` says whether its caller held the lock already."""
         is_captured = self._link.streams.take_turn()
         self.host_copy.push_if_changed(is_captured, was_held)
-        self.host_copy.was_captured |= is_captured
         is_deferred = is_captured or (may_defer and not self.sync)
-        call = Call(self._all_clear, is_deferred, is_captured)
+        call = Call(self._is_fault_free, is_deferred, is_captured)
         if is_captured:
+            self.host_copy.was_captured = True
             with self._link.streams.keeping_memory():
                 return function(call, *arguments)
         result = function(call, *arguments)
-        if was_held:  # Its holder goes on to use the host's arrays.
+        if was_held:  # The caller goes on to use the host's arrays.
             self.host_copy.pull(wants_rows=True, is_outermost=False)
         return result
 
-    def may_have_drops(self, call: Call) -> bool:
-        """A graph has to be ready for episodes that are dropped after its capture."""
-        has_drops = call.is_captured or bool(self.store.runtime.signals[HAS_DROPS])
-        return has_drops and self.state.index.has_episodes
+    def _version(self) -> Hashable:
+        """Returns a value that changes whenever the index, the stream or the capture does."""
+        return self.host_copy.changes, self._link.streams.current, self._link.streams.capture
+
+    def _cache(self, value: Value) -> _Cached[Value] | None:
+        return None if IN_COMPILED_GRAPH.get() else _Cached(value, self._version())
+
+    def _if_current(self, cached: _Cached[Value] | None) -> Value | None:
+        """Returns the cached value if it is still good, or else None."""
+        # Once there is a graph, a replay can change the index between any two calls outside it.
+        may_have_replayed = self.host_copy.was_captured and not self._link.streams.capture
+        if cached is None or may_have_replayed or cached.version != self._version():
+            return None
+        return cached.value
+
+    # Adding
 
     def append(
-        self, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any, extents: Any
+        self,
+        record: Nest,
+        env_ids: Integers | None,
+        mode: int,
+        final: Nest,
+        priorities: Numbers | None,
+        extents: Array | None,
     ) -> int:
         self.store.runtime.require_writable()
-        if mode & words.CONVERTED:
-            write = record, env_ids, mode, final, priorities, extents
-            return self.store.cursor_lock.call(
-                lambda: self._append_converted(*write), LOCK_WAIT_SECONDS, BUSY
-            )
-        if self.rate_limiter or not self._is_usual(final, priorities):
+        if mode & interface.CONVERTED:
+            assert isinstance(env_ids, np.ndarray)
+            assert priorities is None or isinstance(priorities, np.ndarray | torch.Tensor)
+            converted = ConvertedWrite(record, env_ids, final, priorities)
+            append = functools.partial(self._append_converted, converted, mode, extents)
+            return self.store.cursor_lock.call(append, LOCK_WAIT_SECONDS, BUSY)
+        # The rate limiter works on the host's cursors, which only a converted write fetches.
+        if self.rate_limiter or not self._write_builder.can_take(final, priorities):
             return REFUSED
-        return self.run_unless_busy(BUSY, self._append, record, env_ids, mode, final, priorities)
+        return self.run_unless_busy(
+            BUSY, self._append_unconverted, record, env_ids, mode, final, priorities
+        )
 
-    def update(self, env_ids: Any, positions: Any, priorities: Any, mode: int) -> int:
+    def write(self, call: Call, write: Write) -> list[Fault]:
+        """Makes a write, unless the call reads back some faults. Returns those faults."""
+        host_copy = self.host_copy
+        self.state.writer.append(call, write, host_copy.may_restart, self.may_have_drops(call))
+        if faults := call.read_faults():
+            return faults
+        host_copy.note_write()
+        call.commit()
+        all_envs_got_rows = write.env_ids is None and not (call.may_be_refused or call.is_captured)
+        if all_envs_got_rows:
+            host_copy.fewest_rows += write.time
+            host_copy.may_restart = False
+        return []
+
+    def _append_unconverted(
+        self,
+        call: Call,
+        record: Nest,
+        env_ids: Integers | None,
+        mode: int,
+        final: Nest,
+        priorities: Numbers | None,
+    ) -> int:
+        """Makes a write from a user's own arguments, and returns its status."""
+        try:
+            write = self._write_builder.from_arguments(
+                call, record, env_ids, mode, final, priorities
+            )
+        except InvalidValueError:
+            if call.is_captured:  # The host cannot look at the inputs during a capture.
+                raise
+            return REFUSED
+        if mode & interface.MUST_FIT and write.time > self.store.max_length:
+            return REFUSED
+        if len(write.leaves[0]) == 0:
+            return DONE
+        endings = self.store.schema.endings
+        if endings and endings.adds_final_rows and final is None:
+            self.state.writer.require_no_endings(call, write)
+        faults = self.write(call, write)
+        return REFUSED if faults else DONE
+
+    def _append_converted(self, converted: ConvertedWrite, mode: int, extents: Array | None) -> int:
+        """Makes a write that the host has checked. The caller must hold the cursor lock."""
+        env_ids = converted.env_ids
+        steps = converted.leaves[0].shape[1]
+        lengths = np.full(len(env_ids), steps) if extents is None else extents[interface.LENGTHS]
+        status = self.admit_write(env_ids, lengths, steps, mode)
+        if status != DONE:
+            return status
+        if extents is not None:
+            extents[interface.FIRSTS] = self.store.next[env_ids]
+
+        def write_each_length(call: Call) -> None:
+            # A `Write` gives all its envs the same number of rows.
+            for time in np.unique(lengths[lengths > 0]).tolist():
+                has_length = lengths == time
+                envs = slice(None) if has_length.all() else np.flatnonzero(has_length)
+                write = self._write_builder.from_converted(call, converted, envs, time)
+                if mode & interface.WHOLE_EPISODE:
+                    self._write_whole_episode(call, write, env_ids)
+                elif faults := self.write(call, write):
+                    raise error_for(faults)
+
+        run_uninterrupted(lambda: self.run(write_each_length, may_defer=False))
+        return DONE
+
+    def _write_whole_episode(self, call: Call, write: Write, env_ids: Array) -> None:
+        """Cuts the env's open episode, and then writes a whole episode after it.
+
+        If the episode that was cut still awaited its final row, that row may come afterwards.
+        """
+        store = self.store
+        if write.priorities is not None and self.state.priorities:
+            # Bad priorities must raise before the open episode is cut.
+            self.state.priorities.weigh(call, write.priorities)
+            if faults := call.read_faults():
+                raise error_for(faults)
+
+        # The new episode's first row must not be taken for the awaited final row.
+        store.expect_final_rows(env_ids)
+        may_get_final_row = store.runtime.writers.may_get_final_row
+        awaited_final_row = may_get_final_row[env_ids]
+        may_get_final_row[env_ids] = False
+        if (store.cursors[stored.PHASE, env_ids] != stored.CLOSED).any():
+            with store.lock:
+                store.index.mark_cut(env_ids)
+        store.set_cursor(stored.PHASE, env_ids, stored.CLOSED)
+
+        self.write(call, with_final_row(write)._replace(closes_episodes=True))
+        self.host_copy.pull(wants_rows=False, is_outermost=False)
+        may_get_final_row[env_ids] = awaited_final_row
+        self.host_copy.push()
+
+    # Updating priorities
+
+    def update(self, env_ids: Integers, positions: Integers, priorities: Numbers, mode: int) -> int:
         self.store.runtime.require_writable()
         if not self.state.priorities:
             return REFUSED
-        is_converted = bool(mode & words.CONVERTED)
+        is_converted = bool(mode & interface.CONVERTED)
         return self.run(self._update, env_ids, positions, priorities, is_converted)
 
+    def remember(self, info: Info) -> None:
+        """Keeps a batch's info, so that an update at its own anchors need not look them up."""
+        self._last_info = self._cache(info)
+
+    def _update(
+        self,
+        call: Call,
+        env_ids: Integers,
+        positions: Integers,
+        priorities: Numbers,
+        is_converted: bool,
+    ) -> int:
+        table = self.state.priorities
+        assert table
+        inputs = Inputs(call, self.store.device)
+        info = self._if_current(self._last_info)
+        if info and info.has_unchanged_anchors(env_ids, positions):
+            values = inputs.priorities(priorities, tuple(info.env_ids.shape))
+            rows = info.anchors.rows.view(-1)
+            is_stored = None
+        else:
+            env_ids, positions = inputs.row_indices(env_ids, positions)
+            values = inputs.priorities(priorities, tuple(env_ids.shape))
+            rows, is_stored = table.find_rows(call, env_ids.reshape(-1), positions.reshape(-1))
+        if len(rows) == 0:
+            return DONE
+        order = self.state.constants.arange(len(rows), torch.int32)
+        table.update(call, rows, values.reshape(-1), is_stored, order)
+        if faults := call.read_faults():
+            return self._refuse_update(faults, is_converted)
+        self.host_copy.note_update()
+        call.commit()
+        return DONE
+
+    @staticmethod
+    def _refuse_update(faults: list[Fault], is_converted: bool) -> int:
+        """Returns REFUSED, so that the host words the error, or raises if the host sees none."""
+        if is_converted and faults == [Fault.BAD_PRIORITY]:  # It is too large only for this device.
+            raise error_for(faults)
+        return REFUSED
+
+    # Drawing. `DeviceBatchMaker` uses these methods to make a batch that stays on the device.
+
     def prepare(self, plan: Plan) -> PreparedPlan:
-        on_host = None
-        if plan.choice.first_undrawn:
-            choice = DrawRule(first_undrawn=plan.choice.first_undrawn)
-            on_host = self.driver.prepare(plan._replace(outputs=[], choice=choice))
-        return PreparedPlan(plan, [], np.zeros(plan.groups), on_host)
+        prepared_for_host = None
+        if plan.choice.first_undrawn:  # `sample_online` needs this.
+            only_new_rows = DrawRule(first_undrawn=plan.choice.first_undrawn)
+            prepared_for_host = self.driver.prepare(plan._replace(outputs=[], choice=only_new_rows))
+        return PreparedPlan(plan, [], np.zeros(plan.groups), prepared_for_host)
 
-    def mean_and_std(self, statistics: Statistics) -> tuple[torch.Tensor, torch.Tensor]:
-        moments = self.state.moments
-        assert moments
-        return self.run(lambda _: moments.mean_and_std())
-
-    def select(self, call: Call, plan: Plan) -> Selection:
-        """The valid anchors now. Those of a buffer that only serves samples are found once."""
-        last = self._recall(self._last_selection)
-        if last and last[0] is plan:
-            return last[1]
-        state = self.state
-        selection = Selection(state, plan, self.may_have_drops(call))
-        self._last_selection = None if plan.choice.beta else self._keep((plan, selection))
-        return selection
-
-    def begin_sample(self, call: Call, plan: Plan, size: int, given: Given | None = None) -> Sample:
-        """Draws `size` anchors for each group, or takes the given ones that are valid."""
+    def draw_batch(
+        self, call: Call, plan: Plan, size: int, given: GivenAnchors | None = None
+    ) -> DrawnBatch:
+        """Draws `size` anchors for each group. Any valid `given` anchors replace drawn ones."""
         self.host_copy.note_draw()
-        selection = self.select(call, plan)
+        sampler = self._sampler_for(call, plan)
         is_sure = self.surely_has_anchors(call, plan)
-        return Sample(self.store, self.state, call, plan, selection, size, given, is_sure)
+        return DrawnBatch(self.store, self.state, call, plan, sampler, size, given, is_sure)
+
+    def upload_anchors(self, env_ids: Array, positions: Array, groups: int) -> GivenAnchors:
+        """Moves a caller's anchors to the device in one transfer, as ``[groups, size]``."""
+        stacked = np.stack([env_ids, positions]).reshape(2, groups, -1)
+        return GivenAnchors(*tensors.upload(stacked, torch.int64, self.store.device))
 
     def surely_has_anchors(self, call: Call, plan: Plan) -> bool:
-        """Whether the host knows that every group has a valid anchor."""
-        rule = plan.rule
-        index = self.state.index
-        has_enough_rows = self.host_copy.fewest_rows > rule.behind + rule.ahead
-        return has_enough_rows and not (index.has_episodes or plan.choice.beta or call.is_captured)
-
-    def remember(self, info: Info) -> None:
-        """So that an update of this batch's own anchors need not check them, or look them up."""
-        self._last_info = self._keep(info)
+        """Says whether the host knows, without reading back, that every group has an anchor."""
+        if self.state.index.has_episodes or plan.choice.beta or call.is_captured:
+            return False
+        return self.host_copy.fewest_rows > plan.rule.behind + plan.rule.ahead
 
     def undo_draw(self) -> None:
-        """Takes the generator back, so that a draw that failed has changed nothing."""
+        """Takes the generator back by one call, so that a draw that failed has changed nothing."""
         with self.store.cursor_lock:
             self.store.state["generator"][CALLS] -= 1
             self.store.publish()
 
+    def _sampler_for(self, call: Call, plan: Plan) -> AnchorSampler:
+        """Returns a sampler for the present index. One that needs no priorities is reused."""
+        last = self._if_current(self._last_sampler)
+        if last and last.plan is plan:
+            return last
+        sampler = AnchorSampler(self.state, plan, self.may_have_drops(call))
+        self._last_sampler = None if plan.choice.beta else self._cache(sampler)
+        return sampler
+
+    # Drawing for code that needs a batch's rows on the host. These calls fill no outputs.
+
     def draw(self, prepared: PreparedPlan, anchor_infos: Array, mode: int) -> int:
-        return self._draw_for_host(prepared, anchor_infos, None, mode, are_given=False)
+        return self._draw_to_host(prepared, anchor_infos, None, mode, are_given=False)
 
     def read(
-        self, prepared: PreparedPlan, anchor_infos: Array, row_infos: Array, outputs: Any, mode: int
+        self,
+        prepared: PreparedPlan,
+        anchor_infos: Array,
+        row_infos: Array,
+        outputs: Sequence[Array],
+        mode: int,
     ) -> int:
-        return self._draw_for_host(prepared, anchor_infos, row_infos, mode, are_given=True)
+        return self._draw_to_host(prepared, anchor_infos, row_infos, mode, are_given=True)
 
     def sample(
-        self, prepared: PreparedPlan, anchor_infos: Array, row_infos: Array, outputs: Any, mode: int
+        self,
+        prepared: PreparedPlan,
+        anchor_infos: Array,
+        row_infos: Array,
+        outputs: Sequence[Array],
+        mode: int,
     ) -> int:
         if prepared.plan.choice.first_undrawn:
-            locked = functools.partial(sample_online, self, prepared, anchor_infos, row_infos, mode)
-            return self.store.lock.call(locked, LOCK_WAIT_SECONDS, BUSY)
-        return self._draw_for_host(prepared, anchor_infos, row_infos, mode, are_given=False)
-
-    def take(self, count: int, outputs: Sequence[Array]) -> int:
-        raise AssertionError("a queue is shared, and so lies on the host")
+            sample = functools.partial(sample_online, self, prepared, anchor_infos, row_infos, mode)
+            return self.store.lock.call(sample, LOCK_WAIT_SECONDS, BUSY)
+        return self._draw_to_host(prepared, anchor_infos, row_infos, mode, are_given=False)
 
     def gather(
-        self, leaves: Sequence[int], env_ids: Array, positions: Array, outputs: Any, edits: Any
+        self,
+        leaves: Sequence[int],
+        env_ids: Array,
+        positions: Array,
+        outputs: Sequence[Array],
+        edits: Array | None,
     ) -> bool:
-        """`read_rows` has copied the rows itself, and asks only if they are intact."""
+        """Only says whether the rows are intact. `read_columns` has copied them itself."""
         if edits is None:
             return True
         store = self.store
@@ -246,214 +447,7 @@ class DeviceEngine(Engine):
             is_stored = store.oldest[env_ids, None] <= positions.reshape(len(env_ids), -1)
             return bool(is_stored.all() and (store.runtime.edits[env_ids] == edits).all())
 
-    def given(self, env_ids: Array, positions: Array, groups: int) -> Given:
-        handles = np.stack([env_ids, positions]).reshape(2, groups, -1)
-        return Given(*tensors.upload(handles, torch.int64, self.store.device))
-
-    def _moment(self) -> Hashable:
-        return self.host_copy.changes, self._link.streams.current, self._link.streams.capture
-
-    def _keep(self, value: Value) -> _Kept[Value] | None:
-        return None if IN_COMPILED_GRAPH.get() else _Kept(value, self._moment())
-
-    def _recall(self, kept: _Kept[Value] | None) -> Value | None:
-        # A replay can change the index between any two calls that are not in one graph.
-        if kept is None or (self.host_copy.was_captured and not self._link.streams.capture):
-            return None
-        return kept.value if kept.moment == self._moment() else None
-
-    def _is_usual(self, final: Any, priorities: Any) -> bool:
-        """False if the host has to refuse these, or to pick final observations out of a list."""
-        if priorities is not None and not self.state.priorities:
-            return False
-        if final is None:
-            return True
-        endings = self.store.schema.endings
-        is_one_each = isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object)
-        return bool(endings and endings.adds_final_rows) and not is_one_each
-
-    def _append(
-        self, call: Call, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any
-    ) -> int:
-        try:
-            write = self._open(call, record, env_ids, mode, final, priorities)
-        except InvalidValueError:
-            if call.is_captured:
-                raise
-            return REFUSED
-        if mode & words.MUST_FIT and write.time > self.store.max_length:
-            return REFUSED
-        if not len(write.leaves[0]):
-            return DONE
-        endings = self.store.schema.endings
-        if endings and endings.adds_final_rows and final is None:
-            self.state.writer.require_no_endings(call, write)
-        return REFUSED if self.write(call, write) else DONE
-
-    def write(self, call: Call, write: Write) -> list[Fault]:
-        """Makes a write, unless the call reads back some faults, which it gives."""
-        host_copy = self.host_copy
-        self.state.writer.append(call, write, host_copy.may_restart, self.may_have_drops(call))
-        if faults := call.faults():
-            return faults
-        host_copy.note_write()
-        call.commit()
-        if write.env_ids is None and not (call.may_be_refused or call.is_captured):
-            host_copy.fewest_rows += write.time
-            host_copy.may_restart = False
-        return []
-
-    def _open(
-        self, call: Call, record: Any, env_ids: Any, mode: int, final: Any, priorities: Any
-    ) -> Write:
-        """A caller's arguments as a write."""
-        store = self.store
-        inputs = Inputs(call, store.device, self._own_memory)
-        ids = self._open_env_ids(call, inputs, env_ids)
-        envs = store.envs if ids is None else len(ids)
-        batch_shape = () if type(env_ids) is int else (envs,)
-        outer = (*batch_shape, -1) if mode & words.TIME_AXIS else batch_shape
-        leaves = []
-        for name, spec, value in zip(
-            self._names, store.record.specs, store.record.flatten(record), strict=True
-        ):
-            leaf = inputs.values(name, value, spec, outer)
-            outer = tuple(leaf.shape[: len(outer)])
-            leaves.append(_with_one_axis(leaf, len(outer)))
-        final_leaves = None
-        if final is not None and store.schema.endings:
-            observation = store.record.part(store.schema.endings.observation)
-            final_leaves = {
-                store.record.indices[path]: _with_one_axis(
-                    inputs.values("final_observation", value, spec, batch_shape), len(batch_shape)
-                )
-                for path, spec, value in zip(
-                    observation.paths, observation.specs, observation.flatten(final), strict=True
-                )
-            }
-        if priorities is not None:
-            priorities = inputs.priorities(priorities, batch_shape).reshape(-1)
-        time = outer[-1] if mode & words.TIME_AXIS else 1
-        return Write(leaves, ids, time, final_leaves, priorities)
-
-    def _open_env_ids(self, call: Call, inputs: Inputs, env_ids: Any) -> torch.Tensor | None:
-        """None stands for all envs, in order."""
-        if env_ids is None:
-            return None
-        if inputs.is_on_device(env_ids):
-            ids = inputs.integers("env_ids", env_ids)
-            if ids.ndim > 1:
-                raise ShapeError(f"env_ids: expected one axis, got shape {tuple(ids.shape)}")
-            ids = ids.reshape(-1)
-            return self.state.writer.check_env_ids(call, ids)
-        return self._known_env_ids(inputs, as_distinct_env_ids(env_ids, self.store.envs))
-
-    def _known_env_ids(self, inputs: Inputs, ids: Array) -> torch.Tensor | None:
-        """For distinct ids on the host. A run of envs needs no transfer."""
-        if not (len(ids) and (np.diff(ids) == 1).all()):
-            return inputs.integers("env_ids", ids)
-        return (
-            None if len(ids) == self.store.envs else self.state.index.env_ids[ids[0] : ids[-1] + 1]
-        )
-
-    def _append_converted(
-        self, leaves: Any, env_ids: Array, mode: int, final: Any, priorities: Any, extents: Any
-    ) -> int:
-        """Under the lock: a write that the host has checked, whose envs may differ in length."""
-        store = self.store
-        steps = leaves[0].shape[1]
-        lengths = np.full(len(env_ids), steps) if extents is None else extents[words.LENGTHS]
-        if status := self.admit_write(env_ids, lengths, steps, mode):
-            return status
-        if extents is not None:
-            extents[words.FIRSTS] = store.next[env_ids]
-
-        def write_each_length(call: Call) -> None:
-            inputs = Inputs(call, store.device)
-            for time in np.unique(lengths[lengths > 0]).tolist():
-                some = slice(None) if (lengths == time).all() else np.flatnonzero(lengths == time)
-                write = self._uploaded(inputs, leaves, final, priorities, some, time)
-                write = write._replace(env_ids=self._known_env_ids(inputs, env_ids[some]))
-                if mode & words.WHOLE_EPISODE:
-                    self._write_episode(call, write, env_ids)
-                elif faults := self.write(call, write):
-                    raise error_for(faults)
-
-        run_uninterrupted(lambda: self.run(write_each_length, may_defer=False))
-        return DONE
-
-    def _uploaded(
-        self, inputs: Inputs, leaves: Any, final: Any, priorities: Any, some: Any, time: int
-    ) -> Write:
-        """The first `time` steps of some of a converted write's envs."""
-        record = self.store.record
-        endings = self.store.schema.endings
-        rows = [
-            inputs.upload(leaf[some, :time], spec.dtype).flatten(0, 1)
-            for leaf, spec in zip(leaves, record.specs, strict=True)
-        ]
-        final_leaves = None
-        if final is not None and endings:
-            observation = record.part(endings.observation)
-            final_leaves = {
-                record.indices[path]: inputs.upload(leaf[some], spec.dtype)
-                for path, spec, leaf in zip(
-                    observation.paths, observation.specs, final, strict=True
-                )
-            }
-        if priorities is not None:
-            priorities = inputs.upload(priorities[some, :time], self.state.constants.real).flatten()
-        return Write(rows, None, time, final_leaves, priorities)
-
-    def _write_episode(self, call: Call, write: Write, env_ids: Array) -> None:
-        """A whole episode begins after a cut. A final row that was awaited may still come."""
-        store = self.store
-        may_get_final_row = self.store.runtime.writers.may_get_final_row
-        if write.priorities is not None and self.state.priorities:
-            self.state.priorities.weigh(call, write.priorities)
-            if faults := call.faults():
-                raise error_for(faults)
-        store.expect_final_rows(env_ids)
-        remaining_doubts = may_get_final_row[env_ids]
-        may_get_final_row[env_ids] = False
-        if (store.cursors[stored.PHASE, env_ids] != stored.CLOSED).any():
-            with store.lock:
-                store.index.mark_cut(env_ids)
-        store.set_cursor(stored.PHASE, env_ids, stored.CLOSED)
-        self.write(call, _with_final_row(write)._replace(closes_episodes=True))
-        self.host_copy.pull(wants_rows=False, is_outermost=False)
-        may_get_final_row[env_ids] = remaining_doubts
-        self.host_copy.push()
-
-    def _update(
-        self, call: Call, env_ids: Any, positions: Any, priorities: Any, is_converted: bool
-    ) -> int:
-        table = self.state.priorities
-        assert table
-        inputs = Inputs(call, self.store.device)
-        info = self._recall(self._last_info)
-        is_stored = None
-        if info and info.gave(env_ids, positions):
-            values = inputs.priorities(priorities, tuple(env_ids.shape))
-            rows = info.anchors.rows.view(-1)
-        else:
-            ids, places = inputs.handles(env_ids, positions)
-            values = inputs.priorities(priorities, tuple(ids.shape))
-            rows, is_stored = table.find_rows(call, ids.reshape(-1), places.reshape(-1))
-        if not len(rows):
-            return DONE
-        order = self.state.constants.counting(len(rows), torch.int32)
-        table.update(call, rows, values.reshape(-1), is_stored, order)
-        faults = call.faults()
-        if is_converted and faults == [Fault.BAD_PRIORITY]:  # too large only for this device
-            raise error_for(faults)
-        if faults:
-            return REFUSED
-        self.host_copy.note_update()
-        call.commit()
-        return DONE
-
-    def _draw_for_host(
+    def _draw_to_host(
         self,
         prepared: PreparedPlan,
         anchor_infos: Array,
@@ -461,29 +455,33 @@ class DeviceEngine(Engine):
         mode: int,
         are_given: bool,
     ) -> int:
-        """For the parts that need a batch's rows on the host. It fills no output."""
+        """Fills the infos of a batch, and returns a status.
+
+        `are_given` says whether `anchor_infos` names the anchors already.
+        """
         plan = prepared.plan
-        count = anchor_infos.size // words.ANCHOR_INFO_WORDS
+        count = anchor_infos.size // interface.ANCHOR_INFO_WORDS
 
         def draw(call: Call) -> int:
-            selection = self.select(call, plan)
-            prepared.masses[:] = tensors.as_array(selection.candidates.masses)[:, 0]
-            lacks_weight = plan.choice.beta and not selection.has_anchors().all()
-            if lacks_weight and selection.has_priorities().all():
-                return REFUSED
+            sampler = self._sampler_for(call, plan)
+            prepared.masses[:] = tensors.as_array(sampler.candidates.masses)[:, 0]
+            lacks_mass = plan.choice.beta and not sampler.has_anchors().all()
+            if lacks_mass and sampler.has_positive_priorities().all():
+                return REFUSED  # The weights are too small or too large to sum.
             status = self.admit_draw(count, bool(prepared.masses.all()), mode)
-            if status or not count:
+            if status != DONE or count == 0:
                 return status
+
             given = None
             if are_given:
-                given = self.given(
-                    anchor_infos[..., words.ENV], anchor_infos[..., words.POSITION], plan.groups
-                )
-            sample = self.begin_sample(call, plan, count // plan.groups, given)
-            if are_given and not (mode & words.REDRAW or sample.were_all_given()):
+                env_ids = anchor_infos[..., interface.ENV]
+                positions = anchor_infos[..., interface.POSITION]
+                given = self.upload_anchors(env_ids, positions, plan.groups)
+            batch = self.draw_batch(call, plan, count // plan.groups, given)
+            if are_given and not (mode & interface.REDRAW or batch.were_all_given()):
                 return REFUSED
-            sample.copy_to_host(anchor_infos, row_infos)
-            if self.rate_limiter and mode & words.COUNTED:
+            batch.copy_to_host(anchor_infos, row_infos)
+            if self.rate_limiter and mode & interface.COUNTED:
                 self.rate_limiter.note_draw(count)
             return DONE
 
@@ -491,25 +489,18 @@ class DeviceEngine(Engine):
             lambda: self.run(draw, may_defer=False), LOCK_WAIT_SECONDS, BUSY
         )
 
+    # A buffer on a device never makes these calls.
 
-def _with_one_axis(leaf: torch.Tensor, outer_axes: int) -> torch.Tensor:
-    """`leaf`, with that many first axes made into one."""
-    if outer_axes == 1:
-        return leaf
-    return leaf.flatten(0, 1) if outer_axes else leaf[None]
+    def take(self, count: int, outputs: Sequence[Array]) -> int:
+        raise AssertionError("a queue is shared, and so lies on the host")
 
-
-def _with_final_row(write: Write) -> Write:
-    """One env's write, whose final observation, if it has one, has become one more row."""
-    if write.final_leaves is None:
-        return write
-    leaves = []
-    for index, leaf in enumerate(write.leaves):
-        steps = tensors.as_signed(leaf)
-        row = write.final_leaves.get(index)
-        row = torch.zeros_like(steps[:1]) if row is None else tensors.as_signed(row)
-        leaves.append(torch.cat([steps, row]).view(leaf.dtype))
-    priorities = write.priorities
-    if priorities is not None:
-        priorities = torch.cat([priorities, priorities[-1:]])
-    return Write(leaves, write.env_ids, write.time + 1, None, priorities)
+    def read_values(
+        self,
+        leaves: list[int],
+        handles: list[Array],
+        outputs: list[Array],
+        env_ids: Array,
+        positions: Array,
+        edits: Array | None,
+    ) -> bool:
+        raise AssertionError("a buffer with byte fields lies on the host")

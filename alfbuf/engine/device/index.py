@@ -1,4 +1,10 @@
-"""The tensors that say which rows a buffer holds, and which episode each of them is in."""
+"""The tensors that say which rows a buffer holds, and which episode each of them is in.
+
+The rings of all envs lie end to end, so one number names an env and a slot:
+``env_id * max_length + position % max_length``. Throughout this package, a tensor that is called
+`rows` holds such *row numbers*. Episodes are kept in rings of the same length, by the number of the
+episode in its env. That is always enough, because each episode has at least one row.
+"""
 
 from typing import NamedTuple
 
@@ -7,29 +13,31 @@ import torch
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import SPARE_ROWS, zeros_on
 
-# Two bits above a row's position. Either one lifts it past every position that can be drawn.
-FINAL = 2**61  # the row holds only the observation after an ending
-BARRED = 2**62  # the slot is empty, or its row was removed, or its episode was dropped
+# A row's *marked position* is its position with these two bits. Either bit lifts it above every
+# real position, so one comparison tests both the bits and the position.
+FINAL = 2**61  # The row is a final row.
+BARRED = 2**62  # The slot is empty, or its row was removed, or its episode was dropped.
 POSITION_BITS = FINAL - 1
 LAST_POSITION = 2**60
 
-# Stands for a position that does not exist, and stays negative when one is added to it.
+# This stands for a position that does not exist. It stays negative when a position is added to it.
 NOWHERE = -(2**62)
 
 
 class Cursors(NamedTuple):
-    """Where some envs stand. Each is int64 ``[envs, 1]``.
+    """The state of some envs. Each field is int64 ``[envs, 1]``.
 
     Attributes:
-        next: the position that the env's next row gets.
-        episode: the number of the episode that this row joins.
-        phase: a `Phase`.
-        open_from: the position at which that episode begins. All rows before it are closed.
-        removed_to: the rows before this position were removed.
-        phase_on_restart: -1, or the phase that the env gets when its next row closes its episode.
-        dropped_from: equals `open_from` while the open episode is dropped.
-        horizon: the furthest position that the env reached before a load took it back.
-        first_row: the row of the env's slot 0.
+        next: The position that the env's next row gets.
+        episode: The number of the episode that the next row joins.
+        phase: The `Phase`, which says what kind of row comes next.
+        open_from: The position at which that episode begins. All earlier episodes are closed.
+        removed_to: The rows before this position were removed.
+        phase_on_restart: It is -1, unless the open episode must be closed before the next row is
+            added, as after a load. It is then the phase that the env gets by that *restart*.
+        dropped_from: It equals `open_from` while the open episode is dropped.
+        furthest_positions: The furthest position that the env reached before a load took it back.
+        first_row: The row number of the env's slot 0.
     """
 
     next: torch.Tensor
@@ -44,11 +52,11 @@ class Cursors(NamedTuple):
 
 
 class RowEntries(NamedTuple):
-    """What is kept for each row. Without episodes, `episode_row` is not.
+    """What is kept for each row.
 
     Attributes:
-        marked_position: its position, with the bits FINAL and BARRED.
-        episode_row: where its episode's entry is.
+        marked_position: The row's position, with the bits FINAL and BARRED.
+        episode_row: The index of its episode in `Index.episode_table`.
     """
 
     marked_position: torch.Tensor
@@ -56,13 +64,13 @@ class RowEntries(NamedTuple):
 
 
 class EpisodeEntries(NamedTuple):
-    """What is kept for each episode, as positions.
+    """What is kept for each episode.
 
     Attributes:
-        begin: of its first row, which may be gone.
-        last: of its last row so far.
-        steps_stop: the position after its last step. That is `last`, if this is a final row.
-        closing: equals `last` once the episode is closed, and is negative until then.
+        begin: The position of its first row, which may no longer be stored.
+        last: The position of its last row so far.
+        steps_stop: The position after its last step. It equals `last` if that is a final row.
+        closing: It equals `last` once the episode is closed, and is negative until then.
     """
 
     begin: torch.Tensor
@@ -72,23 +80,27 @@ class EpisodeEntries(NamedTuple):
 
 
 class Index:
-    """All envs' rings lie end to end, so one number, a *row*, names an env and a slot.
+    """The tables of cursors, rows and episodes.
 
-    Episodes lie in rings of the same size, by their numbers, since each has at least one row.
-
-    Two spare rows take the place of branches. A write that must not happen goes to `trash_row`.
-    Padding is read from `null_row`, which is all zeros and is its own empty episode. The cursors
-    have two spare envs to match.
+    Each table, like each column of data, ends in two spare entries, which take the place of
+    branches. Padding is read from `null_row`, and a write that must not happen goes to `trash_row`.
 
     Attributes:
-        marks_final_rows: whether a closed episode's last row is no step, unless it terminated.
+        marks_final_rows: Whether a closed episode's last row is a final row, unless it terminated.
+        size: The number of real rows, ``envs * max_length``.
+        env_ids: The numbers from 0 up to `envs`.
+        null_row: The number of a row that is all zeros, and whose episode is empty.
+        trash_row: The number of a row whose values mean nothing.
+        trash_env: The id of an env whose cursors mean nothing.
         cursor_table: int64 ``[len(Cursors), envs + 2, 1]``.
-        cursors: views of it for the real envs.
-        row_table: int64 ``[len(RowEntries), rows + 2]``. A buffer that has neither episodes nor
-            priorities needs none.
-        episode_table: int64 ``[len(EpisodeEntries), rows + 2]``, if there are episodes.
-        cut_stops: int64 ``[rows + 2]``, beside that table: the position after the last cut episode
-            that had the entry. Later episodes lie beyond it, so an add need not reset it.
+        cursors: Views of that table for the real envs.
+        all_cursors: Views of that table that include the spare envs.
+        row_table: int64 ``[len(RowEntries), size + 2]``. Without episodes it has only the marked
+            positions, and with neither episodes nor priorities it has nothing.
+        episode_table: int64 ``[len(EpisodeEntries), size + 2]``. It is empty without episodes.
+        cut_stops: int64 ``[size + 2]``. For each entry of `episode_table`, it is the position after
+            the last cut episode that had the entry. An episode is cut if it begins before that
+            position. Later episodes begin at or after it, so an add need not reset it.
     """
 
     def __init__(self, store: Store, marks_final_rows: bool) -> None:
@@ -98,49 +110,73 @@ class Index:
         self.has_episodes = store.schema.endings is not None
         self.marks_final_rows = marks_final_rows
         self.size = self.envs * self.max_length
-
-        self.cursor_table = self._table(len(Cursors._fields), self.envs + SPARE_ROWS)[..., None]
-        self.cursors = Cursors(*self.cursor_table[:, : self.envs])
-        self.all_cursors = Cursors(*self.cursor_table)
         self.env_ids = torch.arange(self.envs, device=self.device)
-        self.cursors.first_row[:, 0] = self.env_ids * self.max_length
         self.null_row = torch.full((), self.size, device=self.device)
         self.trash_row = self.null_row + 1
         self.trash_env = torch.full((), self.envs + 1, device=self.device)
 
-        row_entries = 2 if self.has_episodes else int("priorities" in store.state)
-        self.row_table = self._table(row_entries, self.size + SPARE_ROWS)
-        episode_entries = len(EpisodeEntries._fields) if self.has_episodes else 0
-        self.episode_table = self._table(episode_entries, self.size + SPARE_ROWS)
-        self.cut_stops = self._table(int(self.has_episodes), self.size + SPARE_ROWS).view(-1)
-        self.row_table[1:] = self.size
-        self.episode_table[-1:, self.size] = NOWHERE
+        self.cursor_table = self._zeros(len(Cursors._fields), self.envs + SPARE_ROWS, 1)
+        self.cursors = Cursors(*self.cursor_table[:, : self.envs])
+        self.all_cursors = Cursors(*self.cursor_table)
+        self.cursors.first_row[:, 0] = self.env_ids * self.max_length
+
+        width = self.size + SPARE_ROWS
+        if self.has_episodes:
+            self.row_table = self._zeros(len(RowEntries._fields), width)
+            self.episode_table = self._zeros(len(EpisodeEntries._fields), width)
+            self.cut_stops = self._zeros(width)
+            # Until it is written, each row belongs to the null row's empty episode.
+            RowEntries(*self.row_table).episode_row.fill_(self.size)
+            EpisodeEntries(*self.episode_table).closing[self.size] = NOWHERE
+        else:
+            self.row_table = self._zeros(1 if "priorities" in store.state else 0, width)
+            self.episode_table = self._zeros(0, width)
+            self.cut_stops = self._zeros(0)
+
+    @property
+    def has_row_table(self) -> bool:
+        return len(self.row_table) > 0
+
+    @property
+    def marked_positions(self) -> torch.Tensor:
+        """The marked position of each row, ``[size + 2]``. It needs `has_row_table`."""
+        return self.row_table[0]
+
+    @property
+    def episode_rows(self) -> torch.Tensor:
+        """The index of each row's episode, ``[size + 2]``. It needs `has_episodes`."""
+        return self.row_table[1]
 
     def by_slot(self, table: torch.Tensor) -> torch.Tensor:
-        """A table ``[..., rows + 2]`` as ``[..., envs, max_length]``."""
+        """Returns a view of a table ``[..., size + 2]`` as ``[..., envs, max_length]``."""
         return torch.unflatten(table[..., : self.size], -1, (self.envs, self.max_length))
 
     def rows_of(self, env_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """Returns the row numbers of some env ids and positions."""
         return torch.add(positions % self.max_length, env_ids, alpha=self.max_length)
 
     def rows_in(self, cursors: Cursors, numbers: torch.Tensor) -> torch.Tensor:
-        """The rows of positions or episode numbers ``[envs, k]``, in the envs of `cursors`."""
+        """Returns the row numbers of positions ``[envs, k]`` in the envs of `cursors`.
+
+        Given episode numbers in the place of positions, it returns indices into `episode_table`.
+        """
         return cursors.first_row + numbers % self.max_length
 
     def oldest(self, cursors: Cursors) -> torch.Tensor:
-        """The first position that each env stores."""
+        """Returns the first position that each env of `cursors` stores, ``[envs, 1]``."""
         return torch.maximum(cursors.next - self.max_length, cursors.removed_to)
 
     def cursors_of(self, env_ids: torch.Tensor) -> Cursors:
-        """A copy of the cursors of the envs ``[n]``."""
+        """Returns a copy of the cursors of the envs ``[n]``."""
         return Cursors(*self.cursor_table.index_select(1, env_ids))
 
     def positions_at(self, rows: torch.Tensor, known: torch.Tensor | None) -> torch.Tensor:
-        """The positions of stored rows, unless they are `known` already."""
-        return self.row_table[0][rows] & POSITION_BITS if known is None else known
+        """Returns the positions of stored rows. It looks them up only if `known` is None."""
+        return self.marked_positions[rows] & POSITION_BITS if known is None else known
 
     def episodes_at(self, episode_rows: torch.Tensor) -> EpisodeEntries:
+        """Returns a copy of these entries of `episode_table`."""
         return EpisodeEntries(*self.episode_table[:, episode_rows])
 
-    def _table(self, entries: int, width: int) -> torch.Tensor:
-        return zeros_on(self.device, (entries, width), torch.int64)
+    def _zeros(self, *shape: int) -> torch.Tensor:
+        return zeros_on(self.device, shape, torch.int64)

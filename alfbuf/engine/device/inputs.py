@@ -1,7 +1,7 @@
-"""A call's inputs as tensors on the buffer's device. Those that are there already stay there."""
+"""Converting a call's inputs to tensors on the buffer's device, without reading anything back."""
 
 from collections.abc import Container
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -18,17 +18,25 @@ from alfbuf.store.inputs import (
     may_overflow,
     with_shape,
 )
+from alfbuf.system.memory import Array
+from alfbuf.typing import Integers, Numbers
 
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _PRIORITY = TensorSpec((), torch.float64)
 
 
 class Inputs:
-    """Checks shapes at once. What depends on values that lie on the device, `call` checks.
+    """Converts the inputs of one call. In each method, `name` is what an error calls the input.
+
+    A wrong shape raises at once, and so does a wrong value on the host. The check of a value that
+    lies on the device is added to the call.
 
     Args:
-        own_memory: the addresses of the buffer's storages, with which no input may overlap.
+        call: The call.
+        device: The buffer's device.
+        own_memory: The addresses of the buffer's own storages. An input in one of them is copied,
+            since the write could overwrite it.
     """
 
     def __init__(self, call: Call, device: torch.device, own_memory: Container[int] = ()) -> None:
@@ -36,8 +44,8 @@ class Inputs:
         self._device = device
         self._own_memory = own_memory
 
-    def is_on_device(self, value: Any) -> bool:
-        """Whether `value` is a tensor that torch's operations can read there."""
+    def is_on_device(self, value: object) -> TypeGuard[torch.Tensor]:
+        """Says whether `value` is an ordinary tensor with its values on the buffer's device."""
         if not isinstance(value, torch.Tensor) or value.device != self._device:
             return False
         is_dense = value.layout is torch.strided and not value.is_nested
@@ -46,9 +54,12 @@ class Inputs:
         return value.is_meta or tensors.has_memory(value)
 
     def values(
-        self, name: str, value: Any, spec: TensorSpec, outer: tuple[int, ...]
+        self, name: str, value: object, spec: TensorSpec, outer: tuple[int, ...]
     ) -> torch.Tensor:
-        """As `as_values`: `value` in the dtype of `spec`, and the shape ``[*outer, *shape]``."""
+        """Returns `value` in the dtype of `spec`, with the shape ``[*outer, *spec.shape]``.
+
+        A -1 in `outer` stands for any size.
+        """
         if not self.is_on_device(value) or (value.is_complex() and not spec.dtype.is_complex):
             self._refuse_capture(name)
             return self.upload(as_values(name, value, spec, outer, None), spec.dtype)
@@ -56,53 +67,56 @@ class Inputs:
         if tensor.requires_grad:
             tensor = tensor.detach()
         if tensor.dtype is not spec.dtype:
-            return self._converted(tensor, spec)
-        return tensor.clone() if tensor.untyped_storage().data_ptr() in self._own_memory else tensor
+            return self._cast(tensor, spec)
+        is_own = tensor.untyped_storage().data_ptr() in self._own_memory
+        return tensor.clone() if is_own else tensor
 
-    def integers(self, name: str, value: Any) -> torch.Tensor:
-        """Env ids or positions of any shape, as int64."""
-        if self.is_on_device(value) and value.dtype in _INTEGERS:
-            integers: torch.Tensor = value.long()
-            return integers
+    def integers(self, name: str, value: Integers) -> torch.Tensor:
+        """Returns env ids or positions of any shape as int64."""
+        if self.is_on_device(value) and value.dtype in _INTEGER_DTYPES:
+            return value.long()
         self._refuse_capture(name)
         return self.upload(as_integers(name, value), torch.int64)
 
-    def handles(self, env_ids: Any, positions: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """Env ids and positions, broadcast against each other."""
-        ids = self.integers("env_ids", env_ids)
-        places = self.integers("positions", positions)
-        if ids.shape == places.shape:
-            return ids, places
-        # as_row_indices has the message for shapes that do not fit.
-        shape = as_row_indices(np.broadcast_to(0, ids.shape), np.broadcast_to(0, places.shape))[
-            0
-        ].shape
-        return ids.expand(shape), places.expand(shape)
+    def row_indices(
+        self, env_ids: Integers, positions: Integers
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns env ids and positions as int64, broadcast against each other."""
+        env_ids = self.integers("env_ids", env_ids)
+        positions = self.integers("positions", positions)
+        if env_ids.shape == positions.shape:
+            return env_ids, positions
+        # The host's function broadcasts stand-ins, so that it words the error if they do not fit.
+        broadcast, _ = as_row_indices(
+            np.broadcast_to(0, env_ids.shape), np.broadcast_to(0, positions.shape)
+        )
+        return env_ids.expand(broadcast.shape), positions.expand(broadcast.shape)
 
-    def priorities(self, value: Any, outer: tuple[int, ...]) -> torch.Tensor:
-        """In any dtype of real numbers, since the first operation on them widens it."""
-        if self.is_on_device(value) and value.dtype in _FLOATS + _INTEGERS:
+    def priorities(self, value: Numbers, outer: tuple[int, ...]) -> torch.Tensor:
+        """Returns priorities of the shape `outer`. They keep their dtype, as weighing widens it."""
+        if self.is_on_device(value) and value.dtype in _FLOAT_DTYPES + _INTEGER_DTYPES:
             tensor: torch.Tensor = with_shape("priorities", value, _PRIORITY, outer)
             return tensor.detach()
         self._refuse_capture("priorities")
         values = as_values("priorities", value, _PRIORITY, outer, None)
         return self.upload(values, tensors.widest_float(self._device))
 
-    def upload(self, values: Any, dtype: torch.dtype) -> torch.Tensor:
-        """For an array or a tensor whose values have been checked."""
+    def upload(self, values: torch.Tensor | Array, dtype: torch.dtype) -> torch.Tensor:
+        """Moves values that were checked already to the device. An array gets `dtype`."""
         if isinstance(values, torch.Tensor):
             return values.to(self._device)
         return tensors.upload(values, dtype, self._device)
 
-    def _converted(self, tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    def _cast(self, tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+        """Returns `tensor` in the dtype of `spec`, and adds the check that its values fit that."""
         result = tensor.to(spec.dtype)
         if not spec.is_discrete:
             if may_overflow(tensor.dtype, spec.dtype):
                 self._call.require(~has_overflowed(tensor, result), Fault.LOSSY_VALUE)
         elif spec.dtype is torch.bool:
             self._call.require((result.to(tensor.dtype) == tensor).all(), Fault.LOSSY_VALUE)
-        elif not _holds_all(spec.dtype, tensor.dtype):
-            # The way back alone would miss a number that wraps round, as -1 does in a uint8.
+        elif not _holds_all_values(spec.dtype, tensor.dtype):
+            # Casting back alone would miss a number that wraps round, as -1 does in a uint8.
             is_same = result.to(tensor.dtype) == tensor
             is_same &= result.float().signbit() == (tensor.float() < 0)
             is_same &= (result.float() - tensor.float()).abs() <= tensor.float().abs() / 2**20
@@ -116,12 +130,12 @@ class Inputs:
             )
 
 
-def _holds_all(wanted: torch.dtype, given: torch.dtype) -> bool:
-    """Whether the integer dtype `wanted` has every value of `given`."""
+def _holds_all_values(wanted: torch.dtype, given: torch.dtype) -> bool:
+    """Says whether the integer dtype `wanted` can hold every value of the dtype `given`."""
     if given is torch.bool:
         return True
     if given.is_floating_point:
         return False
-    outer = torch.iinfo(wanted)
-    inner = torch.iinfo(given)
-    return outer.min <= inner.min and inner.max <= outer.max
+    wanted_range = torch.iinfo(wanted)
+    given_range = torch.iinfo(given)
+    return wanted_range.min <= given_range.min and given_range.max <= wanted_range.max

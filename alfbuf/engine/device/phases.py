@@ -1,4 +1,8 @@
-"""How flags end episodes: the rule for one row, and a table that applies it to many at once."""
+"""How flags end episodes.
+
+`effects_of` states the rule for one row, in plain Python. Its inputs can take only a few values, so
+all its results fit in a small table, and an add looks up the effects of all its rows at once.
+"""
 
 import enum
 import itertools
@@ -12,27 +16,29 @@ Number = TypeVar("Number", int, torch.Tensor)
 
 
 class Phase(enum.IntEnum):
-    """What an env's next row will be."""
+    """Says what an env's next row will be."""
 
-    CLOSED = 0  # the first of a new episode
-    OPEN = 1  # one more step
-    ENDING = 2  # the final row of an episode that has ended
-    IN_DOUBT = 3  # perhaps the final row of an episode that was cut off, so it is kept apart
+    CLOSED = 0  # It will be the first row of a new episode.
+    OPEN = 1  # It will be one more step of the open episode.
+    ENDING = 2  # It will be the final row of an episode that has ended.
+    # It may be the final row of an episode that was cut off, or it may be a step. To be safe, it
+    # becomes an episode of its own that has no steps.
+    MAYBE_FINAL = 3
 
 
-# A row's *code* is the phase before it, plus these. CLOSES closes the episode whatever its flags.
+# A row's *code* is its index in the table of effects: the phase before the row, plus these bits.
 TERMINATED = 4
 TRUNCATED = 8
-CLOSES = 16
+CLOSES = 16  # The episode closes after this row, whatever its flags.
 
 
-class Layout(NamedTuple):
-    """How a write's rows make up episodes.
+class FinalRowRules(NamedTuple):
+    """Says where the final rows of a write come from.
 
     Attributes:
-        has_final_rows: whether the observation after an ending has a row of its own.
-        brings_final_rows: whether each flagged step of this write comes with that row.
-        marks_final_rows: as in `Index`.
+        has_final_rows: Whether the observation after an ending has a row of its own.
+        brings_final_rows: Whether each flagged step of this write comes with that row.
+        marks_final_rows: Whether a closed episode's last row is a final row, unless it terminated.
     """
 
     has_final_rows: bool
@@ -41,76 +47,87 @@ class Layout(NamedTuple):
 
 
 class Effects(NamedTuple, Generic[Number]):
-    """What writing one row does.
+    """What writing one row does to the index.
 
-    The first three are added to the first three `Cursors`. The others are offsets from the row's
-    position: to its own marked position and that of a final row after it, to its episode's
-    `EpisodeEntries`, and to the cursor `open_from`.
+    The first three fields are added to the first three `Cursors`. The others are added to the row's
+    position, to give the new value of an entry.
+
+    Attributes:
+        rows_added: It is added to the cursor `next`. It is 2 if the row brings a final row.
+        episodes_closed: It is added to the cursor `episode`.
+        phase_change: It is added to the cursor `phase`.
+        marked_position: It gives the row's own marked position.
+        final_marked_position: It gives that of the final row that the row brings, if it brings one.
+        last: It gives the episode's `last`. It is 1 if the row brings a final row, and else 0.
+        steps_stop: It gives the episode's `steps_stop`.
+        closing: It gives the episode's `closing`.
+        open_from: It gives the cursor `open_from`, or a negative number if that does not move.
     """
 
     rows_added: Number
     episodes_closed: Number
     phase_change: Number
-    marks: Number
-    final_marks: Number
+    marked_position: Number
+    final_marked_position: Number
     last: Number
     steps_stop: Number
     closing: Number
     open_from: Number
 
 
-INCREMENTS = 3  # how many of the effects are added to cursors
+INCREMENTS = 3  # The number of effects that are added to cursors.
 
 
 def effects_of(
-    layout: Layout, phase: Phase, terminated: bool, truncated: bool, must_close: bool
+    rules: FinalRowRules, phase: Phase, terminated: bool, truncated: bool, must_close: bool
 ) -> Effects[int]:
+    """Returns the effects of a row with these flags, in an env that is in `phase`."""
     is_flagged = terminated or truncated
-    is_final_row = phase in (Phase.ENDING, Phase.IN_DOUBT)
-    brings_final_row = layout.brings_final_rows and is_flagged and not is_final_row
+    is_final_row = phase in (Phase.ENDING, Phase.MAYBE_FINAL)
+    brings_final_row = rules.brings_final_rows and is_flagged and not is_final_row
 
-    if phase == Phase.IN_DOUBT and is_flagged:
-        after = Phase.IN_DOUBT  # If this row was a step after all, a final row follows it.
+    if phase == Phase.MAYBE_FINAL and is_flagged:
+        next_phase = Phase.MAYBE_FINAL  # If this row was a step after all, a final row follows it.
     elif is_final_row or must_close or brings_final_row:
-        after = Phase.CLOSED
+        next_phase = Phase.CLOSED
     elif is_flagged:
-        after = Phase.ENDING if layout.has_final_rows else Phase.CLOSED
+        next_phase = Phase.ENDING if rules.has_final_rows else Phase.CLOSED
     else:
-        after = Phase.OPEN
-    closes = after in (Phase.CLOSED, Phase.IN_DOUBT)
+        next_phase = Phase.OPEN
+    closes = next_phase in (Phase.CLOSED, Phase.MAYBE_FINAL)
 
     # A step needs the observation after it, unless it terminated.
     lacks_next_observation = closes and not (terminated or brings_final_row)
-    is_step = not (is_final_row or (layout.marks_final_rows and lacks_next_observation))
-    last = int(brings_final_row)
+    is_step = not (is_final_row or (rules.marks_final_rows and lacks_next_observation))
+    last = 1 if brings_final_row else 0
     return Effects(
-        rows_added=1 + last,
-        episodes_closed=int(closes),
-        phase_change=after - phase,
-        marks=0 if is_step else FINAL,
-        final_marks=FINAL + 1,
+        rows_added=last + 1,
+        episodes_closed=1 if closes else 0,
+        phase_change=next_phase - phase,
+        marked_position=0 if is_step else FINAL,
+        final_marked_position=FINAL + 1,
         last=last,
-        steps_stop=int(is_step),
+        steps_stop=1 if is_step else 0,
         closing=last if closes else NOWHERE,
         open_from=last + 1 if closes else NOWHERE,
     )
 
 
 def phase_after_gap(takes_final_rows: bool) -> int:
-    """After a row that was skipped. It may have been an ending, whose final row comes next."""
-    return int(Phase.IN_DOUBT if takes_final_rows else Phase.CLOSED)
+    """Returns the phase after a refused write, whose row may have ended an episode.
+
+    `takes_final_rows` says whether the caller adds each final row as a row of its own.
+    """
+    return int(Phase.MAYBE_FINAL if takes_final_rows else Phase.CLOSED)
 
 
-def effects_table(layout: Layout) -> list[list[int]]:
-    """``[len(Effects), codes]``."""
-    flags = [False, True]
-    by_code = [
-        effects_of(layout, phase, terminated, truncated, must_close)
-        for must_close, truncated, terminated, phase in itertools.product(
-            flags, flags, flags, Phase
-        )
+def effects_by_code(rules: FinalRowRules) -> list[Effects[int]]:
+    """Returns the effects of a row for each code, in order."""
+    both = (False, True)
+    return [
+        effects_of(rules, phase, terminated, truncated, must_close)
+        for must_close, truncated, terminated, phase in itertools.product(both, both, both, Phase)
     ]
-    return [list(effect) for effect in zip(*by_code, strict=True)]
 
 
 def look_up_effects(
@@ -120,33 +137,39 @@ def look_up_effects(
     truncated: torch.Tensor | None,
     must_close: bool,
 ) -> torch.Tensor:
-    """The effects ``[len(Effects), envs, time]`` of rows whose flags are ``[envs, time]``.
+    """Returns the effects of a write's rows, ``[len(Effects), envs, time]``.
 
     Args:
-        phase: ``[envs, 1]``, before the first row.
-        must_close: whether the episodes close after the last row.
+        table: The transpose of `effects_by_code`, ``[len(Effects), codes]``.
+        phase: Each env's phase before its first row, ``[envs, 1]``.
+        terminated: The rows' flag, ``[envs, time]``.
+        truncated: Their other flag, or None if the buffer has none.
+        must_close: Whether the episodes close after the last row.
     """
     codes = torch.add(phase, terminated, alpha=TERMINATED)
     if truncated is not None:
         codes.add_(truncated, alpha=TRUNCATED)
     if must_close:
         codes[:, -1] += CLOSES
-    if codes.shape[1] > 1:
-        flags = codes - phase
-        codes[:, 1:] = flags[:, 1:] + _phases_after(table, phase, flags[:, :-1])
+    if codes.shape[1] > 1:  # The phase before each later row depends on the rows before it.
+        flag_bits = codes - phase
+        codes[:, 1:] = flag_bits[:, 1:] + _phases_after(table, phase, flag_bits[:, :-1])
     return table[:, codes]
 
 
-def _phases_after(table: torch.Tensor, first: torch.Tensor, flags: torch.Tensor) -> torch.Tensor:
-    """The phase after each row, from the phase `first`, in a logarithmic number of operations.
+def _phases_after(
+    table: torch.Tensor, first_phase: torch.Tensor, flag_bits: torch.Tensor
+) -> torch.Tensor:
+    """Returns the phase after each row, ``[envs, time]``, given their codes without the phase.
 
-    Each row maps the phase before it to the one after. Each turn of the loop joins a row's map
-    with that of as many rows before it as it covers already.
+    This is a parallel prefix scan, so it takes O(log(time)) operations. Each row starts with a map
+    from the phase before it to the phase after it. Each turn of the loop composes that map with
+    the one of an earlier row, which doubles the number of rows that it covers.
     """
-    phases = torch.arange(len(Phase), device=flags.device)
-    maps: torch.Tensor = phases + Effects(*table).phase_change[flags[..., None] + phases]
+    phases = torch.arange(len(Phase), device=flag_bits.device)
+    maps: torch.Tensor = phases + Effects(*table).phase_change[flag_bits[..., None] + phases]
     covered = 1
-    while covered < flags.shape[1]:
+    while covered < flag_bits.shape[1]:
         maps[:, covered:] = maps[:, covered:].gather(2, maps[:, :-covered])
         covered *= 2
-    return maps.gather(2, first[..., None].expand(*flags.shape, 1))[..., 0]
+    return maps.gather(2, first_phase[..., None].expand(*flag_bits.shape, 1))[..., 0]

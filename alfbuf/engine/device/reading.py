@@ -1,4 +1,4 @@
-"""The values of a plan's nodes at the rows of a batch. plan.py says what each node means."""
+"""Computing the nodes of a plan at the rows of a batch. plan.py says what each node means."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -11,7 +11,7 @@ from alfbuf.engine.device.constants import Constants
 from alfbuf.engine.device.index import EpisodeEntries, Index
 from alfbuf.engine.device.inputs import Inputs
 from alfbuf.engine.device.moments import Moments, scale_node
-from alfbuf.engine.device.windows import Located
+from alfbuf.engine.device.windows import LocatedRows
 from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
 from alfbuf.store.store import Store
@@ -21,39 +21,44 @@ T = TypeVar("T")
 _REWARDS_AT_ONCE = 2**24
 
 
-class Places:
-    """For each of a batch's N rows, k stored rows of its episode.
+class SourceRows:
+    """The rows at which a node is read: for each of a batch's N rows, k rows of its episode.
+
+    Many nodes need only the positions, or only the row numbers. So each is computed at first use.
 
     Args:
-        positions: gives their positions, ``[N, k]``.
-        rows: gives their rows. Each function is called once at most, and only if it is needed.
+        shape: ``(N, k)``.
+        get_positions: Computes the positions, ``[N, k]``.
+        get_rows: Computes the row numbers, ``[N, k]``.
     """
 
     def __init__(
         self,
         shape: Sequence[int],
-        positions: Callable[[], torch.Tensor],
-        rows: Callable[[], torch.Tensor],
+        get_positions: Callable[[], torch.Tensor],
+        get_rows: Callable[[], torch.Tensor],
     ) -> None:
         self.shape = tuple(shape)
-        self._positions = positions
-        self._rows = rows
+        self._get_positions = get_positions
+        self._get_rows = get_rows
 
     @cached_property
     def positions(self) -> torch.Tensor:
-        return self._positions()
+        return self._get_positions()
 
     @cached_property
     def rows(self) -> torch.Tensor:
-        return self._rows()
+        return self._get_rows()
 
-    def columns(self, which: slice) -> "Places":
-        shape = self.shape[0], len(range(self.shape[1])[which])
-        return Places(shape, lambda: self.positions[:, which], lambda: self.rows[:, which])
+    def columns(self, which: slice) -> "SourceRows":
+        """Returns the same slice of the k source rows for every row of the batch."""
+        row_count, width = self.shape
+        shape = (row_count, len(range(width)[which]))
+        return SourceRows(shape, lambda: self.positions[:, which], lambda: self.rows[:, which])
 
-    def anchor_info(self, columns: torch.Tensor) -> "Places":
-        """One of each row's places, by its column ``[N, 1]``."""
-        return Places(
+    def gather(self, columns: torch.Tensor) -> "SourceRows":
+        """Returns one of the k source rows for each row of the batch, by its index ``[N, 1]``."""
+        return SourceRows(
             columns.shape,
             lambda: self.positions.gather(1, columns),
             lambda: self.rows.gather(1, columns),
@@ -67,12 +72,12 @@ class Goals(NamedTuple):
     positions: torch.Tensor
 
 
-class _Taken(NamedTuple):
-    """The steps that a `Steps` takes from some places ``[N, k]`` on.
+class _StepsTaken(NamedTuple):
+    """The steps that a `Steps` takes from each of some source rows ``[N, k]`` on.
 
     Attributes:
-        counts: how many.
-        terminated: whether the last of them terminated, if a transform decides that.
+        counts: The number of steps.
+        terminated: Whether the last of them terminated. It is None if the stored flag says that.
     """
 
     counts: torch.Tensor
@@ -80,12 +85,14 @@ class _Taken(NamedTuple):
 
 
 class Reading:
-    """Works out nodes for one batch. A `Computed` node's function uses it as it would the host's.
+    """Computes the values of nodes for one batch of N rows.
+
+    The function of a `Computed` node can use it as it uses the `Reading` of ../reading.py.
 
     Attributes:
-        here: the batch's own rows.
-        goals: set it before reading, if the plan relabels.
-        most_steps: no row has more steps than this from it on.
+        here: The batch's own rows, ``[N, 1]``.
+        goals: The new goals. If the plan relabels, set this before you read any node.
+        most_steps: An upper bound on the number of steps from any row to its episode's end.
     """
 
     goals: Goals
@@ -97,89 +104,106 @@ class Reading:
         constants: Constants,
         inputs: Inputs,
         moments: Moments | None,
-        located: Located,
+        located: LocatedRows,
     ) -> None:
-        self.moments = moments
+        self.here = SourceRows(located.rows.shape, lambda: located.positions, lambda: located.rows)
         self.most_steps = index.max_length
-        self.here = Places(located.rows.shape, lambda: located.positions, lambda: located.rows)
         self._store = store
         self._index = index
         self._constants = constants
         self._inputs = inputs
+        self._moments = moments
         self._located = located
-        self._known: dict[Hashable, Any] = {}
+        self._cache: dict[Hashable, Any] = {}
 
     @property
     def episode(self) -> EpisodeEntries:
+        """The entries of each row's episode, ``[N, 1]``. The buffer must have episodes."""
         assert self._located.episode
         return self._located.episode
 
     @cached_property
     def env_ids(self) -> torch.Tensor:
-        """``[N, 1]``. Padding is in the first spare env, whose position 0 is the null row."""
+        """Each row's env id, ``[N, 1]``. Padding is in the spare env that has the null row."""
         return self._located.rows // self._index.max_length
 
     @cached_property
     def first_stored(self) -> torch.Tensor:
-        """``[N, 1]``, the position of the first stored row of each row's episode."""
+        """The position of the first stored row of each row's episode, ``[N, 1]``."""
         oldest = self._index.oldest(self._index.all_cursors)
         return torch.maximum(self.episode.begin, oldest[self.env_ids, 0])
 
     @cached_property
     def steps(self) -> torch.Tensor:
-        """``[N]``, the stored steps from each row on."""
+        """The number of the episode's stored steps from each row on, ``[N]``."""
         return (self.episode.steps_stop - self._located.positions)[:, 0]
 
     @property
     def is_relabelled(self) -> torch.Tensor:
-        """``[N]``."""
+        """Which rows get a new goal, ``[N]``."""
         return self.goals.is_relabelled[:, 0]
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gave the first time that this batch was asked for `key`."""
-        if key not in self._known:
-            self._known[key] = make()
-        known: T = self._known[key]
-        return known
+        """Returns the result of `make`, which is called only once for this batch and `key`."""
+        if key not in self._cache:
+            self._cache[key] = make()
+        result: T = self._cache[key]
+        return result
 
     def kept(self, node: plan.Node) -> torch.Tensor:
-        """The value of `node` at the rows themselves, which is shared and must not be changed."""
+        """Returns the value of `node` at the rows themselves. It is cached, so do not change it."""
         return self.once(node, lambda: self.value(node, self.here))
 
     def close(self) -> None:
-        """Drops what `once` keeps. That refers back to this, and so would hold on to memory."""
-        self._known.clear()
+        """Empties the cache, which refers back to this object and would hold on to memory."""
+        self._cache.clear()
 
-    def clip(self, places: Places) -> torch.Tensor:
-        """The offsets ``[N, k]`` of places from the batch's rows."""
-        return places.positions - self._located.positions
+    def clip(self, sources: SourceRows) -> torch.Tensor:
+        """Returns the offsets ``[N, k]`` of `sources`, which lie within the episodes already."""
+        return sources.positions - self._located.positions
 
-    def checked(self, name: str, result: Any, spec: TensorSpec, count: int) -> torch.Tensor:
-        """What a user's function gave, as a tensor ``[count, *spec.shape]``."""
+    def checked(self, name: str, result: object, spec: TensorSpec, count: int) -> torch.Tensor:
+        """Converts what a user's function returned to a tensor ``[count, *spec.shape]``."""
         return self._inputs.values(name, result, spec, (count,))
 
-    def value(self, node: plan.Node, places: Places | torch.Tensor) -> torch.Tensor:
-        """A new tensor ``[N, k, *shape]``: `node` at some places, or at offsets ``[N, k]``."""
-        if isinstance(places, torch.Tensor):
-            places = self.at(self._located.positions + places)
+    def at(self, positions: torch.Tensor, are_ahead: bool = False) -> SourceRows:
+        """Returns the rows at `positions`, ``[N, k]``, clamped to the edges of each row's episode.
+
+        `are_ahead` says that no position lies before its row of the batch, which saves operations.
+        """
+        first = None if are_ahead else self.first_stored
+        clamped = positions.clamp(first, self.episode.last)
+        return SourceRows(
+            clamped.shape, lambda: clamped, lambda: self._index.rows_of(self.env_ids, clamped)
+        )
+
+    def stored_terminated(self, sources: SourceRows) -> torch.Tensor:
+        """Returns the flag `terminated` at `sources`, as it is stored."""
+        endings = self._store.schema.endings
+        assert endings
+        return self._column(endings.terminated, sources)
+
+    def value(self, node: plan.Node, sources: SourceRows | torch.Tensor) -> torch.Tensor:
+        """Returns a new tensor ``[N, k, *shape]`` with the values of `node` at `sources`.
+
+        `sources` may also be a tensor of offsets, ``[N, k]``.
+        """
+        if isinstance(sources, torch.Tensor):
+            sources = self.at(self._located.positions + sources)
         match node:
             case plan.Column():
-                return self._column(node.leaf, places)
+                return self._column(node.leaf, sources)
             case plan.Computed():
-                return node.function(self, places)
+                return node.function(self, sources)
             case plan.Scaled():
-                values = self.value(node.source, places)
-                if fixed := node.statistics.fixed:
-                    mean, std = (self._constants.uploaded(x, self._constants.real) for x in fixed)
-                    return scale_node(node, values, (mean, std))
-                assert self.moments
-                return scale_node(node, values, self.once(plan.Scaled, self.moments.mean_and_std))
+                values = self.value(node.source, sources)
+                return scale_node(node, values, self._mean_and_std(node.statistics))
             case plan.Frames():
-                return self._frames(node, places)
+                return self._frames(node, sources)
             case plan.Chunked():
-                return self._chunked(node, places)
+                return self._chunked(node, sources)
             case plan.Sum():
-                return self._sum(node, places)
+                return self._sum(node, sources)
             case plan.Discount():
                 return self._discount(node)
             case plan.AfterSteps():
@@ -187,156 +211,156 @@ class Reading:
             case plan.AtGoal():
                 return self.value(node.source, self.at(self.goals.positions + node.shift))
             case plan.Relabelled():
-                stored = self.value(node.stored, places)
+                stored = self.value(node.stored, sources)
                 return tensors.assign(stored, self.is_relabelled, self.kept(node.goal))
 
-    def at(self, positions: torch.Tensor, are_ahead: bool = False) -> Places:
-        """Positions ``[N, k]``, stopped at the edges of each row's episode.
-
-        Args:
-            are_ahead: whether none of them lies before its row, which is quicker.
-        """
-        first = None if are_ahead else self.first_stored
-        clipped = positions.clamp(first, self.episode.last)
-        return Places(
-            clipped.shape, lambda: clipped, lambda: self._index.rows_of(self.env_ids, clipped)
-        )
-
-    def stored_flag(self, places: Places) -> torch.Tensor:
-        """`terminated`, as it is stored."""
-        endings = self._store.schema.endings
-        assert endings
-        return self._column(endings.terminated, places)
-
-    def _column(self, leaf: int, places: Places) -> torch.Tensor:
+    def _column(self, leaf: int, sources: SourceRows) -> torch.Tensor:
         spec = self._store.record.specs[leaf]
         column = self._store.flat_columns[leaf]
-        rows = places.rows
-        if rows.is_contiguous():  # which has the faster kernel for wide rows
-            values = column.index_select(0, rows.view(-1)).view(places.shape + spec.shape)
+        rows = sources.rows
+        if rows.is_contiguous():  # `index_select` has the faster kernel for wide rows.
+            values = column.index_select(0, rows.view(-1)).view(sources.shape + spec.shape)
         else:
             values = column[rows]
         return values if values.dtype is spec.dtype else values.view(spec.dtype)
 
-    def _around(self, places: Places, offsets: Sequence[int]) -> torch.Tensor:
-        """The positions ``[N, k * len(offsets)]`` at those offsets from each place."""
-        return (places.positions[..., None] + self._constants.integers(offsets)).flatten(1)
+    def _mean_and_std(self, statistics: plan.Statistics) -> tuple[torch.Tensor, torch.Tensor]:
+        if not statistics.fixed:
+            assert self._moments
+            return self.once(plan.Scaled, self._moments.mean_and_std)
+        means, stds = statistics.fixed
+        real = self._constants.real
+        return self._constants.uploaded(means, real), self._constants.uploaded(stds, real)
 
-    def _frames(self, node: plan.Frames, places: Places) -> torch.Tensor:
+    def _frames(self, node: plan.Frames, sources: SourceRows) -> torch.Tensor:
         parts = []
         if node.offsets:
-            frames = self.value(node.source, self.at(self._around(places, node.offsets)))
+            frames = self.value(node.source, self.at(self._positions_near(sources, node.offsets)))
             parts.append(torch.unflatten(frames, 1, (-1, len(node.offsets))))
         if node.newest:
-            parts.append(self.value(node.newest, places)[:, :, None])
+            parts.append(self.value(node.newest, sources)[:, :, None])
         return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
 
-    def _chunked(self, node: plan.Chunked, places: Places) -> torch.Tensor:
-        wanted = self._around(places, node.offsets)
-        last = self.episode.last if node.takes_last else self.episode.steps_stop - 1
+    def _chunked(self, node: plan.Chunked, sources: SourceRows) -> torch.Tensor:
+        wanted = self._positions_near(sources, node.offsets)
+        last_step = self.episode.last if node.takes_last else self.episode.steps_stop - 1
         if node.source is None:
-            values = (wanted < self.first_stored) | (wanted > last)
+            values = (wanted < self.first_stored) | (wanted > last_step)
         else:
-            values = self.value(node.source, self.at(torch.minimum(wanted, last)))
+            values = self.value(node.source, self.at(torch.minimum(wanted, last_step)))
         return torch.unflatten(values, 1, (-1, len(node.offsets)))
 
-    def _trail(self, steps: plan.Steps) -> Places:
-        """For bounded steps: each row, and then the places from it to `limit` rows on.
-
-        So after n steps, column n has the last of them, and column n + 1 the row after it. With no
-        steps, as on a final row, both are the row itself.
-        """
-
-        def make() -> Places:
-            offsets = (0, *range(min(steps.limit, self._index.max_length) + 1))
-            return self.at(self._around(self.here, offsets), are_ahead=True)
-
-        return self.once(("trail", steps), make)
-
-    def _stretches(self, steps: plan.Steps, places: Places) -> Iterator[tuple[range, Places]]:
-        """The steps from some places on, a few at a time: their numbers, and where they lie."""
-        if steps.limit < plan.UNBOUNDED:
-            assert places is self.here  # since NStep is the last of the transforms
-            trail = self._trail(steps)
-            yield range(trail.shape[1] - 2), trail.columns(slice(1, -1))
-            return
-        stride = max(_REWARDS_AT_ONCE // (places.shape[0] * places.shape[1]), 1)
-        for first in range(0, self.most_steps, stride):
-            numbers = range(first, min(first + stride, self.most_steps))
-            ahead = places.positions[..., None] + self._constants.integers(numbers)
-            yield numbers, self.at(ahead.flatten(1), are_ahead=True)
-
-    def _taken(self, steps: plan.Steps, places: Places) -> _Taken:
-        return self.once((steps, places), lambda: self._take(steps, places))
-
-    def _take(self, steps: plan.Steps, places: Places) -> _Taken:
-        stop = self.episode.last + 1 if steps.takes_last else self.episode.steps_stop
-        count = stop - places.positions
-        if steps.limit < plan.UNBOUNDED:
-            count.clamp_(max=steps.limit)
-        if steps.terminated is None:
-            return _Taken(count, None)
-        terminated = torch.zeros_like(count, dtype=torch.bool)
-        for numbers, ahead in self._stretches(steps, places):
-            flags = self.value(steps.terminated, ahead).view(*count.shape, -1)
-            after = self._constants.integers(range(numbers.start + 1, numbers.stop + 1))
-            counts = torch.where(flags, after, plan.UNBOUNDED).amin(2)
-            terminated |= counts <= count
-            count = torch.minimum(count, counts)
-        return _Taken(count, terminated)
-
-    def _sum(self, node: plan.Sum, places: Places) -> torch.Tensor:
-        """Unused rewards are replaced and not scaled, since a final row's may be NaN."""
-        count = self._taken(node.steps, places).counts
-        powers = self._constants.powers(
-            node.steps.gamma, min(node.steps.limit, self._index.max_length)
-        )
+    def _sum(self, node: plan.Sum, sources: SourceRows) -> torch.Tensor:
+        counts = self._steps_taken(node.steps, sources).counts
+        powers = self._constants.powers(node.steps.gamma, self._most_steps_of(node.steps))
         zero = self._constants.scalar(0, powers.dtype)
         total = None
-        for numbers, ahead in self._stretches(node.steps, places):
+        for offsets, ahead in self._steps_in_chunks(node.steps, sources):
             rewards = self.value(node.rewards, ahead)
-            dtype = torch.float64 if rewards.dtype is torch.float64 else torch.float32
+            result_dtype = plan.real_dtype(rewards.dtype)
             if not rewards.is_floating_point():
                 rewards = rewards.to(powers.dtype)
-            rewards = torch.unflatten(rewards, 1, (-1, len(numbers)))
-            axes = (1,) * (rewards.ndim - 3)
-            is_taken = self._constants.integers(numbers) < count[..., None]
-            rewards = torch.where(is_taken.view(is_taken.shape + axes), rewards, zero)
-            part = rewards.mul_(powers[numbers.start : numbers.stop].view(-1, *axes)).sum(2)
+            rewards = torch.unflatten(rewards, 1, (-1, len(offsets)))  # [N, k, steps, *shape]
+            reward_axes = (1,) * (rewards.ndim - 3)
+            # Unused rewards are replaced and not multiplied by 0, since a final row's may be NaN.
+            is_taken = self._constants.integers(offsets) < counts[..., None]
+            rewards = torch.where(is_taken.view(is_taken.shape + reward_axes), rewards, zero)
+            discounts = powers[offsets.start : offsets.stop].view(-1, *reward_axes)
+            part = rewards.mul_(discounts).sum(2)
             total = part if total is None else total.add_(part)
         assert total is not None
-        return total.to(dtype)
-
-    def _last_step(self, steps: plan.Steps) -> Places:
-        count = self._taken(steps, self.here).counts
-        return self.once(("last", steps), lambda: self._trail(steps).anchor_info(count))
-
-    def _has_terminated(self, steps: plan.Steps) -> torch.Tensor:
-        """Whether the last step terminated. With no steps, it may be either."""
-        terminated = self._taken(steps, self.here).terminated
-        if terminated is not None:
-            return terminated
-        return self.once(("terminated", steps), lambda: self.stored_flag(self._last_step(steps)))
+        return total.to(result_dtype)
 
     def _discount(self, node: plan.Discount) -> torch.Tensor:
         steps = node.steps
-        most = min(steps.limit, self._index.max_length)
-        discounts = self._constants.discounts(steps.gamma, most, node.dtype)
-        discount = discounts[self._taken(steps, self.here).counts]
-        return discount.masked_fill_(self._has_terminated(steps), 0)
+        by_count = self._constants.discounts(steps.gamma, self._most_steps_of(steps), node.dtype)
+        discounts = by_count[self._steps_taken(steps, self.here).counts]
+        return discounts.masked_fill_(self._last_step_terminated(steps), 0)
 
     def _after_steps(self, node: plan.AfterSteps) -> torch.Tensor:
         steps = node.steps
-        count, terminated = self._taken(steps, self.here)
+        counts, terminated = self._steps_taken(steps, self.here)
         if node.shift:
-            return self.value(
-                node.source, self._trail(steps).columns(slice(1, None)).anchor_info(count)
-            )
-        if node.source is steps.terminated:  # known by now, and a user's code is slow
+            after_last_step = self._rows_by_count(steps).columns(slice(1, None)).gather(counts)
+            return self.value(node.source, after_last_step)
+        if node.source is steps.terminated:  # It is known by now, and a user's code is slow.
             assert terminated is not None
-            return torch.where(count > 0, terminated, self.kept(node.source))
-        endings = self._store.schema.endings
-        is_stored = isinstance(node.source, plan.Column) and terminated is None
-        if is_stored and endings and plan.leaves_copied_by(node.source) == {endings.terminated}:
-            return self._has_terminated(steps)
+            return torch.where(counts > 0, terminated, self.kept(node.source))
+        if terminated is None and self._is_stored_terminated(node.source):
+            return self._last_step_terminated(steps)  # `Discount` shares this read.
         return self.value(node.source, self._last_step(steps))
+
+    def _is_stored_terminated(self, node: plan.Node) -> bool:
+        endings = self._store.schema.endings
+        return bool(endings and isinstance(node, plan.Column) and node.leaf == endings.terminated)
+
+    def _positions_near(self, sources: SourceRows, offsets: Sequence[int]) -> torch.Tensor:
+        """Returns the positions at `offsets` from each source row, ``[N, k * len(offsets)]``."""
+        return (sources.positions[..., None] + self._constants.integers(offsets)).flatten(1)
+
+    def _most_steps_of(self, steps: plan.Steps) -> int:
+        return min(steps.limit, self._index.max_length)
+
+    def _rows_by_count(self, steps: plan.Steps) -> SourceRows:
+        """Returns the rows at the offsets ``0, 0, 1, 2, ..., limit``, for steps with a limit.
+
+        If n steps are taken, column n holds the last of them, and column n + 1 the row after it. If
+        none is taken, as on a final row, both columns hold the row itself.
+        """
+
+        def find() -> SourceRows:
+            offsets = (0, *range(self._most_steps_of(steps) + 1))
+            return self.at(self._positions_near(self.here, offsets), are_ahead=True)
+
+        return self.once(("rows by count", steps), find)
+
+    def _steps_in_chunks(
+        self, steps: plan.Steps, sources: SourceRows
+    ) -> Iterator[tuple[range, SourceRows]]:
+        """Yields the offsets and the rows of all steps that may be taken from `sources` on.
+
+        Steps with no limit come a chunk at a time, which bounds the memory that they take.
+        """
+        if steps.limit < plan.UNBOUNDED:
+            assert sources is self.here  # No transform can follow NStep, and read it elsewhere.
+            offsets = range(self._most_steps_of(steps))
+            yield offsets, self._rows_by_count(steps).columns(slice(1, -1))
+            return
+        row_count, width = sources.shape
+        chunk_size = max(_REWARDS_AT_ONCE // (row_count * width), 1)
+        for first in range(0, self.most_steps, chunk_size):
+            offsets = range(first, min(first + chunk_size, self.most_steps))
+            yield offsets, self.at(self._positions_near(sources, offsets), are_ahead=True)
+
+    def _steps_taken(self, steps: plan.Steps, sources: SourceRows) -> _StepsTaken:
+        return self.once((steps, sources), lambda: self._count_steps(steps, sources))
+
+    def _count_steps(self, steps: plan.Steps, sources: SourceRows) -> _StepsTaken:
+        stop = self.episode.last + 1 if steps.takes_last else self.episode.steps_stop
+        counts = stop - sources.positions
+        if steps.limit < plan.UNBOUNDED:
+            counts.clamp_(max=steps.limit)
+        if steps.terminated is None:
+            return _StepsTaken(counts, None)
+
+        terminated = torch.zeros_like(counts, dtype=torch.bool)
+        for offsets, ahead in self._steps_in_chunks(steps, sources):
+            flags = self.value(steps.terminated, ahead).view(*counts.shape, -1)
+            counts_if_last = self._constants.integers(range(offsets.start + 1, offsets.stop + 1))
+            counts_to_flag = torch.where(flags, counts_if_last, plan.UNBOUNDED).amin(2)
+            terminated |= counts_to_flag <= counts
+            counts = torch.minimum(counts, counts_to_flag)
+        return _StepsTaken(counts, terminated)
+
+    def _last_step(self, steps: plan.Steps) -> SourceRows:
+        counts = self._steps_taken(steps, self.here).counts
+        return self.once(("last step", steps), lambda: self._rows_by_count(steps).gather(counts))
+
+    def _last_step_terminated(self, steps: plan.Steps) -> torch.Tensor:
+        """Says whether the last step terminated, ``[N, 1]``. With no steps, it may say either."""
+        terminated = self._steps_taken(steps, self.here).terminated
+        if terminated is not None:
+            return terminated
+        return self.once(
+            ("terminated", steps), lambda: self.stored_terminated(self._last_step(steps))
+        )

@@ -1,4 +1,4 @@
-"""All that the engine keeps on the device, beside the rows."""
+"""Everything that the engine keeps on the device, apart from the values of the rows."""
 
 import torch
 
@@ -15,28 +15,30 @@ from alfbuf.system.streams import Streams
 
 
 class DeviceState:
-    """These are ordinary tensors. Each keeps its address for as long as the buffer does not move.
+    """Holds the engine's tensors. Each keeps its address until the buffer moves to another device.
 
     Attributes:
-        all_clear: for each `Fault`, whether no deferred call has had it.
+        is_fault_free: One bool for each `Fault`, which stays true until a deferred call has it.
+        priorities: It is None if the buffer has no priorities.
+        moments: It is None if the buffer keeps no running statistics.
     """
 
-    def __init__(self, store: Store, streams: Streams, needs: EngineOptions) -> None:
+    def __init__(self, store: Store, streams: Streams, options: EngineOptions) -> None:
         self.constants = Constants(store.device, streams)
-        self.index = Index(store, needs.final_rows)
+        self.index = Index(store, options.final_rows)
         self.generator = Generator(self.constants)
-        self.all_clear = torch.ones(len(Fault), dtype=torch.bool, device=store.device)
+        self.is_fault_free = torch.ones(len(Fault), dtype=torch.bool, device=store.device)
         self.priorities = None
         if "priorities" in store.state:
-            self.priorities = Priorities(self.index, self.constants, needs.weighting)
+            self.priorities = Priorities(self.index, self.constants, options.weighting)
         self.moments = None
-        if needs.statistics:
-            self.moments = Moments(needs.statistics, store.device, self.constants.real)
+        if options.statistics:
+            self.moments = Moments(options.statistics, store.device, self.constants.real)
         self.writer = Writer(store, self.index, self.constants, self.priorities, self.moments)
 
     @property
     def nbytes(self) -> int:
-        """Of the tensors that grow with the buffer."""
+        """The bytes of those tensors whose size depends on the number of rows."""
         tables = [self.index.row_table, self.index.episode_table, self.index.cut_stops]
         if self.priorities:
             tables += [self.priorities.table, self.priorities.last_writers]

@@ -1,4 +1,4 @@
-"""The rows of a batch: each anchor's window, its episodes, and what `BatchInfo` says of them."""
+"""The rows of a batch: each anchor's window, and the episode that each of its rows is in."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,10 @@ import torch
 from alfbuf.caching import cached_property
 from alfbuf.engine.device.constants import Constants
 from alfbuf.engine.device.index import POSITION_BITS, EpisodeEntries, Index, RowEntries
-from alfbuf.engine.device.selection import AnchorInfos
+from alfbuf.engine.device.selection import DrawnAnchors
 from alfbuf.engine.plan import Window
 
+# The fields of a `BatchInfo`, in order.
 INFO_FIELDS = (
     "env_ids",
     "positions",
@@ -21,14 +22,15 @@ INFO_FIELDS = (
 )
 
 
-class Located(NamedTuple):
-    """The N rows of a batch, one window after another. Each tensor is ``[N, 1]``.
+class LocatedRows(NamedTuple):
+    """N rows of a batch, one window after another. Each tensor is ``[N, 1]``.
 
-    Padding, and the whole window of a draw that found no anchor, lies at the null row.
+    Padding lies at the null row. So does the whole window of a draw that found no anchor.
 
     Attributes:
-        positions: 0 at the null row.
-        episode: without episodes, None.
+        rows: Their row numbers.
+        positions: Their positions. That of the null row is 0.
+        episode: The entries of their episodes, or None if the buffer has no episodes.
     """
 
     rows: torch.Tensor
@@ -42,56 +44,75 @@ def locate(
     rows: torch.Tensor,
     positions: torch.Tensor | None,
     may_be_final: bool = True,
-) -> Located:
-    """Looks up rows ``[N, 1]`` that may be drawn. Without a table of rows, it needs `positions`."""
+) -> LocatedRows:
+    """Looks up the positions and the episodes of some rows.
+
+    Args:
+        index: The buffer's index.
+        window: The batch's window, which says whether it has final rows.
+        rows: The row numbers, ``[N, 1]``. None of them may be barred.
+        positions: Their positions, if they are known. Without a row table, they must be.
+        may_be_final: False says that none is a final row, which saves an operation.
+    """
     if not index.has_episodes:
-        return Located(rows, index.positions_at(rows, positions), None)
+        return LocatedRows(rows, index.positions_at(rows, positions), None)
     entries = RowEntries(*index.row_table[:, rows])
     episode = index.episodes_at(entries.episode_row)
     if index.marks_final_rows and not window.final_rows:
+        # In this batch every row is a step. Only the null row's episode keeps having none.
         episode = episode._replace(steps_stop=episode.last + (rows != index.null_row))
     if positions is None:
         positions = entries.marked_position
         if may_be_final and index.marks_final_rows:
             positions = positions & POSITION_BITS
-    return Located(rows, positions, episode)
+    return LocatedRows(rows, positions, episode)
 
 
-def windows_at(index: Index, constants: Constants, window: Window, anchors: Located) -> Located:
-    """The rows of the windows at some anchors."""
-    if window.burn_in + window.length == 1:
+def windows_at(
+    index: Index, constants: Constants, window: Window, anchors: LocatedRows
+) -> LocatedRows:
+    """Returns all the rows of the windows at `anchors`, one window after another."""
+    if window.width == 1:
         return anchors
     positions = anchors.positions + constants.integers(range(-window.burn_in, window.length))
     is_real = anchors.rows != index.null_row
     if window.boundary == "pad":
         assert anchors.episode
-        is_real = (
-            is_real & (anchors.episode.begin <= positions) & (positions <= anchors.episode.last)
-        )
+        is_in_episode = (anchors.episode.begin <= positions) & (positions <= anchors.episode.last)
+        is_real = is_real & is_in_episode
     rows = index.rows_of(anchors.rows // index.max_length, positions)
     rows = torch.where(is_real, rows, index.null_row)
-    return locate(index, window, rows.view(-1, 1), (positions * is_real).view(-1, 1))
+    positions = positions * is_real
+    return locate(index, window, rows.view(-1, 1), positions.view(-1, 1))
 
 
 class Info:
-    """The fields of a `BatchInfo`. Each is worked out when first read, from tensors of its own.
+    """Computes each field of a `BatchInfo` when it is first read. That class describes the fields.
+
+    It keeps only tensors that belong to its batch, so later calls to the buffer cannot change it.
 
     Args:
-        shape: of the anchors.
-        time: the shape of one window's rows.
-        beta: the exponent of the importance weights.
+        index: The buffer's index.
+        drawn: The result of the draw.
+        anchors: The anchors' rows.
+        rows: All the rows of their windows.
+        shape: The shape that the fields of the anchors get.
+        time: The shape of the time axis, which is ``()`` if there is none.
+        burn_in: The number of rows before the anchor in each window.
+        beta: The exponent of the importance weights, or None if all anchors weigh the same.
 
     Attributes:
-        early_ends: where a transform ends an episode before its last step, if it may.
-        is_over: the later rows of those episodes.
+        ends_early: ``[N, 1]``, true where a transform ends an episode before its last step. It is
+            None if no transform can do that. Set it before any field is read.
+        is_after_early_end: ``[N, 1]``, true on the later rows of those episodes, or None.
     """
 
     def __init__(
         self,
         index: Index,
-        anchor_infos: AnchorInfos,
-        anchors: Located,
-        rows: Located,
+        drawn: DrawnAnchors,
+        anchors: LocatedRows,
+        rows: LocatedRows,
         shape: tuple[int, ...],
         time: tuple[int, ...],
         burn_in: int,
@@ -99,37 +120,40 @@ class Info:
     ) -> None:
         self.anchors = anchors
         self.device = anchors.rows.device
-        self.early_ends: torch.Tensor | None = None
-        self.is_over: torch.Tensor | None = None
+        self.ends_early: torch.Tensor | None = None
+        self.is_after_early_end: torch.Tensor | None = None
         self._null_row = index.size
         self._max_length = index.max_length
-        self._real = (
-            anchor_infos.masses.dtype if anchor_infos.masses.is_floating_point() else torch.float32
-        )
-        self._has_anchors = anchor_infos.has_anchors
-        self._weights = anchor_infos.weights
-        self._masses = anchor_infos.masses
+        self._has_anchors = drawn.has_anchors
+        self._weights = drawn.weights
+        self._masses = drawn.masses
+        self._real = drawn.masses.dtype if drawn.masses.is_floating_point() else torch.float32
         self._rows = rows
         self._shape = shape
         self._time = time
         self._burn_in = burn_in
         self._beta = beta
 
-    def gave(self, env_ids: object, positions: object) -> bool:
-        """Whether these are its very tensors, and torch knows that nobody has changed them."""
-        made = vars(self)
-        if env_ids is not made.get("env_ids", self) or positions is not made.get("positions"):
+    def has_unchanged_anchors(self, env_ids: object, positions: object) -> bool:
+        """Says whether these are this info's own tensors, and nobody has changed them in place."""
+        computed = vars(self)
+        if "env_ids" not in computed or "positions" not in computed:
             return False
-        handles = self.env_ids, self.positions
-        return not any(each.is_inference() or each._version for each in handles)
+        if env_ids is not self.env_ids or positions is not self.positions:
+            return False
+        # Torch does not count the changes to an inference tensor.
+        own = (self.env_ids, self.positions)
+        return not any(tensor.is_inference() or tensor._version for tensor in own)
 
     @cached_property
     def env_ids(self) -> torch.Tensor:
-        return (self.anchors.rows % self._null_row // self._max_length).view(self._shape)
+        rows = self.anchors.rows % self._null_row  # This gives the null row the env id 0.
+        return (rows // self._max_length).view(self._shape)
 
     @cached_property
     def positions(self) -> torch.Tensor:
-        positions = self.anchors.positions.view(len(self._has_anchors), -1)
+        groups = len(self._has_anchors)
+        positions = self.anchors.positions.view(groups, -1)
         return positions.masked_fill(self._lacks_anchors, -1).view(self._shape)
 
     @cached_property
@@ -139,59 +163,58 @@ class Info:
 
     @cached_property
     def importance_weights(self) -> torch.Tensor:
-        """The count of anchors cancels out, and a group's least likely anchor weighs most."""
+        """These follow the rule of `set_importance_weights` in interface.py."""
         if self._beta is None or self._weights is None:
             return self._for_each_anchor(self._has_anchors)
-        return self._for_each_anchor((self._weights.amin(1, True) / self._weights) ** self._beta)
+        least_weights = self._weights.amin(1, keepdim=True)
+        return self._for_each_anchor((least_weights / self._weights) ** self._beta)
 
     @cached_property
     def is_real(self) -> torch.Tensor:
-        """``[N, 1]``."""
+        """Which rows are not padding, ``[N, 1]``."""
         return self._rows.rows != self._null_row
 
     @cached_property
     def mask(self) -> torch.Tensor:
-        rows = self._rows
-        mask = (
-            self.is_real.clone()
-            if rows.episode is None
-            else rows.positions < rows.episode.steps_stop
-        )
-        if self.is_over is not None:
-            mask &= ~self.is_over
+        episode = self._rows.episode
+        if episode is None:
+            mask = self.is_real.clone()
+        else:
+            mask = self._rows.positions < episode.steps_stop
+        if self.is_after_early_end is not None:
+            mask &= ~self.is_after_early_end
         if self._burn_in:
             mask.view(-1, *self._time)[:, : self._burn_in] = False
         return mask.view(self._shape + self._time)
 
     @cached_property
     def is_first(self) -> torch.Tensor:
-        rows = self._rows
-        if rows.episode is None:
-            return self._nowhere()
-        return (self.is_real & (rows.positions == rows.episode.begin)).view(
-            self._shape + self._time
-        )
+        episode = self._rows.episode
+        if episode is None:
+            return self._all_false()
+        is_first = self.is_real & (self._rows.positions == episode.begin)
+        return is_first.view(self._shape + self._time)
 
     @cached_property
     def is_last(self) -> torch.Tensor:
-        rows = self._rows
-        if rows.episode is None:
-            return self._nowhere()
-        is_last = rows.positions == rows.episode.closing
-        if self.early_ends is not None:
-            is_last |= self.early_ends
-        if self.is_over is not None:
-            is_last &= ~self.is_over
+        episode = self._rows.episode
+        if episode is None:
+            return self._all_false()
+        is_last = self._rows.positions == episode.closing
+        if self.ends_early is not None:
+            is_last |= self.ends_early
+        if self.is_after_early_end is not None:
+            is_last &= ~self.is_after_early_end
         return is_last.view(self._shape + self._time)
 
     @cached_property
     def _lacks_anchors(self) -> torch.Tensor:
         return ~self._has_anchors
 
-    def _nowhere(self) -> torch.Tensor:
+    def _all_false(self) -> torch.Tensor:
         return self._rows.rows.new_zeros(self._shape + self._time, dtype=torch.bool)
 
     def _for_each_anchor(self, values: torch.Tensor) -> torch.Tensor:
-        """Values that broadcast to ``[groups, size]`` as float32; 0 where nothing was drawn."""
+        """Broadcasts `values` to the anchors, as float32, with 0 in a group that drew nothing."""
         size = self._shape[-1]
         return values.expand(-1, size).float().masked_fill(self._lacks_anchors, 0).view(self._shape)

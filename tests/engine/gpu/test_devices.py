@@ -147,12 +147,12 @@ def reads(buffer):
     return [*results, buffer.gather_all()[0]]
 
 
-def chances(buffer):
-    """Those of all anchors, by env and position, from a batch that is large enough to have all."""
+def probabilities_of(buffer):
+    """Returns every anchor's probability and importance weight, by its env and position."""
     _, info = buffer.get_batch(4000)
-    handles = zip(info.env_ids.tolist(), info.positions.tolist(), strict=True)
+    anchors = zip(info.env_ids.tolist(), info.positions.tolist(), strict=True)
     values = zip(info.probabilities.tolist(), info.importance_weights.tolist(), strict=True)
-    return dict(zip(handles, values, strict=True))
+    return dict(zip(anchors, values, strict=True))
 
 
 def stored(buffer):
@@ -173,11 +173,11 @@ def test_every_replay_feature_gives_what_the_host_gives_at_the_same_anchors(
     layout, features, place
 ):
     host = filled(layout, features)
-    expected = reads(host), chances(host), stored(host)
+    expected = reads(host), probabilities_of(host), stored(host)
     with placed(place) as (options, device):
         buffer = filled(layout, features, device, **options)
         assert_same(reads(buffer), expected[0], device)
-        torch.testing.assert_close(chances(buffer), expected[1], rtol=1e-6, atol=0)
+        torch.testing.assert_close(probabilities_of(buffer), expected[1], rtol=1e-6, atol=0)
         torch.testing.assert_close(stored(buffer), expected[2], rtol=0, atol=0)
 
 

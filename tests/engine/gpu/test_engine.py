@@ -225,7 +225,8 @@ def test_each_replay_of_a_graph_does_what_the_calls_would(place, features):
     for time in range(6, 30):
         renew(time)
         for buffer in (graphed, eager):
-            buffer.selector.beta, buffer.selector.ratio = time / 30, time % 3 / 4
+            buffer.selector.beta = time / 30
+            buffer.selector.ratio = time % 3 / 4
             buffer.selector.base.alpha = 1 if time > 20 else 0.5
             if time == 15:
                 buffer.drop_episodes(0, buffer.get_earliest_position(0))
@@ -400,7 +401,7 @@ def test_an_info_that_is_read_late_describes_its_own_batch(place):
     torch.testing.assert_close(dataclasses.asdict(infos[1]), wanted)
 
 
-@pytest.mark.parametrize("change", ["overwritten", "edited handles", "removed"])
+@pytest.mark.parametrize("change", ["overwritten", "edited anchors", "removed"])
 def test_an_update_of_the_last_batch_looks_again_if_anything_changed(place, change):
     buffer = ReplayBuffer(NUMBER, 1, 2, selector=Prioritized(1, 1, 0), device=place.device)
     buffer.add(0, priorities=1)
@@ -413,7 +414,7 @@ def test_an_update_of_the_last_batch_looks_again_if_anything_changed(place, chan
     else:
         info.positions.add_(1)
     buffer.update_priority(info.env_ids, info.positions, [7])
-    wanted = {"overwritten": [1, 0], "edited handles": [1, 7], "removed": [0, 0]}[change]
+    wanted = {"overwritten": [1, 0], "edited anchors": [1, 7], "removed": [0, 0]}[change]
     state = buffer.state_dict()
     assert state["state|priorities"].tolist() == [wanted]
     assert state["state|largest_priority"] == max(*wanted, 1)

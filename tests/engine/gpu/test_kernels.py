@@ -96,8 +96,9 @@ STRUCTS = {
     "Effects": Effects._fields,
     "Write": (*structs.Write._fields, "sources"),
     "Update": structs.Update._fields,
+    "Share": structs.Share._fields,
     "Instruction": instructions.Instruction._fields,
-    "Sample": (*structs.SampleKind._fields, *structs.SampleCall._fields, *INFO_FIELDS, "outputs"),
+    "Sample": (*structs.SamplePlan._fields, *structs.SampleCall._fields, *INFO_FIELDS, "outputs"),
 }
 
 
@@ -144,7 +145,7 @@ def tables_of(buffer):
     state = buffer.internals.engine.state
     index = state.index
     episode_rows = index.row_table[1:, : index.size].flatten()
-    tables = [*index.cursors, index.by_slot(index.row_table), state.all_clear]
+    tables = [*index.cursors, index.by_slot(index.row_table), state.is_fault_free]
     tables += [index.episode_table[:, episode_rows], state.generator.words]
     tables += [column[: index.size] for column in buffer.internals.store.flat_columns]
     if state.priorities:
@@ -214,10 +215,10 @@ def test_each_call_has_few_launches_and_an_add_has_few_frames(place, launched):
             assert kernels_of(plain.add_batch, step) == ["make_write"]
         assert kernels_of(plain.add, nest.map_structure(lambda x: x[0], step), 1) == ["make_write"]
         assert kernels_of(plain.get_batch, 4) == ["make_sample"]
-        assert kernels_of(plain.get_batch, 4, 2, boundary="within") == ["survey", "make_sample"]
+        assert kernels_of(plain.get_batch, 4, 2, boundary="within") == ["sum_chunks", "make_sample"]
         found = kernels_of(weighted.add_batch, step, ids, priorities=priorities)
         assert found == ["check_write", "make_write"]
-        assert kernels_of(weighted.get_batch, 4) == ["survey", "make_sample", "weigh_sample"]
+        assert kernels_of(weighted.get_batch, 4) == ["sum_chunks", "make_sample", "weigh_sample"]
         found = kernels_of(weighted.update_priority, ids, ids * 0, priorities)
         assert found == ["check_update", "make_update"]
     assert kernels_of(plain.add_batch, nest.map_structure(lambda x: x.tolist(), step), [1, 0])
@@ -274,11 +275,11 @@ def test_draws_are_fair_over_many_envs_and_come_again_with_the_seed(place, selec
     with pytest.MonkeyPatch.context() as monkeypatch:
         (first, info), (second, _) = drawn()
         assert first.tolist() == drawn()[0][0].tolist() != second.tolist()
-    chances = dict.fromkeys([70, 2630, 2632, 84550, 84552, 84554, 89990, 89992, 89994], 0.5 / 9)
+    expected = dict.fromkeys([70, 2630, 2632, 84550, 84552, 84554, 89990, 89992, 89994], 0.5 / 9)
     for newest in (70, 2632, 84554, 89994):
-        chances[newest] += 0.5 / 4
-    assert_frequencies(first.tolist() + second.tolist(), chances)
-    assert info.probabilities.tolist() == pytest.approx([chances[each] for each in first.tolist()])
+        expected[newest] += 0.5 / 4
+    assert_frequencies(first.tolist() + second.tolist(), expected)
+    assert info.probabilities.tolist() == pytest.approx([expected[each] for each in first.tolist()])
 
 
 def test_rings_of_several_chunks_are_drawn_from_by_priority(place):

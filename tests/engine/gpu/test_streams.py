@@ -44,7 +44,8 @@ class Cuda:
 
     @contextlib.contextmanager
     def stream(self, stream):
-        earlier, self.current = self.current, stream
+        earlier = self.current
+        self.current = stream
         try:
             with self.device(0):  # as torch goes to the stream's device
                 yield
@@ -53,7 +54,8 @@ class Cuda:
 
     @contextlib.contextmanager
     def device(self, index):
-        earlier, self.current_device = self.current_device, index
+        earlier = self.current_device
+        self.current_device = index
         try:
             yield
         finally:
@@ -101,7 +103,9 @@ class Cuda:
 
     def cuThreadExchangeStreamCaptureMode(self, mode):
         thread = threading.current_thread()
-        self.modes[thread], mode[0] = mode[0], self.modes.get(thread, 0)
+        earlier = self.modes.get(thread, 0)
+        self.modes[thread] = mode[0]
+        mode[0] = earlier
 
 
 @pytest.fixture
@@ -160,16 +164,16 @@ def test_each_capture_that_is_not_torchs_gets_a_pool_that_lasts_as_the_buffer_do
 
 @pytest.fixture
 def outputs_seem_on_a_gpu(cuda, monkeypatch):
-    """To `prefetch` alone."""
+    """Makes `prefetch`, and nothing else, believe that a buffer delivers to a GPU."""
 
-    class Seeming:
+    class SeemsOnGpu:
         output_device = torch.device("cuda", 0)
 
         def __init__(self, buffer):
-            self.internals.store = buffer.internals.store
+            self.internals = buffer.internals
             self.transforms = buffer.transforms
 
-    monkeypatch.setattr(prefetching, "parts_of", lambda buffer: [Seeming(buffer)])
+    monkeypatch.setattr(prefetching, "parts_of", lambda buffer: [SeemsOnGpu(buffer)])
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: cuda.streams[1])
     monkeypatch.setattr(torch.cuda, "set_stream", lambda _: None)
 

@@ -17,7 +17,7 @@ class ValidAnchors:
     """The valid anchors for one rule, as they are at each call. Hold the store's lock to use it."""
 
     def __init__(self, engine: Engine, rule: AnchorRule) -> None:
-        self._driver = engine.driver
+        self._native = engine.driver
         self._envs = engine.store.envs
         self._rule = rule
         self._rule_words = np.array(rule, np.int64)
@@ -29,19 +29,19 @@ class ValidAnchors:
         them may be invalid.
         """
         low, high = np.empty((2, self._envs), np.int64)
-        self._driver.find_intervals(self._rule_words, low, high)
+        self._native.find_intervals(self._rule_words, low, high)
         return low, high
 
     def counts(self) -> Array:
         """Returns the number of valid anchors in each env, ``[envs]``."""
         counts = np.empty(self._envs, np.int64)
-        self._driver.count_anchors(self._rule_words, counts)
+        self._native.count_anchors(self._rule_words, counts)
         return counts
 
     def holds(self, env_ids: Array, positions: Array) -> Array:
         """Says which of some rows ``[N]`` are valid anchors. They need not be stored."""
         are_valid = np.empty(len(positions), bool)
-        self._driver.test_anchors(self._rule_words, _dense(env_ids), _dense(positions), are_valid)
+        self._native.test_anchors(self._rule_words, _dense(env_ids), _dense(positions), are_valid)
         return are_valid
 
     def at(self, ranks: Array) -> tuple[Array, Array]:
@@ -54,7 +54,7 @@ class ValidAnchors:
         env_ids = _dense(np.searchsorted(ends, ranks, "right"))
         ranks_in_env = _dense(ranks - (ends - counts)[env_ids])
         positions = np.empty(len(ranks), np.int64)
-        self._driver.find_ranks(self._rule_words, env_ids, ranks_in_env, positions)
+        self._native.find_ranks(self._rule_words, env_ids, ranks_in_env, positions)
         return env_ids, positions
 
     def runs(
@@ -83,9 +83,9 @@ class ValidAnchors:
         searched = _dense(np.stack([env_ids, low, high]))
 
         no_room = np.empty((3, 0), np.int64)
-        count = self._driver.find_runs(self._rule_words, searched, by_episode, no_room)
+        count = self._native.find_runs(self._rule_words, searched, by_episode, no_room)
         runs = np.empty((3, count), np.int64)
-        self._driver.find_runs(self._rule_words, searched, by_episode, runs)
+        self._native.find_runs(self._rule_words, searched, by_episode, runs)
         return runs
 
 

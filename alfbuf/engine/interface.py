@@ -182,8 +182,8 @@ class Engine(abc.ABC):
     def driver(self) -> "HostEngine":
         """The C engine over the store's index on the host, which answers the rarer questions.
 
-        A host engine is its own driver. For a store on a device, hold the store's lock while you
-        use the driver, because taking that lock brings the host's copy of the index up to date.
+        For a host engine, it is that engine itself. For a store on a device, hold the store's lock
+        while you use it, because taking that lock brings the host's copy of the index up to date.
         """
 
     @property

@@ -11,7 +11,7 @@ from alfbuf.replay import EpisodeReturn, FrameStack, NStep
 from tests.conftest import use_twin
 from tests.replay.helpers import STEP
 
-SEEN = {
+OBSERVATION = {
     "image": TensorSpec((3, 101), torch.uint8),
     "joints": TensorSpec((2,), torch.bfloat16),
     "nothing": TensorSpec((0,)),
@@ -26,7 +26,7 @@ LAYOUTS = ["next_step", "same_step", "transitions"]
 
 
 def with_own_bind(transform):
-    """As a user's subclass, which may override anything."""
+    """Returns the transform as an instance of a user's subclass, which may override anything."""
 
     class Own(type(transform)):
         def bind(self, read, rows, rng):
@@ -54,10 +54,11 @@ CASES = [
 
 
 def batches(layout, transforms, reward):
-    """From a buffer that has wrapped, with gamma changed on the way."""
-    spec = STEP | {"observation": SEEN, "action": TensorSpec((2,)), "reward": reward}
-    spec |= {"next_observation": SEEN} if layout == "transitions" else {}
-    transforms = [*map(dataclasses.replace, transforms)]
+    """Fills a buffer until it wraps, and changes gamma on the way. Returns some batches, and it."""
+    spec = STEP | {"observation": OBSERVATION, "action": TensorSpec((2,)), "reward": reward}
+    if layout == "transitions":
+        spec["next_observation"] = OBSERVATION
+    transforms = [dataclasses.replace(transform) for transform in transforms]
     buffer = ReplayBuffer(spec, 3, 23, episodes=layout, transforms=transforms, seed=0)
     rng = np.random.default_rng(0)
     ended = np.zeros(3, bool)
@@ -72,7 +73,9 @@ def batches(layout, transforms, reward):
         if layout == "next_step":
             step["reward"][ended] = np.nan
             ended = ~ended & (step["terminated"] | step["truncated"])
-        buffer.add_batch(step, final_observation=random(SEEN) if layout == "same_step" else None)
+        buffer.add_batch(
+            step, final_observation=random(OBSERVATION) if layout == "same_step" else None
+        )
         if time in (40, 89):
             found += [next(buffer.batches(69, shuffle=False, **window))[0] for window in WINDOWS]
             buffer.transforms[-1].gamma = 0.25
@@ -86,8 +89,8 @@ def test_all_three_ways_agree(layout, transforms, reward, is_native):
         expected, _ = batches(layout, transforms, reward)
     with use_twin("c"):
         found, buffer = batches(layout, transforms, reward)
-        through_bind, _ = batches(layout, [*map(with_own_bind, transforms)], reward)
-    program = buffer.internals.sampler.kind(None, "cross", 0, None).program
-    assert (len(program.filled) == len(program.plan.outputs)) == is_native
+        through_bind, _ = batches(layout, [with_own_bind(each) for each in transforms], reward)
+    prepared = buffer.internals.sampler.kind(None, "cross", 0, None).prepared
+    assert (len(prepared.filled) == len(prepared.plan.outputs)) == is_native
     torch.testing.assert_close(found, expected, rtol=2e-7, atol=0, equal_nan=True)
     torch.testing.assert_close(through_bind, expected, rtol=0, atol=0, equal_nan=True)

@@ -1,9 +1,7 @@
-"""The C engine on what Python never gives it. `make sanitize` makes a stray access a fault."""
+"""Direct calls of the C, with unusual inputs. Under `make sanitize`, a stray access is a fault."""
 
 import contextlib
-import os
 import shutil
-import subprocess
 import zlib
 from pathlib import Path
 
@@ -18,6 +16,7 @@ from alfbuf.engine.native import _host
 from alfbuf.errors import AlfbufError
 from alfbuf.replay import EpisodeReturn, FrameStack, NStep, Prioritized, Uniform
 from tests.conftest import use_twin
+from tests.engine.test_structs import compiler_errors
 from tests.replay.helpers import STEP
 
 HEADERS = sorted((Path(native.__file__).parent / "rows").glob("*.h"))
@@ -124,23 +123,13 @@ def test_the_write_of_a_real_run_needs_no_python(kind, as_objects):
 @pytest.mark.skipif(not shutil.which("gcc"), reason="there is no compiler")
 @pytest.mark.parametrize("header", HEADERS, ids=lambda header: header.name)
 def test_a_header_of_rows_needs_no_library(header):
-    """Without standard headers, and with an error for any function that is not declared."""
-    command = [
-        "gcc",
-        "-xc",
-        "-nostdinc",
-        "-fsyntax-only",
-        "-Werror=implicit-function-declaration",
-        "-",
-    ]
+    """It is compiled without standard headers, and any undeclared function is an error."""
     source = f'#define bool _Bool\n#define true 1\n#define false 0\n#include "{header}"'
-    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-    done = subprocess.run(command, input=source, text=True, capture_output=True, env=environment)
-    assert done.returncode == 0, done.stderr
+    assert compiler_errors(source, "-nostdinc", "-Werror=implicit-function-declaration") == ""
 
 
 def test_the_crc_is_that_of_zlib():
     data = np.random.default_rng(0).bytes(2**20 + 300)
     for size in [*range(300), len(data) - 7]:
-        piece = data[size % 7 :][:size]
-        assert _host.crc32(piece, size) == zlib.crc32(piece, size)
+        part = data[size % 7 :][:size]
+        assert _host.crc32(part, size) == zlib.crc32(part, size)

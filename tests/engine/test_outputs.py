@@ -22,7 +22,7 @@ WIDTH = 50_021
 
 @pytest.fixture
 def read():
-    """Gives a row of `WIDTH` bytes, each of which is the argument."""
+    """A function that reads a row of `WIDTH` bytes, each of which equals its argument."""
     with use_twin("c"):
         ring = RingBuffer(TensorSpec((WIDTH,), "uint8"), 1, 8)
         ring.extend(np.arange(8, dtype=np.uint8)[None, :, None].repeat(WIDTH, 2))
@@ -68,10 +68,10 @@ def test_memory_is_not_reused_while_anything_holds_it(read, holder):
 
 
 def test_an_array_outlives_its_tensor():
-    blanks = OutputAllocator([TensorSpec((WIDTH,), "uint8")])
-    view = blanks.make((), False)[0][0][7:]
+    allocator = OutputAllocator([TensorSpec((WIDTH,), "uint8")])
+    view = allocator.make((), False)[0][0][7:]
     view[:] = 1
-    later = [blanks.make((), False)[1][0].zero_() for _ in range(70)]
+    later = [allocator.make((), False)[1][0].zero_() for _ in range(70)]
     assert view.all() and len({tensor.data_ptr() for tensor in later}) == 70
 
 
@@ -111,14 +111,13 @@ def test_threads_and_a_forked_child_get_memory_of_their_own(read):
 
 def test_the_pool_is_bounded():
     """Address space is counted, so no page has to be touched."""
-    blanks = OutputAllocator([TensorSpec((40 * 2**20,), "uint8")])
-    held = [blanks.make((), False) for _ in range(20)]
+    allocator = OutputAllocator([TensorSpec((40 * 2**20,), "uint8")])
+    held = [allocator.make((), False) for _ in range(20)]
     before = psutil.Process().memory_info().vms
     held.clear()
     kept = 20 * 40 - (before - psutil.Process().memory_info().vms) / 2**20
-    assert kept <= 128 + (
-        256 if "asan" in os.environ.get("LD_PRELOAD", "") else 0
-    )  # its quarantine
+    asan_quarantine = 256 if "asan" in os.environ.get("LD_PRELOAD", "") else 0
+    assert kept <= 128 + asan_quarantine
 
 
 WITHOUT_EXCHANGE = """
@@ -135,7 +134,7 @@ print(batch["x"].tolist(), batch["y"], info.positions.tolist())
 
 
 def test_a_torch_without_the_exchange_api_gives_the_same():
-    """As older releases are, whose tensors are read and made through NumPy."""
+    """Older releases of torch lack it, so their tensors are read and made through NumPy."""
     command = [sys.executable, "-c", WITHOUT_EXCHANGE]
     environment = os.environ | {"ALFBUF_KERNELS": "c"}
     printed = subprocess.check_output(command, env=environment, text=True, timeout=120)

@@ -21,7 +21,7 @@ def native_engine():
 
 
 def stored(values, dtype):
-    """What a ring holds after one call into C with `values`, ``[envs, time, ...]``."""
+    """Returns what a ring holds after one call into C with `values`, ``[envs, time, ...]``."""
     envs, steps, *shape = values.shape
     ring = RingBuffer(TensorSpec(shape, dtype), envs, steps)
     assert ring.internals.engine.append(values, None, TIME_AXIS, None, None, None) == DONE

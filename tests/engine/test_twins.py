@@ -1,4 +1,4 @@
-"""The two engines against hand-worked values. test_pieces.py holds them to each other."""
+"""Both engines give values that are worked out here. test_instructions.py compares the two."""
 
 import numpy as np
 import pytest
@@ -33,9 +33,9 @@ def test_weights_are_powers(twin, alpha, scale):
     buffer = ReplayBuffer(TensorSpec(()), 1, 37, selector=Prioritized(alpha, eps=0), seed=0)
     buffer.extend(np.zeros((1, 37)))
     buffer.update_priority(0, np.arange(37), priorities)
-    kind = buffer.internals.sampler.kind(None, "cross", 0, None)
+    maker = buffer.internals.sampler.kind(None, "cross", 0, None)
     wanted = sum(priority**alpha for priority in priorities.tolist())
-    assert buffer.internals.sampler.masses(kind)[0] == pytest.approx(wanted, rel=1e-12)
+    assert buffer.internals.sampler.masses(maker)[0] == pytest.approx(wanted, rel=1e-12)
 
 
 @pytest.mark.parametrize("max_length", [1, 2, 8, 9, 64, 70, 600])

@@ -1,6 +1,6 @@
-"""Python finds this file only if the extension module of its name is not built.
+"""A stand-in that Python imports only if the extension module `_host` has not been built.
 
-import-linter, which sees no extension modules, also needs it.
+import-linter, which cannot see extension modules, also needs it.
 """
 
 raise ImportError("alfbuf's C core is not built for this Python: install alfbuf with pip")

@@ -1,81 +1,92 @@
-/* Questions about the index, which anchors.py asks and explains. Their caller holds the lock.
- * They read no rows, so they also serve the host's copy of an index that lies on a device. */
+/* Answers to questions about the index, which engine/anchors.py asks. The caller holds the lock.
+ * They read no rows, so they also work on the host's copy of an index that lies on a device. */
 #include "batch.h"
 
-static AnchorCache view_for(const Engine *self, PyObject *rule) {
-    return current_cache(&self->store, array_data(rule), NULL);
+/* Returns the unweighted cache for a rule, which is given as an int64 array of its fields. */
+static AnchorCache cache_for(const Binding *binding, PyObject *rule) {
+    return current_cache(&binding->store, array_data(rule), NULL);
 }
 
-int find_intervals(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    const Index *index = &self->store.index;
-    const AnchorRule *rule = array_data(arguments[0]);
-    i64 *low = array_data(arguments[1]);
-    i64 *high = array_data(arguments[2]);
+/* Fills in the interval of positions in which each env's valid anchors lie. */
+int call_find_intervals(Binding *binding, Scratch *scratch, PyObject *rule, PyObject *low_array,
+                        PyObject *high_array) {
+    const Index *index = &binding->store.index;
+    const AnchorRule *anchor_rule = array_data(rule);
+    i64 *low = array_data(low_array);
+    i64 *high = array_data(high_array);
     for (i64 env = 0; env < index->envs; env++) {
-        Interval interval = interval_of(index, rule, env);
+        Interval interval = anchor_interval(index, anchor_rule, env);
         low[env] = interval.low;
         high[env] = interval.high;
     }
     return DONE;
 }
 
-int count_anchors(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    AnchorCache view = view_for(self, arguments[0]);
-    i64 *counts = array_data(arguments[1]);
-    for (i64 env = 0; env < self->store.index.envs; env++)
-        counts[env] = mass_of(&view, env);
+/* Fills in how many valid anchors each env has. */
+int call_count_anchors(Binding *binding, Scratch *scratch, PyObject *rule, PyObject *count_array) {
+    AnchorCache cache = cache_for(binding, rule);
+    i64 *counts = array_data(count_array);
+    for (i64 env = 0; env < binding->store.index.envs; env++)
+        counts[env] = mass_of(&cache, env);
     return DONE;
 }
 
-int test_anchors(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    AnchorCache view = view_for(self, arguments[0]);
-    const i64 *envs = array_data(arguments[1]);
-    const i64 *positions = array_data(arguments[2]);
-    bool *are_valid = array_data(arguments[3]);
-    i64 count = array_size(arguments[3]);
-    for (i64 at = 0; at < count; at++)
-        are_valid[at] = is_anchor(&view, &self->store.index, envs[at], positions[at]);
+/* Fills in whether each of some rows is a valid anchor. */
+int call_test_anchors(Binding *binding, Scratch *scratch, PyObject *rule, PyObject *env_array,
+                      PyObject *position_array, PyObject *valid_array) {
+    AnchorCache cache = cache_for(binding, rule);
+    const i64 *envs = array_data(env_array);
+    const i64 *positions = array_data(position_array);
+    bool *are_valid = array_data(valid_array);
+    i64 count = array_size(valid_array);
+    for (i64 i = 0; i < count; i++)
+        are_valid[i] = is_anchor(&cache, &binding->store.index, envs[i], positions[i]);
     return DONE;
 }
 
-/* Turns the number of an anchor within its env into its position. */
-int find_ranks(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    AnchorCache view = view_for(self, arguments[0]);
-    const i64 *envs = array_data(arguments[1]);
-    const i64 *ranks = array_data(arguments[2]);
-    i64 *positions = array_data(arguments[3]);
-    i64 count = array_size(arguments[3]);
-    for (i64 at = 0; at < count; at++) {
-        i64 env = envs[at];
-        positions[at] = view.low[env] + ranks[at];
-        if (!view.has_tree) continue;
-        i64 slot = slot_below(&view, env, view.levels->count - 1, 0, ranks[at]);
-        positions[at] = position_at(&view, &self->store.index, env, slot);
+/* Fills in the positions of some anchors, given the number of each among its env's valid anchors.
+ * If the cache has a tree, they are numbered in the order of their slots. */
+int call_find_ranks(Binding *binding, Scratch *scratch, PyObject *rule, PyObject *env_array,
+                    PyObject *rank_array, PyObject *position_array) {
+    AnchorCache cache = cache_for(binding, rule);
+    const i64 *envs = array_data(env_array);
+    const i64 *ranks = array_data(rank_array);
+    i64 *positions = array_data(position_array);
+    i64 count = array_size(position_array);
+    for (i64 i = 0; i < count; i++) {
+        i64 env = envs[i];
+        if (cache.has_tree) {
+            i64 slot = slot_below(&cache, env, cache.levels->count - 1, 0, ranks[i]);
+            positions[i] = position_at(&cache, &binding->store.index, env, slot);
+        } else {
+            positions[i] = cache.low[env] + ranks[i];
+        }
     }
     return DONE;
 }
 
-/* Fills a span for each of some rows, as for a batch of single steps. */
-int locate_rows(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    const Store *store = &self->store;
-    const i64 *envs = array_data(arguments[0]);
-    const i64 *positions = array_data(arguments[1]);
-    RowInfo *row_infos = array_data(arguments[2]);
-    Window step = {.length = 1, .final_rows = store->index.final_rows};
-    i64 count = array_size(arguments[1]);
-    for (i64 at = 0; at < count; at++) {
-        AnchorInfo anchor_info = {.env = envs[at], .position = positions[at]};
-        locate(&store->index, step, &anchor_info, store->edits[anchor_info.env], &row_infos[at]);
+/* Fills a RowInfo for each of some rows, as if each were a sample of one step. */
+int call_locate_rows(Binding *binding, Scratch *scratch, PyObject *env_array,
+                     PyObject *position_array, PyObject *row_info_array) {
+    const Store *store = &binding->store;
+    const i64 *envs = array_data(env_array);
+    const i64 *positions = array_data(position_array);
+    RowInfo *row_infos = array_data(row_info_array);
+    Window one_step = {.length = 1, .final_rows = store->index.final_rows};
+    i64 count = array_size(position_array);
+    for (i64 i = 0; i < count; i++) {
+        AnchorInfo anchor = {.env = envs[i], .position = positions[i]};
+        describe_window(&store->index, one_step, &anchor, store->edits[anchor.env], &row_infos[i]);
     }
     return DONE;
 }
 
-/* Fills an array with the key of one call, and then the numbers that follow from it. */
-int take_key(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    u64 *numbers = array_data(arguments[0]);
-    i64 count = array_size(arguments[0]);
-    numbers[0] = next_call(self->store.generator);
-    for (i64 at = 1; at < count; at++)
-        numbers[at] = subkey(numbers[0], at);
+/* Advances the generator by one call. The array gets that call's key, followed by its subkeys. */
+int call_take_key(Binding *binding, Scratch *scratch, PyObject *key_array) {
+    u64 *keys = array_data(key_array);
+    i64 count = array_size(key_array);
+    keys[0] = next_call_key(binding->store.generator);
+    for (i64 i = 1; i < count; i++)
+        keys[i] = subkey(keys[0], i);
     return DONE;
 }

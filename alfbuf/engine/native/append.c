@@ -1,201 +1,292 @@
-/* The write protocol: claim positions, retire the slots to reuse, copy, then commit. A writer that
- * dies at any point has added nothing. */
+/* The write protocol. `attempt_write` has its four steps:
+ *
+ * 1. Under the lock, *claim* the positions that the new rows will get.
+ * 2. Under the lock, *evict* the rows whose slots will be reused.
+ * 3. *Copy* the rows. A long copy releases the lock meanwhile, and holds a lease; see leases.c.
+ * 4. Under the lock, *commit*: record the episodes and priorities, and publish the new cursors.
+ *
+ * A writer that dies at any point has added either all of its rows or none. Each
+ * `atomic_signal_fence` keeps the compiler from reordering stores whose order matters after a
+ * death.
+ */
 #include "rows/checksums.h"
 #include "write.h"
 
-/* A doubt is 0 or 1, but for this value while the write that ends it is being committed. */
-enum { DOUBT_ENDS = 2 };
+/* `may_get_final_row` is 0 or 1. It has this value, which also counts as true, while the write that
+ * clears it is being committed. */
+enum { BEING_CLEARED = 2 };
 
-enum { PARTS_AHEAD = 16, LARGE_ROW = 1 << 11, LARGER_THAN_CACHES = 1 << 26 };
+enum {
+    ENVS_AHEAD = 16,     /* how far ahead a commit prefetches tags */
+    LARGE_ROW = 1 << 11, /* rows of this size may be written past the processor's caches, */
+    LARGER_THAN_CACHES = 1 << 26, /* if their column has at least this many bytes */
+};
 
 static bool has_other_writer(const Writers *writers, i64 env) {
     return writers->last[env] != *writers->own_id && writers->last[env] != ANYONE;
 }
 
-/* Whether another writer has written into an episode that this one left open. */
-static bool takes_turns(const Write *write) {
+/* Returns whether another writer has written into an episode that this writer left open. */
+static bool was_interrupted(const Write *write) {
     const Writers writers = write->store->writers;
-    if (!write->store->index.tags.base || write->mode & WHOLE_EPISODE) return false;
-    for (const Part *part = write->parts, *end = part + write->count; part < end; part++)
-        if (has_other_writer(&writers, part->env) && writers.left_open[part->env]) return true;
+    if (!has_episodes(&write->store->index) || write->mode & WHOLE_EPISODE) return false;
+    for (i64 i = 0; i < write->env_count; i++) {
+        i64 env = write->env_writes[i].env;
+        if (has_other_writer(&writers, env) && writers.left_open[env]) return true;
+    }
     return false;
 }
 
-/* For rings that grow: whether they can take the write as they are. */
+/* Returns whether growing rings can take the write as they are, and sets `write->needed`. */
 static bool has_room_for_rows(Write *write) {
     const Store *store = write->store;
     const Index *index = &store->index;
-    i64 rows = 0, last_stop = 0;
-    for (const Part *part = write->parts, *end = part + write->count; part < end; part++) {
-        i64 next = *cursor(index, NEXT, part->env);
-        if (store->claims[part->env]) next = most(next, store->reserved[part->env]);
-        rows = most(rows, next + part->length - *cursor(index, OLDEST, part->env));
-        last_stop = most(last_stop, next + part->length);
+    i64 most_rows = 0;
+    i64 last_stop = 0;
+    for (i64 i = 0; i < write->env_count; i++) {
+        i64 env = write->env_writes[i].env;
+        i64 first = *cursor(index, NEXT, env);
+        if (store->claims[env]) first = max64(first, store->reserved[env]);
+        i64 stop = first + write->env_writes[i].length;
+        most_rows = max64(most_rows, stop - *cursor(index, OLDEST, env));
+        last_stop = max64(last_stop, stop);
     }
-    bool is_full = rows > index->max_length;
-    write->demand.rows = rows;
-    write->demand.wraps = !is_full && last_stop > index->max_length && !store->capacity->may_wrap;
-    return !is_full && !write->demand.wraps;
+    bool is_full = most_rows > index->max_length;
+    write->needed.rows = most_rows;
+    write->needed.wraps = !is_full && last_stop > index->max_length && !store->capacity->may_wrap;
+    return !is_full && !write->needed.wraps;
 }
 
-static Status claim_positions(Write *write, Claim *claim) {
+/* Sets each env's `first_position`, and the write's `is_new_writer`. Rows go after any that other
+ * writers are still copying, and `follows_claim` then becomes true.
+ *
+ * Returns FULL if it would overwrite rows and may not, REFUSED if another writer has interrupted an
+ * episode, and BUSY if it needs slots that somebody is still copying to or from.
+ */
+static Status assign_positions(Write *write, i64 pin, bool *follows_claim) {
     const Store *store = write->store;
-    const Index copy = store->index, *index = &copy;
-    bool keeps_all = write->mode & NO_OVERWRITE;
-    if (keeps_all && store->signals[QUEUE_CLOSED]) return ENDED;
-    if (store->signals[IS_INHERITED] || *store->is_clean) return REFUSED;
-    const i64 *last_writers = store->writers.last, own_id = *store->writers.own_id;
-    i64 is_new_writer = false;
-    InFlight others = survey_leases(store);
-    if (store->grows && !has_room_for_rows(write)) return TOO_SMALL;
-    bool has_claims = store->signals[LEASES_IN_USE], is_behind = false, is_blocked = false;
-    for (Part *part = write->parts, *end = part + write->count; part < end; part++) {
-        i64 next = part->base = *cursor(index, NEXT, part->env);
-        if (has_claims && store->claims[part->env]) {
-            is_behind = true, part->base = store->reserved[part->env];
-            is_blocked |= part->base < 0 || part->base + part->length - next > index->max_length;
+    const Index index = store->index;
+    const i64 *last_writers = store->writers.last;
+    const i64 own_id = *store->writers.own_id;
+    const bool has_claims = store->signals[LEASES_IN_USE];
+    const bool may_overwrite = !(write->mode & NO_OVERWRITE);
+    EnvWrite *const end = write->env_writes + write->env_count;
+    bool is_new_writer = false;
+    bool is_blocked = false;
+    for (EnvWrite *env_write = write->env_writes; env_write < end; env_write++) {
+        i64 env = env_write->env;
+        i64 next = *cursor(&index, NEXT, env);
+        env_write->first_position = next;
+        if (has_claims && store->claims[env]) {
+            *follows_claim = true;
+            env_write->first_position = store->reserved[env];
+            bool follows_gap = env_write->first_position == CLAIM_DROPPED;
+            is_blocked |= follows_gap || stop_position(env_write) - next > index.max_length;
         }
-        i64 lowest_kept = part->base + part->length - index->max_length;
-        if (keeps_all && lowest_kept > *cursor(index, OLDEST, part->env)) return FULL;
-        is_blocked |= lowest_kept > others.pin;
-        is_new_writer |= last_writers[part->env] ^ own_id;
+        i64 lowest_kept = stop_position(env_write) - index.max_length;
+        if (!may_overwrite && lowest_kept > *cursor(&index, OLDEST, env)) return FULL;
+        is_blocked |= lowest_kept > pin;
+        is_new_writer |= last_writers[env] != own_id;
     }
     write->is_new_writer = is_new_writer;
-    if (is_new_writer && takes_turns(write)) return REFUSED;
-    if (is_blocked) return BUSY;
-    Status room = write->byte_parts ? claim_addresses(write, others.pin) : DONE;
-    if (room != DONE) return room;
-    if (is_limited(store, write->mode)) {
-        i64 added = rows_added(index) + others.rows;
-        Verdict verdict = admit_write(&store->rate_limiter, added, write->count * write->steps);
-        if (verdict != ADMITTED) return verdict == TOO_EARLY ? HELD_BACK : REFUSED;
-    }
-    if (is_behind || is_long_copy(store, write->bytes))
-        *claim = take_lease(store, write->rows, NO_PIN);
-    return is_behind && !claim->lease ? BUSY : DONE;
+    if (is_new_writer && was_interrupted(write)) return REFUSED;
+    return is_blocked ? BUSY : DONE;
 }
 
-static void retire(const Write *write, Claim claim) {
+/* Step 1: decides whether the write can be made now, and gives it its positions and addresses. It
+ * takes a lease, in `claim`, if the copy is long, or if the commit has to wait for another
+ * writer's. */
+static Status claim_positions(Write *write, Claim *claim) {
     const Store *store = write->store;
-    const Index copy = store->index, *index = &copy;
-    lock_notify(store->lock);
-    if (write->byte_parts) retire_bytes(write);
-    for (const Part *part = write->parts, *end = part + write->count; part < end; part++) {
-        i64 stop = part->base + part->length, *oldest = cursor(index, OLDEST, part->env);
-        set_cursor(oldest,
-                   clamp(stop - index->max_length, *oldest, *cursor(index, NEXT, part->env)));
-        if (claim.lease) store->claims[part->env] |= claim.bit, store->reserved[part->env] = stop;
+    if (write->mode & NO_OVERWRITE && store->signals[QUEUE_CLOSED]) return ENDED;
+    if (store->signals[IS_INHERITED] || *store->is_clean) return REFUSED;
+    InFlight others = reap_and_sum_leases(store);
+    if (store->grows && !has_room_for_rows(write)) return TOO_SMALL;
+
+    bool follows_claim = false;
+    Status status = assign_positions(write, others.pin, &follows_claim);
+    if (status == DONE && write->env_bytes) status = claim_addresses(write, others.pin);
+    if (status != DONE) return status;
+
+    if (is_limited(store, write->mode)) {
+        i64 added = rows_added(&store->index) + others.rows;
+        Verdict verdict = admit_write(&store->rate_limiter, added, write->env_count * write->steps);
+        if (verdict == TOO_EARLY) return HELD_BACK;
+        if (verdict == TOO_LARGE) return REFUSED;
     }
-    if (write->byte_parts) reserve_bytes(write);
-    atomic_thread_fence(memory_order_release); /* whoever sees a new byte sees the retirement */
+    if (follows_claim || is_long_copy(store, write->bytes))
+        *claim = take_lease(store, write->rows, NO_PIN);
+    return follows_claim && !claim->lease ? BUSY : DONE;
 }
 
-static void copy_steps(const Write *write, const Place *places, int count) {
-    i64 rows = write->store->index.envs * write->store->index.max_length;
-    for (i64 leaf = 0; leaf < write->store->leaves; leaf++) {
-        if (write->store->formats[leaf].packing != FIXED) continue;
-        Column column = write->store->columns[leaf];
-        bool is_read_soon = write->mode & NO_OVERWRITE || write->store->checksums.base ||
+/* Step 2: moves each env's oldest position past the rows that the write will overwrite. With a
+ * lease, it also records the claim where other writers see it. */
+static void evict(const Write *write, Claim claim) {
+    const Store *store = write->store;
+    const Index index = store->index;
+    const EnvWrite *const end = write->env_writes + write->env_count;
+    lock_notify(store->lock);
+    if (write->env_bytes) evict_for_bytes(write);
+    for (const EnvWrite *env_write = write->env_writes; env_write < end; env_write++) {
+        i64 env = env_write->env;
+        i64 stop = stop_position(env_write);
+        i64 *oldest = cursor(&index, OLDEST, env);
+        set_cursor(oldest, clamp(stop - index.max_length, *oldest, *cursor(&index, NEXT, env)));
+        if (claim.lease) {
+            store->claims[env] |= claim.bit;
+            store->reserved[env] = stop;
+        }
+    }
+    if (write->env_bytes) reserve_bytes(write);
+    atomic_thread_fence(memory_order_release); /* Whoever sees a new byte also sees the eviction. */
+}
+
+/* Copies some steps into the column of each FIXED leaf. */
+static void copy_steps(const Write *write, const RowCopy *copies, int count) {
+    const Store *store = write->store;
+    i64 rows = store->index.envs * store->index.max_length;
+    for (i64 leaf = 0; leaf < store->leaf_count; leaf++) {
+        if (store->formats[leaf].storage != FIXED) continue;
+        Column column = store->columns[leaf];
+        /* A queue's rows are taken soon, and a folder's are read at once for their checksums. */
+        bool is_read_soon = write->mode & NO_OVERWRITE || store->checksums.base ||
                             column.row_bytes * rows < LARGER_THAN_CACHES;
         if (column.row_bytes < LARGE_ROW || is_read_soon)
-            copy_in(column, write->leaves[leaf], places, count);
+            copy_in(column, write->leaves[leaf], copies, count);
         else
-            stream_in(column, write->leaves[leaf], places, count);
+            stream_in(column, write->leaves[leaf], copies, count);
     }
 }
 
-/* It is zero but for its observation. */
-static void copy_final_row(const Store *store, const Part *part) {
-    for (i64 leaf = 0; leaf < store->leaves; leaf++) {
-        if (store->formats[leaf].packing != FIXED) continue;
+/* Writes the FIXED leaves of an env's final row: its observation, and zeros in the other fields. */
+static void copy_final_row(const Store *store, const EnvWrite *env_write) {
+    for (i64 leaf = 0; leaf < store->leaf_count; leaf++) {
+        if (store->formats[leaf].storage != FIXED) continue;
         const Column *column = &store->columns[leaf];
-        char *row = row_of(&store->index, column, part->env, part->base + part->length - 1);
-        u64 observation = leaf - store->first_observation;
-        if (observation < (u64)store->observations)
-            memcpy(row, part->final[observation], column->row_bytes);
+        char *row = row_of(&store->index, column, env_write->env, stop_position(env_write) - 1);
+        i64 observation_leaf = leaf - store->first_observation_leaf;
+        if (is_in_range(observation_leaf, store->observation_leaf_count))
+            memcpy(row, env_write->final_observation[observation_leaf], column->row_bytes);
         else
             memset(row, 0, column->row_bytes);
     }
 }
 
-static void copy_rows(const Write *write) {
+/* Copies the FIXED leaves of all the rows that are kept, up to MOST_ROW_COPIES rows at a time. */
+static void copy_fixed_leaves(const Write *write) {
     const Index index = write->store->index;
-    const Part *parts = write->parts;
-    Place places[MOST_PLACES];
+    const EnvWrite *env_writes = write->env_writes;
+    const i64 env_count = write->env_count;
+    const i64 steps = write->steps;
+    RowCopy copies[MOST_ROW_COPIES];
     int count = 0;
-    for (i64 at = 0, steps = write->steps, envs = write->count; at < envs; at++) {
-        const Part part = parts[at];
-        for (i64 row = first_kept(&part); row < least(part.length, steps); row++) {
-            if (count == MOST_PLACES) copy_steps(write, places, count), count = 0;
-            places[count++] = (Place){part.env, slot_of(&index, part.base + row), at * steps + row};
+    for (i64 i = 0; i < env_count; i++) {
+        const EnvWrite env_write = env_writes[i];
+        for (i64 row = first_kept_row(&env_write); row < min64(env_write.length, steps); row++) {
+            if (count == MOST_ROW_COPIES) {
+                copy_steps(write, copies, count);
+                count = 0;
+            }
+            copies[count++] = (RowCopy){
+                .env = env_write.env,
+                .slot = slot_of(&index, env_write.first_position + row),
+                .flat_index = i * steps + row,
+            };
         }
-        if (part.length > steps) copy_final_row(write->store, &part);
+        if (env_write.length > steps) copy_final_row(write->store, &env_write);
     }
-    copy_steps(write, places, count);
+    copy_steps(write, copies, count);
 }
 
-/* A selector's own rings get their initial values. */
-static void fill_extras(const Write *write) {
+/* Gives the new rows their initial values in the rings that a selector keeps for itself. */
+static void fill_selector_rings(const Write *write) {
     const Store *store = write->store;
-    for (i64 extra = 0; extra < store->extras; extra++) {
-        const Column *column = &store->columns[store->leaves + extra];
-        for (const Part *part = write->parts; part < write->parts + write->count; part++)
-            for (i64 row = first_kept(part); row < part->length; row++)
-                memcpy(row_of(&store->index, column, part->env, part->base + row),
-                       store->initial_rows[extra], column->row_bytes);
+    for (i64 ring = 0; ring < store->selector_ring_count; ring++) {
+        const Column *column = &store->columns[store->leaf_count + ring];
+        for (i64 i = 0; i < write->env_count; i++) {
+            const EnvWrite *env_write = &write->env_writes[i];
+            for (i64 row = first_kept_row(env_write); row < env_write->length; row++)
+                memcpy(
+                    row_of(&store->index, column, env_write->env, env_write->first_position + row),
+                    store->initial_rows[ring], column->row_bytes);
+        }
     }
 }
 
-/* With episodes, the term of a row's place is added at the commit, where its tag is known. */
-VECTORISED static void sum_up_rows(const Write *write) {
+/* Sets the checksums of the new rows. With episodes, the term for a row's position depends on its
+ * tag, so `tag_rows` adds that term later. */
+VECTORISED static void compute_checksums(const Write *write) {
     const Store *store = write->store;
-    for (const Part *part = write->parts; part < write->parts + write->count; part++) {
-        for (i64 row = first_kept(part); row < part->length; row++) {
-            i64 slot = slot_of(&store->index, part->base + row);
-            u64 sum = store->index.tags.base ? 0 : place_term(part->base + row, 0, 0);
-            for (i64 leaf = 0; leaf < store->leaves; leaf++) {
+    for (i64 i = 0; i < write->env_count; i++) {
+        const EnvWrite *env_write = &write->env_writes[i];
+        for (i64 row = first_kept_row(env_write); row < env_write->length; row++) {
+            i64 position = env_write->first_position + row;
+            i64 slot = slot_of(&store->index, position);
+            u64 sum = has_episodes(&store->index) ? 0 : position_term(position, 0, 0);
+            for (i64 leaf = 0; leaf < store->leaf_count; leaf++) {
                 const Column *column = &store->columns[leaf];
-                sum += leaf_term(store->salts[leaf], at_slot(column, part->env, slot),
+                sum += leaf_term(store->salts[leaf], at_slot(column, env_write->env, slot),
                                  column->row_bytes);
             }
-            *(u64 *)at_slot(&store->checksums, part->env, slot) = sum;
+            *(u64 *)at_slot(&store->checksums, env_write->env, slot) = sum;
         }
     }
 }
 
+/* Step 3: fills the claimed slots. It needs no GIL, and with a lease it needs no lock. */
+static void copy_rows(const Write *write) {
+    copy_fixed_leaves(write);
+    if (write->env_bytes) copy_byte_rows(write);
+    fill_selector_rings(write);
+    if (write->store->checksums.base) compute_checksums(write);
+}
+
+/* Gives the new rows the write's priorities, or else the largest so far. A final row gets the same
+ * priority as the step before it. */
 static void set_priorities(const Write write) {
     const Index index = write.store->index;
     const Column column = write.store->priorities;
     double *largest = write.store->largest_priority;
     if (write.priorities && write.largest_priority > *largest) *largest = write.largest_priority;
-    for (i64 at = 0; at < write.count; at++)
-        for (i64 row = 0; row < write.parts[at].length; row++)
-            *(double *)row_of(&index, &column, write.parts[at].env, write.parts[at].base + row) =
-                write.priorities ? write.priorities[at * write.steps + least(row, write.steps - 1)]
-                                 : *largest;
-}
-
-/* Writes the tags and episode starts of a part, and moves `progress` past it. */
-INLINE void tag_rows(const Write *write, const Index *index, i64 at, Progress *progress) {
-    const Part part = write->parts[at];
-    const Column *checksums = &write->store->checksums;
-    bool was_empty = *cursor(index, OLDEST, part.env) == part.base;
-    bool is_whole = write->mode & WHOLE_EPISODE;
-    bool remains_in_doubt = is_whole && begin_whole_episode(index, progress);
-    for (i64 row = 0, step = at * write->steps; row < part.length; row++, step++) {
-        i64 position = part.base + row, is_step = row < write->steps;
-        int tag = tag_row(index, part.env, position, is_step && write->terminated[step],
-                          is_step && write->truncated[step], was_empty, progress);
-        if (checksums->base && row >= first_kept(&part))
-            *(u64 *)row_of(index, checksums, part.env, position) +=
-                place_term(position, tag, progress->opened_at);
+    for (i64 i = 0; i < write.env_count; i++) {
+        const EnvWrite *env_write = &write.env_writes[i];
+        for (i64 row = 0; row < env_write->length; row++) {
+            i64 step = i * write.steps + min64(row, write.steps - 1);
+            double *priority =
+                (double *)row_of(&index, &column, env_write->env, env_write->first_position + row);
+            *priority = write.priorities ? write.priorities[step] : *largest;
+        }
     }
-    if (is_whole) end_whole_episode(progress, remains_in_doubt);
 }
 
-/* Makes this the env's writer, and has its first row begin a new episode. Each store here
- * is safe by itself, so a death between them needs no journal. */
-static void take_over(const Store *store, i64 env) {
+/* Writes the tags and episode starts for one env's new rows, and advances `cursors` past them. */
+INLINE void tag_rows(const Write *write, const Index *index, i64 env_index,
+                     EpisodeCursors *cursors) {
+    const EnvWrite env_write = write->env_writes[env_index];
+    const Column *checksums = &write->store->checksums;
+    bool was_empty = *cursor(index, OLDEST, env_write.env) == env_write.first_position;
+    bool is_whole_episode = write->mode & WHOLE_EPISODE;
+    bool may_get_final_row = false;
+    if (is_whole_episode) may_get_final_row = begin_whole_episode(index, cursors);
+    for (i64 row = 0; row < env_write.length; row++) {
+        i64 position = env_write.first_position + row;
+        i64 step = env_index * write->steps + row;
+        bool is_step = row < write->steps;
+        bool terminated = is_step && write->terminated[step];
+        bool truncated = is_step && write->truncated[step];
+        int tag =
+            tag_row(index, env_write.env, position, terminated, truncated, was_empty, cursors);
+        if (checksums->base && row >= first_kept_row(&env_write))
+            *(u64 *)row_of(index, checksums, env_write.env, position) +=
+                position_term(position, tag, cursors->opened_at);
+    }
+    if (is_whole_episode) end_whole_episode(cursors, may_get_final_row);
+}
+
+/* Makes this writer the env's last writer. If another writer left an episode open there, the next
+ * row will begin a new one. Each store here is safe by itself, so a death between them needs no
+ * journal. */
+static void take_over_env(const Store *store, i64 env) {
     const Index *index = &store->index;
     i64 *phase = cursor(index, PHASE, env);
     if (has_other_writer(&store->writers, env) && *phase != CLOSED) {
@@ -207,137 +298,225 @@ static void take_over(const Store *store, i64 env) {
     store->writers.left_open[env] = *phase != CLOSED;
 }
 
-/* New cursors go through a journal, which the lock's next holder finishes after a death. */
-static void commit(const Write write) {
-    const Store *store = write.store;
-    const Index index = store->index;
-    bool ends_doubts = false;
-    i64 *words = store->journal_words, *values = store->journal_values, length = 0;
-#define STAGE(which, value)                                                                        \
-    (words[length] = which * index.envs + part.env, values[length++] = value)
-    if (store->priorities.base) set_priorities(write);
-    if (write.byte_parts) commit_bytes(&write);
-    for (i64 at = 0; write.is_new_writer && index.tags.base && at < write.count; at++)
-        if (write.parts[at].length) take_over(store, write.parts[at].env);
-    for (i64 at = 0; at < write.count; at++) {
-        const Part part = write.parts[at],
-                   *later = &write.parts[least(at + PARTS_AHEAD, write.count - 1)];
-        STAGE(NEXT, part.base + part.length);
-        if (first_kept(&part)) STAGE(OLDEST, part.base + first_kept(&part));
-        if (!index.tags.base || !part.length) continue;
-        __builtin_prefetch(tag_of(&index, later->env, later->base));
-        Progress old = progress_of(&index, part.env), new = old;
-        tag_rows(&write, &index, at, &new);
-        if (__builtin_expect(old.is_in_doubt | new.is_in_doubt, false)) {
-            index.may_get_final_row[part.env] = new.is_in_doubt ? true : DOUBT_ENDS;
-            ends_doubts = true;
-        }
-        if (new.episode != old.episode)
-            STAGE(EPISODE, new.episode), STAGE(OPENED_AT, new.opened_at);
-        if (new.phase != old.phase) {
-            STAGE(PHASE, new.phase);
-            store->writers.left_open[part.env] = new.phase != CLOSED;
-        }
+/* The cursors that a commit is going to set. The two arrays are the store's, but their entries
+ * count only once `publish` has stored their length there too. */
+typedef struct {
+    i64 *indices; /* into the flat array of cursors */
+    i64 *values;
+    i64 length;
+} Journal;
+
+INLINE void stage_cursor(Journal *journal, const Index *index, int which, i64 env, i64 value) {
+    journal->indices[journal->length] = which * index->envs + env;
+    journal->values[journal->length] = value;
+    journal->length++;
+}
+
+/* Tags one env's new rows, and stages the episode cursors that they change. Returns whether it has
+ * touched the env's `may_get_final_row`. */
+INLINE bool stage_episodes(const Write *write, const Index *index, i64 env_index,
+                           Journal *journal) {
+    i64 env = write->env_writes[env_index].env;
+    const EpisodeCursors old = read_episode_cursors(index, env);
+    EpisodeCursors new = old;
+    tag_rows(write, index, env_index, &new);
+    bool is_touched = old.may_get_final_row | new.may_get_final_row;
+    if (__builtin_expect(is_touched, false))
+        index->may_get_final_row[env] = new.may_get_final_row ? true : BEING_CLEARED;
+    if (new.episode != old.episode) {
+        stage_cursor(journal, index, EPISODE, env, new.episode);
+        stage_cursor(journal, index, OPENED_AT, env, new.opened_at);
     }
-#undef STAGE
+    if (new.phase != old.phase) {
+        stage_cursor(journal, index, PHASE, env, new.phase);
+        write->store->writers.left_open[env] = new.phase != CLOSED;
+    }
+    return is_touched;
+}
+
+/* Sets the staged cursors. The write counts as made once the journal's length is stored: if the
+ * writer dies after that, the lock's next holder sees `is_mid_change`, and sets the rest. */
+INLINE void publish(const Store *store, const Index *index, Journal journal) {
     atomic_store_explicit(&store->lock->is_mid_change, true, memory_order_relaxed);
     atomic_signal_fence(memory_order_seq_cst);
-    *store->journal_length = length;
+    *store->journal_length = journal.length;
     atomic_signal_fence(memory_order_seq_cst);
-    for (i64 at = 0; at < length; at++)
-        set_cursor(index.cursors + words[at], values[at]);
+    for (i64 i = 0; i < journal.length; i++)
+        set_cursor(index->cursors + journal.indices[i], journal.values[i]);
     atomic_signal_fence(memory_order_seq_cst);
     *store->journal_length = 0;
     atomic_store_explicit(&store->lock->is_mid_change, false, memory_order_release);
-    /* A doubt ends last, so a death can only make it cost one more row. */
-    for (const Part *part = write.parts; ends_doubts && part < write.parts + write.count; part++)
-        if (part->length && index.may_get_final_row[part->env] == DOUBT_ENDS)
-            index.may_get_final_row[part->env] = false;
 }
 
-/* DONE if all claims before this one are committed, BUSY if some are not, REFUSED after a gap. */
+/* Clears each `may_get_final_row` that is BEING_CLEARED. This comes after the cursors are
+ * published, so the worst that a death can do is to have one more row taken for a final row. */
+INLINE void finish_clearing(const Write *write, const Index *index) {
+    for (i64 i = 0; i < write->env_count; i++) {
+        const EnvWrite *env_write = &write->env_writes[i];
+        if (env_write->length && index->may_get_final_row[env_write->env] == BEING_CLEARED)
+            index->may_get_final_row[env_write->env] = false;
+    }
+}
+
+/* Step 4: makes the copied rows visible. */
+static void commit(const Write write) {
+    const Store *store = write.store;
+    const Index index = store->index;
+    Journal journal = {.indices = store->journal_indices, .values = store->journal_values};
+    if (store->priorities.base) set_priorities(write);
+    if (write.env_bytes) commit_bytes(&write);
+    if (write.is_new_writer && has_episodes(&index)) {
+        for (i64 i = 0; i < write.env_count; i++)
+            if (write.env_writes[i].length) take_over_env(store, write.env_writes[i].env);
+    }
+
+    bool may_need_clearing = false;
+    for (i64 i = 0; i < write.env_count; i++) {
+        const EnvWrite env_write = write.env_writes[i];
+        i64 first_kept = first_kept_row(&env_write);
+        stage_cursor(&journal, &index, NEXT, env_write.env, stop_position(&env_write));
+        if (first_kept)
+            stage_cursor(&journal, &index, OLDEST, env_write.env,
+                         env_write.first_position + first_kept);
+        if (!has_episodes(&index) || !env_write.length) continue;
+        const EnvWrite *later = &write.env_writes[min64(i + ENVS_AHEAD, write.env_count - 1)];
+        __builtin_prefetch(tag_entry(&index, later->env, later->first_position));
+        if (stage_episodes(&write, &index, i, &journal)) may_need_clearing = true;
+    }
+    publish(store, &index, journal);
+    if (may_need_clearing) finish_clearing(&write, &index);
+}
+
+/* Returns DONE if all the claims before this write's have been committed, and BUSY if some are
+ * still going on. Returns REFUSED if one has been dropped, which leaves a gap before the write. */
 static Status check_turn(const Write *write) {
     const Store *store = write->store;
     Status status = DONE;
-    for (const Part *part = write->parts; part < write->parts + write->count; part++) {
-        if (*cursor(&store->index, NEXT, part->env) == part->base) continue;
-        if (store->reserved[part->env] < 0) return REFUSED;
+    for (i64 i = 0; i < write->env_count; i++) {
+        const EnvWrite *env_write = &write->env_writes[i];
+        if (*cursor(&store->index, NEXT, env_write->env) == env_write->first_position) continue;
+        if (store->reserved[env_write->env] == CLAIM_DROPPED) return REFUSED;
         status = BUSY;
     }
     return status;
 }
 
+/* Returns whether a wait has lasted for LOCK_WAIT_SECONDS. `began` must be 0 at first. The first
+ * call sets it, so that a write which never waits never reads the clock. */
+static bool has_waited_enough(double *began) {
+    if (!*began) *began = now();
+    return now() - *began > LOCK_WAIT_SECONDS;
+}
+
+/* After a copy outside the lock, takes the lock again and waits for the write's turn to commit.
+ * Returns true with the lock held, and with `turn` as `check_turn` last gave it. Returns false,
+ * with neither the lock nor the lease, if `relock_after_copy` fails. */
+static bool wait_for_turn(const Write *write, Claim claim, Status *turn) {
+    const Store *store = write->store;
+    double began = 0;
+    while (relock_after_copy(store, claim)) {
+        if (check_turn(write) == BUSY) reap_and_sum_leases(store); /* Those ahead may be dead. */
+        *turn = check_turn(write);
+        if (*turn != BUSY || has_waited_enough(&began)) return true;
+        uint32_t version = store->lock->version;
+        lock_release(store->lock);
+        lock_wait(store->lock, version);
+    }
+    return false;
+}
+
+/* Step 4 for a write that holds a lease. It takes the lock, and releases both. If the write cannot
+ * be committed, its claim is dropped, and it is BUSY, so that it begins again. */
 static Status commit_in_turn(Write *write, Claim claim) {
     const Store *store = write->store;
     Status turn;
-    for (double began = 0;;) {
-        if (!finish_copy(store, claim)) return BUSY;
-        if (check_turn(write) == BUSY) survey_leases(store);
-        if ((turn = check_turn(write)) != BUSY ||
-            now() - (began = began ?: now()) > LOCK_WAIT_SECONDS)
-            break;
-        uint32_t seen = store->lock->version;
-        lock_release(store->lock);
-        lock_wait(store->lock, seen);
-    }
-    write->is_new_writer = true; /* another may have come while the lock was left */
-    if (turn == DONE && takes_turns(write)) turn = REFUSED;
-    bool is_closed = write->mode & NO_OVERWRITE && store->signals[QUEUE_CLOSED];
-    if (turn == DONE && !is_closed) {
+    if (!wait_for_turn(write, claim, &turn)) return BUSY;
+    write->is_new_writer = true; /* Another writer may have come while the lock was released. */
+    Status status = turn == DONE && !was_interrupted(write) ? DONE : BUSY;
+    if (write->mode & NO_OVERWRITE && store->signals[QUEUE_CLOSED]) status = ENDED;
+    if (status == DONE) {
         lock_notify(store->lock);
         commit(*write);
-        for (i64 at = 0; at < write->count; at++)
-            store->claims[write->parts[at].env] &= ~claim.bit;
+        for (i64 i = 0; i < write->env_count; i++)
+            store->claims[write->env_writes[i].env] &= ~claim.bit;
     } else {
         drop_claim(store, claim.bit);
     }
     return_lease(store, claim);
     lock_release(store->lock);
-    return is_closed ? ENDED : turn == DONE ? DONE : BUSY;
+    return status;
 }
 
-static Status attempt_write(void *call) {
-    Write *write = call;
+/* Tries the write once. The caller has taken the lock, and this function releases it. */
+static Status attempt_write(Write *write) {
     const Store *store = write->store;
     Claim claim = {0};
     Status status = claim_positions(write, &claim);
-    if (status != DONE) return lock_release(store->lock), status;
-    retire(write, claim);
-    if (claim.lease) lock_release(store->lock);
-    bool frees_python = claim.lease && write->bytes >= VERY_LONG_COPY;
-    PyThreadState *thread = frees_python ? PyEval_SaveThread() : NULL;
-    copy_rows(write);
-    if (write->byte_parts) copy_byte_rows(write);
-    fill_extras(write);
-    if (store->checksums.base) sum_up_rows(write);
-    if (claim.lease) claim.lease->is_copying = false; /* a load need not wait for the GIL too */
-    if (thread) PyEval_RestoreThread(thread);
-    if (claim.lease) return commit_in_turn(write, claim);
-    commit(*write);
-    return lock_release(store->lock), DONE;
-}
-
-/* The write is then tried again, on the new binding. */
-static int make_room(Engine *self, Demand demand) {
-    PyObject *result = PyObject_CallMethod(self->driver, "make_room", "LLi", demand.rows,
-                                           demand.bytes, demand.wraps);
-    Py_XDECREF(result);
-    return result ? BUSY : -1;
-}
-
-int append(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    Write write = {&self->store, PyLong_AsLong(arguments[2])};
-    if (!open_write(self, scratch, arguments, &write)) return PyErr_Occurred() ? -1 : REFUSED;
-    write.bytes = write.rows * self->store.row_bytes;
-    if (self->store.bytes.leaf_count) {
-        int encoding = encode_write(self, scratch, &write);
-        if (encoding != DONE) return encoding;
-        if (!measure_write(self, scratch, &write)) return -1;
+    if (status != DONE) {
+        lock_release(store->lock);
+        return status;
     }
-    Status status = while_busy(&self->store, attempt_write, &write);
+    evict(write, claim);
+
+    PyThreadState *thread = NULL;
+    if (claim.lease) {
+        lock_release(store->lock);
+        thread = release_gil_for(write->bytes);
+    }
+    copy_rows(write);
+    if (claim.lease) {
+        claim.lease->is_copying = false; /* A load waits for this, and need not wait for the GIL. */
+        regain_gil(thread);
+        return commit_in_turn(write, claim);
+    }
+    commit(*write);
+    lock_release(store->lock);
+    return DONE;
+}
+
+/* Tries the write again and again while it is BUSY, for up to LOCK_WAIT_SECONDS. If this thread
+ * held the lock before the call, nobody else can make progress, so it tries only once. */
+static Status retry_while_busy(Write *write) {
+    const Store *store = write->store;
+    double began = 0;
+    while (lock_store(store)) {
+        uint32_t version = store->lock->version;
+        bool is_nested = lock_is_nested(store->lock);
+        Status status = attempt_write(write);
+        if (status != BUSY || is_nested || has_waited_enough(&began)) return status;
+        lock_wait(store->lock, version);
+    }
+    return BUSY;
+}
+
+/* Asks Python to grow the rings. Returns BUSY, so that the write is tried on the new binding. */
+static Status make_room(Binding *binding, SpaceNeeded needed) {
+    PyObject *result = PyObject_CallMethod(binding->engine, "make_room", "LLi", needed.rows,
+                                           needed.bytes, needed.wraps);
+    Py_XDECREF(result);
+    return result ? BUSY : RAISED;
+}
+
+int call_append(Binding *binding, Scratch *scratch, PyObject *record, PyObject *env_ids,
+                PyObject *mode, PyObject *final, PyObject *priorities, PyObject *extents) {
+    const Store *store = &binding->store;
+    Write write = {.store = store, .mode = PyLong_AsLong(mode)};
+    if (!parse_write(binding, scratch, record, env_ids, final, priorities, extents, &write))
+        return PyErr_Occurred() ? RAISED : REFUSED;
+    write.bytes = write.rows * store->row_bytes;
+    if (store->bytes.leaf_count) {
+        Status status = encode_write(binding, scratch, &write);
+        if (status != DONE) return status;
+        if (!measure_write(binding, scratch, &write)) return RAISED;
+    }
+
+    Status status = retry_while_busy(&write);
     if (status == OUTDATED) return BUSY;
-    if (status == TOO_SMALL) return make_room(self, write.demand);
-    for (i64 at = 0; status == DONE && arguments[5] != Py_None && at < write.count; at++)
-        ((i64 *)array_data(arguments[5]))[FIRSTS * write.count + at] = write.parts[at].base;
+    if (status == TOO_SMALL) return make_room(binding, write.needed);
+    if (status == DONE && extents != Py_None) {
+        i64 *first_positions = (i64 *)array_data(extents) + FIRSTS * write.env_count;
+        for (i64 i = 0; i < write.env_count; i++)
+            first_positions[i] = write.env_writes[i].first_position;
+    }
     return status;
 }

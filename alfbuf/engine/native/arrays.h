@@ -1,4 +1,5 @@
-/* The part of NumPy's binary interface that the core uses. It is the same in all its releases. */
+/* The part of NumPy's binary interface that the engine uses. It is the same in all NumPy releases.
+ */
 #pragma once
 
 #include "host.h"
@@ -7,30 +8,39 @@
 typedef struct {
     PyObject_HEAD
     PyTypeObject *scalar_type;
-    char kind, type, byte_order;
-} Dtype;
+    char kind;
+    char type;
+    char byte_order;
+} NumpyDtype;
 
-/* The first fields of an array. Its strides count bytes. */
+/* The first fields of an array. */
 typedef struct {
     PyObject_HEAD
     char *data;
     int ndim;
-    i64 *shape, *strides;
+    i64 *shape;
+    i64 *strides; /* in bytes */
     PyObject *base;
-    Dtype *dtype;
+    NumpyDtype *dtype;
     int flags;
-} Array;
+} NumpyArray;
 
 enum { CONTIGUOUS_AND_ALIGNED = 0x101, WRITEABLE = 0x400 };
 
-/* Places in the table `_ARRAY_API`. Both functions take over a reference: the dtype, the base. */
+/* Indices into NumPy's table `_ARRAY_API`. The first function below steals its reference to
+ * `dtype`, and the second steals that to `base`. */
 enum { ARRAY_TYPE = 2, NEW_FROM_DESCR = 94, SET_BASE_OBJECT = 282 };
 typedef PyObject *NewFromDescr(PyTypeObject *type, PyObject *dtype, int ndim, const i64 *shape,
                                const i64 *strides, void *data, int flags, PyObject *prototype);
 typedef int SetBaseObject(PyObject *array, PyObject *base);
 
-/* 0 unless the items are numbers that torch has too. */
-static inline int itemsize_of(const Dtype *dtype) {
+static inline bool is_contiguous_and_aligned(const NumpyArray *array) {
+    return (array->flags & CONTIGUOUS_AND_ALIGNED) == CONTIGUOUS_AND_ALIGNED;
+}
+
+/* Returns the size of a dtype's items, or 0 unless they are numbers of a type that torch has too.
+ */
+static inline int itemsize_of(const NumpyDtype *dtype) {
     static const char sizes[128] = {
         ['?'] = 1,
         ['b'] = 1,

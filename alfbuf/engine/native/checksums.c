@@ -1,5 +1,6 @@
-/* The CRC-32 of zlib, which a writer works out while it copies and may not call Python; and the
- * terms of a folder's checksums, for edits and for recovery. */
+/* Two kinds of checksum. One is zlib's CRC-32, which a writer needs while it copies and so cannot
+ * call Python for. The other is the checksum of a folder's rows, whose terms Python needs for edits
+ * and for recovery. */
 #include "rows/checksums.h"
 #include "bytes.h"
 
@@ -13,26 +14,30 @@ static const uint32_t POLYNOMIAL = 0xEDB88320;
 /* tables[n][byte] is the remainder of that byte with n zero bytes after it. */
 static uint32_t tables[8][256];
 
+/* Extends a CRC's remainder by `size` bytes, eight at a time ("slicing-by-8"). */
 static uint32_t by_tables(uint32_t remainder, const unsigned char *data, size_t size) {
-    for (; size >= 8; data += 8, size -= 8) {
+    while (size >= 8) {
         uint32_t next = 0;
-        for (int at = 0; at < 4; at++)
-            next ^= tables[7 - at][data[at] ^ (remainder >> 8 * at & 255)];
-        for (int at = 4; at < 8; at++)
-            next ^= tables[7 - at][data[at]];
+        for (int i = 0; i < 4; i++)
+            next ^= tables[7 - i][data[i] ^ ((remainder >> (8 * i)) & 255)];
+        for (int i = 4; i < 8; i++)
+            next ^= tables[7 - i][data[i]];
         remainder = next;
+        data += 8;
+        size -= 8;
     }
-    for (size_t at = 0; at < size; at++)
-        remainder = tables[0][data[at] ^ (remainder & 255)] ^ remainder >> 8;
+    for (size_t i = 0; i < size; i++)
+        remainder = tables[0][data[i] ^ (remainder & 255)] ^ (remainder >> 8);
     return remainder;
 }
 
 #ifdef __x86_64__
 enum { LANES = 4, LANE = sizeof(__m128i), BLOCK = LANES * LANE };
 
-static bool can_fold;
+static bool can_fold; /* whether the processor has carry-less multiplication */
 
-/* 16 bytes that leave the same remainder as `earlier` would, some distance before `later`. */
+/* Returns 16 bytes that, in the place of `later`, leave the same remainder as `later` does with
+ * `earlier` some `distance` before it. */
 __attribute__((target("pclmul"))) static inline __m128i fold(__m128i earlier, __m128i distance,
                                                              __m128i later) {
     __m128i low = _mm_clmulepi64_si128(earlier, distance, 0x00);
@@ -40,8 +45,9 @@ __attribute__((target("pclmul"))) static inline __m128i fold(__m128i earlier, __
     return _mm_xor_si128(_mm_xor_si128(low, high), later);
 }
 
-/* For whole blocks, after Gopal and others, "Fast CRC Computation Using PCLMULQDQ". A distance
- * of n bits is the remainders of x to the powers n - 32 and n + 32. */
+/* Does what `by_tables` does, faster, for a size that is a multiple of BLOCK. The method is from
+ * Gopal and others, "Fast CRC Computation Using PCLMULQDQ". A distance of n bits is given as the
+ * remainders of x to the powers n - 32 and n + 32. */
 __attribute__((target("pclmul"))) static uint32_t
 by_folding(uint32_t remainder, const unsigned char *data, size_t size) {
     const __m128i one_block = _mm_set_epi64x(0x1C6E41596, 0x154442BD4);
@@ -62,6 +68,7 @@ by_folding(uint32_t remainder, const unsigned char *data, size_t size) {
 }
 #endif
 
+/* Fills the tables, and finds out whether `by_folding` can run. */
 void crc_init(void) {
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t remainder = byte;
@@ -72,11 +79,16 @@ void crc_init(void) {
         }
     }
 #ifdef __x86_64__
-    unsigned eax, ebx, ecx, edx;
+    unsigned eax;
+    unsigned ebx;
+    unsigned ecx;
+    unsigned edx;
     can_fold = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_PCLMUL;
 #endif
 }
 
+/* Returns the CRC-32 of some bytes, given the `crc` of the bytes before them, as zlib.crc32 does.
+ */
 uint32_t extend_crc(uint32_t crc, const char *data, size_t size) {
     const unsigned char *bytes = (const unsigned char *)data;
     uint32_t remainder = ~crc;
@@ -90,32 +102,32 @@ uint32_t extend_crc(uint32_t crc, const char *data, size_t size) {
     return ~by_tables(remainder, bytes + done, size - done);
 }
 
-/* As zlib.crc32. */
-PyObject *crc32_of(PyObject *module, PyObject *arguments) {
+PyObject *python_crc32(PyObject *module, PyObject *arguments) {
     Py_buffer data;
     unsigned int crc = 0;
     if (!PyArg_ParseTuple(arguments, "y*|I", &data, &crc)) return NULL;
-    PyThreadState *thread = data.len >= VERY_LONG_COPY ? PyEval_SaveThread() : NULL;
+    PyThreadState *thread = release_gil_for(data.len);
     crc = extend_crc(crc, data.buf, data.len);
-    if (thread) PyEval_RestoreThread(thread);
+    regain_gil(thread);
     PyBuffer_Release(&data);
     return PyLong_FromUnsignedLong(crc);
 }
 
-VECTORISED static void add_terms(u64 *sums, i64 count, i64 leaf, const char *rows, i64 row_bytes) {
-    for (i64 at = 0; at < count; at++)
-        sums[at] += leaf_term(leaf, rows + at * row_bytes, row_bytes);
+VECTORISED static void add_terms(u64 *sums, i64 count, i64 salt, const char *rows, i64 row_bytes) {
+    for (i64 i = 0; i < count; i++)
+        sums[i] += leaf_term(salt, rows + i * row_bytes, row_bytes);
 }
 
-/* add_leaf_terms(sums, leaf, rows): for uint64 sums [n], and the bytes of a leaf's n values. */
-PyObject *add_leaf_terms(PyObject *module, PyObject *arguments) {
-    Py_buffer sums, rows;
-    i64 leaf;
-    if (!PyArg_ParseTuple(arguments, "w*Ly*", &sums, &leaf, &rows)) return NULL;
+/* Adds to each of n uint64 sums the `leaf_term` of one of a leaf's n rows. */
+PyObject *python_add_leaf_terms(PyObject *module, PyObject *arguments) {
+    Py_buffer sums;
+    i64 salt;
+    Py_buffer rows;
+    if (!PyArg_ParseTuple(arguments, "w*Ly*", &sums, &salt, &rows)) return NULL;
     i64 count = sums.len / sizeof(u64);
-    PyThreadState *thread = rows.len >= VERY_LONG_COPY ? PyEval_SaveThread() : NULL;
-    add_terms(sums.buf, count, leaf, rows.buf, rows.len / most(count, 1));
-    if (thread) PyEval_RestoreThread(thread);
+    PyThreadState *thread = release_gil_for(rows.len);
+    add_terms(sums.buf, count, salt, rows.buf, rows.len / max64(count, 1));
+    regain_gil(thread);
     PyBuffer_Release(&sums);
     PyBuffer_Release(&rows);
     return Py_NewRef(Py_None);

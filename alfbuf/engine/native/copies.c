@@ -1,4 +1,5 @@
-/* Copying rows. Nearly every row of a ring is a cache miss, so it is asked for ahead of time. */
+/* Copying many rows at a time, and sharing large jobs among threads. Nearly every row of a ring is
+ * a cache miss, so rows are prefetched. */
 #include "../../system/threads.h"
 #include "host.h"
 
@@ -6,41 +7,52 @@
 #include <emmintrin.h>
 #endif
 
-enum { ROWS_AHEAD = 32, CACHE_LINE = 64, SMALL_ROW = 256, BYTES_PER_THREAD = 1 << 21 };
+enum {
+    ROWS_AHEAD = 32,            /* how far ahead small rows are prefetched */
+    SMALL_ROW = 256,            /* the most bytes that a row copied by `copy_small_rows` has */
+    BYTES_PER_THREAD = 1 << 21, /* the least work that is worth starting a thread for */
+};
+
+typedef enum { INTO_COLUMN, OUT_OF_COLUMN } Direction;
 
 /* GCC's own expansion of memcpy moves only 16 bytes at a time, even where it could move 32. */
 typedef char Vector __attribute__((vector_size(32), aligned(1), may_alias));
 
-/* For a `width` that is a constant, and a power of two. */
+/* Copies `width` bytes. The width must be a compile-time constant, and a power of two. */
 INLINE void copy_fixed(char *to, const char *from, size_t width) {
     if (width < sizeof(Vector)) memcpy(to, from, width);
-    for (size_t at = 0; at < width / sizeof(Vector); at++)
-        ((Vector *)to)[at] = ((const Vector *)from)[at];
+    for (size_t i = 0; i < width / sizeof(Vector); i++)
+        ((Vector *)to)[i] = ((const Vector *)from)[i];
 }
 
-/* Two copies of a fixed `width`, which may overlap, serve any size up to twice that. */
+/* Copies any `size` from `width` to 2 * `width`, as its first and its last `width` bytes. The two
+ * copies may overlap, and they need no loop and no branch. */
 INLINE void copy_ends(char *to, const char *from, size_t size, size_t width) {
     copy_fixed(to, from, width);
     copy_fixed(to + size - width, from + size - width, width);
 }
 
-/* A line of the next row is asked for with each line copied, so that memory is never idle. */
+/* Copies a large row, one cache line at a time. With each line it prefetches one of `next_row`, so
+ * that the memory is never idle. */
 INLINE void copy_lines(char *to, const char *from, size_t size, const char *next_row) {
-    size_t done = -(uintptr_t)to % CACHE_LINE; /* so that no store spans two lines */
-    for (; done < size - CACHE_LINE; done += CACHE_LINE) {
+    /* The loop starts at a line's edge, so that no store spans two lines. */
+    for (size_t done = bytes_to_alignment(to, CACHE_LINE); done < size - CACHE_LINE;
+         done += CACHE_LINE) {
         __builtin_prefetch(next_row + done, 0, 2);
         copy_fixed(to + done, from + done, CACHE_LINE);
     }
     copy_ends(to, from, size, CACHE_LINE);
 }
 
-/* Past the cache, which would first read each line that it is about to overwrite. */
+/* Copies a large row with non-temporal stores. They bypass the cache, which would first read each
+ * line that it is about to overwrite. */
 INLINE void stream_lines(char *to, const char *from, size_t size) {
 #ifdef __SSE2__
-    size_t head = -(uintptr_t)to % CACHE_LINE, done = head;
+    size_t head = bytes_to_alignment(to, CACHE_LINE);
+    size_t done = head;
     for (; done + CACHE_LINE <= size; done += CACHE_LINE)
-        for (size_t at = done; at < done + CACHE_LINE; at += sizeof(__m128i))
-            _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+        for (size_t i = done; i < done + CACHE_LINE; i += sizeof(__m128i))
+            _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
     memcpy(to, from, head);
     memcpy(to + done, from + done, size - done);
 #else
@@ -48,170 +60,190 @@ INLINE void stream_lines(char *to, const char *from, size_t size) {
 #endif
 }
 
-/* C11's fences do not order such stores. */
+/* Orders non-temporal stores, which C11's fences do not do. */
 INLINE void fence_streams(void) {
 #ifdef __SSE2__
     _mm_sfence();
 #endif
 }
 
-void stream_in(Column column, const char *flat, const Place *places, int count) {
+/* Does what `copy_in` does, for large rows that will not be read soon and should not fill the
+ * cache. */
+void stream_in(Column column, const char *flat, const RowCopy *copies, int count) {
     fence_streams();
-    for (const Place *place = places; place < places + count; place++)
-        stream_lines(at_slot(&column, place->env, place->slot),
-                     flat + place->flat * column.row_bytes, column.row_bytes);
+    for (const RowCopy *copy = copies; copy < copies + count; copy++)
+        stream_lines(at_slot(&column, copy->env, copy->slot),
+                     flat + copy->flat_index * column.row_bytes, column.row_bytes);
     fence_streams();
 }
 
-/* A row of `width` to twice as many bytes. */
-INLINE void ask_for_row(const char *row, size_t size, size_t width) {
+/* Prefetches a row whose `size` is from `width` to 2 * `width`. */
+INLINE void prefetch_row(const char *row, size_t size, size_t width) {
     for (size_t line = 0; line < 2 * width; line += CACHE_LINE)
-        __builtin_prefetch(row + least(line, size - 1));
+        __builtin_prefetch(row + min64(line, size - 1));
     if (width > 4) __builtin_prefetch(row + size - 1);
 }
 
-INLINE char *row_at(const Column *column, const Place *place) {
-    return at_slot(column, place->env, place->slot);
+INLINE char *row_at(const Column *column, const RowCopy *copy) {
+    return at_slot(column, copy->env, copy->slot);
 }
 
-INLINE void copy_large_rows(Column column, char *flat, const Place *places, int count, bool is_in) {
+/* Copies rows of more than SMALL_ROW bytes. */
+INLINE void copy_large_rows(Column column, char *flat, const RowCopy *copies, int count,
+                            Direction direction) {
     const size_t size = column.row_bytes;
-    for (int at = 0; at < count; at++) {
-        char *row = row_at(&column, &places[at]);
-        char *outside = flat + places[at].flat * size;
-        const char *next_row = row_at(&column, &places[least(at + 1, count - 1)]);
-        if (is_in)
-            copy_lines(row, outside, size, next_row);
-        else if (places[at].slot >= 0)
-            copy_lines(outside, row, size, next_row);
+    for (int i = 0; i < count; i++) {
+        char *row = row_at(&column, &copies[i]);
+        char *flat_row = flat + copies[i].flat_index * size;
+        const char *next_row = row_at(&column, &copies[min64(i + 1, count - 1)]);
+        if (direction == INTO_COLUMN)
+            copy_lines(row, flat_row, size, next_row);
+        else if (copies[i].slot >= 0)
+            copy_lines(flat_row, row, size, next_row);
         else
-            memset(outside, 0, size);
+            memset(flat_row, 0, size);
     }
 }
 
-/* A short write has no time to wait for its own rows, so it asks for those of later writes. */
-INLINE void write_few_rows(Column column, const char *flat, const Place *places, int count,
+/* Writes a few small rows. A prefetch of those would not arrive in time, so it prefetches the rows
+ * that a later write to the same envs will fill. */
+INLINE void write_few_rows(Column column, const char *flat, const RowCopy *copies, int count,
                            size_t width) {
     const size_t size = column.row_bytes;
-    for (const Place *place = places; place < places + count; place++) {
-        char *row = row_at(&column, place);
-        copy_ends(row, flat + place->flat * size, size, width);
+    for (const RowCopy *copy = copies; copy < copies + count; copy++) {
+        char *row = row_at(&column, copy);
+        copy_ends(row, flat + copy->flat_index * size, size, width);
         const char *later_end = row + 2 * column.slot_stride + size;
         for (size_t line = 0; width > 4 && line < size; line += CACHE_LINE)
             __builtin_prefetch(later_end + line, 0, 2);
     }
 }
 
-/* This is compiled once for each direction and `width`. */
-INLINE void copy_of_width(Column column, char *flat, const Place *places, int count, bool is_in,
-                          size_t width) {
-    if (is_in && count <= ROWS_AHEAD) return write_few_rows(column, flat, places, count, width);
+/* Copies rows whose size is from `width` to 2 * `width`. It is inlined, and so compiled separately,
+ * for each direction and width. */
+INLINE void copy_small_rows(Column column, char *flat, const RowCopy *copies, int count,
+                            Direction direction, size_t width) {
+    if (direction == INTO_COLUMN && count <= ROWS_AHEAD) {
+        write_few_rows(column, flat, copies, count, width);
+        return;
+    }
     const size_t size = column.row_bytes;
-    for (int at = 0; at < least(count, ROWS_AHEAD); at++)
-        ask_for_row(row_at(&column, &places[at]), size, width);
-    for (int at = 0; at < count; at++) {
-        if (at + ROWS_AHEAD < count)
-            ask_for_row(row_at(&column, &places[at + ROWS_AHEAD]), size, width);
-        char *row = row_at(&column, &places[at]);
-        char *outside = flat + places[at].flat * size;
-        if (is_in)
-            copy_ends(row, outside, size, width);
-        else if (places[at].slot >= 0)
-            copy_ends(outside, row, size, width);
+    for (int i = 0; i < min64(count, ROWS_AHEAD); i++)
+        prefetch_row(row_at(&column, &copies[i]), size, width);
+    for (int i = 0; i < count; i++) {
+        if (i + ROWS_AHEAD < count)
+            prefetch_row(row_at(&column, &copies[i + ROWS_AHEAD]), size, width);
+        char *row = row_at(&column, &copies[i]);
+        char *flat_row = flat + copies[i].flat_index * size;
+        if (direction == INTO_COLUMN)
+            copy_ends(row, flat_row, size, width);
+        else if (copies[i].slot >= 0)
+            copy_ends(flat_row, row, size, width);
         else
-            memset(outside, 0, size);
+            memset(flat_row, 0, size);
     }
 }
 
-INLINE void copy_rows(Column column, char *flat, const Place *places, int count, bool is_in) {
+/* Chooses the copying loop that suits the size of the column's rows. */
+INLINE void copy_rows(Column column, char *flat, const RowCopy *copies, int count,
+                      Direction direction) {
     i64 size = column.row_bytes;
     if (size > SMALL_ROW)
-        copy_large_rows(column, flat, places, count, is_in);
+        copy_large_rows(column, flat, copies, count, direction);
     else if (size > 128)
-        copy_of_width(column, flat, places, count, is_in, 128);
+        copy_small_rows(column, flat, copies, count, direction, 128);
     else if (size > 64)
-        copy_of_width(column, flat, places, count, is_in, 64);
+        copy_small_rows(column, flat, copies, count, direction, 64);
     else if (size > 32)
-        copy_of_width(column, flat, places, count, is_in, 32);
+        copy_small_rows(column, flat, copies, count, direction, 32);
     else if (size > 16)
-        copy_of_width(column, flat, places, count, is_in, 16);
+        copy_small_rows(column, flat, copies, count, direction, 16);
     else if (size > 8)
-        copy_of_width(column, flat, places, count, is_in, 8);
+        copy_small_rows(column, flat, copies, count, direction, 8);
     else if (size >= 4)
-        copy_of_width(column, flat, places, count, is_in, 4);
+        copy_small_rows(column, flat, copies, count, direction, 4);
     else if (size >= 2)
-        copy_of_width(column, flat, places, count, is_in, 2);
+        copy_small_rows(column, flat, copies, count, direction, 2);
     else if (size)
-        copy_of_width(column, flat, places, count, is_in, 1);
+        copy_small_rows(column, flat, copies, count, direction, 1);
 }
 
-VECTORISED void copy_in(Column column, const char *flat, const Place *places, int count) {
-    copy_rows(column, (char *)flat, places, count, true);
+/* Copies rows from the flat array into the column. */
+VECTORISED void copy_in(Column column, const char *flat, const RowCopy *copies, int count) {
+    copy_rows(column, (char *)flat, copies, count, INTO_COLUMN);
 }
 
-VECTORISED void copy_out(Column column, char *flat, const Place *places, int count) {
-    copy_rows(column, flat, places, count, false);
+/* Copies rows from the column into the flat array. A row with NO_SLOT gets zeros. */
+VECTORISED void copy_out(Column column, char *flat, const RowCopy *copies, int count) {
+    copy_rows(column, flat, copies, count, OUT_OF_COLUMN);
 }
 
-/* Values at any strides, as runs of `run_bytes` that lie side by side. Each axis is longer than 1,
- * so no array that memory can hold has more than MOST_AXES. */
-enum { MOST_AXES = 64 };
+typedef struct {
+    i64 size;
+    i64 from_stride;
+    i64 to_stride;
+} StridedAxis;
+
+/* A copy from strided memory to contiguous memory. The innermost axes, which are contiguous
+ * already, are merged into runs of `run_bytes`. Axes of size 1 are left out, so no array that
+ * memory can hold has more than MOST_AXES. */
 typedef struct {
     char *to;
     const char *from;
     i64 run_bytes;
     int ndim;
-    struct {
-        i64 size, from_stride, to_stride;
-    } axes[MOST_AXES]; /* innermost first */
-} Packing;
+    StridedAxis axes[MOST_AXES]; /* the innermost first */
+} StridedCopy;
 
-/* This is compiled once for each `width`, which is 0 for large runs. */
-INLINE void pack_runs(char *to, const char *from, i64 stride, i64 count, size_t size,
+/* Copies `count` runs of `size` bytes that lie `stride` apart. It is compiled separately for each
+ * `width`, which is as in `copy_ends`, or 0 for large runs. */
+INLINE void copy_runs(char *to, const char *from, i64 stride, i64 count, size_t size,
                       size_t width) {
-    for (i64 at = 0; at < count; at++) {
+    for (i64 i = 0; i < count; i++) {
         if (width)
-            copy_ends(to + at * size, from + at * stride, size, width);
+            copy_ends(to + i * size, from + i * stride, size, width);
         else
-            memcpy(to + at * size, from + at * stride, size);
+            memcpy(to + i * size, from + i * stride, size);
     }
 }
 
-static void pack_axis(const Packing *job, int axis, char *to, const char *from, i64 count) {
+/* Copies `count` items along one axis of a job, each with all the axes inside it. */
+static void copy_axis(const StridedCopy *job, int axis, char *to, const char *from, i64 count) {
     const i64 stride = job->axes[axis].from_stride;
     const i64 size = job->run_bytes;
     if (axis) {
-        for (i64 at = 0; at < count; at++)
-            pack_axis(job, axis - 1, to + at * job->axes[axis].to_stride, from + at * stride,
+        for (i64 i = 0; i < count; i++)
+            copy_axis(job, axis - 1, to + i * job->axes[axis].to_stride, from + i * stride,
                       job->axes[axis - 1].size);
     } else if (size == 1)
-        pack_runs(to, from, stride, count, 1, 1);
+        copy_runs(to, from, stride, count, 1, 1);
     else if (size == 4)
-        pack_runs(to, from, stride, count, 4, 4);
+        copy_runs(to, from, stride, count, 4, 4);
     else if (size < 4)
-        pack_runs(to, from, stride, count, size, 2);
+        copy_runs(to, from, stride, count, size, 2);
     else if (size < 8)
-        pack_runs(to, from, stride, count, size, 4);
+        copy_runs(to, from, stride, count, size, 4);
     else if (size < 16)
-        pack_runs(to, from, stride, count, size, 8);
+        copy_runs(to, from, stride, count, size, 8);
     else if (size <= 32)
-        pack_runs(to, from, stride, count, size, 16);
+        copy_runs(to, from, stride, count, size, 16);
     else
-        pack_runs(to, from, stride, count, size, 0);
+        copy_runs(to, from, stride, count, size, 0);
 }
 
-static void pack_part(const void *packing, int64_t first, int64_t stop) {
-    const Packing *job = packing;
+/* Copies the items from `first` up to `stop` along the outermost axis of a StridedCopy. */
+static void copy_outer_range(const void *strided_copy, int64_t first, int64_t stop) {
+    const StridedCopy *job = strided_copy;
     const int axis = job->ndim - 1;
-    pack_axis(job, axis, job->to + first * job->axes[axis].to_stride,
+    copy_axis(job, axis, job->to + first * job->axes[axis].to_stride,
               job->from + first * job->axes[axis].from_stride, stop - first);
 }
 
-/* Puts values side by side. Their `strides` count bytes, and may be negative or 0. */
-void pack(char *to, const char *from, const Format *format, const i64 *strides) {
+/* Makes a contiguous copy of an array. Its `strides` count bytes, and may be negative or 0. */
+void copy_strided(char *to, const char *from, const LeafFormat *format, const i64 *strides) {
     for (int axis = 0; axis < format->ndim; axis++)
         if (!format->shape[axis]) return;
-    Packing job;
+    StridedCopy job; /* An initialiser would waste time on zeroing all the axes. */
     job.to = to;
     job.from = from;
     job.run_bytes = format->itemsize;
@@ -223,19 +255,18 @@ void pack(char *to, const char *from, const Format *format, const i64 *strides) 
         if (!job.ndim && strides[axis] == bytes) {
             job.run_bytes *= size;
         } else {
-            job.axes[job.ndim].size = size;
-            job.axes[job.ndim].from_stride = strides[axis];
-            job.axes[job.ndim].to_stride = bytes;
-            job.ndim++;
+            job.axes[job.ndim++] =
+                (StridedAxis){.size = size, .from_stride = strides[axis], .to_stride = bytes};
         }
         bytes *= size;
     }
     if (job.ndim)
-        run_in_parts(pack_part, &job, job.axes[job.ndim - 1].size, bytes);
+        run_job(copy_outer_range, &job, job.axes[job.ndim - 1].size, bytes);
     else
         memcpy(to, from, bytes);
 }
 
+/* Returns torch.get_num_threads(), or 1 if that fails. */
 static long threads_allowed(void) {
     PyObject *torch = PyImport_ImportModule("torch");
     PyObject *number = torch ? PyObject_CallMethod(torch, "get_num_threads", NULL) : NULL;
@@ -246,13 +277,16 @@ static long threads_allowed(void) {
     return count;
 }
 
-/* Does the parts of a job from 0 to `count`; if it is large, without the GIL and in threads. */
-void run_in_parts(void (*work)(const void *, int64_t, int64_t), const void *job, i64 count,
-                  i64 bytes) {
-    if (bytes < VERY_LONG_COPY) return work(job, 0, count);
-    i64 threads = least(least(bytes / BYTES_PER_THREAD, count), MOST_THREADS);
+/* Calls `work` for the items of a job from 0 up to `count`, which copy `bytes` in all. A very long
+ * job runs without the GIL, and may be split among threads. */
+void run_job(JobFunction *work, const void *job, i64 count, i64 bytes) {
+    if (bytes < VERY_LONG_COPY) {
+        work(job, 0, count);
+        return;
+    }
+    i64 threads = min64(min64(bytes / BYTES_PER_THREAD, count), MOST_THREADS);
     threads = threads > 1 ? clamp(threads_allowed(), 1, threads) : 1;
     Py_BEGIN_ALLOW_THREADS
-    split_among_threads((Share){work, job, 0, count}, threads);
+    split_among_threads((Share){.work = work, .job = job, .from = 0, .to = count}, threads);
     Py_END_ALLOW_THREADS
 }

@@ -1,244 +1,330 @@
-/* Filling a batch's spans and outputs, and gathering given rows. Nothing here takes the lock. */
+/* Filling a batch's row infos and outputs, and gathering rows that a caller names. Nothing here
+ * takes the lock, so what it reads has to be rechecked. */
 #include "batch.h"
 
-/* Outputs are filled a block of rows at a time, so that a frame which several need is read once. */
-enum { ROWS_AHEAD = 32, REWARDS_AHEAD = 5, BLOCK_BYTES = 1 << 19, ABREAST = 64 };
+enum {
+    /* Outputs are filled for about this many bytes of the batch at a time. So a frame that several
+       outputs need is still in the cache when the second of them reads it. */
+    BYTES_AT_ONCE = 1 << 19,
+    ROWS_AHEAD = 32,   /* how many rows of the batch ahead rewards are prefetched */
+    REWARDS_AHEAD = 5, /* the most rewards that are prefetched for one row */
+    INTERLEAVED = 64,  /* how many anchors' episodes are prefetched together */
+};
 
-/* A row's tag says where its episode's start is noted, and that says where its last tags are. For
- * an env's newest episode, the cursors say it all.
- * This must be inlined, since GCC drops a call to a function that only prefetches. */
-INLINE void ask_for_extents(const Index *index, const AnchorInfo *anchor_infos, i64 count) {
-    AnchorInfo older[ABREAST], *end = older;
-    for (const AnchorInfo *anchor_info = anchor_infos; anchor_info < anchor_infos + count;
-         anchor_info++) {
-        *end = (AnchorInfo){anchor_info->env, anchor_info->position};
-        end += anchor_info->position < *cursor(index, OPENED_AT, anchor_info->env);
+/* Prefetches what `episode_with_ending` will read for up to INTERLEAVED anchors. In an env's newest
+ * episode, the cursors are enough. For an older one, each read depends on the one before: the row's
+ * tag, then the episode's start and the next one's, and then the episode's last tags. So each of
+ * those has a loop of its own.
+ *
+ * This must be inlined, since GCC drops a call to a function that only prefetches.
+ */
+INLINE void prefetch_episodes(const Index *index, const AnchorInfo *anchors, i64 count) {
+    struct {
+        i64 env;
+        i64 position;
+    } older[INTERLEAVED];
+    i64 older_count = 0;
+    for (i64 i = 0; i < count; i++) {
+        /* Each is copied, and counted only if it is in an older episode, to avoid a branch. */
+        older[older_count].env = anchors[i].env;
+        older[older_count].position = anchors[i].position;
+        older_count += anchors[i].position < *cursor(index, OPENED_AT, anchors[i].env);
     }
-    for (const AnchorInfo *anchor_info = older; anchor_info < end; anchor_info++)
-        __builtin_prefetch(tag_of(index, anchor_info->env, anchor_info->position));
-    for (const AnchorInfo *anchor_info = anchor_infos; anchor_info < anchor_infos + count;
-         anchor_info++)
+    for (i64 i = 0; i < older_count; i++)
+        __builtin_prefetch(tag_entry(index, older[i].env, older[i].position));
+    for (i64 i = 0; i < count; i++)
         for (int which = 0; which < CURSORS; which++)
-            __builtin_prefetch(cursor(index, which, anchor_info->env));
-    for (const AnchorInfo *anchor_info = older; anchor_info < end; anchor_info++) {
-        i64 episode = episode_of(index, anchor_info->env, anchor_info->position);
-        __builtin_prefetch(start_of(index, anchor_info->env, episode));
-        __builtin_prefetch(start_of(index, anchor_info->env, episode + 1));
+            __builtin_prefetch(cursor(index, which, anchors[i].env));
+    for (i64 i = 0; i < older_count; i++) {
+        i64 episode = episode_of(index, older[i].env, older[i].position);
+        __builtin_prefetch(episode_start_entry(index, older[i].env, episode));
+        __builtin_prefetch(episode_start_entry(index, older[i].env, episode + 1));
     }
-    for (const AnchorInfo *anchor_info = older; anchor_info < end; anchor_info++) {
-        i64 stop = bounds_of(index, anchor_info->env, anchor_info->position).stop;
-        __builtin_prefetch(tag_of(index, anchor_info->env, stop - 1));
-        __builtin_prefetch(tag_of(index, anchor_info->env, stop - 2));
+    for (i64 i = 0; i < older_count; i++) {
+        i64 stop = episode_bounds(index, older[i].env, older[i].position).stop;
+        __builtin_prefetch(tag_entry(index, older[i].env, stop - 1));
+        __builtin_prefetch(tag_entry(index, older[i].env, stop - 2));
     }
 }
 
-VECTORISED void locate_samples(const Batch *batch, const Index index, const i64 *edits, i64 from,
-                               i64 to) {
+/* Fills the row infos of the samples from `from` up to `to`, and chooses their goals. `index` and
+ * `edits` are either the store's own, under the lock, or a snapshot of them. */
+VECTORISED void describe_samples(const Batch *batch, const Index index, const i64 *edits, i64 from,
+                                 i64 to) {
     const PreparedPlan *prepared = batch->prepared;
     const Window window = prepared->window;
+    const Window one_step = {.length = 1, .final_rows = window.final_rows};
     const Relabelling relabelling = prepared->relabelling;
-    const AnchorInfo *anchor_infos = batch->anchor_infos;
-    RowInfo *row_infos = batch->row_infos + from * batch->width;
-    bool is_step = batch->width == 1;
+    const AnchorInfo *anchors = batch->anchor_infos;
+    const i64 window_rows = batch->window_rows;
+    RowInfo *row_infos = batch->row_infos + from * window_rows;
     BEGIN_RECHECKED_READS;
-    for (i64 at = from; at < to; at++, row_infos += window.burn_in + window.length) {
-        if (index.tags.base && (at - from) % ABREAST == 0)
-            ask_for_extents(&index, anchor_infos + at, least(ABREAST, to - at));
-        /* The first call is compiled for single steps, with no loop. */
-        if (is_step)
-            locate(&index, (Window){1, .final_rows = window.final_rows}, &anchor_infos[at],
-                   edits[anchor_infos[at].env], row_infos);
+    for (i64 sample = from; sample < to; sample++) {
+        const AnchorInfo *anchor = &anchors[sample];
+        if (has_episodes(&index) && (sample - from) % INTERLEAVED == 0)
+            prefetch_episodes(&index, anchor, min64(INTERLEAVED, to - sample));
+        /* With a window that the compiler knows, the first call is compiled without its loop. */
+        if (window_rows == 1)
+            describe_window(&index, one_step, anchor, edits[anchor->env], row_infos);
         else
-            locate(&index, window, &anchor_infos[at], edits[anchor_infos[at].env], row_infos);
+            describe_window(&index, window, anchor, edits[anchor->env], row_infos);
         if (relabelling.count)
-            choose_goal(relabelling, batch->settings[prepared->fraction], window,
-                        anchor_infos[at].seed, row_infos);
+            choose_goal(relabelling, batch->settings[prepared->fraction_setting], window,
+                        anchor->seed, row_infos);
+        row_infos += window_rows;
     }
     END_RECHECKED_READS;
 }
 
-/* Sets a ShapeError, and gives false. */
+/* Sets a ShapeError for an output, and returns false. */
 static bool refuse_output(i64 output) {
-    PyObject *kind = import_attribute("alfbuf.errors", "ShapeError");
-    if (kind)
-        PyErr_Format(kind, "output %lld does not have the size of what is read for it", output);
-    Py_XDECREF(kind);
+    set_alfbuf_error("ShapeError", "output %lld does not have the size of what is read for it",
+                     output);
     return false;
 }
 
-/* Whether one of `arrays` is exactly `count` items of `item_bytes`. If not, an exception is set. */
+/* Returns whether `arrays[output]` is contiguous, and has exactly the size of `count` items of
+ * `item_bytes`. If not, an exception is set. */
 static bool output_fits(PyObject *arrays, i64 output, i64 count, i64 item_bytes) {
-    if (output >= Py_SIZE(arrays)) return refuse_output(output);
-    i64 bytes = array_bytes(PySequence_Fast_GET_ITEM(arrays, output));
     i64 needed;
-    if (__builtin_mul_overflow(count, item_bytes, &needed)) return refuse_output(output);
-    return bytes == needed || refuse_output(output);
+    bool fits = output < Py_SIZE(arrays) && !__builtin_mul_overflow(count, item_bytes, &needed) &&
+                array_bytes(PySequence_Fast_GET_ITEM(arrays, output)) == needed;
+    return fits ? true : refuse_output(output);
 }
 
-/* The fills below trust the pieces, so each is held against its output before anything is drawn. */
+/* Returns whether every instruction stays inside its output. If not, an exception is set. The
+ * functions below trust the instructions, so this is checked before anything is drawn. */
 bool instructions_fit(const Batch *batch, PyObject *arrays) {
     const PreparedPlan *prepared = batch->prepared;
-    for (i64 at = 0; at < prepared->instruction_count; at++) {
-        const Instruction *piece = &prepared->instructions[at];
-        if (piece->first_frame + piece->count > piece->frames) return refuse_output(piece->output);
-        i64 row_bytes = piece->frames * frame_bytes(piece, &batch->store->columns[piece->leaf]);
-        if (!output_fits(arrays, piece->output, batch->count * batch->width, row_bytes))
+    for (i64 i = 0; i < prepared->instruction_count; i++) {
+        const Instruction *instruction = &prepared->instructions[i];
+        if (instruction->first_frame + instruction->taken > instruction->frames)
+            return refuse_output(instruction->output);
+        const Column *column = &batch->store->columns[instruction->leaf];
+        i64 row_bytes = instruction->frames * frame_bytes(instruction, column);
+        if (!output_fits(arrays, instruction->output, batch->count * batch->window_rows, row_bytes))
             return false;
     }
     return true;
 }
 
-/* Gives places in rings the slots that they have in unrolled columns, whose `env_stride` is 0. A
- * row that those lack reads as zeros. */
-static void unroll_places(const Store *store, Place *places, int count) {
+/* Replaces the ring slots in `copies` by indices into the store's unrolled columns, whose
+ * `env_stride` is 0. A row that those columns lack gets NO_SLOT. */
+static void unroll_slots(const Store *store, RowCopy *copies, int count) {
     const Index index = store->index;
-    for (Place *place = places; place < places + count; place++) {
-        const Stretch stretch = store->stretches[place->env];
-        i64 row = place->slot - slot_of(&index, stretch.low);
-        if (row < 0) row += index.max_length;
-        place->slot = place->slot >= 0 && row < stretch.count ? stretch.first + row : -1;
+    for (RowCopy *copy = copies; copy < copies + count; copy++) {
+        const UnrolledRange range = store->unrolled[copy->env];
+        i64 offset = copy->slot - slot_of(&index, range.low);
+        if (offset < 0) offset += index.max_length;
+        bool is_stored = copy->slot != NO_SLOT && offset < range.count;
+        copy->slot = is_stored ? range.first + offset : NO_SLOT;
     }
 }
 
-static void copy_instructions(const Batch *batch, const Instruction *instructions, Place *places,
-                              int count) {
-    if (batch->store->stretches) unroll_places(batch->store, places, count);
-    for (const Instruction *piece = instructions; piece < instructions + instructions->alike;
-         piece++) {
-        Column column = batch->store->columns[piece->leaf];
-        if (piece->operation == SCALE)
-            scale_out(batch, piece, places, count);
+/* Makes the same row copies for each instruction of a group, from its leaf to its output. */
+static void copy_for_group(const Batch *batch, const Instruction *group, RowCopy *copies,
+                           int count) {
+    if (batch->store->unrolled) unroll_slots(batch->store, copies, count);
+    for (i64 i = 0; i < group->group_size; i++) {
+        const Instruction *instruction = &group[i];
+        if (instruction->operation == SCALE)
+            scale_out(batch, instruction, copies, count);
         else
-            copy_out(column, batch->outputs[piece->output], places, count);
+            copy_out(batch->store->columns[instruction->leaf], batch->outputs[instruction->output],
+                     copies, count);
     }
 }
 
-/* Fills some pieces that read at the same places. */
-VECTORISED static void fill_copies(const Batch *batch, const Instruction *instructions, i64 from,
-                                   i64 to) {
+/* Carries out a group of COPY and SCALE instructions, for the batch's rows from `from` up to `to`.
+ * They all read at the same positions, so those are worked out only once. */
+VECTORISED static void fill_copies(const Batch *batch, const Instruction *group, i64 from, i64 to) {
     const Index index = batch->store->index;
-    const Instruction piece = *instructions;
+    const Instruction instruction = group[0];
     const RowInfo *row_infos = batch->row_infos;
-    Place places[MOST_PLACES];
+    RowCopy copies[MOST_ROW_COPIES];
     int count = 0;
-    for (i64 at = from; at < to; at++) {
-        const RowInfo row_info = row_infos[at];
-        for (i64 frame = 0; frame < piece.count && (row_info.marks & piece.mask) == piece.wanted;
-             frame++) {
-            if (count == MOST_PLACES)
-                copy_instructions(batch, instructions, places, count), count = 0;
-            i64 slot = row_info.marks & IS_REAL || piece.reads_padding
-                           ? slot_of(&index, position_of_frame(&piece, &row_info, frame))
-                           : -1;
-            places[count++] =
-                (Place){row_info.env, slot, at * piece.frames + piece.first_frame + frame};
+    for (i64 row = from; row < to; row++) {
+        const RowInfo row_info = row_infos[row];
+        if ((row_info.flags & instruction.flag_mask) != instruction.wanted_flags) continue;
+        for (i64 frame = 0; frame < instruction.taken; frame++) {
+            if (count == MOST_ROW_COPIES) {
+                copy_for_group(batch, group, copies, count);
+                count = 0;
+            }
+            i64 slot = NO_SLOT;
+            if (row_info.flags & IS_REAL || instruction.reads_padding)
+                slot = slot_of(&index, position_of_frame(&instruction, &row_info, frame));
+            copies[count++] = (RowCopy){
+                .env = row_info.env,
+                .slot = slot,
+                .flat_index = row * instruction.frames + instruction.first_frame + frame,
+            };
         }
     }
-    copy_instructions(batch, instructions, places, count);
+    copy_for_group(batch, group, copies, count);
 }
 
-static void fill_returns(const Batch *batch, const Instruction piece, i64 from, i64 to) {
+/* Carries out a SUM for the batch's rows from `from` up to `to`. */
+static void fill_sums(const Batch *batch, const Instruction instruction, i64 from, i64 to) {
     const Index index = batch->store->index;
-    const Column column = batch->store->columns[piece.leaf];
-    const Stretch *stretches = batch->store->stretches;
+    const Column column = batch->store->columns[instruction.leaf];
+    const UnrolledRange *unrolled = batch->store->unrolled;
     const RowInfo *row_infos = batch->row_infos;
-    char *outputs = batch->outputs[piece.output];
-    double gamma = batch->settings[piece.gamma];
-    i64 steps_ahead = piece.operation == SUM ? least(piece.limit, REWARDS_AHEAD) : 0;
-    for (i64 at = from - ROWS_AHEAD; at < to; at++) {
-        const RowInfo *coming = &row_infos[least(at + ROWS_AHEAD, to - 1)];
-        if (stretches)
-            __builtin_prefetch(stored_row(batch->store, piece.leaf, coming->env, coming->position));
-        for (i64 step = 0; !stretches && step < steps_ahead; step++)
-            __builtin_prefetch(row_of(&index, &column, coming->env, coming->position + step));
-        if (at < from) continue;
-        char *output = outputs + at * frame_bytes(&piece, &column);
-        if (piece.operation == DISCOUNT) {
-            store_real(output, 0, piece.is_double, discount_of(&piece, &row_infos[at], gamma));
-        } else if (stretches) { /* Each env's stretch serves as its ring. */
-            const Stretch own = stretches[row_infos[at].env];
-            Column rewards = column;
-            rewards.base = at_slot(&column, 0, own.first);
-            sum_rewards(&rewards, row_in(own, row_infos[at].position), own.count, &piece,
-                        &row_infos[at], gamma, output);
+    char *outputs = batch->outputs[instruction.output];
+    double gamma = batch->settings[instruction.gamma];
+    i64 steps_ahead = min64(instruction.limit, REWARDS_AHEAD);
+    /* The first ROWS_AHEAD rounds only prefetch. */
+    for (i64 row = from - ROWS_AHEAD; row < to; row++) {
+        const RowInfo *later = &row_infos[min64(row + ROWS_AHEAD, to - 1)];
+        if (unrolled) {
+            __builtin_prefetch(
+                stored_row(batch->store, instruction.leaf, later->env, later->position));
         } else {
-            sum_rewards(&column, slot_of(&index, row_infos[at].position), index.max_length, &piece,
-                        &row_infos[at], gamma, output);
+            for (i64 step = 0; step < steps_ahead; step++)
+                __builtin_prefetch(row_of(&index, &column, later->env, later->position + step));
+        }
+        if (row < from) continue;
+
+        const RowInfo *row_info = &row_infos[row];
+        char *output = outputs + row * column.row_bytes;
+        if (unrolled) {
+            /* The env's range of the unrolled column serves as its ring. */
+            const UnrolledRange range = unrolled[row_info->env];
+            Column rewards = column;
+            rewards.base = at_slot(&column, 0, range.first);
+            sum_rewards(&rewards, nearest_item(range, row_info->position), range.count,
+                        &instruction, row_info, gamma, output);
+        } else {
+            sum_rewards(&column, slot_of(&index, row_info->position), index.max_length,
+                        &instruction, row_info, gamma, output);
         }
     }
 }
 
+/* Carries out a DISCOUNT for the batch's rows from `from` up to `to`. */
+static void fill_discounts(const Batch *batch, const Instruction instruction, i64 from, i64 to) {
+    const RowInfo *row_infos = batch->row_infos;
+    char *outputs = batch->outputs[instruction.output];
+    double gamma = batch->settings[instruction.gamma];
+    for (i64 row = from; row < to; row++)
+        store_float(outputs, row, instruction.is_double,
+                    discount_of(&instruction, &row_infos[row], gamma));
+}
+
+/* Carries out an IS_PAD for the batch's rows from `from` up to `to`. */
+static void fill_padding_flags(const Batch *batch, const Instruction instruction, i64 from,
+                               i64 to) {
+    char *outputs = batch->outputs[instruction.output];
+    for (i64 row = from; row < to; row++)
+        mark_padding(&instruction, &batch->row_infos[row], outputs + row * instruction.frames);
+}
+
+/* Carries out all the plan's instructions for the batch's rows from `from` up to `to`. */
+static void fill_rows(const Batch *batch, i64 from, i64 to) {
+    const PreparedPlan *prepared = batch->prepared;
+    for (i64 i = 0; i < prepared->instruction_count; i += prepared->instructions[i].group_size) {
+        const Instruction *instruction = &prepared->instructions[i];
+        if (instruction->operation == SUM)
+            fill_sums(batch, *instruction, from, to);
+        else if (instruction->operation == DISCOUNT)
+            fill_discounts(batch, *instruction, from, to);
+        else if (instruction->operation == IS_PAD)
+            fill_padding_flags(batch, *instruction, from, to);
+        else
+            fill_copies(batch, instruction, from, to);
+    }
+}
+
+/* Fills the outputs for some samples of a Batch, whose row infos are filled. It needs no GIL. */
 void fill_samples(const void *job, int64_t first_sample, int64_t stop_sample) {
     const Batch *batch = job;
-    const PreparedPlan *prepared = batch->prepared;
-    i64 block = clamp(BLOCK_BYTES / most(prepared->row_bytes, 1), 1, MOST_PLACES);
+    i64 rows_at_once =
+        clamp(BYTES_AT_ONCE / max64(batch->prepared->row_bytes, 1), 1, MOST_ROW_COPIES);
+    i64 stop_row = stop_sample * batch->window_rows;
     BEGIN_RECHECKED_READS;
-    for (i64 from = first_sample * batch->width, to; from < stop_sample * batch->width; from = to) {
-        to = least(from + block, stop_sample * batch->width);
-        for (const Instruction *piece = prepared->instructions;
-             piece < prepared->instructions + prepared->instruction_count; piece += piece->alike) {
-            if (piece->operation == COPY || piece->operation == SCALE)
-                fill_copies(batch, piece, from, to);
-            else if (piece->operation != IS_PAD)
-                fill_returns(batch, *piece, from, to);
-            else
-                for (i64 at = from; at < to; at++)
-                    mark_padding(piece, &batch->row_infos[at],
-                                 batch->outputs[piece->output] + at * piece->frames);
-        }
-    }
+    for (i64 row = first_sample * batch->window_rows; row < stop_row; row += rows_at_once)
+        fill_rows(batch, row, min64(row + rows_at_once, stop_row));
     END_RECHECKED_READS;
 }
 
-/* Some leaves at `width` positions in each of `count` envs. */
+/* A copy of some leaves, at rows that the caller names, with one output for each leaf. */
 typedef struct {
     const Store *store;
-    const i64 *leaves, *envs, *positions;
-    i64 leaf_count, width;
+    const i64 *leaves;
+    i64 leaf_count;
+    GivenRows rows;
     char **outputs;
 } Gather;
 
+/* Copies the rows of a Gather from `from` up to `to`, counted through all its envs. */
 static void gather_rows(const void *job, int64_t from, int64_t to) {
-    const Gather *self = job;
-    const Index index = self->store->index;
-    Place places[MOST_PLACES];
+    const Gather *gather = job;
+    const Store *store = gather->store;
+    const Index index = store->index;
+    const GivenRows rows = gather->rows;
+    RowCopy copies[MOST_ROW_COPIES];
+    /* These two are counted along, which saves a division for each row. */
+    i64 env_index = from / rows.rows_per_env;
+    i64 left_in_env = rows.rows_per_env - from % rows.rows_per_env;
     BEGIN_RECHECKED_READS;
-    for (i64 env = from / self->width, left = self->width - from % self->width; from < to;) {
-        int count = 0;
-        for (; count < MOST_PLACES && from < to; from++) {
-            i64 position = self->positions[from];
-            i64 slot = position < 0 ? -1 : slot_of(&index, position);
-            places[count++] = (Place){self->envs[env], slot, from};
-            if (!--left) env++, left = self->width;
+    for (i64 first = from; first < to; first += MOST_ROW_COPIES) {
+        int count = min64(to - first, MOST_ROW_COPIES);
+        for (int i = 0; i < count; i++) {
+            i64 position = rows.positions[first + i];
+            copies[i] = (RowCopy){
+                .env = rows.envs[env_index],
+                .slot = position < 0 ? NO_SLOT : slot_of(&index, position),
+                .flat_index = first + i,
+            };
+            left_in_env--;
+            if (!left_in_env) {
+                env_index++;
+                left_in_env = rows.rows_per_env;
+            }
         }
-        if (self->store->stretches) unroll_places(self->store, places, count);
-        for (i64 at = 0; at < self->leaf_count; at++)
-            copy_out(self->store->columns[self->leaves[at]], self->outputs[at], places, count);
+        if (store->unrolled) unroll_slots(store, copies, count);
+        for (i64 i = 0; i < gather->leaf_count; i++)
+            copy_out(store->columns[gather->leaves[i]], gather->outputs[i], copies, count);
     }
     END_RECHECKED_READS;
 }
 
-/* Gives whether the copies are intact. */
-int gather(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    const Store *store = &self->store;
-    Outer leaves = {1, {-1}};
-    Gather job = {store, copy_of_leaf(scratch, arguments[0], &INTEGER, &leaves)};
-    i64 count = array_size(arguments[1]), rows = array_size(arguments[2]), bytes = 0;
-    i64 *envs = scratch_take(scratch, count, sizeof(i64));
-    if (!job.leaves || !envs || !(job.outputs = open_outputs(scratch, arguments[3]))) return -1;
-    if (!rows) return true;
-    job.envs = memcpy(envs, array_data(arguments[1]), count * sizeof(i64));
-    job.positions = array_data(arguments[2]), job.leaf_count = leaves.sizes[0],
-    job.width = rows / count;
-    for (i64 at = 0; at < count; at++)
-        if ((u64)envs[at] >= (u64)store->index.envs)
-            return PyErr_SetString(PyExc_IndexError, "no such env"), -1;
-    for (i64 at = 0; at < job.leaf_count; at++) {
-        i64 row_bytes = store->columns[job.leaves[at]].row_bytes;
-        if (!output_fits(arguments[3], at, rows, row_bytes)) return -1;
-        bytes += rows * row_bytes;
+/* Copies some leaves at the given rows. Returns whether the copies passed the recheck, which is
+ * made only if `edits` is not None. */
+int call_copy_rows(Binding *binding, Scratch *scratch, PyObject *leaf_list, PyObject *env_ids,
+                   PyObject *positions, PyObject *outputs, PyObject *edits) {
+    const Store *store = &binding->store;
+    LeadingAxes leaf_axis = {.count = 1, .sizes = {UNKNOWN}};
+    const i64 *leaves = read_leaf_copy(scratch, leaf_list, &INT64_FORMAT, &leaf_axis);
+    i64 env_count = array_size(env_ids);
+    i64 row_count = array_size(positions);
+    i64 *envs = scratch_alloc(scratch, env_count, sizeof(i64));
+    char **output_data = output_pointers(scratch, outputs);
+    if (!leaves || !envs || !output_data) return RAISED;
+    if (!row_count) return true;
+
+    /* The ids are copied, so that no other thread can change them after they are checked. */
+    memcpy(envs, array_data(env_ids), env_count * sizeof(i64));
+    if (!are_envs(&store->index, envs, env_count)) {
+        PyErr_SetString(PyExc_IndexError, "no such env");
+        return RAISED;
     }
-    run_in_parts(gather_rows, &job, rows, bytes);
-    if (arguments[4] == Py_None) return true;
-    return are_intact(store, envs, job.positions, array_data(arguments[4]), count, job.width);
+    Gather gather = {
+        .store = store,
+        .leaves = leaves,
+        .leaf_count = leaf_axis.sizes[0],
+        .rows = {.envs = envs,
+                 .positions = array_data(positions),
+                 .env_count = env_count,
+                 .rows_per_env = row_count / env_count},
+        .outputs = output_data,
+    };
+    i64 bytes = 0;
+    for (i64 i = 0; i < gather.leaf_count; i++) {
+        i64 row_bytes = store->columns[leaves[i]].row_bytes;
+        if (!output_fits(outputs, i, row_count, row_bytes)) return RAISED;
+        bytes += row_count * row_bytes;
+    }
+    run_job(gather_rows, &gather, row_count, bytes);
+    return edits == Py_None || are_intact(store, gather.rows, array_data(edits));
 }

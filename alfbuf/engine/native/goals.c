@@ -1,61 +1,70 @@
-/* What Hindsight needs after a batch is filled. None of it reads rows, or takes the lock. */
+/* What Hindsight needs after a batch has been filled. None of it reads rows or takes the lock. */
 #include "batch.h"
 
-static i64 count_row_infos(PyObject *row_infos) {
-    return array_bytes(row_infos) / (i64)sizeof(RowInfo);
+static i64 count_row_infos(PyObject *row_info_array) {
+    return array_bytes(row_info_array) / (i64)sizeof(RowInfo);
 }
 
-/* For a relabelling that was not in the plan by which the spans were filled. */
-int choose_goals(Engine *self, Scratch *scratch, PyObject *const *arguments) {
+static bool has_flags(const RowInfo *row_info, i64 flags) {
+    return (row_info->flags & flags) == flags;
+}
+
+/* Chooses new goals for a batch whose row infos were filled by a plan without the relabelling. */
+int call_choose_goals(Binding *binding, Scratch *scratch, PyObject *prepared,
+                      PyObject *anchor_infos, PyObject *row_info_array) {
     Batch batch;
-    if (!open_batch(self, scratch, arguments[0], arguments[1], &batch)) return -1;
-    const PreparedPlan *prepared = batch.prepared;
-    RowInfo *row_infos = array_data(arguments[2]);
-    for (i64 at = 0; at < batch.count; at++)
-        choose_goal(prepared->relabelling, batch.settings[prepared->fraction], prepared->window,
-                    batch.anchor_infos[at].seed, row_infos + at * batch.width);
+    if (!init_batch(binding, scratch, prepared, anchor_infos, &batch)) return RAISED;
+    const PreparedPlan *plan = batch.prepared;
+    RowInfo *row_infos = array_data(row_info_array);
+    for (i64 sample = 0; sample < batch.count; sample++)
+        choose_goal(plan->relabelling, batch.settings[plan->fraction_setting], plan->window,
+                    batch.anchor_infos[sample].seed, row_infos + sample * batch.window_rows);
     return DONE;
 }
 
-/* Whether an episode that terminated got a new goal. */
-int relabels_terminated(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    const RowInfo *row_infos = array_data(arguments[0]);
-    i64 count = count_row_infos(arguments[0]);
-    i64 both = IS_RELABELLED | ENDS_TERMINATED;
+/* Returns whether any row of an episode that terminated has got a new goal. */
+int call_relabels_terminated(Binding *binding, Scratch *scratch, PyObject *row_info_array) {
+    const RowInfo *row_infos = array_data(row_info_array);
+    i64 count = count_row_infos(row_info_array);
     bool is_found = false;
-    for (i64 at = 0; at < count; at++)
-        is_found |= (row_infos[at].marks & both) == both;
+    for (i64 row = 0; row < count; row++)
+        is_found |= has_flags(&row_infos[row], IS_RELABELLED | ENDS_TERMINATED);
     return is_found;
 }
 
-/* Gives each relabelled step the discounted sum of its new rewards, of which it has `limit`. Those
- * are as a user's function gave them. If Python has to convert them, the call is REFUSED. */
-int put_rewards(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    const RowInfo *row_infos = array_data(arguments[0]);
-    i64 leaf = PyLong_AsLongLong(arguments[2]);
-    char *output = array_data(arguments[3]);
-    i64 limit = PyLong_AsLongLong(arguments[4]);
-    double gamma = PyFloat_AsDouble(arguments[5]);
-    if (PyErr_Occurred()) return -1;
+/* Replaces the reward of each relabelled step by the discounted sum of its new rewards.
+ * `given_rewards` is what the user's function returned, with `limit` rewards for each row of the
+ * batch. The call is REFUSED if Python has to convert those. */
+int call_put_rewards(Binding *binding, Scratch *scratch, PyObject *row_info_array,
+                     PyObject *given_rewards, PyObject *leaf_object, PyObject *output_array,
+                     PyObject *limit_object, PyObject *gamma_object) {
+    const RowInfo *row_infos = array_data(row_info_array);
+    i64 leaf = PyLong_AsLongLong(leaf_object);
+    char *output = array_data(output_array);
+    i64 limit = PyLong_AsLongLong(limit_object);
+    double gamma = PyFloat_AsDouble(gamma_object);
+    if (PyErr_Occurred()) return RAISED;
 
-    const Format *format = &self->store.formats[leaf];
-    i64 count = count_row_infos(arguments[0]);
-    Outer outer = {.count = 1, .sizes = {count * limit}};
-    const char *rewards = open_leaf(scratch, arguments[1], format, &outer);
-    if (!rewards) return PyErr_Occurred() ? -1 : REFUSED;
+    const LeafFormat *format = &binding->store.formats[leaf];
+    i64 count = count_row_infos(row_info_array);
+    LeadingAxes leading = {.count = 1, .sizes = {count * limit}};
+    const char *rewards = read_leaf(scratch, given_rewards, format, &leading);
+    if (!rewards) return PyErr_Occurred() ? RAISED : REFUSED;
 
-    i64 numbers = self->store.columns[leaf].row_bytes / format->itemsize;
+    i64 numbers = binding->store.columns[leaf].row_bytes / format->itemsize; /* in one reward */
     bool is_double = format->itemsize == sizeof(double);
-    i64 both = IS_RELABELLED | IS_REAL;
     for (i64 row = 0; row < count; row++) {
-        i64 steps =
-            (row_infos[row].marks & both) == both ? least(row_infos[row].steps_left, limit) : 0;
-        for (i64 at = 0; steps > 0 && at < numbers; at++) {
-            double sum = load_real(rewards, row * limit * numbers + at, is_double);
-            double weight = gamma;
-            for (i64 step = 1; step < steps; step++, weight *= gamma)
-                sum += weight * load_real(rewards, (row * limit + step) * numbers + at, is_double);
-            store_real(output, row * numbers + at, is_double, sum);
+        i64 steps = min64(row_infos[row].steps_left, limit);
+        if (!has_flags(&row_infos[row], IS_RELABELLED | IS_REAL) || steps <= 0) continue;
+        for (i64 number = 0; number < numbers; number++) {
+            i64 first = row * limit * numbers + number;
+            double sum = load_float(rewards, first, is_double);
+            double discount = gamma;
+            for (i64 step = 1; step < steps; step++) {
+                sum += discount * load_float(rewards, first + step * numbers, is_double);
+                discount *= gamma;
+            }
+            store_float(output, row * numbers + number, is_double, sum);
         }
     }
     return DONE;

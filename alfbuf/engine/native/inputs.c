@@ -1,112 +1,77 @@
-/* Reading the inputs that need no help from Python, which converts or rejects the rest. */
+/* Reading arrays, tensors and numbers straight from their memory.
+ *
+ * Only inputs that need no help are read here. For any other, the function returns NULL or false,
+ * and Python then converts the input or raises the error.
+ */
 #include "arrays.h"
 #include "dlpack.h"
 
-/* An input's values, where they lie. */
+/* Describes the memory of one input. Here, `format` has the input's whole shape. */
 typedef struct {
     const char *data;
-    Format format;
-    const i64 *strides; /* in bytes; NULL if the values are aligned, and side by side */
-} Values;
+    LeafFormat format;
+    const i64 *strides; /* in bytes; NULL if the values are contiguous and aligned */
+} InputArray;
 
-/* Memory or an object that a call holds until it ends. */
-struct Loan {
-    Loan *next;
-    Block *block;
-    PyObject *object;
-};
+const LeafFormat INT64_FORMAT = {.kind = 'i', .itemsize = 8};
+const LeafFormat FLOAT64_FORMAT = {.kind = 'f', .itemsize = 8};
 
-const Format INTEGER = {'i', 8}, DOUBLE = {'f', 8};
+const DLPackExchangeAPI *dlpack_api;
 
-static PyTypeObject *tensor_type, *array_type, *scalar_type;
-const Exchange *exchange;
-static PyObject *dtype_name;
+static PyTypeObject *tensor_type; /* torch.Tensor */
+static PyTypeObject *array_type;  /* numpy.ndarray */
+static PyTypeObject *scalar_type; /* numpy.generic */
+static PyObject *dtype_name;      /* the string "dtype" */
 
 /* Methods of torch's C types that take no arguments. */
 static struct {
-    PyObject *is_neg, *numpy, *untyped_storage, *data_ptr;
+    PyObject *is_neg;
+    PyObject *numpy;
+    PyObject *untyped_storage;
+    PyObject *data_ptr;
 } methods;
 
-PyObject *import_attribute(const char *module_name, const char *name) {
-    PyObject *module = PyImport_ImportModule(module_name);
-    PyObject *value = module ? PyObject_GetAttrString(module, name) : NULL;
-    Py_XDECREF(module);
-    return value;
+static bool import_type(PyTypeObject **type, const char *module_name, const char *name) {
+    *type = (PyTypeObject *)import_attribute(module_name, name);
+    return *type;
 }
 
-static PyTypeObject *import_type(const char *module_name, const char *name) {
-    return (PyTypeObject *)import_attribute(module_name, name);
+static bool find_method(PyObject **method, PyTypeObject *type, const char *name) {
+    *method = PyObject_GetAttrString((PyObject *)type, name);
+    return *method;
 }
 
-#define FIND(type, name) (methods.name = PyObject_GetAttrString((PyObject *)type, #name))
-
-int inputs_init(void) {
-    PyTypeObject *storage_type;
-    bool is_ready = (tensor_type = import_type("torch", "Tensor")) &&
-                    (storage_type = import_type("torch", "UntypedStorage")) &&
-                    (array_type = import_type("numpy", "ndarray")) &&
-                    (scalar_type = import_type("numpy", "generic")) &&
-                    (dtype_name = PyUnicode_InternFromString("dtype")) &&
-                    FIND(tensor_type, is_neg) && FIND(tensor_type, numpy) &&
-                    FIND(tensor_type, untyped_storage) && FIND(storage_type, data_ptr);
-    if (!is_ready) return -1;
+/* Returns torch's DLPack exchange API, or NULL if it has none that can be used. */
+static const DLPackExchangeAPI *find_dlpack_api(void) {
     PyObject *capsule =
         PyObject_GetAttrString((PyObject *)tensor_type, "__dlpack_c_exchange_api__");
-    const Exchange *found = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
-    if (found && found->major == 1 && found->view) exchange = found;
+    const DLPackExchangeAPI *api =
+        capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     Py_XDECREF(capsule);
     PyErr_Clear();
+    return api && api->major == 1 && api->view ? api : NULL;
+}
+
+/* Looks up what this file needs from torch and NumPy. Returns 0, or -1 with an exception set. */
+int inputs_init(void) {
+    PyTypeObject *storage_type;
+    dtype_name = PyUnicode_InternFromString("dtype");
+    bool is_ready = dtype_name && import_type(&tensor_type, "torch", "Tensor") &&
+                    import_type(&storage_type, "torch", "UntypedStorage") &&
+                    import_type(&array_type, "numpy", "ndarray") &&
+                    import_type(&scalar_type, "numpy", "generic") &&
+                    find_method(&methods.is_neg, tensor_type, "is_neg") &&
+                    find_method(&methods.numpy, tensor_type, "numpy") &&
+                    find_method(&methods.untyped_storage, tensor_type, "untyped_storage") &&
+                    find_method(&methods.data_ptr, storage_type, "data_ptr");
+    if (!is_ready) return -1;
+    dlpack_api = find_dlpack_api();
     return 0;
 }
 
-void scratch_open(Scratch *scratch) {
-    scratch->loans = NULL;
-    scratch->used = 0;
-}
-
-void scratch_close(Scratch *scratch) {
-    for (Loan *loan = scratch->loans, *next; loan; loan = next) {
-        next = loan->next;
-        Py_XDECREF(loan->object);
-        if (loan->block) release_block(loan->block);
-    }
-}
-
-/* The loan is noted at the start of the block itself. */
-static void *borrow_block(Scratch *scratch, size_t size) {
-    Block *block = take_block(sizeof(Loan) + size);
-    if (!block) return NULL;
-    Loan *loan = block_data(block);
-    *loan = (Loan){.next = scratch->loans, .block = block};
-    scratch->loans = loan;
-    return loan + 1;
-}
-
-/* NULL, with an exception set, if there is no memory. */
-void *scratch_take(Scratch *scratch, i64 count, size_t size) {
-    size_t bytes;
-    if (__builtin_mul_overflow(count, size, &bytes) || bytes > MOST_BYTES) return PyErr_NoMemory();
-    bytes = (bytes + 7) & -8;
-    if (bytes > sizeof scratch->room - scratch->used) return borrow_block(scratch, bytes);
-    char *start = scratch->room + scratch->used;
-    scratch->used += bytes;
-    return start;
-}
-
-/* Takes over a new reference, which may be NULL. */
-PyObject *hold(Scratch *scratch, PyObject *object) {
-    Loan *loan = object ? scratch_take(scratch, 1, sizeof(Loan)) : NULL;
-    if (!loan) {
-        Py_XDECREF(object);
-        return NULL;
-    }
-    *loan = (Loan){.next = scratch->loans, .object = object};
-    scratch->loans = loan;
-    return object;
-}
-
-/* A tensor takes three of these calls, so they go straight to the method's C function. */
-static PyObject *call(PyObject *object, PyObject *method) {
+/* Calls one of `methods`, and returns a new reference. Each tensor takes three such calls, so they
+ * go straight to the method's C function where they can. */
+static PyObject *call_method(PyObject *object, PyObject *method) {
     if (Py_IS_TYPE(method, &PyMethodDescr_Type) &&
         Py_TYPE(object)->tp_base == PyDescr_TYPE(method)) {
         const PyMethodDef *definition = ((PyMethodDescrObject *)method)->d_method;
@@ -115,15 +80,15 @@ static PyObject *call(PyObject *object, PyObject *method) {
     return PyObject_CallOneArg(method, object);
 }
 
-/* Takes over a new reference, which may be NULL. */
+/* Returns whether a call's result is False, and releases it. The result may be NULL. */
 static bool is_false(PyObject *result) {
     Py_XDECREF(result);
     return result == Py_False;
 }
 
-/* NULL if the storage has no memory. */
+/* Returns the address of a torch storage's memory, or NULL if it has none. */
 static const char *start_of_storage(PyObject *storage) {
-    PyObject *number = call(storage, methods.data_ptr);
+    PyObject *number = call_method(storage, methods.data_ptr);
     const char *start = number && PyLong_Check(number) ? PyLong_AsVoidPtr(number) : NULL;
     Py_XDECREF(number);
     return start;
@@ -131,294 +96,361 @@ static const char *start_of_storage(PyObject *storage) {
 
 static i64 product(const i64 *sizes, i64 count) {
     i64 result = 1;
-    while (count--)
-        result *= sizes[count];
+    for (i64 i = 0; i < count; i++)
+        result *= sizes[i];
     return result;
 }
 
-static uintptr_t bytes_of(const Format *format) {
-    return product(format->shape, format->ndim) * format->itemsize;
-}
-
-static bool read_dtype(const Dtype *dtype, Format *format) {
+/* Sets a format's kind and item size. Returns false for a dtype that torch does not have, or that
+ * is not in this machine's byte order. */
+static bool read_dtype(const NumpyDtype *dtype, LeafFormat *format) {
     format->kind = dtype->kind;
     format->itemsize = itemsize_of(dtype);
     return format->itemsize && dtype->byte_order != (PY_LITTLE_ENDIAN ? '>' : '<');
 }
 
-static bool open_array(const Array *array, Values *values) {
-    *values = (Values){
+/* Each `view_` function describes one type of input in `input`, and returns whether it could. */
+
+static bool view_array(const NumpyArray *array, InputArray *input) {
+    *input = (InputArray){
         .data = array->data,
         .format = {.ndim = array->ndim, .shape = array->shape},
-        .strides = ~array->flags & CONTIGUOUS_AND_ALIGNED ? array->strides : NULL,
+        .strides = is_contiguous_and_aligned(array) ? NULL : array->strides,
     };
-    return read_dtype(array->dtype, &values->format);
+    return read_dtype(array->dtype, &input->format);
 }
 
-static bool open_scalar(Scratch *scratch, PyObject *leaf, Values *values) {
-    PyObject *dtype = hold(scratch, PyObject_GetAttr(leaf, dtype_name));
-    Py_buffer view;
-    if (!dtype || !read_dtype((Dtype *)dtype, &values->format)) return false;
-    if (PyObject_GetBuffer(leaf, &view, PyBUF_SIMPLE) < 0) return false;
-    values->data = view.buf; /* which lies in the scalar itself */
-    PyBuffer_Release(&view);
+static bool view_numpy_scalar(Scratch *scratch, PyObject *scalar, InputArray *input) {
+    PyObject *dtype = scratch_hold(scratch, PyObject_GetAttr(scalar, dtype_name));
+    if (!dtype || !read_dtype((NumpyDtype *)dtype, &input->format)) return false;
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(scalar, &buffer, PyBUF_SIMPLE) < 0) return false;
+    input->data = buffer.buf; /* This lies in the scalar itself, so it outlives the buffer. */
+    PyBuffer_Release(&buffer);
     return true;
 }
 
-/* Python's own numbers, as bools, int64s or float64s, whichever is of the kind that is wanted. */
-static bool open_numbers(Scratch *scratch, PyObject **items, i64 count, i64 kind, Values *values) {
-    char *data = scratch_take(scratch, count, 8);
-    for (i64 at = 0; data && at < count; at++) {
-        PyObject *item = items[at];
-        bool is_integer = PyLong_CheckExact(item), is_real = is_integer || PyFloat_CheckExact(item);
+/* Copies Python's own numbers to bools, int64s or float64s, whichever is of the wanted `kind`. */
+static bool view_python_numbers(Scratch *scratch, PyObject **items, i64 count, i64 kind,
+                                InputArray *input) {
+    char *data = scratch_alloc(scratch, count, sizeof(i64));
+    if (!data) return false;
+    for (i64 i = 0; i < count; i++) {
+        PyObject *item = items[i];
         if (kind == 'b' && PyBool_Check(item))
-            data[at] = item == Py_True;
-        else if (kind == 'i' && is_integer)
-            ((i64 *)data)[at] = PyLong_AsLongLong(item);
-        else if (kind == 'f' && is_real)
-            ((double *)data)[at] = PyFloat_AsDouble(item);
+            data[i] = item == Py_True;
+        else if (kind == 'i' && PyLong_CheckExact(item))
+            ((i64 *)data)[i] = PyLong_AsLongLong(item);
+        else if (kind == 'f' && (PyLong_CheckExact(item) || PyFloat_CheckExact(item)))
+            ((double *)data)[i] = PyFloat_AsDouble(item);
         else
             return false;
     }
-    values->data = data, values->format.kind = kind, values->format.itemsize = kind == 'b' ? 1 : 8;
-    return data && !PyErr_Occurred();
+    input->data = data;
+    input->format.kind = kind;
+    input->format.itemsize = kind == 'b' ? sizeof(bool) : sizeof(i64);
+    return !PyErr_Occurred();
 }
 
-static bool is_contiguous(const TensorView *view) {
-    uint64_t expected = 1;
-    for (int axis = view->ndim - 1; view->strides && axis >= 0; expected *= view->shape[axis--])
-        if (view->shape[axis] != 1 && (uint64_t)view->strides[axis] != expected) return false;
+static bool is_contiguous(const DLTensor *tensor) {
+    if (!tensor->strides) return true;
+    uint64_t expected_stride = 1;
+    for (int axis = tensor->ndim - 1; axis >= 0; axis--) {
+        if (tensor->shape[axis] != 1 && (uint64_t)tensor->strides[axis] != expected_stride)
+            return false;
+        expected_stride *= tensor->shape[axis];
+    }
     return true;
 }
 
-static bool open_view(Scratch *scratch, const TensorView *view, Values *values) {
-    if (view->device_type != DLPACK_CPU || view->lanes != 1) return false;
-    if (view->type_code >= sizeof DLPACK_KINDS || view->bits < 8) return false;
-    const Format format = {
-        .kind = DLPACK_KINDS[view->type_code],
-        .itemsize = view->bits / 8,
-        .ndim = view->ndim,
-        .shape = (i64 *)view->shape,
+static bool view_dl_tensor(Scratch *scratch, const DLTensor *tensor, InputArray *input) {
+    if (tensor->device_type != DLPACK_CPU || tensor->lanes != 1) return false;
+    if (tensor->type_code >= sizeof DLPACK_KINDS || tensor->bits < 8) return false;
+    const LeafFormat format = {
+        .kind = DLPACK_KINDS[tensor->type_code],
+        .itemsize = tensor->bits / 8,
+        .ndim = tensor->ndim,
+        .shape = (i64 *)tensor->shape,
     };
-    if (format.kind == 'c') return false; /* it may be a lazy conjugate of what its memory holds */
-    *values = (Values){.data = view->data + view->byte_offset, .format = format};
-    bool is_aligned = !((uintptr_t)values->data & (format.itemsize - 1));
-    if (is_aligned && is_contiguous(view)) return true;
-    i64 *strides = view->strides ? scratch_take(scratch, view->ndim, sizeof(i64)) : NULL;
+    /* A complex tensor may be a lazy conjugate of what its memory holds. */
+    if (format.kind == 'c') return false;
+    *input = (InputArray){.data = tensor->data + tensor->byte_offset, .format = format};
+    bool is_aligned = !((uintptr_t)input->data & (format.itemsize - 1));
+    if (is_aligned && is_contiguous(tensor)) return true;
+
+    i64 *strides = tensor->strides ? scratch_alloc(scratch, tensor->ndim, sizeof(i64)) : NULL;
     if (!strides) return false;
-    for (int axis = 0; axis < view->ndim; axis++)
-        strides[axis] = view->strides[axis] * (u64)format.itemsize;
-    values->strides = strides;
+    for (int axis = 0; axis < tensor->ndim; axis++)
+        strides[axis] = tensor->strides[axis] * (u64)format.itemsize;
+    input->strides = strides;
     return true;
 }
 
-/* Whether all the values of a tensor, whose strides are never negative, lie in its storage. */
-static bool lies_within(const Values *values, const char *start, uintptr_t size) {
-    const Format *format = &values->format;
-    uintptr_t extent = bytes_of(format);
-    if (extent && values->strides) {
+/* Returns whether all the values of a tensor lie in the `size` bytes of its storage. A tensor's
+ * strides are never negative. */
+static bool lies_in_storage(const InputArray *input, const char *start, uintptr_t size) {
+    const LeafFormat *format = &input->format;
+    uintptr_t extent = format_bytes(format);
+    if (extent && input->strides) {
         extent = format->itemsize;
         for (int axis = 0; axis < format->ndim; axis++)
-            extent += (format->shape[axis] - 1) * (uintptr_t)values->strides[axis];
+            extent += (format->shape[axis] - 1) * (uintptr_t)input->strides[axis];
     }
-    uintptr_t offset = (uintptr_t)values->data - (uintptr_t)start;
+    uintptr_t offset = (uintptr_t)input->data - (uintptr_t)start;
     return offset <= size && extent <= size - offset;
 }
 
-/* A tensor's memory is held through its storage, since another thread may assign its `data`. */
-static bool open_tensor(Scratch *scratch, PyObject *leaf, Values *values) {
+/* The call holds the tensor's storage, and not only the tensor, because another thread may assign
+ * the tensor's `data`. */
+static bool view_tensor(Scratch *scratch, PyObject *tensor, InputArray *input) {
     /* A negated tensor is a lazy view whose memory holds other values. */
-    if (!is_false(call(leaf, methods.is_neg))) return false;
-    PyObject *storage = hold(scratch, call(leaf, methods.untyped_storage));
-    TensorView view;
-    if (!storage || (exchange && exchange->view(leaf, &view) < 0)) return false;
+    if (!is_false(call_method(tensor, methods.is_neg))) return false;
+    PyObject *storage = scratch_hold(scratch, call_method(tensor, methods.untyped_storage));
+    if (!storage) return false;
+    DLTensor described;
+    if (dlpack_api && dlpack_api->view(tensor, &described) < 0) return false;
     /* Autograd's zeros have no memory, nor do freed tensors and the stand-ins of tracers. */
     const char *start = start_of_storage(storage);
     Py_ssize_t size = start ? PyObject_Size(storage) : 0;
     if (size <= 0) return false;
-    if (exchange && !open_view(scratch, &view, values)) return false;
-    /* A long copy gives up the GIL, and torch does not resize what NumPy has a view of. */
-    if (!exchange || bytes_of(&values->format) >= VERY_LONG_COPY) {
-        PyObject *array = hold(scratch, call(leaf, methods.numpy));
+    if (dlpack_api && !view_dl_tensor(scratch, &described, input)) return false;
+
+    /* A very long copy releases the GIL, and another thread could then resize the tensor. So it
+     * also goes through NumPy, because torch does not resize what NumPy has a view of. */
+    if (!dlpack_api || (u64)format_bytes(&input->format) >= VERY_LONG_COPY) {
+        PyObject *array = scratch_hold(scratch, call_method(tensor, methods.numpy));
         if (!array || Py_TYPE(array) != array_type) return false;
-        if (!open_array((Array *)array, values)) return false;
+        if (!view_array((NumpyArray *)array, input)) return false;
     }
-    return lies_within(values, start, size);
+    return lies_in_storage(input, start, size);
 }
 
-static bool open_values(Scratch *scratch, PyObject *leaf, i64 kind, Values *values) {
+/* Describes an array, a tensor, a flat list of numbers, or one number. */
+static bool view_input(Scratch *scratch, PyObject *leaf, i64 kind, InputArray *input) {
     PyTypeObject *type = Py_TYPE(leaf);
-    if (type == array_type) return open_array((Array *)leaf, values);
-    if (type == tensor_type) return open_tensor(scratch, leaf, values);
+    if (type == array_type) return view_array((NumpyArray *)leaf, input);
+    if (type == tensor_type) return view_tensor(scratch, leaf, input);
     if (type == &PyList_Type) {
-        values->format.ndim = 1, values->format.shape = (i64 *)&((PyVarObject *)leaf)->ob_size;
-        return open_numbers(scratch, PySequence_Fast_ITEMS(leaf), Py_SIZE(leaf), kind, values);
+        input->format.ndim = 1;
+        input->format.shape = (i64 *)&((PyVarObject *)leaf)->ob_size;
+        return view_python_numbers(scratch, PySequence_Fast_ITEMS(leaf), Py_SIZE(leaf), kind,
+                                   input);
     }
-    if (PyObject_TypeCheck(leaf, scalar_type)) return open_scalar(scratch, leaf, values);
-    return open_numbers(scratch, &leaf, 1, kind, values);
+    if (PyObject_TypeCheck(leaf, scalar_type)) return view_numpy_scalar(scratch, leaf, input);
+    return view_python_numbers(scratch, &leaf, 1, kind, input);
 }
 
-static bool shape_fits(const Format *given, const Format *wanted, Outer *outer) {
-    if (outer->count < 0) outer->count = clamp(given->ndim - wanted->ndim, 0, 2);
-    if (given->ndim != outer->count + wanted->ndim) return false;
-    for (int axis = 0; axis < outer->count; axis++) {
-        if (outer->sizes[axis] < 0) outer->sizes[axis] = given->shape[axis];
-        if (outer->sizes[axis] != given->shape[axis]) return false;
+/* Returns whether the given shape is the leading axes followed by the wanted shape. It fills in
+ * whatever is UNKNOWN in `leading`. */
+static bool shape_fits(const LeafFormat *given, const LeafFormat *wanted, LeadingAxes *leading) {
+    if (leading->count == UNKNOWN)
+        leading->count = clamp(given->ndim - wanted->ndim, 0, MOST_LEADING_AXES);
+    if (given->ndim != leading->count + wanted->ndim) return false;
+    for (int axis = 0; axis < leading->count; axis++) {
+        if (leading->sizes[axis] == UNKNOWN) leading->sizes[axis] = given->shape[axis];
+        if (leading->sizes[axis] != given->shape[axis]) return false;
     }
     for (int axis = 0; axis < wanted->ndim; axis++)
-        if (given->shape[outer->count + axis] != wanted->shape[axis]) return false;
+        if (given->shape[leading->count + axis] != wanted->shape[axis]) return false;
     return true;
 }
 
-/* False if a finite number became infinite. */
-VECTORISED static bool narrow(float *to, const double *from, i64 count) {
+/* Converts float64s to float32s. Returns false if a finite number became infinite. */
+VECTORISED static bool narrow_floats(float *to, const double *from, i64 count) {
     int has_infinity = false;
-    for (i64 at = 0; at < count; at++) {
-        to[at] = from[at];
-        has_infinity |= fabsf(to[at]) == INFINITY;
+    for (i64 i = 0; i < count; i++) {
+        to[i] = from[i];
+        has_infinity |= fabsf(to[i]) == INFINITY;
     }
-    for (i64 at = 0; has_infinity && at < count; at++)
-        if (isinf(to[at]) && !isinf(from[at])) return false;
+    if (!has_infinity) return true;
+    for (i64 i = 0; i < count; i++)
+        if (isinf(to[i]) && !isinf(from[i])) return false;
     return true;
 }
 
-/* Between float32 and float64, which gymnasium's rewards need on every step. */
+/* Converts float64s to float32s, or the other way round, to give them `itemsize`. This is the only
+ * conversion that is not left to Python, because gymnasium's rewards need it on every step. */
 static const char *convert_floats(Scratch *scratch, const char *values, i64 count, i64 itemsize) {
-    char *converted = scratch_take(scratch, count, itemsize);
+    char *converted = scratch_alloc(scratch, count, itemsize);
     if (!converted) return NULL;
     if (itemsize == sizeof(float))
-        return narrow((float *)converted, (const double *)values, count) ? converted : NULL;
-    for (i64 at = 0; at < count; at++)
-        ((double *)converted)[at] = ((const float *)values)[at];
+        return narrow_floats((float *)converted, (const double *)values, count) ? converted : NULL;
+    for (i64 i = 0; i < count; i++)
+        ((double *)converted)[i] = ((const float *)values)[i];
     return converted;
 }
 
-/* A leaf's values side by side, in the format that is wanted, or NULL if Python has to look. */
-const char *open_leaf(Scratch *scratch, PyObject *leaf, const Format *wanted, Outer *outer) {
-    Values values = {0};
-    const Format *given = &values.format;
-    if (!open_values(scratch, leaf, wanted->kind, &values) || !shape_fits(given, wanted, outer)) {
+/* Returns a leaf's values, contiguous and in the wanted dtype. They are copied only if they have to
+ * be. The leaf's shape must be the leading axes followed by the wanted shape. Returns NULL if
+ * Python has to look at the leaf, or, with an exception set, if there is no memory. */
+const char *read_leaf(Scratch *scratch, PyObject *leaf, const LeafFormat *wanted,
+                      LeadingAxes *leading) {
+    InputArray input = {0};
+    const LeafFormat *given = &input.format;
+    if (!view_input(scratch, leaf, wanted->kind, &input) || !shape_fits(given, wanted, leading)) {
         PyErr_Clear();
         return NULL;
     }
-    bool is_same_kind = given->kind == wanted->kind || (outer->is_converted && wanted->kind == 'x');
+    /* NumPy has no bfloat16, so Python converts such a leaf to an array of int16s. */
+    bool is_same_kind =
+        given->kind == wanted->kind || (leading->is_converted && wanted->kind == BFLOAT16_KIND);
     bool is_same_size = given->itemsize == wanted->itemsize;
     bool is_other_float =
         given->kind == 'f' && given->itemsize + wanted->itemsize == sizeof(float) + sizeof(double);
     if (!is_same_kind || !(is_same_size || is_other_float)) return NULL;
-    if (is_same_size && !values.strides) return values.data;
+    if (is_same_size && !input.strides) return input.data;
+
     i64 count = product(given->shape, given->ndim);
-    if (values.strides) {
-        char *packed = scratch_take(scratch, count, given->itemsize);
-        if (!packed) return NULL;
-        pack(packed, values.data, given, values.strides);
-        values.data = packed;
+    if (input.strides) {
+        char *contiguous = scratch_alloc(scratch, count, given->itemsize);
+        if (!contiguous) return NULL;
+        copy_strided(contiguous, input.data, given, input.strides);
+        input.data = contiguous;
     }
-    if (is_same_size) return values.data;
-    return convert_floats(scratch, values.data, count, wanted->itemsize);
+    if (is_same_size) return input.data;
+    return convert_floats(scratch, input.data, count, wanted->itemsize);
 }
 
-/* For 8-byte numbers that are checked before use, so that no other thread may change them. */
-void *copy_of_leaf(Scratch *scratch, PyObject *leaf, const Format *format, Outer *outer) {
-    const char *values = open_leaf(scratch, leaf, format, outer);
-    i64 count = product(outer->sizes, most(outer->count, 0));
-    void *copy = values ? scratch_take(scratch, count, 8) : NULL;
-    return copy ? memcpy(copy, values, 8 * count) : NULL;
+/* Does what `read_leaf` does for INT64_FORMAT or FLOAT64_FORMAT, but always returns a copy. Use it
+ * for numbers that are checked before they are used, so that no other thread can change them in
+ * between. */
+void *read_leaf_copy(Scratch *scratch, PyObject *leaf, const LeafFormat *format,
+                     LeadingAxes *leading) {
+    const char *values = read_leaf(scratch, leaf, format, leading);
+    if (!values) return NULL;
+    i64 count = count_leading_rows(leading);
+    void *copy = scratch_alloc(scratch, count, format->itemsize);
+    return copy ? memcpy(copy, values, count * format->itemsize) : NULL;
 }
 
-/* Holds the leaves of `record`, if it has the structure of `outline`, and moves `leaves` on. */
-static bool flatten(Scratch *scratch, PyObject *record, PyObject *outline, PyObject ***leaves) {
-    if (!hold(scratch, Py_XNewRef(record))) return false;
-    if (PyDict_Check(outline)) {
-        bool fits = PyDict_Check(record) && PyDict_GET_SIZE(record) == PyDict_GET_SIZE(outline);
-        PyObject *key, *inner;
-        for (Py_ssize_t at = 0; fits && PyDict_Next(outline, &at, &key, &inner);)
-            fits = flatten(scratch, PyDict_GetItemWithError(record, key), inner, leaves);
-        return fits;
+/* Stores the leaves of `nest` from `*next_leaf` on, and advances that pointer. The call holds each
+ * of them. Returns false unless the nest has the same containers as `structure`. */
+static bool flatten(Scratch *scratch, PyObject *nest, PyObject *structure, PyObject ***next_leaf) {
+    if (!scratch_hold(scratch, Py_XNewRef(nest))) return false;
+    if (PyDict_Check(structure)) {
+        if (!PyDict_Check(nest) || PyDict_GET_SIZE(nest) != PyDict_GET_SIZE(structure))
+            return false;
+        Py_ssize_t iterator = 0;
+        PyObject *key;
+        PyObject *inner;
+        while (PyDict_Next(structure, &iterator, &key, &inner))
+            if (!flatten(scratch, PyDict_GetItemWithError(nest, key), inner, next_leaf))
+                return false;
+        return true;
     }
-    if (!PyTuple_Check(outline) && !PyList_Check(outline)) return (*(*leaves)++ = record);
-    bool is_alike = Py_TYPE(record) == Py_TYPE(outline);
-    PyObject *items = is_alike ? hold(scratch, PySequence_Tuple(record)) : NULL;
-    bool fits = items && Py_SIZE(items) == Py_SIZE(outline);
-    for (Py_ssize_t at = 0; fits && at < Py_SIZE(outline); at++)
-        fits = flatten(scratch, PyTuple_GET_ITEM(items, at), PySequence_Fast_GET_ITEM(outline, at),
-                       leaves);
-    return fits;
+    if (PyTuple_Check(structure) || PyList_Check(structure)) {
+        if (Py_TYPE(nest) != Py_TYPE(structure)) return false;
+        PyObject *items = scratch_hold(scratch, PySequence_Tuple(nest));
+        if (!items || Py_SIZE(items) != Py_SIZE(structure)) return false;
+        for (Py_ssize_t i = 0; i < Py_SIZE(structure); i++) {
+            PyObject *inner = PySequence_Fast_GET_ITEM(structure, i);
+            if (!flatten(scratch, PyTuple_GET_ITEM(items, i), inner, next_leaf)) return false;
+        }
+        return true;
+    }
+    **next_leaf = nest;
+    *next_leaf += 1;
+    return true;
 }
 
-/* Fills `leaves`. A record that is converted is a list of them already. */
-bool open_record(Scratch *scratch, PyObject *record, PyObject *outline, const Format *formats,
-                 i64 count, Outer *outer, const char **leaves) {
-    PyObject **objects = scratch_take(scratch, count, sizeof(PyObject *)), **end = objects;
-    if (!objects) return false;
-    if (outer->is_converted) {
+/* Reads the `count` leaves of a record into `leaves`, and returns whether it could. A record that
+ * Python has converted is a list of leaves, and any other is a nest like `structure`. */
+bool read_record(Scratch *scratch, PyObject *record, PyObject *structure, const LeafFormat *formats,
+                 i64 count, LeadingAxes *leading, const char **leaves) {
+    PyObject **objects;
+    if (leading->is_converted) {
         if (!PyList_Check(record) || Py_SIZE(record) != count) return false;
         objects = PySequence_Fast_ITEMS(record);
-    } else if (!flatten(scratch, record, outline, &end)) {
-        return PyErr_Clear(), false;
+    } else {
+        objects = scratch_alloc(scratch, count, sizeof(PyObject *));
+        if (!objects) return false;
+        PyObject **next_leaf = objects;
+        if (!flatten(scratch, record, structure, &next_leaf)) {
+            PyErr_Clear();
+            return false;
+        }
     }
     for (i64 leaf = 0; leaf < count; leaf++) {
-        const Format *format = &formats[leaf];
-        if (format->packing == FIXED)
-            leaves[leaf] = open_leaf(scratch, objects[leaf], format, outer);
+        const LeafFormat *format = &formats[leaf];
+        if (format->storage == FIXED)
+            leaves[leaf] = read_leaf(scratch, objects[leaf], format, leading);
         else
-            leaves[leaf] = open_byte_leaf(scratch, objects[leaf], format, outer);
+            leaves[leaf] = read_byte_leaf(scratch, objects[leaf], format, leading);
         if (!leaves[leaf]) return false;
     }
     return true;
 }
 
-/* The items of a list, or of an array of objects, with one observation for each env. Or NULL. */
-PyObject *const *items_for_each_env(Scratch *scratch, PyObject *items, PyObject *outline,
+/* Returns the items of a list, or of a flat array of objects, that has one observation for each of
+ * `envs`. Returns NULL for anything else. If an observation is itself a list, as `structure` shows,
+ * then a list is not taken for several of them. */
+PyObject *const *items_for_each_env(Scratch *scratch, PyObject *items, PyObject *structure,
                                     i64 envs) {
-    const Array *array = Py_TYPE(items) == array_type ? (Array *)items : NULL;
-    bool is_list = PyList_CheckExact(items) && !PyList_Check(outline);
-    if (!is_list && !(array && array->dtype->kind == 'O' && array->ndim == 1)) return NULL;
-    items = hold(scratch, PySequence_Tuple(items));
-    return items && Py_SIZE(items) == envs ? PySequence_Fast_ITEMS(items) : NULL;
+    const NumpyArray *array = Py_TYPE(items) == array_type ? (NumpyArray *)items : NULL;
+    bool is_object_array = array && array->dtype->kind == 'O' && array->ndim == 1;
+    bool is_list = PyList_CheckExact(items) && !PyList_Check(structure);
+    if (!is_list && !is_object_array) return NULL;
+    PyObject *tuple = scratch_hold(scratch, PySequence_Tuple(items));
+    return tuple && Py_SIZE(tuple) == envs ? PySequence_Fast_ITEMS(tuple) : NULL;
 }
 
-/* The items of a contiguous array of objects with the axes `outer`, or with any if that is NULL. */
-PyObject *const *open_objects(PyObject *leaf, Outer *outer) {
-    const Array *array = (Array *)leaf;
+/* Returns the items of a contiguous array of objects, or NULL for anything else. If `leading` is
+ * not NULL, the array must have exactly those axes. */
+PyObject *const *object_items(PyObject *leaf, LeadingAxes *leading) {
+    const NumpyArray *array = (NumpyArray *)leaf;
     if (Py_TYPE(leaf) != array_type || array->dtype->kind != 'O') return NULL;
-    if (~array->flags & CONTIGUOUS_AND_ALIGNED) return NULL;
-    Format given = {.ndim = array->ndim, .shape = array->shape};
-    return !outer || shape_fits(&given, &(Format){0}, outer) ? (PyObject **)array->data : NULL;
+    if (!is_contiguous_and_aligned(array)) return NULL;
+    const LeafFormat given = {.ndim = array->ndim, .shape = array->shape};
+    const LeafFormat one_object = {.ndim = 0};
+    if (leading && !shape_fits(&given, &one_object, leading)) return NULL;
+    return (PyObject **)array->data;
 }
 
-/* The arrays below come from our own Python code, so they are contiguous and large enough. */
+/* Returns the size in bytes of a contiguous array of numbers, or -1 for anything else. */
+i64 array_bytes(PyObject *array) {
+    InputArray input;
+    if (Py_TYPE(array) != array_type || !view_array((NumpyArray *)array, &input)) return -1;
+    return input.strides ? -1 : format_bytes(&input.format);
+}
+
+/* The functions below check nothing. Their arguments come from alfbuf's own Python code, whose
+ * arrays are contiguous and large enough. */
 
 void *array_data(PyObject *array) {
-    return ((Array *)array)->data;
+    return ((NumpyArray *)array)->data;
 }
 
+/* Returns the number of items in an array. */
 i64 array_size(PyObject *array) {
-    return product(((Array *)array)->shape, ((Array *)array)->ndim);
+    return product(((NumpyArray *)array)->shape, ((NumpyArray *)array)->ndim);
 }
 
-/* -1 for anything but a contiguous array of numbers. */
-i64 array_bytes(PyObject *array) {
-    Values values;
-    bool is_plain = Py_TYPE(array) == array_type && open_array((Array *)array, &values);
-    return is_plain && !values.strides ? (i64)bytes_of(&values.format) : -1;
-}
-
-char **open_outputs(Scratch *scratch, PyObject *arrays) {
-    char **outputs = scratch_take(scratch, Py_SIZE(arrays), sizeof(char *));
-    for (i64 at = 0; outputs && at < Py_SIZE(arrays); at++)
-        outputs[at] = array_data(PySequence_Fast_GET_ITEM(arrays, at));
+/* Returns the address of each array in a list or a tuple, or NULL if there is no memory. */
+char **output_pointers(Scratch *scratch, PyObject *arrays) {
+    char **outputs = scratch_alloc(scratch, Py_SIZE(arrays), sizeof(char *));
+    if (!outputs) return NULL;
+    for (i64 i = 0; i < Py_SIZE(arrays); i++)
+        outputs[i] = array_data(PySequence_Fast_GET_ITEM(arrays, i));
     return outputs;
 }
 
-/* The values that a tuple of `Setting`s have now. */
+/* Returns the current values of a tuple of `Setting`s, or NULL with an exception set. */
 double *read_settings(Scratch *scratch, PyObject *settings) {
-    double *values = scratch_take(scratch, Py_SIZE(settings), sizeof(double));
-    for (i64 at = 0; values && at < Py_SIZE(settings); at++) {
-        PyObject *const *setting = PySequence_Fast_ITEMS(PyTuple_GET_ITEM(settings, at));
-        PyObject *value = hold(scratch, PyObject_GetAttr(setting[0], setting[1]));
-        if (!value || ((values[at] = PyFloat_AsDouble(value)) == -1 && PyErr_Occurred()))
-            return NULL;
+    double *values = scratch_alloc(scratch, Py_SIZE(settings), sizeof(double));
+    if (!values) return NULL;
+    for (i64 i = 0; i < Py_SIZE(settings); i++) {
+        PyObject *setting = PyTuple_GET_ITEM(settings, i);
+        PyObject *owner = PyTuple_GET_ITEM(setting, SETTING_OWNER);
+        PyObject *name = PyTuple_GET_ITEM(setting, SETTING_NAME);
+        PyObject *value = scratch_hold(scratch, PyObject_GetAttr(owner, name));
+        if (!value) return NULL;
+        values[i] = PyFloat_AsDouble(value);
+        if (values[i] == -1 && PyErr_Occurred()) return NULL;
     }
     return values;
+}
+
+/* Returns the current alpha and eps of an engine that has them, or NULL with an exception set. */
+const Weighting *read_weighting(const Binding *binding, Scratch *scratch) {
+    return (const Weighting *)read_settings(scratch, binding->weighting);
 }

@@ -1,13 +1,18 @@
-/* Normalize: counting the steps that were written since the last batch, and scaling rows as they
- * are read. replay/moments.py describes the state. */
+/* The transform Normalize: adding the steps that were written since the last batch to the running
+ * statistics, and scaling rows as they are read. replay/moments.py describes the state. */
 #include "batch.h"
 
 #include <float.h>
 
-enum { NUMBERS_AT_ONCE = 1 << 20 }; /* to count before writers get the lock back */
-enum { PART = 256, ROWS_AHEAD = 16, CACHE_LINE = 64, SMALL_ROW = 64 };
+enum {
+    NUMBERS_PER_LOCK = 1 << 20, /* how many numbers are counted before writers get the lock back */
+    CHUNK = 256,                /* how many numbers of a row are converted to doubles at a time */
+    SMALL_ROW = 64,             /* a row of up to this many float32s has a faster loop */
+    ROWS_AHEAD = 16,            /* how far ahead rows are prefetched */
+};
 
-static const double LARGEST_COUNTED = 1e100; /* for sums of squares to stay finite */
+/* A larger number is not counted, so that sums of squares stay finite. Nor is a NaN. */
+static const double LARGEST_COUNTED = 1e100;
 
 INLINE float float_of_bits(uint32_t bits) {
     float value;
@@ -19,23 +24,27 @@ INLINE float float_of_bfloat16(uint16_t bits) {
     return float_of_bits((uint32_t)bits << 16);
 }
 
-/* The product moves the exponent from float16's bias to float32's. */
 INLINE float float_of_half(uint16_t bits) {
-    uint32_t shifted = (uint32_t)(bits & 0x7FFF) << 13;
-    float size = float_of_bits(shifted) * 0x1p112f;
-    if (!(bits & 0x7C00)) size = (bits & 0x3FF) * 0x1p-24f;
-    if (!(~bits & 0x7C00)) size = float_of_bits(shifted | 0x7F800000);
-    return bits & 0x8000 ? -size : size;
+    enum { SIGN = 0x8000, EXPONENT = 0x7C00, MANTISSA = 0x3FF, FLOAT32_EXPONENT = 0x7F800000 };
+    uint32_t shifted = (uint32_t)(bits & (EXPONENT | MANTISSA)) << 13;
+    /* The product moves the exponent from float16's bias to float32's. */
+    float magnitude = float_of_bits(shifted) * 0x1p112f;
+    bool is_subnormal = (bits & EXPONENT) == 0;
+    bool is_infinite_or_nan = (bits & EXPONENT) == EXPONENT;
+    if (is_subnormal) magnitude = (bits & MANTISSA) * 0x1p-24f;
+    if (is_infinite_or_nan) magnitude = float_of_bits(shifted | FLOAT32_EXPONENT);
+    return bits & SIGN ? -magnitude : magnitude;
 }
 
+/* The loop of `widen` for one dtype. */
 #define WIDEN(type, convert)                                                                       \
-    for (i64 at = 0; at < count; at++) {                                                           \
+    for (i64 i = 0; i < count; i++) {                                                              \
         type value;                                                                                \
-        memcpy(&value, from + at * sizeof value, sizeof value);                                    \
-        to[at] = convert(value);                                                                   \
+        memcpy(&value, from + i * sizeof value, sizeof value);                                     \
+        to[i] = convert(value);                                                                    \
     }
 
-/* Real numbers of any dtype, as doubles. */
+/* Converts `count` real numbers of any dtype to doubles. `kind` is as in a LeafFormat. */
 INLINE void widen(i64 kind, i64 itemsize, const char *from, i64 count, double *restrict to) {
     if (kind == 'f' && itemsize == 4)
         WIDEN(float, (double))
@@ -43,7 +52,7 @@ INLINE void widen(i64 kind, i64 itemsize, const char *from, i64 count, double *r
         WIDEN(double, (double))
     else if (kind == 'f')
         WIDEN(uint16_t, float_of_half)
-    else if (kind == 'x')
+    else if (kind == BFLOAT16_KIND)
         WIDEN(uint16_t, float_of_bfloat16)
     else if (kind == 'b')
         WIDEN(uint8_t, (bool))
@@ -65,66 +74,85 @@ INLINE void widen(i64 kind, i64 itemsize, const char *from, i64 count, double *r
         WIDEN(int64_t, (double))
 }
 
-/* One slot of the state. A range has its least values as `means`, and its largest as `squares`. */
+/* One of the two copies of the state. The first three arrays have an entry for each number. */
 typedef struct {
     bool is_range;
-    double *counts, *means, *squares;
-    i64 *counted_to; /* for each env */
-} Sums;
+    double *counts;
+    union {
+        double *means;
+        double *lows; /* the least values, if `is_range` */
+    };
+    union {
+        double *squares; /* the sums of the squared deviations from the means */
+        double *highs;   /* the largest values, if `is_range` */
+    };
+    i64 *counted_to; /* for each env, the first position that has not been counted */
+} RunningSums;
 
-static Sums sums_in(const Store *store, const Moments *moments, i64 slot) {
-    double *sums = moments->sums + 3 * moments->size * slot;
-    return (Sums){
+enum { SUM_ARRAYS = 3 }; /* `counts`, `means` and `squares`, which lie one after another */
+
+static RunningSums sums_in_copy(const Store *store, const Moments *moments, i64 copy) {
+    double *sums = moments->sums + SUM_ARRAYS * moments->size * copy;
+    return (RunningSums){
         .is_range = moments->is_range,
         .counts = sums,
         .means = sums + moments->size,
         .squares = sums + 2 * moments->size,
-        .counted_to = moments->counted_to + store->index.envs * slot,
+        .counted_to = moments->counted_to + store->index.envs * copy,
     };
 }
 
-INLINE void widen_range(double *counts, double *lows, double *highs, const double *values,
-                        i64 size) {
-    for (i64 at = 0; at < size; at++) {
-        if (!(fabs(values[at]) < LARGEST_COUNTED)) continue;
-        if (!counts[at] || values[at] < lows[at]) lows[at] = values[at];
-        if (!counts[at] || values[at] > highs[at]) highs[at] = values[at];
-        counts[at]++;
+/* Counts one value for each of `size` numbers, and extends their ranges to include it. */
+INLINE void extend_ranges(double *restrict counts, double *restrict lows, double *restrict highs,
+                          const double *values, i64 size) {
+    for (i64 i = 0; i < size; i++) {
+        bool is_counted = fabs(values[i]) < LARGEST_COUNTED;
+        if (!is_counted) continue;
+        if (!counts[i] || values[i] < lows[i]) lows[i] = values[i];
+        if (!counts[i] || values[i] > highs[i]) highs[i] = values[i];
+        counts[i]++;
     }
 }
 
-/* Counts one row of a leaf: by Welford's rule, unless it is for a range. */
-VECTORISED static void count_row(Sums sums, const CountedLeaf *leaf, const char *row) {
-    double values[PART];
-    for (i64 first = 0; first < leaf->number_count; first += PART) {
-        i64 size = least(leaf->number_count - first, PART);
-        widen(leaf->kind, leaf->itemsize, row + first * leaf->itemsize, size, values);
-        double *restrict counts = sums.counts + leaf->first_number + first;
-        double *restrict means = sums.means + leaf->first_number + first;
-        double *restrict squares = sums.squares + leaf->first_number + first;
-        if (sums.is_range) {
-            widen_range(counts, means, squares, values, size);
-            continue;
-        }
-        for (i64 at = 0; at < size; at++) {
-            bool is_counted = fabs(values[at]) < LARGEST_COUNTED;
-            double value = is_counted ? values[at] : means[at];
-            double deviation = value - means[at];
-            counts[at] += is_counted ? 1.0 : 0.0;
-            means[at] += deviation / (counts[at] > 1 ? counts[at] : 1);
-            squares[at] += deviation * (value - means[at]);
-        }
+/* Counts one value for each of `size` numbers, by Welford's algorithm. A value that is not to be
+ * counted is replaced by the mean, which changes nothing and needs no branch. */
+INLINE void update_means(double *restrict counts, double *restrict means, double *restrict squares,
+                         const double *values, i64 size) {
+    for (i64 i = 0; i < size; i++) {
+        bool is_counted = fabs(values[i]) < LARGEST_COUNTED;
+        double value = is_counted ? values[i] : means[i];
+        double deviation = value - means[i];
+        counts[i] += is_counted ? 1.0 : 0.0;
+        means[i] += deviation / (counts[i] > 1 ? counts[i] : 1);
+        squares[i] += deviation * (value - means[i]);
     }
 }
 
-/* Counts some steps of one env. False if Python raised while it decoded them. */
-static bool count_steps(Engine *self, const Moments *moments, Sums sums, i64 env, Interval steps) {
-    const Store *store = &self->store;
-    for (i64 at = 0; at < moments->leaf_count; at++) {
-        const CountedLeaf *leaf = &moments->leaves[at];
+/* Adds one row of a leaf to the statistics. */
+VECTORISED static void count_row(RunningSums sums, const CountedLeaf *leaf, const char *row) {
+    double values[CHUNK];
+    for (i64 done = 0; done < leaf->number_count; done += CHUNK) {
+        i64 size = min64(leaf->number_count - done, CHUNK);
+        i64 first = leaf->first_number + done;
+        widen(leaf->kind, leaf->itemsize, row + done * leaf->itemsize, size, values);
+        if (sums.is_range)
+            extend_ranges(sums.counts + first, sums.lows + first, sums.highs + first, values, size);
+        else
+            update_means(sums.counts + first, sums.means + first, sums.squares + first, values,
+                         size);
+    }
+}
+
+/* Adds some consecutive steps of one env to the statistics. Returns false if Python raised while it
+ * decoded a compressed leaf. */
+static bool count_steps(Binding *binding, const Moments *moments, RunningSums sums, i64 env,
+                        Interval steps) {
+    const Store *store = &binding->store;
+    for (i64 i = 0; i < moments->leaf_count; i++) {
+        const CountedLeaf *leaf = &moments->leaves[i];
         PyObject *decoded = NULL;
         if (leaf->is_compressed) {
-            decoded = PyObject_CallMethod(self->driver, "decoded_rows", "LLLL", leaf->leaf, env,
+            decoded = PyObject_CallMethod(binding->engine, "decoded_rows", "LLLL", leaf->leaf, env,
                                           steps.low, steps.high);
             if (!decoded) return false;
         }
@@ -139,185 +167,229 @@ static bool count_steps(Engine *self, const Moments *moments, Sums sums, i64 env
     return true;
 }
 
-/* As `count_steps`, for rows among which some may be final rows, or in dropped episodes. */
-static bool count_rows(Engine *self, const Moments *moments, Sums sums, i64 env, Interval rows) {
-    const Index *index = &self->store.index;
-    for (i64 position = rows.low; position < rows.high;) {
-        EpisodeBounds episode = extent_of(index, env, position, index->final_rows);
-        Interval steps = {position, least(episode.stop - episode.has_final_row, rows.high)};
+/* Calls `count_steps` for the steps among an env's `rows`. It leaves out final rows and dropped
+ * episodes. */
+static bool count_rows(Binding *binding, const Moments *moments, RunningSums sums, i64 env,
+                       Interval rows) {
+    const Index *index = &binding->store.index;
+    i64 position = rows.low;
+    while (position < rows.high) {
+        EpisodeBounds episode = episode_with_ending(index, env, position, index->final_rows);
+        Interval steps = {.low = position,
+                          .high = min64(episode.stop - episode.has_final_row, rows.high)};
         bool has_steps = steps.low < steps.high && !is_dropped(index, env, position);
-        if (has_steps && !count_steps(self, moments, sums, env, steps)) return false;
-        position = most(episode.stop, position + 1);
+        if (has_steps && !count_steps(binding, moments, sums, env, steps)) return false;
+        position = max64(episode.stop, position + 1);
     }
     return true;
 }
 
-static Interval uncounted_rows(const Index *index, Sums sums, i64 env, const i64 *wanted) {
+/* Returns an env's stored rows before `stops[env]` that have not been counted yet. */
+static Interval uncounted_rows(const Index *index, RunningSums sums, i64 env, const i64 *stops) {
     return (Interval){
-        .low = most(sums.counted_to[env], *cursor(index, OLDEST, env)),
-        .high = least(wanted[env], *cursor(index, NEXT, env)),
+        .low = max64(sums.counted_to[env], *cursor(index, OLDEST, env)),
+        .high = min64(stops[env], *cursor(index, NEXT, env)),
     };
 }
 
-/* Under the lock: counts some rows before the positions `wanted`, in the slot that is not in use,
- * and then names that slot. Gives whether none is left, or -1 with an exception set. */
-static int count_some(Engine *self, const Moments *moments, const i64 *wanted) {
-    const Index *index = &self->store.index;
-    i64 slot = *moments->slot & 1;
-    Sums old = sums_in(&self->store, moments, slot);
-    Sums new = sums_in(&self->store, moments, 1 - slot);
+/* Counts the rows before each env's position in `stops`, up to about NUMBERS_PER_LOCK numbers. It
+ * works in the copy of the state that is not in use, and then switches to that copy, so a death
+ * part-way does no harm. Returns DONE, BUSY if rows are left, or RAISED. The caller holds the lock.
+ */
+static Status count_some_rows(Binding *binding, const Moments *moments, const i64 *stops) {
+    const Index *index = &binding->store.index;
+    i64 old_copy = *moments->current_copy & 1;
+    RunningSums old = sums_in_copy(&binding->store, moments, old_copy);
+    RunningSums new = sums_in_copy(&binding->store, moments, 1 - old_copy);
     i64 rows_left = 0;
     for (i64 env = 0; env < index->envs; env++) {
-        Interval rows = uncounted_rows(index, old, env, wanted);
-        rows_left += most(rows.high - rows.low, 0);
+        Interval rows = uncounted_rows(index, old, env, stops);
+        rows_left += max64(rows.high - rows.low, 0);
     }
-    if (!rows_left) return true;
+    if (!rows_left) return DONE;
 
-    memcpy(new.counts, old.counts, 3 * moments->size * sizeof(double));
-    i64 allowed = most(NUMBERS_AT_ONCE / most(moments->size, 1), 1);
-    bool is_last = rows_left <= allowed;
+    memcpy(new.counts, old.counts, SUM_ARRAYS * moments->size * sizeof(double));
+    i64 rows_allowed = max64(NUMBERS_PER_LOCK / max64(moments->size, 1), 1);
+    bool counts_all = rows_left <= rows_allowed;
     for (i64 env = 0; env < index->envs; env++) {
-        Interval rows = uncounted_rows(index, old, env, wanted);
-        rows.high = clamp(rows.high, rows.low, rows.low + allowed);
-        if (!count_rows(self, moments, new, env, rows)) return -1;
+        Interval rows = uncounted_rows(index, old, env, stops);
+        rows.high = clamp(rows.high, rows.low, rows.low + rows_allowed);
+        if (!count_rows(binding, moments, new, env, rows)) return RAISED;
         new.counted_to[env] = rows.high;
-        allowed -= rows.high - rows.low;
+        rows_allowed -= rows.high - rows.low;
     }
     atomic_signal_fence(memory_order_seq_cst);
-    *moments->slot = 1 - slot;
-    return is_last;
+    *moments->current_copy = 1 - old_copy;
+    return counts_all ? DONE : BUSY;
 }
 
-static void read_sums(const Moments *moments, Sums sums, Scale scale) {
-    for (i64 at = 0; at < moments->size; at++) {
-        double std = sums.is_range ? (sums.squares[at] - sums.means[at]) / 2
-                                   : sqrt(sums.squares[at] / fmax(sums.counts[at], 1));
-        scale.means[at] = sums.means[at] + (sums.is_range ? std : 0);
+/* Fills the arrays of `scale` from the current copy of the state. For a range, its middle and half
+ * its width stand for the mean and the std. A number that was never counted gets a std of 1. */
+static void compute_scale(const Store *store, const Moments *moments, Scale scale) {
+    RunningSums sums = sums_in_copy(store, moments, *moments->current_copy & 1);
+    for (i64 i = 0; i < moments->size; i++) {
+        double std;
+        if (sums.is_range) {
+            std = (sums.highs[i] - sums.lows[i]) / 2;
+            scale.means[i] = sums.lows[i] + std;
+        } else {
+            std = sqrt(sums.squares[i] / fmax(sums.counts[i], 1));
+            scale.means[i] = sums.means[i];
+        }
         if (std < moments->min_std) std = moments->min_std;
-        if (!(sums.counts[at] > 0)) std = 1;
-        scale.stds[at] = std;
-        scale.inverses[at] = 1 / (std < DBL_MIN ? DBL_MIN : std);
+        if (!(sums.counts[i] > 0)) std = 1;
+        scale.stds[i] = std;
+        scale.inverse_stds[i] = 1 / (std < DBL_MIN ? DBL_MIN : std);
     }
 }
 
-/* Counts all that is written by now, and gives the statistics in `scale`. It takes the lock. */
-int find_scale(Engine *self, Scratch *scratch, const Moments *moments, Scale *scale) {
-    const Store *store = &self->store;
-    i64 *wanted = scratch_take(scratch, store->index.envs, sizeof(i64));
-    double *room = scratch_take(scratch, 3 * moments->size, sizeof(double));
-    if (!wanted || !room) return -1;
-    scale->means = room;
-    scale->stds = room + moments->size;
-    scale->inverses = room + 2 * moments->size;
-    for (bool is_first = true;; is_first = false) {
-        if (!lock_store(store)) return BUSY;
-        if (is_first)
-            memcpy(wanted, cursor(&store->index, NEXT, 0), store->index.envs * sizeof(i64));
-        int is_done = count_some(self, moments, wanted);
-        if (is_done > 0) read_sums(moments, sums_in(store, moments, *moments->slot & 1), *scale);
+/* Counts every step that has been written by now, and gives `scale` arrays with the resulting
+ * statistics. It takes the lock, several times if there is much to count. Returns DONE, BUSY or
+ * RAISED. */
+Status find_scale(Binding *binding, Scratch *scratch, const Moments *moments, Scale *scale) {
+    const Store *store = &binding->store;
+    i64 *stops = scratch_alloc(scratch, store->index.envs, sizeof(i64));
+    scale->means = scratch_alloc(scratch, moments->size, sizeof(double));
+    scale->stds = scratch_alloc(scratch, moments->size, sizeof(double));
+    scale->inverse_stds = scratch_alloc(scratch, moments->size, sizeof(double));
+    if (!stops || !scale->means || !scale->stds || !scale->inverse_stds) return RAISED;
+
+    if (!lock_store(store)) return BUSY;
+    memcpy(stops, cursor(&store->index, NEXT, 0), store->index.envs * sizeof(i64));
+    Status status = count_some_rows(binding, moments, stops);
+    while (status == BUSY) {
+        /* A long count lets writers and other threads run, and answers Ctrl-C. */
         lock_release(store->lock);
-        if (is_done) return is_done > 0 ? DONE : -1;
-        /* A long count lets other threads run, and answers Ctrl-C. */
         PyEval_RestoreThread(PyEval_SaveThread());
-        if (PyErr_CheckSignals() < 0) return -1;
+        if (PyErr_CheckSignals() < 0) return RAISED;
+        if (!lock_store(store)) return BUSY;
+        status = count_some_rows(binding, moments, stops);
     }
+    if (status == DONE) compute_scale(store, moments, *scale);
+    lock_release(store->lock);
+    return status;
 }
 
-int find_statistics(Engine *self, Scratch *scratch, PyObject *const *arguments) {
-    const Moments *moments = array_data(arguments[0]);
+/* Fills in the means and the stds of all the steps so far. */
+int call_find_statistics(Binding *binding, Scratch *scratch, PyObject *moments_array,
+                         PyObject *means, PyObject *stds) {
+    const Moments *moments = array_data(moments_array);
     Scale scale;
-    int status = find_scale(self, scratch, moments, &scale);
+    Status status = find_scale(binding, scratch, moments, &scale);
     if (status != DONE) return status;
-    memcpy(array_data(arguments[1]), scale.means, moments->size * sizeof(double));
-    memcpy(array_data(arguments[2]), scale.stds, moments->size * sizeof(double));
+    memcpy(array_data(means), scale.means, moments->size * sizeof(double));
+    memcpy(array_data(stds), scale.stds, moments->size * sizeof(double));
     return DONE;
 }
 
-/* NaN stays NaN. */
+/* Clamps a value to the range from -clip to clip. A NaN stays a NaN. */
 INLINE double clipped(double value, double clip) {
     value = value > clip ? clip : value;
     return value < -clip ? -clip : value;
 }
 
-/* Scales `count` numbers, from the number `first` on. For float32, a product is exact enough. */
-INLINE void scale_part(const Scale *scale, i64 first, const double *restrict values, i64 count,
-                       char *restrict output, bool is_double) {
+/* Normalises `count` values, which are the numbers of the statistics from `first` on. For a float32
+ * output, multiplying by the inverse of the std is exact enough, and is faster than dividing. */
+INLINE void scale_values(const Scale *scale, i64 first, const double *restrict values, i64 count,
+                         char *restrict output, bool is_double) {
     const double *restrict means = scale->means + first;
     const double *restrict stds = scale->stds + first;
-    const double *restrict inverses = scale->inverses + first;
+    const double *restrict inverse_stds = scale->inverse_stds + first;
     double clip = scale->clip;
-    for (i64 at = 0; at < count; at++) {
-        double deviation = values[at] - means[at];
+    for (i64 i = 0; i < count; i++) {
+        double deviation = values[i] - means[i];
         if (is_double)
-            ((double *)output)[at] = clipped(deviation / stds[at], clip);
+            ((double *)output)[i] = clipped(deviation / stds[i], clip);
         else
-            ((float *)output)[at] = clipped(deviation * inverses[at], clip);
+            ((float *)output)[i] = clipped(deviation * inverse_stds[i], clip);
     }
 }
 
-/* A `width` that is not 0 says that the row holds float32s, and at least that many. They go in
- * parts of that size, of which the last two may overlap, so that no loop has a remainder. */
-INLINE void scale_row(const Scale *scale, const Instruction *piece, const Format *format,
-                      const char *row, char *output, int width) {
-    double values[PART];
-    i64 count = piece->number_count;
-    for (i64 next = 0; next < count; next += width ? width : PART) {
-        i64 first = width ? least(next, count - width) : next;
-        i64 size = width ? width : least(count - first, PART);
-        if (width)
-            widen('f', sizeof(float), row + first * sizeof(float), size, values);
+/* Normalises one row of any dtype and size. */
+INLINE void scale_any_row(const Scale *scale, const Instruction *instruction,
+                          const LeafFormat *format, const char *row, char *output) {
+    double values[CHUNK];
+    for (i64 done = 0; done < instruction->number_count; done += CHUNK) {
+        i64 size = min64(instruction->number_count - done, CHUNK);
+        i64 first = instruction->first_number + done;
+        widen(format->kind, format->itemsize, row + done * format->itemsize, size, values);
+        if (instruction->is_double)
+            scale_values(scale, first, values, size, output + done * sizeof(double), true);
         else
-            widen(format->kind, format->itemsize, row + first * format->itemsize, size, values);
-        if (!width && piece->is_double)
-            scale_part(scale, piece->first_number + first, values, size, output + 8 * first, true);
-        else
-            scale_part(scale, piece->first_number + first, values, size, output + 4 * first, false);
+            scale_values(scale, first, values, size, output + done * sizeof(float), false);
     }
 }
 
-INLINE Scale fixed_scale(const Instruction *piece) {
-    double *numbers = piece->fixed + 1;
-    i64 count = piece->number_count;
-    return (Scale){numbers, numbers + count, numbers + 2 * count, .clip = piece->fixed[0]};
+/* Normalises a row of at least `width` float32s. It goes in chunks of that constant size, of which
+ * the last two may overlap, so that no loop has a remainder. */
+INLINE void scale_small_row(const Scale *scale, const Instruction *instruction, const char *row,
+                            char *output, int width) {
+    double values[CHUNK];
+    for (i64 done = 0; done < instruction->number_count; done += width) {
+        i64 start = min64(done, instruction->number_count - width);
+        widen('f', sizeof(float), row + start * sizeof(float), width, values);
+        scale_values(scale, instruction->first_number + start, values, width,
+                     output + start * sizeof(float), false);
+    }
 }
 
-INLINE void scale_rows(const Batch *batch, const Instruction piece, const Place *places, int count,
-                       int width) {
-    const Column column = batch->store->columns[piece.leaf];
-    const Format format = batch->store->formats[piece.leaf];
-    const Scale scale = piece.fixed ? fixed_scale(&piece) : batch->scale;
-    char *outputs = batch->outputs[piece.output];
-    i64 output_bytes = frame_bytes(&piece, &column);
-    i64 bytes_ahead = least(column.row_bytes, SMALL_ROW * sizeof(float));
-    for (int at = -ROWS_AHEAD; at < count; at++) {
-        const Place *coming = &places[least(at + ROWS_AHEAD, count - 1)];
-        const char *later = at_slot(&column, coming->env, coming->slot);
+/* Returns the fixed statistics that an instruction carries in its `fixed_scale`. */
+INLINE Scale fixed_scale_of(const Instruction *instruction) {
+    double *means = instruction->fixed_scale + 1;
+    i64 count = instruction->number_count;
+    return (Scale){
+        .clip = instruction->fixed_scale[0],
+        .means = means,
+        .stds = means + count,
+        .inverse_stds = means + 2 * count,
+    };
+}
+
+enum { ANY_ROW = 0 };
+
+/* Normalises some rows into their output. It is compiled separately for each `width`, which is as
+ * in `scale_small_row`, or else ANY_ROW. */
+INLINE void scale_rows(const Batch *batch, const Instruction instruction, const RowCopy *copies,
+                       int count, int width) {
+    const Column column = batch->store->columns[instruction.leaf];
+    const LeafFormat format = batch->store->formats[instruction.leaf];
+    const Scale scale = instruction.fixed_scale ? fixed_scale_of(&instruction) : batch->scale;
+    char *outputs = batch->outputs[instruction.output];
+    i64 output_bytes = frame_bytes(&instruction, &column);
+    i64 bytes_ahead = min64(column.row_bytes, SMALL_ROW * sizeof(float));
+    /* The first ROWS_AHEAD rounds only prefetch. */
+    for (int i = -ROWS_AHEAD; i < count; i++) {
+        const RowCopy *later = &copies[min64(i + ROWS_AHEAD, count - 1)];
+        const char *later_row = at_slot(&column, later->env, later->slot);
         for (i64 byte = 0; byte < bytes_ahead; byte += CACHE_LINE)
-            __builtin_prefetch(later + byte);
-        __builtin_prefetch(later + bytes_ahead - 1);
-        if (at < 0) continue;
-        char *output = outputs + places[at].flat * output_bytes;
-        const char *row = at_slot(&column, places[at].env, places[at].slot);
-        if (places[at].slot < 0)
+            __builtin_prefetch(later_row + byte);
+        __builtin_prefetch(later_row + bytes_ahead - 1);
+        if (i < 0) continue;
+
+        char *output = outputs + copies[i].flat_index * output_bytes;
+        const char *row = at_slot(&column, copies[i].env, copies[i].slot);
+        if (copies[i].slot < 0)
             memset(output, 0, output_bytes);
+        else if (width == ANY_ROW)
+            scale_any_row(&scale, &instruction, &format, row, output);
         else
-            scale_row(&scale, &piece, &format, row, output, width);
+            scale_small_row(&scale, &instruction, row, output, width);
     }
 }
 
-/* As `copy_out`, for a piece that is scaled. */
-VECTORISED void scale_out(const Batch *batch, const Instruction *piece, const Place *places,
+/* Does for a SCALE instruction what `copy_out` does for a COPY. */
+VECTORISED void scale_out(const Batch *batch, const Instruction *instruction, const RowCopy *copies,
                           int count) {
-    const Format *format = &batch->store->formats[piece->leaf];
-    i64 numbers = piece->number_count;
+    const LeafFormat *format = &batch->store->formats[instruction->leaf];
+    i64 numbers = instruction->number_count;
     bool is_small = format->kind == 'f' && format->itemsize == 4 && numbers <= SMALL_ROW;
     if (!count || !numbers) return;
     if (!is_small)
-        scale_rows(batch, *piece, places, count, 0);
+        scale_rows(batch, *instruction, copies, count, ANY_ROW);
     else if (numbers >= 4)
-        scale_rows(batch, *piece, places, count, 4);
+        scale_rows(batch, *instruction, copies, count, 4);
     else if (numbers >= 2)
-        scale_rows(batch, *piece, places, count, 2);
+        scale_rows(batch, *instruction, copies, count, 2);
     else
-        scale_rows(batch, *piece, places, count, 1);
+        scale_rows(batch, *instruction, copies, count, 1);
 }

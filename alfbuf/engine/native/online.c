@@ -1,78 +1,88 @@
-/* Online's share of a batch: the oldest windows that were not given yet. The caller holds the lock.
- * Each env's next window waits in a heap, so the work does not grow with the backlog. */
+/* The selector Online's part of a batch: the oldest windows that have not been given yet. The
+ * caller holds the lock. Each env's next window waits in a heap, so the work does not grow with the
+ * backlog. */
 #include "batch.h"
 
-static bool comes_before(Waiting one, Waiting other) {
+/* Orders the heap: older anchors come first, and among equals the lower env does. */
+static bool comes_before(UndrawnAnchor one, UndrawnAnchor other) {
     return one.age > other.age || (one.age == other.age && one.env < other.env);
 }
 
-static void sift_down(Waiting *heap, i64 count, i64 at) {
-    Waiting moved = heap[at];
-    for (i64 child; (child = 2 * at + 1) < count; at = child) {
+/* Moves an entry down a binary heap of `count` entries, until neither child comes before it. */
+static void sift_down(UndrawnAnchor *heap, i64 count, i64 node) {
+    UndrawnAnchor moved = heap[node];
+    while (2 * node + 1 < count) {
+        i64 child = 2 * node + 1;
         if (child + 1 < count && comes_before(heap[child + 1], heap[child])) child++;
         if (!comes_before(heap[child], moved)) break;
-        heap[at] = heap[child];
+        heap[node] = heap[child];
+        node = child;
     }
-    heap[at] = moved;
+    heap[node] = moved;
 }
 
-/* The first valid anchor of an env that was not given yet. Its age is 0 if there is none. */
-static Waiting first_waiting(const Batch *batch, const AnchorCache *view, i64 env) {
+/* Returns an env's first valid anchor that has not been given yet. Its age is 0 if there is none.
+ */
+static UndrawnAnchor first_undrawn_anchor(const Batch *batch, const AnchorCache *cache, i64 env) {
     const Index *index = &batch->store->index;
-    i64 position = next_anchor(view, index, env, batch->prepared->first_undrawn[env]);
-    i64 age = position < view->high[env] ? *cursor(index, NEXT, env) - position : 0;
-    return (Waiting){.age = age, .env = env};
+    i64 position = next_anchor(cache, index, env, batch->prepared->first_undrawn[env]);
+    i64 age = position < cache->high[env] ? *cursor(index, NEXT, env) - position : 0;
+    return (UndrawnAnchor){.age = age, .env = env};
 }
 
-static i64 end_of_window(const Batch *batch, const AnchorInfo *anchor_info) {
+/* Returns the position after the last row of an anchor's window that is not padding. */
+static i64 end_of_window(const Batch *batch, const AnchorInfo *anchor) {
     Window window = batch->prepared->window;
-    i64 end = anchor_info->position + window.length;
+    i64 end = anchor->position + window.length;
     if (!window.pads) return end;
-    return least(end,
-                 bounds_of(&batch->store->index, anchor_info->env, anchor_info->position).stop);
+    return min64(end, episode_bounds(&batch->store->index, anchor->env, anchor->position).stop);
 }
 
-/* Fills a group's first picks, and notes that they are given. Gives their count. */
+/* Gives a group's first samples its oldest windows that have not been given yet, and records that
+ * they now have been. Returns how many there were. */
 static i64 take_new_windows(const Batch *batch, i64 group) {
     const Index *index = &batch->store->index;
-    const AnchorCache view = current_cache(batch->store, &batch->prepared->rule, NULL);
+    const AnchorCache cache = current_cache(batch->store, &batch->prepared->rule, NULL);
     i64 envs = index->envs / batch->prepared->groups;
-    Waiting *heap = batch->waiting;
-    for (i64 at = 0; at < envs; at++)
-        heap[at] = first_waiting(batch, &view, group * envs + at);
-    for (i64 at = envs / 2 - 1; at >= 0; at--)
-        sift_down(heap, envs, at);
+    UndrawnAnchor *heap = batch->undrawn_heap;
+    for (i64 i = 0; i < envs; i++)
+        heap[i] = first_undrawn_anchor(batch, &cache, group * envs + i);
+    for (i64 node = envs / 2 - 1; node >= 0; node--)
+        sift_down(heap, envs, node);
 
-    i64 taken = 0;
-    for (; taken < batch->size && heap[0].age > 0; taken++) {
+    i64 count = 0;
+    while (count < batch->group_size && heap[0].age > 0) {
         i64 env = heap[0].env;
-        i64 at = group * batch->size + taken;
-        batch->anchor_infos[at] = (AnchorInfo){
+        i64 sample = group * batch->group_size + count;
+        batch->anchor_infos[sample] = (AnchorInfo){
             .env = env,
             .position = *cursor(index, NEXT, env) - heap[0].age,
             .probability = 1,
             .weight = 1,
-            .seed = subkey(batch->key, at),
+            .seed = subkey(batch->key, sample),
         };
-        batch->prepared->first_undrawn[env] = end_of_window(batch, &batch->anchor_infos[at]);
-        heap[0] = first_waiting(batch, &view, env);
+        batch->prepared->first_undrawn[env] = end_of_window(batch, &batch->anchor_infos[sample]);
+        heap[0] = first_undrawn_anchor(batch, &cache, env);
         sift_down(heap, envs, 0);
+        count++;
     }
-    return taken;
+    return count;
 }
 
-/* Fills all the picks: each group's new windows, and then draws of the base selector. */
+/* Fills all the batch's AnchorInfos. Each group gets its new windows first, and then draws of the
+ * base selector. */
 void draw_online(const Batch *batch) {
     for (i64 group = 0; group < batch->prepared->groups; group++) {
-        i64 first = group * batch->size;
-        draw_anchors(batch, first + take_new_windows(batch, group), first + batch->size, false);
+        i64 first = group * batch->group_size;
+        i64 new_windows = take_new_windows(batch, group);
+        draw_anchors(batch, first + new_windows, first + batch->group_size, false);
     }
 }
 
-/* For an engine that draws the rest itself. The other picks stay as they are. */
-int take_new(Engine *self, Scratch *scratch, PyObject *const *arguments) {
+/* Fills in only the new windows, for the device engine, which draws the other samples itself. */
+int call_take_new(Binding *binding, Scratch *scratch, PyObject *prepared, PyObject *anchor_infos) {
     Batch batch;
-    if (!open_batch(self, scratch, arguments[0], arguments[1], &batch)) return -1;
+    if (!init_batch(binding, scratch, prepared, anchor_infos, &batch)) return RAISED;
     for (i64 group = 0; group < batch.prepared->groups; group++)
         take_new_windows(&batch, group);
     return DONE;

@@ -1,18 +1,26 @@
-/* New arrays and tensors. An output's array and its tensor are each a user of one block, which is
- * therefore reused only when both are gone, with all their views. */
+/* Making new arrays and tensors. An output's array and its tensor are each a user of one
+ * MemoryBlock, which is therefore reused only when both are gone, with all their views.
+ *
+ * A function here that returns an object returns a new reference, or NULL with an exception set.
+ * _host.pyi describes the functions that Python calls.
+ */
 #include "arrays.h"
 #include "dlpack.h"
 
-enum { MOST_AXES = 64 };
-
+/* Only `ndim` is set when one is declared, since an initialiser would zero all the sizes too. */
 typedef struct {
     int ndim;
     i64 sizes[MOST_AXES];
 } Shape;
 
-static void **numpy_functions;
-static PyObject *from_numpy, *bfloat16, *int64_dtype, *float32_dtype, *bool_dtype;
+static void **numpy_functions; /* NumPy's table `_ARRAY_API` */
+static PyObject *from_numpy;   /* torch.from_numpy */
+static PyObject *bfloat16;     /* torch.bfloat16 */
+static PyObject *int64_dtype;
+static PyObject *float32_dtype;
+static PyObject *bool_dtype;
 
+/* Appends a tuple of sizes to a shape. Returns false with an exception set. */
 static bool add_axes(Shape *shape, PyObject *sizes) {
     if (!PyTuple_Check(sizes) || shape->ndim + PyTuple_GET_SIZE(sizes) > MOST_AXES) {
         PyErr_Format(PyExc_ValueError, "a shape is a tuple of at most %d sizes", MOST_AXES);
@@ -33,13 +41,13 @@ static void release_capsule(PyObject *capsule) {
     release_block(PyCapsule_GetPointer(capsule, NULL));
 }
 
-/* Its base is a capsule that holds its block. */
+/* Makes an uninitialised, contiguous array. Its base is a capsule that holds its MemoryBlock. */
 static PyObject *make_array(const Shape *shape, PyObject *dtype) {
-    size_t bytes = itemsize_of((Dtype *)dtype);
+    size_t bytes = itemsize_of((NumpyDtype *)dtype);
     if (!bytes) return PyErr_Format(PyExc_TypeError, "an output cannot be of %R", dtype);
     for (int axis = 0; axis < shape->ndim; axis++)
         if (__builtin_mul_overflow(bytes, shape->sizes[axis], &bytes)) return PyErr_NoMemory();
-    Block *block = take_block(bytes);
+    MemoryBlock *block = take_block(bytes);
     if (!block) return NULL;
     PyObject *capsule = PyCapsule_New(block, NULL, release_capsule);
     if (!capsule) {
@@ -57,11 +65,12 @@ static PyObject *make_array(const Shape *shape, PyObject *dtype) {
     return array;
 }
 
-static void release_view(OwnedView *view) {
-    release_block(view->owner);
-    free(view);
+static void release_managed_tensor(DLManagedTensorVersioned *managed) {
+    release_block(managed->owner);
+    free(managed);
 }
 
+/* Does the work of `make_tensor` for a release of torch that has no DLPack exchange API. */
 static PyObject *tensor_through_python(PyObject *array, bool is_bfloat16) {
     PyObject *tensor = PyObject_CallOneArg(from_numpy, array);
     if (tensor && is_bfloat16)
@@ -69,25 +78,27 @@ static PyObject *tensor_through_python(PyObject *array, bool is_bfloat16) {
     return tensor;
 }
 
-/* Over an array that `make_array` made. That of a bfloat16 tensor holds int16s. */
+/* Makes a tensor over the memory of an array that `make_array` made. NumPy has no bfloat16, so the
+ * array of such a tensor holds int16s. */
 static PyObject *make_tensor(PyObject *object, bool is_bfloat16) {
-    if (!exchange) return tensor_through_python(object, is_bfloat16);
-    const Array *array = (Array *)object;
-    OwnedView *owned = malloc(sizeof(OwnedView) + 2 * array->ndim * sizeof(int64_t));
-    if (!owned) return PyErr_NoMemory();
-    int64_t *shape = (int64_t *)(owned + 1);
+    if (!dlpack_api) return tensor_through_python(object, is_bfloat16);
+    const NumpyArray *array = (NumpyArray *)object;
+    /* The shape and the strides follow the struct, in the same allocation. */
+    DLManagedTensorVersioned *managed = malloc(sizeof *managed + 2 * array->ndim * sizeof(int64_t));
+    if (!managed) return PyErr_NoMemory();
+    int64_t *shape = (int64_t *)(managed + 1);
     int64_t *strides = shape + array->ndim;
     int64_t stride = 1;
     for (int axis = array->ndim - 1; axis >= 0; axis--) {
         shape[axis] = array->shape[axis];
         strides[axis] = stride;
-        stride *= most(shape[axis], 1);
+        stride *= max64(shape[axis], 1);
     }
-    const char kind = is_bfloat16 ? 'x' : array->dtype->kind;
-    *owned = (OwnedView){
+    const char kind = is_bfloat16 ? BFLOAT16_KIND : array->dtype->kind;
+    *managed = (DLManagedTensorVersioned){
         .major = 1,
         .owner = PyCapsule_GetPointer(array->base, NULL),
-        .release = release_view,
+        .release = release_managed_tensor,
         .view = {.data = array->data,
                  .device_type = DLPACK_CPU,
                  .ndim = array->ndim,
@@ -97,46 +108,55 @@ static PyObject *make_tensor(PyObject *object, bool is_bfloat16) {
                  .shape = shape,
                  .strides = strides},
     };
-    share_block(owned->owner);
+    share_block(managed->owner);
     void *tensor;
-    return exchange->import_owned(owned, &tensor) < 0 ? NULL : tensor;
+    return dlpack_api->import_owned(managed, &tensor) < 0 ? NULL : tensor;
 }
 
+/* Returns whether a call has the right number of arguments, and sets a TypeError if not. */
 static bool has_arguments(Py_ssize_t count, Py_ssize_t wanted) {
     if (count != wanted) PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);
     return count == wanted;
 }
 
-/* new_array(shape, dtype): as numpy.empty. */
+/* Makes an uninitialised array, as numpy.empty does. */
 static PyObject *new_array(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    if (!has_arguments(count, 2)) return NULL;
+    PyObject *sizes = arguments[0];
+    PyObject *dtype = arguments[1];
     Shape shape;
     shape.ndim = 0;
-    if (!has_arguments(count, 2) || !add_axes(&shape, arguments[0])) return NULL;
-    return make_array(&shape, arguments[1]);
+    return add_axes(&shape, sizes) ? make_array(&shape, dtype) : NULL;
 }
 
-/* new_outputs(outer, layouts): a list of arrays and one of their tensors. Each layout is a tuple of
- * the shape that follows `outer`, the array's dtype, and whether the tensor's is bfloat16. */
+/* The items of the tuple that describes one output of `new_outputs`. */
+enum { LAYOUT_SHAPE, LAYOUT_DTYPE, LAYOUT_IS_BFLOAT16 };
+
+/* Makes an array and a tensor for each layout, and returns a list of the arrays and one of the
+ * tensors. */
 static PyObject *new_outputs(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    if (!has_arguments(count, 2)) return NULL;
+    PyObject *leading_sizes = arguments[0];
+    PyObject *layouts = arguments[1];
     Shape shape;
     shape.ndim = 0;
-    if (!has_arguments(count, 2) || !add_axes(&shape, arguments[0])) return NULL;
-    const int outer_axes = shape.ndim;
-    PyObject *layouts = arguments[1];
+    if (!add_axes(&shape, leading_sizes)) return NULL;
+    const int leading_axes = shape.ndim;
+
     PyObject *arrays = PyList_New(PyTuple_GET_SIZE(layouts));
     PyObject *tensors = PyList_New(PyTuple_GET_SIZE(layouts));
     bool is_made = arrays && tensors;
-    for (Py_ssize_t at = 0; is_made && at < PyTuple_GET_SIZE(layouts); at++) {
-        PyObject *layout = PyTuple_GET_ITEM(layouts, at);
-        PyObject *inner = PyTuple_GET_ITEM(layout, 0);
-        PyObject *dtype = PyTuple_GET_ITEM(layout, 1);
-        bool is_bfloat16 = PyTuple_GET_ITEM(layout, 2) == Py_True;
-        shape.ndim = outer_axes;
-        PyObject *array = add_axes(&shape, inner) ? make_array(&shape, dtype) : NULL;
+    for (Py_ssize_t i = 0; is_made && i < PyTuple_GET_SIZE(layouts); i++) {
+        PyObject *layout = PyTuple_GET_ITEM(layouts, i);
+        PyObject *own_sizes = PyTuple_GET_ITEM(layout, LAYOUT_SHAPE);
+        PyObject *dtype = PyTuple_GET_ITEM(layout, LAYOUT_DTYPE);
+        bool is_bfloat16 = PyTuple_GET_ITEM(layout, LAYOUT_IS_BFLOAT16) == Py_True;
+        shape.ndim = leading_axes;
+        PyObject *array = add_axes(&shape, own_sizes) ? make_array(&shape, dtype) : NULL;
         PyObject *tensor = array ? make_tensor(array, is_bfloat16) : NULL;
-        PyList_SET_ITEM(arrays, at, array);
-        PyList_SET_ITEM(tensors, at, tensor);
-        is_made = tensor;
+        PyList_SET_ITEM(arrays, i, array);
+        PyList_SET_ITEM(tensors, i, tensor);
+        is_made = tensor != NULL;
     }
     PyObject *both = is_made ? PyTuple_Pack(2, arrays, tensors) : NULL;
     Py_XDECREF(arrays);
@@ -144,105 +164,141 @@ static PyObject *new_outputs(PyObject *module, PyObject *const *arguments, Py_ss
     return both;
 }
 
-/* Takes over a new reference to an array, which may be NULL, and gives its tensor. */
+/* Makes the tensor of an array, and releases the caller's reference to the array. */
 static PyObject *into_tensor(PyObject *array, bool is_bfloat16) {
-    PyObject *tensor = array ? make_tensor(array, is_bfloat16) : NULL;
-    Py_XDECREF(array);
+    PyObject *tensor = make_tensor(array, is_bfloat16);
+    Py_DECREF(array);
     return tensor;
 }
 
-/* The items in all `rows`, or -1 unless each is `bytes` with a whole number of them. */
+/* Returns how many items of `item_bytes` some rows hold in all, or -1 unless each row is `bytes`
+ * with a whole number of them. */
 static i64 count_items(PyObject *const *rows, i64 count, i64 item_bytes) {
     i64 items = 0;
-    for (i64 at = 0; at < count; at++) {
-        if (!rows[at] || !PyBytes_Check(rows[at]) || Py_SIZE(rows[at]) % item_bytes) return -1;
-        items += Py_SIZE(rows[at]) / item_bytes;
+    for (i64 i = 0; i < count; i++) {
+        if (!rows[i] || !PyBytes_Check(rows[i]) || Py_SIZE(rows[i]) % item_bytes) return -1;
+        items += Py_SIZE(rows[i]) / item_bytes;
     }
     return items;
 }
 
-/* join_ragged(rows, item_shape, dtype, is_bfloat16): the values and lengths of a `Ragged`, from a
- * contiguous array of `bytes`. None if one of those holds a part of an item. */
-static PyObject *join_ragged(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+/* Makes a tensor of `shape` and `dtype` that holds the bytes of all the rows, one after another. */
+static PyObject *concatenate_rows(PyObject *const *rows, i64 count, const Shape *shape,
+                                  PyObject *dtype, bool is_bfloat16) {
+    PyObject *array = make_array(shape, dtype);
+    if (!array) return NULL;
+    char *next = array_data(array);
+    for (i64 i = 0; i < count; i++) {
+        memcpy(next, PyBytes_AS_STRING(rows[i]), Py_SIZE(rows[i]));
+        next += Py_SIZE(rows[i]);
+    }
+    return into_tensor(array, is_bfloat16);
+}
+
+/* Makes an int64 tensor that has the number of items in each `bytes` of an array of objects. */
+static PyObject *measure_rows(PyObject *row_array, i64 item_bytes) {
+    const NumpyArray *given = (NumpyArray *)row_array;
     Shape shape;
-    shape.ndim = 1;
-    if (!has_arguments(count, 4) || !add_axes(&shape, arguments[1])) return NULL;
-    const Array *given = (Array *)arguments[0];
-    PyObject *const *rows = open_objects(arguments[0], NULL);
-    i64 item_bytes = itemsize_of((Dtype *)arguments[2]);
-    for (int axis = 1; axis < shape.ndim; axis++)
-        item_bytes *= shape.sizes[axis];
-    if (!rows || item_bytes <= 0)
-        return PyErr_Format(PyExc_ValueError, "expected contiguous objects, and items with bytes");
-    const i64 row_count = array_size(arguments[0]);
-    shape.sizes[0] = count_items(rows, row_count, item_bytes);
-    if (shape.sizes[0] < 0) return Py_NewRef(Py_None);
-    PyObject *values = make_array(&shape, arguments[2]);
     shape.ndim = given->ndim;
     for (int axis = 0; axis < given->ndim; axis++)
         shape.sizes[axis] = given->shape[axis];
-    PyObject *lengths = values ? make_array(&shape, int64_dtype) : NULL;
-    for (i64 at = 0, done = 0; lengths && at < row_count; at++) {
-        memcpy((char *)array_data(values) + done, PyBytes_AS_STRING(rows[at]), Py_SIZE(rows[at]));
-        ((i64 *)array_data(lengths))[at] = Py_SIZE(rows[at]) / item_bytes;
-        done += Py_SIZE(rows[at]);
-    }
-    lengths = into_tensor(lengths, false);
-    if (lengths) values = into_tensor(values, arguments[3] == Py_True);
-    PyObject *both = lengths && values ? PyTuple_Pack(2, values, lengths) : NULL;
+    PyObject *array = make_array(&shape, int64_dtype);
+    if (!array) return NULL;
+    PyObject *const *rows = array_data(row_array);
+    i64 *lengths = array_data(array);
+    i64 count = array_size(row_array);
+    for (i64 i = 0; i < count; i++)
+        lengths[i] = Py_SIZE(rows[i]) / item_bytes;
+    return into_tensor(array, false);
+}
+
+/* Makes the values and the lengths of a `Ragged` from a contiguous array of `bytes`. Returns None
+ * if one of those holds only a part of an item. */
+static PyObject *join_ragged(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    if (!has_arguments(count, 4)) return NULL;
+    PyObject *row_array = arguments[0];
+    PyObject *item_shape = arguments[1];
+    PyObject *dtype = arguments[2];
+    bool is_bfloat16 = arguments[3] == Py_True;
+
+    Shape shape; /* of the values: [items, *item_shape] */
+    shape.ndim = 1;
+    if (!add_axes(&shape, item_shape)) return NULL;
+    i64 item_bytes = itemsize_of((NumpyDtype *)dtype);
+    for (int axis = 1; axis < shape.ndim; axis++)
+        item_bytes *= shape.sizes[axis];
+    PyObject *const *rows = object_items(row_array, NULL);
+    if (!rows || item_bytes <= 0)
+        return PyErr_Format(PyExc_ValueError, "expected contiguous objects, and items with bytes");
+    const i64 row_count = array_size(row_array);
+    shape.sizes[0] = count_items(rows, row_count, item_bytes);
+    if (shape.sizes[0] < 0) return Py_NewRef(Py_None);
+
+    PyObject *values = concatenate_rows(rows, row_count, &shape, dtype, is_bfloat16);
+    PyObject *lengths = values ? measure_rows(row_array, item_bytes) : NULL;
+    PyObject *both = lengths ? PyTuple_Pack(2, values, lengths) : NULL;
     Py_XDECREF(values);
     Py_XDECREF(lengths);
     return both;
 }
 
-/* One word of each pick or span, as a new tensor of `dtype`. The first two arguments are contiguous
- * int64 `rows`, and an index into their last axis. A bool is whether the word has `mark`. */
-static PyObject *words_as(PyObject *dtype, PyObject *const *arguments, i64 mark) {
-    const Array *rows = (Array *)arguments[0];
-    const i64 word = PyLong_AsLongLong(arguments[1]);
-    bool are_rows = array_bytes(arguments[0]) >= 0 && rows->ndim && itemsize_of(rows->dtype) == 8;
-    if (!are_rows || word < 0 || word >= rows->shape[rows->ndim - 1])
+/* Makes a tensor of one field of some anchor infos or row infos. `info_array` is a contiguous int64
+ * array of them, and `field_object` is an index into its last axis. By `dtype`, the field is copied
+ * as it is, converted from float64 to float32, or tested for the bit `flag`. */
+static PyObject *copy_field(PyObject *info_array, PyObject *field_object, PyObject *dtype,
+                            i64 flag) {
+    const NumpyArray *infos = (NumpyArray *)info_array;
+    const i64 field = PyLong_AsLongLong(field_object);
+    bool are_infos =
+        array_bytes(info_array) >= 0 && infos->ndim && itemsize_of(infos->dtype) == sizeof(i64);
+    if (!are_infos || !is_in_range(field, infos->shape[infos->ndim - 1]))
         return PyErr_Format(PyExc_ValueError, "expected contiguous rows of words, and one's index");
     Shape shape;
-    shape.ndim = rows->ndim - 1;
-    memcpy(shape.sizes, rows->shape, shape.ndim * sizeof(i64));
+    shape.ndim = infos->ndim - 1;
+    memcpy(shape.sizes, infos->shape, shape.ndim * sizeof(i64));
     PyObject *array = make_array(&shape, dtype);
     if (!array) return NULL;
 
     const i64 count = array_size(array);
-    const i64 stride = rows->shape[shape.ndim];
-    const i64 *from = (const i64 *)rows->data + word;
+    const i64 stride = infos->shape[shape.ndim];
+    const i64 *from = (const i64 *)infos->data + field;
     void *to = array_data(array);
     if (dtype == int64_dtype)
-        for (i64 at = 0; at < count; at++)
-            ((i64 *)to)[at] = from[at * stride];
+        for (i64 i = 0; i < count; i++)
+            ((i64 *)to)[i] = from[i * stride];
     else if (dtype == float32_dtype)
-        for (i64 at = 0; at < count; at++)
-            ((float *)to)[at] = ((const double *)from)[at * stride];
+        for (i64 i = 0; i < count; i++)
+            ((float *)to)[i] = ((const double *)from)[i * stride];
     else
-        for (i64 at = 0; at < count; at++)
-            ((bool *)to)[at] = from[at * stride] & mark;
+        for (i64 i = 0; i < count; i++)
+            ((bool *)to)[i] = from[i * stride] & flag;
     return into_tensor(array, false);
 }
 
-/* copy_word(rows, word): rows[..., word], as a tensor. */
 static PyObject *copy_word(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    return has_arguments(count, 2) ? words_as(int64_dtype, arguments, 0) : NULL;
+    if (!has_arguments(count, 2)) return NULL;
+    PyObject *infos = arguments[0];
+    PyObject *field = arguments[1];
+    return copy_field(infos, field, int64_dtype, 0);
 }
 
-/* copy_real(rows, word): the same as float32s, for a word that holds the bits of a float64. */
 static PyObject *copy_real(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    return has_arguments(count, 2) ? words_as(float32_dtype, arguments, 0) : NULL;
+    if (!has_arguments(count, 2)) return NULL;
+    PyObject *infos = arguments[0];
+    PyObject *field = arguments[1];
+    return copy_field(infos, field, float32_dtype, 0);
 }
 
-/* copy_flag(rows, word, mark): whether that word has the bit `mark`, as a tensor. */
 static PyObject *copy_flag(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     if (!has_arguments(count, 3)) return NULL;
-    const i64 mark = PyLong_AsLongLong(arguments[2]);
-    return PyErr_Occurred() ? NULL : words_as(bool_dtype, arguments, mark);
+    PyObject *infos = arguments[0];
+    PyObject *field = arguments[1];
+    const i64 flag = PyLong_AsLongLong(arguments[2]);
+    return PyErr_Occurred() ? NULL : copy_field(infos, field, bool_dtype, flag);
 }
 
-#define FUNCTION(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL}
+#define FUNCTION(name)                                                                             \
+    {.ml_name = #name, .ml_meth = (PyCFunction)(void (*)(void))name, .ml_flags = METH_FASTCALL}
 static PyMethodDef functions[] = {
     FUNCTION(new_array),
     FUNCTION(new_outputs),
@@ -255,7 +311,7 @@ static PyMethodDef functions[] = {
 
 static bool find_numpy_functions(void) {
     PyObject *table = import_attribute("numpy._core._multiarray_umath", "_ARRAY_API");
-    if (!table) { /* NumPy 1 */
+    if (!table) { /* NumPy 1 has the module under another name. */
         PyErr_Clear();
         table = import_attribute("numpy.core._multiarray_umath", "_ARRAY_API");
     }
@@ -264,18 +320,23 @@ static bool find_numpy_functions(void) {
     return numpy_functions;
 }
 
-static PyObject *dtype_named(const char *name) {
+static bool find_dtype(PyObject **dtype, const char *name) {
     PyObject *type = import_attribute("numpy", "dtype");
-    PyObject *dtype = type ? PyObject_CallFunction(type, "s", name) : NULL;
+    *dtype = type ? PyObject_CallFunction(type, "s", name) : NULL;
     Py_XDECREF(type);
-    return dtype;
+    return *dtype;
 }
 
+static bool find_in_torch(PyObject **value, const char *name) {
+    *value = import_attribute("torch", name);
+    return *value;
+}
+
+/* Looks up what this file needs from torch and NumPy, and adds its functions to the module. Returns
+ * 0, or -1 with an exception set. */
 int outputs_init(PyObject *module) {
-    bool is_ready = find_numpy_functions() &&
-                    (from_numpy = import_attribute("torch", "from_numpy")) &&
-                    (bfloat16 = import_attribute("torch", "bfloat16")) &&
-                    (int64_dtype = dtype_named("int64")) &&
-                    (float32_dtype = dtype_named("float32")) && (bool_dtype = dtype_named("bool"));
+    bool is_ready = find_numpy_functions() && find_in_torch(&from_numpy, "from_numpy") &&
+                    find_in_torch(&bfloat16, "bfloat16") && find_dtype(&int64_dtype, "int64") &&
+                    find_dtype(&float32_dtype, "float32") && find_dtype(&bool_dtype, "bool");
     return is_ready ? PyModule_AddFunctions(module, functions) : -1;
 }

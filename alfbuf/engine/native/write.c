@@ -1,119 +1,188 @@
-/* Checking the arguments of `append`. On anything unusual it gives up, and Python takes over. */
+/* Checking the arguments of `append`, and turning them into a Write.
+ *
+ * Each function here returns false on anything unusual. The call is then REFUSED, and Python
+ * converts the inputs or raises the error.
+ */
 #include "write.h"
 
-static bool open_env_ids(Scratch *scratch, PyObject *given, Write *write) {
-    i64 envs = write->store->index.envs;
-    Outer outer = {PyLong_CheckExact(given) ? 0 : 1, {-1}};
-    const i64 *ids = given == Py_None ? NULL : copy_of_leaf(scratch, given, &INTEGER, &outer);
-    if (given != Py_None && !ids) return false;
-    write->count = !ids ? envs : outer.count ? outer.sizes[0] : 1;
-    if (!(write->parts = scratch_take(scratch, write->count, sizeof(Part)))) return false;
+/* Returns whether `count` env ids, which are all in range, are distinct. */
+static bool are_distinct(Scratch *scratch, const i64 *ids, i64 count, i64 envs) {
     bool is_rising = true;
-    for (i64 at = 0; at < write->count; at++) {
-        write->parts[at].env = ids ? ids[at] : at;
-        if (ids && (u64)ids[at] >= (u64)envs) return false;
-        is_rising &= !ids || !at || ids[at - 1] < ids[at];
-    }
+    for (i64 i = 1; i < count; i++)
+        is_rising &= ids[i - 1] < ids[i];
     if (is_rising) return true;
-    char *is_seen = scratch_take(scratch, envs, 1);
-    if (is_seen) memset(is_seen, 0, envs);
-    for (i64 at = 0; is_seen && at < write->count; at++)
-        if (is_seen[ids[at]]++) return false;
-    return is_seen;
-}
 
-/* Gives a final row to each part that ends an episode. `outer` has the axes of one step. */
-static bool open_finals(Engine *self, Scratch *scratch, PyObject *given, Outer outer,
-                        Write *write) {
-    const Store *store = &self->store;
-    const Format *formats = store->formats + store->first_observation;
-    PyObject *outline = self->observation_outline, *const *each = NULL;
-    const char **batch = NULL;
-    for (i64 at = 0; at < write->count; at++) {
-        i64 last = (at + 1) * write->steps - 1, count = store->observations;
-        if (!(write->terminated[last] | write->truncated[last] | (write->mode & WHOLE_EPISODE)))
-            continue;
-        if (!each && !batch && outer.count && !outer.is_converted)
-            each = items_for_each_env(scratch, given, outline, write->count);
-        if (!each && !batch) {
-            if (!(batch = scratch_take(scratch, count, sizeof(char *)))) return false;
-            if (!open_record(scratch, given, outline, formats, count, &outer, batch)) return false;
-        }
-        const char **final = write->parts[at].final = scratch_take(scratch, count, sizeof(char *));
-        if (!final) return false;
-        if (each && !open_record(scratch, each[at], outline, formats, count, &(Outer){0}, final))
-            return false;
-        for (i64 leaf = 0; batch && leaf < count; leaf++)
-            final[leaf] =
-                batch[leaf] + at * store->columns[store->first_observation + leaf].row_bytes;
-        write->parts[at].length++, write->rows++;
+    bool *is_seen = scratch_alloc(scratch, envs, sizeof(bool));
+    if (!is_seen) return false;
+    memset(is_seen, 0, envs * sizeof(bool));
+    for (i64 i = 0; i < count; i++) {
+        if (is_seen[ids[i]]) return false;
+        is_seen[ids[i]] = true;
     }
     return true;
 }
 
-static bool has_endings(const Write *write) {
+/* Makes an EnvWrite for each env id. `env_ids` is None for all envs, one int, or distinct ids. */
+static bool parse_env_ids(Scratch *scratch, PyObject *env_ids, Write *write) {
+    i64 envs = write->store->index.envs;
+    i64 count = envs;
+    const i64 *ids = NULL;
+    if (env_ids != Py_None) {
+        LeadingAxes leading = {.count = PyLong_CheckExact(env_ids) ? 0 : 1, .sizes = {UNKNOWN}};
+        ids = read_leaf_copy(scratch, env_ids, &INT64_FORMAT, &leading);
+        if (!ids) return false;
+        count = count_leading_rows(&leading);
+    }
+    EnvWrite *env_writes = scratch_alloc(scratch, count, sizeof(EnvWrite));
+    if (!env_writes) return false;
+    write->env_count = count;
+    write->env_writes = env_writes;
+    for (i64 i = 0; i < count; i++) {
+        if (ids && !is_in_range(ids[i], envs)) return false;
+        env_writes[i].env = ids ? ids[i] : i;
+    }
+    return !ids || are_distinct(scratch, ids, count, envs);
+}
+
+/* Sets the length of each EnvWrite: from `extents`, or to all the steps if that is None. */
+static bool parse_extents(Scratch *scratch, PyObject *extents, Write *write) {
+    const i64 *lengths = NULL;
+    if (extents != Py_None) {
+        LeadingAxes leading = {.count = 2, .sizes = {EXTENT_ROWS, write->env_count}};
+        const i64 *values = read_leaf_copy(scratch, extents, &INT64_FORMAT, &leading);
+        if (!values) return false;
+        lengths = values + LENGTHS * write->env_count;
+    }
+    for (i64 i = 0; i < write->env_count; i++) {
+        EnvWrite *env_write = &write->env_writes[i];
+        env_write->length = lengths ? clamp(lengths[i], 0, write->steps) : write->steps;
+        env_write->most_rows_kept = most_rows_per_env(write->store);
+        write->rows += env_write->length;
+    }
+    return true;
+}
+
+/* Returns whether an env's last step in this write ends an episode. */
+static bool ends_episode(const Write *write, i64 env_index) {
+    i64 last_step = (env_index + 1) * write->steps - 1;
+    return write->terminated[last_step] | write->truncated[last_step] |
+           (write->mode & WHOLE_EPISODE);
+}
+
+/* Reads the leaves of an observation. Returns an array of them, or NULL. */
+static const char **read_observation(Binding *binding, Scratch *scratch, PyObject *observation,
+                                     LeadingAxes leading) {
+    const Store *store = &binding->store;
+    const LeafFormat *formats = store->formats + store->first_observation_leaf;
+    i64 count = store->observation_leaf_count;
+    const char **leaves = scratch_alloc(scratch, count, sizeof(char *));
+    if (!leaves) return NULL;
+    bool is_read = read_record(scratch, observation, binding->observation_structure, formats, count,
+                               &leading, leaves);
+    return is_read ? leaves : NULL;
+}
+
+/* Returns the leaves of one env's observation, given leaves that have a row for each env. */
+static const char **observation_in_batch(const Store *store, Scratch *scratch, const char **batch,
+                                         i64 env_index) {
+    const Column *columns = store->columns + store->first_observation_leaf;
+    const char **leaves = scratch_alloc(scratch, store->observation_leaf_count, sizeof(char *));
+    if (!leaves) return NULL;
+    for (i64 leaf = 0; leaf < store->observation_leaf_count; leaf++)
+        leaves[leaf] = batch[leaf] + env_index * columns[leaf].row_bytes;
+    return leaves;
+}
+
+/* Adds a final row to each env whose last step ends an episode. `final` is either a batch of
+ * observations with the axes `step_axes`, or a list with one for each env. It is read only if some
+ * episode ends, and of a list only the items that are needed are read. */
+static bool parse_final_observations(Binding *binding, Scratch *scratch, PyObject *final,
+                                     LeadingAxes step_axes, Write *write) {
+    i64 first_ending = 0;
+    while (first_ending < write->env_count && !ends_episode(write, first_ending))
+        first_ending++;
+    if (first_ending == write->env_count) return true;
+
+    PyObject *const *items = NULL;
+    if (step_axes.count && !step_axes.is_converted)
+        items =
+            items_for_each_env(scratch, final, binding->observation_structure, write->env_count);
+    const char **batch = items ? NULL : read_observation(binding, scratch, final, step_axes);
+    if (!items && !batch) return false;
+
+    for (i64 i = first_ending; i < write->env_count; i++) {
+        if (!ends_episode(write, i)) continue;
+        EnvWrite *env_write = &write->env_writes[i];
+        if (items)
+            env_write->final_observation =
+                read_observation(binding, scratch, items[i], (LeadingAxes){0});
+        else
+            env_write->final_observation = observation_in_batch(write->store, scratch, batch, i);
+        if (!env_write->final_observation) return false;
+        env_write->length++;
+        write->rows++;
+    }
+    return true;
+}
+
+/* Returns whether any step of the write has a flag set. */
+static bool has_flagged_step(const Write *write) {
     char any = 0;
-    for (i64 at = 0; at < write->count * write->steps; at++)
-        any |= write->terminated[at] | write->truncated[at];
+    for (i64 i = 0; i < write->env_count * write->steps; i++)
+        any |= write->terminated[i] | write->truncated[i];
     return any;
 }
 
-bool check_priorities(Engine *self, Scratch *scratch, const double *values, i64 count, long mode,
-                      double *largest) {
-    bool are_sound = self->store.priorities.base;
-    double found = 0;
-    for (i64 at = 0; at < count; at++) {
-        are_sound &= (values[at] >= 0) & (values[at] < INFINITY);
-        found = values[at] > found ? values[at] : found;
-    }
-    *largest = found;
-    if (!are_sound || mode & CONVERTED || !Py_SIZE(self->weighting)) return are_sound;
-    const double *alpha_and_eps = read_settings(scratch, self->weighting);
-    return alpha_and_eps && is_admissible(found, alpha_and_eps);
+/* Reads the priorities, which have the same leading axes as the record's leaves. */
+static bool parse_priorities(Binding *binding, Scratch *scratch, PyObject *priorities,
+                             LeadingAxes leading, Write *write) {
+    write->priorities = read_leaf_copy(scratch, priorities, &FLOAT64_FORMAT, &leading);
+    if (!write->priorities) return false;
+    return check_priorities(binding, scratch, write->priorities, write->env_count * write->steps,
+                            write->mode, &write->largest_priority);
 }
 
-static bool open_extents(Scratch *scratch, PyObject *given, Write *write) {
-    Outer outer = {2, {EXTENTS, write->count}};
-    const i64 *rows = given == Py_None ? NULL : copy_of_leaf(scratch, given, &INTEGER, &outer);
-    for (i64 at = 0; at < write->count; at++) {
-        Part *part = &write->parts[at];
-        write->rows += part->length = rows ? clamp(rows[at], 0, write->steps) : write->steps;
-        part->most_kept = longest_ring(write->store);
-    }
-    return rows || given == Py_None;
-}
+/* Fills `write`, whose `store` and `mode` are set already, from the arguments of `append`. An
+ * exception may or may not be set if it returns false. */
+bool parse_write(Binding *binding, Scratch *scratch, PyObject *record, PyObject *env_ids,
+                 PyObject *final, PyObject *priorities, PyObject *extents, Write *write) {
+    const Store *store = &binding->store;
+    bool is_converted = write->mode & CONVERTED;
+    bool has_time = is_converted || write->mode & TIME_AXIS;
+    if (!parse_env_ids(scratch, env_ids, write)) return false;
 
-bool open_write(Engine *self, Scratch *scratch, PyObject *const *arguments, Write *write) {
-    PyObject *record = arguments[0], *env_ids = arguments[1], *final = arguments[3];
-    PyObject *priorities = arguments[4], *extents = arguments[5];
-    const Store *store = &self->store;
-    if (!open_env_ids(scratch, env_ids, write)) return false;
-    bool is_converted = write->mode & CONVERTED, has_time = is_converted || write->mode & TIME_AXIS;
-    Outer step = {!PyLong_CheckExact(env_ids), {write->count}, is_converted}, all = step;
-    if (has_time) all.sizes[all.count++] = -1;
-    write->leaves = scratch_take(scratch, store->leaves, sizeof(char *));
-    if (!write->leaves || !open_record(scratch, record, self->outline, store->formats,
-                                       store->leaves, &all, write->leaves))
+    /* If the env id is a single int, the leaves have no axis for the envs. */
+    LeadingAxes step_axes = {
+        .count = PyLong_CheckExact(env_ids) ? 0 : 1,
+        .sizes = {write->env_count},
+        .is_converted = is_converted,
+    };
+    LeadingAxes record_axes = step_axes;
+    if (has_time) record_axes.sizes[record_axes.count++] = UNKNOWN;
+    write->leaves = scratch_alloc(scratch, store->leaf_count, sizeof(char *));
+    if (!write->leaves) return false;
+    if (!read_record(scratch, record, binding->structure, store->formats, store->leaf_count,
+                     &record_axes, write->leaves))
         return false;
-    write->steps = has_time ? all.sizes[all.count - 1] : 1;
+    write->steps = has_time ? record_axes.sizes[record_axes.count - 1] : 1;
+
     bool must_fit = write->mode & (NO_OVERWRITE | MUST_FIT);
-    if (must_fit && write->steps > longest_ring(store)) return false;
-    if (!open_extents(scratch, extents, write)) return false;
-    if (store->index.tags.base) {
-        write->terminated = write->leaves[store->terminated];
+    if (must_fit && write->steps > most_rows_per_env(store)) return false;
+    if (!parse_extents(scratch, extents, write)) return false;
+
+    if (has_episodes(&store->index)) {
+        write->terminated = write->leaves[store->terminated_leaf];
         write->truncated =
-            write->leaves[store->truncated < 0 ? store->terminated : store->truncated];
+            store->truncated_leaf < 0 ? write->terminated : write->leaves[store->truncated_leaf];
     }
     if (final != Py_None) {
-        bool may_have_final =
-            is_converted ? store->observations : store->adds_final_rows && !has_time;
-        if (!may_have_final || !write->steps || !open_finals(self, scratch, final, step, write))
-            return false;
-    } else if (!is_converted && store->adds_final_rows && has_endings(write)) {
-        return false;
+        bool takes_final =
+            is_converted ? store->observation_leaf_count > 0 : store->adds_final_rows && !has_time;
+        if (!takes_final || !write->steps) return false;
+        if (!parse_final_observations(binding, scratch, final, step_axes, write)) return false;
+    } else if (!is_converted && store->adds_final_rows && has_flagged_step(write)) {
+        return false; /* An episode ends, and its final observation is missing. */
     }
-    if (priorities == Py_None) return true;
-    return (write->priorities = copy_of_leaf(scratch, priorities, &DOUBLE, &all)) &&
-           check_priorities(self, scratch, write->priorities, write->count * write->steps,
-                            write->mode, &write->largest_priority);
+    return priorities == Py_None ||
+           parse_priorities(binding, scratch, priorities, record_axes, write);
 }

@@ -43,9 +43,11 @@ def test_it_fails_without_the_recheck(tmp_path):
     package = shutil.copytree(Path(alfbuf.__file__).parent, tmp_path / "alfbuf", ignore=ignored)
     native = package / "engine/native"
     check = "return atomic_load_explicit(oldest"
-    source = (native / "host.h").read_text()
+    source = (native / "store.h").read_text()
     assert check in source
-    (native / "host.h").write_text(source.replace(check, check.replace("return", "return true ||")))
+    (native / "store.h").write_text(
+        source.replace(check, check.replace("return", "return true ||"))
+    )
     compiler = ["gcc", "-shared", "-fPIC", "-w", f"-I{sysconfig.get_path('include')}"]
     subprocess.run([*compiler, *native.rglob("*.c"), "-o", native / "_host.so"], check=True)
     environment = os.environ | {
@@ -83,7 +85,8 @@ def test_threads_that_write_and_gather_large_rows_see_whole_ones(twin, two_threa
 
     def write(value):
         while not is_over.is_set():
-            buffer.add_batch(np.full((1, *ROW.shape), value := value + 2))
+            value += 2
+            buffer.add_batch(np.full((1, *ROW.shape), value))
 
     with ThreadPoolExecutor(2) as pool:
         writers = [pool.submit(write, first) for first in (1, 2)]
@@ -109,13 +112,13 @@ def test_threads_move_large_items_through_a_queue_once_and_in_order():
 
     with ThreadPoolExecutor(4) as pool:
         consumers = [pool.submit(consume) for _ in range(2)]
-        assert [*pool.map(produce, [0, 1])] == [None, None]
+        assert list(pool.map(produce, [0, 1])) == [None, None]
         found = [consumer.result() for consumer in consumers]
-    assert sorted(found[0] + found[1]) == [*range(80)]
-    for values in (
-        [value for value in each if value % 2 == odd] for each in found for odd in (0, 1)
-    ):
-        assert values == sorted(values)
+    assert sorted(found[0] + found[1]) == list(range(80))
+    for consumed in found:
+        for producer in (0, 1):
+            values = [value for value in consumed if value % 2 == producer]
+            assert values == sorted(values)
 
 
 def test_a_child_forked_after_a_threaded_gather_can_make_one(twin, two_threads):

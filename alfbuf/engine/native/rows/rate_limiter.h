@@ -1,50 +1,60 @@
-/* The limiter's rule. pace.py says the same. */
+/* The rate limiter's rule, which engine/rate_limiter.py also states for Python. The caller holds
+ * the lock. `added` is always the number of rows that have been added so far. */
 #pragma once
 
 #include "ring.h"
 
+/* What writers and learners tell each other. */
 typedef struct {
-    i64 last_write, last_draw, may_pass;
-} Notes;
+    i64 last_write; /* the rows of the last write that was asked for */
+    i64 last_draw;  /* the anchors of the last batch that was asked for */
+    i64 may_pass;   /* whether one write may pass, because a learner found no valid anchor */
+} LimiterNotes;
 
 typedef struct {
-    double ratio, tolerance;
+    double ratio; /* the anchors to draw for each row that is added */
+    double tolerance;
     i64 min_size;
-    i64 *drawn; /* 0 if there is no limiter */
-    Notes *notes;
+    i64 *drawn; /* the number of anchors drawn so far; NULL if there is no limiter */
+    LimiterNotes *notes;
 } RateLimiter;
 
+/* A call that is TOO_EARLY has to wait for the other side. One that is TOO_LARGE is an error. */
 typedef enum { ADMITTED, TOO_EARLY, TOO_LARGE } Verdict;
 
-INLINE double anchors_due(const RateLimiter *rate_limiter, i64 added) {
-    return rate_limiter->ratio * (added - rate_limiter->min_size) - *rate_limiter->drawn;
+/* Returns by how many anchors the learners are behind. It is negative if they are ahead. */
+INLINE double anchors_due(const RateLimiter *limiter, i64 added) {
+    return limiter->ratio * (added - limiter->min_size) - *limiter->drawn;
 }
 
-/* Whether calls of these sizes could block each other. */
-INLINE bool lacks_slack(const RateLimiter *rate_limiter, i64 rows, i64 anchors) {
-    return (rate_limiter->ratio * most(rows, 1) + most(anchors, 1)) / 2 > rate_limiter->tolerance;
+/* Returns whether writes and batches of these sizes could block each other for ever. */
+INLINE bool could_deadlock(const RateLimiter *limiter, i64 rows, i64 anchors) {
+    return (limiter->ratio * max64(rows, 1) + max64(anchors, 1)) / 2 > limiter->tolerance;
 }
 
-INLINE Verdict admit_write(const RateLimiter *rate_limiter, i64 added, i64 rows) {
-    Notes *notes = rate_limiter->notes;
-    if (added < rate_limiter->min_size) return ADMITTED;
-    if (lacks_slack(rate_limiter, rows, notes->last_draw)) return TOO_LARGE;
+/* Decides whether `rows` may be added now, and notes the size of the write. */
+INLINE Verdict admit_write(const RateLimiter *limiter, i64 added, i64 rows) {
+    LimiterNotes *notes = limiter->notes;
+    if (added < limiter->min_size) return ADMITTED;
+    if (could_deadlock(limiter, rows, notes->last_draw)) return TOO_LARGE;
     bool may_pass = notes->may_pass;
-    notes->last_write = rows, notes->may_pass = false;
-    return may_pass || anchors_due(rate_limiter, added + rows) <= rate_limiter->tolerance
-               ? ADMITTED
-               : TOO_EARLY;
+    notes->last_write = rows;
+    notes->may_pass = false;
+    if (may_pass || anchors_due(limiter, added + rows) <= limiter->tolerance) return ADMITTED;
+    return TOO_EARLY;
 }
 
-INLINE Verdict admit_draw(const RateLimiter *rate_limiter, i64 added, i64 anchors) {
-    if (lacks_slack(rate_limiter, rate_limiter->notes->last_write, anchors)) return TOO_LARGE;
-    rate_limiter->notes->last_draw = anchors;
-    bool is_due = added >= rate_limiter->min_size &&
-                  anchors_due(rate_limiter, added) - anchors >= -rate_limiter->tolerance;
+/* Decides whether `anchors` may be drawn now, and notes the size of the batch. */
+INLINE Verdict admit_draw(const RateLimiter *limiter, i64 added, i64 anchors) {
+    if (could_deadlock(limiter, limiter->notes->last_write, anchors)) return TOO_LARGE;
+    limiter->notes->last_draw = anchors;
+    bool is_due =
+        added >= limiter->min_size && anchors_due(limiter, added) - anchors >= -limiter->tolerance;
     return is_due ? ADMITTED : TOO_EARLY;
 }
 
-INLINE void note_draw(const RateLimiter *rate_limiter, i64 anchors) {
-    *rate_limiter->drawn += anchors;
-    rate_limiter->notes->may_pass = false;
+/* Counts the anchors of a batch that is being drawn. */
+INLINE void count_draw(const RateLimiter *limiter, i64 anchors) {
+    *limiter->drawn += anchors;
+    limiter->notes->may_pass = false;
 }

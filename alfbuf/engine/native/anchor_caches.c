@@ -80,6 +80,7 @@ bool prepare_weights(const Store *store, const Weighting *weighting) {
     return true;
 }
 
+/* Calls `refresh_env` for each env, and prefetches the tree nodes that later envs will change. */
 VECTORISED static void refresh_all_envs(const Store *store, AnchorCache cache, AnchorRule rule,
                                         Weighting weighting) {
     const Index index = store->index;
@@ -292,6 +293,7 @@ static void store_priorities(const Store *store, Update update, const Weighting 
     store->weights_state->is_valid = true;
 }
 
+/* Sets the priorities of those of the given rows that are still stored. It takes the lock. */
 int call_update(Binding *binding, Scratch *scratch, PyObject *env_ids, PyObject *positions,
                 PyObject *priorities, PyObject *mode) {
     const Store *store = &binding->store;

@@ -349,7 +349,7 @@ INLINE void publish(const Store *store, const Index *index, Journal journal) {
 }
 
 /* Clears each `may_get_final_row` that is BEING_CLEARED. This comes after the cursors are
- * published, so the worst that a death can do is to have one more row taken for a final row. */
+ * published, so the worst that a death can do is to have one more row treated as a final row. */
 INLINE void finish_clearing(const Write *write, const Index *index) {
     for (i64 i = 0; i < write->env_count; i++) {
         const EnvWrite *env_write = &write->env_writes[i];
@@ -497,6 +497,7 @@ static Status make_room(Binding *binding, SpaceNeeded needed) {
     return result ? BUSY : RAISED;
 }
 
+/* Adds the rows of one write as a single commit. `Engine.append` describes the arguments. */
 int call_append(Binding *binding, Scratch *scratch, PyObject *record, PyObject *env_ids,
                 PyObject *mode, PyObject *final, PyObject *priorities, PyObject *extents) {
     const Store *store = &binding->store;

@@ -102,6 +102,7 @@ uint32_t extend_crc(uint32_t crc, const char *data, size_t size) {
     return ~by_tables(remainder, bytes + done, size - done);
 }
 
+/* Offers `extend_crc` to Python, with the arguments of zlib.crc32. */
 PyObject *python_crc32(PyObject *module, PyObject *arguments) {
     Py_buffer data;
     unsigned int crc = 0;

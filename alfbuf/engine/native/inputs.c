@@ -200,8 +200,8 @@ static bool lies_in_storage(const InputArray *input, const char *start, uintptr_
     return offset <= size && extent <= size - offset;
 }
 
-/* The call holds the tensor's storage, and not only the tensor, because another thread may assign
- * the tensor's `data`. */
+/* Describes a tensor on the host. The call holds its storage, and not only the tensor, because
+ * another thread may assign the tensor's `data`. */
 static bool view_tensor(Scratch *scratch, PyObject *tensor, InputArray *input) {
     /* A negated tensor is a lazy view whose memory holds other values. */
     if (!is_false(call_method(tensor, methods.is_neg))) return false;

@@ -275,6 +275,7 @@ static PyObject *copy_field(PyObject *info_array, PyObject *field_object, PyObje
     return into_tensor(array, false);
 }
 
+/* Copies an int64 field of some anchor infos or row infos to a tensor. */
 static PyObject *copy_word(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     if (!has_arguments(count, 2)) return NULL;
     PyObject *infos = arguments[0];
@@ -282,6 +283,7 @@ static PyObject *copy_word(PyObject *module, PyObject *const *arguments, Py_ssiz
     return copy_field(infos, field, int64_dtype, 0);
 }
 
+/* Copies a float64 field of some anchor infos to a float32 tensor. */
 static PyObject *copy_real(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     if (!has_arguments(count, 2)) return NULL;
     PyObject *infos = arguments[0];
@@ -289,6 +291,7 @@ static PyObject *copy_real(PyObject *module, PyObject *const *arguments, Py_ssiz
     return copy_field(infos, field, float32_dtype, 0);
 }
 
+/* Makes a bool tensor that says which row infos have a flag. */
 static PyObject *copy_flag(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     if (!has_arguments(count, 3)) return NULL;
     PyObject *infos = arguments[0];

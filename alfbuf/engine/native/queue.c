@@ -81,6 +81,7 @@ static void copy_pinned_items(const Take *take, Claim claim, i64 bytes) {
     lock_release(store->lock);
 }
 
+/* Moves the queue's oldest `count` rows to the outputs, or returns EMPTY if it has fewer. */
 int call_take(Binding *binding, Scratch *scratch, PyObject *count, PyObject *outputs) {
     const Store *store = &binding->store;
     Take take = {

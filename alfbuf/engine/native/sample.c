@@ -238,6 +238,7 @@ static Status make_batch(Binding *binding, Scratch *scratch, PyObject *prepared,
     return status;
 }
 
+/* Draws anchors, and fills the row infos and the outputs for them. */
 int call_sample(Binding *binding, Scratch *scratch, PyObject *prepared, PyObject *anchor_infos,
                 PyObject *row_infos, PyObject *outputs, PyObject *mode) {
     /* Online holds the lock throughout, so that no new row is lost to a writer. The lock is
@@ -250,6 +251,7 @@ int call_sample(Binding *binding, Scratch *scratch, PyObject *prepared, PyObject
     return status;
 }
 
+/* Fills the row infos and the outputs for the anchors that the caller has put in `anchor_infos`. */
 int call_read(Binding *binding, Scratch *scratch, PyObject *prepared, PyObject *anchor_infos,
               PyObject *row_infos, PyObject *outputs, PyObject *mode) {
     long mode_bits = PyLong_AsLong(mode);
@@ -258,6 +260,7 @@ int call_read(Binding *binding, Scratch *scratch, PyObject *prepared, PyObject *
                       source);
 }
 
+/* Fills only the anchor infos, and reads no rows. For an empty batch, it only finds the masses. */
 int call_draw(Binding *binding, Scratch *scratch, PyObject *prepared, PyObject *anchor_infos,
               PyObject *mode) {
     Batch batch;

@@ -60,9 +60,8 @@ typedef struct {
     SpaceNeeded needed; /* set when the status is TOO_SMALL */
 
     /* The rest is only for a store that has byte fields. */
-    EnvBytes *env_bytes; /* [env_count] */
-    i64 loads; /* the signal LOADS when the values were encoded; ANY_LOADS if none has a reference
-                */
+    EnvBytes *env_bytes;      /* [env_count] */
+    i64 loads;                /* the signal LOADS at encoding; ANY_LOADS without references */
     uint32_t *reference_crcs; /* one for each byte field */
 } Write;
 

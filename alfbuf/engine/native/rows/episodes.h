@@ -113,6 +113,7 @@ INLINE bool begin_whole_episode(const Index *index, EpisodeCursors *cursors) {
     return may_get_final_row;
 }
 
+/* Closes a whole episode, and restores what `begin_whole_episode` returned. */
 INLINE void end_whole_episode(EpisodeCursors *cursors, bool may_get_final_row) {
     cursors->phase = CLOSED;
     cursors->may_get_final_row = may_get_final_row;

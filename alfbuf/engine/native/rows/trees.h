@@ -14,8 +14,7 @@ enum { FANOUT_BITS = 3, FANOUT = 1 << FANOUT_BITS, MOST_LEVELS = 11 };
 /* The shape of one env's tree, as `tree_levels` in store/runtime.py gives it. */
 typedef struct {
     i64 count;
-    i64 starts[MOST_LEVELS +
-               1]; /* the index of each level's first node, and then the tree's size */
+    i64 starts[MOST_LEVELS + 1]; /* the index of each level's first node, and then the size */
 } Levels;
 
 typedef struct {
@@ -30,6 +29,7 @@ typedef struct {
     bool has_tree;  /* if not, the bits and trees are unused, and the whole interval is valid */
 } AnchorCache;
 
+/* Returns the address of a node's sum in an env's tree. Level 0 is the one just above the slots. */
 INLINE double *node_of(const AnchorCache *cache, i64 env, i64 level, i64 node) {
     const Levels *levels = cache->levels;
     return cache->trees + env * levels->starts[levels->count] + levels->starts[level] + node;

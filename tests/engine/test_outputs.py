@@ -43,11 +43,14 @@ def test_an_output_is_an_ordinary_tensor_over_its_array(dtype, outer):
 
 
 def test_the_memory_of_a_freed_output_is_used_again(read):
+    # Earlier tests may have filled the pool. So many requests use or free every block in it.
+    emptied_the_pool = [read(0) for _ in range(400)]
     address = read(1).data_ptr()
     others = [np.ones(WIDTH + extra, np.uint8) for extra in range(0, 160, 16)]
     held = [read(2) for _ in range(64)]
     assert address in [tensor.data_ptr() for tensor in held]
     assert all(other.all() for other in others)
+    assert address not in [tensor.data_ptr() for tensor in emptied_the_pool]
 
 
 HOLDERS = {

@@ -9,7 +9,7 @@ import torch
 
 from alfbuf.errors import DTypeError, InvalidValueError, ShapeError, UnsupportedError
 from alfbuf.ragged import Ragged as Ragged  # Pickles of release 0.1.0 look for it here.
-from alfbuf.specs import CARRIERS, DTypeLike, OuterDims, TensorSpec
+from alfbuf.specs import NUMPY_DTYPES, DTypeLike, OuterDims, TensorSpec, bytes_of
 
 LONGEST_BLOCK = 32  # The most frames of video from one key frame up to the next.
 LARGEST_VALUE = 2**30  # The most bytes of one field of one row.
@@ -74,7 +74,7 @@ class CompressedSpec(ByteSpec):
         if not isinstance(spec, TensorSpec) or isinstance(spec, ByteSpec):
             raise InvalidValueError(f"expected a plain TensorSpec to compress, got {spec!r:.80}")
         all_settings = _complete_settings(codec, settings)
-        if not 0 < spec.numel * spec.dtype.itemsize <= LARGEST_VALUE:
+        if not 0 < bytes_of(spec) <= LARGEST_VALUE:
             raise ShapeError(f"a compressed value has from 1 byte to 1 GiB, and {spec} has not")
         super().__init__(spec.shape, spec.dtype)
         object.__setattr__(self, "spec", spec)
@@ -235,7 +235,7 @@ class TextSpec(ObjectSpec):
         return f"TextSpec(){self._describe_added_axes()}"
 
 
-def is_object(spec: TensorSpec) -> bool:
+def is_ragged_or_text(spec: TensorSpec) -> bool:
     """Returns whether `spec` is that of a ragged or a text field."""
     return isinstance(spec, ObjectSpec)
 
@@ -245,9 +245,9 @@ def block_of(spec: TensorSpec) -> int:
     return spec.block if isinstance(spec, CompressedSpec) else 0
 
 
-def carrier_of(spec: TensorSpec) -> np.dtype[Any]:
+def numpy_dtype_of(spec: TensorSpec) -> np.dtype[Any]:
     """Returns the NumPy dtype of the arrays that hold this field's decoded rows."""
-    return np.dtype(object) if is_object(spec) else CARRIERS[spec.dtype]
+    return np.dtype(object) if is_ragged_or_text(spec) else NUMPY_DTYPES[spec.dtype]
 
 
 def uncompressed(spec: TensorSpec) -> TensorSpec:

@@ -23,7 +23,7 @@ __all__ = ["BoundedTensorSpec", "TensorSpec", "spec_like"]
 
 # Every dtype that can be stored, and the NumPy dtype that holds its bits. NumPy has no bfloat16,
 # so those bits are held as int16.
-CARRIERS: dict[torch.dtype, np.dtype[Any]] = {
+NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
     torch.bool: np.dtype("bool"),
     torch.uint8: np.dtype("uint8"),
     torch.uint16: np.dtype("uint16"),
@@ -42,7 +42,7 @@ CARRIERS: dict[torch.dtype, np.dtype[Any]] = {
 }
 
 # The most axes that an array can have under the installed NumPy.
-AXES = limits.MAX_AXES_ON_NUMPY_1 if np.__version__.startswith("1.") else limits.MAX_AXES
+MAX_ARRAY_AXES = limits.MAX_AXES_ON_NUMPY_1 if np.__version__.startswith("1.") else limits.MAX_AXES
 
 # A torch dtype, a NumPy dtype, or the name of one. As in NumPy, None means float64.
 DTypeLike: TypeAlias = torch.dtype | npt.DTypeLike | None
@@ -58,7 +58,7 @@ def dtype_name(dtype: torch.dtype | str) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-_DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in CARRIERS}
+_DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in NUMPY_DTYPES}
 
 
 def as_dtype(dtype: DTypeLike) -> torch.dtype:
@@ -76,11 +76,13 @@ def as_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
     """Returns `shape` as a tuple. Raises a `ShapeError` unless an array of `dtype` can have it."""
     try:
         # One size too many is enough to refuse the shape, which may be an endless iterator.
-        sizes = tuple(map(operator.index, itertools.islice(shape, AXES + 1)))
+        sizes = tuple(map(operator.index, itertools.islice(shape, MAX_ARRAY_AXES + 1)))
     except TypeError:
         raise ShapeError(f"a shape is a sequence of integers, got {reprlib.repr(shape)}") from None
-    if len(sizes) > AXES:
-        raise ShapeError(f"an array has at most {AXES} axes, with those that a buffer adds")
+    if len(sizes) > MAX_ARRAY_AXES:
+        raise ShapeError(
+            f"an array has at most {MAX_ARRAY_AXES} axes, with those that a buffer adds"
+        )
     nbytes = dtype.itemsize
     for size in sizes:
         nbytes *= max(abs(size), 1)
@@ -229,7 +231,7 @@ class TensorSpec:
         return as_shape(outer + self.shape, self.dtype)
 
     def _numpy_dtype(self) -> np.dtype[Any]:
-        return CARRIERS[torch.float32 if self.dtype is torch.bfloat16 else self.dtype]
+        return NUMPY_DTYPES[torch.float32 if self.dtype is torch.bfloat16 else self.dtype]
 
     def _continuous_dtype(self) -> torch.dtype:
         if self.is_discrete:
@@ -375,3 +377,8 @@ def spec_like(example: Nest) -> Nest:
             raise DTypeError(f"{describe_path(path)}: cannot store {leaf!r}{hint}") from None
 
     return nest.map_structure_with_path(spec_of, as_nest(example))
+
+
+def bytes_of(spec: TensorSpec) -> int:
+    """Returns how many bytes one value of this spec takes, such as a leaf in one row."""
+    return spec.numel * spec.dtype.itemsize

@@ -1,5 +1,6 @@
 """Types that the signatures of several packages share."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -17,3 +18,6 @@ Numbers: TypeAlias = float | np.number | npt.NDArray[np.number] | torch.Tensor |
 
 # A value that `json.dumps` takes.
 Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
+
+Device: TypeAlias = torch.device | str
+PathLike: TypeAlias = str | os.PathLike[str]

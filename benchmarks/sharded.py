@@ -135,7 +135,7 @@ def actor_row() -> dict[str, Any]:
             actors.check()
             return actors.totals.steps - before
 
-        network.wait_until(lambda: collect() and all(post.is_ready for post in actors._posts))
+        network.wait_until(lambda: collect() and all(actor.is_ready for actor in actors._actors))
         figures = measure(collect, lambda: None)
     return {"record": "CartPole", "call": "actors", "shards": 2, "steps_a_chunk": 256, **figures}
 

@@ -37,7 +37,7 @@ def pytest_runtest_setup(item):
 
 
 @contextlib.contextmanager
-def use_twin(name):
+def use_engine(name):
     """Buffers that are made inside the block, or by its children, run on that engine.
 
     Shared buffers, and those with fields of no fixed size, always run on "c".
@@ -61,8 +61,9 @@ def use_tensor_storage():
 
 
 @pytest.fixture(params=["c", "plain"])
-def twin(request):
-    with use_twin(request.param):
+def engine_name(request):
+    """Runs the test on the host engine in C, and again on the device engine in plain torch."""
+    with use_engine(request.param):
         yield request.param
 
 

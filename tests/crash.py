@@ -233,7 +233,10 @@ class Worker:
         return lock.holder_of(self._mutex) == self.child.pid
 
     def is_copying(self):
-        return self.child.pid in self.arena.buffer_of(self.role).internals.store.runtime.copiers()
+        return (
+            self.child.pid
+            in self.arena.buffer_of(self.role).internals.store.runtime.copying_threads()
+        )
 
     def stop_in_a_copy(self):
         """Stops it, if some tries catch it in a copy outside the lock. Says whether one did."""

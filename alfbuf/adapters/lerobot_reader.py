@@ -222,7 +222,7 @@ class FolderReader(BaseDatasetReader):  # type: ignore[misc]
         """Opens the folder. Raises if rows were edited, since ``meta``'s statistics are wrong."""
         buffer = load_rows(self._root)
         listed_edits = self._features["index"][lerobot_format.EDITS_KEY]
-        if SavedFolder(self._root).count_of_edits() != listed_edits:
+        if SavedFolder(self._root).change_count() != listed_edits:
             raise _outdated_meta_error(self._root)
         return buffer
 

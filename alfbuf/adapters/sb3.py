@@ -22,7 +22,7 @@ from alfbuf.replay import NStep
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.replay.transforms.transform import PlannedTransform, Source, Stage
-from alfbuf.specs import CARRIERS, TensorSpec
+from alfbuf.specs import NUMPY_DTYPES, TensorSpec
 from alfbuf.store.inputs import as_count
 from alfbuf.store.tensors import to_device
 from alfbuf.system.memory import Array
@@ -39,7 +39,7 @@ __all__ = ["SB3ReplayBuffer"]
 _Observation: TypeAlias = npt.ArrayLike | Mapping[str, npt.ArrayLike]
 _Infos: TypeAlias = Sequence[Mapping[str, Any]]
 
-_BOOL = CARRIERS[torch.bool]
+_BOOL = NUMPY_DTYPES[torch.bool]
 
 
 class SB3ReplayBuffer(buffers.ReplayBuffer):
@@ -358,7 +358,7 @@ class FieldConverter:
 
     def __init__(self, envs: int, path: str, spec: TensorSpec) -> None:
         self.shape = (envs, *spec.shape)
-        self.dtype = CARRIERS[spec.dtype]
+        self.dtype = NUMPY_DTYPES[spec.dtype]
         self.size = envs * spec.numel
         # A value with more axes than this is never reshaped. So an observation is reshaped only if
         # it lacks axes, and a transposed image is refused.
@@ -413,7 +413,7 @@ class _NormalizedRewards(PlannedTransform):
 
     keeps_flags = True
 
-    def lower(self, source: Source, stage: Stage) -> Source:
+    def to_nodes(self, source: Source, stage: Stage) -> Source:
         rewards = Computed(functools.partial(self._normalized, source("reward")))
         return lambda path: rewards if path == "reward" else source(path)
 

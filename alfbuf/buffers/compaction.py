@@ -134,7 +134,7 @@ def give_back_spare_room(store: Store) -> None:
         _, highs = store.bytes.extents()
         end = int(highs.max())
         if end <= store.bytes.room:
-            sizes = store.schema.sized(store.max_length, growth.whole_pieces(end))
+            sizes = store.schema.sized(store.max_length, growth.whole_segments(end))
             growth.resize(store, growth.reserve(store, sizes))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.passes import HandOver, Order, Pass
-from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
+from alfbuf.buffers.ring_buffer import RingBuffer
 from alfbuf.engine import batch_maker_for
 from alfbuf.engine.batch_maker import BatchMaker, RawBatch
 from alfbuf.engine.device.batch_maker import DeviceBatchMaker
@@ -19,7 +19,7 @@ from alfbuf.store.selection import Fields, as_fields, select
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import refuse_backward_pass, refuse_capture
 from alfbuf.system.memory import Array
-from alfbuf.typing import Integers
+from alfbuf.typing import Device, Integers, PathLike
 
 _THE_ENV = 0
 
@@ -201,7 +201,11 @@ class DataBuffer(RingBuffer):
             chosen = select(self.internals.store.record, fields)
             plan = Plan(chosen, [Column(leaf) for leaf in chosen.leaves])
             self._makers[fields] = batch_maker_for(
-                self.internals.engine, plan, is_grouped=False, is_timed=False, pinned=self._pins
+                self.internals.engine,
+                plan,
+                is_grouped=False,
+                has_time_axis=False,
+                pinned=self._pins,
             )
         return self._makers[fields]
 

@@ -11,7 +11,7 @@ from alfbuf.errors import InvalidValueError, NoSpaceError
 from alfbuf.formats import durability
 from alfbuf.nest.structure import Nest
 from alfbuf.store import growth
-from alfbuf.store.byte_ring import ADDRESS, WORD, never_fits
+from alfbuf.store.byte_ring import ADDRESS, WORD, never_fits_error
 from alfbuf.store.index import OLDEST
 from alfbuf.store.inputs import as_row_indices
 from alfbuf.store.store import Store
@@ -129,7 +129,7 @@ def _append_bytes(store: Store, env_ids: Array, values: Sequence[bytes], may_evi
     growth.make_room(store, room=needed)
     ring = store.bytes
     if sizes.max() > ring.room:
-        raise never_fits(store.schema, int(sizes.max()), is_whole_write=True)
+        raise never_fits_error(store.schema, int(sizes.max()), is_whole_write=True)
     if needed > ring.room and not may_evict:
         raise NoSpaceError(
             f"the new values do not fit max_bytes={store.schema.max_bytes:,} beside the old ones"

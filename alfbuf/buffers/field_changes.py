@@ -8,7 +8,7 @@ import numpy as np
 
 from alfbuf import nest
 from alfbuf.buffers.edits import store_values
-from alfbuf.byte_specs import is_object
+from alfbuf.byte_specs import is_ragged_or_text
 from alfbuf.engine.writing import scatter
 from alfbuf.errors import FieldError, InvalidValueError, StateError, UnsupportedError
 from alfbuf.formats import durability, folder
@@ -26,7 +26,6 @@ from alfbuf.store.store import Store, new_memory
 from alfbuf.store.tensors import refuse_capture
 from alfbuf.system.memory import Array
 from alfbuf.system.signals import run_uninterrupted
-from alfbuf.typing import Json
 
 # A dict in a spec.
 _Dict: TypeAlias = dict[Hashable, Nest]
@@ -81,7 +80,7 @@ def without_field(data_spec: Nest, path: str) -> Nest:
 def change_fields(
     old: Store,
     schema: Schema,
-    description: dict[str, Json],
+    description: dict[str, object],
     fills: Mapping[str, Nest],
     attach: Callable[[Store], None],
 ) -> None:
@@ -107,17 +106,17 @@ def change_fields(
     def switch(new: Store, publish: Callable[[], None]) -> None:
         try:
             attach(new)
-            old.retire()  # This comes first, so that no child writes rows that lack a field.
+            old.invalidate()  # This comes first, so that no child writes rows that lack a field.
             publish()
         except BaseException:
-            # If `publish` failed, `old` is retired by now, and the folder has to be opened again.
+            # If `publish` failed, `old` is invalid by now, and the folder has to be opened again.
             attach(old)
             raise
 
     with old.lock_when_no_write_is_open():
         old.runtime.cancel_claims()
         with _reshaped(old, schema, description) as (new, publish):
-            new.begin_alone()
+            new.activate()
             new.runtime.take_over_from(old.runtime)
             with new.lock:
                 _fill_columns(new, fill_rows)
@@ -158,7 +157,7 @@ def _fill_row(path: str, spec: TensorSpec, fill: Nest) -> Array | None:
     name = f"the fill of {path!r}"
     if type(fill) in (int, bool) and not fill:
         return None
-    if is_object(spec):
+    if is_ragged_or_text(spec):
         return as_objects(name, [fill], spec, (1,))
     is_number = np.isscalar(fill) or getattr(fill, "ndim", None) == 0
     fill_spec = TensorSpec((), spec.dtype) if is_number else spec
@@ -167,7 +166,7 @@ def _fill_row(path: str, spec: TensorSpec, fill: Nest) -> Array | None:
 
 @contextlib.contextmanager
 def _reshaped(
-    old: Store, schema: Schema, description: dict[str, Json]
+    old: Store, schema: Schema, description: dict[str, object]
 ) -> Iterator[tuple[Store, Callable[[], None]]]:
     """Yields a store for `schema` over the columns of `old`, and a function that publishes it.
 

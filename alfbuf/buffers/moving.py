@@ -68,13 +68,13 @@ def move_store(
         except BaseException:
             attach(old)
             raise
-        old.retire()
+        old.invalidate()
 
     _log_deferred_errors(old)
     # With the lock held throughout, another thread's write is either in the copy or refused.
     with old.lock:
         if isinstance(old, ReadOnlyStore):
-            new: Store = ReadOnlyStore.holding(old.schema, old.rows, old.arrays, is_shared)
+            new: Store = ReadOnlyStore.from_state(old.schema, old.rows, old.arrays, is_shared)
         else:
             new = snapshots.copy_of(old, device, is_shared)
         new.runtime.signals[IS_INHERITED] = old.runtime.signals[IS_INHERITED]

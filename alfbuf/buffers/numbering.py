@@ -46,7 +46,7 @@ class NumberedAnchors:
         """
         env_ids = np.empty(len(numbers), np.int64)
         positions = np.array(numbers, np.int64)
-        engine.driver.locate_numbers(self._runs, self._stride, positions, env_ids)
+        engine.native_engine.locate_numbers(self._runs, self._stride, positions, env_ids)
         return env_ids, positions
 
     def checksum(self) -> int:

@@ -120,8 +120,7 @@ class Take:
         if not store.runtime.signals[QUEUE_CLOSED]:
             if not stalls.are_stalled(store, QUEUE_ENV_IDS).any():
                 return EMPTY
-            _, given_max_bytes = store.schema.given_sizes
-            if given_max_bytes and available < missing:
+            if store.schema.given_sizes.max_bytes and available < missing:
                 raise writes.too_few_bytes(store, self._count)
         status = self._take_from_ring(available)
         if status == DONE and available < missing:

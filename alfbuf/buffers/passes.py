@@ -40,7 +40,7 @@ from alfbuf.engine.reading import read_rows
 from alfbuf.errors import FormatError, InvalidValueError, StateError
 from alfbuf.formats.description import check_version, reading
 from alfbuf.store.inputs import as_count
-from alfbuf.store.runtime import CONTENTS
+from alfbuf.store.runtime import REPLACEMENTS
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
@@ -371,7 +371,7 @@ class Pass(Generic[Batch]):
         self._maker, self._hand_over = self._bind()
         self._store: Store = self._maker.engine.store
         self._valid = ValidAnchors(self._maker.engine, self._maker.plan.rule)
-        self._contents_version = self._store.runtime.signals[CONTENTS]
+        self._contents_version = self._store.runtime.signals[REPLACEMENTS]
 
     def _follow_move(self) -> None:
         """Follows a buffer that was moved or shared, which keeps its rows and their positions."""
@@ -380,7 +380,7 @@ class Pass(Generic[Batch]):
             self._bind_to_store()
 
     def _refuse_other_contents(self) -> None:
-        if self._store.runtime.signals[CONTENTS] != self._contents_version:
+        if self._store.runtime.signals[REPLACEMENTS] != self._contents_version:
             raise StateError(
                 "the buffer has loaded other rows since this pass was made: call batches again"
             )
@@ -442,7 +442,7 @@ class Pass(Generic[Batch]):
         numbers = indices.copy()
         numbers[-1:] %= self._anchors.count
         if self._order.shuffle:
-            engine.driver.shuffle_numbers(self._key, self._anchors.count, numbers)
+            engine.native_engine.shuffle_numbers(self._key, self._anchors.count, numbers)
         anchor_infos = anchor_infos_at(*self._anchors.at(engine, numbers))
         anchor_infos[:, SEED] = self._key + indices
         return anchor_infos

@@ -7,7 +7,7 @@ import torch
 from alfbuf.buffers import writes
 from alfbuf.buffers.eager import eager
 from alfbuf.buffers.partial_takes import QUEUE_ENV_IDS, Item, SetAside, Take
-from alfbuf.buffers.ring_buffer import Device, PathLike, RingBuffer
+from alfbuf.buffers.ring_buffer import RingBuffer
 from alfbuf.engine.interface import (
     BUSY,
     DONE,
@@ -32,7 +32,7 @@ from alfbuf.store.inputs import as_count, as_distinct_env_ids, as_length, as_tim
 from alfbuf.store.runtime import QUEUE_CLOSED
 from alfbuf.store.selection import Fields
 from alfbuf.store.store import Store
-from alfbuf.typing import Integers
+from alfbuf.typing import Device, Integers, PathLike
 
 _THE_ENV = 0
 
@@ -244,7 +244,7 @@ class Queue(RingBuffer):
 
         def attempt_and_note_stall(is_stopped: bool) -> int:
             """Tells consumers if a batch finds no room in a ring that is not full."""
-            before = stalls.stamps(store, QUEUE_ENV_IDS)
+            before = stalls.change_counts(store, QUEUE_ENV_IDS)
             status = attempt(is_stopped)
             if status == FULL and store.sizes(_THE_ENV) < store.max_length:
                 store.lock.call(

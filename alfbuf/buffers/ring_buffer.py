@@ -6,7 +6,6 @@ in a `Store`, an `Engine` writes and reads them, and the modules beside this one
 
 import copy
 import functools
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -32,7 +31,7 @@ from alfbuf.formats import durability, folder, in_place, migrations, model_state
 from alfbuf.formats import file as file_format
 from alfbuf.formats.description import encode_spec
 from alfbuf.formats.read_only import ReadOnlyPath
-from alfbuf.formats.state_dict import own_entries
+from alfbuf.formats.state_dict import upgraded_entries
 from alfbuf.ipc import RLock
 from alfbuf.nest.structure import Nest
 from alfbuf.store import metadata, pickling, stalls
@@ -44,13 +43,10 @@ from alfbuf.store.selection import Fields, Selection, select
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import refuse_capture
 from alfbuf.system.memory import Array
-from alfbuf.typing import Integers, Json
+from alfbuf.typing import Device, Integers, PathLike
 
 pickling.register()
 migrations.register_old_pickles()
-
-Device = torch.device | str
-PathLike = str | os.PathLike[str]
 
 
 class _Default(int):
@@ -190,8 +186,7 @@ class RingBuffer(torch.nn.Module):
     @property
     def max_length(self) -> int | None:
         """How many steps each ring can hold, or None if the rings grow."""
-        max_length, _ = self.internals.store.schema.given_sizes
-        return max_length
+        return self.internals.store.schema.given_sizes.max_length
 
     @property
     def total_size(self) -> int:
@@ -567,10 +562,10 @@ class RingBuffer(torch.nn.Module):
         """Says which arrays a buffer of this class has, for these fields and sizes."""
         return Schema(record, envs, max_length, max_bytes=max_bytes)
 
-    def _describe(self, schema: Schema) -> dict[str, Json]:
+    def _describe(self, schema: Schema) -> dict[str, object]:
         """Returns what a file or a folder has to say, so that `load` can make this buffer again."""
         max_length, max_bytes = schema.given_sizes
-        description: dict[str, Json] = {
+        description: dict[str, object] = {
             "class": self._SAVED_CLASS,
             "name": str(self.name),
             "data_spec": encode_spec(schema.record.spec),
@@ -586,7 +581,7 @@ class RingBuffer(torch.nn.Module):
 
     def _attach(self, store: Store) -> None:
         """Makes `store` the buffer's storage, at first and after each move or change of fields."""
-        store.follow_rank()
+        store.reseed_for_rank()
         self.internals = self._make_internals(store)
         old_keys = [key for key in self._buffers if key.startswith(DATA)]
         for key in old_keys:
@@ -738,14 +733,16 @@ class RingBuffer(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._persistent:
             tensors = model_state.saved_tensors(self.internals.store)
-            for key, tensor in in_place.watched(tensors, self._take_loaded_in_place).items():
+            for key, tensor in in_place.as_state_tensors(
+                tensors, self._take_loaded_in_place
+            ).items():
                 destination[prefix + key] = tensor
 
     def _take_loaded_in_place(self, state_dict: dict[str, torch.Tensor]) -> None:
         """Loads a state_dict that `torch.distributed.checkpoint` has just filled in place."""
         entries = model_state.entries_to_load(state_dict, "")
         self._check_rows_before_hooks(state_dict, "")
-        tensors, _ = own_entries(self.internals.store, entries)
+        tensors, _ = upgraded_entries(self.internals.store, entries)
         self._load(tensors)
 
     def _load_from_state_dict(

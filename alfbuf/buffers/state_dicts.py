@@ -8,9 +8,10 @@ import torch
 
 from alfbuf.buffers.internals import Internals
 from alfbuf.formats import durability, migrations, model_state
-from alfbuf.formats.state_dict import checked_state, own_entries
+from alfbuf.formats.state_dict import checked_state, upgraded_entries
 from alfbuf.store import snapshots
-from alfbuf.store.store import ROWS_CHECKSUM, Store
+from alfbuf.store.generator import ROWS_CHECKSUM
+from alfbuf.store.store import Store
 from alfbuf.system.signals import run_uninterrupted
 
 # A model's state_dict may hold any value, as the extra state of some module.
@@ -105,7 +106,7 @@ def _take_own_entries(
     entries = model_state.entries_to_load(state_dict, prefix)
     model_state.refuse_averaged_cursors(entries)
     migrations.keep_unsaved_transforms(buffer, state_dict, prefix)
-    tensors, used_keys = own_entries(store, entries)
+    tensors, used_keys = upgraded_entries(store, entries)
     if not tensors:
         missing_keys.extend(prefix + key for key in model_state.saved_keys(store.schema))
         return

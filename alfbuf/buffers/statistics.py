@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from alfbuf.buffers.numbering import NumberedAnchors
-from alfbuf.byte_specs import is_object
+from alfbuf.byte_specs import is_ragged_or_text
 from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.plan import AnchorRule
@@ -110,7 +110,7 @@ def _real_fields(record: Record, fields: Fields) -> Selection:
     others = [
         path
         for path, spec in zip(chosen.paths, chosen.specs, strict=True)
-        if is_object(spec) or spec.dtype.is_complex
+        if is_ragged_or_text(spec) or spec.dtype.is_complex
     ]
     if others and (fields is not None or others == chosen.paths):
         raise DTypeError(f"statistics takes real numbers, and {others} are text, ragged or complex")

@@ -13,7 +13,7 @@ def summary_of(name: str, internals: Internals) -> str:
     # On the host it takes no lock, so that a buffer can be shown while its holder is stuck.
     with contextlib.nullcontext() if store.on_host else store.lock:
         stored = int(store.sizes().sum())
-    max_length, _ = store.schema.given_sizes
+    max_length = store.schema.given_sizes.max_length
     room = f"{max_length:,}" if max_length else "any number of"
     nbytes = store.nbytes + internals.engine.own_bytes
     return (

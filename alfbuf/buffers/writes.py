@@ -132,7 +132,9 @@ def make_attempt(
         if status != REFUSED:
             return status
         if engine.rate_limiter and write.mode & LIMITED:
-            engine.rate_limiter.require_slack(rows=len(write.env_ids) * write.record[0].shape[1])
+            engine.rate_limiter.require_enough_tolerance(
+                rows=len(write.env_ids) * write.record[0].shape[1]
+            )
         raise StateError("the inputs changed while they were being written")
 
     return attempt

@@ -68,14 +68,14 @@ def policy_copy(policy: nn.Module) -> nn.Module:
     return copy.deepcopy(policy, memo).cpu().eval()
 
 
-def for_policy(array: Array) -> torch.Tensor:
+def copy_to_tensor(array: Array) -> torch.Tensor:
     """Returns `array` as a tensor. It is a copy, since a policy may change its input in place."""
     if isinstance(array, str):
         raise InvalidValueError("a policy takes only tensors: leave the Text space out")
     return torch.from_numpy(array.copy())
 
 
-def for_env(action: torch.Tensor | npt.ArrayLike) -> Array:
+def copy_to_array(action: torch.Tensor | npt.ArrayLike) -> Array:
     """Returns `action` as an array. It is a copy, since an action may be a view of the weights."""
     if isinstance(action, torch.Tensor):
         action = action.numpy(force=True)
@@ -190,11 +190,11 @@ class Actor:
     def _run_policy(self) -> tuple[Nest, dict[str, Nest]]:
         """Returns the policy's action, as arrays, and its extras at the current observation."""
         with torch.no_grad():
-            observation = nest.map_structure(for_policy, self._observation)
-            is_first = for_policy(self._is_first)
-            result = self.policy(observation, is_first, for_policy(self._env_ids))
+            observation = nest.map_structure(copy_to_tensor, self._observation)
+            is_first = copy_to_tensor(self._is_first)
+            result = self.policy(observation, is_first, copy_to_tensor(self._env_ids))
         action, extras = _action_and_extras(result)
-        return nest.map_structure(for_env, action), extras
+        return nest.map_structure(copy_to_array, action), extras
 
     def _update_totals(self, reward: Array, ended: Array, infos: Info) -> None:
         """Adds one step's rewards to the open episodes, and counts the episodes that ended."""

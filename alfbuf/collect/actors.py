@@ -16,13 +16,13 @@ from torch import nn
 
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, policy_copy
 from alfbuf.collect.hangs import HANG_SECONDS, Heartbeat, Watchdog, as_hang_timeout
+from alfbuf.collect.waiting import short_timeouts
 from alfbuf.collect.weights import SharedWeights
 from alfbuf.envs.arrays import SharedArrays
 from alfbuf.envs.child_process import GRACE_SECONDS, as_context, set_up_child_process
 from alfbuf.envs.seeds import derive_seed, given_or_random_seed, seed_of_this_rank, seed_process
 from alfbuf.envs.sending import ProcessArgument
 from alfbuf.errors import InvalidValueError, StateError, WaitTimeoutError, WorkerError
-from alfbuf.feeding.waiting import slices
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer
@@ -158,7 +158,7 @@ class Actors:
             WaitTimeoutError: if no batch could be drawn in `timeout` seconds.
             WorkerError: as in `check`.
         """
-        for seconds in slices(timeout, _POLL_SECONDS):
+        for seconds in short_timeouts(timeout, _POLL_SECONDS):
             self.check()
             with contextlib.suppress(TimeoutError):
                 return self._buffer.get_batch(*arguments, timeout=seconds, **options)

@@ -14,7 +14,7 @@ from alfbuf.envs.infos import EnvInfos
 from alfbuf.envs.pool import EnvPool
 from alfbuf.errors import DTypeError, InvalidValueError, ShapeError, StructureError
 from alfbuf.nest.structure import Nest, join_path
-from alfbuf.specs import CARRIERS, TensorSpec
+from alfbuf.specs import NUMPY_DTYPES, TensorSpec
 from alfbuf.system.memory import Array
 
 
@@ -111,7 +111,7 @@ class RolloutWriter:
         """Returns tensors ``[K, ...]`` of the observations that followed the K truncated steps."""
         truncated_steps = np.argwhere(self._steps["truncated"]).tolist()
         stacked = map_arrays(
-            lambda spec: np.zeros((len(truncated_steps), *spec.shape), CARRIERS[spec.dtype]),
+            lambda spec: np.zeros((len(truncated_steps), *spec.shape), NUMPY_DTYPES[spec.dtype]),
             self._pool.spec["observation"],
         )
         for row, (env_id, time) in enumerate(truncated_steps):

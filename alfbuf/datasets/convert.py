@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from alfbuf import nest
 from alfbuf.buffers.field_changes import without_field
-from alfbuf.buffers.ring_buffer import PathLike, RingBuffer
+from alfbuf.buffers.ring_buffer import RingBuffer
 from alfbuf.byte_specs import CompressedSpec, TextSpec, uncompressed
 from alfbuf.datasets.exporting import to_lerobot
 from alfbuf.datasets.importers import diffusion_policy, hdf5, minari, ogbench
@@ -26,6 +26,7 @@ from alfbuf.nest.structure import Nest
 from alfbuf.replay.part import rebuild
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import TensorSpec, dtype_name
+from alfbuf.typing import PathLike
 
 _OUR_FORMAT = "alfbuf"
 _TARGET_FORMATS = (_OUR_FORMAT, "lerobot")

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from alfbuf.buffers.ring_buffer import PathLike
 from alfbuf.datasets.exporters.episodes import EpisodeChoice
 from alfbuf.datasets.exporters.minari import write_minari_dataset
 from alfbuf.errors import InvalidValueError
@@ -16,6 +15,7 @@ from alfbuf.files.saved import SavedFolder
 from alfbuf.formats.disk import user_path
 from alfbuf.replay.listing import EpisodeList
 from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.typing import PathLike
 
 if TYPE_CHECKING:
     import minari
@@ -103,7 +103,7 @@ def add_lerobot_meta(
     if not root.is_dir():
         raise InvalidValueError(f"expected the folder of a buffer, and {root} is no folder")
     exporter = lerobot.Exporter(load_rows(root), fps, exclude, task, task_field)
-    edits = SavedFolder(root).count_of_edits()
+    edits = SavedFolder(root).change_count()
     replaces = lerobot.has_our_meta(root)
     with drafting(root / "meta", replaces) as draft:
         if replaces:  # it may have files of the user's, too

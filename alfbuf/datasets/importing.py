@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy.typing as npt
 import torch
 
-from alfbuf.buffers.ring_buffer import PathLike
 from alfbuf.datasets.importers import arrays as flat_arrays
 from alfbuf.datasets.importers import diffusion_policy, hdf5
 from alfbuf.datasets.importers.field_specs import COPY
@@ -21,6 +20,7 @@ from alfbuf.nest.fields import has_field
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.replay_buffer import ReplayBuffer
+from alfbuf.typing import PathLike
 
 if TYPE_CHECKING:
     import minari

@@ -74,7 +74,7 @@ class _FolderLock:
                 raise in_use
             descriptor = os.open(folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
             self._close_file = weakref.finalize(self, os.close, descriptor)
-            if not files.claim(descriptor):
+            if not files.try_lock(descriptor):
                 self._close_file()
                 raise in_use
             self._held[folder] = self

@@ -7,6 +7,7 @@ import numpy as np
 from alfbuf.distributed.buffer_arguments import BufferArguments
 from alfbuf.distributed.messages import Chunk
 from alfbuf.engine.reading import read_as_written
+from alfbuf.specs import bytes_of
 from alfbuf.store.record import Record
 from alfbuf.system.memory import Array
 
@@ -111,14 +112,14 @@ class Outbox:
     def _is_final_row(self, buffer_ids: Array, positions: Array) -> Array:
         if not self.buffer.episodes:
             return np.zeros(len(buffer_ids), bool)
-        episode = self._store.index.extent(buffer_ids, positions)
+        episode = self._store.index.episode_bounds(buffer_ids, positions)
         end_of_steps = np.where(episode.has_final_row, episode.stop - 1, episode.stop)
         return positions >= end_of_steps
 
 
 def _max_bytes_per_env(arguments: BufferArguments, num_envs: int, max_rows: int) -> int:
     """Returns the room for each env of an outbox, which is never more than it has in its shard."""
-    row_bytes = sum(spec.numel * spec.dtype.itemsize for spec in Record(arguments.data_spec).specs)
+    row_bytes = sum(bytes_of(spec) for spec in Record(arguments.data_spec).specs)
     room: int = max(2 * max_rows * row_bytes + _MIN_SPARE_BYTES, _DEFAULT_BYTES // num_envs)
     if arguments.max_bytes_per_env is None:
         return room

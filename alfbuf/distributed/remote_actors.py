@@ -13,6 +13,7 @@ from torch import nn
 
 from alfbuf.collect import hangs
 from alfbuf.collect.acting import Actor, EnvFactory, Totals, add_totals, policy_copy
+from alfbuf.collect.waiting import deadline_of
 from alfbuf.distributed import cluster
 from alfbuf.distributed.buffer_arguments import BufferArguments
 from alfbuf.distributed.cluster import NoAnswerError
@@ -22,7 +23,6 @@ from alfbuf.distributed.sharded_replay import POLL_SECONDS, ShardedReplay
 from alfbuf.envs.child_process import GRACE_SECONDS
 from alfbuf.envs.seeds import derive_seed, given_or_random_seed, seed_of_this_rank, seed_process
 from alfbuf.errors import AlfbufError, InvalidValueError, StateError, WaitTimeoutError, WorkerError
-from alfbuf.feeding.waiting import deadline_of
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.store.inputs import as_count
@@ -110,7 +110,7 @@ class RemoteActors:
         cluster.require_nothing_shared("policy", self._config.policy)
         self._weights = self._store_weights()
         # The actors take turns at being asked for a chunk, and the first one here is next.
-        self._posts = collections.deque(
+        self._actors = collections.deque(
             _ActorConnection(shard, envs)
             for shard in shards
             for envs in divide_envs(shard.envs, actors_per_shard)
@@ -169,17 +169,17 @@ class RemoteActors:
         """
         with self._intake.lock:
             self._intake.require_open()
-            if not self._posts:
+            if not self._actors:
                 raise StateError("the actors are closed")
             self._intake.shards.read_replies()
-            for actor in self._posts:
+            for actor in self._actors:
                 self._supervise(actor)
             self._request_chunks()
 
     def close(self) -> None:
         """Ends the actors and closes their open episodes. The replay stays usable."""
-        actors = self._posts
-        self._posts = collections.deque()
+        actors = self._actors
+        self._actors = collections.deque()
         close_calls = []
         with contextlib.suppress(StateError):  # Ray was shut down, and the actors with it.
             close_calls = [actor.call("close") for actor in actors if actor.can_work]
@@ -194,7 +194,7 @@ class RemoteActors:
                     self._replay.end_episodes()
 
     def _wait_briefly_for_any_actor(self) -> None:
-        oldest_calls = [actor.pending[0].future for actor in self._posts if actor.pending]
+        oldest_calls = [actor.pending[0].future for actor in self._actors if actor.pending]
         if oldest_calls:
             concurrent.futures.wait(oldest_calls, POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
         else:
@@ -211,7 +211,7 @@ class RemoteActors:
     def _request_chunks(self) -> None:
         """Asks the actors in turn for more chunks, until all are busy or the limiter refuses."""
         intake = self._intake
-        actors = self._posts
+        actors = self._actors
         # A chunk that is overdue may never come, and must not hold the other actors back.
         overdue_before = time.monotonic() - intake.shards.patience
         expected_rows = sum(

@@ -129,7 +129,7 @@ class Shard:
     def _sample(self, request: SampleRequest) -> SampleResponse:
         self._apply_learners_changes(request)
         sampler = self._buffer.internals.sampler
-        maker = sampler.kind(
+        maker = sampler.batch_maker(
             request.batch_length, request.boundary, request.burn_in, None, request.fields
         )
         mass = float(sampler.masses(maker)[0])

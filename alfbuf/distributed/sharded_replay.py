@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from tqdm import TMonitor
 
-from alfbuf.buffers.ring_buffer import PathLike
+from alfbuf.collect.waiting import deadline_of
 from alfbuf.distributed import cluster
 from alfbuf.distributed.attributes import AttributeWatcher
 from alfbuf.distributed.buffer_arguments import BufferArguments
@@ -41,7 +41,6 @@ from alfbuf.errors import (
     WaitTimeoutError,
     WorkerError,
 )
-from alfbuf.feeding.waiting import deadline_of
 from alfbuf.formats.description import reading
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import Episodes, Prioritized, SamplesPerInsert, Transform, Uniform
@@ -49,13 +48,13 @@ from alfbuf.replay.batch_info import BatchInfo
 from alfbuf.replay.layouts import Env
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.replay.transforms.normalize import Normalize
-from alfbuf.replay.writes import PRIORITY
+from alfbuf.replay.writes import PRIORITY_SPEC
 from alfbuf.store import inputs
 from alfbuf.store.inputs import as_count
 from alfbuf.store.selection import as_fields, select
 from alfbuf.store.tensors import as_tensor
 from alfbuf.system.memory import Array
-from alfbuf.typing import Integers, Numbers
+from alfbuf.typing import Integers, Numbers, PathLike
 
 # How often a call that is waiting looks again whether it can go on.
 POLL_SECONDS = 0.02
@@ -392,7 +391,7 @@ class ShardedReplay:
         ids, row_positions = inputs.as_row_indices(
             inputs.as_env_ids(env_ids, self.num_environments), positions
         )
-        values = inputs.as_values("priorities", priorities, PRIORITY, ids.shape, None)
+        values = inputs.as_values("priorities", priorities, PRIORITY_SPEC, ids.shape, None)
         largest = self.selector.check_priorities(values)
         with self._lock:
             self._require_open()

@@ -48,10 +48,14 @@ def engine_for(store: Store, options: EngineOptions) -> Engine:
 
 
 def batch_maker_for(
-    engine: Engine, plan: Plan, *, is_grouped: bool, is_timed: bool, pinned: bool
+    engine: Engine, plan: Plan, *, is_grouped: bool, has_time_axis: bool, pinned: bool
 ) -> BatchMaker:
     """Returns the fastest `BatchMaker` that can run `plan`. That class describes the arguments."""
     if isinstance(engine, DeviceEngine) and not plan.needs_host:
         maker_class = CudaBatchMaker if isinstance(engine, CudaEngine) else DeviceBatchMaker
-        return maker_class(engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=False)
-    return BatchMaker(engine, plan, is_grouped=is_grouped, is_timed=is_timed, pinned=pinned)
+        return maker_class(
+            engine, plan, is_grouped=is_grouped, has_time_axis=has_time_axis, pinned=False
+        )
+    return BatchMaker(
+        engine, plan, is_grouped=is_grouped, has_time_axis=has_time_axis, pinned=pinned
+    )

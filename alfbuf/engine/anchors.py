@@ -17,7 +17,7 @@ class ValidAnchors:
     """The valid anchors for one rule, as they are at each call. Hold the store's lock to use it."""
 
     def __init__(self, engine: Engine, rule: AnchorRule) -> None:
-        self._native = engine.driver
+        self._native = engine.native_engine
         self._envs = engine.store.envs
         self._rule = rule
         self._rule_words = np.array(rule, np.int64)
@@ -120,7 +120,7 @@ def infos_of_all_rows(engine: Engine) -> AllRows:
     anchor_infos.view(np.float64)[:, [interface.PROBABILITY, interface.WEIGHT]] = 1
 
     row_infos = np.empty((*positions.shape, interface.ROW_INFO_WORDS), np.int64)
-    engine.driver.locate_rows(env_ids.repeat(len(offsets)), positions, row_infos)
+    engine.native_engine.locate_rows(env_ids.repeat(len(offsets)), positions, row_infos)
     row_infos[..., interface.ROW_FLAGS][~is_real] = 0
     return AllRows(anchor_infos, row_infos, positions, is_real)
 

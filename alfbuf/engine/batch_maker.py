@@ -31,9 +31,10 @@ from alfbuf.engine.outputs import OutputAllocator
 from alfbuf.engine.plan import Plan
 from alfbuf.engine.reading import HERE, OverrunError, Reading, refuse_terminated
 from alfbuf.errors import NoSpaceError, ShapeError
+from alfbuf.specs import bytes_of
 from alfbuf.store.inputs import as_count
 from alfbuf.store.tensors import as_array, assign, dense_copy, is_host, move_all
-from alfbuf.system.forks import call_without_lost_threads
+from alfbuf.system.forks import call_with_one_thread_if_forked
 from alfbuf.system.memory import Array, require_memory
 
 # A function with the signature of `Engine.sample` and `Engine.read`.
@@ -90,7 +91,7 @@ class BatchMaker:
         engine: The buffer's engine.
         plan: The kind of batch.
         is_grouped: Whether batches have a first axis for the plan's groups.
-        is_timed: Whether batches have an axis for the rows of a window.
+        has_time_axis: Whether batches have an axis for the rows of a window.
         pinned: Whether outputs on the host lie in pinned memory.
 
     Attributes:
@@ -100,15 +101,15 @@ class BatchMaker:
     """
 
     def __init__(
-        self, engine: Engine, plan: Plan, *, is_grouped: bool, is_timed: bool, pinned: bool
+        self, engine: Engine, plan: Plan, *, is_grouped: bool, has_time_axis: bool, pinned: bool
     ) -> None:
-        engine.store.follow_rank()  # The process group may have begun after the buffer was made.
+        engine.store.reseed_for_rank()  # The process group may be younger than the buffer.
         prepared = engine.prepare(plan)
         self.engine = engine
         self.plan = plan
         self.prepared = prepared
         self.groups = (plan.groups,) if is_grouped else ()
-        self.time = (plan.window.width,) if is_timed else ()
+        self.time = (plan.window.width,) if has_time_axis else ()
         self._pinned = pinned
 
         filled_specs = [prepared.plan.record.specs[index] for index in prepared.filled]
@@ -194,7 +195,7 @@ class BatchMaker:
         specs = [self.plan.record.specs[index] for index in self.prepared.handles]
         if is_host(self.engine.store.device):
             specs += self.prepared.plan.record.specs
-        value_bytes = sum(spec.numel * spec.dtype.itemsize for spec in specs)
+        value_bytes = sum(bytes_of(spec) for spec in specs)
         row_bytes = _INT64.itemsize * ROW_INFO_WORDS + value_bytes
         anchor_bytes = _INT64.itemsize * ANCHOR_INFO_WORDS
         return self.plan.groups * (anchor_bytes + math.prod(self.time) * row_bytes)
@@ -275,11 +276,11 @@ class BatchMaker:
         if self._needs_reading:
             reading = Reading(self.engine, self.plan.window, anchor_infos, row_infos, self._pinned)
             with contextlib.closing(reading):
-                leaves = call_without_lost_threads(
+                leaves = call_with_one_thread_if_forked(
                     self._compute_unfilled, reading, row_infos.shape[:-1], filled
                 )
         if self.prepared.rewards:
-            leaves = self.prepared.rewards.finish(self.engine.driver, leaves, row_infos)
+            leaves = self.prepared.rewards.finish(self.engine.native_engine, leaves, row_infos)
         if self.prepared.handles:
             leaves = self._resolve_handles(leaves, row_infos)
         return leaves

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import RaggedSpec, TextSpec, block_of, is_object
+from alfbuf.byte_specs import RaggedSpec, TextSpec, block_of, is_ragged_or_text
 from alfbuf.engine.native import _host
 from alfbuf.engine.plan import Computed, Node, Plan, leaves_copied_by
 from alfbuf.errors import FormatError
 from alfbuf.ragged import Ragged
-from alfbuf.specs import CARRIERS, TensorSpec
-from alfbuf.store.byte_ring import are_relative, words_for
+from alfbuf.specs import NUMPY_DTYPES, TensorSpec
+from alfbuf.store.byte_ring import are_relative, handle_words_for
 from alfbuf.store.codecs import codec_for
 from alfbuf.store.objects import Encoded, as_texts, object_array
 from alfbuf.store.schema import HANDLE, Schema
@@ -40,7 +40,7 @@ def with_handles(schema: Schema, plan: Plan) -> tuple[Plan, dict[int, int]]:
     for index, node in enumerate(plan.outputs):
         spec = specs[index]
         leaves = leaves_copied_by(node)
-        if is_object(spec):  # Text and ragged values need no decoding.
+        if is_ragged_or_text(spec):  # Text and ragged values need no decoding.
             handles[index] = -1
             specs[index] = TensorSpec(spec.shape + HANDLE.shape, HANDLE.dtype)
         elif leaves.isdisjoint(schema.byte_leaves):
@@ -72,7 +72,7 @@ def present(
         return as_texts(np.asarray(leaf)) if isinstance(spec, TextSpec) else leaf
     rows = np.asarray(leaf, order="C")
     is_bfloat16 = spec.dtype is torch.bfloat16
-    parts = _host.join_ragged(rows, spec.item_shape, CARRIERS[spec.dtype], is_bfloat16)
+    parts = _host.join_ragged(rows, spec.item_shape, NUMPY_DTYPES[spec.dtype], is_bfloat16)
     if parts is None:
         raise FormatError("a stored ragged value is damaged: it holds a part of an item")
     if device is None:
@@ -118,7 +118,7 @@ class ByteField:
             a key frame, and has several handles.
         """
         encoded, is_relative = self._encode_values(values)
-        return encoded, words_for(encoded, np.array(is_relative, bool), self._reference)
+        return encoded, handle_words_for(encoded, np.array(is_relative, bool), self._reference)
 
     def decode(self, pieces: Sequence[bytes], handles: Array) -> Array:
         """Returns the values ``[n, *shape]`` of n rows, given their bytes and their handles."""
@@ -134,12 +134,12 @@ class ByteField:
                 row[:] = np.frombuffer(self._codec.decode(piece), np.uint8)
         if self._reference is not None:
             rows[are_relative(handles)] ^= self._reference[:-1]
-        return rows.view(CARRIERS[self._spec.dtype]).reshape(-1, *self._spec.shape)
+        return rows.view(NUMPY_DTYPES[self._spec.dtype]).reshape(-1, *self._spec.shape)
 
     def _encode_values(self, values: Array) -> tuple[list[bytes], list[bool]]:
         """Returns the bytes for each handle, and whether each is relative to the reference."""
         if self._video:
-            packets = self._video.key_frames(values)
+            packets = self._video.encode_as_key_frames(values)
             return packets, [False] * len(packets)
         none_relative = [False] * len(values)
         if self._codec is None or values.dtype.hasobject:  # The values are bytes already.
@@ -157,7 +157,7 @@ class ByteField:
         encoded = []
         is_relative = []
         for row in rows:
-            to_compress = _host.plainer(row, reference)  # It is the row, or their XOR.
+            to_compress = _host.xor_if_simpler(row, reference)  # It is the row, or their XOR.
             encoded.append(self._codec.encode(to_compress))
             is_relative.append(to_compress != row.tobytes())
         return encoded, is_relative

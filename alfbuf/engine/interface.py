@@ -179,7 +179,7 @@ class Engine(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def driver(self) -> "HostEngine":
+    def native_engine(self) -> "HostEngine":
         """The C engine over the store's index on the host, which answers the rarer questions.
 
         For a host engine, it is that engine itself. For a store on a device, hold the store's lock
@@ -332,7 +332,7 @@ class Engine(abc.ABC):
             False if a writer evicted or edited one of the rows, so that the values may be torn.
         """
 
-    def scale_by(self, statistics: Statistics) -> tuple[torch.Tensor, torch.Tensor]:
+    def statistics_to_scale_by(self, statistics: Statistics) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the mean and the std to scale by: the fixed ones, or else the running ones."""
         if not statistics.fixed:
             return self.mean_and_std(statistics)
@@ -352,7 +352,7 @@ class Engine(abc.ABC):
         """
         self.store.runtime.require_writable()
         if self.store.schema.endings and not mode & WHOLE_EPISODE:
-            self.store.runtime.writers.refuse_turns(env_ids)
+            self.store.runtime.writers.refuse_interleaved_writes(env_ids)
         self.store.mark_dirty()
 
     def admit_write(self, env_ids: Array, lengths: Array, steps: int, mode: int) -> int:
@@ -464,7 +464,7 @@ class Engine(abc.ABC):
         # Taking the lock also repairs what a dead holder left behind.
         got_lock = store_lock.call(lambda: True, min(seconds_left, LOCK_WAIT_SECONDS), False)
         if got_lock:
-            store_lock.wait(seen_version, _COPY_POLL_SECONDS if runtime.copiers() else 0)
+            store_lock.wait(seen_version, _COPY_POLL_SECONDS if runtime.copying_threads() else 0)
 
     def require_shared(self) -> None:
         """Raises `BlockingError` for a private buffer, in which no call may wait."""
@@ -477,6 +477,6 @@ class Engine(abc.ABC):
         """Says who made a call BUSY, for an error message."""
         if holder := lock.holder_of(self.store.lock.memory):
             return f"the buffer's lock is held by {lock.describe_thread(holder)}"
-        if copiers := self.store.runtime.copiers():
-            return f"it waited for a copy by {lock.describe_thread(copiers[0])}"
+        if copying_threads := self.store.runtime.copying_threads():
+            return f"it waited for a copy by {lock.describe_thread(copying_threads[0])}"
         return "others kept the buffer busy"

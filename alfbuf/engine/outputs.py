@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import carrier_of, is_object
+from alfbuf.byte_specs import is_ragged_or_text, numpy_dtype_of
 from alfbuf.engine.native import _host
 from alfbuf.errors import ShapeError
-from alfbuf.specs import AXES, TensorSpec
+from alfbuf.specs import MAX_ARRAY_AXES, TensorSpec
 from alfbuf.store.tensors import as_array
 from alfbuf.system.memory import Array
 
@@ -22,12 +22,14 @@ class OutputAllocator:
 
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
         self._specs = specs
-        self._most_outer_axes = AXES - max((len(spec.shape) for spec in specs), default=0)
-        self._object_indices = [index for index, spec in enumerate(specs) if is_object(spec)]
+        self._most_outer_axes = MAX_ARRAY_AXES - max((len(spec.shape) for spec in specs), default=0)
+        self._object_indices = [
+            index for index, spec in enumerate(specs) if is_ragged_or_text(spec)
+        ]
         self._layouts = tuple(
-            (tuple(spec.shape), carrier_of(spec), spec.dtype is torch.bfloat16)
+            (tuple(spec.shape), numpy_dtype_of(spec), spec.dtype is torch.bfloat16)
             for spec in specs
-            if not is_object(spec)
+            if not is_ragged_or_text(spec)
         )
 
     def make(self, outer: tuple[int, ...], pinned: bool) -> tuple[list[Array], list[torch.Tensor]]:
@@ -37,7 +39,9 @@ class OutputAllocator:
         in both lists.
         """
         if len(outer) > self._most_outer_axes:
-            raise ShapeError(f"a batch has at most {AXES} axes, with those that a buffer adds")
+            raise ShapeError(
+                f"a batch has at most {MAX_ARRAY_AXES} axes, with those that a buffer adds"
+            )
         outputs = self._make_pinned(outer) if pinned else _host.new_outputs(outer, self._layouts)
         for index in self._object_indices:
             arrays, tensors = outputs
@@ -50,7 +54,7 @@ class OutputAllocator:
         tensors = [
             torch.empty(outer + spec.shape, dtype=spec.dtype, device="cpu", pin_memory=True)
             for spec in self._specs
-            if not is_object(spec)
+            if not is_ragged_or_text(spec)
         ]
         return [as_array(tensor) for tensor in tensors], tensors
 

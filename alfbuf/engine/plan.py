@@ -461,7 +461,7 @@ class Plan(NamedTuple):
         outputs: One node for each leaf of `record`.
         window: The rows of each sample.
         rule: Which rows are valid anchors.
-        choice: How the anchors are drawn.
+        draw_rule: How the anchors are drawn.
         relabelling: Which samples get a new goal, or None.
         groups: The number of equal sets of consecutive envs. A batch is drawn from each.
         terminated: The node that gives each row's flag `terminated`, if a transform may change it.
@@ -475,7 +475,7 @@ class Plan(NamedTuple):
     outputs: Sequence[Node]
     window: Window = Window()
     rule: AnchorRule = AnchorRule()
-    choice: DrawRule = DrawRule()
+    draw_rule: DrawRule = DrawRule()
     relabelling: Relabelling | None = None
     groups: int = 1
     terminated: Node | None = None
@@ -494,7 +494,7 @@ def real_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 
-def scaled_in(node: Node) -> Scaled | None:
+def find_running_scaled(node: Node) -> Scaled | None:
     """Returns the first `Scaled` in the tree of `node` that uses running statistics, or None.
 
     It cannot see the nodes that the function of a `Computed` reads.
@@ -503,7 +503,7 @@ def scaled_in(node: Node) -> Scaled | None:
         return node
     children = [child for child in vars(node).values() if isinstance(child, Node)]
     for child in children:
-        if scaled := scaled_in(child):
+        if scaled := find_running_scaled(child):
             return scaled
     return None
 

@@ -7,7 +7,8 @@ from typing import SupportsInt
 import numpy as np
 
 from alfbuf.engine.interface import Engine
-from alfbuf.store.store import CALLS, KEY, Store
+from alfbuf.store.generator import CALLS, KEY
+from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
 
 _FLOAT64_BITS = 53  # The precision of a float64.
@@ -19,7 +20,7 @@ def next_key(engine: Engine) -> int:
     No process that shares the store gets the same seed again.
     """
     key = np.empty(1, np.int64)
-    engine.driver.take_key(key)
+    engine.native_engine.take_key(key)
     return int(key[0])
 
 
@@ -29,7 +30,7 @@ def next_fractions(engine: Engine, count: int) -> Array:
     The caller must hold the store's lock.
     """
     numbers = np.empty(count, np.uint64)
-    engine.driver.take_key(numbers)
+    engine.native_engine.take_key(numbers)
     return (numbers >> (64 - _FLOAT64_BITS)) * 2.0**-_FLOAT64_BITS
 
 

@@ -57,7 +57,7 @@ class RateLimiter:
         """Says whether `rows` more rows may be added now. If so, the caller must add them."""
         if added < self.min_size:
             return True
-        self.require_slack(rows=rows)
+        self.require_enough_tolerance(rows=rows)
         may_pass = bool(self.may_pass)
         self.last_write = rows
         self.may_pass = False
@@ -65,7 +65,7 @@ class RateLimiter:
 
     def admits_draw(self, added: int, anchors: int) -> bool:
         """Says whether `anchors` anchors may be drawn now, and notes that size for the writers."""
-        self.require_slack(anchors=anchors)
+        self.require_enough_tolerance(anchors=anchors)
         self.last_draw = anchors
         return self.would_admit_draw(added, anchors)
 
@@ -96,7 +96,7 @@ class RateLimiter:
         self.drawn[...] = min(entitled, _MOST_DRAWN)
         self.notes[:] = 0
 
-    def require_slack(self, rows: int = 0, anchors: int = 0) -> None:
+    def require_enough_tolerance(self, rows: int = 0, anchors: int = 0) -> None:
         """Raises if writes of `rows` and draws of `anchors` could block each other for ever.
 
         A size of 0 stands for the size that was last asked for.

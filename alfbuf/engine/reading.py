@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import CompressedSpec, is_object
+from alfbuf.byte_specs import CompressedSpec, is_ragged_or_text
 from alfbuf.caching import cached_property
 from alfbuf.engine import interface, plan, randomness
 from alfbuf.engine.device.moments import scale_node
@@ -132,7 +132,7 @@ def read_as_written(
 
 def refuse_terminated(engine: Engine, row_infos: Array) -> None:
     """Raises if a row of an episode that terminated got a new goal."""
-    if not engine.driver.relabels_terminated(row_infos):
+    if not engine.native_engine.relabels_terminated(row_infos):
         return
     both_flags = interface.IS_RELABELLED | interface.ENDS_TERMINATED
     has_both = (row_infos[..., interface.ROW_FLAGS] & both_flags) == both_flags
@@ -255,10 +255,12 @@ class Reading:
 
     def choose_goals(self, relabelling: plan.Relabelling) -> None:
         """Chooses the rows' new goals, for a relabelling that the engine's plan did not have."""
-        driver = self.engine.driver
-        record = select(driver.store.record)
+        native_engine = self.engine.native_engine
+        record = select(native_engine.store.record)
         goals_only = plan.Plan(record, outputs=[], window=self.window, relabelling=relabelling)
-        driver.choose_goals(driver.prepare(goals_only), self.anchor_infos, self.row_infos)
+        native_engine.choose_goals(
+            native_engine.prepare(goals_only), self.anchor_infos, self.row_infos
+        )
         self._flags = self.row_infos[:, interface.ROW_FLAGS].copy()
         self._to_goal = self.row_infos[:, interface.TO_GOAL].copy()
         if relabelling.refuses_terminated:
@@ -318,13 +320,17 @@ class Reading:
         positions = self._position_column
         if offsets is not HERE:
             positions = positions + self.clip(offsets)
-        wants_handles = self.reads_handles or is_object(self.engine.store.record.specs[leaf])
+        wants_handles = self.reads_handles or is_ragged_or_text(
+            self.engine.store.record.specs[leaf]
+        )
         read = read_columns if wants_handles else read_rows
         return read(self.engine, [leaf], self.env_ids, positions, self._pinned, self._edits)[0]
 
     def _scaled(self, node: plan.Scaled, values: torch.Tensor) -> torch.Tensor:
         # A whole batch is scaled by the statistics of one moment.
-        mean_and_std = self.once(plan.Scaled, lambda: self.engine.scale_by(node.statistics))
+        mean_and_std = self.once(
+            plan.Scaled, lambda: self.engine.statistics_to_scale_by(node.statistics)
+        )
         if not self.engine.store.on_host:
             return scale_node(node, values, mean_and_std)
         all_means, all_stds = mean_and_std

@@ -11,13 +11,13 @@ import math
 import torch
 
 from alfbuf.engine.interface import DONE, REFUSED
-from alfbuf.engine.native._host import Driver
+from alfbuf.engine.native._host import NativeEngine
 from alfbuf.engine.native.instructions import can_flatten
 from alfbuf.engine.plan import Column, Frames, Node, Plan, Rewarded, Steps, Sum, spec_of
 from alfbuf.specs import TensorSpec
 from alfbuf.store.inputs import as_values
 from alfbuf.store.schema import Schema
-from alfbuf.system.forks import call_without_lost_threads
+from alfbuf.system.forks import call_with_one_thread_if_forked
 from alfbuf.system.memory import Array
 
 _MOST_STEPS = 16  # A longer sum is left to a `Reading`, which stops at the batch's longest episode.
@@ -44,7 +44,7 @@ class NewRewards:
     first_argument: int
 
     def finish(
-        self, driver: Driver, leaves: list[torch.Tensor], row_infos: Array
+        self, native_engine: NativeEngine, leaves: list[torch.Tensor], row_infos: Array
     ) -> list[torch.Tensor]:
         """Writes the new rewards to their output. Returns the leaves without the arguments."""
         limit = self.steps.limit if self.steps else 1
@@ -55,18 +55,21 @@ class NewRewards:
             outer_axes += 1
         if outer_axes > 1:
             arguments = [leaf.flatten(0, outer_axes - 1) for leaf in arguments]
-        rewards = call_without_lost_threads(self.node.reward_fn, arguments)
+        rewards = call_with_one_thread_if_forked(self.node.reward_fn, arguments)
 
         output = leaves[self.output].numpy()
-        if driver.put_rewards(row_infos, rewards, self.leaf, output, limit, gamma) == REFUSED:
+        if (
+            native_engine.put_rewards(row_infos, rewards, self.leaf, output, limit, gamma)
+            == REFUSED
+        ):
             count = math.prod(row_infos.shape[:-1]) * limit
             rewards = as_values("the result of reward_fn", rewards, self.spec, (count,), None)
-            status = driver.put_rewards(row_infos, rewards, self.leaf, output, limit, gamma)
+            status = native_engine.put_rewards(row_infos, rewards, self.leaf, output, limit, gamma)
             assert status == DONE
         return leaves[: self.first_argument]
 
 
-def with_arguments(plan: Plan, schema: Schema) -> tuple[Plan, NewRewards | None]:
+def with_reward_arguments(plan: Plan, schema: Schema) -> tuple[Plan, NewRewards | None]:
     """Rewrites a plan so that it also reads the arguments of `reward_fn`.
 
     Returns:
@@ -80,7 +83,7 @@ def with_arguments(plan: Plan, schema: Schema) -> tuple[Plan, NewRewards | None]
 
 
 def _rewrite_output(plan: Plan, index: int, schema: Schema) -> tuple[Plan, NewRewards] | None:
-    """Does the work of `with_arguments` for one output, or returns None if that does not suit."""
+    """Does the work of `with_reward_arguments` for one output. Returns None if it cannot."""
     output = plan.outputs[index]
     reward = output.rewards if isinstance(output, Sum) else output
     steps = output.steps if isinstance(output, Sum) else None

@@ -25,14 +25,14 @@ from alfbuf.engine.plan import (
     leaves_copied_by,
 )
 from alfbuf.engine.reading import Reading, read_rows
-from alfbuf.specs import TensorSpec
+from alfbuf.specs import TensorSpec, bytes_of
 from alfbuf.store.tensors import as_array, as_signed, move_all, to_device
 from alfbuf.system.memory import Array
 
 _LARGE_ROW_BYTES = 2**12  # Smaller rows cost less to send twice than to sort.
 
 
-def frames_of(engine: Engine, plan: Plan) -> dict[int, int]:
+def find_frame_outputs(engine: Engine, plan: Plan) -> dict[int, int]:
     """Finds the outputs that stack several rows of one large leaf, and maps each to that leaf."""
     frames = {}
     for index, node in enumerate(plan.outputs):
@@ -43,7 +43,7 @@ def frames_of(engine: Engine, plan: Plan) -> dict[int, int]:
         stored = engine.store.record.specs[leaf]
         if isinstance(stored, ByteSpec):
             continue
-        is_large = stored.numel * stored.dtype.itemsize >= _LARGE_ROW_BYTES
+        is_large = bytes_of(stored) >= _LARGE_ROW_BYTES
         if is_large and plan.record.specs[index].numel > stored.numel:
             frames[index] = leaf
     return frames
@@ -52,7 +52,7 @@ def frames_of(engine: Engine, plan: Plan) -> dict[int, int]:
 class FrameTransfers(BatchMaker):
     """Makes batches whose stacks of frames are put together on `device`.
 
-    `frames` is the result of `frames_of`. `BatchMaker` describes the other arguments.
+    `frames` is the result of `find_frame_outputs`. `BatchMaker` describes the other arguments.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class FrameTransfers(BatchMaker):
         device: torch.device,
         *,
         is_grouped: bool,
-        is_timed: bool,
+        has_time_axis: bool,
         pinned: bool,
     ) -> None:
         specs = list(plan.record.specs)
@@ -74,7 +74,7 @@ class FrameTransfers(BatchMaker):
             nodes[index] = _reading_positions(nodes[index])
         of_positions = plan._replace(record=plan.record._replace(specs=specs), outputs=nodes)
         super().__init__(
-            engine, of_positions, is_grouped=is_grouped, is_timed=is_timed, pinned=pinned
+            engine, of_positions, is_grouped=is_grouped, has_time_axis=has_time_axis, pinned=pinned
         )
         self.plan = plan
         self._device = device

@@ -15,7 +15,7 @@ from alfbuf import nest
 from alfbuf.errors import StructureError
 from alfbuf.nest.records import named_items
 from alfbuf.nest.structure import Nest
-from alfbuf.specs import CARRIERS, TensorSpec
+from alfbuf.specs import NUMPY_DTYPES, TensorSpec, bytes_of
 from alfbuf.store.inputs import as_values
 from alfbuf.store.tensors import as_tensor
 from alfbuf.system.memory import Array, SharedMemory, private_memory
@@ -56,7 +56,7 @@ class SharedArrays:
         size = 0
         for leaf in leaves:
             offsets.append(size)
-            cache_lines = math.ceil(leaf.numel * leaf.dtype.itemsize / _CACHE_LINE_BYTES)
+            cache_lines = math.ceil(bytes_of(leaf) / _CACHE_LINE_BYTES)
             size += cache_lines * _CACHE_LINE_BYTES
 
         if is_private:
@@ -66,7 +66,7 @@ class SharedArrays:
             self._memory = memory or SharedMemory(size)
             block = self._memory.array
         arrays = [
-            np.ndarray(leaf.shape, CARRIERS[leaf.dtype], block, offset)
+            np.ndarray(leaf.shape, NUMPY_DTYPES[leaf.dtype], block, offset)
             for leaf, offset in zip(leaves, offsets, strict=True)
         ]
         self.arrays: Nest = nest.pack_sequence_as(spec, arrays)

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from alfbuf import nest
-from alfbuf.byte_specs import RaggedSpec, TextSpec, is_object
+from alfbuf.byte_specs import RaggedSpec, TextSpec, is_ragged_or_text
 from alfbuf.envs.rewards import reward_shape
 from alfbuf.errors import DTypeError, InvalidValueError
 from alfbuf.nest.fields import without_fields
@@ -97,7 +97,7 @@ def require_fixed(spec: dict[str, Nest]) -> dict[str, Nest]:
     """Returns `spec`, or raises if one of its fields has no fixed shape and dtype."""
     # The paths are sorted, so in reverse the observation is reported before the action.
     for path, leaf in reversed(nest.flatten_with_path(spec)):
-        if is_object(leaf):
+        if is_ragged_or_text(leaf):
             kind = "Text" if isinstance(leaf, TextSpec) else "Sequence"
             raise InvalidValueError(
                 f"the space of {path!r} is {kind}, which has no fixed shape and dtype. A buffer "
@@ -163,7 +163,7 @@ def _leaf_spec(space: gymnasium.Space[object], path: str) -> TensorSpec:
             return TextSpec()
         case spaces.Sequence():
             item = _leaf_spec(space.feature_space, path)
-            if is_object(item):
+            if is_ragged_or_text(item):
                 raise InvalidValueError(f"{where} is a Sequence of items that have no fixed size")
             return RaggedSpec(item.shape, item.dtype)
         case spaces.Box():

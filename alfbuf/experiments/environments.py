@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from torch import nn
 
 from alfbuf import nest
-from alfbuf.collect.acting import for_env, for_policy
+from alfbuf.collect.acting import copy_to_array, copy_to_tensor
 from alfbuf.envs.actions import clip_in_place
 from alfbuf.errors import ConfigError, MissingExtraError
 from alfbuf.experiments.configurables import configurable
@@ -85,7 +85,7 @@ def choose_actions(
     """
     num_envs = len(nest.flatten(observations)[0])
     actions, _ = policy(observations, is_first, torch.arange(num_envs))
-    actions = nest.map_structure(for_env, actions)
+    actions = nest.map_structure(copy_to_array, actions)
     clip_in_place(actions, space)
     return actions
 
@@ -136,7 +136,7 @@ class Evaluator:
 
         for step in range(MAX_EPISODE_STEPS):
             arrays = concatenate(observation_space, observations, batch)
-            inputs = nest.map_structure(for_policy, arrays)
+            inputs = nest.map_structure(copy_to_tensor, arrays)
             is_first = torch.full((num_envs,), step == 0)
             batched_actions = choose_actions(policy, inputs, is_first, action_space)
             actions = list(iterate(batched_action_space, batched_actions))

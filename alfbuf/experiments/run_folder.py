@@ -100,7 +100,7 @@ class RunFolder:
             with writing(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
                 lock = stack.enter_context(open(self / LOCK, "w"))
-            if not files.claim(lock.fileno()):
+            if not files.try_lock(lock.fileno()):
                 raise StateError(f"{self.path} is in use by a run that is still going")
             with writing(self.path):
                 self._remove_drafts()

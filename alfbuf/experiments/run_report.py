@@ -18,7 +18,7 @@ from alfbuf.experiments.messages import printable
 from alfbuf.experiments.run_files import CHECKPOINT, RUN_INFO, SHARDS
 from alfbuf.experiments.run_folder import RunFolder
 from alfbuf.files import drawing, inspection
-from alfbuf.files.saved import Saved, SavedState, open_saved
+from alfbuf.files.saved import SavedBuffer, SavedState, open_saved
 from alfbuf.formats.description import check_version, reading
 from alfbuf.formats.state_dict import VERSION, VERSION_KEY
 from alfbuf.replay import part
@@ -63,7 +63,7 @@ def draw(path: str | Path, overview: bool, episode: int | None, output: str | No
     return files
 
 
-def _open_first_buffer(source: Path) -> Saved:
+def _open_first_buffer(source: Path) -> SavedBuffer:
     checkpoint = _find_checkpoint(source)
     if checkpoint is None:
         with reading(source):
@@ -124,7 +124,7 @@ def _describe_buffer(title: str, state: StateDict, bindings: dict[str, str]) -> 
     return inspection.report(saved, title, parts, undecodable_leaves)
 
 
-def _as_saved(state: StateDict) -> Saved:
+def _as_saved(state: StateDict) -> SavedBuffer:
     """Works out a buffer's schema from its ``state_dict``, whose keys docs/formats.md describes."""
     check_version(int(state[VERSION_KEY]), VERSION, "its buffer")
     rings = entries_under(DATA, state)

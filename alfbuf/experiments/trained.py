@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from alfbuf import nest
-from alfbuf.collect.acting import for_policy
+from alfbuf.collect.acting import copy_to_tensor
 from alfbuf.errors import ConfigError, FormatError, InvalidValueError
 from alfbuf.experiments.bindings import owner_was_called
 from alfbuf.experiments.checkpoints import (
@@ -84,7 +84,7 @@ class TrainedPolicy:
         tensors = []
         for (path, spec), leaf in zip(specs, leaves, strict=True):
             array = as_values(join_path("observation", path), leaf, spec, batch_shape, None)
-            tensors.append(for_policy(array).reshape(num_envs, *spec.shape))
+            tensors.append(copy_to_tensor(array).reshape(num_envs, *spec.shape))
         batch = nest.pack_sequence_as(self._observation_spec, tensors)
         flags = _as_is_first(is_first, num_envs)
         actions = choose_actions(self.module, batch, flags, self._action_space)
@@ -110,7 +110,7 @@ def _as_is_first(is_first: ArrayLike | None, num_envs: int) -> torch.Tensor:
         return torch.zeros(num_envs, dtype=torch.bool).as_subclass(_MissingIsFirst)
     shape = (num_envs,) if np.ndim(is_first) else ()
     flags = as_values("is_first", is_first, TensorSpec((), torch.bool), shape, None)
-    return for_policy(np.broadcast_to(flags, num_envs))
+    return copy_to_tensor(np.broadcast_to(flags, num_envs))
 
 
 def load_policy(run_folder: str | Path, best: bool = False) -> TrainedPolicy:

@@ -12,8 +12,8 @@ from alfbuf.buffers.passes import Pass, has_been_read
 from alfbuf.errors import InvalidValueError, NoSpaceError, StateError, UnsupportedError
 from alfbuf.feeding.sources import RandomSource, Source, buffers_of, checked_batch_size
 from alfbuf.nest.structure import Nest
+from alfbuf.store.generator import LOADER_WORKER
 from alfbuf.store.inputs import as_count
-from alfbuf.store.store import LOADER_WORKER
 
 
 class BatchDataset(IterableDataset[Nest]):

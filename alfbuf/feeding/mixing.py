@@ -14,7 +14,7 @@ from alfbuf.nest.structure import Nest, children, is_nested, with_children
 from alfbuf.ragged import Ragged
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
 from alfbuf.replay.replay_buffer import ReplayBuffer, buffer_of
-from alfbuf.replay.writes import PRIORITY
+from alfbuf.replay.writes import PRIORITY_SPEC
 from alfbuf.store.inputs import as_count, as_env_ids, as_number, as_row_indices, as_values
 from alfbuf.store.objects import is_text
 from alfbuf.store.tensors import as_array, concatenate, is_host
@@ -175,7 +175,7 @@ class Mixture:
             UnsupportedError: if no buffer takes priorities.
         """
         ids, rows = as_row_indices(as_env_ids(env_ids, self._first_envs[-1]), positions)
-        values = as_values("priorities", priorities, PRIORITY, ids.shape, None)
+        values = as_values("priorities", priorities, PRIORITY_SPEC, ids.shape, None)
         if not any(member.selector.takes_priorities for member in self.buffers):
             self.buffers[0].selector.check_priorities(values)  # raises, and says why
         updates = []

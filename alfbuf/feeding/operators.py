@@ -25,7 +25,7 @@ import torch
 
 from alfbuf import nest
 from alfbuf.buffers.data_buffer import DataBuffer
-from alfbuf.byte_specs import is_object
+from alfbuf.byte_specs import is_ragged_or_text
 from alfbuf.engine.device.batch_maker import DeviceBatchMaker
 from alfbuf.engine.device.constants import IN_COMPILED_GRAPH
 from alfbuf.engine.device.engine import DeviceEngine
@@ -109,19 +109,19 @@ class Compilable:
 
         engine = buffer.internals.engine
         is_capturable = isinstance(engine, DeviceEngine) and not engine.sync
-        self._handle: int | torch.Tensor
+        self._buffer_number: int | torch.Tensor
         if is_capturable:
-            self._handle = number
+            self._buffer_number = number
             self._order = _new_order_tensor(buffer.device)
             _prepare_for_capture(buffer, fields)
         else:
-            self._handle = torch.tensor(number, device="cpu")
+            self._buffer_number = torch.tensor(number, device="cpu")
             self._order = _ORDER
 
         self._pipeline = buffer.internals.pipeline if isinstance(buffer, ReplayBuffer) else None
         all_outputs = self._pipeline.output if self._pipeline else buffer.internals.store.record
         output = select(all_outputs, fields)
-        if any(is_object(spec) for spec in output.specs):
+        if any(is_ragged_or_text(spec) for spec in output.specs):
             raise UnsupportedError(
                 "a graph cannot hold text or ragged fields: leave them out with fields="
             )
@@ -139,7 +139,7 @@ class Compilable:
             leaves=[(spec.shape, dtype_name(spec.dtype)) for spec in output.specs],
             fields=fields,
         )
-        self._outline = json.dumps(batch_format)
+        self._format_json = json.dumps(batch_format)
         self._output_count = len(batch_format.leaves)
         if batch_format.has_info:
             self._output_count += len(INFO_FIELDS)
@@ -176,7 +176,7 @@ class Compilable:
             final_leaves = _flatten(self._numbered_final_observation, final_observation)
         self._add_batch(
             self._order,
-            self._handle,
+            self._buffer_number,
             _flatten(self._numbered_input, batch),
             _as_tensor(env_ids),
             final_leaves,
@@ -186,7 +186,7 @@ class Compilable:
     def extend(self, batch: Nest, env_ids: Integers | None = None) -> None:
         """Adds `batch`, with leaves ``[envs, time, ...]``, to `env_ids`, or by default to all."""
         leaves = _flatten(self._numbered_input, batch)
-        self._extend(self._order, self._handle, leaves, _as_tensor(env_ids))
+        self._extend(self._order, self._buffer_number, leaves, _as_tensor(env_ids))
 
     def get_batch(
         self,
@@ -208,8 +208,8 @@ class Compilable:
             _check_window(self.buffer, batch_length, boundary, burn_in, groups)
         outputs = self._get_batch(
             self._order,
-            self._handle,
-            self._outline,
+            self._buffer_number,
+            self._format_json,
             batch_size,
             batch_length,
             boundary,
@@ -226,7 +226,7 @@ class Compilable:
         """Sets the priorities of the steps at `env_ids` and `positions`."""
         self._update_priority(
             self._order,
-            self._handle,
+            self._buffer_number,
             _as_tensor(env_ids),
             _as_tensor(positions),
             _as_tensor(priorities),
@@ -244,9 +244,9 @@ def _new_order_tensor(device: torch.device) -> torch.Tensor:
 def _prepare_for_capture(buffer: _Buffer, fields: Fields) -> None:
     """Makes the constants that a draw of single steps needs, which a capture could not make."""
     assert isinstance(buffer, ReplayBuffer)
-    maker = buffer.internals.sampler.kind(None, "cross", 0, None, fields)
+    maker = buffer.internals.sampler.batch_maker(None, "cross", 0, None, fields)
     assert isinstance(maker, DeviceBatchMaker)
-    maker.rehearse()
+    maker.warm_up()
 
 
 def _check_window(
@@ -254,7 +254,7 @@ def _check_window(
 ) -> None:
     """Raises what the buffer's own `get_batch` would for these arguments."""
     if isinstance(buffer, ReplayBuffer):
-        buffer.internals.sampler.kind(length, boundary, burn_in, groups)
+        buffer.internals.sampler.batch_maker(length, boundary, burn_in, groups)
     elif (length, boundary, burn_in, groups) != (None, "cross", 0, None):
         raise InvalidValueError("a DataBuffer's get_batch takes only a batch_size")
 
@@ -357,7 +357,7 @@ def _get_batch(
     batch_format = _parse_batch_format(format_json)
     if isinstance(buffer, ReplayBuffer):
         sampler = buffer.internals.sampler
-        maker = sampler.kind(length, boundary, burn_in, groups, batch_format.fields)
+        maker = sampler.batch_maker(length, boundary, burn_in, groups, batch_format.fields)
         tensors, info = sampler.sample(maker, as_count("batch_size", size), None)
         tensors += [getattr(info, name) for name in INFO_FIELDS]
     else:

@@ -14,7 +14,12 @@ from alfbuf import nest
 from alfbuf.buffers.passes import Pass, Progress
 from alfbuf.engine.interface import interruptible
 from alfbuf.errors import BlockingError, StateError, UnsupportedError
-from alfbuf.feeding.sources import BufferOrReader, Source, checked_batch_size, parts_of
+from alfbuf.feeding.sources import (
+    BufferOrReader,
+    Source,
+    buffers_and_readers_of,
+    checked_batch_size,
+)
 from alfbuf.nest.structure import Nest
 from alfbuf.ragged import Ragged
 from alfbuf.replay.batch_info import INFO_FIELDS, BatchInfo
@@ -184,7 +189,7 @@ class _Producer(threading.Thread):
     ) -> None:
         super().__init__(name="alfbuf-prefetch", daemon=True)
         self.source = source
-        self._buffers = parts_of(source)
+        self._buffers = buffers_and_readers_of(source)
         self._progress = source.progress if isinstance(source, Pass) else Progress()
         self._batch_size = batch_size
         self._options = options

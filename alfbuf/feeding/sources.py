@@ -16,14 +16,14 @@ RandomSource: TypeAlias = BufferOrReader | Mixture  # each of these has `get_bat
 Source: TypeAlias = RandomSource | Pass[Any]
 
 
-def parts_of(source: object) -> tuple[BufferOrReader, ...]:
+def buffers_and_readers_of(source: object) -> tuple[BufferOrReader, ...]:
     """Returns the buffers and readers that make the batches of `source`.
 
     Raises:
         InvalidValueError: if it is no `Source`.
     """
     if isinstance(source, Pass):
-        return parts_of(source.source)
+        return buffers_and_readers_of(source.source)
     if isinstance(source, Mixture):
         return source.buffers
     if isinstance(source, BufferOrReader):
@@ -36,7 +36,9 @@ def parts_of(source: object) -> tuple[BufferOrReader, ...]:
 
 def buffers_of(source: Source) -> list[ReplayBuffer | DataBuffer]:
     """Returns the buffers that hold the rows of `source`. A reader stands for its buffer."""
-    return [each.buffer if isinstance(each, Reader) else each for each in parts_of(source)]
+    return [
+        each.buffer if isinstance(each, Reader) else each for each in buffers_and_readers_of(source)
+    ]
 
 
 def checked_batch_size(source: Source, batch_size: int | None, option_names: Iterable[str]) -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from alfbuf.buffers.ring_buffer import RingBuffer
-from alfbuf.byte_specs import is_object
+from alfbuf.byte_specs import is_ragged_or_text
 from alfbuf.engine.byte_fields import present
 from alfbuf.engine.reading import read_as_written, read_rows
 from alfbuf.errors import FieldError, FormatError
@@ -108,7 +108,7 @@ def _fills_by_path(fill: Nest) -> dict[str, Nest]:
 def _as_row(path: str, value: Nest, spec: TensorSpec) -> Array:
     """Converts a fill value to one row, ``[1, *shape]``. A scalar fills the whole row."""
     name = f"the fill of {path!r}"
-    if is_object(spec):
+    if is_ragged_or_text(spec):
         return as_objects(name, [value], spec, (1,))
     if np.ndim(value) == 0:
         value = np.full(spec.shape, value)

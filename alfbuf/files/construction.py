@@ -11,7 +11,7 @@ from alfbuf.buffers.queue import Queue
 from alfbuf.buffers.ring_buffer import DEFAULT_LENGTH, SAVED_SEED, RingBuffer
 from alfbuf.errors import FormatError, InvalidValueError
 from alfbuf.formats.description import PART_NAMES, bare_schema, reading
-from alfbuf.replay.part import code_in, rebuild
+from alfbuf.replay.part import rebuild, user_code_in
 from alfbuf.replay.replay_buffer import ReplayBuffer
 
 _COMMON = ("data_spec", "fill", "max_bytes", "seed", "output_device", "path", "persistent")
@@ -125,7 +125,7 @@ def _saved_parts(
     for name in ("episodes", *PART_NAMES):
         if name in overrides:
             continue
-        code_names = code_in(description[name])
+        code_names = user_code_in(description[name])
         if code_names:
             missing_code[name] = code_names
         else:

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import is_object
+from alfbuf.byte_specs import is_ragged_or_text
 from alfbuf.errors import OutOfRangeError
 from alfbuf.extras import needs_extra
 from alfbuf.files.inspection import printable
-from alfbuf.files.saved import Saved
+from alfbuf.files.saved import SavedBuffer
 from alfbuf.files.summaries import Summary, as_numbers, episode_statistics, number_chunks
 from alfbuf.files.video_files import write_video
-from alfbuf.replay.episodes import needs_episodes
-from alfbuf.replay.listing import Stored
+from alfbuf.replay.episodes import needs_episodes_error
+from alfbuf.replay.listing import StoredEpisodes
 from alfbuf.specs import TensorSpec
 from alfbuf.store.index import Runs
 from alfbuf.system.memory import Array
@@ -52,7 +52,7 @@ _VIDEO_FPS = 20
 _MIN_IMAGE_SIDE = 8
 
 
-def draw_overview(saved: Saved, file: Path) -> None:
+def draw_overview(saved: SavedBuffer, file: Path) -> None:
     """Saves histograms of the episodes' lengths and returns, and of each field's values."""
     statistics = episode_statistics(saved) if saved.episodes else {}
     paths = saved.schema.record.paths[: _MAX_PANELS - len(statistics)]
@@ -64,7 +64,7 @@ def draw_overview(saved: Saved, file: Path) -> None:
     figure.savefig(file, dpi=_DOTS_PER_INCH)
 
 
-def draw_episode(saved: Saved, number: int, stem: Path) -> list[Path]:
+def draw_episode(saved: SavedBuffer, number: int, stem: Path) -> list[Path]:
     """Saves a plot of one episode's fields over time, and a video of each field of images.
 
     Args:
@@ -75,11 +75,11 @@ def draw_episode(saved: Saved, number: int, stem: Path) -> list[Path]:
         The paths of the plot and then of the videos.
     """
     if not saved.episodes:
-        raise needs_episodes("--episode")
+        raise needs_episodes_error("--episode")
     count = len(saved.listed_episodes.firsts)
     if not -count <= number < count:
         raise OutOfRangeError(f"there is no episode {number}: {count:,} are stored, counted from 0")
-    episode = saved.listed_episodes.only(np.array([number]))
+    episode = saved.listed_episodes.subset(np.array([number]))
     record = saved.schema.record
     figure, panels = _new_figure(list(record.paths[:_MAX_PANELS]))
     stride = math.ceil(episode.lengths[0] / _MAX_POINTS)
@@ -106,9 +106,11 @@ def _as_one_chunk(values: Array) -> list[Array]:
     return [values]
 
 
-def _episode_chunks(saved: Saved, episode: Stored, leaf: int, stride: int = 1) -> Iterator[Array]:
+def _episode_chunks(
+    saved: SavedBuffer, episode: StoredEpisodes, leaf: int, stride: int = 1
+) -> Iterator[Array]:
     """Yields, in chunks, a leaf's values in every `stride`-th row of a single episode."""
-    stop = episode.extent.stop if saved.is_observation(leaf) else episode.firsts + episode.lengths
+    stop = episode.bounds.stop if saved.is_observation(leaf) else episode.firsts + episode.lengths
     row_bytes = saved.schema.record.specs[leaf].numel * torch.float64.itemsize
     for _, positions in Runs(episode.firsts, stop).in_chunks(row_bytes):
         positions = positions[(positions - episode.firsts) % stride == 0]
@@ -161,7 +163,7 @@ def _draw_lines(axes: "Axes", chunks: Iterable[Array], spec: TensorSpec, stride:
     steps = np.arange(len(lines), dtype=np.int64) * stride
     axes.plot(steps, lines, marker="." if len(lines) < _MARKERS_BELOW else None)
     axes.set_xlabel("step")
-    if is_object(spec):
+    if is_ragged_or_text(spec):
         axes.set_ylabel("bytes")
     elif spec.numel > _MAX_LINES:
         axes.set_ylabel(f"the first {_MAX_LINES} of {spec.numel:,}")
@@ -169,7 +171,7 @@ def _draw_lines(axes: "Axes", chunks: Iterable[Array], spec: TensorSpec, stride:
 
 def _as_lines(values: Array, spec: TensorSpec) -> Array:
     """Returns float ``[rows, lines]``. A text or ragged field has one line, its size in bytes."""
-    if is_object(spec):
+    if is_ragged_or_text(spec):
         return np.array([len(value) for value in values], float)[:, None]
     elements = as_numbers(values, spec).reshape(len(values), spec.numel)
     lines = elements[:, :_MAX_LINES].astype(float)

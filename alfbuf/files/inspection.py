@@ -3,9 +3,8 @@
 import json
 from collections.abc import Mapping, Sequence
 
-from alfbuf.buffers.ring_buffer import PathLike
 from alfbuf.byte_specs import CompressedSpec, RaggedSpec, TextSpec
-from alfbuf.files.saved import Saved, open_saved
+from alfbuf.files.saved import SavedBuffer, open_saved
 from alfbuf.files.summaries import Summary, episode_statistics, number_chunks, value_chunks
 from alfbuf.files.text_counts import TextCounts
 from alfbuf.formats.description import PART_NAMES, reading
@@ -13,6 +12,7 @@ from alfbuf.formats.disk import user_path
 from alfbuf.specs import TensorSpec, dtype_name
 from alfbuf.store import metadata_slots
 from alfbuf.store.schema import METADATA_KEY
+from alfbuf.typing import PathLike
 
 _MAX_METADATA_LINE = 300  # In characters.
 
@@ -34,7 +34,9 @@ def describe(path: PathLike) -> str:
         return report(saved, f"{printable(saved.description['class'])} in {source}", parts)
 
 
-def report(saved: Saved, title: str, parts: Mapping[str, str], unread: Sequence[int] = ()) -> str:
+def report(
+    saved: SavedBuffer, title: str, parts: Mapping[str, str], unread: Sequence[int] = ()
+) -> str:
     """Returns the report on a stored buffer: its size, episodes, parts, metadata and fields.
 
     Args:
@@ -57,7 +59,7 @@ def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _steps_line(saved: Saved) -> str:
+def _steps_line(saved: SavedBuffer) -> str:
     schema = saved.schema
     sizes = saved.sizes()
     if schema.grows:
@@ -71,7 +73,7 @@ def _steps_line(saved: Saved) -> str:
     )
 
 
-def _episode_lines(saved: Saved) -> list[str]:
+def _episode_lines(saved: SavedBuffer) -> list[str]:
     lines = [f"episodes: {len(saved.listed_episodes.firsts):,} stored, whole or in part"]
     dropped = saved.count_dropped_rows()
     if dropped:
@@ -83,7 +85,7 @@ def _episode_lines(saved: Saved) -> list[str]:
     return lines
 
 
-def _metadata_lines(saved: Saved, origin: str) -> list[str]:
+def _metadata_lines(saved: SavedBuffer, origin: str) -> list[str]:
     """Returns a heading and a line for each key of the metadata. A dict gets one for each item.
 
     Args:
@@ -110,7 +112,7 @@ def _metadata_line(name: str, value: object) -> str:
     return "  " + "".join(escaped)
 
 
-def _field_table(saved: Saved, unread: Sequence[int]) -> list[str]:
+def _field_table(saved: SavedBuffer, unread: Sequence[int]) -> list[str]:
     """Returns the lines of a table with aligned columns, which has one row for each leaf."""
     record = saved.schema.record
     rows = [("field", "dtype", "shape", "mean", "range")]
@@ -130,7 +132,7 @@ def _field_table(saved: Saved, unread: Sequence[int]) -> list[str]:
     return lines
 
 
-def _mean_and_range(saved: Saved, leaf: int) -> tuple[str, str]:
+def _mean_and_range(saved: SavedBuffer, leaf: int) -> tuple[str, str]:
     """Returns a leaf's last two cells. A text field shows its most common values as its range."""
     if isinstance(saved.schema.record.specs[leaf], TextSpec):
         counts = TextCounts()

@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from alfbuf.buffers.ring_buffer import PathLike, RingBuffer
+from alfbuf.buffers.ring_buffer import RingBuffer
 from alfbuf.byte_specs import block_of
 from alfbuf.errors import InvalidValueError
 from alfbuf.files.adapting import adapting_fetch, length_that_fits, rows_per_env
@@ -30,11 +30,12 @@ from alfbuf.formats.repair import repair_folder
 from alfbuf.replay.copying import copy_episodes
 from alfbuf.replay.part import describe, rebuild
 from alfbuf.replay.replay_buffer import ReplayBuffer
-from alfbuf.replay.settings import values_of
+from alfbuf.replay.settings import setting_values_in
 from alfbuf.store.inputs import as_count, as_device
 from alfbuf.store.read_only import ReadOnlyStore
 from alfbuf.store.record import Record
 from alfbuf.store.schema import Schema
+from alfbuf.typing import PathLike
 
 _MAX_SEED = 2**64 - 1
 
@@ -87,7 +88,7 @@ def load(
         FileNotFoundError: if there is nothing at that path.
     """
     # These are read first, because a part takes on the stored values once it belongs to the buffer.
-    given_settings = values_of(arguments.get("selector"), arguments.get("transforms"))
+    given_settings = setting_values_in(arguments.get("selector"), arguments.get("transforms"))
     if not isinstance(read_only, bool):
         raise InvalidValueError(f"read_only must be True or False, got {read_only!r:.80}")
     if read_only and repair:
@@ -98,7 +99,7 @@ def load(
     else:
         buffer = _load_writable(source, arguments, repair)
     if isinstance(buffer, ReplayBuffer):
-        buffer.internals.settings.overrule(given_settings)
+        buffer.internals.settings.override(given_settings)
     return buffer
 
 

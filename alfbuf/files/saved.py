@@ -23,7 +23,7 @@ from alfbuf.formats.mapped_file import MappedFile
 from alfbuf.formats.mapping import with_capacity
 from alfbuf.formats.state_dict import check_cursors
 from alfbuf.replay.episodes import Episodes
-from alfbuf.replay.listing import Stored, stored_episodes
+from alfbuf.replay.listing import StoredEpisodes, stored_episodes
 from alfbuf.replay.part import rebuild
 from alfbuf.store import layout
 from alfbuf.store.byte_ring import ByteRing
@@ -46,7 +46,7 @@ from alfbuf.store.unrolled import Unrolled
 from alfbuf.system.memory import Array
 
 
-class Saved(abc.ABC):
+class SavedBuffer(abc.ABC):
     """A stored buffer whose rows and episodes can be read.
 
     It has `cursors`, `oldest`, `sizes` and `index` as a `Store` has them, so that `stored_episodes`
@@ -99,7 +99,7 @@ class Saved(abc.ABC):
         return EpisodeIndex(self.cursors, tags, starts, self.episodes.has_final_rows)
 
     @cached_property
-    def listed_episodes(self) -> Stored:
+    def listed_episodes(self) -> StoredEpisodes:
         """The stored episodes that are not dropped, env by env and oldest first.
 
         Damage, or a writer at work, can garble the index. So an episode is left out if it overlaps
@@ -109,15 +109,15 @@ class Saved(abc.ABC):
         found = stored_episodes(self, all_envs)  # type: ignore[arg-type]
         overlaps = np.zeros(len(found.firsts), bool)
         is_same_env = found.env_ids[1:] == found.env_ids[:-1]
-        overlaps[1:] = is_same_env & (found.firsts[1:] < found.extent.stop[:-1])
-        ends_in_range = found.extent.stop <= self.cursors[NEXT, found.env_ids]
-        return found.only(ends_in_range & ~overlaps)
+        overlaps[1:] = is_same_env & (found.firsts[1:] < found.bounds.stop[:-1])
+        ends_in_range = found.bounds.stop <= self.cursors[NEXT, found.env_ids]
+        return found.subset(ends_in_range & ~overlaps)
 
     def count_dropped_rows(self) -> int:
         """Returns how many of the stored rows belong to dropped episodes."""
         count = 0
         for env_ids, positions in Runs(self.oldest, self.cursors[NEXT]).in_chunks(0):
-            count += int(self.index.extent(env_ids, positions).is_dropped.sum())
+            count += int(self.index.episode_bounds(env_ids, positions).is_dropped.sum())
         return count
 
     def is_observation(self, leaf: int) -> bool:
@@ -147,7 +147,7 @@ class Saved(abc.ABC):
         return ByteRing(self.schema, arrays).get(env_ids, handles)
 
 
-class SavedFolder(Saved):
+class SavedFolder(SavedBuffer):
     """A buffer's folder, which may be in use. Its cursors are copied, and its rows are mapped."""
 
     def __init__(self, source: Path) -> None:
@@ -169,7 +169,7 @@ class SavedFolder(Saved):
         positions_only[[OLDEST, NEXT]] = self.cursors[[OLDEST, NEXT]]
         check_cursors(positions_only, self.schema.max_length)
 
-    def count_of_edits(self) -> int:
+    def change_count(self) -> int:
         """Returns a number that goes up whenever stored rows change. It is 0 before version 3."""
         if CHANGES_KEY not in self._listings:
             return 0
@@ -183,7 +183,7 @@ class SavedFolder(Saved):
         return layout.view(self.schema, block, self._entries[key], place)
 
 
-class SavedFile(Saved):
+class SavedFile(SavedBuffer):
     """A file that `save` wrote. The constructor verifies its checksum."""
 
     def __init__(self, source: Path) -> None:
@@ -200,7 +200,7 @@ class SavedFile(Saved):
         return self._file.array(self.schema, key, self._entries[key])
 
 
-class SavedState(Saved):
+class SavedState(SavedBuffer):
     """A buffer's state_dict. That has no description, so the caller gives what is needed of one.
 
     Args:
@@ -222,6 +222,6 @@ class SavedState(Saved):
         return as_array(tensor)
 
 
-def open_saved(source: Path) -> Saved:
+def open_saved(source: Path) -> SavedBuffer:
     """Opens a buffer's folder, or a file that `save` wrote."""
     return SavedFolder(source) if source.is_dir() else SavedFile(source)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import RaggedSpec, TextSpec
-from alfbuf.files.saved import Saved
+from alfbuf.files.saved import SavedBuffer
 from alfbuf.replay.listing import returns_of
-from alfbuf.specs import CARRIERS, TensorSpec
+from alfbuf.specs import NUMPY_DTYPES, TensorSpec, bytes_of
 from alfbuf.store.index import Runs
 from alfbuf.store.inputs import widen_bfloat16
 from alfbuf.system.memory import Array
@@ -59,7 +59,7 @@ class Summary:
         return f"{text}, and {self.nan_count:,} NaN" if self.nan_count else text
 
 
-def episode_statistics(saved: Saved) -> dict[str, Array]:
+def episode_statistics(saved: SavedBuffer) -> dict[str, Array]:
     """Returns the lengths of the complete episodes, and their returns if there is a reward field.
 
     An episode is complete if it is stored from its start to its real end. Each array is under its
@@ -67,11 +67,11 @@ def episode_statistics(saved: Saved) -> dict[str, Array]:
     """
     assert saved.episodes
     listed = saved.listed_episodes
-    complete = listed.only(listed.is_whole & listed.extent.is_closed & ~listed.extent.is_cut)
+    complete = listed.subset(listed.is_whole & listed.bounds.is_closed & ~listed.bounds.is_cut)
     count = len(complete.firsts)
     if not count:
         return {}
-    terminated = complete.extent.is_terminated.sum()
+    terminated = complete.bounds.is_terminated.sum()
     caption = f"lengths of the {count:,} complete ones ({terminated:,} terminated)"
     statistics = {caption: complete.lengths}
     record = saved.schema.record
@@ -81,8 +81,8 @@ def episode_statistics(saved: Saved) -> dict[str, Array]:
     return statistics
 
 
-def value_chunks(saved: Saved, leaf: int) -> Iterator[Array]:
-    """Yields all of a leaf's values, a few megabytes at a time, as `Saved.read` gives them.
+def value_chunks(saved: SavedBuffer, leaf: int) -> Iterator[Array]:
+    """Yields all of a leaf's values, a few megabytes at a time, as `SavedBuffer.read` gives them.
 
     Dropped rows are left out. So are final rows, unless the leaf is part of the observation.
     """
@@ -90,18 +90,18 @@ def value_chunks(saved: Saved, leaf: int) -> Iterator[Array]:
         episodes = saved.listed_episodes
         env_ids = episodes.env_ids
         firsts = episodes.firsts
-        stops = episodes.extent.stop if saved.is_observation(leaf) else firsts + episodes.lengths
+        stops = episodes.bounds.stop if saved.is_observation(leaf) else firsts + episodes.lengths
     else:
         env_ids = np.arange(saved.schema.envs, dtype=np.int64)
         firsts = saved.oldest
         stops = firsts + saved.sizes()
     spec = saved.schema.record.specs[leaf]
-    row_bytes = spec.numel * spec.dtype.itemsize + saved.schema.room // saved.schema.max_length
+    row_bytes = bytes_of(spec) + saved.schema.room // saved.schema.max_length
     for run_indices, positions in Runs(firsts, stops).in_chunks(row_bytes):
         yield saved.read(leaf, env_ids[run_indices], positions)
 
 
-def number_chunks(saved: Saved, leaf: int) -> Iterator[Array]:
+def number_chunks(saved: SavedBuffer, leaf: int) -> Iterator[Array]:
     """Yields each chunk of `value_chunks`, converted by `as_numbers`."""
     spec = saved.schema.record.specs[leaf]
     for values in value_chunks(saved, leaf):
@@ -109,7 +109,7 @@ def number_chunks(saved: Saved, leaf: int) -> Iterator[Array]:
 
 
 def as_numbers(values: Array, spec: TensorSpec) -> Array:
-    """Converts what `Saved.read` gives to real numbers.
+    """Converts what `SavedBuffer.read` gives to real numbers.
 
     A text gives its size in bytes, a ragged field the elements of all its items, and a complex
     number its magnitude.
@@ -117,7 +117,7 @@ def as_numbers(values: Array, spec: TensorSpec) -> Array:
     if isinstance(spec, TextSpec):
         return np.array([len(text) for text in values], np.int64)
     if isinstance(spec, RaggedSpec):
-        values = np.frombuffer(b"".join(values), CARRIERS[spec.dtype])
+        values = np.frombuffer(b"".join(values), NUMPY_DTYPES[spec.dtype])
     if spec.dtype is torch.bfloat16:
         return widen_bfloat16(values)
     return np.abs(values) if spec.dtype.is_complex else values

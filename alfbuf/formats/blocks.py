@@ -17,7 +17,7 @@ from alfbuf.errors import FormatError, NoSpaceError, StateError
 from alfbuf.formats import disk
 from alfbuf.formats.disk import BLOCK, LOG, STAGING_FOLDER
 from alfbuf.system import files
-from alfbuf.system.memory import Array, PrivateMemory, SharedMemory, sendable
+from alfbuf.system.memory import Array, PrivateMemory, SharedMemory, sendable_descriptor
 
 
 class FileBlock(SharedMemory):
@@ -65,7 +65,11 @@ class MainBlock(FileBlock):
 
     def reduce_for_multiprocessing(self) -> tuple[Callable[..., "MainBlock"], tuple[object, ...]]:
         """Pickles the block as its two file descriptors, for another process to map."""
-        return _receive_main_block, (sendable(self.descriptor), self._folder, sendable(self.log))
+        return _receive_main_block, (
+            sendable_descriptor(self.descriptor),
+            self._folder,
+            sendable_descriptor(self.log),
+        )
 
 
 class PrivateBlock(PrivateMemory):
@@ -90,7 +94,7 @@ class PrivateBlock(PrivateMemory):
 
 
 class _SentDescriptor(Protocol):
-    """What `sendable` gives, once it has arrived in another process."""
+    """What `sendable_descriptor` gives, once it has arrived in another process."""
 
     def detach(self) -> int: ...
 

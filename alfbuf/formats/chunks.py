@@ -30,7 +30,7 @@ def ring_chunks(
     Each view has a few megabytes at most, unless a single row is larger. The views are NumPy arrays
     if the ring is on the host, and tensors if it is on a device.
     """
-    ring = store.arrays[key] if key in store.arrays else store.alias(key)
+    ring = store.arrays[key] if key in store.arrays else store.tensor_view(key)
     _, length, *row_shape = ring.shape
     row_bytes = max(math.prod(row_shape) * ring.dtype.itemsize, 1)
     chunk_rows = max(CHUNK_BYTES // row_bytes, 1)

@@ -42,7 +42,11 @@ def write(file: Path, store: Store, description: Mapping[str, object]) -> None:
     """
     file = _checked_target(file, store)
     entries = _widest_first(saved_entries(store.schema))
-    with disk.replacing(file) as stream, store.lock_when_no_write_is_open(), store.copying_out():
+    with (
+        disk.replacing(file) as stream,
+        store.lock_when_no_write_is_open(),
+        store.copying_all_rows(),
+    ):
         rows = SavedRows(store)
         entries[METADATA_KEY] = metadata_entry(len(rows.whole_array(METADATA_KEY)))
         contents = FileContents(store.cursors.copy(), rows.addresses, VERSION)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from alfbuf.formats import migrations
-from alfbuf.specs import CARRIERS, TensorSpec
+from alfbuf.specs import NUMPY_DTYPES, TensorSpec
 from alfbuf.store.index import EPISODE, NEXT, OLDEST
 from alfbuf.store.schema import Entry, Kind
 from alfbuf.system.memory import Array
@@ -86,4 +86,4 @@ def _safetensors_name(dtype: torch.dtype) -> str:
         return "BOOL"
     if dtype is torch.bfloat16:
         return "BF16"
-    return f"{CARRIERS[dtype].kind.upper()}{8 * dtype.itemsize}"  # For example, "F32" or "U8".
+    return f"{NUMPY_DTYPES[dtype].kind.upper()}{8 * dtype.itemsize}"  # For example, "F32" or "U8".

@@ -25,7 +25,7 @@ from alfbuf.formats.state_dict import (
     check_cursors,
     saved_entries,
 )
-from alfbuf.specs import CARRIERS
+from alfbuf.specs import NUMPY_DTYPES
 from alfbuf.store import growth, metadata_slots
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import CHUNK_BYTES, CURSORS, NEXT, OLDEST
@@ -199,7 +199,7 @@ class FileReader:
                 yield from self._skip(size)
             elif key == METADATA_KEY:
                 text = self._read(np.empty(size, np.uint8))
-                store.arrays[key][...] = metadata_slots.holding(text.tobytes())
+                store.arrays[key][...] = metadata_slots.slots_holding(text.tobytes())
                 yield text
             elif store.bytes and key == BYTES_KEY:
                 low, high = self.contents.addresses
@@ -221,7 +221,7 @@ class FileReader:
                 if isinstance(chunk, np.ndarray):
                     yield self._read(chunk)
                 else:
-                    on_host = np.empty(chunk.shape, CARRIERS[entry.spec.dtype])
+                    on_host = np.empty(chunk.shape, NUMPY_DTYPES[entry.spec.dtype])
                     yield self._read(on_host)
                     chunk[...] = as_tensor(on_host, entry.spec.dtype)
 

@@ -305,7 +305,7 @@ def _reopen(folder: Path, schema: Schema, manifest: Manifest, description: dict[
             recovery.recover(store, _check_rows(folder, store))
         _require_intact_metadata(folder, store)
         mapping.trim_files(folder, store)
-        store.look_for_drops()
+        store.refresh_has_drops()
         store.restart_episodes()
     runtime_file.stamp(folder)
     return store

@@ -86,7 +86,9 @@ class StateTensor(torch.Tensor):
         return self in _groups and id(self) in _groups[self].unfilled
 
 
-def watched(tensors: Mapping[str, torch.Tensor], restore: Restore) -> dict[str, torch.Tensor]:
+def as_state_tensors(
+    tensors: Mapping[str, torch.Tensor], restore: Restore
+) -> dict[str, torch.Tensor]:
     """Returns a `StateTensor` over the memory of each of `tensors`, under the same keys.
 
     Args:

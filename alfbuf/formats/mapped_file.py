@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from alfbuf.formats.file_reader import FileReader
-from alfbuf.specs import CARRIERS
+from alfbuf.specs import NUMPY_DTYPES
 from alfbuf.store import growth, metadata_slots
 from alfbuf.store.index import NEXT, OLDEST
 from alfbuf.store.read_only import Rows, changed, keys_of_rows
@@ -77,7 +77,7 @@ class MappedFile:
         """
         if key == METADATA_KEY:
             text = self._tensor(key, entry, tuple(self.reader.tensor_headers[key]["shape"]))
-            return metadata_slots.holding(text.tobytes())
+            return metadata_slots.slots_holding(text.tobytes())
         if not entry.is_ring:
             return self._tensor(key, entry, entry.spec.shape)
         lows, highs = self.reader.contents.item_range(entry.kind)
@@ -96,7 +96,7 @@ class MappedFile:
     def _tensor(self, key: str, entry: Entry, shape: tuple[int, ...]) -> Array:
         begin, _ = self.reader.tensor_headers[key]["data_offsets"]
         offset = self.reader.data_start + begin
-        return np.ndarray(shape, CARRIERS[entry.spec.dtype], self.file_bytes, offset)
+        return np.ndarray(shape, NUMPY_DTYPES[entry.spec.dtype], self.file_bytes, offset)
 
 
 class FileRows(Rows):

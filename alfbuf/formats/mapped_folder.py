@@ -214,7 +214,7 @@ def open_folder(path: Path, wanted: Schema, description: Mapping[str, object]) -
         lock.fence()
         if shared_arrays[CAPACITY_KEY][ROWS] != store.max_length:
             raise changed(path)
-    schema = wanted.sized(store.max_length, growth.whole_pieces(store.schema.room))
+    schema = wanted.sized(store.max_length, growth.whole_segments(store.schema.room))
     return OpenedInPlace(schema, rows, state)
 
 

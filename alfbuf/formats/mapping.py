@@ -14,7 +14,7 @@ from alfbuf.formats.manifest import folder_entries, stored_places, stored_salts
 from alfbuf.store.index import DROPPED
 from alfbuf.store.layout import Allocation, block_sizes
 from alfbuf.store.runtime import runtime_bytes
-from alfbuf.store.schema import CAPACITY_KEY, PIECE, Kind, Schema
+from alfbuf.store.schema import CAPACITY_KEY, SEGMENT_BYTES, Kind, Schema
 from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
 from alfbuf.system import files
 from alfbuf.system.memory import Array, Memory, PrivateMemory
@@ -113,7 +113,7 @@ def with_capacity(schema: Schema, capacity: Array) -> Schema:
     is_length_valid = rows == sized.max_length and 0 < rows <= _MAX_LENGTH
     is_room_valid = room == sized.room
     if schema.room_grows:
-        is_room_valid = is_room_valid and room > 0 and room % PIECE == 0
+        is_room_valid = is_room_valid and room > 0 and room % SEGMENT_BYTES == 0
     if not (is_length_valid and is_room_valid):
         raise FormatError(f"the folder is damaged: it claims {rows} rows and {room} bytes an env")
     return sized

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import is_object
+from alfbuf.byte_specs import is_ragged_or_text
 from alfbuf.engine.interface import TIME_AXIS
 from alfbuf.formats import durability
 from alfbuf.formats.description import ArrayListing, Manifest, bare_schema, check_tensor
@@ -24,6 +24,7 @@ from alfbuf.formats.folder_store import (
     limiter_settings,
 )
 from alfbuf.formats.row_checksums import write_checksums
+from alfbuf.specs import bytes_of
 from alfbuf.store import growth, snapshots
 from alfbuf.store import tensors as store_tensors
 from alfbuf.store.index import CURSORS, NEXT, OLDEST
@@ -100,10 +101,10 @@ def had_default_room(schema: Schema) -> bool:
     ragged_and_text_bytes = 0
     for leaf in schema.byte_leaves:
         spec = schema.record.specs[leaf]
-        if is_object(spec):
+        if is_ragged_or_text(spec):
             ragged_and_text_bytes += max(256 * rows, 2**24)
         else:
-            uncompressed_bytes += rows * (spec.numel * spec.dtype.itemsize + 1024)
+            uncompressed_bytes += rows * (bytes_of(spec) + 1024)
     compressed_bytes = min(2 * uncompressed_bytes, max(uncompressed_bytes // 4, 2**26))
     default_max_bytes = compressed_bytes + ragged_and_text_bytes + schema.envs
     return schema.room == default_max_bytes // schema.envs

@@ -18,13 +18,14 @@ from alfbuf.formats.state_dict import (
     VERSION,
     VERSION_KEY,
     checked_state,
-    own_entries,
     saved_entries,
+    upgraded_entries,
 )
+from alfbuf.store.generator import ROWS_CHECKSUM
 from alfbuf.store.occupancy import Occupancy, as_contents
 from alfbuf.store.schema import CURSORS_KEY, DATA, STATE, Schema
 from alfbuf.store.snapshots import sized_like, snapshot
-from alfbuf.store.store import ROWS_CHECKSUM, Store
+from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_array
 from alfbuf.system.ranks import rank_in_group
 
@@ -102,7 +103,7 @@ def check_before_hooks(store: Store, state_dict: Mapping[str, Any], prefix: str)
     A state_dict that does not fit the buffer passes, because those hooks may still convert it.
     """
     try:
-        tensors, _ = own_entries(store, entries_to_load(state_dict, prefix))
+        tensors, _ = upgraded_entries(store, entries_to_load(state_dict, prefix))
         checked_state(store.schema, tensors)
     except FormatError:
         return

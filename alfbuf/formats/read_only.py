@@ -50,7 +50,7 @@ class ReadOnlyPath:
                 opened = open_folder(path, schema, description)
             else:
                 opened = open_file(path, schema)
-        store = ReadOnlyStore.holding(opened.schema, opened.rows, opened.state, is_shared)
+        store = ReadOnlyStore.from_state(opened.schema, opened.rows, opened.state, is_shared)
         opened.rows.require_unchanged()  # Otherwise the copied episode index may be of other rows.
         check_constants(opened.schema, store.arrays, str(path))
         metadata_slots.decode(store.arrays[METADATA_KEY], str(path))  # It raises for damage.

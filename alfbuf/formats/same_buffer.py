@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from alfbuf.byte_specs import is_object
+from alfbuf.byte_specs import is_ragged_or_text
 from alfbuf.formats import migrations
 from alfbuf.formats.description import Manifest, bare_schema
 from alfbuf.formats.manifest import different_buffer, folder_entries, wrong_listing
@@ -107,5 +107,5 @@ def _storage_of(spec: TensorSpec) -> _Storage:
         shape=getattr(spec, "item_shape", spec.shape),
         dtype=spec.dtype,
         codec=getattr(spec, "codec", None),
-        ragged_or_text=type(spec) if is_object(spec) else None,
+        ragged_or_text=type(spec) if is_ragged_or_text(spec) else None,
     )

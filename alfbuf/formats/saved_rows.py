@@ -78,4 +78,4 @@ class SavedRows:
 
     def _handles(self, leaf: int, env: int) -> Iterator[Array]:
         for _, handles in packing.packed_handles(self._store, env):
-            yield packing.handles_of(self._store, leaf, handles)
+            yield packing.handles_of_leaf(self._store, leaf, handles)

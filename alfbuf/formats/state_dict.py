@@ -70,7 +70,7 @@ def check_constants(schema: Schema, arrays: Mapping[str, Array], what: str) -> N
             raise FormatError(f"{what} has another {key.removeprefix(STATE).replace('_', ' ')}")
 
 
-def own_entries(store: Store, entries: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
+def upgraded_entries(store: Store, entries: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
     """Returns the buffer's own entries of a state_dict of any version, with the current keys.
 
     The second result has the keys that those entries had in `entries`.

@@ -9,7 +9,7 @@ from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.batch_maker import BatchMaker
 from alfbuf.engine.plan import UNBOUNDED
 from alfbuf.errors import NotEnoughDataError, OutOfRangeError
-from alfbuf.replay.listing import WHAT_CUTS, cut_episodes_in
+from alfbuf.replay.listing import WHAT_CUTS, note_on_cut_episodes
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.selectors.selector import Selector
 from alfbuf.store.runtime import HAS_DROPS
@@ -46,7 +46,7 @@ def no_valid_anchor(
     if has_scope:
         reason += ", in the reader's episodes"
     if maker.plan.rule.bars_cut:
-        reason += cut_episodes_in(store, env_slice)
+        reason += note_on_cut_episodes(store, env_slice)
     rows = store.sizes(env_slice).sum()
     return NotEnoughDataError(
         f"no valid anchor{_in_group(maker, envs)} among {rows} stored rows: {reason}"
@@ -80,7 +80,7 @@ def _why_invalid(maker: BatchMaker, pipeline: Pipeline, env: int, position: int)
 def _is_final_row(store: Store, env: int, position: int) -> bool:
     env_ids = np.array([env], np.int64)
     positions = np.array([position], np.int64)
-    episode = store.index.extent(env_ids, positions, final_rows=True)
+    episode = store.index.episode_bounds(env_ids, positions, final_rows=True)
     return bool(episode.has_final_row[0] and position == episode.stop[0] - 1)
 
 
@@ -91,7 +91,7 @@ def _nearest_cut_row(maker: BatchMaker, env: int, anchor: int) -> int | None:
     first = max(anchor - rule.behind, store.oldest[env])
     stop = min(anchor + rule.ahead + 1, store.next[env])
     positions = np.arange(first, stop, dtype=np.int64)
-    is_cut = store.index.extent(np.full_like(positions, env), positions).is_cut
+    is_cut = store.index.episode_bounds(np.full_like(positions, env), positions).is_cut
     return _nearest(positions[is_cut], anchor) if is_cut.any() else None
 
 

@@ -12,7 +12,7 @@ from alfbuf.engine.batch_maker import BatchMaker, reshaped
 from alfbuf.errors import NotEnoughDataError, UnsupportedError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.batch_info import BatchInfo
-from alfbuf.replay.listing import EpisodeList
+from alfbuf.replay.listing import NamedEpisodes
 from alfbuf.replay.sampler import Sampler
 from alfbuf.store.inputs import as_count, as_row_indices, as_timeout
 from alfbuf.store.selection import Fields, as_fields
@@ -20,9 +20,6 @@ from alfbuf.store.tensors import refuse_backward_pass
 from alfbuf.typing import Integers
 
 Batch: TypeAlias = tuple[Nest, BatchInfo]
-
-# Some episodes, as a caller names them: a list, or the env id and position of a row of each.
-NamedEpisodes: TypeAlias = EpisodeList | tuple[Integers, Integers]
 
 
 class ReadOptions(NamedTuple):
@@ -52,7 +49,7 @@ def get_batch(
     if type(batch_size) is not int or batch_size < 1:
         batch_size = as_count("batch_size", batch_size)
     refuse_backward_pass("get_batch")
-    maker = sampler.kind(batch_length, boundary, burn_in, groups, fields)
+    maker = sampler.batch_maker(batch_length, boundary, burn_in, groups, fields)
     if timeout is not None:
         timeout = as_timeout(timeout)
     leaves, info = sampler.sample(maker, batch_size, timeout)
@@ -87,12 +84,12 @@ def batches(
         )
     options = options._replace(fields=as_fields(options.fields))
     bind = functools.partial(_bind, current_sampler, options)
-    return Pass(source, bind, order, current_sampler().rows(episodes))
+    return Pass(source, bind, order, current_sampler().row_runs(episodes))
 
 
 def can_sample(sampler: Sampler, batch_size: int, options: ReadOptions, groups: int | None) -> bool:
     try:
-        maker = sampler.kind(options.batch_length, options.boundary, options.burn_in, groups)
+        maker = sampler.batch_maker(options.batch_length, options.boundary, options.burn_in, groups)
     except NotEnoughDataError:  # The window is longer than the ring.
         return False
     return sampler.can_sample(maker, as_count("batch_size", batch_size))
@@ -107,4 +104,4 @@ def _bind(
 
 def _maker_for_given_anchors(sampler: Sampler, options: ReadOptions) -> BatchMaker:
     batch_length, boundary, burn_in, fields = options
-    return sampler.kind(batch_length, boundary, burn_in, None, fields, is_drawn=False)
+    return sampler.batch_maker(batch_length, boundary, burn_in, None, fields, is_drawn=False)

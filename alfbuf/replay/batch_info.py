@@ -12,8 +12,17 @@ from typing import Self, TypeAlias
 import numpy as np
 import torch
 
-from alfbuf.engine import interface as words
-from alfbuf.engine.device.windows import Info
+from alfbuf.engine.device.windows import DeviceBatchInfo
+from alfbuf.engine.interface import (
+    ENV,
+    IS_FIRST,
+    IS_LAST,
+    IS_LEARNED,
+    POSITION,
+    PROBABILITY,
+    ROW_FLAGS,
+    WEIGHT,
+)
 from alfbuf.engine.native import _host
 from alfbuf.store.tensors import to_device
 from alfbuf.system.memory import Array
@@ -65,7 +74,7 @@ def info_of(anchor_infos: Array, row_infos: Array, device: torch.device | None) 
     return info
 
 
-def info_on_device(origin: Info, device: torch.device) -> BatchInfo:
+def info_on_device(origin: DeviceBatchInfo, device: torch.device) -> BatchInfo:
     """Returns the info of a batch that the device engine made, with its tensors on `device`."""
     if device != origin.device:
         return BatchInfo(*(getattr(origin, name).to(device) for name in INFO_FIELDS))
@@ -100,13 +109,13 @@ class _LazyField:
 
 
 _FIELD_MAKERS: dict[str, _FieldMaker] = {
-    "env_ids": lambda anchor_infos, _: _host.copy_word(anchor_infos, words.ENV),
-    "positions": lambda anchor_infos, _: _host.copy_word(anchor_infos, words.POSITION),
-    "probabilities": lambda anchor_infos, _: _host.copy_real(anchor_infos, words.PROBABILITY),
-    "importance_weights": lambda anchor_infos, _: _host.copy_real(anchor_infos, words.WEIGHT),
-    "mask": lambda _, row_infos: _host.copy_flag(row_infos, words.ROW_FLAGS, words.IS_LEARNED),
-    "is_first": lambda _, row_infos: _host.copy_flag(row_infos, words.ROW_FLAGS, words.IS_FIRST),
-    "is_last": lambda _, row_infos: _host.copy_flag(row_infos, words.ROW_FLAGS, words.IS_LAST),
+    "env_ids": lambda anchor_infos, _: _host.copy_word(anchor_infos, ENV),
+    "positions": lambda anchor_infos, _: _host.copy_word(anchor_infos, POSITION),
+    "probabilities": lambda anchor_infos, _: _host.copy_real(anchor_infos, PROBABILITY),
+    "importance_weights": lambda anchor_infos, _: _host.copy_real(anchor_infos, WEIGHT),
+    "mask": lambda _, row_infos: _host.copy_flag(row_infos, ROW_FLAGS, IS_LEARNED),
+    "is_first": lambda _, row_infos: _host.copy_flag(row_infos, ROW_FLAGS, IS_FIRST),
+    "is_last": lambda _, row_infos: _host.copy_flag(row_infos, ROW_FLAGS, IS_LAST),
 }
 # In the class's body, `dataclass` would take the descriptors for the fields' defaults.
 for _name, _make in _FIELD_MAKERS.items():

@@ -18,10 +18,10 @@ from alfbuf.engine.interface import CONVERTED, DONE
 from alfbuf.engine.reading import read_as_written
 from alfbuf.errors import InvalidValueError, StateError, StructureError
 from alfbuf.replay.episodes import Episodes
-from alfbuf.replay.listing import Stored, stored_episodes
+from alfbuf.replay.listing import StoredEpisodes, stored_episodes
 from alfbuf.replay.transforms.next_observation import next_paths
 from alfbuf.store import index
-from alfbuf.store.byte_ring import never_fits
+from alfbuf.store.byte_ring import never_fits_error
 from alfbuf.store.index import Runs
 from alfbuf.store.record import Record
 from alfbuf.store.store import Store
@@ -46,15 +46,15 @@ class Route(NamedTuple):
         is_closed: whether it is closed there.
     """
 
-    episodes: Stored
+    episodes: StoredEpisodes
     targets: Array
     counts: Array
     is_closed: Array
 
-    def only(self, which: Array | slice) -> "Route":
+    def subset(self, which: Array | slice) -> "Route":
         """Returns the route of the episodes that a mask or a slice selects."""
         return Route(
-            self.episodes.only(which),
+            self.episodes.subset(which),
             self.targets[which],
             self.counts[which],
             self.is_closed[which],
@@ -113,7 +113,7 @@ def copy_episodes(
     with (
         first.lock_when_no_write_is_open(),
         second.lock_when_no_write_is_open(),
-        source_store.copying_out(),
+        source_store.copying_all_rows(),
     ):
         copier = _Copier(source, target, fetch, must_fit, keeps_own_rows)
         if old and new:
@@ -138,30 +138,32 @@ def route(store: Store, old: Episodes, new: Episodes, envs: int) -> Route:
     # An open episode has to be closed if another follows it in the same env.
     is_followed = np.zeros(len(targets), bool)
     is_followed[:-1] = targets[1:] == targets[:-1]
-    is_closed = found.extent.is_closed | is_followed
+    is_closed = found.bounds.is_closed | is_followed
     counts = _rows_in_new_layout(found, is_closed, old, new)
-    return Route(found, targets, counts, is_closed).only(counts > 0)
+    return Route(found, targets, counts, is_closed).subset(counts > 0)
 
 
-def _spread_over_envs(store: Store, found: Stored, envs: int) -> tuple[Stored, Array]:
+def _spread_over_envs(
+    store: Store, found: StoredEpisodes, envs: int
+) -> tuple[StoredEpisodes, Array]:
     """Chooses an env for each episode. Returns the episodes and their envs, in writing order."""
     # An env can hold an episode that lacks its start only as its first, and an open one only as its
     # last. The others go from oldest to newest, so that a full ring keeps the newest.
-    ages = store.next[found.env_ids] - found.extent.stop
-    is_open = ~found.extent.is_closed
-    found = found.only(np.lexsort((-ages, found.is_whole, is_open)))  # The last key counts most.
+    ages = store.next[found.env_ids] - found.bounds.stop
+    is_open = ~found.bounds.is_closed
+    found = found.subset(np.lexsort((-ages, found.is_whole, is_open)))  # The last key counts most.
     targets = _emptiest_envs(found, envs)
     by_env = np.argsort(targets, kind="stable")
-    return found.only(by_env), targets[by_env]
+    return found.subset(by_env), targets[by_env]
 
 
-def _emptiest_envs(found: Stored, envs: int) -> Array:
+def _emptiest_envs(found: StoredEpisodes, envs: int) -> Array:
     """Returns, for each episode in turn, the env that has been given the fewest steps so far.
 
     An open episode keeps its env id instead, if the target has that env, so that it can go on.
     """
     targets = found.env_ids.copy()
-    moves = found.extent.is_closed | (found.env_ids >= envs)
+    moves = found.bounds.is_closed | (found.env_ids >= envs)
     steps_and_envs = [(0, env) for env in range(envs)]  # a heap
     for episode, length in zip(np.flatnonzero(moves), found.lengths[moves].tolist(), strict=True):
         steps, env = steps_and_envs[0]
@@ -170,16 +172,18 @@ def _emptiest_envs(found: Stored, envs: int) -> Array:
     return targets
 
 
-def _rows_in_new_layout(found: Stored, is_closed: Array, old: Episodes, new: Episodes) -> Array:
+def _rows_in_new_layout(
+    found: StoredEpisodes, is_closed: Array, old: Episodes, new: Episodes
+) -> Array:
     """Returns how many rows each episode takes in the layout `new`."""
-    counts: Array = found.extent.stop - found.firsts
+    counts: Array = found.bounds.stop - found.firsts
     if old.stores_next:
         if new.has_final_rows:  # A closed episode's last next observation becomes a final row.
             counts[is_closed] += 1
     elif new.stores_next:  # The last row has no next observation. Only a termination needs none.
-        counts[found.extent.has_final_row | ~found.extent.is_terminated] -= 1
+        counts[found.bounds.has_final_row | ~found.bounds.is_terminated] -= 1
     elif not new.has_final_rows:
-        counts[found.extent.has_final_row] -= 1
+        counts[found.bounds.has_final_row] -= 1
     return counts
 
 
@@ -311,7 +315,7 @@ class _Copier:
         found = routed.episodes
         for episode_of_row, positions in self._chunks(found.firsts, found.firsts + routed.counts):
             env_ids = found.env_ids[episode_of_row]
-            last_positions = found.extent.stop[episode_of_row] - 1
+            last_positions = found.bounds.stop[episode_of_row] - 1
             leaves = self._converted_leaves(old, new, env_ids, positions, last_positions)
             stored_positions = np.minimum(positions, last_positions)
             yield _Rows(leaves, routed.targets[episode_of_row], env_ids, stored_positions)
@@ -361,13 +365,13 @@ class _Copier:
         is_last_in_env = np.diff(whole_route.targets, append=-1) != 0
         stops = np.flatnonzero(~closes_itself | is_last_in_env) + 1
         for first, stop in itertools.pairwise([0, *stops]):
-            routed = whole_route.only(slice(first, stop))
+            routed = whole_route.subset(slice(first, stop))
             env = int(routed.targets[0])
             self._begin_episode(env, is_whole=routed.episodes.is_whole[0])
             for rows in self._read_episodes(old, new, routed):
                 self._append(rows)
             if routed.is_closed[-1]:
-                in_source = routed.episodes.extent
+                in_source = routed.episodes.bounds
                 self._close_episode(env, is_cut=in_source.is_cut[-1] or not in_source.is_closed[-1])
 
     def _ends_in_flag(self, old: Episodes, new: Episodes, routed: Route) -> Array:
@@ -430,9 +434,9 @@ class _Copier:
         if status != DONE:
             raise StateError("the rows changed while they were being copied")
 
-    def _require_chained(self, old: Episodes, found: Stored) -> None:
+    def _require_chained(self, old: Episodes, found: StoredEpisodes) -> None:
         """Raises unless each step's stored next observation is the observation of the next step."""
-        for episode_of_row, positions in self._chunks(found.firsts, found.extent.stop - 1):
+        for episode_of_row, positions in self._chunks(found.firsts, found.bounds.stop - 1):
             env_ids = found.env_ids[episode_of_row]
             for path in self._source.record.part(old.observation).paths:
                 stored_next = self._fetch(old.next_path(path) or path, env_ids, positions)
@@ -494,7 +498,7 @@ class _Copier:
             row_sizes = np.sum(sizes_by_field, axis=0, dtype=np.int64)
             largest = int(row_sizes.max(initial=0))
             if largest > target.schema.room:
-                raise never_fits(target.schema, largest, is_whole_write=False)
+                raise never_fits_error(target.schema, largest, is_whole_write=False)
             np.add.at(needed, rows.targets, row_sizes)
         return needed
 

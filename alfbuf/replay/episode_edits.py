@@ -10,7 +10,7 @@ import numpy as np
 from alfbuf.errors import DTypeError
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.internals import ReplayInternals
-from alfbuf.replay.listing import EpisodeList, named_rows, rows_naming
+from alfbuf.replay.listing import EpisodeList, as_episode_rows, find_stored_rows
 from alfbuf.replay.transforms.normalize import Normalize
 from alfbuf.store.index import CLOSED, PHASE, RESTART
 from alfbuf.store.inputs import as_distinct_env_ids
@@ -23,10 +23,10 @@ def drop_episodes(
     internals: ReplayInternals, env_ids: EpisodeList | Integers, positions: Integers | None
 ) -> None:
     store = internals.store
-    store.runtime.refuse_if_inherited()
-    ids, positions = named_rows("drop_episodes", env_ids, positions)
+    store.runtime.refuse_change_to_inherited_copy()
+    ids, positions = as_episode_rows("drop_episodes", env_ids, positions)
     with store.lock_when_no_write_is_open():
-        rows, is_stored = rows_naming(store, ids, positions)
+        rows, is_stored = find_stored_rows(store, ids, positions)
         if is_stored.any():
             store.drop_episodes(ids[is_stored], rows[is_stored])
         store.drop_emptied_episodes(ids, positions)
@@ -74,7 +74,7 @@ def reset_statistics(internals: ReplayInternals, changed_paths: Sequence[str]) -
             moments = transform.moments(store.record, episodes)
             if moments.is_running and moments.places.keys() & changed_paths:
                 with store.lock:
-                    moments.forget(store.state)
+                    moments.reset(store.state)
 
 
 def _mark_cut(store: Store, episodes: Episodes, env_ids: Array, cut: bool | None) -> None:
@@ -82,7 +82,7 @@ def _mark_cut(store: Store, episodes: Episodes, env_ids: Array, cut: bool | None
     phases = store.cursors[PHASE, env_ids]
     is_interrupted = phases & RESTART != 0
     if cut is None:
-        is_interrupted |= store.runtime.writers.are_others(env_ids)
+        is_interrupted |= store.runtime.writers.were_written_by_others(env_ids)
         # In a layout with no flag for truncation, the call stands for that flag.
         cut = episodes.truncated is not None
     cut_ids = env_ids[(phases != CLOSED) & (is_interrupted | cut)]

@@ -20,12 +20,12 @@ from alfbuf.replay.internals import ReplayInternals
 from alfbuf.replay.listing import (
     HOW_TO_SELECT,
     EpisodeList,
-    Stored,
+    StoredEpisodes,
     are_interrupted,
-    cut_episodes_in,
-    named_rows,
+    as_episode_rows,
+    find_stored_rows,
+    note_on_cut_episodes,
     returns_of,
-    rows_naming,
     stored_episodes,
 )
 from alfbuf.replay.pipeline import Pipeline
@@ -54,7 +54,7 @@ def list_episodes(
 
     with store.lock_when_no_write_is_open():
         found = stored_episodes(store, ids)
-        is_cut = found.extent.is_cut | are_interrupted(store, found)
+        is_cut = found.bounds.is_cut | are_interrupted(store, found)
         returns = returns_of(store.record, internals.parts.episodes.reward, found, read_leaf)
 
     device = internals.sampler.output
@@ -63,9 +63,9 @@ def list_episodes(
         begins=as_output(found.firsts, device),
         lengths=as_output(found.lengths, device),
         returns=as_output(returns, device),
-        terminated=as_output(found.extent.is_terminated, device),
+        terminated=as_output(found.bounds.is_terminated, device),
         is_whole=as_output(found.is_whole, device),
-        is_closed=as_output(found.extent.is_closed, device),
+        is_closed=as_output(found.bounds.is_closed, device),
     )
     listed.is_cut = as_output(is_cut, device)
     return listed
@@ -83,7 +83,7 @@ def get_episode(
     if position is not None and not isinstance(env_id, EpisodeList):
         env_id = as_count("env_id", env_id, 0)
         position = as_count("position", position, 0)
-    ids, positions = named_rows("get_episode", env_id, position)
+    ids, positions = as_episode_rows("get_episode", env_id, position)
     if len(ids) != 1:
         raise InvalidValueError(
             f"get_episode takes one episode, and the list has {len(ids):,}. {HOW_TO_SELECT}"
@@ -93,11 +93,11 @@ def get_episode(
         pipeline = Pipeline(store.record, internals.parts.episodes, ())
 
     with store.lock_when_no_write_is_open():
-        rows, is_stored = rows_naming(store, ids, positions)
+        rows, is_stored = find_stored_rows(store, ids, positions)
         if not is_stored.all():
             raise OutOfRangeError(f"the episode at position {positions[0]} of env {ids[0]} is gone")
         store.refuse_dropped(ids, rows)
-        found = Stored.holding(store, ids, rows)
+        found = StoredEpisodes.holding(store, ids, rows)
         maker, raw_batch = _read_episodes(internals, pipeline, found, fields, probabilities=1.0)
     return internals.sampler.hand_over(maker, reshaped(raw_batch, ()), pipeline)
 
@@ -110,7 +110,7 @@ def get_episodes(
     store = internals.store
     size = as_count("batch_size", batch_size)
     # A batch of single steps checks `groups` and `fields`, and is the least that has to fit.
-    single_steps = internals.sampler.kind(None, "cross", 0, groups, fields, is_drawn=False)
+    single_steps = internals.sampler.batch_maker(None, "cross", 0, groups, fields, is_drawn=False)
     single_steps.require_memory(size)
     group_count = single_steps.plan.groups
     # This admits the first step of each episode that is closed, not cut, and stored from its start.
@@ -131,7 +131,7 @@ def get_episodes(
         first_numbers = counts.cumsum(0) - counts
         rng = randomness.numpy_generator(randomness.next_key(internals.engine))
         numbers = first_numbers + rng.integers(counts, size=(group_count, size))
-        found = Stored.holding(store, *first_steps.at(numbers.ravel()))
+        found = StoredEpisodes.holding(store, *first_steps.at(numbers.ravel()))
         probabilities = 1 / counts.repeat(size)
         maker, raw_batch = _read_episodes(
             internals, internals.pipeline, found, fields, probabilities
@@ -144,7 +144,7 @@ def bounds_of(store: Store, env_ids: Array, positions: Array) -> EpisodeBounds:
     """Finds the episodes of some rows. Raises an `OutOfRangeError` if one is not stored."""
     with store.lock:
         store.find_stored(env_ids, positions, may_be_gone=False)
-        return store.index.extent(env_ids, positions)
+        return store.index.episode_bounds(env_ids, positions)
 
 
 def _no_whole_episode(
@@ -153,14 +153,14 @@ def _no_whole_episode(
     where = f" in group {group}" if names_group else ""
     envs = slice(group * store.envs // group_count, (group + 1) * store.envs // group_count)
     return NotEnoughDataError(
-        f"no episode{where} is both closed and stored whole{cut_episodes_in(store, envs)}"
+        f"no episode{where} is both closed and stored whole{note_on_cut_episodes(store, envs)}"
     )
 
 
 def _read_episodes(
     internals: ReplayInternals,
     pipeline: Pipeline,
-    found: Stored,
+    found: StoredEpisodes,
     fields: Fields,
     probabilities: Array | float,
 ) -> tuple[BatchMaker, RawBatch]:
@@ -171,10 +171,12 @@ def _read_episodes(
     refuse_capture()
     internals.settings.refresh()
     store = internals.store
-    longest = int((found.extent.stop - found.firsts).max())
+    longest = int((found.bounds.stop - found.firsts).max())
     plan = pipeline.plan(store.envs, store.schema.longest, longest, "pad", fields=fields)
     plan_for_any_row = plan._replace(rule=AnchorRule())
-    maker = internals.sampler.batches(plan_for_any_row, is_grouped=False, is_timed=True)
+    maker = internals.sampler.batch_maker_for_plan(
+        plan_for_any_row, is_grouped=False, has_time_axis=True
+    )
     raw_batch = maker.at(found.env_ids, found.firsts)
     _, _, anchor_infos, row_infos = raw_batch
     anchor_infos.view(np.float64)[:, PROBABILITY] = probabilities
@@ -185,6 +187,6 @@ def _read_episodes(
     positions = row_infos[..., POSITION]
     is_invalid = (positions < first_valid[env_ids]) | (positions >= valid_stop[env_ids])
     if rule_of_one_step.bars_cut:
-        is_invalid |= found.extent.is_cut[:, None]
+        is_invalid |= found.bounds.is_cut[:, None]
     row_infos[is_invalid, ROW_FLAGS] &= ~IS_LEARNED
     return maker, raw_batch

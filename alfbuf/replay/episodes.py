@@ -123,7 +123,7 @@ class Episodes(Part):
         tags = state["episode_tags"]
         index = EpisodeIndex(cursors, tags, state["episode_starts"], self.has_final_rows)
         for env_ids, positions in _rows_at_tag_changes(cursors, tags):
-            episode = index.extent(env_ids, positions)
+            episode = index.episode_bounds(env_ids, positions)
             is_sound = (episode.begin >= 0) & (episode.begin <= positions)
             is_sound &= (positions < episode.stop) & (episode.stop <= cursors[NEXT, env_ids])
             if not is_sound.all():
@@ -145,7 +145,7 @@ class Episodes(Part):
         return record.indices[flag.paths[0]]
 
 
-def needs_episodes(what: str) -> InvalidValueError:
+def needs_episodes_error(what: str) -> InvalidValueError:
     """Returns the error for using `what` on a buffer that was made without ``episodes=``."""
     return InvalidValueError(f"{what} needs to know where episodes end: pass episodes=")
 

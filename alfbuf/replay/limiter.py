@@ -52,7 +52,7 @@ class SamplesPerInsert(Part):
             raise InvalidValueError("ratio must be more than 0")
         drawn = np.zeros((), np.int64)
         notes = np.zeros(_NOTE_WORDS, np.int64)
-        self.rate_limiter(drawn, notes).require_slack()
+        self.rate_limiter(drawn, notes).require_enough_tolerance()
 
     def entries(self) -> dict[str, Entry]:
         return {"drawn": Entry(integers())}

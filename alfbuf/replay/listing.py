@@ -1,6 +1,7 @@
 """Lists the episodes that a store holds, and finds the ones that a user names.
 
-Users see episodes as an `EpisodeList` of tensors. Inside alfbuf they are a `Stored`, of arrays.
+Users see episodes as an `EpisodeList` of tensors. Inside alfbuf they are a `StoredEpisodes`, which
+holds arrays.
 """
 
 from collections.abc import Callable, Iterable
@@ -9,9 +10,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import is_object
+from alfbuf.byte_specs import is_ragged_or_text
 from alfbuf.errors import DTypeError, InvalidValueError, OutOfRangeError, ShapeError
-from alfbuf.replay.episodes import needs_episodes
+from alfbuf.replay.episodes import needs_episodes_error
 from alfbuf.store.index import EPISODE, PHASE, RESTART, EpisodeBounds, Runs, positions_between
 from alfbuf.store.inputs import as_env_ids, as_integers, as_row_indices, widen_bfloat16
 from alfbuf.store.record import Record
@@ -122,45 +123,45 @@ def _as_indices(which: Integers | slice, count: int) -> Array:
     return np.where(indices < 0, indices + count, indices)
 
 
-class Stored(NamedTuple):
+class StoredEpisodes(NamedTuple):
     """Some episodes of a store, as arrays with one value for each.
 
     Attributes:
         env_ids: the env of each episode.
         firsts: the position of its first row that is still stored.
-        extent: where it began and stops, and how it ended.
+        bounds: where it began and stops, and how it ended.
     """
 
     env_ids: Array
     firsts: Array
-    extent: EpisodeBounds
+    bounds: EpisodeBounds
 
     @classmethod
-    def holding(cls, store: Store, env_ids: Array, positions: Array) -> "Stored":
+    def holding(cls, store: Store, env_ids: Array, positions: Array) -> "StoredEpisodes":
         """Returns the episode of each of some stored rows. The caller must hold the lock."""
-        extent = store.index.extent(env_ids, positions)
-        firsts = np.maximum(extent.begin, store.oldest[env_ids])
-        return cls(env_ids, firsts, extent)
+        bounds = store.index.episode_bounds(env_ids, positions)
+        firsts = np.maximum(bounds.begin, store.oldest[env_ids])
+        return cls(env_ids, firsts, bounds)
 
     @property
     def lengths(self) -> Array:
         """The number of stored steps in each episode. A final row is not a step."""
-        lengths: Array = self.extent.stop - self.firsts - self.extent.has_final_row
+        lengths: Array = self.bounds.stop - self.firsts - self.bounds.has_final_row
         return lengths
 
     @property
     def is_whole(self) -> Array:
         """Whether each episode's first row is still stored."""
-        is_whole: Array = self.firsts == self.extent.begin
+        is_whole: Array = self.firsts == self.bounds.begin
         return is_whole
 
-    def only(self, which: Array | slice) -> "Stored":
+    def subset(self, which: Array | slice) -> "StoredEpisodes":
         """Returns the episodes that a mask, some indices or a slice selects."""
-        extent = EpisodeBounds(*(column[which] for column in self.extent))
-        return Stored(self.env_ids[which], self.firsts[which], extent)
+        bounds = EpisodeBounds(*(column[which] for column in self.bounds))
+        return StoredEpisodes(self.env_ids[which], self.firsts[which], bounds)
 
 
-def stored_episodes(store: Store, env_ids: Array) -> Stored:
+def stored_episodes(store: Store, env_ids: Array) -> StoredEpisodes:
     """Returns the envs' episodes that have a stored step and are not dropped, oldest first.
 
     The caller must hold the store's lock.
@@ -169,30 +170,30 @@ def stored_episodes(store: Store, env_ids: Array) -> Stored:
     env_ids = env_ids[store.sizes(env_ids) > 0]
     # Each env numbers its episodes. It cannot hold more of them than it holds rows.
     stop_numbers = store.cursors[EPISODE, env_ids] + 1
-    oldest_numbers = index.extent(env_ids, store.oldest[env_ids]).number
+    oldest_numbers = index.episode_bounds(env_ids, store.oldest[env_ids]).number
     first_numbers = np.maximum(oldest_numbers, stop_numbers - store.sizes(env_ids))
     env_indices, numbers = positions_between(first_numbers, stop_numbers)
     episode_envs = env_ids[env_indices]
     firsts = np.maximum(index.start_of(episode_envs, numbers), store.oldest[episode_envs])
-    found = Stored.holding(store, episode_envs, firsts)
-    return found.only(~found.extent.is_dropped & (found.lengths > 0))
+    found = StoredEpisodes.holding(store, episode_envs, firsts)
+    return found.subset(~found.bounds.is_dropped & (found.lengths > 0))
 
 
-def are_interrupted(store: Store, found: Stored) -> Array:
+def are_interrupted(store: Store, found: StoredEpisodes) -> Array:
     """Returns which of the episodes a restore has left open, so that the env's next row cuts them.
 
     The caller must hold the store's lock.
     """
     will_restart = (store.cursors[PHASE, found.env_ids] & RESTART) != 0
-    is_interrupted: Array = will_restart & ~found.extent.is_closed & ~found.extent.is_terminated
+    is_interrupted: Array = will_restart & ~found.bounds.is_closed & ~found.bounds.is_terminated
     return is_interrupted
 
 
-def cut_episodes_in(store: Store, envs: slice) -> str:
+def note_on_cut_episodes(store: Store, envs: slice) -> str:
     """Returns text to append to an error, which counts the envs' cut episodes, or "" if none is."""
     with store.lock:
         found = stored_episodes(store, np.arange(store.envs, dtype=np.int64)[envs])
-    count = found.extent.is_cut.sum()
+    count = found.bounds.is_cut.sum()
     if not count:
         return ""
     return (
@@ -200,7 +201,7 @@ def cut_episodes_in(store: Store, envs: slice) -> str:
     )
 
 
-def named_rows(
+def as_episode_rows(
     method: str, env_ids: EpisodeList | Integers, positions: Integers | None
 ) -> tuple[Array, Array]:
     """Checks the arguments by which a user names episodes to a method such as `drop_episodes`.
@@ -220,7 +221,7 @@ def named_rows(
     return env_id_array.ravel(), position_array.ravel()
 
 
-def rows_naming(store: Store, env_ids: Array, positions: Array) -> tuple[Array, Array]:
+def find_stored_rows(store: Store, env_ids: Array, positions: Array) -> tuple[Array, Array]:
     """Finds a stored row in the episode of each given row, which may itself have been evicted.
 
     The caller must hold the store's lock.
@@ -239,13 +240,13 @@ def rows_naming(store: Store, env_ids: Array, positions: Array) -> tuple[Array, 
         raise OutOfRangeError(f"{error}. A position is that of a row; {HOW_TO_SELECT}") from None
     # Only an env's oldest episode can have both evicted rows and stored ones.
     oldest = store.oldest[env_ids]
-    oldest_episode = store.index.extent(env_ids, oldest)
+    oldest_episode = store.index.episode_bounds(env_ids, oldest)
     was_evicted_from_it = (oldest_episode.begin <= positions) & (positions < oldest)
     has_rows = store.sizes(env_ids) > 0
     return np.maximum(positions, oldest), is_stored | (was_evicted_from_it & has_rows)
 
 
-def runs_of(store: Store, episodes: NamedEpisodes) -> tuple[Array, Array, Array]:
+def episode_ranges(store: Store, episodes: NamedEpisodes) -> tuple[Array, Array, Array]:
     """Checks a user's ``episodes=``, and finds the stored rows of those episodes.
 
     The caller must hold the store's lock.
@@ -255,7 +256,7 @@ def runs_of(store: Store, episodes: NamedEpisodes) -> tuple[Array, Array, Array]
         They are sorted, each episode comes once, and those that are gone are left out.
     """
     if not store.schema.endings:
-        raise needs_episodes("episodes=")
+        raise needs_episodes_error("episodes=")
     if isinstance(episodes, EpisodeList):
         env_ids, positions = as_row_indices(episodes.env_ids, episodes.begins)
     # Only a tuple is taken. A list might hold two (env, position) pairs, which would be misread.
@@ -267,11 +268,11 @@ def runs_of(store: Store, episodes: NamedEpisodes) -> tuple[Array, Array, Array]
             f"got {episodes!r:.80}. {HOW_TO_SELECT}"
         )
     env_ids = env_ids.ravel()
-    stored_positions, is_stored = rows_naming(store, env_ids, positions.ravel())
-    found = Stored.holding(store, env_ids[is_stored], stored_positions[is_stored])
+    stored_positions, is_stored = find_stored_rows(store, env_ids, positions.ravel())
+    found = StoredEpisodes.holding(store, env_ids[is_stored], stored_positions[is_stored])
     _, distinct = np.unique(sort_keys_of(store, found.env_ids, found.firsts), return_index=True)
-    found = found.only(distinct)
-    return found.env_ids, found.firsts, found.extent.stop
+    found = found.subset(distinct)
+    return found.env_ids, found.firsts, found.bounds.stop
 
 
 def sort_keys_of(store: Store, env_ids: Array, positions: Array) -> Array:
@@ -287,7 +288,7 @@ def sort_keys_of(store: Store, env_ids: Array, positions: Array) -> Array:
 def returns_of(
     record: Record,
     reward: str,
-    found: Stored,
+    found: StoredEpisodes,
     read: Callable[[int, Array, Array], torch.Tensor | Array],
 ) -> Array:
     """Sums the rewards of the stored steps of each episode.
@@ -300,7 +301,7 @@ def returns_of(
         float64 ``[N, *reward_shape]``, or N times NaN if the record has no reward of real numbers.
     """
     leaf = record.indices.get(reward)
-    if leaf is None or record.specs[leaf].dtype.is_complex or is_object(record.specs[leaf]):
+    if leaf is None or record.specs[leaf].dtype.is_complex or is_ragged_or_text(record.specs[leaf]):
         return np.full(len(found.firsts), np.nan)
     spec = record.specs[leaf]
     sums = np.zeros((len(found.firsts), *spec.shape))

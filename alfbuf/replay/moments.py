@@ -122,7 +122,7 @@ class Moments:
             counted_name: Entry(integers(_COPIES, envs)),
         }
 
-    def forget(self, state: State) -> None:
+    def reset(self, state: State) -> None:
         """Empties the running statistics, so that the engine counts all the stored steps again.
 
         The buffer must be on the host, and the caller must hold its lock.

@@ -147,15 +147,15 @@ def describe(value: object) -> Json:
     return {"code": getattr(value, "__name__", type(value).__name__)}
 
 
-def code_in(description: object) -> list[str]:
+def user_code_in(description: object) -> list[str]:
     """Returns the names of the user's functions and classes that `describe` could not store."""
     if isinstance(description, list):
-        return [name for item in description for name in code_in(item)]
+        return [name for item in description for name in user_code_in(item)]
     if not isinstance(description, dict):
         return []
     if "code" in description:
         return [description["code"]]
-    return code_in(list(description["with"].values()))
+    return user_code_in(list(description["with"].values()))
 
 
 def rebuild(description: object) -> Any:

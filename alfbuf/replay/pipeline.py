@@ -23,7 +23,7 @@ from alfbuf.engine.plan import (
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.nest.structure import Nest, children, is_nested, with_children
 from alfbuf.ragged import Ragged
-from alfbuf.replay.episodes import Episodes, needs_episodes
+from alfbuf.replay.episodes import Episodes, needs_episodes_error
 from alfbuf.replay.transforms.map import Map
 from alfbuf.replay.transforms.overlaps import check_overlap
 from alfbuf.replay.transforms.returns import EpisodeReturn, NStep
@@ -151,7 +151,7 @@ class Pipeline:
             return
         episodes = self._episodes
         if episodes is None:
-            raise needs_episodes(type(transform).__name__)
+            raise needs_episodes_error(type(transform).__name__)
 
         transform.check_order(before, episodes)
         stage = Stage(self.output, episodes, self._keeps_flags)
@@ -173,7 +173,7 @@ class Pipeline:
         record = Record(transform.output_spec(stage.record.spec, stage.episodes))
         outputs: Source
         if isinstance(transform, PlannedTransform) and transform.runs_in_engine():
-            outputs = transform.lower(inputs, stage)
+            outputs = transform.to_nodes(inputs, stage)
             self._relabelling = transform.relabelling() or self._relabelling
         else:
             user_nodes = UserNodes(transform, inputs, stage, record)
@@ -217,7 +217,7 @@ class Pipeline:
         if boundary not in BOUNDARIES:
             raise InvalidValueError(f"boundary must be one of {BOUNDARIES}, got {boundary!r}")
         if boundary != "cross" and self._episodes is None:
-            raise needs_episodes(f"boundary={boundary!r}")
+            raise needs_episodes_error(f"boundary={boundary!r}")
         if burn_in and length is None:
             raise InvalidValueError("burn_in needs a batch_length")
         if boundary != "pad" and burn_in + rows > max_length:

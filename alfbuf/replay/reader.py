@@ -12,8 +12,9 @@ from alfbuf.errors import UnsupportedError
 from alfbuf.nest.records import from_config
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import batch_calls, wiring
-from alfbuf.replay.batch_calls import Batch, NamedEpisodes, ReadOptions
+from alfbuf.replay.batch_calls import Batch, ReadOptions
 from alfbuf.replay.internals import ReplayInternals
+from alfbuf.replay.listing import NamedEpisodes
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.sampler import Sampler
 from alfbuf.replay.scope import Scope

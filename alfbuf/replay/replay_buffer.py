@@ -15,7 +15,7 @@ from alfbuf.buffers.eager import eager
 from alfbuf.buffers.edits import NamedValues
 from alfbuf.buffers.outputs import as_output
 from alfbuf.buffers.passes import Order, Pass
-from alfbuf.buffers.ring_buffer import DEFAULT_LENGTH, Device, PathLike, RingBuffer
+from alfbuf.buffers.ring_buffer import DEFAULT_LENGTH, RingBuffer
 from alfbuf.buffers.writes import Write, make_attempt
 from alfbuf.engine.anchors import infos_of_all_rows
 from alfbuf.engine.interface import (
@@ -36,13 +36,13 @@ from alfbuf.formats import folder
 from alfbuf.nest.records import from_config
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import batch_calls, copying, episode_edits, episode_reads, wiring, writes
-from alfbuf.replay.batch_calls import Batch, NamedEpisodes, ReadOptions
+from alfbuf.replay.batch_calls import Batch, ReadOptions
 from alfbuf.replay.batch_info import info_of
-from alfbuf.replay.episodes import Episodes, needs_episodes
+from alfbuf.replay.episodes import Episodes, needs_episodes_error
 from alfbuf.replay.internals import ReplayInternals
 from alfbuf.replay.layouts import Env, checked_spec
 from alfbuf.replay.limiter import SamplesPerInsert
-from alfbuf.replay.listing import EpisodeList
+from alfbuf.replay.listing import EpisodeList, NamedEpisodes
 from alfbuf.replay.part import describe
 from alfbuf.replay.pipeline import Pipeline
 from alfbuf.replay.reader import Reader
@@ -57,7 +57,7 @@ from alfbuf.store.schema import Schema
 from alfbuf.store.selection import Fields, select
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import assign
-from alfbuf.typing import Integers, Json, Numbers
+from alfbuf.typing import Device, Integers, Numbers, PathLike
 
 
 @eager
@@ -276,7 +276,7 @@ class ReplayBuffer(RingBuffer):
             InvalidValueError: if the fields differ, or an env cannot hold all the rows that go to
                 it. Nothing is then added.
         """
-        wiring.require_kind("other", other, ReplayBuffer, "a ReplayBuffer")
+        wiring.require_type("other", other, ReplayBuffer, "a ReplayBuffer")
         has_default_length = bool(self._extend_mode & MUST_FIT)
         copying.copy_episodes(other, self, must_fit=True, keeps_own_rows=has_default_length)
 
@@ -614,7 +614,7 @@ class ReplayBuffer(RingBuffer):
     ) -> Schema:
         return wiring.schema_of(record, envs, max_length, max_bytes, self._parts, self._sync)
 
-    def _describe(self, schema: Schema) -> dict[str, Json]:
+    def _describe(self, schema: Schema) -> dict[str, object]:
         parts = {name: describe(part) for name, part in self._parts._asdict().items()}
         return super()._describe(schema) | parts
 
@@ -657,7 +657,7 @@ class ReplayBuffer(RingBuffer):
 
     def _require_episodes(self, what: str) -> None:
         if self._parts.episodes is None:
-            raise needs_episodes(what)
+            raise needs_episodes_error(what)
 
     def _add_slowly(self, write: Write, timeout: float | None, is_refused: bool) -> None:
         """Makes a write that has to be converted first, or has to wait for the limiter or lock."""

@@ -7,23 +7,24 @@ import torch
 
 from alfbuf.buffers.outputs import deliver
 from alfbuf.engine import batch_maker_for
-from alfbuf.engine import interface as words
 from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.batch_maker import BatchMaker, RawBatch
 from alfbuf.engine.device.batch_maker import DeviceBatchMaker
 from alfbuf.engine.interface import (
+    ANCHOR_INFO_WORDS,
     BUSY,
     COUNTED,
     DONE,
     EMPTY,
     HELD_BACK,
     LIMITED,
+    PROBABILITY,
     REDRAW,
     REFUSED,
     Engine,
 )
 from alfbuf.engine.plan import DrawRule, Plan
-from alfbuf.engine.transfers import FrameTransfers, frames_of
+from alfbuf.engine.transfers import FrameTransfers, find_frame_outputs
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError, WaitTimeoutError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay import anchor_errors
@@ -40,7 +41,7 @@ from alfbuf.store.tensors import is_host, refuse_capture, widest_float
 from alfbuf.system.memory import Array
 
 _MAX_CACHED_MAKERS = 256
-_NO_ANCHOR_INFOS = np.empty((0, words.ANCHOR_INFO_WORDS), np.int64)
+_NO_ANCHOR_INFOS = np.empty((0, ANCHOR_INFO_WORDS), np.int64)
 
 
 class Sampler:
@@ -95,7 +96,7 @@ class Sampler:
         self._uses_gpu = self._pins_outputs or not engine.store.on_host
         self._move_to = None if output == engine.store.device else output
 
-    def kind(
+    def batch_maker(
         self,
         length: int | None,
         boundary: str,
@@ -124,25 +125,31 @@ class Sampler:
             store.envs, store.schema.longest, length, boundary, burn_in, groups, fields
         )
         if is_drawn and not self._python_draws:
-            plan = plan._replace(choice=self._selector.draw_rule() or DrawRule())
-        maker = self.batches(plan, is_grouped=groups is not None, is_timed=length is not None)
+            plan = plan._replace(draw_rule=self._selector.draw_rule() or DrawRule())
+        maker = self.batch_maker_for_plan(
+            plan, is_grouped=groups is not None, has_time_axis=length is not None
+        )
         # A tensor can stand for a number, but it makes no key, since its value may change.
         is_cacheable = all(issubclass(each, int | np.integer | None) for each in types)
         if is_cacheable and len(self._makers) < _MAX_CACHED_MAKERS:
             self._makers[key] = maker
         return maker
 
-    def batches(self, plan: Plan, is_grouped: bool, is_timed: bool) -> BatchMaker:
+    def batch_maker_for_plan(self, plan: Plan, is_grouped: bool, has_time_axis: bool) -> BatchMaker:
         """Returns a new batch maker for `plan`, which is not cached.
 
         Args:
             is_grouped: whether batches have a first axis for the plan's groups.
-            is_timed: whether batches have an axis for the rows of a window.
+            has_time_axis: whether batches have an axis for the rows of a window.
         """
-        options = {"is_grouped": is_grouped, "is_timed": is_timed, "pinned": self._pins_outputs}
+        options = {
+            "is_grouped": is_grouped,
+            "has_time_axis": has_time_axis,
+            "pinned": self._pins_outputs,
+        }
         goes_from_host_to_device = self._engine.store.on_host and self.info_device
         if goes_from_host_to_device:
-            frames = frames_of(self._engine, plan)
+            frames = find_frame_outputs(self._engine, plan)
             if frames:
                 return FrameTransfers(self._engine, plan, frames, self.output, **options)
         return batch_maker_for(self._engine, plan, **options)
@@ -186,7 +193,7 @@ class Sampler:
         batch = self.finish(maker, leaves, pipeline)
         return batch, info_of(anchor_infos, row_infos, self.info_device)
 
-    def rows(self, episodes: NamedEpisodes | None = None) -> Array | None:
+    def row_runs(self, episodes: NamedEpisodes | None = None) -> Array | None:
         """Returns the rows that this sampler may read, in the form that `Scope.rows` gives.
 
         With `episodes`, it returns only those in these episodes. None stands for all rows.
@@ -215,7 +222,7 @@ class Sampler:
             self._require_valid(maker, env_ids, positions)
         if self._scope and len(env_ids):
             anchors_in_scope = self._require_in_scope(maker, env_ids, positions)
-            anchor_infos.view(np.float64)[:, words.PROBABILITY] = 1 / anchors_in_scope
+            anchor_infos.view(np.float64)[:, PROBABILITY] = 1 / anchors_in_scope
         return raw_batch
 
     def masses(self, maker: BatchMaker) -> Array:
@@ -307,7 +314,7 @@ class Sampler:
         """
         store = self._engine.store
         if self._rate_limiter and size:
-            self._rate_limiter.require_slack(anchors=size * maker.plan.groups)
+            self._rate_limiter.require_enough_tolerance(anchors=size * maker.plan.groups)
         with store.lock:
             self._selector.check_priorities(store.state["largest_priority"])
         problem = "every (priority + eps) ** alpha is too near 0 to draw by"

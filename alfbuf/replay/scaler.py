@@ -64,7 +64,7 @@ class Scaler(nn.Module):
         scaling = _scaling_of(buffer)
         if scaling.places != self._places:
             raise InvalidValueError("that buffer normalises other fields than this Scaler")
-        mean, std = buffer_of(buffer).internals.engine.scale_by(scaling.statistics)
+        mean, std = buffer_of(buffer).internals.engine.statistics_to_scale_by(scaling.statistics)
         # Values on the host are cast there, since this module's device may lack float64.
         self.mean.copy_(mean.to(self.mean.dtype) if mean.is_cpu else mean)
         self.std.copy_(std.to(self.std.dtype) if std.is_cpu else std)

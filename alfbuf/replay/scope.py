@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from alfbuf.replay.listing import NamedEpisodes, runs_of, sort_keys_of
+from alfbuf.replay.listing import NamedEpisodes, episode_ranges, sort_keys_of
 from alfbuf.store.index import NEXT, PHASE
 from alfbuf.store.runtime import LOADS
 from alfbuf.store.store import Store
@@ -42,7 +42,7 @@ class Scope:
     def __init__(
         self, store: Store, episodes: NamedEpisodes, within: "Scope | None" = None
     ) -> None:
-        env_ids, firsts, _ = runs_of(store, episodes)
+        env_ids, firsts, _ = episode_ranges(store, episodes)
         if within:
             is_within = are_in_runs(store, within.rows(store), env_ids, firsts)
             env_ids = env_ids[is_within]
@@ -50,7 +50,7 @@ class Scope:
         # Each episode is remembered by its env and its first stored position, in sorted order.
         self._env_ids = env_ids
         self._firsts = firsts
-        self._open_envs = env_ids[~store.index.extent(env_ids, firsts).is_closed]
+        self._open_envs = env_ids[~store.index.episode_bounds(env_ids, firsts).is_closed]
         self._envs, first_episode_of_env = np.unique(env_ids, return_index=True)
         self._lowest_positions = firsts[first_episode_of_env]
 
@@ -63,7 +63,7 @@ class Scope:
         # Loading an earlier checkpoint can take an env back to before an episode began.
         is_written = self._firsts < store.next[self._env_ids]
         episodes = self._env_ids[is_written], self._firsts[is_written]
-        env_ids, firsts, stops = runs_of(store, episodes)
+        env_ids, firsts, stops = episode_ranges(store, episodes)
         begins_run = np.ones(len(env_ids), bool)
         begins_run[1:] = (env_ids[1:] != env_ids[:-1]) | (firsts[1:] != stops[:-1])
         ends_run = np.roll(begins_run, -1)

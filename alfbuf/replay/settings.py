@@ -65,7 +65,7 @@ def settings_of(selector: Selector | None, transforms: Sequence[Transform]) -> d
     return found
 
 
-def values_of(
+def setting_values_in(
     selector: Selector | None, transforms: Sequence[Transform] | None
 ) -> dict[int, float]:
     """Returns the present values of the adjustable settings in a caller's arguments, by index.
@@ -149,8 +149,8 @@ class SharedSettings:
         self._values[:] = values
         self.refresh()
 
-    def overrule(self, values: dict[int, float]) -> None:
-        """Assigns the values that `values_of` found, wherever a load has brought an assigned one.
+    def override(self, values: dict[int, float]) -> None:
+        """Replaces the assigned settings that a load brought by those from `setting_values_in`.
 
         So the parts that a caller passes to `load` win over the settings that were saved.
         """

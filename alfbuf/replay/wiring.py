@@ -42,7 +42,7 @@ class Parts(NamedTuple):
         return [part for part in parts if part is not None]
 
 
-def require_kind(name: str, value: object, expected: type | UnionType, hint: str) -> None:
+def require_type(name: str, value: object, expected: type | UnionType, hint: str) -> None:
     """Raises unless the argument `name` has the `expected` type, which `hint` puts in words."""
     if not isinstance(value, expected):
         raise InvalidValueError(f"{name}: expected {hint}, got {value!r}")
@@ -66,10 +66,10 @@ def checked_parts(
         selector = Uniform()
     if isinstance(selector, torch.nn.Module):
         raise InvalidValueError("a selector cannot be an nn.Module; it may hold one, unsaved")
-    require_kind("episodes", episodes, Episodes | None, "an env, a layout or Episodes(...)")
-    require_kind("selector", selector, Selector, "a selector, such as Prioritized()")
-    require_kind("transforms", transforms, list | tuple, "a list")
-    require_kind("limiter", limiter, SamplesPerInsert | None, "SamplesPerInsert(...)")
+    require_type("episodes", episodes, Episodes | None, "an env, a layout or Episodes(...)")
+    require_type("selector", selector, Selector, "a selector, such as Prioritized()")
+    require_type("transforms", transforms, list | tuple, "a list")
+    require_type("limiter", limiter, SamplesPerInsert | None, "SamplesPerInsert(...)")
     return Parts(episodes, selector, tuple(map(from_config, transforms)), limiter)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from alfbuf.buffers.writes import Write, convert_steps, require_fit
-from alfbuf.byte_specs import carrier_of
+from alfbuf.byte_specs import numpy_dtype_of
 from alfbuf.engine.interface import WHOLE_EPISODE
 from alfbuf.engine.writing import flags_of
 from alfbuf.errors import InvalidValueError, ShapeError, StateError
@@ -27,7 +27,7 @@ from alfbuf.store.tensors import refuse_capture
 from alfbuf.system.memory import Array
 from alfbuf.typing import Integers, Numbers
 
-PRIORITY = TensorSpec((), torch.float64)
+PRIORITY_SPEC = TensorSpec((), torch.float64)
 
 
 class PriorityUpdate(NamedTuple):
@@ -67,7 +67,7 @@ def convert(store: Store, episodes: Episodes | None, selector: Selector, given: 
             shape = (envs,)
         else:
             shape = ()
-        priorities = as_values("priorities", given.priorities, PRIORITY, shape, None)
+        priorities = as_values("priorities", given.priorities, PRIORITY_SPEC, shape, None)
         priorities = priorities.reshape(envs, steps).copy()
         selector.check_priorities(priorities)
     return write._replace(final=final, priorities=priorities)
@@ -79,14 +79,14 @@ def convert_update(
     """Checks the arguments of `update_priority`, and returns them broadcast and flattened."""
     refuse_capture()
     env_id_array, position_array = as_row_indices(env_ids, positions)
-    priority_array = as_values("priorities", priorities, PRIORITY, env_id_array.shape, None)
+    priority_array = as_values("priorities", priorities, PRIORITY_SPEC, env_id_array.shape, None)
     selector.check_priorities(priority_array)
     return PriorityUpdate(env_id_array.ravel(), position_array.ravel(), priority_array.ravel())
 
 
 def refuse_update(store: Store, env_ids: Array, positions: Array) -> NoReturn:
     """Raises the error that says why the engine refused an update even after it was converted."""
-    store.runtime.refuse_if_inherited()
+    store.runtime.refuse_change_to_inherited_copy()
     with store.lock:
         store.find_stored(env_ids, positions, may_be_gone=True)
     raise StateError("the inputs changed while they were being written")
@@ -177,7 +177,7 @@ def _stack_observations(
     lacking = [int(env_ids[index]) for index in ended if given[index] is None]
     if lacking:
         raise InvalidValueError(f"it is None for envs {lacking}, which ended")
-    leaves = [np.zeros((envs, *spec.shape), carrier_of(spec)) for spec in observation.specs]
+    leaves = [np.zeros((envs, *spec.shape), numpy_dtype_of(spec)) for spec in observation.specs]
     for index in ended:
         for leaf, values in zip(leaves, observation.convert(given[index], ()), strict=True):
             leaf[index, ...] = values

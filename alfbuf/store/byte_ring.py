@@ -25,6 +25,7 @@ import numpy as np
 
 from alfbuf.byte_specs import CompressedSpec
 from alfbuf.errors import FormatError, InvalidValueError
+from alfbuf.specs import bytes_of
 from alfbuf.store.index import CHUNK_BYTES, NEXT, OLDEST, Runs
 from alfbuf.store.schema import (
     BYTE_ENDS_KEY,
@@ -45,7 +46,7 @@ WORD = 1  # ``crc << _CRC_SHIFT | length << _LENGTH_SHIFT | is_relative``
 _CRC_SHIFT = 32
 _LENGTH_SHIFT = 1
 _LENGTH_MASK = 2**31 - 1
-_HANDLE_BYTES = HANDLE.numel * HANDLE.dtype.itemsize
+_HANDLE_BYTES = bytes_of(HANDLE)
 
 # If an env's end is this, its starts must be worked out again from its handles before any write.
 STALE = -1
@@ -65,7 +66,7 @@ def are_relative(handles: Array) -> Array:
     return is_relative
 
 
-def words_for(values: Sequence[bytes], is_relative: Array, reference: Array | None) -> Array:
+def handle_words_for(values: Sequence[bytes], is_relative: Array, reference: Array | None) -> Array:
     """Returns the second word of each value's handle.
 
     The CRC of a relative value covers the `reference` too, so damage to that is also found.
@@ -80,7 +81,7 @@ def words_for(values: Sequence[bytes], is_relative: Array, reference: Array | No
     return words
 
 
-def never_fits(schema: Schema, needed: int, is_whole_write: bool) -> InvalidValueError:
+def never_fits_error(schema: Schema, needed: int, is_whole_write: bool) -> InvalidValueError:
     """Returns the error for something that needs more bytes than an env has room for.
 
     That is one row, or with `is_whole_write`, a write whose rows must all be stored together.
@@ -171,7 +172,7 @@ class ByteRing:
 
     Attributes:
         room: the bytes of each env.
-        piece: how many of an env's bytes lie together in memory. If that segment is smaller than
+        segment_bytes: how many of an env's bytes lie together in memory. If that is less than
             `room`, the envs' segments take turns.
         leaf_of_handle: the leaf of each of a row's handles, in the order of `handles_at`.
     """
@@ -184,7 +185,7 @@ class ByteRing:
         self._segments = memory  # [envs, segments, bytes], unless the bytes are unrolled
         if not self._unrolled and memory.ndim != 3:
             self._segments = memory[:, None]
-        self.piece = memory.shape[-1]
+        self.segment_bytes = memory.shape[-1]
         self.room = math.prod(memory.shape[1:])
         self._cursors = arrays[CURSORS_KEY]
         self._max_length = schema.max_length
@@ -217,10 +218,10 @@ class ByteRing:
             return
         segments = self._segments[env]
         while low < high:
-            segment, offset = divmod(low % self.room, self.piece)
+            segment, offset = divmod(low % self.room, self.segment_bytes)
             size = min(high - low, CHUNK_BYTES)
-            if offset == 0 and size >= self.piece:
-                part = segments[segment : segment + size // self.piece]
+            if offset == 0 and size >= self.segment_bytes:
+                part = segments[segment : segment + size // self.segment_bytes]
             else:
                 part = segments[segment, offset : offset + size]
             yield part
@@ -279,10 +280,10 @@ class ByteRing:
             return _copy_runs(self._unrolled.items, starts, lengths)
 
         # Most values lie within one segment, and so are one run of the flat memory.
-        segments, offsets = np.divmod(addresses, self.piece)
-        is_split = offsets + lengths > self.piece
+        segments, offsets = np.divmod(addresses, self.segment_bytes)
+        is_split = offsets + lengths > self.segment_bytes
         flat = np.swapaxes(self._segments, 0, 1).reshape(-1)
-        starts = (segments * self._schema.envs + env_ids) * self.piece + offsets
+        starts = (segments * self._schema.envs + env_ids) * self.segment_bytes + offsets
         values = _copy_runs(flat, starts, np.where(is_split, 0, lengths))
         for index in np.flatnonzero(is_split).tolist():
             low = int(addresses[index])
@@ -303,7 +304,7 @@ class ByteRing:
             chunk_starts = np.flatnonzero(np.diff(chunk_numbers)) + 1
             for rows in np.split(candidates, chunk_starts):
                 values = self.get(env_ids[rows], handles[rows])
-                words = words_for(values, are_relative(handles[rows]), self.reference(leaf))
+                words = handle_words_for(values, are_relative(handles[rows]), self.reference(leaf))
                 is_sound[rows] = words == handles[rows, WORD]
         return is_sound
 
@@ -345,7 +346,7 @@ class ByteRing:
                 handles = column[env_ids, positions % self._max_length]
                 lengths = lengths_of(handles).reshape(len(positions), -1)
                 rows_with_values = int(np.count_nonzero(lengths[:, 0]))
-                decoded_bytes += rows_with_values * spec.numel * spec.dtype.itemsize
+                decoded_bytes += rows_with_values * bytes_of(spec)
                 if spec.block:
                     is_shared_with_row_before = (handles[1:] == handles[:-1]).all(axis=-1)
                     lengths[1:][is_shared_with_row_before] = 0

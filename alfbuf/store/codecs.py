@@ -11,7 +11,7 @@ import torch
 from alfbuf.byte_specs import CompressedSpec
 from alfbuf.errors import FormatError
 from alfbuf.extras import needs_extra
-from alfbuf.specs import TensorSpec
+from alfbuf.specs import TensorSpec, bytes_of
 
 
 class Codec(abc.ABC):
@@ -24,7 +24,7 @@ class Codec(abc.ABC):
 
     def __init__(self, spec: CompressedSpec) -> None:
         self.name = spec.codec
-        self.size = spec.numel * spec.dtype.itemsize
+        self.size = bytes_of(spec)
         self._settings = dict(spec.settings)
 
     @abc.abstractmethod

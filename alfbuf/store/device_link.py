@@ -81,7 +81,7 @@ class _Puller:
         self.host_copy: Callable[[], HostCopy | None] = lambda: None
 
     def pull(self, is_outermost: bool, wants_rows: bool) -> None:
-        is_capturing = self._streams.take_turn()
+        is_capturing = self._streams.follow_last_call()
         if is_capturing:
             raise UnsupportedError(
                 "a CUDA graph can capture only add_batch, extend, get_batch and update_priority, "

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def drop_episodes(store: "Store", env_ids: Array, positions: Array) -> None:
     """Drops the episodes that these rows are in. The rows must be stored. Hold the lock."""
     _announce_drops(store, env_ids)
-    episodes = store.index.extent(env_ids, positions)
+    episodes = store.index.episode_bounds(env_ids, positions)
     store.runtime.log_drops(env_ids, episodes.begin, episodes.stop)
     store.index.starts[env_ids, episodes.number % store.max_length] |= DROPPED
     store.publish()
@@ -48,7 +48,7 @@ def are_dropped(store: "Store", env_ids: Array, positions: Array) -> Array:
     if not store.runtime.signals[HAS_DROPS]:
         return np.zeros(np.broadcast_shapes(env_ids.shape, positions.shape), bool)
     with store.lock:  # The caller may hold only `cursor_lock`.
-        return store.index.extent(env_ids, positions).is_dropped
+        return store.index.episode_bounds(env_ids, positions).is_dropped
 
 
 def refuse_dropped(store: "Store", env_ids: Array, positions: Array) -> None:
@@ -61,7 +61,7 @@ def refuse_dropped(store: "Store", env_ids: Array, positions: Array) -> None:
         raise OutOfRangeError(f"position {position} of env {env} is in a dropped episode")
 
 
-def look_for_drops(store: "Store") -> None:
+def refresh_has_drops(store: "Store") -> None:
     """Sets the signal `HAS_DROPS` from the episode index, after that was loaded or recovered."""
     has_drops = store.schema.endings and store.index.starts.max() >= DROPPED
     store.runtime.signals[HAS_DROPS] = bool(has_drops)

@@ -34,7 +34,7 @@ def seed(store: "Store", seed: int | list[int]) -> None:
     words = _words_of(store)
     words[:] = 0
     words[KEY] = _key_from(seed)
-    follow_rank(store)
+    reseed_for_rank(store)
 
 
 def change_seed(store: "Store", seed: int) -> None:
@@ -67,7 +67,7 @@ def reseed(store: "Store", reason: int, number: int) -> None:
         store.publish()
 
 
-def follow_rank(store: "Store") -> None:
+def reseed_for_rank(store: "Store") -> None:
     """Gives this process's rank its own draws, unless the key already belongs to that rank."""
     rank = ranks.rank_in_job()
     words = _words_of(store)

@@ -20,7 +20,7 @@ from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.index import Runs
 from alfbuf.store.occupancy import numbers_in_use
 from alfbuf.store.runtime import LOADS, runtime_bytes
-from alfbuf.store.schema import BYTES_KEY, CAPACITY_KEY, PIECE, Entry, Kind, Schema
+from alfbuf.store.schema import BYTES_KEY, CAPACITY_KEY, SEGMENT_BYTES, Entry, Kind, Schema
 from alfbuf.store.store import MAY_WRAP, ROOM, ROWS, Store
 from alfbuf.system.memory import Array, Memory
 from alfbuf.system.signals import run_uninterrupted
@@ -131,12 +131,12 @@ def length_for(extents: Array) -> int:
 
 def room_for(extents: Array) -> int:
     """Returns the room that holds each env's range of addresses, by the rule of `length_for`."""
-    return whole_pieces(length_for(extents))
+    return whole_segments(length_for(extents))
 
 
-def whole_pieces(size: int) -> int:
+def whole_segments(size: int) -> int:
     """Rounds a room for bytes up to whole segments, and to at least one."""
-    return max(layout.round_up(size, PIECE), PIECE)
+    return max(layout.round_up(size, SEGMENT_BYTES), SEGMENT_BYTES)
 
 
 def _grow_rows(store: Store, rows: int) -> None:
@@ -170,7 +170,7 @@ def _grow_room(store: Store, room: int) -> None:
     assert ring
     lows, highs = ring.extents()
     rooms = _lengths_to_try(store, schema.room, room, int(highs.max()), schema.envs)
-    schemas = [schema.sized(schema.max_length, whole_pieces(size)) for size in rooms]
+    schemas = [schema.sized(schema.max_length, whole_segments(size)) for size in rooms]
     reserved = _reserve_first(store, schemas)
     larger = ByteRing(schema, store.arrays | {BYTES_KEY: _view_in(store, reserved, BYTES_KEY)})
     wrapped = np.flatnonzero(highs > ring.room).tolist()

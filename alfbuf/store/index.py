@@ -85,7 +85,9 @@ class EpisodeIndex(NamedTuple):
         """Returns the position at which each of the episodes with these numbers began."""
         return _read_ring(self.starts, env_ids, numbers) & START_MASK
 
-    def extent(self, env_ids: Array, positions: Array, final_rows: bool = False) -> EpisodeBounds:
+    def episode_bounds(
+        self, env_ids: Array, positions: Array, final_rows: bool = False
+    ) -> EpisodeBounds:
         """Looks up the episode of each of some stored rows.
 
         Args:

@@ -22,7 +22,7 @@ from alfbuf.errors import (
     UnsupportedError,
 )
 from alfbuf.nest.records import is_sequence
-from alfbuf.specs import CARRIERS, TensorSpec, dtype_name
+from alfbuf.specs import NUMPY_DTYPES, TensorSpec, dtype_name
 from alfbuf.store.index import EPISODE_MASK
 from alfbuf.store.tensors import as_array, has_memory, is_host
 from alfbuf.system.memory import Array
@@ -34,7 +34,7 @@ _Values = TypeVar("_Values", Array, torch.Tensor)
 _KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 _PYTHON_NUMBERS = {bool, int, float}
 _USER_DEFINED = 2  # `dtype.isbuiltin` of a dtype that a library added, such as JAX's bfloat16
-_INT64 = CARRIERS[torch.int64]
+_INT64 = NUMPY_DTYPES[torch.int64]
 _EXACT_FLOAT_LIMIT = 2**53  # From here on, float64 does not hold every integer.
 _BFLOAT16_NAN = 0x7FC0
 
@@ -280,7 +280,7 @@ def _cast(name: str, array: Array, dtype: torch.dtype) -> Array:
     if dtype is torch.float64 and array.dtype.char in "efd":
         return array.astype(np.float64, copy=False)
     given = array
-    target = CARRIERS[torch.float32 if dtype is torch.bfloat16 else dtype]
+    target = NUMPY_DTYPES[torch.float32 if dtype is torch.bfloat16 else dtype]
     if array.dtype != target:
         if array.size and _KIND_ORDER[array.dtype.kind] > _KIND_ORDER[target.kind]:
             _require_unchanged(name, array, dtype)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from alfbuf.specs import CARRIERS
-from alfbuf.store.schema import PIECE, Entry, Kind, Schema
+from alfbuf.specs import NUMPY_DTYPES
+from alfbuf.store.schema import SEGMENT_BYTES, Entry, Kind, Schema
 from alfbuf.system.memory import Array, Memory
 
 ALIGNMENT = 64
@@ -134,18 +134,18 @@ def view(schema: Schema, block: Array, entry: Entry, place: Place) -> Array:
     """Returns the array that lies at `place` in the bytes `block`, without a copy.
 
     A ring is indexed as ``[envs, max_length, ...]``, whatever its order in memory. The ring of
-    bytes is ``[envs, room]``, or ``[envs, segments, PIECE]`` if it is time-major.
+    bytes is ``[envs, room]``, or ``[envs, segments, SEGMENT_BYTES]`` if it is time-major.
     """
     shape = schema.shape(entry)
     if place.pitch:
-        row = np.empty(entry.spec.shape, CARRIERS[entry.spec.dtype])
+        row = np.empty(entry.spec.shape, NUMPY_DTYPES[entry.spec.dtype])
         strides = (schema.max_length * place.pitch, place.pitch, *row.strides)
         return np.ndarray(shape, row.dtype, block, place.offset, strides)
-    flat = block[place.offset :][: schema.nbytes(entry)].view(CARRIERS[entry.spec.dtype])
+    flat = block[place.offset :][: schema.nbytes(entry)].view(NUMPY_DTYPES[entry.spec.dtype])
     if not place.is_time_major or schema.envs == 1:
         return flat.reshape(shape)
     if entry.kind is Kind.BY_ADDRESS:
-        shape = (schema.envs, schema.room // PIECE, PIECE)
+        shape = (schema.envs, schema.room // SEGMENT_BYTES, SEGMENT_BYTES)
     envs, length, *row_shape = shape
     return np.swapaxes(flat.reshape(length, envs, *row_shape), 0, 1)
 

@@ -71,7 +71,7 @@ def tidied(slots: Array) -> Array:
     text = _current_text(slots)
     if text is None:
         return slots
-    return holding(text)
+    return slots_holding(text)
 
 
 def text_in(slots: Array) -> bytes:
@@ -79,7 +79,7 @@ def text_in(slots: Array) -> bytes:
     return json_values.encode(decode(slots, "the buffer"), MAX_BYTES)
 
 
-def holding(text: bytes) -> Array:
+def slots_holding(text: bytes) -> Array:
     """Returns a new array of slots that holds the JSON `text`, of at most `MAX_BYTES`."""
     slots = np.zeros(METADATA.shape, np.uint8)
     if text != _EMPTY:

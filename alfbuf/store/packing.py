@@ -32,7 +32,7 @@ def packed_handles(store: Store, env: int) -> Iterator[tuple[Array, Array]]:
         yield positions, handles
 
 
-def handles_of(store: Store, leaf: int, handles: Array) -> Array:
+def handles_of_leaf(store: Store, leaf: int, handles: Array) -> Array:
     """Picks one leaf's handles out of ``[rows, handles, 2]``, in the shape that its column has."""
     own = handles[:, _ring(store).leaf_of_handle == leaf]
     return np.ascontiguousarray(own).reshape(-1, *store.schema.stored.specs[leaf].shape)

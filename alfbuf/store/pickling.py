@@ -17,7 +17,7 @@ import torch
 
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.generator import SENT_COPY
-from alfbuf.store.growth import whole_pieces
+from alfbuf.store.growth import whole_segments
 from alfbuf.store.occupancy import (
     Contents,
     Occupancy,
@@ -66,7 +66,7 @@ def _pack(store: Store) -> _Packed:
         arrays = host_arrays(contents)
         end = ByteRing(schema, arrays).find_extents().max(initial=1)
         contents[BYTES_KEY] = arrays[BYTES_KEY][:, :end].copy()
-        schema = schema.sized(schema.max_length, whole_pieces(contents[BYTES_KEY].shape[1]))
+        schema = schema.sized(schema.max_length, whole_segments(contents[BYTES_KEY].shape[1]))
     for key in _rings_with_slots(schema):
         ring = contents[key]
         shape = (occupancy.count(key), *schema.entries[key].spec.shape)
@@ -154,7 +154,9 @@ def _send_read_only(store: ReadOnlyStore) -> _Reduced:
     if store.is_shared:
         return ReadOnlyStore, (store.schema, store.own_allocation, store.rows)
     with store.lock:
-        return _reduce_copy(ReadOnlyStore.holding, store.schema, store.rows, store.copy_of_state())
+        return _reduce_copy(
+            ReadOnlyStore.from_state, store.schema, store.rows, store.copy_of_state()
+        )
 
 
 def _reduce_copy(make: Callable[..., Store], *arguments: object) -> _Reduced:

@@ -111,7 +111,7 @@ class ReadOnlyStore(Store):
         self._is_verified = False
 
     @classmethod
-    def holding(
+    def from_state(
         cls, schema: Schema, rows: Rows, state: Mapping[str, Any], is_shared: bool = False
     ) -> Self:
         """Makes a store over `rows`, with its own copy of the other arrays.
@@ -162,7 +162,7 @@ class ReadOnlyStore(Store):
         return {key: np.array(self.arrays[key]) for key in keys}
 
     @contextlib.contextmanager
-    def copying_out(self) -> Iterator[None]:
+    def copying_all_rows(self) -> Iterator[None]:
         """Verifies the rows before they are copied, and raises if they change during the copy.
 
         The copy gets new checksums, so any damage that passed into it would never be found.
@@ -187,7 +187,7 @@ def _check_episode_starts(store: ReadOnlyStore, occupancy: Occupancy) -> None:
     """Checks that the starts are in range, and sets `HAS_DROPS` if any episode is dropped.
 
     With the starts in range, no damaged tag can make an episode longer than its env's rows. This
-    reads only the slots in use, where `Store.look_for_drops` would touch every page.
+    reads only the slots in use, where `Store.refresh_has_drops` would touch every page.
     """
     for envs, slots in occupancy.used(STARTS_KEY):
         starts = store.arrays[STARTS_KEY][envs, slots]

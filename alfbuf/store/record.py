@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from alfbuf import nest
-from alfbuf.byte_specs import is_object
+from alfbuf.byte_specs import is_ragged_or_text
 from alfbuf.caching import cached_property
 from alfbuf.errors import FieldError, StructureError
 from alfbuf.nest.records import Matcher, as_nest, from_config
@@ -18,7 +18,7 @@ from alfbuf.nest.structure import (
     structure_of,
     with_children,
 )
-from alfbuf.specs import TensorSpec
+from alfbuf.specs import TensorSpec, bytes_of
 from alfbuf.store.inputs import as_values
 from alfbuf.store.objects import Encoded, as_objects
 
@@ -92,7 +92,7 @@ class Record:
     @property
     def row_bytes(self) -> int:
         """The size of one value of every leaf."""
-        return sum(spec.numel * spec.dtype.itemsize for spec in self.specs)
+        return sum(bytes_of(spec) for spec in self.specs)
 
     def outline(self) -> Nest:
         """Returns a nest of the leaves' indices, in which each dict is sorted by those."""
@@ -158,7 +158,7 @@ class Record:
         shapes = []
         for path in self.paths_in(field):
             spec = self.spec_at(path)
-            dtype = spec if is_object(spec) else spec.dtype
+            dtype = spec if is_ragged_or_text(spec) else spec.dtype
             shapes.append(LeafShape(path.removeprefix(field), spec.shape, dtype))
         return shapes
 
@@ -198,7 +198,7 @@ class Record:
         for path, spec, leaf in zip(self.paths, self.specs, self.flatten(values), strict=True):
             if isinstance(leaf, Encoded) and leaf.spec == spec:
                 converted = leaf.values
-            elif is_object(spec):
+            elif is_ragged_or_text(spec):
                 converted = as_objects(describe_path(path), leaf, spec, outer)
             else:
                 converted = as_values(describe_path(path), leaf, spec, outer, device)

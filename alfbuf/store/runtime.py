@@ -33,7 +33,7 @@ NEWEST_CLAIM = 4  # the serial number of the newest claim
 LEASES_WITHHELD = 5  # how many of the next long copies get no lease, and so keep the lock
 HAS_DROPS = 6  # whether any episode may have been dropped
 IS_INHERITED = 7  # whether this is a child's copy of a buffer that its parent did not share
-CONTENTS = 8  # counts the times that all rows were replaced
+REPLACEMENTS = 8  # counts the times that all rows were replaced
 SIGNALS = 9  # the number of signals
 
 LEASES = 32
@@ -94,21 +94,21 @@ def _array_sizes(schema: Schema) -> dict[str, int]:
         "signals": SIGNALS,
         "limiter": 3,  # the state of the `RateLimiter`
         "agreed": 2 * _AGREED_SETTINGS,
-        "tickets": LEASES * _LEASE_BYTES // _WORD_BYTES,
-        "horizon": envs,
+        "leases": LEASES * _LEASE_BYTES // _WORD_BYTES,
+        "furthest_positions": envs,
         "edits": envs,
         "claims": envs,  # a bit for each lease that writes to the env
         "reserved": envs,  # the position after the env's last claim
         "reserved_bytes": envs,  # the address after the bytes of the env's last claim
         "writers": envs,  # See writers.py for this and the next.
-        "doubts": envs,
+        "may_get_final_row": envs,
         "stalls": envs,  # See stalls.py.
     }
     if schema.endings:
         sizes["drop_log"] = 1 + _WORDS_PER_DROP * LOGGED_DROPS  # a count, and a ring of drops
     if schema.is_weighted:
         sizes["weighting"] = 3  # whether the weights are valid, and their alpha and eps
-        sizes["views"] = WEIGHTED_CACHES * cache_words(schema)
+        sizes["anchor_caches"] = WEIGHTED_CACHES * cache_words(schema)
         sizes["weights"] = envs * round_up(schema.max_length, FANOUT)  # a float64 for each slot
     return {name: round_up(size, ALIGNMENT // _WORD_BYTES) for name, size in sizes.items()}
 
@@ -132,7 +132,7 @@ def _arrays_in(schema: Schema, memory: Array) -> dict[str, Array]:
 def _caches_in(schema: Schema, memory: Array) -> dict[str, Array]:
     """Returns only the arrays whose size depends on `max_length`."""
     arrays = _arrays_in(schema, memory)
-    return {name: arrays[name] for name in ("views", "weights") if name in arrays}
+    return {name: arrays[name] for name in ("anchor_caches", "weights") if name in arrays}
 
 
 class AgreedSettings(NamedTuple):
@@ -177,14 +177,14 @@ class RuntimeState:
         self.edits = self.arrays["edits"][: schema.envs]
         self.changes = np.zeros((), np.int64)
         self.is_read_only = False
-        self.furthest_positions = self.arrays["horizon"][: schema.envs]
+        self.furthest_positions = self.arrays["furthest_positions"][: schema.envs]
         self.writers = Writers(
             last=self.arrays["writers"][: schema.envs],
-            may_get_final_row=self.arrays["doubts"][: schema.envs],
+            may_get_final_row=self.arrays["may_get_final_row"][: schema.envs],
         )
         is_known, values = self.arrays["agreed"].view(np.float64).reshape(2, _AGREED_SETTINGS)
         self.agreed = AgreedSettings(is_known, values)
-        self._leases = self.arrays["tickets"].view(np.uint8).reshape(LEASES, _LEASE_BYTES)
+        self._leases = self.arrays["leases"].view(np.uint8).reshape(LEASES, _LEASE_BYTES)
         self._lease_words = self._leases[:, lock.MUTEX_BYTES :].view(np.int64)
 
     def initialize(self) -> None:
@@ -213,7 +213,7 @@ class RuntimeState:
     def take_over_from(self, other: "RuntimeState") -> None:
         """Copies what must carry over when this store replaces another that has the same rows."""
         self.writers.copy_from(other.writers)
-        for name in ("horizon", "limiter", "agreed"):
+        for name in ("furthest_positions", "limiter", "agreed"):
             self.arrays[name][:] = other.arrays[name]
         for signal in (STOPS, QUEUE_CLOSED, HAS_DROPS):
             self.signals[signal] = other.signals[signal]
@@ -221,7 +221,7 @@ class RuntimeState:
     def require_writable(self) -> None:
         """Raises unless this process may change the rows. Call it before any such change."""
         self.refuse_if_read_only()
-        self.refuse_if_inherited()
+        self.refuse_change_to_inherited_copy()
 
     def refuse_if_read_only(self) -> None:
         """Raises an `UnsupportedError` if the store was opened with ``read_only=True``."""
@@ -231,7 +231,7 @@ class RuntimeState:
                 "without that, or take copy.deepcopy(buffer) for a copy in memory"
             )
 
-    def refuse_if_inherited(self) -> None:
+    def refuse_change_to_inherited_copy(self) -> None:
         """Raises a `StateError` in a child that has only a copy of its parent's private buffer.
 
         Call it before any change that the parent is meant to see.
@@ -273,7 +273,7 @@ class RuntimeState:
         count += len(env_ids)
         entries[numbers % LOGGED_DROPS] = np.stack([env_ids, begins, stops], axis=1)
 
-    def copiers(self) -> list[int]:
+    def copying_threads(self) -> list[int]:
         """Returns the ids of the living threads that are copying rows outside the lock."""
         if not self.signals[LEASES_IN_USE]:
             return []
@@ -299,7 +299,7 @@ class RuntimeState:
         seconds.
         """
         deadline = time.monotonic() + timeout
-        while self.copiers():
+        while self.copying_threads():
             if time.monotonic() > deadline:
                 return False
             time.sleep(_POLL_SECONDS)

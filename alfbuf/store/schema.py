@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from alfbuf.byte_specs import ByteSpec, CompressedSpec, block_of, is_object
+from alfbuf.byte_specs import ByteSpec, CompressedSpec, block_of, is_ragged_or_text
 from alfbuf.errors import StructureError
-from alfbuf.specs import TensorSpec, as_shape, dtype_name
+from alfbuf.specs import TensorSpec, as_shape, bytes_of, dtype_name
 from alfbuf.store.index import CURSORS, EPISODE_MASK
 from alfbuf.store.inputs import as_count, as_length
 from alfbuf.store.record import Record
@@ -39,7 +39,7 @@ METADATA = TensorSpec((2, 2**15), torch.uint8)
 # See growth.py.
 CAPACITY_KEY = "growth|capacity"
 CAPACITY_WORDS = 3
-PIECE = 4096  # An env's room for bytes grows in segments of this size.
+SEGMENT_BYTES = 4096  # An env's room for bytes grows in segments of this size.
 _FIRST_BYTES = 2**16  # about what the rings of a growing buffer take at first
 _INDEX_BYTES_PER_ROW = 32  # an estimate for that, of what a row takes beside its leaves
 
@@ -83,7 +83,7 @@ class Entry(NamedTuple):
     @property
     def row_bytes(self) -> int:
         """The size of one slot of a ring, or of the whole of any other array."""
-        return self.spec.numel * self.spec.dtype.itemsize
+        return bytes_of(self.spec)
 
     @property
     def is_ring(self) -> bool:
@@ -130,7 +130,7 @@ def integers(*shape: int) -> TensorSpec:
     return TensorSpec(shape, torch.int64)
 
 
-def handles_for(spec: TensorSpec) -> TensorSpec:
+def handle_spec_for(spec: TensorSpec) -> TensorSpec:
     """Returns the spec of what a byte field stores in its column, in place of each value.
 
     That is one handle. A video has one for its header, and one for each packet of a block.
@@ -217,14 +217,14 @@ class Schema:
     def _add_bytes(self, max_bytes: int | None) -> None:
         """Sets `room` and `stored`, and adds the entries that byte fields need."""
         byte_specs = {leaf: self.record.specs[leaf] for leaf in self.byte_leaves}
-        if any(is_object(spec) and spec.shape for spec in byte_specs.values()):
+        if any(is_ragged_or_text(spec) and spec.shape for spec in byte_specs.values()):
             raise StructureError("data_spec has a text or ragged field with a transform's axes")
         self.room_grows = max_bytes is None
-        self.room = PIECE if max_bytes is None else self._room_per_env(max_bytes)
+        self.room = SEGMENT_BYTES if max_bytes is None else self._room_per_env(max_bytes)
 
         stored_specs = list(self.record.specs)
         for leaf, spec in byte_specs.items():
-            stored_specs[leaf] = handles_for(spec)
+            stored_specs[leaf] = handle_spec_for(spec)
         self.stored = Record(self.record.pack(stored_specs))
 
         # All handles look alike, so this constant is what refuses a load of other encodings.
@@ -234,7 +234,7 @@ class Schema:
         self.entries[BYTES_KEY] = Entry(TensorSpec((), torch.uint8), Kind.BY_ADDRESS)
         for leaf, spec in byte_specs.items():
             if isinstance(spec, CompressedSpec) and not spec.is_image:
-                size = spec.numel * spec.dtype.itemsize + 1  # The last byte says whether it is set.
+                size = bytes_of(spec) + 1  # The last byte says whether it is set.
                 self.entries[reference_key(leaf)] = Entry(TensorSpec((size,), torch.uint8))
 
     def _room_per_env(self, max_bytes: int) -> int:

@@ -21,7 +21,7 @@ from alfbuf.store.occupancy import (
     host_arrays,
     zeros_like,
 )
-from alfbuf.store.runtime import CONTENTS, LOADS, LONGEST_COPY_SECONDS
+from alfbuf.store.runtime import LOADS, LONGEST_COPY_SECONDS, REPLACEMENTS
 from alfbuf.store.schema import BYTES_KEY, CURSORS_KEY, METADATA_KEY, Schema
 from alfbuf.store.store import MAY_WRAP, Store
 from alfbuf.store.tensors import as_array, is_host
@@ -38,7 +38,7 @@ def snapshot(store: Store) -> dict[str, torch.Tensor]:
         NoSpaceError: if there is not enough memory for the copies.
     """
     is_frozen = store.lock.held() and not store.runtime.is_read_only
-    with store.lock_when_no_write_is_open(), store.copying_out():
+    with store.lock_when_no_write_is_open(), store.copying_all_rows():
         schema = store.schema
         own = contents_of(store)
         dropped = erasing.find_dropped(store)
@@ -110,8 +110,8 @@ def replace_contents(
         fill()
         if store.bytes:
             store.bytes.ends[:] = STALE
-        store.follow_rank()
-        store.look_for_drops()
+        store.reseed_for_rank()
+        store.refresh_has_drops()
         store.runtime.signals[LOADS] += 1  # Any device has been sent only the empty store so far.
         store.commit(np.arange(cursors.size, dtype=np.int64), cursors)
 
@@ -121,7 +121,7 @@ def _evict_all_rows(store: Store) -> None:
     runtime = store.runtime
     all_envs = np.arange(store.envs, dtype=np.int64)
     runtime.signals[LOADS] += 1
-    runtime.signals[CONTENTS] += 1
+    runtime.signals[REPLACEMENTS] += 1
     runtime.note_edits()
     store.expect_final_rows(all_envs)
     np.maximum(runtime.furthest_positions, store.next, out=runtime.furthest_positions)
@@ -178,7 +178,7 @@ class Source:
 
 def copy_of(store: Store, device: torch.device, shared: bool) -> Store:
     """Returns an independent store with the same contents, in which open episodes go on."""
-    with store.lock_when_no_write_is_open(), store.copying_out():
+    with store.lock_when_no_write_is_open(), store.copying_all_rows():
         other = Store.new(store.schema, device, shared, is_copy=True)
         if store.device.type == "meta":  # It has no values to copy.
             other.state["generator"][...] = store.state["generator"]
@@ -196,9 +196,9 @@ def contents_of(store: Store) -> Contents:
         if key in store.arrays:
             contents[key] = store.arrays[key]
         elif is_host(store.device):
-            contents[key] = as_array(store.alias(key))
+            contents[key] = as_array(store.tensor_view(key))
         else:
-            contents[key] = store.alias(key)
+            contents[key] = store.tensor_view(key)
     return contents
 
 
@@ -210,7 +210,7 @@ def _keys_to_lend(store: Store, occupancy: Occupancy) -> set[str]:
     """
     schema = store.schema
     lent = set(schema.data_keys)
-    scattered = {key for key in lent if not store.alias(key).is_contiguous()}
+    scattered = {key for key in lent if not store.tensor_view(key).is_contiguous()}
     if _can_lend_bytes(store):
         lent.add(BYTES_KEY)
     else:
@@ -225,7 +225,7 @@ def _keys_to_lend(store: Store, occupancy: Occupancy) -> set[str]:
 def _can_lend_bytes(store: Store) -> bool:
     """Whether each env's bytes are contiguous in memory, and hold no value that was replaced."""
     ring = store.bytes
-    if not ring or ring.piece < ring.room:
+    if not ring or ring.segment_bytes < ring.room:
         return False
     return ring.in_use() == sum(packing.packed_size(store, env) for env in range(store.envs))
 
@@ -249,7 +249,7 @@ def _pack_bytes(store: Store, copies: Contents) -> None:
     for env in np.flatnonzero(store.sizes()).tolist():
         for positions, handles in packing.packed_handles(store, env):
             for leaf in schema.byte_leaves:
-                own = packing.handles_of(store, leaf, handles)
+                own = packing.handles_of_leaf(store, leaf, handles)
                 arrays[schema.data_keys[leaf]][env, positions % store.max_length] = own
         address = 0
         for values in packing.packed_bytes(store, env):

@@ -9,7 +9,7 @@ from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
 
 
-def stamps(store: Store, env_ids: Array) -> Array:
+def change_counts(store: Store, env_ids: Array) -> Array:
     """Returns for each env a positive number that changes with every write and every removal."""
     counts: Array = store.oldest[env_ids] + store.next[env_ids] + 1
     return counts
@@ -19,7 +19,7 @@ def note(store: Store, env_ids: Array, when: Array) -> None:
     """Notes that a writer found no room in these envs, and wakes the readers. Hold the lock.
 
     Args:
-        when: the envs' `stamps` at the time of that attempt.
+        when: the envs' `change_counts` at the time of that attempt.
     """
     stalls = store.runtime.arrays["stalls"]
     if (stalls[env_ids] != when).any():
@@ -34,5 +34,5 @@ def forget(store: Store, env_ids: Array) -> None:
 
 def are_stalled(store: Store, env_ids: Array) -> Array:
     """Returns a mask of the envs that have not changed since a writer stalled. Hold the lock."""
-    is_stalled: Array = store.runtime.arrays["stalls"][env_ids] == stamps(store, env_ids)
+    is_stalled: Array = store.runtime.arrays["stalls"][env_ids] == change_counts(store, env_ids)
     return is_stalled

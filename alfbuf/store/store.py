@@ -14,10 +14,6 @@ from alfbuf.ipc import Event, RLock
 from alfbuf.store import budget, drops, forked_copies, generator, journal, tensors
 from alfbuf.store.byte_ring import ByteRing
 from alfbuf.store.device_link import DeviceLink
-from alfbuf.store.generator import CALLS as CALLS
-from alfbuf.store.generator import KEY as KEY
-from alfbuf.store.generator import LOADER_WORKER as LOADER_WORKER
-from alfbuf.store.generator import ROWS_CHECKSUM as ROWS_CHECKSUM
 from alfbuf.store.index import CLOSED, ENDING, NEXT, OLDEST, PHASE, RESTART, EpisodeIndex
 from alfbuf.store.inputs import as_env_ids
 from alfbuf.store.layout import Allocation, block_sizes, lay_out
@@ -110,12 +106,12 @@ class Store:
     seed = generator.seed
     change_seed = generator.change_seed
     reseed = generator.reseed
-    follow_rank = generator.follow_rank
+    reseed_for_rank = generator.reseed_for_rank
     drop_episodes = drops.drop_episodes
     drop_emptied_episodes = drops.drop_emptied_episodes
     are_dropped = drops.are_dropped
     refuse_dropped = drops.refuse_dropped
-    look_for_drops = drops.look_for_drops
+    refresh_has_drops = drops.refresh_has_drops
 
     # Setting up
 
@@ -209,9 +205,9 @@ class Store:
         self.capacity[ROWS] = self.max_length
         self.capacity[ROOM] = self.schema.room
         self.seed(seed)
-        self.begin_alone()
+        self.activate()
 
-    def begin_alone(self) -> None:
+    def activate(self) -> None:
         """Makes the store ready for use, if its runtime state is new and its arrays are valid."""
         self.initialize_runtime()
         self.lock.set_mid_change(False)
@@ -226,7 +222,7 @@ class Store:
         self.runtime.initialize()
         self.lock.set_mid_change(True)
 
-    def retire(self) -> None:
+    def invalidate(self) -> None:
         """Makes every later use of the lock raise, in every process.
 
         Call it under the lock, once another store has taken over the rows.
@@ -280,7 +276,7 @@ class Store:
             if key.startswith(STATE):
                 self.state[key.removeprefix(STATE)] = self.arrays[key]
         self.columns: list[Any] = [
-            self.arrays[key] if self.on_host else tensors.as_signed(self.alias(key))
+            self.arrays[key] if self.on_host else tensors.as_signed(self.tensor_view(key))
             for key in schema.data_keys
         ]
         self.checksums = self.arrays.get(CHECKSUMS_KEY)
@@ -365,7 +361,7 @@ class Store:
 
         return self.lock.when(has_no_open_write, LONGEST_COPY_SECONDS)
 
-    def copying_out(self) -> contextlib.AbstractContextManager[None]:
+    def copying_all_rows(self) -> contextlib.AbstractContextManager[None]:
         """Returns the context in which to copy all rows. `ReadOnlyStore` verifies them in it."""
         return contextlib.nullcontext()
 
@@ -419,7 +415,7 @@ class Store:
 
     # The arrays as tensors
 
-    def alias(self, key: str) -> torch.Tensor:
+    def tensor_view(self, key: str) -> torch.Tensor:
         """Returns a new tensor that shares the memory of the array or the column `key`.
 
         For an array on the host, the tensor's storage covers that array alone.
@@ -446,7 +442,7 @@ class Store:
     def _make_leaf_tensors(self) -> dict[str, torch.Tensor]:
         """In a shared store, the tensors lie in storages that torch knows to be shared."""
         if not self.is_shared:
-            return {key: self.alias(key) for key in self.schema.data_keys}
+            return {key: self.tensor_view(key) for key in self.schema.data_keys}
         storages: dict[Memory, torch.UntypedStorage] = {}
         leaves = {}
         with torch.inference_mode(False):

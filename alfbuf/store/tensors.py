@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from alfbuf.errors import NoSpaceError, UnsupportedError
-from alfbuf.specs import CARRIERS
+from alfbuf.specs import NUMPY_DTYPES
 from alfbuf.system.memory import Array, private_memory, require_memory
 
 # It returns -1 outside a backward pass. The public `ModuleTracker.is_bw` takes three times as long.
@@ -139,7 +139,7 @@ def to_device(values: Array | torch.Tensor, device: torch.device) -> torch.Tenso
 def upload(values: Array, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Copies `values` to a new tensor of `dtype` on `device`. bfloat16 must come as int16 bits."""
     with np.errstate(over="ignore"):
-        array = np.asarray(values, CARRIERS[dtype])
+        array = np.asarray(values, NUMPY_DTYPES[dtype])
     tensor = to_device(array.copy() if device.type == "cpu" else array, device)
     return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
 

@@ -45,14 +45,14 @@ class Writers:
         self.own_id[0] = (random_bits << _PID_BITS) | os.getpid()
         self.left_open[:] = False
 
-    def are_others(self, env_ids: Array) -> Array:
+    def were_written_by_others(self, env_ids: Array) -> Array:
         """Returns a mask of the envs that another writer wrote to last."""
         last = self.last[env_ids]
         return np.asarray((last != ANYONE) & (last != self.own_id))
 
-    def refuse_turns(self, env_ids: Array) -> None:
+    def refuse_interleaved_writes(self, env_ids: Array) -> None:
         """Raises a `StateError` if another writer wrote into an episode that this one left open."""
-        taken = env_ids[self.are_others(env_ids) & (self.left_open[env_ids] != 0)]
+        taken = env_ids[self.were_written_by_others(env_ids) & (self.left_open[env_ids] != 0)]
         if taken.size:
             env = taken[0]
             raise StateError(

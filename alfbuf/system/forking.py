@@ -24,7 +24,7 @@ from numpy.random import mtrand
 from alfbuf.errors import StateError
 
 _FREE_LOCK_SECONDS = 1e-3  # A call that takes longer has probably waited for a draw.
-_GAP_PATIENCE = 1.0  # how long a fork waits for a gap between draws
+_GAP_WAIT_SECONDS = 1.0  # how long a fork waits for a gap between draws
 _FIRST_PROBE_SECONDS = 0.05  # how long the first child waits for the lock
 _LONGEST_PROBE_SECONDS = 0.5  # Each later child waits twice as long, up to this.
 _RETRY_SECONDS = 60.0  # how long the parent goes on forking
@@ -111,7 +111,7 @@ def _await_gap_between_draws() -> None:
     """
     if not _is_starting.get():
         return
-    deadline = time.monotonic() + _GAP_PATIENCE
+    deadline = time.monotonic() + _GAP_WAIT_SECONDS
     while time.monotonic() < deadline:
         began = time.monotonic()
         torch.default_generator.get_state()

@@ -21,7 +21,7 @@ def limit_threads_if_forked() -> None:
         torch.set_num_threads(1)
 
 
-def call_without_lost_threads(
+def call_with_one_thread_if_forked(
     function: Callable[[*_Arguments], _Result], *arguments: *_Arguments
 ) -> _Result:
     """Returns ``function(*arguments)``. In a forked child, torch uses one thread for the call."""

@@ -248,7 +248,7 @@ class SentDescriptor(Protocol):
         """Returns the receiver's own descriptor of the file. Call it once."""
 
 
-def sendable(descriptor: int) -> SentDescriptor:
+def sendable_descriptor(descriptor: int) -> SentDescriptor:
     """Wraps a descriptor so that multiprocessing can pickle it, and pass it to the receiver."""
     require_sharing()
     sent: SentDescriptor = reduction.DupFd(descriptor)
@@ -264,7 +264,7 @@ def _cannot_map(size: int, cause: Exception) -> NoSpaceError:
 
 def _send(memory: SharedMemory) -> tuple[Callable[..., SharedMemory], tuple[object, ...]]:
     # The size is sent too, because macOS rounds that of the file up to whole pages.
-    return _receive, (type(memory), sendable(memory.descriptor), len(memory.array), NAME)
+    return _receive, (type(memory), sendable_descriptor(memory.descriptor), len(memory.array), NAME)
 
 
 def _receive(

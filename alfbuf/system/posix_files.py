@@ -44,7 +44,7 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def claim(descriptor: int) -> bool:
+def try_lock(descriptor: int) -> bool:
     """Locks a file for this process until it is closed. Returns False if another has the lock.
 
     Children do not inherit this lock.

@@ -44,7 +44,7 @@ class Streams:
         return self._capture
 
     def is_capturing(self) -> bool:
-        """Whether a CUDA graph was being captured at the last call of `take_turn`."""
+        """Whether a CUDA graph was being captured at the last call of `follow_last_call`."""
         return self._capture is not None
 
     def keeping_memory(self) -> contextlib.AbstractContextManager[None]:
@@ -53,7 +53,7 @@ class Streams:
             return contextlib.nullcontext()
         return self._memory.kept(self._capture)
 
-    def take_turn(self) -> bool:
+    def follow_last_call(self) -> bool:
         """Begins a call, by making the current stream wait for the last call's stream.
 
         Returns whether the current stream is being captured.

@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { MOST_THREADS = 8 };
+enum { MAX_THREADS = 8 };
 
 /* A range of a job's items, from `from` up to `to`, and the function that does them. */
 typedef struct {
@@ -15,9 +15,9 @@ typedef struct {
     const void *job;
     int64_t from;
     int64_t to;
-} Share;
+} ThreadTask;
 
-static inline void run_task(const Share *task) {
+static inline void run_task(const ThreadTask *task) {
     task->work(task->job, task->from, task->to);
 }
 
@@ -35,7 +35,7 @@ static inline unsigned thread_main(void *task) {
     return 0;
 }
 
-static inline bool start_thread(Thread *thread, Share *task) {
+static inline bool start_thread(Thread *thread, ThreadTask *task) {
     *thread = (Thread)_beginthreadex(NULL, 0, thread_main, task, 0, NULL);
     return *thread != NULL;
 }
@@ -55,7 +55,7 @@ static inline void *thread_main(void *task) {
     return NULL;
 }
 
-static inline bool start_thread(Thread *thread, Share *task) {
+static inline bool start_thread(Thread *thread, ThreadTask *task) {
     return pthread_create(thread, NULL, thread_main, task) == 0;
 }
 
@@ -64,13 +64,13 @@ static inline void join_thread(Thread thread) {
 }
 #endif
 
-/* Does `whole` in `count` equal parts, at most MOST_THREADS, and returns when all are done.
+/* Does `whole` in `count` equal parts, at most MAX_THREADS, and returns when all are done.
  *
  * This thread does the first part, and any part whose own thread could not be started. */
-static inline void split_among_threads(Share whole, int count) {
-    Share tasks[MOST_THREADS];
-    Thread threads[MOST_THREADS];
-    bool started[MOST_THREADS];
+static inline void split_among_threads(ThreadTask whole, int count) {
+    ThreadTask tasks[MAX_THREADS];
+    Thread threads[MAX_THREADS];
+    bool started[MAX_THREADS];
     for (int part = 0; part < count; part++) {
         tasks[part] = whole;
         tasks[part].from = whole.from + (whole.to - whole.from) * part / count;

@@ -47,7 +47,7 @@ def locked(folder: Path) -> Iterator[None]:
     file = folder / "alfbuf.lock"
     try:
         with file.open("ab") as stream:
-            while not claim(stream.fileno()):
+            while not try_lock(stream.fileno()):
                 time.sleep(0.01)
             yield
     finally:
@@ -55,7 +55,7 @@ def locked(folder: Path) -> Iterator[None]:
             file.unlink()
 
 
-def claim(descriptor: int) -> bool:
+def try_lock(descriptor: int) -> bool:
     try:
         _lock(descriptor, msvcrt.LK_NBLCK)
     except PermissionError:
@@ -64,10 +64,10 @@ def claim(descriptor: int) -> bool:
 
 
 def is_unused(descriptor: int) -> bool:
-    is_claimed = claim(descriptor)
-    if is_claimed:
+    is_locked = try_lock(descriptor)
+    if is_locked:
         _lock(descriptor, msvcrt.LK_UNLCK)
-    return is_claimed
+    return is_locked
 
 
 def mark_used(descriptor: int) -> None:

@@ -34,7 +34,7 @@ class VideoCodec:
         self._decoder = Decoder(height=spec.shape[0], width=spec.shape[1])
         self.new_encoder = functools.partial(Encoder, spec)
 
-    def key_frames(self, images: Images) -> list[bytes]:
+    def encode_as_key_frames(self, images: Images) -> list[bytes]:
         """Encodes each image as a key frame, which needs no other row's packets.
 
         Returns one flat list with the values of all rows. Each row is padded with empty values to
@@ -67,7 +67,7 @@ class VideoCodec:
             earlier_packets = values[1:]
         return sizes
 
-    def blank_for(self, output: Images | Objects) -> Objects:
+    def empty_values_for(self, output: Images | Objects) -> Objects:
         """Returns an empty array ``[frames, values]``, to read the values for `output` into."""
         frames = output.size if output.dtype.hasobject else output.size // self._spec.numel
         return np.empty((frames, self._values_in_row), object)

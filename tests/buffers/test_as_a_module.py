@@ -18,7 +18,7 @@ from alfbuf.replay import NStep, Transform
 from tests.buffers.processes.children import Child, shared_integers, until
 from tests.faults import REAL, STEP, contents, each, isolated, outcome, steps
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 SPEC = {"a": TensorSpec((3,), torch.uint8), "x": REAL}
 SHARED = {

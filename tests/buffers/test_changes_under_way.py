@@ -14,7 +14,7 @@ def counting_from(first):
     return buffer
 
 
-def test_a_load_ends_a_pass(twin):
+def test_a_load_ends_a_pass(engine_name):
     buffer = counting_from(0)
     batches = buffer.batches(2, shuffle=False)
     assert next(batches).tolist() == [0, 1]

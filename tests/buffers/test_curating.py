@@ -32,7 +32,7 @@ def on_disk(path):
     return sum(512 * file.stat().st_blocks for file in path.iterdir())
 
 
-def test_a_field_comes_and_goes_on_either_engine(twin):
+def test_a_field_comes_and_goes_on_either_engine(engine_name):
     buffer = episodes()
     buffer.add_field("labels.score", TensorSpec((2,)), [1, 2])
     buffer.add_field("action", {"grip": FLAG, "turn": REAL}, 1)

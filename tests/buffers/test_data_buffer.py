@@ -4,7 +4,7 @@ import torch
 from alfbuf import DataBuffer, TensorSpec
 from tests.replay.helpers import assert_frequencies
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 
 def holding(count, capacity, seed=0):

@@ -19,7 +19,7 @@ from alfbuf.errors import (
 )
 from alfbuf.replay import Prioritized
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 FLAG = TensorSpec((), torch.bool)
 SPEC = {

@@ -224,6 +224,6 @@ class DataMachine(RingMachine):
 
 
 @pytest.mark.parametrize("machine", [RingMachine, DataMachine])
-def test_buffer_agrees_with_plain_lists(twin, machine):
+def test_buffer_agrees_with_plain_lists(engine_name, machine):
     examples = settings.default.max_examples // 4
     run_state_machine_as_test(machine, settings=settings(max_examples=examples))

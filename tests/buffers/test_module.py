@@ -12,7 +12,7 @@ from alfbuf import Queue, ReplayBuffer, RingBuffer
 from tests.buffers.processes.children import in_child
 from tests.formats.samples import Agent, contents, every_class, make, state_of, write
 
-pytestmark = [every_class, pytest.mark.usefixtures("twin")]
+pytestmark = [every_class, pytest.mark.usefixtures("engine_name")]
 
 
 def through_torch_save(value, **arguments):

@@ -30,7 +30,7 @@ from alfbuf.replay import (
     Prioritized,
 )
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 
 def as_namedtuple(fields):

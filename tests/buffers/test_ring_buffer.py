@@ -5,7 +5,7 @@ import torch
 from alfbuf import RingBuffer, TensorSpec
 from alfbuf.errors import BlockingError, InvalidValueError, OutOfRangeError, StructureError
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 NUMBER = TensorSpec((), torch.int64)
 

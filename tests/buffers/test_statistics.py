@@ -36,7 +36,7 @@ def assert_agrees(found, values, quantiles=(0.01, 0.99)):
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("shape", [(1,), (700,), (300, 2, 3), (9, 40, 5)])
-def test_it_agrees_with_numpy(twin, monkeypatch, dtype, shape):
+def test_it_agrees_with_numpy(engine_name, monkeypatch, dtype, shape):
     monkeypatch.setattr(statistics, "_NUMBERS_AT_ONCE", 128)
     values = np.random.default_rng(0).integers(2 if dtype == "bool" else 200, size=shape)
     quantiles = (0.5, 0, 0.013, 1)
@@ -59,7 +59,7 @@ def test_what_is_not_finite_is_left_out(monkeypatch):
     assert_agrees(holding(values).statistics(), np.where(np.isfinite(values), values, np.nan))
 
 
-def test_final_rows_and_dropped_episodes_do_not_count_and_a_reader_keeps_to_its_own(twin):
+def test_final_rows_and_dropped_episodes_do_not_count_and_a_reader_keeps_to_its_own(engine_name):
     buffer = ReplayBuffer(STEP, 2, 8, episodes="same_step")
     for env, observations in [(0, [5, 5, 5]), (0, [1, 2, 3]), (1, [70]), (0, [4, 6]), (1, [8, 9])]:
         buffer.add_episode(episode(observations), env, final_observation=1000)

@@ -32,7 +32,7 @@ class Learner(Agent):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_compiled_parent_does_what_the_plain_one_does(twin, kind):
+def test_a_compiled_parent_does_what_the_plain_one_does(engine_name, kind):
     plain = Learner(make(kind, [1], seed=0))
     compiled = Learner(make(kind, [1], seed=0))
     compiled.net.load_state_dict(plain.net.state_dict())
@@ -48,7 +48,7 @@ def test_a_compiled_parent_does_what_the_plain_one_does(twin, kind):
     assert 0 < warm == len(graphs)
 
 
-def test_each_rank_keeps_its_rows(twin, tmp_path):
+def test_each_rank_keeps_its_rows(engine_name, tmp_path):
     def train(rank):
         results = []
         for kind, on_disk in itertools.product(KINDS, [False, True]):

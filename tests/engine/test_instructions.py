@@ -8,7 +8,7 @@ import torch
 
 from alfbuf import ReplayBuffer, TensorSpec, nest
 from alfbuf.replay import EpisodeReturn, FrameStack, NStep
-from tests.conftest import use_twin
+from tests.conftest import use_engine
 from tests.replay.helpers import STEP
 
 OBSERVATION = {
@@ -85,12 +85,12 @@ def batches(layout, transforms, reward):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("transforms", "reward", "is_native"), CASES)
 def test_all_three_ways_agree(layout, transforms, reward, is_native):
-    with use_twin("plain"):
+    with use_engine("plain"):
         expected, _ = batches(layout, transforms, reward)
-    with use_twin("c"):
+    with use_engine("c"):
         found, buffer = batches(layout, transforms, reward)
         through_bind, _ = batches(layout, [with_own_bind(each) for each in transforms], reward)
-    prepared = buffer.internals.sampler.kind(None, "cross", 0, None).prepared
+    prepared = buffer.internals.sampler.batch_maker(None, "cross", 0, None).prepared
     assert (len(prepared.filled) == len(prepared.plan.outputs)) == is_native
     torch.testing.assert_close(found, expected, rtol=2e-7, atol=0, equal_nan=True)
     torch.testing.assert_close(through_bind, expected, rtol=0, atol=0, equal_nan=True)

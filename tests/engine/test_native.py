@@ -15,7 +15,7 @@ from alfbuf.engine.interface import DONE, REFUSED
 from alfbuf.engine.native import _host
 from alfbuf.errors import AlfbufError
 from alfbuf.replay import EpisodeReturn, FrameStack, NStep, Prioritized, Uniform
-from tests.conftest import use_twin
+from tests.conftest import use_engine
 from tests.engine.test_structs import compiler_errors
 from tests.replay.helpers import STEP
 
@@ -24,7 +24,7 @@ HEADERS = sorted((Path(native.__file__).parent / "rows").glob("*.h"))
 
 @pytest.fixture(autouse=True)
 def native_engine():
-    with use_twin("c"):
+    with use_engine("c"):
         yield
 
 

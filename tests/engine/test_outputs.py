@@ -13,8 +13,8 @@ import torch
 
 from alfbuf import RingBuffer, TensorSpec
 from alfbuf.engine.outputs import OutputAllocator
-from alfbuf.specs import CARRIERS
-from tests.conftest import use_twin
+from alfbuf.specs import NUMPY_DTYPES
+from tests.conftest import use_engine
 from tests.faults import isolated
 
 WIDTH = 50_021
@@ -23,13 +23,13 @@ WIDTH = 50_021
 @pytest.fixture
 def read():
     """A function that reads a row of `WIDTH` bytes, each of which equals its argument."""
-    with use_twin("c"):
+    with use_engine("c"):
         ring = RingBuffer(TensorSpec((WIDTH,), "uint8"), 1, 8)
         ring.extend(np.arange(8, dtype=np.uint8)[None, :, None].repeat(WIDTH, 2))
         yield lambda value: ring.get_field(None, 0, value)
 
 
-@pytest.mark.parametrize("dtype", CARRIERS, ids=str)
+@pytest.mark.parametrize("dtype", NUMPY_DTYPES, ids=str)
 @pytest.mark.parametrize("outer", [(), (0,), (2, 3)], ids=str)
 def test_an_output_is_an_ordinary_tensor_over_its_array(dtype, outer):
     arrays, tensors = OutputAllocator([TensorSpec((), dtype), TensorSpec((4,), dtype)]).make(

@@ -11,12 +11,12 @@ from alfbuf.engine.interface import DONE, REFUSED, TIME_AXIS
 from alfbuf.engine.native.host import HostEngine
 from alfbuf.errors import DTypeError
 from alfbuf.replay import Prioritized
-from tests.conftest import use_twin
+from tests.conftest import use_engine
 
 
 @pytest.fixture(autouse=True, scope="module")
 def native_engine():
-    with use_twin("c"):
+    with use_engine("c"):
         yield
 
 

@@ -137,7 +137,7 @@ def test_fifty_datasets_come_as_often_as_their_shares_say():
     assert_frequencies(draws, {10 * at + x: shares[at] for at in range(50) for x in (0, 1)})
 
 
-def test_equal_shares_that_do_not_divide_a_batch_stay_equal(twin):
+def test_equal_shares_that_do_not_divide_a_batch_stay_equal(engine_name):
     mixture = mix([counting(1, base=index, seed=0) for index in range(3)])
     draws = [x for _ in range(300) for x in mixture.get_batch(4)[0]["x"].tolist()]
     assert_frequencies(draws, {0: 1, 1: 1, 2: 1})

@@ -142,7 +142,7 @@ def test_episodes_transforms_and_every_container(options):
 @pytest.mark.parametrize("window", [(None, "cross", 0, None), (2, "cross", 1, 2)])
 def test_the_traced_outputs_are_those_of_a_real_draw(window):
     view = compilable(counting(8, 2))
-    arguments = (torch.zeros(1), view._handle, view._outline, 4, *window)
+    arguments = (torch.zeros(1), view._buffer_number, view._format_json, 4, *window)
     torch.library.opcheck(view._get_batch, arguments, test_utils="test_faketensor")
 
 

@@ -28,7 +28,7 @@ from tests.faults import REAL, contents, each, isolated
 from tests.fixtures import make_bytes
 
 pytestmark = [
-    pytest.mark.usefixtures("twin"),
+    pytest.mark.usefixtures("engine_name"),
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
 ]
 

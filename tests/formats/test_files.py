@@ -18,7 +18,7 @@ from alfbuf import BoundedTensorSpec, DataBuffer, Queue, ReplayBuffer, RingBuffe
 from alfbuf.errors import FormatError, InvalidValueError, UnsupportedError
 from alfbuf.formats import file as file_writer
 from alfbuf.replay import Episodes, NStep, Prioritized, Recent, SamplesPerInsert, Uniform
-from alfbuf.specs import CARRIERS
+from alfbuf.specs import NUMPY_DTYPES
 from alfbuf.store.tensors import as_array
 from tests.buffers.processes.children import die, in_child
 from tests.formats.samples import FLAG, NUMBER, SPEC, contents, every_class, make, write
@@ -33,7 +33,7 @@ def file(tmp_path):
 
 @every_class
 @pytest.mark.parametrize(("capacity", "kept"), [(2, [4, 5]), (4, [2, 3, 4, 5]), (7, [2, 3, 4, 5])])
-def test_any_capacity_keeps_the_newest(twin, kind, capacity, kept, file):
+def test_any_capacity_keeps_the_newest(engine_name, kind, capacity, kept, file):
     make(kind, range(6)).save(file)
     buffer = alfbuf.load(
         file, **{"capacity" if kind in (DataBuffer, Queue) else "max_length": capacity}
@@ -77,8 +77,8 @@ def test_uneven_envs_keep_episodes_and_priorities(tmp_path_factory, steps, lengt
             assert loaded.state_dict()["state|priorities"][env, position % other] == x + 0.5
 
 
-def test_every_dtype_comes_back_bit_for_bit(twin, file):
-    spec = {str(dtype)[6:]: TensorSpec((3,), dtype) for dtype in CARRIERS}
+def test_every_dtype_comes_back_bit_for_bit(engine_name, file):
+    spec = {str(dtype)[6:]: TensorSpec((3,), dtype) for dtype in NUMPY_DTYPES}
     rng = np.random.default_rng(0)
     steps = {"nothing": torch.zeros(5, 0, 2)}
     for name, leaf in spec.items():
@@ -226,7 +226,7 @@ def test_only_stored_rows_are_written_and_they_are_streamed(file):
     assert np.array_equal(halved.get_all(), rows[30:])
 
 
-def test_a_killed_save_leaves_the_previous_file(twin, file):
+def test_a_killed_save_leaves_the_previous_file(engine_name, file):
     buffer = make(ReplayBuffer, [1], allow_multiprocess=True)
     buffer.save(file)
     write(buffer, 2)

@@ -27,7 +27,7 @@ def home(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["state_dict.pt", "buffer.safetensors", "folder", "folder 2"])
-def test_it_opens(twin, home, name):
+def test_it_opens(engine_name, home, name):
     if name == "state_dict.pt":
         buffer = make_formats.build()
         buffer.load_state_dict(torch.load(home / name, weights_only=True))
@@ -115,7 +115,7 @@ def test_only_version_1_may_lack_the_parameters_of_a_transform(version):
     assert ("replay.transform0.weight" in state) == (version == 1)
 
 
-def test_rings_that_are_time_major_in_memory_are_stored_as_any_other(twin, tmp_path):
+def test_rings_that_are_time_major_in_memory_are_stored_as_any_other(engine_name, tmp_path):
     def build(**options):
         return alfbuf.RingBuffer(alfbuf.TensorSpec((2,)), 256, 3, **options)
 

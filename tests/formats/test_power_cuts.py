@@ -15,9 +15,9 @@ from alfbuf import ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.errors import FormatError
 from alfbuf.formats import edit_log, recovery
 from alfbuf.replay import NStep, Prioritized
+from alfbuf.store.generator import ROWS_CHECKSUM
 from alfbuf.store.index import NEXT, OPEN, PHASE
 from alfbuf.store.schema import Kind
-from alfbuf.store.store import ROWS_CHECKSUM
 from tests.formats.disks import Disk, PowerCut, killed_at_each_line
 from tests.formats.samples import FLAG, NUMBER, contents, make, write
 

@@ -264,7 +264,7 @@ def test_many_envs_that_drift_apart(tmp_path, form):
 
 @both_formats
 @pytest.mark.parametrize("kind", [RingBuffer, DataBuffer])
-def test_the_plain_classes(twin, tmp_path, form, kind):
+def test_the_plain_classes(engine_name, tmp_path, form, kind):
     samples.make(kind, range(7), path=tmp_path / "folder").save(tmp_path / "file")
     buffer = alfbuf.load(tmp_path / form, read_only=True)
     assert type(buffer) is kind

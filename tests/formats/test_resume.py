@@ -24,7 +24,7 @@ from tests import crash
 from tests.buffers.processes.children import Child, until
 from tests.formats.samples import FLAG, contents, make, write
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 
 @pytest.fixture(params=["state_dict", "file", "folder"])

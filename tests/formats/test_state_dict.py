@@ -10,7 +10,7 @@ from alfbuf.store import snapshots
 from tests.buffers.processes.children import die, in_child
 from tests.formats.samples import NUMBER, Agent, contents, make, unchanged, write
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 
 def cursors(*values):

@@ -8,7 +8,7 @@ from tests.fixtures import make_bytes, make_pickles
 from tests.released.test_stored_bytes import KEPT, assert_draws
 
 
-def test_a_whole_model(twin):
+def test_a_whole_model(engine_name):
     agent = torch.load(make_pickles.HOME / "agent.pt", weights_only=False)
     assert_draws(agent.replay, KEPT)
     make_bytes.add(agent.replay, 0, [9])

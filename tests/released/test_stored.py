@@ -90,7 +90,7 @@ def go_on(story, *checks):
 @every_format
 @every_layout
 @pytest.mark.parametrize("continues", [False, True])
-def test_a_replay_buffer(twin, copy_of, layout, form, continues):
+def test_a_replay_buffer(engine_name, copy_of, layout, form, continues):
     story = reopened(copy_of(layout) / form, layout)
     if continues:
         story.buffer.continue_episodes()
@@ -136,7 +136,7 @@ def test_a_shard_checkpoint(remotes, copy_of, layout):
 
 @every_format
 @pytest.mark.parametrize("name", stories.PLAIN)
-def test_every_class_dtype_and_container(twin, copy_of, name, form):
+def test_every_class_dtype_and_container(engine_name, copy_of, name, form):
     def assert_holds(env, positions):
         assert buffer.get_earliest_position()[env] == positions[0]
         assert buffer.get_current_position()[env] == positions[-1] + 1

@@ -135,20 +135,20 @@ def stories(share):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @stories(0.5)
-def test_every_sample_is_right_and_every_valid_anchor_is_drawn(twin, layout, seed):
-    random = Random(f"{twin} {layout} {seed}")
+def test_every_sample_is_right_and_every_valid_anchor_is_drawn(engine_name, layout, seed):
+    random = Random(f"{engine_name} {layout} {seed}")
     play(random, some_pair(random, layout), OPERATIONS)
 
 
 @stories(0.2)
-def test_without_episodes(twin, seed):
-    random = Random(f"{twin} {seed}")
+def test_without_episodes(engine_name, seed):
+    random = Random(f"{engine_name} {seed}")
     play(random, some_pair(random, None), OPERATIONS)
 
 
 @stories(0.2)
-def test_with_rows_laid_out_as_for_many_envs(twin, seed):
-    random = Random(f"many {twin} {seed}")
+def test_with_rows_laid_out_as_for_many_envs(engine_name, seed):
+    random = Random(f"many {engine_name} {seed}")
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
         patch.setattr("alfbuf.store.layout._MANY_ENVS", 1)
         layout = random.choice([*LAYOUTS, "same_step"])
@@ -159,8 +159,8 @@ def test_with_rows_laid_out_as_for_many_envs(twin, seed):
 
 @pytest.mark.parametrize("home", ["memory", "disk"])
 @stories(0.2)
-def test_across_checkpoints(twin, home, seed):
-    random = Random(f"{twin} {home} {seed}")
+def test_across_checkpoints(engine_name, home, seed):
+    random = Random(f"{engine_name} {home} {seed}")
     with tempfile.TemporaryDirectory() as folder:
         options = {"path": Path(folder, "buffer")} if home == "disk" else {}
         pair = some_pair(random, random.choice(LAYOUTS), **options)
@@ -168,8 +168,8 @@ def test_across_checkpoints(twin, home, seed):
 
 
 @stories(0.2)
-def test_with_compressed_observations(twin, seed):
-    random = Random(f"compressed {twin} {seed}")
+def test_with_compressed_observations(engine_name, seed):
+    random = Random(f"compressed {engine_name} {seed}")
     with tempfile.TemporaryDirectory() as folder:
         options = random.choice([{}, {}, {"path": Path(folder, "buffer")}])
         options |= {"codec": random.choice(["lz4", "zstd"]), "max_bytes": 20_000}
@@ -220,8 +220,8 @@ def calls_from_two_processes(pair, random):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @stories(0.1)
-def test_shared_between_processes(twin, seed):
-    random = Random(f"shared {twin} {seed}")
+def test_shared_between_processes(engine_name, seed):
+    random = Random(f"shared {engine_name} {seed}")
     pair = some_pair(random, random.choice(LAYOUTS), allow_multiprocess=True)
     with calls_from_two_processes(pair, random):
         play(random, pair, OPERATIONS | CHECKPOINTS)

@@ -110,7 +110,7 @@ class TakesCutEpisodes(ReadsToTheEnd):
         (TakesCutEpisodes(), {0, 1, 10, 11, 12, 20, 21}),
     ],
 )
-def test_only_transforms_that_need_an_end_bar_it(twin, transform, drawn):
+def test_only_transforms_that_need_an_end_bar_it(engine_name, transform, drawn):
     batch, _ = whole_cut_whole(transforms=[transform]).get_batch(300)
     assert distinct(batch["observation"]) == drawn
 
@@ -252,7 +252,7 @@ def test_a_writer_that_dies_leaves_a_cut_episode(options, calls_end_episodes):
     assert cut_flags(buffer) == [True, False]
 
 
-def test_every_format_keeps_cuts(twin, tmp_path):
+def test_every_format_keeps_cuts(engine_name, tmp_path):
     buffer = whole_cut_whole(path=tmp_path / "folder")
     buffer.save(tmp_path / "file")
     restored = new_buffer()

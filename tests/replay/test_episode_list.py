@@ -41,7 +41,7 @@ def four_episodes():
         (torch.tensor([False, True, True, False]), [1, 2]),
     ],
 )
-def test_select(twin, which, indices):
+def test_select(engine_name, which, indices):
     chosen = four_episodes().list_episodes().select(which)
     rows = [(0, 0, 4, False), (0, 4, 2, False), (0, 6, 1, False), (1, 0, 1, True)]
     columns = chosen.env_ids, chosen.begins, chosen.lengths, chosen.is_cut
@@ -81,7 +81,7 @@ def test_it_counts_its_episodes_and_travels_whole():
     assert "is_cut=" in repr(listed)
 
 
-def test_a_list_names_episodes(twin):
+def test_a_list_names_episodes(engine_name):
     buffer = four_episodes()
     listed = buffer.list_episodes()
     assert buffer.get_episode(listed.select(1))[0]["observation"].tolist() == [10, 11]
@@ -93,7 +93,7 @@ def test_a_list_names_episodes(twin):
     assert buffer.list_episodes().lengths.tolist() == [4, 2]
 
 
-def test_a_list_outlives_the_first_rows_of_its_episodes(twin):
+def test_a_list_outlives_the_first_rows_of_its_episodes(engine_name):
     buffer = four_episodes()
     first = buffer.list_episodes().select(0)
     buffer.add_episode(episode([40, 41, 42]))

@@ -40,7 +40,7 @@ def seen_in_a_pass(buffer, **options):
     )
 
 
-def test_a_chunk_equals_slicing_with_edge_padding(twin):
+def test_a_chunk_equals_slicing_with_edge_padding(engine_name):
     buffer = three_episodes(transforms=[Chunk("observation", range(-1, 3))])
     batch, _ = buffer.read([0, 0, 1], [0, 5, 1])
     assert batch["observation"].tolist() == [[0, 0, 1, 2], [21, 22, 23, 23], [10, 11, 11, 11]]
@@ -72,7 +72,7 @@ def test_every_order_of_a_pass_is_equally_likely():
     assert max(abs(np.corrcoef(large[1:], x)[0, 1]) for x in (large[:-1], range(70_000))) < 0.02
 
 
-def test_a_pass_beside_a_writer_gives_no_anchor_twice_and_nothing_overwritten(twin):
+def test_a_pass_beside_a_writer_gives_no_anchor_twice_and_nothing_overwritten(engine_name):
     buffer = ReplayBuffer(TensorSpec((512,), "int64"), 1, 256, allow_multiprocess=True)
 
     def write():
@@ -121,7 +121,7 @@ def many_episodes(**options):
     return buffer, whole
 
 
-def test_online_finds_windows_that_lie_far_apart(twin):
+def test_online_finds_windows_that_lie_far_apart(engine_name):
     buffer, whole = many_episodes(selector=Online())
     ends = {env: stop for env, _, stop in whole}
     wanted = sorted(
@@ -142,7 +142,7 @@ def test_online_finds_windows_that_lie_far_apart(twin):
 
 
 @pytest.mark.parametrize("selector", [None, Prioritized()])
-def test_any_number_of_drops_between_two_samples_holds(twin, selector):
+def test_any_number_of_drops_between_two_samples_holds(engine_name, selector):
     buffer, whole = many_episodes(selector=selector)
     kept = [whole[at] for at in np.random.default_rng(1).permutation(len(whole))]
     anchors = round(1 / buffer.get_batch(1)[1].probabilities.item())
@@ -165,7 +165,7 @@ def test_rows_of_an_open_episode_that_lack_their_reach_are_masked():
     assert batch["next_observation"][:2].tolist() == [2, 3]
 
 
-def test_a_dropped_episode_stays_dropped_after_a_kill_and_in_a_file(twin, tmp_path):
+def test_a_dropped_episode_stays_dropped_after_a_kill_and_in_a_file(engine_name, tmp_path):
     buffer = three_episodes(path=tmp_path / "folder", selector=Prioritized())
     assert 21 in distinct(buffer.get_batch(99)[0]["observation"])
 
@@ -205,7 +205,7 @@ def transitions_of(pair, ends_open_ones):
 
 @pytest.mark.parametrize("new", LAYOUTS)
 @pytest.mark.parametrize("old", LAYOUTS)
-def test_a_copy_has_every_transition_in_any_layout_and_number_of_envs(twin, old, new):
+def test_a_copy_has_every_transition_in_any_layout_and_number_of_envs(engine_name, old, new):
     for random in map(Random, range(6)):
         selector = model_parts.Prioritized(1, 0, 0.5)
         source = Pair(3, 9, old, selector, [], 0.3)

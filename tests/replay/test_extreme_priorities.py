@@ -8,7 +8,7 @@ from alfbuf.errors import InvalidValueError
 from alfbuf.replay import Prioritized, Recent
 from tests.faults import REAL, isolated
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 OVERFLOWING = [{"alpha": 400, "eps": 10}, {"alpha": 2**30}, {"alpha": 2, "eps": 1e300}]
 

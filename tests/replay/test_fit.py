@@ -8,7 +8,7 @@ from alfbuf import ReplayBuffer, RingBuffer, TensorSpec, TextSpec
 from alfbuf.errors import InvalidValueError
 from tests.faults import STEP, contents, steps
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 
 def test_an_episode_longer_than_the_default_ring():

@@ -129,7 +129,7 @@ def first_goal(achieved, desired, rng):
 
 @pytest.mark.parametrize("fields", [None, ["observation.achieved_goal"]])
 @pytest.mark.parametrize("later", [[], [NStep(2, 0.5)]], ids=repr)
-def test_a_window_ends_where_it_reaches_its_new_goal(twin, layout, later, fields):
+def test_a_window_ends_where_it_reaches_its_new_goal(engine_name, layout, later, fields):
     hindsight = Hindsight(torch.eq, first_goal, 1, terminated_fn=torch.eq)
     buffer = holding(layout, hindsight, *later, firsts=(0, 10))
     _, info = buffer.read(0, 0, 6, fields=fields)
@@ -156,7 +156,7 @@ class OwnBind(Hindsight):
 
 @pytest.mark.parametrize("fields", [None, ["terminated"]])
 @pytest.mark.parametrize("kind", [Hindsight, OwnBind])
-def test_a_termination_gets_no_new_goal_unless_its_cause_is_known(twin, kind, fields):
+def test_a_termination_gets_no_new_goal_unless_its_cause_is_known(engine_name, kind, fields):
     buffer = ending_in_a_termination(kind(torch.eq, fraction=1))
     with pytest.raises(InvalidValueError, match=r'position 5 of env 0.*terminated_fn="keep"'):
         buffer.read(0, 5, fields=fields)
@@ -301,7 +301,7 @@ COSTS = [0.25, 0.5]
 
 
 @pytest.mark.parametrize("spec", [{"info": {"cost": COST}}, {"info.cost": COST}])
-def test_an_envs_compute_reward_gets_the_stored_infos(twin, spec):
+def test_an_envs_compute_reward_gets_the_stored_infos(engine_name, spec):
     parts = GoalEnvReward(Costly()), spec, {"info.cost": COSTS}
     assert with_infos(*parts).read(0, [0, 1])[0]["reward"].tolist() == [-0.25, 0.5]
     summed = with_infos(*parts, later=[NStep(2, 1)])

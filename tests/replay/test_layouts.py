@@ -12,7 +12,7 @@ from alfbuf.errors import NotEnoughDataError
 from alfbuf.replay import EpisodeReturn, Episodes, FrameStack, NStep
 from tests.replay.helpers import FLAG, NUMBER, STEP, distinct, episode
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 ENVS = 3
 EPISODES = 5
@@ -208,14 +208,14 @@ def without_final_observations(*transforms):
     return buffer
 
 
-def test_in_no_final_every_row_is_a_step(twin):
+def test_in_no_final_every_row_is_a_step(engine_name):
     batch, info = without_final_observations(EpisodeReturn(0.5)).get_batch(200)
     returns = {(1, 27.5), (2, 35), (3, 30), (4, 65), (5, 50)}
     assert distinct(batch["observation"], batch["discounted_return"]) == returns
     assert info.mask.all()
 
 
-def test_in_no_final_n_steps_bootstrap_from_the_last_row_and_never_past_it(twin):
+def test_in_no_final_n_steps_bootstrap_from_the_last_row_and_never_past_it(engine_name):
     batch, _ = without_final_observations(EpisodeReturn(1), NStep(3, 0.5)).get_batch(200)
     names = "observation", "reward", "discount", "next_observation", "discounted_return"
     assert distinct(*map(batch.get, names)) == {

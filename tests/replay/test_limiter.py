@@ -10,7 +10,7 @@ from alfbuf.errors import BlockingError, InvalidValueError
 from alfbuf.replay import NStep, SamplesPerInsert
 from tests.replay.helpers import NUMBER, STEP, episode
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 
 def limited(ratio, min_size, tolerance, envs=1, max_length=64):

@@ -39,6 +39,6 @@ class ReplayMachine(RuleBasedStateMachine):
         self.pair.check_contents()
 
 
-def test_buffer_agrees_with_the_model(twin):
+def test_buffer_agrees_with_the_model(engine_name):
     examples = settings.default.max_examples // 5
     run_state_machine_as_test(ReplayMachine, settings=settings(max_examples=examples))

@@ -11,7 +11,7 @@ from alfbuf.replay import NStep, Prioritized, Recent, SamplesPerInsert, Selector
 from tests.buffers.processes.children import in_child
 from tests.faults import REAL, STEP, steps
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 
 class LeastDrawn(Selector):

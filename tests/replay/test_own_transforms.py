@@ -7,7 +7,7 @@ from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.replay import FrameStack, NStep, Transform
 from tests.faults import REAL, STEP, each, steps
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 SEEN = [1.0, 3.0, 7.0, 15.0, 31.0]  # four steps, and the observation after them
 

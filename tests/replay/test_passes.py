@@ -50,7 +50,7 @@ def counted_in(batches):
     return [x for batch, info in batches for x in batch["observation"][info.mask].tolist()]
 
 
-def test_seed_and_epoch_fix_the_order_whatever_else_was_drawn(twin):
+def test_seed_and_epoch_fix_the_order_whatever_else_was_drawn(engine_name):
     buffer = demonstrations(seed=1)
     other = demonstrations(seed=2)
     other.get_batch(5)
@@ -74,7 +74,7 @@ class Noise(Transform):
 @pytest.mark.parametrize(
     "transform", [Hindsight(lambda one, other: one - other, terminated_fn="keep"), Noise()]
 )
-def test_a_resumed_pass_also_has_the_random_choices_of_the_transforms(twin, transform):
+def test_a_resumed_pass_also_has_the_random_choices_of_the_transforms(engine_name, transform):
     def rewards(batches):
         return [batch["reward"].tolist() for batch, _ in batches]
 
@@ -191,14 +191,14 @@ def test_a_killed_and_resumed_run_sees_the_batches_of_an_unbroken_one(tmp_path, 
     assert resumed == values_of(itertools.chain(*passes))
 
 
-def test_drop_last_leaves_out_less_than_one_step(twin):
+def test_drop_last_leaves_out_less_than_one_step(engine_name):
     passes = [demonstrations().batches(8, rank=r, world_size=3, drop_last=True) for r in range(3)]
     assert [len(each) for each in passes] == [4] * 3
     counted = counted_in(itertools.chain(*passes))
     assert len(counted) == len({*counted}) == 96
 
 
-def test_a_stride_counts_from_each_episodes_first_anchor(twin):
+def test_a_stride_counts_from_each_episodes_first_anchor(engine_name):
     buffer = demonstrations(transforms=[])
     tiles = buffer.batches(5, 4, boundary="pad", stride=4)
     assert len(tiles) == 7
@@ -210,7 +210,7 @@ def test_a_stride_counts_from_each_episodes_first_anchor(twin):
     assert sorted(batch["observation"][:, 0].tolist())[:5] == [0, 200, 300, 400, 409]
 
 
-def test_windows_that_cross_episodes_tile_each_env(twin):
+def test_windows_that_cross_episodes_tile_each_env(engine_name):
     ((_, info),) = demonstrations().batches(99, 10, stride=10, shuffle=False)
     assert info.positions.tolist() == [0, 10, 20, 30, 40] * 2
 
@@ -224,7 +224,7 @@ def test_a_ring_that_has_wrapped_gives_its_anchors_oldest_first():
     assert counted_in(buffer.batches(50, shuffle=False)) == wanted
 
 
-def test_ranks_stay_in_step_when_episodes_are_dropped_at_different_steps(twin):
+def test_ranks_stay_in_step_when_episodes_are_dropped_at_different_steps(engine_name):
     buffer = demonstrations()
     first, second = (buffer.batches(4, rank=rank, world_size=2) for rank in range(2))
     early = [*itertools.islice(first, 5)]
@@ -336,7 +336,7 @@ def test_bad_arguments_are_named(options, message):
         numbers(5).batches(2, **options)
 
 
-def test_a_data_buffers_ranks_need_drop_last(twin):
+def test_a_data_buffers_ranks_need_drop_last(engine_name):
     items = DataBuffer(NUMBER, 20)
     items.add_batch(np.arange(11))
     with pytest.raises(errors.InvalidValueError, match="drop_last=True"):
@@ -361,7 +361,7 @@ def test_a_pass_over_10_to_the_8_anchors_takes_no_memory_to_start():
     assert (positions // 10**7).unique().numel() == 10
 
 
-def test_prefetch_advances_a_pass_only_as_it_hands_batches_over(twin):
+def test_prefetch_advances_a_pass_only_as_it_hands_batches_over(engine_name):
     wanted = values_of(demonstrations().batches(10, seed=0))
     one_pass = demonstrations().batches(10, seed=0)
     with prefetch(one_pass, depth=4) as batches:
@@ -420,7 +420,7 @@ def test_a_second_epoch_over_one_pass_is_an_error(wrap):
         [*wrap(one_pass)]
 
 
-def test_a_pass_goes_on_when_a_dataset_shares_its_buffer(twin):
+def test_a_pass_goes_on_when_a_dataset_shares_its_buffer(engine_name):
     buffer = demonstrations()
     one_pass = buffer.batches(10, seed=0)
     first = counted_in([next(one_pass)])

@@ -27,7 +27,7 @@ from alfbuf.replay import (
     NStep,
     Transform,
 )
-from tests.conftest import use_twin
+from tests.conftest import use_engine
 from tests.replay.helpers import STEP, episode
 
 STEPS = 4
@@ -202,7 +202,7 @@ def test_a_field_is_its_leaf_or_else_all_that_begins_with_it(engine, layout, dat
     spec = alfbuf.spec_like(nest.map_structure(lambda leaf: leaf[0], steps))
     transforms = story.transforms()
     note(f"{spec}\n{transforms}")
-    with use_twin(engine), tempfile.TemporaryDirectory() as folder:
+    with use_engine(engine), tempfile.TemporaryDirectory() as folder:
         buffer = ReplayBuffer(spec, 1, 8, episodes=layout, transforms=transforms, seed=0)
         buffer.add_episode(steps, final_observation=final)
         if data.draw(st.integers(0, 3)) == 3:
@@ -234,7 +234,7 @@ def droid(*transforms):
     return buffer
 
 
-def test_a_leaf_is_chunked_without_the_keys_that_begin_with_its_name(twin):
+def test_a_leaf_is_chunked_without_the_keys_that_begin_with_its_name(engine_name):
     batch, _ = droid(Chunk("action", range(50))).get_batch(256)
     assert torch.equal(batch["action"], torch.ones(256, 50, 7))
     assert torch.equal(batch["action.joint"], torch.full((256, 500), 2.0))
@@ -275,9 +275,9 @@ def test_a_built_in_whose_subclass_promises_another_spec_is_refused():
 
 @pytest.mark.parametrize("fault", ["fewer rows", "narrower dtype", "missing"])
 def test_the_c_core_writes_to_no_output_of_the_wrong_size(fault):
-    with use_twin("c"):
+    with use_engine("c"):
         buffer = droid(Chunk("action", range(50)), NStep(2, 0.5))
-    maker = buffer.internals.sampler.kind(None, "cross", 0, None)
+    maker = buffer.internals.sampler.batch_maker(None, "cross", 0, None)
 
     def spoiled(arrays, index):
         if fault == "missing":

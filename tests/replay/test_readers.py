@@ -57,9 +57,9 @@ def seen_by(reader, *window):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("seed", range(settings.default.max_examples // 25))
-def test_a_reader_agrees_with_the_model_while_the_buffer_changes(twin, layout, seed):
+def test_a_reader_agrees_with_the_model_while_the_buffer_changes(engine_name, layout, seed):
     """With an odd seed the buffer has no transforms, so the reader's are all its own."""
-    random = Random(f"{twin} {layout} {seed}")
+    random = Random(f"{engine_name} {layout} {seed}")
     selector = some_selector(random)
     pair = Pair(2, random.choice([7, 18, 70]), layout, selector, some_transforms(random, layout))
     transforms = pair.buffer.transforms
@@ -104,7 +104,7 @@ def test_frequencies_are_those_of_the_model(selector, window, batch_size):
         assert_frequencies([*map(tuple, anchors)], selector.chances(pair.model, valid))
 
 
-def test_no_window_leaves_the_episodes(twin):
+def test_no_window_leaves_the_episodes(engine_name):
     buffer = three_episodes()
     assert seen_by(split(buffer, [0, 2]), 3) == {(0, 1, 2), (20, 21, 22), (21, 22, 23)}
     assert seen_by(split(buffer, [1, 0]), 4) == {(0, 1, 2, 10), (1, 2, 10, 11)}
@@ -116,7 +116,7 @@ def test_no_window_leaves_the_episodes(twin):
         split(buffer, 1).get_batch(1, 3)
 
 
-def test_a_validation_set_has_the_buffers_scaling_and_not_its_augmentation(twin):
+def test_a_validation_set_has_the_buffers_scaling_and_not_its_augmentation(engine_name):
     def shift(batch):
         return batch | {"observation": batch["observation"] + 100}
 
@@ -131,7 +131,7 @@ def test_a_validation_set_has_the_buffers_scaling_and_not_its_augmentation(twin)
     assert split(buffer, 1, transforms=[]).output_spec == STEP
 
 
-def test_a_uniform_draw_takes_no_new_row_from_online(twin):
+def test_a_uniform_draw_takes_no_new_row_from_online(engine_name):
     buffer = numbers(4, selector=Online())
     reader = buffer.reader()
     assert_frequencies(reader.get_batch(2000)[0].tolist(), dict.fromkeys(range(4), 1))
@@ -140,7 +140,7 @@ def test_a_uniform_draw_takes_no_new_row_from_online(twin):
     assert buffer.get_batch(5)[0].tolist() == [*range(5)]
 
 
-def test_the_limiter_neither_holds_a_reader_back_nor_counts_it(twin):
+def test_the_limiter_neither_holds_a_reader_back_nor_counts_it(engine_name):
     limiter = SamplesPerInsert(1, min_size=1, tolerance=20)
     buffer = three_episodes(limiter=limiter)
     for reader in (buffer.reader(), split(buffer, 0)):
@@ -149,7 +149,7 @@ def test_the_limiter_neither_holds_a_reader_back_nor_counts_it(twin):
     assert buffer.can_sample(9)
 
 
-def test_a_reader_weighs_the_buffers_priorities_in_its_own_way(twin):
+def test_a_reader_weighs_the_buffers_priorities_in_its_own_way(engine_name):
     buffer = numbers(3, selector=Prioritized(alpha=1, eps=0))
     buffer.update_priority(0, [0, 1, 2], [1, 4, 0])
     batch, info = buffer.reader(selector=Prioritized(0.5, 1, 0)).get_batch(200)
@@ -171,7 +171,7 @@ class Counting(Last):
         return {"draws": Slot(TensorSpec(()))}
 
 
-def test_your_own_selector_sees_only_the_readers_anchors(twin):
+def test_your_own_selector_sees_only_the_readers_anchors(engine_name):
     assert seen_by(split(three_episodes(), [0, 1], selector=Last())) == {11}
 
 
@@ -253,7 +253,7 @@ def test_beside_a_writer_it_gives_nothing_overwritten_and_nothing_of_other_episo
                 ran_out += len(chosen.begins) > 0
 
 
-def test_a_selector_cannot_draw_from_outside_the_readers_episodes(twin):
+def test_a_selector_cannot_draw_from_outside_the_readers_episodes(engine_name):
     class HeldOut(Selector):
         def draw(self, anchors, size, rng):
             return np.zeros(size, np.int64), np.full(size, 4), np.full(size, 0.5)

@@ -29,7 +29,9 @@ def measured():
 @pytest.mark.parametrize("mode", CENTERS_AND_SPREADS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("codec", [None, "lz4"])
-def test_fixed_statistics_scale_other_data_and_its_next_observations(twin, mode, dtype, codec):
+def test_fixed_statistics_scale_other_data_and_its_next_observations(
+    engine_name, mode, dtype, codec
+):
     normalize = Normalize(["observation", "reward"], 2, mode=mode, statistics=measured())
     leaf = TensorSpec((2,), dtype)
     spec = SPEC | {"observation": CompressedSpec(leaf, codec) if codec else leaf}
@@ -50,7 +52,7 @@ def test_fixed_statistics_scale_other_data_and_its_next_observations(twin, mode,
     assert statistics(buffer, "reward") == [1, 0.01]
 
 
-def test_a_running_range_follows_the_steps_and_is_saved(twin, tmp_path):
+def test_a_running_range_follows_the_steps_and_is_saved(engine_name, tmp_path):
     buffer = make(Normalize(mode="range"), size=4)
     assert statistics(buffer) == [[0, 0], [1, 1]]
     write(buffer, np.array([[3, np.nan], [7, np.inf], [99, 99]]))
@@ -84,7 +86,7 @@ def test_statistics_can_be_plain_dicts_whose_values_broadcast():
 
 
 @pytest.mark.parametrize("mode", CENTERS_AND_SPREADS)
-def test_inverse_turns_a_chunk_of_outputs_back(twin, mode):
+def test_inverse_turns_a_chunk_of_outputs_back(engine_name, mode):
     buffer = make(Chunk("observation", range(3)))
     write(buffer, STEPS)
     normalize = Normalize(mode=mode, statistics=measured()["observation"])

@@ -58,7 +58,7 @@ def proportional(*counts, max_length=16):
     return numbers(*counts, max_length=max_length, selector=Prioritized(alpha=1, beta=1, eps=0))
 
 
-@pytest.mark.usefixtures("twin")
+@pytest.mark.usefixtures("engine_name")
 class TestPrioritized:
     def test_probabilities_and_weights(self):
         buffer = numbers(3, selector=Prioritized(alpha=0.5, beta=0.5, eps=1))
@@ -132,7 +132,7 @@ class TestPrioritized:
         assert chances_in(loaded) == {3: 2 / 13, 4: 3 / 13, 5: 4 / 13, 6: 4 / 13}
 
 
-@pytest.mark.usefixtures("twin")
+@pytest.mark.usefixtures("engine_name")
 class TestRecent:
     def test_probabilities_are_those_of_the_mixture(self):
         buffer = numbers(3, 1, selector=Recent(1, 0.5))

@@ -94,7 +94,7 @@ def test_n_steps_shorten_at_an_end_but_never_in_an_open_episode(ending, last):
 
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
 @pytest.mark.parametrize("layout", ["next_step", "same_step", "transitions", "no_final"])
-def test_n_steps_have_the_flags_of_the_last_step_that_was_summed(twin, layout, ending):
+def test_n_steps_have_the_flags_of_the_last_step_that_was_summed(engine_name, layout, ending):
     spec = STEP
     steps = episode([1, 2, 3, 4], ending=ending)
     final = None

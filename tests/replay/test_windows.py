@@ -8,7 +8,7 @@ from alfbuf.errors import InvalidValueError, NoSpaceError, NotEnoughDataError, O
 from alfbuf.replay import Prioritized, Recent, Uniform
 from tests.replay.helpers import NUMBER, STEP, distinct, episode, numbers
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 SELECTORS = [Uniform(), Prioritized(), Recent(4, 0.5), Recent(4, 0.5, Prioritized())]
 

@@ -14,7 +14,7 @@ from alfbuf.replay import NStep, Prioritized
 from tests.buffers.processes.children import Child, in_child, shared_integers, until
 from tests.faults import STEP, contents, each, steps
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 
 def replay(layout="next_step", spec=STEP, **options):

@@ -14,7 +14,7 @@ from alfbuf.errors import AlfbufError, FieldError, InvalidValueError, ShapeError
 from alfbuf.replay import Episodes, FrameStack, NStep
 from tests.faults import REAL, STEP, each, steps
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 AXES = 32 if np.__version__.startswith("1.") else 64
 

@@ -9,7 +9,7 @@ from alfbuf.errors import InvalidValueError
 from alfbuf.replay import Hindsight, Prioritized
 from tests.faults import REAL, STEP, WRITES, contents, each, isolated, steps
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 
 def masked(values, dtype=None):

@@ -21,7 +21,7 @@ from alfbuf.replay import EpisodeReturn, NStep, Prioritized
 from alfbuf.system.available import available_memory, installed_memory
 from tests.faults import REAL, STEP, each, isolated, steps
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 ROW = TensorSpec((2**20,), "uint8")
 ROWS = 96

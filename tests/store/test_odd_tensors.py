@@ -12,7 +12,7 @@ from alfbuf import DataBuffer, Queue, ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.errors import AlfbufError
 from tests.faults import REAL, WRITES, contents, each, isolated
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 
 def memoryless_zeros(*shape):

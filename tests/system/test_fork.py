@@ -19,7 +19,7 @@ from tests import faults
 from tests.faults import REAL, STEP, each, isolated, steps
 
 pytestmark = [
-    pytest.mark.usefixtures("twin"),
+    pytest.mark.usefixtures("engine_name"),
     pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork"),
 ]
 sharing = pytest.mark.parametrize("shared", [False, True], ids=["private", "shared"])

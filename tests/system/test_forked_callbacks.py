@@ -6,7 +6,7 @@ import torch
 
 from alfbuf import ReplayBuffer
 from alfbuf.replay import Hindsight, Map
-from tests.conftest import use_twin
+from tests.conftest import use_engine
 from tests.faults import REAL, STEP, each, isolated, steps
 
 
@@ -40,7 +40,7 @@ def test_a_parallel_operation_does_not_hang(transform):
 
 def test_the_torch_engine_does_not_hang_in_a_buffer_that_the_child_makes():
     def child():
-        with use_twin("plain"):
+        with use_engine("plain"):
             buffer = ReplayBuffer(REAL, 1, 2**20)
         buffer.extend(torch.from_numpy(np.full((1, 2**20), 3, np.float32)))
         return buffer.get_batch(2**17)[0].numpy().min()

@@ -13,7 +13,7 @@ from alfbuf.byte_specs import TextSpec
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.reading import read_as_written, read_rows
 from alfbuf.nest.structure import Nest
-from alfbuf.replay.listing import EpisodeList, Stored, runs_of, stored_episodes
+from alfbuf.replay.listing import EpisodeList, StoredEpisodes, episode_ranges, stored_episodes
 from alfbuf.store.index import Runs
 from alfbuf.store.objects import as_texts
 from alfbuf.store.tensors import as_array
@@ -99,9 +99,9 @@ def list_stored_episodes(engine: Engine, chosen: EpisodeChoice | None) -> list[S
     if chosen is None:
         found = stored_episodes(store, np.arange(store.envs, dtype=np.int64))
     else:
-        env_ids, firsts, _ = runs_of(store, chosen)
-        found = Stored.holding(store, env_ids, firsts)
-        found = found.only(~found.extent.is_dropped)
-    columns = [found.env_ids, found.firsts, found.extent.stop, found.extent.has_final_row]
+        env_ids, firsts, _ = episode_ranges(store, chosen)
+        found = StoredEpisodes.holding(store, env_ids, firsts)
+        found = found.subset(~found.bounds.is_dropped)
+    columns = [found.env_ids, found.firsts, found.bounds.stop, found.bounds.has_final_row]
     lists = [column.tolist() for column in columns]
     return [StoredEpisode(*values) for values in zip(*lists, strict=True)]

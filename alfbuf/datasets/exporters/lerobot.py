@@ -23,7 +23,7 @@ from alfbuf.datasets.exporters.lerobot_videos import VideoFiles, as_json_number
 from alfbuf.datasets.lerobot_format import INDEX_COLUMNS, TASK
 from alfbuf.datasets.paths import as_path_list
 from alfbuf.errors import FieldError, InvalidValueError, NotEnoughDataError
-from alfbuf.replay.episodes import needs_episodes
+from alfbuf.replay.episodes import needs_episodes_error
 from alfbuf.replay.listing import EpisodeList
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import TensorSpec
@@ -59,7 +59,7 @@ class Exporter:
     ) -> None:
         layout = getattr(buffer, "episodes", None)
         if layout is None:
-            raise needs_episodes("a LeRobot dataset")
+            raise needs_episodes_error("a LeRobot dataset")
         if compress not in (None, "copy", "h264"):
             raise InvalidValueError(f'compress must be None or "h264", got {compress!r:.80}')
         any_image = TensorSpec((2, 2, 3), "uint8")

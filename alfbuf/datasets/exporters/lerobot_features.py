@@ -12,7 +12,7 @@ from alfbuf.datasets.lerobot_format import INDEX_COLUMNS, IS_TERMINATION, TASK
 from alfbuf.datasets.paths import drop_excluded, lookup
 from alfbuf.errors import InvalidValueError
 from alfbuf.replay.episodes import Episodes
-from alfbuf.specs import TensorSpec, dtype_name
+from alfbuf.specs import TensorSpec, bytes_of, dtype_name
 from alfbuf.store.record import Record
 
 _LANGUAGE_COLUMNS = ("language_persistent", "language_events")
@@ -59,7 +59,7 @@ class Feature(NamedTuple):
     @property
     def row_bytes(self) -> int:
         """The size of one value when it is decoded."""
-        return self.spec.numel * self.spec.dtype.itemsize
+        return bytes_of(self.spec)
 
 
 def features_of(

@@ -11,7 +11,7 @@ from alfbuf.datasets.paths import nest_by_dots
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.extras import needs_extra
 from alfbuf.nest.structure import Nest, children, is_nested
-from alfbuf.replay.episodes import needs_episodes
+from alfbuf.replay.episodes import needs_episodes_error
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.record import Record
 from alfbuf.system.memory import Array
@@ -38,7 +38,7 @@ def write_minari_dataset(
 
     layout = getattr(buffer, "episodes", None)
     if layout is None:
-        raise needs_episodes("to_minari")
+        raise needs_episodes_error("to_minari")
     _require_valid_id(dataset_id)
     _require_spaces(options)
     folder = get_dataset_path(dataset_id)

@@ -12,8 +12,8 @@ from alfbuf.engine.cuda.structs import CHUNK_ROWS, LANES, MOST_BYTES_FOR_A_WARP,
 from alfbuf.engine.device.anchors import has_holes
 from alfbuf.engine.device.batch_maker import DeviceBatch, DeviceBatchMaker
 from alfbuf.engine.device.calls import Call
-from alfbuf.engine.device.windows import INFO_FIELDS, Info
-from alfbuf.engine.native.words import row_bytes
+from alfbuf.engine.device.windows import INFO_FIELDS, DeviceBatchInfo
+from alfbuf.specs import bytes_of
 from alfbuf.system.gpu import THREADS
 
 # Each block sums its group's masses, so there are only about as many as a large GPU runs at once.
@@ -25,8 +25,8 @@ _ROW_FIELD_DTYPES = (torch.bool, torch.bool, torch.bool)
 _DOUBLE_BYTES = torch.float64.itemsize
 
 
-class _FilledInfo(Info):
-    """An `Info` whose fields the kernels have written, so that it has nothing left to compute."""
+class _FilledInfo(DeviceBatchInfo):
+    """An info whose fields the kernels have written, so that it has nothing left to compute."""
 
     def __init__(self, fields: list[torch.Tensor]) -> None:
         self.device = fields[0].device
@@ -43,8 +43,8 @@ class CudaBatchMaker(DeviceBatchMaker):
 
     engine: CudaEngine
 
-    def rehearse(self) -> None:
-        super().rehearse()
+    def warm_up(self) -> None:
+        super().warm_up()
         self.engine.run(lambda _: self._sample_plan)
 
     def _draw(self, call: Call, size: int) -> DeviceBatch | None:
@@ -98,7 +98,7 @@ class CudaBatchMaker(DeviceBatchMaker):
         store = self.engine.store
         groups = self.plan.groups
         chunks_per_env = math.ceil(store.max_length / CHUNK_ROWS)
-        pools = 1 + len(self.plan.choice.shares)
+        pools = 1 + len(self.plan.draw_rule.shares)
         chunk_count = pools * store.envs * chunks_per_env
         lanes_at = chunk_count
         exact_at = lanes_at + chunk_count * LANES
@@ -128,7 +128,7 @@ class CudaBatchMaker(DeviceBatchMaker):
         specs = plan.record.specs
         if plan.relabelling or plan.terminated or plan.checks:
             return None
-        if len(specs) > MOST_TENSORS or sum(map(row_bytes, specs)) > MOST_BYTES_FOR_A_WARP:
+        if len(specs) > MOST_TENSORS or sum(map(bytes_of, specs)) > MOST_BYTES_FOR_A_WARP:
             return None
         instructions = instructions_of(plan, engine.store, constants)
         if instructions is None:
@@ -138,7 +138,7 @@ class CudaBatchMaker(DeviceBatchMaker):
                 steps=constants.setting(share.steps, torch.int64).data_ptr(),
                 ratio=constants.setting(share.ratio).data_ptr(),
             )
-            for share in plan.choice.shares
+            for share in plan.draw_rule.shares
         ]
         return structs.SamplePlan(
             groups=plan.groups,
@@ -153,7 +153,7 @@ class CudaBatchMaker(DeviceBatchMaker):
             width=window.width,
             pads=window.boundary == "pad",
             has_final_rows=window.final_rows,
-            beta=constants.setting(plan.choice.beta).data_ptr() if plan.choice.beta else 0,
+            beta=constants.setting(plan.draw_rule.beta).data_ptr() if plan.draw_rule.beta else 0,
             shares=engine.upload_structs(shares),
             share_count=len(shares),
             instructions=engine.upload_structs(instructions),

@@ -21,10 +21,9 @@ from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.device.inputs import Inputs
 from alfbuf.engine.device.writing import Write
 from alfbuf.engine.interface import BUSY, DONE, LOCK_WAIT_SECONDS, REFUSED
-from alfbuf.engine.native.words import row_bytes
 from alfbuf.engine.plan import EngineOptions
 from alfbuf.nest.structure import Nest
-from alfbuf.specs import TensorSpec
+from alfbuf.specs import TensorSpec, bytes_of
 from alfbuf.store.store import Store
 from alfbuf.store.tensors import zeros_on
 from alfbuf.system.gpu import THREADS, Gpu, Parameters
@@ -234,7 +233,7 @@ class CudaEngine(DeviceEngine):
 
         It does the part of `run` that a call needs if it allocates nothing and has no `Call`.
         """
-        is_captured = self.streams.take_turn()
+        is_captured = self.streams.follow_last_call()
         self.host_copy.push_if_changed(is_captured, is_held=False)
         if is_captured:
             self.host_copy.was_captured = True
@@ -333,7 +332,7 @@ class CudaEngine(DeviceEngine):
         specs = store.record.specs
         final_sources = {leaf: len(specs) + rank for rank, leaf in enumerate(self._final_leaves)}
         leaves = [
-            structs.Leaf(column.data_ptr(), row_bytes(spec), final_sources.get(leaf, -1))
+            structs.Leaf(column.data_ptr(), bytes_of(spec), final_sources.get(leaf, -1))
             for leaf, (column, spec) in enumerate(zip(store.flat_columns, specs, strict=True))
         ]
         buffer = structs.Buffer(

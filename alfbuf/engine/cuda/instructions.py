@@ -11,8 +11,8 @@ import torch
 from alfbuf.engine.cuda.structs import NARROW_BYTES
 from alfbuf.engine.device.constants import Constants
 from alfbuf.engine.native import instructions as host
-from alfbuf.engine.native.words import row_bytes
 from alfbuf.engine.plan import Plan, Setting
+from alfbuf.specs import bytes_of
 from alfbuf.store.store import Store
 
 _MOST_STEPS_FOR_A_LANE = 16  # A whole warp shares the work of a longer sum.
@@ -73,7 +73,7 @@ def instructions_of(plan: Plan, store: Store, constants: Constants) -> list[Inst
         for whole in host.flatten(node, host.Instruction(output=output), store.schema, address_of):
             if whole.operation == host.SCALE or whole.origin == host.FROM_GOAL:
                 return None
-            instructions += _split(whole, row_bytes(spec), store)
+            instructions += _split(whole, bytes_of(spec), store)
     return sorted(instructions, key=lambda instruction: instruction.is_wide)
 
 
@@ -86,7 +86,7 @@ def _split(whole: host.Instruction, output_pitch: int, store: Store) -> Iterator
         output_offset=0,
         bytes=output_pitch // whole.frames,
         column=store.flat_columns[whole.leaf].data_ptr(),
-        column_pitch=row_bytes(store.record.specs[whole.leaf]),
+        column_pitch=bytes_of(store.record.specs[whole.leaf]),
         limit=whole.limit,
         takes_last=whole.takes_last,
         gamma=whole.gamma,
@@ -100,6 +100,6 @@ def _split(whole: host.Instruction, output_pitch: int, store: Store) -> Iterator
         for start in range(0, output_pitch, size):
             yield template._replace(output_offset=start, bytes=size, column=template.column + start)
         return
-    for frame in range(whole.taken):
+    for frame in range(whole.frame_count):
         start = (whole.first_frame + frame) * template.bytes
         yield template._replace(output_offset=start, offset=whole.first + frame * whole.stride)

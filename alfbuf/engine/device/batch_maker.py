@@ -9,13 +9,13 @@ from alfbuf.engine import interface
 from alfbuf.engine.batch_maker import BatchMaker, RawBatch
 from alfbuf.engine.device.calls import Call
 from alfbuf.engine.device.engine import DeviceEngine
-from alfbuf.engine.device.windows import INFO_FIELDS, Info
+from alfbuf.engine.device.windows import INFO_FIELDS, DeviceBatchInfo
 from alfbuf.engine.reading import SAY_WHAT_TERMINATES
 from alfbuf.errors import InvalidValueError
 from alfbuf.system.memory import Array
 
 # The leaves of a batch, and its info.
-DeviceBatch: TypeAlias = tuple[list[torch.Tensor], Info]
+DeviceBatch: TypeAlias = tuple[list[torch.Tensor], DeviceBatchInfo]
 
 
 class DeviceBatchMaker(BatchMaker):
@@ -36,7 +36,7 @@ class DeviceBatchMaker(BatchMaker):
         except torch.OutOfMemoryError as error:
             raise self._too_large_error(size, error) from None
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Makes the constants that a captured call needs, by a draw that changes nothing."""
 
         def draw(_: Call) -> None:
@@ -73,7 +73,7 @@ class DeviceBatchMaker(BatchMaker):
         if call.is_captured:  # A field that is computed later would be no part of the graph.
             for name in INFO_FIELDS:
                 getattr(info, name)
-        if self.plan.choice.beta:
+        if self.plan.draw_rule.beta:
             self.engine.remember(info)
         return leaves, info
 

@@ -17,7 +17,7 @@ from alfbuf.engine.device.online import sample_online
 from alfbuf.engine.device.sampling import DrawnBatch
 from alfbuf.engine.device.selection import AnchorSampler, GivenAnchors
 from alfbuf.engine.device.state import DeviceState
-from alfbuf.engine.device.windows import Info
+from alfbuf.engine.device.windows import DeviceBatchInfo
 from alfbuf.engine.device.write_arguments import ConvertedWrite, WriteBuilder, with_final_row
 from alfbuf.engine.device.writing import Write
 from alfbuf.engine.interface import BUSY, DONE, LOCK_WAIT_SECONDS, REFUSED, Engine, PreparedPlan
@@ -27,8 +27,9 @@ from alfbuf.errors import InvalidValueError, UnsupportedError
 from alfbuf.nest.structure import Nest
 from alfbuf.store import index as stored
 from alfbuf.store import tensors
+from alfbuf.store.generator import CALLS
 from alfbuf.store.runtime import HAS_DROPS
-from alfbuf.store.store import CALLS, Store
+from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
 from alfbuf.system.signals import run_uninterrupted
 from alfbuf.typing import Integers, Numbers
@@ -69,7 +70,7 @@ class DeviceEngine(Engine):
         self._write_builder = WriteBuilder(store, self.state)
         self._is_fault_free = self.state.is_fault_free.unbind()
         self._last_sampler: _Cached[AnchorSampler] | None = None
-        self._last_info: _Cached[Info] | None = None
+        self._last_info: _Cached[DeviceBatchInfo] | None = None
         if self.state.priorities and options.weighting:
             for setting in options.weighting:
                 self.state.constants.on_assignment(setting, self.state.priorities.weigh_all)
@@ -77,7 +78,7 @@ class DeviceEngine(Engine):
         setting_watchers.add(self)
 
     @cached_property
-    def driver(self) -> HostEngine:
+    def native_engine(self) -> HostEngine:
         return HostEngine(self.store, None, None)
 
     @property
@@ -103,7 +104,7 @@ class DeviceEngine(Engine):
         if not self.state.constants.callbacks_for(setting):
             return
         with self._link.launch_lock:
-            is_captured = self._link.streams.take_turn()
+            is_captured = self._link.streams.follow_last_call()
             if is_captured:
                 raise UnsupportedError(
                     f"{setting.name} cannot be assigned while a CUDA graph is captured, since "
@@ -114,7 +115,7 @@ class DeviceEngine(Engine):
         """Updates the tensors that depend on `setting`, which has just been assigned."""
         for callback in self.state.constants.callbacks_for(setting):
             with self._link.launch_lock:
-                self._link.streams.take_turn()
+                self._link.streams.follow_last_call()
                 callback()
 
     # Running a call
@@ -162,7 +163,7 @@ class DeviceEngine(Engine):
         arguments: tuple[*Arguments],
     ) -> Result:
         """Does the work of `run`. `was_held` says whether its caller held the lock already."""
-        is_captured = self._link.streams.take_turn()
+        is_captured = self._link.streams.follow_last_call()
         self.host_copy.push_if_changed(is_captured, was_held)
         is_deferred = is_captured or (may_defer and not self.sync)
         call = Call(self._is_fault_free, is_deferred, is_captured)
@@ -318,7 +319,7 @@ class DeviceEngine(Engine):
         is_converted = bool(mode & interface.CONVERTED)
         return self.run(self._update, env_ids, positions, priorities, is_converted)
 
-    def remember(self, info: Info) -> None:
+    def remember(self, info: DeviceBatchInfo) -> None:
         """Keeps a batch's info, so that an update at its own anchors need not look them up."""
         self._last_info = self._cache(info)
 
@@ -363,9 +364,11 @@ class DeviceEngine(Engine):
 
     def prepare(self, plan: Plan) -> PreparedPlan:
         prepared_for_host = None
-        if plan.choice.first_undrawn:  # `sample_online` needs this.
-            only_new_rows = DrawRule(first_undrawn=plan.choice.first_undrawn)
-            prepared_for_host = self.driver.prepare(plan._replace(outputs=[], choice=only_new_rows))
+        if plan.draw_rule.first_undrawn:  # `sample_online` needs this.
+            only_new_rows = DrawRule(first_undrawn=plan.draw_rule.first_undrawn)
+            prepared_for_host = self.native_engine.prepare(
+                plan._replace(outputs=[], draw_rule=only_new_rows)
+            )
         return PreparedPlan(plan, [], np.zeros(plan.groups), prepared_for_host)
 
     def draw_batch(
@@ -384,7 +387,7 @@ class DeviceEngine(Engine):
 
     def surely_has_anchors(self, call: Call, plan: Plan) -> bool:
         """Says whether the host knows, without reading back, that every group has an anchor."""
-        if self.state.index.has_episodes or plan.choice.beta or call.is_captured:
+        if self.state.index.has_episodes or plan.draw_rule.beta or call.is_captured:
             return False
         return self.host_copy.fewest_rows > plan.rule.behind + plan.rule.ahead
 
@@ -400,7 +403,7 @@ class DeviceEngine(Engine):
         if last and last.plan is plan:
             return last
         sampler = AnchorSampler(self.state, plan, self.may_have_drops(call))
-        self._last_sampler = None if plan.choice.beta else self._cache(sampler)
+        self._last_sampler = None if plan.draw_rule.beta else self._cache(sampler)
         return sampler
 
     # Drawing for code that needs a batch's rows on the host. These calls fill no outputs.
@@ -426,7 +429,7 @@ class DeviceEngine(Engine):
         outputs: Sequence[Array],
         mode: int,
     ) -> int:
-        if prepared.plan.choice.first_undrawn:
+        if prepared.plan.draw_rule.first_undrawn:
             sample = functools.partial(sample_online, self, prepared, anchor_infos, row_infos, mode)
             return self.store.lock.call(sample, LOCK_WAIT_SECONDS, BUSY)
         return self._draw_to_host(prepared, anchor_infos, row_infos, mode, are_given=False)
@@ -465,7 +468,7 @@ class DeviceEngine(Engine):
         def draw(call: Call) -> int:
             sampler = self._sampler_for(call, plan)
             prepared.masses[:] = tensors.as_array(sampler.candidates.masses)[:, 0]
-            lacks_mass = plan.choice.beta and not sampler.has_anchors().all()
+            lacks_mass = plan.draw_rule.beta and not sampler.has_anchors().all()
             if lacks_mass and sampler.has_positive_priorities().all():
                 return REFUSED  # The weights are too small or too large to sum.
             status = self.admit_draw(count, bool(prepared.masses.all()), mode)

@@ -31,8 +31,9 @@ from alfbuf.engine.device.writing import counts_in_statistics
 from alfbuf.errors import UnsupportedError
 from alfbuf.store import index as stored
 from alfbuf.store import tensors
+from alfbuf.store.generator import CALLS, KEY
 from alfbuf.store.runtime import LOADS
-from alfbuf.store.store import CALLS, KEY, Store
+from alfbuf.store.store import Store
 from alfbuf.system.memory import Array
 
 # These are plain ints, as NumPy runs an enum's Python code and drops a KeyboardInterrupt from it.

@@ -15,7 +15,7 @@ def sample_online(
     The C finds the windows that were never drawn, in the host's copy of the index. For that,
     ``prepared.code`` is the plan as the C has prepared it. The device draws the other anchors.
     """
-    draw_rule = prepared.plan.choice
+    draw_rule = prepared.plan.draw_rule
     assert draw_rule.first_undrawn
     assert isinstance(prepared.code, PreparedPlan)
     first_undrawn = engine.store.state[draw_rule.first_undrawn]
@@ -25,7 +25,7 @@ def sample_online(
         # No anchor has the position -1, so REDRAW draws one wherever `take_new` leaves that.
         anchor_infos[..., interface.ENV] = 0
         anchor_infos[..., interface.POSITION] = -1
-        engine.driver.take_new(prepared.code, anchor_infos)
+        engine.native_engine.take_new(prepared.code, anchor_infos)
         is_new = anchor_infos[..., interface.POSITION] >= 0
         status = engine.read(prepared, anchor_infos, row_infos, [], mode | interface.REDRAW)
     finally:

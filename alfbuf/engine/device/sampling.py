@@ -10,7 +10,7 @@ from alfbuf.engine.device.inputs import Inputs
 from alfbuf.engine.device.reading import Reading
 from alfbuf.engine.device.selection import AnchorSampler, GivenAnchors
 from alfbuf.engine.device.state import DeviceState
-from alfbuf.engine.device.windows import Info, LocatedRows
+from alfbuf.engine.device.windows import DeviceBatchInfo, LocatedRows
 from alfbuf.engine.plan import (
     AfterSteps,
     AtGoal,
@@ -85,19 +85,21 @@ class DrawnBatch:
         self.require_all_given()
         return not self._call.read_faults()
 
-    def info(self, shape: tuple[int, ...], time: tuple[int, ...]) -> Info:
+    def info(self, shape: tuple[int, ...], time: tuple[int, ...]) -> DeviceBatchInfo:
         """Returns the batch's info, for anchors of `shape` and a time axis of the shape `time`."""
         beta: torch.Tensor | float | None = None
-        if setting := self._plan.choice.beta:
+        if setting := self._plan.draw_rule.beta:
             # The info may be read after `beta` was assigned again, so it keeps the present number.
             # A graph needs the tensor that tracks assignments, which must exist before the capture.
             tracking = self._state.constants.setting(setting)
             beta = tracking if self._call.is_captured else setting.value
         burn_in = self._plan.window.burn_in
         index = self._state.index
-        return Info(index, self._drawn, self._anchors, self._rows, shape, time, burn_in, beta)
+        return DeviceBatchInfo(
+            index, self._drawn, self._anchors, self._rows, shape, time, burn_in, beta
+        )
 
-    def read(self, info: Info, outer: tuple[int, ...]) -> list[torch.Tensor] | None:
+    def read(self, info: DeviceBatchInfo, outer: tuple[int, ...]) -> list[torch.Tensor] | None:
         """Returns the leaves, ``[*outer, *shape]``, or None if the call reads back a fault.
 
         It also tells `info` where a transform ends episodes early.
@@ -128,7 +130,7 @@ class DrawnBatch:
         return [leaf.view(outer + spec.shape) for leaf, spec in zip(leaves, specs, strict=True)]
 
     def copy_to_host(
-        self, anchor_infos: Array, row_infos: Array | None, info: Info | None = None
+        self, anchor_infos: Array, row_infos: Array | None, info: DeviceBatchInfo | None = None
     ) -> None:
         """Fills the anchor infos and the row infos that interface.py describes.
 
@@ -166,7 +168,7 @@ class DrawnBatch:
         inputs = Inputs(self._call, self._store.device)
         return Reading(self._store, state.index, state.constants, inputs, state.moments, rows)
 
-    def _read_output(self, node: Node, info: Info) -> torch.Tensor:
+    def _read_output(self, node: Node, info: DeviceBatchInfo) -> torch.Tensor:
         """Returns one output, ``[N, 1, *shape]``, with zeros on padding."""
         reading = self._reading
         if node is self._plan.terminated:  # It was computed already, and a user's code is slow.
@@ -179,7 +181,7 @@ class DrawnBatch:
             leaf = tensors.assign(leaf, ~info.is_real, None)
         return leaf.contiguous()
 
-    def _fill_anchor_infos(self, anchor_infos: Array, info: Info) -> None:
+    def _fill_anchor_infos(self, anchor_infos: Array, info: DeviceBatchInfo) -> None:
         """Fills `anchor_infos`, which is ``[groups, size, ANCHOR_INFO_WORDS]``."""
         drawn = self._drawn
         seeds = drawn.spare_numbers[0]
@@ -193,10 +195,10 @@ class DrawnBatch:
         masses = tensors.as_array(drawn.masses).astype(np.float64)
         with np.errstate(invalid="ignore", divide="ignore"):  # There may have been no anchor.
             anchor_infos.view(np.float64)[..., interface.PROBABILITY] = weights / masses
-        beta = self._plan.choice.beta
+        beta = self._plan.draw_rule.beta
         interface.set_importance_weights(anchor_infos, beta.value if beta else 0)
 
-    def _row_infos(self, info: Info) -> torch.Tensor:
+    def _row_infos(self, info: DeviceBatchInfo) -> torch.Tensor:
         """Returns the row infos without their last word, EDITS, which only the host knows."""
         window = self._plan.window
         located = self._rows

@@ -55,7 +55,7 @@ class AnchorSampler:
         self._index = state.index
         self._constants = state.constants
         self._generator = state.generator
-        self._priorities = state.priorities if plan.choice.beta else None
+        self._priorities = state.priorities if plan.draw_rule.beta else None
         self.plan = plan
         self._may_have_drops = may_have_drops
 
@@ -134,7 +134,7 @@ class AnchorSampler:
 
     def _find_shares(self) -> list[_ShareCandidates]:
         shares = []
-        for share in self.plan.choice.shares:
+        for share in self.plan.draw_rule.shares:
             newest = self._constants.setting(share.steps, torch.int64)
             candidates = self._find_candidates(None, newest)
             ratio = self._constants.setting(share.ratio) * (candidates.masses > 0)

@@ -86,7 +86,7 @@ def windows_at(
     return locate(index, window, rows.view(-1, 1), positions.view(-1, 1))
 
 
-class Info:
+class DeviceBatchInfo:
     """Computes each field of a `BatchInfo` when it is first read. That class describes the fields.
 
     It keeps only tensors that belong to its batch, so later calls to the buffer cannot change it.

@@ -24,7 +24,7 @@ def crc32(data: bytes | Array, value: int = 0, /) -> int:
 def add_leaf_terms(sums: Array, salt: int, rows: Array, /) -> None:
     """Adds one leaf's terms to the uint64 checksums ``[n]``, given the bytes of its n rows."""
 
-def plainer(value: Array, reference: Array, /) -> bytes:
+def xor_if_simpler(value: Array, reference: Array, /) -> bytes:
     """Returns a value's bytes, XORed with its field's reference if that makes them simpler."""
 
 def join_ragged(
@@ -58,7 +58,7 @@ def copy_real(infos: Array, field: int, /) -> torch.Tensor:
 def copy_flag(infos: Array, field: int, flag: int, /) -> torch.Tensor:
     """Returns whether each of ``infos[..., field]`` has the bit `flag`."""
 
-class Driver:
+class NativeEngine:
     """The base class that gives `HostEngine` its methods in C.
 
     A method returns one of the statuses of interface.py, unless its docstring says otherwise. A

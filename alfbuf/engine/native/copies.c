@@ -284,9 +284,9 @@ void run_job(JobFunction *work, const void *job, i64 count, i64 bytes) {
         work(job, 0, count);
         return;
     }
-    i64 threads = min64(min64(bytes / BYTES_PER_THREAD, count), MOST_THREADS);
+    i64 threads = min64(min64(bytes / BYTES_PER_THREAD, count), MAX_THREADS);
     threads = threads > 1 ? clamp(threads_allowed(), 1, threads) : 1;
     Py_BEGIN_ALLOW_THREADS
-    split_among_threads((Share){.work = work, .job = job, .from = 0, .to = count}, threads);
+    split_among_threads((ThreadTask){.work = work, .job = job, .from = 0, .to = count}, threads);
     Py_END_ALLOW_THREADS
 }

@@ -98,7 +98,7 @@ bool instructions_fit(const Batch *batch, PyObject *arrays) {
     const PreparedPlan *prepared = batch->prepared;
     for (i64 i = 0; i < prepared->instruction_count; i++) {
         const Instruction *instruction = &prepared->instructions[i];
-        if (instruction->first_frame + instruction->taken > instruction->frames)
+        if (instruction->first_frame + instruction->frame_count > instruction->frames)
             return refuse_output(instruction->output);
         const Column *column = &batch->store->columns[instruction->leaf];
         i64 row_bytes = instruction->frames * frame_bytes(instruction, column);
@@ -146,7 +146,7 @@ VECTORISED static void fill_copies(const Batch *batch, const Instruction *group,
     for (i64 row = from; row < to; row++) {
         const RowInfo row_info = row_infos[row];
         if ((row_info.flags & instruction.flag_mask) != instruction.wanted_flags) continue;
-        for (i64 frame = 0; frame < instruction.taken; frame++) {
+        for (i64 frame = 0; frame < instruction.frame_count; frame++) {
             if (count == MOST_ROW_COPIES) {
                 copy_for_group(batch, group, copies, count);
                 count = 0;

@@ -15,7 +15,7 @@ from alfbuf.engine.native.structs import Packer
 from alfbuf.engine.plan import Plan, Statistics, Weighting
 from alfbuf.engine.rate_limiter import RateLimiter
 from alfbuf.engine.reading import read_rows
-from alfbuf.engine.rewards import with_arguments
+from alfbuf.engine.rewards import with_reward_arguments
 from alfbuf.store import byte_ring, growth
 from alfbuf.store.codecs import codec_for
 from alfbuf.store.store import Store
@@ -24,7 +24,7 @@ from alfbuf.system.memory import Array
 from alfbuf.video.codec import VideoCodec
 
 
-class HostEngine(_host.Driver, Engine):
+class HostEngine(_host.NativeEngine, Engine):
     """Binds a store to the C, prepares plans for it, and does the rare work that it hands back.
 
     The device engine has a `HostEngine` too, for questions about the index. That one sees the
@@ -65,7 +65,7 @@ class HostEngine(_host.Driver, Engine):
         )
 
     @property
-    def driver(self) -> "HostEngine":
+    def native_engine(self) -> "HostEngine":
         return self
 
     def prepare(self, plan: Plan) -> PreparedPlan:
@@ -74,7 +74,7 @@ class HostEngine(_host.Driver, Engine):
         if self.store.bytes:
             plan, handles = with_handles(schema, plan)
         first_argument = len(plan.outputs)
-        plan, rewards = with_arguments(plan, schema)
+        plan, rewards = with_reward_arguments(plan, schema)
         filled = outputs_to_fill(plan, schema)
         masses = np.zeros(plan.groups)
         native_plan = pack_plan(plan, self.store, filled, first_argument, masses)
@@ -128,7 +128,7 @@ class HostEngine(_host.Driver, Engine):
         for its packets.
         """
         return [
-            self.videos[leaf].blank_for(output) if leaf in self.videos else output
+            self.videos[leaf].empty_values_for(output) if leaf in self.videos else output
             for leaf, output in zip(leaves, outputs, strict=True)
         ]
 
@@ -144,7 +144,7 @@ class HostEngine(_host.Driver, Engine):
 
     def refuse_size(self, needed: int, is_whole_write: bool) -> NoReturn:
         """Raises for a row, or a whole write, whose `needed` bytes the ring could never hold."""
-        raise byte_ring.never_fits(self.store.schema, needed, is_whole_write)
+        raise byte_ring.never_fits_error(self.store.schema, needed, is_whole_write)
 
     def make_room(self, rows: int, room: int, wraps: bool) -> None:
         """Prepares the rings for a write that they cannot take as they are.

@@ -69,7 +69,7 @@ class Instruction(NamedTuple):
     shift: int = 0
     first: int = 0
     stride: int = 0
-    taken: int = 1
+    frame_count: int = 1
     skips_final: bool = False
     limit: int = 0
     takes_last: bool = False
@@ -137,7 +137,7 @@ def flatten(
         case plan.Frames() if not template.has_frame_axis:
             count = len(node.offsets)
             stack = template._replace(frames=count + 1 if node.newest else count)
-            older = stack._replace(first=node.offsets.start, stride=1, taken=count)
+            older = stack._replace(first=node.offsets.start, stride=1, frame_count=count)
             yield from flatten_source(node.source, older)
             if node.newest:
                 yield from flatten_source(node.newest, stack._replace(first_frame=count))
@@ -211,7 +211,7 @@ def _for_chunk(node: plan.Chunked, template: Instruction) -> Iterator[Instructio
             first_frame=start,
             first=offsets[start],
             stride=stride,
-            taken=stop - start,
+            frame_count=stop - start,
         )
         start = stop
 

@@ -149,7 +149,8 @@ static PyMethodDef methods[] = {
 };
 
 static PyTypeObject engine_type = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "alfbuf.engine.native._host." Py_STRINGIFY(Driver),
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name =
+        "alfbuf.engine.native._host." Py_STRINGIFY(NativeEngine),
     .tp_basicsize = sizeof(EngineObject),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_methods = methods,
@@ -160,7 +161,9 @@ static PyTypeObject engine_type = {
 static PyMethodDef functions[] = {
     {.ml_name = "crc32", .ml_meth = python_crc32, .ml_flags = METH_VARARGS},
     {.ml_name = "add_leaf_terms", .ml_meth = python_add_leaf_terms, .ml_flags = METH_VARARGS},
-    {.ml_name = Py_STRINGIFY(plainer), .ml_meth = python_xor_if_simpler, .ml_flags = METH_VARARGS},
+    {.ml_name = Py_STRINGIFY(xor_if_simpler),
+     .ml_meth = python_xor_if_simpler,
+     .ml_flags = METH_VARARGS},
     {NULL},
 };
 

@@ -10,11 +10,10 @@ from alfbuf.byte_specs import CompressedSpec, RaggedSpec, TextSpec, block_of
 from alfbuf.engine.native import _host, structs
 from alfbuf.engine.native.instructions import Instruction, can_flatten, flatten, in_groups
 from alfbuf.engine.native.structs import Packer
-from alfbuf.engine.native.words import row_bytes
-from alfbuf.engine.plan import Plan, Relabelling, Setting, Statistics, scaled_in
+from alfbuf.engine.plan import Plan, Relabelling, Setting, Statistics, find_running_scaled
 from alfbuf.engine.rate_limiter import RateLimiter
 from alfbuf.errors import UnsupportedError
-from alfbuf.specs import CARRIERS, TensorSpec
+from alfbuf.specs import NUMPY_DTYPES, TensorSpec, bytes_of
 from alfbuf.store.runtime import UNWEIGHTED_CACHES, cache_words, tree_levels
 from alfbuf.store.schema import (
     BYTE_ENDS_KEY,
@@ -22,7 +21,7 @@ from alfbuf.store.schema import (
     BYTES_KEY,
     JOURNAL_KEYS,
     Schema,
-    handles_for,
+    handle_spec_for,
     reference_key,
 )
 from alfbuf.store.store import Store
@@ -70,7 +69,7 @@ def pack_store(store: Store, rate_limiter: RateLimiter | None, packer: Packer) -
         grows=schema.grows,
         is_shared=store.is_shared,
         leaf_count=len(schema.stored.specs),
-        row_bytes=sum(row_bytes(spec) for spec in schema.stored.specs),
+        row_bytes=sum(bytes_of(spec) for spec in schema.stored.specs),
         columns=packer.pack(structs.Column, columns),
         unrolled=_unrolled_ranges(rings[0]),
         formats=packer.pack(structs.LeafFormat, formats),
@@ -92,7 +91,7 @@ def pack_store(store: Store, rate_limiter: RateLimiter | None, packer: Packer) -
         edits=runtime["edits"],
         claims=runtime["claims"],
         reserved=runtime["reserved"],
-        leases=runtime["tickets"],
+        leases=runtime["leases"],
         writers=structs.Writers(
             own_id=writers.own_id, last=writers.last, left_open=writers.left_open
         ),
@@ -103,7 +102,7 @@ def pack_store(store: Store, rate_limiter: RateLimiter | None, packer: Packer) -
         largest_priority=store.state.get("largest_priority"),
         levels=structs.Levels(count=len(level_starts) - 1, starts=level_starts),
         cache_words=cache_words(schema),
-        weighted_caches=runtime.get("views"),
+        weighted_caches=runtime.get("anchor_caches"),
         unweighted_caches=private_memory(8 * UNWEIGHTED_CACHES * cache_words(schema)),
         weights=runtime.get("weights"),
         weights_state=runtime.get("weighting"),
@@ -156,14 +155,14 @@ def _unrolled_ranges(ring: Array | Unrolled | None) -> Array | None:
 
 def _kind_of(dtype: torch.dtype) -> int:
     """Returns the code of NumPy's letter for the kind of a dtype, such as "f"."""
-    return structs.BFLOAT16_KIND if dtype is torch.bfloat16 else ord(CARRIERS[dtype].kind)
+    return structs.BFLOAT16_KIND if dtype is torch.bfloat16 else ord(NUMPY_DTYPES[dtype].kind)
 
 
 def _leaf_format(spec: TensorSpec) -> structs.LeafFormat:
     shape = tuple(spec.shape)
     if block_of(spec):
         storage = structs.VIDEO
-        shape = handles_for(spec).shape[:1]
+        shape = handle_spec_for(spec).shape[:1]
     elif isinstance(spec, CompressedSpec):
         storage = structs.COMPRESSED
     elif isinstance(spec, RaggedSpec):
@@ -203,7 +202,7 @@ def _byte_ring(store: Store, packer: Packer) -> structs.ByteRing:
     return structs.ByteRing(
         memory=_column(ring).base,
         room=store.bytes.room if store.bytes else 0,
-        segment_bytes=store.bytes.piece if store.bytes else 0,
+        segment_bytes=store.bytes.segment_bytes if store.bytes else 0,
         grows=schema.room_grows,
         leaf_count=len(schema.byte_leaves),
         leaves=np.array(list(schema.byte_leaves), np.int64),
@@ -263,7 +262,7 @@ def outputs_to_fill(plan: Plan, schema: Schema) -> list[int]:
     So the C fills either all the outputs that they scale, or none.
     """
     flat = [index for index, node in enumerate(plan.outputs) if can_flatten(node, schema)]
-    scaled = {index for index, node in enumerate(plan.outputs) if scaled_in(node)}
+    scaled = {index for index, node in enumerate(plan.outputs) if find_running_scaled(node)}
     if scaled.issubset(flat):
         return flat
     return [index for index in flat if index not in scaled]
@@ -297,9 +296,9 @@ def pack_plan(
     for output, index in enumerate(filled):
         template = Instruction(output=output, reads_padding=index >= first_argument)
         instructions += flatten(plan.outputs[index], template, store.schema, add_setting)
-        scaled = scaled or scaled_in(plan.outputs[index])
+        scaled = scaled or find_running_scaled(plan.outputs[index])
 
-    choice = plan.choice
+    draw_rule = plan.draw_rule
     struct = structs.PreparedPlan(
         window=structs.Window(
             length=plan.window.length,
@@ -309,17 +308,17 @@ def pack_plan(
         ),
         rule=plan.rule,
         groups=plan.groups,
-        beta_setting=add_setting(choice.beta),
-        shares=len(choice.shares),
-        share_steps_settings=[add_setting(share.steps) for share in choice.shares],
-        share_ratio_settings=[add_setting(share.ratio) for share in choice.shares],
+        beta_setting=add_setting(draw_rule.beta),
+        shares=len(draw_rule.shares),
+        share_steps_settings=[add_setting(share.steps) for share in draw_rule.shares],
+        share_ratio_settings=[add_setting(share.ratio) for share in draw_rule.shares],
         relabelling=_relabelling(plan.relabelling),
         fraction_setting=add_setting(plan.relabelling.fraction if plan.relabelling else None),
         instruction_count=len(instructions),
-        row_bytes=sum(row_bytes(plan.record.specs[index]) for index in filled),
+        row_bytes=sum(bytes_of(plan.record.specs[index]) for index in filled),
         instructions=packer.pack(Instruction, in_groups(instructions)),
         masses=masses,
-        first_undrawn=store.state[choice.first_undrawn] if choice.first_undrawn else None,
+        first_undrawn=store.state[draw_rule.first_undrawn] if draw_rule.first_undrawn else None,
         moments=pack_moments(store, scaled.statistics, packer) if scaled else None,
         clip=scaled.clip if scaled and scaled.clip else math.inf,
     )

@@ -5,10 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from alfbuf.engine import interface as words
 from alfbuf.engine import randomness
 from alfbuf.engine.anchors import ValidAnchors
-from alfbuf.engine.interface import Engine, PreparedPlan, set_importance_weights
+from alfbuf.engine.interface import (
+    ANCHOR_INFO_WORDS,
+    BUSY,
+    COUNTED,
+    DONE,
+    ENV,
+    LOCK_WAIT_SECONDS,
+    POSITION,
+    PROBABILITY,
+    Engine,
+    PreparedPlan,
+    set_importance_weights,
+)
 from alfbuf.engine.plan import Plan
 from alfbuf.errors import InvalidValueError
 from alfbuf.replay.selectors.selector import Anchors, AnchorsInEnvs, Selector
@@ -60,12 +71,12 @@ class PythonDraws:
             status, probabilities = self._draw_into(prepared, anchor_infos, mode)
             if probabilities is None:
                 return status
-            if self._engine.read(prepared, anchor_infos, row_infos, outputs, mode & words.COUNTED):
+            if self._engine.read(prepared, anchor_infos, row_infos, outputs, mode & COUNTED):
                 raise InvalidValueError(f"{self._selector!r} drew what is not a valid anchor")
             self._set_probabilities(anchor_infos, probabilities)
-            return words.DONE
+            return DONE
 
-        return self._engine.store.lock.call(draw_and_read, words.LOCK_WAIT_SECONDS, words.BUSY)
+        return self._engine.store.lock.call(draw_and_read, LOCK_WAIT_SECONDS, BUSY)
 
     def masses(self, plan: Plan) -> Array:
         """Returns the sum of the valid anchors' weights for each group of envs."""
@@ -92,25 +103,25 @@ class PythonDraws:
         status that says why, and None.
         """
         groups = self.anchors_by_group(prepared.plan)
-        count = anchor_infos.size // words.ANCHOR_INFO_WORDS
+        count = anchor_infos.size // ANCHOR_INFO_WORDS
         has_anchors = all(self._mass(anchors) for anchors in groups)
         status = self._engine.admit_draw(count, has_anchors, mode)
-        if status != words.DONE:
+        if status != DONE:
             return status, None
-        infos_by_group = anchor_infos.reshape(len(groups), -1, words.ANCHOR_INFO_WORDS)
+        infos_by_group = anchor_infos.reshape(len(groups), -1, ANCHOR_INFO_WORDS)
         for anchors, infos in zip(groups, infos_by_group, strict=True):
             drawn = self._draw(anchors, len(infos))
-            infos[:, words.ENV] = drawn.env_ids
-            infos[:, words.POSITION] = drawn.positions
-            infos.view(np.float64)[:, words.PROBABILITY] = drawn.probabilities
-        return words.DONE, anchor_infos.view(np.float64)[..., words.PROBABILITY].copy()
+            infos[:, ENV] = drawn.env_ids
+            infos[:, POSITION] = drawn.positions
+            infos.view(np.float64)[:, PROBABILITY] = drawn.probabilities
+        return DONE, anchor_infos.view(np.float64)[..., PROBABILITY].copy()
 
     def _set_probabilities(self, anchor_infos: Array, probabilities: Array) -> None:
         """Puts the selector's probabilities and importance weights into `anchor_infos`.
 
         This must follow the engine's read, which writes those of a uniform draw.
         """
-        anchor_infos.view(np.float64)[..., words.PROBABILITY] = probabilities
+        anchor_infos.view(np.float64)[..., PROBABILITY] = probabilities
         correction = as_number("correction", self._selector.correction)
         if correction:
             set_importance_weights(anchor_infos, correction)

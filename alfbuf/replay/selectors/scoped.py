@@ -10,10 +10,9 @@ import numpy as np
 
 from alfbuf.buffers.numbering import NumberedAnchors
 from alfbuf.caching import cached_property
-from alfbuf.engine import interface as words
 from alfbuf.engine import randomness
 from alfbuf.engine.anchors import ValidAnchors
-from alfbuf.engine.interface import Engine, PreparedPlan
+from alfbuf.engine.interface import BUSY, DONE, LOCK_WAIT_SECONDS, Engine, PreparedPlan
 from alfbuf.engine.plan import AnchorRule, DrawRule, Plan, Weighting
 from alfbuf.errors import InvalidValueError
 from alfbuf.replay.scope import Scope, ScopeVersion, are_in_runs
@@ -115,14 +114,14 @@ class ScopedDraws(PythonDraws):
         def draw() -> tuple[int, Array | None]:
             return self._draw_into(prepared, anchor_infos, mode)
 
-        if_busy: tuple[int, Array | None] = words.BUSY, None
-        status, probabilities = self._engine.store.lock.call(draw, words.LOCK_WAIT_SECONDS, if_busy)
+        if_busy: tuple[int, Array | None] = BUSY, None
+        status, probabilities = self._engine.store.lock.call(draw, LOCK_WAIT_SECONDS, if_busy)
         if probabilities is None:
             return status
-        if self._engine.read(prepared, anchor_infos, row_infos, outputs, mode) != words.DONE:
+        if self._engine.read(prepared, anchor_infos, row_infos, outputs, mode) != DONE:
             return super().sample(prepared, anchor_infos, row_infos, outputs, mode)
         self._set_probabilities(anchor_infos, probabilities)
-        return words.DONE
+        return DONE
 
     def anchors_by_group(self, plan: Plan) -> Sequence[AnchorsInRuns]:
         """Returns each group's valid anchors in the scope. They are cached until that changes."""

@@ -12,7 +12,7 @@ from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.plan import DrawRule, Weighting
 from alfbuf.errors import FormatError, InvalidValueError, UnsupportedError
 from alfbuf.replay.part import Part, State
-from alfbuf.specs import CARRIERS, TensorSpec
+from alfbuf.specs import NUMPY_DTYPES, TensorSpec
 from alfbuf.store.index import positions_between
 from alfbuf.store.inputs import as_integers
 from alfbuf.store.schema import Entry, Kind
@@ -234,7 +234,7 @@ class Selector(Part, abc.ABC):
         if slot.spec.dtype is torch.bfloat16:
             raise UnsupportedError(f"slot {name!r}: slots are NumPy arrays, which lack bfloat16")
         with np.errstate(invalid="ignore"):
-            converted = np.asarray(slot.initial).astype(CARRIERS[slot.spec.dtype])
+            converted = np.asarray(slot.initial).astype(NUMPY_DTYPES[slot.spec.dtype])
         is_bool_or_integer = converted.dtype.kind in "biu"
         if is_bool_or_integer and (converted != slot.initial).any():
             raise InvalidValueError(

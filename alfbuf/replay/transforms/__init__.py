@@ -17,7 +17,7 @@ To add a built-in transform:
 1. Write a dataclass that subclasses `PlannedTransform` in a new file here, and decorate it with
    `part.built_in`, so that files can store it. Its fields are its settings, which must be numbers,
    strings, or tuples of those. Give them checks in `_CHECKS`. frame_stack.py is a short example.
-2. Write `lower`, which gives the node for each leaf. Write `output_spec` if it changes the spec,
+2. Write `to_nodes`, which gives the node for each leaf. Write `output_spec` if it changes the spec,
    and `reach` if it reads other rows. Set `keeps_flags = True` unless it changes `terminated`.
 3. If it changes the observation, follow next_observation.py. If some order of transforms would give
    wrong samples, refuse that in `check_order` or `check_followed_by`, or in overlaps.py.

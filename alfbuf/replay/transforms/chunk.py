@@ -92,7 +92,7 @@ class Chunk(PlannedTransform):
         mask = TensorSpec((size,), torch.bool)
         return nest.transform_nest(spec, _IS_PAD, lambda masks: _with_mask(masks, self.field, mask))
 
-    def lower(self, source: Source, stage: Stage) -> Source:
+    def to_nodes(self, source: Source, stage: Stage) -> Source:
         offsets = tuple(self.offsets)
         takes_last = not stage.episodes.has_final_rows
         paths = set(stage.record.part(self.field).paths)

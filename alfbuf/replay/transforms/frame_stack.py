@@ -58,7 +58,7 @@ class FrameStack(PlannedTransform):
             require_matching_next(record, episodes, self.field)
         return with_axis(record, [*paths, *stored_next.values()], self.size)
 
-    def lower(self, source: Source, stage: Stage) -> Source:
+    def to_nodes(self, source: Source, stage: Stage) -> Source:
         paths = set(stage.record.part(self.field).paths)
         stored_next = stored_next_paths(stage.record, stage.episodes, paths)
         observation_path_of = {next_path: path for path, next_path in stored_next.items()}

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 import torch
 
-from alfbuf.byte_specs import is_object
-from alfbuf.engine import interface as words
+from alfbuf.byte_specs import is_ragged_or_text
 from alfbuf.engine.byte_fields import present
+from alfbuf.engine.interface import ROW_FLAGS, STRATEGY_SHIFT
 from alfbuf.engine.plan import AtGoal, Computed, Node, Relabelled, Rewarded
 from alfbuf.engine.reading import HERE, Reading
 from alfbuf.errors import StructureError
@@ -180,7 +180,7 @@ class GoalNodes:
         """Returns the infos of the ``N * k`` steps at `offsets`, with NumPy values or text."""
         columns = []
         for path, spec in zip(info.paths, info.specs, strict=True):
-            if is_object(spec):
+            if is_ragged_or_text(spec):
                 leaf = reading.engine.store.record.indices[path]
                 values = present(spec, reading.objects(leaf, offsets).ravel())
             else:
@@ -202,7 +202,7 @@ class GoalNodes:
         """
         goals = reading.value(from_step, HERE)
         rows_per_window = len(reading.row_infos) // len(reading.anchor_infos)
-        strategies = reading.row_infos[:, words.ROW_FLAGS] >> words.STRATEGY_SHIFT
+        strategies = reading.row_infos[:, ROW_FLAGS] >> STRATEGY_SHIFT
         for index, sampler in self._samplers.items():
             uses_sampler = strategies == index
             if not uses_sampler.any():

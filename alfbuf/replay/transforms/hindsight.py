@@ -128,7 +128,7 @@ class Hindsight(PlannedTransform):
             _check_goal(record, episodes, desired, achieved)
         return spec
 
-    def lower(self, source: Source, stage: Stage) -> Source:
+    def to_nodes(self, source: Source, stage: Stage) -> Source:
         samplers = {index: each for index, each in enumerate(self._strategies) if callable(each)}
         return GoalNodes(self, self._fields, self._info, samplers, source, stage).node
 

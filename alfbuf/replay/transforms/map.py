@@ -11,7 +11,7 @@ from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.part import built_in
 from alfbuf.replay.transforms.transform import Read, Rows, Transform, wrong_order_error
-from alfbuf.system.forks import call_without_lost_threads
+from alfbuf.system.forks import call_with_one_thread_if_forked
 
 
 def _as_function(name: str, value: object) -> Callable[..., object]:
@@ -42,7 +42,7 @@ class Map(Transform):
 
     def apply(self, batch: Nest) -> Nest:
         """Returns what `fn` makes of `batch`, and raises if that is None."""
-        result = call_without_lost_threads(self.fn, batch)
+        result = call_with_one_thread_if_forked(self.fn, batch)
         if result is None:
             raise InvalidValueError("Map's function gave None: it must return the batch")
         return result

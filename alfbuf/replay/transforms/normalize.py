@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from typing import ClassVar
 
-from alfbuf.byte_specs import is_object
+from alfbuf.byte_specs import is_ragged_or_text
 from alfbuf.engine.plan import Node, Scaled, real_dtype
 from alfbuf.errors import DTypeError, FormatError, InvalidValueError, StructureError
 from alfbuf.nest.records import is_sequence
@@ -132,7 +132,7 @@ class Normalize(PlannedTransform):
                 scaled[path] = TensorSpec(leaf.shape, real_dtype(leaf.dtype))
         return record.with_specs(scaled)
 
-    def lower(self, source: Source, stage: Stage) -> Source:
+    def to_nodes(self, source: Source, stage: Stage) -> Source:
         statistics = self.moments(stage.record, stage.episodes).statistics
         places = self.scaled_paths(stage.record, stage.episodes)
 
@@ -223,7 +223,7 @@ class Normalize(PlannedTransform):
 
 def _require_scalable(record: Record, episodes: Episodes, path: str) -> None:
     spec = record.spec_at(path)
-    if is_object(spec):
+    if is_ragged_or_text(spec):
         raise DTypeError(f"Normalize cannot scale {path!r}, which is text or ragged")
     if spec.dtype.is_complex or path in (episodes.terminated, episodes.truncated):
         raise DTypeError(f"Normalize cannot scale {path!r}, a flag or a complex number")
@@ -237,7 +237,7 @@ def _require_scalable(record: Record, episodes: Episodes, path: str) -> None:
 def _require_scalable_as_next(record: Record, path: str, next_path: str) -> None:
     """Raises unless the stored leaf at `next_path` can be scaled by the statistics of `path`."""
     spec = record.spec_at(next_path)
-    if is_object(spec) or spec.dtype.is_complex or spec.shape != record.spec_at(path).shape:
+    if is_ragged_or_text(spec) or spec.dtype.is_complex or spec.shape != record.spec_at(path).shape:
         raise StructureError(
             f"Normalize would scale {next_path!r} as the next value of {path!r}, which needs real "
             f"numbers of the same shape, got {spec}. Episodes(..., next_observation=) can name "

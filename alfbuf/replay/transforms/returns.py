@@ -5,7 +5,7 @@ import math
 from typing import ClassVar
 
 from alfbuf import nest
-from alfbuf.byte_specs import is_object
+from alfbuf.byte_specs import is_ragged_or_text
 from alfbuf.engine.plan import (
     UNBOUNDED,
     AfterSteps,
@@ -84,7 +84,7 @@ class NStep(PlannedTransform):
                 added[key] = observation
         return nest.set_field(with_fields(self, spec, added), episodes.reward, reward)
 
-    def lower(self, source: Source, stage: Stage) -> Source:
+    def to_nodes(self, source: Source, stage: Stage) -> Source:
         record = stage.record
         episodes = stage.episodes
         steps = Steps(self.n, Setting(self, "gamma"), _changed_terminated(source, stage))
@@ -144,7 +144,7 @@ class EpisodeReturn(PlannedTransform):
         summed = _spec_of_summed_reward(Record(spec), episodes)
         return with_fields(self, spec, {"discounted_return": summed})
 
-    def lower(self, source: Source, stage: Stage) -> Source:
+    def to_nodes(self, source: Source, stage: Stage) -> Source:
         steps = Steps(
             UNBOUNDED,
             Setting(self, "gamma"),
@@ -166,7 +166,7 @@ def _changed_terminated(source: Source, stage: Stage) -> Node | None:
 def _spec_of_summed_reward(record: Record, episodes: Episodes) -> TensorSpec:
     """Returns the spec of a discounted sum of rewards, or raises if they cannot be summed."""
     reward = episodes.field(record, "reward").spec
-    if not isinstance(reward, TensorSpec) or is_object(reward):
+    if not isinstance(reward, TensorSpec) or is_ragged_or_text(reward):
         raise InvalidValueError(f"field {episodes.reward!r} must be one tensor, got {reward}")
     if reward.dtype.is_complex:
         raise DTypeError(f"field {episodes.reward!r} must be real, got {reward.dtype}")

@@ -196,13 +196,13 @@ class Transform(Part, abc.ABC):
 class PlannedTransform(Transform):
     """A transform that describes its output as the nodes of a plan, for the engine to run.
 
-    A subclass writes `lower` in place of `bind`. A node has a value at each row of an episode, and
-    is made from other nodes, down to the `Column`s of stored leaves. All kinds of node are defined
-    in alfbuf/engine/plan.py.
+    A subclass writes `to_nodes` in place of `bind`. A node has a value at each row of an episode,
+    and is made from other nodes, down to the `Column`s of stored leaves. All kinds of node are
+    defined in alfbuf/engine/plan.py.
     """
 
     @abc.abstractmethod
-    def lower(self, source: Source, stage: Stage) -> Source:
+    def to_nodes(self, source: Source, stage: Stage) -> Source:
         """Returns a function that gives the node for each leaf of `output_spec`, by its path.
 
         ``source(path)`` is the node for a leaf of `stage.record`, which is this transform's input.
@@ -232,7 +232,7 @@ class PlannedTransform(Transform):
         def input_node(path: str) -> Node:
             return Computed(lambda _, offsets: read(path, offsets))
 
-        output_node = functools.cache(self.lower(input_node, rows.stage))
+        output_node = functools.cache(self.to_nodes(input_node, rows.stage))
         return lambda path, offsets: rows.reading.value(output_node(path), offsets)
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from alfbuf import nest
-from alfbuf.byte_specs import is_object
+from alfbuf.byte_specs import is_ragged_or_text
 from alfbuf.engine.plan import Check, Computed, Node
 from alfbuf.engine.reading import HERE, Reading
 from alfbuf.errors import DTypeError, InvalidValueError, OutOfRangeError, ShapeError
@@ -232,7 +232,7 @@ class _BoundTransform:
         spec = self._declared.record.spec_at(path)
         shape = (len(self._rows.positions), offsets.shape[1], *spec.shape)
         dtype = spec.dtype
-        if is_object(spec):  # Text and ragged values pass through a transform as handles.
+        if is_ragged_or_text(spec):  # Text and ragged values pass through a transform as handles.
             shape = shape + HANDLE.shape
             dtype = HANDLE.dtype
         if values.shape != shape or values.dtype is not dtype:

@@ -33,7 +33,7 @@ def stop_in_a_copy(child, buffer):
     def is_caught():
         os.kill(child.pid, signal.SIGSTOP)
         until(child.is_stopped)
-        if child.pid in store.runtime.copiers() and store.lock.call(lambda: True, 0, False):
+        if child.pid in store.runtime.copying_threads() and store.lock.call(lambda: True, 0, False):
             return True
         os.kill(child.pid, signal.SIGCONT)
         return False

@@ -12,7 +12,7 @@ from alfbuf import ReplayBuffer, nest
 from alfbuf.replay import Prioritized
 from tests.faults import REAL, STEP, isolated, steps
 
-pytestmark = pytest.mark.usefixtures("twin")
+pytestmark = pytest.mark.usefixtures("engine_name")
 
 SINGLE = -1  # the observation of a step that `add` wrote; an episode's are 0, 1, 2
 

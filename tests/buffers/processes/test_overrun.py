@@ -78,7 +78,7 @@ def two_threads():
     assert ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_SOFT) == 0
 
 
-def test_threads_that_write_and_gather_large_rows_see_whole_ones(twin, two_threads):
+def test_threads_that_write_and_gather_large_rows_see_whole_ones(engine_name, two_threads):
     buffer = DataBuffer(ROW, 4)
     is_over = threading.Event()
     buffer.add_batch(np.zeros((4, *ROW.shape), np.int64))
@@ -121,7 +121,7 @@ def test_threads_move_large_items_through_a_queue_once_and_in_order():
             assert values == sorted(values)
 
 
-def test_a_child_forked_after_a_threaded_gather_can_make_one(twin, two_threads):
+def test_a_child_forked_after_a_threaded_gather_can_make_one(engine_name, two_threads):
     buffer = DataBuffer(ROW, 2)
     buffer.add_batch(np.ones((2, *ROW.shape), np.int64))
     assert buffer.get_batch(8).numpy().all()

@@ -19,9 +19,9 @@ FLAG = TensorSpec((), torch.bool)
 
 # Processes share a buffer, which is always on the C engine.
 every_runner = pytest.mark.parametrize(
-    ("twin", "runner"),
+    ("engine_name", "runner"),
     [("c", "processes"), ("c", "threads"), ("plain", "threads")],
-    indirect=["twin"],
+    indirect=["engine_name"],
 )
 
 
@@ -35,7 +35,7 @@ def run_together(runner, jobs):
 
 
 @every_runner
-def test_no_record_is_torn(twin, runner):
+def test_no_record_is_torn(engine_name, runner):
     # Over a megabyte, so that the copies give up the GIL.
     spec = {"first": TensorSpec((2**17,), torch.int64), "second": TensorSpec((9,), torch.int64)}
     buffer = DataBuffer(spec, 2, allow_multiprocess=runner == "processes")
@@ -55,7 +55,7 @@ def test_no_record_is_torn(twin, runner):
 
 
 @every_runner
-def test_writers_and_learners_each_use_every_feature(twin, runner):
+def test_writers_and_learners_each_use_every_feature(engine_name, runner):
     """An observation is 10 * episode + t. Episodes have 4 steps, each with a reward of 1."""
     buffer = ReplayBuffer(
         {"observation": NUMBER, "reward": TensorSpec(()), "terminated": FLAG, "truncated": FLAG},
@@ -103,7 +103,7 @@ def test_a_priority_set_in_one_process_steers_another():
 
 
 @pytest.mark.parametrize("shared", [True, False])
-def test_children_never_repeat_each_others_draws(twin, shared):
+def test_children_never_repeat_each_others_draws(engine_name, shared):
     buffer = DataBuffer(NUMBER, 1000, allow_multiprocess=shared, seed=0)
     buffer.add_batch(torch.arange(1000))
 
@@ -113,7 +113,7 @@ def test_children_never_repeat_each_others_draws(twin, shared):
     assert len({in_child(draw), in_child(draw), draw()}) == 3
 
 
-def test_a_private_buffer_stays_private_and_unlocked_in_a_child(twin):
+def test_a_private_buffer_stays_private_and_unlocked_in_a_child(engine_name):
     ring = RingBuffer(NUMBER, 1)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(ring.frozen().__enter__).result()

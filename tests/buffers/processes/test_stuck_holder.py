@@ -101,7 +101,7 @@ def test_a_rings_blocking_calls_give_up():
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["private", "shared"])
-def test_a_write_times_out_while_another_thread_has_the_lock(twin, shared):
+def test_a_write_times_out_while_another_thread_has_the_lock(engine_name, shared):
     buffer = ReplayBuffer(REAL, 1, allow_multiprocess=shared)
     with concurrent.futures.ThreadPoolExecutor(1) as pool, buffer.frozen():
         error = pool.submit(buffer.add, 1.0, timeout=0.1).exception(faults.PATIENCE)

@@ -115,7 +115,7 @@ def use_place(kind):
             yield Real()
             return
         place = Emulated()
-        patch.setattr(Streams, "take_turn", lambda _: place.graph is not None)
+        patch.setattr(Streams, "follow_last_call", lambda _: place.graph is not None)
         patch.setattr(Streams, "is_capturing", lambda _: place.graph is not None)
         patch.setattr(Streams, "capture", property(lambda _: place.graph and id(place.graph)))
         if kind.endswith("kernels"):

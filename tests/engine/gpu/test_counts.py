@@ -21,7 +21,7 @@ from alfbuf.replay import (
     Uniform,
 )
 from alfbuf.replay.batch_info import INFO_FIELDS
-from tests.conftest import use_twin
+from tests.conftest import use_engine
 from tests.engine.gpu.simulated import accelerator
 from tests.engine.gpu.test_devices import GOALS, closeness, reached
 from tests.replay.test_combinations import LAYOUTS
@@ -188,7 +188,7 @@ def test_a_compiled_round_gives_the_eager_samples_and_is_compiled_once():
     def make():
         transforms = [Normalize(), NStep(3, 0.9)]
         parts = {"episodes": "same_step", "selector": Prioritized(), "transforms": transforms}
-        with use_twin("plain"):
+        with use_engine("plain"):
             return ReplayBuffer(FIVE_FIELDS, 4, 8, seed=0, sync=False, **parts)
 
     def round_on(buffer, step):

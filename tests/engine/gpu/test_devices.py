@@ -24,7 +24,7 @@ from alfbuf.replay import (
     Recent,
     Scaler,
 )
-from tests.conftest import use_twin
+from tests.conftest import use_engine
 from tests.engine.gpu.simulated import accelerator
 from tests.feeding.steps import SPEC, STEP, counting
 
@@ -70,7 +70,7 @@ def placed(place):
         with accelerator() as gpu:
             yield {"device": gpu.device}, gpu.device.type
     elif place == "plain":
-        with use_twin("plain"):
+        with use_engine("plain"):
             yield {}, "cpu"
     elif place == "pinned":
         with pinning_on_any_machine():

@@ -9,7 +9,7 @@ from alfbuf import ReplayBuffer, errors
 from alfbuf.engine.device import drawing
 from alfbuf.replay import Prioritized
 from alfbuf.store import tensors
-from tests.conftest import use_twin
+from tests.conftest import use_engine
 from tests.replay.helpers import NUMBER, assert_frequencies
 
 REALS = pytest.mark.parametrize("real", [torch.float64, torch.float32])
@@ -21,7 +21,7 @@ def numbers(real, monkeypatch):
     monkeypatch.setattr(tensors, "widest_float", lambda device: real)
 
     def make(envs, length, **options):
-        with use_twin("plain"):
+        with use_engine("plain"):
             buffer = ReplayBuffer(NUMBER, envs, length, seed=0, **options)
         buffer.extend(torch.arange(envs * length).view(envs, length))
         return buffer

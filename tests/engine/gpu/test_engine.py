@@ -445,8 +445,26 @@ def test_no_tensor_outlives_a_compiled_call():
         view = compilable(buffer)
         run = operators._run
         with Results():
-            run(operators._add_batch, None, view._handle, nest.flatten(record), None, [], None)
-            run(operators._get_batch, None, view._handle, view._outline, 5, 2, "pad", 1, 2)
+            run(
+                operators._add_batch,
+                None,
+                view._buffer_number,
+                nest.flatten(record),
+                None,
+                [],
+                None,
+            )
+            run(
+                operators._get_batch,
+                None,
+                view._buffer_number,
+                view._format_json,
+                5,
+                2,
+                "pad",
+                1,
+                2,
+            )
     assert len(made) > 50 and all(storage.expired() for storage in made)
 
 

@@ -342,5 +342,7 @@ def test_a_compiled_call_uses_the_kernels_only_if_it_has_nothing_to_upload(place
     for length, is_rehearsed in ((None, True), (1, False)):
         launched.clear()
         window = length, "cross", 0, None
-        operators._run(operators._get_batch, None, view._handle, view._outline, 5, *window)
+        operators._run(
+            operators._get_batch, None, view._buffer_number, view._format_json, 5, *window
+        )
         assert ("make_sample" in launched) == is_rehearsed

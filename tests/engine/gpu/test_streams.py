@@ -120,7 +120,7 @@ def cuda(monkeypatch):
 
 def turn(cuda, order, handle):
     cuda.current = cuda.streams[handle]
-    return order.take_turn()
+    return order.follow_last_call()
 
 
 @pytest.mark.parametrize("current_device", [0, 1])
@@ -173,7 +173,7 @@ def outputs_seem_on_a_gpu(cuda, monkeypatch):
             self.internals = buffer.internals
             self.transforms = buffer.transforms
 
-    monkeypatch.setattr(prefetching, "parts_of", lambda buffer: [SeemsOnGpu(buffer)])
+    monkeypatch.setattr(prefetching, "buffers_and_readers_of", lambda buffer: [SeemsOnGpu(buffer)])
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: cuda.streams[1])
     monkeypatch.setattr(torch.cuda, "set_stream", lambda _: None)
 

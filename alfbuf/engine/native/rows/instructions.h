@@ -45,7 +45,7 @@ typedef struct {
     i64 shift;
     i64 first;
     i64 stride;
-    i64 taken;
+    i64 frame_count;
     i64 skips_final;
     i64 limit;
     i64 takes_last;
@@ -81,7 +81,7 @@ INLINE i64 last_offset(const Instruction *instruction, const RowInfo *row_info) 
 /* Carries out IS_PAD for one row of the batch. On a row that is padding itself, all frames are
  * false. */
 INLINE void mark_padding(const Instruction *instruction, const RowInfo *row_info, char *output) {
-    for (i64 frame = 0; frame < instruction->taken; frame++) {
+    for (i64 frame = 0; frame < instruction->frame_count; frame++) {
         i64 offset = instruction->first + frame * instruction->stride;
         bool is_outside =
             offset < row_info->to_first || offset > last_offset(instruction, row_info);

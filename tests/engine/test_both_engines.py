@@ -7,7 +7,7 @@ import torch
 from alfbuf import ReplayBuffer, RingBuffer, TensorSpec
 from alfbuf.engine import randomness
 from alfbuf.replay import Prioritized
-from alfbuf.store.store import KEY
+from alfbuf.store.generator import KEY
 
 
 def splitmix64(state, number):
@@ -28,18 +28,18 @@ def test_the_generator_is_splitmix64():
 
 @pytest.mark.parametrize("alpha", [0, 0.01, 0.6, 1, 2.5, 40])
 @pytest.mark.parametrize("scale", [1e-5, 1, 1e5])
-def test_weights_are_powers(twin, alpha, scale):
+def test_weights_are_powers(engine_name, alpha, scale):
     priorities = scale * np.geomspace(0.7, 1.5, 37)
     buffer = ReplayBuffer(TensorSpec(()), 1, 37, selector=Prioritized(alpha, eps=0), seed=0)
     buffer.extend(np.zeros((1, 37)))
     buffer.update_priority(0, np.arange(37), priorities)
-    maker = buffer.internals.sampler.kind(None, "cross", 0, None)
+    maker = buffer.internals.sampler.batch_maker(None, "cross", 0, None)
     wanted = sum(priority**alpha for priority in priorities.tolist())
     assert buffer.internals.sampler.masses(maker)[0] == pytest.approx(wanted, rel=1e-12)
 
 
 @pytest.mark.parametrize("max_length", [1, 2, 8, 9, 64, 70, 600])
-def test_a_row_of_no_weight_is_never_drawn_and_each_other_gets_its_share(twin, max_length):
+def test_a_row_of_no_weight_is_never_drawn_and_each_other_gets_its_share(engine_name, max_length):
     rng = np.random.default_rng(max_length)
     priorities = rng.choice([0, 0, 0, 1e-300, 1, 3], (3, max_length))
     priorities[1] = 0
@@ -58,7 +58,7 @@ def test_a_row_of_no_weight_is_never_drawn_and_each_other_gets_its_share(twin, m
 @pytest.mark.parametrize(
     "width", [0, 1, 2, 3, 4, 8, 9, 17, 33, 64, 65, 129, 256, 257, 7056, 40_001]
 )
-def test_rows_of_every_width_come_back_and_touch_no_other(twin, width, envs):
+def test_rows_of_every_width_come_back_and_touch_no_other(engine_name, width, envs):
     rows = np.random.default_rng(0).integers(256, size=(envs, 4, width), dtype=np.uint8)
     ring = RingBuffer(TensorSpec((width,), torch.uint8), envs, 4)
     for step in range(4):
@@ -77,7 +77,7 @@ def test_a_step_of_many_envs_lies_side_by_side():
 
 
 @pytest.mark.parametrize("width", [2048, 7056, 2111])
-def test_large_rows_in_a_ring_that_no_cache_holds(twin, width):
+def test_large_rows_in_a_ring_that_no_cache_holds(engine_name, width):
     rows = np.random.default_rng(0).integers(256, size=(2, 5, width), dtype=np.uint8)
     ring = RingBuffer(TensorSpec((width,), "uint8"), 2, 2**15)
     ring.extend(rows)

@@ -13,7 +13,7 @@ def deadline_of(timeout: float | None) -> float:
     return math.inf if seconds is None else time.monotonic() + seconds
 
 
-def slices(timeout: float | None, longest: float) -> Iterator[float]:
+def short_timeouts(timeout: float | None, longest: float) -> Iterator[float]:
     """Yields a timeout of at most `longest` seconds for each try, until `timeout` has run out.
 
     There is always a first try, even if `timeout` is 0.

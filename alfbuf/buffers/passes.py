@@ -397,7 +397,9 @@ class Pass(Generic[Batch]):
         """Numbers the valid anchors before each env's position in `stops`. Hold the lock."""
         plan = self._maker.plan
         stride = self._order.stride
-        crosses = plan.window.boundary == "cross" and plan.rule.behind + plan.rule.ahead > 0
+        crosses = (
+            plan.window.boundary == "cross" and plan.rule.window_behind + plan.rule.window_ahead > 0
+        )
         has_episodes = self._store.schema.endings is not None
         restarts_in_each_episode = stride > 1 and has_episodes and not crosses
         runs = self._valid.runs(self._rows, stops, restarts_in_each_episode)

@@ -200,13 +200,13 @@ class RingBuffer(torch.nn.Module):
     @property
     def nbytes(self) -> int:
         """The size of the storage in bytes, with the episode index and the priorities."""
-        self._follow_growth()
+        self._catch_up_with_growth()
         return self.internals.store.nbytes + self.internals.engine.own_bytes
 
     @property
     def max_bytes(self) -> int:
         """The room that compressed, ragged and text fields have now, as a part of `nbytes`."""
-        self._follow_growth()
+        self._catch_up_with_growth()
         return self.internals.store.schema.max_bytes
 
     @property
@@ -372,7 +372,7 @@ class RingBuffer(torch.nn.Module):
 
         A list gives a tensor. Anything else gives a value of its own type and shape.
         """
-        self._follow_growth()
+        self._catch_up_with_growth()
         positions = torch.tensor(pos) if isinstance(pos, Sequence) else pos
         return positions % self.internals.store.max_length
 
@@ -663,8 +663,8 @@ class RingBuffer(torch.nn.Module):
         self._output = device
         self._pins = device is not None and device.type == "cuda"
 
-    def _follow_growth(self) -> None:
-        """Takes up the sizes that other processes have given the rings, as taking the lock does."""
+    def _catch_up_with_growth(self) -> None:
+        """Maps the store again if another process has made it grow, which taking its lock does."""
         store = self.internals.store
         if store.can_grow:
             with store.lock:

@@ -76,8 +76,8 @@ class ValidAnchors:
             low, high = self.intervals()
         else:
             env_ids, first_rows, row_stops = rows
-            low = first_rows + self._rule.behind
-            high = row_stops - self._rule.ahead
+            low = first_rows + self._rule.window_behind
+            high = row_stops - self._rule.window_ahead
         if stops is not None:
             high = np.minimum(high, stops[env_ids])
         searched = _dense(np.stack([env_ids, low, high]))

@@ -18,6 +18,7 @@ from alfbuf.engine.interface import (
     IS_REAL,
     KEYED,
     LOCK_WAIT_SECONDS,
+    NEEDS_NO_DECODING,
     POSITION,
     REDRAW,
     ROW_INFO_WORDS,
@@ -298,7 +299,8 @@ class BatchMaker:
         for index, spec in enumerate(plan.record.specs):
             if index in leaves:
                 continue
-            reading.reads_handles = self.prepared.handles.get(index, -1) >= 0
+            stored_leaf = self.prepared.handles.get(index)
+            reading.reads_handles = stored_leaf not in (None, NEEDS_NO_DECODING)
             node = plan.outputs[index]
             if node is plan.terminated:  # It was computed above, and a user's code is slow.
                 leaf = dense_copy(reading.kept(node))
@@ -324,7 +326,9 @@ class BatchMaker:
         handles = [as_array(leaves[index]) for index in outputs]
         row_infos = row_infos.reshape(-1, ROW_INFO_WORDS)
         # Rows are evicted oldest first, so the lowest row that a sample may have read is checked.
-        lowest = row_infos[:, POSITION] + np.maximum(row_infos[:, TO_FIRST], -self.plan.rule.before)
+        lowest = row_infos[:, POSITION] + np.maximum(
+            row_infos[:, TO_FIRST], -self.plan.rule.reach_behind
+        )
         env_ids = row_infos[:, ENV]
         edits = row_infos[:, EDITS].copy()
         if not self.engine.read_values(stored_leaves, handles, arrays, env_ids, lowest, edits):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from alfbuf.byte_specs import RaggedSpec, TextSpec, block_of, is_ragged_or_text
+from alfbuf.engine.interface import NEEDS_NO_DECODING
 from alfbuf.engine.native import _host
 from alfbuf.engine.plan import Computed, Node, Plan, leaves_copied_by
 from alfbuf.errors import FormatError
@@ -41,7 +42,7 @@ def with_handles(schema: Schema, plan: Plan) -> tuple[Plan, dict[int, int]]:
         spec = specs[index]
         leaves = leaves_copied_by(node)
         if is_ragged_or_text(spec):  # Text and ragged values need no decoding.
-            handles[index] = -1
+            handles[index] = NEEDS_NO_DECODING
             specs[index] = TensorSpec(spec.shape + HANDLE.shape, HANDLE.dtype)
         elif leaves.isdisjoint(schema.byte_leaves):
             continue

@@ -48,6 +48,9 @@ EMPTY = 4  # There is nothing to draw or to take.
 HELD_BACK = 5  # The rate limiter makes the call wait.
 ENDED = 6  # The queue is closed, or the buffer is stopped.
 
+# This stands in `PreparedPlan.handles` for the leaf of a text or ragged output.
+NEEDS_NO_DECODING = -1
+
 # The bits of a mode.
 LIMITED = 1  # The rate limiter may hold the call back, unless the buffer is stopped.
 COUNTED = 2  # The rate limiter counts the anchors of this call as drawn.
@@ -140,7 +143,7 @@ class PreparedPlan(NamedTuple):
             anchors. Each call that draws writes the masses that it found here.
         code: Whatever else the engine needs. Only the engine that made it looks inside.
         handles: The indices of the outputs that first hold the handles of a byte field. Each maps
-            to the stored leaf whose values replace them, or to -1 for text and ragged values.
+            to the stored leaf whose values replace them, or to NEEDS_NO_DECODING.
         rewards: The output that a user's `reward_fn` completes, if there is one.
     """
 

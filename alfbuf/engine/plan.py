@@ -126,29 +126,30 @@ class AnchorRule(NamedTuple):
 
     A sample reads these rows:
 
-        ... before ... | ... behind ... | anchor | ... ahead ... | ... after ...
+        reach_behind | window_behind | anchor | window_ahead | reach_ahead
 
-    The rows `behind` and `ahead` make up the window, and must always be stored. The rows `before`
-    and `after` are read by transforms, which stop at an episode's edge and so may need fewer.
+    The window's rows must always be stored. The reaches are read by transforms, which stop at an
+    episode's edge and so may need fewer rows.
 
     Attributes:
-        behind: The number of rows before the anchor that must be stored, in whichever episode.
-        ahead: The number of rows after the anchor that must be stored, in whichever episode.
-        before: The number of further rows that must be stored before the window, unless the first
-            row of its episode is stored.
-        after: The number of further rows that must be stored after the window, unless its episode
-            has closed.
+        window_behind: The rows before the anchor that must be stored, in whichever episode.
+        window_ahead: The rows after the anchor that must be stored, in whichever episode.
+        reach_behind: The further rows that must be stored before the window, unless the first row
+            of its episode is stored.
+        reach_ahead: The further rows that must be stored after the window, unless its episode has
+            closed.
         is_within: Whether the whole window must lie in one episode.
         must_be_step: Whether the anchor must not be a final row.
         newest: If it is not 0, only that many of each env's newest rows can be anchors.
         must_be_first: Whether the anchor must be the first row of an episode. No plan sets this.
-        bars_cut: Whether no row of the window may lie in a cut episode. `after` is then UNBOUNDED.
+        bars_cut: Whether no row of the window may lie in a cut episode. `reach_ahead` is then
+            UNBOUNDED.
     """
 
-    behind: int = 0
-    ahead: int = 0
-    before: int = 0
-    after: int = 0
+    window_behind: int = 0
+    window_ahead: int = 0
+    reach_behind: int = 0
+    reach_ahead: int = 0
     is_within: bool = False
     must_be_step: bool = False
     newest: int = 0
@@ -156,24 +157,26 @@ class AnchorRule(NamedTuple):
     bars_cut: bool = False
 
     @classmethod
-    def of(cls, window: Window, before: int, after: int, bars_cut: bool = False) -> "AnchorRule":
-        """Returns the rule for a window whose rows each read `before` rows back and `after` on."""
-        behind = window.burn_in
-        ahead = window.length - 1
+    def of(
+        cls, window: Window, reach_behind: int, reach_ahead: int, bars_cut: bool = False
+    ) -> "AnchorRule":
+        """Returns the rule for a window whose rows each read so many rows back and ahead."""
+        window_behind = window.burn_in
+        window_ahead = window.length - 1
         if window.boundary == "pad":  # A padded window stops at the episode's edges too.
             return cls(
-                before=before + behind,
-                after=after + ahead,
+                reach_behind=reach_behind + window_behind,
+                reach_ahead=reach_ahead + window_ahead,
                 must_be_step=window.final_rows,
                 bars_cut=bars_cut,
             )
         return cls(
-            behind=behind,
-            ahead=ahead,
-            before=before,
-            after=after,
-            is_within=window.boundary == "within" and behind + ahead > 0,
-            must_be_step=window.final_rows and not ahead,
+            window_behind=window_behind,
+            window_ahead=window_ahead,
+            reach_behind=reach_behind,
+            reach_ahead=reach_ahead,
+            is_within=window.boundary == "within" and window_behind + window_ahead > 0,
+            must_be_step=window.final_rows and not window_ahead,
             bars_cut=bars_cut,
         )
 
@@ -405,10 +408,11 @@ class Computed:
     """The result of a Python function. Users' code enters a plan through this node.
 
     Attributes:
-        function: It is called as ``function(reading, offsets)``, and returns a new tensor
-            ``[N, k, *shape]``, as `Reading.value` does. The arguments are the `Reading` of
-            reading.py and an array, or else the `Reading` of device/reading.py and its
-            `SourceRows`. A function that cannot take the latter needs `Plan.needs_host`.
+        function: It is called as ``function(reading, rows)``, and returns a new tensor
+            ``[N, k, *shape]`` with a value for each of those rows. It gets the values of other
+            nodes at the same rows from ``reading.value(node, rows)``, which works on both engines.
+            On the host, `rows` is an array of offsets, and on a device it is a `SourceRows`. A
+            function that does anything else with `rows` therefore needs `Plan.needs_host`.
     """
 
     function: Callable[[Any, Any], torch.Tensor]

@@ -4,14 +4,14 @@ The host needs this for the outputs that pass through users' code. device/readin
 native/rows/instructions.h compute the same nodes.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from alfbuf.byte_specs import CompressedSpec, is_ragged_or_text
-from alfbuf.caching import cached_property
+from alfbuf.caching import Memo, cached_property
 from alfbuf.engine import interface, plan, randomness
 from alfbuf.engine.device.moments import scale_node
 from alfbuf.engine.interface import Engine
@@ -183,7 +183,7 @@ class Reading:
         self.row_infos = row_infos.reshape(-1, interface.ROW_INFO_WORDS)
         self.reads_handles = False
         self._pinned = pinned
-        self._cache: dict[Hashable, Any] = {}
+        self.memo = Memo()
 
         words = self.row_infos.T.copy()
         self.env_ids = words[interface.ENV]
@@ -220,20 +220,13 @@ class Reading:
         np.minimum(clipped, self._last_column, out=clipped)
         return clipped
 
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Returns the result of `make`, which is called only once for this batch and `key`."""
-        if key not in self._cache:
-            self._cache[key] = make()
-        result: T = self._cache[key]
-        return result
-
     def kept(self, node: plan.Node) -> torch.Tensor:
         """Returns the value of `node` at the rows themselves. It is cached, so do not change it."""
-        return self.once(node, lambda: self.value(node, HERE))
+        return self.memo.once(node, lambda: self.value(node, HERE))
 
     def close(self) -> None:
         """Empties the cache, which refers back to this object and would keep the store open."""
-        self._cache.clear()
+        self.memo.clear()
 
     def checked(self, name: str, result: object, spec: TensorSpec, count: int) -> torch.Tensor:
         """Converts what a user's function returned to a tensor ``[count, *spec.shape]``.
@@ -328,7 +321,7 @@ class Reading:
 
     def _scaled(self, node: plan.Scaled, values: torch.Tensor) -> torch.Tensor:
         # A whole batch is scaled by the statistics of one moment.
-        mean_and_std = self.once(
+        mean_and_std = self.memo.once(
             plan.Scaled, lambda: self.engine.statistics_to_scale_by(node.statistics)
         )
         if not self.engine.store.on_host:
@@ -397,7 +390,7 @@ class Reading:
     def _steps_taken(self, steps: plan.Steps, start: Array) -> _StepsTaken:
         """Counts the steps from the offsets `start`, ``[N, 1]``, on."""
         if start is HERE:
-            return self.once(steps, lambda: self._count_steps(steps, HERE))
+            return self.memo.once(steps, lambda: self._count_steps(steps, HERE))
         return self._count_steps(steps, start)
 
     def _count_steps(self, steps: plan.Steps, start: Array) -> _StepsTaken:

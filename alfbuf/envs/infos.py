@@ -34,7 +34,7 @@ def without_final_keys(info: Info) -> Info:
 
 
 def as_numpy(values: torch.Tensor | npt.ArrayLike) -> Array:
-    """Converts an array of any library to NumPy. bfloat16, which NumPy lacks, becomes float32."""
+    """Converts an array of any library to NumPy. A bfloat16 tensor becomes float32."""
     if not isinstance(values, torch.Tensor):
         return np.asanyarray(values)
     if values.dtype is torch.bfloat16:

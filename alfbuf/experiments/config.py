@@ -266,6 +266,7 @@ class _Loader:
         if statement.module.startswith("__gin__"):
             raise ConfigError("dynamic registration is not supported; use @gin.configurable")
         if statement.module in _EXTRA_OF_MODULE:
+            # gin imports it too, but its error would not name the extra to install.
             with needs_extra(_EXTRA_OF_MODULE[statement.module]):
                 importlib.import_module(statement.module)
         try:

@@ -125,7 +125,10 @@ def _describe_buffer(title: str, state: StateDict, bindings: dict[str, str]) -> 
 
 
 def _as_saved(state: StateDict) -> SavedBuffer:
-    """Works out a buffer's schema from its ``state_dict``, whose keys docs/formats.md describes."""
+    """Wraps a buffer's ``state_dict`` for a report, with a schema that is worked out from its keys.
+
+    docs/formats.md describes those keys.
+    """
     check_version(int(state[VERSION_KEY]), VERSION, "its buffer")
     rings = entries_under(DATA, state)
     # Each ring is [num_envs, max_length, ...]. If they disagree, the unpacking raises.

@@ -88,8 +88,8 @@ def _nearest_cut_row(maker: BatchMaker, env: int, anchor: int) -> int | None:
     """Returns the window's position that is nearest to its anchor and in a cut episode, if any."""
     store = maker.engine.store
     rule = maker.plan.rule
-    first = max(anchor - rule.behind, store.oldest[env])
-    stop = min(anchor + rule.ahead + 1, store.next[env])
+    first = max(anchor - rule.window_behind, store.oldest[env])
+    stop = min(anchor + rule.window_ahead + 1, store.next[env])
     positions = np.arange(first, stop, dtype=np.int64)
     is_cut = store.index.episode_bounds(np.full_like(positions, env), positions).is_cut
     return _nearest(positions[is_cut], anchor) if is_cut.any() else None

@@ -115,8 +115,8 @@ def get_episodes(
     group_count = single_steps.plan.groups
     # This admits the first step of each episode that is closed, not cut, and stored from its start.
     rule = AnchorRule(
-        before=UNBOUNDED,
-        after=UNBOUNDED,
+        reach_behind=UNBOUNDED,
+        reach_ahead=UNBOUNDED,
         must_be_step=store.index.final_rows,
         must_be_first=True,
         bars_cut=True,

@@ -198,6 +198,8 @@ class ReplayBuffer(RingBuffer):
         """
         if type(env_ids) is int:  # To the engine, a bare int means that leaves have no env axis.
             env_ids = [env_ids]
+        if timeout is not None:
+            timeout = as_timeout(timeout)
         engine = self.internals.engine
         status = engine.append(batch, env_ids, LIMITED, final_observation, priorities, None)
         if status != DONE:
@@ -220,6 +222,8 @@ class ReplayBuffer(RingBuffer):
         """
         if type(env_id) is not int:
             env_id = as_count("env_id", env_id, 0)
+        if timeout is not None:
+            timeout = as_timeout(timeout)
         engine = self.internals.engine
         status = engine.append(step, env_id, LIMITED, final_observation, priorities, None)
         if status != DONE:
@@ -305,7 +309,8 @@ class ReplayBuffer(RingBuffer):
             groups: P, to split the envs into P equal runs, and draw a batch from each.
             fields: the paths of the only outputs to make. A `Map` then gets only those.
             timeout: the most seconds to wait for data and for the limiter. By default it waits for
-                as long as it takes if there is a limiter, and not at all if there is none.
+                as long as it takes if there is a limiter, and not at all if there is none. Only a
+                shared buffer waits.
 
         Returns:
             The batch and its `BatchInfo`. The batch's leaves are ``[B, ...]`` for single steps, and

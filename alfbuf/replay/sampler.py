@@ -285,8 +285,8 @@ class Sampler:
             was_overrun = self._scope and status == REFUSED
             return BUSY if was_overrun else status
 
-        # Nobody can add to a private buffer meanwhile. But timeout=0 never sleeps, so it can still
-        # end in the timeout error that its caller expects.
+        # Only a shared buffer waits for data, since nobody else can add to a private one. A call
+        # with timeout=0 never sleeps. It counts as waiting, so that it raises a WaitTimeoutError.
         wants_to_wait = timeout is not None or self._rate_limiter is not None
         waits_for_data = wants_to_wait and (engine.store.is_shared or timeout == 0)
         waits_for = (EMPTY, HELD_BACK) if waits_for_data else (HELD_BACK,)

@@ -46,7 +46,7 @@ def as_count(name: str, value: object, minimum: int = 1, maximum: int = 2**62) -
         count = operator.index(value) if hasattr(value, "__index__") else None
     except TypeError:
         count = None
-    if count is None or isinstance(value, bool):
+    if count is None or isinstance(value, bool) or getattr(value, "dtype", None) is torch.bool:
         raise DTypeError(f"{name} must be an integer, got {value!r}")
     if count < minimum:
         raise InvalidValueError(f"{name} must be at least {minimum}, got {count}")

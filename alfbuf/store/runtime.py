@@ -84,7 +84,7 @@ def cache_words(schema: Schema) -> int:
 
 
 def _array_sizes(schema: Schema) -> dict[str, int]:
-    """Returns the int64 words of each array, in the order in which they lie in memory.
+    """Returns the length of each int64 array, in the order in which they lie in memory.
 
     The arrays that depend on `max_length` come last, so the others stay in place when it grows.
     """
@@ -93,7 +93,7 @@ def _array_sizes(schema: Schema) -> dict[str, int]:
         "lock": lock.LOCK_BYTES // _WORD_BYTES,
         "signals": SIGNALS,
         "limiter": 3,  # the state of the `RateLimiter`
-        "agreed": 2 * _AGREED_SETTINGS,
+        "agreed": 2 * _AGREED_SETTINGS,  # See `AgreedSettings`.
         "leases": LEASES * _LEASE_BYTES // _WORD_BYTES,
         "furthest_positions": envs,
         "edits": envs,

@@ -9,7 +9,8 @@ import pytest
 import alfbuf
 import alfbuf.experiments  # which registers the parts with gin
 from alfbuf import ReplayBuffer, TensorSpec, replay
-from alfbuf.replay import NStep, Prioritized, part
+from alfbuf.errors import FieldError
+from alfbuf.replay import Chunk, FrameStack, NStep, Prioritized, part
 from alfbuf.replay.part import Part, describe, is_built_in, rebuild
 
 EXPORTED = [getattr(replay, name) for name in replay.__all__]
@@ -59,3 +60,10 @@ def test_no_other_class_is_rebuilt(name):
 
     with pytest.raises(KeyError, match=name):
         rebuild({"part": name, "with": {}})
+
+
+@pytest.mark.parametrize("field", [None, "", 3])
+@pytest.mark.parametrize("make", [lambda f: FrameStack(f, 2), lambda f: Chunk(f, [0])])
+def test_a_field_must_be_a_path(make, field):
+    with pytest.raises(FieldError, match="field: expected a path"):
+        make(field)

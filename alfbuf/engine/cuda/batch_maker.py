@@ -142,10 +142,10 @@ class CudaBatchMaker(DeviceBatchMaker):
         ]
         return structs.SamplePlan(
             groups=plan.groups,
-            behind=rule.behind,
-            ahead=rule.ahead,
-            before=rule.before,
-            after=rule.after,
+            window_behind=rule.window_behind,
+            window_ahead=rule.window_ahead,
+            reach_behind=rule.reach_behind,
+            reach_ahead=rule.reach_ahead,
             is_within=rule.is_within,
             must_be_step=rule.must_be_step,
             bars_cut=rule.bars_cut,

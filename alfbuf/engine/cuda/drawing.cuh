@@ -24,10 +24,10 @@ struct Instruction;
 /* This holds `SamplePlan` and `SampleCall` of structs.py, the info's fields, and the outputs. */
 struct Sample {
     i64 groups;
-    i64 behind;
-    i64 ahead;
-    i64 before;
-    i64 after;
+    i64 window_behind;
+    i64 window_ahead;
+    i64 reach_behind;
+    i64 reach_ahead;
     i64 is_within;
     i64 must_be_step;
     i64 bars_cut;
@@ -77,22 +77,23 @@ struct Masses {
 /* Returns the positions between which an env's anchors of this pool lie. */
 DEVICE Interval interval_of(const Buffer &buffer, const Sample &call, int pool, i64 env) {
     const i64 next = cursor(buffer, NEXT, env);
-    i64 high = call.after ? larger(next - call.after, cursor(buffer, OPEN_FROM, env)) : next;
+    i64 high =
+        call.reach_ahead ? larger(next - call.reach_ahead, cursor(buffer, OPEN_FROM, env)) : next;
     i64 low = oldest(buffer, env);
-    if (call.before && low < next) {
+    if (call.reach_behind && low < next) {
         const Episode episode = episode_of(buffer, row_of(buffer, env, low));
-        if (episode.begin < low) low = smaller(low + call.before, episode.last + 1);
+        if (episode.begin < low) low = smaller(low + call.reach_behind, episode.last + 1);
     }
-    low += call.behind;
+    low += call.window_behind;
     if (pool > 0) low = larger(low, next - *call.shares[pool - 1].steps);
-    return {low, larger(high - call.ahead, low)};
+    return {low, larger(high - call.window_ahead, low)};
 }
 
 /* Says whether the window at `anchor` keeps to the episodes that it may lie in. All its rows must
  * be stored. */
 DEVICE bool is_window_allowed(const Buffer &buffer, const Sample &call, RingPosition anchor) {
-    const i64 first = anchor.position - call.behind;
-    const i64 last = anchor.position + call.ahead;
+    const i64 first = anchor.position - call.window_behind;
+    const i64 last = anchor.position + call.window_ahead;
     if (call.is_within)
         return buffer.episode_rows[row_near(buffer, anchor, first)] ==
                buffer.episode_rows[row_near(buffer, anchor, last)];
@@ -114,7 +115,8 @@ DEVICE bool is_anchor(const Buffer &buffer, const Sample &call, Interval interva
     const i64 position = call.must_be_step ? marked : marked & ~FINAL;
     if (position < interval.low || position >= interval.high) return false;
     if (call.bars_cut && is_cut(buffer, env * buffer.max_length + slot, position)) return false;
-    return call.behind + call.ahead == 0 || is_window_allowed(buffer, call, {env, position, slot});
+    return call.window_behind + call.window_ahead == 0 ||
+           is_window_allowed(buffer, call, {env, position, slot});
 }
 
 DEVICE double weight_of(const Buffer &buffer, const Sample &call, int pool, i64 row) {

@@ -259,8 +259,7 @@ class CudaEngine(DeviceEngine):
                 return faults
         all_envs_got_rows = not (write.env_ids or is_captured)
         if all_envs_got_rows:
-            host_copy.fewest_rows += write.time
-            host_copy.may_restart = False
+            host_copy.note_rows_for_all_envs(write.time)
         return []
 
     # Updating priorities

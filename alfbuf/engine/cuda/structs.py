@@ -146,10 +146,10 @@ class SamplePlan(NamedTuple):
     """
 
     groups: int
-    behind: int
-    ahead: int
-    before: int
-    after: int
+    window_behind: int
+    window_ahead: int
+    reach_behind: int
+    reach_ahead: int
     is_within: bool
     must_be_step: bool
     bars_cut: bool

@@ -31,21 +31,21 @@ def interval_of(index: Index, rule: AnchorRule, newest: torch.Tensor | None) -> 
     """
     cursors = index.cursors
     high = cursors.next
-    if rule.after:  # The rows of closed episodes need nothing that is still to come.
-        high = torch.maximum(high - rule.after, cursors.open_from)
-    if rule.ahead:
-        high = high - rule.ahead
-    if not (rule.before or rule.behind or newest is not None):
+    if rule.reach_ahead:  # The rows of closed episodes need nothing that is still to come.
+        high = torch.maximum(high - rule.reach_ahead, cursors.open_from)
+    if rule.window_ahead:
+        high = high - rule.window_ahead
+    if not (rule.reach_behind or rule.window_behind or newest is not None):
         return Interval(None, high)
 
     low = index.oldest(cursors)
-    if rule.before:
+    if rule.reach_behind:
         oldest_episode = index.episodes_at(index.episode_rows[index.rows_in(cursors, low)])
         lacks_its_start = (oldest_episode.begin < low) & (low < cursors.next)
-        first_with_history = torch.minimum(low + rule.before, oldest_episode.last + 1)
+        first_with_history = torch.minimum(low + rule.reach_behind, oldest_episode.last + 1)
         low = torch.where(lacks_its_start, first_with_history, low)
-    if rule.behind:
-        low = low + rule.behind
+    if rule.window_behind:
+        low = low + rule.window_behind
     if newest is not None:
         low = torch.maximum(low, cursors.next - newest)
     return Interval(low, high)
@@ -79,13 +79,15 @@ def valid_rows(
 
     if rule.is_within:  # The first and the last row of the window must be in one episode.
         episode_rows = index.by_slot(index.episode_rows)
-        is_valid &= episode_rows.roll(rule.behind, 1) == episode_rows.roll(-rule.ahead, 1)
-    elif (may_have_drops or rule.bars_cut) and rule.behind + rule.ahead > 0:
+        is_valid &= episode_rows.roll(rule.window_behind, 1) == episode_rows.roll(
+            -rule.window_ahead, 1
+        )
+    elif (may_have_drops or rule.bars_cut) and rule.window_behind + rule.window_ahead > 0:
         # The window may cross into another episode, which must not be dropped or cut either.
         is_barred = marked_positions >= BARRED
         if is_cut is not None:
             is_barred |= is_cut
-        is_valid &= _count_in_windows(is_barred, rule.behind, rule.ahead) == 0
+        is_valid &= _count_in_windows(is_barred, rule.window_behind, rule.window_ahead) == 0
     return is_valid
 
 

@@ -217,7 +217,12 @@ class DeviceEngine(Engine):
         )
 
     def write(self, call: Call, write: Write) -> list[Fault]:
-        """Makes a write, unless the call reads back some faults. Returns those faults."""
+        """Stages a write in `call`, and commits it if its checks pass.
+
+        Returns:
+            The checks that failed, in which case nothing has changed. A deferred call cannot know
+            them, and so returns none. Its commit then does nothing on the device if one failed.
+        """
         host_copy = self.host_copy
         self.state.writer.append(call, write, host_copy.may_restart, self.may_have_drops(call))
         if faults := call.read_faults():
@@ -226,8 +231,7 @@ class DeviceEngine(Engine):
         call.commit()
         all_envs_got_rows = write.env_ids is None and not (call.may_be_refused or call.is_captured)
         if all_envs_got_rows:
-            host_copy.fewest_rows += write.time
-            host_copy.may_restart = False
+            host_copy.note_rows_for_all_envs(write.time)
         return []
 
     def _append_unconverted(
@@ -389,7 +393,7 @@ class DeviceEngine(Engine):
         """Says whether the host knows, without reading back, that every group has an anchor."""
         if self.state.index.has_episodes or plan.draw_rule.beta or call.is_captured:
             return False
-        return self.host_copy.fewest_rows > plan.rule.behind + plan.rule.ahead
+        return self.host_copy.fewest_rows > plan.rule.window_behind + plan.rule.window_ahead
 
     def undo_draw(self) -> None:
         """Takes the generator back by one call, so that a draw that failed has changed nothing."""

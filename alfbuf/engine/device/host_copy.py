@@ -94,6 +94,11 @@ class HostCopy:
         """Notes that the device has drawn, which moves the generator and may leave a fault."""
         self._lacks_cursors = True
 
+    def note_rows_for_all_envs(self, count: int) -> None:
+        """Notes that a write has surely given every env `count` rows, and so ended any restart."""
+        self.fewest_rows += count
+        self.may_restart = False
+
     def note_write(self) -> None:
         """Notes that the device has added rows."""
         self._lacks_cursors = True

@@ -29,7 +29,11 @@ class Moments:
         self.sums = torch.zeros(3, statistics.size, dtype=real, device=device)
 
     def mean_and_std(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns two new tensors ``[statistics.size]``. Before any step, they are 0 and 1."""
+        """Returns what to subtract and what to divide by, as new tensors ``[statistics.size]``.
+
+        For a range, those are its middle and half its width. The second is at least `min_std`.
+        Before any step, they are 0 and 1.
+        """
         if self.statistics.is_range:
             count, low, high = self.sums
             std = (high - low) / 2

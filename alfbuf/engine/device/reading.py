@@ -1,11 +1,11 @@
 """Computing the nodes of a plan at the rows of a batch. plan.py says what each node means."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
-from alfbuf.caching import cached_property
+from alfbuf.caching import Memo, cached_property
 from alfbuf.engine import plan
 from alfbuf.engine.device.constants import Constants
 from alfbuf.engine.device.index import EpisodeEntries, Index
@@ -15,8 +15,6 @@ from alfbuf.engine.device.windows import LocatedRows
 from alfbuf.specs import TensorSpec
 from alfbuf.store import tensors
 from alfbuf.store.store import Store
-
-T = TypeVar("T")
 
 _REWARDS_AT_ONCE = 2**24
 
@@ -114,7 +112,7 @@ class Reading:
         self._inputs = inputs
         self._moments = moments
         self._located = located
-        self._cache: dict[Hashable, Any] = {}
+        self.memo = Memo()
 
     @property
     def episode(self) -> EpisodeEntries:
@@ -143,20 +141,13 @@ class Reading:
         """Which rows get a new goal, ``[N]``."""
         return self.goals.is_relabelled[:, 0]
 
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Returns the result of `make`, which is called only once for this batch and `key`."""
-        if key not in self._cache:
-            self._cache[key] = make()
-        result: T = self._cache[key]
-        return result
-
     def kept(self, node: plan.Node) -> torch.Tensor:
         """Returns the value of `node` at the rows themselves. It is cached, so do not change it."""
-        return self.once(node, lambda: self.value(node, self.here))
+        return self.memo.once(node, lambda: self.value(node, self.here))
 
     def close(self) -> None:
         """Empties the cache, which refers back to this object and would hold on to memory."""
-        self._cache.clear()
+        self.memo.clear()
 
     def clip(self, sources: SourceRows) -> torch.Tensor:
         """Returns the offsets ``[N, k]`` of `sources`, which lie within the episodes already."""
@@ -227,7 +218,7 @@ class Reading:
     def _mean_and_std(self, statistics: plan.Statistics) -> tuple[torch.Tensor, torch.Tensor]:
         if not statistics.fixed:
             assert self._moments
-            return self.once(plan.Scaled, self._moments.mean_and_std)
+            return self.memo.once(plan.Scaled, self._moments.mean_and_std)
         means, stds = statistics.fixed
         real = self._constants.real
         return self._constants.uploaded(means, real), self._constants.uploaded(stds, real)
@@ -312,7 +303,7 @@ class Reading:
             offsets = (0, *range(self._most_steps_of(steps) + 1))
             return self.at(self._positions_near(self.here, offsets), are_ahead=True)
 
-        return self.once(("rows by count", steps), find)
+        return self.memo.once(("rows by count", steps), find)
 
     def _steps_in_chunks(
         self, steps: plan.Steps, sources: SourceRows
@@ -333,7 +324,7 @@ class Reading:
             yield offsets, self.at(self._positions_near(sources, offsets), are_ahead=True)
 
     def _steps_taken(self, steps: plan.Steps, sources: SourceRows) -> _StepsTaken:
-        return self.once((steps, sources), lambda: self._count_steps(steps, sources))
+        return self.memo.once((steps, sources), lambda: self._count_steps(steps, sources))
 
     def _count_steps(self, steps: plan.Steps, sources: SourceRows) -> _StepsTaken:
         stop = self.episode.last + 1 if steps.takes_last else self.episode.steps_stop
@@ -354,13 +345,15 @@ class Reading:
 
     def _last_step(self, steps: plan.Steps) -> SourceRows:
         counts = self._steps_taken(steps, self.here).counts
-        return self.once(("last step", steps), lambda: self._rows_by_count(steps).gather(counts))
+        return self.memo.once(
+            ("last step", steps), lambda: self._rows_by_count(steps).gather(counts)
+        )
 
     def _last_step_terminated(self, steps: plan.Steps) -> torch.Tensor:
         """Says whether the last step terminated, ``[N, 1]``. With no steps, it may say either."""
         terminated = self._steps_taken(steps, self.here).terminated
         if terminated is not None:
             return terminated
-        return self.once(
+        return self.memo.once(
             ("terminated", steps), lambda: self.stored_terminated(self._last_step(steps))
         )

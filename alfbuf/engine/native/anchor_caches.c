@@ -103,8 +103,8 @@ static void exclude_logged_drops(const Store *store, const AnchorCache *cache,
     for (i64 number = seen_drops; number < count_drops(store); number++) {
         DroppedEpisode drop = store->drop_log->newest[number % LOGGED_DROPS];
         Interval affected = {
-            .low = max64(drop.begin - rule->ahead, cache->low[drop.env]),
-            .high = min64(drop.stop + rule->behind, cache->high[drop.env]),
+            .low = max64(drop.begin - rule->window_ahead, cache->low[drop.env]),
+            .high = min64(drop.stop + rule->window_behind, cache->high[drop.env]),
         };
         exclude_episodes(cache, &store->index, rule, drop.env, affected);
     }

@@ -7,7 +7,8 @@ static AnchorCache cache_for(const Binding *binding, PyObject *rule) {
     return current_cache(&binding->store, array_data(rule), NULL);
 }
 
-/* Fills in the interval of positions in which each env's valid anchors lie. */
+/* Fills in the interval of positions in which each env's valid anchors lie. It goes from `low` up
+ * to, but not including, `high`. */
 int call_find_intervals(Binding *binding, Scratch *scratch, PyObject *rule, PyObject *low_array,
                         PyObject *high_array) {
     const Index *index = &binding->store.index;

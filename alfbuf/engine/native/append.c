@@ -12,8 +12,9 @@
 #include "rows/checksums.h"
 #include "write.h"
 
-/* `may_get_final_row` is 0 or 1. It has this value, which also counts as true, while the write that
- * clears it is being committed. */
+/* An env's `may_get_final_row` is true if its episode was cut off, as by a load, just when a final
+ * row was due. Its next row may then be that final row. While the write that clears the flag is
+ * being committed, the flag has this value, which also counts as true in case the writer dies. */
 enum { BEING_CLEARED = 2 };
 
 enum {
@@ -57,8 +58,8 @@ static bool has_room_for_rows(Write *write) {
     return !is_full && !write->needed.wraps;
 }
 
-/* Sets each env's `first_position`, and the write's `is_new_writer`. Rows go after any that other
- * writers are still copying, and `follows_claim` then becomes true.
+/* Sets each env's `first_position`, and the write's `may_be_new_writer`. Rows go after any that
+ * other writers are still copying, and `follows_claim` then becomes true.
  *
  * Returns FULL if it would overwrite rows and may not, REFUSED if another writer has interrupted an
  * episode, and BUSY if it needs slots that somebody is still copying to or from.
@@ -71,7 +72,7 @@ static Status assign_positions(Write *write, i64 pin, bool *follows_claim) {
     const bool has_claims = store->signals[LEASES_IN_USE];
     const bool may_overwrite = !(write->mode & NO_OVERWRITE);
     EnvWrite *const end = write->env_writes + write->env_count;
-    bool is_new_writer = false;
+    bool may_be_new_writer = false;
     bool is_blocked = false;
     for (EnvWrite *env_write = write->env_writes; env_write < end; env_write++) {
         i64 env = env_write->env;
@@ -86,10 +87,10 @@ static Status assign_positions(Write *write, i64 pin, bool *follows_claim) {
         i64 lowest_kept = stop_position(env_write) - index.max_length;
         if (!may_overwrite && lowest_kept > *cursor(&index, OLDEST, env)) return FULL;
         is_blocked |= lowest_kept > pin;
-        is_new_writer |= last_writers[env] != own_id;
+        may_be_new_writer |= last_writers[env] != own_id;
     }
-    write->is_new_writer = is_new_writer;
-    if (is_new_writer && was_interrupted(write)) return REFUSED;
+    write->may_be_new_writer = may_be_new_writer;
+    if (may_be_new_writer && was_interrupted(write)) return REFUSED;
     return is_blocked ? BUSY : DONE;
 }
 
@@ -99,6 +100,7 @@ static Status assign_positions(Write *write, i64 pin, bool *follows_claim) {
 static Status claim_positions(Write *write, Claim *claim) {
     const Store *store = write->store;
     if (write->mode & NO_OVERWRITE && store->signals[QUEUE_CLOSED]) return ENDED;
+    /* Python raises for an inherited copy, and marks a clean folder as dirty before any write. */
     if (store->signals[IS_INHERITED] || *store->is_clean) return REFUSED;
     InFlight others = reap_and_sum_leases(store);
     if (store->grows && !has_room_for_rows(write)) return TOO_SMALL;
@@ -365,7 +367,7 @@ static void commit(const Write write) {
     Journal journal = {.indices = store->journal_indices, .values = store->journal_values};
     if (store->priorities.base) set_priorities(write);
     if (write.env_bytes) commit_bytes(&write);
-    if (write.is_new_writer && has_episodes(&index)) {
+    if (write.may_be_new_writer && has_episodes(&index)) {
         for (i64 i = 0; i < write.env_count; i++)
             if (write.env_writes[i].length) take_over_env(store, write.env_writes[i].env);
     }
@@ -431,7 +433,7 @@ static Status commit_in_turn(Write *write, Claim claim) {
     const Store *store = write->store;
     Status turn;
     if (!wait_for_turn(write, claim, &turn)) return BUSY;
-    write->is_new_writer = true; /* Another writer may have come while the lock was released. */
+    write->may_be_new_writer = true; /* Another writer may have come while the lock was released. */
     Status status = turn == DONE && !was_interrupted(write) ? DONE : BUSY;
     if (write->mode & NO_OVERWRITE && store->signals[QUEUE_CLOSED]) status = ENDED;
     if (status == DONE) {

@@ -53,7 +53,7 @@ bool init_batch(Binding *binding, Scratch *scratch, PyObject *prepared, PyObject
 /* draws.c and online.c */
 Status refresh_anchors(Batch *batch);
 void draw_anchors(const Batch *batch, i64 from, i64 to, bool keeps_valid);
-void keep_anchors(const Batch *batch);
+void describe_given_anchors(const Batch *batch);
 void draw_online(const Batch *batch);
 void set_importance_weights(const Batch *batch);
 

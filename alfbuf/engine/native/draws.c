@@ -144,10 +144,11 @@ static void set_probabilities(const Batch *batch, i64 group, AnchorInfo *anchors
     const AnchorCache *all = &batch->caches[ALL_ANCHORS];
     double inverse_mass = 1 / total_mass(batch, ALL_ANCHORS, group);
     for (AnchorInfo *anchor = anchors; anchor < anchors + count; anchor++) {
-        double weight = 1;
+        double sampling_weight = 1;
         if (all->weights)
-            weight = *weight_of(all, anchor->env, slot_of(&batch->store->index, anchor->position));
-        anchor->probability = weight * inverse_mass;
+            sampling_weight =
+                *weight_of(all, anchor->env, slot_of(&batch->store->index, anchor->position));
+        anchor->probability = sampling_weight * inverse_mass;
         anchor->weight = 1;
     }
     /* Each share takes its ratio of what the earlier ones leave, so the last is mixed in first. */
@@ -196,8 +197,9 @@ void draw_anchors(const Batch *batch, i64 from, i64 to, bool keeps_valid) {
     }
 }
 
-/* Sets the seeds and probabilities of a batch whose anchors are given, and are all valid. */
-void keep_anchors(const Batch *batch) {
+/* Fills in the rest of the AnchorInfos of a batch whose anchors are given, and are all valid: their
+ * seeds, their probabilities, and importance weights of 1. */
+void describe_given_anchors(const Batch *batch) {
     for (i64 sample = 0; sample < batch->count; sample++)
         batch->anchor_infos[sample].seed = subkey(batch->key, sample);
     for (i64 group = 0; group < batch->prepared->groups; group++)

@@ -57,9 +57,10 @@ static ByteValue *read_video_frames(Scratch *scratch, PyObject *const *items, i6
     return values;
 }
 
-/* Reads the array of a compressed field. Its values are encoded later, by `encode_write`. */
-static ByteValue *read_uncompressed(Scratch *scratch, PyObject *leaf, const LeafFormat *format,
-                                    LeadingAxes *leading) {
+/* Points a ByteValue at each plain row that a caller gave for a compressed field. They are encoded
+ * later, by `encode_write`. */
+static ByteValue *read_values_to_compress(Scratch *scratch, PyObject *leaf,
+                                          const LeafFormat *format, LeadingAxes *leading) {
     const char *data = read_leaf(scratch, leaf, format, leading);
     if (!data) return NULL;
     i64 count = count_leading_rows(leading);
@@ -67,7 +68,7 @@ static ByteValue *read_uncompressed(Scratch *scratch, PyObject *leaf, const Leaf
     ByteValue *values = scratch_alloc(scratch, count, sizeof(ByteValue));
     if (!values) return NULL;
     for (i64 i = 0; i < count; i++)
-        set_value(&values[i], data + i * size, size, false);
+        set_value(&values[i], data + i * size, size, /* is_encoded */ false);
     return values;
 }
 
@@ -133,7 +134,7 @@ const char *read_byte_leaf(Scratch *scratch, PyObject *leaf, const LeafFormat *f
     } else if (encoded) {
         values = read_encoded(scratch, encoded, count_leading_rows(leading));
     } else if (format->storage == COMPRESSED) {
-        values = read_uncompressed(scratch, leaf, format, leading);
+        values = read_values_to_compress(scratch, leaf, format, leading);
     } else {
         values = read_nested_lists(scratch, leaf, format, leading);
     }

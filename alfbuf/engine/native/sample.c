@@ -66,7 +66,8 @@ static Status check_can_draw(Batch *batch, long mode) {
     Verdict verdict = admit_draw(limiter, rows_added(&store->index), batch->count);
     if (status == REFUSED || verdict == TOO_LARGE) return REFUSED;
     if (status == EMPTY) {
-        /* Writers may be waiting for this batch, which needs more rows. So one of them may pass. */
+        /* This batch needs more rows, but the limiter may be holding the writers back until it is
+         * drawn. One write is let past the limiter, or both sides would wait for ever. */
         if (verdict == ADMITTED && !limiter->notes->may_pass) {
             lock_notify(store->lock);
             limiter->notes->may_pass = true;
@@ -116,7 +117,7 @@ static Index take_snapshot(Binding *binding) {
 INLINE bool was_overrun(const Batch *batch, i64 sample) {
     const RowInfo *rows = batch->row_infos + sample * batch->window_rows;
     i64 lowest = rows[0].position;
-    i64 reach = batch->prepared->rule.before;
+    i64 reach = batch->prepared->rule.reach_behind;
     if (reach) {
         for (i64 i = 0; i < batch->window_rows; i++)
             lowest = min64(lowest, rows[i].position + max64(rows[i].to_first, -reach));
@@ -124,8 +125,9 @@ INLINE bool was_overrun(const Batch *batch, i64 sample) {
     return !is_intact(batch->store, rows[0].env, lowest, rows[0].edits);
 }
 
-/* Returns the first sample that was overrun, or the batch's count if none was. It takes its structs
- * by value, so that the compiler need not read them again after each atomic load. */
+/* Returns the first sample that was overrun, or the batch's count if none was. The caller issues an
+ * acquire fence first. It takes its structs by value, so that the compiler need not read them again
+ * after each atomic load. */
 static i64 first_overrun(Batch batch, const Store store) {
     batch.store = &store;
     i64 sample = 0;
@@ -194,7 +196,7 @@ static void choose_anchors_and_unlock(const Batch *batch, AnchorSource source) {
     if (source == DRAWN && batch->prepared->first_undrawn)
         draw_online(batch);
     else if (source == GIVEN)
-        keep_anchors(batch);
+        describe_given_anchors(batch);
     else if (batch->weighting)
         draw_anchors(batch, 0, batch->count, keeps_valid);
     else

@@ -83,7 +83,7 @@ class Agent(nn.Module, abc.ABC):
     def set_extra_state(self, state: StateDict) -> None:
         states = state.get(OPTIMIZERS_KEY)
         if states is None:
-            # Format 1 held only `self.optimizer`, which may now be found under another path.
+            # A run folder of format 1 held only `self.optimizer`, and did not say by which path.
             paths = [path for path, each in find_optimizers(self).items() if each is self.optimizer]
             states = dict.fromkeys(paths, state["optimizer"])
         load_optimizers(self, states)

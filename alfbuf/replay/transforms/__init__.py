@@ -17,17 +17,27 @@ To add a built-in transform:
 1. Write a dataclass that subclasses `PlannedTransform` in a new file here, and decorate it with
    `part.built_in`, so that files can store it. Its fields are its settings, which must be numbers,
    strings, or tuples of those. Give them checks in `_CHECKS`. frame_stack.py is a short example.
-2. Write `to_nodes`, which gives the node for each leaf. Write `output_spec` if it changes the spec,
-   and `reach` if it reads other rows. Set `keeps_flags = True` unless it changes `terminated`.
-3. If it changes the observation, follow next_observation.py. If some order of transforms would give
-   wrong samples, refuse that in `check_order` or `check_followed_by`, or in overlaps.py.
-4. If no node does what it needs, wrap a Python function in `Computed`. Set `needs_host = True`, so
-   that the function gets its offsets as NumPy arrays on a GPU too. A new kind of node is faster,
-   but every engine has to learn it: engine/plan.py, engine/reading.py, and the code in
+2. Write `to_nodes`, which gives the node for each leaf. Write `output_spec` if it changes the spec;
+   `with_fields` in transform.py adds fields. Set `keeps_flags = True` unless it changes
+   `terminated`.
+3. Write `reach` if it reads other rows. Nothing checks the reach of nodes. One that is too short
+   gives wrong values next to evicted rows, so test it on a ring that has wrapped.
+4. If it changes or copies the observation, follow next_observation.py. Any order of transforms is
+   allowed unless one of them refuses it. So think of `Hindsight` and `Normalize` coming later, and
+   refuse what would give wrong samples: in `check_order` for the transforms before yours, and in
+   `check_followed_by` for those after it. overlaps.py has the built-in pairs that clash on a field.
+5. If no node does what it needs, wrap a Python function in `Computed`. For example, this reads
+   `node` one row back, on both engines:
+
+       one_back = Frames(node, range(-1, 0))
+       Computed(lambda reading, rows: reading.value(one_back, rows).squeeze(2))
+
+   A function that works out offsets of its own also needs `needs_host = True`. A new kind of node
+   is faster, but every engine has to learn it: engine/plan.py, engine/reading.py, and the code in
    engine/native/, engine/device/ and engine/cuda/.
-5. If a setting may be assigned later, list it in `ADJUSTABLE`, give it an index in
+6. If a setting may be assigned later, list it in `ADJUSTABLE`, give it an index in
    replay/settings.py, and put a `Setting` in the node, not the number.
-6. Export the class from alfbuf/replay/__init__.py. That also puts it on the API page, and makes it
+7. Export the class from alfbuf/replay/__init__.py. That also puts it on the API page, and makes it
    known to gin.
-7. Add a brute-force version of it to tests/replay/model_parts.py, and a row to docs/transforms.md.
+8. Add a brute-force version of it to tests/replay/model_parts.py, and a row to docs/transforms.md.
 """

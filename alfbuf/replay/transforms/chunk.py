@@ -20,6 +20,7 @@ from alfbuf.replay.transforms.transform import (
     Source,
     Stage,
     Transform,
+    as_path,
     with_axis,
     with_fields,
     wrong_order_error,
@@ -46,12 +47,6 @@ def _as_offsets(name: str, value: object) -> tuple[int, ...]:
     return tuple(offsets.tolist())
 
 
-def _as_path(name: str, value: object) -> str:
-    if not (isinstance(value, str) and value):
-        raise FieldError(f"{name}: expected a path such as 'action', got {value!r:.80}")
-    return value
-
-
 @built_in
 @dataclasses.dataclass
 class Chunk(PlannedTransform):
@@ -74,7 +69,7 @@ class Chunk(PlannedTransform):
     offsets: Sequence[int]
 
     keeps_flags = True
-    _CHECKS: ClassVar = {"field": _as_path, "offsets": _as_offsets}
+    _CHECKS: ClassVar = {"field": as_path, "offsets": _as_offsets}
 
     def reach(self, episodes: Episodes) -> tuple[float, float]:
         # A window can begin on a final row, whose chunk comes from the step before it.

@@ -17,7 +17,7 @@ from alfbuf.replay.transforms.next_observation import (
     require_matching_next,
     stored_next_paths,
 )
-from alfbuf.replay.transforms.transform import PlannedTransform, Source, Stage, with_axis
+from alfbuf.replay.transforms.transform import PlannedTransform, Source, Stage, as_path, with_axis
 from alfbuf.store.inputs import as_count
 from alfbuf.store.record import Record
 
@@ -43,7 +43,7 @@ class FrameStack(PlannedTransform):
     size: int
 
     keeps_flags = True
-    _CHECKS: ClassVar = {"size": functools.partial(as_count, maximum=MAX_FRAMES)}
+    _CHECKS: ClassVar = {"field": as_path, "size": functools.partial(as_count, maximum=MAX_FRAMES)}
 
     def reach(self, episodes: Episodes) -> tuple[float, float]:
         return self.size - 1, 0

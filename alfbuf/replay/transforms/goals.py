@@ -210,7 +210,7 @@ class GoalNodes:
             anchors = np.flatnonzero(uses_sampler)[reading.window.burn_in :: rows_per_window]
             # The sampler is called once for a batch, and all the leaves share its result.
             call_sampler = functools.partial(self._call_sampler, sampler, reading, anchors)
-            result = reading.once((self, index), call_sampler)[path]
+            result = reading.memo.once((self, index), call_sampler)[path]
             sampled = _checked(reading, f"the sampler's {path!r}", result, goals, anchors.shape)
             # Each row that uses the sampler gets the goal of its window. The others keep theirs.
             window_of_row = np.maximum(uses_sampler.cumsum() - 1, 0) // rows_per_window

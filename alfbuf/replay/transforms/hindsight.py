@@ -260,7 +260,8 @@ class GoalEnvReward:
         Args:
             achieved: the goals that the steps achieved, as tensors ``[n, ...]``.
             desired: the goals that they were to reach, as tensors ``[n, ...]``.
-            infos: the info of each step. None stands for empty ones.
+            infos: the info of each step. None stands for empty ones. If the env asks for a key
+                that an info lacks, that raises, unless this was made with ``info=None``.
         """
         goals = nest.map_structure(lambda leaf: leaf.numpy(force=True), (achieved, desired))
         if infos is None:

@@ -43,7 +43,11 @@ def stored_next_paths(record: Record, episodes: Episodes, paths: Iterable[str]) 
     Leaves that are not in the observation, or whose next value is not stored, are left out.
     """
     next_path_of = next_paths(record, episodes)
-    return {path: next_path_of[path] for path in paths if next_path_of.get(path) in record.indices}
+    return {
+        path: next_path_of[path]
+        for path in paths
+        if path in next_path_of and next_path_of[path] in record.indices
+    }
 
 
 def is_in_observation(record: Record, episodes: Episodes, field: str) -> bool:

@@ -139,7 +139,7 @@ class Transform(Part, abc.ABC):
         """Declares how far from a row this transform reads. By default it reads only the row.
 
         An anchor is valid only if that many rows are stored, or else the edge of its episode is.
-        The reaches of a buffer's transforms add up. A read beyond the reach raises.
+        The reaches of a buffer's transforms add up. A read beyond the reach in `bind` raises.
 
         Args:
             episodes: the buffer's layout.
@@ -257,7 +257,9 @@ def wrong_order_error(earlier: Transform, later: Transform, reason: str) -> Inva
 def with_fields(transform: Transform, spec: Nest, fields: dict[str, Nest]) -> Nest:
     """Returns `spec` with the `fields` that a transform adds, which are nested specs by path.
 
-    It raises if `spec` has one of them already, or if its fields have no names.
+    It raises if `spec` has one of them already, or if its fields have no names. No dict is made on
+    the way to a field: ``"a.b"`` becomes one flat key unless ``"a"`` is there. So to nest fields,
+    add ``{"a": {}}`` first, as `Chunk` does for ``is_pad``.
     """
     name = type(transform).__name__
     if not has_names(spec):
@@ -277,3 +279,10 @@ def with_axis(record: Record, paths: Iterable[str], size: int) -> Nest:
         spec = record.spec_at(path)
         changed[path] = spec.replace(shape=(size, *spec.shape))
     return record.with_specs(changed)
+
+
+def as_path(name: str, value: object) -> str:
+    """Checks the setting `name` of a transform, which has to be the path of a field."""
+    if not (isinstance(value, str) and value):
+        raise FieldError(f"{name}: expected a path such as 'action', got {value!r:.80}")
+    return value

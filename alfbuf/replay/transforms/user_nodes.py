@@ -124,7 +124,7 @@ class UserNodes:
                 self._transform, self._source, self._stage, self._declared, reading
             )
 
-        return reading.once(self, bind)
+        return reading.memo.once(self, bind)
 
 
 def has_terminated_flag(record: Record, episodes: Episodes) -> bool:
@@ -224,7 +224,7 @@ class _BoundTransform:
             return self._transform.bind(self._checked_read_input, self._rows, reading.rng)
 
         # The reading keeps that function. Here it would make a cycle, and so hold the store open.
-        read = reading.once(self, bind)
+        read = reading.memo.once(self, bind)
         self._asked_offsets = offsets
         values = read(path, offsets)
         if not isinstance(values, torch.Tensor):

@@ -11,10 +11,10 @@
 
 /* The mirror of `AnchorRule` in plan.py, which explains each field. */
 typedef struct {
-    i64 behind;
-    i64 ahead;
-    i64 before;
-    i64 after;
+    i64 window_behind;
+    i64 window_ahead;
+    i64 reach_behind;
+    i64 reach_ahead;
     i64 is_within;
     i64 must_be_step;
     i64 newest;
@@ -52,15 +52,15 @@ INLINE Interval anchor_interval(const Index *index, const AnchorRule *rule, i64 
     i64 next = *cursor(index, NEXT, env);
     i64 low = *cursor(index, OLDEST, env);
     i64 high = next;
-    if (rule->before && low < high) {
+    if (rule->reach_behind && low < high) {
         EpisodeBounds oldest = episode_bounds(index, env, low);
-        if (oldest.begin < low) low = min64(low + rule->before, oldest.stop);
+        if (oldest.begin < low) low = min64(low + rule->reach_behind, oldest.stop);
     }
-    if (rule->after && *cursor(index, PHASE, env) != CLOSED)
-        high = clamp(high - rule->after, *cursor(index, OPENED_AT, env), high);
-    low += rule->behind;
+    if (rule->reach_ahead && *cursor(index, PHASE, env) != CLOSED)
+        high = clamp(high - rule->reach_ahead, *cursor(index, OPENED_AT, env), high);
+    low += rule->window_behind;
     if (rule->newest) low = max64(low, next - rule->newest);
-    return (Interval){.low = low, .high = max64(high - rule->ahead, low)};
+    return (Interval){.low = low, .high = max64(high - rule->window_ahead, low)};
 }
 
 /* Returns whether a rule can exclude rows inside the interval. */
@@ -73,8 +73,8 @@ INLINE Interval allowed_rows(const AnchorRule *rule, EpisodeBounds episode) {
     Interval allowed = {.low = episode.begin, .high = episode.stop};
     if (rule->must_be_step && episode.has_final_row) allowed.high--;
     if (rule->is_within) {
-        allowed.low += rule->behind;
-        allowed.high = min64(allowed.high, episode.stop - rule->ahead);
+        allowed.low += rule->window_behind;
+        allowed.high = min64(allowed.high, episode.stop - rule->window_ahead);
     }
     if (rule->must_be_first) allowed.high = min64(allowed.high, episode.begin + 1);
     return allowed;
@@ -113,12 +113,12 @@ INLINE void compute_weights(const AnchorCache *cache, const Index *index, const 
 INLINE void exclude_episodes(const AnchorCache *cache, const Index *index, const AnchorRule *rule,
                              i64 env, Interval among) {
     if (among.low >= among.high) return;
-    i64 position = among.low - rule->behind;
-    while (position < among.high + rule->ahead) {
+    i64 position = among.low - rule->window_behind;
+    while (position < among.high + rule->window_ahead) {
         EpisodeBounds episode = episode_bounds(index, env, position);
         if (is_dropped(index, env, position) || (rule->bars_cut && is_cut(index, env, position))) {
-            i64 low = max64(episode.begin - rule->ahead, among.low);
-            i64 high = min64(episode.stop + rule->behind, among.high);
+            i64 low = max64(episode.begin - rule->window_ahead, among.low);
+            i64 high = min64(episode.stop + rule->window_behind, among.high);
             mark_positions(cache, index, env, low, high, false);
         }
         position = max64(episode.stop, position + 1);

@@ -152,6 +152,7 @@ setup(
         "optree>=0.13",
         "torch>=2.7",
         "tqdm>=4.66",
+        "typing-extensions>=4.10",
     ],
     extras_require=EXTRAS,
     entry_points={"console_scripts": ["alfbuf = alfbuf.cli:main"]},

@@ -18,6 +18,7 @@ from alfbuf import limits, nest
 from alfbuf.errors import BoundsError, DTypeError, InvalidValueError, ShapeError
 from alfbuf.nest.records import as_nest
 from alfbuf.nest.structure import Nest, describe_path
+from alfbuf.typing import TensorLike
 
 __all__ = ["BoundedTensorSpec", "TensorSpec", "spec_like"]
 
@@ -123,7 +124,7 @@ class TensorSpec:
         return cls(tensor.shape[from_dim:], tensor.dtype)
 
     @classmethod
-    def from_array(cls, array: npt.ArrayLike, from_dim: int = 0) -> Self:
+    def from_array(cls, array: TensorLike, from_dim: int = 0) -> Self:
         """Returns the spec of `array`, a NumPy array or scalar, less its first `from_dim` axes."""
         values = np.asarray(array)
         return cls(values.shape[from_dim:], values.dtype)
@@ -263,8 +264,8 @@ class BoundedTensorSpec(TensorSpec):
         self,
         shape: Sequence[int],
         dtype: DTypeLike = torch.float32,
-        minimum: npt.ArrayLike = 0,
-        maximum: npt.ArrayLike = 1,
+        minimum: TensorLike = 0,
+        maximum: TensorLike = 1,
     ) -> None:
         super().__init__(shape, dtype)
         object.__setattr__(self, "minimum", self._as_bound("minimum", minimum))
@@ -330,7 +331,7 @@ class BoundedTensorSpec(TensorSpec):
         values = (1 - fraction) * low + fraction * high  # `high - low` could overflow.
         return np.asarray(np.clip(values, low, high), low.dtype)
 
-    def _as_bound(self, name: str, value: npt.ArrayLike) -> npt.NDArray[Any]:
+    def _as_bound(self, name: str, value: TensorLike) -> npt.NDArray[Any]:
         """Checks the bound called `name`, and returns it as a read-only array of this dtype."""
         try:
             given = np.asarray(value)

@@ -7,14 +7,23 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 import torch
+from typing_extensions import TypeAliasType
+
+# The first three are made with `TypeAliasType`, so that `help` shows their names in a signature,
+# and not all their members.
 
 # Env ids, positions or indices, as a caller may give them: one, or an array of any shape.
-Integers: TypeAlias = (
-    int | np.integer | npt.NDArray[np.integer] | torch.Tensor | Sequence["Integers"]
+Integers = TypeAliasType(
+    "Integers", int | np.integer | npt.NDArray[np.integer] | torch.Tensor | Sequence["Integers"]
 )
 
 # Real numbers, such as priorities, as a caller may give them.
-Numbers: TypeAlias = float | np.number | npt.NDArray[np.number] | torch.Tensor | Sequence["Numbers"]
+Numbers = TypeAliasType(
+    "Numbers", float | np.number | npt.NDArray[np.number] | torch.Tensor | Sequence["Numbers"]
+)
+
+# A tensor, or anything that NumPy can make an array of.
+TensorLike = TypeAliasType("TensorLike", torch.Tensor | npt.ArrayLike)
 
 # A value that `json.dumps` takes.
 Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None

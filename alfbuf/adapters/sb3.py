@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from alfbuf import nest
@@ -26,6 +25,7 @@ from alfbuf.specs import NUMPY_DTYPES, TensorSpec
 from alfbuf.store.inputs import as_count
 from alfbuf.store.tensors import to_device
 from alfbuf.system.memory import Array
+from alfbuf.typing import TensorLike
 
 with needs_extra("sb3"):
     from gymnasium import spaces
@@ -36,7 +36,7 @@ with needs_extra("sb3"):
 
 __all__ = ["SB3ReplayBuffer"]
 
-_Observation: TypeAlias = npt.ArrayLike | Mapping[str, npt.ArrayLike]
+_Observation: TypeAlias = TensorLike | Mapping[str, TensorLike]
 _Infos: TypeAlias = Sequence[Mapping[str, Any]]
 
 _BOOL = NUMPY_DTYPES[torch.bool]
@@ -120,9 +120,9 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         self,
         obs: _Observation,
         next_obs: _Observation,
-        action: npt.ArrayLike,
-        reward: npt.ArrayLike,
-        done: npt.ArrayLike,
+        action: TensorLike,
+        reward: TensorLike,
+        done: TensorLike,
         infos: _Infos,
     ) -> None:
         """Adds one transition for each env. Values are broadcast and cast, as SB3's are.
@@ -241,7 +241,7 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
             return {key: each.convert(obs[key], argument) for key, each in converters.items()}
         return converters.convert(obs, argument)
 
-    def _split_done(self, done: npt.ArrayLike, infos: _Infos) -> tuple[Array, Array, Array | None]:
+    def _split_done(self, done: TensorLike, infos: _Infos) -> tuple[Array, Array, Array | None]:
         """Turns SB3's `done` into ``terminated``, ``truncated`` and the fractional dones.
 
         Each is ``[n_envs]``. The last has the values that are neither 0 nor 1, and zeros elsewhere.
@@ -365,7 +365,7 @@ class FieldConverter:
         is_observation = path.partition(".")[0] == "observation" and spec.shape != (1,)
         self.most_axes = spec.ndim if is_observation else math.inf
 
-    def convert(self, value: npt.ArrayLike, argument: str) -> Array:
+    def convert(self, value: TensorLike, argument: str) -> Array:
         """Returns what SB3 would store, which is what NumPy's assignment makes of `value`.
 
         `argument` names the value in an error.
@@ -387,7 +387,7 @@ class FieldConverter:
         return broadcast
 
 
-def _as_array(value: npt.ArrayLike) -> Array:
+def _as_array(value: TensorLike) -> Array:
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     if value.dtype is torch.bfloat16:  # which NumPy lacks

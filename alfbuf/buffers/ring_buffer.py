@@ -454,7 +454,8 @@ class RingBuffer(torch.nn.Module):
             path: names a leaf or a sub-nest, as in `get_field`.
             env_ids: the env of each step.
             positions: the position of each step. These broadcast with `env_ids`.
-            values: the new values, whose leaves have the broadcast shape before their own.
+            values: the new values, whose leaves have the broadcast shape before their own. They do
+                not broadcast themselves, so each step needs a value.
 
         Raises:
             FieldError: if there is no such field.

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium
 import numpy as np
-import numpy.typing as npt
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from torch import nn
@@ -24,6 +23,7 @@ from alfbuf.envs.sending import is_shared_buffer, shared_objects_in
 from alfbuf.errors import InvalidValueError
 from alfbuf.nest.structure import Nest
 from alfbuf.system.memory import Array
+from alfbuf.typing import TensorLike
 
 EnvFactory: TypeAlias = Callable[[], gymnasium.Env[Any, Any]]
 
@@ -75,7 +75,7 @@ def copy_to_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array.copy())
 
 
-def copy_to_array(action: torch.Tensor | npt.ArrayLike) -> Array:
+def copy_to_array(action: TensorLike) -> Array:
     """Returns `action` as an array. It is a copy, since an action may be a view of the weights."""
     if isinstance(action, torch.Tensor):
         action = action.numpy(force=True)

@@ -2,24 +2,21 @@
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 
 from alfbuf.errors import DTypeError, InvalidValueError, ShapeError
 from alfbuf.store.inputs import as_fraction, as_number
-
-# One value for each step of a rollout, ``[envs, T]``.
-Steps = torch.Tensor | ArrayLike
+from alfbuf.typing import TensorLike
 
 _INTEGER_OF_SAME_SIZE = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 @torch.no_grad()
 def gae(
-    rewards: Steps,
-    values: Steps,
-    next_values: Steps,
-    terminated: Steps,
-    truncated: Steps,
+    rewards: TensorLike,
+    values: TensorLike,
+    next_values: TensorLike,
+    terminated: TensorLike,
+    truncated: TensorLike,
     gamma: float,
     lam: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -59,12 +56,12 @@ def gae(
 
 @torch.no_grad()
 def vtrace(
-    rewards: Steps,
-    values: Steps,
-    next_values: Steps,
-    terminated: Steps,
-    truncated: Steps,
-    log_ratios: Steps,
+    rewards: TensorLike,
+    values: TensorLike,
+    next_values: TensorLike,
+    terminated: TensorLike,
+    truncated: TensorLike,
+    log_ratios: TensorLike,
     gamma: float,
     rho_max: float = 1,
     c_max: float = 1,
@@ -108,7 +105,7 @@ def vtrace(
     return rho * (errors + gamma * next_corrections), values + corrections
 
 
-def _as_tensor(name: str, steps: Steps) -> torch.Tensor:
+def _as_tensor(name: str, steps: TensorLike) -> torch.Tensor:
     if isinstance(steps, torch.Tensor):
         return steps
     if isinstance(steps, np.ndarray):
@@ -121,7 +118,7 @@ def _as_tensor(name: str, steps: Steps) -> torch.Tensor:
         raise DTypeError(f"{name} must be real numbers [envs, T], got {steps!r:.80}") from None
 
 
-def _as_values(values: Steps) -> torch.Tensor:
+def _as_values(values: TensorLike) -> torch.Tensor:
     """Returns `values` as a tensor ``[envs, T]`` of at least the precision of float32."""
     tensor = _as_tensor("values", values)
     if tensor.ndim != 2:
@@ -129,7 +126,9 @@ def _as_values(values: Steps) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _tensor_like(values: torch.Tensor, name: str, steps: Steps, dtype: torch.dtype) -> torch.Tensor:
+def _tensor_like(
+    values: torch.Tensor, name: str, steps: TensorLike, dtype: torch.dtype
+) -> torch.Tensor:
     """Returns `steps` as a tensor on the device of `values`, whose exact shape it must have."""
     tensor = _as_tensor(name, steps).to(values.device, dtype)
     if tensor.shape != values.shape:
@@ -139,7 +138,7 @@ def _tensor_like(values: torch.Tensor, name: str, steps: Steps, dtype: torch.dty
     return tensor
 
 
-def _flags_like(values: torch.Tensor, name: str, flags: Steps) -> torch.Tensor:
+def _flags_like(values: torch.Tensor, name: str, flags: TensorLike) -> torch.Tensor:
     """Returns `flags` as bools, with the device and shape of `values`.
 
     The numbers 0 and 1 are accepted too. Any others are most likely an argument out of place.
@@ -151,11 +150,11 @@ def _flags_like(values: torch.Tensor, name: str, flags: Steps) -> torch.Tensor:
 
 
 def _td_errors(
-    rewards: Steps,
+    rewards: TensorLike,
     values: torch.Tensor,
-    next_values: Steps,
-    terminated: Steps,
-    truncated: Steps,
+    next_values: TensorLike,
+    terminated: TensorLike,
+    truncated: TensorLike,
     gamma: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns each step's TD error, and a bit mask of the steps that the next column continues."""

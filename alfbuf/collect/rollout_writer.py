@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from alfbuf import nest
@@ -16,6 +15,7 @@ from alfbuf.errors import DTypeError, InvalidValueError, ShapeError, StructureEr
 from alfbuf.nest.structure import Nest, join_path
 from alfbuf.specs import NUMPY_DTYPES, TensorSpec
 from alfbuf.system.memory import Array
+from alfbuf.typing import TensorLike
 
 
 class RolloutWriter:
@@ -123,7 +123,7 @@ class RolloutWriter:
         return map_arrays(torch.from_numpy, stacked)
 
 
-def _spec_of_one_row(batch: torch.Tensor | npt.ArrayLike) -> TensorSpec:
+def _spec_of_one_row(batch: TensorLike) -> TensorSpec:
     return TensorSpec.from_tensor(torch.as_tensor(batch), from_dim=1)
 
 

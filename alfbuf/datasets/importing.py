@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy.typing as npt
 import torch
 
 from alfbuf.datasets.importers import arrays as flat_arrays
@@ -20,7 +19,7 @@ from alfbuf.nest.fields import has_field
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.replay_buffer import ReplayBuffer
-from alfbuf.typing import PathLike
+from alfbuf.typing import PathLike, TensorLike
 
 if TYPE_CHECKING:
     import minari
@@ -30,7 +29,7 @@ def from_arrays(
     arrays: Nest,
     *,
     episodes: Episodes | str,
-    episode_ends: npt.ArrayLike | None = None,
+    episode_ends: TensorLike | None = None,
     compress: str | None = None,
     progress: bool = False,
     **settings: Any,

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from alfbuf.system.memory import Array
+from alfbuf.typing import TensorLike
 
 # What gymnasium's `reset` and `step` return last.
 Info: TypeAlias = dict[str, Any]
@@ -33,7 +33,7 @@ def without_final_keys(info: Info) -> Info:
     return {key: value for key, value in info.items() if key not in FINAL_KEYS}
 
 
-def as_numpy(values: torch.Tensor | npt.ArrayLike) -> Array:
+def as_numpy(values: TensorLike) -> Array:
     """Converts an array of any library to NumPy. A bfloat16 tensor becomes float32."""
     if not isinstance(values, torch.Tensor):
         return np.asanyarray(values)

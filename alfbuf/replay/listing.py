@@ -5,7 +5,7 @@ holds arrays.
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 import torch
@@ -47,7 +47,10 @@ class EpisodeList(_EpisodeColumns):
     """The episodes that `list_episodes` found, env by env and oldest first.
 
     Each attribute is a tensor with one value for each of the N episodes, and `len` gives N. Every
-    call that takes episodes takes such a list. Unpacking it gives all attributes but `is_cut`.
+    call that takes episodes takes such a list. To get some of the episodes, use `select`.
+
+    It is a named tuple, so looping over it or unpacking it gives its attributes, all but `is_cut`,
+    and not its episodes. Indexing it raises.
 
     Attributes:
         env_ids: the env of each episode.
@@ -65,6 +68,14 @@ class EpisodeList(_EpisodeColumns):
 
     def __len__(self) -> int:
         return len(self.begins)
+
+    def __getitem__(self, index: object) -> NoReturn:
+        # A tuple's own would give attributes. ``listed[:2]`` would be the env ids and the begins,
+        # which name all episodes, where the caller meant two of them.
+        raise DTypeError(
+            f"an EpisodeList cannot be indexed: for some episodes, call select({index!r:.80}), "
+            "and for a column, use its name, such as begins"
+        )
 
     @classmethod
     def _make(cls, columns: Iterable[torch.Tensor]) -> "EpisodeList":  # type: ignore[override]

@@ -467,7 +467,7 @@ class ReplayBuffer(RingBuffer):
         Args:
             env_ids: the env of each step, such as a batch's ``info.env_ids``.
             positions: the position of each step. These broadcast with `env_ids`.
-            priorities: the new priorities, in the broadcast shape.
+            priorities: the new priorities, in the broadcast shape. A last axis of 1 is ignored.
 
         Raises:
             InvalidValueError: if a priority is negative or not finite, or the selector takes none.

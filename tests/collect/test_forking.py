@@ -73,7 +73,7 @@ def test_a_child_that_finds_torchs_generator_locked_is_forked_again(monkeypatch)
     def fork_in_a_draw_at_first(*arguments):
         with monkeypatch.context() as patch:
             if False not in verdicts:
-                patch.setattr(forking, "_GAP_PATIENCE", 0)
+                patch.setattr(forking, "_GAP_WAIT_SECONDS", 0)
             verdicts.append(fork(*arguments))
         return verdicts[-1] and False in verdicts
 

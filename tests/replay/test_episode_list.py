@@ -5,8 +5,10 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
-from alfbuf import ReplayBuffer
+from alfbuf import ReplayBuffer, nest
+from alfbuf.data import from_arrays
 from alfbuf.errors import DTypeError, InvalidValueError, OutOfRangeError, ShapeError
 from alfbuf.replay import EpisodeList
 from tests.replay.helpers import STEP, episode
@@ -123,3 +125,16 @@ def test_errors_show_select(call):
     with pytest.raises((InvalidValueError, OutOfRangeError), match=r"select\(3\)"):
         call(buffer)
     assert len(buffer.list_episodes().begins) == 4
+
+
+@pytest.mark.parametrize("index", [0, -1, slice(2), slice(2, None), [0, 1]])
+def test_indexing_raises_since_two_columns_would_name_every_episode(index):
+    values = np.arange(12.0)
+    buffer = from_arrays({"observation": values}, episodes="no_final", episode_ends=[3, 6, 9, 12])
+    listed = buffer.list_episodes()
+    with pytest.raises(TypeError, match="call select"):
+        listed[index]
+    assert buffer.reader(listed.select(slice(2))).statistics()["observation"].count == 6
+    assert pickle.loads(pickle.dumps(listed)).begins.tolist() == [0, 3, 6, 9]
+    assert nest.map_structure(torch.clone, listed).lengths.tolist() == [3] * 4
+    assert tree_map(torch.clone, listed).lengths.tolist() == [3] * 4

@@ -41,7 +41,7 @@ def to_lerobot(
     buffer wait while this runs. If it fails, nothing is written.
 
     Args:
-        buffer: one with `episodes`, in any layout. Transforms are not applied.
+        buffer: a `ReplayBuffer` with `episodes`, in any layout. Transforms are not applied.
         path: a new folder, which appears only once it is whole.
         fps: the steps in a second; by default ``buffer.metadata["fps"]``.
         episodes: the only ones to write, such as ``buffer.list_episodes().select(mask)``.
@@ -128,7 +128,7 @@ def to_minari(
     use the buffer wait while this runs. If it fails, no dataset is left.
 
     Args:
-        buffer: one with `episodes`, in any layout. Transforms are not applied.
+        buffer: a `ReplayBuffer` with `episodes`, in any layout. Transforms are not applied.
         dataset_id: such as ``"cartpole/random-v0"``.
         episodes: the only ones to write, such as ``buffer.list_episodes().select(mask)``.
         action: the path of the field that holds the action.

@@ -183,6 +183,7 @@ def from_lerobot(
         exclude: the paths of fields to leave out.
         terminated: a field that is set on the last row of the episodes that terminated. By default
             it is the one that `to_lerobot` wrote for that, and without one all are truncated.
+            The column that `to_lerobot` wrote becomes only the flag. Any other also stays a field.
         tolerance_s: the most seconds between a row's time and its frame's.
         progress: show a progress bar.
         **settings: for `ReplayBuffer` and the codec, as `from_arrays` takes them.

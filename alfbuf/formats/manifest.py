@@ -45,7 +45,13 @@ def read_manifest(folder: Path) -> Manifest:
     """
     file = folder / MANIFEST
     if not file.is_file():
-        raise FormatError(f"{folder} is not a buffer's folder: it has no {MANIFEST}")
+        message = f"{folder} is not a buffer's folder: it has no {MANIFEST}"
+        if (folder / "meta/info.json").is_file() and (folder / "data").is_dir():
+            message += (
+                ". It looks like a LeRobot dataset: import it with alfbuf.data.from_lerobot, or "
+                "with `alfbuf convert`"
+            )
+        raise FormatError(message)
     if file.stat().st_size > MAX_HEADER_BYTES:
         raise FormatError(f"{file} is damaged: it has over {MAX_HEADER_BYTES:,} bytes")
     try:

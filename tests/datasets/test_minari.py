@@ -213,6 +213,8 @@ def test_a_failed_write_leaves_no_dataset_and_spares_an_old_one(home):
         to_minari(buffer, "x/out-v0", **NUMBERS)
     with pytest.raises(errors.InvalidValueError, match="episodes="):
         to_minari(counting(2), "out-v0")
+    with pytest.raises(errors.InvalidValueError, match=r"pass reader\.buffer"):
+        to_minari(buffer.reader(), "out-v0", **NUMBERS)
     assert not list(home.iterdir())
     assert written(buffer) == [([1, 2], "truncated")]
     with pytest.raises(errors.InvalidValueError, match="exists already"):

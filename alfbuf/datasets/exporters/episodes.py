@@ -12,8 +12,12 @@ import torch
 from alfbuf.byte_specs import TextSpec
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.reading import read_as_written, read_rows
+from alfbuf.errors import InvalidValueError
 from alfbuf.nest.structure import Nest
+from alfbuf.replay.episodes import Episodes, needs_episodes_error
 from alfbuf.replay.listing import EpisodeList, StoredEpisodes, episode_ranges, stored_episodes
+from alfbuf.replay.reader import Reader
+from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.index import Runs
 from alfbuf.store.objects import as_texts
 from alfbuf.store.tensors import as_array
@@ -91,6 +95,26 @@ class StoredEpisode(NamedTuple):
         """Returns its rows without any final row."""
         rows = self.rows(engine)
         return rows.select(slice(-1)) if self.has_final_row else rows
+
+
+def layout_to_export(buffer: object, export: str) -> Episodes:
+    """Returns the `episodes` of `buffer`, or raises unless it is a `ReplayBuffer` that has them.
+
+    `export` names what is being written, for the error's message.
+    """
+    if isinstance(buffer, Reader):
+        raise InvalidValueError(
+            f"{export} needs a ReplayBuffer, got a Reader: pass reader.buffer, and choose the "
+            "episodes to write with episodes="
+        )
+    if not isinstance(buffer, ReplayBuffer):
+        raise InvalidValueError(
+            f"{export} needs a ReplayBuffer that was made with episodes=, "
+            f"got {type(buffer).__name__}"
+        )
+    if buffer.episodes is None:
+        raise needs_episodes_error(export)
+    return buffer.episodes
 
 
 def list_stored_episodes(engine: Engine, chosen: EpisodeChoice | None) -> list[StoredEpisode]:

@@ -16,14 +16,13 @@ from tqdm import tqdm
 from alfbuf.byte_specs import CompressedSpec, TextSpec
 from alfbuf.datasets import lerobot_format
 from alfbuf.datasets.exporters import lerobot_files as files
-from alfbuf.datasets.exporters.episodes import Rows, list_stored_episodes
+from alfbuf.datasets.exporters.episodes import Rows, layout_to_export, list_stored_episodes
 from alfbuf.datasets.exporters.lerobot_features import features_of
 from alfbuf.datasets.exporters.lerobot_statistics import Samples, Statistics, samples_of
 from alfbuf.datasets.exporters.lerobot_videos import VideoFiles, as_json_number
 from alfbuf.datasets.lerobot_format import INDEX_COLUMNS, TASK
 from alfbuf.datasets.paths import as_path_list
 from alfbuf.errors import FieldError, InvalidValueError, NotEnoughDataError
-from alfbuf.replay.episodes import needs_episodes_error
 from alfbuf.replay.listing import EpisodeList
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.specs import TensorSpec
@@ -57,9 +56,7 @@ class Exporter:
         compress: str | None = None,
         **h264_settings: int,
     ) -> None:
-        layout = getattr(buffer, "episodes", None)
-        if layout is None:
-            raise needs_episodes_error("a LeRobot dataset")
+        layout = layout_to_export(buffer, "a LeRobot dataset")
         if compress not in (None, "copy", "h264"):
             raise InvalidValueError(f'compress must be None or "h264", got {compress!r:.80}')
         any_image = TensorSpec((2, 2, 3), "uint8")

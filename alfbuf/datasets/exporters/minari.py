@@ -4,14 +4,18 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from alfbuf.datasets.exporters.episodes import EpisodeChoice, StoredEpisode, list_stored_episodes
+from alfbuf.datasets.exporters.episodes import (
+    EpisodeChoice,
+    StoredEpisode,
+    layout_to_export,
+    list_stored_episodes,
+)
 from alfbuf.datasets.exporters.minari_episodes import EpisodeReader
 from alfbuf.datasets.minari_format import holds_exactly, spec_of_space, with_progress_bar
 from alfbuf.datasets.paths import nest_by_dots
 from alfbuf.errors import DTypeError, InvalidValueError, NotEnoughDataError, ShapeError
 from alfbuf.extras import needs_extra
 from alfbuf.nest.structure import Nest, children, is_nested
-from alfbuf.replay.episodes import needs_episodes_error
 from alfbuf.replay.replay_buffer import ReplayBuffer
 from alfbuf.store.record import Record
 from alfbuf.system.memory import Array
@@ -36,9 +40,7 @@ def write_minari_dataset(
         import minari
         from minari.storage import get_dataset_path
 
-    layout = getattr(buffer, "episodes", None)
-    if layout is None:
-        raise needs_episodes_error("to_minari")
+    layout = layout_to_export(buffer, "to_minari")
     _require_valid_id(dataset_id)
     _require_spaces(options)
     folder = get_dataset_path(dataset_id)

@@ -45,6 +45,7 @@ from alfbuf.datasets.paths import drop_excluded, nest_by_dots
 from alfbuf.errors import FormatError, InvalidValueError, OutOfRangeError
 from alfbuf.nest.structure import Nest
 from alfbuf.replay.episodes import Episodes
+from alfbuf.replay.listing import EpisodeList
 from alfbuf.store.inputs import as_integers, as_number
 from alfbuf.store.objects import Encoded
 from alfbuf.system.memory import Array
@@ -80,9 +81,13 @@ def read(
     chosen = _chosen_episodes(meta, episodes)
     files = meta.data_files()
     all_fields = _features_of_fields(meta, files)
-    flags = _read_flags(meta, files, chosen, _termination_feature(meta, all_fields, terminated))
+    termination_feature = _termination_feature(meta, all_fields, terminated)
+    flags = _read_flags(meta, files, chosen, termination_feature)
     left_out: dict[str, str] = {}
     fields = require_readable(drop_excluded(all_fields, exclude, left_out))
+    if termination_feature in _marked_as_termination(meta):
+        # `to_lerobot` made this feature of the flag ``terminated``, so it becomes only that again.
+        fields = {path: name for path, name in fields.items() if name != termination_feature}
     listings = {name: meta.features[name] for name in fields.values() if name in meta.features}
     cameras = {
         name: open_camera(meta, name, chosen, camera_options, stack)
@@ -132,6 +137,11 @@ def _as_size(resize: Sequence[int]) -> tuple[int, int]:
 def _chosen_episodes(meta: Meta, episodes: Sequence[int] | None) -> list[int]:
     if episodes is None:
         return list(meta.episodes)
+    if isinstance(episodes, EpisodeList):
+        raise InvalidValueError(
+            "episodes takes the dataset's own episode indices, such as [0, 5]. An EpisodeList "
+            "names episodes of a buffer, and not of a dataset"
+        )
     chosen: list[int] = np.unique(as_integers("episodes", episodes)).tolist()
     for index in chosen:
         if index not in meta.episodes:
@@ -174,10 +184,13 @@ def _termination_feature(
         if isinstance(feature, Unreadable):
             raise FormatError(f"terminated: {terminated!r} {feature.reason}")
         return feature
-    for name, listing in meta.features.items():
-        if info_of(listing).get(IS_TERMINATION):
-            return name
-    return None
+    marked = _marked_as_termination(meta)
+    return marked[0] if marked else None
+
+
+def _marked_as_termination(meta: Meta) -> list[str]:
+    """Returns the features that `to_lerobot` has marked as holding the flag ``terminated``."""
+    return [name for name, listing in meta.features.items() if info_of(listing).get(IS_TERMINATION)]
 
 
 def _read_flags(

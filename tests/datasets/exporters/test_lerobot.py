@@ -12,6 +12,7 @@ from alfbuf.cli import main
 from alfbuf.data import add_lerobot_meta, from_lerobot, to_lerobot
 from alfbuf.datasets.exporters import lerobot_files as layout
 from alfbuf.datasets.exporters import lerobot_videos
+from alfbuf.datasets.lerobot_format import INDEX_COLUMNS
 from alfbuf.replay import Map
 from tests.datasets.exporters.recordings import FLAG, TASKS, recording, step
 from tests.datasets.importers import lerobot_files as files
@@ -251,3 +252,40 @@ def test_values_that_would_be_lost_or_misread_are_refused(tmp_path, path, spec, 
     with pytest.raises(errors.InvalidValueError, match=message):
         to_lerobot(buffer, tmp_path / "out")
     assert not [*tmp_path.iterdir()]
+
+
+def test_round_trips_add_no_field(tmp_path):
+    buffer = recording()
+    first = to_lerobot(buffer, tmp_path / "first")
+    back = from_lerobot(first)
+    assert paths(back) == paths(buffer) | INDEX_COLUMNS.keys()
+    assert paths(from_lerobot(first, terminated="next.done")) == paths(back)
+    assert paths(from_lerobot(first, exclude=["next.done"])) == paths(back)
+    assert "next.done" in paths(from_lerobot(first, terminated="gripper"))
+    second = to_lerobot(back, tmp_path / "second")
+    features = [json_in(root, "info.json")["features"].keys() for root in (first, second)]
+    assert features[0] == features[1]
+    assert rows_with(from_lerobot(second), "terminated") == [8]
+
+
+def test_a_foreign_column_of_terminations_stays_a_field(tmp_path):
+    buffer = from_lerobot(files.write(tmp_path / "in", "v3.0"), terminated="next.done")
+    back = from_lerobot(to_lerobot(buffer, tmp_path / "out"))
+    assert paths(back) - INDEX_COLUMNS.keys() == paths(buffer) - INDEX_COLUMNS.keys()
+    for path in ("next.done", "terminated"):
+        assert column(back, path) == column(buffer, path)
+
+
+def test_the_wrong_object_is_told_what_to_pass(tmp_path):
+    buffer = recording()
+    episodes = buffer.list_episodes().select([0])
+    with pytest.raises(errors.InvalidValueError, match=r"ReplayBuffer.*pass reader\.buffer"):
+        to_lerobot(buffer.reader(episodes), tmp_path / "out", episodes=episodes)
+    with pytest.raises(errors.InvalidValueError, match=r"needs a ReplayBuffer.*got str"):
+        to_lerobot("recording", tmp_path / "out")
+    root = to_lerobot(buffer, tmp_path / "out")
+    with pytest.raises(errors.InvalidValueError, match=r"episode indices, such as \[0, 5\]"):
+        from_lerobot(root, episodes=episodes)
+    for read_only in (False, True):
+        with pytest.raises(errors.FormatError, match="from_lerobot"):
+            alfbuf.load(root, read_only=read_only)

@@ -34,6 +34,8 @@ from alfbuf.store.store import Store
 from alfbuf.store.tensors import as_tensor
 from alfbuf.system.memory import Array
 
+_ZIP_SIGNATURE = b"PK\x03\x04"  # `torch.save` writes a zip archive, which begins with this.
+
 
 class FileReader:
     """A saved file that is open. The constructor checks its header and its cursors, but no rows.
@@ -143,6 +145,11 @@ class FileReader:
         """Returns the header, with the number in front of it that gives its length."""
         prefix = self._stream.read(LENGTH_BYTES + 1)
         if prefix[LENGTH_BYTES:] != b"{":
+            if prefix.startswith(_ZIP_SIGNATURE):
+                raise FormatError(
+                    f"{self._foreign()}. If torch.save wrote it, read it with torch.load, and "
+                    "pass a state_dict to the load_state_dict of its buffer or model"
+                )
             raise self._foreign()
         length = int.from_bytes(prefix[:LENGTH_BYTES], "little")
         if length > min(file_size - LENGTH_BYTES, MAX_HEADER_BYTES):

@@ -190,3 +190,10 @@ def test_a_path_that_is_no_string(tmp_path, role, path):
     rewrite(tmp_path / "file", edit)
     with pytest.raises(FormatError):
         alfbuf.load(tmp_path / "file")
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_torch_checkpoint_is_pointed_to_load_state_dict(tmp_path, read_only):
+    torch.save(make(ReplayBuffer).state_dict(), tmp_path / "buffer.pt")
+    with pytest.raises(FormatError, match=r"not a file that alfbuf saved.*load_state_dict"):
+        alfbuf.load(tmp_path / "buffer.pt", read_only=read_only)

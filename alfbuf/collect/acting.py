@@ -50,6 +50,16 @@ def add_totals(one: Totals, other: Totals) -> Totals:
     )
 
 
+def require_env_fn_and_policy(env_fn: object, policy: object) -> None:
+    """Raises for arguments that would make every actor fail, so that none has to be started."""
+    if not callable(env_fn):
+        raise InvalidValueError(
+            f"env_fn: expected a function that makes an env, got {type(env_fn).__name__}"
+        )
+    if not isinstance(policy, nn.Module):
+        raise InvalidValueError(f"policy: expected an nn.Module, got {type(policy).__name__}")
+
+
 def policy_copy(policy: nn.Module) -> nn.Module:
     """Returns a deep copy of `policy` on the CPU, in eval mode.
 

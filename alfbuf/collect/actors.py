@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from alfbuf.collect.acting import Actor, EnvFactory, Totals, policy_copy
+from alfbuf.collect.acting import Actor, EnvFactory, Totals, policy_copy, require_env_fn_and_policy
 from alfbuf.collect.hangs import HANG_SECONDS, Heartbeat, Watchdog, as_hang_timeout
 from alfbuf.collect.waiting import short_timeouts
 from alfbuf.collect.weights import SharedWeights
@@ -46,8 +46,9 @@ class Actors:
     `close`, or the death of this process. Only the buffer's limiter slows them.
 
     Args:
-        env_fn: makes one gymnasium env.
-        policy: ``policy(observation, is_first, env_ids) -> (action, extras)``, on batches.
+        env_fn: a function that makes one gymnasium env.
+        policy: an ``nn.Module``, since the actors get its weights through its ``state_dict``. It is
+            called as ``policy(observation, is_first, env_ids) -> (action, extras)``, on batches.
             `extras` is a dict of further fields of the buffer, or ``{}``. The env gets the action
             clipped to the bounds of its space, and the buffer gets it as it was chosen.
         buffer: shared, with ``episodes="same_step"``. If it has an integer field ``version``,
@@ -67,8 +68,9 @@ class Actors:
         failures: a description of each death or hang so far, with its traceback or exit code.
 
     Raises:
-        InvalidValueError: if the buffer is private or has another layout, if it has fewer envs than
-            `num_actors`, or if a number is out of range.
+        InvalidValueError: if `env_fn` is no function or `policy` no module, if the buffer is
+            private or has another layout, if it has fewer envs than `num_actors`, or if a number is
+            out of range.
     """
 
     def __init__(
@@ -84,6 +86,7 @@ class Actors:
         context: str | None = None,
         hang_timeout: float | None = HANG_SECONDS,
     ) -> None:
+        require_env_fn_and_policy(env_fn, policy)
         _check_arguments(buffer, num_actors, seed)
         self.failures: list[str] = []
         self._policy = policy

@@ -98,6 +98,12 @@ class RolloutWriter:
         rows = torch.from_numpy(env_ids)
         for (path, stored), leaf in zip(self._extras_with_paths, leaves, strict=True):
             given = torch.as_tensor(leaf, device="cpu")
+            if given.shape[:1] != (len(env_ids),):
+                raise ShapeError(
+                    f"field {join_path('extras', path)!r}: the first axis must have one row for "
+                    f"each of the {len(env_ids)} envs in this call, got {tuple(given.shape)}. If "
+                    "this is a recurrent state [layers, B, H], return state.transpose(0, 1)"
+                )
             shape = (len(env_ids), *stored.shape[2:])
             if given.shape != shape or given.dtype != stored.dtype:
                 error_class = DTypeError if given.shape == shape else ShapeError

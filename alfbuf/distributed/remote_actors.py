@@ -12,7 +12,14 @@ import torch
 from torch import nn
 
 from alfbuf.collect import hangs
-from alfbuf.collect.acting import Actor, EnvFactory, Totals, add_totals, policy_copy
+from alfbuf.collect.acting import (
+    Actor,
+    EnvFactory,
+    Totals,
+    add_totals,
+    policy_copy,
+    require_env_fn_and_policy,
+)
 from alfbuf.collect.waiting import deadline_of
 from alfbuf.distributed import cluster
 from alfbuf.distributed.buffer_arguments import BufferArguments
@@ -48,8 +55,9 @@ class RemoteActors:
     in `get_batch` and `check`, so an actor runs at most two chunks past the last call of those.
 
     Args:
-        env_fn: makes one gymnasium env.
-        policy: ``policy(observation, is_first, env_ids) -> (action, extras)``, as for `Actors`.
+        env_fn: a function that makes one gymnasium env.
+        policy: an ``nn.Module``, which is called as
+            ``policy(observation, is_first, env_ids) -> (action, extras)``, as for `Actors`.
         replay: the buffer to fill, with ``episodes="same_step"``. If it has an integer field
             ``version``, each step gets the version of the weights that chose its action.
         actors_per_shard: the number of actors that divide each shard's envs among them. When a
@@ -287,15 +295,9 @@ class RemoteActors:
 
 
 def _check_arguments(env_fn: object, policy: object, replay: object) -> None:
-    def wrong_type(name: str, value: object, expected: str) -> InvalidValueError:
-        return InvalidValueError(f"{name}: expected {expected}, got {type(value).__name__}")
-
-    if not callable(env_fn):
-        raise wrong_type("env_fn", env_fn, "a function that makes an env")
-    if not isinstance(policy, nn.Module):
-        raise wrong_type("policy", policy, "an nn.Module")
+    require_env_fn_and_policy(env_fn, policy)
     if not isinstance(replay, ShardedReplay):
-        raise wrong_type("replay", replay, "a ShardedReplay")
+        raise InvalidValueError(f"replay: expected a ShardedReplay, got {type(replay).__name__}")
     if not (replay.episodes and replay.episodes.layout == "same_step"):
         raise InvalidValueError('RemoteActors need a replay with episodes="same_step"')
 

@@ -249,3 +249,10 @@ def test_ranks_with_the_same_seed_play_different_episodes(monkeypatch):
             return torch.ones(len(env_ids)), {}
 
     assert first_episode(0) != first_episode(1) == first_episode(1)
+
+
+def test_an_env_or_a_plain_function_is_refused_before_any_actor_starts():
+    with pytest.raises(InvalidValueError, match=r"env_fn: expected a function.*got Counter"):
+        Actors(Counter(), OneWeight(), make_buffer())
+    with pytest.raises(InvalidValueError, match=r"policy: expected an nn\.Module"):
+        Actors(Counter, lambda *_: (0, {}), make_buffer())

@@ -342,3 +342,14 @@ def test_learners_have_distinct_seeds_and_merged_statistics(tmp_path, monkeypatc
     assert not np.isin(*(one["extras"]["noise"][:, 0] for one in steps)).any()
     assert 0 < len(own[0]["lengths"]) < len(own[1]["lengths"])
     assert_equal(merged, (nest.map_structure(lambda *parts: torch.cat(parts), *own),) * 2)
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_a_state_whose_batch_axis_is_not_first_is_named(layers):
+    def policy(observation, is_first, env_ids):
+        return torch.ones_like(env_ids), {"state": torch.zeros(layers, len(env_ids), 5)}
+
+    message = rf"'extras\.state': the first axis.* 2 envs.*\({layers}, 2, 5\).*transpose"
+    sampler = RolloutSampler([Counter] * 2, policy, 3, num_workers=0, num_groups=1)
+    with sampler, pytest.raises(errors.ShapeError, match=message):
+        sampler.collect()

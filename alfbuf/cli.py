@@ -11,7 +11,7 @@ import os
 import platform
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
@@ -118,17 +118,18 @@ def _new_flags() -> flags.FlagValues:
     return flags.FlagValues()  # type: ignore[no-untyped-call]
 
 
+def _define_gin_param(help_text: str, options: flags.FlagValues) -> None:
+    flags.DEFINE_multi_string("gin_param", [], help_text, options)
+    # This replaces the ending that absl adds, which speaks of a list of values.
+    options["gin_param"].help = f"{help_text}; may be given several times"
+
+
 def _add_train(commands: _Commands) -> None:
     options = _new_flags()
     flags.DEFINE_string(
         "root_dir", None, "the run folder (default: runs/NAME, after the last CONFIG)", options
     )
-    flags.DEFINE_multi_string(
-        "gin_param",
-        [],
-        "a binding, such as train.seed=1, that overrides the configs",
-        options,
-    )
+    _define_gin_param("a binding, such as train.seed=1, that overrides the configs", options)
     parser = commands.add_parser(
         "train",
         description="Run an experiment, or resume it, and print its summary.",
@@ -171,8 +172,7 @@ def _add_configs(commands: _Commands) -> None:
 
 
 def _configs(operands: argparse.Namespace, options: flags.FlagValues) -> None:
-    for name, description in shipped_configs().items():
-        _print_row(name, description)
+    _print_table(shipped_configs())
 
 
 def _add_eval(commands: _Commands) -> None:
@@ -188,12 +188,7 @@ def _add_eval(commands: _Commands) -> None:
     flags.DEFINE_boolean(
         "best", False, "take the agent of the best evaluation, and not the last one", options
     )
-    flags.DEFINE_multi_string(
-        "gin_param",
-        [],
-        "a binding for this score alone, such as another setting of the env",
-        options,
-    )
+    _define_gin_param("a binding for this score alone, such as another setting of the env", options)
     parser = commands.add_parser(
         "eval",
         description="Score the greedy policy of a run's checkpoint.",
@@ -343,18 +338,20 @@ def _add_info(commands: _Commands) -> None:
 
 
 def _info(operands: argparse.Namespace, options: flags.FlagValues) -> None:
-    _print_row("kernels", engine.NAME)
-    _print_row("python", platform.python_version())
+    rows = {"kernels": engine.NAME, "python": platform.python_version()}
     for package in _PACKAGES:
         try:
-            version = importlib.metadata.version(package)
+            rows[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
-            version = "not installed"
-        _print_row(package, version)
+            rows[package] = "not installed"
+    _print_table(rows)
 
 
-def _print_row(name: str, value: str) -> None:
-    print(f"{name:<18}{value}")
+def _print_table(rows: Mapping[str, str]) -> None:
+    """Prints names and their values as two columns."""
+    width = max((len(name) for name in rows), default=0)
+    for name, value in rows.items():
+        print(f"{name:<{width}}  {value}")
 
 
 def _make_parsers() -> tuple[argparse.ArgumentParser, dict[str, _CommandParser]]:

@@ -12,7 +12,7 @@ from torch import nn
 from alfbuf.errors import ConfigError
 from alfbuf.experiments import gin_internals
 from alfbuf.experiments.messages import suggest
-from alfbuf.replay import Hindsight, Map
+from alfbuf.replay import Episodes, Hindsight, Map, SamplesPerInsert, Selector, Transform
 
 T = TypeVar("T")
 
@@ -29,6 +29,9 @@ _CHECKED_TYPES: dict[object, str] = {
 
 # These call what they are given on data, so they need an instance of a class, and not the class.
 _TAKE_FUNCTIONS = (Hindsight, Map)
+
+# A parameter that is annotated with one of these takes an instance, and never the class.
+_PART_CLASSES = (Episodes, SamplesPerInsert, Selector, Transform)
 
 # All that `configurable` has decorated. These build their modules themselves, so they need a
 # module's class, and not an instance of it.
@@ -82,6 +85,7 @@ def checked_value(selector: str, parameter: str, value: object) -> object:
 
     types = _members_of_union(parameters[parameter].annotation)
     origins = [typing.get_origin(each) or each for each in types]  # Sequence for Sequence[int]
+    _require_parts_have_brackets(f"{selector}.{parameter}", types, value)
     if isinstance(value, gin.config.ConfigurableReference):
         takes_only_callables = set(origins) - {NoneType, typing.Literal} == {Callable}
         if takes_only_callables:
@@ -106,6 +110,25 @@ def _members_of_union(annotation: object) -> tuple[object, ...]:
     if typing.get_origin(annotation) in (UnionType, typing.Union):
         return typing.get_args(annotation)
     return (annotation,)
+
+
+def _require_parts_have_brackets(binding: str, types: tuple[object, ...], value: object) -> None:
+    """Refuses ``@Prioritized`` for ``@Prioritized()``, and so for any part, also inside a list.
+
+    `types` are the types that the annotation of the parameter `binding` allows.
+    """
+    if isinstance(value, list | tuple):
+        for each in types:
+            if typing.get_origin(each) is Sequence:
+                for item in value:
+                    _require_parts_have_brackets(binding, typing.get_args(each), item)
+        return
+    if not isinstance(value, gin.config.ConfigurableReference) or value.evaluate:
+        return
+    takes_part = any(each in _PART_CLASSES for each in types)
+    takes_factory = any((typing.get_origin(each) or each) in (Callable, type) for each in types)
+    if takes_part and not takes_factory:
+        raise ConfigError(f"{binding} takes @{value.scoped_selector}(), with the brackets")
 
 
 def _check_brackets(

@@ -6,7 +6,7 @@ import copy
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -20,7 +20,7 @@ from alfbuf.collect.acting import OWN_RETURN, EnvFactory, Totals, add_totals, po
 from alfbuf.envs import step_spec
 from alfbuf.envs.seeds import derive_seed
 from alfbuf.envs.spaces import require_fixed
-from alfbuf.errors import ConfigError
+from alfbuf.errors import ConfigError, InvalidValueError
 from alfbuf.experiments.agents import DQN, PPO, SAC
 from alfbuf.experiments.agents.agent import Agent, Metrics
 from alfbuf.experiments.agents.optimizers import OPTIMIZERS_KEY, load_optimizers, save_optimizers
@@ -175,6 +175,16 @@ class Learner(nn.Module, abc.ABC):
         except (AttributeError, TypeError):
             needs = f"{type(self).__name__} needs an agent with update({', '.join(parameters)})"
             raise ConfigError(f"{needs}; {type(self.agent).__name__} has none") from None
+
+    def _wrong_result_error(self, expected: str, result: object) -> InvalidValueError:
+        """Returns the error for an agent whose ``update`` gave `result`, and not `expected`."""
+        got = type(result).__name__
+        if isinstance(result, tuple):
+            got = f"({', '.join(type(item).__name__ for item in result)})"
+        return InvalidValueError(
+            f"with {type(self).__name__}, {type(self.agent).__name__}.update must return "
+            f"{expected}; got {got}"
+        )
 
 
 @configurable
@@ -334,7 +344,7 @@ class OffPolicy(Learner):
                 return {}
             own_batch, info = drawn
             batch, weights = self._upload(self._complete_batch(own_batch, info))
-        metrics, priorities = self.agent.update(batch, weights)
+        metrics, priorities = self._update_agent(batch, weights)
         if self._is_prioritized:
             with self.clock.timing("buffer"):
                 self.experience.update_priority(info, priorities[: self._own_batch_size])
@@ -343,7 +353,7 @@ class OffPolicy(Learner):
         if self.updates % self._publish_every == 0:
             self._refresh_scaler()
             self.experience.publish()
-        return dict(metrics)
+        return metrics
 
     def status_metrics(self) -> Metrics:
         return {**super().status_metrics(), "buffer_fill": self.experience.fill}
@@ -357,6 +367,17 @@ class OffPolicy(Learner):
     def release(self) -> None:
         if hasattr(self.experience, "release"):
             self.experience.release()
+
+    def _update_agent(self, batch: Nest, weights: torch.Tensor) -> tuple[Metrics, torch.Tensor]:
+        """Calls the agent's ``update``, and checks that it returns metrics and priorities."""
+        result = self.agent.update(batch, weights)
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if not (is_pair and isinstance(result[0], Mapping)):
+            raise self._wrong_result_error("(metrics, priorities): a dict and a tensor [B]", result)
+        metrics, priorities = result
+        if self._is_prioritized and (priorities is None or isinstance(priorities, float | int)):
+            raise self._wrong_result_error("priorities [B], which the selector needs", result)
+        return dict(metrics), priorities
 
     def _check_agent(self) -> None:
         self._require_update_method("batch", "weights")
@@ -473,6 +494,8 @@ class OnPolicy(Learner):
             return_sum=float(rollout.steps["info"][OWN_RETURN].sum()),
         )
         metrics = self.agent.update(self._on_device(rollout))
+        if not isinstance(metrics, Mapping):
+            raise self._wrong_result_error("only a dict of metrics", metrics)
         if self.device != HOST:  # The sampler then acts with a copy, which needs the new weights.
             host_copy = self._sampler.policy
             assert isinstance(host_copy, nn.Module)

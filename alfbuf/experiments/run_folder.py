@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import difflib
 import importlib.util
 import io
 import json
@@ -70,10 +71,13 @@ class RunFolder:
 
     def require_run(self) -> None:
         """Raises `FormatError` unless the folder holds a run that this version can read."""
+        if self.path.is_file():
+            raise FormatError(
+                f"{self.path} is a file, and not a run folder: name the folder that `alfbuf train` "
+                "wrote, which is its --root_dir, or else runs/NAME"
+            )
         if not (self / RUN_INFO).is_file():
-            beside = self.path.parent.glob(f"*/{RUN_INFO}")
-            inside = self.path.glob(f"*/{RUN_INFO}")
-            hint = suggest(str(self.path), [str(file.parent) for file in (*beside, *inside)])
+            hint = suggest(str(self.path), self._runs_that_may_be_meant())
             raise FormatError(f"{self.path} is not a run folder{hint}")
         with reading(self / RUN_INFO):
             version = self._read_info()["format"]
@@ -209,6 +213,14 @@ class RunFolder:
             raise StateError(
                 f"{self.path} holds a different experiment: {difference}; use another folder"
             )
+
+    def _runs_that_may_be_meant(self) -> list[str]:
+        """Returns the run folders inside this path, and those beside it with a similar name."""
+        inside = [file.parent for file in self.path.glob(f"*/{RUN_INFO}")]
+        names_beside = [file.parent.name for file in self.path.parent.glob(f"*/{RUN_INFO}")]
+        similar_names = difflib.get_close_matches(self.path.name, names_beside)
+        beside = [self.path.parent / name for name in similar_names]
+        return [str(folder) for folder in (*inside, *beside)]
 
     def _require_config_file_matches(self, config: str) -> None:
         """Raises `StateError` if `config`, which gin now holds, differs from config.gin.

@@ -4,12 +4,13 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from typing import Self
+from typing import Self, SupportsFloat
 
+import torch
 from torch import nn
 from tqdm import tqdm
 
-from alfbuf.errors import WorkerError
+from alfbuf.errors import InvalidValueError, WorkerError
 from alfbuf.experiments.agents.agent import Metrics, require_finite
 from alfbuf.experiments.checkpoints import (
     COUNTS_KEY,
@@ -95,6 +96,20 @@ def read_best_return(folder: RunFolder) -> float:
         return -math.inf
     with reading_checkpoint(folder / BEST) as state:
         return float(state[PROGRESS_KEY]["rows"][-1]["eval_return"])
+
+
+def _as_float(name: str, value: SupportsFloat) -> float:
+    """Returns the value of the agent's metric `name`, or raises if it is not one number."""
+    if isinstance(value, torch.Tensor):
+        value = value.detach()  # torch warns if a tensor that needs a gradient becomes a float.
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        shape = tuple(getattr(value, "shape", ()))
+        got = f"the shape {shape}: return its mean" if shape else type(value).__name__
+        raise InvalidValueError(
+            f"the agent's metric {name!r} must be one number, got {got}"
+        ) from error
 
 
 class Session:
@@ -225,7 +240,7 @@ class Session:
         for key, value in agent_metrics.items():
             name = str(key)
             if name not in _RESERVED_METRICS:
-                metrics[name] = float(value)
+                metrics[name] = _as_float(name, value)
             elif name not in self._ignored_metrics:
                 self._ignored_metrics.add(name)
                 _logger.warning(

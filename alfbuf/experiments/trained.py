@@ -15,7 +15,7 @@ from torch import nn
 
 from alfbuf import nest
 from alfbuf.collect.acting import copy_to_tensor
-from alfbuf.errors import ConfigError, FormatError, InvalidValueError
+from alfbuf.errors import ConfigError, FormatError, InvalidValueError, ShapeError
 from alfbuf.experiments.bindings import owner_was_called
 from alfbuf.experiments.checkpoints import (
     COUNTS_KEY,
@@ -72,12 +72,18 @@ class TrainedPolicy:
 
         Raises:
             ShapeError: if `observation` does not fit the env's space, or `is_first` the batch.
-            InvalidValueError: if the policy has memory, and `is_first` is missing.
+            InvalidValueError: if the policy has memory, and `is_first` is missing, or if
+                `observation` is the whole tuple that the env's ``reset`` or ``step`` returned.
         """
+        if _ends_with_dict(observation) and not _ends_with_dict(self._observation_spec):
+            raise InvalidValueError(
+                "the policy takes only the observation, and this tuple also has the env's info: "
+                "unpack it, as in observation, info = env.reset()"
+            )
         specs = nest.flatten_with_path(self._observation_spec)
         leaves = nest.flatten_up_to(self._observation_spec, observation)
-        _, first_spec = specs[0]
-        is_batch = np.ndim(leaves[0]) > first_spec.ndim
+        first_path, first_spec = specs[0]
+        is_batch = _count_axes(join_path("observation", first_path), leaves[0]) > first_spec.ndim
         num_envs = len(leaves[0]) if is_batch else 1
         batch_shape = (num_envs,) if is_batch else ()
 
@@ -91,6 +97,18 @@ class TrainedPolicy:
         if is_batch:
             return actions
         return next(iterate(batch_space(self._action_space, 1), actions))
+
+
+def _ends_with_dict(value: object) -> bool:
+    """Returns whether `value` is a tuple whose last item is a dict, as an env's results are."""
+    return isinstance(value, tuple) and len(value) > 0 and isinstance(value[-1], dict)
+
+
+def _count_axes(name: str, value: ArrayLike) -> int:
+    try:
+        return np.ndim(value)
+    except ValueError as error:
+        raise ShapeError(f"{name}: expected one regular array: {error}") from None
 
 
 class _MissingIsFirst(torch.Tensor):
@@ -108,7 +126,7 @@ def _as_is_first(is_first: ArrayLike | None, num_envs: int) -> torch.Tensor:
     """Returns the caller's flag or flags as a bool tensor ``[num_envs]``."""
     if is_first is None:
         return torch.zeros(num_envs, dtype=torch.bool).as_subclass(_MissingIsFirst)
-    shape = (num_envs,) if np.ndim(is_first) else ()
+    shape = (num_envs,) if _count_axes("is_first", is_first) else ()
     flags = as_values("is_first", is_first, TensorSpec((), torch.bool), shape, None)
     return copy_to_tensor(np.broadcast_to(flags, num_envs))
 

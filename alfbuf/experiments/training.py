@@ -73,7 +73,8 @@ def train(
         root_dir: the run folder. It is made if it does not exist.
         learner: `OffPolicy` or `OnPolicy`.
         seed: seeds the agent's first weights, the envs and the random choices of training.
-        max_steps: training stops after this many env steps.
+        max_steps: training stops once the envs have taken at least this many steps. It finishes a
+            rollout, and actors go on during the last evaluation, so there may be more.
         target_return: training also stops when an evaluation's mean return is at least this.
         eval_every: the env steps between evaluations. Each adds a row to metrics.csv.
         eval_episodes: the episodes in each of those evaluations.

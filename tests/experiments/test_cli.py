@@ -9,6 +9,7 @@ from absl import flags
 
 from alfbuf import DataBuffer, TensorSpec, cli, engine
 from alfbuf.experiments import plots
+from alfbuf.experiments.config import shipped_configs
 from alfbuf.files.inspection import describe
 from tests.experiments.runs import FIXTURE, assert_refused
 
@@ -23,6 +24,23 @@ def test_configs_lists_those_that_can_be_run(alfbuf):
     lines = dict(line.split(maxsplit=1) for line in alfbuf("configs").out.splitlines())
     assert "Pendulum" in lines["sac_pendulum"]
     assert not any(name.startswith("_") for name in lines)
+    assert lines == shipped_configs()
+
+
+@pytest.mark.parametrize("command", ["train", "eval"])
+def test_the_help_says_that_gin_param_may_be_repeated(alfbuf, command):
+    text = " ".join(alfbuf("help", command).out.split())
+    assert "may be given several times" in text
+    assert "list of values" not in text
+
+
+def test_eval_suggests_only_a_run_that_may_be_meant(alfbuf, tmp_path):
+    shutil.copytree(FIXTURE, "runs/pendulum")
+    (tmp_path / "runs/mine.gin").touch()
+    assert_refused(alfbuf("eval", "runs/mine.gin"), "is a file", "--root_dir")
+    assert_refused(alfbuf("eval", "runs/pendlum"), "nearest", "pendulum")
+    assert_refused(alfbuf("eval", "runs"), "nearest", "pendulum")
+    assert "nearest" not in alfbuf("eval", "runs/maze").err
 
 
 def test_inspect_describes_a_saved_buffer(alfbuf):

@@ -72,6 +72,8 @@ def test_it_takes_batches_and_tensors_and_names_a_wrong_shape():
         policy(np.zeros(3))
     with pytest.raises(ShapeError, match="is_first"):
         policy(observations, [True, False])
+    with pytest.raises(ShapeError, match="is_first"):
+        policy(observations, [True, [False]])
 
 
 def test_a_policy_with_memory_asks_where_episodes_begin(alfbuf):
@@ -251,3 +253,14 @@ def test_an_agents_metric_cannot_pass_for_one_that_the_run_measures(
 def test_eval_refuses_to_drop_the_scaling_that_was_trained_with(alfbuf):
     train(alfbuf, "sac_pendulum", NORMALIZED, SHORT_EPISODES)
     assert_refused(alfbuf("eval", "run", *params("OffPolicy.transforms=[@NStep()]")), "unscaled")
+
+
+def test_a_policy_refuses_the_whole_result_of_reset_or_step(alfbuf):
+    train(alfbuf, "dqn_cartpole")
+    policy = load_policy("run")
+    env = gymnasium.make("CartPole-v1")
+    for result in (env.reset(seed=0), env.step(0)):
+        with pytest.raises(InvalidValueError, match=r"observation, info = env\.reset"):
+            policy(result)
+    with pytest.raises(ShapeError, match="observation"):
+        policy([[0, 0, 0, 0], [0]])

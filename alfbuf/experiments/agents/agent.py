@@ -68,8 +68,14 @@ class Agent(nn.Module, abc.ABC):
             loss: a scalar tensor.
 
         Raises:
-            StateError: if `loss` is NaN or infinite. No weight changes then.
+            StateError: if `loss` is NaN or infinite, or if the agent has no `optimizer`. No weight
+                changes then.
         """
+        if getattr(self, "optimizer", None) is None:
+            raise StateError(
+                f"descend steps self.optimizer, and {type(self).__name__} has none: set it in "
+                "__init__, as in self.optimizer = torch.optim.Adam(self.parameters())"
+            )
         require_finite("the loss", loss)
         self.optimizer.zero_grad()
         torch.autograd.backward(loss)

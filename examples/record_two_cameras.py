@@ -77,7 +77,8 @@ def main(home: Path) -> None:
     episodes = buffer.list_episodes()
     print(f"episodes of {episodes.lengths.tolist()} steps; cut off: {episodes.is_cut.tolist()}")
 
-    dataset = to_lerobot(buffer, home / "dataset", episodes=episodes.select(~episodes.is_cut))
+    complete = episodes.select(episodes.is_closed & ~episodes.is_cut)
+    dataset = to_lerobot(buffer, home / "dataset", episodes=complete)
     for file in sorted(dataset.rglob("*.*")):
         if file.is_file():
             print(f"{file.stat().st_size:>7,} bytes  {file.relative_to(dataset)}")

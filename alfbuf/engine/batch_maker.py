@@ -12,6 +12,8 @@ from alfbuf.engine import randomness
 from alfbuf.engine.interface import (
     ANCHOR_INFO_WORDS,
     BUSY,
+    BUSY_BUT_COUNTED,
+    COUNTED,
     DONE,
     EDITS,
     ENV,
@@ -156,6 +158,8 @@ class BatchMaker:
             status, leaves = self._finish_or_reread(
                 anchor_infos, row_infos, arrays, leaves, reread_mode
             )
+            if status == BUSY and mode & COUNTED:
+                status = BUSY_BUT_COUNTED
         return _new_tuple(RawBatch, (status, leaves, anchor_infos, row_infos))
 
     def at(self, env_ids: Array, positions: Array) -> RawBatch:

@@ -47,6 +47,7 @@ FULL = 3  # There is no room for the write.
 EMPTY = 4  # There is nothing to draw or to take.
 HELD_BACK = 5  # The rate limiter makes the call wait.
 ENDED = 6  # The queue is closed, or the buffer is stopped.
+BUSY_BUT_COUNTED = 7  # As BUSY, but the rate limiter has counted the batch already.
 
 # This stands in `PreparedPlan.handles` for the leaf of a text or ragged output.
 NEEDS_NO_DECODING = -1

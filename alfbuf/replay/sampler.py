@@ -13,6 +13,7 @@ from alfbuf.engine.device.batch_maker import DeviceBatchMaker
 from alfbuf.engine.interface import (
     ANCHOR_INFO_WORDS,
     BUSY,
+    BUSY_BUT_COUNTED,
     COUNTED,
     DONE,
     EMPTY,
@@ -172,7 +173,9 @@ class Sampler:
             size, self._mode, self._draw_and_read, self._overrun_mode
         )
         if status:
-            _, leaves, anchor_infos, row_infos = self._wait_for_batch(maker, size, timeout)
+            is_counted = status == BUSY_BUT_COUNTED
+            raw_batch = self._wait_for_batch(maker, size, timeout, is_counted)
+            _, leaves, anchor_infos, row_infos = raw_batch
         return leaves, info_of(anchor_infos, row_infos, self.info_device)
 
     def finish(
@@ -272,16 +275,30 @@ class Sampler:
             )
         return anchors.count
 
-    def _wait_for_batch(self, maker: BatchMaker, size: int, timeout: float | None) -> RawBatch:
-        """Tries again after a first try failed, for as long as the call may wait, or raises."""
+    def _wait_for_batch(
+        self, maker: BatchMaker, size: int, timeout: float | None, is_counted: bool
+    ) -> RawBatch:
+        """Tries again after a first try failed, for as long as the call may wait, or raises.
+
+        `is_counted` says whether the limiter has already admitted and counted this batch.
+        """
         engine = self._engine
         raw_batch: RawBatch | None = None
 
         def attempt(is_stopped: bool) -> int:
-            nonlocal raw_batch
+            nonlocal raw_batch, is_counted
             mode = self._mode & ~LIMITED if is_stopped else self._mode
+            if is_counted:
+                mode = 0
             raw_batch = maker.make(size, mode, self._draw_and_read, self._overrun_mode)
             status, *_ = raw_batch
+            if status == BUSY_BUT_COUNTED:
+                is_counted = True
+                return BUSY
+            if status == EMPTY and is_counted:
+                # The rows have gone. The limiter must hear of that, since it may hold writers back.
+                is_counted = False
+                return BUSY
             was_overrun = self._scope and status == REFUSED
             return BUSY if was_overrun else status
 

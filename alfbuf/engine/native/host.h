@@ -18,6 +18,7 @@ typedef enum {
     EMPTY,
     HELD_BACK,
     ENDED,
+    BUSY_BUT_COUNTED,
     /* These two never leave `call_append`. */
     OUTDATED,  /* values were encoded against references that a load may have replaced */
     TOO_SMALL, /* Python has to make room first */

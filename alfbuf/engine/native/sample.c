@@ -205,7 +205,30 @@ static void choose_anchors_and_unlock(const Batch *batch, AnchorSource source) {
     if (draws_after_release) draw_anchors(batch, 0, batch->count, keeps_valid);
 }
 
-/* Chooses a batch's anchors, fills its row infos and outputs, and rechecks what it has read. */
+/* Fills the row infos and the outputs for a batch's anchors, and rechecks what it has read.
+ * `snapshot` is the index as it was when the anchors were chosen. The caller does not hold the
+ * lock.
+ */
+static Status read_at_anchors(Binding *binding, Scratch *scratch, Batch *batch, Index snapshot,
+                              AnchorSource source) {
+    const Store *store = &binding->store;
+    describe_samples(batch, snapshot, store->edits_snapshot, 0, batch->count);
+    Status status = DONE;
+    if (batch->prepared->moments) {
+        status = find_scale(binding, scratch, batch->prepared->moments, &batch->scale);
+        if (status != DONE) return status;
+    }
+    run_job(fill_samples, batch, batch->count,
+            batch->count * batch->window_rows * batch->prepared->row_bytes);
+
+    atomic_thread_fence(memory_order_acquire);
+    i64 first = first_overrun(*batch, *store);
+    if (first < batch->count) status = reread_overrun_samples(batch, scratch, first, source);
+    set_importance_weights(batch);
+    return status;
+}
+
+/* Asks the rate limiter for a batch, chooses its anchors, and reads it. */
 static Status make_batch(Binding *binding, Scratch *scratch, PyObject *prepared,
                          PyObject *anchor_infos, PyObject *row_infos, PyObject *outputs, long mode,
                          AnchorSource source) {
@@ -225,19 +248,8 @@ static Status make_batch(Binding *binding, Scratch *scratch, PyObject *prepared,
     Index snapshot = take_snapshot(binding);
     choose_anchors_and_unlock(&batch, source);
 
-    describe_samples(&batch, snapshot, store->edits_snapshot, 0, batch.count);
-    if (batch.prepared->moments) {
-        status = find_scale(binding, scratch, batch.prepared->moments, &batch.scale);
-        if (status != DONE) return status;
-    }
-    run_job(fill_samples, &batch, batch.count,
-            batch.count * batch.window_rows * batch.prepared->row_bytes);
-
-    atomic_thread_fence(memory_order_acquire);
-    i64 first = first_overrun(batch, *store);
-    if (first < batch.count) status = reread_overrun_samples(&batch, scratch, first, source);
-    set_importance_weights(&batch);
-    return status;
+    status = read_at_anchors(binding, scratch, &batch, snapshot, source);
+    return status == BUSY && mode & COUNTED ? BUSY_BUT_COUNTED : status;
 }
 
 /* Draws anchors, and fills the row infos and the outputs for them. */

@@ -1,11 +1,12 @@
 import contextlib
+import time
 
 import pytest
 import torch
 
 from alfbuf import ReplayBuffer, TensorSpec
 from alfbuf.errors import InvalidValueError, NotEnoughDataError
-from alfbuf.replay import SamplesPerInsert
+from alfbuf.replay import Normalize, SamplesPerInsert
 from tests.buffers.processes.children import Child, in_child
 
 
@@ -59,6 +60,36 @@ def test_two_writers_and_two_learners_keep_the_ratio():
         for child in [stack.enter_context(Child(repeat, *job)) for job in jobs]:
             child.result()
     assert buffer.state_dict()["state|drawn"] == 800
+
+
+def test_a_batch_that_waits_for_the_lock_halfway_is_counted_once():
+    # Normalize takes the lock a second time, after the limiter has admitted the batch.
+    flag = TensorSpec((), torch.bool)
+    buffer = ReplayBuffer(
+        {"observation": TensorSpec(()), "terminated": flag, "truncated": flag},
+        1,
+        16,
+        episodes="next_step",
+        limiter=SamplesPerInsert(1, 0, 1e12),
+        transforms=[Normalize()],
+        allow_multiprocess=True,
+    )
+    for number in range(8):
+        buffer.add({"observation": float(number), "terminated": False, "truncated": False})
+
+    def hold_the_lock_again_and_again():
+        for _ in range(12):
+            with buffer.frozen():
+                time.sleep(0.15)
+            time.sleep(0.01)
+
+    batches = 0
+    with Child(hold_the_lock_again_and_again) as holder:
+        while not holder.is_done():
+            buffer.get_batch(4096)
+            batches += 1
+        holder.result()
+    assert buffer.state_dict()["state|drawn"] == batches * 4096
 
 
 def test_stop_releases_both_sides():

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -360,10 +359,7 @@ class FieldConverter:
         self.shape = (envs, *spec.shape)
         self.dtype = NUMPY_DTYPES[spec.dtype]
         self.size = envs * spec.numel
-        # A value with more axes than this is never reshaped. So an observation is reshaped only if
-        # it lacks axes, and a transposed image is refused.
-        is_observation = path.partition(".")[0] == "observation" and spec.shape != (1,)
-        self.most_axes = spec.ndim if is_observation else math.inf
+        self.is_observation = path.partition(".")[0] == "observation"
 
     def convert(self, value: TensorLike, argument: str) -> Array:
         """Returns what SB3 would store, which is what NumPy's assignment makes of `value`.
@@ -375,7 +371,7 @@ class FieldConverter:
             array = array.astype(self.dtype)
         if array.shape == self.shape:
             return array
-        if array.size == self.size and array.ndim <= self.most_axes:
+        if array.size == self.size and self._may_reshape(array):
             return array.reshape(self.shape)
         broadcast = np.empty(self.shape, self.dtype)
         try:
@@ -385,6 +381,12 @@ class FieldConverter:
                 f"{argument}: expected shape {self.shape}, got {array.shape}"
             ) from None
         return broadcast
+
+    def _may_reshape(self, array: Array) -> bool:
+        """An observation may only gain or lose axes of size 1, so a transposed image is refused."""
+        if not self.is_observation:
+            return True
+        return array.squeeze().shape == tuple(size for size in self.shape if size != 1)
 
 
 def _as_array(value: TensorLike) -> Array:

@@ -164,7 +164,7 @@ class DataBuffer(RingBuffer):
         *,
         seed: int | None = None,
         epoch: int = 0,
-        rank: int = 0,
+        rank: int | None = None,
         world_size: int = 1,
         stride: int = 1,
         drop_last: bool = False,

@@ -71,7 +71,7 @@ class Order:
     shuffle: bool
     seed: int | None
     epoch: int
-    rank: int
+    rank: int | None
     world_size: int
     stride: int
     drop_last: bool
@@ -81,11 +81,16 @@ class Order:
         self.shuffle = bool(self.shuffle)
         self.epoch = as_count("epoch", self.epoch, 0)
         self.world_size = as_count("world_size", self.world_size, maximum=2**30)
-        self.rank = as_count("rank", self.rank, 0)
         self.stride = as_count("stride", self.stride, maximum=2**30)
-        if self.rank >= self.world_size:
+        if self.rank is not None:
+            self.rank = as_count("rank", self.rank, 0)
+            if self.rank >= self.world_size:
+                raise InvalidValueError(
+                    f"rank must be below world_size={self.world_size}, got {self.rank}"
+                )
+        elif self.world_size > 1:
             raise InvalidValueError(
-                f"rank must be below world_size={self.world_size}, got {self.rank}"
+                f"world_size={self.world_size} needs rank=, or all ranks would read the same part"
             )
         if self.seed is not None:
             self.seed = as_count("seed", self.seed, 0, 2**64 - 1)
@@ -140,6 +145,10 @@ class _SavedState(NamedTuple):
         def count(name: str) -> int:
             return as_count(name, state[name], 0)
 
+        if isinstance(state, Mapping) and "version" not in state:
+            raise FormatError(
+                f"expected the state_dict of a pass, got a mapping with the keys {[*state]!r:.200}"
+            )
         with reading("the state of a pass"):
             check_version(state["version"], _STATE_VERSION, "the state of a pass")
             saved = cls(
@@ -307,7 +316,7 @@ class Pass(Generic[Batch]):
             return None
         self._follow_move()
         order = self._order
-        first_index = progress.taken + order.rank
+        first_index = progress.taken + (order.rank or 0)
         size = len(range(progress.taken, after.taken, order.world_size))  # All ranks agree on it.
         wanted = self._own_anchors(first_index, size)
         last_index = first_index + (size - 1) * order.world_size

@@ -32,8 +32,8 @@ NAME = "plain" if choice.KERNELS == "plain" else "c"
 
 def engine_for(store: Store, options: EngineOptions) -> Engine:
     """Returns the engine that suits the place and the kind of the store's rows."""
-    if store.link:
-        existing = store.link.engine
+    if store.device_link:
+        existing = store.device_link.engine
         if isinstance(existing, DeviceEngine):  # A shallow copy of a buffer shares its engine.
             return existing
         kernels = gpu.load(store.device, SOURCE) if choice.KERNELS == "cuda" else None

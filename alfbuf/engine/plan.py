@@ -324,6 +324,9 @@ class Chunked:
 class Steps:
     """The steps from a row on, which `Sum`, `Discount` and `AfterSteps` share. It is not a node.
 
+    The steps are counted only from the batch's own rows. So those three nodes cannot be read at an
+    offset, and a transform that uses one must refuse any later transform that reads other rows.
+
     Attributes:
         limit: The greatest number of steps, or UNBOUNDED. There are fewer near an episode's end.
         gamma: The discount factor.

@@ -375,8 +375,11 @@ class OffPolicy(Learner):
         if not (is_pair and isinstance(result[0], Mapping)):
             raise self._wrong_result_error("(metrics, priorities): a dict and a tensor [B]", result)
         metrics, priorities = result
-        if self._is_prioritized and (priorities is None or isinstance(priorities, float | int)):
-            raise self._wrong_result_error("priorities [B], which the selector needs", result)
+        is_one_value = not isinstance(priorities, Sequence) and getattr(priorities, "ndim", 0) == 0
+        if self._is_prioritized and is_one_value:
+            raise self._wrong_result_error(
+                "priorities [B], which the selector needs, one for each sample", result
+            )
         return dict(metrics), priorities
 
     def _check_agent(self) -> None:

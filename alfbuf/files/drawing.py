@@ -84,19 +84,24 @@ def draw_episode(saved: SavedBuffer, number: int, stem: Path) -> list[Path]:
     figure, panels = _new_figure(list(record.paths[:_MAX_PANELS]))
     stride = math.ceil(episode.lengths[0] / _MAX_POINTS)
     videos = []
-    for leaf, axes in enumerate(panels):
-        spec = record.specs[leaf]
+    for leaf, spec in enumerate(record.specs):
         read_rows = functools.partial(_episode_chunks, saved, episode, leaf)
+        has_panel = leaf < len(panels)
         if _is_image(spec):
             safe_name = re.sub(r"[^\w.-]", "_", record.paths[leaf], flags=re.ASCII)
             video = stem.with_name(f"{stem.name}-{leaf}-{safe_name[:_MAX_NAME_LENGTH]}.mp4")
-            _draw_images(axes, video, _frames(read_rows, spec))
+            frames = _frames(read_rows, spec)
+            first = next(frames)
+            write_video(video, itertools.chain([first], frames), _VIDEO_FPS)
             videos.append(video)
-        else:
-            _draw_lines(axes, read_rows(stride), spec, stride)
-    figure.suptitle(
-        f"Episode {number}: env {episode.env_ids[0]}, from position {episode.firsts[0]:,}"
-    )
+            if has_panel:
+                _draw_image(panels[leaf], first)
+        elif has_panel:
+            _draw_lines(panels[leaf], read_rows(stride), spec, stride)
+    title = f"Episode {number}: env {episode.env_ids[0]}, from position {episode.firsts[0]:,}"
+    if len(panels) < len(record.paths):
+        title += f", the first {len(panels)} of {len(record.paths):,} fields"
+    figure.suptitle(title)
     plot = stem.with_name(f"{stem.name}.png")
     figure.savefig(plot, dpi=_DOTS_PER_INCH)
     return [plot, *videos]
@@ -178,12 +183,9 @@ def _as_lines(values: Array, spec: TensorSpec) -> Array:
     return np.where(np.abs(lines) < _MAX_MAGNITUDE, lines, np.nan)
 
 
-def _draw_images(axes: "Axes", video: Path, frames: Iterator[Array]) -> None:
-    """Shows the first frame in the panel, and writes all the frames as a video."""
-    first = next(frames)
-    axes.imshow(first, cmap="gray", vmin=0, vmax=255)
+def _draw_image(axes: "Axes", frame: Array) -> None:
+    axes.imshow(frame, cmap="gray", vmin=0, vmax=255)
     axes.set_axis_off()
-    write_video(video, itertools.chain([first], frames), _VIDEO_FPS)
 
 
 def _is_image(spec: TensorSpec) -> bool:

@@ -163,7 +163,7 @@ def _format_shape(spec: TensorSpec) -> str:
 def _format_part(part: object) -> str:
     """Returns the description of a part, or of one of its arguments, as the call that makes it."""
     if isinstance(part, list):
-        return ", ".join(map(_format_part, part))
+        return f"[{', '.join(map(_format_part, part))}]"
     if not isinstance(part, dict):
         return repr(part)
     if "code" in part:

@@ -95,11 +95,11 @@ def checked_state(schema: Schema, tensors: Mapping[str, Any]) -> dict[str, Array
     extra = sorted(tensors.keys() - saved.keys())
     if missing or extra:
         raise FormatError(
-            "the state_dict is of a buffer with another spec or other parts: "
-            f"it lacks {missing} and has extra {extra}"
+            "the state_dict is of a buffer with another spec or other parts, such as a selector, "
+            f"a transform or a limiter: it lacks {missing} and has extra {extra}"
         )
     schema = sized_like(schema, tensors)
-    _require_same_length(schema, tensors)
+    _require_same_size(schema, tensors)
     if schema.byte_leaves:
         schema = _with_room_of(schema, tensors[BYTES_KEY])
     for key, entry in schema.entries.items():
@@ -126,8 +126,8 @@ def _with_room_of(schema: Schema, saved_bytes: object) -> Schema:
     return schema
 
 
-def _require_same_length(schema: Schema, tensors: Mapping[str, Any]) -> None:
-    """Raises a helpful error if the state_dict is that of a buffer with another `max_length`.
+def _require_same_size(schema: Schema, tensors: Mapping[str, Any]) -> None:
+    """Raises a helpful error if the state_dict is that of a buffer of another size.
 
     Any other mismatch of shapes is left for `check_tensor` to report.
     """
@@ -141,4 +141,9 @@ def _require_same_length(schema: Schema, tensors: Mapping[str, Any]) -> None:
                 f"the state_dict is of a buffer whose max_length or capacity is {length}, and this "
                 f"one's is {schema.max_length}. Load it into a buffer of that size. To resize it, "
                 "`save` that to a file, and give the new size to `alfbuf.load`"
+            )
+        case [(envs, _)] if envs != schema.envs:
+            raise FormatError(
+                f"the state_dict is of a buffer whose num_environments is {envs}, and this one's "
+                f"is {schema.envs}"
             )

@@ -10,7 +10,12 @@ import numpy as np
 from alfbuf.errors import DTypeError
 from alfbuf.replay.episodes import Episodes
 from alfbuf.replay.internals import ReplayInternals
-from alfbuf.replay.listing import EpisodeList, as_episode_rows, find_stored_rows
+from alfbuf.replay.listing import (
+    EpisodeList,
+    as_episode_rows,
+    find_stored_rows,
+    require_listed_here,
+)
 from alfbuf.replay.transforms.normalize import Normalize
 from alfbuf.store.index import CLOSED, PHASE, RESTART
 from alfbuf.store.inputs import as_distinct_env_ids
@@ -26,6 +31,7 @@ def drop_episodes(
     store.runtime.refuse_change_to_inherited_copy()
     ids, positions = as_episode_rows("drop_episodes", env_ids, positions)
     with store.lock_when_no_write_is_open():
+        require_listed_here(store, env_ids)
         rows, is_stored = find_stored_rows(store, ids, positions)
         if is_stored.any():
             store.drop_episodes(ids[is_stored], rows[is_stored])

@@ -25,6 +25,7 @@ from alfbuf.replay.listing import (
     as_episode_rows,
     find_stored_rows,
     note_on_cut_episodes,
+    require_listed_here,
     returns_of,
     stored_episodes,
 )
@@ -93,6 +94,7 @@ def get_episode(
         pipeline = Pipeline(store.record, internals.parts.episodes, ())
 
     with store.lock_when_no_write_is_open():
+        require_listed_here(store, env_id)
         rows, is_stored = find_stored_rows(store, ids, positions)
         if not is_stored.all():
             raise OutOfRangeError(f"the episode at position {positions[0]} of env {ids[0]} is gone")

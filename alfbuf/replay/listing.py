@@ -92,7 +92,7 @@ class EpisodeList(_EpisodeColumns):
         Raises:
             OutOfRangeError: if an index is out of range.
             ShapeError: if the indices have several axes, or the mask has another length than N.
-            DTypeError: if `which` holds neither integers nor bools.
+            DTypeError: if `which` holds neither integers nor bools, or is a mask of integers.
         """
         indices = torch.from_numpy(_as_indices(which, len(self.begins)))
         chosen = EpisodeList(*(column[indices] for column in self))
@@ -128,6 +128,13 @@ def _as_indices(which: Integers | slice, count: int) -> Array:
     indices = np.atleast_1d(as_integers("select", which))
     if indices.ndim != 1:
         raise ShapeError(f"select: expected indices with one axis, got shape {indices.shape}")
+    # As indices, such labels would name the first two episodes, which a drop would then lose.
+    looks_like_mask = len(indices) == count > 2 and np.isin(indices, (0, 1)).all()
+    if looks_like_mask:
+        raise DTypeError(
+            f"select: got an integer 0 or 1 for each of the {count:,} episodes. "
+            "A mask must hold bools, so pass `labels == 1`"
+        )
     outside = indices[(indices < -count) | (indices >= count)]
     if outside.size:
         raise OutOfRangeError(f"select: there is no index {outside[0]} among {count:,} episodes")
@@ -257,6 +264,31 @@ def find_stored_rows(store: Store, env_ids: Array, positions: Array) -> tuple[Ar
     return np.maximum(positions, oldest), is_stored | (was_evicted_from_it & has_rows)
 
 
+def require_listed_here(store: Store, named: NamedEpisodes | Integers) -> None:
+    """Raises if `named` is an `EpisodeList` whose episodes begin or end elsewhere than the store's.
+
+    Such a list is another buffer's, and its positions would name the wrong episodes. The caller
+    must hold the store's lock.
+    """
+    if not isinstance(named, EpisodeList):
+        return
+    env_ids, begins = as_row_indices(named.env_ids, named.begins)
+    rows, is_stored = find_stored_rows(store, env_ids, begins)
+    found = StoredEpisodes.holding(store, env_ids, rows)
+    # An episode may have lost its first rows since it was listed, and an open one may have grown.
+    begins_elsewhere = as_array(named.is_whole) & (found.bounds.begin != begins)
+    ends_elsewhere = as_array(named.is_closed) & (
+        found.firsts + found.lengths != begins + as_array(named.lengths)
+    )
+    is_misfit = is_stored & ~found.bounds.is_dropped & (begins_elsewhere | ends_elsewhere)
+    if is_misfit.any():
+        raise InvalidValueError(
+            f"the list's episode at position {begins[is_misfit][0]} of env {env_ids[is_misfit][0]} "
+            "is not one of this buffer's. A list holds only for the buffer that gave it, so call "
+            "this one's list_episodes"
+        )
+
+
 def episode_ranges(store: Store, episodes: NamedEpisodes) -> tuple[Array, Array, Array]:
     """Checks a user's ``episodes=``, and finds the stored rows of those episodes.
 
@@ -278,6 +310,7 @@ def episode_ranges(store: Store, episodes: NamedEpisodes) -> tuple[Array, Array,
             "episodes: expected an EpisodeList or the tuple (env_ids, positions), "
             f"got {episodes!r:.80}. {HOW_TO_SELECT}"
         )
+    require_listed_here(store, episodes)
     env_ids = env_ids.ravel()
     stored_positions, is_stored = find_stored_rows(store, env_ids, positions.ravel())
     found = StoredEpisodes.holding(store, env_ids[is_stored], stored_positions[is_stored])

@@ -156,7 +156,7 @@ class Reader:
         *,
         seed: int | None = None,
         epoch: int = 0,
-        rank: int = 0,
+        rank: int | None = None,
         world_size: int = 1,
         stride: int = 1,
         shuffle: bool = True,

@@ -377,7 +377,7 @@ class ReplayBuffer(RingBuffer):
         *,
         seed: int | None = None,
         epoch: int = 0,
-        rank: int = 0,
+        rank: int | None = None,
         world_size: int = 1,
         stride: int = 1,
         shuffle: bool = True,
@@ -398,7 +398,7 @@ class ReplayBuffer(RingBuffer):
                 the buffer's generator gives each pass another order. With several ranks, the
                 default is 0.
             epoch: the number of this pass. Each number gives another order.
-            rank: which of the ranks this process is, counted from 0.
+            rank: which of the ranks this process is, counted from 0. Several ranks need it.
             world_size: the number of ranks. They get no anchor in common, and batches of the same
                 sizes. So a last batch may end in one repeat, whose mask is false.
             stride: takes only every so many anchors, from each episode's first on. For windows

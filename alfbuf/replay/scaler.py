@@ -122,14 +122,16 @@ class Scaler(nn.Module):
         leaves = dict(nest.flatten_with_path(steps))
         scaled_paths = leaves.keys() & self._places.keys()
         if not scaled_paths:
-            raise FieldError(f"expected a nest with one of {[*self._places]}, got {[*leaves]}")
+            got = "a value with no name" if "" in leaves else [*leaves]
+            raise FieldError(f"expected a nest with one of {[*self._places]}, got {got}")
         for path in scaled_paths:
             values = torch.as_tensor(leaves[path], device=self.mean.device)
             mean, std = self.statistics(path)
             batch_axes = max(values.ndim - mean.ndim, 0)
             if values.shape[batch_axes:] != mean.shape:
                 raise ShapeError(
-                    f"field {path!r}: expected [..., *{[*mean.shape]}], got {[*values.shape]}"
+                    f"field {path!r}: expected a shape that ends in {[*mean.shape]}, "
+                    f"got {[*values.shape]}"
                 )
             leaves[path] = function(values, mean, std)
         return nest.pack_sequence_as(steps, list(leaves.values()))
@@ -140,6 +142,7 @@ class Scaler(nn.Module):
         def move_without_casting(tensor: torch.Tensor) -> torch.Tensor:
             if tensor is not self.mean and tensor is not self.std:
                 return fn(tensor)
+            # `fn` does not say where it moves tensors, so try it on a dummy.
             device = fn(torch.zeros(1, device=tensor.device)).device
             dtype = widest_float(device)
             if dtype is not tensor.dtype:  # It is cast on the host, which has both dtypes.

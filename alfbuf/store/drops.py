@@ -71,6 +71,6 @@ def _announce_drops(store: "Store", env_ids: Array) -> None:
     """Tells every cache and reader of a drop. This must come before the drop's bit is set."""
     store.lock.notify()
     store.runtime.signals[HAS_DROPS] = True
-    if store.link:
+    if store.device_link:
         store.runtime.signals[LOADS] += 1  # The link then sends the whole index to the device.
     store.runtime.note_edits(env_ids)

@@ -24,7 +24,7 @@ _fork_count = 0  # It gives each child of this process another key.
 def track(store: "Store") -> None:
     """Has every later fork prepare the child's copy of this private store."""
     _private_stores.add(store)
-    if store.link:
+    if store.device_link:
         forks.limit_threads_if_forked()
 
 
@@ -36,11 +36,11 @@ def _before_fork() -> None:
     global _fork_count
     _fork_count += 1
     for store in list(_private_stores):
-        if not store.link:
+        if not store.device_link:
             continue
-        is_taken = store.link.launch_lock.__enter__(LONGEST_COPY_SECONDS)
+        is_taken = store.device_link.launch_lock.__enter__(LONGEST_COPY_SECONDS)
         if is_taken:
-            _locks_held_for_fork.append(store.link.launch_lock)
+            _locks_held_for_fork.append(store.device_link.launch_lock)
 
 
 def _after_fork_in_parent() -> None:
@@ -54,7 +54,7 @@ def _after_fork_in_parent() -> None:
 def _after_fork_in_child() -> None:
     _locks_held_for_fork.clear()
     for store in _private_stores:
-        if store.link:
+        if store.device_link:
             forks.limit_threads_if_forked()
         store_ids = store.runtime.store_ids.copy()
         store.initialize_runtime()

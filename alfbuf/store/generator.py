@@ -60,7 +60,7 @@ def reseed(store: "Store", reason: int, number: int) -> None:
     """
     words = _words_of(store)
     # A device engine counts the calls on the device, and taking the lock fetches that count.
-    has_device_engine = store.link and store.link.engine
+    has_device_engine = store.device_link and store.device_link.engine
     with store.cursor_lock if has_device_engine else contextlib.nullcontext():
         words[KEY] = _derived_key(words[KEY], int(words[CALLS]), reason, number)
         words[CALLS] = 0

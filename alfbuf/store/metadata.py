@@ -47,8 +47,8 @@ def _stored(store: Store) -> dict[str, Any]:
 
 
 def _lock_of(store: Store) -> RLock:
-    """Returns the store's lock in the form that never waits for a device, which has no metadata."""
-    return store.link.launch_lock if store.link else store.lock
+    """Returns a lock that does not wait for the device, since metadata lies only on the host."""
+    return store.device_link.launch_lock if store.device_link else store.lock
 
 
 def _lock_to_change(store: Store) -> RLock:

@@ -96,7 +96,7 @@ class Store:
         is_clean: one int64 that says whether this is a folder that got no row since its last flush.
         runtime: the state that only running processes need.
         followers: the objects to tell when the rings' sizes have changed.
-        link: the way to the index on the device, or None if `on_host`.
+        device_link: the way to the index on the device, or None if `on_host`.
         cursor_lock: the same mutex as `lock`, but it fetches only the cursors and the generator.
         stopped: an event that is set from `stop` until `revive`.
         closed: an event that is set once a queue is closed.
@@ -157,10 +157,10 @@ class Store:
         repair = functools.partial(
             journal.repair, self.runtime.store_ids, self.cursors, self._journal
         )
-        self.link = None if self.on_host else DeviceLink(memory, repair, device)
-        if self.link:
-            self.lock = self.link.whole_lock
-            self.cursor_lock = self.link.cursor_lock
+        self.device_link = None if self.on_host else DeviceLink(memory, repair, device)
+        if self.device_link:
+            self.lock = self.device_link.whole_lock
+            self.cursor_lock = self.device_link.cursor_lock
         else:
             follow = functools.partial(_follow_growth, weakref.ref(self)) if self.can_grow else None
             self.lock = RLock.over(memory, repair, follow)
@@ -378,8 +378,8 @@ class Store:
 
     def publish(self) -> None:
         """Sends the host's changes to the index to the device, if the store has one."""
-        if self.link:
-            self.link.push()
+        if self.device_link:
+            self.device_link.push()
 
     def restart_episodes(self, env_ids: Array | None = None) -> None:
         """Makes the next row of each env begin a new episode. None stands for all envs.

@@ -64,7 +64,8 @@ static inline void join_thread(Thread thread) {
 }
 #endif
 
-/* Does `whole` in `count` equal parts, at most MAX_THREADS, and returns when all are done.
+/* Does `whole` in `count` equal parts, and returns when all are done. `count` must be from 1 to
+ * MAX_THREADS.
  *
  * This thread does the first part, and any part whose own thread could not be started. */
 static inline void split_among_threads(ThreadTask whole, int count) {

@@ -151,8 +151,8 @@ def _when_closed(file: Path, change: Callable[[], object]) -> None:
         except PermissionError as error:
             if time.monotonic() > deadline:
                 raise StateError(
-                    f"cannot replace {file}: it is read-only, or another program has kept it open "
-                    f"for {_SCAN_SECONDS} s. Close that program, or pass another name"
+                    f"cannot replace or remove {file}: it is read-only, or another program has "
+                    f"kept it open for {_SCAN_SECONDS} s. Close that program, or use another name"
                 ) from error
         time.sleep(0.02)
 

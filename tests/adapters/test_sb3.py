@@ -223,6 +223,17 @@ def test_without_a_model_n_steps_needs_gamma():
         SB3ReplayBuffer(16, BOX, BOX, "cpu", n_steps=3)
 
 
+@pytest.mark.parametrize("shape", [(4, 5, 3), (1, 4, 5, 3), (12, 5)])
+def test_an_image_with_other_axes_is_refused_as_by_sb3(shape):
+    images = spaces.Box(0, 255, (3, 4, 5), np.uint8)
+    image = np.zeros(shape, np.uint8)
+    for kind in (buffers.ReplayBuffer, SB3ReplayBuffer):
+        buffer = kind(8, images, spaces.Discrete(2), "cpu")
+        with pytest.raises(ValueError, match="shape"):
+            buffer.add(image, image, np.zeros(1), np.zeros(1), np.zeros(1), [{}])
+        assert buffer.size() == 0
+
+
 def test_optimize_memory_usage_is_refused():
     with pytest.raises(errors.UnsupportedError, match="optimize_memory_usage"):
         model_of(DQN, Choice(True), optimize_memory_usage=True)

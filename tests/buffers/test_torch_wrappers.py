@@ -197,6 +197,11 @@ def test_a_state_dict_that_outlived_its_frozen_block_is_told_so():
         buffer.load_state_dict(state)
 
 
+def test_a_state_dict_of_another_number_of_envs_is_told_so():
+    with pytest.raises(FormatError, match="num_environments is 2, and this one's is 4"):
+        RingBuffer(REAL, 4, 8).load_state_dict(RingBuffer(REAL, 2, 8).state_dict())
+
+
 def test_a_state_dict_of_another_length_is_told_so():
     with pytest.raises(FormatError, match="capacity is 4, and this one's is 8"):
         DataBuffer(REAL, 8).load_state_dict(DataBuffer(REAL, 4).state_dict())

@@ -27,6 +27,7 @@ def train_with(config, agent_class, result, monkeypatch):
         ({"loss": 1.0, "value": 2.0}, r"must return \(metrics, priorities\).*got dict"),
         ((torch.ones(4), {}), r"got \(Tensor, dict\)"),
         (({}, None), r"priorities \[B\], which the selector needs"),
+        (({}, torch.tensor(1.0)), "one for each sample"),
         (({"error": torch.ones(4)}, torch.ones(4)), r"metric 'error'.*shape \(4,\)"),
         (({"note": None}, torch.ones(4)), "metric 'note' must be one number, got NoneType"),
     ],

@@ -8,6 +8,7 @@ from alfbuf.data import from_arrays
 from alfbuf.errors import FormatError
 from alfbuf.experiments import run_report
 from alfbuf.files.inspection import describe
+from alfbuf.replay import Chunk
 from tests.buffers.processes.children import holder
 from tests.formats.samples import NUMBER, make
 from tests.replay.helpers import STEP
@@ -136,6 +137,21 @@ def test_it_films_images_of_floats(tmp_path, black, white):
     with av.open(tmp_path / "f-episode0-0-observation.mp4") as stream:
         shades = [frame.to_ndarray(format="rgb24").mean() for frame in stream.decode()]
     assert shades == pytest.approx([0, 128, 255], abs=4)
+
+
+def test_it_films_images_that_get_no_panel(tmp_path):
+    fields = {f"number{index:02}": np.zeros(3) for index in range(36)}
+    fields["observation"] = np.zeros((3, 16, 16), np.uint8)
+    from_arrays(fields, episodes="no_final", episode_ends=[3]).save(tmp_path / "f")
+    assert cli.main(["inspect", str(tmp_path / "f"), f"--output={tmp_path}", "--episode=0"]) == 0
+    assert (tmp_path / "f-episode0-36-observation.mp4").exists()
+
+
+def test_it_shows_the_lists_among_a_parts_arguments(tmp_path, capsys):
+    chunk = Chunk("reward", [0, 2])
+    ReplayBuffer(STEP, 1, 8, episodes="no_final", transforms=[chunk]).save(tmp_path / "f")
+    assert cli.main(["inspect", str(tmp_path / "f")]) == 0
+    assert "[Chunk(field='reward', offsets=[0, 2]" in capsys.readouterr().out
 
 
 def growing(path=None):

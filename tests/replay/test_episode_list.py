@@ -59,6 +59,8 @@ def test_select(engine_name, which, indices):
         ([True, False], ShapeError, "each of the 4 episodes"),
         (True, ShapeError, "each of the 4 episodes"),
         ([[0, 1]], ShapeError, "one axis"),
+        (np.array([0, 0, 1, 1]), DTypeError, "must hold bools"),
+        (torch.zeros(4, dtype=torch.uint8), DTypeError, "must hold bools"),
         (1.0, DTypeError, "expected integers"),
         (torch.ones(4), DTypeError, "expected integers"),
         (slice(0.5), DTypeError, "select"),
@@ -93,6 +95,35 @@ def test_a_list_names_episodes(engine_name):
     buffer.drop_episodes(listed.select([]))
     buffer.drop_episodes(listed.select([3, 2]))
     assert buffer.list_episodes().lengths.tolist() == [4, 2]
+
+
+@pytest.mark.parametrize("ends", [[3, 7], [4, 7]], ids=["begins elsewhere", "ends elsewhere"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        ReplayBuffer.drop_episodes,
+        ReplayBuffer.get_episode,
+        ReplayBuffer.reader,
+        lambda buffer, listed: buffer.batches(1, episodes=listed),
+    ],
+)
+def test_another_buffers_list_is_refused(call, ends):
+    other = from_arrays({"observation": np.arange(7.0)}, episodes="no_final", episode_ends=ends)
+    from_4_to_6 = four_episodes().list_episodes().select(1)
+    with pytest.raises(InvalidValueError, match="position 4 of env 0 is not one of this buffer's"):
+        call(other, from_4_to_6)
+    assert len(other.list_episodes()) == 2
+
+
+def test_a_list_holds_for_a_copy_and_for_an_episode_that_has_grown(engine_name):
+    buffer = four_episodes()
+    step = {"observation": 31, "reward": 0, "terminated": False, "truncated": False}
+    buffer.add(step, 1)
+    listed = buffer.list_episodes()
+    buffer.add(step, 1)
+    copied = pickle.loads(pickle.dumps(buffer))
+    copied.drop_episodes(listed.select([1, 4]))
+    assert copied.list_episodes().lengths.tolist() == [4, 1, 1]
 
 
 def test_a_list_outlives_the_first_rows_of_its_episodes(engine_name):

@@ -237,9 +237,20 @@ def test_ranks_stay_in_step_when_episodes_are_dropped_at_different_steps(engine_
     assert counts == dict.fromkeys([*range(6), *counted_in(early)], 1)
 
 
+def test_several_ranks_must_say_which_they_are():
+    with pytest.raises(errors.InvalidValueError, match="world_size=2 needs rank="):
+        demonstrations().batches(4, world_size=2)
+
+
+def test_a_whole_checkpoint_is_not_taken_for_the_state_of_a_pass():
+    batches = demonstrations().batches(4)
+    with pytest.raises(errors.FormatError, match=r"keys \['model', 'pass'\]"):
+        batches.load_state_dict({"model": {}, "pass": batches.state_dict()})
+
+
 def test_ranks_raise_if_nothing_is_left_to_repeat():
     buffer = demonstrations()
-    batches = buffer.batches(4, world_size=2)
+    batches = buffer.batches(4, rank=0, world_size=2)
     buffer.clear()
     with pytest.raises(errors.StateError, match="in step"):
         next(batches)
@@ -340,7 +351,7 @@ def test_a_data_buffers_ranks_need_drop_last(engine_name):
     items = DataBuffer(NUMBER, 20)
     items.add_batch(np.arange(11))
     with pytest.raises(errors.InvalidValueError, match="drop_last=True"):
-        items.batches(2, world_size=2)
+        items.batches(2, rank=0, world_size=2)
     passes = [items.batches(2, rank=rank, world_size=2, drop_last=True) for rank in range(2)]
     assert torch.cat([*itertools.chain(*passes)]).unique().numel() == 8
 

@@ -61,11 +61,11 @@ class DeviceEngine(Engine):
 
     def __init__(self, store: Store, options: EngineOptions) -> None:
         super().__init__(store, options.weighting, options.rate_limiter)
-        assert store.link
+        assert store.device_link
         self.sync = options.sync
-        self._link = store.link
+        self._link = store.device_link
         with torch.inference_mode(False):
-            self.state = DeviceState(store, store.link.streams, options)
+            self.state = DeviceState(store, store.device_link.streams, options)
         self.host_copy = HostCopy(store, self.state)
         self._write_builder = WriteBuilder(store, self.state)
         self._is_fault_free = self.state.is_fault_free.unbind()
@@ -74,7 +74,7 @@ class DeviceEngine(Engine):
         if self.state.priorities and options.weighting:
             for setting in options.weighting:
                 self.state.constants.on_assignment(setting, self.state.priorities.weigh_all)
-        store.link.attach(self, self.host_copy)
+        store.device_link.attach(self, self.host_copy)
         setting_watchers.add(self)
 
     @cached_property

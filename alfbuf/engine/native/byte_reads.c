@@ -51,7 +51,8 @@ static bool is_stored_as(const Store *store, i64 leaf, i64 storage) {
 }
 
 /* Adds an output that is to get so many values of a leaf. An array of objects gets their stored
- * bytes, and its `leaf` may be -1. Any other array gets the decoded values of a compressed leaf. */
+ * bytes. Its `leaf` may be -1, but a video's packets are then not checked against their checksums.
+ * Any other array gets the decoded values of a compressed leaf. */
 Destination *add_destination(Fetch *fetch, i64 leaf, PyObject *output, i64 values) {
     const Store *store = fetch->store;
     bool is_decoded = !object_items(output, NULL);

@@ -1,6 +1,6 @@
 /* The functions behind the engine's Python methods: `call_append` is the method `append`, and so
- * on. _host.pyi describes their arguments. Each returns the int that Python gets, which for most is
- * a Status, or else RAISED. */
+ * on. engine/interface.py describes the arguments of the main ones, and _host.pyi those of the
+ * rest. Each returns the int that Python gets, which for most is a Status, or else RAISED. */
 #pragma once
 
 /* append.c */

@@ -87,6 +87,7 @@ class VideoEngine(HostEngine):
         return super().append(record, env_ids, mode, final, priorities, extents)
 
     def take(self, count: int, outputs: Sequence[Array], /) -> int:
+        """Takes a queue's oldest rows, and decodes their videos."""
         leaves = range(len(outputs))
         raw_outputs = self._outputs_for_packets(leaves, outputs)
         status = super().take(count, raw_outputs)

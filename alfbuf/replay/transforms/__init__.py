@@ -32,6 +32,10 @@ To add a built-in transform:
        one_back = Frames(node, range(-1, 0))
        Computed(lambda reading, rows: reading.value(one_back, rows).squeeze(2))
 
+   To read ahead, use `Chunked`, which stops at the episode's last step, and take its `reach` from
+   chunk.py. `Frames` can land on a final row, where only the observation means anything.
+   `AfterSteps` is right only if no later transform reads other rows.
+
    A function that works out offsets of its own also needs `needs_host = True`. A new kind of node
    is faster, but every engine has to learn it: engine/plan.py, engine/reading.py, and the code in
    engine/native/, engine/device/ and engine/cuda/.
@@ -39,5 +43,6 @@ To add a built-in transform:
    replay/settings.py, and put a `Setting` in the node, not the number.
 7. Export the class from alfbuf/replay/__init__.py. That also puts it on the API page, and makes it
    known to gin.
-8. Add a brute-force version of it to tests/replay/model_parts.py, and a row to docs/transforms.md.
+8. Add a brute-force version of it to tests/replay/model_parts.py, and list that in
+   `some_transforms` in tests/replay/test_combinations.py. Add a row to docs/transforms.md.
 """

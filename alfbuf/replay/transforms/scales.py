@@ -74,7 +74,7 @@ def as_scales(
     if not scales:
         raise FieldError(
             f"mode={mode!r} needs statistics with the {[*_NAMES_BY_MODE[mode]]} of {[*fields]}, as "
-            "buffer.statistics() gives them"
+            "buffer.statistics() gives them. Is that the name of a field?"
         )
     return tuple(sorted(scales))
 

@@ -90,6 +90,9 @@ def c_module(name: str) -> Extension:
             "-fvisibility=hidden",
             "-fno-trapping-math",  # Without it, loops that compare floats are not vectorised.
             "-ffp-contract=off",  # With it, a seed gives the same batches on every processor.
+            # Without these two, an add's speed changes by 5% with where its loops happen to lie.
+            "-falign-functions=64",
+            "-falign-loops=32",
         ],
     )
 

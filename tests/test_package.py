@@ -14,7 +14,8 @@ def settings():
 before = settings()
 import alfbuf
 assert settings() == before
-print(sorted({"gin", "gymnasium", "ray", "torch._dynamo"} & sys.modules.keys()))
+heavy = {"gin", "gymnasium", "ray", "torch._dynamo", "alfbuf.data", "alfbuf.engine.device.engine"}
+print(sorted(heavy & sys.modules.keys()))
 """
 
 

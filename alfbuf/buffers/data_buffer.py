@@ -9,7 +9,6 @@ from alfbuf.buffers.passes import HandOver, Order, Pass
 from alfbuf.buffers.ring_buffer import RingBuffer
 from alfbuf.engine import batch_maker_for
 from alfbuf.engine.batch_maker import BatchMaker, RawBatch
-from alfbuf.engine.device.batch_maker import DeviceBatchMaker
 from alfbuf.engine.interface import BUSY, DONE, TIME_AXIS
 from alfbuf.engine.plan import Column, Plan
 from alfbuf.errors import InvalidValueError, NotEnoughDataError, OutOfRangeError
@@ -106,11 +105,10 @@ class DataBuffer(RingBuffer):
         refuse_backward_pass("get_batch")
         batch_size = as_count("batch_size", batch_size)
         maker = self._maker_for(as_fields(fields))
-        if isinstance(maker, DeviceBatchMaker):
-            drawn = maker.draw(batch_size)
-            if drawn:
-                leaves, _ = drawn
-                return self._deliver(maker.plan.record, leaves)
+        drawn = maker.draw(batch_size)
+        if drawn:
+            leaves, _ = drawn
+            return self._deliver(maker.plan.record, leaves)
 
         refuse_capture()
         store = self.internals.store

@@ -7,16 +7,14 @@ calls of an engine. Three packages implement those calls:
 - cuda/ replaces the device engine's most frequent calls with CUDA kernels.
 - native/ is in C, for rows on the host.
 
+on_device.py chooses between the first two. It is imported only when a buffer needs it, which keeps
+``import alfbuf`` quick.
+
 The other modules here are the Python that the engines share. The main one is batch_maker.py, which
 turns a plan into batches.
 """
 
 from alfbuf.engine.batch_maker import BatchMaker
-from alfbuf.engine.cuda.batch_maker import CudaBatchMaker
-from alfbuf.engine.cuda.engine import CudaEngine
-from alfbuf.engine.cuda.structs import SOURCE
-from alfbuf.engine.device.batch_maker import DeviceBatchMaker
-from alfbuf.engine.device.engine import DeviceEngine
 from alfbuf.engine.interface import Engine
 from alfbuf.engine.native.host import HostEngine
 from alfbuf.engine.native.read_only import ReadOnlyEngine
@@ -24,7 +22,7 @@ from alfbuf.engine.native.video import VideoEngine
 from alfbuf.engine.plan import EngineOptions, Plan
 from alfbuf.store.read_only import ReadOnlyStore
 from alfbuf.store.store import Store
-from alfbuf.system import choice, gpu
+from alfbuf.system import choice
 
 # The engine that serves private buffers on the host: the device engine ("plain"), or the C.
 NAME = "plain" if choice.KERNELS == "plain" else "c"
@@ -33,13 +31,9 @@ NAME = "plain" if choice.KERNELS == "plain" else "c"
 def engine_for(store: Store, options: EngineOptions) -> Engine:
     """Returns the engine that suits the place and the kind of the store's rows."""
     if store.device_link:
-        existing = store.device_link.engine
-        if isinstance(existing, DeviceEngine):  # A shallow copy of a buffer shares its engine.
-            return existing
-        kernels = gpu.load(store.device, SOURCE) if choice.KERNELS == "cuda" else None
-        if kernels:
-            return CudaEngine(store, options, kernels)
-        return DeviceEngine(store, options)
+        from alfbuf.engine import on_device
+
+        return on_device.engine_for(store, options)
     if isinstance(store, ReadOnlyStore):
         return ReadOnlyEngine(store, options.weighting)
     if store.schema.longest_block:
@@ -51,10 +45,11 @@ def batch_maker_for(
     engine: Engine, plan: Plan, *, is_grouped: bool, has_time_axis: bool, pinned: bool
 ) -> BatchMaker:
     """Returns the fastest `BatchMaker` that can run `plan`. That class describes the arguments."""
-    if isinstance(engine, DeviceEngine) and not plan.needs_host:
-        maker_class = CudaBatchMaker if isinstance(engine, CudaEngine) else DeviceBatchMaker
-        return maker_class(
-            engine, plan, is_grouped=is_grouped, has_time_axis=has_time_axis, pinned=False
+    if engine.store.device_link and not plan.needs_host:
+        from alfbuf.engine import on_device
+
+        return on_device.batch_maker_for(
+            engine, plan, is_grouped=is_grouped, has_time_axis=has_time_axis
         )
     return BatchMaker(
         engine, plan, is_grouped=is_grouped, has_time_axis=has_time_axis, pinned=pinned

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -40,6 +40,8 @@ from alfbuf.store.tensors import as_array, assign, dense_copy, is_host, move_all
 from alfbuf.system.forks import call_with_one_thread_if_forked
 from alfbuf.system.memory import Array, require_memory
 
+if TYPE_CHECKING:
+    from alfbuf.engine.device.batch_maker import DeviceBatch
 # A function with the signature of `Engine.sample` and `Engine.read`.
 EngineCall: TypeAlias = Callable[[PreparedPlan, Array, Array, list[Array], int], int]
 
@@ -161,6 +163,10 @@ class BatchMaker:
             if status == BUSY and mode & COUNTED:
                 status = BUSY_BUT_COUNTED
         return _new_tuple(RawBatch, (status, leaves, anchor_infos, row_infos))
+
+    def draw(self, size: int) -> "DeviceBatch | None":
+        """Returns a batch that was made on the device alone, or None if `make` has to make it."""
+        return None
 
     def at(self, env_ids: Array, positions: Array) -> RawBatch:
         """Reads the batch at the anchors ``[N]``. It is REFUSED or EMPTY if one is not valid."""

@@ -7,12 +7,11 @@ be found, under the key "_origin", and `_LazyField` makes each tensor from that.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Self, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 import numpy as np
 import torch
 
-from alfbuf.engine.device.windows import DeviceBatchInfo
 from alfbuf.engine.interface import (
     ENV,
     IS_FIRST,
@@ -27,6 +26,8 @@ from alfbuf.engine.native import _host
 from alfbuf.store.tensors import to_device
 from alfbuf.system.memory import Array
 
+if TYPE_CHECKING:
+    from alfbuf.engine.device.windows import DeviceBatchInfo
 # Makes one tensor of a `BatchInfo` from an engine's anchor infos and row infos.
 _FieldMaker: TypeAlias = Callable[[Array, Array], torch.Tensor]
 
@@ -74,7 +75,7 @@ def info_of(anchor_infos: Array, row_infos: Array, device: torch.device | None) 
     return info
 
 
-def info_on_device(origin: DeviceBatchInfo, device: torch.device) -> BatchInfo:
+def info_on_device(origin: "DeviceBatchInfo", device: torch.device) -> BatchInfo:
     """Returns the info of a batch that the device engine made, with its tensors on `device`."""
     if device != origin.device:
         return BatchInfo(*(getattr(origin, name).to(device) for name in INFO_FIELDS))

@@ -200,9 +200,10 @@ class ReplayBuffer(RingBuffer):
             env_ids = [env_ids]
         if timeout is not None:
             timeout = as_timeout(timeout)
-        engine = self.internals.engine
-        status = engine.append(batch, env_ids, LIMITED, final_observation, priorities, None)
-        if status != DONE:
+        status = self.internals.engine.append(
+            batch, env_ids, LIMITED, final_observation, priorities, None
+        )
+        if status:  # It is not DONE.
             write = Write(batch, env_ids, LIMITED, final_observation, priorities)
             self._add_slowly(write, timeout, is_refused=status == REFUSED)
 

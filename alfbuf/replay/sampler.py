@@ -9,7 +9,6 @@ from alfbuf.buffers.outputs import deliver
 from alfbuf.engine import batch_maker_for
 from alfbuf.engine.anchors import ValidAnchors
 from alfbuf.engine.batch_maker import BatchMaker, RawBatch
-from alfbuf.engine.device.batch_maker import DeviceBatchMaker
 from alfbuf.engine.interface import (
     ANCHOR_INFO_WORDS,
     BUSY,
@@ -163,7 +162,7 @@ class Sampler:
         `timeout` and the errors are those of `get_batch`. Pass the leaves on to `finish`.
         """
         if self._uses_gpu:
-            if not self._draws_on_host and isinstance(maker, DeviceBatchMaker):
+            if not self._draws_on_host:
                 drawn = maker.draw(size)
                 if drawn:
                     leaves, device_info = drawn

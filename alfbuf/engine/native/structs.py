@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import typing
 from collections.abc import Sequence
-from typing import Annotated, TypeAlias
+from typing import Annotated, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -27,8 +27,17 @@ FIXED, COMPRESSED, RAGGED, TEXT, VIDEO = range(5)
 BFLOAT16_KIND = ord("x")  # NumPy has no letter for it.
 NO_SETTING = -1
 
+_Class = TypeVar("_Class", bound=type)
 
-@dataclasses.dataclass(kw_only=True)
+
+@typing.dataclass_transform(kw_only_default=True)
+def _struct(cls: _Class) -> _Class:
+    """Makes a dataclass with only an ``__init__``, since each other method slows the import."""
+    dataclasses.dataclass(cls, kw_only=True, repr=False, eq=False)
+    return cls
+
+
+@_struct
 class Column:
     base: Pointer = None
     env_stride: int = 0
@@ -36,14 +45,14 @@ class Column:
     row_bytes: int = 0
 
 
-@dataclasses.dataclass(kw_only=True)
+@_struct
 class UnrolledRange:
     first: int
     low: int
     count: int
 
 
-@dataclasses.dataclass(kw_only=True)
+@_struct
 class Index:
     envs: int
     max_length: int
@@ -54,7 +63,7 @@ class Index:
     may_get_final_row: Pointer
 
 
-@dataclasses.dataclass(kw_only=True)
+@_struct
 class LeafFormat:
     kind: int
     itemsize: int
@@ -63,7 +72,7 @@ class LeafFormat:
     storage: int
 
 
-@dataclasses.dataclass(kw_only=True)
+@_struct
 class ByteRing:
     memory: Pointer
     room: int
@@ -79,14 +88,14 @@ class ByteRing:
     unrolled: Pointer
 
 
-@dataclasses.dataclass(kw_only=True)
+@_struct
 class Writers:
     own_id: Pointer
     last: Pointer
     left_open: Pointer
 
 
-@dataclasses.dataclass(kw_only=True)
+@_struct
 class RateLimiter:
     ratio: float = 0
     tolerance: float = 0
@@ -95,13 +104,13 @@ class RateLimiter:
     notes: Pointer = None
 
 
-@dataclasses.dataclass(kw_only=True)
+@_struct
 class Levels:
     count: int
     starts: Annotated[list[int], MOST_LEVELS + 1]
 
 
-@dataclasses.dataclass(kw_only=True)
+@_struct
 class Store:
     index: Index
     bytes: ByteRing
@@ -154,7 +163,7 @@ class Store:
     edits_snapshot: Pointer
 
 
-@dataclasses.dataclass(kw_only=True)
+@_struct
 class Window:
     length: int
     burn_in: int
@@ -162,14 +171,14 @@ class Window:
     final_rows: bool
 
 
-@dataclasses.dataclass(kw_only=True)
+@_struct
 class Relabelling:
     count: int = 0
     strategies: Pointer = None
     thresholds: Pointer = None
 
 
-@dataclasses.dataclass(kw_only=True)
+@_struct
 class CountedLeaf:
     leaf: int
     kind: int
@@ -179,7 +188,7 @@ class CountedLeaf:
     number_count: int
 
 
-@dataclasses.dataclass(kw_only=True)
+@_struct
 class Moments:
     size: int
     leaf_count: int
@@ -191,7 +200,7 @@ class Moments:
     counted_to: Pointer
 
 
-@dataclasses.dataclass(kw_only=True)
+@_struct
 class PreparedPlan:
     window: Window
     rule: AnchorRule

@@ -55,10 +55,9 @@ typedef struct {
     const char *truncated;    /* another, or `terminated` again if the record has no such flag */
     const double *priorities; /* [env_count, steps], or NULL */
     double largest_priority;
-    bool
-        may_be_new_writer; /* false if this writer is known to be the last writer of all its envs */
-    i64 bytes;             /* how many there are to copy in all */
-    SpaceNeeded needed;    /* set when the status is TOO_SMALL */
+    bool may_be_new_writer; /* false if it is known to be the last writer of all its envs */
+    i64 bytes;              /* how many there are to copy in all */
+    SpaceNeeded needed;     /* set when the status is TOO_SMALL */
 
     /* The rest is only for a store that has byte fields. */
     EnvBytes *env_bytes;      /* [env_count] */

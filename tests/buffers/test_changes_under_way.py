@@ -5,7 +5,9 @@ import pytest
 
 from alfbuf import DataBuffer, RaggedSpec, ReplayBuffer, TensorSpec
 from alfbuf.errors import NotEnoughDataError, ShapeError, StateError
+from tests.buffers.processes.children import in_child
 from tests.faults import STEP, steps
+from tests.fuzz.runner import memory
 
 
 def counting_from(first):
@@ -40,7 +42,13 @@ def test_a_shortage_speaks_of_drops():
         buffer.get_batch(1)
 
 
-def test_a_huge_ragged_value_is_refused_before_it_is_copied():
-    buffer = DataBuffer({"points": RaggedSpec((), "float32")}, 4)
-    with pytest.raises(ShapeError, match=r"points.*1 GiB"):
-        buffer.add_batch({"points": [np.broadcast_to(np.float32(0), 2**40)]})
+@pytest.mark.parametrize("length", [2**28 + 1, 2**40])
+def test_a_huge_ragged_value_is_refused_before_it_is_copied(length):
+    def growth_of_peak_memory():
+        buffer = DataBuffer({"points": RaggedSpec((), "float32")}, 4)
+        before = memory("VmHWM")
+        with pytest.raises(ShapeError, match=r"points.*1 GiB"):
+            buffer.add_batch({"points": [np.broadcast_to(np.float32(0), length)]})
+        return memory("VmHWM") - before
+
+    assert in_child(growth_of_peak_memory) < 2**28

@@ -26,6 +26,7 @@ POSIX_ONLY = {
     "test_a_folder_that_an_older_release_has_open": "the test locks the block as POSIX does",
     "test_prefetching.*test_a_script_exits_without_close": "its script needs sharing",
     "test_read_only.*test_loader_workers": "its workers share the buffer's priorities",
+    "test_the_tensors_of_a_shared_buffer_say.*path": "a folder is not shared between processes",
 }
 
 

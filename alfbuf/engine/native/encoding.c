@@ -79,7 +79,7 @@ static bool read_text_or_ragged_row(Scratch *scratch, PyObject *row, const LeafF
     if (format->storage == TEXT) {
         is_read = PyUnicode_Check(row) && set_to_bytes(scratch, value, PyUnicode_AsUTF8String(row));
     } else {
-        LeadingAxes item_axis = {.count = 1, .sizes = {UNKNOWN}};
+        LeadingAxes item_axis = {.count = 1, .sizes = {UNKNOWN}, .most_bytes = LARGEST_VALUE};
         const char *data = read_leaf(scratch, row, format, &item_axis);
         is_read = data && set_value(value, data, item_axis.sizes[0] * format_bytes(format), true);
     }

@@ -135,6 +135,7 @@ typedef struct {
     int count;
     i64 sizes[MOST_LEADING_AXES];
     bool is_converted; /* whether Python has checked and converted the input already */
+    i64 most_bytes;    /* if it is not 0, a larger input is refused before it is copied */
 } LeadingAxes;
 
 /* Returns the product of the leading axes' sizes, which must all be known. */

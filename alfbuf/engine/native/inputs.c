@@ -301,6 +301,7 @@ const char *read_leaf(Scratch *scratch, PyObject *leaf, const LeafFormat *wanted
     if (is_same_size && !input.strides) return input.data;
 
     i64 count = product(given->shape, given->ndim);
+    if (leading->most_bytes && count > leading->most_bytes / wanted->itemsize) return NULL;
     if (input.strides) {
         char *contiguous = scratch_alloc(scratch, count, given->itemsize);
         if (!contiguous) return NULL;

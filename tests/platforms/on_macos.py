@@ -39,9 +39,10 @@ def test_linuxs_own_calls_are_gone():
 
 def test_a_killed_holder_that_its_parent_has_not_waited_for_passes_the_lock_on():
     lock = RLock()
-    with holder(lock) as first:
+    # The waiter starts before the kill, since multiprocessing reaps its dead at each start.
+    with holder(lock) as first, Child(lock.acquire, True, PATIENCE / 2) as waiter:
         os.kill(first.pid, signal.SIGKILL)
-        assert in_child(lock.acquire, True, PATIENCE / 2)
+        assert waiter.result()
         os.kill(first.pid, 0)  # its id is still taken
 
 

@@ -35,13 +35,17 @@ def open_file(path: Path, flags: int) -> int:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Lets one process at a time into the block."""
-    with contextlib.ExitStack() as stack:
-        directory = os.open(folder, os.O_RDONLY)
-        stack.callback(os.close, directory)
+    directory = os.open(folder, os.O_RDONLY)
+    try:
         fcntl.flock(directory, fcntl.LOCK_EX)
-        # Closing alone would not unlock it, if another thread has forked a child meanwhile.
-        stack.callback(fcntl.flock, directory, fcntl.LOCK_UN)
         yield
+    finally:
+        # No Python function may run before these calls, since a Ctrl-C in it would skip them.
+        try:
+            # Closing alone would not unlock it, if another thread has forked a child meanwhile.
+            fcntl.flock(directory, fcntl.LOCK_UN)
+        finally:
+            os.close(directory)
 
 
 def try_lock(descriptor: int) -> bool:
